@@ -1,0 +1,22 @@
+foreach(Name Attn Hopper)
+  string(TOLOWER ${Name} name)
+  set(stem Dialect/${Name}/IR/${Name})
+  foreach(part "h;decls" "cpp;defs")
+    list(GET part 0 suffix)
+    list(GET part 1 kind)
+    attn_tablegen(${stem}Ops.td ${stem}Ops.${suffix}.inc -gen-op-${kind})
+    attn_tablegen(${stem}Ops.td ${stem}Dialect.${suffix}.inc -gen-dialect-${kind} -dialect=${name})
+    attn_tablegen(${stem}Ops.td ${stem}Types.${suffix}.inc -gen-typedef-${kind} -typedefs-dialect=${name})
+    attn_tablegen(${stem}Ops.td ${stem}Enums.${suffix}.inc -gen-enum-${kind})
+  endforeach()
+  attn_tablegen(${stem}Ops.td docs/${name}-dialect.md -gen-dialect-doc -dialect=${name})
+
+  set(stem Dialect/${Name}/Transforms/Passes)
+  attn_tablegen(${stem}.td ${stem}.h.inc -gen-pass-decls -name ${Name})
+  attn_tablegen(${stem}.td docs/${name}-passes.md -gen-pass-doc)
+endforeach()
+
+attn_tablegen(Conversion/Passes.td Conversion/Passes.h.inc -gen-pass-decls -name AttnConversion)
+attn_tablegen(Conversion/Passes.td docs/conversion-passes.md -gen-pass-doc)
+
+add_custom_target(attn-generated DEPENDS ${generated})

@@ -1,0 +1,85 @@
+//===- AttnBase.td - The attn dialect and its types --------*- tablegen -*-===//
+
+#ifndef ATTN_DIALECT_ATTN_IR_ATTNBASE_TD
+#define ATTN_DIALECT_ATTN_IR_ATTNBASE_TD
+
+include "mlir/IR/AttrTypeBase.td"
+include "mlir/IR/EnumAttr.td"
+include "mlir/IR/OpAsmInterface.td"
+include "mlir/IR/OpBase.td"
+include "mlir/IR/SymbolInterfaces.td"
+include "mlir/Interfaces/InferTypeOpInterface.td"
+include "mlir/Interfaces/SideEffectInterfaces.td"
+
+def Attn_Dialect : Dialect {
+  let name = "attn";
+  let cppNamespace = "::mlir::attn";
+  let summary = "Sequential programs over tiles";
+  let description = [{
+    The mathematics of a kernel, with no threads, shared memory or barriers.
+    Tiles are builtin tensors of rank 2. Elementwise work and control flow come
+    from `arith`, `math` and `scf`. Signed integers are `i64`, unsigned ones are
+    `i32`, and loops count in `i32`.
+  }];
+  let useDefaultTypePrinterParser = 1;
+  let hasConstantMaterializer = 1;
+  let dependentDialects = ["::mlir::arith::ArithDialect",
+                           "::mlir::math::MathDialect",
+                           "::mlir::scf::SCFDialect"];
+}
+
+class Attn_Type<string name, string typeMnemonic> : TypeDef<Attn_Dialect, name> {
+  let mnemonic = typeMnemonic;
+}
+
+def Attn_View : Attn_Type<"View", "view"> {
+  let summary = "a strided tensor in global memory";
+  let description = [{
+    Each extent is a number or the name of a run-time size, as in
+    `!attn.view<f16[B, H, N, 128]>`. The last axis is dense. Integer elements
+    are `i1`, `si32`, `ui32` or `si64`; they load as `i1`, `i64`, `i32` and `i64`.
+  }];
+  let parameters = (ins "::mlir::Type":$elementType,
+                        ArrayRefParameter<"::mlir::Attribute">:$extents);
+  let hasCustomAssemblyFormat = 1;
+  let genVerifyDecl = 1;
+  let extraClassDeclaration = [{
+    unsigned getRank() const { return getExtents().size(); }
+    /// The type of an element once it is loaded.
+    Type getValueType() const;
+    unsigned getElementBytes() const;
+    std::optional<int64_t> getStaticExtent(unsigned axis) const;
+  }];
+}
+
+def Attn_Range : Attn_Type<"Range", "range"> {
+  let summary = "consecutive positions along one axis";
+  let parameters = (ins "int64_t":$size);
+  let assemblyFormat = "`<` $size `>`";
+  let genVerifyDecl = 1;
+}
+
+def Attn_Softmax : Attn_Type<"Softmax", "softmax"> {
+  let summary = "the running state of an online softmax";
+  let description = [{
+    Opaque, so that a lowering may choose the reference that it subtracts.
+  }];
+  let parameters = (ins "int64_t":$rows);
+  let assemblyFormat = "`<` $rows `>`";
+}
+
+class Attn_TileOf<list<Type> elements> : Type<
+    And<[2DTensorOf<elements>.predicate, HasStaticShapePred]>,
+    "tile of " # AnyTypeOf<elements>.summary, "::mlir::RankedTensorType">;
+
+def Attn_Scalar : AnyTypeOf<[I1, I32, I64, F16, BF16, F32]>;
+def Attn_Tile : Attn_TileOf<[I1, I32, I64, F16, BF16, F32]>;
+def Attn_F32Tile : Attn_TileOf<[F32]>;
+def Attn_HalfTile : Attn_TileOf<[F16, BF16]>;
+def Attn_FloatTile : Attn_TileOf<[F16, BF16, F32]>;
+def Attn_IndexTile : Attn_TileOf<[I64]>;
+def Attn_Mask : Attn_TileOf<[I1]>;
+def Attn_Value : AnyTypeOf<[Attn_Scalar, Attn_Tile], "scalar or tile">;
+def Attn_Index : AnyTypeOf<[I64, Attn_Range], "i64 or range">;
+
+#endif // ATTN_DIALECT_ATTN_IR_ATTNBASE_TD

@@ -1,0 +1,62 @@
+//===- AttnDialect.h - The attn dialect -------------------------*- C++ -*-===//
+
+#ifndef ATTN_DIALECT_ATTN_IR_ATTNDIALECT_H
+#define ATTN_DIALECT_ATTN_IR_ATTNDIALECT_H
+
+#include "mlir/Bytecode/BytecodeOpInterface.h"
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/IR/BuiltinOps.h"
+#include "mlir/IR/OpImplementation.h"
+#include "mlir/IR/PatternMatch.h"
+#include "mlir/IR/TypeUtilities.h"
+
+namespace mlir::attn {
+
+/// The longest side of a tile. It bounds the code that one op can expand to.
+constexpr int64_t kMaxTileSide = 1024;
+constexpr unsigned kMaxViewRank = 8;
+
+/// The sides of a tile. A scalar counts as 1 x 1.
+int64_t getRows(Type type);
+int64_t getCols(Type type);
+inline bool isTile(Type type) { return isa<RankedTensorType>(type); }
+inline bool isMatrix(Type type) { return getRows(type) > 1 && getCols(type) > 1; }
+
+Type getTransposedType(Type tile);
+Type getColumnType(Type tile);
+Type getMaskType(Type tile);
+
+} // namespace mlir::attn
+
+#include "attn/Dialect/Attn/IR/AttnDialect.h.inc"
+#include "attn/Dialect/Attn/IR/AttnEnums.h.inc"
+#define GET_TYPEDEF_CLASSES
+#include "attn/Dialect/Attn/IR/AttnTypes.h.inc"
+#define GET_OP_CLASSES
+#include "attn/Dialect/Attn/IR/AttnOps.h.inc"
+
+namespace mlir::attn {
+
+/// The axes of a view that `indices` covers with ranges.
+SmallVector<unsigned, 2> getRangeAxes(ValueRange indices);
+
+/// Checks that `indices` select a value of type `accessed` from `view`.
+LogicalResult verifyAccess(Operation *op, Value view, ValueRange indices, Type accessed, bool isWrite);
+
+/// Checks the shapes of `lhs @ rhs = result`.
+LogicalResult verifyProduct(Operation *op, Type lhs, Type rhs, Type result);
+
+/// The value that a combiner leaves unchanged.
+float getIdentity(Combiner combiner);
+
+/// The value of a constant scalar or of a constant tile that repeats one value.
+std::optional<double> getConstantNumber(Value value);
+
+/// Whether every position of `range` is known to exist.
+bool isWhole(RangeOp range);
+
+} // namespace mlir::attn
+
+#endif // ATTN_DIALECT_ATTN_IR_ATTNDIALECT_H

@@ -1,0 +1,43 @@
+//===- Passes.td - Passes on the attn dialect --------------*- tablegen -*-===//
+
+include "mlir/Pass/PassBase.td"
+
+def FuseTilesPass : Pass<"attn-fuse-tiles", "::mlir::attn::KernelOp"> {
+  let summary = "Folds scales, masks, casts and sums into the ops that do them for free";
+  let description = [{
+    A softmax step takes in the scale and mask of its scores and the cast of its
+    weights. A dot takes in the sum that follows it. A transposed vector is
+    computed as a row from the start. Each load of a matrix gets a stream number.
+  }];
+}
+
+def SkipBlocksPass : Pass<"attn-skip-blocks", "::mlir::attn::KernelOp"> {
+  let summary = "Derives from a loop's masks which blocks are empty and which are full";
+  let description = [{
+    Turns an `scf.for` into an `attn.sweep` whose classifier evaluates the masks
+    on intervals. A block counts as empty only if a false mask provably leaves
+    every carried value unchanged and the loop stores nothing.
+  }];
+}
+
+def MakePersistentPass : Pass<"attn-make-persistent", "::mlir::attn::KernelOp"> {
+  let summary = "Turns the parallel loop into a loop that claims one tile after another";
+  let description = [{
+    Tiles that share leading indices stay together, so that they share the cache.
+    The last few hundred go in order of their last index, highest first, so that
+    under a causal mask the cheap ones fill the gaps at the end.
+  }];
+}
+
+def RotateLoopsPass : Pass<"attn-rotate-loops", "::mlir::attn::KernelOp"> {
+  let summary = "Starts each block's first dots together with the last dots of the block before";
+  let description = [{
+    The back of a loop is each dot that feeds only a carried accumulator. A step
+    then runs the front of one block and the back of the previous one. A tile's
+    first step finishes the previous tile, so the tensor cores never drain.
+  }];
+}
+
+def SplitMaskedPass : Pass<"attn-split-masked", "::mlir::attn::KernelOp"> {
+  let summary = "Expands each sweep into a loop with masks and a loop without";
+}

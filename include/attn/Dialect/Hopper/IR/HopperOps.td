@@ -1,0 +1,219 @@
+//===- HopperOps.td - The hopper dialect -------------------*- tablegen -*-===//
+
+#ifndef ATTN_DIALECT_HOPPER_IR_HOPPEROPS_TD
+#define ATTN_DIALECT_HOPPER_IR_HOPPEROPS_TD
+
+include "attn/Dialect/Attn/IR/AttnBase.td"
+
+def Hopper_Dialect : Dialect {
+  let name = "hopper";
+  let cppNamespace = "::mlir::hopper";
+  let summary = "Shared memory, asynchronous copies and asynchronous dots";
+  let description = [{
+    These ops replace the loads, dots and stores of an `attn` kernel. The
+    program stays sequential and has no stage index, phase bit or wait count:
+    slots and pending tiles are values that are used up exactly once, and the
+    lowering derives the rest.
+  }];
+  let useDefaultTypePrinterParser = 1;
+  let dependentDialects = ["::mlir::attn::AttnDialect"];
+}
+
+class Hopper_Type<string name, string typeMnemonic> : TypeDef<Hopper_Dialect, name> {
+  let mnemonic = typeMnemonic;
+}
+
+def Hopper_Ring : Hopper_Type<"Ring", "ring"> {
+  let summary = "buffers in shared memory that are filled in turn";
+  let parameters = (ins "int64_t":$depth, "::mlir::RankedTensorType":$tile);
+  let assemblyFormat = "`<` $depth `,` $tile `>`";
+  let genVerifyDecl = 1;
+}
+
+def Hopper_Slot : Hopper_Type<"Slot", "slot"> {
+  let summary = "one filled buffer of a ring, which must be released once";
+  let parameters = (ins "::mlir::RankedTensorType":$tile);
+  let assemblyFormat = "`<` $tile `>`";
+}
+
+def Hopper_Pending : Hopper_Type<"Pending", "pending"> {
+  let summary = "a tile that a dot is still writing, which must be awaited once";
+  let parameters = (ins "::mlir::RankedTensorType":$tile);
+  let assemblyFormat = "`<` $tile `>`";
+}
+
+class Hopper_Op<string mnemonic, list<Trait> traits = []>
+    : Op<Hopper_Dialect, mnemonic, traits>;
+
+def Hopper_GivesSlot : TypesMatchWith<
+    "the slot holds the ring's tile", "ring", "slot", "::mlir::hopper::getSlotType($_self)">;
+
+class Hopper_HoldsTile<string holder, string tile> : TypesMatchWith<
+    tile # " is the tile of the " # holder, holder, tile, "::mlir::hopper::getTileType($_self)">;
+
+//===----------------------------------------------------------------------===//
+// The sequential program
+//===----------------------------------------------------------------------===//
+
+def Hopper_RingOp : Hopper_Op<"ring", [
+    MemoryEffects<[MemAlloc]>, HasParent<"::mlir::attn::KernelOp">]> {
+  let summary = "Reserves shared memory for a ring";
+  let description = [{
+    A buffer is made of panels 128 bytes wide, each with the 128-byte swizzle.
+
+    ```mlir
+    %keys = hopper.ring "k" : <2, tensor<128x64xf16>>
+    ```
+  }];
+  let arguments = (ins StrAttr:$label);
+  let results = (outs Hopper_Ring:$ring);
+  let assemblyFormat = "$label attr-dict `:` type($ring)";
+}
+
+class Hopper_CopyOp<string mnemonic, list<Trait> traits = []> : Hopper_Op<mnemonic, traits> {
+  let arguments = (ins Hopper_Ring:$ring, Attn_View:$view, Variadic<Attn_Index>:$indices, UnitAttr:$clip);
+  let assemblyFormat = [{
+    $ring `,` $view `[` $indices `]` (`clip` $clip^)? attr-dict `:`
+    type($ring) `,` type($view) `` `[` type($indices) `]`
+  }];
+  let hasVerifier = 1;
+}
+
+def Hopper_FetchOp : Hopper_CopyOp<"fetch", [Hopper_GivesSlot]> {
+  let summary = "Copies a tile into the ring's next buffer by TMA";
+  let description = [{
+    What lies outside the view reads as zero. With `clip`, so do the rows from
+    the row range's stop on.
+  }];
+  let results = (outs Hopper_Slot:$slot);
+}
+
+def Hopper_StageOp : Hopper_Op<"stage", [Hopper_GivesSlot, Hopper_HoldsTile<"ring", "tile">]> {
+  let summary = "Writes a computed tile into a ring of one buffer";
+  let description = [{ All consumers meet before and after the write. }];
+  let arguments = (ins Hopper_Ring:$ring, Attn_Tile:$tile);
+  let results = (outs Hopper_Slot:$slot);
+  let assemblyFormat = "$ring `,` $tile attr-dict `:` type($ring)";
+  let hasVerifier = 1;
+}
+
+def Hopper_ReadOp : Hopper_Op<"read"> {
+  let summary = "Reads a slot into registers, perhaps transposed";
+  let arguments = (ins Hopper_Slot:$slot, UnitAttr:$transpose);
+  let results = (outs Attn_Tile:$tile);
+  let assemblyFormat = "$slot (`transpose` $transpose^)? attr-dict `:` type($slot) `->` type($tile)";
+  let hasVerifier = 1;
+}
+
+def Hopper_ReleaseOp : Hopper_Op<"release"> {
+  let summary = "Gives a slot back to its ring";
+  let arguments = (ins Hopper_Slot:$slot);
+  let assemblyFormat = "$slot attr-dict `:` type($slot)";
+}
+
+def Hopper_MmaOp : Hopper_Op<"mma", [
+    OptionalTypesMatchWith<"the accumulator has the result's type", "pending", "acc",
+                           "::mlir::hopper::getTileType($_self)">]> {
+  let summary = "Starts `lhs @ rhs + acc` on the tensor cores";
+  let description = [{
+    The left operand is a slot or a tile in registers. The right one is a slot,
+    which `transpose` reads transposed.
+
+    ```mlir
+    %f = hopper.mma %q, %k transpose : !hopper.slot<tensor<128x64xf16>>, <tensor<96x64xf16>> -> <tensor<128x96xf32>>
+    ```
+  }];
+  let arguments = (ins AnyTypeOf<[Hopper_Slot, Attn_HalfTile]>:$lhs, Hopper_Slot:$rhs,
+                       UnitAttr:$transpose, Optional<Attn_F32Tile>:$acc);
+  let results = (outs Hopper_Pending:$pending);
+  let assemblyFormat = [{
+    $lhs `,` $rhs (`transpose` $transpose^)? (`plus` $acc^)? attr-dict `:`
+    type($lhs) `,` type($rhs) `->` type($pending)
+  }];
+  let hasVerifier = 1;
+}
+
+def Hopper_AwaitOp : Hopper_Op<"await", [Hopper_HoldsTile<"pending", "tile">]> {
+  let summary = "Waits for a dot and names its result";
+  let arguments = (ins Hopper_Pending:$pending);
+  let results = (outs Attn_F32Tile:$tile);
+  let assemblyFormat = "$pending attr-dict `:` type($pending)";
+}
+
+def Hopper_StoreOp : Hopper_Op<"store"> {
+  let summary = "Writes a 16-bit tile by TMA, through a staging buffer";
+  let description = [{
+    Means the same as `attn.store`. Each warp stages its own 16 rows, as many
+    columns at a time as the ring's one buffer is wide, so warps need not meet.
+  }];
+  let arguments = (ins Attn_HalfTile:$tile, Hopper_Ring:$ring, Attn_View:$view, Variadic<Attn_Index>:$indices);
+  let assemblyFormat = [{
+    $tile `,` $ring `,` $view `[` $indices `]` attr-dict `:`
+    type($tile) `,` type($ring) `,` type($view) `` `[` type($indices) `]`
+  }];
+  let hasVerifier = 1;
+}
+
+//===----------------------------------------------------------------------===//
+// The program split into roles
+//===----------------------------------------------------------------------===//
+
+def Hopper_RoleKind : I32EnumAttr<"RoleKind", "what a group of warps does", [
+    I32EnumAttrCase<"Planner", 0, "planner">,
+    I32EnumAttrCase<"Loader", 1, "loader">,
+    I32EnumAttrCase<"Consumer", 2, "consumer">]> {
+  let cppNamespace = "::mlir::hopper";
+}
+
+def Hopper_RoleOp : Hopper_Op<"role", [
+    SingleBlockImplicitTerminator<"::mlir::attn::YieldOp">, HasParent<"::mlir::attn::KernelOp">]> {
+  let summary = "The program of some warps; all roles run at once";
+  let arguments = (ins Hopper_RoleKind:$kind, I32Attr:$first_warp, I32Attr:$warps);
+  let regions = (region SizedRegion<1>:$region);
+  let assemblyFormat = "$kind `first_warp` $first_warp `warps` $warps $region attr-dict";
+}
+
+def Hopper_ProduceOp : Hopper_CopyOp<"produce"> {
+  let summary = "A loader's half of a fetch: waits for a free buffer and starts the copy";
+}
+
+def Hopper_ConsumeOp : Hopper_Op<"consume", [Hopper_GivesSlot]> {
+  let summary = "The consumers' half of a fetch: waits for the copy";
+  let arguments = (ins Hopper_Ring:$ring);
+  let results = (outs Hopper_Slot:$slot);
+  let assemblyFormat = "$ring attr-dict `:` type($ring)";
+}
+
+def Hopper_AnticipateOp : Hopper_Op<"anticipate"> {
+  let summary = "Tells the planner that a fetch will happen here";
+  let description = [{
+    A claim waits until the ring's loader is at most `lead` fetches behind. Work
+    that is claimed too early cannot go to whichever block is free first.
+  }];
+  let arguments = (ins Hopper_Ring:$ring, I32Attr:$lead);
+  let assemblyFormat = "$ring `lead` $lead attr-dict `:` type($ring)";
+}
+
+def Hopper_SendOp : Hopper_Op<"send"> {
+  let summary = "Mails the results of a plan to every other role";
+  let arguments = (ins Variadic<I32>:$values);
+  let assemblyFormat = "$values attr-dict";
+}
+
+def Hopper_ReceiveOp : Hopper_Op<"receive"> {
+  let summary = "Waits for the planner's next message";
+  let results = (outs Variadic<I32>:$values);
+  let assemblyFormat = "attr-dict `:` type($values)";
+}
+
+def Hopper_TakeTurnOp : Hopper_Op<"take_turn"> {
+  let summary = "Waits until it is this warpgroup's turn to start dots";
+  let assemblyFormat = "attr-dict";
+}
+
+def Hopper_PassTurnOp : Hopper_Op<"pass_turn"> {
+  let summary = "Lets the next warpgroup start its dots";
+  let assemblyFormat = "attr-dict";
+}
+
+#endif // ATTN_DIALECT_HOPPER_IR_HOPPEROPS_TD

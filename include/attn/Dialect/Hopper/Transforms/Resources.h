@@ -1,0 +1,25 @@
+//===- Resources.h - What a kernel needs of an SM ---------------*- C++ -*-===//
+
+#ifndef ATTN_DIALECT_HOPPER_TRANSFORMS_RESOURCES_H
+#define ATTN_DIALECT_HOPPER_TRANSFORMS_RESOURCES_H
+
+#include "attn/Dialect/Hopper/IR/HopperDialect.h"
+
+namespace mlir::hopper {
+
+/// Registers that a consumer needs for addresses, counters and temporaries.
+constexpr int64_t kScalarRegisters = 24;
+
+struct Resources {
+  /// Measures a sequential hopper kernel.
+  explicit Resources(attn::KernelOp kernel);
+
+  int64_t sharedBytes = kControlBytes;
+  /// The tiles that are live together where they take most registers, with the registers of each.
+  SmallVector<std::pair<Value, int64_t>> peakTiles;
+  int64_t tileRegisters = 0;
+};
+
+} // namespace mlir::hopper
+
+#endif // ATTN_DIALECT_HOPPER_TRANSFORMS_RESOURCES_H

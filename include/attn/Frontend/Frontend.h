@@ -1,0 +1,40 @@
+//===- Frontend.h - From .attn source to the attn dialect -------*- C++ -*-===//
+
+#ifndef ATTN_FRONTEND_FRONTEND_H
+#define ATTN_FRONTEND_FRONTEND_H
+
+#include "attn/Dialect/Attn/IR/AttnDialect.h"
+#include "attn/Dialect/Attn/IR/Schedule.h"
+#include "llvm/Support/SourceMgr.h"
+
+#include <map>
+
+namespace mlir::attn {
+
+constexpr size_t kMaxSourceBytes = size_t{256} * 1024;
+
+struct FrontendOptions {
+  /// Which kernel to take, if the file has several.
+  std::string kernel;
+  /// Values of compile-time parameters, as source text.
+  std::map<std::string, std::string> defines;
+  /// Gives the tile sizes that the source leaves open.
+  Schedule schedule;
+};
+
+/// Translates the main buffer of `sources`, to which imported files are added.
+/// Reports the first error to the context and returns null.
+OwningOpRef<ModuleOp> translateSource(llvm::SourceMgr &sources, MLIRContext &context, const FrontendOptions &options);
+
+/// A kernel's signature as written, from which its parameters can be inferred.
+struct SourceSignature {
+  std::vector<std::string> parameters;
+  /// For each input: its name, its type, then its extents. What is not a plain name is empty.
+  std::vector<std::vector<std::string>> inputs;
+};
+
+std::optional<SourceSignature> readSignature(llvm::SourceMgr &sources, MLIRContext &context, const FrontendOptions &options);
+
+} // namespace mlir::attn
+
+#endif // ATTN_FRONTEND_FRONTEND_H

@@ -1,0 +1,97 @@
+//===- Driver.h - The CUDA driver, opened at run time -----------*- C++ -*-===//
+
+#ifndef ATTN_RUNTIME_DRIVER_H
+#define ATTN_RUNTIME_DRIVER_H
+
+#include "attn/Runtime/Element.h"
+
+#include <bit>
+
+namespace attnrt {
+
+using Handle = void *;
+
+/// A driver function that throws if it fails.
+template <typename... Parameters> struct DriverFunction {
+  void operator()(Parameters... arguments) const { check(unchecked(arguments...)); }
+  void check(int status) const;
+
+  const char *name;
+  int (*unchecked)(Parameters...) = std::bit_cast<int (*)(Parameters...)>(find(name));
+
+private:
+  static void *find(const char *name);
+};
+
+void *findDriverFunction(const char *name);
+[[noreturn]] void failDriverCall(const char *name, int status);
+
+template <typename... Parameters> void *DriverFunction<Parameters...>::find(const char *name) { return findDriverFunction(name); }
+template <typename... Parameters> void DriverFunction<Parameters...>::check(int status) const {
+  if (status != 0)
+    failDriverCall(name, status);
+}
+
+/// Declared here, so that building needs no CUDA headers. Enumerations are ints.
+struct Driver {
+  /// Throws if there is no driver, or one that is too old.
+  static const Driver &get();
+
+  DriverFunction<int *, int> getDevice{"cuDeviceGet"};
+  DriverFunction<int *, int, int> getDeviceAttribute{"cuDeviceGetAttribute"};
+  DriverFunction<char *, int, int> getDeviceName{"cuDeviceGetName"};
+  DriverFunction<Handle *, int> retainPrimaryContext{"cuDevicePrimaryCtxRetain"};
+  DriverFunction<Handle *> getCurrentContext{"cuCtxGetCurrent"};
+  DriverFunction<int *> getContextDevice{"cuCtxGetDevice"};
+  DriverFunction<Handle, unsigned long long *> getContextId{"cuCtxGetId"};
+  DriverFunction<Handle> pushContext{"cuCtxPushCurrent_v2"};
+  DriverFunction<Handle *> popContext{"cuCtxPopCurrent_v2"};
+  DriverFunction<Handle *, const void *> loadModule{"cuModuleLoadData"};
+  DriverFunction<Handle> unloadModule{"cuModuleUnload"};
+  DriverFunction<Handle *, Handle, const char *> getFunction{"cuModuleGetFunction"};
+  DriverFunction<Handle, int, int> setFunctionAttribute{"cuFuncSetAttribute"};
+  DriverFunction<Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle, void **, void **> launch{"cuLaunchKernel"};
+  DriverFunction<void *, int, unsigned, void *, const uint64_t *, const uint64_t *, const uint32_t *, const uint32_t *, int, int, int, int> encodeTensorMap{"cuTensorMapEncodeTiled"};
+  DriverFunction<void *, int, const void *> getPointerAttribute{"cuPointerGetAttribute"};
+  DriverFunction<void **, size_t> allocate{"cuMemAlloc_v2"};
+  DriverFunction<void *> free{"cuMemFree_v2"};
+  DriverFunction<void *, const void *, size_t> copy{"cuMemcpy"};
+  DriverFunction<void *, unsigned char, size_t, Handle> fill{"cuMemsetD8Async"};
+  DriverFunction<Handle *, unsigned> createStream{"cuStreamCreate"};
+  DriverFunction<Handle> destroyStream{"cuStreamDestroy_v2"};
+  DriverFunction<Handle> synchronizeStream{"cuStreamSynchronize"};
+  DriverFunction<Handle, unsigned long long *> getStreamId{"cuStreamGetId"};
+  DriverFunction<Handle, int *> isCapturing{"cuStreamIsCapturing"};
+  DriverFunction<int *> exchangeCaptureMode{"cuThreadExchangeStreamCaptureMode"};
+  DriverFunction<Handle *, unsigned> createEvent{"cuEventCreate"};
+  DriverFunction<Handle> destroyEvent{"cuEventDestroy_v2"};
+  DriverFunction<Handle, Handle> recordEvent{"cuEventRecord"};
+  DriverFunction<float *, Handle, Handle> getElapsedTime{"cuEventElapsedTime"};
+};
+
+/// Makes a context of a device current for as long as it lives. That is the
+/// thread's own if it has one there, and otherwise the primary one.
+class ContextGuard {
+public:
+  explicit ContextGuard(int device);
+  ~ContextGuard();
+  ContextGuard(const ContextGuard &) = delete;
+  ContextGuard &operator=(const ContextGuard &) = delete;
+
+  Handle context = nullptr;
+
+private:
+  bool isPushed = false;
+};
+
+struct DeviceInfo {
+  /// Throws unless it is a Hopper GPU.
+  explicit DeviceInfo(int device);
+
+  std::string name;
+  int multiprocessors = 0;
+};
+
+} // namespace attnrt
+
+#endif // ATTN_RUNTIME_DRIVER_H

@@ -1,0 +1,44 @@
+//===- Element.h - Errors and element types of the runtime ------*- C++ -*-===//
+
+#ifndef ATTN_RUNTIME_ELEMENT_H
+#define ATTN_RUNTIME_ELEMENT_H
+
+#include "attn/attn.h"
+
+#include <optional>
+#include <span>
+#include <sstream>
+#include <stdexcept>
+#include <string_view>
+
+namespace attnrt {
+
+/// The runtime links no LLVM, so it reports errors the standard way. The C interface catches them.
+struct Error : std::runtime_error {
+  using runtime_error::runtime_error;
+};
+
+template <typename... Parts> [[noreturn]] void fail(const Parts &...parts) {
+  std::ostringstream message;
+  (message << ... << parts);
+  throw Error(message.str());
+}
+
+inline bool isFloat(int32_t type) { return type >= ATTN_F16; }
+const char *getTypeName(int32_t type);
+std::optional<attn_type> parseType(std::string_view name);
+int64_t getTypeBytes(int32_t type);
+
+/// Rounds to the nearest value of a floating-point type.
+float roundTo(int32_t type, float value);
+double readReal(int32_t type, const void *element);
+int64_t readInteger(int32_t type, const void *element);
+void writeReal(int32_t type, void *element, float value);
+void writeInteger(int32_t type, void *element, int64_t value);
+
+int64_t countElements(const attn_argument &tensor);
+std::string formatShape(std::span<const int64_t> shape);
+
+} // namespace attnrt
+
+#endif // ATTN_RUNTIME_ELEMENT_H

@@ -1,0 +1,81 @@
+//===- Kernel.h - Launches a compiled kernel --------------------*- C++ -*-===//
+
+#ifndef ATTN_RUNTIME_KERNEL_H
+#define ATTN_RUNTIME_KERNEL_H
+
+#include "attn/Runtime/Description.h"
+#include "attn/Runtime/Driver.h"
+
+#include <atomic>
+#include <map>
+#include <mutex>
+
+namespace attnrt {
+
+/// What a tensor map is encoded from, innermost axis first. It is as large as one.
+struct alignas(64) TensorMapFields {
+  uintptr_t address;
+  uint32_t rank, elementBytes;
+  uint64_t extents[5];
+  /// In bytes, from the second axis on.
+  uint64_t strides[4];
+  uint32_t box[5];
+};
+static_assert(sizeof(TensorMapFields) == 128);
+
+/// The parameters of a launch, in the order of the kernel's function.
+struct Parameters {
+  /// `zeros` stands in for empty tensors. `counters` are two zeroed words that the kernel leaves zeroed.
+  Parameters(Call &call, void *zeros, void *counters);
+
+  std::vector<TensorMapFields> maps;
+  std::vector<uint64_t> words;
+  std::vector<void *> pointers;
+};
+
+class Kernel {
+public:
+  /// Without a cubin, a kernel can be described and interpreted but not launched.
+  explicit Kernel(Description description, std::string cubin = {}) : description(std::move(description)), cubin(std::move(cubin)) {}
+  explicit Kernel(std::string_view cubin) : Kernel(Description::parse(findDescription(cubin)), std::string(cubin)) {}
+  ~Kernel();
+  Kernel(const Kernel &) = delete;
+  Kernel &operator=(const Kernel &) = delete;
+
+  void launch(std::span<const attn_argument> arguments, Handle stream);
+
+  const Description description;
+  std::atomic<uint32_t> blockLimit = 0;
+
+private:
+  struct Loaded {
+    Handle context = nullptr, module = nullptr, function = nullptr;
+    uint32_t blocks = 0;
+  };
+  Loaded load(int device, Handle context, unsigned long long contextId);
+
+  std::string cubin;
+  std::mutex mutex;
+  std::map<unsigned long long, Loaded> loaded;
+};
+
+void setLastError(const char *message) noexcept;
+
+/// Runs `body`, and turns an exception into a status and this thread's last error.
+int guard(auto body) noexcept {
+  try {
+    body();
+    return 0;
+  } catch (const std::exception &error) {
+    setLastError(error.what());
+    return 1;
+  }
+}
+
+} // namespace attnrt
+
+struct attn_kernel : attnrt::Kernel { // NOLINT(readability-identifier-naming): named by the C interface.
+  using Kernel::Kernel;
+};
+
+#endif // ATTN_RUNTIME_KERNEL_H

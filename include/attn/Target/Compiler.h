@@ -1,0 +1,51 @@
+//===- Compiler.h - From a file to any stage --------------------*- C++ -*-===//
+
+#ifndef ATTN_TARGET_COMPILER_H
+#define ATTN_TARGET_COMPILER_H
+
+#include "attn/Frontend/Frontend.h"
+
+namespace mlir::attn {
+
+constexpr int kTuningVersion = 1;
+
+/// python/attn/_native.py has the same numbers.
+enum class Stage : uint8_t { Signature, Description, Mlir, Nvvm, Llvm, Ptx, Cubin, Sass, Explanation };
+
+struct CompileRequest {
+  /// A name that ends in .mlir means IR from any stage. Anything else is .attn source.
+  std::string path;
+  /// The contents, if they are not to be read from `path`.
+  std::optional<std::string> text;
+  std::string kernel;
+  std::map<std::string, std::string> defines;
+  /// Options that override the default schedule.
+  std::string schedule;
+  /// A file that `attn-run --tune` wrote. `schedule` overrides it.
+  std::string tuning;
+  Stage stage = Stage::Cubin;
+  bool allowSpills = false;
+};
+
+struct CompileResult {
+  bool succeeded = false;
+  std::string output;
+  /// Errors, warnings and remarks, with their source lines.
+  std::string diagnostics;
+  /// From Stage::Nvvm on, this includes the launch.
+  std::string description;
+  /// Every option of the schedule that was used.
+  std::string schedule;
+  /// For Stage::Signature, the files that the source imports.
+  std::vector<std::string> imports;
+};
+
+/// Safe to call from several threads at once.
+CompileResult compile(const CompileRequest &request);
+
+/// The contents of a regular file of at most `limit` bytes.
+llvm::Expected<std::string> readFile(StringRef path, uint64_t limit);
+
+} // namespace mlir::attn
+
+#endif // ATTN_TARGET_COMPILER_H

@@ -1,0 +1,76 @@
+//===- Python.cpp - What the Python package calls beyond the runtime ------===//
+//
+// These functions are private to the package, which ships with this library.
+//
+//===----------------------------------------------------------------------===//
+
+#include "attn/Interpreter/Interpreter.h"
+#include "attn/Runtime/Kernel.h"
+#include "attn/Target/Compiler.h"
+#include "attn/Target/Emulation.h"
+#include "llvm/Support/JSON.h"
+
+using namespace mlir;
+using namespace mlir::attn;
+namespace json = llvm::json;
+
+using Receiver = void (*)(const char *key, const char *bytes, size_t size);
+
+static CompileRequest parseRequest(StringRef text) {
+  CompileRequest request;
+  int stage = 0;
+  llvm::Expected<json::Value> value = json::parse(text);
+  if (!value)
+    attnrt::fail(toString(value.takeError()));
+  json::Path::Root root;
+  json::ObjectMapper fields(*value, root);
+  if (!fields || !fields.map("path", request.path) || !fields.map("text", request.text) || !fields.map("kernel", request.kernel) ||
+      !fields.map("defines", request.defines) || !fields.map("schedule", request.schedule) ||
+      !fields.map("tuning", request.tuning) || !fields.map("stage", stage))
+    attnrt::fail(toString(root.getError()));
+  request.stage = static_cast<Stage>(stage);
+  return request;
+}
+
+extern "C" {
+
+/// Hands each part of the result to `receive`. A failed compilation has no "output".
+ATTN_API int attnCompile(const char *request, Receiver receive) {
+  return attnrt::guard([&] {
+    CompileResult result = compile(parseRequest(request));
+    auto send = [&](const char *key, StringRef bytes) { receive(key, bytes.data(), bytes.size()); };
+    send("diagnostics", result.diagnostics);
+    send("description", result.description);
+    send("imports", llvm::join(result.imports, StringRef("\0", 1)));
+    if (result.succeeded)
+      send("output", result.output);
+  });
+}
+
+ATTN_API int attnLoadDescription(const char *description, attn_kernel **kernel) {
+  return attnrt::guard([&] { *kernel = new attn_kernel(attnrt::Description::parse(description)); });
+}
+
+ATTN_API int attnInterpret(attn_kernel *kernel, const attn_argument *arguments, size_t count, Receiver receive) {
+  return attnrt::guard([&] {
+    attnrt::Call call(kernel->description, {arguments, count});
+    if (!call.complete())
+      return;
+    std::string printed, warnings;
+    llvm::raw_string_ostream out(printed), warn(warnings);
+    if (llvm::Error error = interpret(call, {.out = &out, .warnings = &warn}).takeError())
+      attnrt::fail(toString(std::move(error)));
+    receive("printed", printed.data(), printed.size());
+    receive("warnings", warnings.data(), warnings.size());
+  });
+}
+
+ATTN_API int attnEmulateKernel(attn_kernel *kernel, const attn_argument *arguments, size_t count, const char *llvmIr, uint64_t seed) {
+  return attnrt::guard([&] {
+    attnrt::Call call(kernel->description, {arguments, count});
+    if (call.complete())
+      emulate(call, llvmIr, kernel->blockLimit, seed);
+  });
+}
+
+} // extern "C"

@@ -1,0 +1,58 @@
+//===- Fragment.h - One thread's part of a tile -----------------*- C++ -*-===//
+//
+// Every tile has the layout of a wgmma accumulator. Warp w of the consumers owns
+// rows 16w to 16w + 15, and within them each lane holds:
+//
+//                  columns 0 1 | 2 3 | 4 5 | 6 7 | 8 9 | ...
+//          row 0    lane    0  |  1  |  2  |  3  |  0  |        row slot 0
+//          row 1            4  |  5  |  6  |  7  |  4  |
+//          ...
+//          row 8            0  |  1  |  2  |  3  |  0  |        row slot 1
+//     column slot          0 1 |     |     |     | 2 3 |
+//
+// A tile with more rows than the consumers have takes two more row slots for
+// each further slab. An axis along which nothing varies has a single slot.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef ATTN_LIB_CONVERSION_HOPPERTONVVM_FRAGMENT_H
+#define ATTN_LIB_CONVERSION_HOPPERTONVVM_FRAGMENT_H
+
+#include "attn/Dialect/Attn/IR/ScalarBuilder.h"
+
+namespace mlir::hopper {
+
+using attn::Values;
+
+/// How far a column slot lies from the thread's first column.
+inline int64_t getColumnOffset(int64_t slot) { return slot / 2 * 8 + slot % 2; }
+
+struct Fragment {
+  enum Form : uint8_t {
+    /// A value for each slot, row by row. 16-bit floats are packed in pairs.
+    Dense,
+    /// Indices: `values[row] + step * column offset`.
+    Affine,
+    /// A mask that is true where `low[row] <= column offset < high[row]`.
+    /// Either bound may be absent. One comparison a score is the least a mask can cost.
+    Band,
+  };
+
+  static Fragment ofScalar(Value value) { return {.element = value.getType(), .values = {value}}; }
+  bool isPacked() const { return isa<Float16Type, BFloat16Type>(element); }
+  /// Whether each row is one value, or one value plus a multiple of the column.
+  bool isLinear() const { return form == Affine || (form == Dense && cols == 1); }
+
+  Form form = Dense;
+  Type element;
+  int64_t rows = 1, cols = 1;
+  Values values;
+  int64_t step = 0;
+  Values low, high;
+  /// For a softmax factor: false if the whole warp's factors are 1.
+  Value isChanged;
+};
+
+} // namespace mlir::hopper
+
+#endif // ATTN_LIB_CONVERSION_HOPPERTONVVM_FRAGMENT_H

@@ -1,0 +1,256 @@
+//===- KernelLowering.cpp - The function, its roles and control flow ------===//
+
+#include "KernelLowering.h"
+
+#include "attn/Conversion/Passes.h"
+#include "mlir/Conversion/ArithToLLVM/ArithToLLVM.h"
+#include "mlir/Conversion/ControlFlowToLLVM/ControlFlowToLLVM.h"
+#include "mlir/Conversion/LLVMCommon/ConversionTarget.h"
+#include "mlir/Conversion/LLVMCommon/TypeConverter.h"
+#include "mlir/Conversion/SCFToControlFlow/SCFToControlFlow.h"
+#include "mlir/IR/Dominance.h"
+#include "mlir/Transforms/CSE.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+namespace mlir::attn {
+#define GEN_PASS_DEF_HOPPERTONVVMPASS
+#include "attn/Conversion/Passes.h.inc"
+} // namespace mlir::attn
+
+using namespace mlir;
+using namespace mlir::hopper;
+
+constexpr StringLiteral kSharedSymbol = "attn_shared";
+
+KernelLowering::KernelLowering(attn::KernelOp kernel)
+    : kernel(kernel), schedule(attn::Schedule::of(kernel)), b(kernel.getLoc(), kernel) {
+  b.slabRows = schedule.getRows();
+  launch.threads = 128 * (schedule.consumers + 1);
+}
+
+Values KernelLowering::flatten(ValueRange values) {
+  Values registers;
+  for (Value value : values)
+    llvm::append_range(registers, b.flatten(get(value), value.getType()));
+  return registers;
+}
+
+void KernelLowering::unflatten(ValueRange values, ValueRange registers) {
+  for (Value value : values)
+    set(value, b.unflatten(value.getType(), registers));
+}
+
+/// Declares the parameters in the order that docs/formats.md gives.
+void KernelLowering::createFunction() {
+  MLIRContext *context = b.getContext();
+  auto shared = LLVM::GlobalOp::create(b, LLVM::LLVMArrayType::get(b.getI8Type(), 0), false, LLVM::Linkage::External,
+                                       kSharedSymbol, Attribute(), 1024, 3);
+  Type nothing = LLVM::LLVMVoidType::get(context);
+  function = LLVM::LLVMFuncOp::create(b, attn::getEntryName(kernel), LLVM::LLVMFunctionType::get(nothing, {}));
+  b.entry = b.createBlock(&function.getBody());
+  auto addParameter = [&](Type type) { return b.entry->addArgument(type, kernel.getLoc()); };
+  for ([[maybe_unused]] const attn::TensorMapRecipe &map : launch.maps)
+    addParameter(LLVM::LLVMPointerType::get(context));
+  for (StringRef name : kernel.getSizeNames())
+    sizes[name] = b.widen(b.both(addParameter(b.getI32Type()), INT32_MAX));
+  for (Value argument : kernel.getBody()->getArguments()) {
+    auto type = dyn_cast<attn::ViewType>(argument.getType());
+    if (!type) {
+      bool isFlag = argument.getType().isInteger(1);
+      set(argument, isFlag ? b.ne(addParameter(b.getI32Type()), 0) : addParameter(argument.getType()));
+      continue;
+    }
+    View &view = views[argument];
+    view.address = addParameter(b.getI64Type());
+    for (auto [axis, extent] : llvm::enumerate(type.getExtents())) {
+      view.strides.push_back(axis + 1 < type.getRank() ? addParameter(b.getI64Type()) : b.i64(type.getElementBytes()));
+      auto name = dyn_cast<StringAttr>(extent);
+      view.extents.push_back(name ? sizes[name] : b.i64(cast<IntegerAttr>(extent).getInt()));
+    }
+  }
+  counters = addParameter(LLVM::LLVMPointerType::get(context, 1));
+
+  function.setFunctionType(LLVM::LLVMFunctionType::get(nothing, llvm::to_vector(b.entry->getArgumentTypes())));
+  for (unsigned i = 0; i < launch.maps.size(); ++i) {
+    function.setArgAttr(i, "llvm.byval", TypeAttr::get(LLVM::LLVMArrayType::get(b.getI8Type(), 128)));
+    function.setArgAttr(i, "llvm.align", b.getI64IntegerAttr(64));
+    function.setArgAttr(i, "nvvm.grid_constant", b.getUnitAttr());
+  }
+  function->setAttr("nvvm.kernel", b.getUnitAttr());
+  // Without these two, ptxas ignores setmaxnreg.
+  function->setAttr("nvvm.maxntid", b.getDenseI32ArrayAttr({launch.threads}));
+  function->setAttr("nvvm.minctasm", b.getI32IntegerAttr(1));
+  b.shared = LLVM::AddressOfOp::create(b, shared);
+}
+
+void KernelLowering::emitRoles() {
+  Value thread = NVVM::ThreadIdXOp::create(b, b.getI32Type());
+  b.lane = b.urem(thread, 32);
+  // The shuffle tells ptxas that the index is uniform, so descriptors stay in uniform registers.
+  Value warp = b.both(b.shuffle(b.udiv(thread, 32), b.i32(0)), 15);
+  b.when(b.eq(thread, 0), [&] { initBarriers(); });
+  b.syncThreads(b.i32(0), launch.threads);
+
+  auto setRegisters = [&](int count, NVVM::SetMaxRegisterAction action) {
+    if (schedule.consumers > 1)
+      NVVM::SetMaxRegisterOp::create(b, count, action);
+  };
+  auto branch = scf::IfOp::create(b, b.below(warp, 4), /*withElseRegion=*/true);
+  OpBuilder::InsertionGuard guard(b);
+  b.setInsertionPointToStart(branch.thenBlock());
+  setRegisters(schedule.consumers == 2 ? 40 : 32, NVVM::SetMaxRegisterAction::decrease);
+  for (RoleOp role : kernel.getOps<RoleOp>())
+    if (role.getKind() != RoleKind::Consumer)
+      b.when(b.eq(warp, role.getFirstWarp()), [&] { lowerBlock(*role.getBody()); });
+
+  b.setInsertionPointToStart(branch.elseBlock());
+  setRegisters(getConsumerRegisters(schedule.consumers), NVVM::SetMaxRegisterAction::increase);
+  b.warp = b.both(b.sub(warp, 4), 15);
+  auto uses = [&]<typename Op>(Op) { return kernel.walk([](Op) { return WalkResult::interrupt(); }).wasInterrupted(); };
+  if (uses(TakeTurnOp()))
+    b.when(b.eq(b.udiv(b.warp, 4), schedule.consumers - 1), [&] { passTurn(); });
+  for (RoleOp role : kernel.getOps<RoleOp>())
+    if (role.getKind() == RoleKind::Consumer)
+      lowerBlock(*role.getBody());
+  // Shared memory must outlive the stores that read it.
+  if (uses(StoreOp()))
+    NVVM::CpAsyncBulkWaitGroupOp::create(b, 0, b.getUnitAttr());
+}
+
+void KernelLowering::lowerBlock(Block &block) {
+  for (Operation &op : block.without_terminator()) {
+    b.setLoc(op.getLoc());
+    lowerOp(&op);
+  }
+}
+
+Values KernelLowering::lowerRegion(Region &region, ValueRange arguments) {
+  unflatten(region.getArguments(), arguments);
+  lowerBlock(region.front());
+  return flatten(region.front().getTerminator()->getOperands());
+}
+
+void KernelLowering::lower(scf::ForOp op) {
+  auto loop = scf::ForOp::create(b, getScalar(op.getLowerBound()), getScalar(op.getUpperBound()), getScalar(op.getStep()),
+                                 flatten(op.getInitArgs()), [](OpBuilder &, Location, Value, ValueRange) {});
+  OpBuilder::InsertionGuard guard(b);
+  b.setInsertionPointToStart(loop.getBody());
+  scf::YieldOp::create(b, lowerRegion(op.getRegion(), loop.getBody()->getArguments()));
+  unflatten(op.getResults(), loop.getResults());
+}
+
+void KernelLowering::lower(scf::WhileOp op) {
+  unflatten(op.getResults(), b.loop(
+                                 flatten(op.getInits()), [&](ValueRange values) { return lowerRegion(op.getBefore(), values); },
+                                 [&](ValueRange values) { return lowerRegion(op.getAfter(), values); }));
+}
+
+void KernelLowering::lower(scf::IfOp op) {
+  Value condition = getScalar(op.getCondition());
+  // The result types are known only once a branch is built.
+  auto draft = scf::IfOp::create(b, TypeRange(), condition, false, false);
+  for (auto [region, lowered] : llvm::zip(op->getRegions(), draft->getRegions()))
+    if (!region.empty()) {
+      b.createBlock(&lowered);
+      scf::YieldOp::create(b, lowerRegion(region, {}));
+    }
+  b.setInsertionPointAfter(draft);
+  auto branch = scf::IfOp::create(b, draft.thenYield().getOperandTypes(), condition, false, false);
+  for (auto [from, to] : llvm::zip(draft->getRegions(), branch->getRegions()))
+    to.takeBody(from);
+  draft.erase();
+  unflatten(op.getResults(), branch.getResults());
+}
+
+void KernelLowering::lowerOp(Operation *op) {
+  using namespace attn;
+  llvm::TypeSwitch<Operation *>(op)
+      .Case<scf::ForOp, scf::WhileOp, scf::IfOp, arith::ConstantOp, arith::SelectOp, ReduceOp, ScanOp, SliceOp, ConcatOp,
+            SoftmaxInitOp, SoftmaxStepOp, SoftmaxRescaleOp, SoftmaxNormalizeOp, SoftmaxLseOp, IotaOp, ExistsOp, LoadOp,
+            GatherOp, attn::StoreOp, ConsumeOp, ReleaseOp, SendOp, ReceiveOp, TakeTurnOp, PassTurnOp, ProduceOp,
+            hopper::StoreOp, StageOp, ReadOp, MmaOp, AwaitOp, ClaimOp, RetireOp, AnticipateOp, FindRunOp, BoundsOp>(
+          [&](auto typed) { lower(typed); })
+      .Case([&](SizeOp size) { set(size, sizes[size.getSizeName()]); })
+      .Case([&](BroadcastOp broadcast) { set(broadcast, get(broadcast.getSource())); })
+      .Case([](RangeOp) {}) // Its users read its operands.
+      .Default([&](Operation *) { lowerElementwise(op); });
+}
+
+/// Checks what the lowering assumes, so that it cannot fail halfway.
+static LogicalResult verifyLowerable(attn::KernelOp kernel, int64_t consumers) {
+  auto roles = kernel.getOps<RoleOp>();
+  auto isConsumers = [&](RoleOp role) { return role.getKind() == RoleKind::Consumer && role.getWarps() == 4 * consumers; };
+  if (llvm::count_if(roles, isConsumers) != 1)
+    return kernel.emitOpError("needs one consumer role with the schedule's warps; run hopper-split-roles first");
+  return failure(kernel.walk([&](Operation *op) {
+    auto role = op->getParentOfType<RoleOp>();
+    if (!role)
+      return WalkResult::advance();
+    bool isEarlier = isa<attn::DotOp, attn::TransposeOp, attn::SweepOp, attn::PlanOp, attn::PrintOp, FetchOp>(op);
+    bool isKnown = isa<attn::AttnDialect, HopperDialect>(op->getDialect()) || isLowerableElementwise(op) ||
+                   isa<scf::ForOp, scf::WhileOp, scf::IfOp, scf::YieldOp, scf::ConditionOp>(op);
+    if (isEarlier || !isKnown)
+      return WalkResult(op->emitOpError("has no lowering to NVVM"));
+    if (role.getKind() != RoleKind::Consumer && llvm::any_of(op->getResultTypes(), attn::isTile))
+      return WalkResult(op->emitOpError("makes a tile, which only consumers can hold"));
+    for (Value operand : op->getOperands()) {
+      if (operand.getDefiningOp() && !isa<RingType>(operand.getType()) && !role->isAncestor(operand.getDefiningOp()))
+        return WalkResult(op->emitOpError("uses a value from outside its role"));
+      if (isa<SlotType>(operand.getType()) && !getRingOf(operand))
+        return WalkResult(op->emitOpError("uses a slot that does not come from one ring"));
+      if (isa<PendingType>(operand.getType()) && (!isa<AwaitOp>(op) || operand.getParentBlock() != op->getBlock()))
+        return WalkResult(op->emitOpError("uses a pending tile, which must be awaited in its own block"));
+    }
+    return WalkResult::advance();
+  }).wasInterrupted());
+}
+
+LogicalResult KernelLowering::run() {
+  if (failed(verifyLowerable(kernel, schedule.consumers)))
+    return failure();
+  collectTensorMaps();
+  createFunction();
+  if (failed(allocateChannels()))
+    return failure();
+  emitRoles();
+  LLVM::ReturnOp::create(b, kernel.getLoc(), ValueRange());
+
+  FailureOr<std::string> description = attn::describeKernel(kernel, &launch);
+  if (failed(description))
+    return failure();
+  b.setInsertionPoint(function);
+  LLVM::GlobalOp::create(b, kernel.getLoc(), LLVM::LLVMArrayType::get(b.getI8Type(), description->size()), false,
+                         LLVM::Linkage::External, attn::kDescriptionSymbol, b.getStringAttr(*description), 1, 1);
+  kernel.erase();
+  return success();
+}
+
+namespace {
+struct HopperToNVVM : attn::impl::HopperToNVVMPassBase<HopperToNVVM> {
+  void runOnOperation() override {
+    auto kernels = getOperation().getOps<attn::KernelOp>();
+    if (!llvm::hasSingleElement(kernels)) {
+      getOperation().emitError("a module must hold exactly one kernel to become a cubin");
+      return signalPassFailure();
+    }
+    if (failed(KernelLowering(*kernels.begin()).run()))
+      return signalPassFailure();
+    IRRewriter rewriter(&getContext());
+    DominanceInfo dominance;
+    eliminateCommonSubExpressions(rewriter, dominance, getOperation());
+
+    LLVMTypeConverter converter(&getContext());
+    RewritePatternSet patterns(&getContext());
+    arith::populateArithToLLVMConversionPatterns(converter, patterns);
+    populateSCFToControlFlowConversionPatterns(patterns);
+    cf::populateControlFlowToLLVMConversionPatterns(converter, patterns);
+    LLVMConversionTarget target(getContext());
+    target.addLegalDialect<NVVM::NVVMDialect>();
+    target.addLegalOp<ModuleOp>();
+    ConversionConfig config;
+    config.foldingMode = DialectConversionFoldingMode::Never;
+    if (failed(applyFullConversion(getOperation(), target, std::move(patterns), config)))
+      signalPassFailure();
+  }
+};
+} // namespace

@@ -1,0 +1,136 @@
+//===- Planning.cpp - Claims tiles and finds runs of blocks ---------------===//
+//
+// All of this runs on the planner's warp, ahead of the other roles.
+//
+//===----------------------------------------------------------------------===//
+
+#include "KernelLowering.h"
+
+using namespace mlir;
+using namespace mlir::hopper;
+using attn::join;
+
+/// Adds one to a counter in global memory, and gives every lane its old value.
+static Value increment(ThreadBuilder &b, Value counter) {
+  Values old = b.when(b.eq(b.lane, 0), b.i32(0), [&]() -> Values {
+    return {LLVM::AtomicRMWOp::create(b, LLVM::AtomicBinOp::add, counter, b.i32(1), LLVM::AtomicOrdering::monotonic)};
+  });
+  return b.shuffle(old[0], b.i32(0));
+}
+
+void KernelLowering::lower(AnticipateOp) { b.set(fetchCount, b.add(b.get(fetchCount), 1)); }
+
+void KernelLowering::lower(attn::ClaimOp op) {
+  if (op.getFirst())
+    return set(op, NVVM::BlockIdXOp::create(b, b.getI32Type()).getResult());
+  if (pace)
+    b.loop(
+        {},
+        [&](ValueRange) {
+          Value fetched = b.loadShared(b.getI32Type(), b.i32(progressOffset), /*isVolatile=*/true);
+          return Values{b.any(b.gt(b.sub(b.get(fetchCount), fetched), pace.getLead()))};
+        },
+        [&](ValueRange) {
+          NVVM::NanosleepOp::create(b, b.i32(256));
+          return Values();
+        });
+  set(op, b.add(increment(b, counters), NVVM::GridDimXOp::create(b, b.getI32Type()).getResult()));
+}
+
+void KernelLowering::lower(attn::RetireOp) {
+  Value retired = LLVM::GEPOp::create(b, counters.getType(), b.getI32Type(), counters, b.i32(1));
+  Value isLast = b.eq(b.add(increment(b, retired), 1), NVVM::GridDimXOp::create(b, b.getI32Type()).getResult());
+  b.storeGlobal(b.i64(0), LLVM::PtrToIntOp::create(b, b.getI64Type(), counters), 8, b.both(isLast, b.eq(b.lane, 0)));
+}
+
+/// For each lane's span of blocks, one bit: some may be visible, and all are full.
+std::pair<Value, Value> KernelLowering::classify(attn::FindRunOp op, Value first, Value last) {
+  Value count = getScalar(op.getCount());
+  Values flags = lowerRegion(op.getClassify(), {first, last});
+  b.setLoc(op.getLoc());
+  Value isReal = b.below(first, count);
+  return {b.ballot(b.both(flags[0], isReal)), b.ballot(b.both(flags[1], isReal))};
+}
+
+/// Four searches in a row, over a window of 32 blocks that is classified at once.
+void KernelLowering::lower(attn::FindRunOp op) {
+  enum Search : uint8_t { Begin, Middle, End, Next, Done };
+  Value count = getScalar(op.getCount()), from = b.min(getScalar(op.getFrom()), count);
+  auto countTrailingZeros = [&](Value bits) { return b.intrinsic("llvm.cttz", b.getI32Type(), {bits, b.i1(false)}); };
+  auto getHits = [&](Value search, Value visible, Value full) {
+    Value notPartial = b.either(b.flip(visible), full);
+    return b.select(b.eq(search, Middle), notPartial, b.select(b.eq(search, End), b.flip(full), visible));
+  };
+  auto moveOn = [&](Value block, Value by) { return b.add(block, b.emit<arith::MinUIOp>(by, b.sub(count, block))); };
+  // Far from the end, first skip whole spans, so that a window's time does not grow with the length.
+  auto skipSpans = [&](Value search, Value block) {
+    Value isFar = b.both(b.gt(b.sub(count, block), 64), b.ne(search, Middle));
+    return b.when(op.getSpans() ? isFar : b.i1(false), block, [&] {
+      Value stride = b.udiv(b.add(b.sub(count, block), 31), 32);
+      Value first = moveOn(block, b.mul(stride, b.lane));
+      auto [visible, full] = classify(op, first, b.sub(moveOn(first, stride), 1));
+      return Values{moveOn(block, b.mul(stride, countTrailingZeros(getHits(search, visible, full))))};
+    })[0];
+  };
+
+  Value zero = b.i32(0);
+  Values results = b.loop(Values{b.i32(Begin), from, b.sub(from, 32), zero, zero, zero, zero, zero, zero}, [&](ValueRange state) {
+    Value search = state[0];
+    Value isOutside = b.both(b.flip(b.below(b.sub(state[1], state[2]), 32)), b.lt(state[1], count));
+    Values window = b.when(isOutside, state.slice(1, 4), [&] {
+      Value base = skipSpans(search, state[1]);
+      Value own = moveOn(base, b.lane);
+      auto [visible, full] = classify(op, own, own);
+      return Values{base, base, visible, full};
+    });
+    Value block = window[0], base = window[1];
+    Value hits = b.shr(getHits(search, window[2], window[3]), b.urem(b.sub(block, base), 32));
+    Value isFound = b.either(b.ne(hits, 0), b.eq(block, count));
+    block = moveOn(block, b.select(b.ne(hits, 0), countTrailingZeros(hits), b.sub(b.add(base, 32), block)));
+    search = b.select(isFound, b.add(search, 1), search);
+    // The four answers queue up in order.
+    Values answers;
+    for (unsigned i = 5; i < 9; ++i)
+      answers.push_back(b.select(isFound, i < 8 ? state[i + 1] : block, state[i]));
+    return join(b.ne(search, Done), search, block, ValueRange(window).drop_front(), answers);
+  });
+  unflatten(op.getResults(), ValueRange(results).take_back(4));
+}
+
+/// The warp serves one lane's request at a time, so that its loads are coalesced.
+void KernelLowering::lower(attn::BoundsOp op) {
+  constexpr int64_t kLoadsInFlight = 4;
+  const View &view = views[op.getView()];
+  auto indices = llvm::map_to_vector<4>(op.getIndices(), [&](Value index) { return get(index); });
+  Value first = indices[op.getAxis()].values[0], end = b.add(first, getScalar(op.getLength()));
+  Value extent = view.extents[op.getAxis()];
+  Value insideFirst = b.clamp(first, 0, extent), insideEnd = b.clamp(end, insideFirst, extent);
+  indices[op.getAxis()] = Fragment::ofScalar(insideFirst);
+  Access access = locate(op.getView(), indices);
+  Value length = b.select(access.isValid.values[0], b.narrow(b.sub(insideEnd, insideFirst)), 0);
+  Value seesZero = b.either(b.eq(length, 0), b.ne(b.widen(length), getScalar(op.getLength())));
+
+  bool isPerLane = isa<attn::FindRunOp>(op->getParentOp());
+  Values neutral{b.i32(INT32_MAX), b.i32(INT32_MIN)};
+  Values bounds = b.repeat(b.i32(0), b.i32(isPerLane ? 32 : 1), neutral, [&](Value owner, ValueRange own) {
+    Value address = b.shuffle(access.addresses.values[0], owner), count = b.shuffle(length, owner);
+    Value rounds = b.udiv(b.add(count, 32 * kLoadsInFlight - 1), 32 * kLoadsInFlight);
+    Values partial = b.repeat(b.i32(0), rounds, neutral, [&](Value round, ValueRange soFar) {
+      Values next = soFar;
+      for (int64_t i = 0; i < kLoadsInFlight; ++i) {
+        Value element = b.min(b.add(b.mul(b.add(b.mul(round, kLoadsInFlight), i), 32), b.lane), b.sub(count, 1));
+        Value from = b.add(address, b.mul(b.widen(element), view.strides[op.getAxis()]));
+        Value value = b.loadGlobal(from, op.getView().getType().getElementBytes(), b.i1(true));
+        next = {b.min(next[0], value), b.max(next[1], value)};
+      }
+      return next;
+    });
+    Value isOwner = isPerLane ? b.eq(b.lane, owner) : b.i1(true);
+    auto overWarp = [&](StringRef name, unsigned i) {
+      return b.select(isOwner, b.intrinsic(name, b.getI32Type(), {partial[i], b.i32(-1)}), own[i]);
+    };
+    return Values{overWarp("llvm.nvvm.redux.sync.min", 0), overWarp("llvm.nvvm.redux.sync.max", 1)};
+  });
+  set(op.getLow(), b.emit<arith::ExtSIOp>(b.getI64Type(), b.select(seesZero, b.min(bounds[0], 0), bounds[0])));
+  set(op.getHigh(), b.emit<arith::ExtSIOp>(b.getI64Type(), b.select(seesZero, b.max(bounds[1], 0), bounds[1])));
+}

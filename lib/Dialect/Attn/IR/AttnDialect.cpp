@@ -1,0 +1,119 @@
+//===- AttnDialect.cpp - The attn dialect and its types -------------------===//
+
+#include "attn/Dialect/Attn/IR/AttnDialect.h"
+
+#include "mlir/IR/DialectImplementation.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+using namespace mlir;
+using namespace mlir::attn;
+
+#include "attn/Dialect/Attn/IR/AttnDialect.cpp.inc"
+#include "attn/Dialect/Attn/IR/AttnEnums.cpp.inc"
+#define GET_TYPEDEF_CLASSES
+#include "attn/Dialect/Attn/IR/AttnTypes.cpp.inc"
+
+void AttnDialect::initialize() {
+  addTypes<
+#define GET_TYPEDEF_LIST
+#include "attn/Dialect/Attn/IR/AttnTypes.cpp.inc"
+      >();
+  addOperations<
+#define GET_OP_LIST
+#include "attn/Dialect/Attn/IR/AttnOps.cpp.inc"
+      >();
+}
+
+Operation *AttnDialect::materializeConstant(OpBuilder &builder, Attribute value, Type type, Location loc) {
+  return arith::ConstantOp::materialize(builder, value, type, loc);
+}
+
+static int64_t getSide(Type type, unsigned axis) {
+  auto tile = dyn_cast<RankedTensorType>(type);
+  return tile && tile.getRank() == 2 ? tile.getDimSize(axis) : 1;
+}
+
+int64_t attn::getRows(Type type) { return getSide(type, 0); }
+int64_t attn::getCols(Type type) { return getSide(type, 1); }
+
+Type attn::getTransposedType(Type tile) {
+  return RankedTensorType::get({getCols(tile), getRows(tile)}, getElementTypeOrSelf(tile));
+}
+
+Type attn::getColumnType(Type tile) {
+  return RankedTensorType::get({getRows(tile), 1}, getElementTypeOrSelf(tile));
+}
+
+Type attn::getMaskType(Type tile) {
+  return RankedTensorType::get({getRows(tile), getCols(tile)}, IntegerType::get(tile.getContext(), 1));
+}
+
+LogicalResult RangeType::verify(function_ref<InFlightDiagnostic()> emitError, int64_t size) {
+  if (size < 1 || size > kMaxTileSide)
+    return emitError() << "a range covers 1 to " << kMaxTileSide << " positions";
+  return success();
+}
+
+Type ViewType::parse(AsmParser &parser) {
+  SMLoc loc = parser.getCurrentLocation();
+  Type element;
+  SmallVector<Attribute> extents;
+  auto parseExtent = [&]() -> ParseResult {
+    int64_t number = 0;
+    if (OptionalParseResult parsed = parser.parseOptionalInteger(number); parsed.has_value()) {
+      extents.push_back(parser.getBuilder().getI64IntegerAttr(number));
+      return *parsed;
+    }
+    std::string name;
+    if (parser.parseKeywordOrString(&name))
+      return failure();
+    extents.push_back(parser.getBuilder().getStringAttr(name));
+    return success();
+  };
+  if (parser.parseLess() || parser.parseType(element) ||
+      parser.parseCommaSeparatedList(AsmParser::Delimiter::Square, parseExtent) || parser.parseGreater())
+    return {};
+  return parser.getChecked<ViewType>(loc, parser.getContext(), element, ArrayRef(extents));
+}
+
+void ViewType::print(AsmPrinter &printer) const {
+  printer << '<' << getElementType() << '[';
+  llvm::interleaveComma(getExtents(), printer, [&](Attribute extent) {
+    if (auto name = dyn_cast<StringAttr>(extent))
+      printer.printKeywordOrString(name);
+    else
+      printer << cast<IntegerAttr>(extent).getInt();
+  });
+  printer << "]>";
+}
+
+LogicalResult ViewType::verify(function_ref<InFlightDiagnostic()> emitError, Type element,
+                               ArrayRef<Attribute> extents) {
+  if (!isa<Float16Type, BFloat16Type, Float32Type>(element) && !element.isSignlessInteger(1) &&
+      !element.isSignedInteger(32) && !element.isUnsignedInteger(32) && !element.isSignedInteger(64))
+    return emitError() << "a view holds f16, bf16, f32, i1, si32, ui32 or si64, not " << element;
+  if (extents.empty() || extents.size() > kMaxViewRank)
+    return emitError() << "a view has 1 to " << kMaxViewRank << " axes";
+  for (Attribute extent : extents)
+    if (auto number = dyn_cast<IntegerAttr>(extent); number && !llvm::isUInt<31>(number.getInt()))
+      return emitError() << "an extent lies between 0 and 2^31 - 1";
+  return success();
+}
+
+Type ViewType::getValueType() const {
+  if (getElementType().isSignedInteger())
+    return IntegerType::get(getContext(), 64);
+  if (getElementType().isUnsignedInteger())
+    return IntegerType::get(getContext(), 32);
+  return getElementType();
+}
+
+unsigned ViewType::getElementBytes() const {
+  return llvm::divideCeil(getElementType().getIntOrFloatBitWidth(), 8);
+}
+
+std::optional<int64_t> ViewType::getStaticExtent(unsigned axis) const {
+  if (auto number = dyn_cast<IntegerAttr>(getExtents()[axis]))
+    return number.getInt();
+  return std::nullopt;
+}

@@ -1,0 +1,65 @@
+//===- Schedule.cpp - Reading and writing schedule options ----------------===//
+
+#include "attn/Dialect/Attn/IR/Schedule.h"
+
+#include "attn/Dialect/Attn/IR/AttnDialect.h"
+#include "llvm/Support/FormatVariadic.h"
+
+using namespace mlir;
+using namespace mlir::attn;
+
+namespace {
+struct Option {
+  StringLiteral name;
+  int Schedule::*field;
+  int low, high, step;
+};
+} // namespace
+
+static constexpr Option kOptions[] = {
+    {"consumers", &Schedule::consumers, 1, 3, 1},
+    {"block", &Schedule::block, 16, 256, 16},
+    {"width", &Schedule::width, 16, 256, 16},
+    {"stages", &Schedule::stages, 1, 8, 1},
+    {"tile_stages", &Schedule::tileStages, 1, 2, 1},
+    {"store_cols", &Schedule::storeCols, 0, 256, 64},
+    {"skip", &Schedule::skip, 0, 1, 1},
+    {"rotate", &Schedule::rotate, 0, 1, 1},
+    {"ping_pong", &Schedule::pingPong, 0, 1, 1},
+    {"overlap", &Schedule::overlap, 0, 1, 1},
+    {"guard", &Schedule::guard, 0, 1, 1},
+};
+
+llvm::Error Schedule::apply(StringRef text) {
+  SmallVector<StringRef> items;
+  text.split(items, ',', -1, /*KeepEmpty=*/false);
+  for (StringRef item : items) {
+    auto [name, number] = item.split('=');
+    const Option *option = llvm::find_if(kOptions, [&](const Option &o) { return o.name == name.trim(); });
+    if (option == std::end(kOptions))
+      return llvm::createStringError(
+          "unknown schedule option '" + name + "'; the options are " +
+          llvm::join(llvm::map_range(kOptions, [](const Option &o) { return StringRef(o.name); }), ", "));
+    int value = 0;
+    if (number.trim().getAsInteger(10, value) || value < option->low || value > option->high ||
+        value % option->step != 0)
+      return llvm::createStringError(
+          llvm::formatv("schedule option '{0}' takes {1} to {2} in steps of {3}, not '{4}'", option->name,
+                        option->low, option->high, option->step, number));
+    this->*option->field = value;
+  }
+  return llvm::Error::success();
+}
+
+std::string Schedule::str() const {
+  auto format = [&](const Option &option) { return (option.name + "=" + Twine(this->*option.field)).str(); };
+  return llvm::join(llvm::map_to_vector(kOptions, format), ",");
+}
+
+Schedule Schedule::of(Operation *op) {
+  auto kernel = isa<KernelOp>(op) ? cast<KernelOp>(op) : op->getParentOfType<KernelOp>();
+  Schedule schedule;
+  // The kernel's verifier has read the text already.
+  llvm::cantFail(schedule.apply(kernel.getSchedule().value_or("")));
+  return schedule;
+}

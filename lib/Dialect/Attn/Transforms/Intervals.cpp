@@ -1,0 +1,194 @@
+//===- Intervals.cpp - Evaluating tile code on intervals ------------------===//
+
+#include "Intervals.h"
+
+#include "mlir/IR/IRMapping.h"
+#include "mlir/IR/Matchers.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+using namespace mlir;
+using namespace mlir::attn;
+
+Interval IntervalEvaluator::evaluate(Value value) {
+  if (auto found = known.find(value); found != known.end())
+    return found->second;
+  if (value.getType().isIntOrFloat() && loop.isDefinedOutsideOfLoop(value))
+    return {value, value};
+  Operation *op = value.getDefiningOp();
+  Interval result = op && op->getNumResults() == 1 && op->getNumRegions() == 0 ? evaluateOp(op) : Interval();
+  return known[value] = result;
+}
+
+Interval IntervalEvaluator::evaluateOp(Operation *op) {
+  Type element = getElementTypeOrSelf(op->getResult(0));
+  if (SplatElementsAttr splat; matchPattern(op, m_Constant(&splat))) {
+    Value constant = arith::ConstantOp::create(b, splat.getSplatValue<TypedAttr>());
+    return {constant, constant};
+  }
+  if (isa<BroadcastOp, TransposeOp, SliceOp>(op))
+    return evaluate(op->getOperand(0));
+  if (auto iota = dyn_cast<IotaOp>(op))
+    return evaluatePositions(iota.getRange().getDefiningOp<RangeOp>());
+  if (auto exists = dyn_cast<ExistsOp>(op))
+    return evaluateExists(exists.getRange().getDefiningOp<RangeOp>());
+  if (auto load = dyn_cast<LoadOp>(op))
+    return evaluateLoad(load);
+  if (auto gather = dyn_cast<GatherOp>(op))
+    return evaluateGather(gather);
+  if (!op->hasTrait<OpTrait::Elementwise>() && !isa<arith::ConstantOp>(op))
+    return {};
+
+  auto operands = llvm::map_to_vector(op->getOperands(), [&](Value operand) { return evaluate(operand); });
+  if (llvm::all_of(operands, std::mem_fn(&Interval::isPoint)) && (!operands.empty() || op->getResult(0).getType() == element)) {
+    Operation *scalar = b.clone(*op);
+    scalar->setOperands(llvm::map_to_vector(operands, [](Interval operand) { return operand.low; }));
+    scalar->getResult(0).setType(element);
+    return {scalar->getResult(0), scalar->getResult(0)};
+  }
+  if (element.isInteger(1) && isa<arith::AndIOp, arith::OrIOp, arith::XOrIOp>(op))
+    return evaluateLogic(op);
+  if (operands.empty() || !llvm::all_of(operands, [](Interval operand) { return bool(operand); }))
+    return {};
+  if (auto comparison = dyn_cast<arith::CmpIOp>(op))
+    return evaluateComparison(comparison.getPredicate(), operands[0], operands[1]);
+  if (!element.isInteger(64))
+    return {};
+  if (isa<arith::ExtUIOp>(op))
+    return {b.widen(operands[0].low), b.widen(operands[0].high)};
+  if (isa<arith::SelectOp>(op)) {
+    auto [c, x, y] = std::tuple(operands[0], operands[1], operands[2]);
+    return {b.select(c.low, x.low, b.select(c.high, b.min(x.low, y.low), y.low)),
+            b.select(c.low, x.high, b.select(c.high, b.max(x.high, y.high), y.high))};
+  }
+  return operands.size() == 2 ? evaluateArithmetic(op, operands[0], operands[1]) : Interval();
+}
+
+Interval IntervalEvaluator::evaluateLogic(Operation *op) {
+  Interval x = evaluate(op->getOperand(0)), y = evaluate(op->getOperand(1));
+  if (!x && !y)
+    return {};
+  for (Interval *operand : {&x, &y})
+    if (!*operand)
+      *operand = {b.i1(false), b.i1(true)};
+  if (isa<arith::AndIOp>(op))
+    return {b.both(x.low, y.low), b.both(x.high, y.high)};
+  if (isa<arith::OrIOp>(op))
+    return {b.either(x.low, y.low), b.either(x.high, y.high)};
+  return {b.either(b.both(x.low, b.flip(y.high)), b.both(y.low, b.flip(x.high))),
+          b.either(b.both(x.high, b.flip(y.low)), b.both(y.high, b.flip(x.low)))};
+}
+
+Interval IntervalEvaluator::evaluateArithmetic(Operation *op, Interval x, Interval y) {
+  auto hull = [&](ArrayRef<Value> values) {
+    Interval all{values[0], values[0]};
+    for (Value value : values.drop_front())
+      all = {b.min(all.low, value), b.max(all.high, value)};
+    return all;
+  };
+  if (isa<arith::AddIOp>(op))
+    return {b.add(x.low, y.low), b.add(x.high, y.high)};
+  if (isa<arith::SubIOp>(op))
+    return {b.sub(x.low, y.high), b.sub(x.high, y.low)};
+  if (isa<arith::MinSIOp>(op))
+    return {b.min(x.low, y.low), b.min(x.high, y.high)};
+  if (isa<arith::MaxSIOp>(op))
+    return {b.max(x.low, y.low), b.max(x.high, y.high)};
+  if (isa<arith::MulIOp>(op)) {
+    if (y.isPoint() && getConstantNumber(y.low) >= 0)
+      return {b.mul(x.low, y.low), b.mul(x.high, y.low)};
+    return hull({b.mul(x.low, y.low), b.mul(x.low, y.high), b.mul(x.high, y.low), b.mul(x.high, y.high)});
+  }
+  if (!y.isPoint())
+    return {};
+  if (isa<arith::ShRSIOp>(op))
+    return {b.emit<arith::ShRSIOp>(x.low, y.low), b.emit<arith::ShRSIOp>(x.high, y.low)};
+  if (!isa<DivOp, ModOp>(op))
+    return {};
+  Value lowQuotient = b.emit<DivOp>(x.low, y.low), highQuotient = b.emit<DivOp>(x.high, y.low);
+  if (isa<DivOp>(op))
+    return hull({lowQuotient, highQuotient});
+  Value isUnbroken = b.eq(lowQuotient, highQuotient);
+  return {b.select(isUnbroken, b.emit<ModOp>(x.low, y.low), b.min(y.low, 0)),
+          b.select(isUnbroken, b.emit<ModOp>(x.high, y.low), b.max(y.low, 0))};
+}
+
+Interval IntervalEvaluator::evaluateComparison(arith::CmpIPredicate predicate, Interval x, Interval y) {
+  using P = arith::CmpIPredicate;
+  // Truth values and loop indices are ordered without a sign, and the rest with one.
+  bool isSigned = x.low.getType().isInteger(64);
+  if (predicate == P::eq || predicate == P::ne) {
+    P atMost = isSigned ? P::sle : P::ule;
+    Value all = b.both(b.eq(x.low, y.high), b.eq(x.high, y.low));
+    Value some = b.both(b.compare(atMost, x.low, y.high), b.compare(atMost, y.low, x.high));
+    return predicate == P::eq ? Interval{all, some} : Interval{b.flip(some), b.flip(all)};
+  }
+  if (isSigned != llvm::is_contained({P::slt, P::sle, P::sgt, P::sge}, predicate))
+    return {};
+  if (llvm::is_contained({P::slt, P::sle, P::ult, P::ule}, predicate))
+    return {b.compare(predicate, x.high, y.low), b.compare(predicate, x.low, y.high)};
+  return {b.compare(predicate, x.low, y.high), b.compare(predicate, x.high, y.low)};
+}
+
+Interval IntervalEvaluator::evaluatePositions(RangeOp range) {
+  Interval first = evaluate(range.getFirst()), stop = evaluate(range.getStop());
+  if (!first || !stop)
+    return {};
+  Interval start = range.getStart() ? evaluate(range.getStart()) : Interval();
+  return {start ? b.max(first.low, start.low) : first.low,
+          b.sub(b.min(b.add(first.high, range.getSize()), stop.high), 1)};
+}
+
+Interval IntervalEvaluator::evaluateExists(RangeOp range) {
+  Interval first = evaluate(range.getFirst()), stop = evaluate(range.getStop());
+  Interval start = range.getStart() ? evaluate(range.getStart()) : first;
+  if (!first || !stop || !start)
+    return {};
+  Value all = b.le(b.add(first.high, range.getSize()), stop.low);
+  return {range.getStart() ? b.both(all, b.ge(first.low, start.high)) : all, b.lt(first.low, stop.high)};
+}
+
+Interval IntervalEvaluator::evaluateLoad(LoadOp load) {
+  SmallVector<unsigned, 2> axes = getRangeAxes(load.getIndices());
+  Type element = getElementTypeOrSelf(load.getType());
+  Type stored = load.getView().getType().getElementType();
+  if (axes.size() > 1 || (axes.size() == 1 && !stored.isSignedInteger(32) && !stored.isInteger(1)))
+    return {};
+  Values indices;
+  Value length;
+  for (Value index : load.getIndices()) {
+    auto range = index.getDefiningOp<RangeOp>();
+    Interval interval = range ? evaluatePositions(range) : evaluate(index);
+    if (!interval || (!range && !interval.isPoint()))
+      return {};
+    indices.push_back(interval.low);
+    if (range)
+      length = b.add(b.sub(interval.high, interval.low), 1);
+  }
+  if (axes.empty()) {
+    Value scalar = LoadOp::create(b, element, load.getView(), indices);
+    return {scalar, scalar};
+  }
+  auto bounds = BoundsOp::create(b, load.getView(), indices, length, axes[0]);
+  if (element.isInteger(1))
+    return {b.ne(bounds.getLow(), 0), b.ne(bounds.getHigh(), 0)};
+  return {bounds.getLow(), bounds.getHigh()};
+}
+
+/// A table of coarse blocks has the same entry for a whole tile.
+Interval IntervalEvaluator::evaluateGather(GatherOp gather) {
+  Type stored = gather.getView().getType().getElementType();
+  if (!stored.isInteger(1) && !stored.isSignedInteger(32))
+    return {};
+  Values indices;
+  Value isOneEntry = b.i1(true);
+  for (Value index : gather.getIndices()) {
+    Interval interval = evaluate(index);
+    if (!interval)
+      return {};
+    indices.push_back(interval.low);
+    isOneEntry = b.both(isOneEntry, b.eq(interval.low, interval.high));
+  }
+  Value entry = LoadOp::create(b, gather.getType().getElementType(), gather.getView(), indices);
+  return {b.select(isOneEntry, entry, stored.isInteger(1) ? 0 : INT32_MIN),
+          b.select(isOneEntry, entry, stored.isInteger(1) ? 1 : INT32_MAX)};
+}

@@ -1,0 +1,46 @@
+//===- Intervals.h - Evaluating tile code on intervals ----------*- C++ -*-===//
+
+#ifndef ATTN_LIB_DIALECT_ATTN_TRANSFORMS_INTERVALS_H
+#define ATTN_LIB_DIALECT_ATTN_TRANSFORMS_INTERVALS_H
+
+#include "attn/Dialect/Attn/IR/ScalarBuilder.h"
+
+namespace mlir::attn {
+
+/// Scalars that bound every element of a value, at the positions that exist.
+/// For a mask, `low` says that all are true and `high` that some may be.
+struct Interval {
+  explicit operator bool() const { return static_cast<bool>(low); }
+  bool isPoint() const { return low && low == high; }
+
+  Value low, high;
+};
+
+/// Emits the scalar code that bounds values of a loop's body, one rule per op.
+class IntervalEvaluator {
+public:
+  IntervalEvaluator(ScalarBuilder &b, scf::ForOp loop, Interval index) : b(b), loop(loop) {
+    known[loop.getInductionVar()] = index;
+  }
+
+  /// Null if there is no rule for something that `value` depends on.
+  Interval evaluate(Value value);
+
+private:
+  Interval evaluateOp(Operation *op);
+  Interval evaluateLogic(Operation *op);
+  Interval evaluateArithmetic(Operation *op, Interval x, Interval y);
+  Interval evaluateComparison(arith::CmpIPredicate predicate, Interval x, Interval y);
+  Interval evaluatePositions(RangeOp range);
+  Interval evaluateExists(RangeOp range);
+  Interval evaluateLoad(LoadOp load);
+  Interval evaluateGather(GatherOp gather);
+
+  ScalarBuilder &b;
+  scf::ForOp loop;
+  DenseMap<Value, Interval> known;
+};
+
+} // namespace mlir::attn
+
+#endif // ATTN_LIB_DIALECT_ATTN_TRANSFORMS_INTERVALS_H

@@ -1,0 +1,367 @@
+//===- RotateLoops.cpp - Overlaps each block with the one before ----------===//
+//
+//   while tile {                     if tile {
+//     prologue                         prologue; front(0)
+//     sweep j { front(j); back(j) }    loop {
+//     epilogue                    =>     sweep j from 1 { front(j) with back(j - 1) }
+//     tile = next                        if not next: break
+//   }                                    prologue(next); front(0) with back(last); epilogue
+//                                      }
+//                                      back(last); epilogue
+//                                    }
+//
+// A tile with no visible block still runs one, so that there is no branch around
+// a dot. Its results are discarded, and the operands of its back are zero.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Sweeps.h"
+#include "attn/Dialect/Attn/IR/Schedule.h"
+#include "attn/Dialect/Attn/Transforms/Passes.h"
+
+#include "mlir/Transforms/RegionUtils.h"
+
+namespace mlir::attn {
+#define GEN_PASS_DEF_ROTATELOOPSPASS
+#include "attn/Dialect/Attn/Transforms/Passes.h.inc"
+} // namespace mlir::attn
+
+using namespace mlir;
+using namespace mlir::attn;
+
+using ValueSet = llvm::SetVector<Value>;
+
+/// The operands of `op` and the values that its regions capture.
+static ValueSet getInputs(Operation *op) {
+  ValueSet inputs(op->operand_begin(), op->operand_end());
+  getUsedValuesDefinedAbove(op->getRegions(), inputs);
+  return inputs;
+}
+
+/// Whether computing `op` again is cheaper than keeping its result in registers.
+static bool isCheap(Operation *op) {
+  if (!isPure(op) || op->getNumRegions() > 0)
+    return false;
+  Type type = op->getResult(0).getType();
+  return isa<RangeOp, IotaOp, ExistsOp, BroadcastOp, TransposeOp, arith::ConstantOp>(op) || type.isIntOrFloat() ||
+         (op->hasTrait<OpTrait::Elementwise>() && isa<IntegerType>(getElementTypeOrSelf(type)));
+}
+
+/// The values of `block` from which `needed` can be computed by ops that `recompute` allows.
+static ValueSet findKept(Block *block, ValueSet needed, function_ref<bool(Operation *)> recompute) {
+  ValueSet kept;
+  for (size_t i = 0; i < needed.size(); ++i) {
+    Value value = needed[i];
+    if (value.getParentBlock() != block)
+      continue;
+    if (Operation *op = value.getDefiningOp(); op && recompute(op))
+      needed.insert_range(op->getOperands());
+    else
+      kept.insert(value);
+  }
+  return kept;
+}
+
+static bool dependsOn(Value value, function_ref<bool(Value)> isSource) {
+  ValueSet slice;
+  slice.insert(value);
+  for (size_t i = 0; i < slice.size(); ++i) {
+    if (isSource(slice[i]))
+      return true;
+    if (Operation *op = slice[i].getDefiningOp(); op && op->getBlock() == value.getParentBlock())
+      slice.insert_range(getInputs(op));
+  }
+  return false;
+}
+
+namespace {
+/// One copy of the tile's code, in which each op is cloned when first needed.
+struct Copy {
+  Value get(Value value) {
+    if (!mapping.contains(value) && tileRegion->isAncestor(value.getParentRegion()))
+      clone(value.getDefiningOp());
+    return mapping.lookupOrDefault(value);
+  }
+  Values get(ArrayRef<Value> values) {
+    return llvm::map_to_vector<6>(values, [&](Value value) { return get(value); });
+  }
+  void clone(Operation *op) {
+    get(getInputs(op).getArrayRef());
+    b->clone(*op, mapping);
+  }
+  Copy with(ValueRange from, ValueRange to) const {
+    Copy copy = *this;
+    copy.mapping.map(from, to);
+    return copy;
+  }
+
+  ScalarBuilder *b;
+  Region *tileRegion;
+  IRMapping mapping;
+};
+
+class Rotation {
+public:
+  Rotation(scf::WhileOp tiles, SweepOp sweep)
+      : b(sweep.getLoc(), tiles), tiles(tiles), sweep(sweep), body(&sweep.getBody().front()),
+        blank{&b, &tiles.getAfter(), {}} {}
+
+  /// Returns why the loop cannot be rotated, or nothing.
+  StringRef analyze();
+  void rewrite();
+
+private:
+  void emptyBackLoadsPastTheEnd();
+  void findCarriedValues();
+  void startFront(Copy &front);
+  Values finishBack(const Copy &tile, ValueRange pending);
+  Values startTile(ValueRange indices, function_ref<void()> afterDots, function_ref<void()> afterFront);
+  Values sweepTheRest(Copy &tile, ValueRange run, ValueRange pending);
+  void emitEpilogue(const Copy &tile, ValueRange results);
+
+  ScalarBuilder b;
+  scf::WhileOp tiles;
+  SweepOp sweep;
+  Block *body;
+  Copy blank;
+  SmallVector<DotOp> frontDots, backDots;
+  /// What a front hands to the next step. The first ones stand for the sweep's
+  /// carried values: in place of a back dot's result is its accumulator.
+  Values handed;
+  /// The prologue's values that the later blocks need, and those that the last back and the epilogue need.
+  Values keptForSweep, keptForEnd;
+};
+} // namespace
+
+StringRef Rotation::analyze() {
+  for (DotOp dot : body->getOps<DotOp>()) {
+    bool isBack = dot.getAcc() && dot->hasOneUse() && *dot->user_begin() == body->getTerminator();
+    (isBack ? backDots : frontDots).push_back(dot);
+  }
+  if (!isMemoryEffectFree(sweep))
+    return "it writes or prints";
+  if (frontDots.empty())
+    return "none of them waits for another";
+  if (backDots.empty())
+    return "no dot in it only adds to a carried accumulator";
+  if (llvm::any_of(*body, llvm::IsaPred<scf::ForOp, SweepOp>))
+    return "it holds another loop";
+  for (DotOp dot : backDots)
+    for (Value operand : {dot.getLhs(), dot.getRhs()})
+      if (operand.getParentBlock() != body)
+        return "an operand of its last dot is the same in every block";
+  return {};
+}
+
+void Rotation::emptyBackLoadsPastTheEnd() {
+  OpBuilder::InsertionGuard guard(b);
+  for (DotOp dot : backDots)
+    for (Value operand : findKept(body, getInputs(dot), llvm::IsaPred<TransposeOp>)) {
+      auto load = operand.getDefiningOp<LoadOp>();
+      if (!load)
+        continue;
+      OpOperand &index = load.getIndicesMutable()[getRangeAxes(load.getIndices()).front()];
+      b.setInsertionPoint(load);
+      auto range = index.get().getDefiningOp<RangeOp>();
+      Value first = b.select(b.lt(sweep.getBlockIndex(), sweep.getCount()), range.getFirst(), int64_t{1} << 31);
+      index.set(RangeOp::create(b, range.getType(), first, range.getStop(), range.getStart()));
+    }
+}
+
+void Rotation::findCarriedValues() {
+  ValueSet backInputs;
+  for (Value value : body->getTerminator()->getOperands()) {
+    auto dot = value.getDefiningOp<DotOp>();
+    bool isBack = llvm::is_contained(backDots, dot);
+    handed.push_back(isBack ? dot.getAcc() : value);
+    if (isBack)
+      backInputs.insert_range(Values{dot.getLhs(), dot.getRhs()});
+  }
+  std::function<bool(Operation *)> servesOnlyBack = [&](Operation *op) {
+    return llvm::all_of(op->getUsers(), [&](Operation *user) {
+      return isa<TransposeOp>(user) ? servesOnlyBack(user) : llvm::is_contained(backDots, dyn_cast<DotOp>(user));
+    });
+  };
+  auto isPartOfBack = [&](Operation *op) { return isCheap(op) || (isa<LoadOp>(op) && servesOnlyBack(op)); };
+  llvm::append_range(handed, findKept(body, backInputs, isPartOfBack));
+
+  ValueSet sweepInputs, endInputs;
+  getUsedValuesDefinedAbove(sweep->getRegions(), sweepInputs);
+  sweepInputs.insert(sweep.getCount());
+  for (size_t i = 0; i < backInputs.size(); ++i)
+    if (Operation *op = backInputs[i].getDefiningOp(); op && op->getBlock() == body && isPartOfBack(op))
+      backInputs.insert_range(op->getOperands());
+  endInputs = backInputs;
+  for (Operation *op = sweep->getNextNode(); op; op = op->getNextNode())
+    endInputs.insert_range(getInputs(op));
+  endInputs.remove_if([&](Value value) {
+    Operation *op = value.getDefiningOp();
+    return op && op->getBlock() == sweep->getBlock() && !op->isBeforeInBlock(sweep);
+  });
+  keptForSweep = join(findKept(sweep->getBlock(), sweepInputs, isCheap).getArrayRef());
+  keptForEnd = join(findKept(sweep->getBlock(), endInputs, isCheap).getArrayRef());
+}
+
+/// Emits the dots that wait for no other dot.
+void Rotation::startFront(Copy &front) {
+  for (DotOp dot : frontDots) {
+    auto isLate = [&](Value value) {
+      auto carried = dyn_cast<BlockArgument>(value);
+      return (value.getDefiningOp<DotOp>() && value.getParentBlock() == body && value != dot.getResult()) ||
+             (carried && carried.getOwner() == body && isMatrix(value.getType()));
+    };
+    if (!dependsOn(dot, isLate))
+      front.get(dot.getResult());
+  }
+}
+
+/// Emits a back, and returns the sweep's carried values after it.
+Values Rotation::finishBack(const Copy &tile, ValueRange pending) {
+  Copy back = tile.with(handed, pending);
+  Values results = pending.take_front(sweep.getNumResults());
+  for (DotOp dot : backDots) {
+    Value &result = results[dot->use_begin()->getOperandNumber()];
+    Value lhs = back.get(dot.getLhs()), rhs = back.get(dot.getRhs());
+    result = DotOp::create(b, dot.getLoc(), dot.getType(), lhs, rhs, result);
+  }
+  return results;
+}
+
+/// Emits the vector loads of a front, so that they fly while its dots run.
+static void prefetchVectors(Copy &front, Block *body) {
+  for (LoadOp load : body->getOps<LoadOp>())
+    if (isTile(load.getType()) && !isMatrix(load.getType()))
+      if (!dependsOn(load, [&](Value value) { return isa<BlockArgument>(value) && isMatrix(value.getType()); }))
+        front.get(load.getResult());
+}
+
+/// Emits a prologue and a first front. Returns the kept values, the run and what the front hands on.
+Values Rotation::startTile(ValueRange indices, function_ref<void()> afterDots, function_ref<void()> afterFront) {
+  Copy tile = blank.with(tiles.getAfterArguments(), indices);
+  for (Operation &op : llvm::make_range(sweep->getBlock()->begin(), sweep->getIterator()))
+    tile.clone(&op);
+  Values run = planRun(b, sweep, tile.get(sweep.getBegin()), tile.mapping);
+  Values inits = tile.get(join(sweep.getInits()));
+  Copy front = tile.with(body->getArguments(), join(run[0], b.i1(false), inits));
+  startFront(front);
+  afterDots();
+  prefetchVectors(front, body);
+
+  Value isReal = b.lt(run[0], tile.get(sweep.getCount()));
+  Values pending(handed.size());
+  auto hand = [&](size_t i) {
+    Value value = front.get(handed[i]);
+    if (i < inits.size())
+      value = b.select(isReal, value, inits[i]);
+    else if (isTile(value.getType()) && !value.getDefiningOp<LoadOp>())
+      value = b.select(isReal, value, arith::ConstantOp::create(b, b.getZeroAttr(value.getType())));
+    pending[i] = value;
+  };
+  // The new accumulators take over the registers that the epilogue frees.
+  auto isAccumulator = [&](size_t i) { return i < inits.size() && isMatrix(handed[i].getType()); };
+  for (size_t i : llvm::seq(handed.size()))
+    if (!isAccumulator(i))
+      hand(i);
+  afterFront();
+  for (size_t i : llvm::seq(handed.size()))
+    if (isAccumulator(i))
+      hand(i);
+  return join(tile.get(keptForEnd), tile.get(keptForSweep), run, pending);
+}
+
+Values Rotation::sweepTheRest(Copy &tile, ValueRange run, ValueRange pending) {
+  ValueSet captured;
+  getUsedValuesDefinedAbove(sweep->getRegions(), captured);
+  tile.get(captured.getArrayRef());
+  Value begin = b.add(run[0], 1);
+  auto rest = SweepOp::create(b, pending.getTypes(), begin, tile.get(sweep.getCount()),
+                              ValueRange{b.max(run[1], begin), b.max(run[2], begin), run[3]}, pending);
+  IRMapping mapping = tile.mapping;
+  sweep.getClassify().cloneInto(&rest.getClassify(), mapping);
+
+  OpBuilder::InsertionGuard guard(b);
+  Values like = join(sweep.getBlockIndex(), sweep.getIsFull(), pending);
+  b.createBlock(&rest.getBody(), {}, ValueRange(like).getTypes(), SmallVector<Location>(like.size(), b.getLoc()));
+  Copy front = tile.with(body->getArguments(), rest.getBody().getArguments());
+  startFront(front);
+  front.mapping.map(sweep.getCarried(), finishBack(tile, rest.getCarried()));
+  prefetchVectors(front, body);
+  // Whatever needs the back's results comes last, so that the rest can overlap it.
+  for (Value value : handed)
+    if (!dependsOn(value, [&](Value v) { return isa<BlockArgument>(v) && isMatrix(v.getType()); }))
+      front.get(value);
+  YieldOp::create(b, front.get(handed));
+  return rest.getResults();
+}
+
+void Rotation::emitEpilogue(const Copy &tile, ValueRange results) {
+  Copy end = tile.with(sweep.getResults(), results);
+  Operation *nextTile = tiles.getYieldOp()->getPrevNode();
+  for (Operation *op = sweep->getNextNode(); op != nextTile; op = op->getNextNode())
+    end.clone(op);
+}
+
+void Rotation::rewrite() {
+  emptyBackLoadsPastTheEnd();
+  findCarriedValues();
+  auto take = [](ValueRange &values, size_t count) {
+    return std::exchange(values, values.drop_front(count)).take_front(count);
+  };
+  ValueRange first = tiles.getInits();
+  b.when(b.ne(first[0], 0), [&] {
+    auto continueTile = [&](ValueRange state) {
+      ValueRange kept = take(state, keptForEnd.size());
+      Copy tile = blank.with(keptForEnd, kept).with(keptForSweep, take(state, keptForSweep.size()));
+      ValueRange run = take(state, 4);
+      Values pending = sweepTheRest(tile, run, state);
+      Values next = tile.get(join(tiles.getYieldOp().getOperands()));
+      return join(b.ne(next[0], 0), kept, pending, ValueRange(next).drop_front());
+    };
+    auto changeTile = [&](ValueRange state) {
+      Copy previous = blank.with(keptForEnd, take(state, keptForEnd.size()));
+      ValueRange pending = take(state, handed.size());
+      Values results;
+      return startTile(state, [&] { results = finishBack(previous, pending); }, [&] { emitEpilogue(previous, results); });
+    };
+    Values last = b.loop(startTile(first.drop_front(), [] {}, [] {}), continueTile, changeTile);
+    ValueRange state = last;
+    Copy tile = blank.with(keptForEnd, take(state, keptForEnd.size()));
+    emitEpilogue(tile, finishBack(tile, take(state, handed.size())));
+  });
+  tiles.erase();
+}
+
+/// Whether `loop` is as attn-make-persistent leaves it.
+static bool isTileLoop(scf::WhileOp loop) {
+  auto next = dyn_cast_or_null<PlanOp>(loop.getYieldOp()->getPrevNode());
+  auto test = loop.getConditionOp().getCondition().getDefiningOp<arith::CmpIOp>();
+  return next && test && loop->use_empty() && llvm::equal(next.getResults(), loop.getYieldOp().getOperands()) &&
+         test.getPredicate() == arith::CmpIPredicate::ne && test.getLhs() == loop.getBeforeArguments().front() &&
+         getConstantNumber(test.getRhs()) == 0 &&
+         llvm::equal(loop.getConditionOp().getArgs(), loop.getBeforeArguments().drop_front());
+}
+
+namespace {
+struct RotateLoops : attn::impl::RotateLoopsPassBase<RotateLoops> {
+  void runOnOperation() override {
+    if (!Schedule::of(getOperation()).rotate)
+      return;
+    // A loop with one dot keeps the tensor cores busy as it is.
+    SmallVector<SweepOp> sweeps;
+    getOperation().walk([&](SweepOp sweep) {
+      if (llvm::hasNItemsOrMore(sweep.getBody().getOps<DotOp>(), 2))
+        sweeps.push_back(sweep);
+    });
+    for (SweepOp sweep : sweeps) {
+      auto tiles = dyn_cast<scf::WhileOp>(sweep->getParentOp());
+      StringRef reason = "it is nested in another loop or branch, or shares its tile with another such loop";
+      if (tiles && sweeps.size() == 1 && sweep->getParentRegion() == &tiles.getAfter() && isTileLoop(tiles)) {
+        Rotation rotation(tiles, sweep);
+        if (reason = rotation.analyze(); reason.empty())
+          return rotation.rewrite();
+      }
+      emitRemark(sweep.getLoc(), "this loop's dots do not overlap from block to block, because ") << reason;
+    }
+  }
+};
+} // namespace

@@ -1,0 +1,63 @@
+//===- ScheduleAsync.cpp - Delays awaits so that dots overlap -------------===//
+//
+//   %f = mma %q, %k                      %f = mma %q, %k
+//   %s = await %f; release %k            %g = mma %w, %v plus %acc
+//   %g = mma %w, %v plus %acc      =>    %s = await %f; release %k
+//   %o = await %g; release %v            softmax.step %s
+//   softmax.step %s                      %o = await %g; release %v
+//
+// Without `overlap`, the second await stays before the softmax. That frees the
+// registers of %w sooner, and other warpgroups keep the tensor cores busy.
+//
+//===----------------------------------------------------------------------===//
+
+#include "attn/Dialect/Attn/IR/Schedule.h"
+#include "attn/Dialect/Hopper/Transforms/Passes.h"
+
+namespace mlir::hopper {
+#define GEN_PASS_DEF_SCHEDULEASYNCPASS
+#include "attn/Dialect/Hopper/Transforms/Passes.h.inc"
+} // namespace mlir::hopper
+
+using namespace mlir;
+using namespace mlir::hopper;
+
+/// Whether `op` cannot run until `delayed`, an await or a release, has.
+static bool mustFollow(Operation *op, Operation *delayed) {
+  if (op->getNumRegions() > 0 || op->hasTrait<OpTrait::IsTerminator>() || isa<StageOp, attn::PlanOp>(op))
+    return true;
+  if (auto release = dyn_cast<ReleaseOp>(delayed))
+    return isa<FetchOp>(op) && op->getOperand(0).getDefiningOp() == getRingOf(release.getSlot());
+  return llvm::is_contained(op->getOperands(), delayed->getResult(0));
+}
+
+static void delayAwaits(Block &block, bool overlap) {
+  // Awaits in issue order, each followed by the releases that came after it.
+  SmallVector<Operation *> delayed;
+  for (Operation &op : llvm::make_early_inc_range(block)) {
+    if (isa<AwaitOp>(op) || (isa<ReleaseOp>(op) && !delayed.empty())) {
+      delayed.push_back(&op);
+      continue;
+    }
+    size_t due = 0;
+    for (auto [i, waiting] : llvm::enumerate(delayed))
+      if (mustFollow(&op, waiting))
+        due = i + 1;
+    if (due > 0 && !overlap && !isa<MmaOp>(op))
+      due = delayed.size();
+    while (due > 0 && due < delayed.size() && isa<ReleaseOp>(delayed[due]))
+      ++due;
+    for (Operation *waiting : ArrayRef(delayed).take_front(due))
+      waiting->moveBefore(&op);
+    delayed.erase(delayed.begin(), delayed.begin() + due);
+  }
+}
+
+namespace {
+struct ScheduleAsync : hopper::impl::ScheduleAsyncPassBase<ScheduleAsync> {
+  void runOnOperation() override {
+    bool overlap = attn::Schedule::of(getOperation()).overlap;
+    getOperation().walk([&](Block *block) { delayAwaits(*block, overlap); });
+  }
+};
+} // namespace

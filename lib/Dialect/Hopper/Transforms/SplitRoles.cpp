@@ -1,0 +1,266 @@
+//===- SplitRoles.cpp - One program for each group of warps ---------------===//
+//
+//                       planner            loader               consumers
+//   %n = plan { f }     %n = f; send %n    %n = receive         %n = receive
+//   for %j in %n {      for %j in %n {     for %j in %n {       for %j in %n {
+//     %k = fetch %j       anticipate         produce %j           %k = consume
+//     mma %q, %k                                                  mma %q, %k
+//   }                   }                  }                    }
+//
+// A role keeps its own ops and whatever they depend on, down to single values
+// that loops carry.
+//
+//===----------------------------------------------------------------------===//
+
+#include "attn/Dialect/Attn/IR/ScalarBuilder.h"
+#include "attn/Dialect/Attn/IR/Schedule.h"
+#include "attn/Dialect/Hopper/Transforms/Passes.h"
+
+#include "mlir/IR/IRMapping.h"
+#include "mlir/Transforms/RegionUtils.h"
+
+namespace mlir::hopper {
+#define GEN_PASS_DEF_SPLITROLESPASS
+#include "attn/Dialect/Hopper/Transforms/Passes.h.inc"
+} // namespace mlir::hopper
+
+using namespace mlir;
+using namespace mlir::hopper;
+using attn::Values;
+
+/// The planner and the loaders share the first warpgroup.
+constexpr unsigned kMaxLoaders = 3;
+
+namespace {
+class Role {
+public:
+  Role(attn::KernelOp kernel, RoleKind kind, ArrayRef<RingOp> rings)
+      : kernel(kernel), kind(kind), rings(rings), b(kernel.getLoc(), kernel.getBody()->getTerminator()) {}
+
+  RoleOp build(unsigned firstWarp, unsigned warps);
+
+private:
+  bool owns(Operation *op) const;
+  void keep(Operation *op);
+  void keep(Value value);
+  Values getKept(ValueRange values, ValueRange receivers);
+  void mapKept(ValueRange values, ValueRange copies);
+  void emitBlock(Block &block);
+  void emitControlFlow(Operation *op);
+  void emitFetch(FetchOp fetch);
+  void emitPlan(attn::PlanOp plan);
+
+  attn::KernelOp kernel;
+  RoleKind kind;
+  /// The rings that a loader fills, or the one that the planner follows.
+  ArrayRef<RingOp> rings;
+  attn::ScalarBuilder b;
+  DenseSet<Operation *> keptOps;
+  DenseSet<Value> keptValues;
+  IRMapping mapping;
+};
+} // namespace
+
+static bool isControlFlow(Operation *op) { return isa<scf::ForOp, scf::WhileOp, scf::IfOp>(op); }
+
+/// Whether `op` stays where it is, outside the roles.
+static bool isShared(Operation *op) { return isa<RingOp, RoleOp, attn::AssertOp, attn::DefineOp>(op); }
+
+bool Role::owns(Operation *op) const {
+  if (isa<attn::PlanOp>(op))
+    return true;
+  if (auto fetch = dyn_cast<FetchOp>(op))
+    return kind == RoleKind::Consumer || llvm::is_contained(rings, fetch.getRing().getDefiningOp());
+  if (isa<attn::RetireOp>(op))
+    return kind == RoleKind::Planner;
+  return kind == RoleKind::Consumer && (isa<attn::StoreOp>(op) || isa<HopperDialect>(op->getDialect()));
+}
+
+void Role::keep(Operation *op) {
+  if (op == kernel || isShared(op) || !keptOps.insert(op).second)
+    return;
+  keep(op->getParentOp());
+  llvm::SetVector<Value> inputs;
+  if (auto loop = dyn_cast<scf::WhileOp>(op)) {
+    inputs.insert(loop.getConditionOp().getCondition());
+  } else if (isControlFlow(op)) {
+    inputs.insert_range(op->getOperands().take_front(3));
+  } else if ((!isa<FetchOp>(op) || kind == RoleKind::Loader) && (!isa<attn::PlanOp>(op) || kind == RoleKind::Planner)) {
+    inputs.insert_range(op->getOperands());
+    getUsedValuesDefinedAbove(op->getRegions(), inputs);
+  }
+  for (Value input : inputs)
+    keep(input);
+}
+
+void Role::keep(Value value) {
+  if (!keptValues.insert(value).second)
+    return;
+  Operation *op = value.getDefiningOp() ? value.getDefiningOp() : value.getParentBlock()->getParentOp();
+  keep(op);
+  // The values that one operand flows into stay or go together.
+  auto index = isa<OpResult>(value) ? cast<OpResult>(value).getResultNumber() : cast<BlockArgument>(value).getArgNumber();
+  if (auto loop = dyn_cast<scf::ForOp>(op); loop && value != loop.getInductionVar())
+    keep(isa<OpResult>(value) ? Value(loop.getRegionIterArg(index)) : loop.getResult(index - 1));
+  if (auto loop = dyn_cast<scf::WhileOp>(op); loop && value.getParentBlock() != loop.getBeforeBody())
+    keep(isa<OpResult>(value) ? Value(loop.getAfterArguments()[index]) : loop.getResult(index));
+  for (Value incoming : getIncomingValues(value))
+    keep(incoming);
+}
+
+/// The copies of those `values` whose receiver is kept.
+Values Role::getKept(ValueRange values, ValueRange receivers) {
+  Values kept;
+  for (auto [value, receiver] : llvm::zip(values, receivers))
+    if (keptValues.contains(receiver))
+      kept.push_back(mapping.lookupOrDefault(value));
+  return kept;
+}
+
+void Role::mapKept(ValueRange values, ValueRange copies) {
+  mapping.map(llvm::filter_to_vector(values, [&](Value value) { return keptValues.contains(value); }), copies);
+}
+
+void Role::emitControlFlow(Operation *op) {
+  auto follow = [&](Block &block, ValueRange receivers) {
+    emitBlock(block);
+    Operation *end = block.getTerminator();
+    return getKept(end->getOperands().take_back(receivers.size()), receivers);
+  };
+  auto get = [&](Value value) { return mapping.lookupOrDefault(value); };
+  if (auto loop = dyn_cast<scf::ForOp>(op)) {
+    auto copy = scf::ForOp::create(b, get(loop.getLowerBound()), get(loop.getUpperBound()), get(loop.getStep()),
+                                   getKept(loop.getInitArgs(), loop.getResults()), [](OpBuilder &, Location, Value, ValueRange) {});
+    OpBuilder::InsertionGuard guard(b);
+    b.setInsertionPointToStart(copy.getBody());
+    mapping.map(loop.getInductionVar(), copy.getInductionVar());
+    mapKept(loop.getRegionIterArgs(), copy.getRegionIterArgs());
+    scf::YieldOp::create(b, follow(*loop.getBody(), loop.getResults()));
+    mapKept(loop.getResults(), copy.getResults());
+  } else if (auto loop = dyn_cast<scf::WhileOp>(op)) {
+    auto before = [&](ValueRange copies) {
+      mapKept(loop.getBeforeArguments(), copies);
+      Values passed = follow(*loop.getBeforeBody(), loop.getResults());
+      return attn::join(get(loop.getConditionOp().getCondition()), passed);
+    };
+    auto after = [&](ValueRange copies) {
+      mapKept(loop.getAfterArguments(), copies);
+      return follow(*loop.getAfterBody(), loop.getBeforeArguments());
+    };
+    mapKept(loop.getResults(), b.loop(getKept(loop.getInits(), loop.getBeforeArguments()), before, after));
+  } else {
+    Values like = getKept(op->getResults(), op->getResults());
+    auto copy = scf::IfOp::create(b, ValueRange(like).getTypes(), get(op->getOperand(0)), false, false);
+    OpBuilder::InsertionGuard guard(b);
+    for (auto [region, regionCopy] : llvm::zip(op->getRegions(), copy->getRegions()))
+      if (!region.empty()) {
+        b.createBlock(&regionCopy);
+        scf::YieldOp::create(b, follow(region.front(), op->getResults()));
+      }
+    mapKept(op->getResults(), copy.getResults());
+  }
+}
+
+void Role::emitFetch(FetchOp fetch) {
+  if (kind == RoleKind::Consumer) {
+    mapping.map(fetch.getSlot(), ConsumeOp::create(b, fetch.getRing()).getSlot());
+  } else if (kind == RoleKind::Loader) {
+    auto indices = llvm::map_to_vector(fetch.getIndices(), [&](Value index) { return mapping.lookupOrDefault(index); });
+    ProduceOp::create(b, fetch.getRing(), fetch.getView(), indices, fetch.getClip());
+  } else {
+    // A plan that reads a mask's data takes several blocks' time.
+    bool isSlow = kernel.walk([](attn::BoundsOp) { return WalkResult::interrupt(); }).wasInterrupted();
+    AnticipateOp::create(b, fetch.getRing(), isSlow ? 16 : 4);
+  }
+}
+
+void Role::emitPlan(attn::PlanOp plan) {
+  if (kind != RoleKind::Planner)
+    return mapping.map(plan.getResults(), ReceiveOp::create(b, plan.getResultTypes()).getResults());
+  for (Operation &op : plan.getBody()->without_terminator())
+    b.clone(op, mapping);
+  auto results = llvm::map_to_vector(plan.getBody()->back().getOperands(), [&](Value v) { return mapping.lookupOrDefault(v); });
+  SendOp::create(b, results);
+  mapping.map(plan.getResults(), results);
+}
+
+void Role::emitBlock(Block &block) {
+  for (Operation &op : block) {
+    if (!keptOps.contains(&op))
+      continue;
+    b.setLoc(op.getLoc());
+    if (isControlFlow(&op))
+      emitControlFlow(&op);
+    else if (auto fetch = dyn_cast<FetchOp>(op))
+      emitFetch(fetch);
+    else if (auto plan = dyn_cast<attn::PlanOp>(op))
+      emitPlan(plan);
+    else
+      b.clone(op, mapping);
+  }
+}
+
+RoleOp Role::build(unsigned firstWarp, unsigned warps) {
+  kernel.walk<WalkOrder::PreOrder>([&](Operation *op) {
+    if (owns(op))
+      keep(op);
+    return isa<RoleOp, attn::PlanOp>(op) ? WalkResult::skip() : WalkResult::advance();
+  });
+  auto role = RoleOp::create(b, kind, firstWarp, warps);
+  b.createBlock(&role.getRegion());
+  emitBlock(*kernel.getBody());
+  attn::YieldOp::create(b);
+  return role;
+}
+
+/// While one warpgroup starts its dots, the others do their elementwise work.
+static void takeTurns(Block *block) {
+  Operation *last = nullptr;
+  for (Operation &op : llvm::make_early_inc_range(*block)) {
+    if (isa<MmaOp>(op)) {
+      if (OpBuilder b(&op); !last)
+        TakeTurnOp::create(b, op.getLoc());
+      last = &op;
+    } else if (last && isa<AwaitOp, ReleaseOp, ReceiveOp>(op)) {
+      OpBuilder b(last->getNextNode());
+      PassTurnOp::create(b, std::exchange(last, nullptr)->getLoc());
+    }
+  }
+}
+
+namespace {
+struct SplitRoles : hopper::impl::SplitRolesPassBase<SplitRoles> {
+  void runOnOperation() override {
+    attn::KernelOp kernel = getOperation();
+    attn::Schedule schedule = attn::Schedule::of(kernel);
+    llvm::SetVector<Value> fetched;
+    SmallVector<RingOp> followed;
+    bool consumersMeet = false;
+    kernel.walk([&](Operation *op) {
+      consumersMeet |= isa<StageOp>(op);
+      if (isa<attn::PrintOp>(op))
+        emitWarning(op->getLoc(), "print runs only in the interpreter; the GPU code leaves it out");
+      if (auto fetch = dyn_cast<FetchOp>(op)) {
+        fetched.insert(fetch.getRing());
+        if (followed.empty() && op->getParentOfType<scf::ForOp>())
+          followed.push_back(fetch.getRing().getDefiningOp<RingOp>());
+      }
+    });
+
+    Role(kernel, RoleKind::Planner, followed).build(0, 1);
+    // Each ring has its own loader where possible, so that a full one holds up no other.
+    SmallVector<SmallVector<RingOp>> loaders(std::min<size_t>(fetched.size(), kMaxLoaders));
+    for (auto [i, ring] : llvm::enumerate(fetched))
+      loaders[i % kMaxLoaders].push_back(ring.getDefiningOp<RingOp>());
+    for (auto [i, rings] : llvm::enumerate(loaders))
+      Role(kernel, RoleKind::Loader, rings).build(1 + i, 1);
+    RoleOp consumers = Role(kernel, RoleKind::Consumer, {}).build(4, 4 * schedule.consumers);
+    if (schedule.pingPong && schedule.consumers > 1 && !consumersMeet)
+      consumers.walk(takeTurns);
+
+    for (Operation &op : llvm::make_early_inc_range(llvm::reverse(*kernel.getBody())))
+      if (!isShared(&op) && !isa<attn::YieldOp>(op) && op.use_empty())
+        op.erase();
+  }
+};
+} // namespace

@@ -1,0 +1,189 @@
+//===- Block.cpp - Runs a block's threads as fibers, in a random order ----===//
+
+#include "Block.h"
+
+#include <numeric>
+#include <set>
+#include <ucontext.h>
+
+using namespace attnemu;
+
+constexpr size_t kStackBytes = size_t{2} << 20;
+constexpr int64_t kRegisterFile = 65536;
+/// A warp that has polled for this long, while nothing else ran, will poll for ever.
+constexpr unsigned kMaxSleeps = 3000;
+
+static thread_local Block *running;
+
+/// Roles have fixed warps: see hopper-split-roles.
+static std::string describeRole(unsigned thread) {
+  unsigned warp = thread / kLanes;
+  return warp == 0 ? "the planner" : warp < 4 ? "loader " + std::to_string(warp - 1) : "consumer " + std::to_string(warp / 4 - 1);
+}
+
+void Block::dispatch(const Site *site, Words words) {
+  running->current->site = site;
+  site->run(*running, words);
+}
+
+void Block::fail(const Twine &message) {
+  const Site *site = event ? event->site : current->site;
+  problem = (site->location + ": " + describeRole(event ? event->thread : current->index) + " " + message).str();
+  _longjmp(scheduler, 1);
+}
+
+void Block::yield() {
+  if (_setjmp(current->context) == 0)
+    _longjmp(scheduler, 1);
+}
+
+void Block::resume(Thread &thread) {
+  current = &thread;
+  if (_setjmp(scheduler) != 0)
+    return;
+  if (thread.hasStarted)
+    _longjmp(thread.context, 1);
+  // Only a fiber's start needs ucontext, whose switches each make a system call.
+  thread.hasStarted = true;
+  thread.stack = std::make_unique_for_overwrite<char[]>(kStackBytes);
+  ucontext_t start;
+  getcontext(&start);
+  start.uc_stack = {thread.stack.get(), 0, kStackBytes};
+  makecontext(
+      &start,
+      [] {
+        running->kernel(running->launch.parameters.pointers.data());
+        if (!running->current->stores.committed.empty())
+          running->fail("exits while a store may still read shared memory");
+        running->current->hasFinished = true;
+        running->yield();
+      },
+      0);
+  setcontext(&start);
+}
+
+void Block::waitUntil(const char *what, llvm::function_ref<bool()> condition) {
+  if (condition())
+    return;
+  current->waitsFor = what;
+  current->canGoOn = condition;
+  yield();
+  current->canGoOn = nullptr;
+}
+
+static const char *const kWaitsForLanes = "the other lanes of its warp";
+
+void Block::meet(Words words, llvm::function_ref<void(Words *)> action) {
+  Warp &warp = getWarp();
+  if (warp.arrived > 0 && warp.site != current->site)
+    fail("has lanes at two different warp-wide instructions; the other is at " + warp.site->location);
+  warp.site = current->site;
+  warp.lanes[current->index % kLanes] = words;
+  if (++warp.arrived < kLanes)
+    return waitUntil(kWaitsForLanes, [&, meeting = warp.meetings] { return warp.meetings != meeting; });
+  action(warp.lanes);
+  warp.arrived = 0;
+  ++warp.meetings;
+}
+
+void Block::sleep() {
+  ++sleeps;
+  current->waitsFor = "a loader to catch up";
+  yield();
+}
+
+void Block::later(std::function<void()> action) { events.push_back({std::move(action), current->index, current->site}); }
+
+void Block::commit(GroupQueue &queue) {
+  std::shared_ptr<Group> group = queue.committed.emplace_back(std::exchange(queue.open, std::make_shared<Group>()));
+  later([this, group] {
+    for (const std::function<void()> &effect : group->effects)
+      effect();
+    for (Span span : group->reads)
+      forEachChunk(span, [](Chunk &chunk, uint16_t) { --chunk.readers; });
+    group->isDone = true;
+  });
+}
+
+void Block::waitForGroups(GroupQueue &queue, uint64_t allowed) {
+  for (; queue.committed.size() > allowed; queue.committed.pop_front())
+    waitUntil("its asynchronous work", [&] { return queue.committed.front()->isDone; });
+}
+
+void Block::arriveAtNamedBarrier(uint64_t id, uint64_t count, bool wait) {
+  if (id >= std::size(namedBarriers))
+    fail("uses a named barrier that does not exist");
+  NamedBarrier &barrier = namedBarriers[id];
+  uint64_t generation = barrier.generation;
+  if ((barrier.arrived += kLanes) >= count)
+    barrier = {0, generation + 1};
+  if (wait)
+    waitUntil(id >= 1 && id <= 3 ? "its turn" : "the other warps", [&] { return barrier.generation != generation; });
+}
+
+void Block::setRegisters(int64_t count) {
+  int64_t change = (count - kRegisterFile / launch.description.threads / 8 * 8) * kLanes;
+  waitUntil("registers", [&] { return spareRegisters >= change; });
+  spareRegisters -= change;
+}
+
+bool Block::runWarp(unsigned warp) {
+  bool hasRun = false;
+  for (Thread &thread : std::span(threads).subspan(size_t{warp} * kLanes, kLanes))
+    if (problem.empty() && !thread.hasFinished && (!thread.canGoOn || thread.canGoOn())) {
+      resume(thread);
+      hasRun = true;
+    }
+  if (hasRun && warp != 0)
+    sleeps = 0;
+  return hasRun;
+}
+
+void Block::runEvent() {
+  std::swap(events[random() % events.size()], events.back());
+  Event chosen = std::move(events.back());
+  events.pop_back();
+  sleeps = 0;
+  event = &chosen;
+  if (_setjmp(scheduler) == 0)
+    chosen.run();
+  event = nullptr;
+}
+
+std::string Block::describeDeadlock() const {
+  std::set<std::string> lines;
+  for (const Thread &thread : threads)
+    if (!thread.hasFinished && (thread.waitsFor != kWaitsForLanes || thread.index % kLanes == 0))
+      lines.insert("\n  " + thread.site->location + ": " + describeRole(thread.index) + " waits for " + thread.waitsFor);
+  return std::accumulate(lines.begin(), lines.end(), std::string("deadlock"));
+}
+
+std::string Block::run(void (*function)(void *const *)) {
+  running = this;
+  kernel = function;
+  threads.resize(launch.description.threads);
+  for (unsigned i = 0; i < threads.size(); ++i)
+    threads[i].index = i;
+  shared.resize(launch.description.sharedBytes + 16);
+  chunks.resize(shared.size() / 16);
+  std::uniform_real_distribution<double> chance;
+  warps.resize(threads.size() / kLanes);
+  for (Warp &warp : warps)
+    warp.speed = 0.15 + chance(random);
+  double eagerness = 0.02 + 0.2 * chance(random);
+
+  for (bool isStuck = false; problem.empty();) {
+    bool hasRun = false;
+    for (unsigned warp = 0; warp < warps.size(); ++warp)
+      if (isStuck || chance(random) < warps[warp].speed)
+        hasRun |= runWarp(warp);
+    if (problem.empty() && !events.empty() && (!hasRun || chance(random) < eagerness)) {
+      runEvent();
+      hasRun = true;
+    }
+    if ((isStuck && !hasRun) || sleeps > kMaxSleeps)
+      return std::ranges::all_of(threads, &Thread::hasFinished) ? "" : describeDeadlock();
+    isStuck = !hasRun;
+  }
+  return problem;
+}

@@ -1,0 +1,174 @@
+//===- Block.h - One emulated thread block ----------------------*- C++ -*-===//
+
+#ifndef ATTN_LIB_EMULATOR_BLOCK_H
+#define ATTN_LIB_EMULATOR_BLOCK_H
+
+#include "attn/Emulator/Emulator.h"
+#include "llvm/ADT/STLFunctionalExtras.h"
+#include "llvm/ADT/Twine.h"
+
+#include <csetjmp>
+#include <deque>
+#include <functional>
+#include <random>
+
+namespace attnemu {
+
+class Block;
+using llvm::StringRef;
+using llvm::Twine;
+
+/// The address at which dynamic shared memory starts, as on the GPU.
+constexpr uint32_t kSharedBase = 1024;
+constexpr unsigned kLanes = 32;
+
+/// An instruction's operands, which its results replace. Each is extended with zeros.
+using Words = uint64_t *;
+using Handler = std::function<void(Block &, Words)>;
+
+/// One instruction of the kernel that the host cannot run itself.
+struct Site {
+  Handler run;
+  std::string location;
+};
+
+/// These give nothing for an instruction that is not modelled.
+Handler findIntrinsic(StringRef name);
+Handler findInlinePtx(StringRef text);
+Handler findTmaInstruction(StringRef name);
+Handler findWgmmaInstruction(StringRef text);
+/// Checks, before a use of its result, that the wgmma at `site` was waited for.
+Handler makeResultCheck(const Site *site);
+
+struct Span {
+  uint32_t address, bytes;
+};
+
+/// Asynchronous work that completes as a whole, at a random later time.
+struct Group {
+  std::vector<Span> reads;
+  std::vector<const Site *> sites;
+  std::vector<std::function<void()>> effects;
+  bool isDone = false;
+};
+
+/// Groups that were committed and not waited for yet, and the one being built.
+struct GroupQueue {
+  std::shared_ptr<Group> open = std::make_shared<Group>();
+  std::deque<std::shared_ptr<Group>> committed;
+};
+
+struct Thread {
+  unsigned index = 0;
+  bool hasStarted = false, hasFinished = false;
+  jmp_buf context;
+  std::unique_ptr<char[]> stack;
+  const Site *site = nullptr;
+  llvm::function_ref<bool()> canGoOn;
+  const char *waitsFor = "";
+  /// Its writes to shared memory that it has not fenced yet.
+  std::vector<Span> unfenced;
+  GroupQueue stores;
+};
+
+struct Warp {
+  Words lanes[kLanes] = {};
+  unsigned arrived = 0;
+  uint64_t meetings = 0;
+  const Site *site = nullptr;
+  GroupQueue dots;
+  bool isFenced = false;
+  /// The chance of running in a round.
+  double speed = 1;
+};
+
+class Block {
+public:
+  Block(const Launch &launch, unsigned index) : launch(launch), index(index), random(launch.seed * 1000003 + index) {}
+
+  // Block.cpp: threads as fibers.
+  /// Returns what went wrong, or nothing.
+  std::string run(void (*kernel)(void *const *));
+  static void dispatch(const Site *site, Words words);
+  [[noreturn]] void fail(const Twine &message);
+  void waitUntil(const char *what, llvm::function_ref<bool()> condition);
+  /// Waits for the whole warp. The last lane to come runs `action` on the words of all.
+  void meet(Words words, llvm::function_ref<void(Words *)> action);
+  void sleep();
+  void later(std::function<void()> action);
+  void commit(GroupQueue &queue);
+  void waitForGroups(GroupQueue &queue, uint64_t allowed);
+  void arriveAtNamedBarrier(uint64_t id, uint64_t threads, bool wait);
+  void setRegisters(int64_t count);
+  Warp &getWarp() { return warps[current->index / kLanes]; }
+
+  // Memory.cpp
+  char *accessGlobal(uint64_t address, uint64_t bytes, bool isWrite);
+  char *readShared(Span span);
+  char *writeShared(Span span);
+  void fenceAsyncProxy();
+  /// The span must not change until `group` completes.
+  const char *startAsyncRead(Span span, Group &group);
+  void startAsyncWrite(Span span);
+  char *finishAsyncWrite(Span span);
+  void initBarrier(uint32_t address, uint64_t arrivals);
+  void updateBarrier(uint32_t address, int64_t arrivals, int64_t bytes);
+  void waitForBarrier(uint32_t address, uint64_t parity);
+
+  const Launch &launch;
+  const unsigned index;
+  Thread *current = nullptr;
+
+private:
+  struct Chunk {
+    uint16_t writtenBytes = 0;
+    int readers = 0, writers = 0, unfenced = 0;
+  };
+  struct Barrier {
+    int64_t expected, pending, bytes = 0;
+    uint64_t phase = 0;
+  };
+  struct Event {
+    std::function<void()> run;
+    unsigned thread;
+    const Site *site;
+  };
+  struct NamedBarrier {
+    uint64_t arrived = 0, generation = 0;
+  };
+
+  void forEachChunk(Span span, llvm::function_ref<void(Chunk &, uint16_t bytes)> visit);
+  void resume(Thread &thread);
+  void yield();
+  bool runWarp(unsigned warp);
+  void runEvent();
+  std::string describeDeadlock() const;
+
+  std::mt19937_64 random;
+  void (*kernel)(void *const *) = nullptr;
+  jmp_buf scheduler;
+  std::string problem;
+  std::vector<Thread> threads;
+  std::vector<Warp> warps;
+  std::vector<Event> events;
+  /// The event that is running, if no thread is.
+  const Event *event = nullptr;
+  /// Sleeps since any other warp last ran.
+  unsigned sleeps = 0;
+  int64_t spareRegisters = 0;
+
+  std::vector<char> shared;
+  std::vector<Chunk> chunks;
+  std::map<uint32_t, Barrier> barriers;
+  NamedBarrier namedBarriers[16];
+};
+
+/// Where the 128-byte swizzle puts an address: bits 7 to 9 flip bits 4 to 6.
+inline uint32_t swizzle(uint32_t address) { return address ^ (address >> 3 & 0x70); }
+
+inline float toFloat(uint64_t word) { return std::bit_cast<float>(static_cast<uint32_t>(word)); }
+inline uint64_t toWord(float value) { return std::bit_cast<uint32_t>(value); }
+
+} // namespace attnemu
+
+#endif // ATTN_LIB_EMULATOR_BLOCK_H

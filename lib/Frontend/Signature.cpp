@@ -1,0 +1,30 @@
+//===- Signature.cpp - A kernel's inputs, before its parameters are set ---===//
+
+#include "Translator.h"
+
+using namespace mlir;
+using namespace mlir::attn;
+using namespace mlir::attn::frontend;
+
+std::optional<SourceSignature> Translator::readSignature() {
+  OwningOpRef<ModuleOp> scratch = ModuleOp::create(b.getLoc());
+  b.setInsertionPointToStart(scratch->getBody());
+  globals = loadFile(sources.getMainFileID());
+  const Node *kernel = globals ? chooseKernel(*globals) : nullptr;
+  if (!kernel)
+    return std::nullopt;
+  SourceSignature signature;
+  for (const Node &parameter : (*kernel)[0].children)
+    signature.parameters.push_back(parameter.text.str());
+  for (const Node &input : (*kernel)[1].children) {
+    std::vector<std::string> &names = signature.inputs.emplace_back(1, input.text.str());
+    for (const Node &part : input[0].kind == Node::Subscript ? ArrayRef(input[0].children) : ArrayRef(input[0]))
+      names.push_back(part.kind == Node::Name ? part.text.str() : "");
+  }
+  return signature;
+}
+
+std::optional<SourceSignature> attn::readSignature(llvm::SourceMgr &sources, MLIRContext &context, const FrontendOptions &options) {
+  context.loadDialect<AttnDialect>();
+  return Translator(sources, context, options).readSignature();
+}

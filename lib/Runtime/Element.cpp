@@ -1,0 +1,85 @@
+//===- Element.cpp - Reads and writes elements of every type --------------===//
+
+#include "attn/Runtime/Element.h"
+
+#include <bit>
+#include <cmath>
+#include <cstring>
+
+using namespace attnrt;
+
+static constexpr const char *kNames[] = {"bool", "i32", "i64", "u32", "f16", "bf16", "f32"};
+static constexpr int64_t kBytes[] = {1, 4, 8, 4, 2, 2, 4};
+
+const char *attnrt::getTypeName(int32_t type) { return type >= 0 && type <= ATTN_F32 ? kNames[type] : "an unknown type"; }
+
+std::optional<attn_type> attnrt::parseType(std::string_view name) {
+  for (int type = 0; type <= ATTN_F32; ++type)
+    if (name == kNames[type])
+      return static_cast<attn_type>(type);
+  return std::nullopt;
+}
+
+int64_t attnrt::getTypeBytes(int32_t type) { return kBytes[type]; }
+
+template <typename T> static T read(const void *element) {
+  T value;
+  std::memcpy(&value, element, sizeof(T));
+  return value;
+}
+
+template <typename T> static void write(void *element, T value) { std::memcpy(element, &value, sizeof(T)); }
+
+float attnrt::roundTo(int32_t type, float value) {
+  if (type == ATTN_F16)
+    return static_cast<_Float16>(value);
+  if (type != ATTN_BF16)
+    return value;
+  auto bits = std::bit_cast<uint32_t>(value);
+  return std::isnan(value) ? NAN : std::bit_cast<float>((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000);
+}
+
+double attnrt::readReal(int32_t type, const void *element) {
+  if (type == ATTN_F16)
+    return static_cast<float>(read<_Float16>(element));
+  if (type == ATTN_BF16)
+    return std::bit_cast<float>(uint32_t{read<uint16_t>(element)} << 16);
+  return type == ATTN_F32 ? read<float>(element) : static_cast<double>(readInteger(type, element));
+}
+
+int64_t attnrt::readInteger(int32_t type, const void *element) {
+  if (type == ATTN_BOOL)
+    return read<uint8_t>(element) != 0;
+  if (type == ATTN_U32)
+    return read<uint32_t>(element);
+  return type == ATTN_I32 ? read<int32_t>(element) : read<int64_t>(element);
+}
+
+void attnrt::writeReal(int32_t type, void *element, float value) {
+  if (type == ATTN_F16)
+    write(element, static_cast<_Float16>(value));
+  else if (type == ATTN_BF16)
+    write(element, static_cast<uint16_t>(std::bit_cast<uint32_t>(roundTo(type, value)) >> 16));
+  else
+    write(element, value);
+}
+
+void attnrt::writeInteger(int32_t type, void *element, int64_t value) {
+  static_assert(std::endian::native == std::endian::little);
+  std::memcpy(element, &value, getTypeBytes(type));
+}
+
+int64_t attnrt::countElements(const attn_argument &tensor) {
+  int64_t count = 1;
+  for (int64_t extent : std::span(tensor.shape, tensor.rank))
+    if (__builtin_mul_overflow(count, extent, &count))
+      count = INT64_MAX;
+  return count;
+}
+
+std::string attnrt::formatShape(std::span<const int64_t> shape) {
+  std::string text;
+  for (int64_t extent : shape)
+    text += (text.empty() ? "" : ", ") + std::to_string(extent);
+  return "[" + text + "]";
+}

@@ -1,0 +1,68 @@
+//===- Parameters.cpp - From arguments to a kernel's parameters -----------===//
+
+#include "attn/Runtime/Kernel.h"
+
+using namespace attnrt;
+
+/// TMA moves 16 bytes at a time, in panels of 128.
+constexpr int64_t kAlignment = 16;
+constexpr int64_t kPanelBytes = 128;
+
+static TensorMapFields describeMap(const Description::TensorMap &recipe, const attn_argument &tensor, void *zeros) {
+  bool isEmpty = countElements(tensor) == 0;
+  auto bytes = static_cast<uint32_t>(getTypeBytes(tensor.type));
+  TensorMapFields map{reinterpret_cast<uintptr_t>(isEmpty ? zeros : tensor.data), static_cast<uint32_t>(tensor.rank), bytes};
+  if (map.address % kAlignment != 0)
+    fail("'", tensor.name, "' must start at a multiple of 16 bytes; copy it");
+  for (int i = 0; i < tensor.rank; ++i) {
+    int axis = tensor.rank - 1 - i;
+    // A map has no empty axis, and an axis of one element may have any stride.
+    map.extents[i] = isEmpty ? 1 : tensor.shape[axis];
+    map.box[i] = i == 0 ? kPanelBytes / bytes : axis == recipe.rowAxis ? recipe.boxRows : 1;
+    if (i == 0)
+      continue;
+    map.strides[i - 1] = map.extents[i] == 1 ? kAlignment : tensor.strides[axis] * bytes;
+    if (map.strides[i - 1] % kAlignment != 0)
+      fail("'", tensor.name, "' has the stride ", tensor.strides[axis], " along axis ", axis,
+           ", which is no multiple of 16 bytes; copy it, or pad its rows");
+  }
+  if (recipe.clip) {
+    // lib/Conversion/HopperToNVVM/Tma.cpp explains this map.
+    int rows = tensor.rank - 1 - recipe.rowAxis;
+    map.strides[map.rank - 1] = map.strides[rows - 1];
+    map.extents[map.rank] = map.extents[rows] + 1;
+    map.box[map.rank++] = 1;
+    map.extents[rows] = recipe.boxRows;
+    map.address -= recipe.boxRows * map.strides[rows - 1];
+  }
+  return map;
+}
+
+Parameters::Parameters(Call &call, void *zeros, void *counters) {
+  const Description &description = call.description;
+  maps.reserve(description.maps.size());
+  words.reserve(64);
+  for (const Description::TensorMap &recipe : description.maps)
+    maps.push_back(describeMap(recipe, *call.given[recipe.parameter], zeros));
+  for (size_t i = 0; i < description.sizes.size(); ++i)
+    words.push_back(call.getSize(i));
+  for (size_t i = 0; i < description.parameters.size(); ++i) {
+    const Description::Parameter &parameter = description.parameters[i];
+    if (parameter.shape.empty()) {
+      Number number = call.getScalar(i);
+      words.push_back(isFloat(parameter.type) ? std::bit_cast<uint32_t>(number.real) : number.integer);
+      continue;
+    }
+    const attn_argument &tensor = *call.given[i];
+    words.push_back(reinterpret_cast<uintptr_t>(tensor.data));
+    for (int axis = 0; axis + 1 < tensor.rank; ++axis)
+      words.push_back(static_cast<uint64_t>(tensor.strides[axis]) * getTypeBytes(tensor.type));
+  }
+  words.push_back(reinterpret_cast<uintptr_t>(counters));
+
+  pointers.reserve(maps.size() + words.size());
+  for (TensorMapFields &map : maps)
+    pointers.push_back(&map);
+  for (uint64_t &word : words)
+    pointers.push_back(&word);
+}

@@ -1,0 +1,143 @@
+//===- Explain.cpp - Tells a user what the compiler did -------------------===//
+
+#include "Backend.h"
+
+#include "attn/Dialect/Hopper/Transforms/Resources.h"
+#include "llvm/Support/FormatVariadic.h"
+
+#include <map>
+#include <set>
+
+using namespace mlir;
+using namespace mlir::attn;
+using llvm::formatv;
+
+static std::string describeTile(Type holder) {
+  RankedTensorType tile = hopper::getTileType(holder);
+  return formatv("{0} x {1} {2}", getRows(tile), getCols(tile), tile.getElementType());
+}
+
+static std::string describeOp(Operation *op) {
+  if (auto ring = dyn_cast<hopper::RingOp>(op))
+    return formatv("'{0}' has {1} buffer(s) of {2} in shared memory, {3} KiB", ring.getLabel(), ring.getType().getDepth(),
+                   describeTile(ring.getType()), getSharedBytes(ring.getType()) / 1024);
+  if (auto dot = dyn_cast<hopper::MmaOp>(op))
+    return formatv("a dot of {0} from {1} gives {2}", describeTile(dot.getLhs().getType()),
+                   isTile(dot.getLhs().getType()) ? "registers" : "shared memory", describeTile(dot.getType()));
+  if (auto step = dyn_cast<SoftmaxStepOp>(op)) {
+    if (step.getWeights().getType().getElementType().isF32())
+      return "the softmax takes an exact maximum in every block, since its weights are used before they are cast";
+    return step.getMask()            ? "in masked blocks, the softmax takes a maximum and rescales only if it rose far"
+           : Schedule::of(op).guard ? "in full blocks, the softmax takes no maximum unless its row sums are large"
+                                    : "in full blocks, the softmax takes a maximum and rescales only if it rose far";
+  }
+  if (auto search = dyn_cast<FindRunOp>(op))
+    return formatv("the planner sorts this loop's blocks into empty (skipped), masked and full (no mask), {0}",
+                   search.getSpans() ? "from indices alone" : "32 at a time");
+  if (isa<scf::ForOp>(op) && !op->getRegion(0).getOps<hopper::MmaOp>().empty()) {
+    unsigned inFlight = 0, most = 0;
+    for (Operation &inner : op->getRegion(0).front())
+      most = std::max(most, inFlight += isa<hopper::MmaOp>(inner) ? 1 : isa<hopper::AwaitOp>(inner) ? -1 : 0);
+    return formatv("this loop has up to {0} dot(s) in flight in each consumer", most);
+  }
+  if (isa<ClaimOp>(op))
+    return "one thread block on each SM claims these iterations one by one";
+  return "";
+}
+
+std::string attn::explainSchedule(Operation *op) {
+  auto kernel = cast<KernelOp>(op);
+  Schedule schedule = Schedule::of(kernel);
+  hopper::Resources resources(kernel);
+  std::string text = formatv("kernel {0}\n  schedule: {1}\n", kernel.getSymName(), schedule.str());
+  text += formatv("  roles: a planner warp, a loader warp for each ring, and {0} consumer warpgroup(s) of 64 rows\n", schedule.consumers);
+  text += formatv("  shared memory: {0} of {1} bytes\n", resources.sharedBytes, hopper::kSharedBytes);
+  text += formatv("  registers: tiles take {0} of a consumer thread's {1}\n", resources.tileRegisters,
+                  hopper::getConsumerRegisters(schedule.consumers));
+  std::set<std::tuple<std::string, unsigned, std::string>> notes;
+  kernel.walk([&](Operation *inner) {
+    auto loc = inner->getLoc()->findInstanceOf<FileLineColLoc>();
+    if (std::string note = describeOp(inner); loc && !note.empty())
+      notes.emplace(loc.getFilename().str(), loc.getLine(), note);
+  });
+  for (const auto &[file, line, note] : notes)
+    text += formatv("{0}:{1}: {2}\n", file, line, note);
+  return text;
+}
+
+namespace {
+struct Instruction {
+  StringRef name, text;
+  /// The index that a branch goes to.
+  std::optional<size_t> target;
+  bool isConditional;
+};
+} // namespace
+
+static std::vector<Instruction> parseListing(StringRef listing) {
+  std::vector<Instruction> code;
+  llvm::StringMap<size_t> labels;
+  for (StringRef line : llvm::split(listing, '\n')) {
+    line = line.trim();
+    if (line.starts_with(".L") && line.consume_back(":"))
+      labels[line] = code.size();
+    if (!line.starts_with("/*") || !line.ends_with(";"))
+      continue;
+    line = line.split("*/").second.trim();
+    bool isConditional = line.starts_with("@");
+    StringRef text = isConditional ? line.split(' ').second : line;
+    code.push_back({text.take_while(llvm::isAlnum), text, std::nullopt, isConditional || text.contains(',')});
+  }
+  for (Instruction &instruction : code)
+    if (instruction.name == "BRA")
+      instruction.target = labels.lookup(instruction.text.split("`(").second.split(')').first);
+  return code;
+}
+
+/// The shortest way from a dot back to itself, which is a block that takes no rare branch.
+static std::vector<size_t> findShortestCycle(ArrayRef<Instruction> code, size_t start) {
+  std::vector<size_t> queue{start}, cycle;
+  DenseMap<size_t, size_t> cameFrom;
+  for (size_t i = 0; i < queue.size() && !cameFrom.contains(start); ++i) {
+    const Instruction &instruction = code[queue[i]];
+    bool fallsThrough = instruction.isConditional || (instruction.name != "BRA" && instruction.name != "EXIT");
+    for (std::optional<size_t> next : {instruction.target, fallsThrough ? std::optional(queue[i] + 1) : std::nullopt})
+      if (next && *next < code.size() && cameFrom.try_emplace(*next, queue[i]).second)
+        queue.push_back(*next);
+  }
+  for (size_t at = start; cameFrom.contains(start) && (cycle.empty() || at != start); at = cameFrom[at])
+    cycle.push_back(at);
+  return cycle;
+}
+
+std::string attn::explainMachineCode(const Assembly &assembly) {
+  llvm::Expected<std::string> listing = disassemble(assembly.cubin);
+  if (!listing)
+    return "inner loop: unknown, since " + toString(listing.takeError()) + "\n";
+  std::vector<Instruction> code = parseListing(*listing);
+  std::vector<size_t> loop;
+  for (auto [i, instruction] : llvm::enumerate(code))
+    if (instruction.name == "HGMMA" && instruction.text.contains("gsb0"))
+      if (std::vector<size_t> cycle = findShortestCycle(code, i); !cycle.empty() && (loop.empty() || cycle.size() < loop.size()))
+        loop = cycle;
+  if (loop.empty())
+    return "inner loop: there is none with a dot\n";
+
+  // Cycles of one SM partition, which runs one warp of each consumer.
+  std::map<StringRef, size_t> counts, cycles{{"instruction issue", loop.size()}};
+  for (size_t i : loop) {
+    ++counts[code[i].name];
+    size_t cols = 0;
+    if (code[i].name == "HGMMA" && !code[i].text.split('x').second.split('x').first.getAsInteger(10, cols))
+      cycles["tensor cores"] += cols / 2;
+    if (code[i].name == "MUFU")
+      cycles["special functions"] += 8;
+  }
+  auto list = [](const std::map<StringRef, size_t> &numbers) {
+    SmallVector<std::pair<StringRef, size_t>> sorted(numbers.begin(), numbers.end());
+    llvm::sort(sorted, [](auto x, auto y) { return std::tie(y.second, x.first) < std::tie(x.second, y.first); });
+    return llvm::map_to_vector(sorted, [](auto entry) { return formatv("{0} {1}", entry.first, entry.second).str(); });
+  };
+  return formatv("inner loop: {0} instructions for each warp and block\n  mix: {1}\n  cycles: {2}\n  bound by: {3}\n", loop.size(),
+                 llvm::join(list(counts), ", "), llvm::join(list(cycles), ", "), StringRef(list(cycles).front()).rsplit(' ').first);
+}

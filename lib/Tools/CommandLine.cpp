@@ -1,0 +1,72 @@
+//===- CommandLine.cpp - What attn-translate and attn-run share -----------===//
+
+#include "CommandLine.h"
+
+#include "attn/Runtime/Kernel.h"
+#include "llvm/Support/FileSystem.h"
+
+using namespace mlir;
+using namespace mlir::attn;
+using namespace mlir::attn::tools;
+
+void SourceOptions::parse(int argc, char **argv, StringRef overview) {
+  cl::HideUnrelatedOptions(category);
+  cl::SetVersionPrinter([](raw_ostream &out) { out << "attn " ATTN_VERSION "\n"; });
+  cl::ParseCommandLineOptions(argc, argv, overview);
+}
+
+std::pair<StringRef, StringRef> tools::splitAssignment(StringRef text, StringRef flag) {
+  auto [name, value] = text.split('=');
+  if (name.trim().empty() || value.trim().empty())
+    attnrt::fail(flag.str(), " takes NAME=VALUE, not '", text.str(), "'");
+  return {name.trim(), value.trim()};
+}
+
+CompileRequest SourceOptions::getRequest(Stage stage) const {
+  CompileRequest request{.path = file, .kernel = kernel, .schedule = llvm::join(schedule, ","), .tuning = tuning, .stage = stage};
+  for (StringRef define : defines) {
+    auto [name, value] = splitAssignment(define, "-D");
+    request.defines[name.str()] = value;
+  }
+  return request;
+}
+
+CompileResult tools::compileOrFail(const CompileRequest &request) {
+  CompileResult result = compile(request);
+  llvm::errs() << result.diagnostics;
+  if (!result.succeeded)
+    attnrt::fail("");
+  return result;
+}
+
+void tools::writeFile(StringRef path, StringRef input, function_ref<void(raw_ostream &)> write) {
+  namespace fs = llvm::sys::fs;
+  if (fs::equivalent(path, input))
+    attnrt::fail("will not overwrite the input ", input.str());
+  // A device or a pipe cannot be replaced, so it is written in place.
+  bool isInPlace = path == "-" || (fs::exists(path) && !fs::is_regular_file(path));
+  SmallString<128> temporary(path);
+  if (!isInPlace)
+    fs::createUniquePath(path + ".%%%%%%", temporary, /*MakeAbsolute=*/false);
+  std::error_code error;
+  llvm::raw_fd_ostream stream(temporary, error);
+  if (!error) {
+    write(stream);
+    stream.flush();
+    error = stream.error();
+    stream.clear_error();
+  }
+  if (!error && !isInPlace)
+    error = fs::rename(temporary, path);
+  if (error && !isInPlace)
+    std::ignore = fs::remove(temporary);
+  if (error)
+    attnrt::fail("cannot write ", path.str(), ": ", error.message());
+}
+
+int tools::runTool(function_ref<void()> body) {
+  int status = attnrt::guard(body);
+  if (status != 0 && *attn_last_error())
+    llvm::errs() << "error: " << attn_last_error() << "\n";
+  return status;
+}

@@ -1,0 +1,46 @@
+//===- CommandLine.h - What attn-translate and attn-run share ---*- C++ -*-===//
+
+#ifndef ATTN_LIB_TOOLS_COMMANDLINE_H
+#define ATTN_LIB_TOOLS_COMMANDLINE_H
+
+#include "attn/Runtime/Element.h"
+#include "attn/Target/Compiler.h"
+#include "llvm/Support/CommandLine.h"
+
+namespace mlir::attn::tools {
+
+namespace cl = llvm::cl;
+
+struct SourceOptions {
+  void parse(int argc, char **argv, StringRef overview);
+  CompileRequest getRequest(Stage stage) const;
+
+  cl::OptionCategory category{"Options"};
+  cl::opt<std::string> file{cl::Positional, cl::Required, cl::desc("FILE"), cl::cat(category)};
+  cl::list<std::string> defines{"D", cl::Prefix, cl::value_desc("NAME=VALUE"), cl::desc("Set a compile-time parameter"), cl::cat(category)};
+  cl::opt<std::string> kernel{"kernel", cl::value_desc("NAME"), cl::desc("Pick one of several kernels"), cl::cat(category)};
+  cl::list<std::string> schedule{"schedule", cl::value_desc("NAME=VALUE,..."), cl::desc("Override schedule options"), cl::cat(category)};
+  cl::opt<std::string> tuning{"tuning", cl::value_desc("FILE"), cl::desc("Use the schedule that attn-run --tune saved"), cl::cat(category)};
+};
+
+template <typename T> T unwrap(llvm::Expected<T> value) {
+  if (!value)
+    attnrt::fail(toString(value.takeError()));
+  return std::move(*value);
+}
+
+/// Splits NAME=VALUE.
+std::pair<StringRef, StringRef> splitAssignment(StringRef text, StringRef flag);
+
+/// Prints the diagnostics, and throws an error with no message if there was one among them.
+CompileResult compileOrFail(const CompileRequest &request);
+
+/// Writes the whole file or leaves it as it was. Refuses to replace `input`.
+void writeFile(StringRef path, StringRef input, function_ref<void(raw_ostream &)> write);
+
+/// Runs `body`, prints what it throws, and gives the exit status.
+int runTool(function_ref<void()> body);
+
+} // namespace mlir::attn::tools
+
+#endif // ATTN_LIB_TOOLS_COMMANDLINE_H

@@ -1,0 +1,62 @@
+//===- DeviceWorkload.cpp - Runs and times a kernel on the GPU ------------===//
+
+#include "Workload.h"
+
+using namespace mlir;
+using namespace mlir::attn::tools;
+using namespace attnrt;
+
+/// Several times the L2 cache.
+constexpr size_t kFlushBytes = size_t{256} << 20;
+
+void *DeviceWorkload::allocate(size_t bytes) {
+  void *buffer = nullptr;
+  Driver::get().allocate(&buffer, bytes);
+  return buffers.emplace_back(buffer, Driver::get().free.unchecked).get();
+}
+
+DeviceWorkload::DeviceWorkload(Workload &host) : host(host), arguments(host.getArguments()) {
+  for (auto [array, argument] : llvm::zip(host.arrays, arguments))
+    if (argument.rank > 0) {
+      argument.data = allocate(array.bytes.size());
+      Driver::get().copy(argument.data, array.bytes.data(), array.bytes.size());
+    }
+}
+
+void DeviceWorkload::run(Kernel &kernel) {
+  const Driver &driver = Driver::get();
+  for (auto [array, argument] : llvm::zip(host.arrays, arguments))
+    if (host.isOutput(array))
+      driver.fill(argument.data, 0xFF, array.bytes.size(), nullptr);
+  kernel.launch(arguments, nullptr);
+  driver.synchronizeStream(nullptr);
+  for (auto [array, argument] : llvm::zip(host.arrays, arguments))
+    if (host.isOutput(array))
+      driver.copy(array.bytes.data(), argument.data, array.bytes.size());
+}
+
+Timing DeviceWorkload::time(Kernel &kernel, unsigned launches) {
+  const Driver &driver = Driver::get();
+  if (!flushBuffer)
+    flushBuffer = allocate(kFlushBytes);
+  std::vector<std::shared_ptr<void>> events;
+  auto record = [&] {
+    Handle event = nullptr;
+    driver.createEvent(&event, 0);
+    driver.recordEvent(events.emplace_back(event, driver.destroyEvent.unchecked).get(), nullptr);
+  };
+  for (int i = 0; i < 3; ++i)
+    kernel.launch(arguments, nullptr);
+  for (unsigned i = 0; i < launches; ++i) {
+    driver.fill(flushBuffer, 0, kFlushBytes, nullptr);
+    record();
+    kernel.launch(arguments, nullptr);
+    record();
+  }
+  driver.synchronizeStream(nullptr);
+  std::vector<float> times(launches);
+  for (auto [i, time] : llvm::enumerate(times))
+    driver.getElapsedTime(&time, events[2 * i].get(), events[2 * i + 1].get());
+  llvm::sort(times);
+  return {times[launches / 2], (times[3 * launches / 4] - times[launches / 4]) / times[launches / 2]};
+}

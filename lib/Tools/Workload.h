@@ -1,0 +1,92 @@
+//===- Workload.h - The tensors that attn-run works on ----------*- C++ -*-===//
+
+#ifndef ATTN_LIB_TOOLS_WORKLOAD_H
+#define ATTN_LIB_TOOLS_WORKLOAD_H
+
+#include "CommandLine.h"
+#include "attn/Runtime/Kernel.h"
+
+#include <deque>
+
+namespace mlir::attn::tools {
+
+/// A tensor or a scalar in host memory.
+struct Array {
+  /// Every byte starts as 0xFF, which is a NaN in each float type.
+  explicit Array(const attn_argument &layout);
+  Array(const Array &other) : layout(other.layout), bytes(other.bytes) { layout.data = bytes.data(); }
+  Array &operator=(const Array &) = delete;
+
+  /// Visits the elements in row-major order.
+  void forEach(function_ref<void(int64_t index, char *element)> visit);
+  void loadFile(StringRef path);
+  void saveFile(StringRef path, StringRef input);
+
+  attn_argument layout;
+  std::vector<char> bytes;
+};
+
+/// One array for each argument that is given.
+struct Workload {
+  Workload(const attnrt::Description &description, ArrayRef<std::string> sizes, ArrayRef<std::string> arguments, uint64_t seed);
+
+  std::vector<attn_argument> getArguments() const;
+  bool isOutput(const Array &array) const;
+  Array &getOutput(StringRef name);
+  /// The size of all tensors, which is the least that a kernel can move.
+  double countBytes() const;
+
+  const attnrt::Description &description;
+  std::deque<Array> arrays;
+};
+
+/// What outputs should hold, where that is known.
+class Expectation {
+public:
+  explicit Expectation(const Workload &workload) : expected(workload) {}
+
+  /// Interprets as many parallel iterations as take a few seconds, and says how many.
+  std::string interpret(double flops);
+  void loadFile(StringRef output, StringRef path);
+  /// Throws at the first difference beyond rounding, and otherwise gives the largest.
+  double check(Workload &actual);
+
+private:
+  Workload expected;
+  std::map<const Array *, std::vector<bool>> isKnown;
+};
+
+struct Timing {
+  double medianMs = 0;
+  /// The range of the middle half of the launches, over the median.
+  double spread = 0;
+};
+
+/// A copy of a workload on the first GPU.
+class DeviceWorkload {
+public:
+  explicit DeviceWorkload(Workload &host);
+
+  /// Launches on freshly poisoned outputs, and copies them to the host.
+  void run(attnrt::Kernel &kernel);
+  /// Flushes L2 before each launch.
+  Timing time(attnrt::Kernel &kernel, unsigned launches);
+
+  attnrt::DeviceInfo device{0};
+
+private:
+  void *allocate(size_t bytes);
+
+  Workload &host;
+  attnrt::ContextGuard context{0};
+  std::vector<std::shared_ptr<void>> buffers;
+  std::vector<attn_argument> arguments;
+  void *flushBuffer = nullptr;
+};
+
+/// Times the schedules that fit, and writes the best one to `path`.
+void tune(const CompileRequest &request, Workload &workload, double flops, StringRef path);
+
+} // namespace mlir::attn::tools
+
+#endif // ATTN_LIB_TOOLS_WORKLOAD_H

@@ -1,0 +1,7 @@
+foreach(Name Opt Translate Run)
+  string(TOLOWER attn-${Name} tool)
+  add_executable(${tool} Main.cpp)
+  target_compile_definitions(${tool} PRIVATE ATTN_TOOL_MAIN=attn${Name}Main)
+  target_link_libraries(${tool} PRIVATE attn)
+  install(TARGETS ${tool} DESTINATION bin COMPONENT compiler)
+endforeach()
