@@ -112,8 +112,8 @@ Object Translator::dot(const Object &left, const Object &right) {
   Object lhs = toTile(left, "dot"), rhs = toTile(right, "dot");
   if (hasFailed)
     return {};
-  if (lhs.dtype != rhs.dtype || (lhs.dtype != DType::F16 && lhs.dtype != DType::BF16))
-    return fail("dot() takes two f16 or two bf16 tiles, not " + getName(lhs.dtype) + " and " + getName(rhs.dtype) +
+  if (lhs.dtype != rhs.dtype || !isFloat(lhs.dtype))
+    return fail("dot() takes two tiles of one float type, not " + getName(lhs.dtype) + " and " + getName(rhs.dtype) +
                 "; narrowing is explicit, so cast with f16(...) or bf16(...)");
   if (lhs.cols != rhs.rows)
     return fail("dot() needs the columns of " + lhs.describe() + " to be the rows of " + rhs.describe() +
@@ -122,7 +122,26 @@ Object Translator::dot(const Object &left, const Object &right) {
   rhs = fillOutside(rhs, false, 0);
   Object product{.kind = Object::Data, .dtype = DType::F32, .rows = lhs.rows, .cols = rhs.cols};
   product.rows.isZeroOutside = product.cols.isZeroOutside = false;
-  product.value = emit<DotOp>(getType(DType::F32, lhs.rows, rhs.cols, true), lhs.value, rhs.value, nullptr);
+  auto addProduct = [&](const Object &x, const Object &y) {
+    product.value = emit<DotOp>(getType(DType::F32, lhs.rows, rhs.cols, true), x.value, y.value, product.value);
+  };
+  if (lhs.dtype != DType::F32) {
+    addProduct(lhs, rhs);
+    return product;
+  }
+  emitRemark(b.getLoc(), "a dot of f32 tiles runs as three bf16 dots, which keep 16 bits; cast its operands to make it fast");
+  auto split = [&](Object tile) {
+    // The tensor cores transpose for free, so split what lies beneath a transpose.
+    bool isTransposed = tile.value.getDefiningOp<TransposeOp>();
+    tile = isTransposed ? transpose(tile) : tile;
+    Object high = convert(tile, DType::BF16), low = convert(binary("-", tile, high), DType::BF16);
+    return isTransposed ? std::pair(transpose(high), transpose(low)) : std::pair(high, low);
+  };
+  auto [leftHigh, leftLow] = split(lhs);
+  auto [rightHigh, rightLow] = split(rhs);
+  addProduct(leftLow, rightHigh);
+  addProduct(leftHigh, rightLow);
+  addProduct(leftHigh, rightHigh);
   return product;
 }
 

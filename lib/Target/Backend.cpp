@@ -36,9 +36,7 @@ static std::unique_ptr<llvm::TargetMachine> createTargetMachine() {
 }
 
 static void optimize(llvm::Module &module, llvm::TargetMachine &machine) {
-  llvm::PipelineTuningOptions tuning;
-  tuning.LoopUnrolling = tuning.LoopInterleaving = tuning.LoopVectorization = false;
-  llvm::PassBuilder builder(&machine, tuning);
+  llvm::PassBuilder builder(&machine);
   llvm::LoopAnalysisManager loops;
   llvm::FunctionAnalysisManager functions;
   llvm::CGSCCAnalysisManager components;
@@ -48,12 +46,12 @@ static void optimize(llvm::Module &module, llvm::TargetMachine &machine) {
   builder.registerFunctionAnalyses(functions);
   builder.registerLoopAnalyses(loops);
   builder.crossRegisterProxies(loops, functions, components, modules);
-  // The kernel is one function whose loops are already shaped, so a few passes do all that -O2 would.
+  // The loops are shaped already, so a few passes do. Hoisting is left to ptxas, which knows when registers run out.
   llvm::ModulePassManager passes;
   llvm::cantFail(builder.parsePassPipeline(
       passes, "function(lower-expect,sroa,early-cse,instcombine<no-verify-fixpoint>,simplifycfg,sccp,"
-              "correlated-propagation,jump-threading,loop-mssa(loop-rotate,licm),instcombine<no-verify-fixpoint>,"
-              "loop(indvars,loop-deletion),gvn,correlated-propagation,adce,simplifycfg,instcombine<no-verify-fixpoint>)"));
+              "correlated-propagation,jump-threading,loop(indvars,loop-deletion),adce,simplifycfg,"
+              "instcombine<no-verify-fixpoint>)"));
   passes.run(module, modules);
 }
 

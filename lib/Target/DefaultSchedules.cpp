@@ -21,7 +21,7 @@ std::vector<Schedule> mlir::attn::listDefaultSchedules() {
   struct Buffering {
     int stages, tileStages, storeCols;
   };
-  static constexpr Buffering kBufferings[] = {{3, 2, 256}, {2, 2, 256}, {2, 2, 64}, {2, 1, 128}, {2, 1, 64}};
+  static constexpr Buffering kBufferings[] = {{4, 2, 256}, {2, 2, 256}, {2, 2, 64}, {2, 1, 128}, {2, 1, 64}};
 
   std::vector<Schedule> schedules;
   for (auto [consumers, block, rotate, guard] : kTilings)

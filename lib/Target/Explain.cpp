@@ -95,18 +95,22 @@ static std::vector<Instruction> parseListing(StringRef listing) {
 }
 
 /// The shortest way from a dot back to itself, which is a block that takes no rare branch.
-static std::vector<size_t> findShortestCycle(ArrayRef<Instruction> code, size_t start) {
-  std::vector<size_t> queue{start}, cycle;
+/// With `packs`, it must pack weights, which rules out going around every form of the softmax.
+static std::vector<size_t> findShortestCycle(ArrayRef<Instruction> code, size_t start, bool packs) {
+  // A place is twice an index, plus 1 once the packing is done.
+  size_t goal = 2 * start + 1;
+  std::vector<size_t> queue{packs ? 2 * start : goal}, cycle;
   DenseMap<size_t, size_t> cameFrom;
-  for (size_t i = 0; i < queue.size() && !cameFrom.contains(start); ++i) {
-    const Instruction &instruction = code[queue[i]];
+  for (size_t i = 0; i < queue.size() && !cameFrom.contains(goal); ++i) {
+    const Instruction &instruction = code[queue[i] / 2];
     bool fallsThrough = instruction.isConditional || (instruction.name != "BRA" && instruction.name != "EXIT");
-    for (std::optional<size_t> next : {instruction.target, fallsThrough ? std::optional(queue[i] + 1) : std::nullopt})
-      if (next && *next < code.size() && cameFrom.try_emplace(*next, queue[i]).second)
-        queue.push_back(*next);
+    size_t hasPacked = instruction.name == "F2FP" ? 1 : queue[i] % 2;
+    for (std::optional<size_t> next : {instruction.target, fallsThrough ? std::optional(queue[i] / 2 + 1) : std::nullopt})
+      if (next && *next < code.size() && cameFrom.try_emplace(2 * *next + hasPacked, queue[i]).second)
+        queue.push_back(2 * *next + hasPacked);
   }
-  for (size_t at = start; cameFrom.contains(start) && (cycle.empty() || at != start); at = cameFrom[at])
-    cycle.push_back(at);
+  for (size_t at = goal; cameFrom.contains(goal) && (cycle.empty() || at != queue.front()); at = cameFrom[at])
+    cycle.push_back(at / 2);
   return cycle;
 }
 
@@ -116,9 +120,10 @@ std::string attn::explainMachineCode(const Assembly &assembly) {
     return "inner loop: unknown, since " + toString(listing.takeError()) + "\n";
   std::vector<Instruction> code = parseListing(*listing);
   std::vector<size_t> loop;
+  bool packs = llvm::any_of(code, [](const Instruction &i) { return i.name == "HGMMA" && i.text.split(", ").second.starts_with("R"); });
   for (auto [i, instruction] : llvm::enumerate(code))
     if (instruction.name == "HGMMA" && instruction.text.contains("gsb0"))
-      if (std::vector<size_t> cycle = findShortestCycle(code, i); !cycle.empty() && (loop.empty() || cycle.size() < loop.size()))
+      if (std::vector<size_t> cycle = findShortestCycle(code, i, packs); !cycle.empty() && (loop.empty() || cycle.size() < loop.size()))
         loop = cycle;
   if (loop.empty())
     return "inner loop: there is none with a dot\n";

@@ -25,7 +25,7 @@ Value KernelLowering::reduceQuad(attn::Combiner combiner, Value value) {
 
 void KernelLowering::lower(attn::ReduceOp op) {
   Type type = op.getSource().getType();
-  Fragment tile = b.fillPadding(get(op.getSource()), type, getIdentity(op.getCombiner()));
+  Fragment tile = b.fillPadding(get(op.getSource()), type, b.f32(getIdentity(op.getCombiner())));
   if (getCols(type) == 1)
     return set(op, tile);
   set(op, b.generate(tile.element, tile.rows, 1, [&](int64_t row, int64_t) {
@@ -34,7 +34,7 @@ void KernelLowering::lower(attn::ReduceOp op) {
 }
 
 void KernelLowering::lower(attn::ScanOp op) {
-  Fragment tile = b.fillPadding(get(op.getSource()), op.getType(), getIdentity(op.getCombiner()));
+  Fragment tile = b.fillPadding(get(op.getSource()), op.getType(), b.f32(getIdentity(op.getCombiner())));
   int64_t cols = b.getColSlots(op.getType());
   if (cols == 1)
     return set(op, tile);

@@ -166,12 +166,12 @@ Fragment ThreadBuilder::intersect(const Fragment &x, const Fragment &y) {
   return band;
 }
 
-Fragment ThreadBuilder::fillPadding(const Fragment &fragment, Type type, float fill) {
+Fragment ThreadBuilder::fillPadding(const Fragment &fragment, Type type, Value fill) {
   int64_t cols = getCols(type);
   if (cols % 8 == 0 || cols == 1)
     return fragment;
   return generate(type, [&](int64_t row, int64_t col) {
     Value element = at(fragment, row, col);
-    return col / 2 < cols / 8 ? element : select(lt(getCol(col), cols), element, f32(fill));
+    return col / 2 < cols / 8 ? element : select(lt(getCol(col), cols), element, fill);
   });
 }

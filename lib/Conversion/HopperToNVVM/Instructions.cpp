@@ -28,6 +28,21 @@ Values ThreadBuilder::inlinePtx(const Twine &text, const Twine &constraints, Typ
   });
 }
 
+Values ThreadBuilder::choose(Value condition, function_ref<Values()> then, function_ref<Values()> otherwise) {
+  // The result types are known only once a branch is built.
+  auto draft = scf::IfOp::create(*this, TypeRange(), condition, false, false);
+  for (auto [region, build] : llvm::zip(draft->getRegions(), std::array{then, otherwise})) {
+    createBlock(&region);
+    scf::YieldOp::create(*this, build());
+  }
+  setInsertionPointAfter(draft);
+  auto branch = scf::IfOp::create(*this, draft.thenYield().getOperandTypes(), condition, false, false);
+  for (auto [from, to] : llvm::zip(draft->getRegions(), branch->getRegions()))
+    to.takeBody(from);
+  draft.erase();
+  return branch.getResults();
+}
+
 Value ThreadBuilder::pin(Value value) {
   return inlinePtx("", value.getType().isF32() ? "=f,0" : "=r,0", value.getType(), value)[0];
 }

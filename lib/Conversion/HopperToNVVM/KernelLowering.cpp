@@ -146,20 +146,9 @@ void KernelLowering::lower(scf::WhileOp op) {
 }
 
 void KernelLowering::lower(scf::IfOp op) {
-  Value condition = getScalar(op.getCondition());
-  // The result types are known only once a branch is built.
-  auto draft = scf::IfOp::create(b, TypeRange(), condition, false, false);
-  for (auto [region, lowered] : llvm::zip(op->getRegions(), draft->getRegions()))
-    if (!region.empty()) {
-      b.createBlock(&lowered);
-      scf::YieldOp::create(b, lowerRegion(region, {}));
-    }
-  b.setInsertionPointAfter(draft);
-  auto branch = scf::IfOp::create(b, draft.thenYield().getOperandTypes(), condition, false, false);
-  for (auto [from, to] : llvm::zip(draft->getRegions(), branch->getRegions()))
-    to.takeBody(from);
-  draft.erase();
-  unflatten(op.getResults(), branch.getResults());
+  auto lowerBranch = [&](Region &region) { return region.empty() ? Values() : lowerRegion(region, {}); };
+  unflatten(op.getResults(), b.choose(getScalar(op.getCondition()), [&] { return lowerBranch(op.getThenRegion()); },
+                                      [&] { return lowerBranch(op.getElseRegion()); }));
 }
 
 void KernelLowering::lowerOp(Operation *op) {

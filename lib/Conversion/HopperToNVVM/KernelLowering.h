@@ -16,7 +16,7 @@ struct Channel {
   int64_t depth = 1;
   int64_t data = 0, bytes = 0;
   int64_t barriers = 0;
-  Value indexVariable, phaseVariable;
+  Value counter;
 };
 
 bool isLowerableElementwise(Operation *op);

@@ -22,7 +22,7 @@ LogicalResult KernelLowering::allocateChannels() {
   int64_t end = 0;
   auto allocate = [&](int64_t bytes) { return std::exchange(end, end + bytes); };
   auto createChannel = [&](int64_t depth, int64_t bytes) {
-    return Channel{depth, allocate(depth * bytes), bytes, 0, b.createVariable(), b.createVariable()};
+    return Channel{depth, allocate(depth * bytes), bytes, 0, b.createVariable()};
   };
   for (RingOp ring : kernel.getOps<RingOp>())
     rings[ring] = createChannel(ring.getType().getDepth(), SharedLayout(ring.getType().getTile()).getBytes());
@@ -74,19 +74,17 @@ void KernelLowering::initBarriers() {
   b.fenceAsyncProxy();
 }
 
+/// One counter holds both the index and the phase, since uniform registers are scarce.
 KernelLowering::Place KernelLowering::advance(const Channel &channel) {
-  Value index = b.get(channel.indexVariable);
-  Value next = b.add(index, 1);
+  Value count = b.get(channel.counter);
+  Value next = b.add(count, 1);
   if (llvm::isPowerOf2_64(channel.depth)) {
-    // One counter holds both, and may wrap.
-    b.set(channel.indexVariable, next);
-    return {b.urem(index, channel.depth), b.urem(b.udiv(index, channel.depth), 2)};
+    b.set(channel.counter, next);
+    return {b.urem(count, channel.depth), b.urem(b.udiv(count, channel.depth), 2)};
   }
-  Value phase = b.get(channel.phaseVariable);
-  Value wraps = b.eq(next, channel.depth);
-  b.set(channel.indexVariable, b.select(wraps, b.i32(0), next));
-  b.set(channel.phaseVariable, b.select(wraps, b.flip(phase, 1), phase));
-  return {index, phase};
+  b.set(channel.counter, b.select(b.eq(next, 2 * channel.depth), b.i32(0), next));
+  Value phase = b.emit<arith::ExtUIOp>(b.getI32Type(), b.ge(count, channel.depth));
+  return {b.sub(count, b.mul(phase, channel.depth)), phase};
 }
 
 void KernelLowering::lower(ConsumeOp op) {

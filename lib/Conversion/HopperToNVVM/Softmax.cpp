@@ -18,6 +18,8 @@
 
 #include "KernelLowering.h"
 
+#include <cfloat>
+
 using namespace mlir;
 using namespace mlir::hopper;
 using arith::CmpFPredicate;
@@ -42,10 +44,10 @@ struct State {
   Value carefulBlocks;
 };
 
+/// One step. No branch in it changes the scores, since ptxas would then copy them all.
 class Step {
 public:
-  Step(ThreadBuilder &b, attn::SoftmaxStepOp op, const Fragment &scores, Value scale, const State &state)
-      : b(b), op(op), weightType(op.getWeights().getType().getElementType()), scores(scores), scale(scale), state(state) {}
+  Step(ThreadBuilder &b, attn::SoftmaxStepOp op, const Fragment &given, const Fragment &mask, Value givenScale, State state);
 
   /// Both give the weights, each row's sum of them, the state before adding
   /// those, the factors, and whether any factor differs from 1.
@@ -55,17 +57,22 @@ public:
 private:
   /// In powers of two. bf16 has f32's range, but the accumulator needs some too.
   float getHeadroom() const { return weightType.isF16() ? 15 : weightType.isBF16() ? 30 : 0; }
-  Value isScaleOrdinary();
-  Values exponentiate(ValueRange x, ValueRange slopes, ValueRange offsets);
-  Values getOffsets();
-  Values raise(ValueRange x, ValueRange tops, Value by);
+  Value rises(Value top, Value reference);
+  Value exceeds(Value value, float size) { return b.fcompare(CmpFPredicate::OGT, b.fabs(value), b.f32(size)); }
+  Values findTops();
+  Values raise(ValueRange tops);
+  Values exponentiate(ThreadBuilder::Generator getPower);
+  Values exponentiate(ValueRange references);
+  Values exponentiateHuge(ValueRange references);
   Values getUnchanged() { return join(state.flatten(), Values(scores.rows, b.f32(1)), b.i1(false)); }
+  Values getPoisonedWeights();
 
   ThreadBuilder &b;
   attn::SoftmaxStepOp op;
   Type weightType;
   Fragment scores;
-  Value scale;
+  /// `slope` is the scale in powers of two.
+  Value scale, slope, isNegative;
   State state;
 };
 } // namespace
@@ -74,100 +81,116 @@ static ValueRange take(ValueRange &values, size_t count) {
   return std::exchange(values, values.drop_front(count)).take_front(count);
 }
 
-/// Whether the largest score stays the largest once it is scaled.
-Value Step::isScaleOrdinary() {
-  return b.both(b.fcompare(CmpFPredicate::OGT, scale, b.f32(0x1p-60F)), b.fcompare(CmpFPredicate::OLT, scale, b.f32(0x1p60F)));
+Step::Step(ThreadBuilder &b, attn::SoftmaxStepOp op, const Fragment &given, const Fragment &mask, Value givenScale, State state)
+    : b(b), op(op), weightType(op.getWeights().getType().getElementType()), state(std::move(state)) {
+  // Hidden scores are whichever infinity the scale makes -inf. A scale of zero
+  // would make that NaN, and the smallest float does the same to finite scores.
+  isNegative = b.fcompare(CmpFPredicate::OLT, givenScale, b.f32(0));
+  Value isZero = b.fcompare(CmpFPredicate::OEQ, givenScale, b.f32(0));
+  scale = b.select(isZero, b.f32(std::numeric_limits<float>::denorm_min()), givenScale);
+  slope = b.select(exceeds(scale, FLT_MAX / kLog2e), scale, b.fmul(scale, b.f32(kLog2e)));
+  Value hidden = b.select(isNegative, b.f32(INFINITY), b.f32(-INFINITY));
+  Type type = op.getScores().getType();
+  scores = b.generate(type, [&](int64_t row, int64_t col) { return b.select(b.at(mask, row, col), b.at(given, row, col), hidden); });
+  scores = b.fillPadding(scores, type, hidden);
 }
 
-Values Step::getOffsets() {
-  return llvm::map_to_vector<6>(state.references, [&](Value reference) { return b.fmul(reference, b.f32(-kLog2e)); });
+Value Step::rises(Value top, Value reference) {
+  return b.fcompare(CmpFPredicate::OGT, b.fsub(top, reference), b.f32(getHeadroom() / kLog2e));
 }
 
-/// The weights `exp2(x * slope + offset)`, followed by each row's sum.
-Values Step::exponentiate(ValueRange x, ValueRange slopes, ValueRange offsets) {
+Values Step::getPoisonedWeights() {
+  Values weights = weightType.isF32() ? Values(scores.values.size(), b.poison(weightType))
+                                      : Values(scores.rows * ((scores.cols + 1) / 2), b.poison(b.getI32Type()));
+  return join(weights, Values(scores.rows, b.poison(b.getF32Type())));
+}
+
+/// The weights, followed by each row's sum.
+Values Step::exponentiate(ThreadBuilder::Generator getPower) {
   Values chains(2 * scores.rows);
   Fragment weights = b.generate(weightType, scores.rows, scores.cols, [&](int64_t row, int64_t col) {
-    Value weight = b.exp2(b.fma(x[row * scores.cols + col], slopes[row], offsets[row]));
+    Value weight = b.exp2(getPower(row, col));
     Value &chain = chains[2 * row + col % 2];
     chain = chain ? b.fadd(chain, weight) : weight;
     return weight;
   });
-  for (int64_t row = 0; row < scores.rows; ++row) {
-    // All four lanes of a quad hold a lone column.
+  // All four lanes of a quad hold a lone column.
+  for (int64_t row = 0; row < scores.rows; ++row)
     weights.values.push_back(scores.cols == 1 ? b.fmul(chains[2 * row], b.f32(0.25F)) : b.fadd(chains[2 * row], chains[2 * row + 1]));
-  }
   return weights.values;
 }
 
-/// Applies the rule. Gives the scores, slopes and offsets to exponentiate, then the rest of a step's results.
-Values Step::raise(ValueRange x, ValueRange tops, Value by) {
+Values Step::exponentiate(ValueRange references) {
+  auto offsets = llvm::map_to_vector(references, [&](Value reference) { return b.fmul(reference, b.f32(-kLog2e)); });
+  return exponentiate([&](int64_t row, int64_t col) { return b.fma(b.at(scores, row, col), slope, offsets[row]); });
+}
+
+/// Rows with a huge reference scale and subtract first. The others get the same bits as ever.
+Values Step::exponentiateHuge(ValueRange references) {
+  SmallVector<std::array<Value, 4>> terms;
+  for (Value reference : references) {
+    Value isHuge = exceeds(reference, kLargestFusedReference);
+    terms.push_back({b.select(isHuge, scale, b.f32(1)), b.select(isHuge, reference, b.f32(0)), b.select(isHuge, b.f32(kLog2e), slope),
+                     b.select(isHuge, b.f32(0), b.fmul(reference, b.f32(-kLog2e)))});
+  }
+  return exponentiate([&](int64_t row, int64_t col) {
+    auto [times, minus, thenTimes, thenPlus] = terms[row];
+    return b.fma(b.fsub(b.fmul(b.at(scores, row, col), times), minus), thenTimes, thenPlus);
+  });
+}
+
+/// This lane's largest scaled score in each row.
+Values Step::findTops() {
+  auto reduce = [&]<typename Op>(Op) {
+    return b.generate(b.getF32Type(), scores.rows, 1, [&](int64_t row, int64_t) {
+      Values chains = ValueRange(scores.values).slice(row * scores.cols, std::min<int64_t>(scores.cols, 2));
+      for (int64_t col = 2; col < scores.cols; ++col)
+        chains[col % 2] = b.emit<Op>(chains[col % 2], b.at(scores, row, col));
+      return b.fmul(b.emit<Op>(chains.front(), chains.back()), scale);
+    }).values;
+  };
+  return b.when(b.unlikely(isNegative), reduce(arith::MaxNumFOp()), [&] { return reduce(arith::MinNumFOp()); });
+}
+
+/// Applies the rule. Gives what to subtract from each row, whether any of that is huge, then the rest of a step's results.
+Values Step::raise(ValueRange tops) {
   State next = state;
-  Values factors, slopes, offsets, isHuge;
-  Value anyHuge = b.i1(false), isSharp = b.i1(false);
+  Values factors, subtracted;
+  Value isHuge = b.i1(false), isSharp = b.i1(false);
   for (auto [row, laneTop] : llvm::enumerate(tops)) {
     Value top = b.emit<arith::MaxNumFOp>(laneTop, b.shuffleXor(laneTop, 1));
-    top = b.fmul(b.emit<arith::MaxNumFOp>(top, b.shuffleXor(top, 2)), by);
-    Value old = state.references[row];
-    Value rises = b.fcompare(CmpFPredicate::OGT, b.fsub(top, old), b.f32(getHeadroom() / kLog2e));
-    Value reference = next.references[row] = b.select(rises, top, old);
-    factors.push_back(b.select(rises, b.exp2(b.fmul(b.fsub(old, top), b.f32(kLog2e))), b.f32(1)));
-    next.sums[row] = attn::getConstantNumber(state.sums[row]) == 0 ? state.sums[row] : b.fmul(state.sums[row], factors.back());
-
-    Value size = b.select(b.fcompare(CmpFPredicate::OEQ, reference, b.f32(-INFINITY)), b.f32(0), reference);
-    isHuge.push_back(b.fcompare(CmpFPredicate::OGT, b.fabs(size), b.f32(kLargestFusedReference)));
-    anyHuge = b.either(anyHuge, isHuge.back());
-    isSharp = b.either(isSharp, b.fcompare(CmpFPredicate::OGT, b.fabs(size), b.f32(kSharpReference)));
-    slopes.push_back(b.select(isHuge.back(), b.f32(kLog2e), b.fmul(by, b.f32(kLog2e))));
-    offsets.push_back(b.select(isHuge.back(), b.f32(0), b.fmul(size, b.f32(-kLog2e))));
+    top = b.emit<arith::MaxNumFOp>(top, b.shuffleXor(top, 2));
+    Value old = state.references[row], mustRise = rises(top, old);
+    Value reference = next.references[row] = b.select(mustRise, top, old);
+    factors.push_back(b.select(mustRise, b.exp2(b.fmul(b.fsub(old, top), b.f32(kLog2e))), b.f32(1)));
+    if (attn::getConstantNumber(state.sums[row]) != 0)
+      next.sums[row] = b.fmul(state.sums[row], factors.back());
+    subtracted.push_back(b.select(b.fcompare(CmpFPredicate::OEQ, reference, b.f32(-INFINITY)), b.f32(0), reference));
+    isHuge = b.either(isHuge, exceeds(subtracted.back(), kLargestFusedReference));
+    isSharp = b.either(isSharp, exceeds(subtracted.back(), kSharpReference));
   }
   next.carefulBlocks = b.select(b.any(isSharp), b.i32(kCarefulBlocks), state.carefulBlocks);
-  Values shifted = b.when(b.unlikely(b.any(anyHuge)), x, [&] {
-    return b.generate(b.getF32Type(), scores.rows, scores.cols, [&](int64_t row, int64_t col) {
-      Value scaled = b.fmul(x[row * scores.cols + col], b.select(isHuge[row], by, b.f32(1)));
-      return b.fsub(scaled, b.select(isHuge[row], next.references[row], b.f32(0)));
-    }).values;
-  });
-  return join(shifted, slopes, offsets, next.flatten(), factors, b.i1(true));
+  return join(subtracted, b.any(isHuge), next.flatten(), factors, b.i1(true));
 }
 
 Values Step::emitCareful() {
-  Value isOrdinary = isScaleOrdinary();
-  Values x = b.when(attn::getConstantNumber(isOrdinary) ? b.flip(isOrdinary) : b.unlikely(b.flip(isOrdinary)), scores.values, [&] {
-    return b.map(b.getF32Type(), scores, [&](ValueRange score) {
-      Value isHidden = b.fcompare(CmpFPredicate::OEQ, score[0], b.f32(-INFINITY));
-      return b.select(isHidden, score[0], b.fmul(score[0], scale));
-    }).values;
-  });
-  Value by = b.select(isOrdinary, scale, b.f32(1));
-
-  Values tops;
+  Values tops = findTops();
   Value mustLook = b.i1(false);
-  for (auto [row, reference] : llvm::enumerate(state.references)) {
-    Values chains = ValueRange(x).slice(row * scores.cols, std::min<int64_t>(scores.cols, 2));
-    for (int64_t col = 2; col < scores.cols; ++col)
-      chains[col % 2] = b.emit<arith::MaxNumFOp>(chains[col % 2], x[row * scores.cols + col]);
-    tops.push_back(b.emit<arith::MaxNumFOp>(chains.front(), chains.back()));
-    Value rises = b.fcompare(CmpFPredicate::OGT, b.fsub(b.fmul(tops.back(), by), reference), b.f32(getHeadroom() / kLog2e));
-    Value isSpecial = b.fcompare(CmpFPredicate::OGT, b.fabs(reference), b.f32(kLargestFusedReference));
-    mustLook = b.either(mustLook, b.either(rises, isSpecial));
-  }
+  for (auto [top, reference] : llvm::zip(tops, state.references))
+    mustLook = b.either(mustLook, b.either(rises(top, reference), exceeds(reference, kLargestFusedReference)));
   bool isFirst = op.getState().getDefiningOp<attn::SoftmaxInitOp>();
   state.carefulBlocks = b.max(b.sub(state.carefulBlocks, 1), 0);
-  Values unchanged = join(x, Values(scores.rows, b.fmul(by, b.f32(kLog2e))), getOffsets(), getUnchanged());
-  Values results = b.when(isFirst ? b.i1(true) : b.unlikely(b.any(mustLook)), unchanged, [&] { return raise(x, tops, by); });
-
+  Values results = b.when(isFirst ? b.i1(true) : b.unlikely(b.any(mustLook)), join(state.references, b.i1(false), getUnchanged()),
+                          [&] { return raise(tops); });
   ValueRange rest = results;
-  ValueRange shifted = take(rest, x.size());
-  ValueRange slopes = take(rest, scores.rows);
-  Values weights = exponentiate(shifted, slopes, take(rest, scores.rows));
-  return join(weights, rest);
+  ValueRange references = take(rest, scores.rows);
+  Value isHuge = b.unlikely(take(rest, 1)[0]);
+  return join(b.choose(isHuge, [&] { return exponentiateHuge(references); }, [&] { return exponentiate(references); }), rest);
 }
 
 Values Step::emitGuarded() {
-  Values untried(scores.rows * ((scores.cols + 1) / 2), b.poison(b.getI32Type()));
-  untried = join(untried, Values(scores.rows, b.poison(b.getF32Type())), b.i1(true));
-  Values tried = b.when(b.both(b.eq(state.carefulBlocks, 0), isScaleOrdinary()), untried, [&] {
-    Values weights = exponentiate(scores.values, Values(scores.rows, b.fmul(scale, b.f32(kLog2e))), getOffsets());
+  Values tried = b.when(b.eq(state.carefulBlocks, 0), join(getPoisonedWeights(), b.i1(true)), [&] {
+    Values weights = exponentiate(state.references);
     Value total = weights.back();
     for (Value sum : ValueRange(weights).take_back(scores.rows).drop_back())
       total = b.fadd(total, sum);
@@ -184,22 +207,17 @@ void KernelLowering::lower(attn::SoftmaxInitOp op) {
 }
 
 void KernelLowering::lower(attn::SoftmaxStepOp op) {
-  Type type = op.getScores().getType();
-  Fragment scores = get(op.getScores());
   Fragment mask = op.getMask() ? get(op.getMask()) : Fragment::ofScalar(b.i1(true));
-  scores = b.generate(type, [&](int64_t row, int64_t col) {
-    return b.select(b.at(mask, row, col), b.at(scores, row, col), b.f32(-INFINITY));
-  });
-  scores = b.fillPadding(scores, type, -INFINITY);
-  Step step(b, op, scores, op.getScale() ? getScalar(op.getScale()) : b.f32(1), State(get(op.getState()).values));
+  Step step(b, op, get(op.getScores()), mask, op.getScale() ? getScalar(op.getScale()) : b.f32(1), State(get(op.getState()).values));
+  int64_t rows = b.getRowSlots(op.getScores().getType());
   bool canGuard = schedule.guard && !op.getMask() && !op.getWeights().getType().getElementType().isF32() &&
                   !op.getState().getDefiningOp<attn::SoftmaxInitOp>();
   Values results = canGuard ? step.emitGuarded() : step.emitCareful();
 
   ValueRange rest = results;
   set(op.getWeights(), b.unflatten(op.getWeights().getType(), rest));
-  ValueRange blockSums = take(rest, scores.rows);
-  State next(take(rest, 2 * scores.rows + 1));
+  ValueRange blockSums = take(rest, rows);
+  State next(take(rest, 2 * rows + 1));
   for (auto [sum, blockSum] : llvm::zip(next.sums, blockSums))
     sum = b.fadd(sum, blockSum);
   unflatten(op.getNext(), next.flatten());
@@ -210,7 +228,7 @@ void KernelLowering::lower(attn::SoftmaxStepOp op) {
 
 void KernelLowering::lower(attn::SoftmaxRescaleOp op) {
   Fragment factor = get(op.getFactor());
-  Value isNeeded = factor.isChanged && !attn::getConstantNumber(factor.isChanged) ? b.unlikely(factor.isChanged) : b.i1(true);
+  Value isNeeded = factor.isChanged ? b.unlikely(factor.isChanged) : b.i1(true);
   unflatten(op.getResult(), b.when(isNeeded, flatten(op.getSource()), [&] {
     Fragment scaled = b.map(b.getF32Type(), {get(op.getSource()), factor}, [&](ValueRange v) { return b.fmul(v[0], v[1]); });
     return b.flatten(scaled, op.getType());

@@ -19,7 +19,9 @@ public:
   Values inlinePtx(const Twine &text, const Twine &constraints, TypeRange results, ValueRange operands, bool hasEffects = true);
   /// The same value, which LLVM cannot compute or use on the other side of this point.
   Value pin(Value value);
-  Value unlikely(Value condition) { return LLVM::ExpectOp::create(*this, condition, i1(false)); }
+  Value unlikely(Value condition) { return attn::getConstantNumber(condition) ? condition : LLVM::ExpectOp::create(*this, condition, i1(false)); }
+  /// What `then` returns if `condition` holds, and what `otherwise` returns if not.
+  Values choose(Value condition, function_ref<Values()> then, function_ref<Values()> otherwise);
   Value poison(Type type) { return LLVM::PoisonOp::create(*this, type); }
   Value bitcast(Type type, Value value) { return emit<LLVM::BitcastOp>(type, value); }
   Value fma(Value x, Value y, Value z) { return LLVM::FMAOp::create(*this, x, y, z); }
@@ -83,7 +85,7 @@ public:
   Fragment compareIndices(Predicate predicate, const Fragment &x, const Fragment &y);
   Fragment intersect(const Fragment &x, const Fragment &y);
   /// `fragment`, with `fill` in the slots that pad its columns to a multiple of 8.
-  Fragment fillPadding(const Fragment &fragment, Type type, float fill);
+  Fragment fillPadding(const Fragment &fragment, Type type, Value fill);
 
   Value lane;
   /// This thread's warp among the consumers.

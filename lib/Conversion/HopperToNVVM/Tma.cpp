@@ -144,6 +144,8 @@ void KernelLowering::lower(StoreOp op) {
   Value isWhole = b.ge(firstRow, start);
   if (!stopsAtExtent(rows, op.getView().getType(), rowAxis))
     isWhole = b.both(isWhole, b.le(endRow, stop));
+  else if (isMultipleOf(rows.getFirst(), kWarpRows) && (!rows.getStart() || isMultipleOf(rows.getStart(), kWarpRows)))
+    isSomeRow = b.i1(false); // A warp's rows are then all stored by TMA, or none at all.
   for (auto [coordinate, extent] : llvm::zip(coordinates, views[op.getView()].extents))
     isWhole = b.both(isWhole, b.below(coordinate, extent));
 
@@ -174,6 +176,6 @@ void KernelLowering::lower(StoreOp op) {
       }
       NVVM::CpAsyncBulkCommitGroupOp::create(b);
     });
-    b.when(b.unlikely(b.both(isSomeRow, b.flip(isWhole))), [&] { copyRowsToGlobal(op, staging, firstRow, firstCol, width); });
+    b.when(b.unlikely(b.both(b.flip(isWhole), isSomeRow)), [&] { copyRowsToGlobal(op, staging, firstRow, firstCol, width); });
   }
 }

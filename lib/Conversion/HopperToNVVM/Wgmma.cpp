@@ -20,7 +20,7 @@ Value KernelLowering::getDescriptor(Value base, int64_t offset, int64_t leadingB
 /// Four registers for each slab and each 16 columns, padded with zeros.
 Values KernelLowering::getLeftRegisters(MmaOp op) {
   Type type = op.getLhs().getType();
-  Fragment tile = b.fillPadding(get(op.getLhs()), type, 0);
+  Fragment tile = b.fillPadding(get(op.getLhs()), type, b.f32(0));
   Values registers;
   for (int64_t slab = 0; slab < (b.getRowSlots(type) + 1) / 2; ++slab)
     for (int64_t pair = 0; pair < 2 * llvm::divideCeilSigned(getCols(type), kDepth); ++pair)
@@ -42,7 +42,7 @@ static Values emitWgmma(ThreadBuilder &b, int64_t cols, Type element, ValueRange
     return llvm::join(llvm::map_to_vector(llvm::seq(first, first + length), name), ",");
   };
   bool isInRegisters = left.size() > 1;
-  std::string operands = isInRegisters ? "{" + list(count, 4, "$") + "}, " + list(count + 4, 1, "$") : list(count, 2, "$");
+  std::string operands = (isInRegisters ? "{" + list(count, 4, "$") + "}" : list(count, 1, "$")) + ", $" + std::to_string(count + left.size());
   // After the operands: add to the sums, the signs of both operands, and which of the shared ones are transposed.
   std::string text = llvm::formatv("wgmma.mma_async.sync.aligned.m64n{0}k16.f32.{1}.{1} {{{2}}, {3}, {4}, 1, 1, {5}{6};", cols,
                                    element, list(0, count, "$"), operands, sums.empty() ? 0 : 1, isInRegisters ? "" : "0, ",
@@ -74,10 +74,13 @@ void KernelLowering::lower(MmaOp op) {
   // Along a row, four steps cross a panel.
   auto alongRow = [](const SharedLayout &layout, int64_t step) { return step / 4 * layout.getPanelBytes() + step % 4 * 32; };
 
+  // An instruction must fit the registers that a thread has at launch, before setmaxnreg.
+  int64_t widest = schedule.consumers == 3 ? kMaxBoxSide / 2 : kMaxBoxSide;
+
   NVVM::WgmmaFenceAlignedOp::create(b);
   for (int64_t slab = 0; slab < result.rows / 2; ++slab)
-    for (int64_t firstCol = 0; firstCol < 4 * result.cols; firstCol += kMaxBoxSide) {
-      int64_t cols = std::min(4 * result.cols - firstCol, kMaxBoxSide);
+    for (int64_t firstCol = 0; firstCol < 4 * result.cols; firstCol += widest) {
+      int64_t cols = std::min(4 * result.cols - firstCol, widest);
       auto slotOf = [&](int64_t i) -> Value & {
         return result.values[(2 * slab + i / 2 % 2) * result.cols + firstCol / 4 + i / 4 * 2 + i % 2];
       };
@@ -117,7 +120,7 @@ void KernelLowering::lower(AwaitOp op) {
   // the wait keeps them apart: an xor with a zero that ptxas cannot see.
   for (Operation &other : between)
     for (Value value : other.getResults())
-      if (isa<attn::SoftmaxStepOp>(other) && value.getType() == dot.getLhs().getType()) {
+      if (attn::isTile(value.getType()) && value.getType() == dot.getLhs().getType()) {
         Value zero = b.pin(b.narrow(b.shr(LLVM::PtrToIntOp::create(b, b.getI64Type(), counters), 63)));
         for (Value &pair : fragments[value].values)
           pair = b.flip(pair, zero);

@@ -114,7 +114,7 @@ RingOp hopper::getRingOf(Value slot) {
 // What TMA can copy
 //===----------------------------------------------------------------------===//
 
-static bool isMultipleOf(Value value, int64_t divisor) {
+bool hopper::isMultipleOf(Value value, int64_t divisor) {
   if (std::optional<int64_t> constant = getConstantIntValue(value))
     return *constant % divisor == 0;
   Operation *op = value.getDefiningOp();

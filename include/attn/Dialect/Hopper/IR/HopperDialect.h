@@ -62,6 +62,8 @@ SmallVector<Value> getIncomingValues(Value value);
 /// The results and block arguments that a loop or branch passes `use` into.
 SmallVector<Value> getReceivingValues(OpOperand &use);
 
+bool isMultipleOf(Value value, int64_t divisor);
+
 /// Why TMA cannot copy this access, or empty if it can.
 StringRef whyNotTma(attn::ViewType view, ValueRange indices);
 

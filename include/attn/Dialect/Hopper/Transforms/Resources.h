@@ -8,7 +8,7 @@
 namespace mlir::hopper {
 
 /// Registers that a consumer needs for addresses, counters and temporaries.
-constexpr int64_t kScalarRegisters = 24;
+constexpr int64_t kScalarRegisters = 20;
 
 struct Resources {
   /// Measures a sequential hopper kernel.

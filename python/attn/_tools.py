@@ -1,0 +1,23 @@
+"""The wheel's commands, which hand over to the programs inside it."""
+
+import os
+import sys
+
+from . import _native
+
+
+def _run(tool: str) -> None:
+    _native.use_packaged_ptxas()
+    os.execv(_native.NATIVE / "bin" / tool, [tool, *sys.argv[1:]])
+
+
+def opt() -> None:
+    _run("attn-opt")
+
+
+def translate() -> None:
+    _run("attn-translate")
+
+
+def run() -> None:
+    _run("attn-run")

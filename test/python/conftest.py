@@ -1,0 +1,43 @@
+import os
+
+import pytest
+import torch
+from attn import _plan
+
+# Each of pytest's workers has a core to itself.
+torch.set_num_threads(1)
+HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--programs", type=int, default=12, help="how many programs the property test generates")
+
+
+def pytest_generate_tests(metafunc):
+    if "program_seed" in metafunc.fixturenames:
+        metafunc.parametrize("program_seed", range(metafunc.config.getoption("programs")))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a Hopper GPU")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def own_cache(tmp_path_factory):
+    os.environ["ATTN_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(
+    params=["interpreter", pytest.param("emulator", marks=pytest.mark.emulator), pytest.param("gpu", marks=pytest.mark.gpu)]
+)
+def device(request, monkeypatch):
+    """Where to put tensors, so that one test checks all three ways to run a kernel."""
+    if request.param == "emulator":
+        monkeypatch.setattr(_plan, "emulator_seed", 1)
+    return "cuda" if request.param == "gpu" else "cpu"

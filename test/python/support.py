@@ -1,0 +1,80 @@
+"""Dense attention in PyTorch, which shares no code with the compiler, and the accuracy rule."""
+
+import math
+import subprocess
+from pathlib import Path
+
+import torch
+from attn import _native
+
+ROOT = Path(__file__).resolve().parents[2]
+EXAMPLES = ROOT / "examples"
+ATTENTION = EXAMPLES / "attention.attn"
+AWKWARD_LENGTHS = [(1, 1), (1, 239), (239, 1), (3, 799), (799, 3), (113, 203), (128, 217), (250, 250), (640, 128),
+                   (1023, 1024), (1024, 1023), (4097, 4097)]
+
+
+def normal(*shape, dtype=torch.half, device="cpu"):
+    return torch.randn(shape).to(dtype).to(device)
+
+
+def distances(q, k):
+    """How far each key lies before each query, whose last one sits at the last key."""
+    m, n = q.shape[-2], k.shape[-2]
+    return torch.arange(m, device=q.device)[:, None] + (n - m) - torch.arange(n, device=q.device)
+
+
+def scores_of(q, k, scale=None):
+    k = k.repeat_interleave(q.shape[-3] // k.shape[-3], -3)
+    product = (q.double() @ k.double().mT).to(q.dtype)
+    return product * (q.shape[-1] ** -0.5 if scale is None else scale)
+
+
+def softmax(scores, visible=None):
+    if visible is not None:
+        scores = scores.masked_fill(~visible, -math.inf)
+    is_empty = (scores == -math.inf).all(-1, keepdim=True)
+    return scores.softmax(-1).masked_fill(is_empty, 0), scores.logsumexp(-1)
+
+
+def weigh(weights, v):
+    v = v.repeat_interleave(weights.shape[-3] // v.shape[-3], -3)
+    return (weights.to(v.dtype).double() @ v.double()).to(v.dtype)
+
+
+def dense(q, k, v, visible=None, scale=None, edit=lambda scores: scores):
+    """Rounds to the inputs' type after every step, so in float64 it is the truth."""
+    weights, lse = softmax(edit(scores_of(q, k, scale)), visible)
+    return weigh(weights, v), lse
+
+
+def assert_accurate(actual, exact, baseline):
+    """At most twice the error of dense attention in the input type, plus one rounding step."""
+    assert actual.shape == exact.shape
+    if exact.numel() == 0:
+        return
+    if actual.dtype == torch.float32:
+        torch.testing.assert_close(actual.double(), exact, atol=1e-3, rtol=0)
+        return
+    step = torch.finfo(actual.dtype).eps
+    error, allowed = actual.double() - exact, (baseline.double() - exact).nan_to_num(0, 0, 0)
+    largest_step = step * 2 ** torch.floor(torch.log2(exact.abs().max()))
+    assert error.abs().max() <= 2 * allowed.abs().max() + largest_step
+    size = exact.norm(dim=-1).clamp_min(1e-30)
+    assert (error.norm(dim=-1) / size).max() <= 2 * (allowed.norm(dim=-1) / size).max() + step
+
+
+def assert_attention(result, q, k, v, **options):
+    o, lse = result if isinstance(result, tuple) else (result, None)
+    exact, exact_lse = dense(q.double(), k.double(), v.double(), **options)
+    assert_accurate(o, exact, dense(q, k, v, **options)[0])
+    if lse is not None:
+        torch.testing.assert_close(lse.double(), exact_lse, atol=1e-3, rtol=1e-5)
+
+
+def tool(name, *arguments, fails=False, **options):
+    """What a tool prints: its output, or with `fails` its error."""
+    result = subprocess.run([_native.NATIVE / "bin" / f"attn-{name}", *map(str, arguments)], capture_output=True, text=True,
+                            errors="replace", timeout=300, check=False, **options)
+    assert result.returncode == (1 if fails else 0), result.stderr
+    return result.stderr if fails else result.stdout

@@ -1,0 +1,58 @@
+"""Every example, on every device and after every sequential pass."""
+
+import attn
+import pytest
+import torch
+from attn import _plan
+from gallery import NAMES, make_cases
+from support import AWKWARD_LENGTHS, EXAMPLES, tool
+
+SEQUENTIAL_PASSES = [
+    "canonicalize,cse,attn-fuse-tiles",
+    "loop-invariant-code-motion,canonicalize,cse,attn-skip-blocks",
+    "canonicalize,cse,attn-make-persistent",
+    "attn-rotate-loops",
+    "attn-split-masked",
+    "canonicalize,cse,convert-attn-to-hopper",
+    "hopper-schedule-async,hopper-verify-ownership",
+]
+
+
+def source(name):
+    return EXAMPLES / f"{name.partition(':')[0]}.attn"
+
+
+def test_every_example_has_a_case():
+    files = {path for path in EXAMPLES.rglob("*.attn") if "\nkernel " in path.read_text()}
+    # test_functions.py covers the kernels behind the Python functions.
+    assert files - {source(name) for name in NAMES} == {source(name) for name in ("options", "sdpa", "merge")}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_example(device, name):
+    lengths = AWKWARD_LENGTHS if device == "cuda" else AWKWARD_LENGTHS[:-1]
+    for m, n in {max(pair): pair for pair in lengths}.values():
+        case = make_cases(m, n, device, heads=2 if max(m, n) < 600 else 1)[name]
+        case.check(attn.load(source(name))(**case.arguments))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_example_after_each_pass(name, tmp_path):
+    case = make_cases(300, 420, "cpu")[name]
+    kernel = attn.load(source(name))
+    path = tmp_path / "program.mlir"
+    path.write_text(kernel._get_binary(case.arguments, {}).description["program"])
+    for passes in SEQUENTIAL_PASSES:
+        path.write_text(tool("opt", path, f"--pass-pipeline=builtin.module(attn.kernel({passes}))"))
+        case.check(attn.load(path)(**case.arguments))
+
+
+@pytest.mark.gpu
+@pytest.mark.emulator
+@pytest.mark.parametrize("name", NAMES)
+def test_emulator_agrees_with_the_gpu(name, monkeypatch):
+    arguments = make_cases(300, 420, "cpu")[name].arguments
+    kernel = attn.load(source(name))
+    on_gpu = kernel(**{key: value.cuda() if torch.is_tensor(value) else value for key, value in arguments.items()})
+    monkeypatch.setattr(_plan, "emulator_seed", 2)
+    torch.testing.assert_close(on_gpu, kernel(**arguments), atol=1e-3, rtol=2**-10, check_device=False)
