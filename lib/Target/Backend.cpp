@@ -50,7 +50,7 @@ static void optimize(llvm::Module &module, llvm::TargetMachine &machine) {
   llvm::ModulePassManager passes;
   llvm::cantFail(builder.parsePassPipeline(
       passes, "function(lower-expect,sroa,early-cse,instcombine<no-verify-fixpoint>,simplifycfg,sccp,"
-              "correlated-propagation,jump-threading,loop(indvars,loop-deletion),adce,simplifycfg,"
+              "correlated-propagation,loop(indvars,loop-deletion),adce,simplifycfg,"
               "instcombine<no-verify-fixpoint>)"));
   passes.run(module, modules);
 }

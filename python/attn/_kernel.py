@@ -50,7 +50,7 @@ class Kernel:
         self._imports: list[str] = []
         if self._fixed or request["path"].endswith(".mlir"):
             binary = self._fixed or self._compile({}, Stage.DESCRIPTION)
-            self._inputs = [[name] for name in binary.arguments if name not in binary.outputs]
+            self._inputs = [[name, ""] for name in binary.arguments if name not in binary.outputs]
         else:
             result = _native.run_compiler({**request, "defines": {}}, Stage.SIGNATURE)
             signature = json.loads(result["output"])

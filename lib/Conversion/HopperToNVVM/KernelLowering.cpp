@@ -11,6 +11,7 @@
 #include "mlir/IR/Dominance.h"
 #include "mlir/Transforms/CSE.h"
 #include "llvm/ADT/TypeSwitch.h"
+#include "llvm/Support/SaveAndRestore.h"
 
 namespace mlir::attn {
 #define GEN_PASS_DEF_HOPPERTONVVMPASS
@@ -21,6 +22,8 @@ using namespace mlir;
 using namespace mlir::hopper;
 
 constexpr StringLiteral kSharedSymbol = "attn_shared";
+/// Dynamic shared memory follows the kilobyte that the system reserves.
+constexpr int64_t kSharedBase = 1024;
 
 KernelLowering::KernelLowering(attn::KernelOp kernel)
     : kernel(kernel), schedule(attn::Schedule::of(kernel)), b(kernel.getLoc(), kernel) {
@@ -80,7 +83,10 @@ void KernelLowering::createFunction() {
   // Without these two, ptxas ignores setmaxnreg.
   function->setAttr("nvvm.maxntid", b.getDenseI32ArrayAttr({launch.threads}));
   function->setAttr("nvvm.minctasm", b.getI32IntegerAttr(1));
-  b.shared = LLVM::AddressOfOp::create(b, shared);
+  // ptxas fixes this address but will not fold it, which costs a register and work in every block.
+  Value address = LLVM::AddressOfOp::create(b, shared);
+  b.when(b.unlikely(b.ne(LLVM::PtrToIntOp::create(b, b.getI32Type(), address), kSharedBase)), [&] { LLVM::Trap::create(b); });
+  b.shared = LLVM::IntToPtrOp::create(b, address.getType(), b.i32(kSharedBase));
 }
 
 void KernelLowering::emitRoles() {
@@ -153,6 +159,9 @@ void KernelLowering::lower(scf::IfOp op) {
 
 void KernelLowering::lowerOp(Operation *op) {
   using namespace attn;
+  // ptxas would compute a store's addresses before the tile loop, and then spill them. It cannot hoist a shuffle.
+  bool isStore = isa<attn::StoreOp, hopper::StoreOp>(op);
+  llvm::SaveAndRestore ownLane(b.lane, isStore ? b.urem(b.shuffle(b.lane, b.lane), 32) : b.lane);
   llvm::TypeSwitch<Operation *>(op)
       .Case<scf::ForOp, scf::WhileOp, scf::IfOp, arith::ConstantOp, arith::SelectOp, ReduceOp, ScanOp, SliceOp, ConcatOp,
             SoftmaxInitOp, SoftmaxStepOp, SoftmaxRescaleOp, SoftmaxNormalizeOp, SoftmaxLseOp, IotaOp, ExistsOp, LoadOp,

@@ -18,6 +18,8 @@
 
 #include "KernelLowering.h"
 
+#include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
+
 #include <cfloat>
 
 using namespace mlir;
@@ -49,23 +51,22 @@ class Step {
 public:
   Step(ThreadBuilder &b, attn::SoftmaxStepOp op, const Fragment &given, const Fragment &mask, Value givenScale, State state);
 
-  /// Both give the weights, each row's sum of them, the state before adding
+  /// Gives the weights, each row's sum of them, the state before adding
   /// those, the factors, and whether any factor differs from 1.
-  Values emitCareful();
-  Values emitGuarded();
+  Values emit(bool isGuarded);
 
 private:
   /// In powers of two. bf16 has f32's range, but the accumulator needs some too.
   float getHeadroom() const { return weightType.isF16() ? 15 : weightType.isBF16() ? 30 : 0; }
   Value rises(Value top, Value reference);
   Value exceeds(Value value, float size) { return b.fcompare(CmpFPredicate::OGT, b.fabs(value), b.f32(size)); }
-  Values findTops();
+  template <typename Op> Values findTops();
+  Value failsGuard(ValueRange weights);
   Values raise(ValueRange tops);
-  Values exponentiate(ThreadBuilder::Generator getPower);
+  Values sumPowers(ThreadBuilder::Generator getPower);
   Values exponentiate(ValueRange references);
   Values exponentiateHuge(ValueRange references);
   Values getUnchanged() { return join(state.flatten(), Values(scores.rows, b.f32(1)), b.i1(false)); }
-  Values getPoisonedWeights();
 
   ThreadBuilder &b;
   attn::SoftmaxStepOp op;
@@ -99,14 +100,8 @@ Value Step::rises(Value top, Value reference) {
   return b.fcompare(CmpFPredicate::OGT, b.fsub(top, reference), b.f32(getHeadroom() / kLog2e));
 }
 
-Values Step::getPoisonedWeights() {
-  Values weights = weightType.isF32() ? Values(scores.values.size(), b.poison(weightType))
-                                      : Values(scores.rows * ((scores.cols + 1) / 2), b.poison(b.getI32Type()));
-  return join(weights, Values(scores.rows, b.poison(b.getF32Type())));
-}
-
 /// The weights, followed by each row's sum.
-Values Step::exponentiate(ThreadBuilder::Generator getPower) {
+Values Step::sumPowers(ThreadBuilder::Generator getPower) {
   Values chains(2 * scores.rows);
   Fragment weights = b.generate(weightType, scores.rows, scores.cols, [&](int64_t row, int64_t col) {
     Value weight = b.exp2(getPower(row, col));
@@ -122,7 +117,7 @@ Values Step::exponentiate(ThreadBuilder::Generator getPower) {
 
 Values Step::exponentiate(ValueRange references) {
   auto offsets = llvm::map_to_vector(references, [&](Value reference) { return b.fmul(reference, b.f32(-kLog2e)); });
-  return exponentiate([&](int64_t row, int64_t col) { return b.fma(b.at(scores, row, col), slope, offsets[row]); });
+  return sumPowers([&](int64_t row, int64_t col) { return b.fma(b.at(scores, row, col), slope, offsets[row]); });
 }
 
 /// Rows with a huge reference scale and subtract first. The others get the same bits as ever.
@@ -133,26 +128,23 @@ Values Step::exponentiateHuge(ValueRange references) {
     terms.push_back({b.select(isHuge, scale, b.f32(1)), b.select(isHuge, reference, b.f32(0)), b.select(isHuge, b.f32(kLog2e), slope),
                      b.select(isHuge, b.f32(0), b.fmul(reference, b.f32(-kLog2e)))});
   }
-  return exponentiate([&](int64_t row, int64_t col) {
+  return sumPowers([&](int64_t row, int64_t col) {
     auto [times, minus, thenTimes, thenPlus] = terms[row];
     return b.fma(b.fsub(b.fmul(b.at(scores, row, col), times), minus), thenTimes, thenPlus);
   });
 }
 
-/// This lane's largest scaled score in each row.
-Values Step::findTops() {
-  auto reduce = [&]<typename Op>(Op) {
-    return b.generate(b.getF32Type(), scores.rows, 1, [&](int64_t row, int64_t) {
-      Values chains = ValueRange(scores.values).slice(row * scores.cols, std::min<int64_t>(scores.cols, 2));
-      for (int64_t col = 2; col < scores.cols; ++col)
-        chains[col % 2] = b.emit<Op>(chains[col % 2], b.at(scores, row, col));
-      return b.fmul(b.emit<Op>(chains.front(), chains.back()), scale);
-    }).values;
-  };
-  return b.when(b.unlikely(isNegative), reduce(arith::MaxNumFOp()), [&] { return reduce(arith::MinNumFOp()); });
+/// This lane's extreme score in each row, scaled.
+template <typename Op> Values Step::findTops() {
+  return b.generate(b.getF32Type(), scores.rows, 1, [&](int64_t row, int64_t) {
+    Values chains = ValueRange(scores.values).slice(row * scores.cols, std::min<int64_t>(scores.cols, 2));
+    for (int64_t col = 2; col < scores.cols; ++col)
+      chains[col % 2] = b.emit<Op>(chains[col % 2], b.at(scores, row, col));
+    return b.fmul(b.emit<Op>(chains.front(), chains.back()), scale);
+  }).values;
 }
 
-/// Applies the rule. Gives what to subtract from each row, whether any of that is huge, then the rest of a step's results.
+/// Applies the rule. Gives what to subtract from each row, the rest of a step's results, and whether any reference is huge.
 Values Step::raise(ValueRange tops) {
   State next = state;
   Values factors, subtracted;
@@ -170,35 +162,75 @@ Values Step::raise(ValueRange tops) {
     isSharp = b.either(isSharp, exceeds(subtracted.back(), kSharpReference));
   }
   next.carefulBlocks = b.select(b.any(isSharp), b.i32(kCarefulBlocks), state.carefulBlocks);
-  return join(subtracted, b.any(isHuge), next.flatten(), factors, b.i1(true));
+  return join(subtracted, next.flatten(), factors, b.i1(true), b.any(isHuge));
 }
 
-Values Step::emitCareful() {
-  Values tops = findTops();
-  Value mustLook = b.i1(false);
+/// Whether a lane's sums are too large for the weights to be trusted.
+Value Step::failsGuard(ValueRange weights) {
+  Value total = weights.back();
+  for (Value sum : weights.take_back(scores.rows).drop_back())
+    total = b.fadd(total, sum);
+  // The margin covers rounding. A NaN, as from a reference of -inf, fails too.
+  float limit = (scores.cols == 1 ? 0.24F : 0.99F) * std::exp2(getHeadroom());
+  return b.fcompare(CmpFPredicate::UGT, total, b.f32(limit));
+}
+
+// Branches are dear here, so the paths are blocks that jump straight to each other:
+//
+//   guarded --------------------------------> done
+//      `--> careful ----------> exponentiate ---^
+//              `--> raise ----------^           |
+//                     `--> exponentiate huge ---'
+Values Step::emit(bool isGuarded) {
+  SmallVector<Type> types(weightType.isF32() ? scores.values.size() : scores.rows * ((scores.cols + 1) / 2),
+                          weightType.isF32() ? weightType : b.getI32Type());
+  types.append(scores.rows, b.getF32Type());
+  Values unchanged = getUnchanged();
+  llvm::append_range(types, ValueRange(unchanged).getTypes());
+  auto paths = scf::ExecuteRegionOp::create(b, types);
+  OpBuilder::InsertionGuard guard(b);
+  auto addBlock = [&](TypeRange arguments = {}) {
+    return b.createBlock(&paths.getRegion(), paths.getRegion().end(), arguments, SmallVector<Location>(arguments.size(), b.getLoc()));
+  };
+  auto branch = [&](Value isRare, Block *rare, Block *usual, ValueRange toUsual) {
+    cf::CondBranchOp::create(b, b.unlikely(isRare), rare, ValueRange(), usual, toUsual);
+  };
+  Block *start = addBlock(), *careful = addBlock(), *rising = addBlock(), *huge = addBlock();
+  Block *plain = addBlock(ValueRange(join(state.references, unchanged)).getTypes());
+  Block *done = addBlock(types);
+  scf::YieldOp::create(b, done->getArguments());
+
+  b.setInsertionPointToEnd(start);
+  if (isGuarded) {
+    Block *guarded = b.createBlock(careful);
+    Values weights = exponentiate(state.references);
+    branch(b.any(failsGuard(weights)), careful, done, join(weights, unchanged));
+    b.setInsertionPointToEnd(start);
+    branch(b.ne(state.carefulBlocks, 0), careful, guarded, {});
+  } else {
+    cf::BranchOp::create(b, careful);
+  }
+
+  b.setInsertionPointToEnd(careful);
+  Values tops = findTops<arith::MaxNumFOp>();
+  Value mustLook = isNegative;
   for (auto [top, reference] : llvm::zip(tops, state.references))
     mustLook = b.either(mustLook, b.either(rises(top, reference), exceeds(reference, kLargestFusedReference)));
-  bool isFirst = op.getState().getDefiningOp<attn::SoftmaxInitOp>();
   state.carefulBlocks = b.max(b.sub(state.carefulBlocks, 1), 0);
-  Values results = b.when(isFirst ? b.i1(true) : b.unlikely(b.any(mustLook)), join(state.references, b.i1(false), getUnchanged()),
-                          [&] { return raise(tops); });
-  ValueRange rest = results;
-  ValueRange references = take(rest, scores.rows);
-  Value isHuge = b.unlikely(take(rest, 1)[0]);
-  return join(b.choose(isHuge, [&] { return exponentiateHuge(references); }, [&] { return exponentiate(references); }), rest);
-}
+  bool isFirst = op.getState().getDefiningOp<attn::SoftmaxInitOp>();
+  branch(isFirst ? b.i1(true) : b.any(mustLook), rising, plain, join(state.references, getUnchanged()));
 
-Values Step::emitGuarded() {
-  Values tried = b.when(b.eq(state.carefulBlocks, 0), join(getPoisonedWeights(), b.i1(true)), [&] {
-    Values weights = exponentiate(state.references);
-    Value total = weights.back();
-    for (Value sum : ValueRange(weights).take_back(scores.rows).drop_back())
-      total = b.fadd(total, sum);
-    // The margin covers rounding. A NaN, as from a reference of -inf, fails too.
-    float limit = (scores.cols == 1 ? 0.24F : 0.99F) * std::exp2(getHeadroom());
-    return join(weights, b.unlikely(b.any(b.fcompare(CmpFPredicate::UGT, total, b.f32(limit)))));
-  });
-  return b.when(tried.back(), join(ValueRange(tried).drop_back(), getUnchanged()), [&] { return emitCareful(); });
+  b.setInsertionPointToEnd(rising);
+  Values raised = raise(b.when(b.unlikely(isNegative), tops, [&] { return findTops<arith::MinNumFOp>(); }));
+  branch(raised.pop_back_val(), huge, plain, raised);
+
+  auto finish = [&](Block *block, ValueRange values, Values (Step::*getWeights)(ValueRange)) {
+    b.setInsertionPointToEnd(block);
+    cf::BranchOp::create(b, done, join((this->*getWeights)(values.take_front(scores.rows)), values.drop_front(scores.rows)));
+  };
+  finish(huge, raised, &Step::exponentiateHuge);
+  finish(plain, plain->getArguments(), &Step::exponentiate);
+  return paths.getResults();
 }
 
 void KernelLowering::lower(attn::SoftmaxInitOp op) {
@@ -212,7 +244,7 @@ void KernelLowering::lower(attn::SoftmaxStepOp op) {
   int64_t rows = b.getRowSlots(op.getScores().getType());
   bool canGuard = schedule.guard && !op.getMask() && !op.getWeights().getType().getElementType().isF32() &&
                   !op.getState().getDefiningOp<attn::SoftmaxInitOp>();
-  Values results = canGuard ? step.emitGuarded() : step.emitCareful();
+  Values results = step.emit(canGuard);
 
   ValueRange rest = results;
   set(op.getWeights(), b.unflatten(op.getWeights().getType(), rest));

@@ -1,0 +1,1 @@
+"""Races attn against the attention kernels that are installed. See docs/performance.md."""

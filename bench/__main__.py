@@ -1,0 +1,51 @@
+"""Runs suites of races, and writes a JSON report and a plot for each."""
+
+import argparse
+import importlib.util
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from . import plain, variants
+from .plot import plot
+from .race import race
+
+SUITES = {
+    suite.__name__: suite
+    for suite in (plain.headline, plain.sharp, plain.sweep, plain.layouts, variants.flexible, variants.beyond,
+                  variants.fused, variants.steps, variants.long_windows)
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument("suites", nargs="*", default=["headline"], help=f"any of {', '.join(SUITES)}")
+    parser.add_argument("--sustained", action="store_true", help="time 600 launches with no rest")
+    parser.add_argument("-o", "--output", type=Path, default=Path("build/bench"), help="the folder for the results")
+    options = parser.parse_args()
+    if unknown := set(options.suites) - set(SUITES):
+        parser.error(f"there is no suite {', '.join(unknown)}; there are {', '.join(SUITES)}")
+    if not torch.cuda.is_available():
+        parser.error("the benchmark needs a Hopper GPU")
+    options.output.mkdir(parents=True, exist_ok=True)
+
+    for suite in options.suites:
+        versions = {"torch": torch.__version__, "cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version()}
+        for module in ("triton", "flash_attn_3"):
+            if importlib.util.find_spec(module):
+                versions[module] = getattr(importlib.import_module(module), "__version__", "unknown")
+        report: dict[str, Any] = {"card": torch.cuda.get_device_name(), "versions": versions, "sustained": options.sustained, "races": []}
+        print(f"{suite}: TFLOP/s on an {report['card']}")
+        for problem in SUITES[suite]():
+            report["races"].append(outcome := race(problem, options.sustained))
+            speeds = [f"{name} {result['tflops']:.0f}" for name, result in outcome["results"].items()]
+            print(f"  {problem.name}: {', '.join(speeds + [f'no {name}' for name in outcome['absent']])}", flush=True)
+            (options.output / f"{suite}.json").write_text(json.dumps(report, indent=1))
+        if importlib.util.find_spec("matplotlib"):
+            plot(report, options.output / f"{suite}.png")
+
+
+if __name__ == "__main__":
+    main()

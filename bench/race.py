@@ -1,0 +1,76 @@
+"""Checks several kernels on one problem, then times them in turn."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+Runner = Callable[[], Any]
+
+
+@dataclass
+class Problem:
+    name: str
+    flops: float
+    # Each entry sets a kernel up and returns a function that runs it. The first one is attn.
+    entries: dict[str, Callable[[], Runner]]
+    # Entries that compute something else, and are timed only for scale.
+    unchecked: tuple[str, ...] = ()
+
+
+def _first(result: Any) -> Any:
+    return result[0] if isinstance(result, tuple) else result
+
+
+def time_in_turn(runners: dict[str, Runner], sustained: bool) -> dict[str, float]:
+    """Median milliseconds, over shuffled rounds, with L2 flushed before each launch."""
+    rounds, launches, rest = (3, 600, 0.0) if sustained else (5, 15, 0.05)
+    scratch = torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
+    medians: dict[str, list[float]] = {name: [] for name in runners}
+    for name in [name for _ in range(rounds) for name in random.sample(list(runners), len(runners))]:
+        time.sleep(rest)
+        marks = []
+        for _ in range(3 + launches):
+            scratch.zero_()
+            marks.append([torch.cuda.Event(enable_timing=True) for _ in range(2)])
+            marks[-1][0].record()
+            runners[name]()
+            marks[-1][1].record()
+        torch.cuda.synchronize()
+        medians[name].append(statistics.median(start.elapsed_time(stop) for start, stop in marks[3:]))
+    return {name: statistics.median(times) for name, times in medians.items()}
+
+
+def race(problem: Problem, sustained: bool) -> dict[str, Any]:
+    """A peer that cannot run the problem is listed with its reason. A wrong result stops everything."""
+    runners: dict[str, Runner] = {}
+    results: dict[str, dict[str, float]] = {}
+    absent: dict[str, str] = {}
+    ours = None
+    for name, prepare in problem.entries.items():
+        try:
+            runner = prepare()
+            runner()
+        except Exception as error:
+            if ours is None:
+                raise
+            absent[name] = f"{type(error).__name__}: {error}".splitlines()[0][:120]
+            continue
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        output = _first(runner())
+        results[name] = {"peak_bytes": torch.cuda.max_memory_allocated() - before}
+        ours = output.float() if ours is None else ours
+        if name != "attn" and name not in problem.unchecked:
+            difference = (output - ours).abs().max().item()
+            if not difference <= 16 * torch.finfo(output.dtype).eps * max(ours.abs().max().item(), 1):
+                raise SystemExit(f"{problem.name}: {name} differs from attn by {difference}")
+            results[name]["largest_difference"] = difference
+        runners[name] = runner
+    for name, milliseconds in time_in_turn(runners, sustained).items():
+        results[name] |= {"milliseconds": milliseconds, "tflops": problem.flops / milliseconds / 1e9}
+    return {"problem": problem.name, "results": results, "absent": absent}
