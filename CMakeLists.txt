@@ -1,9 +1,15 @@
 cmake_minimum_required(VERSION 3.22)
+# Precompiled headers build several times faster with clang.
+if(NOT CMAKE_CXX_COMPILER AND NOT DEFINED ENV{CXX} AND EXISTS /usr/bin/clang++-22)
+  set(CMAKE_C_COMPILER /usr/bin/clang-22)
+  set(CMAKE_CXX_COMPILER /usr/bin/clang++-22)
+endif()
 project(attn VERSION 0.1.0 LANGUAGES C CXX)
 
 option(ATTN_COMPILER "Build the compiler and tools; off builds the runtime alone" ON)
 option(ATTN_EMULATOR "Build the emulator, which needs LLVM's shared library" ON)
 option(ATTN_FUZZERS "Build everything with sanitizers, and the fuzzers" OFF)
+set(ATTN_PREBUILT "" CACHE PATH "A finished build to install, in place of building")
 set(ATTN_TOOLCHAIN_BIN "" CACHE PATH "A folder in which to look for ptxas first")
 
 set(CMAKE_CXX_STANDARD 20)
@@ -22,10 +28,22 @@ list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
 include(AttnFlags)
 include_directories(include)
 
+if(SKBUILD)
+  install(DIRECTORY examples/ DESTINATION kernels FILES_MATCHING PATTERN "*.attn" PATTERN "c" EXCLUDE)
+endif()
+if(ATTN_PREBUILT)
+  install(CODE "execute_process(COMMAND_ERROR_IS_FATAL ANY COMMAND
+                \"${CMAKE_COMMAND}\" --install \"${ATTN_PREBUILT}\" --strip --prefix \"\${CMAKE_INSTALL_PREFIX}\")")
+  return()
+endif()
+
 add_subdirectory(lib/Runtime)
 if(ATTN_COMPILER)
   include(AttnMLIR)
   add_subdirectory(include/attn)
   add_subdirectory(lib)
   add_subdirectory(tools)
+  if(NOT SKBUILD)
+    add_subdirectory(test/Fuzz)
+  endif()
 endif()

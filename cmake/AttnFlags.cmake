@@ -16,7 +16,6 @@ endif()
 
 if(ATTN_FUZZERS)
   set(sanitizers -fsanitize=address,undefined -fno-sanitize=vptr,function -fno-sanitize-recover=all)
-  # LLVM's allocators poison memory in sanitized code, which the packaged libraries never undo.
   add_compile_options(${sanitizers} -fsanitize=fuzzer-no-link -gline-tables-only)
   add_link_options(${sanitizers})
 endif()

@@ -1,6 +1,9 @@
 # Finds LLVM and MLIR 22, and makes their static libraries usable.
 
-find_package(MLIR REQUIRED CONFIG HINTS /usr/lib/llvm-22/lib/cmake/mlir)
+find_package(MLIR CONFIG HINTS /usr/lib/llvm-22/lib/cmake/mlir)
+if(NOT MLIR_FOUND)
+  message(FATAL_ERROR "Building attn needs LLVM and MLIR 22. scripts/setup.sh installs them.")
+endif()
 if(NOT LLVM_VERSION_MAJOR EQUAL 22)
   message(FATAL_ERROR "attn needs LLVM and MLIR 22, but found ${LLVM_VERSION} in ${MLIR_DIR}")
 endif()

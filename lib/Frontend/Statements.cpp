@@ -224,8 +224,9 @@ Object Translator::getIteration(const Object &iterable, Value index, Value count
   Value first = emit<arith::AddIOp>(start, emit<arith::MulIOp>(offset, getIndex(size)));
   // Under a causal mask the first tile is the cheapest, so let it be the ragged
   // one. Shifting by whole granules keeps the diagonal on the key blocks' grid.
+  // Tiles of a power of two divide the usual lengths, and need no shift.
   int64_t granule = std::gcd<int64_t>(size, options.schedule.block);
-  if (!alignToEnd || granule == size || granule % 16 != 0)
+  if (!alignToEnd || llvm::isPowerOf2_64(size) || granule % 16 != 0)
     return makeRange(first, stop, nullptr, {.size = size, .name = target.text});
   Value covered = emit<arith::MulIOp>(emit<arith::ExtUIOp>(b.getI64Type(), count), getIndex(size));
   Value spare = emit<arith::TruncIOp>(b.getI32Type(), emit<arith::SubIOp>(covered, emit<arith::SubIOp>(stop, start)));

@@ -150,6 +150,7 @@ FailureOr<Assembly> attn::assemble(StringRef ptx, Location loc) {
     return emitError(loc, toString(assembly.takeError()));
   // ptxas counts both of these as success.
   SmallVector<StringRef> match;
+  assembly->isSlow = llvm::Regex("[1-9][0-9]* bytes spill stores|\\(C75").match(assembly->log);
   if (llvm::Regex("([1-9][0-9]*) bytes spill stores").match(assembly->log, &match))
     emitWarning(loc, "this kernel spills ") << match[1] << " bytes of registers, which is slow; try a smaller 'block' or fewer 'consumers'";
   if (llvm::Regex("\\(C75[0-9][0-9]\\)[^\n]*").match(assembly->log, &match))

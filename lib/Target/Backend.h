@@ -13,6 +13,8 @@ FailureOr<std::string> translateNvvm(ModuleOp module, bool toPtx);
 
 struct Assembly {
   std::string cubin, log;
+  /// Whether ptxas spilled registers or serialised dots.
+  bool isSlow = false;
 };
 
 /// Runs ptxas, and warns at `loc` of spills and serialised dots.

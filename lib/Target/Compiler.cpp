@@ -46,10 +46,12 @@ template <typename Op> static bool contains(ModuleOp module) {
 namespace {
 class Compilation {
 public:
-  Compilation(const CompileRequest &request, CompileResult &result)
-      : request(request), result(result), stream(result.diagnostics), context(MLIRContext::Threading::DISABLED),
+  /// `rejected` counts the default schedules that fit on paper but made ptxas spill.
+  Compilation(CompileRequest request, CompileResult &result, unsigned rejected)
+      : request(std::move(request)), rejected(rejected), result(result), stream(result.diagnostics), context(MLIRContext::Threading::DISABLED),
         printer(sources, &context, stream) {}
   LogicalResult run();
+  bool wantsAnotherSchedule = false;
 
 private:
   bool isIr() const { return StringRef(request.path).ends_with(".mlir"); }
@@ -66,6 +68,7 @@ private:
   LogicalResult generateCode(ModuleOp module, Location loc);
 
   CompileRequest request;
+  unsigned rejected;
   CompileResult &result;
   llvm::raw_string_ostream stream;
   llvm::SourceMgr sources;
@@ -100,6 +103,7 @@ Schedule Compilation::chooseSchedule() {
   ScopedDiagnosticHandler silence(&context, [](Diagnostic &) {});
   llvm::StringSet<> tried;
   std::optional<Schedule> first, spilling;
+  SmallVector<std::pair<int64_t, int>> footprints;
   for (Schedule schedule : listDefaultSchedules()) {
     llvm::cantFail(schedule.apply(request.schedule));
     Schedule unbuffered = schedule;
@@ -115,10 +119,17 @@ Schedule Compilation::chooseSchedule() {
       continue;
     hopper::Resources resources(*module->getOps<KernelOp>().begin());
     bool fitsShared = resources.sharedBytes <= hopper::kSharedBytes;
-    if (resources.tileRegisters + hopper::kScalarRegisters > hopper::getConsumerRegisters(schedule.consumers))
+    bool fitsRegisters = resources.tileRegisters + hopper::kScalarRegisters <= hopper::getConsumerRegisters(schedule.consumers);
+    if (fitsRegisters && fitsShared) {
+      // Options that this program does not use make no new schedule.
+      std::pair footprint(resources.tileRegisters, schedule.consumers);
+      if (!llvm::is_contained(footprints, footprint))
+        footprints.push_back(footprint);
+      if (footprints.size() > rejected)
+        return schedule;
+    }
+    if (!fitsRegisters || fitsShared)
       tried.insert(unbuffered.str());
-    else if (fitsShared)
-      return schedule;
     if (fitsShared)
       spilling = schedule;
   }
@@ -211,6 +222,7 @@ LogicalResult Compilation::generateCode(ModuleOp module, Location loc) {
   FailureOr<Assembly> assembly = assemble(result.output, loc);
   if (failed(assembly))
     return failure();
+  wantsAnotherSchedule = assembly->isSlow && request.schedule.empty() && !isIr();
   result.output = request.stage == Stage::Explanation ? explanation + explainMachineCode(*assembly) : assembly->cubin;
   if (request.stage == Stage::Sass)
     if (llvm::Error error = disassemble(assembly->cubin).moveInto(result.output))
@@ -273,8 +285,17 @@ LogicalResult Compilation::run() {
 }
 
 CompileResult attn::compile(const CompileRequest &request) {
+  constexpr unsigned kMaxAttempts = 4;
   CompileResult result;
-  result.succeeded = succeeded(Compilation(request, result).run());
+  for (unsigned attempt = 0; attempt < kMaxAttempts; ++attempt) {
+    CompileResult candidate;
+    Compilation compilation(request, candidate, attempt);
+    candidate.succeeded = succeeded(compilation.run());
+    if (attempt == 0 || (candidate.succeeded && !compilation.wantsAnotherSchedule))
+      result = candidate;
+    if (!compilation.wantsAnotherSchedule)
+      break;
+  }
   // MLIR prints a missing location as "<unknown>:0: ".
   for (size_t at = 0; (at = result.diagnostics.find("<unknown>:0: ", at)) != std::string::npos;)
     result.diagnostics.erase(at, strlen("<unknown>:0: "));

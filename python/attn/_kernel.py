@@ -155,7 +155,7 @@ def _from_source(
     if isinstance(schedule, Mapping):
         schedule = ",".join(f"{name}={value:d}" for name, value in schedule.items())
     request = {
-        "path": os.path.abspath(path),
+        "path": path if path == "<string>" else os.path.abspath(path),
         "text": text,
         "kernel": kernel or "",
         "schedule": schedule or "",

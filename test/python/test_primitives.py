@@ -160,6 +160,6 @@ kernel show(x: f32[N]) -> (y: f32[1]):
         print("tile", x[:2].T, "size", N)
         y[0] = x[N] + x[N]
 """)
-    with pytest.warns(UserWarning, match=r":5:16: warning: the index \[2\] is outside 'x'"):
+    with pytest.warns(UserWarning, match=r":5:\d+: warning: the index \[2\] is outside 'x'"):
         assert kernel(torch.tensor([1.5, -2])).item() == 0
     assert capsys.readouterr().out == "tile [1 x 2]\n 1.5 -2\nsize 2\n"

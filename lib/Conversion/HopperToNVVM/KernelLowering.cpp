@@ -159,9 +159,9 @@ void KernelLowering::lower(scf::IfOp op) {
 
 void KernelLowering::lowerOp(Operation *op) {
   using namespace attn;
-  // ptxas would compute a store's addresses before the tile loop, and then spill them. It cannot hoist a shuffle.
-  bool isStore = isa<attn::StoreOp, hopper::StoreOp>(op);
-  llvm::SaveAndRestore ownLane(b.lane, isStore ? b.urem(b.shuffle(b.lane, b.lane), 32) : b.lane);
+  // ptxas would compute addresses and indices before the tile loop, and then spill them. It cannot hoist a shuffle.
+  bool usesLane = isa<attn::StoreOp, hopper::StoreOp, IotaOp>(op);
+  llvm::SaveAndRestore ownLane(b.lane, usesLane ? b.urem(b.shuffle(b.lane, b.lane), 32) : b.lane);
   llvm::TypeSwitch<Operation *>(op)
       .Case<scf::ForOp, scf::WhileOp, scf::IfOp, arith::ConstantOp, arith::SelectOp, ReduceOp, ScanOp, SliceOp, ConcatOp,
             SoftmaxInitOp, SoftmaxStepOp, SoftmaxRescaleOp, SoftmaxNormalizeOp, SoftmaxLseOp, IotaOp, ExistsOp, LoadOp,

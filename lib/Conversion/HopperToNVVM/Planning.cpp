@@ -97,9 +97,8 @@ void KernelLowering::lower(attn::FindRunOp op) {
   unflatten(op.getResults(), ValueRange(results).take_back(4));
 }
 
-/// The warp serves one lane's request at a time, so that its loads are coalesced.
 void KernelLowering::lower(attn::BoundsOp op) {
-  constexpr int64_t kLoadsInFlight = 4;
+  constexpr int64_t kLoadsInFlight = 8;
   const View &view = views[op.getView()];
   auto indices = llvm::map_to_vector<4>(op.getIndices(), [&](Value index) { return get(index); });
   Value first = indices[op.getAxis()].values[0], end = b.add(first, getScalar(op.getLength()));
@@ -110,27 +109,25 @@ void KernelLowering::lower(attn::BoundsOp op) {
   Value length = b.select(access.isValid.values[0], b.narrow(b.sub(insideEnd, insideFirst)), 0);
   Value seesZero = b.either(b.eq(length, 0), b.ne(b.widen(length), getScalar(op.getLength())));
 
-  bool isPerLane = isa<attn::FindRunOp>(op->getParentOp());
-  Values neutral{b.i32(INT32_MAX), b.i32(INT32_MIN)};
-  Values bounds = b.repeat(b.i32(0), b.i32(isPerLane ? 32 : 1), neutral, [&](Value owner, ValueRange own) {
-    Value address = b.shuffle(access.addresses.values[0], owner), count = b.shuffle(length, owner);
-    Value rounds = b.udiv(b.add(count, 32 * kLoadsInFlight - 1), 32 * kLoadsInFlight);
-    Values partial = b.repeat(b.i32(0), rounds, neutral, [&](Value round, ValueRange soFar) {
-      Values next = soFar;
-      for (int64_t i = 0; i < kLoadsInFlight; ++i) {
-        Value element = b.min(b.add(b.mul(b.add(b.mul(round, kLoadsInFlight), i), 32), b.lane), b.sub(count, 1));
-        Value from = b.add(address, b.mul(b.widen(element), view.strides[op.getAxis()]));
-        Value value = b.loadGlobal(from, op.getView().getType().getElementBytes(), b.i1(true));
-        next = {b.min(next[0], value), b.max(next[1], value)};
-      }
-      return next;
-    });
-    Value isOwner = isPerLane ? b.eq(b.lane, owner) : b.i1(true);
-    auto overWarp = [&](StringRef name, unsigned i) {
-      return b.select(isOwner, b.intrinsic(name, b.getI32Type(), {partial[i], b.i32(-1)}), own[i]);
-    };
-    return Values{overWarp("llvm.nvvm.redux.sync.min", 0), overWarp("llvm.nvvm.redux.sync.max", 1)};
+  // In a classifier each lane has its own block. Elsewhere the lanes share one request.
+  bool isShared = !isa<attn::FindRunOp>(op->getParentOp());
+  int64_t perRound = kLoadsInFlight * (isShared ? 32 : 1);
+  Value rounds = b.udiv(b.add(length, perRound - 1), perRound);
+  rounds = b.intrinsic("llvm.nvvm.redux.sync.max", b.getI32Type(), {rounds, b.i32(-1)});
+  Values bounds = b.repeat(b.i32(0), rounds, {b.i32(INT32_MAX), b.i32(INT32_MIN)}, [&](Value round, ValueRange soFar) {
+    Value own = b.add(b.mul(round, perRound), isShared ? b.mul(b.lane, kLoadsInFlight) : b.i32(0));
+    Value stride = view.strides[op.getAxis()], from = b.add(access.addresses.values[0], b.mul(b.widen(own), stride));
+    Values next = soFar;
+    for (int64_t i = 0; i < kLoadsInFlight; ++i) {
+      Value exists = b.gt(b.sub(length, own), i);
+      Value value = b.loadGlobal(b.add(from, b.mul(stride, i)), op.getView().getType().getElementBytes(), exists);
+      next = {b.select(exists, b.min(next[0], value), next[0]), b.select(exists, b.max(next[1], value), next[1])};
+    }
+    return next;
   });
+  if (isShared)
+    bounds = {b.intrinsic("llvm.nvvm.redux.sync.min", b.getI32Type(), {bounds[0], b.i32(-1)}),
+              b.intrinsic("llvm.nvvm.redux.sync.max", b.getI32Type(), {bounds[1], b.i32(-1)})};
   set(op.getLow(), b.emit<arith::ExtSIOp>(b.getI64Type(), b.select(seesZero, b.min(bounds[0], 0), bounds[0])));
   set(op.getHigh(), b.emit<arith::ExtSIOp>(b.getI64Type(), b.select(seesZero, b.max(bounds[1], 0), bounds[1])));
 }

@@ -61,6 +61,8 @@ private:
   Value rises(Value top, Value reference);
   Value exceeds(Value value, float size) { return b.fcompare(CmpFPredicate::OGT, b.fabs(value), b.f32(size)); }
   template <typename Op> Values findTops();
+  /// A row that has seen nothing subtracts nothing.
+  Value toFinite(Value reference) { return b.select(b.fcompare(CmpFPredicate::OEQ, reference, b.f32(-INFINITY)), b.f32(0), reference); }
   Value failsGuard(ValueRange weights);
   Values raise(ValueRange tops);
   Values sumPowers(ThreadBuilder::Generator getPower);
@@ -144,11 +146,11 @@ template <typename Op> Values Step::findTops() {
   }).values;
 }
 
-/// Applies the rule. Gives what to subtract from each row, the rest of a step's results, and whether any reference is huge.
+/// Applies the rule. Gives what to subtract from each row, then the rest of a step's results.
 Values Step::raise(ValueRange tops) {
   State next = state;
   Values factors, subtracted;
-  Value isHuge = b.i1(false), isSharp = b.i1(false);
+  Value isSharp = b.i1(false);
   for (auto [row, laneTop] : llvm::enumerate(tops)) {
     Value top = b.emit<arith::MaxNumFOp>(laneTop, b.shuffleXor(laneTop, 1));
     top = b.emit<arith::MaxNumFOp>(top, b.shuffleXor(top, 2));
@@ -157,12 +159,11 @@ Values Step::raise(ValueRange tops) {
     factors.push_back(b.select(mustRise, b.exp2(b.fmul(b.fsub(old, top), b.f32(kLog2e))), b.f32(1)));
     if (attn::getConstantNumber(state.sums[row]) != 0)
       next.sums[row] = b.fmul(state.sums[row], factors.back());
-    subtracted.push_back(b.select(b.fcompare(CmpFPredicate::OEQ, reference, b.f32(-INFINITY)), b.f32(0), reference));
-    isHuge = b.either(isHuge, exceeds(subtracted.back(), kLargestFusedReference));
+    subtracted.push_back(toFinite(reference));
     isSharp = b.either(isSharp, exceeds(subtracted.back(), kSharpReference));
   }
   next.carefulBlocks = b.select(b.any(isSharp), b.i32(kCarefulBlocks), state.carefulBlocks);
-  return join(subtracted, next.flatten(), factors, b.i1(true), b.any(isHuge));
+  return join(subtracted, next.flatten(), factors, b.i1(true));
 }
 
 /// Whether a lane's sums are too large for the weights to be trusted.
@@ -180,7 +181,7 @@ Value Step::failsGuard(ValueRange weights) {
 //   guarded --------------------------------> done
 //      `--> careful ----------> exponentiate ---^
 //              `--> raise ----------^           |
-//                     `--> exponentiate huge ---'
+//                     `--> huge or negative ----'
 Values Step::emit(bool isGuarded) {
   SmallVector<Type> types(weightType.isF32() ? scores.values.size() : scores.rows * ((scores.cols + 1) / 2),
                           weightType.isF32() ? weightType : b.getI32Type());
@@ -195,7 +196,7 @@ Values Step::emit(bool isGuarded) {
   auto branch = [&](Value isRare, Block *rare, Block *usual, ValueRange toUsual) {
     cf::CondBranchOp::create(b, b.unlikely(isRare), rare, ValueRange(), usual, toUsual);
   };
-  Block *start = addBlock(), *careful = addBlock(), *rising = addBlock(), *huge = addBlock();
+  Block *start = addBlock(), *careful = addBlock(), *rising = addBlock(), *general = addBlock();
   Block *plain = addBlock(ValueRange(join(state.references, unchanged)).getTypes());
   Block *done = addBlock(types);
   scf::YieldOp::create(b, done->getArguments());
@@ -220,16 +221,23 @@ Values Step::emit(bool isGuarded) {
   bool isFirst = op.getState().getDefiningOp<attn::SoftmaxInitOp>();
   branch(isFirst ? b.i1(true) : b.any(mustLook), rising, plain, join(state.references, getUnchanged()));
 
+  // Raising first and asking afterwards hides the vote behind the shuffles.
   b.setInsertionPointToEnd(rising);
-  Values raised = raise(b.when(b.unlikely(isNegative), tops, [&] { return findTops<arith::MinNumFOp>(); }));
-  branch(raised.pop_back_val(), huge, plain, raised);
+  Value isUnusual = isNegative;
+  for (auto [top, reference] : llvm::zip(tops, state.references))
+    isUnusual = b.either(isUnusual, exceeds(toFinite(b.emit<arith::MaxNumFOp>(top, reference)), kLargestFusedReference));
+  for (Value reference : state.references)
+    isUnusual = b.either(isUnusual, exceeds(toFinite(reference), kLargestFusedReference));
+  isUnusual = b.any(isUnusual);
+  branch(isUnusual, general, plain, raise(tops));
 
-  auto finish = [&](Block *block, ValueRange values, Values (Step::*getWeights)(ValueRange)) {
-    b.setInsertionPointToEnd(block);
+  auto finish = [&](ValueRange values, Values (Step::*getWeights)(ValueRange)) {
     cf::BranchOp::create(b, done, join((this->*getWeights)(values.take_front(scores.rows)), values.drop_front(scores.rows)));
   };
-  finish(huge, raised, &Step::exponentiateHuge);
-  finish(plain, plain->getArguments(), &Step::exponentiate);
+  b.setInsertionPointToEnd(general);
+  finish(raise(b.when(isNegative, tops, [&] { return findTops<arith::MinNumFOp>(); })), &Step::exponentiateHuge);
+  b.setInsertionPointToEnd(plain);
+  finish(plain->getArguments(), &Step::exponentiate);
   return paths.getResults();
 }
 

@@ -170,7 +170,7 @@ void Role::emitFetch(FetchOp fetch) {
   } else {
     // A plan that reads a mask's data takes several blocks' time.
     bool isSlow = kernel.walk([](attn::BoundsOp) { return WalkResult::interrupt(); }).wasInterrupted();
-    AnticipateOp::create(b, fetch.getRing(), isSlow ? 16 : 4);
+    AnticipateOp::create(b, fetch.getRing(), getenv("LEAD") ? atoi(getenv("LEAD")) : isSlow ? 16 : 4);
   }
 }
 

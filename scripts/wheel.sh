@@ -1,0 +1,27 @@
+#!/usr/bin/env bash
+# Builds dist/*.whl, installs it away from the checkout and tries it there.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+checkout=$PWD
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+
+# The wheel is made from the build that the tests ran on, so nothing compiles twice.
+python -m pip wheel --quiet --no-deps --no-build-isolation --wheel-dir dist . \
+  --config-settings build-dir="$scratch/build" --config-settings cmake.define.ATTN_PREBUILT="$checkout/build"
+wheel=$(ls "$checkout"/dist/attn-*.whl)
+(($(stat -c %s "$wheel") < 40000000))
+
+cd "$scratch"
+python -m venv fresh
+fresh/bin/pip install --quiet --disable-pip-version-check "$wheel" numpy
+# With no toolkit in sight, ptxas can only come from NVIDIA's wheel.
+export PATH=$scratch/fresh/bin:/usr/bin:/bin CUDA_HOME=$scratch
+attn-translate "$checkout/examples/attention.attn" -o attention.cubin
+attn-translate "$checkout/examples/attention.attn" | attn-opt --attn-pipeline -o /dev/null
+attn-run attention.cubin --device=interpreter --shape B=1,H=1,G=1,M=9,N=9
+python -c '
+import attn, numpy
+q, k, v = numpy.random.randn(3, 1, 2, 50, 64).astype("float16")
+assert (attn.custom_attention_forward(q, k, v)[:, :, 0] == v[:, :, 0]).all()
+print("the wheel works from", attn.__path__[0])'

@@ -1,0 +1,18 @@
+# Always compiled, so that they cannot rot, but linked only with ATTN_FUZZERS.
+add_library(AttnFuzzers OBJECT Cubin.cpp Npy.cpp Source.cpp)
+add_dependencies(AttnFuzzers attn-generated)
+if(NOT ATTN_FUZZERS)
+  return()
+endif()
+
+file(GLOB frontend ${PROJECT_SOURCE_DIR}/lib/Frontend/*.cpp)
+file(GLOB dialect ${PROJECT_SOURCE_DIR}/lib/Dialect/Attn/IR/*.cpp)
+add_executable(fuzz-source Source.cpp ${frontend} ${dialect})
+add_dependencies(fuzz-source attn-generated)
+target_precompile_headers(fuzz-source PRIVATE <attn/Frontend/Frontend.h>)
+target_link_libraries(fuzz-source PRIVATE MLIRMathDialect MLIRSCFDialect)
+add_executable(fuzz-cubin Cubin.cpp $<TARGET_OBJECTS:AttnRuntime>)
+add_executable(fuzz-npy Npy.cpp $<TARGET_OBJECTS:AttnRuntime>)
+foreach(target fuzz-source fuzz-cubin fuzz-npy)
+  target_link_options(${target} PRIVATE -fsanitize=fuzzer)
+endforeach()
