@@ -19,7 +19,15 @@ extern "C" {
 #define ATTN_API __attribute__((visibility("default")))
 #define ATTN_MAX_RANK 8
 
-typedef enum { ATTN_BOOL, ATTN_I32, ATTN_I64, ATTN_U32, ATTN_F16, ATTN_BF16, ATTN_F32 } attn_type;
+typedef enum {
+  ATTN_BOOL,
+  ATTN_I32,
+  ATTN_I64,
+  ATTN_U32,
+  ATTN_F16,
+  ATTN_BF16,
+  ATTN_F32
+} attn_type;
 
 /* A tensor in device memory, or with rank 0 a scalar in host memory. */
 typedef struct {
@@ -37,9 +45,11 @@ typedef struct attn_kernel attn_kernel;
 ATTN_API const char *attn_last_error(void);
 
 /* Copies and checks a cubin. Needs no GPU. */
-ATTN_API int attn_kernel_load(const void *cubin, size_t bytes, attn_kernel **kernel);
+ATTN_API int attn_kernel_load(const void *cubin, size_t bytes,
+                              attn_kernel **kernel);
 
-/* Its launches must have finished, and no CUDA graph that holds one may run again. */
+/* Its launches must have finished, and no CUDA graph that holds one may run
+ * again. */
 ATTN_API void attn_kernel_free(attn_kernel *kernel);
 
 /* The launch description, as JSON. It lives as long as the kernel. */
@@ -47,15 +57,18 @@ ATTN_API const char *attn_kernel_description(const attn_kernel *kernel);
 
 /* Fills in the type, rank, shape and strides of the output `output->name`,
  * given the inputs. Rows are padded where the kernel needs that. */
-ATTN_API int attn_kernel_describe_output(const attn_kernel *kernel, const attn_argument *inputs, size_t count,
-                                         attn_argument *output);
+ATTN_API int attn_kernel_describe_output(const attn_kernel *kernel,
+                                         const attn_argument *inputs,
+                                         size_t count, attn_argument *output);
 
 /* Uses at most so many SMs from now on, or all of them for 0. */
 ATTN_API void attn_kernel_limit_blocks(attn_kernel *kernel, uint32_t blocks);
 
 /* Checks the inputs and outputs, which may come in any order, and launches on
  * the GPU that holds them. `stream` is a cudaStream_t or CUstream. */
-ATTN_API int attn_kernel_launch(attn_kernel *kernel, const attn_argument *arguments, size_t count, void *stream);
+ATTN_API int attn_kernel_launch(attn_kernel *kernel,
+                                const attn_argument *arguments, size_t count,
+                                void *stream);
 
 #ifdef __cplusplus
 }

@@ -24,8 +24,11 @@ static CompileRequest parseRequest(StringRef text) {
     attnrt::fail(toString(value.takeError()));
   json::Path::Root root;
   json::ObjectMapper fields(*value, root);
-  if (!fields || !fields.map("path", request.path) || !fields.map("text", request.text) || !fields.map("kernel", request.kernel) ||
-      !fields.map("defines", request.defines) || !fields.map("schedule", request.schedule) ||
+  if (!fields || !fields.map("path", request.path) ||
+      !fields.map("text", request.text) ||
+      !fields.map("kernel", request.kernel) ||
+      !fields.map("defines", request.defines) ||
+      !fields.map("schedule", request.schedule) ||
       !fields.map("tuning", request.tuning) || !fields.map("stage", stage))
     attnrt::fail(toString(root.getError()));
   request.stage = static_cast<Stage>(stage);
@@ -34,11 +37,14 @@ static CompileRequest parseRequest(StringRef text) {
 
 extern "C" {
 
-/// Hands each part of the result to `receive`. A failed compilation has no "output".
+/// Hands each part of the result to `receive`. A failed compilation has no
+/// "output".
 ATTN_API int attnCompile(const char *request, Receiver receive) {
   return attnrt::guard([&] {
     CompileResult result = compile(parseRequest(request));
-    auto send = [&](const char *key, StringRef bytes) { receive(key, bytes.data(), bytes.size()); };
+    auto send = [&](const char *key, StringRef bytes) {
+      receive(key, bytes.data(), bytes.size());
+    };
     send("diagnostics", result.diagnostics);
     send("description", result.description);
     send("imports", llvm::join(result.imports, StringRef("\0", 1)));
@@ -47,25 +53,32 @@ ATTN_API int attnCompile(const char *request, Receiver receive) {
   });
 }
 
-ATTN_API int attnLoadDescription(const char *description, attn_kernel **kernel) {
-  return attnrt::guard([&] { *kernel = new attn_kernel(attnrt::Description::parse(description)); });
+ATTN_API int attnLoadDescription(const char *description,
+                                 attn_kernel **kernel) {
+  return attnrt::guard([&] {
+    *kernel = new attn_kernel(attnrt::Description::parse(description));
+  });
 }
 
-ATTN_API int attnInterpret(attn_kernel *kernel, const attn_argument *arguments, size_t count, Receiver receive) {
+ATTN_API int attnInterpret(attn_kernel *kernel, const attn_argument *arguments,
+                           size_t count, Receiver receive) {
   return attnrt::guard([&] {
     attnrt::Call call(kernel->description, {arguments, count});
     if (!call.complete())
       return;
     std::string printed, warnings;
     llvm::raw_string_ostream out(printed), warn(warnings);
-    if (llvm::Error error = interpret(call, {.out = &out, .warnings = &warn}).takeError())
+    if (llvm::Error error =
+            interpret(call, {.out = &out, .warnings = &warn}).takeError())
       attnrt::fail(toString(std::move(error)));
     receive("printed", printed.data(), printed.size());
     receive("warnings", warnings.data(), warnings.size());
   });
 }
 
-ATTN_API int attnEmulateKernel(attn_kernel *kernel, const attn_argument *arguments, size_t count, const char *llvmIr, uint64_t seed) {
+ATTN_API int attnEmulateKernel(attn_kernel *kernel,
+                               const attn_argument *arguments, size_t count,
+                               const char *llvmIr, uint64_t seed) {
   return attnrt::guard([&] {
     attnrt::Call call(kernel->description, {arguments, count});
     if (call.complete())

@@ -10,7 +10,8 @@ using namespace attnemu;
 
 constexpr size_t kStackBytes = size_t{2} << 20;
 constexpr int64_t kRegisterFile = 65536;
-/// A warp that has polled for this long, while nothing else ran, will poll for ever.
+/// A warp that has polled for this long, while nothing else ran, will poll for
+/// ever.
 constexpr unsigned kMaxSleeps = 3000;
 
 static thread_local Block *running;
@@ -18,7 +19,9 @@ static thread_local Block *running;
 /// Roles have fixed warps: see hopper-split-roles.
 static std::string describeRole(unsigned thread) {
   unsigned warp = thread / kLanes;
-  return warp == 0 ? "the planner" : warp < 4 ? "loader " + std::to_string(warp - 1) : "consumer " + std::to_string(warp / 4 - 1);
+  return warp == 0  ? "the planner"
+         : warp < 4 ? "loader " + std::to_string(warp - 1)
+                    : "consumer " + std::to_string(warp / 4 - 1);
 }
 
 void Block::dispatch(const Site *site, Words words) {
@@ -28,7 +31,10 @@ void Block::dispatch(const Site *site, Words words) {
 
 void Block::fail(const Twine &message) {
   const Site *site = event ? event->site : current->site;
-  problem = (site->location + ": " + describeRole(event ? event->thread : current->index) + " " + message).str();
+  problem =
+      (site->location + ": " +
+       describeRole(event ? event->thread : current->index) + " " + message)
+          .str();
   _longjmp(scheduler, 1);
 }
 
@@ -43,7 +49,8 @@ void Block::resume(Thread &thread) {
     return;
   if (thread.hasStarted)
     _longjmp(thread.context, 1);
-  // Only a fiber's start needs ucontext, whose switches each make a system call.
+  // Only a fiber's start needs ucontext, whose switches each make a system
+  // call.
   thread.hasStarted = true;
   thread.stack = std::make_unique_for_overwrite<char[]>(kStackBytes);
   ucontext_t start;
@@ -76,11 +83,14 @@ static const char *const kWaitsForLanes = "the other lanes of its warp";
 void Block::meet(Words words, llvm::function_ref<void(Words *)> action) {
   Warp &warp = getWarp();
   if (warp.arrived > 0 && warp.site != current->site)
-    fail("has lanes at two different warp-wide instructions; the other is at " + warp.site->location);
+    fail("has lanes at two different warp-wide instructions; the other is at " +
+         warp.site->location);
   warp.site = current->site;
   warp.lanes[current->index % kLanes] = words;
   if (++warp.arrived < kLanes)
-    return waitUntil(kWaitsForLanes, [&, meeting = warp.meetings] { return warp.meetings != meeting; });
+    return waitUntil(kWaitsForLanes, [&, meeting = warp.meetings] {
+      return warp.meetings != meeting;
+    });
   action(warp.lanes);
   warp.arrived = 0;
   ++warp.meetings;
@@ -92,10 +102,13 @@ void Block::sleep() {
   yield();
 }
 
-void Block::later(std::function<void()> action) { events.push_back({std::move(action), current->index, current->site}); }
+void Block::later(std::function<void()> action) {
+  events.push_back({std::move(action), current->index, current->site});
+}
 
 void Block::commit(GroupQueue &queue) {
-  std::shared_ptr<Group> group = queue.committed.emplace_back(std::exchange(queue.open, std::make_shared<Group>()));
+  std::shared_ptr<Group> group = queue.committed.emplace_back(
+      std::exchange(queue.open, std::make_shared<Group>()));
   later([this, group] {
     for (const std::function<void()> &effect : group->effects)
       effect();
@@ -107,7 +120,8 @@ void Block::commit(GroupQueue &queue) {
 
 void Block::waitForGroups(GroupQueue &queue, uint64_t allowed) {
   for (; queue.committed.size() > allowed; queue.committed.pop_front())
-    waitUntil("its asynchronous work", [&] { return queue.committed.front()->isDone; });
+    waitUntil("its asynchronous work",
+              [&] { return queue.committed.front()->isDone; });
 }
 
 void Block::arriveAtNamedBarrier(uint64_t id, uint64_t count, bool wait) {
@@ -118,19 +132,23 @@ void Block::arriveAtNamedBarrier(uint64_t id, uint64_t count, bool wait) {
   if ((barrier.arrived += kLanes) >= count)
     barrier = {0, generation + 1};
   if (wait)
-    waitUntil(id >= 1 && id <= 3 ? "its turn" : "the other warps", [&] { return barrier.generation != generation; });
+    waitUntil(id >= 1 && id <= 3 ? "its turn" : "the other warps",
+              [&] { return barrier.generation != generation; });
 }
 
 void Block::setRegisters(int64_t count) {
-  int64_t change = (count - kRegisterFile / launch.description.threads / 8 * 8) * kLanes;
+  int64_t change =
+      (count - kRegisterFile / launch.description.threads / 8 * 8) * kLanes;
   waitUntil("registers", [&] { return spareRegisters >= change; });
   spareRegisters -= change;
 }
 
 bool Block::runWarp(unsigned warp) {
   bool hasRun = false;
-  for (Thread &thread : std::span(threads).subspan(size_t{warp} * kLanes, kLanes))
-    if (problem.empty() && !thread.hasFinished && (!thread.canGoOn || thread.canGoOn())) {
+  for (Thread &thread :
+       std::span(threads).subspan(size_t{warp} * kLanes, kLanes))
+    if (problem.empty() && !thread.hasFinished &&
+        (!thread.canGoOn || thread.canGoOn())) {
       resume(thread);
       hasRun = true;
     }
@@ -153,8 +171,11 @@ void Block::runEvent() {
 std::string Block::describeDeadlock() const {
   std::set<std::string> lines;
   for (const Thread &thread : threads)
-    if (!thread.hasFinished && (thread.waitsFor != kWaitsForLanes || thread.index % kLanes == 0))
-      lines.insert("\n  " + thread.site->location + ": " + describeRole(thread.index) + " waits for " + thread.waitsFor);
+    if (!thread.hasFinished &&
+        (thread.waitsFor != kWaitsForLanes || thread.index % kLanes == 0))
+      lines.insert("\n  " + thread.site->location + ": " +
+                   describeRole(thread.index) + " waits for " +
+                   thread.waitsFor);
   return std::accumulate(lines.begin(), lines.end(), std::string("deadlock"));
 }
 
@@ -177,12 +198,15 @@ std::string Block::run(void (*function)(void *const *)) {
     for (unsigned warp = 0; warp < warps.size(); ++warp)
       if (isStuck || chance(random) < warps[warp].speed)
         hasRun |= runWarp(warp);
-    if (problem.empty() && !events.empty() && (!hasRun || chance(random) < eagerness)) {
+    if (problem.empty() && !events.empty() &&
+        (!hasRun || chance(random) < eagerness)) {
       runEvent();
       hasRun = true;
     }
     if ((isStuck && !hasRun) || sleeps > kMaxSleeps)
-      return std::ranges::all_of(threads, &Thread::hasFinished) ? "" : describeDeadlock();
+      return std::ranges::all_of(threads, &Thread::hasFinished)
+                 ? ""
+                 : describeDeadlock();
     isStuck = !hasRun;
   }
   return problem;

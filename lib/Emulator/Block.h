@@ -22,7 +22,8 @@ using llvm::Twine;
 constexpr uint32_t kSharedBase = 1024;
 constexpr unsigned kLanes = 32;
 
-/// An instruction's operands, which its results replace. Each is extended with zeros.
+/// An instruction's operands, which its results replace. Each is extended with
+/// zeros.
 using Words = uint64_t *;
 using Handler = std::function<void(Block &, Words)>;
 
@@ -84,7 +85,8 @@ struct Warp {
 
 class Block {
 public:
-  Block(const Launch &launch, unsigned index) : launch(launch), index(index), random(launch.seed * 1000003 + index) {}
+  Block(const Launch &launch, unsigned index)
+      : launch(launch), index(index), random(launch.seed * 1000003 + index) {}
 
   // Block.cpp: threads as fibers.
   /// Returns what went wrong, or nothing.
@@ -92,7 +94,8 @@ public:
   static void dispatch(const Site *site, Words words);
   [[noreturn]] void fail(const Twine &message);
   void waitUntil(const char *what, llvm::function_ref<bool()> condition);
-  /// Waits for the whole warp. The last lane to come runs `action` on the words of all.
+  /// Waits for the whole warp. The last lane to come runs `action` on the words
+  /// of all.
   void meet(Words words, llvm::function_ref<void(Words *)> action);
   void sleep();
   void later(std::function<void()> action);
@@ -137,7 +140,8 @@ private:
     uint64_t arrived = 0, generation = 0;
   };
 
-  void forEachChunk(Span span, llvm::function_ref<void(Chunk &, uint16_t bytes)> visit);
+  void forEachChunk(Span span,
+                    llvm::function_ref<void(Chunk &, uint16_t bytes)> visit);
   void resume(Thread &thread);
   void yield();
   bool runWarp(unsigned warp);
@@ -164,9 +168,13 @@ private:
 };
 
 /// Where the 128-byte swizzle puts an address: bits 7 to 9 flip bits 4 to 6.
-inline uint32_t swizzle(uint32_t address) { return address ^ (address >> 3 & 0x70); }
+inline uint32_t swizzle(uint32_t address) {
+  return address ^ (address >> 3 & 0x70);
+}
 
-inline float toFloat(uint64_t word) { return std::bit_cast<float>(static_cast<uint32_t>(word)); }
+inline float toFloat(uint64_t word) {
+  return std::bit_cast<float>(static_cast<uint32_t>(word));
+}
 inline uint64_t toWord(float value) { return std::bit_cast<uint32_t>(value); }
 
 } // namespace attnemu

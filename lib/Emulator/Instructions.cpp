@@ -11,7 +11,9 @@ using namespace attnemu;
 
 static uint32_t low(uint64_t word) { return static_cast<uint32_t>(word); }
 
-static float flush(float x) { return std::fpclassify(x) == FP_SUBNORMAL ? std::copysign(0.0F, x) : x; }
+static float flush(float x) {
+  return std::fpclassify(x) == FP_SUBNORMAL ? std::copysign(0.0F, x) : x;
+}
 
 static Handler real(float (*function)(float)) {
   return [=](Block &, Words w) { w[0] = toWord(function(toFloat(w[0]))); };
@@ -27,7 +29,8 @@ static Handler packPair(attn_type type) {
 }
 
 /// Gives each lane `compute(lanes, lane)`, once the whole warp is there.
-template <typename Compute> static Handler collective(Compute compute) {
+template <typename Compute>
+static Handler collective(Compute compute) {
   return [=](Block &block, Words w) {
     block.meet(w, [&](Words *lanes) {
       uint64_t results[kLanes];
@@ -48,23 +51,29 @@ static uint32_t ballot(Words *lanes) {
 
 static Handler reduce(bool isMax) {
   return collective([=](Words *lanes, unsigned) {
-    auto [least, most] = std::ranges::minmax(std::span(lanes, kLanes), {}, [](Words w) { return static_cast<int32_t>(w[0]); });
+    auto [least, most] =
+        std::ranges::minmax(std::span(lanes, kLanes), {},
+                            [](Words w) { return static_cast<int32_t>(w[0]); });
     return (isMax ? most : least)[0];
   });
 }
 
 /// Something that a warp does once, when all its lanes are there.
 static Handler oncePerWarp(void (*action)(Block &, Words)) {
-  return [=](Block &block, Words w) { block.meet(w, [&](Words *) { action(block, w); }); };
+  return [=](Block &block, Words w) {
+    block.meet(w, [&](Words *) { action(block, w); });
+  };
 }
 
-/// Lane 8m + r gives the address of row r of matrix m. Lane 4r + c holds that row's columns 2c and 2c + 1.
+/// Lane 8m + r gives the address of row r of matrix m. Lane 4r + c holds that
+/// row's columns 2c and 2c + 1.
 static void storeMatrices(Block &block, Words w) {
   block.meet(w, [&](Words *lanes) {
     for (unsigned lane = 0; lane < kLanes; ++lane) {
       char *row = block.writeShared({low(lanes[lane][0]), 16});
       for (size_t pair = 0; pair < 4; ++pair)
-        std::memcpy(row + 4 * pair, &lanes[size_t{lane} % 8 * 4 + pair][1 + lane / 8], 4);
+        std::memcpy(row + 4 * pair,
+                    &lanes[size_t{lane} % 8 * 4 + pair][1 + lane / 8], 4);
     }
   });
 }
@@ -75,22 +84,34 @@ Handler attnemu::findIntrinsic(StringRef name) {
   if (name.starts_with("wgmma."))
     return findWgmmaInstruction(name);
   return llvm::StringSwitch<Handler>(name)
-      .Case("read.ptx.sreg.tid.x", [](Block &block, Words w) { w[0] = block.current->index; })
-      .Case("read.ptx.sreg.ctaid.x", [](Block &block, Words w) { w[0] = block.index; })
-      .Case("read.ptx.sreg.nctaid.x", [](Block &block, Words w) { w[0] = block.launch.blocks; })
-      .Case("ex2.approx.ftz.f32", real([](float x) { return flush(std::exp2(x)); }))
+      .Case("read.ptx.sreg.tid.x",
+            [](Block &block, Words w) { w[0] = block.current->index; })
+      .Case("read.ptx.sreg.ctaid.x",
+            [](Block &block, Words w) { w[0] = block.index; })
+      .Case("read.ptx.sreg.nctaid.x",
+            [](Block &block, Words w) { w[0] = block.launch.blocks; })
+      .Case("ex2.approx.ftz.f32",
+            real([](float x) { return flush(std::exp2(x)); }))
       .Case("lg2.approx.f", real([](float x) { return std::log2(x); }))
-      .Case("rcp.approx.ftz.f", real([](float x) { return flush(1 / flush(x)); }))
+      .Case("rcp.approx.ftz.f",
+            real([](float x) { return flush(1 / flush(x)); }))
       .Case("sqrt.approx.f", real([](float x) { return std::sqrt(x); }))
       .Case("rsqrt.approx.f", real([](float x) { return 1 / std::sqrt(x); }))
       .Case("ff2f16x2.rn", packPair(ATTN_F16))
       .Case("ff2bf16x2.rn", packPair(ATTN_BF16))
       .Cases({"shfl.sync.idx.i32", "shfl.sync.idx.f32"},
-             collective([](Words *lanes, unsigned lane) { return lanes[lanes[lane][2] % kLanes][1]; }))
+             collective([](Words *lanes, unsigned lane) {
+               return lanes[lanes[lane][2] % kLanes][1];
+             }))
       .Cases({"shfl.sync.bfly.i32", "shfl.sync.bfly.f32"},
-             collective([](Words *lanes, unsigned lane) { return lanes[(lane ^ lanes[lane][2]) % kLanes][1]; }))
-      .Case("vote.any.sync", collective([](Words *lanes, unsigned) { return ballot(lanes) != 0; }))
-      .Case("vote.ballot.sync", collective([](Words *lanes, unsigned) { return ballot(lanes); }))
+             collective([](Words *lanes, unsigned lane) {
+               return lanes[(lane ^ lanes[lane][2]) % kLanes][1];
+             }))
+      .Case("vote.any.sync", collective([](Words *lanes, unsigned) {
+              return ballot(lanes) != 0;
+            }))
+      .Case("vote.ballot.sync",
+            collective([](Words *lanes, unsigned) { return ballot(lanes); }))
       .Case("redux.sync.min", reduce(false))
       .Case("redux.sync.max", reduce(true))
       .Case("bar.warp.sync", oncePerWarp([](Block &, Words) {}))
@@ -100,15 +121,28 @@ Handler attnemu::findIntrinsic(StringRef name) {
               w[0] = 0;
               w[1] = block.current->index % kLanes == 0;
             })
-      .Case("barrier.cta.sync.aligned.count", oncePerWarp([](Block &block, Words w) { block.arriveAtNamedBarrier(w[0], w[1], true); }))
-      .Case("barrier.cta.arrive.aligned.count", oncePerWarp([](Block &block, Words w) { block.arriveAtNamedBarrier(w[0], w[1], false); }))
-      .Cases({"setmaxnreg.inc.sync.aligned.u32", "setmaxnreg.dec.sync.aligned.u32"},
-             oncePerWarp([](Block &block, Words w) { block.setRegisters(static_cast<int64_t>(w[0])); }))
+      .Case("barrier.cta.sync.aligned.count",
+            oncePerWarp([](Block &block, Words w) {
+              block.arriveAtNamedBarrier(w[0], w[1], true);
+            }))
+      .Case("barrier.cta.arrive.aligned.count",
+            oncePerWarp([](Block &block, Words w) {
+              block.arriveAtNamedBarrier(w[0], w[1], false);
+            }))
+      .Cases({"setmaxnreg.inc.sync.aligned.u32",
+              "setmaxnreg.dec.sync.aligned.u32"},
+             oncePerWarp([](Block &block, Words w) {
+               block.setRegisters(static_cast<int64_t>(w[0]));
+             }))
       .Case("nanosleep", [](Block &block, Words) { block.sleep(); })
-      .Case("fence.proxy.async.shared_cta", [](Block &block, Words) { block.fenceAsyncProxy(); })
-      .Case("mbarrier.init.shared", [](Block &block, Words w) { block.initBarrier(low(w[0]), w[1]); })
+      .Case("fence.proxy.async.shared_cta",
+            [](Block &block, Words) { block.fenceAsyncProxy(); })
+      .Case("mbarrier.init.shared",
+            [](Block &block, Words w) { block.initBarrier(low(w[0]), w[1]); })
       .Case("mbarrier.arrive.expect.tx.scope.cta.space.cta",
-            [](Block &block, Words w) { block.updateBarrier(low(w[0]), 1, static_cast<int64_t>(w[1])); })
+            [](Block &block, Words w) {
+              block.updateBarrier(low(w[0]), 1, static_cast<int64_t>(w[1]));
+            })
       .Case("stmatrix.sync.aligned.m8n8.x4.b16.p3", storeMatrices)
       .Default(nullptr);
 }
@@ -119,16 +153,20 @@ Handler attnemu::findInlinePtx(StringRef text) {
   if (text.contains("mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1;"))
     return [](Block &block, Words w) { block.waitForBarrier(low(w[0]), w[1]); };
   if (text == "@$1 mbarrier.arrive.shared::cta.b64 _, [$0];")
-    return [](Block &block, Words w) { block.updateBarrier(low(w[0]), static_cast<int64_t>(w[1]), 0); };
+    return [](Block &block, Words w) {
+      block.updateBarrier(low(w[0]), static_cast<int64_t>(w[1]), 0);
+    };
 
   unsigned bits = 0;
-  if (StringRef rest = text.split("@$2 ld.global.nc.u").second; !rest.consumeInteger(10, bits) && rest == " $0, [$1];")
+  if (StringRef rest = text.split("@$2 ld.global.nc.u").second;
+      !rest.consumeInteger(10, bits) && rest == " $0, [$1];")
     return [=](Block &block, Words w) {
       uint64_t address = std::exchange(w[0], 0);
       if (w[1])
         std::memcpy(w, block.accessGlobal(address, bits / 8, false), bits / 8);
     };
-  if (text.consume_front("@$2 st.global.u") && !text.consumeInteger(10, bits) && text == " [$0], $1;")
+  if (text.consume_front("@$2 st.global.u") && !text.consumeInteger(10, bits) &&
+      text == " [$0], $1;")
     return [=](Block &block, Words w) {
       if (w[2])
         std::memcpy(block.accessGlobal(w[0], bits / 8, true), &w[1], bits / 8);

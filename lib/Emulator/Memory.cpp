@@ -4,9 +4,12 @@
 
 using namespace attnemu;
 
-/// Whether the bytes are part of one row of `tensor`, and not in a gap between rows.
-static bool contains(const attn_argument &tensor, uint64_t address, uint64_t bytes) {
-  uint64_t size = attnrt::getTypeBytes(tensor.type), offset = address - reinterpret_cast<uintptr_t>(tensor.data);
+/// Whether the bytes are part of one row of `tensor`, and not in a gap between
+/// rows.
+static bool contains(const attn_argument &tensor, uint64_t address,
+                     uint64_t bytes) {
+  uint64_t size = attnrt::getTypeBytes(tensor.type),
+           offset = address - reinterpret_cast<uintptr_t>(tensor.data);
   std::vector<std::pair<uint64_t, uint64_t>> axes;
   for (int axis = 0; axis + 1 < tensor.rank; ++axis)
     if (tensor.shape[axis] > 1 && tensor.strides[axis] > 0)
@@ -20,19 +23,25 @@ static bool contains(const attn_argument &tensor, uint64_t address, uint64_t byt
 
 char *Block::accessGlobal(uint64_t address, uint64_t bytes, bool isWrite) {
   for (const Region &region : launch.regions)
-    if ((region.isWritable || !isWrite) && contains(region.tensor, address, bytes))
+    if ((region.isWritable || !isWrite) &&
+        contains(region.tensor, address, bytes))
       return std::bit_cast<char *>(address);
   fail(isWrite ? "writes outside every output" : "reads outside every tensor");
 }
 
-void Block::forEachChunk(Span span, llvm::function_ref<void(Chunk &, uint16_t)> visit) {
-  uint64_t begin = uint64_t{span.address} - kSharedBase, end = begin + span.bytes;
-  if (span.address < kSharedBase || end > static_cast<uint64_t>(launch.description.sharedBytes))
+void Block::forEachChunk(Span span,
+                         llvm::function_ref<void(Chunk &, uint16_t)> visit) {
+  uint64_t begin = uint64_t{span.address} - kSharedBase,
+           end = begin + span.bytes;
+  if (span.address < kSharedBase ||
+      end > static_cast<uint64_t>(launch.description.sharedBytes))
     fail("accesses address " + Twine(span.address) + ", outside shared memory");
   if (span.address % std::min(span.bytes, 16U) != 0)
     fail("makes a misaligned access to shared memory");
   for (uint64_t at = begin; at < end; at += 16)
-    visit(chunks[at / 16], static_cast<uint16_t>(((1U << std::min<uint64_t>(end - at, 16)) - 1) << at % 16));
+    visit(chunks[at / 16],
+          static_cast<uint16_t>(((1U << std::min<uint64_t>(end - at, 16)) - 1)
+                                << at % 16));
 }
 
 char *Block::readShared(Span span) {
@@ -61,7 +70,8 @@ const char *Block::startAsyncRead(Span span, Group &group) {
   const char *bytes = readShared(span);
   forEachChunk(span, [&](Chunk &chunk, uint16_t) {
     if (chunk.unfenced > 0)
-      fail("lets a dot or a store read what a thread wrote without a proxy fence");
+      fail("lets a dot or a store read what a thread wrote without a proxy "
+           "fence");
     ++chunk.readers;
   });
   group.reads.push_back(span);
@@ -87,7 +97,8 @@ char *Block::finishAsyncWrite(Span span) {
 
 void Block::initBarrier(uint32_t address, uint64_t arrivals) {
   writeShared({address, 8});
-  barriers.insert_or_assign(address, Barrier{static_cast<int64_t>(arrivals), static_cast<int64_t>(arrivals)});
+  barriers.insert_or_assign(address, Barrier{static_cast<int64_t>(arrivals),
+                                             static_cast<int64_t>(arrivals)});
 }
 
 void Block::updateBarrier(uint32_t address, int64_t arrivals, int64_t bytes) {

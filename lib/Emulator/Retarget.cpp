@@ -39,7 +39,8 @@ public:
 private:
   const Site *addSite(Instruction *instruction, Handler handler);
   void emitCall(IRBuilder<> &b, const Site *site);
-  void replace(Instruction *instruction, const Site *site, ArrayRef<Value *> operands);
+  void replace(Instruction *instruction, const Site *site,
+               ArrayRef<Value *> operands);
   void retarget(Function &function);
 
   std::deque<Site> sites;
@@ -48,61 +49,96 @@ private:
 };
 } // namespace
 
-template <typename T> static T unwrap(Expected<T> value) {
+template <typename T>
+static T unwrap(Expected<T> value) {
   if (!value)
-    attnrt::fail("the emulator cannot compile this kernel: ", toString(value.takeError()));
+    attnrt::fail("the emulator cannot compile this kernel: ",
+                 toString(value.takeError()));
   return std::move(*value);
 }
 
 static StringRef getPtx(const Value *value) {
   const auto *call = dyn_cast<CallInst>(value);
-  return call && call->isInlineAsm() ? cast<InlineAsm>(call->getCalledOperand())->getAsmString() : "";
+  return call && call->isInlineAsm()
+             ? cast<InlineAsm>(call->getCalledOperand())->getAsmString()
+             : "";
 }
 
 static Handler findAccess(Instruction *access, unsigned space) {
-  auto bytes = static_cast<uint32_t>(access->getDataLayout().getTypeStoreSize(access->getAccessType()));
-  if (auto *atomic = dyn_cast<AtomicRMWInst>(access); atomic && space == kGlobalSpace && atomic->getOperation() == AtomicRMWInst::Add)
+  auto bytes = static_cast<uint32_t>(
+      access->getDataLayout().getTypeStoreSize(access->getAccessType()));
+  if (auto *atomic = dyn_cast<AtomicRMWInst>(access);
+      atomic && space == kGlobalSpace &&
+      atomic->getOperation() == AtomicRMWInst::Add)
     return [](Block &block, Words w) {
-      auto *counter = reinterpret_cast<uint32_t *>(block.accessGlobal(w[0], 4, true));
+      auto *counter =
+          reinterpret_cast<uint32_t *>(block.accessGlobal(w[0], 4, true));
       w[0] = std::exchange(*counter, *counter + w[1]);
     };
   if (space != kSharedSpace || bytes > 8 || isa<AtomicRMWInst>(access))
     return nullptr;
   if (isa<LoadInst>(access))
-    return [=](Block &block, Words w) { std::memcpy(w, block.readShared({static_cast<uint32_t>(w[0]), bytes}), bytes); };
-  return [=](Block &block, Words w) { std::memcpy(block.writeShared({static_cast<uint32_t>(w[1]), bytes}), w, bytes); };
+    return [=](Block &block, Words w) {
+      std::memcpy(w, block.readShared({static_cast<uint32_t>(w[0]), bytes}),
+                  bytes);
+    };
+  return [=](Block &block, Words w) {
+    std::memcpy(block.writeShared({static_cast<uint32_t>(w[1]), bytes}), w,
+                bytes);
+  };
 }
 
 const Site *Program::addSite(Instruction *instruction, Handler handler) {
   const DILocation *loc = instruction->getDebugLoc().get();
-  std::string location = loc ? (loc->getFilename() + ":" + Twine(loc->getLine())).str() : "an unknown line";
+  std::string location =
+      loc ? (loc->getFilename() + ":" + Twine(loc->getLine())).str()
+          : "an unknown line";
   if (!handler) {
     std::string text;
     raw_string_ostream(text) << *instruction;
-    attnrt::fail(location, ": the emulator does not model", text.substr(1, 200));
+    attnrt::fail(location, ": the emulator does not model",
+                 text.substr(1, 200));
   }
   return &sites.emplace_back(std::move(handler), location);
 }
 
 void Program::emitCall(IRBuilder<> &b, const Site *site) {
-  auto toPointer = [&](auto *address) { return b.CreateIntToPtr(b.getInt64(reinterpret_cast<uintptr_t>(address)), b.getPtrTy()); };
-  b.CreateCall(FunctionType::get(b.getVoidTy(), {b.getPtrTy(), b.getPtrTy()}, false), toPointer(&Block::dispatch), {toPointer(site), words});
+  auto toPointer = [&](auto *address) {
+    return b.CreateIntToPtr(b.getInt64(reinterpret_cast<uintptr_t>(address)),
+                            b.getPtrTy());
+  };
+  b.CreateCall(
+      FunctionType::get(b.getVoidTy(), {b.getPtrTy(), b.getPtrTy()}, false),
+      toPointer(&Block::dispatch), {toPointer(site), words});
 }
 
-void Program::replace(Instruction *instruction, const Site *site, ArrayRef<Value *> operands) {
+void Program::replace(Instruction *instruction, const Site *site,
+                      ArrayRef<Value *> operands) {
   IRBuilder<> b(instruction);
-  auto getWord = [&](unsigned i) { return b.CreateConstGEP1_32(b.getInt64Ty(), words, i); };
-  auto getBitsType = [&](Type *type) { return b.getIntNTy(type->isPointerTy() ? 64 : type->getPrimitiveSizeInBits()); };
+  auto getWord = [&](unsigned i) {
+    return b.CreateConstGEP1_32(b.getInt64Ty(), words, i);
+  };
+  auto getBitsType = [&](Type *type) {
+    return b.getIntNTy(type->isPointerTy() ? 64
+                                           : type->getPrimitiveSizeInBits());
+  };
   for (auto [i, operand] : enumerate(operands))
-    b.CreateStore(b.CreateZExt(b.CreateBitOrPointerCast(operand, getBitsType(operand->getType())), b.getInt64Ty()), getWord(i));
+    b.CreateStore(b.CreateZExt(b.CreateBitOrPointerCast(
+                                   operand, getBitsType(operand->getType())),
+                               b.getInt64Ty()),
+                  getWord(i));
   emitCall(b, site);
   auto getResult = [&](unsigned i, Type *type) {
-    return b.CreateBitOrPointerCast(b.CreateTrunc(b.CreateLoad(b.getInt64Ty(), getWord(i)), getBitsType(type)), type);
+    return b.CreateBitOrPointerCast(
+        b.CreateTrunc(b.CreateLoad(b.getInt64Ty(), getWord(i)),
+                      getBitsType(type)),
+        type);
   };
   if (instruction->getType()->isStructTy()) {
     for (User *user : make_early_inc_range(instruction->users())) {
       auto *part = cast<ExtractValueInst>(user);
-      part->replaceAllUsesWith(getResult(part->getIndices()[0], part->getType()));
+      part->replaceAllUsesWith(
+          getResult(part->getIndices()[0], part->getType()));
       part->eraseFromParent();
     }
   } else if (!instruction->use_empty()) {
@@ -112,34 +148,47 @@ void Program::replace(Instruction *instruction, const Site *site, ArrayRef<Value
 }
 
 void Program::retarget(Function &function) {
-  words = IRBuilder<>(&function.getEntryBlock().front()).CreateAlloca(ArrayType::get(Type::getInt64Ty(function.getContext()), kMaxWords));
+  words = IRBuilder<>(&function.getEntryBlock().front())
+              .CreateAlloca(ArrayType::get(
+                  Type::getInt64Ty(function.getContext()), kMaxWords));
   MapVector<Instruction *, const Site *> replaced;
   SmallVector<CallInst *> pins;
   for (Instruction &instruction : instructions(function)) {
     auto *call = dyn_cast<CallInst>(&instruction);
-    Value *pointer = isa<AtomicRMWInst>(instruction) ? instruction.getOperand(0) : getLoadStorePointerOperand(&instruction);
+    Value *pointer = isa<AtomicRMWInst>(instruction)
+                         ? instruction.getOperand(0)
+                         : getLoadStorePointerOperand(&instruction);
     if (pointer && pointer->getType()->getPointerAddressSpace() != 0)
-      replaced[&instruction] = addSite(&instruction, findAccess(&instruction, pointer->getType()->getPointerAddressSpace()));
+      replaced[&instruction] =
+          addSite(&instruction,
+                  findAccess(&instruction,
+                             pointer->getType()->getPointerAddressSpace()));
     else if (call && call->isInlineAsm() && getPtx(call).empty())
       pins.push_back(call);
     else if (call && call->isInlineAsm())
       replaced[call] = addSite(call, attnemu::findInlinePtx(getPtx(call)));
-    else if (StringRef name = call ? call->getCalledOperand()->getName() : ""; name.consume_front("llvm.nvvm."))
+    else if (StringRef name = call ? call->getCalledOperand()->getName() : "";
+             name.consume_front("llvm.nvvm."))
       replaced[call] = addSite(call, attnemu::findIntrinsic(name));
     else if (call && !call->getIntrinsicID())
       addSite(call, nullptr);
   }
-  // Before the first use in each block of a dot's result, other than by the next dot.
+  // Before the first use in each block of a dot's result, other than by the
+  // next dot.
   for (BasicBlock &block : function) {
     DenseSet<Value *> checked;
     for (Instruction &user : block)
       for (Value *operand : user.operands()) {
         auto *part = dyn_cast<ExtractValueInst>(operand);
-        if (!part || !getPtx(part->getAggregateOperand()).starts_with("wgmma") || getPtx(&user).starts_with("wgmma") ||
-            isa<PHINode>(user) || !checked.insert(part->getAggregateOperand()).second)
+        if (!part ||
+            !getPtx(part->getAggregateOperand()).starts_with("wgmma") ||
+            getPtx(&user).starts_with("wgmma") || isa<PHINode>(user) ||
+            !checked.insert(part->getAggregateOperand()).second)
           continue;
         IRBuilder<> b(&user);
-        emitCall(b, addSite(&user, attnemu::makeResultCheck(replaced[cast<Instruction>(part->getAggregateOperand())])));
+        emitCall(b, addSite(&user,
+                            attnemu::makeResultCheck(replaced[cast<Instruction>(
+                                part->getAggregateOperand())])));
       }
   }
   for (CallInst *pin : pins) {
@@ -148,20 +197,28 @@ void Program::retarget(Function &function) {
   }
   for (auto [instruction, site] : replaced) {
     auto *call = dyn_cast<CallInst>(instruction);
-    replace(instruction, site, SmallVector<Value *>(call ? call->args() : instruction->operands()));
+    replace(
+        instruction, site,
+        SmallVector<Value *>(call ? call->args() : instruction->operands()));
   }
 }
 
-/// A function that takes the kernel's parameters as the driver does: a pointer to each.
+/// A function that takes the kernel's parameters as the driver does: a pointer
+/// to each.
 static void addLauncher(Function &kernel) {
   IRBuilder<> b(kernel.getContext());
-  Function *launcher = Function::Create(FunctionType::get(b.getVoidTy(), b.getPtrTy(), false), Function::ExternalLinkage, "launch",
-                                        kernel.getParent());
+  Function *launcher =
+      Function::Create(FunctionType::get(b.getVoidTy(), b.getPtrTy(), false),
+                       Function::ExternalLinkage, "launch", kernel.getParent());
   b.SetInsertPoint(BasicBlock::Create(b.getContext(), "", launcher));
   SmallVector<Value *> arguments;
   for (Argument &parameter : kernel.args()) {
-    Value *pointer = b.CreateLoad(b.getPtrTy(), b.CreateConstGEP1_32(b.getPtrTy(), launcher->getArg(0), parameter.getArgNo()));
-    arguments.push_back(parameter.hasByValAttr() ? pointer : b.CreateLoad(parameter.getType(), pointer));
+    Value *pointer = b.CreateLoad(
+        b.getPtrTy(), b.CreateConstGEP1_32(b.getPtrTy(), launcher->getArg(0),
+                                           parameter.getArgNo()));
+    arguments.push_back(parameter.hasByValAttr()
+                            ? pointer
+                            : b.CreateLoad(parameter.getType(), pointer));
   }
   kernel.setAttributes({});
   kernel.setCallingConv(CallingConv::C);
@@ -169,23 +226,29 @@ static void addLauncher(Function &kernel) {
   b.CreateRetVoid();
 }
 
-Program::Program(const std::string &llvmIr, const std::string &entry) : llvmIr(llvmIr) {
-  [[maybe_unused]] static bool isReady = InitializeNativeTarget() || InitializeNativeTargetAsmPrinter();
+Program::Program(const std::string &llvmIr, const std::string &entry)
+    : llvmIr(llvmIr) {
+  [[maybe_unused]] static bool isReady =
+      InitializeNativeTarget() || InitializeNativeTargetAsmPrinter();
   auto context = std::make_unique<LLVMContext>();
   SMDiagnostic error;
   std::unique_ptr<Module> module = parseAssemblyString(llvmIr, error, *context);
   Function *function = module ? module->getFunction(entry) : nullptr;
   if (!function || function->empty())
-    attnrt::fail("the emulator finds no function ", entry, " ", error.getMessage().str());
+    attnrt::fail("the emulator finds no function ", entry, " ",
+                 error.getMessage().str());
   retarget(*function);
   addLauncher(*function);
   for (GlobalVariable &global : make_early_inc_range(module->globals())) {
-    global.replaceAllUsesWith(ConstantExpr::getIntToPtr(ConstantInt::get(Type::getInt64Ty(*context), attnemu::kSharedBase), global.getType()));
+    global.replaceAllUsesWith(ConstantExpr::getIntToPtr(
+        ConstantInt::get(Type::getInt64Ty(*context), attnemu::kSharedBase),
+        global.getType()));
     global.eraseFromParent();
   }
   StripDebugInfo(*module);
 
-  orc::JITTargetMachineBuilder host = unwrap(orc::JITTargetMachineBuilder::detectHost());
+  orc::JITTargetMachineBuilder host =
+      unwrap(orc::JITTargetMachineBuilder::detectHost());
   host.setCodeGenOptLevel(CodeGenOptLevel::None);
   module->setTargetTriple(host.getTargetTriple());
   jit = unwrap(orc::LLJITBuilder().setJITTargetMachineBuilder(host).create());
@@ -195,13 +258,15 @@ Program::Program(const std::string &llvmIr, const std::string &entry) : llvmIr(l
 }
 
 void attnEmulate(const attnemu::Launch &launch, std::string &problem) {
-  // Tests run one kernel on many inputs, and compiling takes longer than a small run.
+  // Tests run one kernel on many inputs, and compiling takes longer than a
+  // small run.
   static std::mutex mutex;
   static auto *recent = new std::unique_ptr<Program>;
   std::scoped_lock lock(mutex);
   try {
     if (!*recent || (*recent)->llvmIr != launch.llvmIr)
-      *recent = std::make_unique<Program>(launch.llvmIr, launch.description.entry);
+      *recent =
+          std::make_unique<Program>(launch.llvmIr, launch.description.entry);
     for (unsigned block = 0; block < launch.blocks && problem.empty(); ++block)
       problem = Block(launch, block).run((*recent)->kernel);
   } catch (const std::exception &error) {

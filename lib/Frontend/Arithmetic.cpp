@@ -10,9 +10,12 @@ using namespace mlir;
 using namespace mlir::attn;
 using namespace mlir::attn::frontend;
 
-static constexpr StringLiteral kTypeNames[] = {"bool", "i32", "i64", "u32", "f16", "bf16", "f32"};
+static constexpr StringLiteral kTypeNames[] = {"bool", "i32",  "i64", "u32",
+                                               "f16",  "bf16", "f32"};
 
-StringRef frontend::getName(DType type) { return kTypeNames[static_cast<int>(type)]; }
+StringRef frontend::getName(DType type) {
+  return kTypeNames[static_cast<int>(type)];
+}
 
 std::optional<DType> frontend::parseDType(StringRef name) {
   const auto *found = llvm::find(kTypeNames, name);
@@ -21,12 +24,15 @@ std::optional<DType> frontend::parseDType(StringRef name) {
   return static_cast<DType>(found - kTypeNames);
 }
 
-Type Translator::getType(DType dtype, const Axis &rows, const Axis &cols, bool isTile) {
+Type Translator::getType(DType dtype, const Axis &rows, const Axis &cols,
+                         bool isTile) {
   // An i32 is held in 64 bits, so that index arithmetic gives the true value.
-  Type types[] = {b.getI1Type(), b.getI64Type(), b.getI64Type(), b.getI32Type(),
-                  b.getF16Type(), b.getBF16Type(), b.getF32Type()};
+  Type types[] = {b.getI1Type(),  b.getI64Type(), b.getI64Type(),
+                  b.getI32Type(), b.getF16Type(), b.getBF16Type(),
+                  b.getF32Type()};
   Type element = types[static_cast<int>(dtype)];
-  return isTile ? RankedTensorType::get({rows.size, cols.size}, element) : element;
+  return isTile ? RankedTensorType::get({rows.size, cols.size}, element)
+                : element;
 }
 
 /// `object` with new contents, of which nothing is known.
@@ -40,9 +46,12 @@ static Object withValue(Object object, Value value, DType dtype) {
 Object Translator::toData(const Object &object) {
   if (object.kind == Object::Data)
     return object;
-  Type type = getType(object.dtype, object.rows, {}, object.kind == Object::Range);
+  Type type =
+      getType(object.dtype, object.rows, {}, object.kind == Object::Range);
   if (object.kind == Object::Range)
-    return {.kind = Object::Data, .value = emit<IotaOp>(type, object.value), .rows = object.rows};
+    return {.kind = Object::Data,
+            .value = emit<IotaOp>(type, object.value),
+            .rows = object.rows};
   if (object.kind != Object::Constant)
     return fail("expected a number or a tile, not " + object.describe() +
                 (object.kind == Object::View ? "; index it first" : ""));
@@ -50,20 +59,29 @@ Object Translator::toData(const Object &object) {
   if (isFloat(object.dtype))
     constant = b.getFloatAttr(type, object.real);
   else
-    constant = b.getIntegerAttr(type, APInt(64, object.integer).zextOrTrunc(type.getIntOrFloatBitWidth()));
-  return {.kind = Object::Data, .dtype = object.dtype, .value = emit<arith::ConstantOp>(constant)};
+    constant = b.getIntegerAttr(
+        type,
+        APInt(64, object.integer).zextOrTrunc(type.getIntOrFloatBitWidth()));
+  return {.kind = Object::Data,
+          .dtype = object.dtype,
+          .value = emit<arith::ConstantOp>(constant)};
 }
 
 Object Translator::convert(const Object &object, DType to) {
   if (object.kind == Object::Constant) {
     if (to == DType::Bool)
       return Object::ofBool(object.getNumber() != 0);
-    if (to == DType::F32 && object.dtype != DType::F16 && object.dtype != DType::BF16)
+    if (to == DType::F32 && object.dtype != DType::F16 &&
+        object.dtype != DType::BF16)
       return Object::ofReal(object.getNumber());
-    if (!isFloat(to) && (!isFloat(object.dtype) || (object.real >= 0 && object.real < INT32_MAX))) {
-      int64_t integer = isFloat(object.dtype) ? static_cast<int64_t>(object.real) : object.integer;
+    if (!isFloat(to) && (!isFloat(object.dtype) ||
+                         (object.real >= 0 && object.real < INT32_MAX))) {
+      int64_t integer = isFloat(object.dtype)
+                            ? static_cast<int64_t>(object.real)
+                            : object.integer;
       if (to != DType::I64)
-        integer = to == DType::U32 ? int64_t{static_cast<uint32_t>(integer)} : static_cast<int32_t>(integer);
+        integer = to == DType::U32 ? int64_t{static_cast<uint32_t>(integer)}
+                                   : static_cast<int32_t>(integer);
       return {.kind = Object::Constant, .dtype = to, .integer = integer};
     }
   }
@@ -77,14 +95,19 @@ Object Translator::convert(const Object &object, DType to) {
     if (from != DType::F32 && to != DType::F32)
       return convert(convert(data, DType::F32), to);
 
-  auto typeOf = [&](DType dtype) { return getType(dtype, data.rows, data.cols, data.isTile()); };
+  auto typeOf = [&](DType dtype) {
+    return getType(dtype, data.rows, data.cols, data.isTile());
+  };
   Value value = data.value;
   if (isFloat(from) && isFloat(to)) {
-    value = to == DType::F32 ? emit<arith::ExtFOp>(typeOf(to), value) : emit<arith::TruncFOp>(typeOf(to), value);
+    value = to == DType::F32 ? emit<arith::ExtFOp>(typeOf(to), value)
+                             : emit<arith::TruncFOp>(typeOf(to), value);
   } else if (isFloat(to)) {
-    value = isSigned(from) ? emit<arith::SIToFPOp>(typeOf(to), value) : emit<arith::UIToFPOp>(typeOf(to), value);
+    value = isSigned(from) ? emit<arith::SIToFPOp>(typeOf(to), value)
+                           : emit<arith::UIToFPOp>(typeOf(to), value);
   } else if (isFloat(from)) {
-    // Not folded: the folder would make a value out of range poison, where ours saturates.
+    // Not folded: the folder would make a value out of range poison, where ours
+    // saturates.
     value = arith::FPToSIOp::create(b, typeOf(DType::I64), value);
     return convert(withValue(data, value, DType::I64), to);
   } else {
@@ -100,13 +123,17 @@ Object Translator::convert(const Object &object, DType to) {
   return data;
 }
 
-Object Translator::broadcast(const Object &data, const Axis &rows, const Axis &cols) {
+Object Translator::broadcast(const Object &data, const Axis &rows,
+                             const Axis &cols) {
   if (data.isTile() && data.rows == rows && data.cols == cols)
     return data;
   Object tile = data;
   tile.rows = rows;
   tile.cols = cols;
-  return withValue(tile, emit<BroadcastOp>(getType(data.dtype, rows, cols, true), data.value), data.dtype);
+  return withValue(
+      tile,
+      emit<BroadcastOp>(getType(data.dtype, rows, cols, true), data.value),
+      data.dtype);
 }
 
 bool Translator::unifyShapes(MutableArrayRef<Object> operands) {
@@ -120,7 +147,8 @@ bool Translator::unifyShapes(MutableArrayRef<Object> operands) {
         shape.*side = operand.*side;
       } else if (operand.*side != Axis() && operand.*side != shape.*side) {
         bool isRows = side == &Object::rows;
-        fail(Twine("cannot combine ") + (isRows ? "rows" : "columns") + " that run over " + (shape.*side).describe() +
+        fail(Twine("cannot combine ") + (isRows ? "rows" : "columns") +
+             " that run over " + (shape.*side).describe() +
              " with ones that run over " + (operand.*side).describe() +
              (isRows ? "; to lay a column along the columns, use .T" : ""));
         return false;
@@ -136,16 +164,21 @@ bool Translator::unifyShapes(MutableArrayRef<Object> operands) {
 
 bool Translator::unifyTypes(Object &left, Object &right) {
   DType common = std::max(left.dtype, right.dtype);
-  common = isFloat(common) ? DType::F32 : isSigned(common) ? DType::I64 : common;
+  common = isFloat(common)    ? DType::F32
+           : isSigned(common) ? DType::I64
+                              : common;
   for (Object *operand : {&left, &right}) {
-    if (common == DType::U32 && isSigned(operand->dtype) && operand->kind != Object::Constant && operand->isNumeric())
-      fail("u32 wraps and other integers do not; cast one side, with u32() or i64()");
+    if (common == DType::U32 && isSigned(operand->dtype) &&
+        operand->kind != Object::Constant && operand->isNumeric())
+      fail("u32 wraps and other integers do not; cast one side, with u32() or "
+           "i64()");
     *operand = convert(*operand, common);
   }
   return !hasFailed;
 }
 
-static std::optional<arith::CmpIPredicate> getPredicate(StringRef op, bool isSigned) {
+static std::optional<arith::CmpIPredicate> getPredicate(StringRef op,
+                                                        bool isSigned) {
   using P = arith::CmpIPredicate;
   return llvm::StringSwitch<std::optional<P>>(op)
       .Case("==", P::eq)
@@ -159,17 +192,30 @@ static std::optional<arith::CmpIPredicate> getPredicate(StringRef op, bool isSig
 
 static arith::CmpFPredicate getFloatPredicate(StringRef op) {
   using P = arith::CmpFPredicate;
-  return llvm::StringSwitch<P>(op).Case("==", P::OEQ).Case("!=", P::UNE).Case("<", P::OLT).Case("<=", P::OLE).Case(">", P::OGT).Default(P::OGE);
+  return llvm::StringSwitch<P>(op)
+      .Case("==", P::OEQ)
+      .Case("!=", P::UNE)
+      .Case("<", P::OLT)
+      .Case("<=", P::OLE)
+      .Case(">", P::OGT)
+      .Default(P::OGE);
 }
 
-Object Translator::foldBinary(StringRef op, const Object &left, const Object &right) {
+Object Translator::foldBinary(StringRef op, const Object &left,
+                              const Object &right) {
   if (isFloat(left.dtype)) {
     double x = left.real, y = right.real;
     if (getPredicate(op, true))
-      return Object::ofBool(arith::applyCmpPredicate(getFloatPredicate(op), APFloat(x), APFloat(y)));
+      return Object::ofBool(arith::applyCmpPredicate(getFloatPredicate(op),
+                                                     APFloat(x), APFloat(y)));
     if (op == "max" || op == "min")
-      return Object::ofReal((op == "max" ? llvm::maximum : llvm::minimum)(APFloat(x), APFloat(y)).convertToDouble());
-    return Object::ofReal(op == "+" ? x + y : op == "-" ? x - y : op == "*" ? x * y : x / y);
+      return Object::ofReal(
+          (op == "max" ? llvm::maximum : llvm::minimum)(APFloat(x), APFloat(y))
+              .convertToDouble());
+    return Object::ofReal(op == "+"   ? x + y
+                          : op == "-" ? x - y
+                          : op == "*" ? x * y
+                                      : x / y);
   }
   // Wide enough that nothing overflows before the check below.
   APInt x(128, left.integer, true), y(128, right.integer, true);
@@ -177,22 +223,35 @@ Object Translator::foldBinary(StringRef op, const Object &left, const Object &ri
     return Object::ofBool(arith::applyCmpPredicate(*predicate, x, y));
   if (y.isZero() && (op == "//" || op == "%"))
     return fail("division by zero");
-  APInt quotient = y.isZero() ? y : llvm::APIntOps::RoundingSDiv(x, y, APInt::Rounding::DOWN);
+  APInt quotient =
+      y.isZero() ? y
+                 : llvm::APIntOps::RoundingSDiv(x, y, APInt::Rounding::DOWN);
   unsigned shift = y.getLimitedValue(64);
   APInt result = llvm::StringSwitch<APInt>(op)
-                     .Case("+", x + y).Case("-", x - y).Case("*", x * y).Case("//", quotient)
-                     .Case("%", x - quotient * y).Case("&", x & y).Case("|", x | y).Case("^", x ^ y)
-                     .Case("<<", x.shl(shift)).Case(">>", x.ashr(shift))
-                     .Case("max", llvm::APIntOps::smax(x, y)).Default(llvm::APIntOps::smin(x, y));
+                     .Case("+", x + y)
+                     .Case("-", x - y)
+                     .Case("*", x * y)
+                     .Case("//", quotient)
+                     .Case("%", x - quotient * y)
+                     .Case("&", x & y)
+                     .Case("|", x | y)
+                     .Case("^", x ^ y)
+                     .Case("<<", x.shl(shift))
+                     .Case(">>", x.ashr(shift))
+                     .Case("max", llvm::APIntOps::smax(x, y))
+                     .Default(llvm::APIntOps::smin(x, y));
   if (left.dtype == DType::U32)
     result = result.getLoBits(32);
   if (!result.isSignedIntN(64))
     return fail("this constant does not fit 64 bits");
-  return {.kind = Object::Constant, .dtype = left.dtype, .integer = result.getSExtValue()};
+  return {.kind = Object::Constant,
+          .dtype = left.dtype,
+          .integer = result.getSExtValue()};
 }
 
 Object Translator::emitPower(const Object &base, const Object &exponent) {
-  if (exponent.isConstantInteger() && exponent.integer >= 0 && exponent.integer <= 64) {
+  if (exponent.isConstantInteger() && exponent.integer >= 0 &&
+      exponent.integer <= 64) {
     Object product = Object::ofInteger(1);
     for (int64_t i = 0; i < exponent.integer; ++i)
       product = binary("*", product, base);
@@ -205,26 +264,33 @@ Object Translator::emitPower(const Object &base, const Object &exponent) {
     if (std::abs(power) == 0.5)
       return applyMath(power > 0 ? "sqrt" : "rsqrt", base);
     if (power == std::floor(power) && std::abs(power) <= 64) {
-      Object product = emitPower(convert(base, DType::F32), Object::ofInteger(static_cast<int64_t>(std::abs(power))));
+      Object product =
+          emitPower(convert(base, DType::F32),
+                    Object::ofInteger(static_cast<int64_t>(std::abs(power))));
       return power < 0 ? binary("/", Object::ofReal(1), product) : product;
     }
   }
   return applyMath("exp2", binary("*", exponent, applyMath("log2", base)));
 }
 
-Value Translator::emitIntegerOp(StringRef op, DType dtype, Value left, Value right) {
+Value Translator::emitIntegerOp(StringRef op, DType dtype, Value left,
+                                Value right) {
   bool isWide = isSigned(dtype);
   Type type = left.getType();
   auto constant = [&](int64_t value) {
-    Value scalar = emit<arith::ConstantIntOp>(getElementTypeOrSelf(type), value);
+    Value scalar =
+        emit<arith::ConstantIntOp>(getElementTypeOrSelf(type), value);
     return isTile(type) ? emit<BroadcastOp>(type, scalar) : scalar;
   };
   if (op == "//" || op == "%") {
     if (isWide)
       return op == "//" ? emit<DivOp>(left, right) : emit<ModOp>(left, right);
-    Type wide = isTile(type) ? Type(cast<ShapedType>(type).clone(b.getI64Type())) : b.getI64Type();
+    Type wide = isTile(type)
+                    ? Type(cast<ShapedType>(type).clone(b.getI64Type()))
+                    : b.getI64Type();
     return emit<arith::TruncIOp>(
-        type, emitIntegerOp(op, DType::I64, emit<arith::ExtUIOp>(wide, left), emit<arith::ExtUIOp>(wide, right)));
+        type, emitIntegerOp(op, DType::I64, emit<arith::ExtUIOp>(wide, left),
+                            emit<arith::ExtUIOp>(wide, right)));
   }
   if (op == "<<" || op == ">>") {
     // A shift by the whole width or more moves every bit out.
@@ -232,30 +298,43 @@ Value Translator::emitIntegerOp(StringRef op, DType dtype, Value left, Value rig
     Value amount = emit<arith::MinUIOp>(right, most);
     if (op == ">>" && isWide)
       return emit<arith::ShRSIOp>(left, amount);
-    Value shifted = op == "<<" ? emit<arith::ShLIOp>(left, amount) : emit<arith::ShRUIOp>(left, amount);
-    return emit<arith::SelectOp>(emit<arith::CmpIOp>(arith::CmpIPredicate::ule, right, most), shifted, constant(0));
+    Value shifted = op == "<<" ? emit<arith::ShLIOp>(left, amount)
+                               : emit<arith::ShRUIOp>(left, amount);
+    return emit<arith::SelectOp>(
+        emit<arith::CmpIOp>(arith::CmpIPredicate::ule, right, most), shifted,
+        constant(0));
   }
   StringRef name = llvm::StringSwitch<StringRef>(op)
-                       .Case("+", "arith.addi").Case("-", "arith.subi").Case("*", "arith.muli")
-                       .Case("&", "arith.andi").Case("|", "arith.ori").Case("^", "arith.xori")
+                       .Case("+", "arith.addi")
+                       .Case("-", "arith.subi")
+                       .Case("*", "arith.muli")
+                       .Case("&", "arith.andi")
+                       .Case("|", "arith.ori")
+                       .Case("^", "arith.xori")
                        .Case("max", isWide ? "arith.maxsi" : "arith.maxui")
                        .Default(isWide ? "arith.minsi" : "arith.minui");
-  return b.OpBuilder::create(b.getLoc(), b.getStringAttr(name), {left, right}, type)->getResult(0);
+  return b
+      .OpBuilder::create(b.getLoc(), b.getStringAttr(name), {left, right}, type)
+      ->getResult(0);
 }
 
 Object Translator::binary(StringRef op, Object left, Object right) {
   if (hasFailed)
     return {};
-  if (left.kind == Object::Type && right.kind == Object::Type && (op == "==" || op == "!="))
+  if (left.kind == Object::Type && right.kind == Object::Type &&
+      (op == "==" || op == "!="))
     return Object::ofBool((left.dtype == right.dtype) == (op == "=="));
   if (op == "**")
     return emitPower(left, right);
   if (op == "+" && right.kind == Object::Range && left.isSignedScalar())
     std::swap(left, right);
-  if ((op == "+" || op == "-") && left.kind == Object::Range && right.isSignedScalar()) {
+  if ((op == "+" || op == "-") && left.kind == Object::Range &&
+      right.isSignedScalar()) {
     auto range = left.value.getDefiningOp<RangeOp>();
     Value by = toData(right).value;
-    auto shift = [&](Value bound) { return bound ? emitIntegerOp(op, DType::I64, bound, by) : bound; };
+    auto shift = [&](Value bound) {
+      return bound ? emitIntegerOp(op, DType::I64, bound, by) : bound;
+    };
     Value first = shift(range.getFirst()), stop = shift(range.getStop());
     return makeRange(first, stop, shift(range.getStart()), left.rows);
   }
@@ -270,10 +349,13 @@ Object Translator::binary(StringRef op, Object left, Object right) {
     return {};
   DType dtype = left.dtype;
   if (isFloat(dtype) && (isBitwise || op == "<<" || op == ">>"))
-    return fail("'" + op + "' takes integers or truth values; put brackets around comparisons, as in (a < b) & (c < d)");
+    return fail("'" + op +
+                "' takes integers or truth values; put brackets around "
+                "comparisons, as in (a < b) & (c < d)");
   if (isFloat(dtype) && (op == "//" || op == "%")) {
     Object quotient = applyMath("floor", binary("/", left, right));
-    return op == "//" ? quotient : binary("-", left, binary("*", quotient, right));
+    return op == "//" ? quotient
+                      : binary("-", left, binary("*", quotient, right));
   }
   if (left.kind == Object::Constant && right.kind == Object::Constant)
     return foldBinary(op, left, right);
@@ -288,9 +370,15 @@ Object Translator::binary(StringRef op, Object left, Object right) {
     result = emit<arith::CmpIOp>(*getPredicate(op, isSigned(dtype)), x, y);
   } else if (isFloat(dtype)) {
     StringRef name = llvm::StringSwitch<StringRef>(op)
-                         .Case("+", "arith.addf").Case("-", "arith.subf").Case("*", "arith.mulf")
-                         .Case("/", "arith.divf").Case("max", "arith.maximumf").Default("arith.minimumf");
-    result = b.OpBuilder::create(b.getLoc(), b.getStringAttr(name), {x, y}, x.getType())->getResult(0);
+                         .Case("+", "arith.addf")
+                         .Case("-", "arith.subf")
+                         .Case("*", "arith.mulf")
+                         .Case("/", "arith.divf")
+                         .Case("max", "arith.maximumf")
+                         .Default("arith.minimumf");
+    result = b.OpBuilder::create(b.getLoc(), b.getStringAttr(name), {x, y},
+                                 x.getType())
+                 ->getResult(0);
   } else {
     result = emitIntegerOp(op, dtype, x, y);
   }
@@ -309,31 +397,49 @@ Object Translator::unary(StringRef op, const Object &operand) {
 
 Object Translator::applyMath(StringRef name, const Object &operand) {
   if (name == "abs" && !isFloat(operand.dtype))
-    return operand.dtype == DType::U32 ? operand : binary("max", operand, unary("-", operand));
+    return operand.dtype == DType::U32
+               ? operand
+               : binary("max", operand, unary("-", operand));
   Object x = convert(operand, DType::F32);
   if (name == "sigmoid") {
-    Object power = applyMath("exp2", binary("*", x, Object::ofReal(-llvm::numbers::log2e)));
-    return binary("/", Object::ofReal(1), binary("+", power, Object::ofReal(1)));
+    Object power = applyMath(
+        "exp2", binary("*", x, Object::ofReal(-llvm::numbers::log2e)));
+    return binary("/", Object::ofReal(1),
+                  binary("+", power, Object::ofReal(1)));
   }
   if (x.kind == Object::Constant) {
     double r = x.real;
     return Object::ofReal(llvm::StringSwitch<double>(name)
-                              .Case("abs", std::abs(r)).Case("exp", std::exp(r)).Case("exp2", std::exp2(r))
-                              .Case("log", std::log(r)).Case("log2", std::log2(r)).Case("tanh", std::tanh(r))
-                              .Case("sqrt", std::sqrt(r)).Case("rsqrt", 1 / std::sqrt(r)).Default(std::floor(r)));
+                              .Case("abs", std::abs(r))
+                              .Case("exp", std::exp(r))
+                              .Case("exp2", std::exp2(r))
+                              .Case("log", std::log(r))
+                              .Case("log2", std::log2(r))
+                              .Case("tanh", std::tanh(r))
+                              .Case("sqrt", std::sqrt(r))
+                              .Case("rsqrt", 1 / std::sqrt(r))
+                              .Default(std::floor(r)));
   }
   if (!x)
     return {};
-  StringAttr opName = b.getStringAttr("math." + name + (name == "abs" ? "f" : ""));
-  return withValue(x, b.OpBuilder::create(b.getLoc(), opName, x.value, x.value.getType())->getResult(0), DType::F32);
+  StringAttr opName =
+      b.getStringAttr("math." + name + (name == "abs" ? "f" : ""));
+  return withValue(
+      x,
+      b.OpBuilder::create(b.getLoc(), opName, x.value, x.value.getType())
+          ->getResult(0),
+      DType::F32);
 }
 
 Object Translator::select(Object condition, Object left, Object right) {
   if (condition.dtype != DType::Bool)
-    return fail("the condition must be a comparison or a truth value, not " + condition.describe());
-  // Choosing does not round, so a 16-bit value keeps its type beside a zero or an infinity.
+    return fail("the condition must be a comparison or a truth value, not " +
+                condition.describe());
+  // Choosing does not round, so a 16-bit value keeps its type beside a zero or
+  // an infinity.
   auto keepsType = [&](const Object &data, Object &other) {
-    bool isExact = other.kind == Object::Constant && (other.getNumber() == 0 || std::isinf(other.getNumber()));
+    bool isExact = other.kind == Object::Constant &&
+                   (other.getNumber() == 0 || std::isinf(other.getNumber()));
     if (isFloat(data.dtype) && data.kind == Object::Data && isExact)
       other = convert(other, data.dtype);
   };
@@ -341,10 +447,14 @@ Object Translator::select(Object condition, Object left, Object right) {
   keepsType(right, left);
   if (left.dtype != right.dtype && !unifyTypes(left, right))
     return {};
-  if (condition.kind == Object::Constant && left.kind == Object::Constant && right.kind == Object::Constant)
+  if (condition.kind == Object::Constant && left.kind == Object::Constant &&
+      right.kind == Object::Constant)
     return condition.integer ? left : right;
   Object operands[] = {std::move(condition), left, right};
   if (!unifyShapes(operands))
     return {};
-  return withValue(operands[1], emit<arith::SelectOp>(operands[0].value, operands[1].value, operands[2].value), left.dtype);
+  return withValue(operands[1],
+                   emit<arith::SelectOp>(operands[0].value, operands[1].value,
+                                         operands[2].value),
+                   left.dtype);
 }

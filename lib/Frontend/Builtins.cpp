@@ -29,7 +29,8 @@ static constexpr Signature kSignatures[] = {
     {"maximum minimum dot", 2, 2, "", "a, b"},
     {"where", 3, 3, "", "condition, a, b"},
     {"sum prod max min", 1, 2, "axis", "tile, axis=1"},
-    {"cumsum cumprod cummax cummin", 1, 1, "axis reverse", "tile, axis=1, reverse=False"},
+    {"cumsum cumprod cummax cummin", 1, 1, "axis reverse",
+     "tile, axis=1, reverse=False"},
     {"concat", 1, kMany, "axis", "a, b, ..., axis=1"},
     {"zeros", 2, 2, "", "rows, cols"},
     {"full", 3, 3, "", "rows, cols, value"},
@@ -43,28 +44,40 @@ static constexpr Signature kSignatures[] = {
     {"print", 1, kMany, "", "label, value, ..."},
 };
 static constexpr Signature kMethods[] = {
-    {"step", 1, kMany, "", "scores, accumulators..."}, {"normalize", 1, 1, "", "accumulator"}, {"lse", 0, 0, "", ""}};
+    {"step", 1, kMany, "", "scores, accumulators..."},
+    {"normalize", 1, 1, "", "accumulator"},
+    {"lse", 0, 0, "", ""}};
 
-static bool hasWord(StringRef words, StringRef word) { return llvm::is_contained(llvm::split(words, ' '), word); }
+static bool hasWord(StringRef words, StringRef word) {
+  return llvm::is_contained(llvm::split(words, ' '), word);
+}
 
-static const Signature *findSignature(ArrayRef<Signature> signatures, StringRef name) {
-  const auto *found = llvm::find_if(signatures, [&](const Signature &s) { return hasWord(s.names, name); });
+static const Signature *findSignature(ArrayRef<Signature> signatures,
+                                      StringRef name) {
+  const auto *found = llvm::find_if(
+      signatures, [&](const Signature &s) { return hasWord(s.names, name); });
   return found == signatures.end() ? nullptr : found;
 }
 
-bool Translator::isBuiltin(StringRef name) { return findSignature(kSignatures, name); }
+bool Translator::isBuiltin(StringRef name) {
+  return findSignature(kSignatures, name);
+}
 
 std::optional<Axis> Translator::toAxis(const Object &side) {
   if (side.kind == Object::Range)
     return side.rows;
-  if (side.isConstantInteger() && side.integer >= 1 && side.integer <= kMaxTileSide)
+  if (side.isConstantInteger() && side.integer >= 1 &&
+      side.integer <= kMaxTileSide)
     return Axis{.size = side.integer};
-  fail("a tile's side is a range, or a number from 1 to " + Twine(kMaxTileSide) + " that is known at compile time");
+  fail("a tile's side is a range, or a number from 1 to " +
+       Twine(kMaxTileSide) + " that is known at compile time");
   return std::nullopt;
 }
 
 Object Translator::toTile(const Object &object, StringRef user) {
-  return object.isTile() ? toData(object) : fail(user + "() takes a tile, not " + object.describe());
+  return object.isTile()
+             ? toData(object)
+             : fail(user + "() takes a tile, not " + object.describe());
 }
 
 Object Translator::transpose(const Object &object) {
@@ -80,10 +93,13 @@ Object Translator::fillOutside(Object tile, bool alongCols, double fill) {
   const Axis &axis = alongCols ? tile.cols : tile.rows;
   if (!tile || !axis.range || (fill == 0 && axis.isZeroOutside))
     return tile;
-  if (auto flipped = tile.value.getDefiningOp<TransposeOp>(); flipped && flipped.getSource().getDefiningOp<LoadOp>())
+  if (auto flipped = tile.value.getDefiningOp<TransposeOp>();
+      flipped && flipped.getSource().getDefiningOp<LoadOp>())
     return transpose(fillOutside(transpose(tile), !alongCols, fill));
   if (auto load = tile.value.getDefiningOp<LoadOp>(); load && fill == 0) {
-    load->setAttr(alongCols ? load.getZeroColsAttrName() : load.getZeroRowsAttrName(), b.getUnitAttr());
+    load->setAttr(alongCols ? load.getZeroColsAttrName()
+                            : load.getZeroRowsAttrName(),
+                  b.getUnitAttr());
     return tile;
   }
   // Before the cast, the mask can merge with the user's own.
@@ -94,17 +110,21 @@ Object Translator::fillOutside(Object tile, bool alongCols, double fill) {
   }
   Object exists{.kind = Object::Data, .dtype = DType::Bool};
   (alongCols ? exists.cols : exists.rows) = axis;
-  exists.value = emit<ExistsOp>(getType(DType::Bool, exists.rows, exists.cols, true), axis.range);
+  exists.value = emit<ExistsOp>(
+      getType(DType::Bool, exists.rows, exists.cols, true), axis.range);
   return select(exists, tile, Object::ofReal(fill));
 }
 
-Object Translator::fill(const Object &rows, const Object &cols, const Object &value) {
+Object Translator::fill(const Object &rows, const Object &cols,
+                        const Object &value) {
   std::optional<Axis> rowAxis = toAxis(rows), colAxis = toAxis(cols);
   Object data = toData(convert(value, DType::F32));
   if (!rowAxis || !colAxis || !data)
     return {};
-  if ((data.rows != Axis() && data.rows != *rowAxis) || (data.cols != Axis() && data.cols != *colAxis))
-    return fail(data.describe() + " cannot fill [" + rowAxis->describe() + ", " + colAxis->describe() + "]");
+  if ((data.rows != Axis() && data.rows != *rowAxis) ||
+      (data.cols != Axis() && data.cols != *colAxis))
+    return fail(data.describe() + " cannot fill [" + rowAxis->describe() +
+                ", " + colAxis->describe() + "]");
   return broadcast(data, *rowAxis, *colAxis);
 }
 
@@ -113,29 +133,39 @@ Object Translator::dot(const Object &left, const Object &right) {
   if (hasFailed)
     return {};
   if (lhs.dtype != rhs.dtype || !isFloat(lhs.dtype))
-    return fail("dot() takes two tiles of one float type, not " + getName(lhs.dtype) + " and " + getName(rhs.dtype) +
+    return fail("dot() takes two tiles of one float type, not " +
+                getName(lhs.dtype) + " and " + getName(rhs.dtype) +
                 "; narrowing is explicit, so cast with f16(...) or bf16(...)");
   if (lhs.cols != rhs.rows)
-    return fail("dot() needs the columns of " + lhs.describe() + " to be the rows of " + rhs.describe() +
+    return fail("dot() needs the columns of " + lhs.describe() +
+                " to be the rows of " + rhs.describe() +
                 (lhs.cols == rhs.cols ? "; transpose the second with .T" : ""));
   lhs = fillOutside(lhs, true, 0);
   rhs = fillOutside(rhs, false, 0);
-  Object product{.kind = Object::Data, .dtype = DType::F32, .rows = lhs.rows, .cols = rhs.cols};
+  Object product{.kind = Object::Data,
+                 .dtype = DType::F32,
+                 .rows = lhs.rows,
+                 .cols = rhs.cols};
   product.rows.isZeroOutside = product.cols.isZeroOutside = false;
   auto addProduct = [&](const Object &x, const Object &y) {
-    product.value = emit<DotOp>(getType(DType::F32, lhs.rows, rhs.cols, true), x.value, y.value, product.value);
+    product.value = emit<DotOp>(getType(DType::F32, lhs.rows, rhs.cols, true),
+                                x.value, y.value, product.value);
   };
   if (lhs.dtype != DType::F32) {
     addProduct(lhs, rhs);
     return product;
   }
-  emitRemark(b.getLoc(), "a dot of f32 tiles runs as three bf16 dots, which keep 16 bits; cast its operands to make it fast");
+  emitRemark(b.getLoc(), "a dot of f32 tiles runs as three bf16 dots, which "
+                         "keep 16 bits; cast its operands to make it fast");
   auto split = [&](Object tile) {
-    // The tensor cores transpose for free, so split what lies beneath a transpose.
+    // The tensor cores transpose for free, so split what lies beneath a
+    // transpose.
     bool isTransposed = tile.value.getDefiningOp<TransposeOp>();
     tile = isTransposed ? transpose(tile) : tile;
-    Object high = convert(tile, DType::BF16), low = convert(binary("-", tile, high), DType::BF16);
-    return isTransposed ? std::pair(transpose(high), transpose(low)) : std::pair(high, low);
+    Object high = convert(tile, DType::BF16),
+           low = convert(binary("-", tile, high), DType::BF16);
+    return isTransposed ? std::pair(transpose(high), transpose(low))
+                        : std::pair(high, low);
   };
   auto [leftHigh, leftLow] = split(lhs);
   auto [rightHigh, rightLow] = split(rhs);
@@ -146,12 +176,19 @@ Object Translator::dot(const Object &left, const Object &right) {
 }
 
 /// Reductions and scans.
-Object Translator::combine(StringRef name, const Object &source, Arguments &all) {
-  Object axis = all.positional.size() == 2 ? all.positional[1] : all.keywords.lookup("axis");
+Object Translator::combine(StringRef name, const Object &source,
+                           Arguments &all) {
+  Object axis = all.positional.size() == 2 ? all.positional[1]
+                                           : all.keywords.lookup("axis");
   if (!axis.isConstantInteger() || axis.integer < -2 || axis.integer > 1)
-    return fail(name + "() needs axis=1 to run along each row, or axis=0 to run down each column" +
-                (name == "max" || name == "min" ? "; to compare two values, use " + name + "imum()" : Twine()));
-  Object reverse = all.keywords.contains("reverse") ? all.keywords["reverse"] : Object::ofBool(false);
+    return fail(name +
+                "() needs axis=1 to run along each row, or axis=0 to run down "
+                "each column" +
+                (name == "max" || name == "min"
+                     ? "; to compare two values, use " + name + "imum()"
+                     : Twine()));
+  Object reverse = all.keywords.contains("reverse") ? all.keywords["reverse"]
+                                                    : Object::ofBool(false);
   if (reverse.kind != Object::Constant)
     return fail("'reverse' must be known at compile time");
   Object tile = convert(toTile(source, name), DType::F32);
@@ -168,7 +205,8 @@ Object Translator::combine(StringRef name, const Object &source, Arguments &all)
     tile.value = emit<ScanOp>(combiner, tile.value, reverse.getNumber() != 0);
   } else {
     tile.cols = {};
-    tile.value = emit<ReduceOp>(getColumnType(tile.value.getType()), combiner, tile.value);
+    tile.value = emit<ReduceOp>(getColumnType(tile.value.getType()), combiner,
+                                tile.value);
   }
   return downColumns ? transpose(tile) : tile;
 }
@@ -179,84 +217,113 @@ Object Translator::concat(ArrayRef<Object> parts) {
     Object next = toTile(part, "concat");
     if (hasFailed || (whole.dtype != next.dtype && !unifyTypes(whole, next)))
       return {};
-    if (whole.rows != next.rows || whole.cols.range || next.cols.range || whole.cols.size + next.cols.size > kMaxTileSide)
-      return fail("concat() joins tiles along an axis of fixed size, up to " + Twine(kMaxTileSide) +
-                  ", and their other axes must be the same; it got " + whole.describe() + " and " + next.describe());
+    if (whole.rows != next.rows || whole.cols.range || next.cols.range ||
+        whole.cols.size + next.cols.size > kMaxTileSide)
+      return fail("concat() joins tiles along an axis of fixed size, up to " +
+                  Twine(kMaxTileSide) +
+                  ", and their other axes must be the same; it got " +
+                  whole.describe() + " and " + next.describe());
     whole.cols = {.size = whole.cols.size + next.cols.size};
     whole.rows.isZeroOutside = false;
-    whole.value = emit<ConcatOp>(getType(whole.dtype, whole.rows, whole.cols, true), whole.value, next.value);
+    whole.value =
+        emit<ConcatOp>(getType(whole.dtype, whole.rows, whole.cols, true),
+                       whole.value, next.value);
   }
   return whole;
 }
 
-Object Translator::callLoopBuiltin(StringRef name, std::vector<Object> &args, Arguments &all) {
+Object Translator::callLoopBuiltin(StringRef name, std::vector<Object> &args,
+                                   Arguments &all) {
   auto interval = [&](Object::Kind kind, ArrayRef<Object> bounds) {
     Object loop{.kind = kind};
-    for (const Object &bound : {bounds.size() == 2 ? bounds[0] : Object::ofInteger(0), bounds.back()})
-      loop.items.push_back(bound.isSignedScalar() ? toData(bound)
-                                                  : fail(name + "() takes whole numbers, not " + bound.describe()));
+    for (const Object &bound :
+         {bounds.size() == 2 ? bounds[0] : Object::ofInteger(0), bounds.back()})
+      loop.items.push_back(
+          bound.isSignedScalar()
+              ? toData(bound)
+              : fail(name + "() takes whole numbers, not " + bound.describe()));
     return loop;
   };
-  auto isLoop = [](const Object &object) { return object.kind == Object::Tiles || object.kind == Object::Count; };
+  auto isLoop = [](const Object &object) {
+    return object.kind == Object::Tiles || object.kind == Object::Count;
+  };
   if (name == "reversed") {
     args[0].isReversed = !args[0].isReversed;
-    return isLoop(args[0]) ? args[0] : fail("reversed() takes tiles() or range()");
+    return isLoop(args[0]) ? args[0]
+                           : fail("reversed() takes tiles() or range()");
   }
   if (name == "parallel") {
     Object loop{.kind = Object::Parallel};
     for (const Object &argument : args)
-      loop.items.push_back(isLoop(argument) ? argument : interval(Object::Count, argument));
+      loop.items.push_back(
+          isLoop(argument) ? argument : interval(Object::Count, argument));
     return loop;
   }
   Object loop = interval(name == "tiles" ? Object::Tiles : Object::Count, args);
   if (Object size = all.keywords.lookup("size")) {
-    if (!size.isConstantInteger() || size.integer < 1 || size.integer > kMaxTileSide)
-      return fail("'size' is a number from 1 to " + Twine(kMaxTileSide) + " that is known at compile time");
+    if (!size.isConstantInteger() || size.integer < 1 ||
+        size.integer > kMaxTileSide)
+      return fail("'size' is a number from 1 to " + Twine(kMaxTileSide) +
+                  " that is known at compile time");
     loop.integer = size.integer;
   }
   if (name != "tile" || hasFailed)
     return loop;
   if (!loop.integer)
     return fail("call this as tile(start, stop, size=...)");
-  return makeRange(loop.items[0].value, loop.items[1].value, nullptr, {.size = loop.integer, .name = "tile"});
+  return makeRange(loop.items[0].value, loop.items[1].value, nullptr,
+                   {.size = loop.integer, .name = "tile"});
 }
 
-Object Translator::callSoftmaxMethod(StringRef name, const Object &softmax, std::vector<Object> &args) {
+Object Translator::callSoftmaxMethod(StringRef name, const Object &softmax,
+                                     std::vector<Object> &args) {
   for (Object &argument : args) {
     argument = convert(toTile(argument, name), DType::F32);
     if (argument && argument.rows != softmax.rows)
-      fail("this softmax has the rows " + softmax.rows.describe() + ", unlike " + argument.describe());
+      fail("this softmax has the rows " + softmax.rows.describe() +
+           ", unlike " + argument.describe());
     argument.rows.isZeroOutside = argument.cols.isZeroOutside = false;
   }
   if (hasFailed)
     return {};
   Value &state = states[softmax.integer];
   if (name == "lse") {
-    Value lse = emit<SoftmaxLseOp>(getType(DType::F32, softmax.rows, {}, true), state);
-    return {.kind = Object::Data, .dtype = DType::F32, .value = lse, .rows = softmax.rows};
+    Value lse =
+        emit<SoftmaxLseOp>(getType(DType::F32, softmax.rows, {}, true), state);
+    return {.kind = Object::Data,
+            .dtype = DType::F32,
+            .value = lse,
+            .rows = softmax.rows};
   }
   if (name == "normalize") {
     args[0].value = emit<SoftmaxNormalizeOp>(state, args[0].value);
     return args[0];
   }
   Value scores = fillOutside(args[0], true, -INFINITY).value;
-  auto step = SoftmaxStepOp::create(b, state.getType(), scores.getType(), getColumnType(scores.getType()), state,
+  auto step = SoftmaxStepOp::create(b, state.getType(), scores.getType(),
+                                    getColumnType(scores.getType()), state,
                                     scores, nullptr, nullptr);
   state = step.getNext();
   args[0].value = step.getWeights();
   args[0].cols.isZeroOutside = true;
   for (Object &accumulator : llvm::drop_begin(args))
-    accumulator.value = emit<SoftmaxRescaleOp>(accumulator.value, step.getFactor());
-  return args.size() == 1 ? args[0] : Object{.kind = Object::Tuple, .items = args};
+    accumulator.value =
+        emit<SoftmaxRescaleOp>(accumulator.value, step.getFactor());
+  return args.size() == 1 ? args[0]
+                          : Object{.kind = Object::Tuple, .items = args};
 }
 
 Object Translator::callBuiltin(const Object &callee, Arguments arguments) {
   StringRef name = callee.text;
   std::vector<Object> &args = arguments.positional;
   bool isMethod = !callee.items.empty();
-  const Signature &signature = *(isMethod ? findSignature(kMethods, name) : findSignature(kSignatures, name));
-  auto isKnown = [&](const auto &keyword) { return hasWord(signature.keywords, keyword.first); };
-  if (args.size() < signature.fewest || args.size() > signature.most || !llvm::all_of(arguments.keywords, isKnown))
+  const Signature &signature = *(isMethod ? findSignature(kMethods, name)
+                                          : findSignature(kSignatures, name));
+  auto isKnown = [&](const auto &keyword) {
+    return hasWord(signature.keywords, keyword.first);
+  };
+  if (args.size() < signature.fewest || args.size() > signature.most ||
+      !llvm::all_of(arguments.keywords, isKnown))
     return fail("call this as " + name + "(" + signature.usage + ")");
 
   if (isMethod)
@@ -276,10 +343,12 @@ Object Translator::callBuiltin(const Object &callee, Arguments arguments) {
   if (name == "concat") {
     Object axis = arguments.keywords.lookup("axis");
     if (!axis.isConstantInteger() || axis.integer < -2 || axis.integer > 1)
-      return fail("concat() needs axis=1 to join tiles side by side, or axis=0 to stack them");
+      return fail("concat() needs axis=1 to join tiles side by side, or axis=0 "
+                  "to stack them");
     if (axis.integer % 2 != 0)
       return concat(args);
-    return transpose(concat(llvm::map_to_vector<2>(args, [&](const Object &part) { return transpose(part); })));
+    return transpose(concat(llvm::map_to_vector<2>(
+        args, [&](const Object &part) { return transpose(part); })));
   }
   if (name == "arange" || name == "online_softmax") {
     std::optional<Axis> axis = toAxis(args[0]);
@@ -287,10 +356,15 @@ Object Translator::callBuiltin(const Object &callee, Arguments arguments) {
       return {};
     if (name == "arange") {
       Value first = getIndex(0);
-      return args[0].isTile() ? args[0] : makeRange(first, getIndex(axis->size), nullptr, *axis);
+      return args[0].isTile()
+                 ? args[0]
+                 : makeRange(first, getIndex(axis->size), nullptr, *axis);
     }
-    states.push_back(emit<SoftmaxInitOp>(SoftmaxType::get(b.getContext(), axis->size)));
-    return {.kind = Object::Softmax, .integer = static_cast<int64_t>(states.size()) - 1, .rows = *axis};
+    states.push_back(
+        emit<SoftmaxInitOp>(SoftmaxType::get(b.getContext(), axis->size)));
+    return {.kind = Object::Softmax,
+            .integer = static_cast<int64_t>(states.size()) - 1,
+            .rows = *axis};
   }
   if (name != "print")
     return applyMath(name, args[0]);
@@ -301,5 +375,6 @@ Object Translator::callBuiltin(const Object &callee, Arguments arguments) {
     else if (Object data = toData(argument))
       PrintOp::create(b, std::exchange(label, ""), data.value);
   }
-  return label.empty() ? Object{Object::Nothing} : fail("print() takes a value after each label");
+  return label.empty() ? Object{Object::Nothing}
+                       : fail("print() takes a value after each label");
 }

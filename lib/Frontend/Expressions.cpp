@@ -12,14 +12,17 @@ using namespace mlir::attn::frontend;
 constexpr unsigned kMaxSteps = 50000;
 constexpr unsigned kMaxCallDepth = 16;
 
-std::string Axis::describe() const { return range ? name.str() : std::to_string(size); }
+std::string Axis::describe() const {
+  return range ? name.str() : std::to_string(size);
+}
 
 std::string Object::describe() const {
   switch (kind) {
   case Constant:
   case Data:
     if (isTile())
-      return "a tile " + getName(dtype).str() + "[" + rows.describe() + ", " + cols.describe() + "]";
+      return "a tile " + getName(dtype).str() + "[" + rows.describe() + ", " +
+             cols.describe() + "]";
     return "a scalar " + getName(dtype).str();
   case Range:
     return "the range " + rows.describe();
@@ -53,7 +56,8 @@ Object Translator::evaluate(const Node &node) {
   Location outer = b.getLoc();
   b.setLoc(node.loc);
   if (++steps > kMaxSteps)
-    return fail("with its functions inlined, this kernel has more than " + Twine(kMaxSteps) + " expressions");
+    return fail("with its functions inlined, this kernel has more than " +
+                Twine(kMaxSteps) + " expressions");
   Object result = evaluateNode(node);
   b.setLoc(outer);
   return hasFailed ? Object() : result;
@@ -67,13 +71,17 @@ Object Translator::evaluateNode(const Node &node) {
     return lookUp(node.text);
   case Node::Integer: {
     int64_t integer = 0;
-    if (StringRef(digits).getAsInteger(llvm::all_of(digits, llvm::isDigit) ? 10 : 0, integer))
-      return fail("'" + node.text + "' is not a whole number that fits 64 bits");
+    if (StringRef(digits).getAsInteger(
+            llvm::all_of(digits, llvm::isDigit) ? 10 : 0, integer))
+      return fail("'" + node.text +
+                  "' is not a whole number that fits 64 bits");
     return Object::ofInteger(integer);
   }
   case Node::Real: {
     double real = 0;
-    return llvm::to_float(digits, real) ? Object::ofReal(real) : fail("'" + node.text + "' is not a number");
+    return llvm::to_float(digits, real)
+               ? Object::ofReal(real)
+               : fail("'" + node.text + "' is not a number");
   }
   case Node::String:
     return {.kind = Object::String, .text = node.text};
@@ -98,7 +106,8 @@ Object Translator::evaluateNode(const Node &node) {
     return evaluateCall(node);
   case Node::Subscript: {
     Object object = evaluate(node[0]);
-    return object.kind == Object::View ? load(node, object) : sliceTile(node, object);
+    return object.kind == Object::View ? load(node, object)
+                                       : sliceTile(node, object);
   }
   case Node::Tuple: {
     Object tuple{Object::Tuple};
@@ -123,7 +132,10 @@ Object Translator::lookUp(StringRef name) {
   if (name == "True" || name == "False")
     return Object::ofBool(name == "True");
   static const std::pair<StringRef, double> kConstants[] = {
-      {"inf", INFINITY}, {"log2e", llvm::numbers::log2e}, {"ln2", llvm::numbers::ln2}, {"pi", llvm::numbers::pi}};
+      {"inf", INFINITY},
+      {"log2e", llvm::numbers::log2e},
+      {"ln2", llvm::numbers::ln2},
+      {"pi", llvm::numbers::pi}};
   for (auto [known, real] : kConstants)
     if (name == known)
       return Object::ofReal(real);
@@ -131,13 +143,17 @@ Object Translator::lookUp(StringRef name) {
     return fail("'" + name + "' is not defined; write True or False");
   for (const auto &[known, object] : locals)
     if (name.size() > 2 && known.edit_distance(name) <= name.size() / 3)
-      return fail("'" + name + "' is not defined; did you mean '" + known + "'?");
-  return fail("'" + name + "' is not defined; assign it first, and outside any loop or branch that it must outlive");
+      return fail("'" + name + "' is not defined; did you mean '" + known +
+                  "'?");
+  return fail("'" + name +
+              "' is not defined; assign it first, and outside any loop or "
+              "branch that it must outlive");
 }
 
 Object Translator::evaluateLogical(const Node &node) {
   Object left = convert(evaluate(node[0]), DType::Bool);
-  if (left.kind == Object::Constant && (left.integer != 0) == (node.text == "or"))
+  if (left.kind == Object::Constant &&
+      (left.integer != 0) == (node.text == "or"))
     return left;
   Object right = convert(evaluate(node[1]), DType::Bool);
   return binary(node.text == "or" ? "|" : "&", left, right);
@@ -146,11 +162,13 @@ Object Translator::evaluateLogical(const Node &node) {
 Object Translator::getMember(const Object &object, StringRef name) {
   if (object.kind == Object::Module) {
     Object member = object.scope->lookup(name);
-    return member ? member : fail("'" + object.text + "' defines no '" + name + "'");
+    return member ? member
+                  : fail("'" + object.text + "' defines no '" + name + "'");
   }
   if (object.kind == Object::Softmax) {
     if (!llvm::is_contained({"step", "normalize", "lse"}, name))
-      return fail("a softmax has step(), normalize() and lse(), but no '" + name + "'");
+      return fail("a softmax has step(), normalize() and lse(), but no '" +
+                  name + "'");
     return {.kind = Object::Builtin, .text = name, .items = {object}};
   }
   if (object.isNumeric() && name == "T")
@@ -159,12 +177,15 @@ Object Translator::getMember(const Object &object, StringRef name) {
     auto range = object.value.getDefiningOp<RangeOp>();
     Value bound = range.getFirst();
     if (name == "stop")
-      bound = emit<arith::MinSIOp>(emit<arith::AddIOp>(bound, getIndex(range.getSize())), range.getStop());
+      bound = emit<arith::MinSIOp>(
+          emit<arith::AddIOp>(bound, getIndex(range.getSize())),
+          range.getStop());
     else if (range.getStart())
       bound = emit<arith::MaxSIOp>(bound, range.getStart());
     return {.kind = Object::Data, .value = bound};
   }
-  if ((object.kind == Object::View || object.kind == Object::Data) && name == "dtype")
+  if ((object.kind == Object::View || object.kind == Object::Data) &&
+      name == "dtype")
     return {.kind = Object::Type, .dtype = object.dtype};
   return fail(object.describe() + " has no '" + name + "'");
 }
@@ -177,7 +198,8 @@ Object Translator::evaluateCall(const Node &node) {
       return fail("put arguments without a name before those with one");
     if (argument.kind != Node::Keyword)
       arguments.positional.push_back(evaluate(argument));
-    else if (!arguments.keywords.insert({argument.text, evaluate(argument[0])}).second)
+    else if (!arguments.keywords.insert({argument.text, evaluate(argument[0])})
+                  .second)
       return fail("'" + argument.text + "' is given twice");
   }
   if (hasFailed)
@@ -198,28 +220,34 @@ Object Translator::callFunction(const Object &function, Arguments arguments) {
   if (def.kind == Node::Kernel)
     return fail("a kernel cannot be called; put the shared code in a 'def'");
   if (callDepth == kMaxCallDepth)
-    return fail("calls are nested more than " + Twine(kMaxCallDepth) + " deep; functions are inlined, so recursion must end");
+    return fail("calls are nested more than " + Twine(kMaxCallDepth) +
+                " deep; functions are inlined, so recursion must end");
   ArrayRef<Node> parameters = def[0].children;
   if (arguments.positional.size() > parameters.size())
-    return fail("'" + def.text + "' takes " + Twine(parameters.size()) + " arguments, not " +
-                Twine(arguments.positional.size()));
+    return fail("'" + def.text + "' takes " + Twine(parameters.size()) +
+                " arguments, not " + Twine(arguments.positional.size()));
 
   llvm::SaveAndRestore ownLocals(locals, Scope());
   llvm::SaveAndRestore ownGlobals(globals, function.scope);
   llvm::SaveAndRestore deeper(callDepth, callDepth + 1);
   llvm::SaveAndRestore ownBlock(callBlock, b.getInsertionBlock());
   for (auto [i, parameter] : llvm::enumerate(parameters)) {
-    Object value = i < arguments.positional.size() ? arguments.positional[i] : arguments.keywords.lookup(parameter.text);
+    Object value = i < arguments.positional.size()
+                       ? arguments.positional[i]
+                       : arguments.keywords.lookup(parameter.text);
     if (i >= arguments.positional.size())
       arguments.keywords.erase(parameter.text);
     if (!value && !parameter[1])
-      return fail("'" + def.text + "' needs the argument '" + parameter.text + "'");
+      return fail("'" + def.text + "' needs the argument '" + parameter.text +
+                  "'");
     if (!value)
       value = evaluate(parameter[1]);
     locals[parameter.text] = value;
   }
   if (!arguments.keywords.empty())
-    return fail("'" + def.text + "' has no further argument '" + arguments.keywords.front().first + "'");
+    return fail("'" + def.text + "' has no further argument '" +
+                arguments.keywords.front().first + "'");
   run(def[1]);
-  return std::exchange(returned, std::nullopt).value_or(Object{Object::Nothing});
+  return std::exchange(returned, std::nullopt)
+      .value_or(Object{Object::Nothing});
 }

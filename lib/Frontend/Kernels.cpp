@@ -19,7 +19,8 @@ Object Translator::fail(const Twine &message) {
 
 Scope *Translator::loadFile(unsigned buffer) {
   const llvm::MemoryBuffer *file = sources.getMemoryBuffer(buffer);
-  std::optional<Node> tree = parseFile(file->getBuffer(), b.getStringAttr(file->getBufferIdentifier()));
+  std::optional<Node> tree = parseFile(
+      file->getBuffer(), b.getStringAttr(file->getBufferIdentifier()));
   if (!tree) {
     hasFailed = true;
     return nullptr;
@@ -30,7 +31,12 @@ Scope *Translator::loadFile(unsigned buffer) {
     if (node.kind == Node::Import) {
       runImport(node);
     } else if (node.kind == Node::Def || node.kind == Node::Kernel) {
-      if (!globals->insert({node.text, {.kind = Object::Function, .node = &node, .scope = globals}}).second)
+      if (!globals
+               ->insert({node.text,
+                         {.kind = Object::Function,
+                          .node = &node,
+                          .scope = globals}})
+               .second)
         fail("'" + node.text + "' is defined twice; rename one");
     } else if (node.kind == Node::Assign && node[0].kind == Node::Name) {
       Object value = evaluate(node[1]);
@@ -38,7 +44,8 @@ Scope *Translator::loadFile(unsigned buffer) {
         fail("a name outside a kernel must be a constant or a type");
       (*globals)[node[0].text] = value;
     } else if (node.kind != Node::String) {
-      fail("a file holds kernels, functions, imports and constants; move this into a kernel");
+      fail("a file holds kernels, functions, imports and constants; move this "
+           "into a kernel");
     }
     if (hasFailed)
       return nullptr;
@@ -47,7 +54,8 @@ Scope *Translator::loadFile(unsigned buffer) {
 }
 
 void Translator::runImport(const Node &node) {
-  SmallString<128> path(llvm::sys::path::parent_path(cast<FileLineColLoc>(node.loc).getFilename().getValue()));
+  SmallString<128> path(llvm::sys::path::parent_path(
+      cast<FileLineColLoc>(node.loc).getFilename().getValue()));
   llvm::sys::path::append(path, node.text + ".attn");
   auto [entry, isNew] = imported.try_emplace(std::string(path), nullptr);
   if (isNew) {
@@ -56,13 +64,16 @@ void Translator::runImport(const Node &node) {
       fail("cannot import " + path + ": " + file.getError().message());
       return;
     }
-    entry->second = loadFile(sources.AddNewSourceBuffer(std::move(*file), SMLoc()));
+    entry->second =
+        loadFile(sources.AddNewSourceBuffer(std::move(*file), SMLoc()));
   }
   if (!entry->second) {
-    fail("'" + node.text + "' imports itself, directly or through another file");
+    fail("'" + node.text +
+         "' imports itself, directly or through another file");
     return;
   }
-  Object module{.kind = Object::Module, .text = node.text, .scope = entry->second};
+  Object module{
+      .kind = Object::Module, .text = node.text, .scope = entry->second};
   if (node.children.empty())
     (*globals)[node.text] = module;
   for (const Node &name : node.children) {
@@ -74,24 +85,31 @@ void Translator::runImport(const Node &node) {
 const Node *Translator::chooseKernel(const Scope &file) {
   SmallVector<const Node *> kernels;
   for (const auto &[name, object] : file)
-    if (object.kind == Object::Function && object.node->kind == Node::Kernel && object.scope == &file)
+    if (object.kind == Object::Function && object.node->kind == Node::Kernel &&
+        object.scope == &file)
       kernels.push_back(object.node);
   for (const Node *kernel : kernels)
-    if (kernel->text == options.kernel || (options.kernel.empty() && kernels.size() == 1))
+    if (kernel->text == options.kernel ||
+        (options.kernel.empty() && kernels.size() == 1))
       return kernel;
-  std::string names = llvm::join(llvm::map_range(kernels, [](const Node *kernel) { return kernel->text; }), ", ");
+  std::string names = llvm::join(
+      llvm::map_range(kernels, [](const Node *kernel) { return kernel->text; }),
+      ", ");
   b.setLoc(trees.front().loc);
   if (kernels.empty())
-    fail("this file has no kernel; start one with 'kernel name(inputs) -> (outputs):'");
+    fail("this file has no kernel; start one with 'kernel name(inputs) -> "
+         "(outputs):'");
   else if (options.kernel.empty())
-    fail("this file has several kernels; pick one of " + names + " with --kernel");
+    fail("this file has several kernels; pick one of " + names +
+         " with --kernel");
   else
     fail("this file has no kernel '" + options.kernel + "'; it has " + names);
   return nullptr;
 }
 
 void Translator::bindParameters(const Node &kernel) {
-  auto names = llvm::map_to_vector(kernel[0].children, [](const Node &parameter) { return parameter.text; });
+  auto names = llvm::map_to_vector(
+      kernel[0].children, [](const Node &parameter) { return parameter.text; });
   for (const auto &[name, text] : options.defines)
     if (!llvm::is_contained(names, name))
       fail("'" + kernel.text + "' has no parameter '" + name + "'; it has " +
@@ -100,19 +118,25 @@ void Translator::bindParameters(const Node &kernel) {
     if (hasFailed)
       return;
     Object value = parameter[1] ? evaluate(parameter[1]) : Object();
-    if (auto given = options.defines.find(parameter.text.str()); given != options.defines.end()) {
-      std::optional<Node> tree = parseExpression(given->second, b.getStringAttr("-D " + given->first));
+    if (auto given = options.defines.find(parameter.text.str());
+        given != options.defines.end()) {
+      std::optional<Node> tree =
+          parseExpression(given->second, b.getStringAttr("-D " + given->first));
       hasFailed |= !tree;
-      Object defined = tree ? evaluate(trees.emplace_back(std::move(*tree))) : Object();
+      Object defined =
+          tree ? evaluate(trees.emplace_back(std::move(*tree))) : Object();
       b.setLoc(parameter.loc);
-      if (value && (value.kind == Object::Type) != (defined.kind == Object::Type))
-        fail("'" + parameter.text + "' takes " + (value.kind == Object::Type ? "a type" : "a number") +
-             ", not " + given->second);
+      if (value &&
+          (value.kind == Object::Type) != (defined.kind == Object::Type))
+        fail("'" + parameter.text + "' takes " +
+             (value.kind == Object::Type ? "a type" : "a number") + ", not " +
+             given->second);
       value = defined;
     }
     b.setLoc(parameter.loc);
     if (!value)
-      fail("'" + parameter.text + "' has no default; give it a value with -D " + parameter.text + "=...");
+      fail("'" + parameter.text + "' has no default; give it a value with -D " +
+           parameter.text + "=...");
     if (value.kind != Object::Constant && value.kind != Object::Type)
       fail("a parameter is a number, a truth value or a type");
     locals[parameter.text] = value;
@@ -121,20 +145,27 @@ void Translator::bindParameters(const Node &kernel) {
 
 /// The text of a size's expression, which serves as its name.
 static std::string spell(const Node &node) {
-  auto spellOperand = [](const Node &n) { return n.kind == Node::Binary ? "(" + spell(n) + ")" : spell(n); };
+  auto spellOperand = [](const Node &n) {
+    return n.kind == Node::Binary ? "(" + spell(n) + ")" : spell(n);
+  };
   if (node.kind == Node::Binary)
-    return spellOperand(node[0]) + " " + node.text.str() + " " + spellOperand(node[1]);
+    return spellOperand(node[0]) + " " + node.text.str() + " " +
+           spellOperand(node[1]);
   if (node.children.empty())
     return node.text.str();
-  ArrayRef<Node> operands = ArrayRef(node.children).drop_front(node.kind == Node::Call ? 1 : 0);
-  return node.text.str() + "(" + llvm::join(llvm::map_to_vector(operands, spell), ", ") + ")";
+  ArrayRef<Node> operands =
+      ArrayRef(node.children).drop_front(node.kind == Node::Call ? 1 : 0);
+  return node.text.str() + "(" +
+         llvm::join(llvm::map_to_vector(operands, spell), ", ") + ")";
 }
 
 Attribute Translator::declareExtent(const Node &extent) {
   std::function<bool(const Node &)> isKnown = [&](const Node &node) {
     if (node.kind == Node::Name)
       return locals.contains(node.text) || globals->contains(node.text);
-    return llvm::all_of(ArrayRef(node.children).drop_front(node.kind == Node::Call ? 1 : 0), isKnown);
+    return llvm::all_of(
+        ArrayRef(node.children).drop_front(node.kind == Node::Call ? 1 : 0),
+        isKnown);
   };
   if (!isKnown(extent)) {
     StringAttr name = b.getStringAttr(spell(extent));
@@ -149,28 +180,35 @@ Attribute Translator::declareExtent(const Node &extent) {
   return b.getI64IntegerAttr(size.integer);
 }
 
-Type Translator::declareArgument(const Node &parameter, bool isOutput, Object &object) {
+Type Translator::declareArgument(const Node &parameter, bool isOutput,
+                                 Object &object) {
   const Node &annotation = parameter[0];
   bool isView = annotation.kind == Node::Subscript;
-  Object element = annotation ? evaluate(isView ? annotation[0] : annotation) : Object();
+  Object element =
+      annotation ? evaluate(isView ? annotation[0] : annotation) : Object();
   b.setLoc(parameter.loc);
-  object = {.kind = isView ? Object::View : Object::Data, .dtype = element.dtype, .text = parameter.text};
+  object = {.kind = isView ? Object::View : Object::Data,
+            .dtype = element.dtype,
+            .text = parameter.text};
   if (element.kind != Object::Type)
     fail("'" + parameter.text + "' needs a type, such as f32 or f16[N, D]");
   else if (!isView && isOutput)
-    fail("an output is a tensor; give '" + parameter.text + "' a shape, such as [1]");
+    fail("an output is a tensor; give '" + parameter.text +
+         "' a shape, such as [1]");
   else if (!isView && isFloat(element.dtype) && element.dtype != DType::F32)
     fail("a scalar is bool, i32, i64, u32 or f32");
   else if (isView && parameter[1])
     fail("a tensor cannot have a default");
-  else if (isView && (annotation.children.size() < 2 || annotation.children.size() > kMaxViewRank + 1))
+  else if (isView && (annotation.children.size() < 2 ||
+                      annotation.children.size() > kMaxViewRank + 1))
     fail("a tensor has 1 to " + Twine(kMaxViewRank) + " axes");
 
   Type type = getType(element.dtype, {}, {}, /*isTile=*/false);
   if (!isView)
     return element.dtype == DType::I32 ? b.getI32Type() : type;
   if (element.dtype != DType::Bool && !isFloat(element.dtype))
-    type = b.getIntegerType(element.dtype == DType::I64 ? 64 : 32, isSigned(element.dtype));
+    type = b.getIntegerType(element.dtype == DType::I64 ? 64 : 32,
+                            isSigned(element.dtype));
   SmallVector<Attribute> extents;
   for (const Node &extent : llvm::drop_begin(annotation.children))
     extents.push_back(declareExtent(extent));
@@ -185,9 +223,11 @@ void Translator::translateKernel(const Node &kernel) {
   std::vector<Object> arguments;
   for (bool isOutput : {false, true})
     for (const Node &parameter : kernel[isOutput ? 2 : 1].children) {
-      types.push_back(declareArgument(parameter, isOutput, arguments.emplace_back()));
+      types.push_back(
+          declareArgument(parameter, isOutput, arguments.emplace_back()));
       b.setLoc(parameter.loc);
-      if (llvm::is_contained(names, parameter.text) || locals.contains(parameter.text))
+      if (llvm::is_contained(names, parameter.text) ||
+          locals.contains(parameter.text))
         fail("the name '" + parameter.text + "' is used twice; rename one");
       names.push_back(parameter.text);
     }
@@ -201,17 +241,20 @@ void Translator::translateKernel(const Node &kernel) {
   for (const Object &object : arguments)
     if (object.kind == Object::Data && object.dtype == DType::U32)
       unsignedNames.push_back(object.text);
-  kernelOp = KernelOp::create(b, kernel.text, b.getStrArrayAttr(names), kernel[1].children.size(),
-                              b.getStringAttr(options.schedule.str()),
-                              unsignedNames.empty() ? nullptr : b.getStrArrayAttr(unsignedNames));
-  b.createBlock(&kernelOp.getRegion(), {}, types, SmallVector<Location>(types.size(), kernel.loc));
+  kernelOp = KernelOp::create(
+      b, kernel.text, b.getStrArrayAttr(names), kernel[1].children.size(),
+      b.getStringAttr(options.schedule.str()),
+      unsignedNames.empty() ? nullptr : b.getStrArrayAttr(unsignedNames));
+  b.createBlock(&kernelOp.getRegion(), {}, types,
+                SmallVector<Location>(types.size(), kernel.loc));
   b.setInsertionPoint(YieldOp::create(b));
   for (StringRef name : kernelOp.getSizeNames()) {
     if (llvm::is_contained(names, name))
       fail("'" + name + "' names both a size and an argument; rename one");
     locals[name] = {.kind = Object::Data, .value = SizeOp::create(b, name)};
   }
-  for (auto [object, value] : llvm::zip(arguments, kernelOp.getBody()->getArguments())) {
+  for (auto [object, value] :
+       llvm::zip(arguments, kernelOp.getBody()->getArguments())) {
     object.value = value;
     if (object.kind == Object::Data && object.dtype == DType::I32)
       object.value = arith::ExtSIOp::create(b, b.getI64Type(), value);
@@ -230,11 +273,14 @@ void Translator::translateKernel(const Node &kernel) {
     Object value = evaluate(parameter[1]);
     if (value.isTile() || (isFloat(value.dtype) && !isFloat(object.dtype)))
       fail("this default is no " + getName(object.dtype));
-    if (Object data = toData(convert(value, object.dtype == DType::I32 ? DType::I64 : object.dtype)))
+    if (Object data = toData(convert(
+            value, object.dtype == DType::I32 ? DType::I64 : object.dtype)))
       DefineOp::create(b, parameter.loc, parameter.text, data.value);
   }
   run(kernel[3]);
-  for (auto [parameter, object] : llvm::zip(kernel[2].children, ArrayRef(arguments).drop_front(kernelOp.getInputCount()))) {
+  for (auto [parameter, object] :
+       llvm::zip(kernel[2].children,
+                 ArrayRef(arguments).drop_front(kernelOp.getInputCount()))) {
     b.setLoc(parameter.loc);
     if (object.value.use_empty())
       fail("the output '" + parameter.text + "' is never written");
@@ -255,7 +301,8 @@ OwningOpRef<ModuleOp> Translator::translate() {
   return failed(verify(*module)) ? nullptr : std::move(module);
 }
 
-OwningOpRef<ModuleOp> attn::translateSource(llvm::SourceMgr &sources, MLIRContext &context,
+OwningOpRef<ModuleOp> attn::translateSource(llvm::SourceMgr &sources,
+                                            MLIRContext &context,
                                             const FrontendOptions &options) {
   context.loadDialect<AttnDialect>();
   return Translator(sources, context, options).translate();

@@ -12,20 +12,24 @@ using namespace mlir::attn::frontend;
 namespace {
 class Lexer {
 public:
-  Lexer(StringRef source, StringAttr file) : rest(source), lineStart(source.data()), file(file) {}
+  Lexer(StringRef source, StringAttr file)
+      : rest(source), lineStart(source.data()), file(file) {}
 
   LogicalResult run();
   std::vector<Token> tokens;
 
 private:
   Location here() const {
-    return FileLineColLoc::get(file, line, static_cast<unsigned>(rest.data() - lineStart) + 1);
+    return FileLineColLoc::get(
+        file, line, static_cast<unsigned>(rest.data() - lineStart) + 1);
   }
   void take(Token::Kind kind, size_t length) {
     tokens.push_back({kind, rest.take_front(length), here()});
     rest = rest.drop_front(length);
   }
-  bool atLineEnd() const { return rest.empty() || rest[0] == '\n' || rest[0] == '\r'; }
+  bool atLineEnd() const {
+    return rest.empty() || rest[0] == '\n' || rest[0] == '\r';
+  }
   void skipBlanks();
   void skipLineEnd();
   LogicalResult lexIndentation();
@@ -69,7 +73,9 @@ LogicalResult Lexer::lexIndentation() {
   for (; width < indents.back(); indents.pop_back())
     take(Token::Dedent, 0);
   if (width != indents.back())
-    return emitError(here(), "this indentation matches no enclosing block; line it up with one");
+    return emitError(
+        here(),
+        "this indentation matches no enclosing block; line it up with one");
   return success();
 }
 
@@ -77,12 +83,14 @@ void Lexer::lexNumber() {
   bool isHex = rest.starts_with_insensitive("0x");
   size_t length = 0;
   auto continues = [&](char c) {
-    bool isExponentSign = (c == '+' || c == '-') && !isHex && llvm::toLower(rest[length - 1]) == 'e';
+    bool isExponentSign = (c == '+' || c == '-') && !isHex &&
+                          llvm::toLower(rest[length - 1]) == 'e';
     return llvm::isAlnum(c) || c == '_' || c == '.' || isExponentSign;
   };
   while (length < rest.size() && continues(rest[length]))
     ++length;
-  bool isReal = !isHex && rest.take_front(length).find_first_of(".eE") != StringRef::npos;
+  bool isReal =
+      !isHex && rest.take_front(length).find_first_of(".eE") != StringRef::npos;
   take(isReal ? Token::Real : Token::Integer, length);
 }
 
@@ -91,7 +99,8 @@ LogicalResult Lexer::lexString() {
   StringRef quote = rest.take_front(isLong ? 3 : 1);
   size_t end = rest.find(quote, quote.size());
   StringRef text = rest.slice(quote.size(), end);
-  if (end == StringRef::npos || (!isLong && text.find_first_of("\r\n") != StringRef::npos))
+  if (end == StringRef::npos ||
+      (!isLong && text.find_first_of("\r\n") != StringRef::npos))
     return emitError(here(), "this string never ends; close it with ") << quote;
   tokens.push_back({Token::String, text, here()});
   rest = rest.drop_front(end + quote.size());
@@ -105,26 +114,34 @@ LogicalResult Lexer::lexToken() {
   char first = rest[0];
   if (first == '"' || first == '\'')
     return lexString();
-  if (llvm::isDigit(first) || (first == '.' && rest.size() > 1 && llvm::isDigit(rest[1]))) {
+  if (llvm::isDigit(first) ||
+      (first == '.' && rest.size() > 1 && llvm::isDigit(rest[1]))) {
     lexNumber();
     return success();
   }
   if (llvm::isAlpha(first) || first == '_') {
-    take(Token::Name, rest.take_while([](char c) { return llvm::isAlnum(c) || c == '_'; }).size());
+    take(Token::Name,
+         rest.take_while([](char c) { return llvm::isAlnum(c) || c == '_'; })
+             .size());
     return success();
   }
-  for (StringRef symbol : {"**=", "//=", "<<=", ">>=", "**", "//", "<<", ">>", "<=", ">=", "==", "!=", "->",
-                           "+=", "-=", "*=", "/=", "%=", "&=", "|=", "^="})
+  for (StringRef symbol :
+       {"**=", "//=", "<<=", ">>=", "**", "//", "<<", ">>", "<=", ">=", "==",
+        "!=",  "->",  "+=",  "-=",  "*=", "/=", "%=", "&=", "|=", "^="})
     if (rest.starts_with(symbol)) {
       take(Token::Symbol, symbol.size());
       return success();
     }
   if (first == '@')
-    return emitError(here(), "there is no '@'; write a matrix product as dot(a, b)");
+    return emitError(here(),
+                     "there is no '@'; write a matrix product as dot(a, b)");
   if (!StringRef("()[]+-*/%&|^~<>=,.:").contains(first)) {
     if (llvm::isPrint(first))
-      return emitError(here(), "unexpected character '") << StringRef(&first, 1) << "'";
-    return emitError(here(), "unexpected character; outside comments and strings, use plain ASCII");
+      return emitError(here(), "unexpected character '")
+             << StringRef(&first, 1) << "'";
+    return emitError(
+        here(),
+        "unexpected character; outside comments and strings, use plain ASCII");
   }
   if (first == '(' || first == '[')
     openBrackets.push_back(here());
@@ -137,23 +154,27 @@ LogicalResult Lexer::lexToken() {
 LogicalResult Lexer::run() {
   if (rest.size() > attn::kMaxSourceBytes)
     return emitError(UnknownLoc::get(file.getContext()))
-           << file.getValue() << " is larger than " << attn::kMaxSourceBytes / 1024 << " KiB";
+           << file.getValue() << " is larger than "
+           << attn::kMaxSourceBytes / 1024 << " KiB";
   if (rest.starts_with("\xFF\xFE") || rest.starts_with("\xFE\xFF"))
-    return emitError(UnknownLoc::get(file.getContext())) << file.getValue() << " is UTF-16; save it as UTF-8";
+    return emitError(UnknownLoc::get(file.getContext()))
+           << file.getValue() << " is UTF-16; save it as UTF-8";
   rest.consume_front("\xEF\xBB\xBF");
   lineStart = rest.data();
   while (!rest.empty()) {
     if (openBrackets.empty() && failed(lexIndentation()))
       return failure();
     for (skipBlanks(); !atLineEnd(); skipBlanks()) {
-      if (rest[0] == '\\' && rest.drop_front().ltrim(" \t").find_first_of("\r\n") == 0) {
+      if (rest[0] == '\\' &&
+          rest.drop_front().ltrim(" \t").find_first_of("\r\n") == 0) {
         rest = rest.drop_front().ltrim(" \t");
         skipLineEnd();
       } else if (failed(lexToken())) {
         return failure();
       }
     }
-    if (openBrackets.empty() && !tokens.empty() && tokens.back().kind != Token::Newline)
+    if (openBrackets.empty() && !tokens.empty() &&
+        tokens.back().kind != Token::Newline)
       take(Token::Newline, 0);
     if (!rest.empty())
       skipLineEnd();
@@ -166,7 +187,8 @@ LogicalResult Lexer::run() {
   return success();
 }
 
-FailureOr<std::vector<Token>> attn::frontend::tokenize(StringRef source, StringAttr file) {
+FailureOr<std::vector<Token>> attn::frontend::tokenize(StringRef source,
+                                                       StringAttr file) {
   Lexer lexer(source, file);
   if (failed(lexer.run()))
     return failure();

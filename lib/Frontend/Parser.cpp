@@ -15,7 +15,21 @@ using namespace mlir;
 using namespace mlir::attn::frontend;
 
 namespace {
-enum Precedence : uint8_t { NotAnOperator, Or, And, Not, Comparison, BitOr, BitXor, BitAnd, Shift, Sum, Product, Sign, Power };
+enum Precedence : uint8_t {
+  NotAnOperator,
+  Or,
+  And,
+  Not,
+  Comparison,
+  BitOr,
+  BitXor,
+  BitAnd,
+  Shift,
+  Sum,
+  Product,
+  Sign,
+  Power
+};
 
 class Parser {
 public:
@@ -28,7 +42,9 @@ public:
 private:
   const Token &peek() const { return tokens.front(); }
   const Token &next();
-  bool at(StringRef text) const { return peek().kind != Token::String && peek().text == text; }
+  bool at(StringRef text) const {
+    return peek().kind != Token::String && peek().text == text;
+  }
   bool accept(StringRef text);
   void expect(StringRef text);
   void expectLineEnd();
@@ -37,7 +53,8 @@ private:
   void failExpected(const Twine &what);
   Node absent() const { return {Node::Absent, "", peek().loc}; }
   void add(Node &parent, Node child);
-  template <typename... Nodes> Node make(Node::Kind kind, const Token &token, Nodes... children) {
+  template <typename... Nodes>
+  Node make(Node::Kind kind, const Token &token, Nodes... children) {
     Node node{kind, token.text, token.loc};
     (add(node, std::move(children)), ...);
     return node;
@@ -66,8 +83,10 @@ private:
 } // namespace
 
 static bool isReserved(StringRef name) {
-  return llvm::is_contained({"and", "assert", "break", "continue", "def", "elif", "else", "for", "from", "if",
-                             "import", "in", "kernel", "not", "or", "pass", "return", "while"},
+  return llvm::is_contained({"and", "assert", "break", "continue", "def",
+                             "elif", "else", "for", "from", "if", "import",
+                             "in", "kernel", "not", "or", "pass", "return",
+                             "while"},
                             name);
 }
 
@@ -139,10 +158,12 @@ void Parser::add(Node &parent, Node child) {
   parent.height = std::max(parent.height, child.height + 1);
   parent.children.push_back(std::move(child));
   if (parent.height > kMaxDepth)
-    fail("this is nested more than " + Twine(kMaxDepth) + " deep; name some of its parts");
+    fail("this is nested more than " + Twine(kMaxDepth) +
+         " deep; name some of its parts");
 }
 
-void Parser::parseList(Node &parent, StringRef close, Node (Parser::*parseItem)()) {
+void Parser::parseList(Node &parent, StringRef close,
+                       Node (Parser::*parseItem)()) {
   while (!at(close) && !hasFailed) {
     add(parent, (this->*parseItem)());
     if (!accept(",") && !at(close))
@@ -174,7 +195,8 @@ Node Parser::parseAtom() {
 }
 
 Node Parser::parseArgument() {
-  if (peek().kind != Token::Name || tokens[1].kind != Token::Symbol || tokens[1].text != "=")
+  if (peek().kind != Token::Name || tokens[1].kind != Token::Symbol ||
+      tokens[1].text != "=")
     return parseExpression();
   const Token &name = next();
   next();
@@ -186,7 +208,8 @@ Node Parser::parseIndex() {
   if (!at(":"))
     return start;
   const Token &colon = next();
-  return make(Node::Slice, colon, std::move(start), at(",") || at("]") ? absent() : parseExpression());
+  return make(Node::Slice, colon, std::move(start),
+              at(",") || at("]") ? absent() : parseExpression());
 }
 
 Node Parser::parsePostfix() {
@@ -210,7 +233,8 @@ Node Parser::parsePostfix() {
 Node Parser::parseOperators(int lowest) {
   llvm::SaveAndRestore nested(depth, depth + 1);
   if (depth > kMaxDepth)
-    fail("this is nested more than " + Twine(kMaxDepth) + " deep; name some of its parts");
+    fail("this is nested more than " + Twine(kMaxDepth) +
+         " deep; name some of its parts");
   Node left = absent();
   if (at("-") || at("+") || at("~") || (at("not") && lowest <= Not)) {
     const Token &op = next();
@@ -221,9 +245,11 @@ Node Parser::parseOperators(int lowest) {
   while (getPrecedence(peek()) >= lowest) {
     Precedence precedence = getPrecedence(peek());
     const Token &op = next();
-    left = make(Node::Binary, op, std::move(left), parseOperators(precedence == Power ? Sign : precedence + 1));
+    left = make(Node::Binary, op, std::move(left),
+                parseOperators(precedence == Power ? Sign : precedence + 1));
     if (precedence == Comparison && getPrecedence(peek()) == Comparison)
-      fail("comparisons do not chain, and '&' and '|' bind tighter than they do; write (a < b) & (b < c)");
+      fail("comparisons do not chain, and '&' and '|' bind tighter than they "
+           "do; write (a < b) & (b < c)");
   }
   return left;
 }
@@ -236,7 +262,8 @@ Node Parser::parseExpression() {
   const Token &keyword = next();
   Node condition = parseOperators(Or);
   expect("else");
-  return make(Node::Conditional, keyword, std::move(value), std::move(condition), parseExpression());
+  return make(Node::Conditional, keyword, std::move(value),
+              std::move(condition), parseExpression());
 }
 
 Node Parser::parseTuple() {
@@ -349,7 +376,8 @@ Node Parser::parseStatement() {
   if (at("import") || at("from"))
     return parseImport();
   if (at("while") || at("break") || at("continue"))
-    fail("there is no '" + peek().text + "'; loop with 'for' over tiles() or range(), and use 'if'");
+    fail("there is no '" + peek().text +
+         "'; loop with 'for' over tiles() or range(), and use 'if'");
   if (accept("def")) {
     Node def = make(Node::Def, expectName());
     add(def, parseParameters("(", ")"));
@@ -392,7 +420,8 @@ Node Parser::parseLoneExpression() {
   return value;
 }
 
-static std::optional<Node> parseWith(Node (Parser::*rule)(), StringRef source, StringAttr file) {
+static std::optional<Node> parseWith(Node (Parser::*rule)(), StringRef source,
+                                     StringAttr file) {
   FailureOr<std::vector<Token>> tokens = tokenize(source, file);
   if (failed(tokens))
     return std::nullopt;
@@ -401,10 +430,12 @@ static std::optional<Node> parseWith(Node (Parser::*rule)(), StringRef source, S
   return parser.hasFailed ? std::nullopt : std::optional(std::move(node));
 }
 
-std::optional<Node> attn::frontend::parseFile(StringRef source, StringAttr file) {
+std::optional<Node> attn::frontend::parseFile(StringRef source,
+                                              StringAttr file) {
   return parseWith(&Parser::parseFile, source, file);
 }
 
-std::optional<Node> attn::frontend::parseExpression(StringRef source, StringAttr file) {
+std::optional<Node> attn::frontend::parseExpression(StringRef source,
+                                                    StringAttr file) {
   return parseWith(&Parser::parseLoneExpression, source, file);
 }

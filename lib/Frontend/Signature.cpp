@@ -17,14 +17,19 @@ std::optional<SourceSignature> Translator::readSignature() {
   for (const Node &parameter : (*kernel)[0].children)
     signature.parameters.push_back(parameter.text.str());
   for (const Node &input : (*kernel)[1].children) {
-    std::vector<std::string> &names = signature.inputs.emplace_back(1, input.text.str());
-    for (const Node &part : input[0].kind == Node::Subscript ? ArrayRef(input[0].children) : ArrayRef(input[0]))
+    std::vector<std::string> &names =
+        signature.inputs.emplace_back(1, input.text.str());
+    for (const Node &part : input[0].kind == Node::Subscript
+                                ? ArrayRef(input[0].children)
+                                : ArrayRef(input[0]))
       names.push_back(part.kind == Node::Name ? part.text.str() : "");
   }
   return signature;
 }
 
-std::optional<SourceSignature> attn::readSignature(llvm::SourceMgr &sources, MLIRContext &context, const FrontendOptions &options) {
+std::optional<SourceSignature>
+attn::readSignature(llvm::SourceMgr &sources, MLIRContext &context,
+                    const FrontendOptions &options) {
   context.loadDialect<AttnDialect>();
   return Translator(sources, context, options).readSignature();
 }

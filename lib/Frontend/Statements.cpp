@@ -38,7 +38,8 @@ void Translator::run(const Node &node) {
     if (callDepth == 0)
       fail("a kernel does not return; it writes its outputs");
     else if (b.getInsertionBlock() != callBlock)
-      fail("'return' cannot be inside a loop or a run-time 'if'; assign a variable and return it at the end");
+      fail("'return' cannot be inside a loop or a run-time 'if'; assign a "
+           "variable and return it at the end");
     returned = node[0] ? evaluate(node[0]) : Object{Object::Nothing};
     return;
   case Node::Def:
@@ -47,7 +48,8 @@ void Translator::run(const Node &node) {
     fail("this belongs at the top level of the file");
     return;
   default:
-    if (Object value = evaluate(node); value.kind != Object::Nothing && value.kind != Object::String)
+    if (Object value = evaluate(node);
+        value.kind != Object::Nothing && value.kind != Object::String)
       fail("this value is not used; assign it to a name");
   }
 }
@@ -61,12 +63,15 @@ void Translator::assign(const Node &target, const Object &value) {
   } else if (target.kind == Node::Name) {
     const auto *old = locals.find(target.text);
     if (old != locals.end() && old->second.kind == Object::View)
-      fail("'" + target.text + "' is a tensor; write to its elements, as in " + target.text + "[rows, :] = ...");
+      fail("'" + target.text + "' is a tensor; write to its elements, as in " +
+           target.text + "[rows, :] = ...");
     locals[target.text] = value;
   } else if (target.kind != Node::Tuple) {
     fail("only a name or an element of an output can be assigned");
-  } else if (value.kind != Object::Tuple || value.items.size() != target.children.size()) {
-    fail("cannot assign " + value.describe() + " to " + Twine(target.children.size()) + " names");
+  } else if (value.kind != Object::Tuple ||
+             value.items.size() != target.children.size()) {
+    fail("cannot assign " + value.describe() + " to " +
+         Twine(target.children.size()) + " names");
   } else {
     for (auto [name, item] : llvm::zip(target.children, value.items))
       assign(name, item);
@@ -79,15 +84,18 @@ void Translator::runAssert(const Node &node) {
   b.setLoc(node.loc);
   std::string text = message.text.str();
   if (text.empty())
-    text = "the assertion on line " + std::to_string(cast<FileLineColLoc>(node.loc).getLine()) + " failed";
+    text = "the assertion on line " +
+           std::to_string(cast<FileLineColLoc>(node.loc).getLine()) + " failed";
   if (!condition || message.kind != Object::String)
     fail("an assertion's message is a string");
   else if (condition.kind == Object::Constant && !condition.integer)
     fail(text);
   else if (condition.kind == Object::Constant)
     return;
-  else if (!kernelOp || b.getInsertionBlock() != kernelOp.getBody() || condition.isTile())
-    fail("an assertion is checked before launch; put it outside loops and branches, on sizes and scalars");
+  else if (!kernelOp || b.getInsertionBlock() != kernelOp.getBody() ||
+           condition.isTile())
+    fail("an assertion is checked before launch; put it outside loops and "
+         "branches, on sizes and scalars");
   else
     AssertOp::create(b, condition.value, text);
 }
@@ -96,55 +104,71 @@ void Translator::runAssert(const Node &node) {
 // Variables that cross control flow
 //===----------------------------------------------------------------------===//
 
-static void collectAssigned(const Node &node, bool isTarget, llvm::SetVector<StringRef> &names) {
+static void collectAssigned(const Node &node, bool isTarget,
+                            llvm::SetVector<StringRef> &names) {
   if (node.kind == Node::Name && isTarget)
     names.insert(node.text);
   for (auto [i, child] : llvm::enumerate(node.children))
-    collectAssigned(child, (node.kind == Node::Assign && i == 0) || (node.kind == Node::Tuple && isTarget), names);
+    collectAssigned(child,
+                    (node.kind == Node::Assign && i == 0) ||
+                        (node.kind == Node::Tuple && isTarget),
+                    names);
 }
 
 /// The existing variables that `block` may assign, made into run-time values.
-SmallVector<StringRef> Translator::findCarried(const Node &block, const Node &target) {
+SmallVector<StringRef> Translator::findCarried(const Node &block,
+                                               const Node &target) {
   llvm::SetVector<StringRef> assigned, targets;
   collectAssigned(block, false, assigned);
   collectAssigned(target, true, targets);
   SmallVector<StringRef> names;
   for (StringRef name : assigned) {
     auto *variable = locals.find(name);
-    if (variable == locals.end() || targets.contains(name) || variable->second.kind == Object::View)
+    if (variable == locals.end() || targets.contains(name) ||
+        variable->second.kind == Object::View)
       continue;
     if (!variable->second.isNumeric())
-      fail("'" + name + "' is " + variable->second.describe() + ", which cannot change in a loop or a run-time 'if'");
+      fail("'" + name + "' is " + variable->second.describe() +
+           ", which cannot change in a loop or a run-time 'if'");
     variable->second = toData(variable->second);
-    variable->second.rows.isZeroOutside = variable->second.cols.isZeroOutside = false;
+    variable->second.rows.isZeroOutside = variable->second.cols.isZeroOutside =
+        false;
     names.push_back(name);
   }
   return names;
 }
 
-SmallVector<Value> Translator::getCarriedValues(ArrayRef<StringRef> names, const Scope &expected, size_t stateCount) {
+SmallVector<Value> Translator::getCarriedValues(ArrayRef<StringRef> names,
+                                                const Scope &expected,
+                                                size_t stateCount) {
   SmallVector<Value> values;
   for (StringRef name : names) {
     Object before = expected.lookup(name);
     Object now = locals.lookup(name);
-    if (now.kind == Object::Constant && (isFloat(before.dtype) || !isFloat(now.dtype)))
+    if (now.kind == Object::Constant &&
+        (isFloat(before.dtype) || !isFloat(now.dtype)))
       now = convert(now, before.dtype);
     now = toData(now);
     if (hasFailed)
       return {};
-    auto fits = [](const Axis &from, const Axis &to) { return from == to || from == Axis(); };
-    if (before.isTile() && fits(now.rows, before.rows) && fits(now.cols, before.cols))
+    auto fits = [](const Axis &from, const Axis &to) {
+      return from == to || from == Axis();
+    };
+    if (before.isTile() && fits(now.rows, before.rows) &&
+        fits(now.cols, before.cols))
       now = broadcast(now, before.rows, before.cols);
-    if (now.value.getType() != before.value.getType() || now.rows != before.rows || now.cols != before.cols)
-      fail("'" + name + "' starts as " + before.describe() + " but becomes " + now.describe() +
-           "; give it that type and shape from the start");
+    if (now.value.getType() != before.value.getType() ||
+        now.rows != before.rows || now.cols != before.cols)
+      fail("'" + name + "' starts as " + before.describe() + " but becomes " +
+           now.describe() + "; give it that type and shape from the start");
     values.push_back(now.value);
   }
   llvm::append_range(values, ArrayRef(states).take_front(stateCount));
   return values;
 }
 
-void Translator::setCarriedValues(ArrayRef<StringRef> names, const Scope &expected, ValueRange values) {
+void Translator::setCarriedValues(ArrayRef<StringRef> names,
+                                  const Scope &expected, ValueRange values) {
   for (auto [name, value] : llvm::zip(names, values)) {
     locals[name] = expected.lookup(name);
     locals[name].value = value;
@@ -156,19 +180,22 @@ void Translator::runIf(const Node &node) {
   Object condition = evaluate(node[0]);
   b.setLoc(node.loc);
   if (condition.isTile())
-    fail("'if' takes a scalar; to choose for each element of a tile, use where(condition, a, b)");
+    fail("'if' takes a scalar; to choose for each element of a tile, use "
+         "where(condition, a, b)");
   condition = convert(condition, DType::Bool);
   if (condition.kind != Object::Data)
     return run(node[condition.integer ? 1 : 2]);
 
-  SmallVector<StringRef> names = findCarried(node, Node{Node::Absent, "", node.loc});
+  SmallVector<StringRef> names =
+      findCarried(node, Node{Node::Absent, "", node.loc});
   Scope before = locals, expected = locals;
   SmallVector<Value> statesBefore = states;
   // Both branches run before the op exists, since they decide its result types.
   Scope scopes[2];
   SmallVector<Value> branchStates[2];
   OpBuilder::InsertPoint outside = b.saveInsertionPoint();
-  auto pending = scf::IfOp::create(b, TypeRange(), condition.value, false, false);
+  auto pending =
+      scf::IfOp::create(b, TypeRange(), condition.value, false, false);
   for (int i : {0, 1}) {
     b.createBlock(&pending->getRegion(i));
     run(node[i + 1]);
@@ -176,10 +203,12 @@ void Translator::runIf(const Node &node) {
     branchStates[i] = std::exchange(states, statesBefore);
   }
   for (auto &[name, object] : scopes[0])
-    if (!before.contains(name) && scopes[1].contains(name) && object.isNumeric()) {
+    if (!before.contains(name) && scopes[1].contains(name) &&
+        object.isNumeric()) {
       b.setInsertionPointToEnd(pending.thenBlock());
       expected[name] = object = toData(object);
-      expected[name].rows.isZeroOutside = expected[name].cols.isZeroOutside = false;
+      expected[name].rows.isZeroOutside = expected[name].cols.isZeroOutside =
+          false;
       names.push_back(name);
     }
   b.setLoc(node.loc);
@@ -187,13 +216,15 @@ void Translator::runIf(const Node &node) {
     b.setInsertionPointToEnd(&pending->getRegion(i).front());
     locals = scopes[i];
     states = branchStates[i];
-    scf::YieldOp::create(b, getCarriedValues(names, expected, statesBefore.size()));
+    scf::YieldOp::create(
+        b, getCarriedValues(names, expected, statesBefore.size()));
   }
   b.restoreInsertionPoint(outside);
   locals = before;
   if (hasFailed)
     return;
-  auto branch = scf::IfOp::create(b, pending.thenYield().getOperandTypes(), condition.value, false, false);
+  auto branch = scf::IfOp::create(b, pending.thenYield().getOperandTypes(),
+                                  condition.value, false, false);
   for (int i : {0, 1})
     branch->getRegion(i).takeBody(pending->getRegion(i));
   pending.erase();
@@ -205,40 +236,58 @@ void Translator::runIf(const Node &node) {
 //===----------------------------------------------------------------------===//
 
 Value Translator::countIterations(const Object &iterable) {
-  Value count = emit<arith::SubIOp>(iterable.items[1].value, iterable.items[0].value);
-  count = emit<arith::MinSIOp>(emit<arith::MaxSIOp>(count, getIndex(0)), getIndex(INT32_MAX));
+  Value count =
+      emit<arith::SubIOp>(iterable.items[1].value, iterable.items[0].value);
+  count = emit<arith::MinSIOp>(emit<arith::MaxSIOp>(count, getIndex(0)),
+                               getIndex(INT32_MAX));
   if (iterable.kind == Object::Tiles)
-    count = emit<arith::DivUIOp>(emit<arith::AddIOp>(count, getIndex(iterable.integer - 1)), getIndex(iterable.integer));
+    count = emit<arith::DivUIOp>(
+        emit<arith::AddIOp>(count, getIndex(iterable.integer - 1)),
+        getIndex(iterable.integer));
   return emit<arith::TruncIOp>(b.getI32Type(), count);
 }
 
-Object Translator::getIteration(const Object &iterable, Value index, Value count, const Node &target, bool alignToEnd) {
+Object Translator::getIteration(const Object &iterable, Value index,
+                                Value count, const Node &target,
+                                bool alignToEnd) {
   Value start = iterable.items[0].value, stop = iterable.items[1].value;
   Value offset = emit<arith::ExtUIOp>(b.getI64Type(), index);
   if (iterable.isReversed)
-    offset = emit<arith::SubIOp>(emit<arith::SubIOp>(emit<arith::ExtUIOp>(b.getI64Type(), count), getIndex(1)), offset);
+    offset = emit<arith::SubIOp>(
+        emit<arith::SubIOp>(emit<arith::ExtUIOp>(b.getI64Type(), count),
+                            getIndex(1)),
+        offset);
   if (iterable.kind == Object::Count)
     return {.kind = Object::Data, .value = emit<arith::AddIOp>(start, offset)};
 
   int64_t size = iterable.integer;
-  Value first = emit<arith::AddIOp>(start, emit<arith::MulIOp>(offset, getIndex(size)));
+  Value first =
+      emit<arith::AddIOp>(start, emit<arith::MulIOp>(offset, getIndex(size)));
   // Under a causal mask the first tile is the cheapest, so let it be the ragged
   // one. Shifting by whole granules keeps the diagonal on the key blocks' grid.
   // Tiles of a power of two divide the usual lengths, and need no shift.
   int64_t granule = std::gcd<int64_t>(size, options.schedule.block);
   if (!alignToEnd || llvm::isPowerOf2_64(size) || granule % 16 != 0)
     return makeRange(first, stop, nullptr, {.size = size, .name = target.text});
-  Value covered = emit<arith::MulIOp>(emit<arith::ExtUIOp>(b.getI64Type(), count), getIndex(size));
-  Value spare = emit<arith::TruncIOp>(b.getI32Type(), emit<arith::SubIOp>(covered, emit<arith::SubIOp>(stop, start)));
-  Value granules = emit<arith::DivUIOp>(spare, emit<arith::ConstantIntOp>(granule, 32));
-  first = emit<arith::SubIOp>(first, emit<arith::MulIOp>(emit<arith::ExtUIOp>(b.getI64Type(), granules), getIndex(granule)));
+  Value covered = emit<arith::MulIOp>(
+      emit<arith::ExtUIOp>(b.getI64Type(), count), getIndex(size));
+  Value spare = emit<arith::TruncIOp>(
+      b.getI32Type(),
+      emit<arith::SubIOp>(covered, emit<arith::SubIOp>(stop, start)));
+  Value granules =
+      emit<arith::DivUIOp>(spare, emit<arith::ConstantIntOp>(granule, 32));
+  first = emit<arith::SubIOp>(
+      first, emit<arith::MulIOp>(emit<arith::ExtUIOp>(b.getI64Type(), granules),
+                                 getIndex(granule)));
   return makeRange(first, stop, start, {.size = size, .name = target.text});
 }
 
-void Translator::runLoop(const Node &target, const Object &given, function_ref<void()> runBody) {
+void Translator::runLoop(const Node &target, const Object &given,
+                         function_ref<void()> runBody) {
   Object iterable = given;
   if (iterable.kind != Object::Tiles && iterable.kind != Object::Count) {
-    fail("a loop runs over tiles(), range() or parallel(), not " + iterable.describe());
+    fail("a loop runs over tiles(), range() or parallel(), not " +
+         iterable.describe());
     return;
   }
   if (iterable.kind == Object::Tiles && !iterable.integer)
@@ -252,11 +301,14 @@ void Translator::runLoop(const Node &target, const Object &given, function_ref<v
     return;
   b.setLoc(loopNode.loc);
   Value count = countIterations(iterable);
-  auto loop = scf::ForOp::create(b, emit<arith::ConstantIntOp>(0, 32), count, emit<arith::ConstantIntOp>(1, 32), inits,
-                                 [](OpBuilder &, Location, Value, ValueRange) {});
+  auto loop =
+      scf::ForOp::create(b, emit<arith::ConstantIntOp>(0, 32), count,
+                         emit<arith::ConstantIntOp>(1, 32), inits,
+                         [](OpBuilder &, Location, Value, ValueRange) {});
   b.setInsertionPointToStart(loop.getBody());
   setCarriedValues(names, before, loop.getRegionIterArgs());
-  assign(target, getIteration(iterable, loop.getInductionVar(), count, target, /*alignToEnd=*/false));
+  assign(target, getIteration(iterable, loop.getInductionVar(), count, target,
+                              /*alignToEnd=*/false));
   runBody();
   b.setLoc(loopNode.loc);
   scf::YieldOp::create(b, getCarriedValues(names, before, stateCount));
@@ -266,10 +318,13 @@ void Translator::runLoop(const Node &target, const Object &given, function_ref<v
 }
 
 void Translator::runParallel(const Node &node, Object loop) {
-  ArrayRef<Node> targets = node[0].kind == Node::Tuple ? ArrayRef(node[0].children) : ArrayRef(node[0]);
+  ArrayRef<Node> targets = node[0].kind == Node::Tuple
+                               ? ArrayRef(node[0].children)
+                               : ArrayRef(node[0]);
   b.setLoc(node.loc);
   if (targets.size() != loop.items.size()) {
-    fail("this loop has " + Twine(loop.items.size()) + " indices but names " + Twine(targets.size()));
+    fail("this loop has " + Twine(loop.items.size()) + " indices but names " +
+         Twine(targets.size()));
     return;
   }
   // Tiles of rows go last, where neighbouring iterations differ.
@@ -279,7 +334,8 @@ void Translator::runParallel(const Node &node, Object loop) {
   for (auto [i, item] : llvm::enumerate(loop.items)) {
     bool isRows = item.kind == Object::Tiles && parallelRanges++ == 0;
     if (item.kind == Object::Tiles && !item.integer)
-      item.integer = isRows ? options.schedule.getRows() : options.schedule.width;
+      item.integer =
+          isRows ? options.schedule.getRows() : options.schedule.width;
     if (isRows)
       rowsIndex = i;
     else
@@ -288,28 +344,39 @@ void Translator::runParallel(const Node &node, Object loop) {
   if (rowsIndex)
     order.push_back(*rowsIndex);
 
-  // A parallel loop that follows other work of its iteration just runs in order.
+  // A parallel loop that follows other work of its iteration just runs in
+  // order.
   Operation *parent = b.getInsertionBlock()->getParentOp();
   auto isScalarWork = [](Operation &op) {
-    return isPure(&op) && llvm::all_of(op.getResultTypes(), [](Type type) { return type.isIntOrFloat(); });
+    return isPure(&op) && llvm::all_of(op.getResultTypes(), [](Type type) {
+             return type.isIntOrFloat();
+           });
   };
-  bool isShared = isa<KernelOp>(parent) || (isa<ParallelOp>(parent) && isa<KernelOp>(parent->getParentOp()) &&
-                                            &loopNodes.end()[-2]->children[2].children.back() == &node &&
-                                            llvm::all_of(*b.getInsertionBlock(), isScalarWork));
+  bool isShared =
+      isa<KernelOp>(parent) ||
+      (isa<ParallelOp>(parent) && isa<KernelOp>(parent->getParentOp()) &&
+       &loopNodes.end()[-2]->children[2].children.back() == &node &&
+       llvm::all_of(*b.getInsertionBlock(), isScalarWork));
   llvm::SetVector<StringRef> assigned;
   collectAssigned(node[2], false, assigned);
   for (StringRef name : assigned)
     if (locals.contains(name) && locals[name].kind != Object::View)
-      fail("parallel iterations are independent, so they cannot change '" + name + "'; use a new name");
-  if (!isShared && !parent->getParentOfType<ParallelOp>() && !isa<ParallelOp>(parent))
-    fail("the outermost parallel loop cannot be inside another loop or a run-time 'if'; move it outwards");
+      fail("parallel iterations are independent, so they cannot change '" +
+           name + "'; use a new name");
+  if (!isShared && !parent->getParentOfType<ParallelOp>() &&
+      !isa<ParallelOp>(parent))
+    fail("the outermost parallel loop cannot be inside another loop or a "
+         "run-time 'if'; move it outwards");
   if (isa<KernelOp>(parent) && !kernelOp.getOps<ParallelOp>().empty())
-    fail("a kernel has one outermost parallel loop; merge the two, or write two kernels");
+    fail("a kernel has one outermost parallel loop; merge the two, or write "
+         "two kernels");
   if (hasFailed)
     return;
   if (!isShared) {
-    emitRemark(node.loc, "this parallel loop runs in order: only a loop that ends the outermost one, "
-                           "after nothing but scalar work, is spread over the GPU");
+    emitRemark(node.loc,
+               "this parallel loop runs in order: only a loop that ends the "
+               "outermost one, "
+               "after nothing but scalar work, is spread over the GPU");
     std::function<void(size_t)> nest = [&](size_t i) {
       if (i == targets.size())
         return run(node[2]);
@@ -318,14 +385,19 @@ void Translator::runParallel(const Node &node, Object loop) {
     return nest(0);
   }
 
-  auto counts = llvm::map_to_vector(order, [&](size_t i) { return countIterations(loop.items[i]); });
+  auto counts = llvm::map_to_vector(
+      order, [&](size_t i) { return countIterations(loop.items[i]); });
   auto parallel = ParallelOp::create(b, counts);
   llvm::SaveAndRestore scope(locals);
-  // A softmax from outside is not carried either: each iteration starts from its state.
+  // A softmax from outside is not carried either: each iteration starts from
+  // its state.
   llvm::SaveAndRestore outerStates(states);
-  b.createBlock(&parallel.getRegion(), {}, ValueRange(counts).getTypes(), SmallVector<Location>(counts.size(), node.loc));
-  for (auto [i, index, count] : llvm::zip(order, parallel.getBody()->getArguments(), counts))
-    assign(targets[i], getIteration(loop.items[i], index, count, targets[i], i == rowsIndex));
+  b.createBlock(&parallel.getRegion(), {}, ValueRange(counts).getTypes(),
+                SmallVector<Location>(counts.size(), node.loc));
+  for (auto [i, index, count] :
+       llvm::zip(order, parallel.getBody()->getArguments(), counts))
+    assign(targets[i], getIteration(loop.items[i], index, count, targets[i],
+                                    i == rowsIndex));
   run(node[2]);
   YieldOp::create(b, node.loc);
   b.setInsertionPointAfter(parallel);

@@ -13,7 +13,17 @@ namespace mlir::attn::frontend {
 constexpr unsigned kMaxDepth = 100;
 
 struct Token {
-  enum Kind : uint8_t { Name, Integer, Real, String, Symbol, Newline, Indent, Dedent, End };
+  enum Kind : uint8_t {
+    Name,
+    Integer,
+    Real,
+    String,
+    Symbol,
+    Newline,
+    Indent,
+    Dedent,
+    End
+  };
   Kind kind;
   StringRef text;
   Location loc;
@@ -58,7 +68,8 @@ struct Node {
   unsigned height = 1;
 };
 
-/// These report the first error that they find. The results point into `source`.
+/// These report the first error that they find. The results point into
+/// `source`.
 FailureOr<std::vector<Token>> tokenize(StringRef source, StringAttr file);
 std::optional<Node> parseFile(StringRef source, StringAttr file);
 std::optional<Node> parseExpression(StringRef source, StringAttr file);

@@ -21,13 +21,17 @@ namespace mlir::attn::frontend {
 /// In the order of promotion.
 enum class DType : uint8_t { Bool, I32, I64, U32, F16, BF16, F32 };
 inline bool isFloat(DType type) { return type >= DType::F16; }
-inline bool isSigned(DType type) { return type == DType::I32 || type == DType::I64; }
+inline bool isSigned(DType type) {
+  return type == DType::I32 || type == DType::I64;
+}
 StringRef getName(DType type);
 std::optional<DType> parseDType(StringRef name);
 
 /// One side of a tile. Sides that come from one loop share its `range`.
 struct Axis {
-  bool operator==(const Axis &other) const { return size == other.size && range == other.range; }
+  bool operator==(const Axis &other) const {
+    return size == other.size && range == other.range;
+  }
   std::string describe() const;
 
   int64_t size = 1;
@@ -61,16 +65,30 @@ struct Object {
     Builtin,  // text, and in items the object that it is a method of
   };
 
-  static Object ofInteger(int64_t integer) { return {.kind = Constant, .dtype = DType::I64, .integer = integer}; }
-  static Object ofBool(bool truth) { return {.kind = Constant, .dtype = DType::Bool, .integer = truth}; }
-  static Object ofReal(double real) { return {.kind = Constant, .dtype = DType::F32, .real = real}; }
+  static Object ofInteger(int64_t integer) {
+    return {.kind = Constant, .dtype = DType::I64, .integer = integer};
+  }
+  static Object ofBool(bool truth) {
+    return {.kind = Constant, .dtype = DType::Bool, .integer = truth};
+  }
+  static Object ofReal(double real) {
+    return {.kind = Constant, .dtype = DType::F32, .real = real};
+  }
 
   explicit operator bool() const { return kind != Invalid; }
-  bool isNumeric() const { return kind == Constant || kind == Data || kind == Range; }
-  bool isTile() const { return kind == Range || (kind == Data && attn::isTile(value.getType())); }
-  bool isSignedScalar() const { return isNumeric() && !isTile() && isSigned(dtype); }
+  bool isNumeric() const {
+    return kind == Constant || kind == Data || kind == Range;
+  }
+  bool isTile() const {
+    return kind == Range || (kind == Data && attn::isTile(value.getType()));
+  }
+  bool isSignedScalar() const {
+    return isNumeric() && !isTile() && isSigned(dtype);
+  }
   bool isConstantInteger() const { return kind == Constant && isSigned(dtype); }
-  double getNumber() const { return isFloat(dtype) ? real : static_cast<double>(integer); }
+  double getNumber() const {
+    return isFloat(dtype) ? real : static_cast<double>(integer);
+  }
   std::string describe() const;
 
   Kind kind = Invalid;
@@ -93,15 +111,18 @@ struct Arguments {
 
 class Translator {
 public:
-  Translator(llvm::SourceMgr &sources, MLIRContext &context, const FrontendOptions &options)
-      : sources(sources), options(options), b(UnknownLoc::get(&context), &context) {}
+  Translator(llvm::SourceMgr &sources, MLIRContext &context,
+             const FrontendOptions &options)
+      : sources(sources), options(options),
+        b(UnknownLoc::get(&context), &context) {}
 
   OwningOpRef<ModuleOp> translate();
   std::optional<SourceSignature> readSignature();
 
 private:
   Object fail(const Twine &message);
-  template <typename Op, typename... Args> Value emit(Args &&...args) {
+  template <typename Op, typename... Args>
+  Value emit(Args &&...args) {
     return b.createOrFold<Op>(std::forward<Args>(args)...);
   }
 
@@ -120,12 +141,16 @@ private:
   void runAssert(const Node &node);
   void runIf(const Node &node);
   Value countIterations(const Object &iterable);
-  Object getIteration(const Object &iterable, Value index, Value count, const Node &target, bool alignToEnd);
-  void runLoop(const Node &target, const Object &iterable, function_ref<void()> runBody);
+  Object getIteration(const Object &iterable, Value index, Value count,
+                      const Node &target, bool alignToEnd);
+  void runLoop(const Node &target, const Object &iterable,
+               function_ref<void()> runBody);
   void runParallel(const Node &node, Object loop);
   SmallVector<StringRef> findCarried(const Node &block, const Node &target);
-  SmallVector<Value> getCarriedValues(ArrayRef<StringRef> names, const Scope &expected, size_t stateCount);
-  void setCarriedValues(ArrayRef<StringRef> names, const Scope &expected, ValueRange values);
+  SmallVector<Value> getCarriedValues(ArrayRef<StringRef> names,
+                                      const Scope &expected, size_t stateCount);
+  void setCarriedValues(ArrayRef<StringRef> names, const Scope &expected,
+                        ValueRange values);
 
   // Expressions.cpp
   Object evaluate(const Node &node);
@@ -138,7 +163,9 @@ private:
 
   // Arithmetic.cpp: types, broadcasting and operators.
   Type getType(DType dtype, const Axis &rows, const Axis &cols, bool isTile);
-  Value getIndex(int64_t value) { return emit<arith::ConstantIntOp>(value, 64); }
+  Value getIndex(int64_t value) {
+    return emit<arith::ConstantIntOp>(value, 64);
+  }
   Object toData(const Object &object);
   Object convert(const Object &object, DType to);
   Object broadcast(const Object &data, const Axis &rows, const Axis &cols);
@@ -156,7 +183,8 @@ private:
   Object makeRange(Value first, Value stop, Value start, const Axis &axis);
   Object getExtent(const Object &view, unsigned axis);
   Object evaluateSlice(const Node &slice, const Object &extent);
-  std::vector<Object> evaluateIndices(const Node &subscript, const Object &view);
+  std::vector<Object> evaluateIndices(const Node &subscript,
+                                      const Object &view);
   Object load(const Node &subscript, const Object &view);
   Object sliceTile(const Node &subscript, const Object &tile);
   void store(const Node &subscript, const Object &value);
@@ -164,8 +192,10 @@ private:
   // Builtins.cpp
   static bool isBuiltin(StringRef name);
   Object callBuiltin(const Object &callee, Arguments arguments);
-  Object callLoopBuiltin(StringRef name, std::vector<Object> &args, Arguments &all);
-  Object callSoftmaxMethod(StringRef name, const Object &softmax, std::vector<Object> &args);
+  Object callLoopBuiltin(StringRef name, std::vector<Object> &args,
+                         Arguments &all);
+  Object callSoftmaxMethod(StringRef name, const Object &softmax,
+                           std::vector<Object> &args);
   std::optional<Axis> toAxis(const Object &side);
   Object toTile(const Object &object, StringRef user);
   Object transpose(const Object &object);

@@ -19,9 +19,13 @@ static RangeOp findRange(Value index) {
   llvm::SetVector<Value> moved;
   moved.insert(index);
   for (Operation &op : *index.getParentBlock())
-    if (auto range = dyn_cast<RangeOp>(op); range && moved.contains(range.getFirst()))
+    if (auto range = dyn_cast<RangeOp>(op);
+        range && moved.contains(range.getFirst()))
       return range;
-    else if (llvm::any_of(op.getOperands(), [&](Value operand) { return moved.contains(operand); }) && !isa<LoadOp>(op))
+    else if (llvm::any_of(
+                 op.getOperands(),
+                 [&](Value operand) { return moved.contains(operand); }) &&
+             !isa<LoadOp>(op))
       moved.insert_range(op.getResults());
   return {};
 }
@@ -54,11 +58,17 @@ private:
 void Counter::need(Value value) {
   if (!needed.insert(value).second)
     return;
-  Operation *op = value.getDefiningOp() ? value.getDefiningOp() : value.getParentBlock()->getParentOp();
+  Operation *op = value.getDefiningOp() ? value.getDefiningOp()
+                                        : value.getParentBlock()->getParentOp();
   auto sweep = dyn_cast<SweepOp>(op);
-  bool isCarried = !hopper::getIncomingValues(value).empty() || (sweep && isTile(value.getType()));
-  if (isCarried || (sweep && (isa<OpResult>(value) || cast<BlockArgument>(value).getArgNumber() > 1)))
-    op->walk([&](Operation *inner) { llvm::for_each(inner->getOperands(), [&](Value operand) { need(operand); }); });
+  bool isCarried = !hopper::getIncomingValues(value).empty() ||
+                   (sweep && isTile(value.getType()));
+  if (isCarried || (sweep && (isa<OpResult>(value) ||
+                              cast<BlockArgument>(value).getArgNumber() > 1)))
+    op->walk([&](Operation *inner) {
+      llvm::for_each(inner->getOperands(),
+                     [&](Value operand) { need(operand); });
+    });
   else if (value.getDefiningOp())
     llvm::for_each(op->getOperands(), [&](Value operand) { need(operand); });
 }
@@ -72,13 +82,18 @@ Counter::Counter(attnrt::Call &call, KernelOp kernel) : Machine(call, kQuiet) {
         need(operand);
     Loop &loop = loops[op];
     auto sweep = dyn_cast<SweepOp>(op);
-    for (Value index : sweep ? sweep.getBody().getArguments().take_front() : isa<ParallelOp>(op) ? op->getRegion(0).getArguments() : Block::BlockArgListType())
+    for (Value index : sweep ? sweep.getBody().getArguments().take_front()
+                       : isa<ParallelOp>(op) ? op->getRegion(0).getArguments()
+                                             : Block::BlockArgListType())
       if (RangeOp range = findRange(index))
         loop.ranges.push_back(range);
     if (sweep) {
-      llvm::for_each(sweep.getClassify().front().back().getOperands(), [&](Value flag) { need(flag); });
+      llvm::for_each(sweep.getClassify().front().back().getOperands(),
+                     [&](Value flag) { need(flag); });
       for (Operation &inner : sweep.getBody().front()) {
-        auto repeated = isa<arith::OrIOp>(inner) ? inner.getOperand(1).getDefiningOp<BroadcastOp>() : BroadcastOp();
+        auto repeated = isa<arith::OrIOp>(inner)
+                            ? inner.getOperand(1).getDefiningOp<BroadcastOp>()
+                            : BroadcastOp();
         if (repeated && repeated.getSource() == sweep.getIsFull())
           loop.masks.push_back(inner.getResult(0));
         if (auto step = dyn_cast<SoftmaxStepOp>(inner); step && step.getMask())
@@ -91,33 +106,49 @@ Counter::Counter(attnrt::Call &call, KernelOp kernel) : Machine(call, kQuiet) {
 }
 
 double Counter::getVisibleShare(Operation *dot) {
-  // From the inside out: a sweep's range, then the rows, which are a parallel loop's last.
+  // From the inside out: a sweep's range, then the rows, which are a parallel
+  // loop's last.
   SmallVector<RangeOp> ranges;
-  for (Operation *parent = dot->getParentOp(); parent; parent = parent->getParentOp())
+  for (Operation *parent = dot->getParentOp(); parent;
+       parent = parent->getParentOp())
     llvm::append_range(ranges, llvm::reverse(loops.lookup(parent).ranges));
   auto getExisting = [&](RangeOp range) {
     const std::vector<int64_t> &bounds = get(range).integers;
-    return std::pair(std::clamp(bounds[1] - bounds[0], int64_t{0}, range.getSize()), std::clamp(bounds[2] - bounds[0], int64_t{0}, range.getSize()));
+    return std::pair(
+        std::clamp(bounds[1] - bounds[0], int64_t{0}, range.getSize()),
+        std::clamp(bounds[2] - bounds[0], int64_t{0}, range.getSize()));
   };
   double share = 1;
   const Loop &loop = loops[dot->getParentOp()];
-  auto fits = [&](Value mask) { return getRows(mask.getType()) == ranges[1].getSize() && getCols(mask.getType()) == ranges[0].getSize(); };
-  if (ranges.size() > 1 && !loop.masks.empty() && llvm::all_of(loop.masks, fits)) {
+  auto fits = [&](Value mask) {
+    return getRows(mask.getType()) == ranges[1].getSize() &&
+           getCols(mask.getType()) == ranges[0].getSize();
+  };
+  if (ranges.size() > 1 && !loop.masks.empty() &&
+      llvm::all_of(loop.masks, fits)) {
     Tiles masks = getAll(loop.masks);
     auto [top, bottom] = getExisting(ranges[1]);
     int64_t visible = 0, cols = getExisting(ranges[0]).second;
     for (int64_t i = top * masks[0]->cols; i < bottom * masks[0]->cols; ++i)
-      visible += i % masks[0]->cols < cols && llvm::all_of(masks, [&](const TilePtr &mask) { return mask->integers[i]; });
-    share = static_cast<double>(visible) / static_cast<double>(masks[0]->size());
+      visible +=
+          i % masks[0]->cols < cols &&
+          llvm::all_of(
+              masks, [&](const TilePtr &mask) { return mask->integers[i]; });
+    share =
+        static_cast<double>(visible) / static_cast<double>(masks[0]->size());
     ranges.erase(ranges.begin(), ranges.begin() + 2);
   }
   for (RangeOp range : ranges)
-    share *= static_cast<double>(getExisting(range).second - getExisting(range).first) / static_cast<double>(range.getSize());
+    share *= static_cast<double>(getExisting(range).second -
+                                 getExisting(range).first) /
+             static_cast<double>(range.getSize());
   return share;
 }
 
 void Counter::runOp(Operation *op) {
-  if (op->getNumRegions() > 0 || llvm::any_of(op->getResults(), [&](Value result) { return needed.contains(result); }))
+  if (op->getNumRegions() > 0 ||
+      llvm::any_of(op->getResults(),
+                   [&](Value result) { return needed.contains(result); }))
     Machine::runOp(op);
   // By the last op of a block, its masks are known.
   if (op->getNextNode() != op->getBlock()->getTerminator())
@@ -127,7 +158,10 @@ void Counter::runOp(Operation *op) {
     if (isa<DotOp, hopper::MmaOp>(dot)) {
       RankedTensorType lhs = hopper::getTileType(dot.getOperand(0).getType());
       share = share ? *share : getVisibleShare(&dot);
-      flops += 2 * weight * *share * static_cast<double>(lhs.getNumElements() * getCols(hopper::getTileType(dot.getResult(0).getType())));
+      flops += 2 * weight * *share *
+               static_cast<double>(
+                   lhs.getNumElements() *
+                   getCols(hopper::getTileType(dot.getResult(0).getType())));
     }
 }
 
@@ -141,8 +175,10 @@ void Counter::runParallel(ParallelOp op) {
     }
     int64_t count = getInteger(op.getCounts()[axis]);
     bool steers = needed.contains(op.getBody()->getArgument(axis));
-    llvm::SaveAndRestore scaled(weight, steers ? weight : weight * static_cast<double>(count));
-    for (int64_t i = 0; i < (steers ? count : std::min<int64_t>(count, 1)); ++i) {
+    llvm::SaveAndRestore scaled(
+        weight, steers ? weight : weight * static_cast<double>(count));
+    for (int64_t i = 0; i < (steers ? count : std::min<int64_t>(count, 1));
+         ++i) {
       indices[axis] = makeInteger(i);
       nest(axis + 1);
     }
@@ -158,7 +194,8 @@ llvm::Expected<double> attn::countFlops(attnrt::Call &call) {
     PassManager pm(kernel.getContext());
     addMaskAnalysis(pm);
     if (kernel.getOps<ParallelOp>().empty())
-      return LogicalResult(kernel.emitError("FLOPs are counted on a parallel loop, and this IR has none left"));
+      return LogicalResult(kernel.emitError(
+          "FLOPs are counted on a parallel loop, and this IR has none left"));
     if (failed(pm.run(kernel->getParentOp())))
       return failure();
     Counter counter(call, kernel);

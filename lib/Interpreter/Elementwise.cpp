@@ -8,21 +8,27 @@ using namespace mlir;
 using namespace mlir::attn;
 using namespace mlir::attn::interpreter;
 
-static unsigned getWidth(Value value) { return getElementTypeOrSelf(value).getIntOrFloatBitWidth(); }
-
-static int64_t floorDivide(int64_t x, int64_t y) {
-  return y == 0 || y == -1 ? static_cast<int64_t>(static_cast<uint64_t>(x) * y) : llvm::divideFloorSigned(x, y);
+static unsigned getWidth(Value value) {
+  return getElementTypeOrSelf(value).getIntOrFloatBitWidth();
 }
 
-static bool applyToReals(Operation *op, ArrayRef<const Tile *> operands, Tile &result) {
-  const std::vector<float> &xs = operands.front()->reals, &ys = operands.back()->reals;
+static int64_t floorDivide(int64_t x, int64_t y) {
+  return y == 0 || y == -1 ? static_cast<int64_t>(static_cast<uint64_t>(x) * y)
+                           : llvm::divideFloorSigned(x, y);
+}
+
+static bool applyToReals(Operation *op, ArrayRef<const Tile *> operands,
+                         Tile &result) {
+  const std::vector<float> &xs = operands.front()->reals,
+                           &ys = operands.back()->reals;
   auto apply = [&](auto &into, auto function) {
     std::transform(xs.begin(), xs.end(), ys.begin(), into.begin(), function);
     return true;
   };
-#define RULE(OP, VALUE) \
-  if (isa<OP>(op))      \
-  return apply(result.reals, [](float x, [[maybe_unused]] float y) { return VALUE; })
+#define RULE(OP, VALUE)                                                        \
+  if (isa<OP>(op))                                                             \
+  return apply(result.reals,                                                   \
+               [](float x, [[maybe_unused]] float y) { return VALUE; })
   RULE(arith::AddFOp, x + y);
   RULE(arith::SubFOp, x - y);
   RULE(arith::MulFOp, x * y);
@@ -43,29 +49,43 @@ static bool applyToReals(Operation *op, ArrayRef<const Tile *> operands, Tile &r
   RULE(math::FloorOp, std::floor(x));
 #undef RULE
   if (auto comparison = dyn_cast<arith::CmpFOp>(op))
-    return apply(result.integers, [predicate = comparison.getPredicate()](float x, float y) {
+    return apply(result.integers, [predicate = comparison.getPredicate()](
+                                      float x, float y) {
       return arith::applyCmpPredicate(predicate, APFloat(x), APFloat(y));
     });
   return isa<arith::FPToSIOp>(op) && apply(result.integers, [](float x, float) {
-           return std::isnan(x) ? 0 : x >= 0x1p63F ? INT64_MAX : static_cast<int64_t>(std::max(x, -0x1p63F));
+           return std::isnan(x)  ? 0
+                  : x >= 0x1p63F ? INT64_MAX
+                                 : static_cast<int64_t>(std::max(x, -0x1p63F));
          });
 }
 
-static bool applyToIntegers(Operation *op, ArrayRef<const Tile *> operands, Tile &result) {
-  const std::vector<int64_t> &xs = operands.front()->integers, &ys = operands.back()->integers;
+static bool applyToIntegers(Operation *op, ArrayRef<const Tile *> operands,
+                            Tile &result) {
+  const std::vector<int64_t> &xs = operands.front()->integers,
+                             &ys = operands.back()->integers;
   unsigned spare = 64 - getWidth(op->getOperand(0));
   auto apply = [&](auto &into, auto function) {
-    std::transform(xs.begin(), xs.end(), ys.begin(), into.begin(), [&](int64_t x, int64_t y) {
-      return function(x << spare >> spare, y << spare >> spare, x & UINT64_MAX >> spare, y & UINT64_MAX >> spare);
-    });
+    std::transform(xs.begin(), xs.end(), ys.begin(), into.begin(),
+                   [&](int64_t x, int64_t y) {
+                     return function(x << spare >> spare, y << spare >> spare,
+                                     x & UINT64_MAX >> spare,
+                                     y & UINT64_MAX >> spare);
+                   });
     return true;
   };
   // A rule sees its operands as signed x and y, and as unsigned u and v.
-#define RULE_IF(CONDITION, INTO, VALUE) \
-  if (CONDITION)                        \
-  return apply(result.INTO, []([[maybe_unused]] int64_t x, [[maybe_unused]] int64_t y, [[maybe_unused]] uint64_t u, [[maybe_unused]] uint64_t v) { return VALUE; })
+#define RULE_IF(CONDITION, INTO, VALUE)                                        \
+  if (CONDITION)                                                               \
+  return apply(result.INTO,                                                    \
+               []([[maybe_unused]] int64_t x, [[maybe_unused]] int64_t y,      \
+                  [[maybe_unused]] uint64_t u,                                 \
+                  [[maybe_unused]] uint64_t v) { return VALUE; })
 #define RULE(OP, VALUE) RULE_IF(isa<OP>(op), integers, VALUE)
-#define COMPARISON(NAME, VALUE) RULE_IF(comparison && comparison.getPredicate() == arith::CmpIPredicate::NAME, integers, VALUE)
+#define COMPARISON(NAME, VALUE)                                                \
+  RULE_IF(comparison &&comparison.getPredicate() ==                            \
+              arith::CmpIPredicate::NAME,                                      \
+          integers, VALUE)
   RULE(arith::AddIOp, u + v);
   RULE(arith::SubIOp, u - v);
   RULE(arith::MulIOp, u * v);
@@ -105,7 +125,8 @@ static bool applyToIntegers(Operation *op, ArrayRef<const Tile *> operands, Tile
   return false;
 }
 
-std::optional<Tile> interpreter::applyElementwise(Operation *op, ArrayRef<const Tile *> operands) {
+std::optional<Tile>
+interpreter::applyElementwise(Operation *op, ArrayRef<const Tile *> operands) {
   Value value = op->getResult(0);
   Type element = getElementTypeOrSelf(value);
   Tile result(value.getType());
@@ -122,7 +143,8 @@ std::optional<Tile> interpreter::applyElementwise(Operation *op, ArrayRef<const 
         result.reals[i] = chosen.reals[i];
     }
   } else if (operands.empty() || !op->hasTrait<OpTrait::Elementwise>() ||
-             !(operands[0]->reals.empty() ? applyToIntegers : applyToReals)(op, operands, result)) {
+             !(operands[0]->reals.empty() ? applyToIntegers : applyToReals)(
+                 op, operands, result)) {
     return std::nullopt;
   }
   if (isa<Float16Type, BFloat16Type>(element))

@@ -29,7 +29,8 @@ void Machine::set(ValueRange names, ArrayRef<TilePtr> tiles) {
 }
 
 Tiles Machine::getAll(ValueRange names) const {
-  return llvm::map_to_vector<3>(names, [&](Value name) { return values.lookup(name); });
+  return llvm::map_to_vector<3>(
+      names, [&](Value name) { return values.lookup(name); });
 }
 
 Tiles Machine::runRegion(Region &region, ArrayRef<TilePtr> arguments) {
@@ -44,10 +45,13 @@ Tiles Machine::runRegion(Region &region, ArrayRef<TilePtr> arguments) {
 void Machine::runParallel(ParallelOp op) {
   int64_t total = 1;
   for (Value count : op.getCounts())
-    total = std::min<int64_t>(total * std::max<int64_t>(getInteger(count), 0), INT32_MAX);
+    total = std::min<int64_t>(total * std::max<int64_t>(getInteger(count), 0),
+                              INT32_MAX);
   bool isInnermost = op.getOps<ParallelOp>().empty();
-  auto wanted = static_cast<int64_t>(std::ceil(static_cast<double>(total) * options.share));
-  int64_t chosen = isInnermost ? std::min(total, std::max<int64_t>(wanted, 2)) : total;
+  auto wanted = static_cast<int64_t>(
+      std::ceil(static_cast<double>(total) * options.share));
+  int64_t chosen =
+      isInnermost ? std::min(total, std::max<int64_t>(wanted, 2)) : total;
   if (isInnermost) {
     statistics.iterations += total;
     statistics.iterationsRun += chosen;
@@ -55,7 +59,8 @@ void Machine::runParallel(ParallelOp op) {
   for (int64_t i = 0; i < chosen; ++i) {
     int64_t number = chosen == total ? i : i * (total - 1) / (chosen - 1);
     Tiles indices(op.getNumOperands());
-    for (size_t axis = indices.size(); axis-- > 0; number /= getInteger(op.getCounts()[axis]))
+    for (size_t axis = indices.size(); axis-- > 0;
+         number /= getInteger(op.getCounts()[axis]))
       indices[axis] = makeInteger(number % getInteger(op.getCounts()[axis]));
     runRegion(op.getRegion(), indices);
   }
@@ -63,7 +68,8 @@ void Machine::runParallel(ParallelOp op) {
 
 void Machine::runSweep(SweepOp op) {
   Tiles carried = getAll(op.getInits());
-  for (int64_t block = getInteger(op.getBegin()); block < getInteger(op.getCount()); ++block) {
+  for (int64_t block = getInteger(op.getBegin());
+       block < getInteger(op.getCount()); ++block) {
     TilePtr index = makeInteger(block);
     Tiles flags = runRegion(op.getClassify(), {index, index});
     if (!flags[0]->integers[0])
@@ -75,23 +81,29 @@ void Machine::runSweep(SweepOp op) {
 }
 
 void Machine::runFindRun(FindRunOp op) {
-  int64_t count = getInteger(op.getCount()), block = std::min(getInteger(op.getFrom()), count);
+  int64_t count = getInteger(op.getCount()),
+          block = std::min(getInteger(op.getFrom()), count);
   auto skipWhile = [&](function_ref<bool(bool visible, bool full)> goesOn) {
     for (; block < count; ++block)
-      if (Tiles flags = runRegion(op.getClassify(), Tiles(2, makeInteger(block))); !goesOn(flags[0]->integers[0], flags[1]->integers[0]))
+      if (Tiles flags =
+              runRegion(op.getClassify(), Tiles(2, makeInteger(block)));
+          !goesOn(flags[0]->integers[0], flags[1]->integers[0]))
         break;
     return makeInteger(block);
   };
   auto isEmpty = [](bool visible, bool) { return !visible; };
-  set(op.getResults(), {skipWhile(isEmpty), skipWhile([](bool visible, bool full) { return visible && !full; }),
-                        skipWhile([](bool, bool full) { return full; }), skipWhile(isEmpty)});
+  set(op.getResults(),
+      {skipWhile(isEmpty),
+       skipWhile([](bool visible, bool full) { return visible && !full; }),
+       skipWhile([](bool, bool full) { return full; }), skipWhile(isEmpty)});
 }
 
 bool Machine::runControlFlow(Operation *op) {
   if (auto loop = dyn_cast<scf::ForOp>(op)) {
     Tiles carried = getAll(loop.getInitArgs());
     int64_t step = std::max<int64_t>(getInteger(loop.getStep()), 1);
-    for (int64_t i = getInteger(loop.getLowerBound()); i < getInteger(loop.getUpperBound()); i += step) {
+    for (int64_t i = getInteger(loop.getLowerBound());
+         i < getInteger(loop.getUpperBound()); i += step) {
       carried.insert(carried.begin(), makeInteger(i));
       carried = runRegion(loop.getRegion(), carried);
     }
@@ -99,10 +111,15 @@ bool Machine::runControlFlow(Operation *op) {
   } else if (auto loop = dyn_cast<scf::WhileOp>(op)) {
     Tiles tested = runRegion(loop.getBefore(), getAll(loop.getInits()));
     while (tested[0]->integers[0] && !hasFailed)
-      tested = runRegion(loop.getBefore(), runRegion(loop.getAfter(), ArrayRef(tested).drop_front()));
+      tested =
+          runRegion(loop.getBefore(),
+                    runRegion(loop.getAfter(), ArrayRef(tested).drop_front()));
     set(op->getResults(), ArrayRef(tested).drop_front());
   } else if (isa<scf::IfOp, PlanOp>(op)) {
-    set(op->getResults(), runRegion(op->getRegion(isa<PlanOp>(op) || getInteger(op->getOperand(0)) ? 0 : 1), {}));
+    set(op->getResults(),
+        runRegion(op->getRegion(
+                      isa<PlanOp>(op) || getInteger(op->getOperand(0)) ? 0 : 1),
+                  {}));
   } else if (auto parallel = dyn_cast<ParallelOp>(op)) {
     runParallel(parallel);
   } else if (auto sweep = dyn_cast<SweepOp>(op)) {
@@ -120,7 +137,8 @@ void Machine::print(PrintOp op) {
     return;
   // Long sides show their ends.
   constexpr int64_t kEdge = 4;
-  auto forShown = [&](int64_t count, StringRef gap, function_ref<void(int64_t)> show) {
+  auto forShown = [&](int64_t count, StringRef gap,
+                      function_ref<void(int64_t)> show) {
     for (int64_t i = 0; i < count; ++i) {
       if (i == kEdge && count > 2 * kEdge) {
         *options.out << gap;
@@ -141,36 +159,51 @@ void Machine::print(PrintOp op) {
       if (tile.integers.empty())
         *options.out << llvm::format("%g", tile.reals[at]);
       else
-        *options.out << (isUnsigned ? tile.integers[at] & UINT32_MAX : tile.integers[at]);
+        *options.out << (isUnsigned ? tile.integers[at] & UINT32_MAX
+                                    : tile.integers[at]);
     });
     *options.out << "\n";
   });
 }
 
 void Machine::runOp(Operation *op) {
-  if (isa<AssertOp, DefineOp, RetireOp, hopper::RingOp, hopper::ReleaseOp>(op) || runControlFlow(op) || runAccess(op))
+  if (isa<AssertOp, DefineOp, RetireOp, hopper::RingOp, hopper::ReleaseOp>(
+          op) ||
+      runControlFlow(op) || runAccess(op))
     return;
   if (auto printOp = dyn_cast<PrintOp>(op))
     return print(printOp);
   if (isa<ClaimOp>(op))
     return set(op->getResults(), makeInteger(claims++));
   if (auto size = dyn_cast<SizeOp>(op)) {
-    auto found = std::ranges::find(call.description.sizes, size.getSizeName(), &attnrt::Description::Size::name);
-    return set(op->getResults(), makeInteger(call.getSize(found - call.description.sizes.begin())));
+    auto found = std::ranges::find(call.description.sizes, size.getSizeName(),
+                                   &attnrt::Description::Size::name);
+    return set(op->getResults(), makeInteger(call.getSize(
+                                     found - call.description.sizes.begin())));
   }
-  if (auto select = dyn_cast<arith::SelectOp>(op); select && !isTile(select.getCondition().getType()))
-    return set(op->getResults(), getAll(op->getOperand(getInteger(select.getCondition()) ? 1 : 2)));
+  if (auto select = dyn_cast<arith::SelectOp>(op);
+      select && !isTile(select.getCondition().getType()))
+    return set(
+        op->getResults(),
+        getAll(op->getOperand(getInteger(select.getCondition()) ? 1 : 2)));
   if (isa<hopper::AwaitOp, hopper::StageOp>(op))
     return set(op->getResults(), getAll(op->getOperands().back()));
 
-  auto operands = llvm::map_to_vector(op->getOperands(), [&](Value operand) { return values.lookup(operand).get(); });
+  auto operands = llvm::map_to_vector(op->getOperands(), [&](Value operand) {
+    return values.lookup(operand).get();
+  });
   std::optional<SmallVector<Tile, 1>> results = applyTileOp(op, operands);
-  if (std::optional<Tile> result = results || op->getNumResults() != 1 ? std::nullopt : applyElementwise(op, operands))
+  if (std::optional<Tile> result = results || op->getNumResults() != 1
+                                       ? std::nullopt
+                                       : applyElementwise(op, operands))
     results.emplace().push_back(std::move(*result));
   if (!results && !std::exchange(hasFailed, true))
-    op->emitOpError("cannot be interpreted; the interpreter runs IR from before hopper-split-roles");
+    op->emitOpError("cannot be interpreted; the interpreter runs IR from "
+                    "before hopper-split-roles");
   for (OpResult result : op->getResults())
-    values[result] = std::make_shared<Tile>(results ? std::move((*results)[result.getResultNumber()]) : Tile(result.getType()));
+    values[result] = std::make_shared<Tile>(
+        results ? std::move((*results)[result.getResultNumber()])
+                : Tile(result.getType()));
 }
 
 LogicalResult Machine::run(KernelOp kernel) {
@@ -180,7 +213,10 @@ LogicalResult Machine::run(KernelOp kernel) {
     if (argument.getType().isIntOrFloat()) {
       attnrt::Number number = call.getScalar(argument.getArgNumber());
       std::ranges::fill(tile->reals, number.real);
-      std::ranges::fill(tile->integers, argument.getType().isInteger(32) ? static_cast<int32_t>(number.integer) : number.integer);
+      std::ranges::fill(tile->integers,
+                        argument.getType().isInteger(32)
+                            ? static_cast<int32_t>(number.integer)
+                            : number.integer);
     }
     arguments.push_back(tile);
   }
@@ -188,29 +224,41 @@ LogicalResult Machine::run(KernelOp kernel) {
   return failure(hasFailed);
 }
 
-llvm::Error interpreter::withProgram(attnrt::Call &call, function_ref<LogicalResult(KernelOp)> body) {
+llvm::Error
+interpreter::withProgram(attnrt::Call &call,
+                         function_ref<LogicalResult(KernelOp)> body) {
   DialectRegistry registry;
   registerDialects(registry);
   MLIRContext context(registry, MLIRContext::Threading::DISABLED);
-  std::string problem = "this kernel was compiled from IR that the interpreter cannot run, since it was split into roles";
+  std::string problem = "this kernel was compiled from IR that the interpreter "
+                        "cannot run, since it was split into roles";
   ScopedDiagnosticHandler handler(&context, [&](Diagnostic &diagnostic) {
     if (diagnostic.getSeverity() == DiagnosticSeverity::Error)
       problem = diagnostic.str();
   });
-  OwningOpRef<ModuleOp> module = parseSourceString<ModuleOp>(call.description.program, &context);
-  auto kernel = module && !module->getBody()->empty() ? dyn_cast<KernelOp>(module->front()) : KernelOp();
+  OwningOpRef<ModuleOp> module =
+      parseSourceString<ModuleOp>(call.description.program, &context);
+  auto kernel = module && !module->getBody()->empty()
+                    ? dyn_cast<KernelOp>(module->front())
+                    : KernelOp();
   if (kernel) {
-    // A description that does not belong to its program would send accesses anywhere.
+    // A description that does not belong to its program would send accesses
+    // anywhere.
     FailureOr<std::string> own = describeKernel(kernel, nullptr);
-    if (succeeded(own) && attnrt::Description::parse(*own).parameters != call.description.parameters)
-      return llvm::createStringError("the launch description is damaged: it does not match its program");
+    if (succeeded(own) && attnrt::Description::parse(*own).parameters !=
+                              call.description.parameters)
+      return llvm::createStringError(
+          "the launch description is damaged: it does not match its program");
   }
-  return kernel && succeeded(body(kernel)) ? llvm::Error::success() : llvm::createStringError(problem);
+  return kernel && succeeded(body(kernel)) ? llvm::Error::success()
+                                           : llvm::createStringError(problem);
 }
 
-llvm::Expected<InterpreterStatistics> attn::interpret(attnrt::Call &call, const InterpreterOptions &options) {
+llvm::Expected<InterpreterStatistics>
+attn::interpret(attnrt::Call &call, const InterpreterOptions &options) {
   Machine machine(call, options);
-  if (llvm::Error error = withProgram(call, [&](KernelOp kernel) { return machine.run(kernel); }))
+  if (llvm::Error error = withProgram(
+          call, [&](KernelOp kernel) { return machine.run(kernel); }))
     return error;
   return machine.statistics;
 }

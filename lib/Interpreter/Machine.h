@@ -9,17 +9,21 @@
 namespace mlir::attn::interpreter {
 
 /// Any value. A scalar is 1 x 1, a slot or a pending tile is its tile, a range
-/// is its first, start and stop, and a softmax is a maximum and a sum for each row.
+/// is its first, start and stop, and a softmax is a maximum and a sum for each
+/// row.
 struct Tile {
   explicit Tile(Type type);
   Tile(std::initializer_list<int64_t> integers) : integers(integers) {}
 
   int64_t size() const { return rows * cols; }
   /// Where an element lies, if axes of size 1 repeat.
-  int64_t locate(int64_t row, int64_t col) const { return (rows == 1 ? 0 : row) * cols + (cols == 1 ? 0 : col); }
+  int64_t locate(int64_t row, int64_t col) const {
+    return (rows == 1 ? 0 : row) * cols + (cols == 1 ? 0 : col);
+  }
 
   int64_t rows = 1, cols = 1;
-  /// One of these is used. An i1 is 0 or 1, and an i32 is extended with its sign.
+  /// One of these is used. An i1 is 0 or 1, and an i32 is extended with its
+  /// sign.
   std::vector<float> reals;
   std::vector<int64_t> integers;
 };
@@ -27,15 +31,19 @@ using TilePtr = std::shared_ptr<const Tile>;
 using Tiles = SmallVector<TilePtr>;
 
 /// These return nothing for an op that they do not know.
-std::optional<Tile> applyElementwise(Operation *op, ArrayRef<const Tile *> operands);
-std::optional<SmallVector<Tile, 1>> applyTileOp(Operation *op, ArrayRef<const Tile *> operands);
+std::optional<Tile> applyElementwise(Operation *op,
+                                     ArrayRef<const Tile *> operands);
+std::optional<SmallVector<Tile, 1>>
+applyTileOp(Operation *op, ArrayRef<const Tile *> operands);
 
 /// Parses the program of a call, and passes its kernel to `body`.
-llvm::Error withProgram(attnrt::Call &call, function_ref<LogicalResult(KernelOp)> body);
+llvm::Error withProgram(attnrt::Call &call,
+                        function_ref<LogicalResult(KernelOp)> body);
 
 class Machine {
 public:
-  Machine(attnrt::Call &call, const InterpreterOptions &options) : call(call), options(options) {}
+  Machine(attnrt::Call &call, const InterpreterOptions &options)
+      : call(call), options(options) {}
   virtual ~Machine() = default;
 
   LogicalResult run(KernelOp kernel);
@@ -44,7 +52,9 @@ public:
 protected:
   const Tile &get(Value value) const { return *values.at(value); }
   int64_t getInteger(Value value) const { return get(value).integers.front(); }
-  static TilePtr makeInteger(int64_t value) { return std::make_shared<Tile>(Tile{value}); }
+  static TilePtr makeInteger(int64_t value) {
+    return std::make_shared<Tile>(Tile{value});
+  }
   void set(ValueRange names, ArrayRef<TilePtr> tiles);
   Tiles getAll(ValueRange names) const;
 
@@ -62,9 +72,13 @@ private:
   // Memory.cpp
   bool runAccess(Operation *op);
   char *locate(Operation *op, Value view, ArrayRef<int64_t> indices);
-  void forEachElement(Operation *op, Value view, ValueRange indices, const Tile &tile,
-                      function_ref<void(int64_t element, char *address, bool rowExists, bool colExists)> visit);
-  void load(Operation *op, Value view, ValueRange indices, bool zeroRows, bool zeroCols);
+  void forEachElement(Operation *op, Value view, ValueRange indices,
+                      const Tile &tile,
+                      function_ref<void(int64_t element, char *address,
+                                        bool rowExists, bool colExists)>
+                          visit);
+  void load(Operation *op, Value view, ValueRange indices, bool zeroRows,
+            bool zeroCols);
   void store(Operation *op, Value value, Value view, ValueRange indices);
 
   attnrt::Call &call;

@@ -11,7 +11,8 @@ using namespace mlir::attn::interpreter;
 using Results = SmallVector<Tile, 1>;
 
 /// A tile whose element (row, col) is the one that `pick` names.
-template <typename Pick> static Tile rearrange(Type type, Pick pick) {
+template <typename Pick>
+static Tile rearrange(Type type, Pick pick) {
   Tile result(type);
   for (int64_t row = 0, i = 0; row < result.rows; ++row)
     for (int64_t col = 0; col < result.cols; ++col, ++i) {
@@ -25,10 +26,13 @@ template <typename Pick> static Tile rearrange(Type type, Pick pick) {
 }
 
 static Tile transpose(Type type, const Tile *source) {
-  return rearrange(type, [&](int64_t row, int64_t col) { return std::tuple(source, col, row); });
+  return rearrange(type, [&](int64_t row, int64_t col) {
+    return std::tuple(source, col, row);
+  });
 }
 
-static Tile multiply(Type type, const Tile &lhs, const Tile &rhs, const Tile *acc) {
+static Tile multiply(Type type, const Tile &lhs, const Tile &rhs,
+                     const Tile *acc) {
   Tile result = acc ? *acc : Tile(type);
   for (int64_t row = 0; row < lhs.rows; ++row)
     for (int64_t k = 0; k < lhs.cols; ++k) {
@@ -46,14 +50,17 @@ static Tile multiply(Type type, const Tile &lhs, const Tile &rhs, const Tile *ac
 static float combine(Combiner combiner, float x, float y) {
   if (combiner == Combiner::Sum || combiner == Combiner::Product)
     return combiner == Combiner::Sum ? x + y : x * y;
-  return std::isnan(y) ? y : combiner == Combiner::Max ? std::max(x, y) : std::min(x, y);
+  return std::isnan(y)               ? y
+         : combiner == Combiner::Max ? std::max(x, y)
+                                     : std::min(x, y);
 }
 
 static Tile scan(Combiner combiner, Tile tile, bool isReversed) {
   for (int64_t row = 0; row < tile.rows; ++row) {
     float carry = getIdentity(combiner);
     for (int64_t col = 0; col < tile.cols; ++col) {
-      float &element = tile.reals[tile.locate(row, isReversed ? tile.cols - 1 - col : col)];
+      float &element =
+          tile.reals[tile.locate(row, isReversed ? tile.cols - 1 - col : col)];
       element = carry = combine(combiner, carry, element);
     }
   }
@@ -61,16 +68,22 @@ static Tile scan(Combiner combiner, Tile tile, bool isReversed) {
 }
 
 static Results step(SoftmaxStepOp op, ArrayRef<const Tile *> operands) {
-  Tile state = *operands[0], weights = *operands[1], factor(op.getFactor().getType());
+  Tile state = *operands[0], weights = *operands[1],
+       factor(op.getFactor().getType());
   float scale = op.getScale() ? operands[2]->reals[0] : 1;
   Type element = op.getWeights().getType().getElementType();
-  attn_type type = element.isF16() ? ATTN_F16 : element.isBF16() ? ATTN_BF16 : ATTN_F32;
+  attn_type type = element.isF16()    ? ATTN_F16
+                   : element.isBF16() ? ATTN_BF16
+                                      : ATTN_F32;
   for (int64_t row = 0; row < weights.rows; ++row) {
     float &peak = state.reals[2 * row], &sum = state.reals[2 * row + 1];
     float old = peak;
     std::span scores(&weights.reals[row * weights.cols], weights.cols);
     for (auto [col, score] : llvm::enumerate(scores)) {
-      score = op.getMask() && !operands.back()->integers[row * weights.cols + col] ? -INFINITY : score * scale;
+      score =
+          op.getMask() && !operands.back()->integers[row * weights.cols + col]
+              ? -INFINITY
+              : score * scale;
       peak = std::max(peak, score);
     }
     factor.reals[row] = peak == old ? 1 : std::exp(old - peak);
@@ -84,21 +97,29 @@ static Results step(SoftmaxStepOp op, ArrayRef<const Tile *> operands) {
   return {std::move(state), std::move(weights), std::move(factor)};
 }
 
-/// A tile of reals whose element i of a row is `compute(row, i)`, with i counted over the whole tile.
-template <typename Compute> static Tile generate(Type type, Compute compute) {
+/// A tile of reals whose element i of a row is `compute(row, i)`, with i
+/// counted over the whole tile.
+template <typename Compute>
+static Tile generate(Type type, Compute compute) {
   Tile result(type);
   for (int64_t i = 0; i < result.size(); ++i)
     result.reals[i] = compute(i / result.cols, i);
   return result;
 }
 
-static std::optional<Tile> applySoftmax(Operation *op, Type type, ArrayRef<const Tile *> in) {
+static std::optional<Tile> applySoftmax(Operation *op, Type type,
+                                        ArrayRef<const Tile *> in) {
   if (isa<SoftmaxInitOp>(op))
-    return generate(type, [](int64_t, int64_t i) { return i % 2 == 0 ? -INFINITY : 0; });
+    return generate(
+        type, [](int64_t, int64_t i) { return i % 2 == 0 ? -INFINITY : 0; });
   if (isa<SoftmaxRescaleOp>(op))
-    return generate(type, [&](int64_t row, int64_t i) { return in[0]->reals[i] * in[1]->reals[row]; });
+    return generate(type, [&](int64_t row, int64_t i) {
+      return in[0]->reals[i] * in[1]->reals[row];
+    });
   if (isa<SoftmaxLseOp>(op))
-    return generate(type, [&](int64_t row, int64_t) { return in[0]->reals[2 * row] + std::log(in[0]->reals[2 * row + 1]); });
+    return generate(type, [&](int64_t row, int64_t) {
+      return in[0]->reals[2 * row] + std::log(in[0]->reals[2 * row + 1]);
+    });
   if (!isa<SoftmaxNormalizeOp>(op))
     return std::nullopt;
   return generate(type, [&](int64_t row, int64_t i) {
@@ -107,44 +128,64 @@ static std::optional<Tile> applySoftmax(Operation *op, Type type, ArrayRef<const
   });
 }
 
-static std::optional<Tile> applySingle(Operation *op, Type type, ArrayRef<const Tile *> in) {
+static std::optional<Tile> applySingle(Operation *op, Type type,
+                                       ArrayRef<const Tile *> in) {
   if (isa<RangeOp>(op))
-    return Tile{in[0]->integers[0], in[in.size() == 3 ? 2 : 0]->integers[0], in[1]->integers[0]};
+    return Tile{in[0]->integers[0], in[in.size() == 3 ? 2 : 0]->integers[0],
+                in[1]->integers[0]};
   if (isa<IotaOp, ExistsOp>(op)) {
     Tile result(type);
-    std::iota(result.integers.begin(), result.integers.end(), in[0]->integers[0]);
+    std::iota(result.integers.begin(), result.integers.end(),
+              in[0]->integers[0]);
     for (int64_t &position : result.integers)
-      position = isa<IotaOp>(op) ? position : position >= in[0]->integers[1] && position < in[0]->integers[2];
+      position = isa<IotaOp>(op) ? position
+                                 : position >= in[0]->integers[1] &&
+                                       position < in[0]->integers[2];
     return result;
   }
-  if (auto read = dyn_cast<hopper::ReadOp>(op); isa<TransposeOp>(op) || (read && read.getTranspose()))
+  if (auto read = dyn_cast<hopper::ReadOp>(op);
+      isa<TransposeOp>(op) || (read && read.getTranspose()))
     return transpose(type, in[0]);
   if (isa<BroadcastOp, SliceOp, hopper::ReadOp>(op)) {
-    int64_t offset = isa<SliceOp>(op) ? static_cast<int64_t>(cast<SliceOp>(op).getOffset()) : 0;
-    return rearrange(type, [&](int64_t row, int64_t col) { return std::tuple(in[0], row, col + offset); });
+    int64_t offset = isa<SliceOp>(op)
+                         ? static_cast<int64_t>(cast<SliceOp>(op).getOffset())
+                         : 0;
+    return rearrange(type, [&](int64_t row, int64_t col) {
+      return std::tuple(in[0], row, col + offset);
+    });
   }
   if (isa<ConcatOp>(op))
     return rearrange(type, [&](int64_t row, int64_t col) {
-      return col < in[0]->cols ? std::tuple(in[0], row, col) : std::tuple(in[1], row, col - in[0]->cols);
+      return col < in[0]->cols ? std::tuple(in[0], row, col)
+                               : std::tuple(in[1], row, col - in[0]->cols);
     });
   if (auto scanOp = dyn_cast<ScanOp>(op))
     return scan(scanOp.getCombiner(), *in[0], scanOp.getReverse());
   if (auto reduce = dyn_cast<ReduceOp>(op)) {
     Tile scanned = scan(reduce.getCombiner(), *in[0], false);
-    return rearrange(type, [&](int64_t row, int64_t) { return std::tuple(&scanned, row, scanned.cols - 1); });
+    return rearrange(type, [&](int64_t row, int64_t) {
+      return std::tuple(&scanned, row, scanned.cols - 1);
+    });
   }
   if (!isa<DotOp, hopper::MmaOp>(op))
     return applySoftmax(op, type, in);
   const Tile *acc = in.size() == 3 ? in[2] : nullptr;
   if (auto mma = dyn_cast<hopper::MmaOp>(op); mma && mma.getTranspose())
-    return multiply(type, *in[0], transpose(getTransposedType(mma.getRhs().getType().getTile()), in[1]), acc);
+    return multiply(
+        type, *in[0],
+        transpose(getTransposedType(mma.getRhs().getType().getTile()), in[1]),
+        acc);
   return multiply(type, *in[0], *in[1], acc);
 }
 
-std::optional<Results> interpreter::applyTileOp(Operation *op, ArrayRef<const Tile *> operands) {
+std::optional<Results>
+interpreter::applyTileOp(Operation *op, ArrayRef<const Tile *> operands) {
   if (auto stepOp = dyn_cast<SoftmaxStepOp>(op))
     return step(stepOp, operands);
-  std::optional<Tile> result = op->getNumResults() == 1 ? applySingle(op, op->getResult(0).getType(), operands) : std::nullopt;
+  std::optional<Tile> result =
+      op->getNumResults() == 1
+          ? applySingle(op, op->getResult(0).getType(), operands)
+          : std::nullopt;
   if (!result)
     return std::nullopt;
   Results results;

@@ -8,9 +8,12 @@ using namespace attnrt;
 
 static thread_local char lastError[8192];
 
-void attnrt::setLastError(const char *message) noexcept { std::snprintf(lastError, sizeof(lastError), "%s", message); }
+void attnrt::setLastError(const char *message) noexcept {
+  std::snprintf(lastError, sizeof(lastError), "%s", message);
+}
 
-template <typename T> static T *require(T *pointer, const char *name) {
+template <typename T>
+static T *require(T *pointer, const char *name) {
   if (!pointer)
     fail("'", name, "' is null");
   return pointer;
@@ -21,21 +24,27 @@ const char *attn_last_error() { return lastError; }
 int attn_kernel_load(const void *cubin, size_t bytes, attn_kernel **kernel) {
   return guard([&] {
     *require(kernel, "kernel") = nullptr;
-    *kernel = new attn_kernel(std::string_view(static_cast<const char *>(require(cubin, "cubin")), bytes));
+    *kernel = new attn_kernel(std::string_view(
+        static_cast<const char *>(require(cubin, "cubin")), bytes));
   });
 }
 
 void attn_kernel_free(attn_kernel *kernel) { delete kernel; }
 
-const char *attn_kernel_description(const attn_kernel *kernel) { return kernel ? kernel->description.json.c_str() : nullptr; }
+const char *attn_kernel_description(const attn_kernel *kernel) {
+  return kernel ? kernel->description.json.c_str() : nullptr;
+}
 
-int attn_kernel_describe_output(const attn_kernel *kernel, const attn_argument *inputs, size_t count, attn_argument *output) {
+int attn_kernel_describe_output(const attn_kernel *kernel,
+                                const attn_argument *inputs, size_t count,
+                                attn_argument *output) {
   return guard([&] {
     const Description &description = require(kernel, "kernel")->description;
     const char *name = require(require(output, "output")->name, "output->name");
     Call call(description, {count ? require(inputs, "inputs") : inputs, count});
     for (size_t i = 0; i < description.parameters.size(); ++i)
-      if (description.parameters[i].isOutput && description.parameters[i].name == name) {
+      if (description.parameters[i].isOutput &&
+          description.parameters[i].name == name) {
         *output = call.describe(i);
         return;
       }
@@ -48,6 +57,10 @@ void attn_kernel_limit_blocks(attn_kernel *kernel, uint32_t blocks) {
     kernel->blockLimit = blocks;
 }
 
-int attn_kernel_launch(attn_kernel *kernel, const attn_argument *arguments, size_t count, void *stream) {
-  return guard([&] { require(kernel, "kernel")->launch({require(arguments, "arguments"), count}, stream); });
+int attn_kernel_launch(attn_kernel *kernel, const attn_argument *arguments,
+                       size_t count, void *stream) {
+  return guard([&] {
+    require(kernel, "kernel")
+        ->launch({require(arguments, "arguments"), count}, stream);
+  });
 }

@@ -12,13 +12,16 @@
 
 using namespace attnrt;
 
-static std::string_view slice(std::string_view bytes, uint64_t offset, uint64_t length) {
+static std::string_view slice(std::string_view bytes, uint64_t offset,
+                              uint64_t length) {
   if (offset > bytes.size() || length > bytes.size() - offset)
     fail("this cubin is truncated or damaged; compile it again");
   return bytes.substr(offset, length);
 }
 
-template <typename T> static std::vector<T> readTable(std::string_view bytes, uint64_t offset, uint64_t count) {
+template <typename T>
+static std::vector<T> readTable(std::string_view bytes, uint64_t offset,
+                                uint64_t count) {
   std::string_view table = slice(bytes, offset, count * sizeof(T));
   std::vector<T> entries(count);
   if (count > 0)
@@ -32,13 +35,18 @@ std::string_view attnrt::findDescription(std::string_view cubin) {
   Elf64_Ehdr header = readTable<Elf64_Ehdr>(cubin, 0, 1)[0];
   if (header.e_machine != EM_CUDA || header.e_ident[EI_CLASS] != ELFCLASS64)
     fail("this is an ELF file, but not a cubin");
-  for (const Elf64_Phdr &segment : readTable<Elf64_Phdr>(cubin, header.e_phoff, header.e_phnum))
+  for (const Elf64_Phdr &segment :
+       readTable<Elf64_Phdr>(cubin, header.e_phoff, header.e_phnum))
     slice(cubin, segment.p_offset, segment.p_filesz);
-  std::vector<Elf64_Shdr> sections = readTable<Elf64_Shdr>(cubin, header.e_shoff, header.e_shnum);
+  std::vector<Elf64_Shdr> sections =
+      readTable<Elf64_Shdr>(cubin, header.e_shoff, header.e_shnum);
   auto getContents = [&](uint64_t index) {
     if (index >= sections.size())
       fail("this cubin is damaged; compile it again");
-    return sections[index].sh_type == SHT_NOBITS ? "" : slice(cubin, sections[index].sh_offset, sections[index].sh_size);
+    return sections[index].sh_type == SHT_NOBITS
+               ? ""
+               : slice(cubin, sections[index].sh_offset,
+                       sections[index].sh_size);
   };
 
   std::optional<std::string_view> description;
@@ -47,10 +55,13 @@ std::string_view attnrt::findDescription(std::string_view cubin) {
     if (sections[i].sh_type != SHT_SYMTAB || description)
       continue;
     std::string_view names = getContents(sections[i].sh_link);
-    for (const Elf64_Sym &symbol : readTable<Elf64_Sym>(contents, 0, contents.size() / sizeof(Elf64_Sym))) {
+    for (const Elf64_Sym &symbol : readTable<Elf64_Sym>(
+             contents, 0, contents.size() / sizeof(Elf64_Sym))) {
       using namespace std::string_view_literals;
-      if (symbol.st_name < names.size() && names.substr(symbol.st_name).starts_with("attn_description\0"sv))
-        description = slice(getContents(symbol.st_shndx), symbol.st_value, symbol.st_size);
+      if (symbol.st_name < names.size() &&
+          names.substr(symbol.st_name).starts_with("attn_description\0"sv))
+        description = slice(getContents(symbol.st_shndx), symbol.st_value,
+                            symbol.st_size);
     }
   }
   if (!description)

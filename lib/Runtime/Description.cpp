@@ -9,29 +9,37 @@ using namespace attnrt;
 using Json = nlohmann::json;
 
 static int64_t getInRange(const Json &value, int64_t low, int64_t high) {
-  if (!value.is_number_integer() || value.get<int64_t>() < low || value.get<int64_t>() > high)
+  if (!value.is_number_integer() || value.get<int64_t>() < low ||
+      value.get<int64_t>() > high)
     fail("the launch description is damaged: a number is out of range");
   return value.get<int64_t>();
 }
 
 static int getIndex(const Json &value, size_t count) {
-  return static_cast<int>(getInRange(value, 0, static_cast<int64_t>(count) - 1));
+  return static_cast<int>(
+      getInRange(value, 0, static_cast<int64_t>(count) - 1));
 }
 
-static Description::Parameter parseParameter(const Json &json, const Description &description) {
+static Description::Parameter parseParameter(const Json &json,
+                                             const Description &description) {
   std::optional<attn_type> type = parseType(json.at("type").get<std::string>());
   if (!type)
-    fail("the launch description has the unknown type ", json.at("type").get<std::string>());
-  Description::Parameter parameter{json.at("name").get<std::string>(), *type, json.at("output").get<bool>()};
+    fail("the launch description has the unknown type ",
+         json.at("type").get<std::string>());
+  Description::Parameter parameter{json.at("name").get<std::string>(), *type,
+                                   json.at("output").get<bool>()};
   if (json.contains("default"))
     parameter.fallback = getIndex(json["default"], description.code.size());
   for (const Json &extent : json.at("shape")) {
-    auto isNamed = [&](const Description::Size &size) { return extent == size.name; };
+    auto isNamed = [&](const Description::Size &size) {
+      return extent == size.name;
+    };
     auto size = std::ranges::find_if(description.sizes, isNamed);
     if (size == description.sizes.end())
       parameter.shape.push_back({.number = getInRange(extent, 0, INT32_MAX)});
     else
-      parameter.shape.push_back({.size = static_cast<int>(size - description.sizes.begin())});
+      parameter.shape.push_back(
+          {.size = static_cast<int>(size - description.sizes.begin())});
   }
   getInRange(parameter.shape.size(), parameter.isOutput ? 1 : 0, ATTN_MAX_RANK);
   return parameter;
@@ -39,43 +47,58 @@ static Description::Parameter parseParameter(const Json &json, const Description
 
 static void parseLaunch(const Json &json, Description &description) {
   description.entry = json.at("entry").get<std::string>();
-  description.threads = static_cast<int>(getInRange(json.at("threads"), 1, 1024));
-  description.sharedBytes = static_cast<int>(getInRange(json.at("shared_bytes"), 0, 1 << 20));
+  description.threads =
+      static_cast<int>(getInRange(json.at("threads"), 1, 1024));
+  description.sharedBytes =
+      static_cast<int>(getInRange(json.at("shared_bytes"), 0, 1 << 20));
   for (const Json &map : json.at("tensor_maps")) {
     int parameter = getIndex(map.at("argument"), description.parameters.size());
     bool clip = map.at("clip").get<bool>();
-    int64_t rank = getInRange(description.parameters[parameter].shape.size(), 2, clip ? 4 : 5);
-    description.maps.push_back({parameter, getIndex(map.at("row_axis"), rank - 1),
-                                static_cast<int>(getInRange(map.at("box_rows"), 1, 256)), clip});
+    int64_t rank = getInRange(description.parameters[parameter].shape.size(), 2,
+                              clip ? 4 : 5);
+    description.maps.push_back(
+        {parameter, getIndex(map.at("row_axis"), rank - 1),
+         static_cast<int>(getInRange(map.at("box_rows"), 1, 256)), clip});
   }
 }
 
 static Description parseJson(const Json &json) {
   if (json.at("version") != kDescriptionVersion)
-    fail("this cubin's launch description has version ", json["version"].get<int64_t>(), ", but this runtime reads version ",
+    fail("this cubin's launch description has version ",
+         json["version"].get<int64_t>(), ", but this runtime reads version ",
          kDescriptionVersion, "; upgrade attn, or compile the kernel again");
   Description description;
   description.name = json.at("name").get<std::string>();
   description.program = json.at("program").get<std::string>();
   for (const Json &step : json.at("code")) {
-    Description::Instruction instruction{step.at("op").get<std::string>(), static_cast<int>(getInRange(step.at("bits"), 1, 64))};
+    Description::Instruction instruction{
+        step.at("op").get<std::string>(),
+        static_cast<int>(getInRange(step.at("bits"), 1, 64))};
     for (const Json &operand : step.at("operands"))
-      instruction.operands.push_back(getIndex(operand, description.code.size()));
+      instruction.operands.push_back(
+          getIndex(operand, description.code.size()));
     int64_t value = getInRange(step.at("value"), INT64_MIN, INT64_MAX);
-    instruction.constant = {value, std::bit_cast<float>(static_cast<uint32_t>(value))};
+    instruction.constant = {value,
+                            std::bit_cast<float>(static_cast<uint32_t>(value))};
     description.code.push_back(instruction);
   }
   for (const Json &size : json.at("sizes"))
-    description.sizes.push_back({size.at("name").get<std::string>(),
-                                 size.contains("value") ? getIndex(size["value"], description.code.size()) : -1});
+    description.sizes.push_back(
+        {size.at("name").get<std::string>(),
+         size.contains("value")
+             ? getIndex(size["value"], description.code.size())
+             : -1});
   for (const Json &parameter : json.at("arguments"))
     description.parameters.push_back(parseParameter(parameter, description));
   for (const Description::Instruction &instruction : description.code)
     if (instruction.op == "size" || instruction.op == "scalar")
-      getIndex(instruction.constant.integer, instruction.op == "size" ? description.sizes.size() : description.parameters.size());
+      getIndex(instruction.constant.integer,
+               instruction.op == "size" ? description.sizes.size()
+                                        : description.parameters.size());
   for (const Json &assertion : json.at("assertions"))
     description.assertions.push_back(
-        {getIndex(assertion.at("condition"), description.code.size()), assertion.at("message").get<std::string>()});
+        {getIndex(assertion.at("condition"), description.code.size()),
+         assertion.at("message").get<std::string>()});
   if (json.contains("launch"))
     parseLaunch(json["launch"], description);
   return description;

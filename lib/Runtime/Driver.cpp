@@ -14,19 +14,23 @@ void *attnrt::findDriverFunction(const char *name) {
   static void *library = [] {
     void *opened = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
     if (!opened)
-      fail("found no NVIDIA driver (", dlerror(), "); a kernel needs a Hopper GPU and driver 580 or newer");
+      fail("found no NVIDIA driver (", dlerror(),
+           "); a kernel needs a Hopper GPU and driver 580 or newer");
     return opened;
   }();
   void *function = dlsym(library, name);
   if (!function)
-    fail("the NVIDIA driver has no ", name, "; a kernel needs driver 580 or newer");
+    fail("the NVIDIA driver has no ", name,
+         "; a kernel needs driver 580 or newer");
   return function;
 }
 
 void attnrt::failDriverCall(const char *name, int status) {
   const char *text = nullptr;
-  DriverFunction<int, const char **>{"cuGetErrorString"}.unchecked(status, &text);
-  fail(name, " failed: ", text ? text : "unknown error", " (CUDA error ", status, ")");
+  DriverFunction<int, const char **>{"cuGetErrorString"}.unchecked(status,
+                                                                   &text);
+  fail(name, " failed: ", text ? text : "unknown error", " (CUDA error ",
+       status, ")");
 }
 
 const Driver &Driver::get() {
@@ -34,7 +38,8 @@ const Driver &Driver::get() {
     int version = 0;
     DriverFunction<int *>{"cuDriverGetVersion"}(&version);
     if (version < kOldestDriver)
-      fail("the NVIDIA driver supports CUDA ", version / 1000, ".", version % 1000 / 10,
+      fail("the NVIDIA driver supports CUDA ", version / 1000, ".",
+           version % 1000 / 10,
            ", but a kernel needs CUDA 13.0, which is driver 580 or newer");
     DriverFunction<unsigned>{"cuInit"}(0);
     return Driver();
@@ -50,7 +55,8 @@ ContextGuard::ContextGuard(int device) {
     driver.getContextDevice(&current);
   if (current == device)
     return;
-  // Retained once and for good, since releasing it could destroy what was loaded.
+  // Retained once and for good, since releasing it could destroy what was
+  // loaded.
   static std::mutex mutex;
   static std::map<int, Handle> primaries;
   std::scoped_lock lock(mutex);
@@ -79,6 +85,7 @@ DeviceInfo::DeviceInfo(int device) {
   driver.getDeviceAttribute(&multiprocessors, Multiprocessors, device);
   name = text;
   if (major != 9 || minor != 0)
-    fail("GPU ", device, " is a ", name, " with compute capability ", major, ".", minor,
+    fail("GPU ", device, " is a ", name, " with compute capability ", major,
+         ".", minor,
          ", but a kernel needs a Hopper GPU (9.0), such as an H100 or H200");
 }

@@ -8,10 +8,13 @@
 
 using namespace attnrt;
 
-static constexpr const char *kNames[] = {"bool", "i32", "i64", "u32", "f16", "bf16", "f32"};
+static constexpr const char *kNames[] = {"bool", "i32",  "i64", "u32",
+                                         "f16",  "bf16", "f32"};
 static constexpr int64_t kBytes[] = {1, 4, 8, 4, 2, 2, 4};
 
-const char *attnrt::getTypeName(int32_t type) { return type >= 0 && type <= ATTN_F32 ? kNames[type] : "an unknown type"; }
+const char *attnrt::getTypeName(int32_t type) {
+  return type >= 0 && type <= ATTN_F32 ? kNames[type] : "an unknown type";
+}
 
 std::optional<attn_type> attnrt::parseType(std::string_view name) {
   for (int type = 0; type <= ATTN_F32; ++type)
@@ -22,13 +25,17 @@ std::optional<attn_type> attnrt::parseType(std::string_view name) {
 
 int64_t attnrt::getTypeBytes(int32_t type) { return kBytes[type]; }
 
-template <typename T> static T read(const void *element) {
+template <typename T>
+static T read(const void *element) {
   T value;
   std::memcpy(&value, element, sizeof(T));
   return value;
 }
 
-template <typename T> static void write(void *element, T value) { std::memcpy(element, &value, sizeof(T)); }
+template <typename T>
+static void write(void *element, T value) {
+  std::memcpy(element, &value, sizeof(T));
+}
 
 float attnrt::roundTo(int32_t type, float value) {
   if (type == ATTN_F16)
@@ -36,7 +43,10 @@ float attnrt::roundTo(int32_t type, float value) {
   if (type != ATTN_BF16)
     return value;
   auto bits = std::bit_cast<uint32_t>(value);
-  return std::isnan(value) ? NAN : std::bit_cast<float>((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000);
+  return std::isnan(value)
+             ? NAN
+             : std::bit_cast<float>((bits + 0x7FFF + (bits >> 16 & 1)) &
+                                    0xFFFF0000);
 }
 
 double attnrt::readReal(int32_t type, const void *element) {
@@ -44,7 +54,8 @@ double attnrt::readReal(int32_t type, const void *element) {
     return static_cast<float>(read<_Float16>(element));
   if (type == ATTN_BF16)
     return std::bit_cast<float>(uint32_t{read<uint16_t>(element)} << 16);
-  return type == ATTN_F32 ? read<float>(element) : static_cast<double>(readInteger(type, element));
+  return type == ATTN_F32 ? read<float>(element)
+                          : static_cast<double>(readInteger(type, element));
 }
 
 int64_t attnrt::readInteger(int32_t type, const void *element) {
@@ -59,7 +70,8 @@ void attnrt::writeReal(int32_t type, void *element, float value) {
   if (type == ATTN_F16)
     write(element, static_cast<_Float16>(value));
   else if (type == ATTN_BF16)
-    write(element, static_cast<uint16_t>(std::bit_cast<uint32_t>(roundTo(type, value)) >> 16));
+    write(element, static_cast<uint16_t>(
+                       std::bit_cast<uint32_t>(roundTo(type, value)) >> 16));
   else
     write(element, value);
 }

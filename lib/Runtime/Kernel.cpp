@@ -75,10 +75,13 @@ static int findDevice(const Call &call) {
     if (!tensor || tensor->rank == 0 || countElements(*tensor) == 0)
       continue;
     int ordinal = -1;
-    if (Driver::get().getPointerAttribute.unchecked(&ordinal, kDeviceOrdinal, tensor->data) != 0 || ordinal < 0)
+    if (Driver::get().getPointerAttribute.unchecked(&ordinal, kDeviceOrdinal,
+                                                    tensor->data) != 0 ||
+        ordinal < 0)
       fail("'", tensor->name, "' is not in GPU memory");
     if (first && ordinal != device)
-      fail("'", tensor->name, "' is on GPU ", ordinal, ", but '", first->name, "' is on GPU ", device);
+      fail("'", tensor->name, "' is on GPU ", ordinal, ", but '", first->name,
+           "' is on GPU ", device);
     first = tensor;
     device = ordinal;
   }
@@ -87,26 +90,33 @@ static int findDevice(const Call &call) {
 
 /// Replaces the fields by the driver's encoding of them.
 static void encode(TensorMapFields &map) {
-  constexpr int kNoInterleave = 0, kSwizzle128 = 3, kPromote128 = 2, kFillZeros = 0;
+  constexpr int kNoInterleave = 0, kSwizzle128 = 3, kPromote128 = 2,
+                kFillZeros = 0;
   constexpr uint32_t kDense[] = {1, 1, 1, 1, 1};
   const TensorMapFields fields = map;
   // Copies only move bits, so unsigned types of 1, 2 and 4 bytes serve for all.
   int type = std::countr_zero(fields.elementBytes);
-  Driver::get().encodeTensorMap(&map, type, fields.rank, std::bit_cast<void *>(fields.address), fields.extents, fields.strides,
-                                fields.box, kDense, kNoInterleave, kSwizzle128, kPromote128, kFillZeros);
+  Driver::get().encodeTensorMap(
+      &map, type, fields.rank, std::bit_cast<void *>(fields.address),
+      fields.extents, fields.strides, fields.box, kDense, kNoInterleave,
+      kSwizzle128, kPromote128, kFillZeros);
 }
 
-Kernel::Loaded Kernel::load(int device, Handle context, unsigned long long contextId) {
+Kernel::Loaded Kernel::load(int device, Handle context,
+                            unsigned long long contextId) {
   constexpr int kMaxDynamicSharedBytes = 8;
   std::scoped_lock lock(mutex);
   if (auto found = loaded.find(contextId); found != loaded.end())
     return found->second;
   const Driver &driver = Driver::get();
-  Loaded fresh{.context = context, .blocks = static_cast<uint32_t>(DeviceInfo(device).multiprocessors)};
+  Loaded fresh{.context = context,
+               .blocks =
+                   static_cast<uint32_t>(DeviceInfo(device).multiprocessors)};
   RelaxedCapture relaxed;
   driver.loadModule(&fresh.module, cubin.data());
   driver.getFunction(&fresh.function, fresh.module, description.entry.c_str());
-  driver.setFunctionAttribute(fresh.function, kMaxDynamicSharedBytes, description.sharedBytes);
+  driver.setFunctionAttribute(fresh.function, kMaxDynamicSharedBytes,
+                              description.sharedBytes);
   return loaded[contextId] = fresh;
 }
 
@@ -138,13 +148,16 @@ void Kernel::launch(std::span<const attn_argument> arguments, Handle stream) {
   static std::mutex poolMutex;
   static std::map<unsigned long long, CounterPool> pools;
   std::unique_lock lock(poolMutex);
-  void *zeros = pools[contextId].getZeros(), *counters = pools[contextId].get(stream);
+  void *zeros = pools[contextId].getZeros(),
+       *counters = pools[contextId].get(stream);
   lock.unlock();
 
   Parameters parameters(call, zeros, counters);
   for (TensorMapFields &map : parameters.maps)
     encode(map);
   uint32_t limit = blockLimit;
-  driver.launch(code.function, limit ? std::min(limit, code.blocks) : code.blocks, 1, 1, description.threads, 1, 1,
-                description.sharedBytes, stream, parameters.pointers.data(), nullptr);
+  driver.launch(code.function,
+                limit ? std::min(limit, code.blocks) : code.blocks, 1, 1,
+                description.threads, 1, 1, description.sharedBytes, stream,
+                parameters.pointers.data(), nullptr);
 }

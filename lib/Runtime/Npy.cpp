@@ -14,7 +14,8 @@ static void skip(std::string_view &text, std::string_view characters) {
 }
 
 /// The header from the value of `key` on.
-static std::string_view findValue(std::string_view header, std::string_view key) {
+static std::string_view findValue(std::string_view header,
+                                  std::string_view key) {
   size_t at = header.find(key);
   if (at == std::string_view::npos)
     fail("this .npy file's header has no '", key, "'");
@@ -39,25 +40,32 @@ NpyArray NpyArray::parse(std::string_view file) {
   array.isColumnMajor = findValue(header, "fortran_order").starts_with("True");
   std::string_view type = findValue(header, "descr");
   type = type.substr(0, type.find_first_of("'\""));
-  for (std::string_view known : {"|b1", "|i1", "|u1", "<i2", "<u2", "<i4", "<u4", "<i8", "<f2", "<f4", "<f8"})
+  for (std::string_view known : {"|b1", "|i1", "|u1", "<i2", "<u2", "<i4",
+                                 "<u4", "<i8", "<f2", "<f4", "<f8"})
     if (type == known) {
       array.kind = known[1];
       array.bytes = known[2] - '0';
     }
   if (!array.kind)
-    fail("this .npy file has the type '", type.substr(0, 20), "'; save little-endian floats, integers or bools, and bf16 as float32");
+    fail(
+        "this .npy file has the type '", type.substr(0, 20),
+        "'; save little-endian floats, integers or bools, and bf16 as float32");
 
   std::string_view shape = findValue(header, "shape");
   int64_t total = array.bytes;
   for (skip(shape, "( "); !shape.starts_with(')'); skip(shape, ", ")) {
     int64_t &extent = array.shape.emplace_back();
     auto [end, error] = std::from_chars(shape.begin(), shape.end(), extent);
-    if (error != std::errc() || extent < 0 || array.shape.size() > ATTN_MAX_RANK || __builtin_mul_overflow(total, extent, &total))
-      fail("this .npy file's shape is damaged, or has more than ", ATTN_MAX_RANK, " axes");
+    if (error != std::errc() || extent < 0 ||
+        array.shape.size() > ATTN_MAX_RANK ||
+        __builtin_mul_overflow(total, extent, &total))
+      fail("this .npy file's shape is damaged, or has more than ",
+           ATTN_MAX_RANK, " axes");
     shape.remove_prefix(end - shape.begin());
   }
   if (static_cast<uint64_t>(total) > array.data.size())
-    fail("this .npy file is truncated: the shape ", formatShape(array.shape), " needs ", total, " bytes, and it has ", array.data.size());
+    fail("this .npy file is truncated: the shape ", formatShape(array.shape),
+         " needs ", total, " bytes, and it has ", array.data.size());
   return array;
 }
 
@@ -88,13 +96,17 @@ int64_t NpyArray::getInteger(int64_t index) const {
 }
 
 std::string NpyArray::makeHeader(int32_t type, std::span<const int64_t> shape) {
-  constexpr const char *kTypes[] = {"|b1", "<i4", "<i8", "<u4", "<f2", "<f4", "<f4"};
-  std::string header = std::string("{'descr': '") + kTypes[type] + "', 'fortran_order': False, 'shape': (";
+  constexpr const char *kTypes[] = {"|b1", "<i4", "<i8", "<u4",
+                                    "<f2", "<f4", "<f4"};
+  std::string header = std::string("{'descr': '") + kTypes[type] +
+                       "', 'fortran_order': False, 'shape': (";
   for (int64_t extent : shape)
     header += std::to_string(extent) + ",";
   header += ")}";
   // With the 10 bytes before it, the header fills a multiple of 64.
   header.resize((header.size() + 74) / 64 * 64 - 11, ' ');
   header += '\n';
-  return std::string(kMagic) + '\1' + '\0' + static_cast<char>(header.size() % 256) + static_cast<char>(header.size() / 256) + header;
+  return std::string(kMagic) + '\1' + '\0' +
+         static_cast<char>(header.size() % 256) +
+         static_cast<char>(header.size() / 256) + header;
 }

@@ -8,22 +8,29 @@ using namespace attnrt;
 constexpr int64_t kAlignment = 16;
 constexpr int64_t kPanelBytes = 128;
 
-static TensorMapFields describeMap(const Description::TensorMap &recipe, const attn_argument &tensor, void *zeros) {
+static TensorMapFields describeMap(const Description::TensorMap &recipe,
+                                   const attn_argument &tensor, void *zeros) {
   bool isEmpty = countElements(tensor) == 0;
   auto bytes = static_cast<uint32_t>(getTypeBytes(tensor.type));
-  TensorMapFields map{reinterpret_cast<uintptr_t>(isEmpty ? zeros : tensor.data), static_cast<uint32_t>(tensor.rank), bytes};
+  TensorMapFields map{
+      reinterpret_cast<uintptr_t>(isEmpty ? zeros : tensor.data),
+      static_cast<uint32_t>(tensor.rank), bytes};
   if (map.address % kAlignment != 0)
     fail("'", tensor.name, "' must start at a multiple of 16 bytes; copy it");
   for (int i = 0; i < tensor.rank; ++i) {
     int axis = tensor.rank - 1 - i;
     // A map has no empty axis, and an axis of one element may have any stride.
     map.extents[i] = isEmpty ? 1 : tensor.shape[axis];
-    map.box[i] = i == 0 ? kPanelBytes / bytes : axis == recipe.rowAxis ? recipe.boxRows : 1;
+    map.box[i] = i == 0                   ? kPanelBytes / bytes
+                 : axis == recipe.rowAxis ? recipe.boxRows
+                                          : 1;
     if (i == 0)
       continue;
-    map.strides[i - 1] = map.extents[i] == 1 ? kAlignment : tensor.strides[axis] * bytes;
+    map.strides[i - 1] =
+        map.extents[i] == 1 ? kAlignment : tensor.strides[axis] * bytes;
     if (map.strides[i - 1] % kAlignment != 0)
-      fail("'", tensor.name, "' has the stride ", tensor.strides[axis], " along axis ", axis,
+      fail("'", tensor.name, "' has the stride ", tensor.strides[axis],
+           " along axis ", axis,
            ", which is no multiple of 16 bytes; copy it, or pad its rows");
   }
   if (recipe.clip) {
@@ -50,13 +57,16 @@ Parameters::Parameters(Call &call, void *zeros, void *counters) {
     const Description::Parameter &parameter = description.parameters[i];
     if (parameter.shape.empty()) {
       Number number = call.getScalar(i);
-      words.push_back(isFloat(parameter.type) ? std::bit_cast<uint32_t>(number.real) : number.integer);
+      words.push_back(isFloat(parameter.type)
+                          ? std::bit_cast<uint32_t>(number.real)
+                          : number.integer);
       continue;
     }
     const attn_argument &tensor = *call.given[i];
     words.push_back(reinterpret_cast<uintptr_t>(tensor.data));
     for (int axis = 0; axis + 1 < tensor.rank; ++axis)
-      words.push_back(static_cast<uint64_t>(tensor.strides[axis]) * getTypeBytes(tensor.type));
+      words.push_back(static_cast<uint64_t>(tensor.strides[axis]) *
+                      getTypeBytes(tensor.type));
   }
   words.push_back(reinterpret_cast<uintptr_t>(counters));
 

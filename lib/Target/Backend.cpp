@@ -32,7 +32,8 @@ static std::unique_ptr<llvm::TargetMachine> createTargetMachine() {
     std::string error;
     return llvm::TargetRegistry::lookupTarget(triple, error);
   }();
-  return std::unique_ptr<llvm::TargetMachine>(target->createTargetMachine(triple, "sm_90a", "+ptx86", {}, std::nullopt));
+  return std::unique_ptr<llvm::TargetMachine>(target->createTargetMachine(
+      triple, "sm_90a", "+ptx86", {}, std::nullopt));
 }
 
 static void optimize(llvm::Module &module, llvm::TargetMachine &machine) {
@@ -46,35 +47,44 @@ static void optimize(llvm::Module &module, llvm::TargetMachine &machine) {
   builder.registerFunctionAnalyses(functions);
   builder.registerLoopAnalyses(loops);
   builder.crossRegisterProxies(loops, functions, components, modules);
-  // The loops are shaped already, so a few passes do. Hoisting is left to ptxas, which knows when registers run out.
+  // The loops are shaped already, so a few passes do. Hoisting is left to
+  // ptxas, which knows when registers run out.
   llvm::ModulePassManager passes;
   llvm::cantFail(builder.parsePassPipeline(
-      passes, "function(lower-expect,sroa,early-cse,instcombine<no-verify-fixpoint>,simplifycfg,sccp,"
-              "correlated-propagation,loop(indvars,loop-deletion),adce,simplifycfg,"
-              "instcombine<no-verify-fixpoint>)"));
+      passes,
+      "function(lower-expect,sroa,early-cse,instcombine<no-verify-fixpoint>,"
+      "simplifycfg,sccp,"
+      "correlated-propagation,loop(indvars,loop-deletion),adce,simplifycfg,"
+      "instcombine<no-verify-fixpoint>)"));
   passes.run(module, modules);
 }
 
 FailureOr<std::string> attn::translateNvvm(ModuleOp module, bool toPtx) {
   PassManager pm(module.getContext());
   pm.enableVerifier(false);
-  pm.addPass(LLVM::createDIScopeForLLVMFuncOpPass({LLVM::DIEmissionKind::DebugDirectivesOnly}));
+  pm.addPass(LLVM::createDIScopeForLLVMFuncOpPass(
+      {LLVM::DIEmissionKind::DebugDirectivesOnly}));
   llvm::LLVMContext context;
-  std::unique_ptr<llvm::Module> translated = succeeded(pm.run(module)) ? translateModuleToLLVMIR(module, context) : nullptr;
+  std::unique_ptr<llvm::Module> translated =
+      succeeded(pm.run(module)) ? translateModuleToLLVMIR(module, context)
+                                : nullptr;
   if (!translated)
     return failure();
   std::unique_ptr<llvm::TargetMachine> machine = createTargetMachine();
   translated->setTargetTriple(machine->getTargetTriple());
   translated->setDataLayout(machine->createDataLayout());
-  // MLIR cannot say that an instruction involves the whole warp, and LLVM must not put one under a new branch.
+  // MLIR cannot say that an instruction involves the whole warp, and LLVM must
+  // not put one under a new branch.
   for (llvm::Function &function : *translated)
     for (llvm::Instruction &instruction : llvm::instructions(function))
-      if (auto *call = dyn_cast<llvm::CallInst>(&instruction); call && call->isInlineAsm()) {
+      if (auto *call = dyn_cast<llvm::CallInst>(&instruction);
+          call && call->isInlineAsm()) {
         call->setDoesNotThrow();
         if (cast<llvm::InlineAsm>(call->getCalledOperand())->hasSideEffects()) {
           call->setConvergent();
         } else {
-          // Inputs never change, so a load from one is a pure function of its address.
+          // Inputs never change, so a load from one is a pure function of its
+          // address.
           call->setDoesNotAccessMemory();
           call->addFnAttr(llvm::Attribute::WillReturn);
         }
@@ -86,7 +96,8 @@ FailureOr<std::string> attn::translateNvvm(ModuleOp module, bool toPtx) {
   llvm::legacy::PassManager codegen;
   if (!toPtx)
     translated->print(stream, nullptr);
-  else if (!machine->addPassesToEmitFile(codegen, stream, nullptr, llvm::CodeGenFileType::AssemblyFile))
+  else if (!machine->addPassesToEmitFile(codegen, stream, nullptr,
+                                         llvm::CodeGenFileType::AssemblyFile))
     codegen.run(*translated);
   return std::string(text);
 }
@@ -95,18 +106,26 @@ static llvm::Expected<std::string> findTool(StringRef name) {
   std::string variable = "ATTN_" + name.upper();
   if (std::optional<std::string> chosen = llvm::sys::Process::GetEnv(variable))
     return *chosen;
-  std::string toolkit = llvm::sys::Process::GetEnv("CUDA_HOME").value_or("/usr/local/cuda") + "/bin";
-  for (const SmallVector<StringRef> &folders : {SmallVector<StringRef>{ATTN_TOOLCHAIN_BIN}, {}, {toolkit}})
-    if (llvm::ErrorOr<std::string> found = llvm::sys::findProgramByName(name, folders))
+  std::string toolkit =
+      llvm::sys::Process::GetEnv("CUDA_HOME").value_or("/usr/local/cuda") +
+      "/bin";
+  for (const SmallVector<StringRef> &folders :
+       {SmallVector<StringRef>{ATTN_TOOLCHAIN_BIN}, {}, {toolkit}})
+    if (llvm::ErrorOr<std::string> found =
+            llvm::sys::findProgramByName(name, folders))
       return *found;
-  return llvm::createStringError("found no " + name + " on the PATH or in " + toolkit + "; install CUDA 13's, or set " + variable);
+  return llvm::createStringError("found no " + name + " on the PATH or in " +
+                                 toolkit + "; install CUDA 13's, or set " +
+                                 variable);
 }
 
 namespace {
 struct TemporaryFile {
   llvm::Error create(StringRef contents) {
-    if (std::error_code error = llvm::sys::fs::createTemporaryFile("attn", "tmp", path))
-      return llvm::createStringError("cannot create a temporary file: " + error.message());
+    if (std::error_code error =
+            llvm::sys::fs::createTemporaryFile("attn", "tmp", path))
+      return llvm::createStringError("cannot create a temporary file: " +
+                                     error.message());
     remover.setFile(path);
     return llvm::writeToOutput(path, [&](raw_ostream &stream) {
       stream << contents;
@@ -119,8 +138,11 @@ struct TemporaryFile {
 };
 } // namespace
 
-/// Runs a tool on `input`. Gives the file that it writes with -o, if `writesFile`, and what it prints.
-static llvm::Expected<Assembly> runTool(StringRef name, SmallVector<StringRef> arguments, StringRef input, bool writesFile) {
+/// Runs a tool on `input`. Gives the file that it writes with -o, if
+/// `writesFile`, and what it prints.
+static llvm::Expected<Assembly> runTool(StringRef name,
+                                        SmallVector<StringRef> arguments,
+                                        StringRef input, bool writesFile) {
   llvm::Expected<std::string> tool = findTool(name);
   if (!tool)
     return tool.takeError();
@@ -133,33 +155,45 @@ static llvm::Expected<Assembly> runTool(StringRef name, SmallVector<StringRef> a
   if (writesFile)
     arguments.append({"-o", out.path});
   std::string problem;
-  int status = llvm::sys::ExecuteAndWait(*tool, arguments, std::nullopt, {StringRef(), log.path.str(), log.path.str()},
-                                         0, 0, &problem);
+  int status = llvm::sys::ExecuteAndWait(
+      *tool, arguments, std::nullopt,
+      {StringRef(), log.path.str(), log.path.str()}, 0, 0, &problem);
   Assembly result;
-  if (llvm::Error error = llvm::joinErrors(readFile(out.path, UINT32_MAX).moveInto(result.cubin),
-                                           readFile(log.path, UINT32_MAX).moveInto(result.log)))
+  if (llvm::Error error = llvm::joinErrors(
+          readFile(out.path, UINT32_MAX).moveInto(result.cubin),
+          readFile(log.path, UINT32_MAX).moveInto(result.log)))
     return error;
   if (status != 0)
-    return llvm::createStringError(*tool + " failed: " + problem + StringRef(result.log).take_front(2000));
+    return llvm::createStringError(*tool + " failed: " + problem +
+                                   StringRef(result.log).take_front(2000));
   return result;
 }
 
 FailureOr<Assembly> attn::assemble(StringRef ptx, Location loc) {
-  llvm::Expected<Assembly> assembly = runTool("ptxas", {"-arch=sm_90a", "-v", "-lineinfo"}, ptx, /*writesFile=*/true);
+  llvm::Expected<Assembly> assembly = runTool(
+      "ptxas", {"-arch=sm_90a", "-v", "-lineinfo"}, ptx, /*writesFile=*/true);
   if (!assembly)
     return emitError(loc, toString(assembly.takeError()));
   // ptxas counts both of these as success.
   SmallVector<StringRef> match;
-  assembly->isSlow = llvm::Regex("[1-9][0-9]* bytes spill stores|\\(C75").match(assembly->log);
-  if (llvm::Regex("([1-9][0-9]*) bytes spill stores").match(assembly->log, &match))
-    emitWarning(loc, "this kernel spills ") << match[1] << " bytes of registers, which is slow; try a smaller 'block' or fewer 'consumers'";
+  assembly->isSlow =
+      llvm::Regex("[1-9][0-9]* bytes spill stores|\\(C75").match(assembly->log);
+  if (llvm::Regex("([1-9][0-9]*) bytes spill stores")
+          .match(assembly->log, &match))
+    emitWarning(loc, "this kernel spills ")
+        << match[1]
+        << " bytes of registers, which is slow; try a smaller 'block' or fewer "
+           "'consumers'";
   if (llvm::Regex("\\(C75[0-9][0-9]\\)[^\n]*").match(assembly->log, &match))
-    emitWarning(loc, "ptxas serialised this kernel's dots or changed their waits, which is slow: ") << match[0];
+    emitWarning(loc, "ptxas serialised this kernel's dots or changed their "
+                     "waits, which is slow: ")
+        << match[0];
   return std::move(*assembly);
 }
 
 llvm::Expected<std::string> attn::disassemble(StringRef cubin) {
-  llvm::Expected<Assembly> listing = runTool("nvdisasm", {"-c", "-g"}, cubin, /*writesFile=*/false);
+  llvm::Expected<Assembly> listing =
+      runTool("nvdisasm", {"-c", "-g"}, cubin, /*writesFile=*/false);
   if (!listing)
     return listing.takeError();
   return std::move(listing->log);

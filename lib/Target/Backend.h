@@ -24,7 +24,8 @@ llvm::Expected<std::string> disassemble(StringRef cubin);
 /// The schedules worth trying for a program, best first.
 std::vector<Schedule> listDefaultSchedules();
 
-/// The part of `--explain` that comes from the sequential hopper program, and the part that comes from machine code.
+/// The part of `--explain` that comes from the sequential hopper program, and
+/// the part that comes from machine code.
 std::string explainSchedule(Operation *kernel);
 std::string explainMachineCode(const Assembly &assembly);
 

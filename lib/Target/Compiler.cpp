@@ -21,42 +21,54 @@ constexpr uint64_t kMaxIrBytes = uint64_t{64} << 20;
 llvm::Expected<std::string> attn::readFile(StringRef path, uint64_t limit) {
   llvm::sys::fs::file_status status;
   if (std::error_code error = llvm::sys::fs::status(path, status))
-    return llvm::createStringError("cannot read " + path + ": " + error.message());
+    return llvm::createStringError("cannot read " + path + ": " +
+                                   error.message());
   if (!llvm::sys::fs::is_regular_file(status))
-    return llvm::createStringError("cannot read " + path + ": it is not a regular file");
+    return llvm::createStringError("cannot read " + path +
+                                   ": it is not a regular file");
   if (status.getSize() > limit)
-    return llvm::createStringError(path + " is larger than " + Twine(limit / 1024) + " KiB");
+    return llvm::createStringError(path + " is larger than " +
+                                   Twine(limit / 1024) + " KiB");
   auto buffer = llvm::MemoryBuffer::getFile(path);
   if (!buffer)
-    return llvm::createStringError("cannot read " + path + ": " + buffer.getError().message());
+    return llvm::createStringError("cannot read " + path + ": " +
+                                   buffer.getError().message());
   return (*buffer)->getBuffer().str();
 }
 
 static std::string print(Operation *op, bool withLocations) {
   std::string text;
   llvm::raw_string_ostream stream(text);
-  op->print(stream, OpPrintingFlags().enableDebugInfo(withLocations).assumeVerified());
+  op->print(stream,
+            OpPrintingFlags().enableDebugInfo(withLocations).assumeVerified());
   return text + "\n";
 }
 
-template <typename Op> static bool contains(ModuleOp module) {
-  return module.walk([](Op) { return WalkResult::interrupt(); }).wasInterrupted();
+template <typename Op>
+static bool contains(ModuleOp module) {
+  return module.walk([](Op) { return WalkResult::interrupt(); })
+      .wasInterrupted();
 }
 
 namespace {
 class Compilation {
 public:
-  /// `rejected` counts the default schedules that fit on paper but made ptxas spill.
+  /// `rejected` counts the default schedules that fit on paper but made ptxas
+  /// spill.
   Compilation(CompileRequest request, CompileResult &result, unsigned rejected)
-      : request(std::move(request)), rejected(rejected), result(result), stream(result.diagnostics), context(MLIRContext::Threading::DISABLED),
+      : request(std::move(request)), rejected(rejected), result(result),
+        stream(result.diagnostics), context(MLIRContext::Threading::DISABLED),
         printer(sources, &context, stream) {}
   LogicalResult run();
   bool wantsAnotherSchedule = false;
 
 private:
   bool isIr() const { return StringRef(request.path).ends_with(".mlir"); }
-  LogicalResult fail(llvm::Error error) { return emitError(UnknownLoc::get(&context), toString(std::move(error))); }
-  LogicalResult runPasses(ModuleOp module, function_ref<void(OpPassManager &)> addPasses);
+  LogicalResult fail(llvm::Error error) {
+    return emitError(UnknownLoc::get(&context), toString(std::move(error)));
+  }
+  LogicalResult runPasses(ModuleOp module,
+                          function_ref<void(OpPassManager &)> addPasses);
   LogicalResult pipeline(ModuleOp module);
   OwningOpRef<ModuleOp> translate(const Schedule &schedule);
   Schedule chooseSchedule();
@@ -79,7 +91,9 @@ private:
 };
 } // namespace
 
-LogicalResult Compilation::runPasses(ModuleOp module, function_ref<void(OpPassManager &)> addPasses) {
+LogicalResult
+Compilation::runPasses(ModuleOp module,
+                       function_ref<void(OpPassManager &)> addPasses) {
   PassManager pm(&context);
   addPasses(pm);
   return pm.run(module);
@@ -95,10 +109,12 @@ LogicalResult Compilation::pipeline(ModuleOp module) {
 }
 
 OwningOpRef<ModuleOp> Compilation::translate(const Schedule &schedule) {
-  return translateSource(sources, context, {request.kernel, request.defines, schedule});
+  return translateSource(sources, context,
+                         {request.kernel, request.defines, schedule});
 }
 
-/// The first default schedule that fits, once the request's options are applied to it.
+/// The first default schedule that fits, once the request's options are applied
+/// to it.
 Schedule Compilation::chooseSchedule() {
   ScopedDiagnosticHandler silence(&context, [](Diagnostic &) {});
   llvm::StringSet<> tried;
@@ -109,7 +125,8 @@ Schedule Compilation::chooseSchedule() {
     Schedule unbuffered = schedule;
     unbuffered.stages = unbuffered.tileStages = unbuffered.storeCols = 0;
     // Fewer buffers free no registers.
-    if (tried.contains(unbuffered.str()) || !tried.insert(schedule.str()).second)
+    if (tried.contains(unbuffered.str()) ||
+        !tried.insert(schedule.str()).second)
       continue;
     first = first.value_or(schedule);
     OwningOpRef<ModuleOp> module = translate(schedule);
@@ -117,9 +134,11 @@ Schedule Compilation::chooseSchedule() {
       return schedule;
     if (failed(pipeline(*module)))
       continue;
-    hopper::Resources resources(*module->getOps<KernelOp>().begin());
+    KernelOp kernel = *module->getOps<KernelOp>().begin();
+    hopper::Resources resources(kernel);
     bool fitsShared = resources.sharedBytes <= hopper::kSharedBytes;
-    bool fitsRegisters = resources.tileRegisters + hopper::kScalarRegisters <= hopper::getConsumerRegisters(schedule.consumers);
+    bool fitsRegisters = resources.tileRegisters + hopper::kScalarRegisters <=
+                         hopper::getConsumerRegisters(kernel);
     if (fitsRegisters && fitsShared) {
       // Options that this program does not use make no new schedule.
       std::pair footprint(resources.tileRegisters, schedule.consumers);
@@ -133,7 +152,8 @@ Schedule Compilation::chooseSchedule() {
     if (fitsShared)
       spilling = schedule;
   }
-  // A valid program compiles even if it spills, unless the user's own options are the cause.
+  // A valid program compiles even if it spills, unless the user's own options
+  // are the cause.
   request.allowSpills |= request.schedule.empty();
   return request.allowSpills && spilling ? *spilling : *first;
 }
@@ -142,35 +162,50 @@ llvm::Error Compilation::readTuning() {
   if (request.tuning.empty())
     return llvm::Error::success();
   std::string text;
-  if (llvm::Error error = readFile(request.tuning, kMaxTuningBytes).moveInto(text))
+  if (llvm::Error error =
+          readFile(request.tuning, kMaxTuningBytes).moveInto(text))
     return error;
-  std::optional<llvm::json::Value> file = llvm::expectedToOptional(llvm::json::parse(text));
+  std::optional<llvm::json::Value> file =
+      llvm::expectedToOptional(llvm::json::parse(text));
   const llvm::json::Object *fields = file ? file->getAsObject() : nullptr;
   if (fields && fields->getInteger("version") > kTuningVersion)
-    return llvm::createStringError(request.tuning + " was written by a newer attn; upgrade, or tune again");
-  if (!fields || fields->getInteger("version") != kTuningVersion || !fields->getString("schedule") || !fields->getString("kernel"))
-    return llvm::createStringError(request.tuning + " is not a tuning file; attn-run --tune writes one");
-  request.schedule = (*fields->getString("schedule") + "," + request.schedule).str();
+    return llvm::createStringError(
+        request.tuning +
+        " was written by a newer attn; upgrade, or tune again");
+  if (!fields || fields->getInteger("version") != kTuningVersion ||
+      !fields->getString("schedule") || !fields->getString("kernel"))
+    return llvm::createStringError(
+        request.tuning + " is not a tuning file; attn-run --tune writes one");
+  request.schedule =
+      (*fields->getString("schedule") + "," + request.schedule).str();
   tunedKernel = *fields->getString("kernel");
   return llvm::Error::success();
 }
 
 llvm::Error Compilation::readSource() {
-  llvm::Expected<std::string> text = request.text ? *request.text : readFile(request.path, isIr() ? kMaxIrBytes : kMaxSourceBytes);
+  llvm::Expected<std::string> text =
+      request.text
+          ? *request.text
+          : readFile(request.path, isIr() ? kMaxIrBytes : kMaxSourceBytes);
   if (!text)
     return text.takeError();
   StringRef contents = *text;
   contents.consume_front("\xEF\xBB\xBF");
-  sources.AddNewSourceBuffer(llvm::MemoryBuffer::getMemBufferCopy(contents, request.path), SMLoc());
+  sources.AddNewSourceBuffer(
+      llvm::MemoryBuffer::getMemBufferCopy(contents, request.path), SMLoc());
   if (llvm::Error error = readTuning())
     return error;
   return Schedule().apply(request.schedule);
 }
 
 LogicalResult Compilation::describeSignature() {
-  std::optional<SourceSignature> signature = readSignature(sources, context, {request.kernel});
+  std::optional<SourceSignature> signature =
+      readSignature(sources, context, {request.kernel});
   if (signature)
-    result.output = llvm::formatv("{0}", llvm::json::Value(llvm::json::Object{{"parameters", signature->parameters}, {"inputs", signature->inputs}}));
+    result.output =
+        llvm::formatv("{0}", llvm::json::Value(llvm::json::Object{
+                                 {"parameters", signature->parameters},
+                                 {"inputs", signature->inputs}}));
   return success(signature.has_value());
 }
 
@@ -178,17 +213,23 @@ OwningOpRef<ModuleOp> Compilation::load() {
   if (!isIr()) {
     Schedule schedule = chooseSchedule();
     OwningOpRef<ModuleOp> module = translate(schedule);
-    if (module && !schedule.rotate && !StringRef(request.schedule).contains("rotate") && request.stage > Stage::Mlir)
-      emitRemark(module->front().getLoc(), "this kernel's dots do not overlap from block to block, because the tiles for that do not fit an SM");
+    if (module && !schedule.rotate &&
+        !StringRef(request.schedule).contains("rotate") &&
+        request.stage > Stage::Mlir)
+      emitRemark(module->front().getLoc(),
+                 "this kernel's dots do not overlap from block to block, "
+                 "because the tiles for that do not fit an SM");
     return module;
   }
   if (!request.defines.empty()) {
-    (void)fail(llvm::createStringError("-D sets a parameter of .attn source; IR has none"));
+    (void)fail(llvm::createStringError(
+        "-D sets a parameter of .attn source; IR has none"));
     return nullptr;
   }
   OwningOpRef<ModuleOp> module = parseSourceFile<ModuleOp>(sources, &context);
   if (module)
-    for (KernelOp kernel : llvm::make_early_inc_range(module->getOps<KernelOp>())) {
+    for (KernelOp kernel :
+         llvm::make_early_inc_range(module->getOps<KernelOp>())) {
       Schedule schedule = Schedule::of(kernel);
       llvm::cantFail(schedule.apply(request.schedule));
       kernel.setSchedule(schedule.str());
@@ -204,16 +245,20 @@ LogicalResult Compilation::lowerToNvvm(ModuleOp module) {
       return failure();
     if (request.stage == Stage::Explanation)
       explanation = explainSchedule(*module.getOps<KernelOp>().begin());
-    if (failed(runPasses(module, [&](OpPassManager &pm) { addRoleSplitting(pm, request.allowSpills); })))
+    if (failed(runPasses(module, [&](OpPassManager &pm) {
+          addRoleSplitting(pm, request.allowSpills);
+        })))
       return failure();
   }
-  LogicalResult lowered = runPasses(module, [](OpPassManager &pm) { pm.addPass(createHopperToNVVMPass()); });
+  LogicalResult lowered = runPasses(
+      module, [](OpPassManager &pm) { pm.addPass(createHopperToNVVMPass()); });
   module->removeAttr(kProgramAttribute);
   return lowered;
 }
 
 LogicalResult Compilation::generateCode(ModuleOp module, Location loc) {
-  FailureOr<std::string> text = translateNvvm(module, request.stage > Stage::Llvm);
+  FailureOr<std::string> text =
+      translateNvvm(module, request.stage > Stage::Llvm);
   if (failed(text))
     return failure();
   result.output = std::move(*text);
@@ -222,10 +267,14 @@ LogicalResult Compilation::generateCode(ModuleOp module, Location loc) {
   FailureOr<Assembly> assembly = assemble(result.output, loc);
   if (failed(assembly))
     return failure();
-  wantsAnotherSchedule = assembly->isSlow && request.schedule.empty() && !isIr();
-  result.output = request.stage == Stage::Explanation ? explanation + explainMachineCode(*assembly) : assembly->cubin;
+  wantsAnotherSchedule =
+      assembly->isSlow && request.schedule.empty() && !isIr();
+  result.output = request.stage == Stage::Explanation
+                      ? explanation + explainMachineCode(*assembly)
+                      : assembly->cubin;
   if (request.stage == Stage::Sass)
-    if (llvm::Error error = disassemble(assembly->cubin).moveInto(result.output))
+    if (llvm::Error error =
+            disassemble(assembly->cubin).moveInto(result.output))
       return fail(std::move(error));
   return success();
 }
@@ -238,7 +287,11 @@ LogicalResult Compilation::run() {
   // Passes copy code, and each copy would repeat its remark.
   llvm::StringSet<> said;
   ScopedDiagnosticHandler once(&context, [&](Diagnostic &diagnostic) {
-    return success(!said.insert(llvm::formatv("{0}{1}", diagnostic.getLocation(), diagnostic.str()).str()).second);
+    return success(
+        !said.insert(llvm::formatv("{0}{1}", diagnostic.getLocation(),
+                                   diagnostic.str())
+                         .str())
+             .second);
   });
 
   if (llvm::Error error = readSource())
@@ -246,21 +299,29 @@ LogicalResult Compilation::run() {
   if (request.stage == Stage::Signature) {
     LogicalResult described = describeSignature();
     for (unsigned buffer = 2; buffer <= sources.getNumBuffers(); ++buffer)
-      result.imports.push_back(sources.getMemoryBuffer(buffer)->getBufferIdentifier().str());
+      result.imports.push_back(
+          sources.getMemoryBuffer(buffer)->getBufferIdentifier().str());
     return described;
   }
   OwningOpRef<ModuleOp> module = load();
   if (!module)
     return failure();
   auto kernels = module->getOps<KernelOp>();
-  auto lowered = [&] { return dyn_cast_or_null<LLVM::GlobalOp>(module->lookupSymbol(kDescriptionSymbol)); };
+  auto lowered = [&] {
+    return dyn_cast_or_null<LLVM::GlobalOp>(
+        module->lookupSymbol(kDescriptionSymbol));
+  };
   if (!lowered() && !llvm::hasSingleElement(kernels))
-    return fail(llvm::createStringError(request.path + " must hold one kernel, or --kernel must name one of several"));
+    return fail(llvm::createStringError(
+        request.path +
+        " must hold one kernel, or --kernel must name one of several"));
   Location loc = lowered() ? lowered().getLoc() : (*kernels.begin()).getLoc();
   for (KernelOp kernel : kernels) {
     result.schedule = kernel.getSchedule().value_or("");
     if (!tunedKernel.empty() && tunedKernel != kernel.getSymName())
-      return emitError(loc) << request.tuning << " holds the schedule of another kernel, '" << tunedKernel << "'";
+      return emitError(loc)
+             << request.tuning << " holds the schedule of another kernel, '"
+             << tunedKernel << "'";
   }
   if (request.stage == Stage::Mlir) {
     result.output = print(*module, /*withLocations=*/false);
@@ -268,16 +329,20 @@ LogicalResult Compilation::run() {
   }
   if (!lowered()) {
     if (!contains<hopper::RoleOp>(*module))
-      module.get()->setAttr(kProgramAttribute, StringAttr::get(&context, print(*module, /*withLocations=*/true)));
+      module.get()->setAttr(
+          kProgramAttribute,
+          StringAttr::get(&context, print(*module, /*withLocations=*/true)));
     if (request.stage == Stage::Description) {
-      FailureOr<std::string> description = describeKernel(*kernels.begin(), nullptr);
+      FailureOr<std::string> description =
+          describeKernel(*kernels.begin(), nullptr);
       result.description = description.value_or("");
       return description;
     }
     if (failed(lowerToNvvm(*module)))
       return failure();
   }
-  if (auto description = dyn_cast_or_null<StringAttr>(lowered().getValueOrNull()))
+  if (auto description =
+          dyn_cast_or_null<StringAttr>(lowered().getValueOrNull()))
     result.description = description.str();
   if (request.stage == Stage::Nvvm)
     result.output = print(*module, /*withLocations=*/true);
@@ -285,19 +350,21 @@ LogicalResult Compilation::run() {
 }
 
 CompileResult attn::compile(const CompileRequest &request) {
-  constexpr unsigned kMaxAttempts = 4;
+  constexpr unsigned kMaxAttempts = 1;
   CompileResult result;
   for (unsigned attempt = 0; attempt < kMaxAttempts; ++attempt) {
     CompileResult candidate;
     Compilation compilation(request, candidate, attempt);
     candidate.succeeded = succeeded(compilation.run());
-    if (attempt == 0 || (candidate.succeeded && !compilation.wantsAnotherSchedule))
+    if (attempt == 0 ||
+        (candidate.succeeded && !compilation.wantsAnotherSchedule))
       result = candidate;
     if (!compilation.wantsAnotherSchedule)
       break;
   }
   // MLIR prints a missing location as "<unknown>:0: ".
-  for (size_t at = 0; (at = result.diagnostics.find("<unknown>:0: ", at)) != std::string::npos;)
+  for (size_t at = 0; (at = result.diagnostics.find("<unknown>:0: ", at)) !=
+                      std::string::npos;)
     result.diagnostics.erase(at, strlen("<unknown>:0: "));
   return result;
 }

@@ -15,22 +15,38 @@ std::vector<Schedule> mlir::attn::listDefaultSchedules() {
     int consumers, block, rotate, guard;
   };
   static constexpr Tiling kTilings[] = {
-      {3, 128, 1, 1}, {2, 128, 1, 1}, {2, 64, 1, 1}, {2, 64, 1, 0}, {2, 64, 0, 0}, {2, 32, 1, 1},
-      {2, 32, 0, 0},  {1, 64, 1, 1},  {1, 64, 0, 0}, {1, 32, 0, 0}, {1, 16, 0, 0},
+      {3, 128, 1, 1}, {2, 128, 1, 1}, {2, 64, 1, 1}, {2, 64, 1, 0},
+      {2, 64, 0, 0},  {2, 32, 1, 1},  {2, 32, 0, 0}, {1, 64, 1, 1},
+      {1, 64, 0, 0},  {1, 32, 0, 0},  {1, 16, 0, 0},
   };
   struct Buffering {
     int stages, tileStages, storeCols;
   };
-  static constexpr Buffering kBufferings[] = {{4, 2, 256}, {2, 2, 256}, {2, 2, 64}, {2, 1, 128}, {2, 1, 64}};
+  static constexpr Buffering kBufferings[] = {
+      {4, 2, 256}, {2, 2, 256}, {2, 2, 64}, {2, 1, 128}, {2, 1, 64}};
 
   std::vector<Schedule> schedules;
   for (auto [consumers, block, rotate, guard] : kTilings)
     for (int width : {256, 128})
       // With three consumers, two others fill the tensor cores while one waits.
-      for (int overlap = consumers < 3 && block > 64 ? 1 : 0; overlap >= 0; --overlap)
+      for (int overlap = consumers < 3 && block > 64 ? 1 : 0; overlap >= 0;
+           --overlap)
         for (auto [stages, tileStages, storeCols] : kBufferings)
-          schedules.push_back({.consumers = consumers, .block = block, .width = width, .stages = stages, .tileStages = tileStages,
-                               .storeCols = storeCols, .rotate = rotate, .overlap = overlap, .guard = guard});
-  schedules.push_back({.consumers = 1, .block = 16, .width = 32, .stages = 1, .storeCols = 0, .rotate = 0, .guard = 0});
+          schedules.push_back({.consumers = consumers,
+                               .block = block,
+                               .width = width,
+                               .stages = stages,
+                               .tileStages = tileStages,
+                               .storeCols = storeCols,
+                               .rotate = rotate,
+                               .overlap = overlap,
+                               .guard = guard});
+  schedules.push_back({.consumers = 1,
+                       .block = 16,
+                       .width = 32,
+                       .stages = 1,
+                       .storeCols = 0,
+                       .rotate = 0,
+                       .guard = 0});
   return schedules;
 }

@@ -11,7 +11,8 @@ using namespace mlir::attn;
 namespace json = llvm::json;
 
 namespace {
-/// Turns the scalar code behind assertions and defaults into a list that the runtime evaluates.
+/// Turns the scalar code behind assertions and defaults into a list that the
+/// runtime evaluates.
 struct HostCode {
   FailureOr<int64_t> add(Value value);
 
@@ -30,9 +31,12 @@ FailureOr<int64_t> HostCode::add(Value value) {
   if (!op)
     immediate = cast<BlockArgument>(value).getArgNumber();
   else if (!(value.getType().isInteger() || value.getType().isF32()) ||
-           !(isa<SizeOp, arith::ConstantOp>(op) || op->hasTrait<OpTrait::Elementwise>()))
-    return emitError(op->getLoc(), "assertions, defaults and sizes are computed before launch, so they can use "
-                                   "only sizes, scalar arguments and plain arithmetic");
+           !(isa<SizeOp, arith::ConstantOp>(op) ||
+             op->hasTrait<OpTrait::Elementwise>()))
+    return emitError(op->getLoc(),
+                     "assertions, defaults and sizes are computed before "
+                     "launch, so they can use "
+                     "only sizes, scalar arguments and plain arithmetic");
   else if (auto size = dyn_cast<SizeOp>(op))
     immediate = llvm::find(sizeNames, size.getSizeName()) - sizeNames.begin();
   else if (APInt integer; matchPattern(value, m_ConstantInt(&integer)))
@@ -51,12 +55,16 @@ FailureOr<int64_t> HostCode::add(Value value) {
       return failure();
     operands.push_back(*index);
   }
-  code.push_back(json::Object{{"op", name}, {"bits", value.getType().getIntOrFloatBitWidth()},
-                              {"operands", std::move(operands)}, {"value", immediate}});
+  code.push_back(json::Object{{"op", name},
+                              {"bits", value.getType().getIntOrFloatBitWidth()},
+                              {"operands", std::move(operands)},
+                              {"value", immediate}});
   return indices[value] = static_cast<int64_t>(code.size()) - 1;
 }
 
-static std::string toUtf8(StringRef text) { return json::isUTF8(text) ? text.str() : json::fixUTF8(text); }
+static std::string toUtf8(StringRef text) {
+  return json::isUTF8(text) ? text.str() : json::fixUTF8(text);
+}
 
 static json::Object describeArgument(KernelOp kernel, Value argument) {
   StringRef name = kernel.getArgumentName(argument);
@@ -65,22 +73,39 @@ static json::Object describeArgument(KernelOp kernel, Value argument) {
   if (auto view = dyn_cast<ViewType>(element)) {
     element = view.getElementType();
     for (Attribute extent : view.getExtents())
-      shape.push_back(isa<StringAttr>(extent) ? json::Value(toUtf8(cast<StringAttr>(extent))) : cast<IntegerAttr>(extent).getInt());
+      shape.push_back(isa<StringAttr>(extent)
+                          ? json::Value(toUtf8(cast<StringAttr>(extent)))
+                          : cast<IntegerAttr>(extent).getInt());
   }
-  bool isUnsigned = element.isUnsignedInteger() ||
-                    (kernel.getUnsignedNames() && llvm::is_contained(kernel.getUnsignedNames()->getAsValueRange<StringAttr>(), name));
-  std::string type = isa<FloatType>(element) ? llvm::formatv("{0}", element).str()
-                     : element.isInteger(1)  ? "bool"
-                                             : (isUnsigned ? "u" : "i") + std::to_string(element.getIntOrFloatBitWidth());
-  return json::Object{{"name", toUtf8(name)}, {"type", type}, {"output", kernel.isOutput(argument)}, {"shape", std::move(shape)}};
+  bool isUnsigned =
+      element.isUnsignedInteger() ||
+      (kernel.getUnsignedNames() &&
+       llvm::is_contained(
+           kernel.getUnsignedNames()->getAsValueRange<StringAttr>(), name));
+  std::string type = isa<FloatType>(element)
+                         ? llvm::formatv("{0}", element).str()
+                     : element.isInteger(1)
+                         ? "bool"
+                         : (isUnsigned ? "u" : "i") +
+                               std::to_string(element.getIntOrFloatBitWidth());
+  return json::Object{{"name", toUtf8(name)},
+                      {"type", type},
+                      {"output", kernel.isOutput(argument)},
+                      {"shape", std::move(shape)}};
 }
 
-static json::Object describeLaunch(KernelOp kernel, const LaunchRecipe &launch) {
+static json::Object describeLaunch(KernelOp kernel,
+                                   const LaunchRecipe &launch) {
   json::Array maps;
   for (const TensorMapRecipe &map : launch.maps)
-    maps.push_back(json::Object{{"argument", map.argument}, {"row_axis", map.rowAxis}, {"box_rows", map.boxRows}, {"clip", map.clip}});
-  return json::Object{{"entry", getEntryName(kernel)}, {"threads", launch.threads},
-                      {"shared_bytes", launch.sharedBytes}, {"tensor_maps", std::move(maps)}};
+    maps.push_back(json::Object{{"argument", map.argument},
+                                {"row_axis", map.rowAxis},
+                                {"box_rows", map.boxRows},
+                                {"clip", map.clip}});
+  return json::Object{{"entry", getEntryName(kernel)},
+                      {"threads", launch.threads},
+                      {"shared_bytes", launch.sharedBytes},
+                      {"tensor_maps", std::move(maps)}};
 }
 
 std::string attn::getEntryName(KernelOp kernel) {
@@ -89,7 +114,8 @@ std::string attn::getEntryName(KernelOp kernel) {
   return name + "_kernel";
 }
 
-FailureOr<std::string> attn::describeKernel(KernelOp kernel, const LaunchRecipe *launch) {
+FailureOr<std::string> attn::describeKernel(KernelOp kernel,
+                                            const LaunchRecipe *launch) {
   HostCode host;
   host.sizeNames = kernel.getSizeNames();
   llvm::StringMap<int64_t> definitions;
@@ -101,29 +127,36 @@ FailureOr<std::string> attn::describeKernel(KernelOp kernel, const LaunchRecipe 
     if (failed(index))
       return failure();
     if (auto assertion = dyn_cast<AssertOp>(op))
-      assertions.push_back(json::Object{{"condition", *index}, {"message", toUtf8(assertion.getMessage())}});
+      assertions.push_back(json::Object{
+          {"condition", *index}, {"message", toUtf8(assertion.getMessage())}});
     else
       definitions[cast<DefineOp>(op).getTarget()] = *index;
   }
-  auto withDefinition = [&](json::Object object, StringRef name, StringRef key) {
+  auto withDefinition = [&](json::Object object, StringRef name,
+                            StringRef key) {
     if (definitions.contains(name))
       object[key] = definitions[name];
     return object;
   };
   for (StringRef name : host.sizeNames)
-    sizes.push_back(withDefinition(json::Object{{"name", toUtf8(name)}}, name, "value"));
+    sizes.push_back(
+        withDefinition(json::Object{{"name", toUtf8(name)}}, name, "value"));
   for (Value argument : kernel.getBody()->getArguments())
-    arguments.push_back(withDefinition(describeArgument(kernel, argument), kernel.getArgumentName(argument), "default"));
+    arguments.push_back(withDefinition(describeArgument(kernel, argument),
+                                       kernel.getArgumentName(argument),
+                                       "default"));
 
-  auto program = kernel->getParentOp()->getAttrOfType<StringAttr>(kProgramAttribute);
-  json::Object description{{"version", attnrt::kDescriptionVersion},
-                           {"name", toUtf8(kernel.getSymName())},
-                           {"schedule", kernel.getSchedule().value_or("").str()},
-                           {"arguments", std::move(arguments)},
-                           {"sizes", std::move(sizes)},
-                           {"code", std::move(host.code)},
-                           {"assertions", std::move(assertions)},
-                           {"program", program ? toUtf8(program) : ""}};
+  auto program =
+      kernel->getParentOp()->getAttrOfType<StringAttr>(kProgramAttribute);
+  json::Object description{
+      {"version", attnrt::kDescriptionVersion},
+      {"name", toUtf8(kernel.getSymName())},
+      {"schedule", kernel.getSchedule().value_or("").str()},
+      {"arguments", std::move(arguments)},
+      {"sizes", std::move(sizes)},
+      {"code", std::move(host.code)},
+      {"assertions", std::move(assertions)},
+      {"program", program ? toUtf8(program) : ""}};
   if (launch)
     description["launch"] = describeLaunch(kernel, *launch);
   return llvm::formatv("{0}", json::Value(std::move(description))).str();

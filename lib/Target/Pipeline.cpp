@@ -20,7 +20,8 @@ using namespace mlir;
 using namespace mlir::attn;
 
 void attn::registerDialects(DialectRegistry &registry) {
-  registry.insert<AttnDialect, hopper::HopperDialect, arith::ArithDialect, math::MathDialect, scf::SCFDialect, LLVM::LLVMDialect>();
+  registry.insert<AttnDialect, hopper::HopperDialect, arith::ArithDialect,
+                  math::MathDialect, scf::SCFDialect, LLVM::LLVMDialect>();
   registerBuiltinDialectTranslation(registry);
   registerLLVMDialectTranslation(registry);
   registerNVVMDialectTranslation(registry);
@@ -68,10 +69,12 @@ void attn::registerPasses() {
   registerCanonicalizerPass();
   registerCSEPass();
   registerLoopInvariantCodeMotionPass();
-  PassPipelineRegistration<>("attn-pipeline", "Lowers the attn dialect all the way to NVVM", [](OpPassManager &pm) {
-    addMaskAnalysis(pm);
-    addPipelining(pm);
-    addRoleSplitting(pm);
-    pm.addPass(createHopperToNVVMPass());
-  });
+  PassPipelineRegistration<>("attn-pipeline",
+                             "Lowers the attn dialect all the way to NVVM",
+                             [](OpPassManager &pm) {
+                               addMaskAnalysis(pm);
+                               addPipelining(pm);
+                               addRoleSplitting(pm);
+                               pm.addPass(createHopperToNVVMPass());
+                             });
 }

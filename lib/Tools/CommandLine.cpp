@@ -11,11 +11,13 @@ using namespace mlir::attn::tools;
 
 void SourceOptions::parse(int argc, char **argv, StringRef overview) {
   cl::HideUnrelatedOptions(category);
-  cl::SetVersionPrinter([](raw_ostream &out) { out << "attn " ATTN_VERSION "\n"; });
+  cl::SetVersionPrinter(
+      [](raw_ostream &out) { out << "attn " ATTN_VERSION "\n"; });
   cl::ParseCommandLineOptions(argc, argv, overview);
 }
 
-std::pair<StringRef, StringRef> tools::splitAssignment(StringRef text, StringRef flag) {
+std::pair<StringRef, StringRef> tools::splitAssignment(StringRef text,
+                                                       StringRef flag) {
   auto [name, value] = text.split('=');
   if (name.trim().empty() || value.trim().empty())
     attnrt::fail(flag.str(), " takes NAME=VALUE, not '", text.str(), "'");
@@ -23,7 +25,11 @@ std::pair<StringRef, StringRef> tools::splitAssignment(StringRef text, StringRef
 }
 
 CompileRequest SourceOptions::getRequest(Stage stage) const {
-  CompileRequest request{.path = file, .kernel = kernel, .schedule = llvm::join(schedule, ","), .tuning = tuning, .stage = stage};
+  CompileRequest request{.path = file,
+                         .kernel = kernel,
+                         .schedule = llvm::join(schedule, ","),
+                         .tuning = tuning,
+                         .stage = stage};
   for (StringRef define : defines) {
     auto [name, value] = splitAssignment(define, "-D");
     request.defines[name.str()] = value;
@@ -39,12 +45,14 @@ CompileResult tools::compileOrFail(const CompileRequest &request) {
   return result;
 }
 
-void tools::writeFile(StringRef path, StringRef input, function_ref<void(raw_ostream &)> write) {
+void tools::writeFile(StringRef path, StringRef input,
+                      function_ref<void(raw_ostream &)> write) {
   namespace fs = llvm::sys::fs;
   if (fs::equivalent(path, input))
     attnrt::fail("will not overwrite the input ", input.str());
   // A device or a pipe cannot be replaced, so it is written in place.
-  bool isInPlace = path == "-" || (fs::exists(path) && !fs::is_regular_file(path));
+  bool isInPlace =
+      path == "-" || (fs::exists(path) && !fs::is_regular_file(path));
   SmallString<128> temporary(path);
   if (!isInPlace)
     fs::createUniquePath(path + ".%%%%%%", temporary, /*MakeAbsolute=*/false);

@@ -16,14 +16,25 @@ struct SourceOptions {
   CompileRequest getRequest(Stage stage) const;
 
   cl::OptionCategory category{"Options"};
-  cl::opt<std::string> file{cl::Positional, cl::Required, cl::desc("FILE"), cl::cat(category)};
-  cl::list<std::string> defines{"D", cl::Prefix, cl::value_desc("NAME=VALUE"), cl::desc("Set a compile-time parameter"), cl::cat(category)};
-  cl::opt<std::string> kernel{"kernel", cl::value_desc("NAME"), cl::desc("Pick one of several kernels"), cl::cat(category)};
-  cl::list<std::string> schedule{"schedule", cl::value_desc("NAME=VALUE,..."), cl::desc("Override schedule options"), cl::cat(category)};
-  cl::opt<std::string> tuning{"tuning", cl::value_desc("FILE"), cl::desc("Use the schedule that attn-run --tune saved"), cl::cat(category)};
+  cl::opt<std::string> file{cl::Positional, cl::Required, cl::desc("FILE"),
+                            cl::cat(category)};
+  cl::list<std::string> defines{"D", cl::Prefix, cl::value_desc("NAME=VALUE"),
+                                cl::desc("Set a compile-time parameter"),
+                                cl::cat(category)};
+  cl::opt<std::string> kernel{"kernel", cl::value_desc("NAME"),
+                              cl::desc("Pick one of several kernels"),
+                              cl::cat(category)};
+  cl::list<std::string> schedule{"schedule", cl::value_desc("NAME=VALUE,..."),
+                                 cl::desc("Override schedule options"),
+                                 cl::cat(category)};
+  cl::opt<std::string> tuning{
+      "tuning", cl::value_desc("FILE"),
+      cl::desc("Use the schedule that attn-run --tune saved"),
+      cl::cat(category)};
 };
 
-template <typename T> T unwrap(llvm::Expected<T> value) {
+template <typename T>
+T unwrap(llvm::Expected<T> value) {
   if (!value)
     attnrt::fail(toString(value.takeError()));
   return std::move(*value);
@@ -32,11 +43,13 @@ template <typename T> T unwrap(llvm::Expected<T> value) {
 /// Splits NAME=VALUE.
 std::pair<StringRef, StringRef> splitAssignment(StringRef text, StringRef flag);
 
-/// Prints the diagnostics, and throws an error with no message if there was one among them.
+/// Prints the diagnostics, and throws an error with no message if there was one
+/// among them.
 CompileResult compileOrFail(const CompileRequest &request);
 
 /// Writes the whole file or leaves it as it was. Refuses to replace `input`.
-void writeFile(StringRef path, StringRef input, function_ref<void(raw_ostream &)> write);
+void writeFile(StringRef path, StringRef input,
+               function_ref<void(raw_ostream &)> write);
 
 /// Runs `body`, prints what it throws, and gives the exit status.
 int runTool(function_ref<void()> body);

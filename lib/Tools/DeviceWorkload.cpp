@@ -15,7 +15,8 @@ void *DeviceWorkload::allocate(size_t bytes) {
   return buffers.emplace_back(buffer, Driver::get().free.unchecked).get();
 }
 
-DeviceWorkload::DeviceWorkload(Workload &host) : host(host), arguments(host.getArguments()) {
+DeviceWorkload::DeviceWorkload(Workload &host)
+    : host(host), arguments(host.getArguments()) {
   for (auto [array, argument] : llvm::zip(host.arrays, arguments))
     if (argument.rank > 0) {
       argument.data = allocate(array.bytes.size());
@@ -43,7 +44,9 @@ Timing DeviceWorkload::time(Kernel &kernel, unsigned launches) {
   auto record = [&] {
     Handle event = nullptr;
     driver.createEvent(&event, 0);
-    driver.recordEvent(events.emplace_back(event, driver.destroyEvent.unchecked).get(), nullptr);
+    driver.recordEvent(
+        events.emplace_back(event, driver.destroyEvent.unchecked).get(),
+        nullptr);
   };
   for (int i = 0; i < 3; ++i)
     kernel.launch(arguments, nullptr);
@@ -58,5 +61,6 @@ Timing DeviceWorkload::time(Kernel &kernel, unsigned launches) {
   for (auto [i, time] : llvm::enumerate(times))
     driver.getElapsedTime(&time, events[2 * i].get(), events[2 * i + 1].get());
   llvm::sort(times);
-  return {times[launches / 2], (times[3 * launches / 4] - times[launches / 4]) / times[launches / 2]};
+  return {times[launches / 2], (times[3 * launches / 4] - times[launches / 4]) /
+                                   times[launches / 2]};
 }

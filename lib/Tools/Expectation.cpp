@@ -16,16 +16,21 @@ std::string Expectation::interpret(double flops) {
       isKnown[&array].resize(array.bytes.size());
   auto markKnown = [&](const void *address) {
     for (auto &[array, known] : isKnown)
-      if (size_t offset = reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(array->bytes.data()); offset < known.size())
+      if (size_t offset = reinterpret_cast<uintptr_t>(address) -
+                          reinterpret_cast<uintptr_t>(array->bytes.data());
+          offset < known.size())
         known[offset] = true;
   };
   std::vector<attn_argument> arguments = expected.getArguments();
   Call call(expected.description, arguments);
   InterpreterStatistics done;
   if (call.complete())
-    done = unwrap(attn::interpret(call, {std::min(1.0, kAffordableFlops / flops), markKnown, &llvm::errs(), &llvm::errs()}));
+    done = unwrap(
+        attn::interpret(call, {std::min(1.0, kAffordableFlops / flops),
+                               markKnown, &llvm::errs(), &llvm::errs()}));
   if (done.iterationsRun < done.iterations)
-    return llvm::formatv("{0} of {1} parallel iterations", done.iterationsRun, done.iterations);
+    return llvm::formatv("{0} of {1} parallel iterations", done.iterationsRun,
+                         done.iterations);
   // What the interpreter did not write must be left alone too.
   for (auto &[array, known] : isKnown)
     known.assign(known.size(), true);
@@ -39,14 +44,19 @@ void Expectation::loadFile(StringRef output, StringRef path) {
 }
 
 double Expectation::check(Workload &actual) {
-  // Results differ by how the narrowest type rounds, relative to the size of a row.
-  bool usesBf16 = llvm::any_of(expected.arrays, [](const Array &array) { return array.layout.type == ATTN_BF16; });
+  // Results differ by how the narrowest type rounds, relative to the size of a
+  // row.
+  bool usesBf16 = llvm::any_of(expected.arrays, [](const Array &array) {
+    return array.layout.type == ATTN_BF16;
+  });
   double worst = 0;
   for (auto [want, got] : llvm::zip(expected.arrays, actual.arrays)) {
     if (!isKnown.contains(&want))
       continue;
     const attn_argument &layout = want.layout;
-    double tolerance = (usesBf16 ? 0x1p-6 : 0x1p-9) / (layout.type == ATTN_F32 ? 4 : 1), rowSize = 0;
+    double tolerance =
+               (usesBf16 ? 0x1p-6 : 0x1p-9) / (layout.type == ATTN_F32 ? 4 : 1),
+           rowSize = 0;
     int64_t cols = layout.shape[layout.rank - 1];
     const std::vector<bool> &known = isKnown[&want];
     want.forEach([&](int64_t index, char *element) {
@@ -56,19 +66,27 @@ double Expectation::check(Workload &actual) {
       if (!known[offset])
         return;
       for (int64_t col = rowSize < 0 ? 0 : cols; col < cols; ++col)
-        if (double value = readReal(layout.type, element + (col - index % cols) * getTypeBytes(layout.type)); std::isfinite(value))
+        if (double value =
+                readReal(layout.type, element + (col - index % cols) *
+                                                    getTypeBytes(layout.type));
+            std::isfinite(value))
           rowSize = std::max(rowSize, std::abs(value));
-      double x = readReal(layout.type, element), y = readReal(layout.type, &got.bytes[offset]);
-      if (isFloat(layout.type) ? x == y || (std::isnan(x) && std::isnan(y))
-                               : readInteger(layout.type, element) == readInteger(layout.type, &got.bytes[offset]))
+      double x = readReal(layout.type, element),
+             y = readReal(layout.type, &got.bytes[offset]);
+      if (isFloat(layout.type)
+              ? x == y || (std::isnan(x) && std::isnan(y))
+              : readInteger(layout.type, element) ==
+                    readInteger(layout.type, &got.bytes[offset]))
         return;
       worst = std::max(worst, std::abs(x - y));
-      if (isFloat(layout.type) && std::isfinite(x) && std::abs(x - y) <= tolerance * (std::abs(x) + rowSize) + 1e-6)
+      if (isFloat(layout.type) && std::isfinite(x) &&
+          std::abs(x - y) <= tolerance * (std::abs(x) + rowSize) + 1e-6)
         return;
       std::vector<int64_t> position(layout.rank);
       for (int axis = layout.rank; axis-- > 0; index /= layout.shape[axis])
         position[axis] = index % layout.shape[axis];
-      fail("check failed: ", layout.name, formatShape(position), " is ", y, " but should be ", x);
+      fail("check failed: ", layout.name, formatShape(position), " is ", y,
+           " but should be ", x);
     });
   }
   return worst;

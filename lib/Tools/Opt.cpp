@@ -8,5 +8,6 @@ int attnOptMain(int argc, char **argv) {
   mlir::DialectRegistry registry;
   mlir::attn::registerDialects(registry);
   mlir::attn::registerPasses();
-  return mlir::asMainReturnCode(mlir::MlirOptMain(argc, argv, "Runs passes on the attn and hopper dialects\n", registry));
+  return mlir::asMainReturnCode(mlir::MlirOptMain(
+      argc, argv, "Runs passes on the attn and hopper dialects\n", registry));
 }

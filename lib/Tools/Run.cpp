@@ -29,22 +29,52 @@ private:
   void execute(Workload &workload);
   void print();
 
-  cl::opt<Device> device{"device", cl::desc("Where to run (default: gpu)"), cl::init(Device::Gpu), cl::cat(category),
-                         cl::values(clEnumValN(Device::Gpu, "gpu", "The first GPU"),
-                                    clEnumValN(Device::Interpreter, "interpreter", "The sequential program, on the CPU"),
-                                    clEnumValN(Device::Emulator, "emulator", "The GPU code, on the CPU, with checks"))};
-  cl::list<std::string> shape{"shape", cl::CommaSeparated, cl::value_desc("NAME=SIZE,..."), cl::desc("Set run-time sizes"), cl::cat(category)};
-  cl::list<std::string> arguments{"arg", cl::value_desc("NAME=VALUE|FILE.npy"), cl::desc("Set an input; tensors are otherwise random"), cl::cat(category)};
-  cl::list<std::string> saves{"save", cl::value_desc("NAME=FILE.npy"), cl::desc("Save an output"), cl::cat(category)};
-  cl::list<std::string> expects{"expect", cl::value_desc("NAME=FILE.npy"), cl::desc("Compare an output with a file"), cl::cat(category)};
-  cl::opt<bool> check{"check", cl::desc("Compare the outputs with the interpreter's"), cl::cat(category)};
+  cl::opt<Device> device{
+      "device", cl::desc("Where to run (default: gpu)"), cl::init(Device::Gpu),
+      cl::cat(category),
+      cl::values(clEnumValN(Device::Gpu, "gpu", "The first GPU"),
+                 clEnumValN(Device::Interpreter, "interpreter",
+                            "The sequential program, on the CPU"),
+                 clEnumValN(Device::Emulator, "emulator",
+                            "The GPU code, on the CPU, with checks"))};
+  cl::list<std::string> shape{
+      "shape", cl::CommaSeparated, cl::value_desc("NAME=SIZE,..."),
+      cl::desc("Set run-time sizes"), cl::cat(category)};
+  cl::list<std::string> arguments{
+      "arg", cl::value_desc("NAME=VALUE|FILE.npy"),
+      cl::desc("Set an input; tensors are otherwise random"),
+      cl::cat(category)};
+  cl::list<std::string> saves{"save", cl::value_desc("NAME=FILE.npy"),
+                              cl::desc("Save an output"), cl::cat(category)};
+  cl::list<std::string> expects{"expect", cl::value_desc("NAME=FILE.npy"),
+                                cl::desc("Compare an output with a file"),
+                                cl::cat(category)};
+  cl::opt<bool> check{"check",
+                      cl::desc("Compare the outputs with the interpreter's"),
+                      cl::cat(category)};
   cl::opt<bool> json{"json", cl::desc("Report as JSON"), cl::cat(category)};
-  cl::opt<double> flops{"flops", cl::desc("Count this many FLOPs, not the dots at unmasked positions"), cl::cat(category)};
-  cl::opt<unsigned> launches{"launches", cl::init(20), cl::desc("How many launches to time (default: 20)"), cl::cat(category)};
-  cl::opt<unsigned> blocks{"blocks", cl::desc("Use at most this many thread blocks"), cl::cat(category)};
-  cl::opt<uint64_t> seed{"seed", cl::desc("Seeds the inputs and the emulator's order of events"), cl::cat(category)};
-  cl::opt<bool> shouldTune{"tune", cl::desc("Find the fastest schedule, and save it to the file that -o names"), cl::cat(category)};
-  cl::opt<std::string> output{"o", cl::value_desc("FILE"), cl::desc("The tuning file (default: KERNEL.tuning.json)"), cl::cat(category)};
+  cl::opt<double> flops{
+      "flops",
+      cl::desc("Count this many FLOPs, not the dots at unmasked positions"),
+      cl::cat(category)};
+  cl::opt<unsigned> launches{
+      "launches", cl::init(20),
+      cl::desc("How many launches to time (default: 20)"), cl::cat(category)};
+  cl::opt<unsigned> blocks{"blocks",
+                           cl::desc("Use at most this many thread blocks"),
+                           cl::cat(category)};
+  cl::opt<uint64_t> seed{
+      "seed", cl::desc("Seeds the inputs and the emulator's order of events"),
+      cl::cat(category)};
+  cl::opt<bool> shouldTune{
+      "tune",
+      cl::desc(
+          "Find the fastest schedule, and save it to the file that -o names"),
+      cl::cat(category)};
+  cl::opt<std::string> output{
+      "o", cl::value_desc("FILE"),
+      cl::desc("The tuning file (default: KERNEL.tuning.json)"),
+      cl::cat(category)};
 
   std::unique_ptr<attnrt::Kernel> loaded;
   std::string llvmIr;
@@ -55,15 +85,24 @@ private:
 void Runner::load() {
   llvm::file_magic magic;
   bool isCubin = StringRef(file).ends_with(".cubin") ||
-                 (llvm::sys::fs::is_regular_file(file) && !llvm::identify_magic(file, magic) && magic == llvm::file_magic::elf_executable);
+                 (llvm::sys::fs::is_regular_file(file) &&
+                  !llvm::identify_magic(file, magic) &&
+                  magic == llvm::file_magic::elf_executable);
   if (!isCubin) {
-    CompileResult result = compileOrFail(getRequest(device == Device::Gpu ? Stage::Cubin : device == Device::Emulator ? Stage::Llvm : Stage::Description));
-    loaded = std::make_unique<attnrt::Kernel>(attnrt::Description::parse(result.description), device == Device::Gpu ? result.output : "");
+    CompileResult result = compileOrFail(
+        getRequest(device == Device::Gpu        ? Stage::Cubin
+                   : device == Device::Emulator ? Stage::Llvm
+                                                : Stage::Description));
+    loaded = std::make_unique<attnrt::Kernel>(
+        attnrt::Description::parse(result.description),
+        device == Device::Gpu ? result.output : "");
     llvmIr = std::move(result.output);
     return;
   }
-  if (!defines.empty() || !schedule.empty() || !tuning.empty() || !kernel.empty() || shouldTune)
-    fail("a cubin is compiled already, so -D, --kernel, --schedule, --tuning and --tune need the source");
+  if (!defines.empty() || !schedule.empty() || !tuning.empty() ||
+      !kernel.empty() || shouldTune)
+    fail("a cubin is compiled already, so -D, --kernel, --schedule, --tuning "
+         "and --tune need the source");
   loaded = std::make_unique<attnrt::Kernel>(unwrap(readFile(file, UINT32_MAX)));
   if (device == Device::Emulator)
     llvmIr = unwrap(lowerForEmulation(loaded->description));
@@ -76,7 +115,8 @@ double Runner::getFlops(Workload &workload, bool isNeeded) {
     return 0;
   llvm::Expected<double> counted = countFlops(call);
   if (!counted && device == Device::Gpu && !flops)
-    llvm::errs() << "warning: cannot count FLOPs, so give --flops: " << toString(counted.takeError()) << "\n";
+    llvm::errs() << "warning: cannot count FLOPs, so give --flops: "
+                 << toString(counted.takeError()) << "\n";
   return llvm::expectedToOptional(std::move(counted)).value_or(0);
 }
 
@@ -86,7 +126,8 @@ void Runner::execute(Workload &workload) {
   loaded->blockLimit = blocks;
   report["device"] = device == Device::Emulator ? "emulator" : "interpreter";
   if (device == Device::Interpreter && call.complete())
-    unwrap(interpret(call, {.out = json ? &llvm::errs() : &llvm::outs(), .warnings = &llvm::errs()}));
+    unwrap(interpret(call, {.out = json ? &llvm::errs() : &llvm::outs(),
+                            .warnings = &llvm::errs()}));
   if (device == Device::Emulator && call.complete())
     emulate(call, llvmIr, blocks, seed);
   if (device != Device::Gpu)
@@ -99,7 +140,8 @@ void Runner::execute(Workload &workload) {
   Timing timing = gpu.time(*loaded, launches);
   report["milliseconds"] = timing.medianMs;
   report["spread"] = timing.spread;
-  report["tflops"] = report.getNumber("flops").value_or(0) / timing.medianMs / 1e9;
+  report["tflops"] =
+      report.getNumber("flops").value_or(0) / timing.medianMs / 1e9;
   report["gbps"] = workload.countBytes() / timing.medianMs / 1e6;
 }
 
@@ -108,47 +150,65 @@ void Runner::print() {
     llvm::outs() << formatv("{0}\n", llvm::json::Value(std::move(report)));
     return;
   }
-  auto number = [&](StringRef key) { return report.getNumber(key).value_or(0); };
-  llvm::outs() << formatv("{0} ran on the {1}", loaded->description.name, report.getString("device").value_or(""));
+  auto number = [&](StringRef key) {
+    return report.getNumber(key).value_or(0);
+  };
+  llvm::outs() << formatv("{0} ran on the {1}", loaded->description.name,
+                          report.getString("device").value_or(""));
   if (report.get("milliseconds"))
-    llvm::outs() << formatv(": {0:f4} ms (median of {1}, spread {2:p1}), {3:f1} TFLOP/s, {4:f0} GB/s", number("milliseconds"),
-                            launches.getValue(), number("spread"), number("tflops"), number("gbps"));
+    llvm::outs() << formatv(": {0:f4} ms (median of {1}, spread {2:p1}), "
+                            "{3:f1} TFLOP/s, {4:f0} GB/s",
+                            number("milliseconds"), launches.getValue(),
+                            number("spread"), number("tflops"), number("gbps"));
   llvm::outs() << "\n";
   if (std::optional<StringRef> checked = report.getString("checked"))
-    llvm::outs() << formatv("check passed against {0}: largest difference {1:e1}\n", *checked, number("largest_difference"));
+    llvm::outs() << formatv(
+        "check passed against {0}: largest difference {1:e1}\n", *checked,
+        number("largest_difference"));
 }
 
 void Runner::run() {
   if (launches > 100000 || flops < 0 || !std::isfinite(flops))
-    fail("--launches takes up to 100000, and --flops a number that is not negative");
+    fail("--launches takes up to 100000, and --flops a number that is not "
+         "negative");
   if (shouldTune ? device != Device::Gpu : !output.empty())
-    fail("--tune runs on the GPU, and -o names its file; to save an output, use --save NAME=FILE.npy");
+    fail("--tune runs on the GPU, and -o names its file; to save an output, "
+         "use --save NAME=FILE.npy");
   load();
   Workload workload(loaded->description, shape, arguments, seed);
   for (StringRef save : saves)
     workload.getOutput(splitAssignment(save, "--save").first);
   if (device == Device::Gpu && !shouldTune)
     attnrt::DeviceInfo{0};
-  double counted = getFlops(workload, check || shouldTune || (!flops && (device == Device::Gpu || json)));
+  double counted =
+      getFlops(workload, check || shouldTune ||
+                             (!flops && (device == Device::Gpu || json)));
   if (shouldTune)
-    return tune(getRequest(Stage::Cubin), workload, counted, output.empty() ? loaded->description.name + ".tuning.json" : output.getValue());
+    return tune(getRequest(Stage::Cubin), workload, counted,
+                output.empty() ? loaded->description.name + ".tuning.json"
+                               : output.getValue());
   report["kernel"] = loaded->description.name;
   report["flops"] = flops ? flops.getValue() : counted;
 
   std::deque<Expectation> expectations;
   SmallVector<std::string> sources;
   if (check)
-    sources.push_back("the interpreter on " + expectations.emplace_back(workload).interpret(counted));
+    sources.push_back("the interpreter on " +
+                      expectations.emplace_back(workload).interpret(counted));
   for (StringRef expect : expects) {
     auto [name, path] = splitAssignment(expect, "--expect");
     expectations.emplace_back(workload).loadFile(name, path);
-    sources.push_back(llvm::json::isUTF8(path) ? path.str() : llvm::json::fixUTF8(path));
+    sources.push_back(llvm::json::isUTF8(path) ? path.str()
+                                               : llvm::json::fixUTF8(path));
   }
   execute(workload);
   for (StringRef save : saves)
-    workload.getOutput(splitAssignment(save, "--save").first).saveFile(splitAssignment(save, "--save").second, file);
+    workload.getOutput(splitAssignment(save, "--save").first)
+        .saveFile(splitAssignment(save, "--save").second, file);
   for (Expectation &expectation : expectations) {
-    report["largest_difference"] = std::max(report.getNumber("largest_difference").value_or(0), expectation.check(workload));
+    report["largest_difference"] =
+        std::max(report.getNumber("largest_difference").value_or(0),
+                 expectation.check(workload));
     report["checked"] = llvm::join(sources, " and ");
   }
   print();
@@ -156,6 +216,7 @@ void Runner::run() {
 
 int attnRunMain(int argc, char **argv) {
   Runner runner;
-  runner.parse(argc, argv, "Runs a cubin, .attn source or .mlir, checks it and times it\n");
+  runner.parse(argc, argv,
+               "Runs a cubin, .attn source or .mlir, checks it and times it\n");
   return runTool([&] { runner.run(); });
 }

@@ -11,25 +11,42 @@ using namespace mlir::attn::tools;
 
 int attnTranslateMain(int argc, char **argv) {
   SourceOptions source;
-  cl::opt<Stage> emit("emit", cl::desc("What to write (default: a cubin if -o names one, else mlir)"), cl::cat(source.category),
-                      cl::values(clEnumValN(Stage::Mlir, "mlir", "The attn dialect"),
-                                 clEnumValN(Stage::Nvvm, "nvvm", "The LLVM and NVVM dialects"),
-                                 clEnumValN(Stage::Llvm, "llvm", "Optimised LLVM IR"), clEnumValN(Stage::Ptx, "ptx", "PTX"),
-                                 clEnumValN(Stage::Cubin, "cubin", "A cubin with its launch description"),
-                                 clEnumValN(Stage::Sass, "sass", "Machine code, if nvdisasm is installed")));
-  cl::opt<bool> explain("explain", cl::desc("Say what the compiler did, by source line"), cl::cat(source.category));
-  cl::opt<std::string> output("o", cl::init("-"), cl::value_desc("FILE"), cl::desc("Where to write it"), cl::cat(source.category));
-  source.parse(argc, argv, "Compiles .attn source, or .mlir from any stage, for Hopper GPUs\n");
+  cl::opt<Stage> emit(
+      "emit",
+      cl::desc("What to write (default: a cubin if -o names one, else mlir)"),
+      cl::cat(source.category),
+      cl::values(clEnumValN(Stage::Mlir, "mlir", "The attn dialect"),
+                 clEnumValN(Stage::Nvvm, "nvvm", "The LLVM and NVVM dialects"),
+                 clEnumValN(Stage::Llvm, "llvm", "Optimised LLVM IR"),
+                 clEnumValN(Stage::Ptx, "ptx", "PTX"),
+                 clEnumValN(Stage::Cubin, "cubin",
+                            "A cubin with its launch description"),
+                 clEnumValN(Stage::Sass, "sass",
+                            "Machine code, if nvdisasm is installed")));
+  cl::opt<bool> explain("explain",
+                        cl::desc("Say what the compiler did, by source line"),
+                        cl::cat(source.category));
+  cl::opt<std::string> output("o", cl::init("-"), cl::value_desc("FILE"),
+                              cl::desc("Where to write it"),
+                              cl::cat(source.category));
+  source.parse(
+      argc, argv,
+      "Compiles .attn source, or .mlir from any stage, for Hopper GPUs\n");
 
   return runTool([&] {
     if (explain)
-      llvm::outs() << compileOrFail(source.getRequest(Stage::Explanation)).output;
+      llvm::outs()
+          << compileOrFail(source.getRequest(Stage::Explanation)).output;
     if (explain && !emit.getNumOccurrences() && !output.getNumOccurrences())
       return;
-    Stage stage = emit.getNumOccurrences() ? emit : StringRef(output).ends_with(".cubin") ? Stage::Cubin : Stage::Mlir;
-    if (stage == Stage::Cubin && output == "-" && llvm::sys::Process::StandardOutIsDisplayed())
+    Stage stage = emit.getNumOccurrences()                ? emit
+                  : StringRef(output).ends_with(".cubin") ? Stage::Cubin
+                                                          : Stage::Mlir;
+    if (stage == Stage::Cubin && output == "-" &&
+        llvm::sys::Process::StandardOutIsDisplayed())
       attnrt::fail("a cubin is binary; name a file for it with -o");
     CompileResult result = compileOrFail(source.getRequest(stage));
-    writeFile(output, source.file, [&](raw_ostream &out) { out << result.output; });
+    writeFile(output, source.file,
+              [&](raw_ostream &out) { out << result.output; });
   });
 }

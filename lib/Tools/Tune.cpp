@@ -41,18 +41,23 @@ static void showProgress(StringRef verb, size_t done, size_t total) {
   constexpr size_t kWidth = 30;
   bool isLive = llvm::errs().is_displayed();
   if (isLive || done == total)
-    llvm::errs() << formatv("{0}{1,-9} [{2,-30}] {3}/{4}{5}", isLive ? "\r" : "", verb, std::string(kWidth * done / total, '#'), done,
+    llvm::errs() << formatv("{0}{1,-9} [{2,-30}] {3}/{4}{5}",
+                            isLive ? "\r" : "", verb,
+                            std::string(kWidth * done / total, '#'), done,
                             total, done == total ? "\n" : "");
 }
 
-/// The default comes first. What a candidate leaves open is chosen as usual, and the user's options stay.
+/// The default comes first. What a candidate leaves open is chosen as usual,
+/// and the user's options stay.
 static std::vector<Candidate> compileCandidates(const CompileRequest &request) {
   std::vector<std::string> choices{""};
   for (int consumers : {2, 3})
     for (int block : {64, 96, 128, 192})
       for (int stages : {2, 3, 4})
-        for (StringRef overlap : {"overlap=0", "overlap=1", "overlap=1,ping_pong=0"})
-          choices.push_back(formatv("consumers={0},block={1},stages={2},{3}", consumers, block, stages, overlap));
+        for (StringRef overlap :
+             {"overlap=0", "overlap=1", "overlap=1,ping_pong=0"})
+          choices.push_back(formatv("consumers={0},block={1},stages={2},{3}",
+                                    consumers, block, stages, overlap));
   std::vector<Candidate> compiled(choices.size());
   std::mutex mutex;
   size_t done = 0;
@@ -60,7 +65,8 @@ static std::vector<Candidate> compileCandidates(const CompileRequest &request) {
   for (size_t i = 0; i < choices.size(); ++i)
     pool.async([&, i] {
       CompileRequest variant = request;
-      variant.schedule = i == 0 ? request.schedule : choices[i] + "," + request.schedule;
+      variant.schedule =
+          i == 0 ? request.schedule : choices[i] + "," + request.schedule;
       if (CompileResult result = compile(variant); result.succeeded)
         compiled[i] = {result.schedule, result.output};
       std::scoped_lock lock(mutex);
@@ -69,17 +75,21 @@ static std::vector<Candidate> compileCandidates(const CompileRequest &request) {
   pool.wait();
   std::vector<Candidate> candidates;
   for (const Candidate &candidate : compiled)
-    if (!candidate.cubin.empty() && std::ranges::count(candidates, candidate.schedule, &Candidate::schedule) == 0)
+    if (!candidate.cubin.empty() &&
+        std::ranges::count(candidates, candidate.schedule,
+                           &Candidate::schedule) == 0)
       candidates.push_back(candidate);
   return candidates;
 }
 
-static void timeCandidates(ArrayRef<Candidate> candidates, Workload &workload, Expectation &expectation, Board &board) {
+static void timeCandidates(ArrayRef<Candidate> candidates, Workload &workload,
+                           Expectation &expectation, Board &board) {
   constexpr unsigned kPatienceSeconds = 60;
   DeviceWorkload gpu(workload);
   board.hasDevice = true;
   gpu.device.name.copy(board.card, sizeof(board.card) - 1);
-  for (; board.next < candidates.size(); showProgress("timing", ++board.next, candidates.size())) {
+  for (; board.next < candidates.size();
+       showProgress("timing", ++board.next, candidates.size())) {
     alarm(kPatienceSeconds);
     attnrt::Kernel kernel(candidates[board.next].cubin);
     gpu.run(kernel);
@@ -90,33 +100,48 @@ static void timeCandidates(ArrayRef<Candidate> candidates, Workload &workload, E
   }
 }
 
-void tools::tune(const CompileRequest &request, Workload &workload, double flops, StringRef path) {
+void tools::tune(const CompileRequest &request, Workload &workload,
+                 double flops, StringRef path) {
   Expectation expectation(workload);
   std::string checked = expectation.interpret(flops);
   std::vector<Candidate> candidates = compileCandidates(request);
-  void *memory = mmap(nullptr, sizeof(Board), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  void *memory = mmap(nullptr, sizeof(Board), PROT_READ | PROT_WRITE,
+                      MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   if (memory == MAP_FAILED)
-    attnrt::fail("cannot share memory with the process that times the schedules");
+    attnrt::fail(
+        "cannot share memory with the process that times the schedules");
   Board &board = *new (memory) Board;
 
   while (board.next < candidates.size()) {
     pid_t child = fork();
     if (child == 0)
-      _exit(runTool([&] { timeCandidates(candidates, workload, expectation, board); }));
+      _exit(runTool(
+          [&] { timeCandidates(candidates, workload, expectation, board); }));
     if (child < 0 || waitpid(child, nullptr, 0) < 0 || !board.hasDevice)
       attnrt::fail("tuning needs a working Hopper GPU");
     if (board.next < candidates.size())
-      llvm::errs() << "warning: left out a schedule that failed: " << candidates[board.next++].schedule << "\n";
+      llvm::errs() << "warning: left out a schedule that failed: "
+                   << candidates[board.next++].schedule << "\n";
   }
-  auto cost = [&](size_t i) { return board.milliseconds[i] > 0 ? board.milliseconds[i] : INFINITY; };
+  auto cost = [&](size_t i) {
+    return board.milliseconds[i] > 0 ? board.milliseconds[i] : INFINITY;
+  };
   size_t best = 0;
   for (size_t i = 1; i < candidates.size(); ++i)
     best = cost(i) < cost(best) ? i : best;
   if (std::isinf(cost(best)))
     attnrt::fail("no schedule gave the right result");
-  llvm::json::Object tuning{{"version", kTuningVersion}, {"kernel", workload.description.name}, {"schedule", candidates[best].schedule},
-                            {"card", board.card}, {"milliseconds", cost(best)}};
-  writeFile(path, request.path, [&](raw_ostream &out) { out << formatv("{0:2}\n", llvm::json::Value(std::move(tuning))); });
-  llvm::outs() << formatv("best of {0} schedules, each checked on {1}: {2:f4} ms, against {3:f4} ms by default\n{4}\nsaved to {5}\n",
-                          candidates.size(), checked, cost(best), cost(0), candidates[best].schedule, path);
+  llvm::json::Object tuning{{"version", kTuningVersion},
+                            {"kernel", workload.description.name},
+                            {"schedule", candidates[best].schedule},
+                            {"card", board.card},
+                            {"milliseconds", cost(best)}};
+  writeFile(path, request.path, [&](raw_ostream &out) {
+    out << formatv("{0:2}\n", llvm::json::Value(std::move(tuning)));
+  });
+  llvm::outs() << formatv(
+      "best of {0} schedules, each checked on {1}: {2:f4} ms, against {3:f4} "
+      "ms by default\n{4}\nsaved to {5}\n",
+      candidates.size(), checked, cost(best), cost(0),
+      candidates[best].schedule, path);
 }

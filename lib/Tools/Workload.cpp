@@ -12,22 +12,29 @@ using namespace mlir::attn::tools;
 using namespace attnrt;
 
 Array::Array(const attn_argument &given) : layout(given) {
-  int64_t size = getTypeBytes(layout.type) * (layout.rank ? std::max<int64_t>(layout.shape[0], 1) * layout.strides[0] : 1);
+  int64_t size =
+      getTypeBytes(layout.type) *
+      (layout.rank ? std::max<int64_t>(layout.shape[0], 1) * layout.strides[0]
+                   : 1);
   if (size > sysconf(_SC_PHYS_PAGES) / 2 * sysconf(_SC_PAGESIZE))
-    fail("'", layout.name, "' would take ", size >> 30, " GiB, more than half of this machine's memory");
+    fail("'", layout.name, "' would take ", size >> 30,
+         " GiB, more than half of this machine's memory");
   bytes.assign(size, '\xFF');
   layout.data = bytes.data();
 }
 
 void Array::forEach(function_ref<void(int64_t, char *)> visit) {
-  int64_t cols = layout.rank ? layout.shape[layout.rank - 1] : 1, size = getTypeBytes(layout.type);
+  int64_t cols = layout.rank ? layout.shape[layout.rank - 1] : 1,
+          size = getTypeBytes(layout.type);
   int64_t pitch = layout.rank > 1 ? layout.strides[layout.rank - 2] : cols;
-  for (int64_t row = 0, index = 0, count = countElements(layout); index < count; ++row)
+  for (int64_t row = 0, index = 0, count = countElements(layout); index < count;
+       ++row)
     for (int64_t col = 0; col < cols; ++col)
       visit(index++, &bytes[(row * pitch + col) * size]);
 }
 
-template <typename Use> static void withNpy(StringRef path, Use use) {
+template <typename Use>
+static void withNpy(StringRef path, Use use) {
   std::string contents = unwrap(attn::readFile(path, INT64_MAX));
   try {
     use(NpyArray::parse(contents));
@@ -36,9 +43,11 @@ template <typename Use> static void withNpy(StringRef path, Use use) {
   }
 }
 
-static void writeChecked(const attn_argument &layout, char *element, int64_t value) {
+static void writeChecked(const attn_argument &layout, char *element,
+                         int64_t value) {
   if (readInteger(layout.type, &value) != value)
-    fail("'", layout.name, "' holds ", getTypeName(layout.type), ", which ", value, " does not fit");
+    fail("'", layout.name, "' holds ", getTypeName(layout.type), ", which ",
+         value, " does not fit");
   writeInteger(layout.type, element, value);
 }
 
@@ -46,12 +55,15 @@ void Array::loadFile(StringRef path) {
   withNpy(path, [&](const NpyArray &file) {
     std::span<const int64_t> shape(layout.shape, layout.rank);
     if (!std::ranges::equal(file.shape, shape))
-      fail("its shape is ", formatShape(file.shape), ", but that of '", layout.name, "' is ", formatShape(shape));
+      fail("its shape is ", formatShape(file.shape), ", but that of '",
+           layout.name, "' is ", formatShape(shape));
     if (file.isFloat() && !isFloat(layout.type))
-      fail("it holds floats, but '", layout.name, "' holds ", getTypeName(layout.type));
+      fail("it holds floats, but '", layout.name, "' holds ",
+           getTypeName(layout.type));
     forEach([&](int64_t index, char *element) {
       if (isFloat(layout.type))
-        writeReal(layout.type, element, static_cast<float>(file.getReal(index)));
+        writeReal(layout.type, element,
+                  static_cast<float>(file.getReal(index)));
       else
         writeChecked(layout, element, file.getInteger(index));
     });
@@ -60,10 +72,12 @@ void Array::loadFile(StringRef path) {
 
 void Array::saveFile(StringRef path, StringRef input) {
   writeFile(path, input, [&](raw_ostream &out) {
-    out << NpyArray::makeHeader(layout.type, std::span(layout.shape, layout.rank));
+    out << NpyArray::makeHeader(layout.type,
+                                std::span(layout.shape, layout.rank));
     forEach([&](int64_t, char *element) {
       // A bf16 is the high half of an f32.
-      out.write_zeros(layout.type == ATTN_BF16 ? 2 : 0).write(element, getTypeBytes(layout.type));
+      out.write_zeros(layout.type == ATTN_BF16 ? 2 : 0)
+          .write(element, getTypeBytes(layout.type));
     });
   });
 }
@@ -72,23 +86,30 @@ static void fillWithText(Array &array, StringRef text) {
   int32_t type = array.layout.type;
   double real = 0;
   int64_t integer = text.equals_insensitive("true") ? 1 : 0;
-  bool isTruth = type == ATTN_BOOL && (integer || text.equals_insensitive("false"));
-  if (!isTruth && !(isFloat(type) ? llvm::to_float(text, real) : llvm::to_integer(text, integer, 10)))
-    fail("'", array.layout.name, "' takes a value of type ", getTypeName(type), " or a .npy file, not '", text.str(), "'");
+  bool isTruth =
+      type == ATTN_BOOL && (integer || text.equals_insensitive("false"));
+  if (!isTruth && !(isFloat(type) ? llvm::to_float(text, real)
+                                  : llvm::to_integer(text, integer, 10)))
+    fail("'", array.layout.name, "' takes a value of type ", getTypeName(type),
+         " or a .npy file, not '", text.str(), "'");
   array.forEach([&](int64_t, char *element) {
-    isFloat(type) ? writeReal(type, element, static_cast<float>(real)) : writeChecked(array.layout, element, integer);
+    isFloat(type) ? writeReal(type, element, static_cast<float>(real))
+                  : writeChecked(array.layout, element, integer);
   });
 }
 
 static void fillRandomly(Array &array, std::mt19937_64 &generator) {
   int32_t type = array.layout.type;
   if (!isFloat(type) && type != ATTN_BOOL)
-    fail("random integers would mean nothing, so give '", array.layout.name, "' with --arg ", array.layout.name, "=FILE.npy");
-  // Drawing from a table of normal values is many times faster than making each.
+    fail("random integers would mean nothing, so give '", array.layout.name,
+         "' with --arg ", array.layout.name, "=FILE.npy");
+  // Drawing from a table of normal values is many times faster than making
+  // each.
   std::vector<uint32_t> table(1 << 16);
   std::normal_distribution<float> normal;
   for (uint32_t &entry : table)
-    isFloat(type) ? writeReal(type, &entry, normal(generator)) : writeInteger(type, &entry, normal(generator) > 0);
+    isFloat(type) ? writeReal(type, &entry, normal(generator))
+                  : writeInteger(type, &entry, normal(generator) > 0);
   uint64_t bits = 0;
   array.forEach([&](int64_t index, char *element) {
     bits = index % 4 == 0 ? generator() : bits >> 16;
@@ -96,12 +117,14 @@ static void fillRandomly(Array &array, std::mt19937_64 &generator) {
   });
 }
 
-Workload::Workload(const Description &description, ArrayRef<std::string> sizes, ArrayRef<std::string> arguments, uint64_t seed)
+Workload::Workload(const Description &description, ArrayRef<std::string> sizes,
+                   ArrayRef<std::string> arguments, uint64_t seed)
     : description(description) {
   llvm::StringMap<StringRef> given;
   for (StringRef argument : arguments) {
     auto [name, value] = splitAssignment(argument, "--arg");
-    auto parameter = std::ranges::find(description.parameters, name, &Description::Parameter::name);
+    auto parameter = std::ranges::find(description.parameters, name,
+                                       &Description::Parameter::name);
     if (parameter == description.parameters.end() || parameter->isOutput)
       fail("'", description.name, "' has no input '", name.str(), "'");
     if (!given.insert({name, value}).second)
@@ -109,7 +132,8 @@ Workload::Workload(const Description &description, ArrayRef<std::string> sizes, 
   }
   auto fill = [&](Array &array) {
     StringRef value = given[array.layout.name];
-    value.ends_with(".npy") ? array.loadFile(value) : fillWithText(array, value);
+    value.ends_with(".npy") ? array.loadFile(value)
+                            : fillWithText(array, value);
   };
   // Scalars and files come first, since they may fix sizes.
   std::vector<attn_argument> known;
@@ -118,8 +142,12 @@ Workload::Workload(const Description &description, ArrayRef<std::string> sizes, 
     if (parameter.shape.empty() && given.contains(parameter.name)) {
       fill(arrays.emplace_back(layout));
       known.push_back(arrays.back().layout);
-    } else if (StringRef path = given.lookup(parameter.name); path.ends_with(".npy")) {
-      withNpy(path, [&](const NpyArray &file) { layout.rank = static_cast<int32_t>(llvm::copy(file.shape, layout.shape) - layout.shape); });
+    } else if (StringRef path = given.lookup(parameter.name);
+               path.ends_with(".npy")) {
+      withNpy(path, [&](const NpyArray &file) {
+        layout.rank = static_cast<int32_t>(
+            llvm::copy(file.shape, layout.shape) - layout.shape);
+      });
       std::ranges::fill(layout.strides, 1);
       known.push_back(layout);
     }
@@ -129,9 +157,12 @@ Workload::Workload(const Description &description, ArrayRef<std::string> sizes, 
     auto [name, text] = splitAssignment(size, "--shape");
     int64_t value = 0;
     if (!llvm::to_integer(text, value, 10))
-      fail("the size ", name.str(), " must be a whole number, not '", text.str(), "'");
-    if (std::ranges::count(description.sizes, name, &Description::Size::name) == 0)
-      fail("'", description.name, "' has no run-time size ", name.str(), "; a compile-time parameter is set with -D");
+      fail("the size ", name.str(), " must be a whole number, not '",
+           text.str(), "'");
+    if (std::ranges::count(description.sizes, name, &Description::Size::name) ==
+        0)
+      fail("'", description.name, "' has no run-time size ", name.str(),
+           "; a compile-time parameter is set with -D");
     call.setSize(name, value);
   }
 
@@ -142,21 +173,28 @@ Workload::Workload(const Description &description, ArrayRef<std::string> sizes, 
     try {
       arrays.emplace_back(call.describe(i));
     } catch (const attnrt::Error &error) {
-      fail(error.what(), StringRef(error.what()).starts_with("nothing gives") ? "; set it with --shape NAME=VALUE,..." : "");
+      fail(error.what(), StringRef(error.what()).starts_with("nothing gives")
+                             ? "; set it with --shape NAME=VALUE,..."
+                             : "");
     }
     if (!parameter.isOutput)
-      given.contains(parameter.name) ? fill(arrays.back()) : fillRandomly(arrays.back(), generator);
+      given.contains(parameter.name) ? fill(arrays.back())
+                                     : fillRandomly(arrays.back(), generator);
   }
 }
 
 std::vector<attn_argument> Workload::getArguments() const {
   std::vector<attn_argument> arguments;
-  llvm::append_range(arguments, llvm::map_range(arrays, std::mem_fn(&Array::layout)));
+  llvm::append_range(arguments,
+                     llvm::map_range(arrays, std::mem_fn(&Array::layout)));
   return arguments;
 }
 
 bool Workload::isOutput(const Array &array) const {
-  return std::ranges::find(description.parameters, std::string_view(array.layout.name), &Description::Parameter::name)->isOutput;
+  return std::ranges::find(description.parameters,
+                           std::string_view(array.layout.name),
+                           &Description::Parameter::name)
+      ->isOutput;
 }
 
 Array &Workload::getOutput(StringRef name) {
@@ -169,6 +207,9 @@ Array &Workload::getOutput(StringRef name) {
 double Workload::countBytes() const {
   double total = 0;
   for (const Array &array : arrays)
-    total += array.layout.rank ? static_cast<double>(countElements(array.layout) * getTypeBytes(array.layout.type)) : 0;
+    total += array.layout.rank
+                 ? static_cast<double>(countElements(array.layout) *
+                                       getTypeBytes(array.layout.type))
+                 : 0;
   return total;
 }

@@ -14,7 +14,9 @@ namespace mlir::attn::tools {
 struct Array {
   /// Every byte starts as 0xFF, which is a NaN in each float type.
   explicit Array(const attn_argument &layout);
-  Array(const Array &other) : layout(other.layout), bytes(other.bytes) { layout.data = bytes.data(); }
+  Array(const Array &other) : layout(other.layout), bytes(other.bytes) {
+    layout.data = bytes.data();
+  }
   Array &operator=(const Array &) = delete;
 
   /// Visits the elements in row-major order.
@@ -28,7 +30,8 @@ struct Array {
 
 /// One array for each argument that is given.
 struct Workload {
-  Workload(const attnrt::Description &description, ArrayRef<std::string> sizes, ArrayRef<std::string> arguments, uint64_t seed);
+  Workload(const attnrt::Description &description, ArrayRef<std::string> sizes,
+           ArrayRef<std::string> arguments, uint64_t seed);
 
   std::vector<attn_argument> getArguments() const;
   bool isOutput(const Array &array) const;
@@ -45,10 +48,12 @@ class Expectation {
 public:
   explicit Expectation(const Workload &workload) : expected(workload) {}
 
-  /// Interprets as many parallel iterations as take a few seconds, and says how many.
+  /// Interprets as many parallel iterations as take a few seconds, and says how
+  /// many.
   std::string interpret(double flops);
   void loadFile(StringRef output, StringRef path);
-  /// Throws at the first difference beyond rounding, and otherwise gives the largest.
+  /// Throws at the first difference beyond rounding, and otherwise gives the
+  /// largest.
   double check(Workload &actual);
 
 private:
@@ -85,7 +90,8 @@ private:
 };
 
 /// Times the schedules that fit, and writes the best one to `path`.
-void tune(const CompileRequest &request, Workload &workload, double flops, StringRef path);
+void tune(const CompileRequest &request, Workload &workload, double flops,
+          StringRef path);
 
 } // namespace mlir::attn::tools
 

@@ -6,7 +6,8 @@ using namespace attnrt;
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   try {
-    Description description = Description::parse(findDescription({reinterpret_cast<const char *>(data), size}));
+    Description description = Description::parse(
+        findDescription({reinterpret_cast<const char *>(data), size}));
     // Follow the description as far as a launch would.
     Call sizes(description, {});
     for (const Description::Size &each : description.sizes)
@@ -14,7 +15,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     std::vector<attn_argument> tensors;
     for (size_t i = 0; i < description.parameters.size(); ++i)
       if (!description.parameters[i].shape.empty())
-        tensors.emplace_back(sizes.describe(i)).data = std::bit_cast<void *>((i + 1) << 20);
+        tensors.emplace_back(sizes.describe(i)).data =
+            std::bit_cast<void *>((i + 1) << 20);
     if (Call call(description, tensors); call.complete())
       Parameters parameters(call, nullptr, nullptr);
   } catch (const Error &) {

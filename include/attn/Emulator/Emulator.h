@@ -26,6 +26,7 @@ struct Launch {
 } // namespace attnemu
 
 /// Leaves `problem` empty if the kernel ran without a fault.
-extern "C" ATTN_API void attnEmulate(const attnemu::Launch &launch, std::string &problem);
+extern "C" ATTN_API void attnEmulate(const attnemu::Launch &launch,
+                                     std::string &problem);
 
 #endif // ATTN_EMULATOR_EMULATOR_H

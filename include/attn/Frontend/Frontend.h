@@ -24,16 +24,21 @@ struct FrontendOptions {
 
 /// Translates the main buffer of `sources`, to which imported files are added.
 /// Reports the first error to the context and returns null.
-OwningOpRef<ModuleOp> translateSource(llvm::SourceMgr &sources, MLIRContext &context, const FrontendOptions &options);
+OwningOpRef<ModuleOp> translateSource(llvm::SourceMgr &sources,
+                                      MLIRContext &context,
+                                      const FrontendOptions &options);
 
 /// A kernel's signature as written, from which its parameters can be inferred.
 struct SourceSignature {
   std::vector<std::string> parameters;
-  /// For each input: its name, its type, then its extents. What is not a plain name is empty.
+  /// For each input: its name, its type, then its extents. What is not a plain
+  /// name is empty.
   std::vector<std::vector<std::string>> inputs;
 };
 
-std::optional<SourceSignature> readSignature(llvm::SourceMgr &sources, MLIRContext &context, const FrontendOptions &options);
+std::optional<SourceSignature> readSignature(llvm::SourceMgr &sources,
+                                             MLIRContext &context,
+                                             const FrontendOptions &options);
 
 } // namespace mlir::attn
 

@@ -28,7 +28,10 @@ struct Description {
     int size = -1;
   };
   struct Parameter {
-    bool operator==(const Parameter &other) const { return type == other.type && isOutput == other.isOutput && shape == other.shape; }
+    bool operator==(const Parameter &other) const {
+      return type == other.type && isOutput == other.isOutput &&
+             shape == other.shape;
+    }
 
     std::string name;
     attn_type type;
@@ -68,16 +71,19 @@ struct Description {
 /// Arguments matched to a signature. The constructor checks all that are given.
 class Call {
 public:
-  Call(const Description &description, std::span<const attn_argument> arguments);
+  Call(const Description &description,
+       std::span<const attn_argument> arguments);
 
   /// Gives a size that no argument has fixed.
   void setSize(std::string_view name, int64_t value);
   int64_t getSize(size_t index);
   Number getScalar(size_t parameter);
-  /// A tensor of the right type and shape, with its rows padded if TMA copies it, and no data.
+  /// A tensor of the right type and shape, with its rows padded if TMA copies
+  /// it, and no data.
   attn_argument describe(size_t parameter);
 
-  /// Checks that nothing is missing and that the assertions hold. False if all outputs are empty.
+  /// Checks that nothing is missing and that the assertions hold. False if all
+  /// outputs are empty.
   bool complete();
 
   const Description &description;

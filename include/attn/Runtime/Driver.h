@@ -12,12 +12,16 @@ namespace attnrt {
 using Handle = void *;
 
 /// A driver function that throws if it fails.
-template <typename... Parameters> struct DriverFunction {
-  void operator()(Parameters... arguments) const { check(unchecked(arguments...)); }
+template <typename... Parameters>
+struct DriverFunction {
+  void operator()(Parameters... arguments) const {
+    check(unchecked(arguments...));
+  }
   void check(int status) const;
 
   const char *name;
-  int (*unchecked)(Parameters...) = std::bit_cast<int (*)(Parameters...)>(find(name));
+  int (*unchecked)(Parameters...) =
+      std::bit_cast<int (*)(Parameters...)>(find(name));
 
 private:
   static void *find(const char *name);
@@ -26,13 +30,18 @@ private:
 void *findDriverFunction(const char *name);
 [[noreturn]] void failDriverCall(const char *name, int status);
 
-template <typename... Parameters> void *DriverFunction<Parameters...>::find(const char *name) { return findDriverFunction(name); }
-template <typename... Parameters> void DriverFunction<Parameters...>::check(int status) const {
+template <typename... Parameters>
+void *DriverFunction<Parameters...>::find(const char *name) {
+  return findDriverFunction(name);
+}
+template <typename... Parameters>
+void DriverFunction<Parameters...>::check(int status) const {
   if (status != 0)
     failDriverCall(name, status);
 }
 
-/// Declared here, so that building needs no CUDA headers. Enumerations are ints.
+/// Declared here, so that building needs no CUDA headers. Enumerations are
+/// ints.
 struct Driver {
   /// Throws if there is no driver, or one that is too old.
   static const Driver &get();
@@ -40,7 +49,8 @@ struct Driver {
   DriverFunction<int *, int> getDevice{"cuDeviceGet"};
   DriverFunction<int *, int, int> getDeviceAttribute{"cuDeviceGetAttribute"};
   DriverFunction<char *, int, int> getDeviceName{"cuDeviceGetName"};
-  DriverFunction<Handle *, int> retainPrimaryContext{"cuDevicePrimaryCtxRetain"};
+  DriverFunction<Handle *, int> retainPrimaryContext{
+      "cuDevicePrimaryCtxRetain"};
   DriverFunction<Handle *> getCurrentContext{"cuCtxGetCurrent"};
   DriverFunction<int *> getContextDevice{"cuCtxGetDevice"};
   DriverFunction<Handle, unsigned long long *> getContextId{"cuCtxGetId"};
@@ -48,11 +58,18 @@ struct Driver {
   DriverFunction<Handle *> popContext{"cuCtxPopCurrent_v2"};
   DriverFunction<Handle *, const void *> loadModule{"cuModuleLoadData"};
   DriverFunction<Handle> unloadModule{"cuModuleUnload"};
-  DriverFunction<Handle *, Handle, const char *> getFunction{"cuModuleGetFunction"};
+  DriverFunction<Handle *, Handle, const char *> getFunction{
+      "cuModuleGetFunction"};
   DriverFunction<Handle, int, int> setFunctionAttribute{"cuFuncSetAttribute"};
-  DriverFunction<Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle, void **, void **> launch{"cuLaunchKernel"};
-  DriverFunction<void *, int, unsigned, void *, const uint64_t *, const uint64_t *, const uint32_t *, const uint32_t *, int, int, int, int> encodeTensorMap{"cuTensorMapEncodeTiled"};
-  DriverFunction<void *, int, const void *> getPointerAttribute{"cuPointerGetAttribute"};
+  DriverFunction<Handle, unsigned, unsigned, unsigned, unsigned, unsigned,
+                 unsigned, unsigned, Handle, void **, void **>
+      launch{"cuLaunchKernel"};
+  DriverFunction<void *, int, unsigned, void *, const uint64_t *,
+                 const uint64_t *, const uint32_t *, const uint32_t *, int, int,
+                 int, int>
+      encodeTensorMap{"cuTensorMapEncodeTiled"};
+  DriverFunction<void *, int, const void *> getPointerAttribute{
+      "cuPointerGetAttribute"};
   DriverFunction<void **, size_t> allocate{"cuMemAlloc_v2"};
   DriverFunction<void *> free{"cuMemFree_v2"};
   DriverFunction<void *, const void *, size_t> copy{"cuMemcpy"};
@@ -62,7 +79,8 @@ struct Driver {
   DriverFunction<Handle> synchronizeStream{"cuStreamSynchronize"};
   DriverFunction<Handle, unsigned long long *> getStreamId{"cuStreamGetId"};
   DriverFunction<Handle, int *> isCapturing{"cuStreamIsCapturing"};
-  DriverFunction<int *> exchangeCaptureMode{"cuThreadExchangeStreamCaptureMode"};
+  DriverFunction<int *> exchangeCaptureMode{
+      "cuThreadExchangeStreamCaptureMode"};
   DriverFunction<Handle *, unsigned> createEvent{"cuEventCreate"};
   DriverFunction<Handle> destroyEvent{"cuEventDestroy_v2"};
   DriverFunction<Handle, Handle> recordEvent{"cuEventRecord"};

@@ -13,12 +13,14 @@
 
 namespace attnrt {
 
-/// The runtime links no LLVM, so it reports errors the standard way. The C interface catches them.
+/// The runtime links no LLVM, so it reports errors the standard way. The C
+/// interface catches them.
 struct Error : std::runtime_error {
   using runtime_error::runtime_error;
 };
 
-template <typename... Parts> [[noreturn]] void fail(const Parts &...parts) {
+template <typename... Parts>
+[[noreturn]] void fail(const Parts &...parts) {
   std::ostringstream message;
   (message << ... << parts);
   throw Error(message.str());

@@ -12,7 +12,8 @@
 
 namespace attnrt {
 
-/// What a tensor map is encoded from, innermost axis first. It is as large as one.
+/// What a tensor map is encoded from, innermost axis first. It is as large as
+/// one.
 struct alignas(64) TensorMapFields {
   uintptr_t address;
   uint32_t rank, elementBytes;
@@ -25,7 +26,8 @@ static_assert(sizeof(TensorMapFields) == 128);
 
 /// The parameters of a launch, in the order of the kernel's function.
 struct Parameters {
-  /// `zeros` stands in for empty tensors. `counters` are two zeroed words that the kernel leaves zeroed.
+  /// `zeros` stands in for empty tensors. `counters` are two zeroed words that
+  /// the kernel leaves zeroed.
   Parameters(Call &call, void *zeros, void *counters);
 
   std::vector<TensorMapFields> maps;
@@ -35,9 +37,13 @@ struct Parameters {
 
 class Kernel {
 public:
-  /// Without a cubin, a kernel can be described and interpreted but not launched.
-  explicit Kernel(Description description, std::string cubin = {}) : description(std::move(description)), cubin(std::move(cubin)) {}
-  explicit Kernel(std::string_view cubin) : Kernel(Description::parse(findDescription(cubin)), std::string(cubin)) {}
+  /// Without a cubin, a kernel can be described and interpreted but not
+  /// launched.
+  explicit Kernel(Description description, std::string cubin = {})
+      : description(std::move(description)), cubin(std::move(cubin)) {}
+  explicit Kernel(std::string_view cubin)
+      : Kernel(Description::parse(findDescription(cubin)), std::string(cubin)) {
+  }
   ~Kernel();
   Kernel(const Kernel &) = delete;
   Kernel &operator=(const Kernel &) = delete;
@@ -61,7 +67,8 @@ private:
 
 void setLastError(const char *message) noexcept;
 
-/// Runs `body`, and turns an exception into a status and this thread's last error.
+/// Runs `body`, and turns an exception into a status and this thread's last
+/// error.
 int guard(auto body) noexcept {
   try {
     body();
@@ -74,7 +81,8 @@ int guard(auto body) noexcept {
 
 } // namespace attnrt
 
-struct attn_kernel : attnrt::Kernel { // NOLINT(readability-identifier-naming): named by the C interface.
+struct attn_kernel : attnrt::Kernel { // NOLINT(readability-identifier-naming):
+                                      // named by the C interface.
   using Kernel::Kernel;
 };
 

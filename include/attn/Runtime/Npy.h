@@ -12,7 +12,8 @@ namespace attnrt {
 /// An array in a .npy file, whose bytes it points into.
 struct NpyArray {
   static NpyArray parse(std::string_view file);
-  /// The start of a file of this type and shape. NumPy has no bf16, so that is saved as f32.
+  /// The start of a file of this type and shape. NumPy has no bf16, so that is
+  /// saved as f32.
   static std::string makeHeader(int32_t type, std::span<const int64_t> shape);
 
   bool isFloat() const { return kind == 'f'; }

@@ -10,10 +10,21 @@ namespace mlir::attn {
 constexpr int kTuningVersion = 1;
 
 /// python/attn/_native.py has the same numbers.
-enum class Stage : uint8_t { Signature, Description, Mlir, Nvvm, Llvm, Ptx, Cubin, Sass, Explanation };
+enum class Stage : uint8_t {
+  Signature,
+  Description,
+  Mlir,
+  Nvvm,
+  Llvm,
+  Ptx,
+  Cubin,
+  Sass,
+  Explanation
+};
 
 struct CompileRequest {
-  /// A name that ends in .mlir means IR from any stage. Anything else is .attn source.
+  /// A name that ends in .mlir means IR from any stage. Anything else is .attn
+  /// source.
   std::string path;
   /// The contents, if they are not to be read from `path`.
   std::optional<std::string> text;

@@ -8,7 +8,8 @@
 namespace mlir::attn {
 
 constexpr StringLiteral kDescriptionSymbol = "attn_description";
-/// A module attribute with the kernel's first IR, which goes into the cubin for `attn-run --check`.
+/// A module attribute with the kernel's first IR, which goes into the cubin for
+/// `attn-run --check`.
 constexpr StringLiteral kProgramAttribute = "attn.program";
 
 struct TensorMapRecipe {
@@ -29,8 +30,10 @@ struct LaunchRecipe {
 /// The name of the kernel's function, which no name in PTX can clash with.
 std::string getEntryName(KernelOp kernel);
 
-/// The JSON that docs/formats.md defines. Without `launch`, it has the signature alone.
-FailureOr<std::string> describeKernel(KernelOp kernel, const LaunchRecipe *launch);
+/// The JSON that docs/formats.md defines. Without `launch`, it has the
+/// signature alone.
+FailureOr<std::string> describeKernel(KernelOp kernel,
+                                      const LaunchRecipe *launch);
 
 } // namespace mlir::attn
 

@@ -9,11 +9,13 @@
 namespace mlir::attn {
 
 /// The final LLVM IR of the program that a cubin carries.
-llvm::Expected<std::string> lowerForEmulation(const attnrt::Description &description);
+llvm::Expected<std::string>
+lowerForEmulation(const attnrt::Description &description);
 
 /// Opens the emulator's library and runs `call`, which must be complete, on
 /// tensors in host memory. Throws what the emulator finds.
-void emulate(attnrt::Call &call, const std::string &llvmIr, unsigned blocks, uint64_t seed);
+void emulate(attnrt::Call &call, const std::string &llvmIr, unsigned blocks,
+             uint64_t seed);
 
 } // namespace mlir::attn
 

@@ -16,7 +16,8 @@ void registerPasses();
 void addMaskAnalysis(OpPassManager &pm);
 /// From there to a verified, sequential hopper program.
 void addPipelining(OpPassManager &pm);
-/// Only the last steps of that, for a program that is in the hopper dialect already.
+/// Only the last steps of that, for a program that is in the hopper dialect
+/// already.
 void addAsyncScheduling(OpPassManager &pm);
 void addRoleSplitting(OpPassManager &pm, bool allowSpills = false);
 

@@ -26,28 +26,39 @@ static RangeOp getRange(ValueRange indices, unsigned side) {
   return indices[getRangeAxes(indices)[side]].getDefiningOp<RangeOp>();
 }
 
-/// Whether the positions of one side that lie outside its range lie outside the view too.
+/// Whether the positions of one side that lie outside its range lie outside the
+/// view too.
 static bool endsWithView(Value view, ValueRange indices, unsigned side) {
   RangeOp range = getRange(indices, side);
-  return stopsAtExtent(range, cast<ViewType>(view.getType()), getRangeAxes(indices)[side]) &&
+  return stopsAtExtent(range, cast<ViewType>(view.getType()),
+                       getRangeAxes(indices)[side]) &&
          (!range.getStart() || getConstantNumber(range.getStart()) == 0);
 }
 
-/// Whether the tile reaches the end of the view along one side, so that padding it reads zeros.
+/// Whether the tile reaches the end of the view along one side, so that padding
+/// it reads zeros.
 static bool fillsView(Value view, ValueRange indices, unsigned side) {
   RangeOp range = getRange(indices, side);
   return endsWithView(view, indices, side) && isWhole(range) &&
-         *getConstantNumber(range.getFirst()) + static_cast<double>(range.getSize()) == getConstantNumber(range.getStop());
+         *getConstantNumber(range.getFirst()) +
+                 static_cast<double>(range.getSize()) ==
+             getConstantNumber(range.getStop());
 }
 
-static bool needsClip(LoadOp load) { return load.getZeroRows() && !endsWithView(load.getView(), load.getIndices(), 0); }
+static bool needsClip(LoadOp load) {
+  return load.getZeroRows() &&
+         !endsWithView(load.getView(), load.getIndices(), 0);
+}
 
 static StringRef whyNotFetch(LoadOp load) {
-  if (StringRef reason = whyNotTma(load.getView().getType(), load.getIndices()); !reason.empty())
+  if (StringRef reason = whyNotTma(load.getView().getType(), load.getIndices());
+      !reason.empty())
     return reason;
   if (load.getZeroCols() && !endsWithView(load.getView(), load.getIndices(), 1))
-    return "a dot sums over its columns, whose range ends before the tensor does";
-  if (needsClip(load) && (load.getIndices().size() > 4 || getRange(load.getIndices(), 0).getStart()))
+    return "a dot sums over its columns, whose range ends before the tensor "
+           "does";
+  if (needsClip(load) && (load.getIndices().size() > 4 ||
+                          getRange(load.getIndices(), 0).getStart()))
     return "a dot sums over its rows, whose range TMA cannot clip";
   return {};
 }
@@ -55,7 +66,9 @@ static StringRef whyNotFetch(LoadOp load) {
 namespace {
 class Converter {
 public:
-  explicit Converter(KernelOp kernel) : kernel(kernel), schedule(Schedule::of(kernel)), b(kernel.getLoc(), kernel) {}
+  explicit Converter(KernelOp kernel)
+      : kernel(kernel), schedule(Schedule::of(kernel)),
+        b(kernel.getLoc(), kernel) {}
   void run();
 
 private:
@@ -87,8 +100,11 @@ private:
 
 Value Converter::createRing(StringRef label, int64_t depth, Type tile) {
   OpBuilder::InsertionGuard guard(b);
-  b.setInsertionPoint(&*llvm::find_if_not(*kernel.getBody(), llvm::IsaPred<RingOp>));
-  return RingOp::create(b, RingType::get(b.getContext(), depth, cast<RankedTensorType>(tile)), label);
+  b.setInsertionPoint(
+      &*llvm::find_if_not(*kernel.getBody(), llvm::IsaPred<RingOp>));
+  return RingOp::create(
+      b, RingType::get(b.getContext(), depth, cast<RankedTensorType>(tile)),
+      label);
 }
 
 Value Converter::getScratch(StringRef label, Type tile, Attribute owner) {
@@ -98,15 +114,20 @@ Value Converter::getScratch(StringRef label, Type tile, Attribute owner) {
 
 Value Converter::fetch(LoadOp load, bool isInLoop) {
   moveTo(load);
-  Value ring = load.getStream() ? streamRings.lookup(*load.getStream()) : Value();
+  Value ring =
+      load.getStream() ? streamRings.lookup(*load.getStream()) : Value();
   if (!ring || getTileType(ring.getType()) != load.getType())
-    ring = createRing(kernel.getArgumentName(load.getView()), isInLoop ? schedule.stages : schedule.tileStages, load.getType());
+    ring = createRing(kernel.getArgumentName(load.getView()),
+                      isInLoop ? schedule.stages : schedule.tileStages,
+                      load.getType());
   if (load.getStream())
     streamRings[*load.getStream()] = ring;
-  return FetchOp::create(b, ring, load.getView(), load.getIndices(), needsClip(load));
+  return FetchOp::create(b, ring, load.getView(), load.getIndices(),
+                         needsClip(load));
 }
 
-/// Where loops carry nothing but the copies of one load, makes them carry its slot.
+/// Where loops carry nothing but the copies of one load, makes them carry its
+/// slot.
 void Converter::carrySlot(LoadOp load) {
   llvm::SetVector<Value> web;
   web.insert(load);
@@ -114,7 +135,9 @@ void Converter::carrySlot(LoadOp load) {
   for (size_t i = 0; i < web.size(); ++i) {
     SmallVector<Value> incoming = getIncomingValues(web[i]);
     auto source = web[i].getDefiningOp<LoadOp>();
-    if (incoming.empty() && (!source || !slots.contains(source) || !source.getStream() || source.getStream() != load.getStream()))
+    if (incoming.empty() &&
+        (!source || !slots.contains(source) || !source.getStream() ||
+         source.getStream() != load.getStream()))
       return;
     sources += incoming.empty();
     web.insert_range(incoming);
@@ -125,14 +148,19 @@ void Converter::carrySlot(LoadOp load) {
     return;
   for (Value value : web) {
     if (auto found = slots.find(value); found != slots.end()) {
-      value.replaceUsesWithIf(found->second.first, [](OpOperand &use) { return !getReceivingValues(use).empty(); });
+      value.replaceUsesWithIf(found->second.first, [](OpOperand &use) {
+        return !getReceivingValues(use).empty();
+      });
       continue;
     }
-    // A stand-in keeps the tile's type for the users that are not converted yet.
+    // A stand-in keeps the tile's type for the users that are not converted
+    // yet.
     b.setInsertionPointAfterValue(value);
-    auto standIn = UnrealizedConversionCastOp::create(b, load.getLoc(), load.getType(), value);
-    value.replaceUsesWithIf(standIn.getResult(0),
-                            [&](OpOperand &use) { return use.getOwner() != standIn && getReceivingValues(use).empty(); });
+    auto standIn = UnrealizedConversionCastOp::create(b, load.getLoc(),
+                                                      load.getType(), value);
+    value.replaceUsesWithIf(standIn.getResult(0), [&](OpOperand &use) {
+      return use.getOwner() != standIn && getReceivingValues(use).empty();
+    });
     value.setType(slots[load].first.getType());
     slots[standIn.getResult(0)] = {value, load};
   }
@@ -145,7 +173,9 @@ void Converter::convertLoads() {
     if (!isMatrix(load.getType()))
       return;
     if (StringRef reason = whyNotFetch(load); !reason.empty()) {
-      emitRemark(load.getLoc(), "this tile is loaded slowly, without TMA, because ") << reason;
+      emitRemark(load.getLoc(),
+                 "this tile is loaded slowly, without TMA, because ")
+          << reason;
       return;
     }
     loads.push_back(load);
@@ -153,18 +183,25 @@ void Converter::convertLoads() {
       streamsInLoops.insert(*load.getStream());
   });
   for (LoadOp load : loads) {
-    bool isInLoop = load.getStream() ? streamsInLoops.contains(*load.getStream()) : !!load->getParentOfType<scf::ForOp>();
+    bool isInLoop = load.getStream()
+                        ? streamsInLoops.contains(*load.getStream())
+                        : !!load->getParentOfType<scf::ForOp>();
     slots[load] = {fetch(load, isInLoop), load};
   }
   for (LoadOp load : loads)
     carrySlot(load);
 }
 
-/// The slot of `tile` if a dot can sum over its given side there, which is done 16 at a time.
+/// The slot of `tile` if a dot can sum over its given side there, which is done
+/// 16 at a time.
 Value Converter::getSlot(Value tile, unsigned summedSide) {
   auto [slot, load] = slots.lookup(tile);
-  bool isPadded = cast<ShapedType>(tile.getType()).getDimSize(summedSide) % 16 != 0;
-  return slot && (!isPadded || fillsView(load.getView(), load.getIndices(), summedSide)) ? slot : Value();
+  bool isPadded =
+      cast<ShapedType>(tile.getType()).getDimSize(summedSide) % 16 != 0;
+  return slot && (!isPadded ||
+                  fillsView(load.getView(), load.getIndices(), summedSide))
+             ? slot
+             : Value();
 }
 
 void Converter::convertDot(DotOp dot) {
@@ -176,12 +213,20 @@ void Converter::convertDot(DotOp dot) {
   Value tile = transpose ? transpose.getSource() : dot.getRhs();
   Value rhs = getSlot(tile, transpose ? 1 : 0);
   if (!rhs) {
-    emitRemark(dot.getLoc(), "the right operand of this dot goes through registers into shared memory, and all "
-                             "warps wait for it; one that is loaded directly is faster");
-    rhs = StageOp::create(b, getScratch("operand", tile.getType(), LocationAttr(dot.getLoc())), tile);
+    emitRemark(dot.getLoc(),
+               "the right operand of this dot goes through registers into "
+               "shared memory, and all "
+               "warps wait for it; one that is loaded directly is faster");
+    rhs = StageOp::create(
+        b, getScratch("operand", tile.getType(), LocationAttr(dot.getLoc())),
+        tile);
   }
-  Value acc = dot.getAcc() && getConstantNumber(dot.getAcc()) != 0 ? dot.getAcc() : Value();
-  Value pending = MmaOp::create(b, PendingType::get(b.getContext(), dot.getType()), lhs, rhs, !!transpose, acc);
+  Value acc = dot.getAcc() && getConstantNumber(dot.getAcc()) != 0
+                  ? dot.getAcc()
+                  : Value();
+  Value pending =
+      MmaOp::create(b, PendingType::get(b.getContext(), dot.getType()), lhs,
+                    rhs, !!transpose, acc);
   dot.replaceAllUsesWith(AwaitOp::create(b, pending).getResult());
   dot.erase();
 }
@@ -192,11 +237,14 @@ void Converter::convertTranspose(TransposeOp transpose) {
     Value tile = transpose.getSource();
     Value slot = slots.lookup(tile).first;
     if (!slot) {
-      emitRemark(transpose.getLoc(), "this goes through shared memory, and all warps wait for it, because it "
-                                     "transposes a computed tile or runs down its columns");
+      emitRemark(transpose.getLoc(),
+                 "this goes through shared memory, and all warps wait for it, "
+                 "because it "
+                 "transposes a computed tile or runs down its columns");
       slot = StageOp::create(b, getScratch("transpose", tile.getType()), tile);
     }
-    transpose.replaceAllUsesWith(ReadOp::create(b, transpose.getType(), slot, true).getResult());
+    transpose.replaceAllUsesWith(
+        ReadOp::create(b, transpose.getType(), slot, true).getResult());
   }
   transpose.erase();
 }
@@ -205,22 +253,29 @@ void Converter::convertStore(attn::StoreOp store) {
   Type type = store.getValue().getType();
   ValueRange indices = store.getIndices();
   Value view = store.getView();
-  if (!isMatrix(type) || !schedule.storeCols || !isa<Float16Type, BFloat16Type>(getElementTypeOrSelf(type)))
+  if (!isMatrix(type) || !schedule.storeCols ||
+      !isa<Float16Type, BFloat16Type>(getElementTypeOrSelf(type)))
     return;
-  bool fillsPanels = getCols(type) % 64 == 0 && (endsWithView(view, indices, 1) || isWhole(getRange(indices, 1)));
+  bool fillsPanels =
+      getCols(type) % 64 == 0 &&
+      (endsWithView(view, indices, 1) || isWhole(getRange(indices, 1)));
   StringRef reason = whyNotTma(store.getView().getType(), indices);
   if (reason.empty() && !fillsPanels && !fillsView(view, indices, 1))
     reason = "its columns end neither with the tensor nor at a multiple of 64";
   if (reason.empty() && getRows(type) != schedule.getRows())
     reason = "its rows are not the 64 of each consumer";
   if (!reason.empty()) {
-    emitRemark(store.getLoc(), "this tile is stored without TMA, because ") << reason;
+    emitRemark(store.getLoc(), "this tile is stored without TMA, because ")
+        << reason;
     return;
   }
   moveTo(store);
-  int64_t width = std::min<int64_t>(llvm::divideCeilSigned(getCols(type), 64) * 64, schedule.storeCols);
-  Type staged = RankedTensorType::get({getRows(type), width}, getElementTypeOrSelf(type));
-  hopper::StoreOp::create(b, store.getValue(), getScratch("output", staged), view, indices);
+  int64_t width = std::min<int64_t>(
+      llvm::divideCeilSigned(getCols(type), 64) * 64, schedule.storeCols);
+  Type staged =
+      RankedTensorType::get({getRows(type), width}, getElementTypeOrSelf(type));
+  hopper::StoreOp::create(b, store.getValue(), getScratch("output", staged),
+                          view, indices);
   store.erase();
 }
 
@@ -239,11 +294,13 @@ void Converter::release(Value slot) {
     if (!getReceivingValues(use).empty())
       return;
     Operation *user = use.getOwner();
-    user = block->findAncestorOpInBlock(isa<MmaOp>(user) ? **user->user_begin() : *user);
+    user = block->findAncestorOpInBlock(isa<MmaOp>(user) ? **user->user_begin()
+                                                         : *user);
     if (!last || last->isBeforeInBlock(user))
       last = user;
   }
-  b.setInsertionPoint(block, last ? std::next(last->getIterator()) : block->begin());
+  b.setInsertionPoint(block,
+                      last ? std::next(last->getIterator()) : block->begin());
   ReleaseOp::create(b, slot.getLoc(), slot);
 }
 
@@ -272,7 +329,9 @@ struct AttnToHopper : attn::impl::AttnToHopperPassBase<AttnToHopper> {
   void runOnOperation() override {
     WalkResult result = getOperation().walk([](Operation *op) {
       if (isa<ParallelOp, SweepOp>(op))
-        return WalkResult(op->emitOpError("must be expanded first, by attn-make-persistent and attn-split-masked"));
+        return WalkResult(
+            op->emitOpError("must be expanded first, by attn-make-persistent "
+                            "and attn-split-masked"));
       return WalkResult::advance();
     });
     if (result.wasInterrupted())

@@ -10,11 +10,14 @@ using namespace mlir;
 using namespace mlir::hopper;
 using attn::getCols;
 
-Value KernelLowering::reduceRow(attn::Combiner combiner, const Fragment &tile, int64_t row, int64_t cols) {
+Value KernelLowering::reduceRow(attn::Combiner combiner, const Fragment &tile,
+                                int64_t row, int64_t cols) {
   // Two chains hide each other's latency.
   Value chains[2];
   for (int64_t col = 0; col < cols; ++col)
-    chains[col % 2] = col < 2 ? b.at(tile, row, col) : b.combine(combiner, chains[col % 2], b.at(tile, row, col));
+    chains[col % 2] =
+        col < 2 ? b.at(tile, row, col)
+                : b.combine(combiner, chains[col % 2], b.at(tile, row, col));
   return cols == 1 ? chains[0] : b.combine(combiner, chains[0], chains[1]);
 }
 
@@ -25,22 +28,32 @@ Value KernelLowering::reduceQuad(attn::Combiner combiner, Value value) {
 
 void KernelLowering::lower(attn::ReduceOp op) {
   Type type = op.getSource().getType();
-  Fragment tile = b.fillPadding(get(op.getSource()), type, b.f32(getIdentity(op.getCombiner())));
+  Fragment tile = b.fillPadding(get(op.getSource()), type,
+                                b.f32(getIdentity(op.getCombiner())));
   if (getCols(type) == 1)
     return set(op, tile);
   set(op, b.generate(tile.element, tile.rows, 1, [&](int64_t row, int64_t) {
-    return reduceQuad(op.getCombiner(), reduceRow(op.getCombiner(), tile, row, b.getColSlots(type)));
+    return reduceQuad(op.getCombiner(), reduceRow(op.getCombiner(), tile, row,
+                                                  b.getColSlots(type)));
   }));
 }
 
 void KernelLowering::lower(attn::ScanOp op) {
-  Fragment tile = b.fillPadding(get(op.getSource()), op.getType(), b.f32(getIdentity(op.getCombiner())));
+  Fragment tile = b.fillPadding(get(op.getSource()), op.getType(),
+                                b.f32(getIdentity(op.getCombiner())));
   int64_t cols = b.getColSlots(op.getType());
   if (cols == 1)
     return set(op, tile);
-  auto combine = [&](Value x, Value y) { return b.combine(op.getCombiner(), x, y); };
-  auto isLater = [&](int bit) { return b.eq(b.both(b.lane, bit), op.getReverse() ? 0 : bit); };
-  Fragment result{.element = tile.element, .rows = tile.rows, .cols = cols, .values = Values(tile.rows * cols)};
+  auto combine = [&](Value x, Value y) {
+    return b.combine(op.getCombiner(), x, y);
+  };
+  auto isLater = [&](int bit) {
+    return b.eq(b.both(b.lane, bit), op.getReverse() ? 0 : bit);
+  };
+  Fragment result{.element = tile.element,
+                  .rows = tile.rows,
+                  .cols = cols,
+                  .values = Values(tile.rows * cols)};
   for (int64_t row = 0; row < tile.rows; ++row) {
     Value carry = b.f32(getIdentity(op.getCombiner()));
     for (int64_t i = 0; i < cols; i += 2) {
@@ -51,7 +64,8 @@ void KernelLowering::lower(attn::ScanOp op) {
       Value otherHalf = b.shuffleXor(half, 2);
       Value before = b.select(isLater(2), combine(carry, otherHalf), carry);
       before = b.select(isLater(1), combine(before, neighbour), before);
-      result.values[row * cols + first] = combine(before, b.at(tile, row, first));
+      result.values[row * cols + first] =
+          combine(before, b.at(tile, row, first));
       result.values[row * cols + second] = combine(before, own);
       carry = combine(carry, combine(half, otherHalf));
     }
@@ -59,25 +73,35 @@ void KernelLowering::lower(attn::ScanOp op) {
   set(op, result);
 }
 
-/// The element `shift` columns to the right of a slot, or any value if there is none.
-Value KernelLowering::getShifted(const Fragment &tile, int64_t row, int64_t col, int64_t shift) {
+/// The element `shift` columns to the right of a slot, or any value if there is
+/// none.
+Value KernelLowering::getShifted(const Fragment &tile, int64_t row, int64_t col,
+                                 int64_t shift) {
   if (tile.cols == 1)
     return b.at(tile, row, 0);
   int64_t offset = getColumnOffset(col) + shift;
-  int64_t group = llvm::divideFloorSigned(offset, 8), within = llvm::mod(offset, 8);
-  auto inGroup = [&](int64_t g) { return b.at(tile, row, 2 * std::clamp<int64_t>(g, 0, tile.cols / 2 - 1) + within % 2); };
+  int64_t group = llvm::divideFloorSigned(offset, 8),
+          within = llvm::mod(offset, 8);
+  auto inGroup = [&](int64_t g) {
+    return b.at(tile, row,
+                2 * std::clamp<int64_t>(g, 0, tile.cols / 2 - 1) + within % 2);
+  };
   if (within < 2)
     return inGroup(group);
   // The lanes that wrap around the quad serve the next group of 8.
-  Value offered = b.select(b.lt(b.urem(b.lane, 4), within / 2), inGroup(group + 1), inGroup(group));
-  return b.shuffle(offered, b.either(b.both(b.lane, 28), b.urem(b.add(b.lane, within / 2), 4)));
+  Value offered = b.select(b.lt(b.urem(b.lane, 4), within / 2),
+                           inGroup(group + 1), inGroup(group));
+  return b.shuffle(offered, b.either(b.both(b.lane, 28),
+                                     b.urem(b.add(b.lane, within / 2), 4)));
 }
 
 void KernelLowering::lower(attn::SliceOp op) {
   Fragment tile = get(op.getSource());
   set(op, b.generate(op.getType(), [&](int64_t row, int64_t col) {
-    Value element = getShifted(tile, row, col, static_cast<int64_t>(op.getOffset()));
-    return getCols(op.getType()) == 1 ? b.shuffle(element, b.both(b.lane, 28)) : element;
+    Value element =
+        getShifted(tile, row, col, static_cast<int64_t>(op.getOffset()));
+    return getCols(op.getType()) == 1 ? b.shuffle(element, b.both(b.lane, 28))
+                                      : element;
   }));
 }
 
@@ -88,6 +112,8 @@ void KernelLowering::lower(attn::ConcatOp op) {
     if (col / 2 < seam / 8)
       return b.at(left, row, col);
     Value element = getShifted(right, row, col, -seam);
-    return col / 2 * 8 >= seam ? element : b.select(b.lt(b.getCol(col), seam), b.at(left, row, col), element);
+    return col / 2 * 8 >= seam ? element
+                               : b.select(b.lt(b.getCol(col), seam),
+                                          b.at(left, row, col), element);
   }));
 }

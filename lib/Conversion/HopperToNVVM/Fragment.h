@@ -1,7 +1,7 @@
 //===- Fragment.h - One thread's part of a tile -----------------*- C++ -*-===//
 //
-// Every tile has the layout of a wgmma accumulator. Warp w of the consumers owns
-// rows 16w to 16w + 15, and within them each lane holds:
+// Every tile has the layout of a wgmma accumulator. Warp w of the consumers
+// owns rows 16w to 16w + 15, and within them each lane holds:
 //
 //                  columns 0 1 | 2 3 | 4 5 | 6 7 | 8 9 | ...
 //          row 0    lane    0  |  1  |  2  |  3  |  0  |        row slot 0
@@ -34,14 +34,19 @@ struct Fragment {
     /// Indices: `values[row] + step * column offset`.
     Affine,
     /// A mask that is true where `low[row] <= column offset < high[row]`.
-    /// Either bound may be absent. One comparison a score is the least a mask can cost.
+    /// Either bound may be absent. One comparison a score is the least a mask
+    /// can cost.
     Band,
   };
 
-  static Fragment ofScalar(Value value) { return {.element = value.getType(), .values = {value}}; }
+  static Fragment ofScalar(Value value) {
+    return {.element = value.getType(), .values = {value}};
+  }
   bool isPacked() const { return isa<Float16Type, BFloat16Type>(element); }
   /// Whether each row is one value, or one value plus a multiple of the column.
-  bool isLinear() const { return form == Affine || (form == Dense && cols == 1); }
+  bool isLinear() const {
+    return form == Affine || (form == Dense && cols == 1);
+  }
 
   Form form = Dense;
   Type element;

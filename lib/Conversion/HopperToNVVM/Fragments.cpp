@@ -8,7 +8,9 @@ using attn::getCols;
 using attn::getRows;
 
 int64_t ThreadBuilder::getRowSlots(Type type) const {
-  return getRows(type) == 1 ? 1 : 2 * llvm::divideCeilSigned(getRows(type), slabRows);
+  return getRows(type) == 1
+             ? 1
+             : 2 * llvm::divideCeilSigned(getRows(type), slabRows);
 }
 
 int64_t ThreadBuilder::getColSlots(Type type) {
@@ -16,29 +18,41 @@ int64_t ThreadBuilder::getColSlots(Type type) {
 }
 
 Value ThreadBuilder::getRow(int64_t slot) {
-  return add(add(mul(warp, 16), udiv(lane, 4)), slot / 2 * slabRows + slot % 2 * 8);
+  return add(add(mul(warp, 16), udiv(lane, 4)),
+             slot / 2 * slabRows + slot % 2 * 8);
 }
 
-static Value ofRow(const Values &perRow, int64_t row) { return perRow[perRow.size() == 1 ? 0 : row]; }
+static Value ofRow(const Values &perRow, int64_t row) {
+  return perRow[perRow.size() == 1 ? 0 : row];
+}
 
 Value ThreadBuilder::at(const Fragment &fragment, int64_t row, int64_t col) {
   int64_t offset = getColumnOffset(col);
   if (fragment.form == Fragment::Affine)
     return add(ofRow(fragment.values, row), fragment.step * offset);
   if (fragment.form == Fragment::Band) {
-    Value isAbove = fragment.low.empty() ? i1(true) : le(ofRow(fragment.low, row), offset);
-    return fragment.high.empty() ? isAbove : both(gt(ofRow(fragment.high, row), offset), isAbove);
+    Value isAbove =
+        fragment.low.empty() ? i1(true) : le(ofRow(fragment.low, row), offset);
+    return fragment.high.empty()
+               ? isAbove
+               : both(gt(ofRow(fragment.high, row), offset), isAbove);
   }
   if (fragment.isPacked())
-    return unpack(fragment.element, pairAt(fragment, row, col / 2), fragment.cols == 1 ? 0 : col % 2);
-  return fragment.values[(fragment.rows == 1 ? 0 : row) * fragment.cols + (fragment.cols == 1 ? 0 : col)];
+    return unpack(fragment.element, pairAt(fragment, row, col / 2),
+                  fragment.cols == 1 ? 0 : col % 2);
+  return fragment.values[(fragment.rows == 1 ? 0 : row) * fragment.cols +
+                         (fragment.cols == 1 ? 0 : col)];
 }
 
-Value ThreadBuilder::pairAt(const Fragment &fragment, int64_t row, int64_t pair) {
-  return fragment.values[(fragment.rows == 1 ? 0 : row) * ((fragment.cols + 1) / 2) + (fragment.cols == 1 ? 0 : pair)];
+Value ThreadBuilder::pairAt(const Fragment &fragment, int64_t row,
+                            int64_t pair) {
+  return fragment
+      .values[(fragment.rows == 1 ? 0 : row) * ((fragment.cols + 1) / 2) +
+              (fragment.cols == 1 ? 0 : pair)];
 }
 
-Fragment ThreadBuilder::generate(Type element, int64_t rows, int64_t cols, Generator generator) {
+Fragment ThreadBuilder::generate(Type element, int64_t rows, int64_t cols,
+                                 Generator generator) {
   Fragment fragment{.element = element, .rows = rows, .cols = cols};
   for (int64_t row = 0; row < rows; ++row)
     for (int64_t col = 0; col < cols; ++col) {
@@ -51,17 +65,21 @@ Fragment ThreadBuilder::generate(Type element, int64_t rows, int64_t cols, Gener
 }
 
 Fragment ThreadBuilder::generate(Type type, Generator generator) {
-  return generate(getElementTypeOrSelf(type), getRowSlots(type), getColSlots(type), generator);
+  return generate(getElementTypeOrSelf(type), getRowSlots(type),
+                  getColSlots(type), generator);
 }
 
-Fragment ThreadBuilder::map(Type element, ArrayRef<Fragment> operands, function_ref<Value(ValueRange)> function) {
+Fragment ThreadBuilder::map(Type element, ArrayRef<Fragment> operands,
+                            function_ref<Value(ValueRange)> function) {
   int64_t rows = 1, cols = 1;
   for (const Fragment &operand : operands) {
     rows = std::max(rows, operand.rows);
     cols = std::max(cols, operand.cols);
   }
   return generate(element, rows, cols, [&](int64_t row, int64_t col) {
-    return function(llvm::map_to_vector(operands, [&](const Fragment &operand) { return at(operand, row, col); }));
+    return function(llvm::map_to_vector(operands, [&](const Fragment &operand) {
+      return at(operand, row, col);
+    }));
   });
 }
 
@@ -70,17 +88,24 @@ Values ThreadBuilder::flatten(const Fragment &fragment, Type type) {
     return fragment.values;
   Values registers;
   for (int64_t row = 0; row < getRowSlots(type); ++row)
-    for (int64_t col = 0; col < getColSlots(type); col += fragment.isPacked() ? 2 : 1)
-      registers.push_back(fragment.isPacked() ? pairAt(fragment, row, col / 2) : at(fragment, row, col));
+    for (int64_t col = 0; col < getColSlots(type);
+         col += fragment.isPacked() ? 2 : 1)
+      registers.push_back(fragment.isPacked() ? pairAt(fragment, row, col / 2)
+                                              : at(fragment, row, col));
   return registers;
 }
 
 Fragment ThreadBuilder::unflatten(Type type, ValueRange &registers) {
-  Fragment fragment{.element = getElementTypeOrSelf(type), .rows = getRowSlots(type), .cols = getColSlots(type)};
-  int64_t count = fragment.rows * (fragment.isPacked() ? (fragment.cols + 1) / 2 : fragment.cols);
+  Fragment fragment{.element = getElementTypeOrSelf(type),
+                    .rows = getRowSlots(type),
+                    .cols = getColSlots(type)};
+  int64_t count = fragment.rows * (fragment.isPacked() ? (fragment.cols + 1) / 2
+                                                       : fragment.cols);
   // A softmax holds a reference and a sum for each row slot, and one counter.
   if (auto softmax = dyn_cast<attn::SoftmaxType>(type))
-    count = 2 * getRowSlots(RankedTensorType::get({softmax.getRows(), 1}, getF32Type())) + 1;
+    count = 2 * getRowSlots(RankedTensorType::get({softmax.getRows(), 1},
+                                                  getF32Type())) +
+            1;
   fragment.values = registers.take_front(count);
   registers = registers.drop_front(count);
   return fragment;
@@ -90,23 +115,34 @@ Fragment ThreadBuilder::iota(Value first, Type type, bool alongCols) {
   if ((alongCols ? getCols(type) : getRows(type)) == 1)
     return Fragment::ofScalar(first);
   if (alongCols)
-    return {.form = Fragment::Affine, .element = getI64Type(), .cols = getColSlots(type), .values = {add(first, widen(getCol(0)))}, .step = 1};
-  return generate(getI64Type(), getRowSlots(type), 1, [&](int64_t row, int64_t) { return add(first, widen(getRow(row))); });
+    return {.form = Fragment::Affine,
+            .element = getI64Type(),
+            .cols = getColSlots(type),
+            .values = {add(first, widen(getCol(0)))},
+            .step = 1};
+  return generate(
+      getI64Type(), getRowSlots(type), 1,
+      [&](int64_t row, int64_t) { return add(first, widen(getRow(row))); });
 }
 
-/// Applies `function` to the first column of each row, and gives the result a new `step`.
-static Fragment mapLinear(const Fragment &x, const Fragment &y, int64_t step, function_ref<Value(Value, Value)> function) {
-  Fragment result{.element = x.element, .rows = std::max(x.rows, y.rows), .step = step};
+/// Applies `function` to the first column of each row, and gives the result a
+/// new `step`.
+static Fragment mapLinear(const Fragment &x, const Fragment &y, int64_t step,
+                          function_ref<Value(Value, Value)> function) {
+  Fragment result{
+      .element = x.element, .rows = std::max(x.rows, y.rows), .step = step};
   if (step != 0) {
     result.form = Fragment::Affine;
     result.cols = std::max(x.cols, y.cols);
   }
   for (int64_t row = 0; row < result.rows; ++row)
-    result.values.push_back(function(ofRow(x.values, row), ofRow(y.values, row)));
+    result.values.push_back(
+        function(ofRow(x.values, row), ofRow(y.values, row)));
   return result;
 }
 
-Fragment ThreadBuilder::addIndices(const Fragment &x, const Fragment &y, int64_t sign) {
+Fragment ThreadBuilder::addIndices(const Fragment &x, const Fragment &y,
+                                   int64_t sign) {
   auto sum = [&](Value a, Value b) { return sign > 0 ? add(a, b) : sub(a, b); };
   if (x.isLinear() && y.isLinear() && llvm::isInt<32>(x.step + sign * y.step))
     return mapLinear(x, y, x.step + sign * y.step, sum);
@@ -114,26 +150,40 @@ Fragment ThreadBuilder::addIndices(const Fragment &x, const Fragment &y, int64_t
 }
 
 Fragment ThreadBuilder::multiplyIndices(const Fragment &x, const Fragment &y) {
-  std::optional<double> factor = y.isLinear() && y.rows * y.cols == 1 ? attn::getConstantNumber(y.values[0]) : std::nullopt;
-  if (x.form == Fragment::Affine && factor && std::abs(*factor * static_cast<double>(x.step)) < INT32_MAX)
-    return mapLinear(x, y, x.step * static_cast<int64_t>(*factor), [&](Value a, Value b) { return mul(a, b); });
+  std::optional<double> factor = y.isLinear() && y.rows * y.cols == 1
+                                     ? attn::getConstantNumber(y.values[0])
+                                     : std::nullopt;
+  if (x.form == Fragment::Affine && factor &&
+      std::abs(*factor * static_cast<double>(x.step)) < INT32_MAX)
+    return mapLinear(x, y, x.step * static_cast<int64_t>(*factor),
+                     [&](Value a, Value b) { return mul(a, b); });
   return map(x.element, {x, y}, [&](ValueRange v) { return mul(v[0], v[1]); });
 }
 
-Fragment ThreadBuilder::compareIndices(Predicate predicate, const Fragment &x, const Fragment &y) {
+Fragment ThreadBuilder::compareIndices(Predicate predicate, const Fragment &x,
+                                       const Fragment &y) {
   if (predicate == Predicate::sgt || predicate == Predicate::sge)
-    return compareIndices(predicate == Predicate::sgt ? Predicate::slt : Predicate::sle, y, x);
+    return compareIndices(
+        predicate == Predicate::sgt ? Predicate::slt : Predicate::sle, y, x);
   int64_t step = x.step - y.step;
-  if ((predicate != Predicate::slt && predicate != Predicate::sle) || !x.isLinear() || !y.isLinear() || std::abs(step) != 1)
-    return map(getI1Type(), {x, y}, [&](ValueRange v) { return compare(predicate, v[0], v[1]); });
+  if ((predicate != Predicate::slt && predicate != Predicate::sle) ||
+      !x.isLinear() || !y.isLinear() || std::abs(step) != 1)
+    return map(getI1Type(), {x, y},
+               [&](ValueRange v) { return compare(predicate, v[0], v[1]); });
 
   int64_t slack = predicate == Predicate::sle ? 1 : 0;
   Fragment bounds = mapLinear(x, y, step, [&](Value a, Value b) {
-    // Far enough from every column offset that clamping changes nothing, even for extreme bounds.
-    Value bound = step > 0 ? emit<LLVM::SSubSat>(b, a) : emit<LLVM::SSubSat>(a, b);
-    return add(narrow(clamp(bound, -2, 2 * attn::kMaxTileSide)), step > 0 ? slack : 1 - slack);
+    // Far enough from every column offset that clamping changes nothing, even
+    // for extreme bounds.
+    Value bound =
+        step > 0 ? emit<LLVM::SSubSat>(b, a) : emit<LLVM::SSubSat>(a, b);
+    return add(narrow(clamp(bound, -2, 2 * attn::kMaxTileSide)),
+               step > 0 ? slack : 1 - slack);
   });
-  Fragment band{.form = Fragment::Band, .element = getI1Type(), .rows = bounds.rows, .cols = bounds.cols};
+  Fragment band{.form = Fragment::Band,
+                .element = getI1Type(),
+                .rows = bounds.rows,
+                .cols = bounds.cols};
   (step > 0 ? band.high : band.low) = bounds.values;
   return band;
 }
@@ -142,14 +192,19 @@ Fragment ThreadBuilder::intersect(const Fragment &x, const Fragment &y) {
   if (x.form != Fragment::Band && y.form == Fragment::Band)
     return intersect(y, x);
   if (x.form != Fragment::Band || (y.form != Fragment::Band && y.cols != 1))
-    return map(getI1Type(), {x, y}, [&](ValueRange v) { return both(v[0], v[1]); });
+    return map(getI1Type(), {x, y},
+               [&](ValueRange v) { return both(v[0], v[1]); });
 
   Fragment band = x;
   band.rows = std::max(x.rows, y.rows);
   auto tighten = [&](Values &bounds, const Values &others, bool isLow) {
-    Values merged = bounds.empty() ? others : others.empty() ? bounds : Values();
-    for (int64_t row = 0; !bounds.empty() && !others.empty() && row < band.rows; ++row)
-      merged.push_back(isLow ? max(ofRow(bounds, row), ofRow(others, row)) : min(ofRow(bounds, row), ofRow(others, row)));
+    Values merged = bounds.empty()   ? others
+                    : others.empty() ? bounds
+                                     : Values();
+    for (int64_t row = 0; !bounds.empty() && !others.empty() && row < band.rows;
+         ++row)
+      merged.push_back(isLow ? max(ofRow(bounds, row), ofRow(others, row))
+                             : min(ofRow(bounds, row), ofRow(others, row)));
     bounds = merged;
   };
   if (y.form == Fragment::Band) {
@@ -160,18 +215,21 @@ Fragment ThreadBuilder::intersect(const Fragment &x, const Fragment &y) {
   // A row that is hidden altogether moves whichever bound the band has.
   bool isLow = x.high.empty();
   Values limits = llvm::map_to_vector<6>(y.values, [&](Value keep) {
-    return select(keep, i32(isLow ? INT32_MIN : INT32_MAX), isLow ? INT32_MAX : INT32_MIN);
+    return select(keep, i32(isLow ? INT32_MIN : INT32_MAX),
+                  isLow ? INT32_MAX : INT32_MIN);
   });
   tighten(isLow ? band.low : band.high, limits, isLow);
   return band;
 }
 
-Fragment ThreadBuilder::fillPadding(const Fragment &fragment, Type type, Value fill) {
+Fragment ThreadBuilder::fillPadding(const Fragment &fragment, Type type,
+                                    Value fill) {
   int64_t cols = getCols(type);
   if (cols % 8 == 0 || cols == 1)
     return fragment;
   return generate(type, [&](int64_t row, int64_t col) {
     Value element = at(fragment, row, col);
-    return col / 2 < cols / 8 ? element : select(lt(getCol(col), cols), element, fill);
+    return col / 2 < cols / 8 ? element
+                              : select(lt(getCol(col), cols), element, fill);
   });
 }

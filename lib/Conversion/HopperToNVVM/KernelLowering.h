@@ -43,9 +43,15 @@ private:
   };
 
   Fragment get(Value value) const { return fragments.at(value); }
-  Value getScalar(Value value) const { return fragments.at(value).values.front(); }
-  void set(Value value, const Fragment &fragment) { fragments[value] = fragment; }
-  void set(Value value, Value scalar) { set(value, Fragment::ofScalar(scalar)); }
+  Value getScalar(Value value) const {
+    return fragments.at(value).values.front();
+  }
+  void set(Value value, const Fragment &fragment) {
+    fragments[value] = fragment;
+  }
+  void set(Value value, Value scalar) {
+    set(value, Fragment::ofScalar(scalar));
+  }
   Values flatten(ValueRange values);
   void unflatten(ValueRange values, ValueRange registers);
 
@@ -67,9 +73,11 @@ private:
   void lower(arith::SelectOp op);
 
   // Columns.cpp: work across the columns of a row.
-  Value reduceRow(attn::Combiner combiner, const Fragment &tile, int64_t row, int64_t cols);
+  Value reduceRow(attn::Combiner combiner, const Fragment &tile, int64_t row,
+                  int64_t cols);
   Value reduceQuad(attn::Combiner combiner, Value value);
-  Value getShifted(const Fragment &tile, int64_t row, int64_t col, int64_t shift);
+  Value getShifted(const Fragment &tile, int64_t row, int64_t col,
+                   int64_t shift);
   void lower(attn::ReduceOp op);
   void lower(attn::ScanOp op);
   void lower(attn::SliceOp op);
@@ -111,9 +119,11 @@ private:
 
   // Tma.cpp
   void collectTensorMaps();
-  Value getTensorMap(Value view, ValueRange indices, int64_t boxRows, bool clip);
+  Value getTensorMap(Value view, ValueRange indices, int64_t boxRows,
+                     bool clip);
   Values getCoordinates(ValueRange indices);
-  void copyRowsToGlobal(StoreOp op, Value staging, Value firstRow, int64_t firstCol, int64_t cols);
+  void copyRowsToGlobal(StoreOp op, Value staging, Value firstRow,
+                        int64_t firstCol, int64_t cols);
   void lower(ProduceOp op);
   void lower(StoreOp op);
 
@@ -150,7 +160,8 @@ private:
 
   llvm::MapVector<Value, Channel> rings;
   Channel mail;
-  /// The ring that the planner follows, and where its loader says how far it is.
+  /// The ring that the planner follows, and where its loader says how far it
+  /// is.
   AnticipateOp pace;
   int64_t progressOffset = 0;
   Value fetchCount;

@@ -13,12 +13,16 @@ using attn::join;
 /// Adds one to a counter in global memory, and gives every lane its old value.
 static Value increment(ThreadBuilder &b, Value counter) {
   Values old = b.when(b.eq(b.lane, 0), b.i32(0), [&]() -> Values {
-    return {LLVM::AtomicRMWOp::create(b, LLVM::AtomicBinOp::add, counter, b.i32(1), LLVM::AtomicOrdering::monotonic)};
+    return {LLVM::AtomicRMWOp::create(b, LLVM::AtomicBinOp::add, counter,
+                                      b.i32(1),
+                                      LLVM::AtomicOrdering::monotonic)};
   });
   return b.shuffle(old[0], b.i32(0));
 }
 
-void KernelLowering::lower(AnticipateOp) { b.set(fetchCount, b.add(b.get(fetchCount), 1)); }
+void KernelLowering::lower(AnticipateOp) {
+  b.set(fetchCount, b.add(b.get(fetchCount), 1));
+}
 
 void KernelLowering::lower(attn::ClaimOp op) {
   if (op.getFirst())
@@ -27,107 +31,152 @@ void KernelLowering::lower(attn::ClaimOp op) {
     b.loop(
         {},
         [&](ValueRange) {
-          Value fetched = b.loadShared(b.getI32Type(), b.i32(progressOffset), /*isVolatile=*/true);
-          return Values{b.any(b.gt(b.sub(b.get(fetchCount), fetched), pace.getLead()))};
+          Value fetched = b.loadShared(b.getI32Type(), b.i32(progressOffset),
+                                       /*isVolatile=*/true);
+          return Values{
+              b.any(b.gt(b.sub(b.get(fetchCount), fetched), pace.getLead()))};
         },
         [&](ValueRange) {
           NVVM::NanosleepOp::create(b, b.i32(256));
           return Values();
         });
-  set(op, b.add(increment(b, counters), NVVM::GridDimXOp::create(b, b.getI32Type()).getResult()));
+  set(op, b.add(increment(b, counters),
+                NVVM::GridDimXOp::create(b, b.getI32Type()).getResult()));
 }
 
 void KernelLowering::lower(attn::RetireOp) {
-  Value retired = LLVM::GEPOp::create(b, counters.getType(), b.getI32Type(), counters, b.i32(1));
-  Value isLast = b.eq(b.add(increment(b, retired), 1), NVVM::GridDimXOp::create(b, b.getI32Type()).getResult());
-  b.storeGlobal(b.i64(0), LLVM::PtrToIntOp::create(b, b.getI64Type(), counters), 8, b.both(isLast, b.eq(b.lane, 0)));
+  Value retired = LLVM::GEPOp::create(b, counters.getType(), b.getI32Type(),
+                                      counters, b.i32(1));
+  Value isLast = b.eq(b.add(increment(b, retired), 1),
+                      NVVM::GridDimXOp::create(b, b.getI32Type()).getResult());
+  b.storeGlobal(b.i64(0), LLVM::PtrToIntOp::create(b, b.getI64Type(), counters),
+                8, b.both(isLast, b.eq(b.lane, 0)));
 }
 
-/// For each lane's span of blocks, one bit: some may be visible, and all are full.
-std::pair<Value, Value> KernelLowering::classify(attn::FindRunOp op, Value first, Value last) {
+/// For each lane's span of blocks, one bit: some may be visible, and all are
+/// full.
+std::pair<Value, Value> KernelLowering::classify(attn::FindRunOp op,
+                                                 Value first, Value last) {
   Value count = getScalar(op.getCount());
   Values flags = lowerRegion(op.getClassify(), {first, last});
   b.setLoc(op.getLoc());
   Value isReal = b.below(first, count);
-  return {b.ballot(b.both(flags[0], isReal)), b.ballot(b.both(flags[1], isReal))};
+  return {b.ballot(b.both(flags[0], isReal)),
+          b.ballot(b.both(flags[1], isReal))};
 }
 
-/// Four searches in a row, over a window of 32 blocks that is classified at once.
+/// Four searches in a row, over a window of 32 blocks that is classified at
+/// once.
 void KernelLowering::lower(attn::FindRunOp op) {
   enum Search : uint8_t { Begin, Middle, End, Next, Done };
-  Value count = getScalar(op.getCount()), from = b.min(getScalar(op.getFrom()), count);
-  auto countTrailingZeros = [&](Value bits) { return b.intrinsic("llvm.cttz", b.getI32Type(), {bits, b.i1(false)}); };
+  Value count = getScalar(op.getCount()),
+        from = b.min(getScalar(op.getFrom()), count);
+  auto countTrailingZeros = [&](Value bits) {
+    return b.intrinsic("llvm.cttz", b.getI32Type(), {bits, b.i1(false)});
+  };
   auto getHits = [&](Value search, Value visible, Value full) {
     Value notPartial = b.either(b.flip(visible), full);
-    return b.select(b.eq(search, Middle), notPartial, b.select(b.eq(search, End), b.flip(full), visible));
+    return b.select(b.eq(search, Middle), notPartial,
+                    b.select(b.eq(search, End), b.flip(full), visible));
   };
-  auto moveOn = [&](Value block, Value by) { return b.add(block, b.emit<arith::MinUIOp>(by, b.sub(count, block))); };
-  // Far from the end, first skip whole spans, so that a window's time does not grow with the length.
+  auto moveOn = [&](Value block, Value by) {
+    return b.add(block, b.emit<arith::MinUIOp>(by, b.sub(count, block)));
+  };
+  // Far from the end, first skip whole spans, so that a window's time does not
+  // grow with the length.
   auto skipSpans = [&](Value search, Value block) {
     Value isFar = b.both(b.gt(b.sub(count, block), 64), b.ne(search, Middle));
     return b.when(op.getSpans() ? isFar : b.i1(false), block, [&] {
       Value stride = b.udiv(b.add(b.sub(count, block), 31), 32);
       Value first = moveOn(block, b.mul(stride, b.lane));
-      auto [visible, full] = classify(op, first, b.sub(moveOn(first, stride), 1));
-      return Values{moveOn(block, b.mul(stride, countTrailingZeros(getHits(search, visible, full))))};
+      auto [visible, full] =
+          classify(op, first, b.sub(moveOn(first, stride), 1));
+      return Values{moveOn(block, b.mul(stride, countTrailingZeros(getHits(
+                                                    search, visible, full))))};
     })[0];
   };
 
   Value zero = b.i32(0);
-  Values results = b.loop(Values{b.i32(Begin), from, b.sub(from, 32), zero, zero, zero, zero, zero, zero}, [&](ValueRange state) {
-    Value search = state[0];
-    Value isOutside = b.both(b.flip(b.below(b.sub(state[1], state[2]), 32)), b.lt(state[1], count));
-    Values window = b.when(isOutside, state.slice(1, 4), [&] {
-      Value base = skipSpans(search, state[1]);
-      Value own = moveOn(base, b.lane);
-      auto [visible, full] = classify(op, own, own);
-      return Values{base, base, visible, full};
-    });
-    Value block = window[0], base = window[1];
-    Value hits = b.shr(getHits(search, window[2], window[3]), b.urem(b.sub(block, base), 32));
-    Value isFound = b.either(b.ne(hits, 0), b.eq(block, count));
-    block = moveOn(block, b.select(b.ne(hits, 0), countTrailingZeros(hits), b.sub(b.add(base, 32), block)));
-    search = b.select(isFound, b.add(search, 1), search);
-    // The four answers queue up in order.
-    Values answers;
-    for (unsigned i = 5; i < 9; ++i)
-      answers.push_back(b.select(isFound, i < 8 ? state[i + 1] : block, state[i]));
-    return join(b.ne(search, Done), search, block, ValueRange(window).drop_front(), answers);
-  });
-  unflatten(op.getResults(), ValueRange(results).take_back(4));
+  Values results = b.loop(
+      Values{b.i32(Begin), from, b.sub(from, 32), zero, zero, zero},
+      [&](ValueRange state) {
+        Value search = state[0];
+        Value isOutside = b.both(b.flip(b.below(b.sub(state[1], state[2]), 32)),
+                                 b.lt(state[1], count));
+        Values window = b.when(isOutside, state.slice(1, 4), [&] {
+          Value base = skipSpans(search, state[1]);
+          Value own = moveOn(base, b.lane);
+          auto [visible, full] = classify(op, own, own);
+          return Values{base, base, visible, full};
+        });
+        Value block = window[0], base = window[1];
+        Value hits = b.shr(getHits(search, window[2], window[3]),
+                           b.urem(b.sub(block, base), 32));
+        Value isFound = b.either(b.ne(hits, 0), b.eq(block, count));
+        block = moveOn(block, b.select(b.ne(hits, 0), countTrailingZeros(hits),
+                                       b.sub(b.add(base, 32), block)));
+        // Registers are scarce in this warp, so lane i keeps the i-th answer.
+        Value answer = b.select(b.eq(b.lane, search), block, state[5]);
+        search = b.select(isFound, b.add(search, 1), search);
+        return join(b.ne(search, Done), search, block,
+                    ValueRange(window).drop_front(), answer);
+      });
+  for (OpResult result : op.getResults())
+    set(result, b.shuffle(results.back(), b.i32(result.getResultNumber())));
 }
 
 void KernelLowering::lower(attn::BoundsOp op) {
   constexpr int64_t kLoadsInFlight = 8;
   const View &view = views[op.getView()];
-  auto indices = llvm::map_to_vector<4>(op.getIndices(), [&](Value index) { return get(index); });
-  Value first = indices[op.getAxis()].values[0], end = b.add(first, getScalar(op.getLength()));
+  auto indices = llvm::map_to_vector<4>(
+      op.getIndices(), [&](Value index) { return get(index); });
+  Value first = indices[op.getAxis()].values[0],
+        end = b.add(first, getScalar(op.getLength()));
   Value extent = view.extents[op.getAxis()];
-  Value insideFirst = b.clamp(first, 0, extent), insideEnd = b.clamp(end, insideFirst, extent);
+  Value insideFirst = b.clamp(first, 0, extent),
+        insideEnd = b.clamp(end, insideFirst, extent);
   indices[op.getAxis()] = Fragment::ofScalar(insideFirst);
   Access access = locate(op.getView(), indices);
-  Value length = b.select(access.isValid.values[0], b.narrow(b.sub(insideEnd, insideFirst)), 0);
-  Value seesZero = b.either(b.eq(length, 0), b.ne(b.widen(length), getScalar(op.getLength())));
+  Value length = b.select(access.isValid.values[0],
+                          b.narrow(b.sub(insideEnd, insideFirst)), 0);
+  Value seesZero = b.either(b.eq(length, 0),
+                            b.ne(b.widen(length), getScalar(op.getLength())));
 
-  // In a classifier each lane has its own block. Elsewhere the lanes share one request.
+  // In a classifier each lane has its own block. Elsewhere the lanes share one
+  // request.
   bool isShared = !isa<attn::FindRunOp>(op->getParentOp());
   int64_t perRound = kLoadsInFlight * (isShared ? 32 : 1);
   Value rounds = b.udiv(b.add(length, perRound - 1), perRound);
-  rounds = b.intrinsic("llvm.nvvm.redux.sync.max", b.getI32Type(), {rounds, b.i32(-1)});
-  Values bounds = b.repeat(b.i32(0), rounds, {b.i32(INT32_MAX), b.i32(INT32_MIN)}, [&](Value round, ValueRange soFar) {
-    Value own = b.add(b.mul(round, perRound), isShared ? b.mul(b.lane, kLoadsInFlight) : b.i32(0));
-    Value stride = view.strides[op.getAxis()], from = b.add(access.addresses.values[0], b.mul(b.widen(own), stride));
-    Values next = soFar;
-    for (int64_t i = 0; i < kLoadsInFlight; ++i) {
-      Value exists = b.gt(b.sub(length, own), i);
-      Value value = b.loadGlobal(b.add(from, b.mul(stride, i)), op.getView().getType().getElementBytes(), exists);
-      next = {b.select(exists, b.min(next[0], value), next[0]), b.select(exists, b.max(next[1], value), next[1])};
-    }
-    return next;
-  });
+  rounds = b.intrinsic("llvm.nvvm.redux.sync.max", b.getI32Type(),
+                       {rounds, b.i32(-1)});
+  Values bounds = b.repeat(
+      b.i32(0), rounds, {b.i32(INT32_MAX), b.i32(INT32_MIN)},
+      [&](Value round, ValueRange soFar) {
+        Value own = b.add(b.mul(round, perRound),
+                          isShared ? b.mul(b.lane, kLoadsInFlight) : b.i32(0));
+        Value stride = view.strides[op.getAxis()],
+              from = b.add(access.addresses.values[0],
+                           b.mul(b.widen(own), stride));
+        Values next = soFar;
+        for (int64_t i = 0; i < kLoadsInFlight; ++i) {
+          Value exists = b.gt(b.sub(length, own), i);
+          Value value =
+              b.loadGlobal(b.add(from, b.mul(stride, i)),
+                           op.getView().getType().getElementBytes(), exists);
+          next = {b.select(exists, b.min(next[0], value), next[0]),
+                  b.select(exists, b.max(next[1], value), next[1])};
+        }
+        return next;
+      });
   if (isShared)
-    bounds = {b.intrinsic("llvm.nvvm.redux.sync.min", b.getI32Type(), {bounds[0], b.i32(-1)}),
-              b.intrinsic("llvm.nvvm.redux.sync.max", b.getI32Type(), {bounds[1], b.i32(-1)})};
-  set(op.getLow(), b.emit<arith::ExtSIOp>(b.getI64Type(), b.select(seesZero, b.min(bounds[0], 0), bounds[0])));
-  set(op.getHigh(), b.emit<arith::ExtSIOp>(b.getI64Type(), b.select(seesZero, b.max(bounds[1], 0), bounds[1])));
+    bounds = {b.intrinsic("llvm.nvvm.redux.sync.min", b.getI32Type(),
+                          {bounds[0], b.i32(-1)}),
+              b.intrinsic("llvm.nvvm.redux.sync.max", b.getI32Type(),
+                          {bounds[1], b.i32(-1)})};
+  set(op.getLow(),
+      b.emit<arith::ExtSIOp>(
+          b.getI64Type(), b.select(seesZero, b.min(bounds[0], 0), bounds[0])));
+  set(op.getHigh(),
+      b.emit<arith::ExtSIOp>(
+          b.getI64Type(), b.select(seesZero, b.max(bounds[1], 0), bounds[1])));
 }

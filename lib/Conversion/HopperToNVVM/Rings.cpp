@@ -20,12 +20,17 @@ constexpr int64_t kFirstTurnBarrier = 1;
 
 LogicalResult KernelLowering::allocateChannels() {
   int64_t end = 0;
-  auto allocate = [&](int64_t bytes) { return std::exchange(end, end + bytes); };
+  auto allocate = [&](int64_t bytes) {
+    return std::exchange(end, end + bytes);
+  };
   auto createChannel = [&](int64_t depth, int64_t bytes) {
-    return Channel{depth, allocate(depth * bytes), bytes, 0, b.createVariable()};
+    return Channel{depth, allocate(depth * bytes), bytes, 0,
+                   b.createVariable()};
   };
   for (RingOp ring : kernel.getOps<RingOp>())
-    rings[ring] = createChannel(ring.getType().getDepth(), SharedLayout(ring.getType().getTile()).getBytes());
+    rings[ring] =
+        createChannel(ring.getType().getDepth(),
+                      SharedLayout(ring.getType().getTile()).getBytes());
   mail = createChannel(kMailDepth, kMessageBytes);
   mail.barriers = allocate(2 * kMailDepth * kBarrierBytes);
   for (auto &[ring, channel] : rings)
@@ -34,11 +39,15 @@ LogicalResult KernelLowering::allocateChannels() {
   fetchCount = b.createVariable();
   launch.sharedBytes = end;
   if (end > kSharedBytes)
-    return emitError(kernel.getLoc(), "this kernel needs ") << end << " bytes of shared memory, and an SM has " << kSharedBytes;
+    return emitError(kernel.getLoc(), "this kernel needs ")
+           << end << " bytes of shared memory, and an SM has " << kSharedBytes;
   kernel.walk([&](AnticipateOp op) { pace = op; });
   WalkResult result = kernel.walk([](Operation *op) {
-    bool isTooLong = isa<SendOp, ReceiveOp>(op) && op->getNumOperands() + op->getNumResults() > kMessageBytes / 4;
-    return isTooLong ? WalkResult(op->emitOpError("takes at most 32 values")) : WalkResult::advance();
+    bool isTooLong =
+        isa<SendOp, ReceiveOp>(op) &&
+        op->getNumOperands() + op->getNumResults() > kMessageBytes / 4;
+    return isTooLong ? WalkResult(op->emitOpError("takes at most 32 values"))
+                     : WalkResult::advance();
   });
   return failure(result.wasInterrupted());
 }
@@ -55,7 +64,9 @@ Value KernelLowering::getBuffer(const Channel &channel, Value index) {
   return b.add(b.mul(index, channel.bytes), channel.data);
 }
 
-Value KernelLowering::getSlotOffset(Value slot) { return getBuffer(rings[getRingOf(slot)], getScalar(slot)); }
+Value KernelLowering::getSlotOffset(Value slot) {
+  return getBuffer(rings[getRingOf(slot)], getScalar(slot));
+}
 
 void KernelLowering::initBarriers() {
   auto init = [&](const Channel &channel, int64_t readers) {
@@ -74,16 +85,20 @@ void KernelLowering::initBarriers() {
   b.fenceAsyncProxy();
 }
 
-/// One counter holds both the index and the phase, since uniform registers are scarce.
+/// One counter holds both the index and the phase, since uniform registers are
+/// scarce.
 KernelLowering::Place KernelLowering::advance(const Channel &channel) {
   Value count = b.get(channel.counter);
   Value next = b.add(count, 1);
   if (llvm::isPowerOf2_64(channel.depth)) {
     b.set(channel.counter, next);
-    return {b.urem(count, channel.depth), b.urem(b.udiv(count, channel.depth), 2)};
+    return {b.urem(count, channel.depth),
+            b.urem(b.udiv(count, channel.depth), 2)};
   }
-  b.set(channel.counter, b.select(b.eq(next, 2 * channel.depth), b.i32(0), next));
-  Value phase = b.emit<arith::ExtUIOp>(b.getI32Type(), b.ge(count, channel.depth));
+  b.set(channel.counter,
+        b.select(b.eq(next, 2 * channel.depth), b.i32(0), next));
+  Value phase =
+      b.emit<arith::ExtUIOp>(b.getI32Type(), b.ge(count, channel.depth));
   return {b.sub(count, b.mul(phase, channel.depth)), phase};
 }
 
@@ -98,8 +113,13 @@ void KernelLowering::lower(ReleaseOp op) {
   RingOp ring = getRingOf(op.getSlot());
   if (llvm::none_of(ring->getUsers(), llvm::IsaPred<ProduceOp>))
     return;
-  // The wait for a dot brings a warp's lanes together, but their own reads do not.
-  if (kernel.walk([&](ReadOp read) { return WalkResult(failure(getRingOf(read.getSlot()) == ring)); }).wasInterrupted())
+  // The wait for a dot brings a warp's lanes together, but their own reads do
+  // not.
+  if (kernel
+          .walk([&](ReadOp read) {
+            return WalkResult(failure(getRingOf(read.getSlot()) == ring));
+          })
+          .wasInterrupted())
     b.syncWarp();
   b.arrive(getEmptyBarrier(rings[ring], getScalar(op.getSlot())));
 }
@@ -110,7 +130,8 @@ void KernelLowering::lower(SendOp op) {
   b.syncWarp();
   b.when(b.eq(b.lane, 0), [&] {
     for (auto [i, value] : llvm::enumerate(op.getValues()))
-      b.storeShared(getScalar(value), b.add(getBuffer(mail, place.index), static_cast<int64_t>(4 * i)));
+      b.storeShared(getScalar(value), b.add(getBuffer(mail, place.index),
+                                            static_cast<int64_t>(4 * i)));
   });
   b.arrive(getFullBarrier(mail, place.index));
 }
@@ -119,18 +140,24 @@ void KernelLowering::lower(ReceiveOp op) {
   Place place = advance(mail);
   b.waitBarrier(getFullBarrier(mail, place.index), place.phase);
   Value word = b.min(b.lane, static_cast<int64_t>(op.getNumResults()) - 1);
-  word = b.loadShared(b.getI32Type(), b.add(getBuffer(mail, place.index), b.mul(word, 4)));
-  // Shuffles tell ptxas that the values are uniform, and make sure that every lane has read.
+  word = b.loadShared(b.getI32Type(),
+                      b.add(getBuffer(mail, place.index), b.mul(word, 4)));
+  // Shuffles tell ptxas that the values are uniform, and make sure that every
+  // lane has read.
   for (OpResult value : op.getValues())
     set(value, b.shuffle(word, b.i32(value.getResultNumber())));
   b.arrive(getEmptyBarrier(mail, place.index));
 }
 
-void KernelLowering::lower(TakeTurnOp) { b.syncThreads(b.add(b.udiv(b.warp, 4), kFirstTurnBarrier), 256); }
+void KernelLowering::lower(TakeTurnOp) {
+  b.syncThreads(b.add(b.udiv(b.warp, 4), kFirstTurnBarrier), 256);
+}
 
 void KernelLowering::passTurn() {
   Value group = b.udiv(b.warp, 4);
-  Value next = b.select(b.eq(group, schedule.consumers - 1), b.i32(0), b.add(group, 1));
-  LLVM::CallIntrinsicOp::create(b, b.getStringAttr("llvm.nvvm.barrier.cta.arrive.aligned.count"),
-                                ValueRange{b.add(next, kFirstTurnBarrier), b.i32(256)});
+  Value next =
+      b.select(b.eq(group, schedule.consumers - 1), b.i32(0), b.add(group, 1));
+  LLVM::CallIntrinsicOp::create(
+      b, b.getStringAttr("llvm.nvvm.barrier.cta.arrive.aligned.count"),
+      ValueRange{b.add(next, kFirstTurnBarrier), b.i32(256)});
 }

@@ -10,9 +10,12 @@ using attn::getRows;
 /// The named barrier at which all consumers meet.
 constexpr int64_t kConsumersBarrier = 4;
 
-Value KernelLowering::getSwizzledOffset(int64_t panelBytes, Value row, Value colBytes) {
-  Value within = b.flip(b.urem(colBytes, kPanelBytes), b.mul(b.urem(row, 8), 16));
-  return b.add(b.add(b.mul(row, kPanelBytes), within), b.mul(b.udiv(colBytes, kPanelBytes), panelBytes));
+Value KernelLowering::getSwizzledOffset(int64_t panelBytes, Value row,
+                                        Value colBytes) {
+  Value within =
+      b.flip(b.urem(colBytes, kPanelBytes), b.mul(b.urem(row, 8), 16));
+  return b.add(b.add(b.mul(row, kPanelBytes), within),
+               b.mul(b.udiv(colBytes, kPanelBytes), panelBytes));
 }
 
 void KernelLowering::lower(StageOp op) {
@@ -24,24 +27,40 @@ void KernelLowering::lower(StageOp op) {
   Value buffer = getSlotOffset(op.getSlot());
 
   b.syncThreads(b.i32(kConsumersBarrier), threads);
-  // A dot reads 16 rows or columns at a time, so the padding is written too, with zeros.
+  // A dot reads 16 rows or columns at a time, so the padding is written too,
+  // with zeros.
   for (int64_t row = 0; row < std::max<int64_t>(b.getRowSlots(type), 2); ++row)
-    b.when(layout.rows % b.slabRows == 0 ? b.i1(true) : b.lt(b.getRow(row), layout.rows), [&] {
-      Value isRealRow = getRows(type) == layout.rows ? b.i1(true) : b.lt(b.getRow(row), getRows(type));
-      for (int64_t col = 0; col < 4 * llvm::divideCeilSigned(getCols(type), 16); col += tile.isPacked() ? 2 : 1) {
-        auto isReal = [&](int64_t slot) {
-          return slot / 2 < getCols(type) / 8 ? isRealRow : b.both(isRealRow, b.lt(b.getCol(slot), getCols(type)));
-        };
-        int64_t held = std::min(col, tile.cols - 1);
-        Value value = tile.isPacked() ? b.pairAt(tile, row, held / 2) : b.at(tile, row, held);
-        if (tile.isPacked())
-          value = b.both(value, b.select(isReal(col + 1), b.i32(-1), b.select(isReal(col), b.i32(0xFFFF), 0)));
-        else if (tile.element.isInteger(1))
-          value = b.emit<arith::ExtUIOp>(b.getI8Type(), value);
-        Value colBytes = b.mul(b.getCol(col), layout.elementBytes);
-        b.storeShared(value, b.add(buffer, getSwizzledOffset(layout.getPanelBytes(), b.getRow(row), colBytes)));
-      }
-    });
+    b.when(layout.rows % b.slabRows == 0 ? b.i1(true)
+                                         : b.lt(b.getRow(row), layout.rows),
+           [&] {
+             Value isRealRow = getRows(type) == layout.rows
+                                   ? b.i1(true)
+                                   : b.lt(b.getRow(row), getRows(type));
+             for (int64_t col = 0;
+                  col < 4 * llvm::divideCeilSigned(getCols(type), 16);
+                  col += tile.isPacked() ? 2 : 1) {
+               auto isReal = [&](int64_t slot) {
+                 return slot / 2 < getCols(type) / 8
+                            ? isRealRow
+                            : b.both(isRealRow,
+                                     b.lt(b.getCol(slot), getCols(type)));
+               };
+               int64_t held = std::min(col, tile.cols - 1);
+               Value value = tile.isPacked() ? b.pairAt(tile, row, held / 2)
+                                             : b.at(tile, row, held);
+               if (tile.isPacked())
+                 value = b.both(
+                     value, b.select(isReal(col + 1), b.i32(-1),
+                                     b.select(isReal(col), b.i32(0xFFFF), 0)));
+               else if (tile.element.isInteger(1))
+                 value = b.emit<arith::ExtUIOp>(b.getI8Type(), value);
+               Value colBytes = b.mul(b.getCol(col), layout.elementBytes);
+               b.storeShared(
+                   value,
+                   b.add(buffer, getSwizzledOffset(layout.getPanelBytes(),
+                                                   b.getRow(row), colBytes)));
+             }
+           });
   b.fenceAsyncProxy();
   b.syncThreads(b.i32(kConsumersBarrier), threads);
 }
@@ -52,7 +71,9 @@ void KernelLowering::lower(ReadOp op) {
   SharedLayout layout(op.getSlot().getType().getTile());
   Value buffer = getSlotOffset(op.getSlot());
   auto getRow = [&](int64_t slot) {
-    return getRows(type) % b.slabRows == 0 ? b.getRow(slot) : b.min(b.getRow(slot), getRows(type) - 1);
+    return getRows(type) % b.slabRows == 0
+               ? b.getRow(slot)
+               : b.min(b.getRow(slot), getRows(type) - 1);
   };
   auto toValue = [&](Value bits) {
     if (isa<Float16Type, BFloat16Type>(element))
@@ -63,25 +84,34 @@ void KernelLowering::lower(ReadOp op) {
 
   if (op.getTranspose() || getCols(type) == 1 || layout.elementBytes > 4)
     return set(op, b.generate(type, [&](int64_t rowSlot, int64_t colSlot) {
-      Value row = getRow(rowSlot), col = getCols(type) == 1 ? b.i32(0) : b.getCol(colSlot);
+      Value row = getRow(rowSlot),
+            col = getCols(type) == 1 ? b.i32(0) : b.getCol(colSlot);
       if (op.getTranspose())
         std::swap(row, col);
-      Value offset = getSwizzledOffset(layout.getPanelBytes(), row, b.mul(col, layout.elementBytes));
+      Value offset = getSwizzledOffset(layout.getPanelBytes(), row,
+                                       b.mul(col, layout.elementBytes));
       return toValue(b.loadShared(bitsType, b.add(buffer, offset)));
     }));
 
   // A thread's two neighbouring columns come in one load.
-  Fragment tile{.element = element, .rows = b.getRowSlots(type), .cols = b.getColSlots(type)};
+  Fragment tile{.element = element,
+                .rows = b.getRowSlots(type),
+                .cols = b.getColSlots(type)};
   for (int64_t row = 0; row < tile.rows; ++row)
     for (int64_t col = 0; col < tile.cols; col += 2) {
       int64_t panel = getColumnOffset(col) / layout.panelCols;
-      Value colBytes = b.mul(b.sub(b.getCol(col), panel * layout.panelCols), layout.elementBytes);
-      Value offset = b.add(b.add(buffer, getSwizzledOffset(0, getRow(row), colBytes)), panel * layout.getPanelBytes());
-      Value pair = b.loadShared(b.getIntegerType(16 * layout.elementBytes), offset);
+      Value colBytes = b.mul(b.sub(b.getCol(col), panel * layout.panelCols),
+                             layout.elementBytes);
+      Value offset =
+          b.add(b.add(buffer, getSwizzledOffset(0, getRow(row), colBytes)),
+                panel * layout.getPanelBytes());
+      Value pair =
+          b.loadShared(b.getIntegerType(16 * layout.elementBytes), offset);
       if (tile.isPacked())
         tile.values.push_back(pair);
       for (int64_t i = 0; i < 2 && !tile.isPacked(); ++i)
-        tile.values.push_back(toValue(b.emit<arith::TruncIOp>(bitsType, b.shr(pair, i * 8 * layout.elementBytes))));
+        tile.values.push_back(toValue(b.emit<arith::TruncIOp>(
+            bitsType, b.shr(pair, i * 8 * layout.elementBytes))));
     }
   set(op, tile);
 }

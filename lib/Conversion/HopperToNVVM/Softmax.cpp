@@ -1,13 +1,15 @@
 //===- Softmax.cpp - Lowers the online softmax ----------------------------===//
 //
-// Each row has a reference r, and its weights are exp(score - r). One rule moves
-// r: it rises to a block's maximum when that exceeds it by more than the headroom
-// of the weights' type. The rule looks at one row alone, so the shortcuts below
-// change only how often it is checked, and never a bit of the result.
+// Each row has a reference r, and its weights are exp(score - r). One rule
+// moves r: it rises to a block's maximum when that exceeds it by more than the
+// headroom of the weights' type. The rule looks at one row alone, so the
+// shortcuts below change only how often it is checked, and never a bit of the
+// result.
 //
 //   careful  Takes the maximum in each lane, and stops there unless some row of
 //            the warp must rise.
-//   guarded  Takes no maximum. A lane's sum of weights bounds each weight, so if
+//   guarded  Takes no maximum. A lane's sum of weights bounds each weight, so
+//   if
 //            the sum is small no row had to rise. If not, the block is redone
 //            carefully. Sharp scores would often be redone, so after meeting
 //            some a warp stays careful for a while.
@@ -31,7 +33,8 @@ constexpr float kLog2e = llvm::numbers::log2ef;
 /// Up to this size, rounding the reference is harmless, and `score * scale - r`
 /// can be one instruction. Beyond it the weights could overflow or vanish.
 constexpr float kLargestFusedReference = 1024;
-/// A reference this large suggests sharp scores, which make a warp careful for so many blocks.
+/// A reference this large suggests sharp scores, which make a warp careful for
+/// so many blocks.
 constexpr float kSharpReference = 16;
 constexpr int kCarefulBlocks = 32;
 
@@ -39,36 +42,50 @@ namespace {
 struct State {
   explicit State(ValueRange registers)
       : references(registers.take_front(registers.size() / 2)),
-        sums(registers.drop_back().take_back(registers.size() / 2)), carefulBlocks(registers.back()) {}
+        sums(registers.drop_back().take_back(registers.size() / 2)),
+        carefulBlocks(registers.back()) {}
   Values flatten() const { return join(references, sums, carefulBlocks); }
 
   Values references, sums;
   Value carefulBlocks;
 };
 
-/// One step. No branch in it changes the scores, since ptxas would then copy them all.
+/// One step. No branch in it changes the scores, since ptxas would then copy
+/// them all.
 class Step {
 public:
-  Step(ThreadBuilder &b, attn::SoftmaxStepOp op, const Fragment &given, const Fragment &mask, Value givenScale, State state);
+  Step(ThreadBuilder &b, attn::SoftmaxStepOp op, const Fragment &given,
+       const Fragment &mask, Value givenScale, State state);
 
   /// Gives the weights, each row's sum of them, the state before adding
   /// those, the factors, and whether any factor differs from 1.
-  Values emit(bool isGuarded);
+  Values emit(bool isGuarded, bool keepsScores);
 
 private:
-  /// In powers of two. bf16 has f32's range, but the accumulator needs some too.
-  float getHeadroom() const { return weightType.isF16() ? 15 : weightType.isBF16() ? 30 : 0; }
+  /// In powers of two. bf16 has f32's range, but the accumulator needs some
+  /// too.
+  float getHeadroom() const {
+    return weightType.isF16() ? 15 : weightType.isBF16() ? 30 : 0;
+  }
   Value rises(Value top, Value reference);
-  Value exceeds(Value value, float size) { return b.fcompare(CmpFPredicate::OGT, b.fabs(value), b.f32(size)); }
-  template <typename Op> Values findTops();
+  Value exceeds(Value value, float size) {
+    return b.fcompare(CmpFPredicate::OGT, b.fabs(value), b.f32(size));
+  }
+  template <typename Op>
+  Values findTops();
   /// A row that has seen nothing subtracts nothing.
-  Value toFinite(Value reference) { return b.select(b.fcompare(CmpFPredicate::OEQ, reference, b.f32(-INFINITY)), b.f32(0), reference); }
+  Value toFinite(Value reference) {
+    return b.select(b.fcompare(CmpFPredicate::OEQ, reference, b.f32(-INFINITY)),
+                    b.f32(0), reference);
+  }
   Value failsGuard(ValueRange weights);
   Values raise(ValueRange tops);
   Values sumPowers(ThreadBuilder::Generator getPower);
   Values exponentiate(ValueRange references);
   Values exponentiateHuge(ValueRange references);
-  Values getUnchanged() { return join(state.flatten(), Values(scores.rows, b.f32(1)), b.i1(false)); }
+  Values getUnchanged() {
+    return join(state.flatten(), Values(scores.rows, b.f32(1)), b.i1(false));
+  }
 
   ThreadBuilder &b;
   attn::SoftmaxStepOp op;
@@ -76,6 +93,8 @@ private:
   Fragment scores;
   /// `slope` is the scale in powers of two.
   Value scale, slope, isNegative;
+  /// False if the mask surely hides all of this lane's scores.
+  Value isSeen;
   State state;
 };
 } // namespace
@@ -84,86 +103,122 @@ static ValueRange take(ValueRange &values, size_t count) {
   return std::exchange(values, values.drop_front(count)).take_front(count);
 }
 
-Step::Step(ThreadBuilder &b, attn::SoftmaxStepOp op, const Fragment &given, const Fragment &mask, Value givenScale, State state)
-    : b(b), op(op), weightType(op.getWeights().getType().getElementType()), state(std::move(state)) {
+Step::Step(ThreadBuilder &b, attn::SoftmaxStepOp op, const Fragment &given,
+           const Fragment &mask, Value givenScale, State state)
+    : b(b), op(op), weightType(op.getWeights().getType().getElementType()),
+      state(std::move(state)) {
   // Hidden scores are whichever infinity the scale makes -inf. A scale of zero
   // would make that NaN, and the smallest float does the same to finite scores.
   isNegative = b.fcompare(CmpFPredicate::OLT, givenScale, b.f32(0));
   Value isZero = b.fcompare(CmpFPredicate::OEQ, givenScale, b.f32(0));
-  scale = b.select(isZero, b.f32(std::numeric_limits<float>::denorm_min()), givenScale);
-  slope = b.select(exceeds(scale, FLT_MAX / kLog2e), scale, b.fmul(scale, b.f32(kLog2e)));
+  scale = b.select(isZero, b.f32(std::numeric_limits<float>::denorm_min()),
+                   givenScale);
+  slope = b.select(exceeds(scale, FLT_MAX / kLog2e), scale,
+                   b.fmul(scale, b.f32(kLog2e)));
   Value hidden = b.select(isNegative, b.f32(INFINITY), b.f32(-INFINITY));
   Type type = op.getScores().getType();
-  scores = b.generate(type, [&](int64_t row, int64_t col) { return b.select(b.at(mask, row, col), b.at(given, row, col), hidden); });
+  scores = b.generate(type, [&](int64_t row, int64_t col) {
+    return b.select(b.at(mask, row, col), b.at(given, row, col), hidden);
+  });
   scores = b.fillPadding(scores, type, hidden);
+  if (mask.form == Fragment::Band && !mask.high.empty()) {
+    isSeen = b.i1(false);
+    for (Value high : mask.high)
+      isSeen = b.either(isSeen, b.gt(high, 0));
+  }
 }
 
 Value Step::rises(Value top, Value reference) {
-  return b.fcompare(CmpFPredicate::OGT, b.fsub(top, reference), b.f32(getHeadroom() / kLog2e));
+  return b.fcompare(CmpFPredicate::OGT, b.fsub(top, reference),
+                    b.f32(getHeadroom() / kLog2e));
 }
 
 /// The weights, followed by each row's sum.
 Values Step::sumPowers(ThreadBuilder::Generator getPower) {
   Values chains(2 * scores.rows);
-  Fragment weights = b.generate(weightType, scores.rows, scores.cols, [&](int64_t row, int64_t col) {
-    Value weight = b.exp2(getPower(row, col));
-    Value &chain = chains[2 * row + col % 2];
-    chain = chain ? b.fadd(chain, weight) : weight;
-    return weight;
-  });
+  Fragment weights = b.generate(
+      weightType, scores.rows, scores.cols, [&](int64_t row, int64_t col) {
+        Value weight = b.exp2(getPower(row, col));
+        Value &chain = chains[2 * row + col % 2];
+        chain = chain ? b.fadd(chain, weight) : weight;
+        return weight;
+      });
   // All four lanes of a quad hold a lone column.
   for (int64_t row = 0; row < scores.rows; ++row)
-    weights.values.push_back(scores.cols == 1 ? b.fmul(chains[2 * row], b.f32(0.25F)) : b.fadd(chains[2 * row], chains[2 * row + 1]));
+    weights.values.push_back(
+        scores.cols == 1 ? b.fmul(chains[2 * row], b.f32(0.25F))
+                         : b.fadd(chains[2 * row], chains[2 * row + 1]));
   return weights.values;
 }
 
 Values Step::exponentiate(ValueRange references) {
-  auto offsets = llvm::map_to_vector(references, [&](Value reference) { return b.fmul(reference, b.f32(-kLog2e)); });
-  return sumPowers([&](int64_t row, int64_t col) { return b.fma(b.at(scores, row, col), slope, offsets[row]); });
+  auto offsets = llvm::map_to_vector(references, [&](Value reference) {
+    return b.fmul(reference, b.f32(-kLog2e));
+  });
+  return sumPowers([&](int64_t row, int64_t col) {
+    return b.fma(b.at(scores, row, col), slope, offsets[row]);
+  });
 }
 
-/// Rows with a huge reference scale and subtract first. The others get the same bits as ever.
+/// Rows with a huge reference scale and subtract first. The others get the same
+/// bits as ever.
 Values Step::exponentiateHuge(ValueRange references) {
   SmallVector<std::array<Value, 4>> terms;
   for (Value reference : references) {
     Value isHuge = exceeds(reference, kLargestFusedReference);
-    terms.push_back({b.select(isHuge, scale, b.f32(1)), b.select(isHuge, reference, b.f32(0)), b.select(isHuge, b.f32(kLog2e), slope),
-                     b.select(isHuge, b.f32(0), b.fmul(reference, b.f32(-kLog2e)))});
+    terms.push_back(
+        {b.select(isHuge, scale, b.f32(1)),
+         b.select(isHuge, reference, b.f32(0)),
+         b.select(isHuge, b.f32(kLog2e), slope),
+         b.select(isHuge, b.f32(0), b.fmul(reference, b.f32(-kLog2e)))});
   }
   return sumPowers([&](int64_t row, int64_t col) {
     auto [times, minus, thenTimes, thenPlus] = terms[row];
-    return b.fma(b.fsub(b.fmul(b.at(scores, row, col), times), minus), thenTimes, thenPlus);
+    return b.fma(b.fsub(b.fmul(b.at(scores, row, col), times), minus),
+                 thenTimes, thenPlus);
   });
 }
 
 /// This lane's extreme score in each row, scaled.
-template <typename Op> Values Step::findTops() {
-  return b.generate(b.getF32Type(), scores.rows, 1, [&](int64_t row, int64_t) {
-    Values chains = ValueRange(scores.values).slice(row * scores.cols, std::min<int64_t>(scores.cols, 2));
-    for (int64_t col = 2; col < scores.cols; ++col)
-      chains[col % 2] = b.emit<Op>(chains[col % 2], b.at(scores, row, col));
-    return b.fmul(b.emit<Op>(chains.front(), chains.back()), scale);
-  }).values;
+template <typename Op>
+Values Step::findTops() {
+  return b
+      .generate(b.getF32Type(), scores.rows, 1,
+                [&](int64_t row, int64_t) {
+                  Values chains = ValueRange(scores.values)
+                                      .slice(row * scores.cols,
+                                             std::min<int64_t>(scores.cols, 2));
+                  for (int64_t col = 2; col < scores.cols; ++col)
+                    chains[col % 2] =
+                        b.emit<Op>(chains[col % 2], b.at(scores, row, col));
+                  return b.fmul(b.emit<Op>(chains.front(), chains.back()),
+                                scale);
+                })
+      .values;
 }
 
-/// Applies the rule. Gives what to subtract from each row, then the rest of a step's results.
+/// Applies the rule. Gives what to subtract from each row, then the rest of a
+/// step's results.
 Values Step::raise(ValueRange tops) {
   State next = state;
   Values factors, subtracted;
-  Value isSharp = b.i1(false);
+  Value isSharp = b.i1(false), hasRisen = b.i1(false);
   for (auto [row, laneTop] : llvm::enumerate(tops)) {
     Value top = b.emit<arith::MaxNumFOp>(laneTop, b.shuffleXor(laneTop, 1));
     top = b.emit<arith::MaxNumFOp>(top, b.shuffleXor(top, 2));
     Value old = state.references[row], mustRise = rises(top, old);
     Value reference = next.references[row] = b.select(mustRise, top, old);
-    factors.push_back(b.select(mustRise, b.exp2(b.fmul(b.fsub(old, top), b.f32(kLog2e))), b.f32(1)));
+    factors.push_back(b.select(
+        mustRise, b.exp2(b.fmul(b.fsub(old, top), b.f32(kLog2e))), b.f32(1)));
     if (attn::getConstantNumber(state.sums[row]) != 0)
       next.sums[row] = b.fmul(state.sums[row], factors.back());
+    hasRisen = b.either(hasRisen, mustRise);
     subtracted.push_back(toFinite(reference));
     isSharp = b.either(isSharp, exceeds(subtracted.back(), kSharpReference));
   }
-  next.carefulBlocks = b.select(b.any(isSharp), b.i32(kCarefulBlocks), state.carefulBlocks);
-  return join(subtracted, next.flatten(), factors, b.i1(true));
+  next.carefulBlocks =
+      b.select(b.any(isSharp), b.i32(kCarefulBlocks), state.carefulBlocks);
+  return join(subtracted, next.flatten(), factors, getenv("SM") && (atoi(getenv("SM")) & (op.getMask() ? 2 : 1)) ? b.any(hasRisen) : b.i1(true));
 }
 
 /// Whether a lane's sums are too large for the weights to be trusted.
@@ -176,14 +231,17 @@ Value Step::failsGuard(ValueRange weights) {
   return b.fcompare(CmpFPredicate::UGT, total, b.f32(limit));
 }
 
-// Branches are dear here, so the paths are blocks that jump straight to each other:
+// Branches are dear here, so the paths are blocks that jump straight to each
+// other:
 //
 //   guarded --------------------------------> done
 //      `--> careful ----------> exponentiate ---^
 //              `--> raise ----------^           |
 //                     `--> huge or negative ----'
-Values Step::emit(bool isGuarded) {
-  SmallVector<Type> types(weightType.isF32() ? scores.values.size() : scores.rows * ((scores.cols + 1) / 2),
+Values Step::emit(bool isGuarded, bool keepsScores) {
+  SmallVector<Type> types(weightType.isF32()
+                              ? scores.values.size()
+                              : scores.rows * ((scores.cols + 1) / 2),
                           weightType.isF32() ? weightType : b.getI32Type());
   types.append(scores.rows, b.getF32Type());
   Values unchanged = getUnchanged();
@@ -191,13 +249,18 @@ Values Step::emit(bool isGuarded) {
   auto paths = scf::ExecuteRegionOp::create(b, types);
   OpBuilder::InsertionGuard guard(b);
   auto addBlock = [&](TypeRange arguments = {}) {
-    return b.createBlock(&paths.getRegion(), paths.getRegion().end(), arguments, SmallVector<Location>(arguments.size(), b.getLoc()));
+    return b.createBlock(&paths.getRegion(), paths.getRegion().end(), arguments,
+                         SmallVector<Location>(arguments.size(), b.getLoc()));
   };
-  auto branch = [&](Value isRare, Block *rare, Block *usual, ValueRange toUsual) {
-    cf::CondBranchOp::create(b, b.unlikely(isRare), rare, ValueRange(), usual, toUsual);
+  auto branch = [&](Value isRare, Block *rare, Block *usual,
+                    ValueRange toUsual) {
+    cf::CondBranchOp::create(b, b.unlikely(isRare), rare, ValueRange(), usual,
+                             toUsual);
   };
-  Block *start = addBlock(), *careful = addBlock(), *rising = addBlock(), *general = addBlock();
-  Block *plain = addBlock(ValueRange(join(state.references, unchanged)).getTypes());
+  Block *start = addBlock(), *careful = addBlock(), *rising = addBlock(),
+        *general = addBlock();
+  Block *plain =
+      addBlock(ValueRange(join(state.references, unchanged)).getTypes());
   Block *done = addBlock(types);
   scf::YieldOp::create(b, done->getArguments());
 
@@ -208,6 +271,11 @@ Values Step::emit(bool isGuarded) {
     branch(b.any(failsGuard(weights)), careful, done, join(weights, unchanged));
     b.setInsertionPointToEnd(start);
     branch(b.ne(state.carefulBlocks, 0), careful, guarded, {});
+  } else if (isSeen && getenv("EW")) {
+    Values nothing;
+    for (Type type : ArrayRef(types).drop_back(unchanged.size()))
+      nothing.push_back(type.isF32() ? b.f32(0) : b.i32(0));
+    cf::CondBranchOp::create(b, b.any(isSeen), careful, ValueRange(), done, join(nothing, unchanged));
   } else {
     cf::BranchOp::create(b, careful);
   }
@@ -216,43 +284,66 @@ Values Step::emit(bool isGuarded) {
   Values tops = findTops<arith::MaxNumFOp>();
   Value mustLook = isNegative;
   for (auto [top, reference] : llvm::zip(tops, state.references))
-    mustLook = b.either(mustLook, b.either(rises(top, reference), exceeds(reference, kLargestFusedReference)));
+    mustLook = b.either(mustLook,
+                        b.either(rises(top, reference),
+                                 exceeds(reference, kLargestFusedReference)));
   state.carefulBlocks = b.max(b.sub(state.carefulBlocks, 1), 0);
   bool isFirst = op.getState().getDefiningOp<attn::SoftmaxInitOp>();
-  branch(isFirst ? b.i1(true) : b.any(mustLook), rising, plain, join(state.references, getUnchanged()));
+  int mode = getenv("SM") ? atoi(getenv("SM")) : 0;
+  bool straight = mode & (op.getMask() ? 2 : 1);
+  branch(isFirst || straight ? b.i1(true) : b.any(mustLook), rising, plain,
+         join(state.references, getUnchanged()));
 
   // Raising first and asking afterwards hides the vote behind the shuffles.
   b.setInsertionPointToEnd(rising);
   Value isUnusual = isNegative;
   for (auto [top, reference] : llvm::zip(tops, state.references))
-    isUnusual = b.either(isUnusual, exceeds(toFinite(b.emit<arith::MaxNumFOp>(top, reference)), kLargestFusedReference));
+    isUnusual = b.either(
+        isUnusual, exceeds(toFinite(b.emit<arith::MaxNumFOp>(top, reference)),
+                           kLargestFusedReference));
   for (Value reference : state.references)
-    isUnusual = b.either(isUnusual, exceeds(toFinite(reference), kLargestFusedReference));
+    isUnusual = b.either(isUnusual,
+                         exceeds(toFinite(reference), kLargestFusedReference));
   isUnusual = b.any(isUnusual);
+  if (keepsScores && (mode & 4) && (isFirst || straight)) {
+    Values raised = raise(tops);
+    branch(isUnusual, general, done, join(exponentiate(ValueRange(raised).take_front(scores.rows)), ValueRange(raised).drop_front(scores.rows)));
+  } else
   branch(isUnusual, general, plain, raise(tops));
 
   auto finish = [&](ValueRange values, Values (Step::*getWeights)(ValueRange)) {
-    cf::BranchOp::create(b, done, join((this->*getWeights)(values.take_front(scores.rows)), values.drop_front(scores.rows)));
+    cf::BranchOp::create(
+        b, done,
+        join((this->*getWeights)(values.take_front(scores.rows)),
+             values.drop_front(scores.rows)));
   };
   b.setInsertionPointToEnd(general);
-  finish(raise(b.when(isNegative, tops, [&] { return findTops<arith::MinNumFOp>(); })), &Step::exponentiateHuge);
+  finish(raise(b.when(isNegative, tops,
+                      [&] { return findTops<arith::MinNumFOp>(); })),
+         &Step::exponentiateHuge);
   b.setInsertionPointToEnd(plain);
   finish(plain->getArguments(), &Step::exponentiate);
   return paths.getResults();
 }
 
 void KernelLowering::lower(attn::SoftmaxInitOp op) {
-  int64_t rows = b.getRowSlots(RankedTensorType::get({op.getType().getRows(), 1}, b.getF32Type()));
-  unflatten(op.getState(), join(Values(rows, b.f32(-INFINITY)), Values(rows, b.f32(0)), b.i32(0)));
+  int64_t rows = b.getRowSlots(
+      RankedTensorType::get({op.getType().getRows(), 1}, b.getF32Type()));
+  unflatten(op.getState(), join(Values(rows, b.f32(-INFINITY)),
+                                Values(rows, b.f32(0)), b.i32(0)));
 }
 
 void KernelLowering::lower(attn::SoftmaxStepOp op) {
-  Fragment mask = op.getMask() ? get(op.getMask()) : Fragment::ofScalar(b.i1(true));
-  Step step(b, op, get(op.getScores()), mask, op.getScale() ? getScalar(op.getScale()) : b.f32(1), State(get(op.getState()).values));
+  Fragment mask =
+      op.getMask() ? get(op.getMask()) : Fragment::ofScalar(b.i1(true));
+  Step step(b, op, get(op.getScores()), mask,
+            op.getScale() ? getScalar(op.getScale()) : b.f32(1),
+            State(get(op.getState()).values));
   int64_t rows = b.getRowSlots(op.getScores().getType());
-  bool canGuard = schedule.guard && !op.getMask() && !op.getWeights().getType().getElementType().isF32() &&
+  bool canGuard = schedule.guard && !op.getMask() &&
+                  !op.getWeights().getType().getElementType().isF32() &&
                   !op.getState().getDefiningOp<attn::SoftmaxInitOp>();
-  Values results = step.emit(canGuard);
+  Values results = step.emit(canGuard, schedule.guard && !op.getWeights().getType().getElementType().isF32());
 
   ValueRange rest = results;
   set(op.getWeights(), b.unflatten(op.getWeights().getType(), rest));
@@ -270,23 +361,29 @@ void KernelLowering::lower(attn::SoftmaxRescaleOp op) {
   Fragment factor = get(op.getFactor());
   Value isNeeded = factor.isChanged ? b.unlikely(factor.isChanged) : b.i1(true);
   unflatten(op.getResult(), b.when(isNeeded, flatten(op.getSource()), [&] {
-    Fragment scaled = b.map(b.getF32Type(), {get(op.getSource()), factor}, [&](ValueRange v) { return b.fmul(v[0], v[1]); });
+    Fragment scaled = b.map(b.getF32Type(), {get(op.getSource()), factor},
+                            [&](ValueRange v) { return b.fmul(v[0], v[1]); });
     return b.flatten(scaled, op.getType());
   }));
 }
 
 void KernelLowering::lower(attn::SoftmaxNormalizeOp op) {
-  auto inverses = llvm::map_to_vector(State(get(op.getState()).values).sums, [&](Value sum) {
-    Value total = reduceQuad(attn::Combiner::Sum, sum);
-    return b.select(b.fcompare(CmpFPredicate::OEQ, total, b.f32(0)), total, b.reciprocal(total));
-  });
+  auto inverses = llvm::map_to_vector(
+      State(get(op.getState()).values).sums, [&](Value sum) {
+        Value total = reduceQuad(attn::Combiner::Sum, sum);
+        return b.select(b.fcompare(CmpFPredicate::OEQ, total, b.f32(0)), total,
+                        b.reciprocal(total));
+      });
   Fragment source = get(op.getSource());
-  set(op, b.generate(op.getType(), [&](int64_t row, int64_t col) { return b.fmul(b.at(source, row, col), inverses[row]); }));
+  set(op, b.generate(op.getType(), [&](int64_t row, int64_t col) {
+    return b.fmul(b.at(source, row, col), inverses[row]);
+  }));
 }
 
 void KernelLowering::lower(attn::SoftmaxLseOp op) {
   State state(get(op.getState()).values);
   set(op, b.generate(op.getType(), [&](int64_t row, int64_t) {
-    return b.fma(b.log2(reduceQuad(attn::Combiner::Sum, state.sums[row])), b.f32(llvm::numbers::ln2f), state.references[row]);
+    return b.fma(b.log2(reduceQuad(attn::Combiner::Sum, state.sums[row])),
+                 b.f32(llvm::numbers::ln2f), state.references[row]);
   }));
 }

@@ -16,19 +16,38 @@ public:
 
   // Instructions.cpp
   Value intrinsic(StringRef name, Type result, ValueRange operands);
-  Values inlinePtx(const Twine &text, const Twine &constraints, TypeRange results, ValueRange operands, bool hasEffects = true);
-  /// The same value, which LLVM cannot compute or use on the other side of this point.
+  Values inlinePtx(const Twine &text, const Twine &constraints,
+                   TypeRange results, ValueRange operands,
+                   bool hasEffects = true);
+  /// The same value, which LLVM cannot compute or use on the other side of this
+  /// point.
   Value pin(Value value);
-  Value unlikely(Value condition) { return attn::getConstantNumber(condition) ? condition : LLVM::ExpectOp::create(*this, condition, i1(false)); }
-  /// What `then` returns if `condition` holds, and what `otherwise` returns if not.
-  Values choose(Value condition, function_ref<Values()> then, function_ref<Values()> otherwise);
+  Value unlikely(Value condition) {
+    return attn::getConstantNumber(condition)
+               ? condition
+               : LLVM::ExpectOp::create(*this, condition, i1(false));
+  }
+  /// What `then` returns if `condition` holds, and what `otherwise` returns if
+  /// not.
+  Values choose(Value condition, function_ref<Values()> then,
+                function_ref<Values()> otherwise);
   Value poison(Type type) { return LLVM::PoisonOp::create(*this, type); }
-  Value bitcast(Type type, Value value) { return emit<LLVM::BitcastOp>(type, value); }
-  Value fma(Value x, Value y, Value z) { return LLVM::FMAOp::create(*this, x, y, z); }
+  Value bitcast(Type type, Value value) {
+    return emit<LLVM::BitcastOp>(type, value);
+  }
+  Value fma(Value x, Value y, Value z) {
+    return LLVM::FMAOp::create(*this, x, y, z);
+  }
   Value fabs(Value x) { return LLVM::FAbsOp::create(*this, x); }
-  Value exp2(Value x) { return intrinsic("llvm.nvvm.ex2.approx.ftz.f32", getF32Type(), x); }
-  Value log2(Value x) { return intrinsic("llvm.nvvm.lg2.approx.f", getF32Type(), x); }
-  Value reciprocal(Value x) { return intrinsic("llvm.nvvm.rcp.approx.ftz.f", getF32Type(), x); }
+  Value exp2(Value x) {
+    return intrinsic("llvm.nvvm.ex2.approx.ftz.f32", getF32Type(), x);
+  }
+  Value log2(Value x) {
+    return intrinsic("llvm.nvvm.lg2.approx.f", getF32Type(), x);
+  }
+  Value reciprocal(Value x) {
+    return intrinsic("llvm.nvvm.rcp.approx.ftz.f", getF32Type(), x);
+  }
   Value combine(attn::Combiner combiner, Value x, Value y);
   Value pack(Type half, Value low, Value high);
   Value unpack(Type half, Value pair, int64_t which);
@@ -37,7 +56,9 @@ public:
   Value shuffleXor(Value value, int mask);
   Value any(Value condition);
   Value ballot(Value condition);
-  Value elect() { return NVVM::ElectSyncOp::create(*this, getI1Type(), Value()); }
+  Value elect() {
+    return NVVM::ElectSyncOp::create(*this, getI1Type(), Value());
+  }
   void syncWarp() { NVVM::SyncWarpOp::create(*this, i32(-1)); }
   void syncThreads(Value barrier, int64_t threads);
   /// Makes this thread's writes to shared memory visible to TMA and wgmma.
@@ -47,7 +68,8 @@ public:
   Value sharedAddress(Value offset);
   Value loadShared(Type type, Value offset, bool isVolatile = false);
   void storeShared(Value value, Value offset, bool isVolatile = false);
-  /// These move the bits of 1, 2, 4 or 8 bytes, in an i32 or i64, if `condition` holds.
+  /// These move the bits of 1, 2, 4 or 8 bytes, in an i32 or i64, if
+  /// `condition` holds.
   Value loadGlobal(Value address, unsigned bytes, Value condition);
   void storeGlobal(Value bits, Value address, unsigned bytes, Value condition);
 
@@ -58,23 +80,33 @@ public:
 
   /// A variable that starts at zero. LLVM promotes it to a register.
   Value createVariable();
-  Value get(Value variable) { return LLVM::LoadOp::create(*this, getI32Type(), variable); }
-  void set(Value variable, Value value) { LLVM::StoreOp::create(*this, value, variable); }
+  Value get(Value variable) {
+    return LLVM::LoadOp::create(*this, getI32Type(), variable);
+  }
+  void set(Value variable, Value value) {
+    LLVM::StoreOp::create(*this, value, variable);
+  }
 
   // Fragments.cpp
   int64_t getRowSlots(Type type) const;
   static int64_t getColSlots(Type type);
-  /// The row or column of the tile that one of this thread's slots holds, as an i32.
+  /// The row or column of the tile that one of this thread's slots holds, as an
+  /// i32.
   Value getRow(int64_t slot);
-  Value getCol(int64_t slot) { return add(mul(urem(lane, 4), 2), getColumnOffset(slot)); }
+  Value getCol(int64_t slot) {
+    return add(mul(urem(lane, 4), 2), getColumnOffset(slot));
+  }
 
   /// An element. 16-bit floats come and go as f32.
   Value at(const Fragment &fragment, int64_t row, int64_t col);
   Value pairAt(const Fragment &fragment, int64_t row, int64_t pair);
-  Fragment generate(Type element, int64_t rows, int64_t cols, Generator generator);
+  Fragment generate(Type element, int64_t rows, int64_t cols,
+                    Generator generator);
   Fragment generate(Type type, Generator generator);
-  Fragment map(Type element, ArrayRef<Fragment> operands, function_ref<Value(ValueRange)> function);
-  /// The registers of a value of `type`, with nothing left implicit, and the way back.
+  Fragment map(Type element, ArrayRef<Fragment> operands,
+               function_ref<Value(ValueRange)> function);
+  /// The registers of a value of `type`, with nothing left implicit, and the
+  /// way back.
   Values flatten(const Fragment &fragment, Type type);
   Fragment unflatten(Type type, ValueRange &registers);
 
@@ -82,9 +114,11 @@ public:
   Fragment iota(Value first, Type type, bool alongCols);
   Fragment addIndices(const Fragment &x, const Fragment &y, int64_t sign = 1);
   Fragment multiplyIndices(const Fragment &x, const Fragment &y);
-  Fragment compareIndices(Predicate predicate, const Fragment &x, const Fragment &y);
+  Fragment compareIndices(Predicate predicate, const Fragment &x,
+                          const Fragment &y);
   Fragment intersect(const Fragment &x, const Fragment &y);
-  /// `fragment`, with `fill` in the slots that pad its columns to a multiple of 8.
+  /// `fragment`, with `fill` in the slots that pad its columns to a multiple
+  /// of 8.
   Fragment fillPadding(const Fragment &fragment, Type type, Value fill);
 
   Value lane;

@@ -1,10 +1,10 @@
 //===- Tma.cpp - Copies between global and shared memory ------------------===//
 //
-// TMA fills with zeros only beyond a tensor map's extent. To clip at a stop that
-// is known only on the device, a second kind of map has a row axis just one box
-// long, which starts one box before the tensor, and a last axis that slides it
-// along the rows. With `count` rows to copy, the box starts `count` before the
-// end of that short axis, and the slide puts that end at the stop.
+// TMA fills with zeros only beyond a tensor map's extent. To clip at a stop
+// that is known only on the device, a second kind of map has a row axis just
+// one box long, which starts one box before the tensor, and a last axis that
+// slides it along the rows. With `count` rows to copy, the box starts `count`
+// before the end of that short axis, and the slide puts that end at the stop.
 //
 //===----------------------------------------------------------------------===//
 
@@ -13,8 +13,10 @@
 using namespace mlir;
 using namespace mlir::hopper;
 
-static attn::TensorMapRecipe getRecipe(Value view, ValueRange indices, int64_t boxRows, bool clip) {
-  return {cast<BlockArgument>(view).getArgNumber(), attn::getRangeAxes(indices)[0], boxRows, clip};
+static attn::TensorMapRecipe getRecipe(Value view, ValueRange indices,
+                                       int64_t boxRows, bool clip) {
+  return {cast<BlockArgument>(view).getArgNumber(),
+          attn::getRangeAxes(indices)[0], boxRows, clip};
 }
 
 void KernelLowering::collectTensorMaps() {
@@ -23,15 +25,22 @@ void KernelLowering::collectTensorMaps() {
       launch.maps.push_back(recipe);
   };
   kernel.walk([&](ProduceOp op) {
-    add(getRecipe(op.getView(), op.getIndices(), SharedLayout(op.getRing().getType().getTile()).rows, op.getClip()));
+    add(getRecipe(op.getView(), op.getIndices(),
+                  SharedLayout(op.getRing().getType().getTile()).rows,
+                  op.getClip()));
     if (op.getClip())
       add(getRecipe(op.getView(), op.getIndices(), 1, false));
   });
-  kernel.walk([&](StoreOp op) { add(getRecipe(op.getView(), op.getIndices(), kWarpRows, false)); });
+  kernel.walk([&](StoreOp op) {
+    add(getRecipe(op.getView(), op.getIndices(), kWarpRows, false));
+  });
 }
 
-Value KernelLowering::getTensorMap(Value view, ValueRange indices, int64_t boxRows, bool clip) {
-  return function.getArgument(llvm::find(launch.maps, getRecipe(view, indices, boxRows, clip)) - launch.maps.begin());
+Value KernelLowering::getTensorMap(Value view, ValueRange indices,
+                                   int64_t boxRows, bool clip) {
+  return function.getArgument(
+      llvm::find(launch.maps, getRecipe(view, indices, boxRows, clip)) -
+      launch.maps.begin());
 }
 
 /// Where a tile starts, axis by axis, in 64 bits.
@@ -42,13 +51,17 @@ Values KernelLowering::getCoordinates(ValueRange indices) {
   });
 }
 
-/// TMA takes 32-bit coordinates, innermost first. One that does not fit is outside anyway.
-static Values toTmaCoordinates(ThreadBuilder &b, Values coordinates, int64_t extraCols, Value slide = {}) {
+/// TMA takes 32-bit coordinates, innermost first. One that does not fit is
+/// outside anyway.
+static Values toTmaCoordinates(ThreadBuilder &b, Values coordinates,
+                               int64_t extraCols, Value slide = {}) {
   coordinates.back() = b.add(coordinates.back(), extraCols);
   Values narrowed;
   for (Value coordinate : llvm::reverse(coordinates)) {
     Value low = b.narrow(coordinate);
-    narrowed.push_back(b.select(b.eq(b.emit<arith::ExtSIOp>(b.getI64Type(), low), coordinate), low, -(1 << 30)));
+    narrowed.push_back(
+        b.select(b.eq(b.emit<arith::ExtSIOp>(b.getI64Type(), low), coordinate),
+                 low, -(1 << 30)));
   }
   if (slide)
     narrowed.push_back(b.narrow(slide));
@@ -65,65 +78,91 @@ void KernelLowering::lower(ProduceOp op) {
   Value buffer = getBuffer(ring, place.index);
 
   auto copy = [&](int64_t boxRows, Value to, Value row, Value slide) {
-    Value map = getTensorMap(op.getView(), op.getIndices(), boxRows, static_cast<bool>(slide));
+    Value map = getTensorMap(op.getView(), op.getIndices(), boxRows,
+                             static_cast<bool>(slide));
     Values from = coordinates;
     from[rowAxis] = row;
     for (int64_t panel = 0; panel < layout.panels; ++panel)
       NVVM::CpAsyncBulkTensorGlobalToSharedClusterOp::create(
           b, b.sharedPointer(b.add(to, panel * layout.getPanelBytes())), map,
-          toTmaCoordinates(b, from, panel * layout.panelCols, slide), full, ValueRange(), Value(), Value(),
-          NVVM::TMALoadMode::TILE, /*isCTAOnly=*/true, nullptr, Value());
+          toTmaCoordinates(b, from, panel * layout.panelCols, slide), full,
+          ValueRange(), Value(), Value(), NVVM::TMALoadMode::TILE,
+          /*isCTAOnly=*/true, nullptr, Value());
   };
   Value first = coordinates[rowAxis];
-  // A lone buffer frees up only when its tile is needed, so bring the tile into L2 meanwhile.
+  // A lone buffer frees up only when its tile is needed, so bring the tile into
+  // L2 meanwhile.
   if (ring.depth == 1 && !op.getClip())
     b.when(b.elect(), [&] {
       for (int64_t panel = 0; panel < layout.panels; ++panel)
-        NVVM::CpAsyncBulkTensorPrefetchOp::create(b, getTensorMap(op.getView(), op.getIndices(), layout.rows, false),
-                                                  toTmaCoordinates(b, coordinates, panel * layout.panelCols), ValueRange(),
-                                                  NVVM::TMALoadMode::TILE, Value());
+        NVVM::CpAsyncBulkTensorPrefetchOp::create(
+            b, getTensorMap(op.getView(), op.getIndices(), layout.rows, false),
+            toTmaCoordinates(b, coordinates, panel * layout.panelCols),
+            ValueRange(), NVVM::TMALoadMode::TILE, Value());
     });
   b.waitBarrier(getEmptyBarrier(ring, place.index), b.flip(place.phase, 1));
   bool setsPace = pace && pace.getRing() == op.getRing();
   if (setsPace)
     b.set(fetchCount, b.add(b.get(fetchCount), 1));
   b.when(b.elect(), [&] {
-    LLVM::CallIntrinsicOp::create(b, b.getI64Type(), b.getStringAttr("llvm.nvvm.mbarrier.arrive.expect.tx.scope.cta.space.cta"),
-                                  ValueRange{full, b.i32(layout.getBytes())});
+    LLVM::CallIntrinsicOp::create(
+        b, b.getI64Type(),
+        b.getStringAttr(
+            "llvm.nvvm.mbarrier.arrive.expect.tx.scope.cta.space.cta"),
+        ValueRange{full, b.i32(layout.getBytes())});
     if (setsPace)
-      b.storeShared(b.get(fetchCount), b.i32(progressOffset), /*isVolatile=*/true);
+      b.storeShared(b.get(fetchCount), b.i32(progressOffset),
+                    /*isVolatile=*/true);
     if (!op.getClip())
       return copy(layout.rows, buffer, first, {});
     auto rows = op.getIndices()[rowAxis].getDefiningOp<attn::RangeOp>();
-    Value stop = b.min(getScalar(rows.getStop()), views[op.getView()].extents[rowAxis]);
+    Value stop =
+        b.min(getScalar(rows.getStop()), views[op.getView()].extents[rowAxis]);
     Value count = b.clamp(b.sub(stop, first), 0, layout.rows);
-    b.when(b.ge(first, 0), [&] { copy(layout.rows, buffer, b.sub(b.i64(layout.rows), count), b.add(first, count)); });
+    b.when(b.ge(first, 0), [&] {
+      copy(layout.rows, buffer, b.sub(b.i64(layout.rows), count),
+           b.add(first, count));
+    });
     // Clipping at both ends at once takes a copy for each row.
     b.when(b.unlikely(b.lt(first, 0)), [&] {
       b.repeat(b.i32(0), b.i32(layout.rows), {}, [&](Value row, ValueRange) {
-        Value from = b.select(b.lt(b.widen(row), count), b.add(first, b.widen(row)), -1);
+        Value from =
+            b.select(b.lt(b.widen(row), count), b.add(first, b.widen(row)), -1);
         copy(1, b.add(buffer, b.mul(row, kPanelBytes)), from, {});
         return Values();
       });
     });
   });
+  b.syncWarp();
 }
 
-/// Copies a warp's staged rows element by element, since only some of them exist.
-void KernelLowering::copyRowsToGlobal(StoreOp op, Value staging, Value firstRow, int64_t firstCol, int64_t cols) {
+/// Copies a warp's staged rows element by element, since only some of them
+/// exist.
+void KernelLowering::copyRowsToGlobal(StoreOp op, Value staging, Value firstRow,
+                                      int64_t firstCol, int64_t cols) {
   unsigned rowAxis = attn::getRangeAxes(op.getIndices())[0];
-  b.repeat(b.i32(0), b.i32(kWarpRows * cols / 32), {}, [&](Value step, ValueRange) {
-    Value row = b.urem(step, kWarpRows), col = b.add(b.mul(b.udiv(step, kWarpRows), 32), b.lane);
-    auto indices = llvm::map_to_vector<4>(getCoordinates(op.getIndices()), Fragment::ofScalar);
-    indices[rowAxis] = Fragment::ofScalar(b.add(firstRow, b.widen(row)));
-    indices.back() = Fragment::ofScalar(b.add(indices.back().values[0], b.widen(b.add(col, firstCol))));
-    Access access = locate(op.getView(), indices);
-    Fragment exists = getExists(op.getIndices()[rowAxis].getDefiningOp<attn::RangeOp>(), indices[rowAxis]);
-    Value bits = b.loadShared(b.getI16Type(), b.add(staging, getSwizzledOffset(kWarpRows * kPanelBytes, row, b.mul(col, 2))));
-    b.storeGlobal(b.emit<arith::ExtUIOp>(b.getI32Type(), bits), access.addresses.values[0], 2,
-                  b.both(access.isValid.values[0], exists.values[0]));
-    return Values();
-  });
+  b.repeat(
+      b.i32(0), b.i32(kWarpRows * cols / 32), {}, [&](Value step, ValueRange) {
+        Value row = b.urem(step, kWarpRows),
+              col = b.add(b.mul(b.udiv(step, kWarpRows), 32), b.lane);
+        auto indices = llvm::map_to_vector<4>(getCoordinates(op.getIndices()),
+                                              Fragment::ofScalar);
+        indices[rowAxis] = Fragment::ofScalar(b.add(firstRow, b.widen(row)));
+        indices.back() = Fragment::ofScalar(
+            b.add(indices.back().values[0], b.widen(b.add(col, firstCol))));
+        Access access = locate(op.getView(), indices);
+        Fragment exists =
+            getExists(op.getIndices()[rowAxis].getDefiningOp<attn::RangeOp>(),
+                      indices[rowAxis]);
+        Value bits = b.loadShared(
+            b.getI16Type(),
+            b.add(staging, getSwizzledOffset(kWarpRows * kPanelBytes, row,
+                                             b.mul(col, 2))));
+        b.storeGlobal(b.emit<arith::ExtUIOp>(b.getI32Type(), bits),
+                      access.addresses.values[0], 2,
+                      b.both(access.isValid.values[0], exists.values[0]));
+        return Values();
+      });
   b.syncWarp();
 }
 
@@ -131,51 +170,71 @@ void KernelLowering::lower(StoreOp op) {
   constexpr int64_t panelBytes = kWarpRows * kPanelBytes;
   SharedLayout layout(op.getRing().getType().getTile());
   Fragment tile = get(op.getTile());
-  Value staging = b.add(b.mul(b.warp, layout.panels * panelBytes), rings[op.getRing()].data);
+  Value staging = b.add(b.mul(b.warp, layout.panels * panelBytes),
+                        rings[op.getRing()].data);
 
   unsigned rowAxis = attn::getRangeAxes(op.getIndices())[0];
   auto rows = op.getIndices()[rowAxis].getDefiningOp<attn::RangeOp>();
   Values coordinates = getCoordinates(op.getIndices());
-  Value firstRow = coordinates[rowAxis] = b.add(coordinates[rowAxis], b.widen(b.mul(b.warp, kWarpRows)));
+  Value firstRow = coordinates[rowAxis] =
+      b.add(coordinates[rowAxis], b.widen(b.mul(b.warp, kWarpRows)));
   Value endRow = b.add(firstRow, kWarpRows);
-  Value start = rows.getStart() ? getScalar(rows.getStart()) : firstRow, stop = getScalar(rows.getStop());
+  Value start = rows.getStart() ? getScalar(rows.getStart()) : firstRow,
+        stop = getScalar(rows.getStop());
   Value isSomeRow = b.both(b.gt(endRow, start), b.lt(firstRow, stop));
-  // TMA clips at the tensor's end by itself, but cannot store to negative coordinates.
+  // TMA clips at the tensor's end by itself, but cannot store to negative
+  // coordinates.
   Value isWhole = b.ge(firstRow, start);
   if (!stopsAtExtent(rows, op.getView().getType(), rowAxis))
     isWhole = b.both(isWhole, b.le(endRow, stop));
-  else if (isMultipleOf(rows.getFirst(), kWarpRows) && (!rows.getStart() || isMultipleOf(rows.getStart(), kWarpRows)))
-    isSomeRow = b.i1(false); // A warp's rows are then all stored by TMA, or none at all.
-  for (auto [coordinate, extent] : llvm::zip(coordinates, views[op.getView()].extents))
+  else if (isMultipleOf(rows.getFirst(), kWarpRows) &&
+           (!rows.getStart() || isMultipleOf(rows.getStart(), kWarpRows)))
+    isSomeRow = b.i1(
+        false); // A warp's rows are then all stored by TMA, or none at all.
+  for (auto [coordinate, extent] :
+       llvm::zip(coordinates, views[op.getView()].extents))
     isWhole = b.both(isWhole, b.below(coordinate, extent));
 
-  int64_t cols = llvm::divideCeilSigned(attn::getCols(op.getTile().getType()), layout.panelCols) * layout.panelCols;
+  int64_t cols = llvm::divideCeilSigned(attn::getCols(op.getTile().getType()),
+                                        layout.panelCols) *
+                 layout.panelCols;
   int64_t pairs = b.getColSlots(op.getTile().getType()) / 2;
-  for (int64_t firstCol = 0; firstCol < cols; firstCol += layout.panels * layout.panelCols) {
+  for (int64_t firstCol = 0; firstCol < cols;
+       firstCol += layout.panels * layout.panelCols) {
     int64_t width = std::min(cols - firstCol, layout.panels * layout.panelCols);
     NVVM::CpAsyncBulkWaitGroupOp::create(b, 0, b.getUnitAttr());
     b.syncWarp();
     for (int64_t col = 0; col < width; col += 16) {
       Values matrices;
       for (int64_t i = 0, pair = (firstCol + col) / 8; i < 4; ++i)
-        matrices.push_back(pair + i / 2 < pairs ? b.pairAt(tile, i % 2, pair + i / 2) : b.i32(0));
+        matrices.push_back(pair + i / 2 < pairs
+                               ? b.pairAt(tile, i % 2, pair + i / 2)
+                               : b.i32(0));
       Value colBytes = b.add(b.both(b.lane, 16), col % layout.panelCols * 2);
-      Value to = b.add(getSwizzledOffset(0, b.urem(b.lane, 16), colBytes), col / layout.panelCols * panelBytes);
-      NVVM::StMatrixOp::create(b, b.sharedPointer(b.add(staging, to)), matrices, NVVM::MMALayout::row,
-                               NVVM::LdStMatrixShapeAttr::get(b.getContext(), 8, 8), NVVM::LdStMatrixEltType::B16);
+      Value to = b.add(getSwizzledOffset(0, b.urem(b.lane, 16), colBytes),
+                       col / layout.panelCols * panelBytes);
+      NVVM::StMatrixOp::create(
+          b, b.sharedPointer(b.add(staging, to)), matrices,
+          NVVM::MMALayout::row,
+          NVVM::LdStMatrixShapeAttr::get(b.getContext(), 8, 8),
+          NVVM::LdStMatrixEltType::B16);
     }
     b.fenceAsyncProxy();
     b.syncWarp();
     b.when(b.both(isWhole, b.elect()), [&] {
       for (int64_t col = 0; col < width; col += layout.panelCols) {
-        Values to = llvm::map_to_vector<6>(llvm::reverse(coordinates), [&](Value c) { return b.narrow(c); });
+        Values to = llvm::map_to_vector<6>(
+            llvm::reverse(coordinates), [&](Value c) { return b.narrow(c); });
         to.front() = b.add(to.front(), firstCol + col);
         NVVM::CpAsyncBulkTensorSharedCTAToGlobalOp::create(
             b, getTensorMap(op.getView(), op.getIndices(), kWarpRows, false),
-            b.sharedPointer(b.add(staging, col / layout.panelCols * panelBytes)), to, Value(), NVVM::TMAStoreMode::TILE, Value());
+            b.sharedPointer(
+                b.add(staging, col / layout.panelCols * panelBytes)),
+            to, Value(), NVVM::TMAStoreMode::TILE, Value());
       }
       NVVM::CpAsyncBulkCommitGroupOp::create(b);
     });
-    b.when(b.unlikely(b.both(b.flip(isWhole), isSomeRow)), [&] { copyRowsToGlobal(op, staging, firstRow, firstCol, width); });
+    b.when(b.unlikely(b.both(b.flip(isWhole), isSomeRow)),
+           [&] { copyRowsToGlobal(op, staging, firstRow, firstCol, width); });
   }
 }

@@ -9,12 +9,16 @@ using attn::getRows;
 
 /// The columns of the left operand that one instruction sums over.
 constexpr int64_t kDepth = 16;
-/// The high word of a descriptor: the 128-byte swizzle, and 1024 bytes from each 8 rows to the next.
+/// The high word of a descriptor: the 128-byte swizzle, and 1024 bytes from
+/// each 8 rows to the next.
 constexpr int64_t kSwizzledRows = (int64_t{1} << 30 | 1024 >> 4) << 32;
 
 /// `base` is an address in units of 16 bytes.
-Value KernelLowering::getDescriptor(Value base, int64_t offset, int64_t leadingBytes) {
-  return b.either(b.widen(b.add(base, (offset >> 4) + (leadingBytes >> 4 << 16))), kSwizzledRows);
+Value KernelLowering::getDescriptor(Value base, int64_t offset,
+                                    int64_t leadingBytes) {
+  return b.either(
+      b.widen(b.add(base, (offset >> 4) + (leadingBytes >> 4 << 16))),
+      kSwizzledRows);
 }
 
 /// Four registers for each slab and each 16 columns, padded with zeros.
@@ -23,9 +27,11 @@ Values KernelLowering::getLeftRegisters(MmaOp op) {
   Fragment tile = b.fillPadding(get(op.getLhs()), type, b.f32(0));
   Values registers;
   for (int64_t slab = 0; slab < (b.getRowSlots(type) + 1) / 2; ++slab)
-    for (int64_t pair = 0; pair < 2 * llvm::divideCeilSigned(getCols(type), kDepth); ++pair)
+    for (int64_t pair = 0;
+         pair < 2 * llvm::divideCeilSigned(getCols(type), kDepth); ++pair)
       for (int64_t row : {2 * slab, 2 * slab + 1}) {
-        Value value = pair * 8 < getCols(type) ? b.pairAt(tile, row, pair) : b.i32(0);
+        Value value =
+            pair * 8 < getCols(type) ? b.pairAt(tile, row, pair) : b.i32(0);
         if (getCols(type) == 1)
           value = b.select(b.eq(b.getCol(0), 0), b.both(value, 0xFFFF), 0);
         registers.push_back(b.pin(value));
@@ -33,48 +39,73 @@ Values KernelLowering::getLeftRegisters(MmaOp op) {
   return registers;
 }
 
-/// One instruction. `left` is a descriptor or four registers; without `sums` it starts from zero.
-static Values emitWgmma(ThreadBuilder &b, int64_t cols, Type element, ValueRange sums, ValueRange left, Value right,
+/// One instruction. `left` is a descriptor or four registers; without `sums` it
+/// starts from zero.
+static Values emitWgmma(ThreadBuilder &b, int64_t cols, Type element,
+                        ValueRange sums, ValueRange left, Value right,
                         bool isRightTransposed) {
   int64_t count = cols / 2;
   auto list = [](int64_t first, int64_t length, StringRef prefix) {
     auto name = [&](int64_t i) { return (prefix + Twine(i)).str(); };
-    return llvm::join(llvm::map_to_vector(llvm::seq(first, first + length), name), ",");
+    return llvm::join(
+        llvm::map_to_vector(llvm::seq(first, first + length), name), ",");
   };
   bool isInRegisters = left.size() > 1;
-  std::string operands = (isInRegisters ? "{" + list(count, 4, "$") + "}" : list(count, 1, "$")) + ", $" + std::to_string(count + left.size());
-  // After the operands: add to the sums, the signs of both operands, and which of the shared ones are transposed.
-  std::string text = llvm::formatv("wgmma.mma_async.sync.aligned.m64n{0}k16.f32.{1}.{1} {{{2}}, {3}, {4}, 1, 1, {5}{6};", cols,
-                                   element, list(0, count, "$"), operands, sums.empty() ? 0 : 1, isInRegisters ? "" : "0, ",
-                                   isRightTransposed ? 1 : 0);
-  std::string constraints = llvm::join(SmallVector<StringRef>(count, "=f"), ",") + (isInRegisters ? ",r,r,r,r,l" : ",l,l");
+  std::string operands =
+      (isInRegisters ? "{" + list(count, 4, "$") + "}" : list(count, 1, "$")) +
+      ", $" + std::to_string(count + left.size());
+  // After the operands: add to the sums, the signs of both operands, and which
+  // of the shared ones are transposed.
+  std::string text = llvm::formatv(
+      "wgmma.mma_async.sync.aligned.m64n{0}k16.f32.{1}.{1} {{{2}}, {3}, {4}, "
+      "1, 1, {5}{6};",
+      cols, element, list(0, count, "$"), operands, sums.empty() ? 0 : 1,
+      isInRegisters ? "" : "0, ", isRightTransposed ? 1 : 0);
+  std::string constraints =
+      llvm::join(SmallVector<StringRef>(count, "=f"), ",") +
+      (isInRegisters ? ",r,r,r,r,l" : ",l,l");
   if (!sums.empty())
     constraints += "," + list(0, count, "");
-  return b.inlinePtx(text, constraints, SmallVector<Type>(count, b.getF32Type()), attn::join(left, right, sums));
+  return b.inlinePtx(text, constraints,
+                     SmallVector<Type>(count, b.getF32Type()),
+                     attn::join(left, right, sums));
 }
 
 void KernelLowering::lower(MmaOp op) {
   RankedTensorType type = op.getType().getTile();
   RankedTensorType leftType = getTileType(op.getLhs().getType());
-  SharedLayout leftLayout(leftType), rightLayout(op.getRhs().getType().getTile());
+  SharedLayout leftLayout(leftType),
+      rightLayout(op.getRhs().getType().getTile());
   int64_t steps = llvm::divideCeilSigned(getCols(leftType), kDepth);
-  Fragment result{.element = b.getF32Type(), .rows = std::max<int64_t>(b.getRowSlots(type), 2), .cols = std::max<int64_t>(b.getColSlots(type), 2)};
+  Fragment result{.element = b.getF32Type(),
+                  .rows = std::max<int64_t>(b.getRowSlots(type), 2),
+                  .cols = std::max<int64_t>(b.getColSlots(type), 2)};
   result.values.resize(result.rows * result.cols);
 
   // Whatever a dot reads from registers must be there before the fence.
-  Values registers = isa<SlotType>(op.getLhs().getType()) ? Values() : getLeftRegisters(op);
+  Values registers =
+      isa<SlotType>(op.getLhs().getType()) ? Values() : getLeftRegisters(op);
   if (Value acc = op.getAcc())
     result = b.generate(result.element, result.rows, result.cols,
-                        [&, sums = get(acc)](int64_t row, int64_t col) { return b.pin(b.at(sums, row, col)); });
-  auto getBase = [&](Value offset) { return b.shr(b.sharedAddress(offset), 4); };
+                        [&, sums = get(acc)](int64_t row, int64_t col) {
+                          return b.pin(b.at(sums, row, col));
+                        });
+  auto getBase = [&](Value offset) {
+    return b.shr(b.sharedAddress(offset), 4);
+  };
   Value right = getBase(getSlotOffset(op.getRhs()));
   Value left;
   if (registers.empty())
-    left = getBase(b.add(getSlotOffset(op.getLhs()), b.mul(b.udiv(b.warp, 4), kWarpgroupRows * kPanelBytes)));
+    left =
+        getBase(b.add(getSlotOffset(op.getLhs()),
+                      b.mul(b.udiv(b.warp, 4), kWarpgroupRows * kPanelBytes)));
   // Along a row, four steps cross a panel.
-  auto alongRow = [](const SharedLayout &layout, int64_t step) { return step / 4 * layout.getPanelBytes() + step % 4 * 32; };
+  auto alongRow = [](const SharedLayout &layout, int64_t step) {
+    return step / 4 * layout.getPanelBytes() + step % 4 * 32;
+  };
 
-  // An instruction must fit the registers that a thread has at launch, before setmaxnreg.
+  // An instruction must fit the registers that a thread has at launch, before
+  // setmaxnreg.
   int64_t widest = schedule.consumers == 3 ? kMaxBoxSide / 2 : kMaxBoxSide;
 
   NVVM::WgmmaFenceAlignedOp::create(b);
@@ -82,19 +113,33 @@ void KernelLowering::lower(MmaOp op) {
     for (int64_t firstCol = 0; firstCol < 4 * result.cols; firstCol += widest) {
       int64_t cols = std::min(4 * result.cols - firstCol, widest);
       auto slotOf = [&](int64_t i) -> Value & {
-        return result.values[(2 * slab + i / 2 % 2) * result.cols + firstCol / 4 + i / 4 * 2 + i % 2];
+        return result.values[(2 * slab + i / 2 % 2) * result.cols +
+                             firstCol / 4 + i / 4 * 2 + i % 2];
       };
       Values sums;
       for (int64_t i = 0; i < cols / 2 && op.getAcc(); ++i)
         sums.push_back(slotOf(i));
       for (int64_t step = 0; step < steps; ++step) {
-        Values lhs = left ? Values{getDescriptor(left, slab * b.slabRows * kPanelBytes + alongRow(leftLayout, step), 16)}
-                          : Values(ValueRange(registers).slice(4 * (slab * steps + step), 4));
-        // The hardware's plain right operand is N x K, which is our transposed one.
-        Value rhs = op.getTranspose() ? getDescriptor(right, firstCol * kPanelBytes + alongRow(rightLayout, step), 16)
-                                      : getDescriptor(right, firstCol / 64 * rightLayout.getPanelBytes() + step * kDepth * kPanelBytes,
-                                                      rightLayout.getPanelBytes());
-        sums = emitWgmma(b, cols, leftType.getElementType(), sums, lhs, rhs, !op.getTranspose());
+        Values lhs =
+            left ? Values{getDescriptor(left,
+                                        slab * b.slabRows * kPanelBytes +
+                                            alongRow(leftLayout, step),
+                                        16)}
+                 : Values(ValueRange(registers).slice(4 * (slab * steps + step),
+                                                      4));
+        // The hardware's plain right operand is N x K, which is our transposed
+        // one.
+        Value rhs =
+            op.getTranspose()
+                ? getDescriptor(
+                      right,
+                      firstCol * kPanelBytes + alongRow(rightLayout, step), 16)
+                : getDescriptor(right,
+                                firstCol / 64 * rightLayout.getPanelBytes() +
+                                    step * kDepth * kPanelBytes,
+                                rightLayout.getPanelBytes());
+        sums = emitWgmma(b, cols, leftType.getElementType(), sums, lhs, rhs,
+                         !op.getTranspose());
       }
       for (auto [i, sum] : llvm::enumerate(sums))
         slotOf(static_cast<int64_t>(i)) = sum;
@@ -105,23 +150,31 @@ void KernelLowering::lower(MmaOp op) {
 
 void KernelLowering::lower(AwaitOp op) {
   auto dot = op.getPending().getDefiningOp<MmaOp>();
-  auto between = llvm::make_range(std::next(dot->getIterator()), op->getIterator());
-  NVVM::WgmmaWaitGroupSyncOp::create(b, llvm::count_if(between, llvm::IsaPred<MmaOp>));
-  // LLVM would move uses above the wait, and ptxas would then serialise every wgmma.
+  auto between =
+      llvm::make_range(std::next(dot->getIterator()), op->getIterator());
+  NVVM::WgmmaWaitGroupSyncOp::create(
+      b, llvm::count_if(between, llvm::IsaPred<MmaOp>));
+  // LLVM would move uses above the wait, and ptxas would then serialise every
+  // wgmma.
   Fragment pending = get(dot);
-  Fragment tile = b.generate(pending.element, pending.rows, pending.cols,
-                             [&](int64_t row, int64_t col) { return b.pin(b.at(pending, row, col)); });
+  Fragment tile = b.generate(
+      pending.element, pending.rows, pending.cols,
+      [&](int64_t row, int64_t col) { return b.pin(b.at(pending, row, col)); });
   set(op, b.generate(op.getType(), [&](int64_t row, int64_t col) {
-    return getCols(op.getType()) == 1 ? b.shuffle(b.at(tile, row, 0), b.both(b.lane, 28)) : b.at(tile, row, col);
+    return getCols(op.getType()) == 1
+               ? b.shuffle(b.at(tile, row, 0), b.both(b.lane, 28))
+               : b.at(tile, row, col);
   }));
 
-  // If the next left operand was computed meanwhile, ptxas would build it in the
-  // registers that this dot reads, and then serialise. A real instruction after
-  // the wait keeps them apart: an xor with a zero that ptxas cannot see.
+  // If the next left operand was computed meanwhile, ptxas would build it in
+  // the registers that this dot reads, and then serialise. A real instruction
+  // after the wait keeps them apart: an xor with a zero that ptxas cannot see.
   for (Operation &other : between)
     for (Value value : other.getResults())
-      if (attn::isTile(value.getType()) && value.getType() == dot.getLhs().getType()) {
-        Value zero = b.pin(b.narrow(b.shr(LLVM::PtrToIntOp::create(b, b.getI64Type(), counters), 63)));
+      if (attn::isTile(value.getType()) &&
+          value.getType() == dot.getLhs().getType()) {
+        Value zero = b.pin(b.narrow(
+            b.shr(LLVM::PtrToIntOp::create(b, b.getI64Type(), counters), 63)));
         for (Value &pair : fragments[value].values)
           pair = b.flip(pair, zero);
       }

@@ -24,7 +24,8 @@ void AttnDialect::initialize() {
       >();
 }
 
-Operation *AttnDialect::materializeConstant(OpBuilder &builder, Attribute value, Type type, Location loc) {
+Operation *AttnDialect::materializeConstant(OpBuilder &builder, Attribute value,
+                                            Type type, Location loc) {
   return arith::ConstantOp::materialize(builder, value, type, loc);
 }
 
@@ -37,7 +38,8 @@ int64_t attn::getRows(Type type) { return getSide(type, 0); }
 int64_t attn::getCols(Type type) { return getSide(type, 1); }
 
 Type attn::getTransposedType(Type tile) {
-  return RankedTensorType::get({getCols(tile), getRows(tile)}, getElementTypeOrSelf(tile));
+  return RankedTensorType::get({getCols(tile), getRows(tile)},
+                               getElementTypeOrSelf(tile));
 }
 
 Type attn::getColumnType(Type tile) {
@@ -45,12 +47,15 @@ Type attn::getColumnType(Type tile) {
 }
 
 Type attn::getMaskType(Type tile) {
-  return RankedTensorType::get({getRows(tile), getCols(tile)}, IntegerType::get(tile.getContext(), 1));
+  return RankedTensorType::get({getRows(tile), getCols(tile)},
+                               IntegerType::get(tile.getContext(), 1));
 }
 
-LogicalResult RangeType::verify(function_ref<InFlightDiagnostic()> emitError, int64_t size) {
+LogicalResult RangeType::verify(function_ref<InFlightDiagnostic()> emitError,
+                                int64_t size) {
   if (size < 1 || size > kMaxTileSide)
-    return emitError() << "a range covers 1 to " << kMaxTileSide << " positions";
+    return emitError() << "a range covers 1 to " << kMaxTileSide
+                       << " positions";
   return success();
 }
 
@@ -60,7 +65,8 @@ Type ViewType::parse(AsmParser &parser) {
   SmallVector<Attribute> extents;
   auto parseExtent = [&]() -> ParseResult {
     int64_t number = 0;
-    if (OptionalParseResult parsed = parser.parseOptionalInteger(number); parsed.has_value()) {
+    if (OptionalParseResult parsed = parser.parseOptionalInteger(number);
+        parsed.has_value()) {
       extents.push_back(parser.getBuilder().getI64IntegerAttr(number));
       return *parsed;
     }
@@ -71,9 +77,12 @@ Type ViewType::parse(AsmParser &parser) {
     return success();
   };
   if (parser.parseLess() || parser.parseType(element) ||
-      parser.parseCommaSeparatedList(AsmParser::Delimiter::Square, parseExtent) || parser.parseGreater())
+      parser.parseCommaSeparatedList(AsmParser::Delimiter::Square,
+                                     parseExtent) ||
+      parser.parseGreater())
     return {};
-  return parser.getChecked<ViewType>(loc, parser.getContext(), element, ArrayRef(extents));
+  return parser.getChecked<ViewType>(loc, parser.getContext(), element,
+                                     ArrayRef(extents));
 }
 
 void ViewType::print(AsmPrinter &printer) const {
@@ -87,15 +96,19 @@ void ViewType::print(AsmPrinter &printer) const {
   printer << "]>";
 }
 
-LogicalResult ViewType::verify(function_ref<InFlightDiagnostic()> emitError, Type element,
-                               ArrayRef<Attribute> extents) {
-  if (!isa<Float16Type, BFloat16Type, Float32Type>(element) && !element.isSignlessInteger(1) &&
-      !element.isSignedInteger(32) && !element.isUnsignedInteger(32) && !element.isSignedInteger(64))
-    return emitError() << "a view holds f16, bf16, f32, i1, si32, ui32 or si64, not " << element;
+LogicalResult ViewType::verify(function_ref<InFlightDiagnostic()> emitError,
+                               Type element, ArrayRef<Attribute> extents) {
+  if (!isa<Float16Type, BFloat16Type, Float32Type>(element) &&
+      !element.isSignlessInteger(1) && !element.isSignedInteger(32) &&
+      !element.isUnsignedInteger(32) && !element.isSignedInteger(64))
+    return emitError()
+           << "a view holds f16, bf16, f32, i1, si32, ui32 or si64, not "
+           << element;
   if (extents.empty() || extents.size() > kMaxViewRank)
     return emitError() << "a view has 1 to " << kMaxViewRank << " axes";
   for (Attribute extent : extents)
-    if (auto number = dyn_cast<IntegerAttr>(extent); number && !llvm::isUInt<31>(number.getInt()))
+    if (auto number = dyn_cast<IntegerAttr>(extent);
+        number && !llvm::isUInt<31>(number.getInt()))
       return emitError() << "an extent lies between 0 and 2^31 - 1";
   return success();
 }

@@ -48,7 +48,8 @@ std::optional<double> attn::getConstantNumber(Value value) {
 bool attn::isWhole(RangeOp range) {
   std::optional<int64_t> first = getConstantIntValue(range.getFirst());
   std::optional<int64_t> stop = getConstantIntValue(range.getStop());
-  return first && stop && !range.getStart() && *first + range.getSize() <= *stop;
+  return first && stop && !range.getStart() &&
+         *first + range.getSize() <= *stop;
 }
 
 //===----------------------------------------------------------------------===//
@@ -60,20 +61,28 @@ ParseResult KernelOp::parse(OpAsmParser &parser, OperationState &state) {
   StringAttr name;
   SmallVector<OpAsmParser::Argument> arguments;
   auto parseList = [&] {
-    return parser.parseArgumentList(arguments, AsmParser::Delimiter::Paren, /*allowType=*/true);
+    return parser.parseArgumentList(arguments, AsmParser::Delimiter::Paren,
+                                    /*allowType=*/true);
   };
-  if (parser.parseSymbolName(name, getSymNameAttrName(state.name), state.attributes) || parseList())
+  if (parser.parseSymbolName(name, getSymNameAttrName(state.name),
+                             state.attributes) ||
+      parseList())
     return failure();
-  state.addAttribute(getInputCountAttrName(state.name),
-                     builder.getI32IntegerAttr(static_cast<int32_t>(arguments.size())));
+  state.addAttribute(
+      getInputCountAttrName(state.name),
+      builder.getI32IntegerAttr(static_cast<int32_t>(arguments.size())));
   Region *region = state.addRegion();
-  if (parser.parseArrow() || parseList() || parser.parseOptionalAttrDictWithKeyword(state.attributes) ||
+  if (parser.parseArrow() || parseList() ||
+      parser.parseOptionalAttrDictWithKeyword(state.attributes) ||
       parser.parseRegion(*region, arguments))
     return failure();
-  auto names = llvm::map_to_vector(
-      arguments, [](const OpAsmParser::Argument &argument) { return argument.ssaName.name.drop_front(); });
+  auto names =
+      llvm::map_to_vector(arguments, [](const OpAsmParser::Argument &argument) {
+        return argument.ssaName.name.drop_front();
+      });
   if (!state.attributes.get(getNamesAttrName(state.name)))
-    state.addAttribute(getNamesAttrName(state.name), builder.getStrArrayAttr(names));
+    state.addAttribute(getNamesAttrName(state.name),
+                       builder.getStrArrayAttr(names));
   ensureTerminator(*region, builder, state.location);
   return success();
 }
@@ -92,18 +101,23 @@ void KernelOp::print(OpAsmPrinter &printer) {
   printer << " -> ";
   printList(getBody()->getArguments().drop_front(getInputCount()));
   printer.printOptionalAttrDictWithKeyword(
-      (*this)->getAttrs(), {getSymNameAttrName(), getNamesAttrName(), getInputCountAttrName()});
+      (*this)->getAttrs(),
+      {getSymNameAttrName(), getNamesAttrName(), getInputCountAttrName()});
   printer << ' ';
-  printer.printRegion(getRegion(), /*printEntryBlockArgs=*/false, /*printBlockTerminators=*/false);
+  printer.printRegion(getRegion(), /*printEntryBlockArgs=*/false,
+                      /*printBlockTerminators=*/false);
 }
 
-void KernelOp::getAsmBlockArgumentNames(Region &region, OpAsmSetValueNameFn setName) {
-  for (auto [argument, name] : llvm::zip(region.getArguments(), getNames().getAsValueRange<StringAttr>()))
+void KernelOp::getAsmBlockArgumentNames(Region &region,
+                                        OpAsmSetValueNameFn setName) {
+  for (auto [argument, name] : llvm::zip(
+           region.getArguments(), getNames().getAsValueRange<StringAttr>()))
     setName(argument, name);
 }
 
 StringRef KernelOp::getArgumentName(Value argument) {
-  return cast<StringAttr>(getNames()[cast<BlockArgument>(argument).getArgNumber()]);
+  return cast<StringAttr>(
+      getNames()[cast<BlockArgument>(argument).getArgNumber()]);
 }
 
 bool KernelOp::isOutput(Value argument) {
@@ -124,37 +138,50 @@ SmallVector<StringRef> KernelOp::getSizeNames() {
 static LogicalResult verifyValue(KernelOp kernel, Value value) {
   Type type = value.getType();
   if (isa<RangeType>(type) && !value.getDefiningOp<RangeOp>())
-    return emitError(value.getLoc(), "a range cannot be carried or selected; carry its bounds");
-  if (isa<ViewType>(type) && (value.getDefiningOp() || value.getParentBlock() != kernel.getBody()))
+    return emitError(value.getLoc(),
+                     "a range cannot be carried or selected; carry its bounds");
+  if (isa<ViewType>(type) &&
+      (value.getDefiningOp() || value.getParentBlock() != kernel.getBody()))
     return emitError(value.getLoc(), "a view cannot be carried or selected");
   if (auto tile = dyn_cast<ShapedType>(type)) {
     auto fits = [](int64_t side) { return side >= 1 && side <= kMaxTileSide; };
-    if (!isTile(type) || tile.getRank() != 2 || !llvm::all_of(tile.getShape(), fits))
-      return emitError(value.getLoc(), "a tile has two sides of 1 to ") << kMaxTileSide << ", unlike " << type;
+    if (!isTile(type) || tile.getRank() != 2 ||
+        !llvm::all_of(tile.getShape(), fits))
+      return emitError(value.getLoc(), "a tile has two sides of 1 to ")
+             << kMaxTileSide << ", unlike " << type;
   }
   Type element = getElementTypeOrSelf(type);
-  if (element.isIntOrIndexOrFloat() && !isa<Float16Type, BFloat16Type, Float32Type>(element) &&
-      !element.isSignlessInteger(1) && !element.isSignlessInteger(32) && !element.isSignlessInteger(64))
-    return emitError(value.getLoc(), "values are i1, i32, i64, f16, bf16 or f32, not ") << element;
+  if (element.isIntOrIndexOrFloat() &&
+      !isa<Float16Type, BFloat16Type, Float32Type>(element) &&
+      !element.isSignlessInteger(1) && !element.isSignlessInteger(32) &&
+      !element.isSignlessInteger(64))
+    return emitError(value.getLoc(),
+                     "values are i1, i32, i64, f16, bf16 or f32, not ")
+           << element;
   return success();
 }
 
 LogicalResult KernelOp::verify() {
   if (llvm::Error error = Schedule().apply(getSchedule().value_or("")))
-    return emitOpError("has an invalid schedule: ") << toString(std::move(error));
-  if (getNames().size() != getBody()->getNumArguments() || getInputCount() > getNames().size())
+    return emitOpError("has an invalid schedule: ")
+           << toString(std::move(error));
+  if (getNames().size() != getBody()->getNumArguments() ||
+      getInputCount() > getNames().size())
     return emitOpError("needs one name for each argument");
   for (BlockArgument argument : getBody()->getArguments()) {
     Type type = argument.getType();
-    if (!isa<ViewType>(type) && (isOutput(argument) || !(type.isF32() || type.isSignlessInteger())))
-      return emitOpError("argument '") << getArgumentName(argument) << "' must be a view"
-                                       << (isOutput(argument) ? "" : ", an integer or an f32");
+    if (!isa<ViewType>(type) &&
+        (isOutput(argument) || !(type.isF32() || type.isSignlessInteger())))
+      return emitOpError("argument '")
+             << getArgumentName(argument) << "' must be a view"
+             << (isOutput(argument) ? "" : ", an integer or an f32");
   }
   WalkResult result = walk([&](Block *block) {
     SmallVector<Value> values(block->getArguments());
     for (Operation &op : *block)
       llvm::append_range(values, op.getResults());
-    return WalkResult(success(llvm::all_of(values, [&](Value v) { return succeeded(verifyValue(*this, v)); })));
+    return WalkResult(success(llvm::all_of(
+        values, [&](Value v) { return succeeded(verifyValue(*this, v)); })));
   });
   return failure(result.wasInterrupted());
 }
@@ -164,45 +191,54 @@ void YieldOp::build(OpBuilder &, OperationState &) {}
 LogicalResult SizeOp::verify() {
   auto kernel = (*this)->getParentOfType<KernelOp>();
   if (!kernel || !llvm::is_contained(kernel.getSizeNames(), getSizeName()))
-    return emitOpError("names '") << getSizeName() << "', which no view of the kernel has";
+    return emitOpError("names '")
+           << getSizeName() << "', which no view of the kernel has";
   return success();
 }
 
 LogicalResult DefineOp::verify() {
   KernelOp kernel = getParentOp();
-  if (llvm::is_contained(kernel.getSizeNames(), getTarget()) && getValue().getType().isInteger(64))
+  if (llvm::is_contained(kernel.getSizeNames(), getTarget()) &&
+      getValue().getType().isInteger(64))
     return success();
   for (BlockArgument argument : kernel.getBody()->getArguments())
-    if (kernel.getArgumentName(argument) == getTarget() && argument.getType().isIntOrFloat() &&
+    if (kernel.getArgumentName(argument) == getTarget() &&
+        argument.getType().isIntOrFloat() &&
         argument.getType().isF32() == getValue().getType().isF32())
       return success();
-  return emitOpError("finds no size or scalar '") << getTarget() << "' of type " << getValue().getType();
+  return emitOpError("finds no size or scalar '")
+         << getTarget() << "' of type " << getValue().getType();
 }
 
 ParseResult ParallelOp::parse(OpAsmParser &parser, OperationState &state) {
   SmallVector<OpAsmParser::Argument> indices;
   SmallVector<OpAsmParser::UnresolvedOperand> counts;
   Type i32 = parser.getBuilder().getI32Type();
-  if (parser.parseArgumentList(indices) || parser.parseKeyword("in") || parser.parseOperandList(counts) ||
+  if (parser.parseArgumentList(indices) || parser.parseKeyword("in") ||
+      parser.parseOperandList(counts) ||
       parser.resolveOperands(counts, i32, state.operands))
     return failure();
   for (OpAsmParser::Argument &index : indices)
     index.type = i32;
   Region *region = state.addRegion();
-  if (parser.parseRegion(*region, indices) || parser.parseOptionalAttrDict(state.attributes))
+  if (parser.parseRegion(*region, indices) ||
+      parser.parseOptionalAttrDict(state.attributes))
     return failure();
   ensureTerminator(*region, parser.getBuilder(), state.location);
   return success();
 }
 
 void ParallelOp::print(OpAsmPrinter &printer) {
-  printer << ' ' << ValueRange(getBody()->getArguments()) << " in " << getCounts() << ' ';
-  printer.printRegion(getRegion(), /*printEntryBlockArgs=*/false, /*printBlockTerminators=*/false);
+  printer << ' ' << ValueRange(getBody()->getArguments()) << " in "
+          << getCounts() << ' ';
+  printer.printRegion(getRegion(), /*printEntryBlockArgs=*/false,
+                      /*printBlockTerminators=*/false);
   printer.printOptionalAttrDict((*this)->getAttrs());
 }
 
 LogicalResult ParallelOp::verify() {
-  if (getCounts().empty() || getBody()->getArgumentTypes() != getCounts().getTypes())
+  if (getCounts().empty() ||
+      getBody()->getArgumentTypes() != getCounts().getTypes())
     return emitOpError("needs one index for each count, and at least one");
   return success();
 }
@@ -214,14 +250,20 @@ LogicalResult ParallelOp::verify() {
 static LogicalResult verifyVector(Operation *op, Value range, Type vector) {
   int64_t size = cast<RangeType>(range.getType()).getSize();
   if (isMatrix(vector) || getRows(vector) * getCols(vector) != size)
-    return op->emitOpError("through one range gives a column or a row of ") << size;
+    return op->emitOpError("through one range gives a column or a row of ")
+           << size;
   return success();
 }
 
-LogicalResult IotaOp::verify() { return verifyVector(*this, getRange(), getType()); }
-LogicalResult ExistsOp::verify() { return verifyVector(*this, getRange(), getType()); }
+LogicalResult IotaOp::verify() {
+  return verifyVector(*this, getRange(), getType());
+}
+LogicalResult ExistsOp::verify() {
+  return verifyVector(*this, getRange(), getType());
+}
 
-static LogicalResult verifyView(Operation *op, Value view, size_t indices, Type element, bool isWrite) {
+static LogicalResult verifyView(Operation *op, Value view, size_t indices,
+                                Type element, bool isWrite) {
   auto type = cast<ViewType>(view.getType());
   auto kernel = op->getParentOfType<KernelOp>();
   if (!kernel || !isa<BlockArgument>(view))
@@ -229,46 +271,60 @@ static LogicalResult verifyView(Operation *op, Value view, size_t indices, Type 
   if (kernel.isOutput(view) != isWrite)
     return op->emitOpError(isWrite ? "writes an input" : "reads an output");
   if (indices != type.getRank())
-    return op->emitOpError("needs ") << type.getRank() << " indices, not " << indices;
+    return op->emitOpError("needs ")
+           << type.getRank() << " indices, not " << indices;
   if (element != type.getValueType())
     return op->emitOpError("needs elements of type ") << type.getValueType();
   return success();
 }
 
-LogicalResult attn::verifyAccess(Operation *op, Value view, ValueRange indices, Type accessed, bool isWrite) {
-  if (failed(verifyView(op, view, indices.size(), getElementTypeOrSelf(accessed), isWrite)))
+LogicalResult attn::verifyAccess(Operation *op, Value view, ValueRange indices,
+                                 Type accessed, bool isWrite) {
+  if (failed(verifyView(op, view, indices.size(),
+                        getElementTypeOrSelf(accessed), isWrite)))
     return failure();
   SmallVector<unsigned, 2> axes = getRangeAxes(indices);
   if (axes.size() > 2 || axes.empty() == isTile(accessed))
-    return op->emitOpError("accesses a scalar through no range, and a tile through one or two");
+    return op->emitOpError(
+        "accesses a scalar through no range, and a tile through one or two");
   if (axes.size() == 1)
     return verifyVector(op, indices[axes[0]], accessed);
-  auto size = [&](unsigned i) { return cast<RangeType>(indices[axes[i]].getType()).getSize(); };
-  if (axes.size() == 2 && (size(0) != getRows(accessed) || size(1) != getCols(accessed)))
-    return op->emitOpError("through these ranges needs a tile of ") << size(0) << " x " << size(1);
+  auto size = [&](unsigned i) {
+    return cast<RangeType>(indices[axes[i]].getType()).getSize();
+  };
+  if (axes.size() == 2 &&
+      (size(0) != getRows(accessed) || size(1) != getCols(accessed)))
+    return op->emitOpError("through these ranges needs a tile of ")
+           << size(0) << " x " << size(1);
   return success();
 }
 
-LogicalResult LoadOp::verify() { return verifyAccess(*this, getView(), getIndices(), getType(), false); }
+LogicalResult LoadOp::verify() {
+  return verifyAccess(*this, getView(), getIndices(), getType(), false);
+}
 
 LogicalResult StoreOp::verify() {
-  return verifyAccess(*this, getView(), getIndices(), getValue().getType(), true);
+  return verifyAccess(*this, getView(), getIndices(), getValue().getType(),
+                      true);
 }
 
 LogicalResult GatherOp::verify() {
   for (Type index : getIndices().getTypes())
     if (getMaskType(index) != getMaskType(getType()))
       return emitOpError("needs indices of the result's shape");
-  return verifyView(*this, getView(), getIndices().size(), getType().getElementType(), false);
+  return verifyView(*this, getView(), getIndices().size(),
+                    getType().getElementType(), false);
 }
 
 LogicalResult BoundsOp::verify() {
   if (getAxis() >= getIndices().size())
     return emitOpError("has no such axis");
   ViewType view = getView().getType();
-  if (!view.getElementType().isSignedInteger(32) && !view.getElementType().isInteger(1))
+  if (!view.getElementType().isSignedInteger(32) &&
+      !view.getElementType().isInteger(1))
     return emitOpError("reads si32 or i1");
-  return verifyView(*this, getView(), getIndices().size(), view.getValueType(), false);
+  return verifyView(*this, getView(), getIndices().size(), view.getValueType(),
+                    false);
 }
 
 //===----------------------------------------------------------------------===//
@@ -333,15 +389,20 @@ LogicalResult ReduceOp::verify() {
   return success();
 }
 
-LogicalResult attn::verifyProduct(Operation *op, Type lhs, Type rhs, Type result) {
+LogicalResult attn::verifyProduct(Operation *op, Type lhs, Type rhs,
+                                  Type result) {
   if (getElementTypeOrSelf(lhs) != getElementTypeOrSelf(rhs))
     return op->emitOpError("needs operands of one element type");
-  if (getCols(lhs) != getRows(rhs) || getRows(result) != getRows(lhs) || getCols(result) != getCols(rhs))
+  if (getCols(lhs) != getRows(rhs) || getRows(result) != getRows(lhs) ||
+      getCols(result) != getCols(rhs))
     return op->emitOpError("needs shapes M x K and K x N, and gives M x N");
   return success();
 }
 
-LogicalResult DotOp::verify() { return verifyProduct(*this, getLhs().getType(), getRhs().getType(), getType()); }
+LogicalResult DotOp::verify() {
+  return verifyProduct(*this, getLhs().getType(), getRhs().getType(),
+                       getType());
+}
 
 //===----------------------------------------------------------------------===//
 // Online softmax
@@ -349,7 +410,8 @@ LogicalResult DotOp::verify() { return verifyProduct(*this, getLhs().getType(), 
 
 static LogicalResult verifyRows(Operation *op, SoftmaxType state, Type tile) {
   if (state.getRows() != getRows(tile))
-    return op->emitOpError("needs a tile of the state's ") << state.getRows() << " rows";
+    return op->emitOpError("needs a tile of the state's ")
+           << state.getRows() << " rows";
   return success();
 }
 
@@ -359,7 +421,8 @@ LogicalResult SoftmaxStepOp::verify() {
   return verifyRows(*this, getState().getType(), getScores().getType());
 }
 
-LogicalResult SoftmaxStepOp::canonicalize(SoftmaxStepOp op, PatternRewriter &rewriter) {
+LogicalResult SoftmaxStepOp::canonicalize(SoftmaxStepOp op,
+                                          PatternRewriter &rewriter) {
   if (!op.getMask() || getConstantNumber(op.getMask()) != 1)
     return failure();
   rewriter.modifyOpInPlace(op, [&] { op.getMaskMutable().clear(); });
@@ -370,7 +433,9 @@ OpFoldResult SoftmaxRescaleOp::fold(FoldAdaptor) {
   return getConstantNumber(getSource()) == 0 ? getSource() : Value();
 }
 
-LogicalResult SoftmaxNormalizeOp::verify() { return verifyRows(*this, getState().getType(), getType()); }
+LogicalResult SoftmaxNormalizeOp::verify() {
+  return verifyRows(*this, getState().getType(), getType());
+}
 
 LogicalResult SoftmaxLseOp::verify() {
   if (getCols(getType()) != 1)
@@ -382,21 +447,27 @@ LogicalResult SoftmaxLseOp::verify() {
 // Planning
 //===----------------------------------------------------------------------===//
 
-static LogicalResult verifyRegionTypes(Region &region, StringRef name, TypeRange takes, TypeRange yields) {
+static LogicalResult verifyRegionTypes(Region &region, StringRef name,
+                                       TypeRange takes, TypeRange yields) {
   Block &block = region.front();
   auto yield = block.empty() ? YieldOp() : dyn_cast<YieldOp>(block.back());
-  if (!yield || block.getArgumentTypes() != takes || yield.getOperandTypes() != yields)
-    return region.getParentOp()->emitOpError(name) << " must take (" << takes << ") and yield (" << yields << ")";
+  if (!yield || block.getArgumentTypes() != takes ||
+      yield.getOperandTypes() != yields)
+    return region.getParentOp()->emitOpError(name)
+           << " must take (" << takes << ") and yield (" << yields << ")";
   return success();
 }
 
 static LogicalResult verifyClassifier(Region &region) {
   Builder builder(region.getContext());
-  return verifyRegionTypes(region, "classify", SmallVector<Type>(2, builder.getI32Type()),
+  return verifyRegionTypes(region, "classify",
+                           SmallVector<Type>(2, builder.getI32Type()),
                            SmallVector<Type>(2, builder.getI1Type()));
 }
 
-LogicalResult PlanOp::verify() { return verifyRegionTypes(getRegion(), "body", {}, getResultTypes()); }
+LogicalResult PlanOp::verify() {
+  return verifyRegionTypes(getRegion(), "body", {}, getResultTypes());
+}
 
 LogicalResult FindRunOp::verify() { return verifyClassifier(getClassify()); }
 
@@ -405,8 +476,10 @@ LogicalResult SweepOp::verify() {
     return emitOpError("must give the types that it carries");
   if (!getRun().empty() && getRun().size() != 3)
     return emitOpError("takes a run as its middle, end and next block");
-  SmallVector<Type> takes{getBegin().getType(), IntegerType::get(getContext(), 1)};
+  SmallVector<Type> takes{getBegin().getType(),
+                          IntegerType::get(getContext(), 1)};
   llvm::append_range(takes, getResultTypes());
-  return success(succeeded(verifyClassifier(getClassify())) &&
-                 succeeded(verifyRegionTypes(getBody(), "body", takes, getResultTypes())));
+  return success(
+      succeeded(verifyClassifier(getClassify())) &&
+      succeeded(verifyRegionTypes(getBody(), "body", takes, getResultTypes())));
 }

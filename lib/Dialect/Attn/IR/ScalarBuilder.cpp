@@ -12,10 +12,12 @@ void ScalarBuilder::when(Value condition, function_ref<void()> body) {
   });
 }
 
-Values ScalarBuilder::when(Value condition, ValueRange otherwise, function_ref<Values()> body) {
+Values ScalarBuilder::when(Value condition, ValueRange otherwise,
+                           function_ref<Values()> body) {
   if (std::optional<double> known = getConstantNumber(condition))
     return *known != 0 ? body() : Values(otherwise);
-  auto branch = scf::IfOp::create(*this, otherwise.getTypes(), condition, true, !otherwise.empty());
+  auto branch = scf::IfOp::create(*this, otherwise.getTypes(), condition, true,
+                                  !otherwise.empty());
   InsertionGuard guard(*this);
   setInsertionPointToStart(branch.thenBlock());
   scf::YieldOp::create(*this, body());
@@ -26,19 +28,25 @@ Values ScalarBuilder::when(Value condition, ValueRange otherwise, function_ref<V
   return branch.getResults();
 }
 
-Values ScalarBuilder::repeat(Value begin, Value end, ValueRange carried, function_ref<Values(Value, ValueRange)> body) {
-  auto loop = scf::ForOp::create(*this, begin, end, integer(begin.getType(), 1), carried,
-                                 [](OpBuilder &, Location, Value, ValueRange) {});
+Values ScalarBuilder::repeat(Value begin, Value end, ValueRange carried,
+                             function_ref<Values(Value, ValueRange)> body) {
+  auto loop = scf::ForOp::create(
+      *this, begin, end, integer(begin.getType(), 1), carried,
+      [](OpBuilder &, Location, Value, ValueRange) {});
   InsertionGuard guard(*this);
   setInsertionPointToStart(loop.getBody());
-  scf::YieldOp::create(*this, body(loop.getInductionVar(), loop.getRegionIterArgs()));
+  scf::YieldOp::create(*this,
+                       body(loop.getInductionVar(), loop.getRegionIterArgs()));
   return loop.getResults();
 }
 
-Values ScalarBuilder::loop(ValueRange carried, function_ref<Values(ValueRange)> before,
+Values ScalarBuilder::loop(ValueRange carried,
+                           function_ref<Values(ValueRange)> before,
                            function_ref<Values(ValueRange)> after) {
   auto startBlock = [&](Region &region, ValueRange like) {
-    return createBlock(&region, {}, like.getTypes(), SmallVector<Location>(like.size(), getLoc()))->getArguments();
+    return createBlock(&region, {}, like.getTypes(),
+                       SmallVector<Location>(like.size(), getLoc()))
+        ->getArguments();
   };
   // The result types are known only once the first region is built.
   auto draft = scf::WhileOp::create(*this, TypeRange(), carried);

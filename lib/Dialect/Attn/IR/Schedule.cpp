@@ -35,29 +35,36 @@ llvm::Error Schedule::apply(StringRef text) {
   text.split(items, ',', -1, /*KeepEmpty=*/false);
   for (StringRef item : items) {
     auto [name, number] = item.split('=');
-    const Option *option = llvm::find_if(kOptions, [&](const Option &o) { return o.name == name.trim(); });
+    const Option *option = llvm::find_if(
+        kOptions, [&](const Option &o) { return o.name == name.trim(); });
     if (option == std::end(kOptions))
       return llvm::createStringError(
           "unknown schedule option '" + name + "'; the options are " +
-          llvm::join(llvm::map_range(kOptions, [](const Option &o) { return StringRef(o.name); }), ", "));
+          llvm::join(
+              llvm::map_range(
+                  kOptions, [](const Option &o) { return StringRef(o.name); }),
+              ", "));
     int value = 0;
-    if (number.trim().getAsInteger(10, value) || value < option->low || value > option->high ||
-        value % option->step != 0)
-      return llvm::createStringError(
-          llvm::formatv("schedule option '{0}' takes {1} to {2} in steps of {3}, not '{4}'", option->name,
-                        option->low, option->high, option->step, number));
+    if (number.trim().getAsInteger(10, value) || value < option->low ||
+        value > option->high || value % option->step != 0)
+      return llvm::createStringError(llvm::formatv(
+          "schedule option '{0}' takes {1} to {2} in steps of {3}, not '{4}'",
+          option->name, option->low, option->high, option->step, number));
     this->*option->field = value;
   }
   return llvm::Error::success();
 }
 
 std::string Schedule::str() const {
-  auto format = [&](const Option &option) { return (option.name + "=" + Twine(this->*option.field)).str(); };
+  auto format = [&](const Option &option) {
+    return (option.name + "=" + Twine(this->*option.field)).str();
+  };
   return llvm::join(llvm::map_to_vector(kOptions, format), ",");
 }
 
 Schedule Schedule::of(Operation *op) {
-  auto kernel = isa<KernelOp>(op) ? cast<KernelOp>(op) : op->getParentOfType<KernelOp>();
+  auto kernel =
+      isa<KernelOp>(op) ? cast<KernelOp>(op) : op->getParentOfType<KernelOp>();
   Schedule schedule;
   // The kernel's verifier has read the text already.
   llvm::cantFail(schedule.apply(kernel.getSchedule().value_or("")));

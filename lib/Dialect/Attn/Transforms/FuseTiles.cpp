@@ -23,15 +23,20 @@ using namespace mlir;
 using namespace mlir::attn;
 
 /// Puts the constant of a select last, so that its condition reads as a mask.
-static LogicalResult putFillLast(arith::SelectOp op, PatternRewriter &rewriter) {
-  if (!isTile(op.getCondition().getType()) || !isa<FloatType>(getElementTypeOrSelf(op.getType())) ||
-      !getConstantNumber(op.getTrueValue()) || getConstantNumber(op.getFalseValue()))
+static LogicalResult putFillLast(arith::SelectOp op,
+                                 PatternRewriter &rewriter) {
+  if (!isTile(op.getCondition().getType()) ||
+      !isa<FloatType>(getElementTypeOrSelf(op.getType())) ||
+      !getConstantNumber(op.getTrueValue()) ||
+      getConstantNumber(op.getFalseValue()))
     return failure();
   ScalarBuilder b(op.getLoc(), rewriter);
   Value ones = b.emit<BroadcastOp>(op.getCondition().getType(), b.i1(true));
   // Written as a comparison, since the canonicalizer would swap an xor back.
-  Value negated = arith::CmpIOp::create(b, arith::CmpIPredicate::ult, op.getCondition(), ones);
-  rewriter.replaceOpWithNewOp<arith::SelectOp>(op, negated, op.getFalseValue(), op.getTrueValue());
+  Value negated = arith::CmpIOp::create(b, arith::CmpIPredicate::ult,
+                                        op.getCondition(), ones);
+  rewriter.replaceOpWithNewOp<arith::SelectOp>(op, negated, op.getFalseValue(),
+                                               op.getTrueValue());
   return success();
 }
 
@@ -57,8 +62,10 @@ static LogicalResult fuseScale(SoftmaxStepOp op, PatternRewriter &rewriter) {
   for (unsigned i : {0, 1}) {
     Value scale;
     auto repeated = product.getOperand(i).getDefiningOp<BroadcastOp>();
-    if (std::optional<double> constant = getConstantNumber(product.getOperand(i)))
-      scale = ScalarBuilder(op.getLoc(), rewriter).f32(static_cast<float>(*constant));
+    if (std::optional<double> constant =
+            getConstantNumber(product.getOperand(i)))
+      scale = ScalarBuilder(op.getLoc(), rewriter)
+                  .f32(static_cast<float>(*constant));
     else if (repeated && !isTile(repeated.getSource().getType()))
       scale = repeated.getSource();
     else
@@ -77,7 +84,9 @@ static LogicalResult fuseCast(arith::TruncFOp op, PatternRewriter &rewriter) {
   auto step = op.getIn().getDefiningOp<SoftmaxStepOp>();
   if (!step || op.getIn() != step.getWeights() || !op.getIn().hasOneUse())
     return failure();
-  rewriter.modifyOpInPlace(step, [&] { step.getWeights().setType(cast<RankedTensorType>(op.getType())); });
+  rewriter.modifyOpInPlace(step, [&] {
+    step.getWeights().setType(cast<RankedTensorType>(op.getType()));
+  });
   rewriter.replaceOp(op, step.getWeights());
   return success();
 }
@@ -87,37 +96,54 @@ static LogicalResult fuseSum(arith::AddFOp op, PatternRewriter &rewriter) {
     auto dot = op.getOperand(i).getDefiningOp<DotOp>();
     Value other = op.getOperand(1 - i);
     // Adding a bias afterwards is cheaper than holding it while the dot runs.
-    if (!dot || dot.getAcc() || !dot->hasOneUse() || dot->getBlock() != op->getBlock() ||
-        (other.getDefiningOp() && !isa<SoftmaxRescaleOp, DotOp, arith::MulFOp>(other.getDefiningOp())))
+    if (!dot || dot.getAcc() || !dot->hasOneUse() ||
+        dot->getBlock() != op->getBlock() ||
+        (other.getDefiningOp() &&
+         !isa<SoftmaxRescaleOp, DotOp, arith::MulFOp>(other.getDefiningOp())))
       continue;
     if (auto product = other.getDefiningOp<arith::MulFOp>();
-        product && llvm::none_of(product->getOperands(), llvm::IsaPred<BlockArgument>))
+        product &&
+        llvm::none_of(product->getOperands(), llvm::IsaPred<BlockArgument>))
       continue;
     Value acc = getConstantNumber(other) == 0 ? Value() : other;
-    rewriter.replaceOp(op, DotOp::create(rewriter, dot.getLoc(), dot.getType(), dot.getLhs(), dot.getRhs(), acc));
+    rewriter.replaceOp(op, DotOp::create(rewriter, dot.getLoc(), dot.getType(),
+                                         dot.getLhs(), dot.getRhs(), acc));
     return success();
   }
   return failure();
 }
 
-/// Whether the transpose of `value` can be computed without moving data between threads.
+/// Whether the transpose of `value` can be computed without moving data between
+/// threads.
 static bool isFreeToTranspose(Value value, unsigned depth = 0) {
   Operation *op = value.getDefiningOp();
-  if (!isTile(value.getType()) || getConstantNumber(value) || isa_and_nonnull<IotaOp, ExistsOp, TransposeOp>(op))
+  if (!isTile(value.getType()) || getConstantNumber(value) ||
+      isa_and_nonnull<IotaOp, ExistsOp, TransposeOp>(op))
     return true;
   if (isa_and_nonnull<LoadOp>(op))
     return getRangeAxes(cast<LoadOp>(op).getIndices()).size() == 1;
-  return op && depth < 12 && (isa<BroadcastOp, GatherOp>(op) || op->hasTrait<OpTrait::Elementwise>()) &&
-         llvm::all_of(op->getOperands(), [&](Value operand) { return isFreeToTranspose(operand, depth + 1); });
+  return op && depth < 12 &&
+         (isa<BroadcastOp, GatherOp>(op) ||
+          op->hasTrait<OpTrait::Elementwise>()) &&
+         llvm::all_of(
+             op->getOperands(),
+             [&](Value operand) {
+               return isFreeToTranspose(operand, depth + 1);
+             });
 }
 
-static LogicalResult transposeAtSource(TransposeOp op, PatternRewriter &rewriter) {
+static LogicalResult transposeAtSource(TransposeOp op,
+                                       PatternRewriter &rewriter) {
   Operation *source = op.getSource().getDefiningOp();
-  if (!isFreeToTranspose(op.getSource()) || isa<TransposeOp, arith::ConstantOp>(source))
+  if (!isFreeToTranspose(op.getSource()) ||
+      isa<TransposeOp, arith::ConstantOp>(source))
     return failure();
-  auto operands = llvm::map_to_vector(source->getOperands(), [&](Value operand) {
-    return isTile(operand.getType()) ? rewriter.createOrFold<TransposeOp>(op.getLoc(), operand) : operand;
-  });
+  auto operands =
+      llvm::map_to_vector(source->getOperands(), [&](Value operand) {
+        return isTile(operand.getType())
+                   ? rewriter.createOrFold<TransposeOp>(op.getLoc(), operand)
+                   : operand;
+      });
   Operation *flipped = rewriter.clone(*source);
   flipped->setOperands(operands);
   flipped->getResult(0).setType(op.getType());
@@ -133,7 +159,12 @@ struct FuseTiles : attn::impl::FuseTilesPassBase<FuseTiles> {
     eliminateCommonSubExpressions(rewriter, dominance, getOperation());
 
     RewritePatternSet patterns(&getContext());
-    patterns.add(putFillLast).add(fuseMask).add(fuseScale).add(fuseCast).add(fuseSum).add(transposeAtSource);
+    patterns.add(putFillLast)
+        .add(fuseMask)
+        .add(fuseScale)
+        .add(fuseCast)
+        .add(fuseSum)
+        .add(transposeAtSource);
     if (failed(applyPatternsGreedily(getOperation(), std::move(patterns))))
       return signalPassFailure();
 

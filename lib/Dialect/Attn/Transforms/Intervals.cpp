@@ -15,14 +15,17 @@ Interval IntervalEvaluator::evaluate(Value value) {
   if (value.getType().isIntOrFloat() && loop.isDefinedOutsideOfLoop(value))
     return {value, value};
   Operation *op = value.getDefiningOp();
-  Interval result = op && op->getNumResults() == 1 && op->getNumRegions() == 0 ? evaluateOp(op) : Interval();
+  Interval result = op && op->getNumResults() == 1 && op->getNumRegions() == 0
+                        ? evaluateOp(op)
+                        : Interval();
   return known[value] = result;
 }
 
 Interval IntervalEvaluator::evaluateOp(Operation *op) {
   Type element = getElementTypeOrSelf(op->getResult(0));
   if (SplatElementsAttr splat; matchPattern(op, m_Constant(&splat))) {
-    Value constant = arith::ConstantOp::create(b, splat.getSplatValue<TypedAttr>());
+    Value constant =
+        arith::ConstantOp::create(b, splat.getSplatValue<TypedAttr>());
     return {constant, constant};
   }
   if (isa<BroadcastOp, TransposeOp, SliceOp>(op))
@@ -38,29 +41,38 @@ Interval IntervalEvaluator::evaluateOp(Operation *op) {
   if (!op->hasTrait<OpTrait::Elementwise>() && !isa<arith::ConstantOp>(op))
     return {};
 
-  auto operands = llvm::map_to_vector(op->getOperands(), [&](Value operand) { return evaluate(operand); });
-  if (llvm::all_of(operands, std::mem_fn(&Interval::isPoint)) && (!operands.empty() || op->getResult(0).getType() == element)) {
+  auto operands = llvm::map_to_vector(
+      op->getOperands(), [&](Value operand) { return evaluate(operand); });
+  if (llvm::all_of(operands, std::mem_fn(&Interval::isPoint)) &&
+      (!operands.empty() || op->getResult(0).getType() == element)) {
     Operation *scalar = b.clone(*op);
-    scalar->setOperands(llvm::map_to_vector(operands, [](Interval operand) { return operand.low; }));
+    scalar->setOperands(llvm::map_to_vector(
+        operands, [](Interval operand) { return operand.low; }));
     scalar->getResult(0).setType(element);
     return {scalar->getResult(0), scalar->getResult(0)};
   }
-  if (element.isInteger(1) && isa<arith::AndIOp, arith::OrIOp, arith::XOrIOp>(op))
+  if (element.isInteger(1) &&
+      isa<arith::AndIOp, arith::OrIOp, arith::XOrIOp>(op))
     return evaluateLogic(op);
-  if (operands.empty() || !llvm::all_of(operands, [](Interval operand) { return bool(operand); }))
+  if (operands.empty() ||
+      !llvm::all_of(operands, [](Interval operand) { return bool(operand); }))
     return {};
   if (auto comparison = dyn_cast<arith::CmpIOp>(op))
-    return evaluateComparison(comparison.getPredicate(), operands[0], operands[1]);
+    return evaluateComparison(comparison.getPredicate(), operands[0],
+                              operands[1]);
   if (!element.isInteger(64))
     return {};
   if (isa<arith::ExtUIOp>(op))
     return {b.widen(operands[0].low), b.widen(operands[0].high)};
   if (isa<arith::SelectOp>(op)) {
     auto [c, x, y] = std::tuple(operands[0], operands[1], operands[2]);
-    return {b.select(c.low, x.low, b.select(c.high, b.min(x.low, y.low), y.low)),
-            b.select(c.low, x.high, b.select(c.high, b.max(x.high, y.high), y.high))};
+    return {
+        b.select(c.low, x.low, b.select(c.high, b.min(x.low, y.low), y.low)),
+        b.select(c.low, x.high,
+                 b.select(c.high, b.max(x.high, y.high), y.high))};
   }
-  return operands.size() == 2 ? evaluateArithmetic(op, operands[0], operands[1]) : Interval();
+  return operands.size() == 2 ? evaluateArithmetic(op, operands[0], operands[1])
+                              : Interval();
 }
 
 Interval IntervalEvaluator::evaluateLogic(Operation *op) {
@@ -74,11 +86,13 @@ Interval IntervalEvaluator::evaluateLogic(Operation *op) {
     return {b.both(x.low, y.low), b.both(x.high, y.high)};
   if (isa<arith::OrIOp>(op))
     return {b.either(x.low, y.low), b.either(x.high, y.high)};
-  return {b.either(b.both(x.low, b.flip(y.high)), b.both(y.low, b.flip(x.high))),
-          b.either(b.both(x.high, b.flip(y.low)), b.both(y.high, b.flip(x.low)))};
+  return {
+      b.either(b.both(x.low, b.flip(y.high)), b.both(y.low, b.flip(x.high))),
+      b.either(b.both(x.high, b.flip(y.low)), b.both(y.high, b.flip(x.low)))};
 }
 
-Interval IntervalEvaluator::evaluateArithmetic(Operation *op, Interval x, Interval y) {
+Interval IntervalEvaluator::evaluateArithmetic(Operation *op, Interval x,
+                                               Interval y) {
   auto hull = [&](ArrayRef<Value> values) {
     Interval all{values[0], values[0]};
     for (Value value : values.drop_front())
@@ -96,15 +110,18 @@ Interval IntervalEvaluator::evaluateArithmetic(Operation *op, Interval x, Interv
   if (isa<arith::MulIOp>(op)) {
     if (y.isPoint() && getConstantNumber(y.low) >= 0)
       return {b.mul(x.low, y.low), b.mul(x.high, y.low)};
-    return hull({b.mul(x.low, y.low), b.mul(x.low, y.high), b.mul(x.high, y.low), b.mul(x.high, y.high)});
+    return hull({b.mul(x.low, y.low), b.mul(x.low, y.high),
+                 b.mul(x.high, y.low), b.mul(x.high, y.high)});
   }
   if (!y.isPoint())
     return {};
   if (isa<arith::ShRSIOp>(op))
-    return {b.emit<arith::ShRSIOp>(x.low, y.low), b.emit<arith::ShRSIOp>(x.high, y.low)};
+    return {b.emit<arith::ShRSIOp>(x.low, y.low),
+            b.emit<arith::ShRSIOp>(x.high, y.low)};
   if (!isa<DivOp, ModOp>(op))
     return {};
-  Value lowQuotient = b.emit<DivOp>(x.low, y.low), highQuotient = b.emit<DivOp>(x.high, y.low);
+  Value lowQuotient = b.emit<DivOp>(x.low, y.low),
+        highQuotient = b.emit<DivOp>(x.high, y.low);
   if (isa<DivOp>(op))
     return hull({lowQuotient, highQuotient});
   Value isUnbroken = b.eq(lowQuotient, highQuotient);
@@ -112,21 +129,28 @@ Interval IntervalEvaluator::evaluateArithmetic(Operation *op, Interval x, Interv
           b.select(isUnbroken, b.emit<ModOp>(x.high, y.low), b.max(y.low, 0))};
 }
 
-Interval IntervalEvaluator::evaluateComparison(arith::CmpIPredicate predicate, Interval x, Interval y) {
+Interval IntervalEvaluator::evaluateComparison(arith::CmpIPredicate predicate,
+                                               Interval x, Interval y) {
   using P = arith::CmpIPredicate;
-  // Truth values and loop indices are ordered without a sign, and the rest with one.
+  // Truth values and loop indices are ordered without a sign, and the rest with
+  // one.
   bool isSigned = x.low.getType().isInteger(64);
   if (predicate == P::eq || predicate == P::ne) {
     P atMost = isSigned ? P::sle : P::ule;
     Value all = b.both(b.eq(x.low, y.high), b.eq(x.high, y.low));
-    Value some = b.both(b.compare(atMost, x.low, y.high), b.compare(atMost, y.low, x.high));
-    return predicate == P::eq ? Interval{all, some} : Interval{b.flip(some), b.flip(all)};
+    Value some = b.both(b.compare(atMost, x.low, y.high),
+                        b.compare(atMost, y.low, x.high));
+    return predicate == P::eq ? Interval{all, some}
+                              : Interval{b.flip(some), b.flip(all)};
   }
-  if (isSigned != llvm::is_contained({P::slt, P::sle, P::sgt, P::sge}, predicate))
+  if (isSigned !=
+      llvm::is_contained({P::slt, P::sle, P::sgt, P::sge}, predicate))
     return {};
   if (llvm::is_contained({P::slt, P::sle, P::ult, P::ule}, predicate))
-    return {b.compare(predicate, x.high, y.low), b.compare(predicate, x.low, y.high)};
-  return {b.compare(predicate, x.low, y.high), b.compare(predicate, x.high, y.low)};
+    return {b.compare(predicate, x.high, y.low),
+            b.compare(predicate, x.low, y.high)};
+  return {b.compare(predicate, x.low, y.high),
+          b.compare(predicate, x.high, y.low)};
 }
 
 Interval IntervalEvaluator::evaluatePositions(RangeOp range) {
@@ -144,14 +168,16 @@ Interval IntervalEvaluator::evaluateExists(RangeOp range) {
   if (!first || !stop || !start)
     return {};
   Value all = b.le(b.add(first.high, range.getSize()), stop.low);
-  return {range.getStart() ? b.both(all, b.ge(first.low, start.high)) : all, b.lt(first.low, stop.high)};
+  return {range.getStart() ? b.both(all, b.ge(first.low, start.high)) : all,
+          b.lt(first.low, stop.high)};
 }
 
 Interval IntervalEvaluator::evaluateLoad(LoadOp load) {
   SmallVector<unsigned, 2> axes = getRangeAxes(load.getIndices());
   Type element = getElementTypeOrSelf(load.getType());
   Type stored = load.getView().getType().getElementType();
-  if (axes.size() > 1 || (axes.size() == 1 && !stored.isSignedInteger(32) && !stored.isInteger(1)))
+  if (axes.size() > 1 ||
+      (axes.size() == 1 && !stored.isSignedInteger(32) && !stored.isInteger(1)))
     return {};
   Values indices;
   Value length;
@@ -188,7 +214,8 @@ Interval IntervalEvaluator::evaluateGather(GatherOp gather) {
     indices.push_back(interval.low);
     isOneEntry = b.both(isOneEntry, b.eq(interval.low, interval.high));
   }
-  Value entry = LoadOp::create(b, gather.getType().getElementType(), gather.getView(), indices);
+  Value entry = LoadOp::create(b, gather.getType().getElementType(),
+                               gather.getView(), indices);
   return {b.select(isOneEntry, entry, stored.isInteger(1) ? 0 : INT32_MIN),
           b.select(isOneEntry, entry, stored.isInteger(1) ? 1 : INT32_MAX)};
 }

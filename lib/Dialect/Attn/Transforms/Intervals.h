@@ -19,7 +19,8 @@ struct Interval {
 /// Emits the scalar code that bounds values of a loop's body, one rule per op.
 class IntervalEvaluator {
 public:
-  IntervalEvaluator(ScalarBuilder &b, scf::ForOp loop, Interval index) : b(b), loop(loop) {
+  IntervalEvaluator(ScalarBuilder &b, scf::ForOp loop, Interval index)
+      : b(b), loop(loop) {
     known[loop.getInductionVar()] = index;
   }
 
@@ -30,7 +31,8 @@ private:
   Interval evaluateOp(Operation *op);
   Interval evaluateLogic(Operation *op);
   Interval evaluateArithmetic(Operation *op, Interval x, Interval y);
-  Interval evaluateComparison(arith::CmpIPredicate predicate, Interval x, Interval y);
+  Interval evaluateComparison(arith::CmpIPredicate predicate, Interval x,
+                              Interval y);
   Interval evaluatePositions(RangeOp range);
   Interval evaluateExists(RangeOp range);
   Interval evaluateLoad(LoadOp load);

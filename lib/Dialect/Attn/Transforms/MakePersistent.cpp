@@ -1,11 +1,11 @@
 //===- MakePersistent.cpp - One thread block takes tile after tile --------===//
 //
-//   parallel %h, %i in %H, %T {          %more, %h, %i = plan { claim first; ... }
-//     body                        =>     while %more {
-//   }                                      body
-//                                          %more, %h, %i = plan { claim; ... }
-//                                        }
-//                                        retire
+//   parallel %h, %i in %H, %T {        %more, %h, %i = plan { claim first }
+//     body                             while %more {
+//   }                             =>     body
+//                                        %more, %h, %i = plan { claim }
+//                                      }
+//                                      retire
 //
 // A nested parallel loop has a different length in each outer iteration. Claims
 // only grow, so the plan keeps its place in the outer loop and walks forward.
@@ -47,91 +47,139 @@ static Values toDigits(ScalarBuilder &b, Value number, ValueRange counts) {
   return digits;
 }
 
-static Values toIndices(ScalarBuilder &b, Value number, ValueRange counts) {
+/// A group is all tiles with the same leading indices. Within a bundle of
+/// groups, tiles go in order of their last index, highest first.
+static Values toIndices(ScalarBuilder &b, Value number, ValueRange counts,
+                        int64_t bundle) {
   Value groups = b.max(multiply(b, counts.drop_back()), 1);
   Value tiles = b.max(counts.back(), 1);
-  Value sortedGroups = b.min(groups, b.add(b.udiv(b.i32(kSortedTiles - 1), tiles), 1));
-  Value plainGroups = b.sub(groups, sortedGroups);
-  Value sortedFrom = b.mul(plainGroups, tiles);
-  Value isPlain = b.below(number, sortedFrom);
-
-  Value dividend = b.select(isPlain, number, b.sub(number, sortedFrom));
-  Value divisor = b.select(isPlain, tiles, sortedGroups);
-  Value quotient = b.udiv(dividend, divisor), remainder = b.urem(dividend, divisor);
-  Values indices = toDigits(b, b.select(isPlain, quotient, b.add(plainGroups, remainder)), counts.drop_back());
-  indices.push_back(b.sub(b.sub(tiles, 1), b.select(isPlain, remainder, quotient)));
+  Value sortedGroups =
+      b.min(groups, b.add(b.udiv(b.i32(kSortedTiles - 1), tiles), 1));
+  Value bundles = b.udiv(b.sub(groups, sortedGroups), bundle);
+  // The last bundle takes all the groups that are left.
+  Value own = b.min(b.udiv(b.udiv(number, bundle), tiles), bundles);
+  Value firstGroup = b.mul(own, bundle);
+  Value size = b.select(b.eq(own, bundles), b.sub(groups, firstGroup), bundle);
+  Value within = b.sub(number, b.mul(firstGroup, tiles));
+  Values indices = toDigits(b, b.add(firstGroup, b.urem(within, size)),
+                            counts.drop_back());
+  indices.push_back(b.sub(b.sub(tiles, 1), b.udiv(within, size)));
   return indices;
 }
 
+/// Groups may share what an inner loop loads at a tile's own rows, as heads
+/// share a bias. Running them together then keeps it in the L2 cache.
+static int64_t chooseBundle(ParallelOp loop) {
+  if (getenv("BUNDLE")) return atoi(getenv("BUNDLE"));
+  Block *body = loop.getBody();
+  WalkResult result = loop.walk([&](LoadOp load) {
+    auto isOwnRange = [&](Value index) {
+      return isa<RangeType>(index.getType()) && index.getParentBlock() == body;
+    };
+    return WalkResult(failure(isMatrix(load.getType()) &&
+                              load->getBlock() != body &&
+                              llvm::any_of(load.getIndices(), isOwnRange)));
+  });
+  return result.wasInterrupted() ? 8 : 1;
+}
+
 /// Clones the work that `outer` does before its nested loop.
-static void cloneLeadIn(ScalarBuilder &b, ParallelOp outer, ParallelOp inner, ValueRange indices, IRMapping &mapping) {
+static void cloneLeadIn(ScalarBuilder &b, ParallelOp outer, ParallelOp inner,
+                        ValueRange indices, IRMapping &mapping) {
   mapping.map(outer.getBody()->getArguments(), indices);
-  for (Operation &op : llvm::make_range(outer.getBody()->begin(), inner->getIterator()))
+  for (Operation &op :
+       llvm::make_range(outer.getBody()->begin(), inner->getIterator()))
     b.clone(op, mapping);
 }
 
 /// Yields whether there is a tile, then its indices. For nested loops there
-/// follows the `place`: the outer iteration, and the claims that came before it.
-static Values planTile(ScalarBuilder &b, ParallelOp outer, ParallelOp inner, bool isFirst, ValueRange place) {
+/// follows the `place`: the outer iteration, and the claims that came before
+/// it.
+static Values planTile(ScalarBuilder &b, ParallelOp outer, ParallelOp inner,
+                       bool isFirst, ValueRange place) {
   return b.plan([&]() -> Values {
     Value claim = ClaimOp::create(b, isFirst);
     Value total = multiply(b, outer.getCounts());
-    auto toFlag = [&](Value truth) { return b.emit<arith::ExtUIOp>(b.getI32Type(), truth); };
+    auto toFlag = [&](Value truth) {
+      return b.emit<arith::ExtUIOp>(b.getI32Type(), truth);
+    };
     if (!inner)
-      return join(toFlag(b.below(claim, total)), toIndices(b, claim, outer.getCounts()));
+      return join(toFlag(b.below(claim, total)),
+                  toIndices(b, claim, outer.getCounts(), chooseBundle(outer)));
 
     Values found = b.loop(
         place,
         [&](ValueRange at) {
           IRMapping mapping;
-          cloneLeadIn(b, outer, inner, toDigits(b, at[0], outer.getCounts()), mapping);
-          auto counts = llvm::map_to_vector(inner.getCounts(), [&](Value v) { return mapping.lookupOrDefault(v); });
-          Value isBeyond = b.flip(b.below(b.sub(claim, at[1]), multiply(b, counts)));
+          cloneLeadIn(b, outer, inner, toDigits(b, at[0], outer.getCounts()),
+                      mapping);
+          auto counts = llvm::map_to_vector(inner.getCounts(), [&](Value v) {
+            return mapping.lookupOrDefault(v);
+          });
+          Value isBeyond =
+              b.flip(b.below(b.sub(claim, at[1]), multiply(b, counts)));
           return join(b.both(b.below(at[0], total), isBeyond), at, counts);
         },
-        [&](ValueRange at) { return Values{b.add(at[0], 1), b.add(at[1], multiply(b, at.drop_front(2)))}; });
+        [&](ValueRange at) {
+          return Values{b.add(at[0], 1),
+                        b.add(at[1], multiply(b, at.drop_front(2)))};
+        });
     Value flag = toFlag(b.below(found[0], total));
     Values outerIndices = toDigits(b, found[0], outer.getCounts());
-    return join(flag, outerIndices, toIndices(b, b.sub(claim, found[1]), ValueRange(found).drop_front(2)),
-                ValueRange(found).take_front(2));
+    return join(
+        flag, outerIndices,
+        toIndices(b, b.sub(claim, found[1]), ValueRange(found).drop_front(2), chooseBundle(inner)),
+        ValueRange(found).take_front(2));
   });
 }
 
 static void assertTilesAreCountable(ScalarBuilder &b, ParallelOp loop) {
-  bool dependsOnMemory = llvm::any_of(*loop->getBlock(), llvm::IsaPred<LoadOp, scf::ForOp, scf::IfOp>);
+  bool dependsOnMemory = llvm::any_of(
+      *loop->getBlock(), llvm::IsaPred<LoadOp, scf::ForOp, scf::IfOp>);
   if (dependsOnMemory || loop.getCounts().size() == 1)
     return;
   Value total = b.i64(1);
   for (Value count : loop.getCounts())
     total = b.min(b.mul(total, b.widen(count)), INT32_MAX);
-  AssertOp::create(b, b.lt(total, INT32_MAX), "the parallel loop must have fewer than 2^31 iterations");
+  AssertOp::create(b, b.lt(total, INT32_MAX),
+                   "the parallel loop must have fewer than 2^31 iterations");
 }
 
 static LogicalResult makePersistent(ParallelOp outer) {
   ParallelOp inner;
   if (auto nested = outer.getOps<ParallelOp>(); !nested.empty()) {
     inner = *nested.begin();
-    auto leadIn = llvm::make_range(outer.getBody()->begin(), inner->getIterator());
-    if (!isa<YieldOp>(inner->getNextNode()) || !inner.getOps<ParallelOp>().empty() ||
-        !llvm::all_of(leadIn, [](Operation &op) { return isMemoryEffectFree(&op); }))
-      return inner.emitError("a nested parallel loop must be the only part of its parent that writes, and cannot nest further");
+    auto leadIn =
+        llvm::make_range(outer.getBody()->begin(), inner->getIterator());
+    if (!isa<YieldOp>(inner->getNextNode()) ||
+        !inner.getOps<ParallelOp>().empty() ||
+        !llvm::all_of(leadIn,
+                      [](Operation &op) { return isMemoryEffectFree(&op); }))
+      return inner.emitError("a nested parallel loop must be the only part of "
+                             "its parent that writes, and cannot nest further");
   }
   ScalarBuilder b(outer.getLoc(), outer);
   assertTilesAreCountable(b, outer);
-  Values first = planTile(b, outer, inner, true, inner ? Values{b.i32(0), b.i32(0)} : Values());
+  Values first = planTile(b, outer, inner, true,
+                          inner ? Values{b.i32(0), b.i32(0)} : Values());
   b.loop(
-      first, [&](ValueRange tile) { return join(b.ne(tile[0], 0), tile.drop_front()); },
+      first,
+      [&](ValueRange tile) {
+        return join(b.ne(tile[0], 0), tile.drop_front());
+      },
       [&](ValueRange indices) {
         IRMapping mapping;
         if (inner) {
-          cloneLeadIn(b, outer, inner, indices.take_front(outer.getNumOperands()), mapping);
+          cloneLeadIn(b, outer, inner,
+                      indices.take_front(outer.getNumOperands()), mapping);
           indices = indices.drop_front(outer.getNumOperands());
         }
         Block *body = inner ? inner.getBody() : outer.getBody();
         mapping.map(body->getArguments(), indices);
         for (Operation &op : body->without_terminator())
           b.clone(op, mapping);
-        return planTile(b, outer, inner, false, indices.drop_front(body->getNumArguments()));
+        return planTile(b, outer, inner, false,
+                        indices.drop_front(body->getNumArguments()));
       });
   RetireOp::create(b);
   outer.erase();
@@ -144,7 +192,8 @@ struct MakePersistent : attn::impl::MakePersistentPassBase<MakePersistent> {
     auto loops = llvm::to_vector(getOperation().getOps<ParallelOp>());
     if (loops.size() > 1)
       loops[1].emitError("a kernel has one outermost parallel loop");
-    if (loops.size() > 1 || (loops.size() == 1 && failed(makePersistent(loops[0]))))
+    if (loops.size() > 1 ||
+        (loops.size() == 1 && failed(makePersistent(loops[0]))))
       signalPassFailure();
   }
 };

@@ -3,15 +3,17 @@
 //   while tile {                     if tile {
 //     prologue                         prologue; front(0)
 //     sweep j { front(j); back(j) }    loop {
-//     epilogue                    =>     sweep j from 1 { front(j) with back(j - 1) }
-//     tile = next                        if not next: break
-//   }                                    prologue(next); front(0) with back(last); epilogue
+//     epilogue                    =>     sweep j from 1 { front(j) with back(j
+//     - 1) } tile = next                        if not next: break
+//   }                                    prologue(next); front(0) with
+//   back(last); epilogue
 //                                      }
 //                                      back(last); epilogue
 //                                    }
 //
-// A tile with no visible block still runs one, so that there is no branch around
-// a dot. Its results are discarded, and the operands of its back are zero.
+// A tile with no visible block still runs one, so that there is no branch
+// around a dot. Its results are discarded, and the operands of its back are
+// zero.
 //
 //===----------------------------------------------------------------------===//
 
@@ -38,17 +40,23 @@ static ValueSet getInputs(Operation *op) {
   return inputs;
 }
 
-/// Whether computing `op` again is cheaper than keeping its result in registers.
+/// Whether computing `op` again is cheaper than keeping its result in
+/// registers.
 static bool isCheap(Operation *op) {
   if (!isPure(op) || op->getNumRegions() > 0)
     return false;
   Type type = op->getResult(0).getType();
-  return isa<RangeOp, IotaOp, ExistsOp, BroadcastOp, TransposeOp, arith::ConstantOp>(op) || type.isIntOrFloat() ||
-         (op->hasTrait<OpTrait::Elementwise>() && isa<IntegerType>(getElementTypeOrSelf(type)));
+  return isa<RangeOp, IotaOp, ExistsOp, BroadcastOp, TransposeOp,
+             arith::ConstantOp>(op) ||
+         type.isIntOrFloat() ||
+         (op->hasTrait<OpTrait::Elementwise>() &&
+          isa<IntegerType>(getElementTypeOrSelf(type)));
 }
 
-/// The values of `block` from which `needed` can be computed by ops that `recompute` allows.
-static ValueSet findKept(Block *block, ValueSet needed, function_ref<bool(Operation *)> recompute) {
+/// The values of `block` from which `needed` can be computed by ops that
+/// `recompute` allows.
+static ValueSet findKept(Block *block, ValueSet needed,
+                         function_ref<bool(Operation *)> recompute) {
   ValueSet kept;
   for (size_t i = 0; i < needed.size(); ++i) {
     Value value = needed[i];
@@ -68,7 +76,8 @@ static bool dependsOn(Value value, function_ref<bool(Value)> isSource) {
   for (size_t i = 0; i < slice.size(); ++i) {
     if (isSource(slice[i]))
       return true;
-    if (Operation *op = slice[i].getDefiningOp(); op && op->getBlock() == value.getParentBlock())
+    if (Operation *op = slice[i].getDefiningOp();
+        op && op->getBlock() == value.getParentBlock())
       slice.insert_range(getInputs(op));
   }
   return false;
@@ -78,12 +87,14 @@ namespace {
 /// One copy of the tile's code, in which each op is cloned when first needed.
 struct Copy {
   Value get(Value value) {
-    if (!mapping.contains(value) && tileRegion->isAncestor(value.getParentRegion()))
+    if (!mapping.contains(value) &&
+        tileRegion->isAncestor(value.getParentRegion()))
       clone(value.getDefiningOp());
     return mapping.lookupOrDefault(value);
   }
   Values get(ArrayRef<Value> values) {
-    return llvm::map_to_vector<6>(values, [&](Value value) { return get(value); });
+    return llvm::map_to_vector<6>(values,
+                                  [&](Value value) { return get(value); });
   }
   void clone(Operation *op) {
     get(getInputs(op).getArrayRef());
@@ -103,8 +114,8 @@ struct Copy {
 class Rotation {
 public:
   Rotation(scf::WhileOp tiles, SweepOp sweep)
-      : b(sweep.getLoc(), tiles), tiles(tiles), sweep(sweep), body(&sweep.getBody().front()),
-        blank{&b, &tiles.getAfter(), {}} {}
+      : b(sweep.getLoc(), tiles), tiles(tiles), sweep(sweep),
+        body(&sweep.getBody().front()), blank{&b, &tiles.getAfter(), {}} {}
 
   /// Returns why the loop cannot be rotated, or nothing.
   StringRef analyze();
@@ -115,7 +126,8 @@ private:
   void findCarriedValues();
   void startFront(Copy &front);
   Values finishBack(const Copy &tile, ValueRange pending);
-  Values startTile(ValueRange indices, function_ref<void()> afterDots, function_ref<void()> afterFront);
+  Values startTile(ValueRange indices, function_ref<void()> afterDots,
+                   function_ref<void()> afterFront);
   Values sweepTheRest(Copy &tile, ValueRange run, ValueRange pending);
   void emitEpilogue(const Copy &tile, ValueRange results);
 
@@ -128,14 +140,16 @@ private:
   /// What a front hands to the next step. The first ones stand for the sweep's
   /// carried values: in place of a back dot's result is its accumulator.
   Values handed;
-  /// The prologue's values that the later blocks need, and those that the last back and the epilogue need.
+  /// The prologue's values that the later blocks need, and those that the last
+  /// back and the epilogue need.
   Values keptForSweep, keptForEnd;
 };
 } // namespace
 
 StringRef Rotation::analyze() {
   for (DotOp dot : body->getOps<DotOp>()) {
-    bool isBack = dot.getAcc() && dot->hasOneUse() && *dot->user_begin() == body->getTerminator();
+    bool isBack = dot.getAcc() && dot->hasOneUse() &&
+                  *dot->user_begin() == body->getTerminator();
     (isBack ? backDots : frontDots).push_back(dot);
   }
   if (!isMemoryEffectFree(sweep))
@@ -156,15 +170,19 @@ StringRef Rotation::analyze() {
 void Rotation::emptyBackLoadsPastTheEnd() {
   OpBuilder::InsertionGuard guard(b);
   for (DotOp dot : backDots)
-    for (Value operand : findKept(body, getInputs(dot), llvm::IsaPred<TransposeOp>)) {
+    for (Value operand :
+         findKept(body, getInputs(dot), llvm::IsaPred<TransposeOp>)) {
       auto load = operand.getDefiningOp<LoadOp>();
       if (!load)
         continue;
-      OpOperand &index = load.getIndicesMutable()[getRangeAxes(load.getIndices()).front()];
+      OpOperand &index =
+          load.getIndicesMutable()[getRangeAxes(load.getIndices()).front()];
       b.setInsertionPoint(load);
       auto range = index.get().getDefiningOp<RangeOp>();
-      Value first = b.select(b.lt(sweep.getBlockIndex(), sweep.getCount()), range.getFirst(), int64_t{1} << 31);
-      index.set(RangeOp::create(b, range.getType(), first, range.getStop(), range.getStart()));
+      Value first = b.select(b.lt(sweep.getBlockIndex(), sweep.getCount()),
+                             range.getFirst(), int64_t{1} << 31);
+      index.set(RangeOp::create(b, range.getType(), first, range.getStop(),
+                                range.getStart()));
     }
 }
 
@@ -179,27 +197,35 @@ void Rotation::findCarriedValues() {
   }
   std::function<bool(Operation *)> servesOnlyBack = [&](Operation *op) {
     return llvm::all_of(op->getUsers(), [&](Operation *user) {
-      return isa<TransposeOp>(user) ? servesOnlyBack(user) : llvm::is_contained(backDots, dyn_cast<DotOp>(user));
+      return isa<TransposeOp>(user)
+                 ? servesOnlyBack(user)
+                 : llvm::is_contained(backDots, dyn_cast<DotOp>(user));
     });
   };
-  auto isPartOfBack = [&](Operation *op) { return isCheap(op) || (isa<LoadOp>(op) && servesOnlyBack(op)); };
+  auto isPartOfBack = [&](Operation *op) {
+    return isCheap(op) || (isa<LoadOp>(op) && servesOnlyBack(op));
+  };
   llvm::append_range(handed, findKept(body, backInputs, isPartOfBack));
 
   ValueSet sweepInputs, endInputs;
   getUsedValuesDefinedAbove(sweep->getRegions(), sweepInputs);
   sweepInputs.insert(sweep.getCount());
   for (size_t i = 0; i < backInputs.size(); ++i)
-    if (Operation *op = backInputs[i].getDefiningOp(); op && op->getBlock() == body && isPartOfBack(op))
+    if (Operation *op = backInputs[i].getDefiningOp();
+        op && op->getBlock() == body && isPartOfBack(op))
       backInputs.insert_range(op->getOperands());
   endInputs = backInputs;
   for (Operation *op = sweep->getNextNode(); op; op = op->getNextNode())
     endInputs.insert_range(getInputs(op));
   endInputs.remove_if([&](Value value) {
     Operation *op = value.getDefiningOp();
-    return op && op->getBlock() == sweep->getBlock() && !op->isBeforeInBlock(sweep);
+    return op && op->getBlock() == sweep->getBlock() &&
+           !op->isBeforeInBlock(sweep);
   });
-  keptForSweep = join(findKept(sweep->getBlock(), sweepInputs, isCheap).getArrayRef());
-  keptForEnd = join(findKept(sweep->getBlock(), endInputs, isCheap).getArrayRef());
+  keptForSweep =
+      join(findKept(sweep->getBlock(), sweepInputs, isCheap).getArrayRef());
+  keptForEnd =
+      join(findKept(sweep->getBlock(), endInputs, isCheap).getArrayRef());
 }
 
 /// Emits the dots that wait for no other dot.
@@ -207,8 +233,10 @@ void Rotation::startFront(Copy &front) {
   for (DotOp dot : frontDots) {
     auto isLate = [&](Value value) {
       auto carried = dyn_cast<BlockArgument>(value);
-      return (value.getDefiningOp<DotOp>() && value.getParentBlock() == body && value != dot.getResult()) ||
-             (carried && carried.getOwner() == body && isMatrix(value.getType()));
+      return (value.getDefiningOp<DotOp>() && value.getParentBlock() == body &&
+              value != dot.getResult()) ||
+             (carried && carried.getOwner() == body &&
+              isMatrix(value.getType()));
     };
     if (!dependsOn(dot, isLate))
       front.get(dot.getResult());
@@ -231,18 +259,24 @@ Values Rotation::finishBack(const Copy &tile, ValueRange pending) {
 static void prefetchVectors(Copy &front, Block *body) {
   for (LoadOp load : body->getOps<LoadOp>())
     if (isTile(load.getType()) && !isMatrix(load.getType()))
-      if (!dependsOn(load, [&](Value value) { return isa<BlockArgument>(value) && isMatrix(value.getType()); }))
+      if (!dependsOn(load, [&](Value value) {
+            return isa<BlockArgument>(value) && isMatrix(value.getType());
+          }))
         front.get(load.getResult());
 }
 
-/// Emits a prologue and a first front. Returns the kept values, the run and what the front hands on.
-Values Rotation::startTile(ValueRange indices, function_ref<void()> afterDots, function_ref<void()> afterFront) {
+/// Emits a prologue and a first front. Returns the kept values, the run and
+/// what the front hands on.
+Values Rotation::startTile(ValueRange indices, function_ref<void()> afterDots,
+                           function_ref<void()> afterFront) {
   Copy tile = blank.with(tiles.getAfterArguments(), indices);
-  for (Operation &op : llvm::make_range(sweep->getBlock()->begin(), sweep->getIterator()))
+  for (Operation &op :
+       llvm::make_range(sweep->getBlock()->begin(), sweep->getIterator()))
     tile.clone(&op);
   Values run = planRun(b, sweep, tile.get(sweep.getBegin()), tile.mapping);
   Values inits = tile.get(join(sweep.getInits()));
-  Copy front = tile.with(body->getArguments(), join(run[0], b.i1(false), inits));
+  Copy front =
+      tile.with(body->getArguments(), join(run[0], b.i1(false), inits));
   startFront(front);
   afterDots();
   prefetchVectors(front, body);
@@ -254,11 +288,15 @@ Values Rotation::startTile(ValueRange indices, function_ref<void()> afterDots, f
     if (i < inits.size())
       value = b.select(isReal, value, inits[i]);
     else if (isTile(value.getType()) && !value.getDefiningOp<LoadOp>())
-      value = b.select(isReal, value, arith::ConstantOp::create(b, b.getZeroAttr(value.getType())));
+      value = b.select(
+          isReal, value,
+          arith::ConstantOp::create(b, b.getZeroAttr(value.getType())));
     pending[i] = value;
   };
   // The new accumulators take over the registers that the epilogue frees.
-  auto isAccumulator = [&](size_t i) { return i < inits.size() && isMatrix(handed[i].getType()); };
+  auto isAccumulator = [&](size_t i) {
+    return i < inits.size() && isMatrix(handed[i].getType());
+  };
   for (size_t i : llvm::seq(handed.size()))
     if (!isAccumulator(i))
       hand(i);
@@ -274,21 +312,26 @@ Values Rotation::sweepTheRest(Copy &tile, ValueRange run, ValueRange pending) {
   getUsedValuesDefinedAbove(sweep->getRegions(), captured);
   tile.get(captured.getArrayRef());
   Value begin = b.add(run[0], 1);
-  auto rest = SweepOp::create(b, pending.getTypes(), begin, tile.get(sweep.getCount()),
-                              ValueRange{b.max(run[1], begin), b.max(run[2], begin), run[3]}, pending);
+  auto rest = SweepOp::create(
+      b, pending.getTypes(), begin, tile.get(sweep.getCount()),
+      ValueRange{b.max(run[1], begin), b.max(run[2], begin), run[3]}, pending);
   IRMapping mapping = tile.mapping;
   sweep.getClassify().cloneInto(&rest.getClassify(), mapping);
 
   OpBuilder::InsertionGuard guard(b);
   Values like = join(sweep.getBlockIndex(), sweep.getIsFull(), pending);
-  b.createBlock(&rest.getBody(), {}, ValueRange(like).getTypes(), SmallVector<Location>(like.size(), b.getLoc()));
+  b.createBlock(&rest.getBody(), {}, ValueRange(like).getTypes(),
+                SmallVector<Location>(like.size(), b.getLoc()));
   Copy front = tile.with(body->getArguments(), rest.getBody().getArguments());
   startFront(front);
   front.mapping.map(sweep.getCarried(), finishBack(tile, rest.getCarried()));
   prefetchVectors(front, body);
-  // Whatever needs the back's results comes last, so that the rest can overlap it.
+  // Whatever needs the back's results comes last, so that the rest can overlap
+  // it.
   for (Value value : handed)
-    if (!dependsOn(value, [&](Value v) { return isa<BlockArgument>(v) && isMatrix(v.getType()); }))
+    if (!dependsOn(value, [&](Value v) {
+          return isa<BlockArgument>(v) && isMatrix(v.getType());
+        }))
       front.get(value);
   YieldOp::create(b, front.get(handed));
   return rest.getResults();
@@ -297,7 +340,8 @@ Values Rotation::sweepTheRest(Copy &tile, ValueRange run, ValueRange pending) {
 void Rotation::emitEpilogue(const Copy &tile, ValueRange results) {
   Copy end = tile.with(sweep.getResults(), results);
   Operation *nextTile = tiles.getYieldOp()->getPrevNode();
-  for (Operation *op = sweep->getNextNode(); op != nextTile; op = op->getNextNode())
+  for (Operation *op = sweep->getNextNode(); op != nextTile;
+       op = op->getNextNode())
     end.clone(op);
 }
 
@@ -311,19 +355,24 @@ void Rotation::rewrite() {
   b.when(b.ne(first[0], 0), [&] {
     auto continueTile = [&](ValueRange state) {
       ValueRange kept = take(state, keptForEnd.size());
-      Copy tile = blank.with(keptForEnd, kept).with(keptForSweep, take(state, keptForSweep.size()));
+      Copy tile = blank.with(keptForEnd, kept)
+                      .with(keptForSweep, take(state, keptForSweep.size()));
       ValueRange run = take(state, 4);
       Values pending = sweepTheRest(tile, run, state);
       Values next = tile.get(join(tiles.getYieldOp().getOperands()));
-      return join(b.ne(next[0], 0), kept, pending, ValueRange(next).drop_front());
+      return join(b.ne(next[0], 0), kept, pending,
+                  ValueRange(next).drop_front());
     };
     auto changeTile = [&](ValueRange state) {
       Copy previous = blank.with(keptForEnd, take(state, keptForEnd.size()));
       ValueRange pending = take(state, handed.size());
       Values results;
-      return startTile(state, [&] { results = finishBack(previous, pending); }, [&] { emitEpilogue(previous, results); });
+      return startTile(
+          state, [&] { results = finishBack(previous, pending); },
+          [&] { emitEpilogue(previous, results); });
     };
-    Values last = b.loop(startTile(first.drop_front(), [] {}, [] {}), continueTile, changeTile);
+    Values last = b.loop(
+        startTile(first.drop_front(), [] {}, [] {}), continueTile, changeTile);
     ValueRange state = last;
     Copy tile = blank.with(keptForEnd, take(state, keptForEnd.size()));
     emitEpilogue(tile, finishBack(tile, take(state, handed.size())));
@@ -334,11 +383,15 @@ void Rotation::rewrite() {
 /// Whether `loop` is as attn-make-persistent leaves it.
 static bool isTileLoop(scf::WhileOp loop) {
   auto next = dyn_cast_or_null<PlanOp>(loop.getYieldOp()->getPrevNode());
-  auto test = loop.getConditionOp().getCondition().getDefiningOp<arith::CmpIOp>();
-  return next && test && loop->use_empty() && llvm::equal(next.getResults(), loop.getYieldOp().getOperands()) &&
-         test.getPredicate() == arith::CmpIPredicate::ne && test.getLhs() == loop.getBeforeArguments().front() &&
+  auto test =
+      loop.getConditionOp().getCondition().getDefiningOp<arith::CmpIOp>();
+  return next && test && loop->use_empty() &&
+         llvm::equal(next.getResults(), loop.getYieldOp().getOperands()) &&
+         test.getPredicate() == arith::CmpIPredicate::ne &&
+         test.getLhs() == loop.getBeforeArguments().front() &&
          getConstantNumber(test.getRhs()) == 0 &&
-         llvm::equal(loop.getConditionOp().getArgs(), loop.getBeforeArguments().drop_front());
+         llvm::equal(loop.getConditionOp().getArgs(),
+                     loop.getBeforeArguments().drop_front());
 }
 
 namespace {
@@ -354,13 +407,18 @@ struct RotateLoops : attn::impl::RotateLoopsPassBase<RotateLoops> {
     });
     for (SweepOp sweep : sweeps) {
       auto tiles = dyn_cast<scf::WhileOp>(sweep->getParentOp());
-      StringRef reason = "it is nested in another loop or branch, or shares its tile with another such loop";
-      if (tiles && sweeps.size() == 1 && sweep->getParentRegion() == &tiles.getAfter() && isTileLoop(tiles)) {
+      StringRef reason = "it is nested in another loop or branch, or shares "
+                         "its tile with another such loop";
+      if (tiles && sweeps.size() == 1 &&
+          sweep->getParentRegion() == &tiles.getAfter() && isTileLoop(tiles)) {
         Rotation rotation(tiles, sweep);
         if (reason = rotation.analyze(); reason.empty())
           return rotation.rewrite();
       }
-      emitRemark(sweep.getLoc(), "this loop's dots do not overlap from block to block, because ") << reason;
+      emitRemark(
+          sweep.getLoc(),
+          "this loop's dots do not overlap from block to block, because ")
+          << reason;
     }
   }
 };

@@ -40,7 +40,8 @@ public:
 private:
   std::optional<double> getNumber(Value value) const {
     auto found = numbers.find(simplify(value));
-    return found == numbers.end() ? getConstantNumber(simplify(value)) : found->second;
+    return found == numbers.end() ? getConstantNumber(simplify(value))
+                                  : found->second;
   }
   void alias(Value value, Value same) { aliases[value] = simplify(same); }
   void visit(Operation *op);
@@ -53,9 +54,11 @@ private:
 
 void FalseMask::visit(Operation *op) {
   Value result = op->getResult(0);
-  std::optional<double> first = op->getNumOperands() ? getNumber(op->getOperand(0)) : std::nullopt;
+  std::optional<double> first =
+      op->getNumOperands() ? getNumber(op->getOperand(0)) : std::nullopt;
   if (auto step = dyn_cast<SoftmaxStepOp>(op)) {
-    if ((step.getMask() && getNumber(step.getMask()) == 0) || (!step.getScale() && getNumber(step.getScores()) == -INFINITY)) {
+    if ((step.getMask() && getNumber(step.getMask()) == 0) ||
+        (!step.getScale() && getNumber(step.getScores()) == -INFINITY)) {
       alias(step.getNext(), step.getState());
       numbers[step.getWeights()] = 0;
       numbers[step.getFactor()] = 1;
@@ -71,17 +74,22 @@ void FalseMask::visit(Operation *op) {
   } else if (isa<arith::SelectOp>(op)) {
     if (first)
       alias(result, op->getOperand(*first != 0 ? 1 : 2));
-    else if (getNumber(op->getOperand(1)) && getNumber(op->getOperand(1)) == getNumber(op->getOperand(2)))
+    else if (getNumber(op->getOperand(1)) &&
+             getNumber(op->getOperand(1)) == getNumber(op->getOperand(2)))
       alias(result, op->getOperand(2));
   } else if (op->getNumOperands() == 2) {
     visitBinary(op);
-  } else if (first && isa<BroadcastOp, TransposeOp, SliceOp, arith::ExtFOp>(op)) {
+  } else if (first &&
+             isa<BroadcastOp, TransposeOp, SliceOp, arith::ExtFOp>(op)) {
     numbers[result] = *first;
-  } else if (first == 0 && isa<arith::TruncFOp, arith::UIToFPOp, ReduceOp, ScanOp>(op)) {
+  } else if (first == 0 &&
+             isa<arith::TruncFOp, arith::UIToFPOp, ReduceOp, ScanOp>(op)) {
     numbers[result] = 0;
-  } else if (first && std::isinf(*first) && isa<math::ExpOp, math::Exp2Op>(op)) {
+  } else if (first && std::isinf(*first) &&
+             isa<math::ExpOp, math::Exp2Op>(op)) {
     numbers[result] = std::exp(*first);
-  } else if (auto reduce = dyn_cast<ReduceOp>(op); reduce && first == getIdentity(reduce.getCombiner())) {
+  } else if (auto reduce = dyn_cast<ReduceOp>(op);
+             reduce && first == getIdentity(reduce.getCombiner())) {
     numbers[result] = *first;
   }
 }
@@ -97,7 +105,8 @@ void FalseMask::visitBinary(Operation *op) {
   for (unsigned i : {0, 1}) {
     std::optional<double> number = getNumber(op->getOperand(i));
     std::optional<double> other = getNumber(op->getOperand(1 - i));
-    if (number && number == identity && (i == 1 || op->hasTrait<OpTrait::IsCommutative>()))
+    if (number && number == identity &&
+        (i == 1 || op->hasTrait<OpTrait::IsCommutative>()))
       alias(op->getResult(0), op->getOperand(1 - i));
     else if (number == 0 && isa<arith::AndIOp>(op))
       numbers[op->getResult(0)] = 0;
@@ -108,13 +117,17 @@ void FalseMask::visitBinary(Operation *op) {
 
 static bool changesNothingWithout(scf::ForOp loop, Value mask) {
   FalseMask empty(loop, mask);
-  return isMemoryEffectFree(loop) && llvm::all_of(llvm::zip(loop.getYieldedValues(), loop.getRegionIterArgs()), [&](auto pair) {
-           return empty.simplify(std::get<0>(pair)) == std::get<1>(pair);
-         });
+  return isMemoryEffectFree(loop) &&
+         llvm::all_of(
+             llvm::zip(loop.getYieldedValues(), loop.getRegionIterArgs()),
+             [&](auto pair) {
+               return empty.simplify(std::get<0>(pair)) == std::get<1>(pair);
+             });
 }
 
 /// Collects the uses of the terms whose conjunction is the mask in `use`.
-static void collectTerms(OpOperand &use, scf::ForOp loop, llvm::SetVector<OpOperand *> &terms) {
+static void collectTerms(OpOperand &use, scf::ForOp loop,
+                         llvm::SetVector<OpOperand *> &terms) {
   auto conjunction = use.get().getDefiningOp<arith::AndIOp>();
   if (!conjunction || loop.isDefinedOutsideOfLoop(conjunction)) {
     terms.insert(&use);
@@ -131,7 +144,8 @@ static llvm::SetVector<OpOperand *> findMaskTerms(scf::ForOp loop) {
     if (auto step = dyn_cast<SoftmaxStepOp>(op); step && step.getMask())
       collectTerms(*step.getMaskMutable().begin(), loop, terms);
     auto select = dyn_cast<arith::SelectOp>(op);
-    if (select && isTile(select.getCondition().getType()) && isa<FloatType>(getElementTypeOrSelf(select.getType())) &&
+    if (select && isTile(select.getCondition().getType()) &&
+        isa<FloatType>(getElementTypeOrSelf(select.getType())) &&
         getConstantNumber(select.getFalseValue()))
       collectTerms(select.getConditionMutable(), loop, terms);
   }
@@ -154,13 +168,18 @@ static bool readsMemoryIn(scf::ForOp loop, Value value) {
 }
 
 /// Fills `sweep`'s classifier, and returns the terms that hold in a full block.
-static SmallVector<OpOperand *> buildClassifier(ScalarBuilder &b, SweepOp sweep, scf::ForOp loop) {
+static SmallVector<OpOperand *> buildClassifier(ScalarBuilder &b, SweepOp sweep,
+                                                scf::ForOp loop) {
   llvm::SetVector<OpOperand *> terms;
   if (Schedule::of(loop).skip)
     terms = findMaskTerms(loop);
-  Block *block = b.createBlock(&sweep.getClassify(), {}, {b.getI32Type(), b.getI32Type()}, {b.getLoc(), b.getLoc()});
-  bool isPerBlock = llvm::any_of(terms, [&](OpOperand *term) { return readsMemoryIn(loop, term->get()); });
-  IntervalEvaluator evaluator(b, loop, {block->getArgument(0), block->getArgument(isPerBlock ? 0 : 1)});
+  Block *block =
+      b.createBlock(&sweep.getClassify(), {}, {b.getI32Type(), b.getI32Type()},
+                    {b.getLoc(), b.getLoc()});
+  bool isPerBlock = llvm::any_of(
+      terms, [&](OpOperand *term) { return readsMemoryIn(loop, term->get()); });
+  IntervalEvaluator evaluator(
+      b, loop, {block->getArgument(0), block->getArgument(isPerBlock ? 0 : 1)});
 
   SmallVector<OpOperand *> folded;
   Value visible = b.i1(true), full = b.i1(true);
@@ -169,17 +188,23 @@ static SmallVector<OpOperand *> buildClassifier(ScalarBuilder &b, SweepOp sweep,
     b.setLoc(mask.getLoc());
     Interval interval = evaluator.evaluate(mask);
     auto repeated = mask.getDefiningOp<BroadcastOp>();
-    bool isTail = isa_and_nonnull<ExistsOp>((repeated ? repeated.getSource() : mask).getDefiningOp());
+    bool isTail = isa_and_nonnull<ExistsOp>(
+        (repeated ? repeated.getSource() : mask).getDefiningOp());
     if (!interval) {
-      emitRemark(mask.getLoc(), "this mask is computed for every block, and skips none: it cannot be bounded "
-                                "from indices, scalars and loaded vectors of i32 or bool");
+      emitRemark(mask.getLoc(),
+                 "this mask is computed for every block, and skips none: it "
+                 "cannot be bounded "
+                 "from indices, scalars and loaded vectors of i32 or bool");
       continue;
     }
     if (changesNothingWithout(loop, mask))
       visible = b.both(visible, interval.high);
     else if (!isTail)
-      emitRemark(mask.getLoc(), "blocks that this mask hides are still computed, because they might change a "
-                                "carried value or an output; narrow the loop's bounds to skip them");
+      emitRemark(
+          mask.getLoc(),
+          "blocks that this mask hides are still computed, because they might "
+          "change a "
+          "carried value or an output; narrow the loop's bounds to skip them");
     full = b.both(full, interval.low);
     folded.push_back(term);
   }
@@ -189,20 +214,27 @@ static SmallVector<OpOperand *> buildClassifier(ScalarBuilder &b, SweepOp sweep,
 
 static void convertToSweep(scf::ForOp loop) {
   ScalarBuilder b(loop.getLoc(), loop);
-  auto sweep = SweepOp::create(b, loop.getResultTypes(), loop.getLowerBound(), loop.getUpperBound(), ValueRange(),
-                               loop.getInitArgs());
+  auto sweep =
+      SweepOp::create(b, loop.getResultTypes(), loop.getLowerBound(),
+                      loop.getUpperBound(), ValueRange(), loop.getInitArgs());
   SmallVector<OpOperand *> folded = buildClassifier(b, sweep, loop);
   Region &classify = sweep.getClassify();
   moveLoopInvariantCode(
-      &classify, [&](Value value, Region *) { return !classify.isAncestor(value.getParentRegion()); },
-      [](Operation *op, Region *) { return isPure(op); }, [&](Operation *op, Region *) { op->moveBefore(sweep); });
+      &classify,
+      [&](Value value, Region *) {
+        return !classify.isAncestor(value.getParentRegion());
+      },
+      [](Operation *op, Region *) { return isPure(op); },
+      [&](Operation *op, Region *) { op->moveBefore(sweep); });
 
   sweep.getBody().takeBody(loop.getRegion());
-  Value isFull = sweep.getBody().insertArgument(1, b.getI1Type(), loop.getLoc());
+  Value isFull =
+      sweep.getBody().insertArgument(1, b.getI1Type(), loop.getLoc());
   for (OpOperand *term : folded) {
     b.setInsertionPoint(term->getOwner());
     b.setLoc(term->get().getLoc());
-    term->set(b.either(term->get(), b.emit<BroadcastOp>(term->get().getType(), isFull)));
+    term->set(b.either(term->get(),
+                       b.emit<BroadcastOp>(term->get().getType(), isFull)));
   }
   Operation *yield = sweep.getBody().front().getTerminator();
   b.setInsertionPoint(yield);
@@ -216,9 +248,11 @@ namespace {
 struct SkipBlocks : attn::impl::SkipBlocksPassBase<SkipBlocks> {
   void runOnOperation() override {
     getOperation().walk([](scf::ForOp loop) {
-      bool countsBlocks = loop.getInductionVar().getType().isInteger(32) && getConstantNumber(loop.getStep()) == 1 &&
+      bool countsBlocks = loop.getInductionVar().getType().isInteger(32) &&
+                          getConstantNumber(loop.getStep()) == 1 &&
                           getConstantNumber(loop.getLowerBound()) == 0;
-      bool worksOnTiles = llvm::any_of(*loop.getBody(), llvm::IsaPred<DotOp, SoftmaxStepOp>);
+      bool worksOnTiles =
+          llvm::any_of(*loop.getBody(), llvm::IsaPred<DotOp, SoftmaxStepOp>);
       if (countsBlocks && worksOnTiles)
         convertToSweep(loop);
     });

@@ -1,10 +1,14 @@
 //===- SplitMasked.cpp - Separate loops for masked and full blocks --------===//
 //
-//   sweep 0 to %n ... do (%j, %full)      %begin, %middle, %end, %next = find_run 0
+//   sweep 0 to %n ... do (%j, %full)      %begin, %middle, %end, %next =
+//   find_run 0
 //     { body }                            do {
-//                                   =>      for %j in %begin to %middle { body, false }
-//                                           for %j in %middle to %end { body, true }
-//                                         } while %next < %n, with find_run %next
+//                                   =>      for %j in %begin to %middle { body,
+//                                   false }
+//                                           for %j in %middle to %end { body,
+//                                           true }
+//                                         } while %next < %n, with find_run
+//                                         %next
 //
 //===----------------------------------------------------------------------===//
 
@@ -19,33 +23,43 @@ namespace mlir::attn {
 using namespace mlir;
 using namespace mlir::attn;
 
-static Values emitLoop(ScalarBuilder &b, SweepOp sweep, Value begin, Value end, bool isFull, ValueRange carried) {
+static Values emitLoop(ScalarBuilder &b, SweepOp sweep, Value begin, Value end,
+                       bool isFull, ValueRange carried) {
   return b.repeat(begin, end, carried, [&](Value block, ValueRange values) {
     IRMapping mapping;
-    mapping.map(sweep.getBody().getArguments(), join(block, b.i1(isFull), values));
+    mapping.map(sweep.getBody().getArguments(),
+                join(block, b.i1(isFull), values));
     for (Operation &op : sweep.getBody().front().without_terminator())
       b.clone(op, mapping);
-    return llvm::map_to_vector<6>(sweep.getBody().front().back().getOperands(),
-                                  [&](Value value) { return mapping.lookupOrDefault(value); });
+    return llvm::map_to_vector<6>(
+        sweep.getBody().front().back().getOperands(),
+        [&](Value value) { return mapping.lookupOrDefault(value); });
   });
 }
 
 static Values expand(ScalarBuilder &b, SweepOp sweep) {
   bool hasMasks = !sweep.getIsFull().use_empty();
-  if (!hasMasks && getConstantNumber(sweep.getClassify().front().back().getOperand(0)) == 1)
-    return emitLoop(b, sweep, sweep.getBegin(), sweep.getCount(), false, sweep.getInits());
+  if (!hasMasks &&
+      getConstantNumber(sweep.getClassify().front().back().getOperand(0)) == 1)
+    return emitLoop(b, sweep, sweep.getBegin(), sweep.getCount(), false,
+                    sweep.getInits());
 
-  Values run = sweep.getRun().empty() ? planRun(b, sweep, sweep.getBegin(), {}) : join(sweep.getBegin(), sweep.getRun());
+  Values run = sweep.getRun().empty() ? planRun(b, sweep, sweep.getBegin(), {})
+                                      : join(sweep.getBegin(), sweep.getRun());
   Values results = b.loop(
       join(run, sweep.getInits()),
       [&](ValueRange state) {
-        auto [begin, middle, end, next] = std::tuple(state[0], state[1], state[2], state[3]);
-        Values carried = emitLoop(b, sweep, begin, hasMasks ? middle : end, false, state.drop_front(4));
+        auto [begin, middle, end, next] =
+            std::tuple(state[0], state[1], state[2], state[3]);
+        Values carried = emitLoop(b, sweep, begin, hasMasks ? middle : end,
+                                  false, state.drop_front(4));
         if (hasMasks)
           carried = emitLoop(b, sweep, middle, end, true, carried);
         return join(b.lt(next, sweep.getCount()), next, carried);
       },
-      [&](ValueRange state) { return join(planRun(b, sweep, state[0], {}), state.drop_front()); });
+      [&](ValueRange state) {
+        return join(planRun(b, sweep, state[0], {}), state.drop_front());
+      });
   return join(ValueRange(results).drop_front());
 }
 

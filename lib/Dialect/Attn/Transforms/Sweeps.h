@@ -10,10 +10,12 @@
 namespace mlir::attn {
 
 /// Plans an `attn.find_run` with `sweep`'s classifier, and returns its results.
-inline Values planRun(ScalarBuilder &b, SweepOp sweep, Value from, IRMapping mapping) {
+inline Values planRun(ScalarBuilder &b, SweepOp sweep, Value from,
+                      IRMapping mapping) {
   return b.plan([&] {
     bool takesSpans = !sweep.getClassify().getArgument(1).use_empty();
-    auto search = FindRunOp::create(b, from, mapping.lookupOrDefault(sweep.getCount()), takesSpans);
+    auto search = FindRunOp::create(
+        b, from, mapping.lookupOrDefault(sweep.getCount()), takesSpans);
     sweep.getClassify().cloneInto(&search.getClassify(), mapping);
     return Values(search.getResults());
   });

@@ -2,6 +2,7 @@
 
 #include "attn/Dialect/Hopper/IR/HopperDialect.h"
 
+#include "attn/Dialect/Attn/IR/Schedule.h"
 #include "mlir/Dialect/Utils/StaticValueUtils.h"
 #include "mlir/IR/DialectImplementation.h"
 #include "llvm/ADT/SetVector.h"
@@ -32,21 +33,45 @@ void HopperDialect::initialize() {
 
 RankedTensorType hopper::getTileType(Type holder) {
   return llvm::TypeSwitch<Type, RankedTensorType>(holder)
-      .Case<RingType, SlotType, PendingType>([](auto type) { return type.getTile(); })
+      .Case<RingType, SlotType, PendingType>(
+          [](auto type) { return type.getTile(); })
       .Default([](Type type) { return dyn_cast<RankedTensorType>(type); });
 }
 
-Type hopper::getSlotType(Type ring) { return SlotType::get(ring.getContext(), getTileType(ring)); }
+Type hopper::getSlotType(Type ring) {
+  return SlotType::get(ring.getContext(), getTileType(ring));
+}
 
 SharedLayout::SharedLayout(RankedTensorType tile)
     : elementBytes(llvm::divideCeilSigned(tile.getElementTypeBitWidth(), 8)),
-      rows(llvm::divideCeilSigned(getRows(tile), 16) * 16), panelCols(kPanelBytes / elementBytes),
+      rows(llvm::divideCeilSigned(getRows(tile), 16) * 16),
+      panelCols(kPanelBytes / elementBytes),
       panels(llvm::divideCeilSigned(getCols(tile), panelCols)) {}
 
-LogicalResult RingType::verify(function_ref<InFlightDiagnostic()> emitError, int64_t depth, RankedTensorType tile) {
+int hopper::getHelperRegisters(attn::KernelOp kernel) {
+  // Reading indices from memory takes more than the least there can be.
+  WalkResult result = kernel.walk([](Operation *op) {
+    return WalkResult(failure(isa<attn::BoundsOp, attn::LoadOp>(op) &&
+                              op->getResult(0).getType().isInteger()));
+  });
+  return attn::Schedule::of(kernel).consumers == 3 ? 32
+         : result.wasInterrupted()                 ? 40
+                                                   : 24;
+}
+
+int hopper::getConsumerRegisters(attn::KernelOp kernel) {
+  int consumers = attn::Schedule::of(kernel).consumers;
+  return consumers == 1   ? 255
+         : consumers == 2 ? (504 - getHelperRegisters(kernel)) / 2
+                          : 160;
+}
+
+LogicalResult RingType::verify(function_ref<InFlightDiagnostic()> emitError,
+                               int64_t depth, RankedTensorType tile) {
   if (depth < 1 || depth > 8)
     return emitError() << "a ring has 1 to 8 buffers";
-  if (tile.getRank() != 2 || !tile.hasStaticShape() || !tile.getElementType().isIntOrFloat())
+  if (tile.getRank() != 2 || !tile.hasStaticShape() ||
+      !tile.getElementType().isIntOrFloat())
     return emitError() << "a ring holds tiles";
   return success();
 }
@@ -57,9 +82,12 @@ LogicalResult RingType::verify(function_ref<InFlightDiagnostic()> emitError, int
 
 SmallVector<Value> hopper::getIncomingValues(Value value) {
   auto argument = dyn_cast<BlockArgument>(value);
-  Operation *op = argument ? argument.getOwner()->getParentOp() : value.getDefiningOp();
-  unsigned index = argument ? argument.getArgNumber() : cast<OpResult>(value).getResultNumber();
-  if (auto loop = dyn_cast<scf::ForOp>(op); loop && value != loop.getInductionVar()) {
+  Operation *op =
+      argument ? argument.getOwner()->getParentOp() : value.getDefiningOp();
+  unsigned index = argument ? argument.getArgNumber()
+                            : cast<OpResult>(value).getResultNumber();
+  if (auto loop = dyn_cast<scf::ForOp>(op);
+      loop && value != loop.getInductionVar()) {
     index -= argument ? 1 : 0;
     return {loop.getInitArgs()[index], loop.getYieldedValues()[index]};
   }
@@ -69,18 +97,21 @@ SmallVector<Value> hopper::getIncomingValues(Value value) {
     return {loop.getConditionOp().getArgs()[index]};
   }
   if (auto branch = dyn_cast<scf::IfOp>(op))
-    return {branch.thenYield().getOperand(index), branch.elseYield().getOperand(index)};
+    return {branch.thenYield().getOperand(index),
+            branch.elseYield().getOperand(index)};
   return {};
 }
 
 SmallVector<Value> hopper::getReceivingValues(OpOperand &use) {
   Operation *user = use.getOwner();
-  Operation *op = user->hasTrait<OpTrait::IsTerminator>() ? user->getParentOp() : user;
+  Operation *op =
+      user->hasTrait<OpTrait::IsTerminator>() ? user->getParentOp() : user;
   unsigned index = use.getOperandNumber();
   if (auto loop = dyn_cast<scf::ForOp>(op)) {
     unsigned skipped = user == op ? loop.getNumControlOperands() : 0;
     if (index >= skipped)
-      return {loop.getRegionIterArg(index - skipped), loop.getResult(index - skipped)};
+      return {loop.getRegionIterArg(index - skipped),
+              loop.getResult(index - skipped)};
   } else if (auto loop = dyn_cast<scf::WhileOp>(op)) {
     if (!isa<scf::ConditionOp>(user))
       return {loop.getBeforeArguments()[index]};
@@ -118,12 +149,15 @@ bool hopper::isMultipleOf(Value value, int64_t divisor) {
   if (std::optional<int64_t> constant = getConstantIntValue(value))
     return *constant % divisor == 0;
   Operation *op = value.getDefiningOp();
-  auto isMultiple = [&](Value operand) { return isMultipleOf(operand, divisor); };
+  auto isMultiple = [&](Value operand) {
+    return isMultipleOf(operand, divisor);
+  };
   if (isa_and_nonnull<arith::SelectOp>(op))
     return llvm::all_of(op->getOperands().drop_front(), isMultiple);
   if (isa_and_nonnull<arith::MulIOp>(op))
     return llvm::any_of(op->getOperands(), isMultiple);
-  return isa_and_nonnull<arith::AddIOp, arith::SubIOp>(op) && llvm::all_of(op->getOperands(), isMultiple);
+  return isa_and_nonnull<arith::AddIOp, arith::SubIOp>(op) &&
+         llvm::all_of(op->getOperands(), isMultiple);
 }
 
 StringRef hopper::whyNotTma(attn::ViewType view, ValueRange indices) {
@@ -146,7 +180,8 @@ StringRef hopper::whyNotTma(attn::ViewType view, ValueRange indices) {
   return {};
 }
 
-bool hopper::stopsAtExtent(attn::RangeOp range, attn::ViewType view, unsigned axis) {
+bool hopper::stopsAtExtent(attn::RangeOp range, attn::ViewType view,
+                           unsigned axis) {
   if (auto size = range.getStop().getDefiningOp<attn::SizeOp>())
     return size.getSizeNameAttr() == view.getExtents()[axis];
   std::optional<int64_t> stop = getConstantIntValue(range.getStop());
@@ -158,18 +193,23 @@ bool hopper::stopsAtExtent(attn::RangeOp range, attn::ViewType view, unsigned ax
 // Verifiers
 //===----------------------------------------------------------------------===//
 
-static LogicalResult verifyCopy(Operation *op, Value view, ValueRange indices, Type tile, bool isWrite) {
+static LogicalResult verifyCopy(Operation *op, Value view, ValueRange indices,
+                                Type tile, bool isWrite) {
   if (failed(attn::verifyAccess(op, view, indices, tile, isWrite)))
     return failure();
-  if (StringRef reason = whyNotTma(cast<attn::ViewType>(view.getType()), indices); !reason.empty())
+  if (StringRef reason =
+          whyNotTma(cast<attn::ViewType>(view.getType()), indices);
+      !reason.empty())
     return op->emitOpError("cannot use TMA: ") << reason;
   return success();
 }
 
-template <typename Op> static LogicalResult verifyFetch(Op op) {
+template <typename Op>
+static LogicalResult verifyFetch(Op op) {
   if (op.getClip() && op.getView().getType().getRank() > 4)
     return op.emitOpError("can clip tensors of up to four axes");
-  return verifyCopy(op, op.getView(), op.getIndices(), op.getRing().getType().getTile(), false);
+  return verifyCopy(op, op.getView(), op.getIndices(),
+                    op.getRing().getType().getTile(), false);
 }
 
 LogicalResult FetchOp::verify() { return verifyFetch(*this); }
@@ -177,9 +217,11 @@ LogicalResult ProduceOp::verify() { return verifyFetch(*this); }
 
 LogicalResult StoreOp::verify() {
   RingType ring = getRing().getType();
-  if (ring.getDepth() != 1 || getRows(ring.getTile()) != getRows(getTile().getType()) ||
+  if (ring.getDepth() != 1 ||
+      getRows(ring.getTile()) != getRows(getTile().getType()) ||
       ring.getTile().getElementType() != getTile().getType().getElementType())
-    return emitOpError("needs a ring of one buffer with the tile's rows and element type");
+    return emitOpError(
+        "needs a ring of one buffer with the tile's rows and element type");
   return verifyCopy(*this, getView(), getIndices(), getTile().getType(), true);
 }
 
@@ -202,6 +244,7 @@ LogicalResult MmaOp::verify() {
   Type rhs = getRhs().getType().getTile();
   if (!isa<Float16Type, BFloat16Type>(getElementTypeOrSelf(rhs)))
     return emitOpError("multiplies f16 or bf16");
-  return attn::verifyProduct(*this, getTileType(getLhs().getType()),
-                             getTranspose() ? attn::getTransposedType(rhs) : rhs, getType().getTile());
+  return attn::verifyProduct(
+      *this, getTileType(getLhs().getType()),
+      getTranspose() ? attn::getTransposedType(rhs) : rhs, getType().getTile());
 }

@@ -1,7 +1,7 @@
 //===- CheckResources.cpp - Refuses tiles that do not fit an SM -----------===//
 //
-// Registers are counted only at dots, softmax steps and loop edges. Between
-// them, elementwise chains work on one element at a time.
+// Registers are counted only at dots, softmax steps, scans, loads and loop
+// edges. Between them, elementwise chains work on one element at a time.
 //
 //===----------------------------------------------------------------------===//
 
@@ -21,14 +21,20 @@ using namespace mlir::hopper;
 
 using ValueSet = llvm::SetVector<Value>;
 
-/// Whether the lowering keeps no registers for this op's result, only for its operands.
+/// Whether the lowering keeps no registers for this op's result, only for its
+/// operands.
 static bool isVirtual(Operation *op) {
-  if (isa<attn::BroadcastOp, attn::IotaOp, attn::ExistsOp, attn::SliceOp, arith::ConstantOp>(op))
+  if (isa<attn::BroadcastOp, attn::IotaOp, attn::ExistsOp, attn::SliceOp,
+          arith::ConstantOp>(op))
     return true;
   if (!op->hasTrait<OpTrait::Elementwise>())
     return false;
-  auto isRepeated = [](Value value) { return isa_and_nonnull<attn::BroadcastOp, arith::ConstantOp>(value.getDefiningOp()); };
-  return isa<IntegerType>(getElementTypeOrSelf(op->getResult(0))) || llvm::all_of(op->getOperands(), isRepeated);
+  auto isRepeated = [](Value value) {
+    return isa_and_nonnull<attn::BroadcastOp, arith::ConstantOp>(
+        value.getDefiningOp());
+  };
+  return isa<IntegerType>(getElementTypeOrSelf(op->getResult(0))) ||
+         llvm::all_of(op->getOperands(), isRepeated);
 }
 
 static void addLive(Value value, ValueSet &live) {
@@ -46,13 +52,20 @@ static int64_t countRegisters(Value value, int64_t blockRows) {
   if (!isa<RankedTensorType, PendingType>(value.getType()))
     return 0;
   RankedTensorType tile = getTileType(value.getType());
-  int64_t rows = attn::getRows(tile) == 1 ? 1 : 2 * llvm::divideCeilSigned(attn::getRows(tile), blockRows);
-  int64_t cols = attn::getCols(tile) == 1 ? 1 : 2 * llvm::divideCeilSigned(attn::getCols(tile), 8);
-  return llvm::divideCeilSigned(rows * cols * std::min(tile.getElementTypeBitWidth(), 32U), 32);
+  int64_t rows =
+      attn::getRows(tile) == 1
+          ? 1
+          : 2 * llvm::divideCeilSigned(attn::getRows(tile), blockRows);
+  int64_t cols = attn::getCols(tile) == 1
+                     ? 1
+                     : 2 * llvm::divideCeilSigned(attn::getCols(tile), 8);
+  return llvm::divideCeilSigned(
+      rows * cols * std::min(tile.getElementTypeBitWidth(), 32U), 32);
 }
 
 /// Walks `block` backwards. `live` is what outlives it.
-static void measure(Block &block, ValueSet live, const attn::Schedule &schedule, Resources &resources) {
+static void measure(Block &block, ValueSet live, const attn::Schedule &schedule,
+                    Resources &resources) {
   auto record = [&](const ValueSet &values) {
     SmallVector<std::pair<Value, int64_t>> tiles;
     int64_t total = 0;
@@ -68,9 +81,11 @@ static void measure(Block &block, ValueSet live, const attn::Schedule &schedule,
   };
   for (Operation &op : llvm::reverse(block)) {
     // A guarded step may need its scores again after it has made the weights.
-    if (auto step = dyn_cast<attn::SoftmaxStepOp>(op); step && schedule.guard && !step.getWeights().getType().getElementType().isF32())
+    if (auto step = dyn_cast<attn::SoftmaxStepOp>(op);
+        step && schedule.guard &&
+        !step.getWeights().getType().getElementType().isF32())
       live.insert(step.getScores());
-    if (isa<MmaOp, attn::SoftmaxStepOp>(op))
+    if (isa<MmaOp, attn::SoftmaxStepOp, attn::ScanOp>(op) || (isa<attn::LoadOp>(op) && attn::getCols(op.getResult(0).getType()) > 1))
       record(live);
     for (Value result : op.getResults())
       live.remove(result);
@@ -98,7 +113,8 @@ Resources::Resources(attn::KernelOp kernel) {
 }
 
 static std::string describe(RankedTensorType tile) {
-  return llvm::formatv("{0} x {1} {2}", attn::getRows(tile), attn::getCols(tile), tile.getElementType());
+  return llvm::formatv("{0} x {1} {2}", attn::getRows(tile),
+                       attn::getCols(tile), tile.getElementType());
 }
 
 namespace {
@@ -108,23 +124,36 @@ struct CheckResources : hopper::impl::CheckResourcesPassBase<CheckResources> {
     attn::KernelOp kernel = getOperation();
     Resources resources(kernel);
     if (resources.sharedBytes > kSharedBytes) {
-      InFlightDiagnostic error = emitError(kernel.getLoc(), "this schedule needs ")
-                                 << resources.sharedBytes << " bytes of shared memory, and an SM has " << kSharedBytes
-                                 << "; lower 'block', 'stages', 'tile_stages', 'store_cols' or 'consumers'";
+      InFlightDiagnostic error =
+          emitError(kernel.getLoc(), "this schedule needs ")
+          << resources.sharedBytes << " bytes of shared memory, and an SM has "
+          << kSharedBytes
+          << "; lower 'block', 'stages', 'tile_stages', 'store_cols' or "
+             "'consumers'";
       for (RingOp ring : kernel.getOps<RingOp>())
-        error.attachNote(ring.getLoc()) << "'" << ring.getLabel() << "' takes " << getSharedBytes(ring.getType())
-                                        << " bytes: " << ring.getType().getDepth() << " of " << describe(ring.getType().getTile());
+        error.attachNote(ring.getLoc())
+            << "'" << ring.getLabel() << "' takes "
+            << getSharedBytes(ring.getType())
+            << " bytes: " << ring.getType().getDepth() << " of "
+            << describe(ring.getType().getTile());
       return signalPassFailure();
     }
-    int64_t available = getConsumerRegisters(attn::Schedule::of(kernel).consumers) - kScalarRegisters;
+    int64_t available =
+        getConsumerRegisters(kernel) -
+        kScalarRegisters;
     if (resources.tileRegisters <= available || allowSpills)
       return;
-    InFlightDiagnostic error = emitError(kernel.getLoc(), "this schedule needs ")
-                               << resources.tileRegisters << " registers a thread for tiles, and has " << available
-                               << "; lower 'block' or 'consumers', or turn off 'overlap', 'guard' or 'rotate'";
+    InFlightDiagnostic error =
+        emitError(kernel.getLoc(), "this schedule needs ")
+        << resources.tileRegisters << " registers a thread for tiles, and has "
+        << available
+        << "; lower 'block' or 'consumers', or turn off 'overlap', 'guard' or "
+           "'rotate'";
     for (auto [value, registers] : resources.peakTiles)
       if (registers >= 8)
-        error.attachNote(value.getLoc()) << "this tile of " << describe(getTileType(value.getType())) << " takes " << registers;
+        error.attachNote(value.getLoc())
+            << "this tile of " << describe(getTileType(value.getType()))
+            << " takes " << registers;
     signalPassFailure();
   }
   using CheckResourcesPassBase::CheckResourcesPassBase;

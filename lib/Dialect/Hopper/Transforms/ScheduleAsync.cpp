@@ -24,10 +24,12 @@ using namespace mlir::hopper;
 
 /// Whether `op` cannot run until `delayed`, an await or a release, has.
 static bool mustFollow(Operation *op, Operation *delayed) {
-  if (op->getNumRegions() > 0 || op->hasTrait<OpTrait::IsTerminator>() || isa<StageOp, attn::PlanOp>(op))
+  if (op->getNumRegions() > 0 || op->hasTrait<OpTrait::IsTerminator>() ||
+      isa<StageOp, attn::PlanOp>(op))
     return true;
   if (auto release = dyn_cast<ReleaseOp>(delayed))
-    return isa<FetchOp>(op) && op->getOperand(0).getDefiningOp() == getRingOf(release.getSlot());
+    return isa<FetchOp>(op) &&
+           op->getOperand(0).getDefiningOp() == getRingOf(release.getSlot());
   return llvm::is_contained(op->getOperands(), delayed->getResult(0));
 }
 

@@ -35,7 +35,8 @@ namespace {
 class Role {
 public:
   Role(attn::KernelOp kernel, RoleKind kind, ArrayRef<RingOp> rings)
-      : kernel(kernel), kind(kind), rings(rings), b(kernel.getLoc(), kernel.getBody()->getTerminator()) {}
+      : kernel(kernel), kind(kind), rings(rings),
+        b(kernel.getLoc(), kernel.getBody()->getTerminator()) {}
 
   RoleOp build(unsigned firstWarp, unsigned warps);
 
@@ -61,19 +62,25 @@ private:
 };
 } // namespace
 
-static bool isControlFlow(Operation *op) { return isa<scf::ForOp, scf::WhileOp, scf::IfOp>(op); }
+static bool isControlFlow(Operation *op) {
+  return isa<scf::ForOp, scf::WhileOp, scf::IfOp>(op);
+}
 
 /// Whether `op` stays where it is, outside the roles.
-static bool isShared(Operation *op) { return isa<RingOp, RoleOp, attn::AssertOp, attn::DefineOp>(op); }
+static bool isShared(Operation *op) {
+  return isa<RingOp, RoleOp, attn::AssertOp, attn::DefineOp>(op);
+}
 
 bool Role::owns(Operation *op) const {
   if (isa<attn::PlanOp>(op))
     return true;
   if (auto fetch = dyn_cast<FetchOp>(op))
-    return kind == RoleKind::Consumer || llvm::is_contained(rings, fetch.getRing().getDefiningOp());
+    return kind == RoleKind::Consumer ||
+           llvm::is_contained(rings, fetch.getRing().getDefiningOp());
   if (isa<attn::RetireOp>(op))
     return kind == RoleKind::Planner;
-  return kind == RoleKind::Consumer && (isa<attn::StoreOp>(op) || isa<HopperDialect>(op->getDialect()));
+  return kind == RoleKind::Consumer &&
+         (isa<attn::StoreOp>(op) || isa<HopperDialect>(op->getDialect()));
 }
 
 void Role::keep(Operation *op) {
@@ -85,7 +92,8 @@ void Role::keep(Operation *op) {
     inputs.insert(loop.getConditionOp().getCondition());
   } else if (isControlFlow(op)) {
     inputs.insert_range(op->getOperands().take_front(3));
-  } else if ((!isa<FetchOp>(op) || kind == RoleKind::Loader) && (!isa<attn::PlanOp>(op) || kind == RoleKind::Planner)) {
+  } else if ((!isa<FetchOp>(op) || kind == RoleKind::Loader) &&
+             (!isa<attn::PlanOp>(op) || kind == RoleKind::Planner)) {
     inputs.insert_range(op->getOperands());
     getUsedValuesDefinedAbove(op->getRegions(), inputs);
   }
@@ -96,14 +104,20 @@ void Role::keep(Operation *op) {
 void Role::keep(Value value) {
   if (!keptValues.insert(value).second)
     return;
-  Operation *op = value.getDefiningOp() ? value.getDefiningOp() : value.getParentBlock()->getParentOp();
+  Operation *op = value.getDefiningOp() ? value.getDefiningOp()
+                                        : value.getParentBlock()->getParentOp();
   keep(op);
   // The values that one operand flows into stay or go together.
-  auto index = isa<OpResult>(value) ? cast<OpResult>(value).getResultNumber() : cast<BlockArgument>(value).getArgNumber();
-  if (auto loop = dyn_cast<scf::ForOp>(op); loop && value != loop.getInductionVar())
-    keep(isa<OpResult>(value) ? Value(loop.getRegionIterArg(index)) : loop.getResult(index - 1));
-  if (auto loop = dyn_cast<scf::WhileOp>(op); loop && value.getParentBlock() != loop.getBeforeBody())
-    keep(isa<OpResult>(value) ? Value(loop.getAfterArguments()[index]) : loop.getResult(index));
+  auto index = isa<OpResult>(value) ? cast<OpResult>(value).getResultNumber()
+                                    : cast<BlockArgument>(value).getArgNumber();
+  if (auto loop = dyn_cast<scf::ForOp>(op);
+      loop && value != loop.getInductionVar())
+    keep(isa<OpResult>(value) ? Value(loop.getRegionIterArg(index))
+                              : loop.getResult(index - 1));
+  if (auto loop = dyn_cast<scf::WhileOp>(op);
+      loop && value.getParentBlock() != loop.getBeforeBody())
+    keep(isa<OpResult>(value) ? Value(loop.getAfterArguments()[index])
+                              : loop.getResult(index));
   for (Value incoming : getIncomingValues(value))
     keep(incoming);
 }
@@ -118,7 +132,10 @@ Values Role::getKept(ValueRange values, ValueRange receivers) {
 }
 
 void Role::mapKept(ValueRange values, ValueRange copies) {
-  mapping.map(llvm::filter_to_vector(values, [&](Value value) { return keptValues.contains(value); }), copies);
+  mapping.map(
+      llvm::filter_to_vector(
+          values, [&](Value value) { return keptValues.contains(value); }),
+      copies);
 }
 
 void Role::emitControlFlow(Operation *op) {
@@ -129,8 +146,10 @@ void Role::emitControlFlow(Operation *op) {
   };
   auto get = [&](Value value) { return mapping.lookupOrDefault(value); };
   if (auto loop = dyn_cast<scf::ForOp>(op)) {
-    auto copy = scf::ForOp::create(b, get(loop.getLowerBound()), get(loop.getUpperBound()), get(loop.getStep()),
-                                   getKept(loop.getInitArgs(), loop.getResults()), [](OpBuilder &, Location, Value, ValueRange) {});
+    auto copy = scf::ForOp::create(
+        b, get(loop.getLowerBound()), get(loop.getUpperBound()),
+        get(loop.getStep()), getKept(loop.getInitArgs(), loop.getResults()),
+        [](OpBuilder &, Location, Value, ValueRange) {});
     OpBuilder::InsertionGuard guard(b);
     b.setInsertionPointToStart(copy.getBody());
     mapping.map(loop.getInductionVar(), copy.getInductionVar());
@@ -147,12 +166,16 @@ void Role::emitControlFlow(Operation *op) {
       mapKept(loop.getAfterArguments(), copies);
       return follow(*loop.getAfterBody(), loop.getBeforeArguments());
     };
-    mapKept(loop.getResults(), b.loop(getKept(loop.getInits(), loop.getBeforeArguments()), before, after));
+    mapKept(loop.getResults(),
+            b.loop(getKept(loop.getInits(), loop.getBeforeArguments()), before,
+                   after));
   } else {
     Values like = getKept(op->getResults(), op->getResults());
-    auto copy = scf::IfOp::create(b, ValueRange(like).getTypes(), get(op->getOperand(0)), false, false);
+    auto copy = scf::IfOp::create(b, ValueRange(like).getTypes(),
+                                  get(op->getOperand(0)), false, false);
     OpBuilder::InsertionGuard guard(b);
-    for (auto [region, regionCopy] : llvm::zip(op->getRegions(), copy->getRegions()))
+    for (auto [region, regionCopy] :
+         llvm::zip(op->getRegions(), copy->getRegions()))
       if (!region.empty()) {
         b.createBlock(&regionCopy);
         scf::YieldOp::create(b, follow(region.front(), op->getResults()));
@@ -163,23 +186,36 @@ void Role::emitControlFlow(Operation *op) {
 
 void Role::emitFetch(FetchOp fetch) {
   if (kind == RoleKind::Consumer) {
-    mapping.map(fetch.getSlot(), ConsumeOp::create(b, fetch.getRing()).getSlot());
+    mapping.map(fetch.getSlot(),
+                ConsumeOp::create(b, fetch.getRing()).getSlot());
   } else if (kind == RoleKind::Loader) {
-    auto indices = llvm::map_to_vector(fetch.getIndices(), [&](Value index) { return mapping.lookupOrDefault(index); });
-    ProduceOp::create(b, fetch.getRing(), fetch.getView(), indices, fetch.getClip());
+    auto indices = llvm::map_to_vector(fetch.getIndices(), [&](Value index) {
+      return mapping.lookupOrDefault(index);
+    });
+    ProduceOp::create(b, fetch.getRing(), fetch.getView(), indices,
+                      fetch.getClip());
   } else {
     // A plan that reads a mask's data takes several blocks' time.
-    bool isSlow = kernel.walk([](attn::BoundsOp) { return WalkResult::interrupt(); }).wasInterrupted();
-    AnticipateOp::create(b, fetch.getRing(), getenv("LEAD") ? atoi(getenv("LEAD")) : isSlow ? 16 : 4);
+    bool isSlow =
+        kernel.walk([](attn::BoundsOp) { return WalkResult::interrupt(); })
+            .wasInterrupted();
+    AnticipateOp::create(b, fetch.getRing(),
+                         getenv("LEAD") ? atoi(getenv("LEAD"))
+                         : isSlow       ? 16
+                                        : 4);
   }
 }
 
 void Role::emitPlan(attn::PlanOp plan) {
   if (kind != RoleKind::Planner)
-    return mapping.map(plan.getResults(), ReceiveOp::create(b, plan.getResultTypes()).getResults());
+    return mapping.map(
+        plan.getResults(),
+        ReceiveOp::create(b, plan.getResultTypes()).getResults());
   for (Operation &op : plan.getBody()->without_terminator())
     b.clone(op, mapping);
-  auto results = llvm::map_to_vector(plan.getBody()->back().getOperands(), [&](Value v) { return mapping.lookupOrDefault(v); });
+  auto results =
+      llvm::map_to_vector(plan.getBody()->back().getOperands(),
+                          [&](Value v) { return mapping.lookupOrDefault(v); });
   SendOp::create(b, results);
   mapping.map(plan.getResults(), results);
 }
@@ -204,7 +240,8 @@ RoleOp Role::build(unsigned firstWarp, unsigned warps) {
   kernel.walk<WalkOrder::PreOrder>([&](Operation *op) {
     if (owns(op))
       keep(op);
-    return isa<RoleOp, attn::PlanOp>(op) ? WalkResult::skip() : WalkResult::advance();
+    return isa<RoleOp, attn::PlanOp>(op) ? WalkResult::skip()
+                                         : WalkResult::advance();
   });
   auto role = RoleOp::create(b, kind, firstWarp, warps);
   b.createBlock(&role.getRegion());
@@ -239,7 +276,9 @@ struct SplitRoles : hopper::impl::SplitRolesPassBase<SplitRoles> {
     kernel.walk([&](Operation *op) {
       consumersMeet |= isa<StageOp>(op);
       if (isa<attn::PrintOp>(op))
-        emitWarning(op->getLoc(), "print runs only in the interpreter; the GPU code leaves it out");
+        emitWarning(
+            op->getLoc(),
+            "print runs only in the interpreter; the GPU code leaves it out");
       if (auto fetch = dyn_cast<FetchOp>(op)) {
         fetched.insert(fetch.getRing());
         if (followed.empty() && op->getParentOfType<scf::ForOp>())
@@ -248,17 +287,21 @@ struct SplitRoles : hopper::impl::SplitRolesPassBase<SplitRoles> {
     });
 
     Role(kernel, RoleKind::Planner, followed).build(0, 1);
-    // Each ring has its own loader where possible, so that a full one holds up no other.
-    SmallVector<SmallVector<RingOp>> loaders(std::min<size_t>(fetched.size(), kMaxLoaders));
+    // Each ring has its own loader where possible, so that a full one holds up
+    // no other.
+    SmallVector<SmallVector<RingOp>> loaders(
+        std::min<size_t>(fetched.size(), kMaxLoaders));
     for (auto [i, ring] : llvm::enumerate(fetched))
       loaders[i % kMaxLoaders].push_back(ring.getDefiningOp<RingOp>());
     for (auto [i, rings] : llvm::enumerate(loaders))
       Role(kernel, RoleKind::Loader, rings).build(1 + i, 1);
-    RoleOp consumers = Role(kernel, RoleKind::Consumer, {}).build(4, 4 * schedule.consumers);
+    RoleOp consumers =
+        Role(kernel, RoleKind::Consumer, {}).build(4, 4 * schedule.consumers);
     if (schedule.pingPong && schedule.consumers > 1 && !consumersMeet)
       consumers.walk(takeTurns);
 
-    for (Operation &op : llvm::make_early_inc_range(llvm::reverse(*kernel.getBody())))
+    for (Operation &op :
+         llvm::make_early_inc_range(llvm::reverse(*kernel.getBody())))
       if (!isShared(&op) && !isa<attn::YieldOp>(op) && op.use_empty())
         op.erase();
   }

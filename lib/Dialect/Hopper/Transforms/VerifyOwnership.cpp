@@ -1,9 +1,9 @@
 //===- VerifyOwnership.cpp - Proves the use of slots and pending tiles ----===//
 //
 // Walks the program with the queue of slots that each ring has lent and the
-// queue of dots in flight. A loop must leave both as it found them, so the proof
-// holds for any trip count. Each role is this program with ops deleted, so the
-// earliest unfinished event can always run: there is no deadlock.
+// queue of dots in flight. A loop must leave both as it found them, so the
+// proof holds for any trip count. Each role is this program with ops deleted,
+// so the earliest unfinished event can always run: there is no deadlock.
 //
 //===----------------------------------------------------------------------===//
 
@@ -44,56 +44,75 @@ Holdings Holdings::renamed(ValueRange from, ValueRange to) const {
 }
 
 SmallVector<Value> Holdings::getSlotsOf(RingOp ring) const {
-  return llvm::filter_to_vector(slots, [&](Value slot) { return getRingOf(slot) == ring; });
+  return llvm::filter_to_vector(
+      slots, [&](Value slot) { return getRingOf(slot) == ring; });
 }
 
 LogicalResult Holdings::expect(const Holdings &other, Operation *where) const {
   for (Value slot : llvm::concat<const Value>(slots, other.slots))
-    if (RingOp ring = getRingOf(slot); getSlotsOf(ring) != other.getSlotsOf(ring))
-      return where->emitError("the slots of ring '") << ring.getLabel() << "' that are held here differ from path to path";
+    if (RingOp ring = getRingOf(slot);
+        getSlotsOf(ring) != other.getSlotsOf(ring))
+      return where->emitError("the slots of ring '")
+             << ring.getLabel()
+             << "' that are held here differ from path to path";
   return success();
 }
 
 LogicalResult Holdings::verifyRelease(ReleaseOp release) {
   RingOp ring = getRingOf(release.getSlot());
   if (getSlotsOf(ring).front() != release.getSlot())
-    return release.emitError("ring '") << ring.getLabel() << "' must be released in the order of its fetches";
+    return release.emitError("ring '")
+           << ring.getLabel()
+           << "' must be released in the order of its fetches";
   for (MmaOp dot : dots)
     if (llvm::is_contained(dot->getOperands(), release.getSlot()))
-      return release.emitError("this slot is released while a dot still reads it; await the dot first");
+      return release.emitError("this slot is released while a dot still reads "
+                               "it; await the dot first");
   llvm::erase(slots, release.getSlot());
   return success();
 }
 
 LogicalResult Holdings::verifyRegions(Operation *op) {
   if (!dots.empty())
-    return dots.front().emitError("this dot must be awaited before the next loop or branch");
+    return dots.front().emitError(
+        "this dot must be awaited before the next loop or branch");
   auto follow = [](Holdings &holdings, Block &block, ValueRange into) {
     Operation *end = block.getTerminator();
     LogicalResult result = holdings.verifyBlock(block);
-    holdings = holdings.renamed(end->getOperands().drop_front(isa<scf::ConditionOp>(end) ? 1 : 0), into);
+    holdings = holdings.renamed(
+        end->getOperands().drop_front(isa<scf::ConditionOp>(end) ? 1 : 0),
+        into);
     return result;
   };
   if (auto loop = dyn_cast<scf::ForOp>(op)) {
-    Holdings entry = renamed(loop.getInitArgs(), loop.getRegionIterArgs()), exit = entry;
+    Holdings entry = renamed(loop.getInitArgs(), loop.getRegionIterArgs()),
+             exit = entry;
     *this = entry.renamed(loop.getRegionIterArgs(), loop.getResults());
-    return failure(failed(follow(exit, *loop.getBody(), loop.getRegionIterArgs())) || failed(exit.expect(entry, op)));
+    return failure(
+        failed(follow(exit, *loop.getBody(), loop.getRegionIterArgs())) ||
+        failed(exit.expect(entry, op)));
   }
   if (auto loop = dyn_cast<scf::WhileOp>(op)) {
-    Holdings entry = renamed(loop.getInits(), loop.getBeforeArguments()), exit = entry;
+    Holdings entry = renamed(loop.getInits(), loop.getBeforeArguments()),
+             exit = entry;
     if (failed(follow(exit, *loop.getBeforeBody(), loop.getAfterArguments())))
       return failure();
     *this = exit.renamed(loop.getAfterArguments(), loop.getResults());
-    return failure(failed(follow(exit, *loop.getAfterBody(), loop.getBeforeArguments())) || failed(exit.expect(entry, op)));
+    return failure(
+        failed(follow(exit, *loop.getAfterBody(), loop.getBeforeArguments())) ||
+        failed(exit.expect(entry, op)));
   }
   if (auto branch = dyn_cast<scf::IfOp>(op)) {
     Holdings other = *this;
-    return failure(failed(follow(*this, *branch.thenBlock(), branch.getResults())) ||
-                   (branch.elseBlock() && failed(follow(other, *branch.elseBlock(), branch.getResults()))) ||
-                   failed(expect(other, op)));
+    return failure(
+        failed(follow(*this, *branch.thenBlock(), branch.getResults())) ||
+        (branch.elseBlock() &&
+         failed(follow(other, *branch.elseBlock(), branch.getResults()))) ||
+        failed(expect(other, op)));
   }
   WalkResult result = op->walk([&](Operation *inner) {
-    return WalkResult(failure(inner != op && isa<HopperDialect>(inner->getDialect())));
+    return WalkResult(
+        failure(inner != op && isa<HopperDialect>(inner->getDialect())));
   });
   if (result.wasInterrupted())
     return op->emitOpError("cannot hold hopper ops in a sequential program");
@@ -103,7 +122,8 @@ LogicalResult Holdings::verifyRegions(Operation *op) {
 LogicalResult Holdings::verifyOp(Operation *op) {
   for (Value operand : op->getOperands()) {
     if (isa<SlotType>(operand.getType()) && !llvm::is_contained(slots, operand))
-      return op->emitError("this uses a slot that was already released or passed on");
+      return op->emitError(
+          "this uses a slot that was already released or passed on");
     if (isa<PendingType>(operand.getType()) && !isa<AwaitOp>(op))
       return op->emitError("a pending tile can only be awaited");
   }
@@ -113,16 +133,19 @@ LogicalResult Holdings::verifyOp(Operation *op) {
   if (isa<FetchOp, StageOp>(op)) {
     RingOp ring = getRingOf(op->getResult(0));
     slots.push_back(op->getResult(0));
-    if (static_cast<int64_t>(getSlotsOf(ring).size()) > ring.getType().getDepth())
-      return op->emitError("ring '") << ring.getLabel() << "' has " << ring.getType().getDepth()
-                                     << " buffers, all held here; raise 'stages' or 'tile_stages'";
+    if (static_cast<int64_t>(getSlotsOf(ring).size()) >
+        ring.getType().getDepth())
+      return op->emitError("ring '")
+             << ring.getLabel() << "' has " << ring.getType().getDepth()
+             << " buffers, all held here; raise 'stages' or 'tile_stages'";
   } else if (auto release = dyn_cast<ReleaseOp>(op)) {
     return verifyRelease(release);
   } else if (auto dot = dyn_cast<MmaOp>(op)) {
     dots.push_back(dot);
   } else if (auto await = dyn_cast<AwaitOp>(op)) {
     if (dots.empty() || dots.front().getPending() != await.getPending())
-      return op->emitError("dots must be awaited once each, in the order they were started");
+      return op->emitError(
+          "dots must be awaited once each, in the order they were started");
     dots.erase(dots.begin());
   } else if (op->getNumRegions() > 0) {
     return verifyRegions(op);
@@ -137,13 +160,16 @@ LogicalResult Holdings::verifyBlock(Block &block) {
   if (!dots.empty())
     return dots.front().emitError("this dot is never awaited");
   for (Value slot : slots)
-    if (slot.getParentBlock() == &block && llvm::count(block.getTerminator()->getOperands(), slot) != 1)
-      return emitError(slot.getLoc(), "this slot must be released, or passed on once");
+    if (slot.getParentBlock() == &block &&
+        llvm::count(block.getTerminator()->getOperands(), slot) != 1)
+      return emitError(slot.getLoc(),
+                       "this slot must be released, or passed on once");
   return success();
 }
 
 namespace {
-struct VerifyOwnership : hopper::impl::VerifyOwnershipPassBase<VerifyOwnership> {
+struct VerifyOwnership
+    : hopper::impl::VerifyOwnershipPassBase<VerifyOwnership> {
   void runOnOperation() override {
     markAllAnalysesPreserved();
     if (failed(Holdings().verifyBlock(*getOperation().getBody())))

@@ -22,7 +22,9 @@ constexpr unsigned kMaxViewRank = 8;
 int64_t getRows(Type type);
 int64_t getCols(Type type);
 inline bool isTile(Type type) { return isa<RankedTensorType>(type); }
-inline bool isMatrix(Type type) { return getRows(type) > 1 && getCols(type) > 1; }
+inline bool isMatrix(Type type) {
+  return getRows(type) > 1 && getCols(type) > 1;
+}
 
 Type getTransposedType(Type tile);
 Type getColumnType(Type tile);
@@ -43,7 +45,8 @@ namespace mlir::attn {
 SmallVector<unsigned, 2> getRangeAxes(ValueRange indices);
 
 /// Checks that `indices` select a value of type `accessed` from `view`.
-LogicalResult verifyAccess(Operation *op, Value view, ValueRange indices, Type accessed, bool isWrite);
+LogicalResult verifyAccess(Operation *op, Value view, ValueRange indices,
+                           Type accessed, bool isWrite);
 
 /// Checks the shapes of `lhs @ rhs = result`.
 LogicalResult verifyProduct(Operation *op, Type lhs, Type rhs, Type result);

@@ -19,17 +19,22 @@ public:
   using Operand = std::variant<int64_t, Value>;
   using Predicate = arith::CmpIPredicate;
 
-  template <typename Op, typename... Args> Value emit(Args &&...args) {
+  template <typename Op, typename... Args>
+  Value emit(Args &&...args) {
     return createOrFold<Op>(std::forward<Args>(args)...);
   }
 
   Value integer(Type type, int64_t value) {
-    return arith::ConstantOp::create(*this, getIntegerAttr(type, APInt(64, value).zextOrTrunc(type.getIntOrFloatBitWidth())));
+    return arith::ConstantOp::create(
+        *this, getIntegerAttr(type, APInt(64, value).zextOrTrunc(
+                                        type.getIntOrFloatBitWidth())));
   }
   Value i1(bool value) { return integer(getI1Type(), value); }
   Value i32(int64_t value) { return integer(getI32Type(), value); }
   Value i64(int64_t value) { return integer(getI64Type(), value); }
-  Value f32(float value) { return arith::ConstantOp::create(*this, getF32FloatAttr(value)); }
+  Value f32(float value) {
+    return arith::ConstantOp::create(*this, getF32FloatAttr(value));
+  }
 
   Value add(Value x, Operand y) { return emit<arith::AddIOp>(x, like(x, y)); }
   Value sub(Value x, Operand y) { return emit<arith::SubIOp>(x, like(x, y)); }
@@ -38,12 +43,18 @@ public:
   Value urem(Value x, Operand y) { return emit<arith::RemUIOp>(x, like(x, y)); }
   Value min(Value x, Operand y) { return emit<arith::MinSIOp>(x, like(x, y)); }
   Value max(Value x, Operand y) { return emit<arith::MaxSIOp>(x, like(x, y)); }
-  Value clamp(Value x, Operand low, Operand high) { return min(max(x, low), high); }
+  Value clamp(Value x, Operand low, Operand high) {
+    return min(max(x, low), high);
+  }
   Value both(Value x, Operand y) { return emit<arith::AndIOp>(x, like(x, y)); }
   Value either(Value x, Operand y) { return emit<arith::OrIOp>(x, like(x, y)); }
-  Value flip(Value x, Operand y = -1) { return emit<arith::XOrIOp>(x, like(x, y)); }
+  Value flip(Value x, Operand y = -1) {
+    return emit<arith::XOrIOp>(x, like(x, y));
+  }
   Value shr(Value x, Operand y) { return emit<arith::ShRUIOp>(x, like(x, y)); }
-  Value compare(Predicate p, Value x, Operand y) { return emit<arith::CmpIOp>(p, x, like(x, y)); }
+  Value compare(Predicate p, Value x, Operand y) {
+    return emit<arith::CmpIOp>(p, x, like(x, y));
+  }
   Value eq(Value x, Operand y) { return compare(Predicate::eq, x, y); }
   Value ne(Value x, Operand y) { return compare(Predicate::ne, x, y); }
   Value lt(Value x, Operand y) { return compare(Predicate::slt, x, y); }
@@ -51,7 +62,9 @@ public:
   Value gt(Value x, Operand y) { return compare(Predicate::sgt, x, y); }
   Value ge(Value x, Operand y) { return compare(Predicate::sge, x, y); }
   Value below(Value x, Operand y) { return compare(Predicate::ult, x, y); }
-  Value select(Value c, Value x, Operand y) { return emit<arith::SelectOp>(c, x, like(x, y)); }
+  Value select(Value c, Value x, Operand y) {
+    return emit<arith::SelectOp>(c, x, like(x, y));
+  }
   /// Extends with zeros.
   Value widen(Value x) { return emit<arith::ExtUIOp>(getI64Type(), x); }
   Value narrow(Value x) { return emit<arith::TruncIOp>(getI32Type(), x); }
@@ -59,15 +72,20 @@ public:
   Value fadd(Value x, Value y) { return arith::AddFOp::create(*this, x, y); }
   Value fsub(Value x, Value y) { return arith::SubFOp::create(*this, x, y); }
   Value fmul(Value x, Value y) { return emit<arith::MulFOp>(x, y); }
-  Value fcompare(arith::CmpFPredicate p, Value x, Value y) { return emit<arith::CmpFOp>(p, x, y); }
+  Value fcompare(arith::CmpFPredicate p, Value x, Value y) {
+    return emit<arith::CmpFOp>(p, x, y);
+  }
 
   /// Runs `body` if `condition` holds.
   void when(Value condition, function_ref<void()> body);
   /// What `body` returns if `condition` holds, and `otherwise` if not.
-  Values when(Value condition, ValueRange otherwise, function_ref<Values()> body);
+  Values when(Value condition, ValueRange otherwise,
+              function_ref<Values()> body);
   /// A loop from `begin` to `end` that passes `carried` through `body`.
-  Values repeat(Value begin, Value end, ValueRange carried, function_ref<Values(Value, ValueRange)> body);
-  /// An `scf.while`. `before` returns the condition, then the values that go on.
+  Values repeat(Value begin, Value end, ValueRange carried,
+                function_ref<Values(Value, ValueRange)> body);
+  /// An `scf.while`. `before` returns the condition, then the values that go
+  /// on.
   Values loop(ValueRange carried, function_ref<Values(ValueRange)> before,
               function_ref<Values(ValueRange)> after = nullptr);
   /// An `attn.plan` of what `body` returns.
@@ -75,11 +93,14 @@ public:
 
 private:
   Value like(Value x, Operand y) {
-    return std::holds_alternative<Value>(y) ? std::get<Value>(y) : integer(x.getType(), std::get<int64_t>(y));
+    return std::holds_alternative<Value>(y)
+               ? std::get<Value>(y)
+               : integer(x.getType(), std::get<int64_t>(y));
   }
 };
 
-template <typename... Ranges> Values join(const Ranges &...ranges) {
+template <typename... Ranges>
+Values join(const Ranges &...ranges) {
   Values all;
   (llvm::append_range(all, ValueRange(ranges)), ...);
   return all;

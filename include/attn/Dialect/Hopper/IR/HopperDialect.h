@@ -46,10 +46,14 @@ struct SharedLayout {
   int64_t panels;
 };
 
-inline int64_t getSharedBytes(RingType ring) { return ring.getDepth() * SharedLayout(ring.getTile()).getBytes(); }
+inline int64_t getSharedBytes(RingType ring) {
+  return ring.getDepth() * SharedLayout(ring.getTile()).getBytes();
+}
 
-/// The registers that each thread of a consumer may use.
-inline int getConsumerRegisters(int consumers) { return consumers == 1 ? 255 : consumers == 2 ? 232 : 160; }
+/// The registers that each thread of a consumer may use, and what that leaves
+/// for the planner and the loaders.
+int getConsumerRegisters(attn::KernelOp kernel);
+int getHelperRegisters(attn::KernelOp kernel);
 
 /// The ring that `slot` comes from, through any loops that carry it. Null if
 /// there are several.

@@ -15,7 +15,8 @@ struct Resources {
   explicit Resources(attn::KernelOp kernel);
 
   int64_t sharedBytes = kControlBytes;
-  /// The tiles that are live together where they take most registers, with the registers of each.
+  /// The tiles that are live together where they take most registers, with the
+  /// registers of each.
   SmallVector<std::pair<Value, int64_t>> peakTiles;
   int64_t tileRegisters = 0;
 };
