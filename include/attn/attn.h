@@ -18,6 +18,7 @@ extern "C" {
 
 #define ATTN_API __attribute__((visibility("default")))
 #define ATTN_MAX_RANK 8
+#define ATTN_WORKSPACE "attn_workspace"
 
 typedef enum {
   ATTN_BOOL,
@@ -26,7 +27,9 @@ typedef enum {
   ATTN_U32,
   ATTN_F16,
   ATTN_BF16,
-  ATTN_F32
+  ATTN_F32,
+  ATTN_E4M3,
+  ATTN_E5M2
 } attn_type;
 
 /* A tensor in device memory, or with rank 0 a scalar in host memory. */
@@ -65,7 +68,9 @@ ATTN_API int attn_kernel_describe_output(const attn_kernel *kernel,
 ATTN_API void attn_kernel_limit_blocks(attn_kernel *kernel, uint32_t blocks);
 
 /* Checks the inputs and outputs, which may come in any order, and launches on
- * the GPU that holds them. `stream` is a cudaStream_t or CUstream. */
+ * the GPU that holds them. `stream` is a cudaStream_t or CUstream.
+ * A kernel that splits a loop has one more output, which holds nothing between
+ * launches. It is named ATTN_WORKSPACE. */
 ATTN_API int attn_kernel_launch(attn_kernel *kernel,
                                 const attn_argument *arguments, size_t count,
                                 void *stream);

@@ -21,11 +21,40 @@ static Handler real(float (*function)(float)) {
 
 static Handler packPair(attn_type type) {
   return [=](Block &, Words w) {
-    uint16_t halves[2];
-    attnrt::writeReal(type, &halves[0], toFloat(w[1]));
-    attnrt::writeReal(type, &halves[1], toFloat(w[0]));
-    w[0] = std::bit_cast<uint32_t>(halves);
+    float second = toFloat(w[0]), first = toFloat(w[1]);
+    w[0] = 0;
+    attnrt::writeReal(type, w, first);
+    attnrt::writeReal(type, reinterpret_cast<char *>(w) + attnrt::getTypeBytes(type), second);
   };
+}
+
+static Handler widenPair(attn_type type) {
+  return [=](Block &block, Words w) {
+    auto getWord = [&](int byte) {
+      return toWord(static_cast<float>(attnrt::readReal(type, reinterpret_cast<char *>(w) + byte)));
+    };
+    uint64_t reals[] = {getWord(1), getWord(0)};
+    packPair(ATTN_F16)(block, reals);
+    w[0] = reals[0];
+  };
+}
+
+static void permuteBytes(Block &block, Words w) {
+  if (w[2] & 0x8888)
+    block.fail("permutes bytes with their signs, which is not modelled");
+  uint64_t bytes = w[1] << 32 | w[0];
+  w[0] = 0;
+  for (unsigned i = 0; i < 4; ++i)
+    w[0] |= (bytes >> (w[2] >> 4 * i & 7) * 8 & 0xFF) << 8 * i;
+}
+
+/// Moves 16 bytes to or from the first four words.
+static void moveWords(char *memory, Words w, bool isStore) {
+  for (size_t i = 0; i < 4; ++i)
+    if (isStore)
+      std::memcpy(memory + 4 * i, &w[i], 4);
+    else
+      std::memcpy(&w[i], memory + 4 * i, 4);
 }
 
 /// Gives each lane `compute(lanes, lane)`, once the whole warp is there.
@@ -78,6 +107,18 @@ static void storeMatrices(Block &block, Words w) {
   });
 }
 
+/// As above, but lane 4r + c gets column r of the rows 2c and 2c + 1.
+static void loadMatricesTransposed(Block &block, Words w) {
+  block.meet(w, [&](Words *lanes) {
+    uint16_t rows[kLanes][8];
+    for (unsigned lane = 0; lane < kLanes; ++lane)
+      std::memcpy(rows[lane], block.readShared({low(lanes[lane][0]), 16}), 16);
+    for (unsigned lane = 0; lane < kLanes; ++lane)
+      for (unsigned matrix = 0, row = lane % 4 * 2; matrix < 4; ++matrix, row += 8)
+        lanes[lane][matrix] = rows[row][lane / 4] | uint32_t{rows[row + 1][lane / 4]} << 16;
+  });
+}
+
 Handler attnemu::findIntrinsic(StringRef name) {
   if (name.starts_with("cp.async.bulk."))
     return findTmaInstruction(name);
@@ -99,6 +140,14 @@ Handler attnemu::findIntrinsic(StringRef name) {
       .Case("rsqrt.approx.f", real([](float x) { return 1 / std::sqrt(x); }))
       .Case("ff2f16x2.rn", packPair(ATTN_F16))
       .Case("ff2bf16x2.rn", packPair(ATTN_BF16))
+      .Case("ff.to.e4m3x2.rn", packPair(ATTN_E4M3))
+      .Case("ff.to.e5m2x2.rn", packPair(ATTN_E5M2))
+      .Case("e4m3x2.to.f16x2.rn", widenPair(ATTN_E4M3))
+      .Case("e5m2x2.to.f16x2.rn", widenPair(ATTN_E5M2))
+      .Case("prmt", permuteBytes)
+      // Thread blocks run one after another, so all their writes are in order.
+      .Case("membar.gl", [](Block &, Words) {})
+      .Case("ldmatrix.sync.aligned.m8n8.x4.trans.b16.p3", loadMatricesTransposed)
       .Cases({"shfl.sync.idx.i32", "shfl.sync.idx.f32"},
              collective([](Words *lanes, unsigned lane) {
                return lanes[lanes[lane][2] % kLanes][1];
@@ -155,6 +204,21 @@ Handler attnemu::findInlinePtx(StringRef text) {
   if (text == "@$1 mbarrier.arrive.shared::cta.b64 _, [$0];")
     return [](Block &block, Words w) {
       block.updateBarrier(low(w[0]), static_cast<int64_t>(w[1]), 0);
+    };
+
+  if (text == "ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];")
+    return [](Block &block, Words w) { moveWords(block.readShared({low(w[0]), 16}), w, false); };
+  if (text == "st.shared.v4.b32 [$4], {$0, $1, $2, $3};")
+    return [](Block &block, Words w) { moveWords(block.writeShared({low(w[4]), 16}), w, true); };
+  if (text.ends_with("@$5 ld.global.cg.v4.f32 {$0, $1, $2, $3}, [$4];"))
+    return [](Block &block, Words w) {
+      char zeros[16] = {};
+      moveWords(w[1] ? block.accessGlobal(w[0], 16, false) : zeros, w, false);
+    };
+  if (text == "@$5 st.global.v4.f32 [$4], {$0, $1, $2, $3};")
+    return [](Block &block, Words w) {
+      if (w[5])
+        moveWords(block.accessGlobal(w[4], 16, true), w, true);
     };
 
   unsigned bits = 0;

@@ -10,38 +10,51 @@
 #include "llvm/ADT/SmallVector.h"
 #include "llvm/Support/Regex.h"
 
+#include <cmath>
 #include <cstring>
+#include <map>
 
 using namespace attnemu;
 
-constexpr unsigned kDepth = 16;
+/// An instruction sums over 32 bytes of a row.
+constexpr unsigned kMaxDepth = 32;
 
 namespace {
 struct Wgmma {
   void run(Block &block, Words *lanes) const;
-  void readOperand(Block &block, uint64_t descriptor, bool isTransposed,
-                   unsigned first, unsigned count, float *out) const;
-  float decode(uint16_t bits) const { return table[bits]; }
+  void readOperand(Block &block, const float *table, uint64_t descriptor, bool isTransposed, unsigned first, unsigned count, float *out) const;
+  /// The element at `index` of some bytes.
+  float decode(const float *table, const void *bytes, unsigned index) const {
+    return table[depth == 32 ? static_cast<const uint8_t *>(bytes)[index] : static_cast<const uint16_t *>(bytes)[index]];
+  }
 
-  unsigned cols;
-  const float *table;
+  unsigned cols, depth;
+  const float *leftTable, *rightTable;
   bool isInRegisters, accumulates, isRightTransposed;
 };
 } // namespace
 
-static const float *getTable(attn_type type) {
-  static const auto tables = [] {
-    std::vector<float> values;
-    for (attn_type each : {ATTN_F16, ATTN_BF16})
-      for (uint32_t bits = 0; bits <= UINT16_MAX; ++bits)
-        values.push_back(static_cast<float>(attnrt::readReal(each, &bits)));
-    return values;
-  }();
-  return &tables[type == ATTN_F16 ? 0 : UINT16_MAX + 1];
+/// The value of every bit pattern of a type.
+static const float *getTable(StringRef name) {
+  static std::map<attn_type, std::vector<float>> tables;
+  attn_type type = *attnrt::parseType(name);
+  std::vector<float> &table = tables[type];
+  for (size_t bits = table.size(); bits >> 8 * attnrt::getTypeBytes(type) == 0; ++bits)
+    table.push_back(static_cast<float>(attnrt::readReal(type, &bits)));
+  return table.data();
+}
+
+/// 8-bit tensor cores cut each term to 13 bits below the sum's leading one. This
+/// does so for the terms' total, so that a long sum stalls as it does there.
+static float addCoarsely(float sum, float terms) {
+  if (sum == 0 || !std::isfinite(sum))
+    return sum + terms;
+  float step = std::ldexp(1.0F, std::ilogb(sum) - 13);
+  return sum + (std::abs(terms) < 32 * step ? 0 : std::trunc(terms / step) * step);
 }
 
 /// Reads `count` rows of M or N from `first` on, as `out[k * count + row]`.
-void Wgmma::readOperand(Block &block, uint64_t descriptor, bool isTransposed,
+void Wgmma::readOperand(Block &block, const float *table, uint64_t descriptor, bool isTransposed,
                         unsigned first, unsigned count, float *out) const {
   auto getField = [&](unsigned bit) {
     return static_cast<uint32_t>(descriptor >> bit & 0x3FFF) << 4;
@@ -50,21 +63,22 @@ void Wgmma::readOperand(Block &block, uint64_t descriptor, bool isTransposed,
   if (descriptor >> 62 != 1 || (descriptor >> 49 & 7) != 0)
     block.fail("uses a descriptor without the 128-byte swizzle that its slot "
                "was written with");
-  // A piece is 16 bytes: 8 steps along k, or in a transposed operand 8 rows.
+  // A piece is 16 bytes: along k, or in a transposed operand along the rows.
+  unsigned inPiece = depth / 2;
   for (unsigned row = 0; row < count; row += isTransposed ? 8 : 1)
-    for (unsigned k = 0; k < kDepth; k += isTransposed ? 1 : 8) {
+    for (unsigned k = 0; k < depth; k += isTransposed ? 1 : inPiece) {
       unsigned at = first + row;
       uint32_t offset = isTransposed ? at / 64 * leading + at % 64 * 2 +
                                            k / 8 * stride + k % 8 * 128
-                                     : at / 8 * stride + at % 8 * 128 + k * 2;
+                                     : at / 8 * stride + at % 8 * 128 + k / inPiece * 16;
       uint16_t piece[8];
       std::memcpy(piece,
                   block.startAsyncRead({swizzle(start + offset), 16},
                                        *block.getWarp().dots.open),
                   16);
-      for (unsigned i = 0; i < 8; ++i)
+      for (unsigned i = 0; i < inPiece; ++i)
         out[isTransposed ? k * count + row + i : (k + i) * count + row] =
-            decode(piece[i]);
+            decode(table, piece, i);
     }
 }
 
@@ -80,29 +94,31 @@ void Wgmma::run(Block &block, Words *lanes) const {
         (!isInRegisters && lanes[lane][0] != lanes[0][0]))
       block.fail("has lanes with different descriptors");
 
-  float left[kDepth * 16], right[kDepth * 256];
-  readOperand(block, lanes[0][rightAt], isRightTransposed, 0, cols, right);
+  float left[kMaxDepth * 16], right[kMaxDepth * 256];
+  readOperand(block, rightTable, lanes[0][rightAt], isRightTransposed, 0, cols, right);
   if (!isInRegisters)
-    readOperand(block, lanes[0][0], false,
+    readOperand(block, leftTable, lanes[0][0], false,
                 block.current->index / kLanes % 4 * 16, 16, left);
+  unsigned packing = depth / 8;
   for (unsigned lane = 0; lane < kLanes && isInRegisters; ++lane)
-    for (unsigned i = 0; i < 8; ++i)
-      left[(i / 4 * 8 + lane % 4 * 2 + i % 2) * 16 + i / 2 % 2 * 8 + lane / 4] =
-          decode(lanes[lane][i / 2] >> i % 2 * 16);
+    for (unsigned word = 0; word < 4; ++word) {
+      auto halves = std::bit_cast<std::array<uint16_t, 4>>(lanes[lane][word]);
+      for (unsigned i = 0; i < packing; ++i)
+        left[((word / 2 * 4 + lane % 4) * packing + i) * 16 + word % 2 * 8 + lane / 4] = decode(leftTable, halves.data(), i);
+    }
 
   float product[16][256];
   for (unsigned row = 0; row < 16; ++row) {
     std::fill_n(product[row], cols, 0.0F);
-    for (unsigned k = 0; k < kDepth; ++k)
+    for (unsigned k = 0; k < depth; ++k)
       for (unsigned col = 0; col < cols; ++col)
         product[row][col] += left[k * 16 + row] * right[k * cols + col];
   }
   for (unsigned lane = 0; lane < kLanes; ++lane)
     for (unsigned i = 0; i < cols / 2; ++i) {
       float sum = accumulates ? toFloat(lanes[lane][rightAt + 1 + i]) : 0;
-      lanes[lane][i] = toWord(
-          sum +
-          product[i / 2 % 2 * 8 + lane / 4][i / 4 * 8 + lane % 4 * 2 + i % 2]);
+      float terms = product[i / 2 % 2 * 8 + lane / 4][i / 4 * 8 + lane % 4 * 2 + i % 2];
+      lanes[lane][i] = toWord(depth == 32 ? addCoarsely(sum, terms) : sum + terms);
     }
 }
 
@@ -126,15 +142,15 @@ Handler attnemu::findWgmmaInstruction(StringRef text) {
     });
 
   static const llvm::Regex kPattern(
-      R"(^wgmma\.mma_async\.sync\.aligned\.m64n([0-9]+)k16\.f32\.(b?f16)\.b?f16 \{[^}]*\}, )"
-      R"((\{[^}]*\}|\$[0-9]+), \$[0-9]+, ([01]), 1, 1, (0, )?([01]);$)");
+      R"(^wgmma\.mma_async\.sync\.aligned\.m64n([0-9]+)k(16|32)\.f32)"
+      R"(\.(b?f16|e4m3|e5m2)\.(b?f16|e4m3|e5m2) \{[^}]*\}, )"
+      R"((\{[^}]*\}|\$[0-9]+), \$[0-9]+, ([01]), 1, 1((, 0)?, [01])?;$)");
   llvm::SmallVector<StringRef> parts;
   unsigned cols = 0;
-  if (!kPattern.match(text, &parts) || parts[1].getAsInteger(10, cols) ||
-      cols % 8 != 0 || cols > 256)
+  if (!kPattern.match(text, &parts) || parts[1].getAsInteger(10, cols) || cols % 8 != 0 || cols > 256)
     return nullptr;
-  Wgmma wgmma{cols, getTable(parts[2] == "f16" ? ATTN_F16 : ATTN_BF16),
-              parts[3].starts_with("{"), parts[4] == "1", parts[6] == "1"};
+  Wgmma wgmma{cols, parts[2] == "16" ? 16U : 32U, getTable(parts[3]), getTable(parts[4]),
+              parts[5].starts_with("{"), parts[6] == "1", parts[7].ends_with("1")};
   return together([=](Block &block, Words *lanes) { wgmma.run(block, lanes); });
 }
 

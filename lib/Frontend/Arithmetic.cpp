@@ -11,7 +11,7 @@ using namespace mlir::attn;
 using namespace mlir::attn::frontend;
 
 static constexpr StringLiteral kTypeNames[] = {"bool", "i32",  "i64", "u32",
-                                               "f16",  "bf16", "f32"};
+                                               "e4m3", "e5m2", "f16", "bf16", "f32"};
 
 StringRef frontend::getName(DType type) {
   return kTypeNames[static_cast<int>(type)];
@@ -28,7 +28,7 @@ Type Translator::getType(DType dtype, const Axis &rows, const Axis &cols,
                          bool isTile) {
   // An i32 is held in 64 bits, so that index arithmetic gives the true value.
   Type types[] = {b.getI1Type(),  b.getI64Type(), b.getI64Type(),
-                  b.getI32Type(), b.getF16Type(), b.getBF16Type(),
+                  b.getI32Type(), b.getType<Float8E4M3FNType>(), b.getType<Float8E5M2Type>(), b.getF16Type(), b.getBF16Type(),
                   b.getF32Type()};
   Type element = types[static_cast<int>(dtype)];
   return isTile ? RankedTensorType::get({rows.size, cols.size}, element)
@@ -71,8 +71,7 @@ Object Translator::convert(const Object &object, DType to) {
   if (object.kind == Object::Constant) {
     if (to == DType::Bool)
       return Object::ofBool(object.getNumber() != 0);
-    if (to == DType::F32 && object.dtype != DType::F16 &&
-        object.dtype != DType::BF16)
+    if (to == DType::F32)
       return Object::ofReal(object.getNumber());
     if (!isFloat(to) && (!isFloat(object.dtype) ||
                          (object.real >= 0 && object.real < INT32_MAX))) {
@@ -91,6 +90,17 @@ Object Translator::convert(const Object &object, DType to) {
     return data;
   if (to == DType::Bool)
     return binary("!=", data, Object::ofInteger(0));
+  if (isEightBit(from) && (to == DType::F16 || to == DType::BF16) && isMatrix(data.value.getType())) {
+    // A load that widens needs no registers on its way to a dot.
+    if (auto flipped = data.value.getDefiningOp<TransposeOp>(); flipped && flipped.getSource().getDefiningOp<LoadOp>())
+      return transpose(convert(transpose(data), to));
+    if (auto load = data.value.getDefiningOp<LoadOp>()) {
+      data.dtype = to;
+      data.value = b.clone(*load)->getResult(0);
+      data.value.setType(getType(to, data.rows, data.cols, true));
+      return data;
+    }
+  }
   if (isFloat(from) != isFloat(to) || isFloat(to))
     if (from != DType::F32 && to != DType::F32)
       return convert(convert(data, DType::F32), to);
@@ -439,7 +449,7 @@ Object Translator::select(Object condition, Object left, Object right) {
   // an infinity.
   auto keepsType = [&](const Object &data, Object &other) {
     bool isExact = other.kind == Object::Constant &&
-                   (other.getNumber() == 0 || std::isinf(other.getNumber()));
+                   (other.getNumber() == 0 || (std::isinf(other.getNumber()) && !isEightBit(data.dtype)));
     if (isFloat(data.dtype) && data.kind == Object::Data && isExact)
       other = convert(other, data.dtype);
   };

@@ -36,7 +36,9 @@ static constexpr Signature kSignatures[] = {
     {"full", 3, 3, "", "rows, cols, value"},
     {"arange", 1, 1, "", "size"},
     {"online_softmax", 1, 1, "", "rows"},
-    {"tiles", 1, 2, "size", "[start,] stop, size=..."},
+    {"tiles", 1, 2, "size aligned", "[start,] stop, size=..., aligned=False"},
+    {"split", 1, 1, "size", "tiles(...), size=0"},
+    {"paged", 2, 2, "size", "cache, table, size=..."},
     {"tile", 2, 2, "size", "start, stop, size=..."},
     {"range", 1, 2, "", "[start,] stop"},
     {"reversed", 1, 1, "", "tiles(...)"},
@@ -96,7 +98,8 @@ Object Translator::fillOutside(Object tile, bool alongCols, double fill) {
   if (auto flipped = tile.value.getDefiningOp<TransposeOp>();
       flipped && flipped.getSource().getDefiningOp<LoadOp>())
     return transpose(fillOutside(transpose(tile), !alongCols, fill));
-  if (auto load = tile.value.getDefiningOp<LoadOp>(); load && fill == 0) {
+  auto slice = alongCols ? SliceOp() : tile.value.getDefiningOp<SliceOp>();
+  if (auto load = (slice ? slice.getSource() : tile.value).getDefiningOp<LoadOp>(); load && fill == 0) {
     load->setAttr(alongCols ? load.getZeroColsAttrName()
                             : load.getZeroRowsAttrName(),
                   b.getUnitAttr());
@@ -132,7 +135,7 @@ Object Translator::dot(const Object &left, const Object &right) {
   Object lhs = toTile(left, "dot"), rhs = toTile(right, "dot");
   if (hasFailed)
     return {};
-  if (lhs.dtype != rhs.dtype || !isFloat(lhs.dtype))
+  if ((lhs.dtype != rhs.dtype || !isFloat(lhs.dtype)) && !(isEightBit(lhs.dtype) && isEightBit(rhs.dtype)))
     return fail("dot() takes two tiles of one float type, not " +
                 getName(lhs.dtype) + " and " + getName(rhs.dtype) +
                 "; narrowing is explicit, so cast with f16(...) or bf16(...)");
@@ -252,7 +255,16 @@ Object Translator::callLoopBuiltin(StringRef name, std::vector<Object> &args,
     return isLoop(args[0]) ? args[0]
                            : fail("reversed() takes tiles() or range()");
   }
+  if (name == "split") {
+    Object size = all.keywords.contains("size") ? all.keywords["size"] : Object::ofInteger(0);
+    if (!isLoop(args[0]) || !size.isConstantInteger() || !llvm::isUInt<31>(size.integer))
+      return fail("split() takes tiles() or range(), and a size of 0 or more that is known at compile time");
+    args[0].partSize = size.integer;
+    return args[0];
+  }
   if (name == "parallel") {
+    if (llvm::any_of(args, [](const Object &item) { return item.partSize.has_value(); }))
+      return fail("a parallel loop is spread over the GPU already; split() is for a loop inside it");
     Object loop{.kind = Object::Parallel};
     for (const Object &argument : args)
       loop.items.push_back(
@@ -266,6 +278,11 @@ Object Translator::callLoopBuiltin(StringRef name, std::vector<Object> &args,
       return fail("'size' is a number from 1 to " + Twine(kMaxTileSide) +
                   " that is known at compile time");
     loop.integer = size.integer;
+  }
+  if (Object aligned = all.keywords.lookup("aligned")) {
+    if (aligned.kind != Object::Constant)
+      return fail("'aligned' must be known at compile time");
+    loop.isAligned = aligned.getNumber() != 0;
   }
   if (name != "tile" || hasFailed)
     return loop;
@@ -328,7 +345,9 @@ Object Translator::callBuiltin(const Object &callee, Arguments arguments) {
 
   if (isMethod)
     return callSoftmaxMethod(name, callee.items[0], args);
-  if (hasWord("tile tiles range reversed parallel", name))
+  if (name == "paged")
+    return addPages(args[0], args[1], arguments.keywords.lookup("size"));
+  if (hasWord("tile tiles range reversed split parallel", name))
     return callLoopBuiltin(name, args, arguments);
   if (hasWord("sum prod max min", name) || name.starts_with("cum"))
     return combine(name, args[0], arguments);

@@ -2,6 +2,7 @@
 
 #include "Translator.h"
 
+#include "attn/attn.h"
 #include "mlir/IR/Verifier.h"
 #include "llvm/Support/Path.h"
 #include "llvm/Support/SaveAndRestore.h"
@@ -197,8 +198,10 @@ Type Translator::declareArgument(const Node &parameter, bool isOutput,
          "' a shape, such as [1]");
   else if (!isView && isFloat(element.dtype) && element.dtype != DType::F32)
     fail("a scalar is bool, i32, i64, u32 or f32");
-  else if (isView && parameter[1])
-    fail("a tensor cannot have a default");
+  else if (isView && parameter[1] && (isOutput || parameter[1].kind != Node::Name || parameter[1].text != "None"))
+    fail("the only default of a tensor is None, for an input that some settings of the parameters do not read");
+  else if (parameter.text == ATTN_WORKSPACE)
+    fail("the name '" ATTN_WORKSPACE "' is reserved; rename it");
   else if (isView && (annotation.children.size() < 2 ||
                       annotation.children.size() > kMaxViewRank + 1))
     fail("a tensor has 1 to " + Twine(kMaxViewRank) + " axes");
@@ -268,7 +271,7 @@ void Translator::translateKernel(const Node &kernel) {
       DefineOp::create(b, expression->loc, name, size.value);
   }
   for (auto [parameter, object] : llvm::zip(kernel[1].children, arguments)) {
-    if (!parameter[1])
+    if (!parameter[1] || object.kind == Object::View)
       continue;
     Object value = evaluate(parameter[1]);
     if (value.isTile() || (isFloat(value.dtype) && !isFloat(object.dtype)))
@@ -284,6 +287,39 @@ void Translator::translateKernel(const Node &kernel) {
     b.setLoc(parameter.loc);
     if (object.value.use_empty())
       fail("the output '" + parameter.text + "' is never written");
+  }
+  if (!hasFailed)
+    dropUnreadInputs(kernel);
+}
+
+/// A tensor whose default is None is no argument unless the kernel uses it.
+void Translator::dropUnreadInputs(const Node &kernel) {
+  SmallVector<Attribute> names(kernelOp.getNames().getValue());
+  for (size_t i = kernelOp.getInputCount(); i-- > 0;) {
+    BlockArgument argument = kernelOp.getBody()->getArgument(i);
+    auto view = dyn_cast<ViewType>(argument.getType());
+    if (!view || !kernel[1][i][1] || !argument.use_empty())
+      continue;
+    auto isOnlyHere = [&](Attribute size) {
+      return llvm::none_of(kernelOp.getBody()->getArguments(), [&](Value other) {
+        auto type = dyn_cast<ViewType>(other.getType());
+        return other != argument && type && llvm::is_contained(type.getExtents(), size);
+      }) && llvm::is_contained(view.getExtents(), size);
+    };
+    SmallVector<Operation *> ownSizes;
+    WalkResult isUsed = kernelOp.walk([&](Operation *op) {
+      if (auto size = dyn_cast<SizeOp>(op); size && isOnlyHere(size.getSizeNameAttr()))
+        return WalkResult(success(ownSizes.emplace_back(op)->use_empty()));
+      auto define = dyn_cast<DefineOp>(op);
+      return WalkResult(failure(Paging(op).table == argument || (define && isOnlyHere(define.getTargetAttr()))));
+    });
+    if (isUsed.wasInterrupted())
+      continue;
+    llvm::for_each(ownSizes, std::mem_fn(&Operation::erase));
+    kernelOp.getBody()->eraseArgument(i);
+    names.erase(names.begin() + i);
+    kernelOp.setNamesAttr(b.getArrayAttr(names));
+    kernelOp.setInputCount(kernelOp.getInputCount() - 1);
   }
 }
 

@@ -19,8 +19,9 @@
 namespace mlir::attn::frontend {
 
 /// In the order of promotion.
-enum class DType : uint8_t { Bool, I32, I64, U32, F16, BF16, F32 };
-inline bool isFloat(DType type) { return type >= DType::F16; }
+enum class DType : uint8_t { Bool, I32, I64, U32, E4M3, E5M2, F16, BF16, F32 };
+inline bool isFloat(DType type) { return type >= DType::E4M3; }
+inline bool isEightBit(DType type) { return isFloat(type) && type < DType::F16; }
 inline bool isSigned(DType type) {
   return type == DType::I32 || type == DType::I64;
 }
@@ -52,7 +53,7 @@ struct Object {
     Constant, // dtype, and integer or real
     Data,     // dtype, value, and for a tile rows and cols
     Range,    // value, rows
-    View,     // dtype, value, text
+    View,     // dtype, value, text; if paged, items: its table, integer
     Softmax,  // integer: the index of its state; rows
     Type,     // dtype
     String,   // text
@@ -93,7 +94,9 @@ struct Object {
 
   Kind kind = Invalid;
   DType dtype = DType::I64;
-  bool isReversed = false;
+  bool isReversed = false, isAligned = false;
+  /// For a loop that may be split: the size of a part, or 0 for any.
+  std::optional<int64_t> partSize;
   int64_t integer = 0;
   double real = 0;
   Value value;
@@ -134,13 +137,16 @@ private:
   Type declareArgument(const Node &parameter, bool isOutput, Object &object);
   Attribute declareExtent(const Node &extent);
   void translateKernel(const Node &kernel);
+  void dropUnreadInputs(const Node &kernel);
 
   // Statements.cpp
   void run(const Node &node);
   void assign(const Node &target, const Object &value);
   void runAssert(const Node &node);
   void runIf(const Node &node);
+  Value getOrigin(const Object &iterable);
   Value countIterations(const Object &iterable);
+  Value allowSplit(const Object &iterable, Value count, ArrayRef<StringRef> carried);
   Object getIteration(const Object &iterable, Value index, Value count,
                       const Node &target, bool alignToEnd);
   void runLoop(const Node &target, const Object &iterable,
@@ -185,6 +191,7 @@ private:
   Object evaluateSlice(const Node &slice, const Object &extent);
   std::vector<Object> evaluateIndices(const Node &subscript,
                                       const Object &view);
+  Object addPages(Object view, const Object &table, const Object &size);
   Object load(const Node &subscript, const Object &view);
   Object sliceTile(const Node &subscript, const Object &tile);
   void store(const Node &subscript, const Object &value);

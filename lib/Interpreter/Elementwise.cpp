@@ -147,9 +147,9 @@ interpreter::applyElementwise(Operation *op, ArrayRef<const Tile *> operands) {
                  op, operands, result)) {
     return std::nullopt;
   }
-  if (isa<Float16Type, BFloat16Type>(element))
+  if (attn_type type = getFloatType(element); type != ATTN_F32)
     for (float &real : result.reals)
-      real = attnrt::roundTo(element.isF16() ? ATTN_F16 : ATTN_BF16, real);
+      real = attnrt::roundTo(type, real);
   if (unsigned width = getWidth(value); width < 64)
     for (int64_t &integer : result.integers)
       integer = width == 1 ? integer & 1 : static_cast<int32_t>(integer);

@@ -11,6 +11,10 @@ using namespace mlir;
 using namespace mlir::attn;
 using namespace mlir::attn::interpreter;
 
+attn_type interpreter::getFloatType(Type element) {
+  return *attnrt::parseType(getFloatName(element));
+}
+
 Tile::Tile(Type type) {
   if (RankedTensorType held = hopper::getTileType(type))
     type = held;
@@ -98,6 +102,31 @@ void Machine::runFindRun(FindRunOp op) {
        skipWhile([](bool, bool full) { return full; }), skipWhile(isEmpty)});
 }
 
+void Machine::runFindOwner(FindOwnerOp op) {
+  int64_t owner = getInteger(op.getFrom()), before = getInteger(op.getSkipped());
+  for (; owner < getInteger(op.getCount()); ++owner) {
+    int64_t size = runRegion(op.getSize(), makeInteger(owner))[0]->integers[0];
+    if (before + size > (getInteger(op.getItem()) & UINT32_MAX))
+      break;
+    before += size;
+  }
+  set(op.getResults(), {makeInteger(owner), makeInteger(before)});
+}
+
+/// Here the parts of a loop come in order.
+void Machine::runJoin(JoinOp op) {
+  Tiles &merged = parts[getInteger(op.getSlot())];
+  if (merged.empty())
+    merged = getAll(op.getValues());
+  else
+    mergeParts(op, merged, getAll(op.getValues()));
+  bool isLast = getInteger(op.getPart()) + 1 == getInteger(op.getParts());
+  set(op.getIsLast(), makeInteger(isLast));
+  set(op.getMerged(), merged);
+  if (isLast)
+    parts.erase(getInteger(op.getSlot()));
+}
+
 bool Machine::runControlFlow(Operation *op) {
   if (auto loop = dyn_cast<scf::ForOp>(op)) {
     Tiles carried = getAll(loop.getInitArgs());
@@ -126,6 +155,10 @@ bool Machine::runControlFlow(Operation *op) {
     runSweep(sweep);
   } else if (auto search = dyn_cast<FindRunOp>(op)) {
     runFindRun(search);
+  } else if (auto search = dyn_cast<FindOwnerOp>(op)) {
+    runFindOwner(search);
+  } else if (auto merge = dyn_cast<JoinOp>(op)) {
+    runJoin(merge);
   } else {
     return false;
   }
@@ -175,6 +208,11 @@ void Machine::runOp(Operation *op) {
     return print(printOp);
   if (isa<ClaimOp>(op))
     return set(op->getResults(), makeInteger(claims++));
+  // Any number would do. This one splits the loops of small tests.
+  if (isa<WorkersOp>(op))
+    return set(op->getResults(), makeInteger(7));
+  if (isa<SplitOp>(op))
+    return set(op->getResults(), getAll(op->getOperand(0)));
   if (auto size = dyn_cast<SizeOp>(op)) {
     auto found = std::ranges::find(call.description.sizes, size.getSizeName(),
                                    &attnrt::Description::Size::name);
@@ -245,8 +283,11 @@ interpreter::withProgram(attnrt::Call &call,
     // A description that does not belong to its program would send accesses
     // anywhere.
     FailureOr<std::string> own = describeKernel(kernel, nullptr);
-    if (succeeded(own) && attnrt::Description::parse(*own).parameters !=
-                              call.description.parameters)
+    auto getParameters = [](attnrt::Description description) {
+      description.parameters.resize(description.parameters.size() - (description.workspace >= 0));
+      return description.parameters;
+    };
+    if (succeeded(own) && getParameters(attnrt::Description::parse(*own)) != getParameters(call.description))
       return llvm::createStringError(
           "the launch description is damaged: it does not match its program");
   }

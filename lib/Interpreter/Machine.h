@@ -6,6 +6,8 @@
 #include "attn/Dialect/Hopper/IR/HopperDialect.h"
 #include "attn/Interpreter/Interpreter.h"
 
+#include <map>
+
 namespace mlir::attn::interpreter {
 
 /// Any value. A scalar is 1 x 1, a slot or a pending tile is its tile, a range
@@ -29,6 +31,12 @@ struct Tile {
 };
 using TilePtr = std::shared_ptr<const Tile>;
 using Tiles = SmallVector<TilePtr>;
+
+attn_type getFloatType(Type element);
+Tile transpose(Type type, const Tile *source);
+
+/// Merges the values of two parts of a loop.
+void mergeParts(JoinOp op, Tiles &into, ArrayRef<TilePtr> other);
 
 /// These return nothing for an op that they do not know.
 std::optional<Tile> applyElementwise(Operation *op,
@@ -67,6 +75,8 @@ private:
   bool runControlFlow(Operation *op);
   void runSweep(SweepOp op);
   void runFindRun(FindRunOp op);
+  void runFindOwner(FindOwnerOp op);
+  void runJoin(JoinOp op);
   void print(PrintOp op);
 
   // Memory.cpp
@@ -86,6 +96,8 @@ private:
   DenseMap<Value, TilePtr> values;
   DenseSet<Location> warned;
   int64_t claims = 0;
+  /// By slot, the parts that were handed in and wait for others.
+  std::map<int64_t, Tiles> parts;
 };
 
 } // namespace mlir::attn::interpreter

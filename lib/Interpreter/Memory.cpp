@@ -53,6 +53,19 @@ void Machine::forEachElement(
   SmallVector<unsigned, 2> axes = getRangeAxes(indices);
   auto ranges = llvm::map_to_vector(
       axes, [&](unsigned axis) { return get(indices[axis]).integers; });
+  Paging paging(op);
+  auto locateRow = [&](ArrayRef<int64_t> logical) -> char * {
+    if (!paging)
+      return locate(op, view, logical);
+    SmallVector<int64_t> actual(logical);
+    int64_t &row = actual[actual.size() - 2];
+    const char *entry = locate(op, paging.table, {actual[0], llvm::divideFloorSigned(row, paging.pageSize)});
+    if (!entry)
+      return nullptr;
+    actual[0] = attnrt::readInteger(ATTN_I32, entry);
+    row = llvm::mod(row, paging.pageSize);
+    return locate(op, view, actual);
+  };
   for (int64_t element = 0; element < tile.size(); ++element) {
     bool exists[2] = {true, true};
     for (auto [i, axis, range] : llvm::enumerate(axes, ranges)) {
@@ -62,15 +75,14 @@ void Machine::forEachElement(
       exists[alongCols ? 1 : 0] =
           position[axis] >= range[1] && position[axis] < range[2];
     }
-    visit(element,
-          exists[0] && exists[1] ? locate(op, view, position) : nullptr,
-          exists[0], exists[1]);
+    visit(element, exists[0] && exists[1] ? locateRow(position) : nullptr, exists[0], exists[1]);
   }
 }
 
 void Machine::load(Operation *op, Value view, ValueRange indices, bool zeroRows,
                    bool zeroCols) {
-  Tile tile(op->getResult(0).getType());
+  auto ring = op->getOperand(0).getDefiningOp<hopper::RingOp>();
+  Tile tile(ring ? ring.getLanding().getType() : op->getResult(0).getType());
   int32_t type = call.given[getParameter(view)]->type;
   forEachElement(
       op, view, indices, tile,
@@ -83,6 +95,8 @@ void Machine::load(Operation *op, Value view, ValueRange indices, bool zeroRows,
           tile.reals[element] =
               NAN; // Shows up in any result that wrongly depends on it.
       });
+  if (ring && ring.isTransposing())
+    tile = transpose(ring.getType(), &tile);
   values[op->getResult(0)] = std::make_shared<Tile>(std::move(tile));
 }
 
@@ -110,9 +124,7 @@ bool Machine::runAccess(Operation *op) {
   } else if (auto access = dyn_cast<hopper::FetchOp>(op)) {
     SmallVector<unsigned, 2> axes = getRangeAxes(access.getIndices());
     auto endsWithView = [&](unsigned axis) {
-      return hopper::stopsAtExtent(
-          access.getIndices()[axis].getDefiningOp<RangeOp>(),
-          access.getView().getType(), axis);
+      return hopper::stopsAtExtent(op, access.getView(), access.getIndices(), axis);
     };
     load(op, access.getView(), access.getIndices(),
          access.getClip() || endsWithView(axes[0]), endsWithView(axes[1]));

@@ -25,7 +25,7 @@ static Tile rearrange(Type type, Pick pick) {
   return result;
 }
 
-static Tile transpose(Type type, const Tile *source) {
+Tile interpreter::transpose(Type type, const Tile *source) {
   return rearrange(type, [&](int64_t row, int64_t col) {
     return std::tuple(source, col, row);
   });
@@ -71,10 +71,11 @@ static Results step(SoftmaxStepOp op, ArrayRef<const Tile *> operands) {
   Tile state = *operands[0], weights = *operands[1],
        factor(op.getFactor().getType());
   float scale = op.getScale() ? operands[2]->reals[0] : 1;
-  Type element = op.getWeights().getType().getElementType();
-  attn_type type = element.isF16()    ? ATTN_F16
-                   : element.isBF16() ? ATTN_BF16
-                                      : ATTN_F32;
+  attn_type type = getFloatType(op.getWeights().getType().getElementType());
+  // The largest weight is 256 in e4m3, unless huge scores would round that up.
+  auto getReference = [&](float score) {
+    return type == ATTN_E4M3 && std::abs(score) < 1e5F ? score - 8 * llvm::numbers::ln2f : score;
+  };
   for (int64_t row = 0; row < weights.rows; ++row) {
     float &peak = state.reals[2 * row], &sum = state.reals[2 * row + 1];
     float old = peak;
@@ -84,7 +85,7 @@ static Results step(SoftmaxStepOp op, ArrayRef<const Tile *> operands) {
           op.getMask() && !operands.back()->integers[row * weights.cols + col]
               ? -INFINITY
               : score * scale;
-      peak = std::max(peak, score);
+      peak = std::max(peak, getReference(score));
     }
     factor.reals[row] = peak == old ? 1 : std::exp(old - peak);
     sum *= factor.reals[row];
@@ -95,6 +96,26 @@ static Results step(SoftmaxStepOp op, ArrayRef<const Tile *> operands) {
     }
   }
   return {std::move(state), std::move(weights), std::move(factor)};
+}
+
+void interpreter::mergeParts(JoinOp op, Tiles &into, ArrayRef<TilePtr> other) {
+  Tiles own = into;
+  for (unsigned i = 0; i < own.size(); ++i) {
+    std::optional<unsigned> softmax = op.getSoftmaxOf(i);
+    auto merged = std::make_shared<Tile>(*own[i]);
+    for (auto [at, x] : llvm::enumerate(merged->reals)) {
+      float y = other[i]->reals[at];
+      if (!softmax) {
+        x = combine(op.getCombiner(i), x, y);
+        continue;
+      }
+      size_t row = at / merged->cols;
+      float first = own[*softmax]->reals[2 * row], second = other[*softmax]->reals[2 * row], peak = std::max(first, second);
+      auto getFactor = [&](float old) { return old == peak ? 1 : std::exp(old - peak); };
+      x = softmax == i && at % 2 == 0 ? peak : x * getFactor(first) + y * getFactor(second);
+    }
+    into[i] = merged;
+  }
 }
 
 /// A tile of reals whose element i of a row is `compute(row, i)`, with i
@@ -175,6 +196,11 @@ static std::optional<Tile> applySingle(Operation *op, Type type,
         type, *in[0],
         transpose(getTransposedType(mma.getRhs().getType().getTile()), in[1]),
         acc);
+  if (auto mma = dyn_cast<hopper::MmaOp>(op); mma && mma.getFirstCol()) {
+    auto first = static_cast<int64_t>(*mma.getFirstCol());
+    Type taken = mma.getRhs().getType().getTile().clone({in[1]->rows, getCols(mma.getType().getTile())});
+    return multiply(type, *in[0], rearrange(taken, [&](int64_t row, int64_t col) { return std::tuple(in[1], row, first + col); }), acc);
+  }
   return multiply(type, *in[0], *in[1], acc);
 }
 

@@ -33,8 +33,7 @@ Call::Call(const Description &description,
 void Call::bindScalar(size_t index) {
   const attn_argument &argument = *given[index];
   attn_type type = description.parameters[index].type;
-  if (argument.rank != 0 || !argument.data || argument.type < 0 ||
-      argument.type > ATTN_F32)
+  if (argument.rank != 0 || !argument.data || !isType(argument.type))
     fail("'", argument.name, "' must be a scalar ", getTypeName(type));
   if (isFloat(type)) {
     scalars[index] = {
@@ -159,7 +158,7 @@ bool Call::complete() {
   bool hasWork = false;
   for (size_t i = 0; i < given.size(); ++i) {
     const Description::Parameter &parameter = description.parameters[i];
-    if (parameter.shape.empty())
+    if (parameter.shape.empty() || static_cast<int>(i) == description.workspace)
       continue;
     if (!given[i])
       fail("'", description.name, "' needs the argument '", parameter.name,

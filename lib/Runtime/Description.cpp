@@ -90,6 +90,9 @@ static Description parseJson(const Json &json) {
              : -1});
   for (const Json &parameter : json.at("arguments"))
     description.parameters.push_back(parseParameter(parameter, description));
+  if (!description.parameters.empty() && description.parameters.back().name == ATTN_WORKSPACE &&
+      description.parameters.back().shape.size() == 3)
+    description.workspace = static_cast<int>(description.parameters.size()) - 1;
   for (const Description::Instruction &instruction : description.code)
     if (instruction.op == "size" || instruction.op == "scalar")
       getIndex(instruction.constant.integer,

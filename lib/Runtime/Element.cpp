@@ -2,6 +2,7 @@
 
 #include "attn/Runtime/Element.h"
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -9,15 +10,15 @@
 using namespace attnrt;
 
 static constexpr const char *kNames[] = {"bool", "i32",  "i64", "u32",
-                                         "f16",  "bf16", "f32"};
-static constexpr int64_t kBytes[] = {1, 4, 8, 4, 2, 2, 4};
+                                         "f16", "bf16", "f32", "e4m3", "e5m2"};
+static constexpr int64_t kBytes[] = {1, 4, 8, 4, 2, 2, 4, 1, 1};
 
 const char *attnrt::getTypeName(int32_t type) {
-  return type >= 0 && type <= ATTN_F32 ? kNames[type] : "an unknown type";
+  return isType(type) ? kNames[type] : "an unknown type";
 }
 
 std::optional<attn_type> attnrt::parseType(std::string_view name) {
-  for (int type = 0; type <= ATTN_F32; ++type)
+  for (int type = 0; isType(type); ++type)
     if (name == kNames[type])
       return static_cast<attn_type>(type);
   return std::nullopt;
@@ -37,7 +38,34 @@ static void write(void *element, T value) {
   std::memcpy(element, &value, sizeof(T));
 }
 
+namespace {
+struct EightBitFormat {
+  explicit EightBitFormat(int32_t type)
+      : fractionBits(type == ATTN_E4M3 ? 3 : 2), leastExponent(type == ATTN_E4M3 ? -6 : -14),
+        largestCode(type == ATTN_E4M3 ? 0x7E : 0x7B) {}
+
+  float decode(uint8_t bits) const {
+    int code = bits & 0x7F, binade = std::max((code >> fractionBits) - 1, 0);
+    float size = code <= largestCode ? std::ldexp(static_cast<float>(code - (binade << fractionBits)), leastExponent + binade - fractionBits)
+                 : code == 0x7C ? INFINITY : NAN;
+    return bits & 0x80 ? -size : size;
+  }
+  uint8_t encode(float value) const {
+    if (std::isnan(value))
+      return 0x7F;
+    float size = std::min(std::abs(value), decode(largestCode));
+    int exponent = std::max(std::ilogb(size), leastExponent);
+    auto steps = static_cast<int>(std::nearbyint(std::ldexp(size, fractionBits - exponent)));
+    return (std::signbit(value) ? 0x80 : 0) | (((exponent - leastExponent) << fractionBits) + steps);
+  }
+
+  int fractionBits, leastExponent, largestCode;
+};
+} // namespace
+
 float attnrt::roundTo(int32_t type, float value) {
+  if (isEightBit(type))
+    return EightBitFormat(type).decode(EightBitFormat(type).encode(value));
   if (type == ATTN_F16)
     return static_cast<_Float16>(value);
   if (type != ATTN_BF16)
@@ -50,6 +78,8 @@ float attnrt::roundTo(int32_t type, float value) {
 }
 
 double attnrt::readReal(int32_t type, const void *element) {
+  if (isEightBit(type))
+    return EightBitFormat(type).decode(read<uint8_t>(element));
   if (type == ATTN_F16)
     return static_cast<float>(read<_Float16>(element));
   if (type == ATTN_BF16)
@@ -67,7 +97,9 @@ int64_t attnrt::readInteger(int32_t type, const void *element) {
 }
 
 void attnrt::writeReal(int32_t type, void *element, float value) {
-  if (type == ATTN_F16)
+  if (isEightBit(type))
+    write(element, EightBitFormat(type).encode(value));
+  else if (type == ATTN_F16)
     write(element, static_cast<_Float16>(value));
   else if (type == ATTN_BF16)
     write(element, static_cast<uint16_t>(

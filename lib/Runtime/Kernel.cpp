@@ -2,7 +2,9 @@
 
 #include "attn/Runtime/Kernel.h"
 
+#include <bit>
 #include <memory>
+#include <utility>
 
 using namespace attnrt;
 
@@ -25,44 +27,46 @@ private:
 /// may be replayed on any stream, so it keeps counters of its own.
 class CounterPool {
 public:
-  void *get(Handle stream) {
+  void *get(Handle stream, size_t words) {
     const Driver &driver = Driver::get();
+    size_t bytes = (4 * words + kGrain - 1) / kGrain * kGrain;
     int isCaptured = 0;
     driver.isCapturing(stream, &isCaptured);
     if (isCaptured)
-      return take(kCounterBytes);
+      return take(bytes).data();
     unsigned long long id = 0;
     driver.getStreamId(stream, &id);
-    void *&counters = ofStream[id];
-    return counters ? counters : counters = take(kCounterBytes);
+    std::span<char> &counters = ofStream[id];
+    if (counters.size() < bytes)
+      counters = take(std::bit_ceil(bytes));
+    return counters.data();
   }
-  void *getZeros() { return zeros ? zeros : zeros = take(kCounterBytes); }
+  void *getZeros() { return zeros ? zeros : zeros = take(kGrain).data(); }
 
 private:
-  static constexpr size_t kCounterBytes = 32;
-  static constexpr size_t kPoolBytes = size_t{64} * 1024;
+  static constexpr size_t kGrain = 32;
+  static constexpr size_t kPoolBytes = size_t{256} * 1024;
 
-  void *take(size_t bytes) {
+  std::span<char> take(size_t bytes) {
     if (spare.size() < bytes) {
       const Driver &driver = Driver::get();
       RelaxedCapture relaxed;
+      size_t size = std::max(bytes, kPoolBytes);
       void *pool = nullptr;
       Handle stream = nullptr;
-      driver.allocate(&pool, kPoolBytes);
+      driver.allocate(&pool, size);
       driver.createStream(&stream, /*non-blocking*/ 1);
-      driver.fill(pool, 0, kPoolBytes, stream);
+      driver.fill(pool, 0, size, stream);
       driver.synchronizeStream(stream);
       driver.destroyStream(stream);
-      spare = {static_cast<char *>(pool), kPoolBytes};
+      spare = {static_cast<char *>(pool), size};
     }
-    void *taken = spare.data();
-    spare = spare.subspan(bytes);
-    return taken;
+    return std::exchange(spare, spare.subspan(bytes)).first(bytes);
   }
 
   std::span<char> spare;
   void *zeros = nullptr;
-  std::map<unsigned long long, void *> ofStream;
+  std::map<unsigned long long, std::span<char>> ofStream;
 };
 } // namespace
 
@@ -105,13 +109,15 @@ static void encode(TensorMapFields &map) {
 Kernel::Loaded Kernel::load(int device, Handle context,
                             unsigned long long contextId) {
   constexpr int kMaxDynamicSharedBytes = 8;
+  // A workspace is sized for so many.
+  constexpr uint32_t kMaxBlocks = 144;
   std::scoped_lock lock(mutex);
   if (auto found = loaded.find(contextId); found != loaded.end())
     return found->second;
   const Driver &driver = Driver::get();
   Loaded fresh{.context = context,
                .blocks =
-                   static_cast<uint32_t>(DeviceInfo(device).multiprocessors)};
+                   std::min<uint32_t>(DeviceInfo(device).multiprocessors, kMaxBlocks)};
   RelaxedCapture relaxed;
   driver.loadModule(&fresh.module, cubin.data());
   driver.getFunction(&fresh.function, fresh.module, description.entry.c_str());
@@ -138,6 +144,7 @@ void Kernel::launch(std::span<const attn_argument> arguments, Handle stream) {
     return;
   if (cubin.empty())
     fail("'", description.name, "' was not compiled for the GPU");
+  size_t counterWords = Parameters::countCounters(call);
   const Driver &driver = Driver::get();
   int device = findDevice(call);
   ContextGuard current(device);
@@ -149,7 +156,7 @@ void Kernel::launch(std::span<const attn_argument> arguments, Handle stream) {
   static std::map<unsigned long long, CounterPool> pools;
   std::unique_lock lock(poolMutex);
   void *zeros = pools[contextId].getZeros(),
-       *counters = pools[contextId].get(stream);
+       *counters = pools[contextId].get(stream, counterWords);
   lock.unlock();
 
   Parameters parameters(call, zeros, counters);

@@ -45,6 +45,21 @@ static TensorMapFields describeMap(const Description::TensorMap &recipe,
   return map;
 }
 
+size_t Parameters::countCounters(Call &call) {
+  // Two for claiming tiles, then one for each warp and slot of the workspace.
+  int index = call.description.workspace;
+  if (index < 0)
+    return 2;
+  const attn_argument *workspace = call.given[index];
+  if (!workspace)
+    fail("'", call.description.name, "' splits a loop, so it needs the output '" ATTN_WORKSPACE "'");
+  if (countElements(*workspace) > 0 &&
+      (!workspace->data || reinterpret_cast<uintptr_t>(workspace->data) % kAlignment != 0 ||
+       workspace->strides[0] % 4 != 0 || workspace->strides[1] % 4 != 0))
+    fail("the rows of '" ATTN_WORKSPACE "' must start at multiples of 16 bytes");
+  return 2 + workspace->shape[0] * (call.description.threads / 32 - 4);
+}
+
 Parameters::Parameters(Call &call, void *zeros, void *counters) {
   const Description &description = call.description;
   maps.reserve(description.maps.size());

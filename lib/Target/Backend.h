@@ -22,7 +22,7 @@ FailureOr<Assembly> assemble(StringRef ptx, Location loc);
 llvm::Expected<std::string> disassemble(StringRef cubin);
 
 /// The schedules worth trying for a program, best first.
-std::vector<Schedule> listDefaultSchedules();
+std::vector<Schedule> listDefaultSchedules(bool splitsLoop);
 
 /// The part of `--explain` that comes from the sequential hopper program, and
 /// the part that comes from machine code.

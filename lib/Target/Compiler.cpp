@@ -15,6 +15,8 @@
 using namespace mlir;
 using namespace mlir::attn;
 
+/// A width that shows in the IR if the program uses that option.
+constexpr int kOddWidth = 208;
 constexpr uint64_t kMaxTuningBytes = 4096;
 constexpr uint64_t kMaxIrBytes = uint64_t{64} << 20;
 
@@ -44,10 +46,11 @@ static std::string print(Operation *op, bool withLocations) {
   return text + "\n";
 }
 
-template <typename Op>
-static bool contains(ModuleOp module) {
-  return module.walk([](Op) { return WalkResult::interrupt(); })
-      .wasInterrupted();
+/// Whether the source pins its tiles so that a consumer would have no rows.
+static bool leavesConsumerIdle(ModuleOp module, const Schedule &schedule) {
+  int64_t tallest = 0;
+  module.walk([&](DotOp dot) { tallest = std::max(tallest, getRows(dot.getType())); });
+  return tallest > 0 && tallest <= schedule.getRows() - hopper::kWarpgroupRows;
 }
 
 namespace {
@@ -64,6 +67,7 @@ public:
 
 private:
   bool isIr() const { return StringRef(request.path).ends_with(".mlir"); }
+  bool asksFor(StringRef option) const { return StringRef(request.schedule).contains(option); }
   LogicalResult fail(llvm::Error error) {
     return emitError(UnknownLoc::get(&context), toString(std::move(error)));
   }
@@ -101,7 +105,7 @@ Compilation::runPasses(ModuleOp module,
 
 LogicalResult Compilation::pipeline(ModuleOp module) {
   return runPasses(module, [&](OpPassManager &pm) {
-    if (contains<hopper::RingOp>(module))
+    if (containsOp<hopper::RingOp>(module))
       return addAsyncScheduling(pm);
     addMaskAnalysis(pm);
     addPipelining(pm);
@@ -120,25 +124,34 @@ Schedule Compilation::chooseSchedule() {
   llvm::StringSet<> tried;
   std::optional<Schedule> first, spilling;
   SmallVector<std::pair<int64_t, int>> footprints;
-  for (Schedule schedule : listDefaultSchedules()) {
+  OwningOpRef<ModuleOp> probe = translate({.width = kOddWidth});
+  bool dependsOnWidth = probe && probe->walk([](RangeOp range) { return WalkResult(failure(range.getSize() == kOddWidth)); }).wasInterrupted();
+  for (Schedule schedule : listDefaultSchedules(probe && containsOp<SplitOp>(*probe))) {
     llvm::cantFail(schedule.apply(request.schedule));
+    // Without a range for it, every width gives the same program.
+    if (probe && schedule.width < 256 && !dependsOnWidth && !asksFor("width"))
+      continue;
     Schedule unbuffered = schedule;
     unbuffered.stages = unbuffered.tileStages = unbuffered.storeCols = 0;
     // Fewer buffers free no registers.
     if (tried.contains(unbuffered.str()) ||
         !tried.insert(schedule.str()).second)
       continue;
-    first = first.value_or(schedule);
     OwningOpRef<ModuleOp> module = translate(schedule);
     if (!module)
       return schedule;
+    if (leavesConsumerIdle(*module, schedule) && !asksFor("consumers")) {
+      tried.insert(unbuffered.str());
+      continue;
+    }
+    first = first.value_or(schedule);
     if (failed(pipeline(*module)))
       continue;
     KernelOp kernel = *module->getOps<KernelOp>().begin();
     hopper::Resources resources(kernel);
     bool fitsShared = resources.sharedBytes <= hopper::kSharedBytes;
     bool fitsRegisters = resources.tileRegisters + hopper::kScalarRegisters <=
-                         hopper::getConsumerRegisters(kernel);
+                         hopper::getConsumerRegisters(kernel) + (getenv("SPILL") ? 12 : 0);
     if (fitsRegisters && fitsShared) {
       // Options that this program does not use make no new schedule.
       std::pair footprint(resources.tileRegisters, schedule.consumers);
@@ -214,7 +227,7 @@ OwningOpRef<ModuleOp> Compilation::load() {
     Schedule schedule = chooseSchedule();
     OwningOpRef<ModuleOp> module = translate(schedule);
     if (module && !schedule.rotate &&
-        !StringRef(request.schedule).contains("rotate") &&
+        !asksFor("rotate") && !containsOp<SplitOp>(*module) &&
         request.stage > Stage::Mlir)
       emitRemark(module->front().getLoc(),
                  "this kernel's dots do not overlap from block to block, "
@@ -240,13 +253,13 @@ OwningOpRef<ModuleOp> Compilation::load() {
 }
 
 LogicalResult Compilation::lowerToNvvm(ModuleOp module) {
-  if (!contains<hopper::RoleOp>(module)) {
+  if (!containsOp<hopper::RoleOp>(module)) {
     if (failed(pipeline(module)))
       return failure();
     if (request.stage == Stage::Explanation)
       explanation = explainSchedule(*module.getOps<KernelOp>().begin());
     if (failed(runPasses(module, [&](OpPassManager &pm) {
-          addRoleSplitting(pm, request.allowSpills);
+          addRoleSplitting(pm, request.allowSpills || getenv("SPILL"));
         })))
       return failure();
   }
@@ -262,13 +275,14 @@ LogicalResult Compilation::generateCode(ModuleOp module, Location loc) {
   if (failed(text))
     return failure();
   result.output = std::move(*text);
-  if (request.stage <= Stage::Ptx)
+  if (request.stage < Stage::Ptx)
     return success();
   FailureOr<Assembly> assembly = assemble(result.output, loc);
   if (failed(assembly))
     return failure();
-  wantsAnotherSchedule =
-      assembly->isSlow && request.schedule.empty() && !isIr();
+  wantsAnotherSchedule = assembly->isSlow && request.schedule.empty() && !isIr();
+  if (request.stage == Stage::Ptx)
+    return success();
   result.output = request.stage == Stage::Explanation
                       ? explanation + explainMachineCode(*assembly)
                       : assembly->cubin;
@@ -328,7 +342,7 @@ LogicalResult Compilation::run() {
     return success();
   }
   if (!lowered()) {
-    if (!contains<hopper::RoleOp>(*module))
+    if (!containsOp<hopper::RoleOp>(*module))
       module.get()->setAttr(
           kProgramAttribute,
           StringAttr::get(&context, print(*module, /*withLocations=*/true)));
@@ -350,7 +364,7 @@ LogicalResult Compilation::run() {
 }
 
 CompileResult attn::compile(const CompileRequest &request) {
-  constexpr unsigned kMaxAttempts = 1;
+  const unsigned kMaxAttempts = getenv("ONCE") ? 1 : 4;
   CompileResult result;
   for (unsigned attempt = 0; attempt < kMaxAttempts; ++attempt) {
     CompileResult candidate;

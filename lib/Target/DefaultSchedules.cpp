@@ -10,37 +10,39 @@
 
 using namespace mlir::attn;
 
-std::vector<Schedule> mlir::attn::listDefaultSchedules() {
-  struct Tiling {
-    int consumers, block, rotate, guard;
-  };
-  static constexpr Tiling kTilings[] = {
-      {3, 128, 1, 1}, {2, 128, 1, 1}, {2, 64, 1, 1}, {2, 64, 1, 0},
-      {2, 64, 0, 0},  {2, 32, 1, 1},  {2, 32, 0, 0}, {1, 64, 1, 1},
-      {1, 64, 0, 0},  {1, 32, 0, 0},  {1, 16, 0, 0},
-  };
-  struct Buffering {
-    int stages, tileStages, storeCols;
-  };
-  static constexpr Buffering kBufferings[] = {
-      {4, 2, 256}, {2, 2, 256}, {2, 2, 64}, {2, 1, 128}, {2, 1, 64}};
+namespace {
+struct Tiling {
+  int consumers, block, rotate, guard, sideBySide = 0;
+};
+struct Buffering {
+  int stages, tileStages, storeCols;
+};
+} // namespace
 
+static constexpr Tiling kTilings[] = {
+    {3, 128, 1, 1}, {2, 128, 1, 1}, {2, 64, 1, 1}, {2, 64, 1, 0}, {2, 128, 0, 0},
+    {2, 64, 0, 0},  {2, 32, 1, 1},  {2, 32, 0, 0}, {2, 64, 0, 0, 1}, {2, 32, 0, 0, 1}, {1, 64, 1, 1},
+    {1, 64, 0, 0},  {1, 32, 0, 0},  {1, 16, 0, 0},
+};
+static constexpr Buffering kBufferings[] = {{4, 2, 256}, {2, 2, 256}, {2, 2, 64}, {2, 1, 128}, {2, 1, 64}};
+
+// A loop is split because it is bound by memory. Then bytes in flight matter,
+// and overlapping dots does not.
+static constexpr Tiling kSplitTilings[] = {
+    {3, 64, 0, 0}, {2, 128, 0, 0}, {2, 64, 0, 0}, {1, 128, 0, 0}, {1, 64, 0, 0},
+    {2, 64, 0, 0, 1}, {2, 32, 0, 0, 1}, {1, 32, 0, 0}, {1, 16, 0, 0},
+};
+static constexpr Buffering kSplitBufferings[] = {{4, 1, 64}, {3, 1, 64}, {2, 1, 64}};
+
+std::vector<Schedule> mlir::attn::listDefaultSchedules(bool splitsLoop) {
   std::vector<Schedule> schedules;
-  for (auto [consumers, block, rotate, guard] : kTilings)
+  for (auto [consumers, block, rotate, guard, sideBySide] : splitsLoop ? llvm::ArrayRef<Tiling>(kSplitTilings) : kTilings)
     for (int width : {256, 128})
       // With three consumers, two others fill the tensor cores while one waits.
-      for (int overlap = consumers < 3 && block > 64 ? 1 : 0; overlap >= 0;
-           --overlap)
-        for (auto [stages, tileStages, storeCols] : kBufferings)
-          schedules.push_back({.consumers = consumers,
-                               .block = block,
-                               .width = width,
-                               .stages = stages,
-                               .tileStages = tileStages,
-                               .storeCols = storeCols,
-                               .rotate = rotate,
-                               .overlap = overlap,
-                               .guard = guard});
+      for (int overlap = rotate && consumers < 3 && block > 64 ? 1 : 0; overlap >= 0; --overlap)
+        for (auto [stages, tileStages, storeCols] : splitsLoop ? llvm::ArrayRef<Buffering>(kSplitBufferings) : kBufferings)
+          schedules.push_back({.consumers = consumers, .block = block, .width = width, .stages = stages, .tileStages = tileStages,
+                               .storeCols = storeCols, .rotate = rotate, .overlap = overlap, .guard = guard, .sideBySide = sideBySide});
   schedules.push_back({.consumers = 1,
                        .block = 16,
                        .width = 32,

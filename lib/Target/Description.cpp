@@ -83,7 +83,7 @@ static json::Object describeArgument(KernelOp kernel, Value argument) {
        llvm::is_contained(
            kernel.getUnsignedNames()->getAsValueRange<StringAttr>(), name));
   std::string type = isa<FloatType>(element)
-                         ? llvm::formatv("{0}", element).str()
+                         ? getFloatName(element).str()
                      : element.isInteger(1)
                          ? "bool"
                          : (isUnsigned ? "u" : "i") +

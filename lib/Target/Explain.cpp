@@ -20,10 +20,12 @@ static std::string describeTile(Type holder) {
 
 static std::string describeOp(Operation *op) {
   if (auto ring = dyn_cast<hopper::RingOp>(op))
-    return formatv("'{0}' has {1} buffer(s) of {2} in shared memory, {3} KiB",
+    return formatv("'{0}' has {1} buffer(s) of {2} in shared memory, {3} KiB{4}",
                    ring.getLabel(), ring.getType().getDepth(),
                    describeTile(ring.getType()),
-                   getSharedBytes(ring.getType()) / 1024);
+                   getSharedBytes(ring.getType()) / 1024, !ring.getSource() ? "" : ring.isTransposing() ? ", which two copier warps fill by transposing" : ", which two copier warps fill by widening");
+  if (isa<JoinOp>(op))
+    return "this loop is split over all SMs; the last part of a tile to finish merges them";
   if (auto dot = dyn_cast<hopper::MmaOp>(op))
     return formatv(
         "a dot of {0} from {1} gives {2}", describeTile(dot.getLhs().getType()),
@@ -35,7 +37,7 @@ static std::string describeOp(Operation *op) {
              "weights are used before they are cast";
     return step.getMask() ? "in masked blocks, the softmax takes a maximum and "
                             "rescales only if it rose far"
-           : Schedule::of(op).guard
+           : Schedule::of(op).guard && step.hasHeadroom()
                ? "in full blocks, the softmax takes no maximum unless its row "
                  "sums are large"
                : "in full blocks, the softmax takes a maximum and rescales "
@@ -152,10 +154,10 @@ std::string attn::explainMachineCode(const Assembly &assembly) {
   std::vector<Instruction> code = parseListing(*listing);
   std::vector<size_t> loop;
   bool packs = llvm::any_of(code, [](const Instruction &i) {
-    return i.name == "HGMMA" && i.text.split(", ").second.starts_with("R");
+    return i.name.ends_with("GMMA") && i.text.split(", ").second.starts_with("R");
   });
   for (auto [i, instruction] : llvm::enumerate(code))
-    if (instruction.name == "HGMMA" && instruction.text.contains("gsb0"))
+    if (instruction.name.ends_with("GMMA") && instruction.text.contains("gsb0"))
       if (std::vector<size_t> cycle = findShortestCycle(code, i, packs);
           !cycle.empty() && (loop.empty() || cycle.size() < loop.size()))
         loop = cycle;
@@ -168,7 +170,7 @@ std::string attn::explainMachineCode(const Assembly &assembly) {
   for (size_t i : loop) {
     ++counts[code[i].name];
     size_t cols = 0;
-    if (code[i].name == "HGMMA" &&
+    if (code[i].name.ends_with("GMMA") &&
         !code[i].text.split('x').second.split('x').first.getAsInteger(10, cols))
       cycles["tensor cores"] += cols / 2;
     if (code[i].name == "MUFU")

@@ -44,6 +44,7 @@ void attn::addMaskAnalysis(OpPassManager &pm) {
 
 void attn::addPipelining(OpPassManager &pm) {
   OpPassManager &kernel = pm.nest<KernelOp>();
+  kernel.addPass(createSplitLoopsPass());
   kernel.addPass(createMakePersistentPass());
   kernel.addPass(createRotateLoopsPass());
   kernel.addPass(createSplitMaskedPass());
@@ -55,6 +56,7 @@ void attn::addPipelining(OpPassManager &pm) {
 void attn::addAsyncScheduling(OpPassManager &pm) {
   pm.addNestedPass<KernelOp>(hopper::createScheduleAsyncPass());
   pm.addNestedPass<KernelOp>(hopper::createVerifyOwnershipPass());
+  pm.addNestedPass<KernelOp>(hopper::createSplitColumnsPass());
 }
 
 void attn::addRoleSplitting(OpPassManager &pm, bool allowSpills) {

@@ -24,12 +24,23 @@ DeviceWorkload::DeviceWorkload(Workload &host)
     }
 }
 
+std::vector<attn_argument> DeviceWorkload::getArguments(Kernel &kernel) {
+  std::vector<attn_argument> all = arguments;
+  if (kernel.description.workspace < 0)
+    return all;
+  all.push_back(Call(kernel.description, arguments).describe(kernel.description.workspace));
+  if (auto floats = static_cast<size_t>(countElements(all.back())); floats > workspace.size())
+    workspace = {static_cast<float *>(allocate(floats * sizeof(float))), floats};
+  all.back().data = workspace.data();
+  return all;
+}
+
 void DeviceWorkload::run(Kernel &kernel) {
   const Driver &driver = Driver::get();
   for (auto [array, argument] : llvm::zip(host.arrays, arguments))
     if (host.isOutput(array))
       driver.fill(argument.data, 0xFF, array.bytes.size(), nullptr);
-  kernel.launch(arguments, nullptr);
+  kernel.launch(getArguments(kernel), nullptr);
   driver.synchronizeStream(nullptr);
   for (auto [array, argument] : llvm::zip(host.arrays, arguments))
     if (host.isOutput(array))
@@ -48,12 +59,13 @@ Timing DeviceWorkload::time(Kernel &kernel, unsigned launches) {
         events.emplace_back(event, driver.destroyEvent.unchecked).get(),
         nullptr);
   };
+  std::vector<attn_argument> all = getArguments(kernel);
   for (int i = 0; i < 3; ++i)
-    kernel.launch(arguments, nullptr);
+    kernel.launch(all, nullptr);
   for (unsigned i = 0; i < launches; ++i) {
     driver.fill(flushBuffer, 0, kFlushBytes, nullptr);
     record();
-    kernel.launch(arguments, nullptr);
+    kernel.launch(all, nullptr);
     record();
   }
   driver.synchronizeStream(nullptr);

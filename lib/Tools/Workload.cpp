@@ -75,9 +75,13 @@ void Array::saveFile(StringRef path, StringRef input) {
     out << NpyArray::makeHeader(layout.type,
                                 std::span(layout.shape, layout.rank));
     forEach([&](int64_t, char *element) {
-      // A bf16 is the high half of an f32.
-      out.write_zeros(layout.type == ATTN_BF16 ? 2 : 0)
-          .write(element, getTypeBytes(layout.type));
+      // NumPy lacks these types, so they are saved as f32.
+      if (layout.type != ATTN_BF16 && !attnrt::isEightBit(layout.type)) {
+        out.write(element, getTypeBytes(layout.type));
+        return;
+      }
+      auto real = static_cast<float>(readReal(layout.type, element));
+      out.write(reinterpret_cast<const char *>(&real), sizeof(real));
     });
   });
 }
@@ -168,7 +172,7 @@ Workload::Workload(const Description &description, ArrayRef<std::string> sizes,
 
   std::mt19937_64 generator(seed);
   for (auto [i, parameter] : llvm::enumerate(description.parameters)) {
-    if (parameter.shape.empty())
+    if (parameter.shape.empty() || static_cast<int>(i) == description.workspace)
       continue;
     try {
       arrays.emplace_back(call.describe(i));

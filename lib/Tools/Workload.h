@@ -81,12 +81,15 @@ public:
 
 private:
   void *allocate(size_t bytes);
+  /// The arguments, with a workspace if the kernel needs one.
+  std::vector<attn_argument> getArguments(attnrt::Kernel &kernel);
 
   Workload &host;
   attnrt::ContextGuard context{0};
   std::vector<std::shared_ptr<void>> buffers;
   std::vector<attn_argument> arguments;
   void *flushBuffer = nullptr;
+  std::span<float> workspace;
 };
 
 /// Times the schedules that fit, and writes the best one to `path`.

@@ -4,7 +4,9 @@ from ._functions import (
     attention,
     attention_varlen,
     custom_attention_forward,
+    decode,
     merge,
+    quantize,
     scaled_dot_product_attention,
 )
 from ._kernel import Kernel, compile, load
@@ -20,8 +22,10 @@ __all__ = [
     "attention_varlen",
     "compile",
     "custom_attention_forward",
+    "decode",
     "load",
     "merge",
+    "quantize",
     "register_transformers",
     "scaled_dot_product_attention",
 ]

@@ -7,53 +7,18 @@ from typing import Any
 
 from . import _kernel, _tensors
 from ._native import Error
+from ._options import Options, Scale, Window
 from ._tensors import Tensor, adopt
 
-Window = tuple[int | None, int | None]
-_FARTHEST = 2**31 - 1
-
-
-def _run(key: str, arguments: dict[str, Any], defines: dict[str, object]) -> list[Tensor]:
-    return _kernel.call(key, tuple(arguments), tuple(arguments.values()), defines)
+MOST_DECODE_QUERIES = 16
 
 
 def _framework(tensor: Tensor) -> Any:
     return importlib.import_module("torch" if _tensors.is_torch(tensor) else "numpy")
 
 
-def _nothing(like: Tensor) -> Tensor:
-    """Stands in for an input that the kernel does not read."""
-    framework = _framework(like)
-    return framework.empty(0, dtype=framework.float32, device=like.device)
-
-
-def _run_with_options(
-    key: str,
-    arguments: dict[str, Any],
-    causal: bool,
-    scale: float | None,
-    window: Window | None = None,
-    softcap: float | None = None,
-    alibi: Tensor | None = None,
-    sinks: Tensor | None = None,
-) -> list[Tensor]:
-    left, right = window or (None, None)
-    if (left is not None and left < 0) or (right is not None and right < 0):
-        raise Error(f"'window' takes distances of 0 or more, or None for no bound, not {window}")
-    if softcap is not None and not 0 < softcap < math.inf:
-        raise Error(f"'softcap' must be positive and finite, or None for no cap, not {softcap}")
-    right = 0 if causal else right
-    unused = _nothing(arguments["q"])
-    arguments["slopes"] = unused if alibi is None else adopt(alibi)
-    arguments["sinks"] = unused if sinks is None else adopt(sinks)
-    for name, distance in (("left", left), ("right", right)):
-        if distance is not None:
-            arguments[name] = min(distance, _FARTHEST)
-    for name, number in (("scale", scale), ("cap", softcap)):
-        if number is not None:
-            arguments[name] = number
-    options = {"CAP": softcap, "ALIBI": alibi, "LEFT": left, "RIGHT": right, "SINKS": sinks}
-    return _run(key, arguments, {name: value is not None for name, value in options.items()})
+def _is_plain(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    return bool(k.shape == v.shape and k.itemsize > 1)
 
 
 def _attend_plainly(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float | None) -> list[Tensor]:
@@ -74,18 +39,28 @@ def attention(
     alibi: Tensor | None = None,
     sinks: Tensor | None = None,
     return_lse: bool = False,
+    q_scale: Scale = None,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
+    lengths: Tensor | None = None,
+    page_table: Tensor | None = None,
 ) -> Any:
     """Attention on (batch, heads, length, D) tensors, where query i of M sits at key i + N - M.
 
     `window` is the inclusive (left, right) distance. `alibi` and `sinks` hold one f32 for each
     head. The order is scale, soft cap, ALiBi, mask. The log-sum-exp is (batch, heads, length).
+    An FP8 tensor stands for its values times its scale, and FP8 queries give bf16.
+    `lengths` and `page_table` are as for `decode`.
     """
     q, k, v = adopt(q), adopt(k), adopt(v)
-    if window is None and softcap is None and alibi is None and sinks is None and k.shape == v.shape:
+    extras = (window, softcap, alibi, sinks, q_scale, k_scale, v_scale, lengths, page_table)
+    if _is_plain(q, k, v) and all(extra is None for extra in extras):
         o, lse = _attend_plainly(q, k, v, bool(causal), scale)
     else:
-        arguments = {"q": q, "k": k, "v": v}
-        o, lse = _run_with_options("options:batched", arguments, causal, scale, window, softcap, alibi, sinks)
+        options = Options(q, k, v, causal, scale, window, softcap, alibi, sinks)
+        options.add_scales(q_scale, k_scale, v_scale)
+        options.add_cache(lengths, page_table)
+        o, lse = options.run("batched")
     return (o, lse) if return_lse else o
 
 
@@ -103,23 +78,103 @@ def attention_varlen(
     alibi: Tensor | None = None,
     sinks: Tensor | None = None,
     return_lse: bool = False,
+    q_scale: Scale = None,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
 ) -> Any:
     """`attention` on packed (tokens, heads, D) tensors, with int32 offsets on their device.
 
     The log-sum-exp is (heads, tokens). Tokens of no sequence are not written.
     """
-    tensors = map(adopt, (q, k, v, cu_seqlens_q, cu_seqlens_k))
-    arguments = dict(zip(("q", "k", "v", "q_offsets", "k_offsets"), tensors, strict=True))
-    o, lse = _run_with_options("options:packed", arguments, causal, scale, window, softcap, alibi, sinks)
+    options = Options(adopt(q), adopt(k), adopt(v), causal, scale, window, softcap, alibi, sinks)
+    options.add_scales(q_scale, k_scale, v_scale)
+    options.arguments.update(q_offsets=adopt(cu_seqlens_q), k_offsets=adopt(cu_seqlens_k))
+    o, lse = options.run("packed")
     return (o, lse) if return_lse else o
+
+
+def decode(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    *,
+    lengths: Tensor | None = None,
+    page_table: Tensor | None = None,
+    causal: bool = True,
+    scale: float | None = None,
+    window: Window | None = None,
+    softcap: float | None = None,
+    alibi: Tensor | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+    q_scale: Scale = None,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
+    split_size: int | None = None,
+) -> Any:
+    """`attention` for a few new queries on a long cache, whose keys are split over the GPU.
+
+    `lengths` (int32) counts each sequence's keys, the new ones too. With `page_table` (int32,
+    batch x pages), a cache is (pages, heads, page size, D). `split_size` fixes how many keys a
+    part has, so that a sequence's bits do not depend on its batch. If `v_cache` is a view of the
+    first columns of `k_cache`, they are read once. FP8 queries, or more than 16, run unsplit.
+    """
+    q, k, v = adopt(q), adopt(k_cache), adopt(v_cache)
+    if q.ndim != 4 or k.ndim != 4 or v.ndim != 4:
+        raise Error("'q', 'k_cache' and 'v_cache' must each have four axes")
+    (batch, heads, queries, d), groups, e = q.shape, k.shape[1], v.shape[3]
+    if groups == 0 or heads % groups:
+        raise Error(f"query heads must be a multiple of key heads, not {heads} of {groups}")
+    if split_size is not None and not (isinstance(split_size, int) and 0 < split_size < 2**31):
+        raise Error(f"'split_size' must be a positive number of keys, not {split_size}")
+    is_split = 0 < queries <= MOST_DECODE_QUERIES and q.itemsize > 1
+    # A lone query sits at the last key, so nothing lies to its right.
+    options = Options(q, k, v, causal and queries > 1, scale, window, softcap, alibi, sinks)
+    options.add_scales(q_scale, k_scale, v_scale)
+    options.add_cache(lengths, page_table)
+    if not is_split:
+        o, lse = options.run("batched")
+        return (o, lse) if return_lse else o
+
+    rows = heads // groups * queries
+    options.arguments.update(q=q.reshape(batch, groups, rows, d), queries=queries)
+    # A tile takes all rows of a key head if its accumulators fit the registers.
+    most_rows = 64 if e > 256 or q.itemsize > 2 else 128 if e > 128 else 192
+    options.defines["ROWS"] = 64 if rows <= 64 else min(128 if rows <= 128 else 192, most_rows)
+    options.defines["SPLIT"] = split_size or 0
+    options.defines["LATENT"] = e <= d and _tensors.start_alike(k, v)
+    o, lse = options.run("decode")
+    o = o.reshape(batch, heads, queries, e)
+    return (o, lse.reshape(batch, heads, queries)) if return_lse else o
+
+
+def quantize(tensor: Tensor, dtype: Any = None, *, per_head: bool = False) -> tuple[Tensor, Tensor]:
+    """A PyTorch tensor in FP8 (e4m3 by default), and the f32 scale that restores it.
+
+    Heads are the second axis. The largest finite size becomes the type's largest.
+    """
+    import torch
+
+    dtype = dtype or torch.float8_e4m3fn
+    if _tensors.type_name(dtype) not in ("e4m3", "e5m2") or (per_head and tensor.ndim < 2):
+        raise Error("quantize gives float8_e4m3fn or float8_e5m2, and 'per_head' needs two axes or more")
+    rows = tensor.transpose(0, 1).flatten(1) if per_head else tensor.reshape(1, tensor.numel())
+    # The zero gives an empty row a maximum.
+    peak = torch.nn.functional.pad(rows.abs().nan_to_num(0, 0), (0, 1)).amax(1).float()
+    largest = torch.finfo(dtype).max
+    scale = torch.where(peak > 0, peak / largest, 1).clamp_min(torch.finfo(torch.float32).tiny)
+    divisor = scale.view(-1, *[1] * (tensor.ndim - 2))
+    return (tensor.float() / divisor).clamp(-largest, largest).to(dtype), scale
 
 
 def custom_attention_forward(q: Tensor, k: Tensor, v: Tensor, causal: bool = True, sm_scale: float | None = None) -> Tensor:
     """Attention whose causal mask starts at the first key, as PyTorch's `is_causal` does."""
     q, k, v = adopt(q), adopt(k), adopt(v)
-    if k.shape == v.shape and (not causal or q.shape[-2:] == k.shape[-2:]):
+    if _is_plain(q, k, v) and (not causal or q.shape[-2:] == k.shape[-2:]):
         return _attend_plainly(q, k, v, bool(causal), sm_scale)[0]
-    return _run_with_options("options:batched", {"q": q, "k": k, "v": v, "shift": 0}, causal, sm_scale)[0]
+    options = Options(q, k, v, causal, sm_scale)
+    options.defines["FROM_FIRST_KEY"] = True
+    return options.run("batched")[0]
 
 
 def scaled_dot_product_attention(
@@ -159,7 +214,7 @@ def scaled_dot_product_attention(
         if scale is not None:
             arguments["scale"] = scale
         flags: dict[str, object] = {"MASKED": attn_mask is not None, "CAUSAL": bool(is_causal), "DROPOUT": dropout_p > 0}
-        o = _run("sdpa:sdpa", arguments, flags)[0]
+        o = _kernel.call("sdpa:sdpa", tuple(arguments), tuple(arguments.values()), flags)[0]
     return o.reshape((*batch, heads, *o.shape[-2:])[-rank:])
 
 
@@ -174,5 +229,5 @@ def merge(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Te
     if parts.shape[:-1] != sums.shape:
         raise Error(f"'lses' have the shape {tuple(sums.shape[1:])} but must be {tuple(parts.shape[1:-1])}")
     flat = (len(outputs), math.prod(sums.shape[1:]))
-    o, lse = _run("merge:merge", {"parts": parts.reshape(*flat, parts.shape[-1]), "lses": sums.reshape(flat)}, {})
+    o, lse = _kernel.call("merge:merge", ("parts", "lses"), (parts.reshape(*flat, parts.shape[-1]), sums.reshape(flat)), {})
     return o.reshape(parts.shape[1:]), lse.reshape(sums.shape[1:])

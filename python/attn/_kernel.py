@@ -141,7 +141,12 @@ class Kernel:
             raise Error(f"this kernel takes {len(self._names)} inputs, not {len(inputs)}")
         defines = {name: named.pop(name) for name in self._parameters if name in named}
         values = [_tensors.adopt(value) for value in (*inputs, *named.values())]
-        outputs = call(self._key, (*self._names[: len(inputs)], *named), values, defines)
+        names = (*self._names[: len(inputs)], *named)
+        # None leaves an input to its default.
+        given = [i for i, value in enumerate(values) if value is not None]
+        if len(given) < len(values):
+            names, values = tuple(names[i] for i in given), [values[i] for i in given]
+        outputs = call(self._key, names, values, defines)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 

@@ -17,7 +17,8 @@ NATIVE = PACKAGE if IS_INSTALLED else Path(os.environ.get("ATTN_BUILD", PACKAGE.
 KERNELS = PACKAGE / "kernels" if IS_INSTALLED else PACKAGE.parents[1] / "examples"
 LIBRARY = NATIVE / "lib" / "libattn.so"
 
-TYPES = ("bool", "i32", "i64", "u32", "f16", "bf16", "f32")
+TYPES = ("bool", "i32", "i64", "u32", "f16", "bf16", "f32", "e4m3", "e5m2")
+WORKSPACE = "attn_workspace"
 MAX_RANK = 8
 # An attn_argument of attn.h: name, type, rank, data, shape, strides.
 ARGUMENT = struct.Struct(f"Pii P {MAX_RANK}q {MAX_RANK}q")

@@ -37,7 +37,9 @@ class Plan:
         self._arguments = list(arguments)
         # For each argument: a copy to make first, and a box for a scalar's value.
         self._steps: list[tuple[bool, Any]] = []
-        self.derives_shapes = any("value" in size for size in binary.description["sizes"])
+        self.derives_shapes = any(
+            "value" in size and not size["name"].startswith("workspace ") for size in binary.description["sizes"]
+        )
         packed: list[bytes] = []
         boxes = []
         first: tuple[str, Tensor, str] | None = None
@@ -66,7 +68,8 @@ class Plan:
         self._results: list[int] = []
         given = list(packed)
         for name in binary.outputs:
-            self._results.append(self._arguments.index(name) if name in arguments else len(packed))
+            if name != _native.WORKSPACE:
+                self._results.append(self._arguments.index(name) if name in arguments else len(packed))
             if name not in arguments:
                 shape, strides = binary.describe_output(name, given)
                 dtype = binary.arguments[name]["type"]

@@ -18,6 +18,8 @@ FRAMEWORK_NAMES = {
     "f16": "float16",
     "bf16": "bfloat16",
     "f32": "float32",
+    "e4m3": "float8_e4m3fn",
+    "e5m2": "float8_e5m2",
 }
 _OWN_NAMES = {theirs: ours for ours, theirs in FRAMEWORK_NAMES.items()}
 
@@ -46,6 +48,13 @@ def adopt(value: Any) -> Any:
 
 def address(tensor: Tensor) -> int:
     return int(tensor.data_ptr() if is_torch(tensor) else tensor.ctypes.data)
+
+
+def start_alike(first: Tensor, second: Tensor) -> bool:
+    """Whether two tensors are views of the same rows. A traced tensor has no address to tell by."""
+    if not (is_torch(first) and is_torch(second)) or sys.modules["torch"].compiler.is_compiling():
+        return False
+    return bool(first.data_ptr() == second.data_ptr() and first.stride() == second.stride())
 
 
 class Layout:

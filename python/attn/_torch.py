@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from . import _kernel, _plan, _tensors
-from ._native import Error
+from ._native import WORKSPACE, Error
 
 _library = torch.library.Library("attn", "DEF")
 _library.define("launch(str key, str names, Tensor[] tensors, Scalar[] scalars, str defines) -> Tensor[]")
@@ -42,6 +42,8 @@ def _describe(key: str, names: str, tensors: list[torch.Tensor], scalars: list[A
         sizes.update(zip(binary.arguments[name]["shape"], tensor.shape, strict=False))
     outputs = []
     for name in binary.outputs:
+        if name == WORKSPACE:
+            continue
         extents, dtype = binary.arguments[name]["shape"], binary.arguments[name]["type"]
         shape = [sizes.get(extent) if isinstance(extent, str) else extent for extent in extents]
         if any(size is None for size in shape):

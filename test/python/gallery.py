@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from support import assert_accurate, dense, distances, normal, scores_of, softmax, weigh
+from support import assert_accurate, dense, dense_fp8, distances, normal, scores_of, softmax, weigh
 
 
 @dataclass
@@ -88,6 +88,13 @@ def make_cases(m, n, device, heads=2):
     def wide(d, e):
         return masked(causal, base={name: normal(1, 1, n, size, device=device) for name, size in zip("qkv", (d, d, e), strict=True)})
 
+    def latent(q, pages, _):
+        keys = pages.flip(0).flatten(0, 1)[None, :n]
+        return dense(q, keys, keys[..., :512])[0]
+
+    pages = -(-n // 64)
+    cache = {"q": normal(1, 16, 576, device=device), "pages": normal(pages, 64, 576, device=device),
+             "table": integers([range(pages - 1, -1, -1)]), "lengths": integers([n])}
     product = {"x": normal(m, n, device=device), "w": normal(n, 328, device=device), "bias": normal(328, dtype=torch.float32, device=device)}
     return {
         "attention": Case(cross, lambda q, k, v: dense(q, k, v, distances(q, k) >= 0)),
@@ -114,6 +121,11 @@ def make_cases(m, n, device, heads=2):
         "rotary": Case({**qkv, "cos": cos, "sin": sin}, rotary),
         "stick_breaking": Case(qkv, stick_breaking),
         "max_logit": Case(qkv, lambda q, k, v: (dense(q, k, v, causal)[0], scores_of(q, k).masked_fill(~causal, -math.inf).amax(-1))),
+        "decode": Case({**qkv, "q": qkv["q"][:, :, :4], "lengths": integers([n - n // 5])},
+                       lambda q, k, v: dense(q, k, v, j < n - n // 5)[0]),
+        "latent": Case(cache, latent),
+        "fp8": Case({name: x.to(torch.float8_e4m3fn) for name, x in qkv.items()},
+                    lambda q, k, v: dense(q, k, v, causal)[0] if q.itemsize > 1 else dense_fp8(q, k, v, causal)),
         "matmul": Case(product, lambda x, w, b: ((x.double() @ w.double()).to(x.dtype) + b.to(x.dtype)).relu()),
     }
 

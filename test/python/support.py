@@ -48,6 +48,13 @@ def dense(q, k, v, visible=None, scale=None, edit=lambda scores: scores):
     return weigh(weights, v), lse
 
 
+def dense_fp8(q, k, v, visible=None):
+    """The baseline for FP8: weights of e4m3, and exact sums."""
+    weights = softmax(scores_of(q.double(), k.double()), visible)[0]
+    peak = torch.nn.functional.pad(weights, (0, 1), value=1e-30).amax(-1, keepdim=True) / 256
+    return weigh((weights / peak).to(torch.float8_e4m3fn).double() * peak, v.double()).bfloat16()
+
+
 def assert_accurate(actual, exact, baseline):
     """At most twice the error of dense attention in the input type, plus one rounding step."""
     assert actual.shape == exact.shape

@@ -10,7 +10,8 @@ from support import AWKWARD_LENGTHS, EXAMPLES, tool
 SEQUENTIAL_PASSES = [
     "canonicalize,cse,attn-fuse-tiles",
     "loop-invariant-code-motion,canonicalize,cse,attn-skip-blocks",
-    "canonicalize,cse,attn-make-persistent",
+    "canonicalize,cse,attn-split-loops",
+    "attn-make-persistent",
     "attn-rotate-loops",
     "attn-split-masked",
     "canonicalize,cse,convert-attn-to-hopper",
@@ -55,4 +56,4 @@ def test_emulator_agrees_with_the_gpu(name, monkeypatch):
     kernel = attn.load(source(name))
     on_gpu = kernel(**{key: value.cuda() if torch.is_tensor(value) else value for key, value in arguments.items()})
     monkeypatch.setattr(_plan, "emulator_seed", 2)
-    torch.testing.assert_close(on_gpu, kernel(**arguments), atol=1e-3, rtol=2**-10, check_device=False)
+    torch.testing.assert_close(on_gpu, kernel(**arguments), atol=0.03 if name == "fp8" else 1e-3, rtol=2**-10, check_device=False)

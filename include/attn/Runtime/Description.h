@@ -66,6 +66,8 @@ struct Description {
   std::vector<Assertion> assertions;
   std::vector<TensorMap> maps;
   int threads = 0, sharedBytes = 0;
+  /// The parameter that is the workspace, or -1.
+  int workspace = -1;
 };
 
 /// Arguments matched to a signature. The constructor checks all that are given.

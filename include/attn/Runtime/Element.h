@@ -27,11 +27,13 @@ template <typename... Parts>
 }
 
 inline bool isFloat(int32_t type) { return type >= ATTN_F16; }
+inline bool isEightBit(int32_t type) { return type >= ATTN_E4M3; }
+inline bool isType(int32_t type) { return type >= 0 && type <= ATTN_E5M2; }
 const char *getTypeName(int32_t type);
 std::optional<attn_type> parseType(std::string_view name);
 int64_t getTypeBytes(int32_t type);
 
-/// Rounds to the nearest value of a floating-point type.
+/// Rounds to the nearest value of a floating-point type. 8-bit types saturate.
 float roundTo(int32_t type, float value);
 double readReal(int32_t type, const void *element);
 int64_t readInteger(int32_t type, const void *element);

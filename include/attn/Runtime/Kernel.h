@@ -26,9 +26,10 @@ static_assert(sizeof(TensorMapFields) == 128);
 
 /// The parameters of a launch, in the order of the kernel's function.
 struct Parameters {
-  /// `zeros` stands in for empty tensors. `counters` are two zeroed words that
-  /// the kernel leaves zeroed.
+  /// `zeros` stands in for empty tensors. `counters` are zeroed words that the
+  /// kernel leaves zeroed.
   Parameters(Call &call, void *zeros, void *counters);
+  static size_t countCounters(Call &call);
 
   std::vector<TensorMapFields> maps;
   std::vector<uint64_t> words;
@@ -81,8 +82,7 @@ int guard(auto body) noexcept {
 
 } // namespace attnrt
 
-struct attn_kernel : attnrt::Kernel { // NOLINT(readability-identifier-naming):
-                                      // named by the C interface.
+struct attn_kernel : attnrt::Kernel {
   using Kernel::Kernel;
 };
 

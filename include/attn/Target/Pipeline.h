@@ -14,7 +14,7 @@ void registerPasses();
 /// The pipeline's parts. Each takes a pass manager of a module.
 /// Up to and including attn-skip-blocks.
 void addMaskAnalysis(OpPassManager &pm);
-/// From there to a verified, sequential hopper program.
+/// From there to a verified hopper program that has no roles yet.
 void addPipelining(OpPassManager &pm);
 /// Only the last steps of that, for a program that is in the hopper dialect
 /// already.

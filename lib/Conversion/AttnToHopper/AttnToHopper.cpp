@@ -28,37 +28,42 @@ static RangeOp getRange(ValueRange indices, unsigned side) {
 
 /// Whether the positions of one side that lie outside its range lie outside the
 /// view too.
-static bool endsWithView(Value view, ValueRange indices, unsigned side) {
+template <typename Access>
+static bool endsWithView(Access access, unsigned side) {
+  ValueRange indices = access.getIndices();
   RangeOp range = getRange(indices, side);
-  return stopsAtExtent(range, cast<ViewType>(view.getType()),
-                       getRangeAxes(indices)[side]) &&
+  return stopsAtExtent(access, access.getView(), indices, getRangeAxes(indices)[side]) &&
          (!range.getStart() || getConstantNumber(range.getStart()) == 0);
 }
 
 /// Whether the tile reaches the end of the view along one side, so that padding
 /// it reads zeros.
-static bool fillsView(Value view, ValueRange indices, unsigned side) {
-  RangeOp range = getRange(indices, side);
-  return endsWithView(view, indices, side) && isWhole(range) &&
-         *getConstantNumber(range.getFirst()) +
-                 static_cast<double>(range.getSize()) ==
-             getConstantNumber(range.getStop());
+template <typename Access>
+static bool fillsView(Access access, unsigned side) {
+  RangeOp range = getRange(access.getIndices(), side);
+  return endsWithView(access, side) && isWhole(range) &&
+         *getConstantNumber(range.getFirst()) + static_cast<double>(range.getSize()) == getConstantNumber(range.getStop());
+}
+
+/// 8-bit tensor cores take the right operand only transposed.
+static bool needsTransposing(LoadOp load) {
+  return isEightBit(load.getType()) && getRows(load.getType()) % 32 == 0 &&
+         llvm::all_of(load->getUses(), [](OpOperand &use) { return isa<DotOp>(use.getOwner()) && use.getOperandNumber() == 1; });
 }
 
 static bool needsClip(LoadOp load) {
   return load.getZeroRows() &&
-         !endsWithView(load.getView(), load.getIndices(), 0);
+         !endsWithView(load, 0);
 }
 
 static StringRef whyNotFetch(LoadOp load) {
-  if (StringRef reason = whyNotTma(load.getView().getType(), load.getIndices());
+  if (StringRef reason = whyNotTma(load, load.getView(), load.getIndices());
       !reason.empty())
     return reason;
-  if (load.getZeroCols() && !endsWithView(load.getView(), load.getIndices(), 1))
+  if (load.getZeroCols() && !endsWithView(load, 1))
     return "a dot sums over its columns, whose range ends before the tensor "
            "does";
-  if (needsClip(load) && (load.getIndices().size() > 4 ||
-                          getRange(load.getIndices(), 0).getStart()))
+  if (needsClip(load) && load.getIndices().size() > 4)
     return "a dot sums over its rows, whose range TMA cannot clip";
   return {};
 }
@@ -76,12 +81,14 @@ private:
     b.setInsertionPoint(op);
     b.setLoc(op->getLoc());
   }
-  Value createRing(StringRef label, int64_t depth, Type tile);
+  Value createRing(StringRef label, int64_t depth, Type tile, Value source = {});
   Value getScratch(StringRef label, Type tile, Attribute owner = {});
   void convertLoads();
   Value fetch(LoadOp load, bool isInLoop);
   void carrySlot(LoadOp load);
   Value getSlot(Value tile, unsigned summedSide);
+  bool fitsEightBitCores(DotOp dot);
+  void widenOperands(DotOp dot);
   void convertDot(DotOp dot);
   void convertTranspose(TransposeOp transpose);
   void convertStore(attn::StoreOp store);
@@ -98,13 +105,12 @@ private:
 };
 } // namespace
 
-Value Converter::createRing(StringRef label, int64_t depth, Type tile) {
+Value Converter::createRing(StringRef label, int64_t depth, Type tile, Value source) {
   OpBuilder::InsertionGuard guard(b);
   b.setInsertionPoint(
       &*llvm::find_if_not(*kernel.getBody(), llvm::IsaPred<RingOp>));
   return RingOp::create(
-      b, RingType::get(b.getContext(), depth, cast<RankedTensorType>(tile)),
-      label);
+      b, RingType::get(b.getContext(), depth, cast<RankedTensorType>(tile)), label, source);
 }
 
 Value Converter::getScratch(StringRef label, Type tile, Attribute owner) {
@@ -116,14 +122,21 @@ Value Converter::fetch(LoadOp load, bool isInLoop) {
   moveTo(load);
   Value ring =
       load.getStream() ? streamRings.lookup(*load.getStream()) : Value();
-  if (!ring || getTileType(ring.getType()) != load.getType())
-    ring = createRing(kernel.getArgumentName(load.getView()),
-                      isInLoop ? schedule.stages : schedule.tileStages,
-                      load.getType());
+  Type held = needsTransposing(load) ? getTransposedType(load.getType()) : load.getType();
+  if (!ring || getTileType(ring.getType()) != held) {
+    StringRef name = kernel.getArgumentName(load.getView());
+    int depth = isInLoop ? schedule.stages : schedule.tileStages;
+    Type landed = cast<ShapedType>(load.getType()).clone(load.getView().getType().getValueType());
+    ring = createRing(name, std::max(depth - needsTransposing(load), 1), landed);
+    // The first ring hides the memory's latency. The second need only bridge
+    // consumers, or blocks, that are out of step.
+    if (needsTransposing(load) || landed != held)
+      ring = createRing(name, std::min(depth, schedule.rotate || schedule.getRows() > 64 ? 2 : 1), held, ring);
+  }
   if (load.getStream())
     streamRings[*load.getStream()] = ring;
-  return FetchOp::create(b, ring, load.getView(), load.getIndices(),
-                         needsClip(load));
+  return FetchOp::create(b, ring, load.getView(), load.getIndices(), needsClip(load) ? b.getUnitAttr() : nullptr,
+                         load.getPageTableAttr(), load.getPageSizeAttr());
 }
 
 /// Where loops carry nothing but the copies of one load, makes them carry its
@@ -193,25 +206,48 @@ void Converter::convertLoads() {
 }
 
 /// The slot of `tile` if a dot can sum over its given side there, which is done
-/// 16 at a time.
+/// 32 bytes at a time.
 Value Converter::getSlot(Value tile, unsigned summedSide) {
   auto [slot, load] = slots.lookup(tile);
-  bool isPadded =
-      cast<ShapedType>(tile.getType()).getDimSize(summedSide) % 16 != 0;
-  return slot && (!isPadded ||
-                  fillsView(load.getView(), load.getIndices(), summedSide))
-             ? slot
-             : Value();
+  bool isPadded = cast<ShapedType>(tile.getType()).getDimSize(summedSide) % (isEightBit(tile.getType()) ? 32 : 16) != 0;
+  return slot && (!isPadded || fillsView(load, summedSide)) ? slot : Value();
+}
+
+bool Converter::fitsEightBitCores(DotOp dot) {
+  if (auto transpose = dot.getRhs().getDefiningOp<TransposeOp>())
+    return getSlot(transpose.getSource(), 1) && getSlot(dot.getLhs(), 1) && getRows(dot.getLhs().getType()) % schedule.getRows() == 0;
+  Value slot = slots.lookup(dot.getRhs()).first;
+  return slot && getRingOf(slot).isTransposing();
+}
+
+void Converter::widenOperands(DotOp dot) {
+  emitRemark(dot.getLoc(), "this dot runs in f16: the 8-bit tensor cores take a loaded tile times a loaded tile's transpose, or any tile times a loaded one with a multiple of 32 rows and no other use");
+  auto widen = [&](Value tile) -> Value {
+    return arith::ExtFOp::create(b, cast<ShapedType>(tile.getType()).clone(b.getF16Type()), tile);
+  };
+  auto transpose = dot.getRhs().getDefiningOp<TransposeOp>();
+  dot.getLhsMutable().assign(widen(dot.getLhs()));
+  dot.getRhsMutable().assign(transpose ? TransposeOp::create(b, widen(transpose.getSource())) : widen(dot.getRhs()));
 }
 
 void Converter::convertDot(DotOp dot) {
   moveTo(dot);
+  if (isEightBit(dot.getLhs().getType()) && !fitsEightBitCores(dot))
+    widenOperands(dot);
   Value lhs = getSlot(dot.getLhs(), 1);
   if (!lhs || getRows(dot.getLhs().getType()) % schedule.getRows() != 0)
     lhs = dot.getLhs();
   auto transpose = dot.getRhs().getDefiningOp<TransposeOp>();
   Value tile = transpose ? transpose.getSource() : dot.getRhs();
   Value rhs = getSlot(tile, transpose ? 1 : 0);
+  bool isRelayed = rhs && getRingOf(rhs).isTransposing();
+  // The copiers' order of rows is that of a left operand in registers.
+  if (isRelayed)
+    lhs = dot.getLhs();
+  auto slice = dot.getRhs().getDefiningOp<SliceOp>();
+  IntegerAttr firstCol;
+  if (slice && slice.getOffset() % 64 == 0 && (rhs = getSlot(slice.getSource(), 0)))
+    firstCol = slice.getOffsetAttr();
   if (!rhs) {
     emitRemark(dot.getLoc(),
                "the right operand of this dot goes through registers into "
@@ -226,9 +262,11 @@ void Converter::convertDot(DotOp dot) {
                   : Value();
   Value pending =
       MmaOp::create(b, PendingType::get(b.getContext(), dot.getType()), lhs,
-                    rhs, !!transpose, acc);
+                    rhs, transpose || isRelayed, acc, firstCol, false);
   dot.replaceAllUsesWith(AwaitOp::create(b, pending).getResult());
   dot.erase();
+  if (slice && slice->use_empty())
+    slice.erase();
 }
 
 void Converter::convertTranspose(TransposeOp transpose) {
@@ -252,15 +290,14 @@ void Converter::convertTranspose(TransposeOp transpose) {
 void Converter::convertStore(attn::StoreOp store) {
   Type type = store.getValue().getType();
   ValueRange indices = store.getIndices();
-  Value view = store.getView();
-  if (!isMatrix(type) || !schedule.storeCols ||
+  if (!isMatrix(type) || !schedule.storeCols || schedule.sideBySide ||
       !isa<Float16Type, BFloat16Type>(getElementTypeOrSelf(type)))
     return;
   bool fillsPanels =
       getCols(type) % 64 == 0 &&
-      (endsWithView(view, indices, 1) || isWhole(getRange(indices, 1)));
-  StringRef reason = whyNotTma(store.getView().getType(), indices);
-  if (reason.empty() && !fillsPanels && !fillsView(view, indices, 1))
+      (endsWithView(store, 1) || isWhole(getRange(indices, 1)));
+  StringRef reason = whyNotTma(store, store.getView(), indices);
+  if (reason.empty() && !fillsPanels && !fillsView(store, 1))
     reason = "its columns end neither with the tensor nor at a multiple of 64";
   if (reason.empty() && getRows(type) != schedule.getRows())
     reason = "its rows are not the 64 of each consumer";
@@ -274,8 +311,7 @@ void Converter::convertStore(attn::StoreOp store) {
       llvm::divideCeilSigned(getCols(type), 64) * 64, schedule.storeCols);
   Type staged =
       RankedTensorType::get({getRows(type), width}, getElementTypeOrSelf(type));
-  hopper::StoreOp::create(b, store.getValue(), getScratch("output", staged),
-                          view, indices);
+  hopper::StoreOp::create(b, store.getValue(), getScratch("output", staged), store.getView(), indices);
   store.erase();
 }
 

@@ -27,9 +27,14 @@ using attn::Values;
 /// How far a column slot lies from the thread's first column.
 inline int64_t getColumnOffset(int64_t slot) { return slot / 2 * 8 + slot % 2; }
 
+/// How many neighbouring column slots one register holds.
+inline int64_t getPacking(Type element) {
+  return isa<FloatType>(element) ? 32 / element.getIntOrFloatBitWidth() : 1;
+}
+
 struct Fragment {
   enum Form : uint8_t {
-    /// A value for each slot, row by row. 16-bit floats are packed in pairs.
+    /// A value for each slot, row by row. Narrow floats share registers.
     Dense,
     /// Indices: `values[row] + step * column offset`.
     Affine,
@@ -42,7 +47,8 @@ struct Fragment {
   static Fragment ofScalar(Value value) {
     return {.element = value.getType(), .values = {value}};
   }
-  bool isPacked() const { return isa<Float16Type, BFloat16Type>(element); }
+  bool isPacked() const { return getPacking(element) > 1; }
+  int64_t getRegistersInRow() const { return llvm::divideCeilSigned(cols, getPacking(element)); }
   /// Whether each row is one value, or one value plus a multiple of the column.
   bool isLinear() const {
     return form == Affine || (form == Dense && cols == 1);

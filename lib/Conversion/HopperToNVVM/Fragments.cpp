@@ -18,7 +18,7 @@ int64_t ThreadBuilder::getColSlots(Type type) {
 }
 
 Value ThreadBuilder::getRow(int64_t slot) {
-  return add(add(mul(warp, 16), udiv(lane, 4)),
+  return add(add(mul(rowWarp, 16), udiv(lane, 4)),
              slot / 2 * slabRows + slot % 2 * 8);
 }
 
@@ -37,29 +37,30 @@ Value ThreadBuilder::at(const Fragment &fragment, int64_t row, int64_t col) {
                ? isAbove
                : both(gt(ofRow(fragment.high, row), offset), isAbove);
   }
-  if (fragment.isPacked())
-    return unpack(fragment.element, pairAt(fragment, row, col / 2),
-                  fragment.cols == 1 ? 0 : col % 2);
+  if (int64_t packing = getPacking(fragment.element); packing > 1)
+    return unpack(fragment.element, registerAt(fragment, row, col / packing), fragment.cols == 1 ? 0 : col % packing);
   return fragment.values[(fragment.rows == 1 ? 0 : row) * fragment.cols +
                          (fragment.cols == 1 ? 0 : col)];
 }
 
-Value ThreadBuilder::pairAt(const Fragment &fragment, int64_t row,
-                            int64_t pair) {
-  return fragment
-      .values[(fragment.rows == 1 ? 0 : row) * ((fragment.cols + 1) / 2) +
-              (fragment.cols == 1 ? 0 : pair)];
+Value ThreadBuilder::registerAt(const Fragment &fragment, int64_t row, int64_t index) {
+  return fragment.values[(fragment.rows == 1 ? 0 : row) * fragment.getRegistersInRow() + (fragment.cols == 1 ? 0 : index)];
 }
 
-Fragment ThreadBuilder::generate(Type element, int64_t rows, int64_t cols,
-                                 Generator generator) {
+Value ThreadBuilder::bitsAt(const Fragment &fragment, int64_t row, int64_t col) {
+  int64_t packing = getPacking(fragment.element);
+  return shr(registerAt(fragment, row, col / packing), col % packing * 32 / packing);
+}
+
+Fragment ThreadBuilder::generate(Type element, int64_t rows, int64_t cols, Generator generator) {
   Fragment fragment{.element = element, .rows = rows, .cols = cols};
+  int64_t packing = getPacking(element);
   for (int64_t row = 0; row < rows; ++row)
-    for (int64_t col = 0; col < cols; ++col) {
-      Value value = generator(row, col);
-      if (fragment.isPacked())
-        value = pack(element, value, cols == 1 ? value : generator(row, ++col));
-      fragment.values.push_back(value);
+    for (int64_t col = 0; col < cols; col += packing) {
+      Values values;
+      for (int64_t i = col; i < col + packing; ++i)
+        values.push_back(i < cols ? generator(row, i) : values.back());
+      fragment.values.push_back(packing > 1 ? pack(element, values) : values[0]);
     }
   return fragment;
 }
@@ -87,11 +88,10 @@ Values ThreadBuilder::flatten(const Fragment &fragment, Type type) {
   if (!isa<RankedTensorType>(type))
     return fragment.values;
   Values registers;
+  int64_t packing = getPacking(fragment.element);
   for (int64_t row = 0; row < getRowSlots(type); ++row)
-    for (int64_t col = 0; col < getColSlots(type);
-         col += fragment.isPacked() ? 2 : 1)
-      registers.push_back(fragment.isPacked() ? pairAt(fragment, row, col / 2)
-                                              : at(fragment, row, col));
+    for (int64_t col = 0; col < getColSlots(type); col += packing)
+      registers.push_back(packing > 1 ? registerAt(fragment, row, col / packing) : at(fragment, row, col));
   return registers;
 }
 
@@ -99,8 +99,7 @@ Fragment ThreadBuilder::unflatten(Type type, ValueRange &registers) {
   Fragment fragment{.element = getElementTypeOrSelf(type),
                     .rows = getRowSlots(type),
                     .cols = getColSlots(type)};
-  int64_t count = fragment.rows * (fragment.isPacked() ? (fragment.cols + 1) / 2
-                                                       : fragment.cols);
+  int64_t count = fragment.rows * fragment.getRegistersInRow();
   // A softmax holds a reference and a sum for each row slot, and one counter.
   if (auto softmax = dyn_cast<attn::SoftmaxType>(type))
     count = 2 * getRowSlots(RankedTensorType::get({softmax.getRows(), 1},

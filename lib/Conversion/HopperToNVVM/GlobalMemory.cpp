@@ -52,8 +52,19 @@ KernelLowering::Access KernelLowering::locate(Value view,
   return access;
 }
 
-KernelLowering::Access KernelLowering::locate(Value view, ValueRange indices,
-                                              Type type) {
+/// Replaces a row of the table by the page of `position`, or by -1 if there is
+/// none, and the position by its row in that page.
+void KernelLowering::followPageTable(const attn::Paging &paging, Fragment &page, Fragment &position) {
+  auto divide = [&](bool isRemainder) {
+    return b.map(b.getI64Type(), position, [&](ValueRange v) { return lowerDivision(isRemainder, v[0], b.i64(paging.pageSize)); });
+  };
+  Access entry = locate(paging.table, {page, divide(false)});
+  page = b.map(b.getI64Type(), {entry.isValid, loadElements(paging.table, entry, b.getI64Type())},
+               [&](ValueRange v) { return b.select(v[0], v[1], -1); });
+  position = divide(true);
+}
+
+KernelLowering::Access KernelLowering::locate(Operation *op, Value view, ValueRange indices, Type type) {
   SmallVector<unsigned, 2> axes = attn::getRangeAxes(indices);
   SmallVector<Fragment, 4> positions;
   Fragment exists = Fragment::ofScalar(b.i1(true));
@@ -66,15 +77,17 @@ KernelLowering::Access KernelLowering::locate(Value view, ValueRange indices,
     if (range)
       exists = b.intersect(exists, getExists(range, positions.back()));
   }
+  if (attn::Paging paging{op})
+    followPageTable(paging, positions.front(), positions.end()[-2]);
   Access access = locate(view, positions);
   access.isValid = b.intersect(access.isValid, exists);
   return access;
 }
 
-Fragment KernelLowering::loadElements(Value view, const Access &access) {
+Fragment KernelLowering::loadElements(Value view, const Access &access, Type result) {
   auto type = cast<attn::ViewType>(view.getType());
   Type stored = type.getElementType();
-  return b.map(type.getValueType(), {access.addresses, access.isValid},
+  return b.map(getElementTypeOrSelf(result), {access.addresses, access.isValid},
                [&](ValueRange v) {
                  Value bits = b.loadGlobal(v[0], type.getElementBytes(), v[1]);
                  if (isa<FloatType>(stored))
@@ -88,19 +101,19 @@ Fragment KernelLowering::loadElements(Value view, const Access &access) {
 
 void KernelLowering::lower(attn::LoadOp op) {
   set(op, loadElements(op.getView(),
-                       locate(op.getView(), op.getIndices(), op.getType())));
+                       locate(op, op.getView(), op.getIndices(), op.getType()), op.getType()));
 }
 
 void KernelLowering::lower(attn::GatherOp op) {
   auto indices = llvm::map_to_vector<4>(
       op.getIndices(), [&](Value index) { return get(index); });
-  set(op, loadElements(op.getView(), locate(op.getView(), indices)));
+  set(op, loadElements(op.getView(), locate(op.getView(), indices), op.getType()));
 }
 
 void KernelLowering::lower(attn::StoreOp op) {
   Type type = op.getValue().getType();
   Fragment value = get(op.getValue());
-  Access access = locate(op.getView(), op.getIndices(), type);
+  Access access = locate(op, op.getView(), op.getIndices(), type);
   unsigned bytes = op.getView().getType().getElementBytes();
   for (int64_t row = 0; row < b.getRowSlots(type); ++row)
     for (int64_t col = 0; col < b.getColSlots(type); ++col) {
@@ -112,7 +125,7 @@ void KernelLowering::lower(attn::StoreOp op) {
       if (col / 2 >= getCols(type) / 8)
         isOwned = b.both(isOwned, b.lt(b.getCol(col), getCols(type)));
       Value bits = value.isPacked()
-                       ? b.shr(b.pairAt(value, row, col / 2), col % 2 * 16)
+                       ? b.bitsAt(value, row, col)
                        : b.at(value, row, col);
       if (value.element.isF32())
         bits = b.bitcast(b.getI32Type(), bits);

@@ -8,6 +8,7 @@
 #include "mlir/Conversion/LLVMCommon/ConversionTarget.h"
 #include "mlir/Conversion/LLVMCommon/TypeConverter.h"
 #include "mlir/Conversion/SCFToControlFlow/SCFToControlFlow.h"
+
 #include "mlir/IR/Dominance.h"
 #include "mlir/Transforms/CSE.h"
 #include "llvm/ADT/TypeSwitch.h"
@@ -20,6 +21,7 @@ namespace mlir::attn {
 
 using namespace mlir;
 using namespace mlir::hopper;
+
 
 constexpr StringLiteral kSharedSymbol = "attn_shared";
 /// Dynamic shared memory follows the kilobyte that the system reserves.
@@ -132,10 +134,11 @@ void KernelLowering::emitRoles() {
   for (RoleOp role : kernel.getOps<RoleOp>()) {
     if (role.getKind() == RoleKind::Consumer)
       continue;
-    auto own = scf::IfOp::create(b, b.eq(warp, role.getFirstWarp()),
+    auto own = scf::IfOp::create(b, b.below(b.sub(warp, role.getFirstWarp()), role.getWarps()),
                                  /*withElseRegion=*/true);
     b.setInsertionPointToStart(own.thenBlock());
     b.lane = b.urem(thread, 32);
+    b.warp = b.sub(warp, role.getFirstWarp());
     lowerBlock(*role.getBody());
     b.setInsertionPointToStart(own.elseBlock());
   }
@@ -145,32 +148,65 @@ void KernelLowering::emitRoles() {
                NVVM::SetMaxRegisterAction::increase);
   b.lane = b.urem(thread, 32);
   b.warp = b.both(b.sub(warp, 4), 15);
-  auto uses = [&]<typename Op>(Op) {
-    return kernel.walk([](Op) { return WalkResult::interrupt(); })
-        .wasInterrupted();
-  };
-  if (uses(TakeTurnOp()))
+  b.rowWarp = schedule.sideBySide ? b.urem(b.warp, 4) : b.warp;
+  if (attn::containsOp<TakeTurnOp>(kernel))
     b.when(b.eq(b.udiv(b.warp, 4), schedule.consumers - 1),
            [&] { passTurn(); });
   for (RoleOp role : kernel.getOps<RoleOp>())
     if (role.getKind() == RoleKind::Consumer)
       lowerBlock(*role.getBody());
   // Shared memory must outlive the stores that read it.
-  if (uses(StoreOp()))
+  if (attn::containsOp<StoreOp>(kernel))
     NVVM::CpAsyncBulkWaitGroupOp::create(b, 0, b.getUnitAttr());
 }
 
 void KernelLowering::lowerBlock(Block &block) {
-  for (Operation &op : block.without_terminator()) {
-    b.setLoc(op.getLoc());
+  for (Operation &op : block.without_terminator())
     lowerOp(&op);
-  }
 }
 
 Values KernelLowering::lowerRegion(Region &region, ValueRange arguments) {
   unflatten(region.getArguments(), arguments);
   lowerBlock(region.front());
   return flatten(region.front().getTerminator()->getOperands());
+}
+
+static bool isScalarWork(Operation &op) {
+  return isPure(&op) && op.getNumRegions() == 0 &&
+         llvm::all_of(op.getResultTypes(), [](Type type) { return type.isIntOrFloat(); });
+}
+
+/// The unmasked softmax step after which a loop's body only tidies up.
+static attn::SoftmaxStepOp findClosingStep(scf::ForOp loop) {
+  for (Operation &op : llvm::reverse(loop.getBody()->without_terminator())) {
+    if (auto step = dyn_cast<attn::SoftmaxStepOp>(op))
+      return step.getMask() ? nullptr : step;
+    if (!isScalarWork(op) && !isa<AwaitOp, ReleaseOp, attn::SoftmaxRescaleOp>(op))
+      break;
+  }
+  return nullptr;
+}
+
+/// Gives each common path of `step` its own copy of the loop's end, in which
+/// there is no rescale to jump over. The paths must meet before the loop's
+/// test, or ptxas takes the whole loop to be divergent.
+void KernelLowering::lowerForked(scf::ForOp op, attn::SoftmaxStepOp step) {
+  SmallVector<Operation *> end;
+  for (Operation &inner : op.getBody()->without_terminator())
+    if (inner.isBeforeInBlock(step) || isScalarWork(inner))
+      lowerOp(&inner);
+    else if (&inner != step)
+      end.push_back(&inner);
+  auto paths = scf::ExecuteRegionOp::create(b, ValueRange(flatten(op.getRegionIterArgs())).getTypes());
+  scf::YieldOp::create(b, paths.getResults());
+  b.createBlock(&paths.getRegion());
+  lowerStep(step, /*forks=*/true, [&](ValueRange results) {
+    llvm::SaveAndRestore ownCopy(fragments);
+    bindStep(step, results);
+    for (Operation *inner : end)
+      lowerOp(inner);
+    scf::YieldOp::create(b, flatten(op.getYieldedValues()));
+  });
 }
 
 void KernelLowering::lower(scf::ForOp op) {
@@ -180,8 +216,12 @@ void KernelLowering::lower(scf::ForOp op) {
       [](OpBuilder &, Location, Value, ValueRange) {});
   OpBuilder::InsertionGuard guard(b);
   b.setInsertionPointToStart(loop.getBody());
-  scf::YieldOp::create(
-      b, lowerRegion(op.getRegion(), loop.getBody()->getArguments()));
+  if (attn::SoftmaxStepOp step = findClosingStep(op); step && !getenv("NOFORK")) {
+    unflatten(op.getBody()->getArguments(), loop.getBody()->getArguments());
+    lowerForked(op, step);
+  } else {
+    scf::YieldOp::create(b, lowerRegion(op.getRegion(), loop.getBody()->getArguments()));
+  }
   unflatten(op.getResults(), loop.getResults());
 }
 
@@ -209,9 +249,10 @@ void KernelLowering::lower(scf::IfOp op) {
 
 void KernelLowering::lowerOp(Operation *op) {
   using namespace attn;
+  b.setLoc(op->getLoc());
   // ptxas would compute addresses and indices before the tile loop, and then
   // spill them. It cannot hoist a shuffle.
-  bool usesLane = isa<attn::StoreOp, hopper::StoreOp, IotaOp>(op);
+  bool usesLane = isa<attn::StoreOp, hopper::StoreOp, IotaOp, JoinOp>(op);
   llvm::SaveAndRestore ownLane(
       b.lane, usesLane ? b.urem(b.shuffle(b.lane, b.lane), 32) : b.lane);
   llvm::TypeSwitch<Operation *>(op)
@@ -221,12 +262,15 @@ void KernelLowering::lowerOp(Operation *op) {
             IotaOp, ExistsOp, LoadOp, GatherOp, attn::StoreOp, ConsumeOp,
             ReleaseOp, SendOp, ReceiveOp, TakeTurnOp, PassTurnOp, ProduceOp,
             hopper::StoreOp, StageOp, ReadOp, MmaOp, AwaitOp, ClaimOp, RetireOp,
-            AnticipateOp, FindRunOp, BoundsOp>(
+            AnticipateOp, FindOwnerOp, FindRunOp, BoundsOp, JoinOp, RelayOp>(
           [&](auto typed) { lower(typed); })
       .Case([&](SizeOp size) { set(size, sizes[size.getSizeName()]); })
       .Case([&](BroadcastOp broadcast) {
         set(broadcast, get(broadcast.getSource()));
       })
+      .Case([&](SplitOp split) { set(split, get(split.getCount())); })
+      .Case([&](WorkersOp workers) { set(workers, NVVM::GridDimXOp::create(b, b.getI32Type()).getResult()); })
+      .Case([&](SideOp side) { set(side, b.widen(b.udiv(b.warp, 4))); })
       .Case([](RangeOp) {}) // Its users read its operands.
       .Default([&](Operation *) { lowerElementwise(op); });
 }

@@ -61,6 +61,7 @@ private:
   void lowerBlock(Block &block);
   Values lowerRegion(Region &region, ValueRange arguments);
   void lowerOp(Operation *op);
+  void lowerForked(scf::ForOp op, attn::SoftmaxStepOp step);
   void lower(scf::ForOp op);
   void lower(scf::WhileOp op);
   void lower(scf::IfOp op);
@@ -85,6 +86,8 @@ private:
 
   // Softmax.cpp
   void lower(attn::SoftmaxInitOp op);
+  void lowerStep(attn::SoftmaxStepOp op, bool forks, function_ref<void(ValueRange)> goOn);
+  void bindStep(attn::SoftmaxStepOp op, ValueRange results);
   void lower(attn::SoftmaxStepOp op);
   void lower(attn::SoftmaxRescaleOp op);
   void lower(attn::SoftmaxNormalizeOp op);
@@ -93,13 +96,17 @@ private:
   // GlobalMemory.cpp: accesses by the threads themselves.
   Fragment getExists(attn::RangeOp range, const Fragment &positions);
   Access locate(Value view, ArrayRef<Fragment> indices);
-  Access locate(Value view, ValueRange indices, Type type);
-  Fragment loadElements(Value view, const Access &access);
+  void followPageTable(const attn::Paging &paging, Fragment &page, Fragment &position);
+  Access locate(Operation *op, Value view, ValueRange indices, Type type);
+  Fragment loadElements(Value view, const Access &access, Type result);
   void lower(attn::IotaOp op);
   void lower(attn::ExistsOp op);
   void lower(attn::LoadOp op);
   void lower(attn::GatherOp op);
   void lower(attn::StoreOp op);
+
+  // Join.cpp
+  void lower(attn::JoinOp op);
 
   // Rings.cpp: barriers and mail.
   LogicalResult allocateChannels();
@@ -109,6 +116,7 @@ private:
   Value getEmptyBarrier(const Channel &channel, Value index);
   Value getBuffer(const Channel &channel, Value index);
   Value getSlotOffset(Value slot);
+  void endBasicBlock();
   void passTurn();
   void lower(ConsumeOp op);
   void lower(ReleaseOp op);
@@ -124,6 +132,7 @@ private:
   Values getCoordinates(ValueRange indices);
   void copyRowsToGlobal(StoreOp op, Value staging, Value firstRow,
                         int64_t firstCol, int64_t cols);
+  void copyBox(ProduceOp op, Values coordinates, Value shift, Value to, Value full);
   void lower(ProduceOp op);
   void lower(StoreOp op);
 
@@ -131,6 +140,11 @@ private:
   Value getSwizzledOffset(int64_t panelBytes, Value row, Value colBytes);
   void lower(StageOp op);
   void lower(ReadOp op);
+
+  // Relay.cpp
+  void transposeBytes(RankedTensorType tile, Value from, Value to);
+  void widenBytes(RankedTensorType tile, Type wide, Value from, Value to);
+  void lower(RelayOp op);
 
   // Wgmma.cpp
   Value getDescriptor(Value base, int64_t offset, int64_t leadingBytes);
@@ -143,6 +157,7 @@ private:
   void lower(attn::ClaimOp op);
   void lower(attn::RetireOp op);
   void lower(AnticipateOp op);
+  void lower(attn::FindOwnerOp op);
   void lower(attn::FindRunOp op);
   void lower(attn::BoundsOp op);
 
@@ -155,15 +170,19 @@ private:
   DenseMap<Value, Fragment> fragments;
   DenseMap<Value, View> views;
   llvm::StringMap<Value> sizes;
-  /// Two counters in global memory: tiles claimed, and blocks retired.
+  /// In global memory: tiles claimed, blocks retired, then the arrivals at each
+  /// slot of the workspace, for each consumer warp.
   Value counters;
+
+  /// For a pending 8-bit dot, what its await must still add to each slot.
+  DenseMap<Value, Values> addends;
 
   llvm::MapVector<Value, Channel> rings;
   Channel mail;
   /// The ring that the planner follows, and where its loader says how far it
   /// is.
   AnticipateOp pace;
-  int64_t progressOffset = 0;
+  int64_t progressOffset = 0, idleBarrier = 0;
   Value fetchCount;
 };
 

@@ -35,6 +35,7 @@ LogicalResult KernelLowering::allocateChannels() {
   mail.barriers = allocate(2 * kMailDepth * kBarrierBytes);
   for (auto &[ring, channel] : rings)
     channel.barriers = allocate(2 * channel.depth * kBarrierBytes);
+  idleBarrier = allocate(kBarrierBytes);
   progressOffset = allocate(4);
   fetchCount = b.createVariable();
   launch.sharedBytes = end;
@@ -69,18 +70,20 @@ Value KernelLowering::getSlotOffset(Value slot) {
 }
 
 void KernelLowering::initBarriers() {
-  auto init = [&](const Channel &channel, int64_t readers) {
+  auto init = [&](const Channel &channel, int64_t writers, int64_t readers) {
     for (int64_t i = 0; i < channel.depth; ++i) {
-      b.initBarrier(getFullBarrier(channel, b.i32(i)), 1);
+      b.initBarrier(getFullBarrier(channel, b.i32(i)), writers);
       b.initBarrier(getEmptyBarrier(channel, b.i32(i)), readers);
     }
   };
   int64_t listeners = 0;
   for (RoleOp role : kernel.getOps<RoleOp>())
     listeners += role.getKind() == RoleKind::Planner ? 0 : role.getWarps();
-  init(mail, listeners);
+  init(mail, 1, listeners);
   for (auto &[ring, channel] : rings)
-    init(channel, 4 * int64_t{schedule.consumers});
+    init(channel, ring.getDefiningOp<RingOp>().getSource() ? kCopierWarps : 1,
+         llvm::any_of(ring.getUsers(), llvm::IsaPred<RingOp>) ? kCopierWarps : 4 * int64_t{schedule.consumers});
+  b.initBarrier(b.i32(idleBarrier), 1);
   b.storeShared(b.i32(0), b.i32(progressOffset));
   b.fenceAsyncProxy();
 }
@@ -111,7 +114,7 @@ void KernelLowering::lower(ConsumeOp op) {
 
 void KernelLowering::lower(ReleaseOp op) {
   RingOp ring = getRingOf(op.getSlot());
-  if (llvm::none_of(ring->getUsers(), llvm::IsaPred<ProduceOp>))
+  if (llvm::none_of(ring->getUsers(), llvm::IsaPred<ProduceOp, RelayOp>))
     return;
   // The wait for a dot brings a warp's lanes together, but their own reads do
   // not.
@@ -148,6 +151,10 @@ void KernelLowering::lower(ReceiveOp op) {
     set(value, b.shuffle(word, b.i32(value.getResultNumber())));
   b.arrive(getEmptyBarrier(mail, place.index));
 }
+
+/// A wait that passes at once. Its loop is the one thing that ptxas moves no
+/// work across.
+void KernelLowering::endBasicBlock() { b.waitBarrier(b.i32(idleBarrier), b.i32(1)); }
 
 void KernelLowering::lower(TakeTurnOp) {
   b.syncThreads(b.add(b.udiv(b.warp, 4), kFirstTurnBarrier), 256);

@@ -23,6 +23,7 @@ void KernelLowering::lower(StageOp op) {
   SharedLayout layout(type);
   Fragment tile = get(op.getTile());
   int64_t threads = 128 * int64_t{schedule.consumers};
+  bool isPaired = getPacking(tile.element) == 2;
   unflatten(op.getSlot(), b.i32(0));
   Value buffer = getSlotOffset(op.getSlot());
 
@@ -38,7 +39,7 @@ void KernelLowering::lower(StageOp op) {
                                    : b.lt(b.getRow(row), getRows(type));
              for (int64_t col = 0;
                   col < 4 * llvm::divideCeilSigned(getCols(type), 16);
-                  col += tile.isPacked() ? 2 : 1) {
+                  col += isPaired ? 2 : 1) {
                auto isReal = [&](int64_t slot) {
                  return slot / 2 < getCols(type) / 8
                             ? isRealRow
@@ -46,9 +47,8 @@ void KernelLowering::lower(StageOp op) {
                                      b.lt(b.getCol(slot), getCols(type)));
                };
                int64_t held = std::min(col, tile.cols - 1);
-               Value value = tile.isPacked() ? b.pairAt(tile, row, held / 2)
-                                             : b.at(tile, row, held);
-               if (tile.isPacked())
+               Value value = isPaired ? b.registerAt(tile, row, held / 2) : tile.isPacked() ? b.emit<arith::TruncIOp>(b.getI8Type(), b.bitsAt(tile, row, held)) : b.at(tile, row, held);
+               if (isPaired)
                  value = b.both(
                      value, b.select(isReal(col + 1), b.i32(-1),
                                      b.select(isReal(col), b.i32(0xFFFF), 0)));
@@ -76,7 +76,7 @@ void KernelLowering::lower(ReadOp op) {
                : b.min(b.getRow(slot), getRows(type) - 1);
   };
   auto toValue = [&](Value bits) {
-    if (isa<Float16Type, BFloat16Type>(element))
+    if (getPacking(element) > 1)
       return b.unpack(element, b.emit<arith::ExtUIOp>(b.getI32Type(), bits), 0);
     return element.isInteger(1) ? b.ne(bits, 0) : b.bitcast(element, bits);
   };
@@ -107,6 +107,11 @@ void KernelLowering::lower(ReadOp op) {
                 panel * layout.getPanelBytes());
       Value pair =
           b.loadShared(b.getIntegerType(16 * layout.elementBytes), offset);
+      if (attn::isEightBit(element)) {
+        pair = b.emit<arith::ExtUIOp>(b.getI32Type(), pair);
+        if (col % 4 != 0)
+          pair = b.either(tile.values.pop_back_val(), b.mul(pair, 0x10000));
+      }
       if (tile.isPacked())
         tile.values.push_back(pair);
       for (int64_t i = 0; i < 2 && !tile.isPacked(); ++i)

@@ -1,18 +1,16 @@
 //===- Softmax.cpp - Lowers the online softmax ----------------------------===//
 //
-// Each row has a reference r, and its weights are exp(score - r). One rule
-// moves r: it rises to a block's maximum when that exceeds it by more than the
-// headroom of the weights' type. The rule looks at one row alone, so the
-// shortcuts below change only how often it is checked, and never a bit of the
-// result.
+// Each row has a reference r, and its weights are exp(score - r). One rule moves
+// r: it follows a block's maximum when that exceeds it by more than the headroom
+// of the weights' type. The rule looks at one row alone, so the shortcuts below
+// change only how often it is checked, and never a bit of the result.
 //
-//   careful  Takes the maximum in each lane, and stops there unless some row of
-//            the warp must rise.
+//   careful  Takes the maximum in each lane, and stops there unless some row
+//            of the warp must rise.
 //   guarded  Takes no maximum. A lane's sum of weights bounds each weight, so
-//   if
-//            the sum is small no row had to rise. If not, the block is redone
-//            carefully. Sharp scores would often be redone, so after meeting
-//            some a warp stays careful for a while.
+//            if the sum is small no row had to rise. If not, the block is
+//            redone carefully. Sharp scores would often be redone, so after
+//            meeting some a warp stays careful for a while.
 //
 // Sums stay in their lanes until the end.
 //
@@ -57,16 +55,17 @@ public:
   Step(ThreadBuilder &b, attn::SoftmaxStepOp op, const Fragment &given,
        const Fragment &mask, Value givenScale, State state);
 
-  /// Gives the weights, each row's sum of them, the state before adding
-  /// those, the factors, and whether any factor differs from 1.
-  Values emit(bool isGuarded, bool keepsScores);
+  /// Ends the current block with paths that each call `goOn`, with the weights,
+  /// each row's sum of them, the state before adding those, the factors, and
+  /// whether any factor differs from 1. Unless it `forks`, they meet first.
+  void emit(bool isGuarded, bool forks, function_ref<void(ValueRange)> goOn);
 
 private:
-  /// In powers of two. bf16 has f32's range, but the accumulator needs some
-  /// too.
+  /// In powers of two. bf16 has f32's range, but the accumulator needs some too.
   float getHeadroom() const {
-    return weightType.isF16() ? 15 : weightType.isBF16() ? 30 : 0;
+    return isa<Float8E4M3FNType>(weightType) ? 8.8F : weightType.isF32() ? 0 : weightType.isBF16() ? 30 : 15;
   }
+  Value getReference(Value top);
   Value rises(Value top, Value reference);
   Value exceeds(Value value, float size) {
     return b.fcompare(CmpFPredicate::OGT, b.fabs(value), b.f32(size));
@@ -126,6 +125,14 @@ Step::Step(ThreadBuilder &b, attn::SoftmaxStepOp op, const Fragment &given,
     for (Value high : mask.high)
       isSeen = b.either(isSeen, b.gt(high, 0));
   }
+}
+
+/// e4m3 has so little range that the largest weight is put at 256, unless huge
+/// scores would round that up.
+Value Step::getReference(Value top) {
+  if (!isa<Float8E4M3FNType>(weightType))
+    return top;
+  return b.select(exceeds(top, 1e5F), top, b.fsub(top, b.f32(8 * llvm::numbers::ln2f)));
 }
 
 Value Step::rises(Value top, Value reference) {
@@ -202,23 +209,23 @@ Values Step::findTops() {
 Values Step::raise(ValueRange tops) {
   State next = state;
   Values factors, subtracted;
-  Value isSharp = b.i1(false), hasRisen = b.i1(false);
+  Value isSharp = b.i1(false);
   for (auto [row, laneTop] : llvm::enumerate(tops)) {
     Value top = b.emit<arith::MaxNumFOp>(laneTop, b.shuffleXor(laneTop, 1));
     top = b.emit<arith::MaxNumFOp>(top, b.shuffleXor(top, 2));
     Value old = state.references[row], mustRise = rises(top, old);
-    Value reference = next.references[row] = b.select(mustRise, top, old);
+    Value reference = next.references[row] = b.select(mustRise, getReference(top), old);
     factors.push_back(b.select(
-        mustRise, b.exp2(b.fmul(b.fsub(old, top), b.f32(kLog2e))), b.f32(1)));
+        mustRise, b.exp2(b.fmul(b.fsub(old, reference), b.f32(kLog2e))), b.f32(1)));
     if (attn::getConstantNumber(state.sums[row]) != 0)
       next.sums[row] = b.fmul(state.sums[row], factors.back());
-    hasRisen = b.either(hasRisen, mustRise);
+    
     subtracted.push_back(toFinite(reference));
     isSharp = b.either(isSharp, exceeds(subtracted.back(), kSharpReference));
   }
   next.carefulBlocks =
       b.select(b.any(isSharp), b.i32(kCarefulBlocks), state.carefulBlocks);
-  return join(subtracted, next.flatten(), factors, getenv("SM") && (atoi(getenv("SM")) & (op.getMask() ? 2 : 1)) ? b.any(hasRisen) : b.i1(true));
+  return join(subtracted, next.flatten(), factors, b.i1(true));
 }
 
 /// Whether a lane's sums are too large for the weights to be trusted.
@@ -238,92 +245,78 @@ Value Step::failsGuard(ValueRange weights) {
 //      `--> careful ----------> exponentiate ---^
 //              `--> raise ----------^           |
 //                     `--> huge or negative ----'
-Values Step::emit(bool isGuarded, bool keepsScores) {
-  SmallVector<Type> types(weightType.isF32()
-                              ? scores.values.size()
-                              : scores.rows * ((scores.cols + 1) / 2),
-                          weightType.isF32() ? weightType : b.getI32Type());
-  types.append(scores.rows, b.getF32Type());
+void Step::emit(bool isGuarded, bool forks, function_ref<void(ValueRange)> goOn) {
+  Values nothing(scores.rows * llvm::divideCeilSigned(scores.cols, getPacking(weightType)), weightType.isF32() ? b.f32(0) : b.i32(0));
+  nothing.append(scores.rows, b.f32(0));
   Values unchanged = getUnchanged();
-  llvm::append_range(types, ValueRange(unchanged).getTypes());
-  auto paths = scf::ExecuteRegionOp::create(b, types);
-  OpBuilder::InsertionGuard guard(b);
-  auto addBlock = [&](TypeRange arguments = {}) {
-    return b.createBlock(&paths.getRegion(), paths.getRegion().end(), arguments,
-                         SmallVector<Location>(arguments.size(), b.getLoc()));
+  Block *start = b.getInsertionBlock();
+  auto addBlock = [&](ValueRange like = {}) {
+    OpBuilder::InsertionGuard guard(b);
+    return b.createBlock(start->getParent(), start->getParent()->end(), like.getTypes(), SmallVector<Location>(like.size(), b.getLoc()));
   };
-  auto branch = [&](Value isRare, Block *rare, Block *usual,
-                    ValueRange toUsual) {
-    cf::CondBranchOp::create(b, b.unlikely(isRare), rare, ValueRange(), usual,
-                             toUsual);
+  // Goes on in a new block if `isRare` is false.
+  auto leaveIf = [&](Value isRare, Block *rare) {
+    Block *usual = addBlock();
+    cf::CondBranchOp::create(b, b.unlikely(isRare), rare, usual);
+    b.setInsertionPointToEnd(usual);
   };
-  Block *start = addBlock(), *careful = addBlock(), *rising = addBlock(),
-        *general = addBlock();
-  Block *plain =
-      addBlock(ValueRange(join(state.references, unchanged)).getTypes());
-  Block *done = addBlock(types);
-  scf::YieldOp::create(b, done->getArguments());
+  Block *careful = addBlock(), *rising = addBlock(), *general = addBlock();
+  Block *plain = addBlock(join(state.references, unchanged));
+  Block *done = addBlock(join(nothing, unchanged));
 
-  b.setInsertionPointToEnd(start);
   if (isGuarded) {
-    Block *guarded = b.createBlock(careful);
+    leaveIf(b.ne(state.carefulBlocks, 0), careful);
     Values weights = exponentiate(state.references);
-    branch(b.any(failsGuard(weights)), careful, done, join(weights, unchanged));
-    b.setInsertionPointToEnd(start);
-    branch(b.ne(state.carefulBlocks, 0), careful, guarded, {});
-  } else if (isSeen && getenv("EW")) {
-    Values nothing;
-    for (Type type : ArrayRef(types).drop_back(unchanged.size()))
-      nothing.push_back(type.isF32() ? b.f32(0) : b.i32(0));
+    Value fails = b.any(failsGuard(weights));
+    // Without the pins, LLVM would pack after the branch, and need twice the
+    // registers until then.
+    for (Value &weight : MutableArrayRef(weights).drop_back(scores.rows))
+      weight = b.pin(weight);
+    leaveIf(fails, careful);
+    if (forks)
+      goOn(join(weights, unchanged));
+    else
+      cf::BranchOp::create(b, done, join(weights, unchanged));
+  } else if (isSeen) {
+    // Beside the diagonal, whole warps see nothing.
     cf::CondBranchOp::create(b, b.any(isSeen), careful, ValueRange(), done, join(nothing, unchanged));
   } else {
     cf::BranchOp::create(b, careful);
   }
 
   b.setInsertionPointToEnd(careful);
+  b.setLoc(op.getLoc());
   Values tops = findTops<arith::MaxNumFOp>();
   Value mustLook = isNegative;
   for (auto [top, reference] : llvm::zip(tops, state.references))
-    mustLook = b.either(mustLook,
-                        b.either(rises(top, reference),
-                                 exceeds(reference, kLargestFusedReference)));
+    mustLook = b.either(mustLook, b.either(rises(top, reference), exceeds(reference, kLargestFusedReference)));
   state.carefulBlocks = b.max(b.sub(state.carefulBlocks, 1), 0);
   bool isFirst = op.getState().getDefiningOp<attn::SoftmaxInitOp>();
-  int mode = getenv("SM") ? atoi(getenv("SM")) : 0;
-  bool straight = mode & (op.getMask() ? 2 : 1);
-  branch(isFirst || straight ? b.i1(true) : b.any(mustLook), rising, plain,
-         join(state.references, getUnchanged()));
+  leaveIf(isFirst ? b.i1(true) : b.any(mustLook), rising);
+  if (forks && !getenv("FORK1"))
+    goOn(join(exponentiate(state.references), getUnchanged()));
+  else
+    cf::BranchOp::create(b, plain, join(state.references, getUnchanged()));
 
   // Raising first and asking afterwards hides the vote behind the shuffles.
   b.setInsertionPointToEnd(rising);
+  b.setLoc(op.getLoc());
   Value isUnusual = isNegative;
   for (auto [top, reference] : llvm::zip(tops, state.references))
-    isUnusual = b.either(
-        isUnusual, exceeds(toFinite(b.emit<arith::MaxNumFOp>(top, reference)),
-                           kLargestFusedReference));
-  for (Value reference : state.references)
-    isUnusual = b.either(isUnusual,
-                         exceeds(toFinite(reference), kLargestFusedReference));
-  isUnusual = b.any(isUnusual);
-  if (keepsScores && (mode & 4) && (isFirst || straight)) {
-    Values raised = raise(tops);
-    branch(isUnusual, general, done, join(exponentiate(ValueRange(raised).take_front(scores.rows)), ValueRange(raised).drop_front(scores.rows)));
-  } else
-  branch(isUnusual, general, plain, raise(tops));
+    for (Value size : {b.emit<arith::MaxNumFOp>(top, reference), reference})
+      isUnusual = b.either(isUnusual, exceeds(toFinite(size), kLargestFusedReference - 8));
+  isUnusual = b.unlikely(b.any(isUnusual));
+  cf::CondBranchOp::create(b, isUnusual, general, ValueRange(), plain, raise(tops));
 
   auto finish = [&](ValueRange values, Values (Step::*getWeights)(ValueRange)) {
-    cf::BranchOp::create(
-        b, done,
-        join((this->*getWeights)(values.take_front(scores.rows)),
-             values.drop_front(scores.rows)));
+    cf::BranchOp::create(b, done, join((this->*getWeights)(values.take_front(scores.rows)), values.drop_front(scores.rows)));
   };
   b.setInsertionPointToEnd(general);
-  finish(raise(b.when(isNegative, tops,
-                      [&] { return findTops<arith::MinNumFOp>(); })),
-         &Step::exponentiateHuge);
+  finish(raise(b.when(isNegative, tops, [&] { return findTops<arith::MinNumFOp>(); })), &Step::exponentiateHuge);
   b.setInsertionPointToEnd(plain);
   finish(plain->getArguments(), &Step::exponentiate);
-  return paths.getResults();
+  b.setInsertionPointToEnd(done);
+  goOn(done->getArguments());
 }
 
 void KernelLowering::lower(attn::SoftmaxInitOp op) {
@@ -333,18 +326,29 @@ void KernelLowering::lower(attn::SoftmaxInitOp op) {
                                 Values(rows, b.f32(0)), b.i32(0)));
 }
 
-void KernelLowering::lower(attn::SoftmaxStepOp op) {
-  Fragment mask =
-      op.getMask() ? get(op.getMask()) : Fragment::ofScalar(b.i1(true));
-  Step step(b, op, get(op.getScores()), mask,
-            op.getScale() ? getScalar(op.getScale()) : b.f32(1),
-            State(get(op.getState()).values));
-  int64_t rows = b.getRowSlots(op.getScores().getType());
-  bool canGuard = schedule.guard && !op.getMask() &&
-                  !op.getWeights().getType().getElementType().isF32() &&
-                  !op.getState().getDefiningOp<attn::SoftmaxInitOp>();
-  Values results = step.emit(canGuard, schedule.guard && !op.getWeights().getType().getElementType().isF32());
+void KernelLowering::lowerStep(attn::SoftmaxStepOp op, bool forks, function_ref<void(ValueRange)> goOn) {
+  b.setLoc(op.getLoc());
+  Fragment mask = op.getMask() ? get(op.getMask()) : Fragment::ofScalar(b.i1(true));
+  bool canGuard = schedule.guard && !op.getMask() && op.hasHeadroom() && !op.getState().getDefiningOp<attn::SoftmaxInitOp>();
+  Step(b, op, get(op.getScores()), mask, op.getScale() ? getScalar(op.getScale()) : b.f32(1), State(get(op.getState()).values))
+      .emit(canGuard, forks, goOn);
+}
 
+void KernelLowering::lower(attn::SoftmaxStepOp op) {
+  // The result types are known only once the paths are built.
+  auto draft = scf::ExecuteRegionOp::create(b, TypeRange());
+  b.createBlock(&draft.getRegion());
+  scf::YieldOp yield;
+  lowerStep(op, /*forks=*/false, [&](ValueRange results) { yield = scf::YieldOp::create(b, results); });
+  b.setInsertionPointAfter(draft);
+  auto paths = scf::ExecuteRegionOp::create(b, yield.getOperandTypes());
+  paths.getRegion().takeBody(draft.getRegion());
+  draft.erase();
+  bindStep(op, paths.getResults());
+}
+
+void KernelLowering::bindStep(attn::SoftmaxStepOp op, ValueRange results) {
+  int64_t rows = b.getRowSlots(op.getScores().getType());
   ValueRange rest = results;
   set(op.getWeights(), b.unflatten(op.getWeights().getType(), rest));
   ValueRange blockSums = take(rest, rows);

@@ -49,8 +49,11 @@ public:
     return intrinsic("llvm.nvvm.rcp.approx.ftz.f", getF32Type(), x);
   }
   Value combine(attn::Combiner combiner, Value x, Value y);
-  Value pack(Type half, Value low, Value high);
-  Value unpack(Type half, Value pair, int64_t which);
+  /// Rounds two or four f32s into one register, and gives one of them back.
+  Value pack(Type element, ValueRange reals);
+  Value unpack(Type element, Value packed, int64_t which);
+  /// Two of a register's four 8-bit floats, as 16-bit ones.
+  Value widenPair(Type from, Type to, Value packed, int64_t which);
 
   Value shuffle(Value value, Value fromLane);
   Value shuffleXor(Value value, int mask);
@@ -72,6 +75,17 @@ public:
   /// `condition` holds.
   Value loadGlobal(Value address, unsigned bytes, Value condition);
   void storeGlobal(Value bits, Value address, unsigned bytes, Value condition);
+
+  /// These move four words. The global ones see what other SMs have written.
+  Values loadGlobalFloats(Value address, Value condition);
+  void storeGlobalFloats(ValueRange floats, Value address, Value condition);
+  Values loadSharedWords(Value offset);
+  void storeSharedWords(ValueRange words, Value offset);
+  /// Four 8 x 8 matrices of 16-bit words. Each lane gives one row's offset.
+  Values loadMatricesTransposed(Value offset);
+  void storeMatrices(ValueRange matrices, Value offset);
+  /// Adds one to a counter in global memory, and gives every lane its old value.
+  Value increment(Value counter);
 
   void initBarrier(Value offset, int64_t arrivals);
   void waitBarrier(Value offset, Value phase);
@@ -97,9 +111,11 @@ public:
     return add(mul(urem(lane, 4), 2), getColumnOffset(slot));
   }
 
-  /// An element. 16-bit floats come and go as f32.
+  /// An element. Narrow floats come and go as f32.
   Value at(const Fragment &fragment, int64_t row, int64_t col);
-  Value pairAt(const Fragment &fragment, int64_t row, int64_t pair);
+  Value registerAt(const Fragment &fragment, int64_t row, int64_t index);
+  /// The register of a narrow float, shifted so that it is in the low bits.
+  Value bitsAt(const Fragment &fragment, int64_t row, int64_t col);
   Fragment generate(Type element, int64_t rows, int64_t cols,
                     Generator generator);
   Fragment generate(Type type, Generator generator);
@@ -122,8 +138,9 @@ public:
   Fragment fillPadding(const Fragment &fragment, Type type, Value fill);
 
   Value lane;
-  /// This thread's warp among the consumers.
-  Value warp;
+  /// This thread's warp within its role, and whose 16 rows it holds. The two
+  /// differ for consumers that work side by side.
+  Value warp, rowWarp;
   Value shared;
   Block *entry = nullptr;
   /// The rows that all consumers hold together.

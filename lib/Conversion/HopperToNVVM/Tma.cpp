@@ -25,9 +25,7 @@ void KernelLowering::collectTensorMaps() {
       launch.maps.push_back(recipe);
   };
   kernel.walk([&](ProduceOp op) {
-    add(getRecipe(op.getView(), op.getIndices(),
-                  SharedLayout(op.getRing().getType().getTile()).rows,
-                  op.getClip()));
+    add(getRecipe(op.getView(), op.getIndices(), getBoxRows(op, op.getIndices()), op.getClip()));
     if (op.getClip())
       add(getRecipe(op.getView(), op.getIndices(), 1, false));
   });
@@ -68,72 +66,97 @@ static Values toTmaCoordinates(ThreadBuilder &b, Values coordinates,
   return narrowed;
 }
 
+/// Starts the copy of one box into every panel. The row among `coordinates`
+/// lies `shift` before the position that it has in its range.
+void KernelLowering::copyBox(ProduceOp op, Values coordinates, Value shift, Value to, Value full) {
+  SharedLayout layout(op.getRing().getType().getTile());
+  unsigned rowAxis = attn::getRangeAxes(op.getIndices())[0];
+  int64_t boxRows = getBoxRows(op, op.getIndices());
+  Value first = coordinates[rowAxis];
+  auto copy = [&](int64_t rows, Value into, Value row, Value slide) {
+    Value map = getTensorMap(op.getView(), op.getIndices(), rows, static_cast<bool>(slide));
+    coordinates[rowAxis] = row;
+    for (int64_t panel = 0; panel < layout.panels; ++panel)
+      NVVM::CpAsyncBulkTensorGlobalToSharedClusterOp::create(
+          b, b.sharedPointer(b.add(into, panel * layout.getPanelBytes())), map,
+          toTmaCoordinates(b, coordinates, panel * layout.panelCols, slide), full,
+          ValueRange(), Value(), Value(), NVVM::TMALoadMode::TILE, /*isCTAOnly=*/true, nullptr, Value());
+  };
+  if (!op.getClip())
+    return copy(boxRows, to, first, {});
+
+  auto range = op.getIndices()[rowAxis].getDefiningOp<attn::RangeOp>();
+  Value start = range.getStart() ? b.max(b.sub(getScalar(range.getStart()), shift), 0) : b.i64(0);
+  Value stop = b.min(b.sub(getScalar(range.getStop()), shift), views[op.getView()].extents[rowAxis]);
+  Value count = b.select(b.le(b.add(first, boxRows), start), b.i64(0), b.clamp(b.sub(stop, first), 0, boxRows));
+  Value clipsBothEnds = b.both(b.lt(first, start), b.gt(count, 0));
+  b.when(b.flip(clipsBothEnds), [&] { copy(boxRows, to, b.sub(b.i64(boxRows), count), b.add(first, count)); });
+  // That takes a copy for each row.
+  b.when(b.unlikely(clipsBothEnds), [&] {
+    b.repeat(b.i32(0), b.i32(boxRows), {}, [&](Value row, ValueRange) {
+      Value from = b.add(first, b.widen(row));
+      Value exists = b.both(b.lt(b.widen(row), count), b.ge(from, start));
+      copy(1, b.add(to, b.mul(row, kPanelBytes)), b.select(exists, from, -1), {});
+      return Values();
+    });
+  });
+}
+
 void KernelLowering::lower(ProduceOp op) {
   const Channel &ring = rings[op.getRing()];
   SharedLayout layout(op.getRing().getType().getTile());
   Values coordinates = getCoordinates(op.getIndices());
   unsigned rowAxis = attn::getRangeAxes(op.getIndices())[0];
+  int64_t boxRows = getBoxRows(op, op.getIndices());
+  Value first = coordinates[rowAxis];
   Place place = advance(ring);
   Value full = b.sharedPointer(getFullBarrier(ring, place.index));
   Value buffer = getBuffer(ring, place.index);
 
-  auto copy = [&](int64_t boxRows, Value to, Value row, Value slide) {
-    Value map = getTensorMap(op.getView(), op.getIndices(), boxRows,
-                             static_cast<bool>(slide));
-    Values from = coordinates;
-    from[rowAxis] = row;
-    for (int64_t panel = 0; panel < layout.panels; ++panel)
-      NVVM::CpAsyncBulkTensorGlobalToSharedClusterOp::create(
-          b, b.sharedPointer(b.add(to, panel * layout.getPanelBytes())), map,
-          toTmaCoordinates(b, from, panel * layout.panelCols, slide), full,
-          ValueRange(), Value(), Value(), NVVM::TMALoadMode::TILE,
-          /*isCTAOnly=*/true, nullptr, Value());
-  };
-  Value first = coordinates[rowAxis];
-  // A lone buffer frees up only when its tile is needed, so bring the tile into
-  // L2 meanwhile.
-  if (ring.depth == 1 && !op.getClip())
+  attn::Paging paging(op);
+  Value pages, rowsInPages;
+  if (paging) {
+    // Each lane looks up one box, while the buffer may still be in use.
+    Value own = b.add(first, b.widen(b.mul(b.lane, boxRows)));
+    Fragment page = Fragment::ofScalar(coordinates[0]), row = Fragment::ofScalar(own);
+    followPageTable(paging, page, row);
+    Value stop = getScalar(op.getIndices()[rowAxis].getDefiningOp<attn::RangeOp>().getStop());
+    pages = b.select(b.lt(own, stop), b.narrow(page.values[0]), -1);
+    rowsInPages = b.narrow(row.values[0]);
+  } else if (ring.depth == 1 && !op.getClip()) {
+    // A lone buffer frees up only when its tile is needed, so bring the tile
+    // into L2 meanwhile.
     b.when(b.elect(), [&] {
       for (int64_t panel = 0; panel < layout.panels; ++panel)
         NVVM::CpAsyncBulkTensorPrefetchOp::create(
             b, getTensorMap(op.getView(), op.getIndices(), layout.rows, false),
-            toTmaCoordinates(b, coordinates, panel * layout.panelCols),
-            ValueRange(), NVVM::TMALoadMode::TILE, Value());
+            toTmaCoordinates(b, coordinates, panel * layout.panelCols), ValueRange(), NVVM::TMALoadMode::TILE, Value());
     });
+  }
   b.waitBarrier(getEmptyBarrier(ring, place.index), b.flip(place.phase, 1));
   bool setsPace = pace && pace.getRing() == op.getRing();
   if (setsPace)
     b.set(fetchCount, b.add(b.get(fetchCount), 1));
   b.when(b.elect(), [&] {
     LLVM::CallIntrinsicOp::create(
-        b, b.getI64Type(),
-        b.getStringAttr(
-            "llvm.nvvm.mbarrier.arrive.expect.tx.scope.cta.space.cta"),
+        b, b.getI64Type(), b.getStringAttr("llvm.nvvm.mbarrier.arrive.expect.tx.scope.cta.space.cta"),
         ValueRange{full, b.i32(layout.getBytes())});
     if (setsPace)
-      b.storeShared(b.get(fetchCount), b.i32(progressOffset),
-                    /*isVolatile=*/true);
-    if (!op.getClip())
-      return copy(layout.rows, buffer, first, {});
-    auto rows = op.getIndices()[rowAxis].getDefiningOp<attn::RangeOp>();
-    Value stop =
-        b.min(getScalar(rows.getStop()), views[op.getView()].extents[rowAxis]);
-    Value count = b.clamp(b.sub(stop, first), 0, layout.rows);
-    b.when(b.ge(first, 0), [&] {
-      copy(layout.rows, buffer, b.sub(b.i64(layout.rows), count),
-           b.add(first, count));
-    });
-    // Clipping at both ends at once takes a copy for each row.
-    b.when(b.unlikely(b.lt(first, 0)), [&] {
-      b.repeat(b.i32(0), b.i32(layout.rows), {}, [&](Value row, ValueRange) {
-        Value from =
-            b.select(b.lt(b.widen(row), count), b.add(first, b.widen(row)), -1);
-        copy(1, b.add(buffer, b.mul(row, kPanelBytes)), from, {});
-        return Values();
-      });
-    });
+      b.storeShared(b.get(fetchCount), b.i32(progressOffset), /*isVolatile=*/true);
+    if (!paging)
+      copyBox(op, coordinates, b.i64(0), buffer, full);
   });
   b.syncWarp();
+  if (!paging)
+    return;
+  b.repeat(b.i32(0), b.i32(layout.rows / boxRows), {}, [&](Value box, ValueRange) {
+    coordinates[0] = b.emit<arith::ExtSIOp>(b.getI64Type(), b.shuffle(pages, box));
+    coordinates[rowAxis] = b.widen(b.shuffle(rowsInPages, box));
+    Value shift = b.sub(b.add(first, b.widen(b.mul(box, boxRows))), coordinates[rowAxis]);
+    b.when(b.elect(), [&] { copyBox(op, coordinates, shift, b.add(buffer, b.mul(box, boxRows * kPanelBytes)), full); });
+    b.syncWarp();
+    return Values();
+  });
 }
 
 /// Copies a warp's staged rows element by element, since only some of them
@@ -185,12 +208,12 @@ void KernelLowering::lower(StoreOp op) {
   // TMA clips at the tensor's end by itself, but cannot store to negative
   // coordinates.
   Value isWhole = b.ge(firstRow, start);
-  if (!stopsAtExtent(rows, op.getView().getType(), rowAxis))
+  if (!stopsAtExtent(op, op.getView(), op.getIndices(), rowAxis))
     isWhole = b.both(isWhole, b.le(endRow, stop));
   else if (isMultipleOf(rows.getFirst(), kWarpRows) &&
            (!rows.getStart() || isMultipleOf(rows.getStart(), kWarpRows)))
-    isSomeRow = b.i1(
-        false); // A warp's rows are then all stored by TMA, or none at all.
+    // A warp's rows are then all stored by TMA, or none at all.
+    isSomeRow = b.i1(false);
   for (auto [coordinate, extent] :
        llvm::zip(coordinates, views[op.getView()].extents))
     isWhole = b.both(isWhole, b.below(coordinate, extent));
@@ -208,16 +231,12 @@ void KernelLowering::lower(StoreOp op) {
       Values matrices;
       for (int64_t i = 0, pair = (firstCol + col) / 8; i < 4; ++i)
         matrices.push_back(pair + i / 2 < pairs
-                               ? b.pairAt(tile, i % 2, pair + i / 2)
+                               ? b.registerAt(tile, i % 2, pair + i / 2)
                                : b.i32(0));
       Value colBytes = b.add(b.both(b.lane, 16), col % layout.panelCols * 2);
       Value to = b.add(getSwizzledOffset(0, b.urem(b.lane, 16), colBytes),
                        col / layout.panelCols * panelBytes);
-      NVVM::StMatrixOp::create(
-          b, b.sharedPointer(b.add(staging, to)), matrices,
-          NVVM::MMALayout::row,
-          NVVM::LdStMatrixShapeAttr::get(b.getContext(), 8, 8),
-          NVVM::LdStMatrixEltType::B16);
+      b.storeMatrices(matrices, b.add(staging, to));
     }
     b.fenceAsyncProxy();
     b.syncWarp();

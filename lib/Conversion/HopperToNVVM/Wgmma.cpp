@@ -8,7 +8,8 @@ using attn::getCols;
 using attn::getRows;
 
 /// The columns of the left operand that one instruction sums over.
-constexpr int64_t kDepth = 16;
+static int64_t getDepth(Type element) { return 8 * getPacking(element); }
+
 /// The high word of a descriptor: the 128-byte swizzle, and 1024 bytes from
 /// each 8 rows to the next.
 constexpr int64_t kSwizzledRows = (int64_t{1} << 30 | 1024 >> 4) << 32;
@@ -21,17 +22,16 @@ Value KernelLowering::getDescriptor(Value base, int64_t offset,
       kSwizzledRows);
 }
 
-/// Four registers for each slab and each 16 columns, padded with zeros.
+/// Four registers for each slab and each instruction, padded with zeros.
 Values KernelLowering::getLeftRegisters(MmaOp op) {
   Type type = op.getLhs().getType();
   Fragment tile = b.fillPadding(get(op.getLhs()), type, b.f32(0));
+  int64_t depth = getDepth(tile.element);
   Values registers;
   for (int64_t slab = 0; slab < (b.getRowSlots(type) + 1) / 2; ++slab)
-    for (int64_t pair = 0;
-         pair < 2 * llvm::divideCeilSigned(getCols(type), kDepth); ++pair)
+    for (int64_t i = 0; i < 2 * llvm::divideCeilSigned(getCols(type), depth); ++i)
       for (int64_t row : {2 * slab, 2 * slab + 1}) {
-        Value value =
-            pair * 8 < getCols(type) ? b.pairAt(tile, row, pair) : b.i32(0);
+        Value value = i * depth / 2 < getCols(type) ? b.registerAt(tile, row, i) : b.i32(0);
         if (getCols(type) == 1)
           value = b.select(b.eq(b.getCol(0), 0), b.both(value, 0xFFFF), 0);
         registers.push_back(b.pin(value));
@@ -41,9 +41,7 @@ Values KernelLowering::getLeftRegisters(MmaOp op) {
 
 /// One instruction. `left` is a descriptor or four registers; without `sums` it
 /// starts from zero.
-static Values emitWgmma(ThreadBuilder &b, int64_t cols, Type element,
-                        ValueRange sums, ValueRange left, Value right,
-                        bool isRightTransposed) {
+static Values emitWgmma(ThreadBuilder &b, MmaOp op, int64_t cols, ValueRange sums, ValueRange left, Value right) {
   int64_t count = cols / 2;
   auto list = [](int64_t first, int64_t length, StringRef prefix) {
     auto name = [&](int64_t i) { return (prefix + Twine(i)).str(); };
@@ -54,13 +52,15 @@ static Values emitWgmma(ThreadBuilder &b, int64_t cols, Type element,
   std::string operands =
       (isInRegisters ? "{" + list(count, 4, "$") + "}" : list(count, 1, "$")) +
       ", $" + std::to_string(count + left.size());
-  // After the operands: add to the sums, the signs of both operands, and which
-  // of the shared ones are transposed.
+  // After the operands: add to the sums, the signs of both operands, and for 16
+  // bits which of the shared ones are transposed. The hardware's plain right
+  // operand is N x K, which is our transposed one.
+  Type leftElement = getTileType(op.getLhs().getType()).getElementType();
+  Type rightElement = op.getRhs().getType().getTile().getElementType();
+  std::string transposes = attn::isEightBit(leftElement) ? "" : llvm::formatv(", {0}{1}", isInRegisters ? "" : "0, ", op.getTranspose() ? 0 : 1).str();
   std::string text = llvm::formatv(
-      "wgmma.mma_async.sync.aligned.m64n{0}k16.f32.{1}.{1} {{{2}}, {3}, {4}, "
-      "1, 1, {5}{6};",
-      cols, element, list(0, count, "$"), operands, sums.empty() ? 0 : 1,
-      isInRegisters ? "" : "0, ", isRightTransposed ? 1 : 0);
+      "wgmma.mma_async.sync.aligned.m64n{0}k{1}.f32.{2}.{3} {{{4}}, {5}, {6}, 1, 1{7};",
+      cols, getDepth(leftElement), attn::getFloatName(leftElement), attn::getFloatName(rightElement), list(0, count, "$"), operands, sums.empty() ? 0 : 1, transposes);
   std::string constraints =
       llvm::join(SmallVector<StringRef>(count, "=f"), ",") +
       (isInRegisters ? ",r,r,r,r,l" : ",l,l");
@@ -76,7 +76,7 @@ void KernelLowering::lower(MmaOp op) {
   RankedTensorType leftType = getTileType(op.getLhs().getType());
   SharedLayout leftLayout(leftType),
       rightLayout(op.getRhs().getType().getTile());
-  int64_t steps = llvm::divideCeilSigned(getCols(leftType), kDepth);
+  int64_t steps = llvm::divideCeilSigned(getCols(leftType), getDepth(leftType.getElementType()));
   Fragment result{.element = b.getF32Type(),
                   .rows = std::max<int64_t>(b.getRowSlots(type), 2),
                   .cols = std::max<int64_t>(b.getColSlots(type), 2)};
@@ -85,6 +85,9 @@ void KernelLowering::lower(MmaOp op) {
   // Whatever a dot reads from registers must be there before the fence.
   Values registers =
       isa<SlotType>(op.getLhs().getType()) ? Values() : getLeftRegisters(op);
+  // 8-bit tensor cores keep 13 bits of a sum, and a long one would lose its new
+  // terms. So each product starts from zero, and is added afterwards.
+  bool addsAfter = op.getAcc() && attn::isEightBit(leftType);
   if (Value acc = op.getAcc())
     result = b.generate(result.element, result.rows, result.cols,
                         [&, sums = get(acc)](int64_t row, int64_t col) {
@@ -93,12 +96,15 @@ void KernelLowering::lower(MmaOp op) {
   auto getBase = [&](Value offset) {
     return b.shr(b.sharedAddress(offset), 4);
   };
-  Value right = getBase(getSlotOffset(op.getRhs()));
+  Value right = b.add(getSlotOffset(op.getRhs()), static_cast<int64_t>(op.getFirstCol().value_or(0)) / 64 * rightLayout.getPanelBytes());
+  if (op.getHalved())
+    right = b.add(right, b.mul(b.udiv(b.warp, 4), getCols(type) / 64 * rightLayout.getPanelBytes()));
+  right = getBase(right);
   Value left;
   if (registers.empty())
     left =
         getBase(b.add(getSlotOffset(op.getLhs()),
-                      b.mul(b.udiv(b.warp, 4), kWarpgroupRows * kPanelBytes)));
+                      b.mul(b.udiv(b.rowWarp, 4), kWarpgroupRows * kPanelBytes)));
   // Along a row, four steps cross a panel.
   auto alongRow = [](const SharedLayout &layout, int64_t step) {
     return step / 4 * layout.getPanelBytes() + step % 4 * 32;
@@ -108,43 +114,51 @@ void KernelLowering::lower(MmaOp op) {
   // setmaxnreg.
   int64_t widest = schedule.consumers == 3 ? kMaxBoxSide / 2 : kMaxBoxSide;
 
-  NVVM::WgmmaFenceAlignedOp::create(b);
+  // If they do not fit beside the accumulator, two pieces are in flight at a time.
+  if (addsAfter && result.rows * result.cols > kMaxPartialCols / 2)
+    widest = kMaxPartialCols / 2;
+  Values &toAdd = addends[op] = Values(result.values.size());
+  SmallVector<size_t> inFlight;
+  int pieces = 0;
+
   for (int64_t slab = 0; slab < result.rows / 2; ++slab)
     for (int64_t firstCol = 0; firstCol < 4 * result.cols; firstCol += widest) {
       int64_t cols = std::min(4 * result.cols - firstCol, widest);
-      auto slotOf = [&](int64_t i) -> Value & {
-        return result.values[(2 * slab + i / 2 % 2) * result.cols +
-                             firstCol / 4 + i / 4 * 2 + i % 2];
-      };
+      auto slots = llvm::map_to_vector(llvm::seq(cols / 2), [&](int64_t i) -> size_t {
+        return (2 * slab + i / 2 % 2) * result.cols + firstCol / 4 + i / 4 * 2 + i % 2;
+      });
       Values sums;
-      for (int64_t i = 0; i < cols / 2 && op.getAcc(); ++i)
-        sums.push_back(slotOf(i));
+      for (size_t slot : slots)
+        if (addsAfter)
+          toAdd[slot] = result.values[slot];
+        else if (op.getAcc())
+          sums.push_back(result.values[slot]);
+      // ptxas would start this piece before it has added the last but one, and
+      // so need registers for three.
+      if (pieces++ >= 2 && addsAfter)
+        endBasicBlock();
+      if (addsAfter || pieces == 1)
+        NVVM::WgmmaFenceAlignedOp::create(b);
       for (int64_t step = 0; step < steps; ++step) {
-        Values lhs =
-            left ? Values{getDescriptor(left,
-                                        slab * b.slabRows * kPanelBytes +
-                                            alongRow(leftLayout, step),
-                                        16)}
-                 : Values(ValueRange(registers).slice(4 * (slab * steps + step),
-                                                      4));
-        // The hardware's plain right operand is N x K, which is our transposed
-        // one.
-        Value rhs =
-            op.getTranspose()
-                ? getDescriptor(
-                      right,
-                      firstCol * kPanelBytes + alongRow(rightLayout, step), 16)
-                : getDescriptor(right,
-                                firstCol / 64 * rightLayout.getPanelBytes() +
-                                    step * kDepth * kPanelBytes,
-                                rightLayout.getPanelBytes());
-        sums = emitWgmma(b, cols, leftType.getElementType(), sums, lhs, rhs,
-                         !op.getTranspose());
+        Values lhs = left ? Values{getDescriptor(left, slab * b.slabRows * kPanelBytes + alongRow(leftLayout, step), 16)}
+                          : Values(ValueRange(registers).slice(4 * (slab * steps + step), 4));
+        Value rhs = op.getTranspose()
+                ? getDescriptor(right, firstCol * kPanelBytes + alongRow(rightLayout, step), 16)
+                : getDescriptor(right, firstCol / 64 * rightLayout.getPanelBytes() + step * 16 * kPanelBytes, rightLayout.getPanelBytes());
+        sums = emitWgmma(b, op, cols, sums, lhs, rhs);
       }
-      for (auto [i, sum] : llvm::enumerate(sums))
-        slotOf(static_cast<int64_t>(i)) = sum;
+      for (auto [slot, sum] : llvm::zip(slots, sums))
+        result.values[slot] = sum;
+      if (!addsAfter)
+        continue;
+      NVVM::WgmmaGroupSyncAlignedOp::create(b);
+      if (!inFlight.empty())
+        NVVM::WgmmaWaitGroupSyncOp::create(b, 1);
+      for (size_t slot : std::exchange(inFlight, slots))
+        result.values[slot] = b.pin(b.fadd(b.pin(result.values[slot]), std::exchange(toAdd[slot], {})));
     }
-  NVVM::WgmmaGroupSyncAlignedOp::create(b);
+  if (!addsAfter)
+    NVVM::WgmmaGroupSyncAlignedOp::create(b);
   set(op, result);
 }
 
@@ -159,7 +173,10 @@ void KernelLowering::lower(AwaitOp op) {
   Fragment pending = get(dot);
   Fragment tile = b.generate(
       pending.element, pending.rows, pending.cols,
-      [&](int64_t row, int64_t col) { return b.pin(b.at(pending, row, col)); });
+      [&](int64_t row, int64_t col) {
+        Value sum = b.pin(b.at(pending, row, col)), addend = addends[dot][row * pending.cols + col];
+        return addend ? b.fadd(sum, addend) : sum;
+      });
   set(op, b.generate(op.getType(), [&](int64_t row, int64_t col) {
     return getCols(op.getType()) == 1
                ? b.shuffle(b.at(tile, row, 0), b.both(b.lane, 28))

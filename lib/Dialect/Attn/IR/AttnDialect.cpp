@@ -37,6 +37,14 @@ static int64_t getSide(Type type, unsigned axis) {
 int64_t attn::getRows(Type type) { return getSide(type, 0); }
 int64_t attn::getCols(Type type) { return getSide(type, 1); }
 
+StringRef attn::getFloatName(Type element) {
+  return isa<Float8E4M3FNType>(element) ? "e4m3"
+         : isa<Float8E5M2Type>(element) ? "e5m2"
+         : element.isF16()              ? "f16"
+         : element.isBF16()             ? "bf16"
+                                        : "f32";
+}
+
 Type attn::getTransposedType(Type tile) {
   return RankedTensorType::get({getCols(tile), getRows(tile)},
                                getElementTypeOrSelf(tile));
@@ -98,11 +106,11 @@ void ViewType::print(AsmPrinter &printer) const {
 
 LogicalResult ViewType::verify(function_ref<InFlightDiagnostic()> emitError,
                                Type element, ArrayRef<Attribute> extents) {
-  if (!isa<Float16Type, BFloat16Type, Float32Type>(element) &&
+  if (!isa<Float16Type, BFloat16Type, Float32Type>(element) && !isEightBit(element) &&
       !element.isSignlessInteger(1) && !element.isSignedInteger(32) &&
       !element.isUnsignedInteger(32) && !element.isSignedInteger(64))
     return emitError()
-           << "a view holds f16, bf16, f32, i1, si32, ui32 or si64, not "
+           << "a view holds f8E4M3FN, f8E5M2, f16, bf16, f32, i1, si32, ui32 or si64, not "
            << element;
   if (extents.empty() || extents.size() > kMaxViewRank)
     return emitError() << "a view has 1 to " << kMaxViewRank << " axes";

@@ -152,11 +152,11 @@ static LogicalResult verifyValue(KernelOp kernel, Value value) {
   }
   Type element = getElementTypeOrSelf(type);
   if (element.isIntOrIndexOrFloat() &&
-      !isa<Float16Type, BFloat16Type, Float32Type>(element) &&
+      !isa<Float16Type, BFloat16Type, Float32Type>(element) && !isEightBit(element) &&
       !element.isSignlessInteger(1) && !element.isSignlessInteger(32) &&
       !element.isSignlessInteger(64))
     return emitError(value.getLoc(),
-                     "values are i1, i32, i64, f16, bf16 or f32, not ")
+                     "values are i1, i32, i64, f8E4M3FN, f8E5M2, f16, bf16 or f32, not ")
            << element;
   return success();
 }
@@ -273,15 +273,37 @@ static LogicalResult verifyView(Operation *op, Value view, size_t indices,
   if (indices != type.getRank())
     return op->emitOpError("needs ")
            << type.getRank() << " indices, not " << indices;
-  if (element != type.getValueType())
+  bool isWidened = isa<LoadOp>(op) && isEightBit(type.getElementType()) && isa<Float16Type, BFloat16Type>(element);
+  if (element != type.getValueType() && !isWidened)
     return op->emitOpError("needs elements of type ") << type.getValueType();
   return success();
 }
 
-LogicalResult attn::verifyAccess(Operation *op, Value view, ValueRange indices,
-                                 Type accessed, bool isWrite) {
-  if (failed(verifyView(op, view, indices.size(),
-                        getElementTypeOrSelf(accessed), isWrite)))
+Paging::Paging(Operation *access) {
+  auto size = access->getAttrOfType<IntegerAttr>("page_size");
+  if (!size)
+    return;
+  auto kernel = access->getParentOfType<KernelOp>();
+  pageSize = size.getInt();
+  for (auto [argument, name] : llvm::zip(kernel.getBody()->getArguments(), kernel.getNames()))
+    if (name == access->getAttr("page_table"))
+      table = argument;
+}
+
+static LogicalResult verifyPaging(Operation *op, ValueRange indices) {
+  if (!op->hasAttr("page_table") && !op->hasAttr("page_size"))
+    return success();
+  Paging paging(op);
+  auto table = paging ? dyn_cast<ViewType>(paging.table.getType()) : ViewType();
+  if (!table || table.getRank() != 2 || !table.getElementType().isSignedInteger(32) || paging.pageSize < 1)
+    return op->emitOpError("needs a page size, and a page table of si32 with two axes");
+  if (indices.size() < 3 || isa<RangeType>(indices[0].getType()))
+    return op->emitOpError("needs three indices or more for pages, and a scalar first");
+  return success();
+}
+
+LogicalResult attn::verifyAccess(Operation *op, Value view, ValueRange indices, Type accessed, bool isWrite) {
+  if (failed(verifyView(op, view, indices.size(), getElementTypeOrSelf(accessed), isWrite)) || failed(verifyPaging(op, indices)))
     return failure();
   SmallVector<unsigned, 2> axes = getRangeAxes(indices);
   if (axes.size() > 2 || axes.empty() == isTile(accessed))
@@ -391,8 +413,8 @@ LogicalResult ReduceOp::verify() {
 
 LogicalResult attn::verifyProduct(Operation *op, Type lhs, Type rhs,
                                   Type result) {
-  if (getElementTypeOrSelf(lhs) != getElementTypeOrSelf(rhs))
-    return op->emitOpError("needs operands of one element type");
+  if (getElementTypeOrSelf(lhs) != getElementTypeOrSelf(rhs) && !(isEightBit(lhs) && isEightBit(rhs)))
+    return op->emitOpError("needs operands of one element type, or both of 8 bits");
   if (getCols(lhs) != getRows(rhs) || getRows(result) != getRows(lhs) ||
       getCols(result) != getCols(rhs))
     return op->emitOpError("needs shapes M x K and K x N, and gives M x N");
@@ -441,45 +463,4 @@ LogicalResult SoftmaxLseOp::verify() {
   if (getCols(getType()) != 1)
     return emitOpError("gives a column");
   return verifyRows(*this, getState().getType(), getType());
-}
-
-//===----------------------------------------------------------------------===//
-// Planning
-//===----------------------------------------------------------------------===//
-
-static LogicalResult verifyRegionTypes(Region &region, StringRef name,
-                                       TypeRange takes, TypeRange yields) {
-  Block &block = region.front();
-  auto yield = block.empty() ? YieldOp() : dyn_cast<YieldOp>(block.back());
-  if (!yield || block.getArgumentTypes() != takes ||
-      yield.getOperandTypes() != yields)
-    return region.getParentOp()->emitOpError(name)
-           << " must take (" << takes << ") and yield (" << yields << ")";
-  return success();
-}
-
-static LogicalResult verifyClassifier(Region &region) {
-  Builder builder(region.getContext());
-  return verifyRegionTypes(region, "classify",
-                           SmallVector<Type>(2, builder.getI32Type()),
-                           SmallVector<Type>(2, builder.getI1Type()));
-}
-
-LogicalResult PlanOp::verify() {
-  return verifyRegionTypes(getRegion(), "body", {}, getResultTypes());
-}
-
-LogicalResult FindRunOp::verify() { return verifyClassifier(getClassify()); }
-
-LogicalResult SweepOp::verify() {
-  if (getInits().getTypes() != getResultTypes())
-    return emitOpError("must give the types that it carries");
-  if (!getRun().empty() && getRun().size() != 3)
-    return emitOpError("takes a run as its middle, end and next block");
-  SmallVector<Type> takes{getBegin().getType(),
-                          IntegerType::get(getContext(), 1)};
-  llvm::append_range(takes, getResultTypes());
-  return success(
-      succeeded(verifyClassifier(getClassify())) &&
-      succeeded(verifyRegionTypes(getBody(), "body", takes, getResultTypes())));
 }

@@ -28,6 +28,7 @@ static constexpr Option kOptions[] = {
     {"ping_pong", &Schedule::pingPong, 0, 1, 1},
     {"overlap", &Schedule::overlap, 0, 1, 1},
     {"guard", &Schedule::guard, 0, 1, 1},
+    {"side_by_side", &Schedule::sideBySide, 0, 1, 1},
 };
 
 llvm::Error Schedule::apply(StringRef text) {

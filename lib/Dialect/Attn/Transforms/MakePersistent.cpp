@@ -12,7 +12,7 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "attn/Dialect/Attn/IR/ScalarBuilder.h"
+#include "Claims.h"
 #include "attn/Dialect/Attn/Transforms/Passes.h"
 
 #include "mlir/IR/IRMapping.h"
@@ -25,26 +25,11 @@ namespace mlir::attn {
 using namespace mlir;
 using namespace mlir::attn;
 
-/// How many of the last tiles are sorted by cost: about four for each SM.
-/// Their keys and values should still fit in the L2 cache.
-constexpr int64_t kSortedTiles = 512;
-
-static Value multiply(ScalarBuilder &b, ValueRange counts) {
-  Value product = b.i32(1);
-  for (Value count : counts)
-    product = b.mul(product, count);
-  return product;
-}
-
-/// The digits of `number`, with the last one changing fastest.
-static Values toDigits(ScalarBuilder &b, Value number, ValueRange counts) {
-  Values digits(counts.size());
-  for (size_t i = counts.size(); i-- > 0;) {
-    Value radix = b.max(counts[i], 1);
-    digits[i] = i == 0 ? number : b.urem(number, radix);
-    number = b.udiv(number, radix);
-  }
-  return digits;
+/// The last tiles are sorted by cost: up to four for each SM. Short sequences
+/// are bound by memory and balance easily, so there fewer are, whose keys and
+/// values still fit in the L2 cache.
+static Value countSortedTiles(ScalarBuilder &b, Value tilesInGroup) {
+  return b.add(b.mul(b.min(tilesInGroup, 24), getenv("SLOPE") ? atoi(getenv("SLOPE")) : 16), getenv("SORT") ? atoi(getenv("SORT")) : 128);
 }
 
 /// A group is all tiles with the same leading indices. Within a bundle of
@@ -54,7 +39,7 @@ static Values toIndices(ScalarBuilder &b, Value number, ValueRange counts,
   Value groups = b.max(multiply(b, counts.drop_back()), 1);
   Value tiles = b.max(counts.back(), 1);
   Value sortedGroups =
-      b.min(groups, b.add(b.udiv(b.i32(kSortedTiles - 1), tiles), 1));
+      b.min(groups, b.add(b.udiv(b.sub(countSortedTiles(b, tiles), 1), tiles), 1));
   Value bundles = b.udiv(b.sub(groups, sortedGroups), bundle);
   // The last bundle takes all the groups that are left.
   Value own = b.min(b.udiv(b.udiv(number, bundle), tiles), bundles);
@@ -107,29 +92,17 @@ static Values planTile(ScalarBuilder &b, ParallelOp outer, ParallelOp inner,
       return join(toFlag(b.below(claim, total)),
                   toIndices(b, claim, outer.getCounts(), chooseBundle(outer)));
 
-    Values found = b.loop(
-        place,
-        [&](ValueRange at) {
-          IRMapping mapping;
-          cloneLeadIn(b, outer, inner, toDigits(b, at[0], outer.getCounts()),
-                      mapping);
-          auto counts = llvm::map_to_vector(inner.getCounts(), [&](Value v) {
-            return mapping.lookupOrDefault(v);
-          });
-          Value isBeyond =
-              b.flip(b.below(b.sub(claim, at[1]), multiply(b, counts)));
-          return join(b.both(b.below(at[0], total), isBeyond), at, counts);
-        },
-        [&](ValueRange at) {
-          return Values{b.add(at[0], 1),
-                        b.add(at[1], multiply(b, at.drop_front(2)))};
-        });
+    auto getCounts = [&](Value iteration) {
+      IRMapping mapping;
+      cloneLeadIn(b, outer, inner, toDigits(b, iteration, outer.getCounts()), mapping);
+      return llvm::map_to_vector<6>(inner.getCounts(), [&](Value v) { return mapping.lookupOrDefault(v); });
+    };
+    Values found = findOwner(b, claim, place, total, [&](Value iteration) { return multiply(b, getCounts(iteration)); });
     Value flag = toFlag(b.below(found[0], total));
     Values outerIndices = toDigits(b, found[0], outer.getCounts());
-    return join(
-        flag, outerIndices,
-        toIndices(b, b.sub(claim, found[1]), ValueRange(found).drop_front(2), chooseBundle(inner)),
-        ValueRange(found).take_front(2));
+    // Past the end, the lead-in must still not read outside its inputs.
+    Values counts = getCounts(b.max(b.min(found[0], b.sub(total, 1)), 0));
+    return join(flag, outerIndices, toIndices(b, b.sub(claim, found[1]), counts, chooseBundle(inner)), found);
   });
 }
 
@@ -138,11 +111,7 @@ static void assertTilesAreCountable(ScalarBuilder &b, ParallelOp loop) {
       *loop->getBlock(), llvm::IsaPred<LoadOp, scf::ForOp, scf::IfOp>);
   if (dependsOnMemory || loop.getCounts().size() == 1)
     return;
-  Value total = b.i64(1);
-  for (Value count : loop.getCounts())
-    total = b.min(b.mul(total, b.widen(count)), INT32_MAX);
-  AssertOp::create(b, b.lt(total, INT32_MAX),
-                   "the parallel loop must have fewer than 2^31 iterations");
+  AssertOp::create(b, b.lt(multiplyWide(b, loop.getCounts()), INT32_MAX), "the parallel loop must have fewer than 2^31 iterations");
 }
 
 static LogicalResult makePersistent(ParallelOp outer) {
@@ -162,12 +131,7 @@ static LogicalResult makePersistent(ParallelOp outer) {
   assertTilesAreCountable(b, outer);
   Values first = planTile(b, outer, inner, true,
                           inner ? Values{b.i32(0), b.i32(0)} : Values());
-  b.loop(
-      first,
-      [&](ValueRange tile) {
-        return join(b.ne(tile[0], 0), tile.drop_front());
-      },
-      [&](ValueRange indices) {
+  loopOverTiles(b, first, [&](ValueRange indices) {
         IRMapping mapping;
         if (inner) {
           cloneLeadIn(b, outer, inner,
@@ -181,7 +145,7 @@ static LogicalResult makePersistent(ParallelOp outer) {
         return planTile(b, outer, inner, false,
                         indices.drop_front(body->getNumArguments()));
       });
-  RetireOp::create(b);
+  
   outer.erase();
   return success();
 }

@@ -1,19 +1,18 @@
 //===- RotateLoops.cpp - Overlaps each block with the one before ----------===//
 //
-//   while tile {                     if tile {
-//     prologue                         prologue; front(0)
-//     sweep j { front(j); back(j) }    loop {
-//     epilogue                    =>     sweep j from 1 { front(j) with back(j
-//     - 1) } tile = next                        if not next: break
-//   }                                    prologue(next); front(0) with
-//   back(last); epilogue
-//                                      }
-//                                      back(last); epilogue
-//                                    }
+//   while tile {             if tile {
+//     prologue                 prologue; front(0)
+//     sweep j {                loop {
+//       front(j)                 sweep j from 1 { front(j) with back(j - 1) }
+//       back(j)        =>        if not next: break
+//     }                          prologue(next)
+//     epilogue                   front(0) with back(last); epilogue
+//     tile = next              }
+//   }                          back(last); epilogue
+//                            }
 //
 // A tile with no visible block still runs one, so that there is no branch
-// around a dot. Its results are discarded, and the operands of its back are
-// zero.
+// around a dot. Its results are discarded, and its back's operands are zero.
 //
 //===----------------------------------------------------------------------===//
 
@@ -46,8 +45,7 @@ static bool isCheap(Operation *op) {
   if (!isPure(op) || op->getNumRegions() > 0)
     return false;
   Type type = op->getResult(0).getType();
-  return isa<RangeOp, IotaOp, ExistsOp, BroadcastOp, TransposeOp,
-             arith::ConstantOp>(op) ||
+  return isa<RangeOp, IotaOp, ExistsOp, BroadcastOp, TransposeOp, SliceOp, arith::ConstantOp>(op) ||
          type.isIntOrFloat() ||
          (op->hasTrait<OpTrait::Elementwise>() &&
           isa<IntegerType>(getElementTypeOrSelf(type)));
@@ -171,7 +169,7 @@ void Rotation::emptyBackLoadsPastTheEnd() {
   OpBuilder::InsertionGuard guard(b);
   for (DotOp dot : backDots)
     for (Value operand :
-         findKept(body, getInputs(dot), llvm::IsaPred<TransposeOp>)) {
+         findKept(body, getInputs(dot), llvm::IsaPred<TransposeOp, SliceOp>)) {
       auto load = operand.getDefiningOp<LoadOp>();
       if (!load)
         continue;
@@ -197,7 +195,7 @@ void Rotation::findCarriedValues() {
   }
   std::function<bool(Operation *)> servesOnlyBack = [&](Operation *op) {
     return llvm::all_of(op->getUsers(), [&](Operation *user) {
-      return isa<TransposeOp>(user)
+      return isa<TransposeOp, SliceOp>(user)
                  ? servesOnlyBack(user)
                  : llvm::is_contained(backDots, dyn_cast<DotOp>(user));
     });
@@ -366,6 +364,11 @@ void Rotation::rewrite() {
     auto changeTile = [&](ValueRange state) {
       Copy previous = blank.with(keptForEnd, take(state, keptForEnd.size()));
       ValueRange pending = take(state, handed.size());
+      if (getenv("DRAIN") ? atoi(getenv("DRAIN")) : Schedule::of(sweep).tileStages == 1) {
+        // A lone buffer is refilled only now, so finish this tile meanwhile.
+        emitEpilogue(previous, finishBack(previous, pending));
+        return startTile(state, [] {}, [] {});
+      }
       Values results;
       return startTile(
           state, [&] { results = finishBack(previous, pending); },

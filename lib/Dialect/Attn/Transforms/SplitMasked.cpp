@@ -1,14 +1,10 @@
 //===- SplitMasked.cpp - Separate loops for masked and full blocks --------===//
 //
-//   sweep 0 to %n ... do (%j, %full)      %begin, %middle, %end, %next =
-//   find_run 0
-//     { body }                            do {
-//                                   =>      for %j in %begin to %middle { body,
-//                                   false }
-//                                           for %j in %middle to %end { body,
-//                                           true }
-//                                         } while %next < %n, with find_run
-//                                         %next
+//   sweep 0 to %n ...           %begin, %middle, %end, %next = find_run 0
+//   do (%j, %full) {            do {
+//     body                =>      for %j in %begin to %middle { body, false }
+//   }                             for %j in %middle to %end { body, true }
+//                               } while %next < %n, with find_run %next
 //
 //===----------------------------------------------------------------------===//
 

@@ -59,8 +59,9 @@ static int64_t countRegisters(Value value, int64_t blockRows) {
   int64_t cols = attn::getCols(tile) == 1
                      ? 1
                      : 2 * llvm::divideCeilSigned(attn::getCols(tile), 8);
-  return llvm::divideCeilSigned(
-      rows * cols * std::min(tile.getElementTypeBitWidth(), 32U), 32);
+  if (auto dot = value.getDefiningOp<MmaOp>(); dot && dot.getAcc() && attn::isEightBit(getTileType(dot.getRhs().getType())))
+    return rows * cols + std::min(rows * cols, kMaxPartialCols / 2);
+  return llvm::divideCeilSigned(rows * cols * std::min(tile.getElementTypeBitWidth(), 32U), 32);
 }
 
 /// Walks `block` backwards. `live` is what outlives it.
@@ -80,11 +81,12 @@ static void measure(Block &block, ValueSet live, const attn::Schedule &schedule,
     }
   };
   for (Operation &op : llvm::reverse(block)) {
-    // A guarded step may need its scores again after it has made the weights.
-    if (auto step = dyn_cast<attn::SoftmaxStepOp>(op);
-        step && schedule.guard &&
-        !step.getWeights().getType().getElementType().isF32())
+    // Weights take the place of their scores, unless a guard may need those again.
+    if (auto step = dyn_cast<attn::SoftmaxStepOp>(op)) {
+      if (!schedule.guard || !step.hasHeadroom())
+        live.remove(step.getWeights());
       live.insert(step.getScores());
+    }
     if (isa<MmaOp, attn::SoftmaxStepOp, attn::ScanOp>(op) || (isa<attn::LoadOp>(op) && attn::getCols(op.getResult(0).getType()) > 1))
       record(live);
     for (Value result : op.getResults())

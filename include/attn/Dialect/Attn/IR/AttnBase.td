@@ -72,11 +72,12 @@ class Attn_TileOf<list<Type> elements> : Type<
     And<[2DTensorOf<elements>.predicate, HasStaticShapePred]>,
     "tile of " # AnyTypeOf<elements>.summary, "::mlir::RankedTensorType">;
 
-def Attn_Scalar : AnyTypeOf<[I1, I32, I64, F16, BF16, F32]>;
-def Attn_Tile : Attn_TileOf<[I1, I32, I64, F16, BF16, F32]>;
+def Attn_Scalar : AnyTypeOf<[I1, I32, I64, F8E4M3FN, F8E5M2, F16, BF16, F32]>;
+def Attn_Tile : Attn_TileOf<[I1, I32, I64, F8E4M3FN, F8E5M2, F16, BF16, F32]>;
 def Attn_F32Tile : Attn_TileOf<[F32]>;
 def Attn_HalfTile : Attn_TileOf<[F16, BF16]>;
-def Attn_FloatTile : Attn_TileOf<[F16, BF16, F32]>;
+def Attn_NarrowTile : Attn_TileOf<[F8E4M3FN, F8E5M2, F16, BF16]>;
+def Attn_FloatTile : Attn_TileOf<[F8E4M3FN, F8E5M2, F16, BF16, F32]>;
 def Attn_IndexTile : Attn_TileOf<[I64]>;
 def Attn_Mask : Attn_TileOf<[I1]>;
 def Attn_Value : AnyTypeOf<[Attn_Scalar, Attn_Tile], "scalar or tile">;

@@ -17,6 +17,8 @@ namespace mlir::attn {
 /// The longest side of a tile. It bounds the code that one op can expand to.
 constexpr int64_t kMaxTileSide = 1024;
 constexpr unsigned kMaxViewRank = 8;
+/// The SMs of the largest Hopper chip.
+constexpr int64_t kMaxWorkers = 144;
 
 /// The sides of a tile. A scalar counts as 1 x 1.
 int64_t getRows(Type type);
@@ -25,6 +27,13 @@ inline bool isTile(Type type) { return isa<RankedTensorType>(type); }
 inline bool isMatrix(Type type) {
   return getRows(type) > 1 && getCols(type) > 1;
 }
+
+/// Whether a scalar or tile holds e4m3 or e5m2.
+inline bool isEightBit(Type type) {
+  return isa<Float8E4M3FNType, Float8E5M2Type>(getElementTypeOrSelf(type));
+}
+/// The name that the language has for a float type.
+StringRef getFloatName(Type element);
 
 Type getTransposedType(Type tile);
 Type getColumnType(Type tile);
@@ -44,6 +53,15 @@ namespace mlir::attn {
 /// The axes of a view that `indices` covers with ranges.
 SmallVector<unsigned, 2> getRangeAxes(ValueRange indices);
 
+/// The page table of a load or a copy, if it has one.
+struct Paging {
+  explicit Paging(Operation *access);
+  explicit operator bool() const { return static_cast<bool>(table); }
+
+  Value table;
+  int64_t pageSize = 0;
+};
+
 /// Checks that `indices` select a value of type `accessed` from `view`.
 LogicalResult verifyAccess(Operation *op, Value view, ValueRange indices,
                            Type accessed, bool isWrite);
@@ -56,6 +74,13 @@ float getIdentity(Combiner combiner);
 
 /// The value of a constant scalar or of a constant tile that repeats one value.
 std::optional<double> getConstantNumber(Value value);
+
+template <typename... Ops>
+bool containsOp(Operation *root) {
+  return root
+      ->walk([](Operation *op) { return WalkResult(failure(isa<Ops...>(op))); })
+      .wasInterrupted();
+}
 
 /// Whether every position of `range` is known to exist.
 bool isWhole(RangeOp range);

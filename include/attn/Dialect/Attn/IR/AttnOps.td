@@ -150,6 +150,11 @@ def Attn_LoadOp : Attn_Op<"load", [Pure]> {
     the view reads zero. A position that does not exist holds any value, unless
     `zero_rows` or `zero_cols` asks for zero, as a dot over that axis must.
     Copies of one load have the same `stream`, and so share a ring of buffers.
+    8-bit floats may be loaded as 16-bit ones.
+
+    With `page_table`, which names an input of `si32`, the view holds pages of
+    `page_size` rows. The first index then picks a row of that table, and the
+    last but one counts rows along the pages that it lists.
 
     ```mlir
     %t = attn.load %k[%h, %cols, %all] : <f16[H, N, 64]>[i64, !attn.range<128>, !attn.range<64>] -> tensor<128x64xf16>
@@ -157,10 +162,11 @@ def Attn_LoadOp : Attn_Op<"load", [Pure]> {
   }];
   let arguments = (ins Attn_View:$view, Variadic<Attn_Index>:$indices,
                        UnitAttr:$zero_rows, UnitAttr:$zero_cols,
-                       OptionalAttr<I32Attr>:$stream);
+                       OptionalAttr<I32Attr>:$stream,
+                       OptionalAttr<StrAttr>:$page_table, OptionalAttr<I64Attr>:$page_size);
   let results = (outs Attn_Value:$result);
   let builders = [OpBuilder<(ins "Type":$type, "Value":$view, "ValueRange":$indices), [{
-    build($_builder, $_state, type, view, indices, false, false, nullptr);
+    build($_builder, $_state, type, view, indices, false, false, nullptr, nullptr, nullptr);
   }]>];
   let assemblyFormat = [{
     $view `[` $indices `]` attr-dict `:` type($view) `` `[` type($indices) `]` `->` type($result)
@@ -269,7 +275,7 @@ def Attn_DotOp : Attn_Op<"dot", [Pure,
     %s = attn.dot %q, %kt : tensor<128x64xf16>, tensor<64x128xf16> -> tensor<128x128xf32>
     ```
   }];
-  let arguments = (ins Attn_HalfTile:$lhs, Attn_HalfTile:$rhs, Optional<Attn_F32Tile>:$acc);
+  let arguments = (ins Attn_NarrowTile:$lhs, Attn_NarrowTile:$rhs, Optional<Attn_F32Tile>:$acc);
   let results = (outs Attn_F32Tile:$result);
   let assemblyFormat = [{
     $lhs `,` $rhs (`plus` $acc^)? attr-dict `:` type($lhs) `,` type($rhs) `->` type($result)
@@ -297,7 +303,8 @@ def Attn_SoftmaxStepOp : Attn_Op<"softmax.step", [
   let description = [{
     With `x = mask ? scores * scale : -inf`, the weights are `exp(x - r)` for a
     per-row reference `r` chosen so that they fit their type. `factor` is
-    `exp(old r - r)`. Weights of type f32 are at most 1.
+    `exp(old r - r)`. Weights of type f32 are at most 1, and those of
+    type e4m3 reach 256, so that small ones do not vanish.
 
     ```mlir
     %next, %w, %f = attn.softmax.step %state, %s scale %c mask %m
@@ -313,6 +320,12 @@ def Attn_SoftmaxStepOp : Attn_Op<"softmax.step", [
   }];
   let hasVerifier = 1;
   let hasCanonicalizeMethod = 1;
+  let extraClassDeclaration = [{
+    /// Whether the weights' type has room for scores far above the reference.
+    bool hasHeadroom() {
+      return !isa<Float32Type, Float8E4M3FNType>(getWeights().getType().getElementType());
+    }
+  }];
 }
 
 def Attn_SoftmaxRescaleOp : Attn_Op<"softmax.rescale", [
@@ -414,6 +427,62 @@ def Attn_FindRunOp : Attn_Op<"find_run", [RecursiveMemoryEffects, SingleBlock]> 
   let regions = (region SizedRegion<1>:$classify);
   let assemblyFormat = "$from `to` $count (`spans` $spans^)? $classify attr-dict";
   let hasVerifier = 1;
+}
+
+def Attn_FindOwnerOp : Attn_Op<"find_owner", [RecursiveMemoryEffects, SingleBlock]> {
+  let summary = "Finds which of several groups holds an item, when their items are numbered in a row";
+  let description = [{
+    `size` takes a group and yields its number of items. The search starts at the
+    group `from`, which `skipped` items precede. It gives the group and the items
+    before it; for an item past the end, `count` and the total.
+  }];
+  let arguments = (ins I32:$item, I32:$from, I32:$skipped, I32:$count);
+  let results = (outs I32:$owner, I32:$before);
+  let regions = (region SizedRegion<1>:$size);
+  let assemblyFormat = "$item `from` $from `after` $skipped `to` $count $size attr-dict";
+  let hasVerifier = 1;
+}
+
+def Attn_WorkersOp : Attn_Op<"workers", [Pure]> {
+  let summary = "The number of thread blocks, which is at most 144";
+  let results = (outs I32:$result);
+  let assemblyFormat = "attr-dict";
+}
+
+def Attn_SplitOp : Attn_Op<"split", [Pure]> {
+  let summary = "Lets the loop that runs to its result be split over the GPU";
+  let description = [{
+    Gives `count`. The tiles that the loop carries lie along `rows`. `blocks`
+    fixes the size of a part, so that results do not depend on the other tiles.
+  }];
+  let arguments = (ins I32:$count, Optional<Attn_Range>:$rows, OptionalAttr<I32Attr>:$blocks);
+  let results = (outs I32:$result);
+  let assemblyFormat = "$count (`rows` $rows^ `:` type($rows))? attr-dict";
+}
+
+def Attn_JoinOp : Attn_Op<"join", [MemoryEffects<[MemRead, MemWrite]>]> {
+  let summary = "Hands in one part's results; the last part to do so gets them all, merged";
+  let description = [{
+    The `parts` of a loop use the workspace from `slot` on. Only their first `rows`
+    rows count. Each value has a rule: "softmax", "sum", "max", "min", or the
+    position of the softmax whose accumulator it is. The order of merging is fixed.
+  }];
+  let arguments = (ins Attn_View:$workspace, I32:$slot, I32:$part, I32:$parts, I32:$rows,
+                       Variadic<AnyTypeOf<[Attn_F32Tile, Attn_Softmax]>>:$values, ArrayAttr:$rules);
+  let results = (outs I1:$is_last, Variadic<AnyType>:$merged);
+  let assemblyFormat = [{
+    $workspace `[` $slot `]` `part` $part `of` $parts `rows` $rows `(` $values `)` $rules attr-dict
+    `:` type($workspace) `,` `(` type($values) `)` `->` type($merged)
+  }];
+  let hasVerifier = 1;
+  let extraClassDeclaration = [{
+    /// The position of the softmax that a value is or belongs to, if any.
+    std::optional<unsigned> getSoftmaxOf(unsigned position);
+    /// How any other value merges.
+    Combiner getCombiner(unsigned position);
+    /// The floats of the workspace that one row of these values takes.
+    static int64_t getRowFloats(TypeRange types);
+  }];
 }
 
 def Attn_BoundsOp : Attn_Op<"bounds", [Pure]> {

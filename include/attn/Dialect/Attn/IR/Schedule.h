@@ -21,7 +21,7 @@ struct Schedule {
   /// The schedule of the kernel that is or holds `op`.
   static Schedule of(Operation *op);
 
-  int getRows() const { return 64 * consumers; }
+  int getRows() const { return sideBySide ? 64 : 64 * consumers; }
 
   int consumers = 2;
   int block = 128;
@@ -34,6 +34,7 @@ struct Schedule {
   int pingPong = 1;
   int overlap = 0;
   int guard = 1;
+  int sideBySide = 0;
 };
 
 } // namespace mlir::attn

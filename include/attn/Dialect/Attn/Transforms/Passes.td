@@ -20,6 +20,16 @@ def SkipBlocksPass : Pass<"attn-skip-blocks", "::mlir::attn::KernelOp"> {
   }];
 }
 
+def SplitLoopsPass : Pass<"attn-split-loops", "::mlir::attn::KernelOp"> {
+  let summary = "Deals the blocks of a loop that allows it to all thread blocks";
+  let description = [{
+    The blocks of all tiles form one row, of which each thread block takes an
+    equal share, so uneven lengths balance. A tile that is shared merges its
+    parts through a workspace. The loop may carry only softmax states, their
+    accumulators, sums, maxima and minima; any other runs whole, with a remark.
+  }];
+}
+
 def MakePersistentPass : Pass<"attn-make-persistent", "::mlir::attn::KernelOp"> {
   let summary = "Turns the parallel loop into a loop that claims one tile after another";
   let description = [{

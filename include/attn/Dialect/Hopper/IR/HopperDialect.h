@@ -16,6 +16,10 @@ constexpr int64_t kWarpRows = 16;
 /// The longest side of a TMA box, and the widest wgmma.
 constexpr int64_t kMaxBoxSide = 256;
 
+/// The widest piece of an 8-bit dot that is in flight beside its accumulator.
+constexpr int64_t kMaxPartialCols = 128;
+constexpr int64_t kCopierWarps = 2;
+
 /// The tile that a ring, slot or pending type holds. A tile holds itself.
 RankedTensorType getTileType(Type holder);
 Type getSlotType(Type ring);
@@ -69,10 +73,14 @@ SmallVector<Value> getReceivingValues(OpOperand &use);
 bool isMultipleOf(Value value, int64_t divisor);
 
 /// Why TMA cannot copy this access, or empty if it can.
-StringRef whyNotTma(attn::ViewType view, ValueRange indices);
+StringRef whyNotTma(Operation *access, Value view, ValueRange indices);
 
-/// Whether `range` is known to stop where `axis` of `view` ends.
-bool stopsAtExtent(attn::RangeOp range, attn::ViewType view, unsigned axis);
+/// The rows that one copy moves: all of a tile's, or a piece of one page.
+int64_t getBoxRows(Operation *access, ValueRange indices);
+
+/// Whether the range along `axis` is known to stop where the view ends.
+bool stopsAtExtent(Operation *access, Value view, ValueRange indices,
+                   unsigned axis);
 
 } // namespace mlir::hopper
 

@@ -61,17 +61,28 @@ def Hopper_RingOp : Hopper_Op<"ring", [
   let description = [{
     A buffer is made of panels 128 bytes wide, each with the 128-byte swizzle.
 
+    TMA does not fill a ring that has a `source`. It fills the source, and copier
+    warps relay each tile: widened if the ring's elements are wider, and otherwise
+    transposed, in the order that an 8-bit dot from registers needs.
+
     ```mlir
     %keys = hopper.ring "k" : <2, tensor<128x64xf16>>
     ```
   }];
-  let arguments = (ins StrAttr:$label);
+  let arguments = (ins StrAttr:$label, Optional<Hopper_Ring>:$source);
   let results = (outs Hopper_Ring:$ring);
-  let assemblyFormat = "$label attr-dict `:` type($ring)";
+  let assemblyFormat = "$label (`from` $source^ `:` type($source))? attr-dict `:` type($ring)";
+  let hasVerifier = 1;
+  let extraClassDeclaration = [{
+    /// The ring that TMA fills on this one's behalf.
+    RingOp getLanding();
+    bool isTransposing();
+  }];
 }
 
 class Hopper_CopyOp<string mnemonic, list<Trait> traits = []> : Hopper_Op<mnemonic, traits> {
-  let arguments = (ins Hopper_Ring:$ring, Attn_View:$view, Variadic<Attn_Index>:$indices, UnitAttr:$clip);
+  let arguments = (ins Hopper_Ring:$ring, Attn_View:$view, Variadic<Attn_Index>:$indices, UnitAttr:$clip,
+                       OptionalAttr<StrAttr>:$page_table, OptionalAttr<I64Attr>:$page_size);
   let assemblyFormat = [{
     $ring `,` $view `[` $indices `]` (`clip` $clip^)? attr-dict `:`
     type($ring) `,` type($view) `` `[` type($indices) `]`
@@ -82,8 +93,8 @@ class Hopper_CopyOp<string mnemonic, list<Trait> traits = []> : Hopper_Op<mnemon
 def Hopper_FetchOp : Hopper_CopyOp<"fetch", [Hopper_GivesSlot]> {
   let summary = "Copies a tile into the ring's next buffer by TMA";
   let description = [{
-    What lies outside the view reads as zero. With `clip`, so do the rows from
-    the row range's stop on.
+    What lies outside the view reads as zero. With `clip`, so do the rows
+    outside the row range. Pages mean the same as for `attn.load`.
   }];
   let results = (outs Hopper_Slot:$slot);
 }
@@ -117,14 +128,17 @@ def Hopper_MmaOp : Hopper_Op<"mma", [
   let summary = "Starts `lhs @ rhs + acc` on the tensor cores";
   let description = [{
     The left operand is a slot or a tile in registers. The right one is a slot,
-    which `transpose` reads transposed.
+    which `transpose` reads transposed. With `first_col`, the result takes only
+    some of the slot's columns; with `halved`, the second consumer takes the next ones.
+    8-bit tensor cores keep few bits of a sum, so `acc` is then added outside them.
 
     ```mlir
     %f = hopper.mma %q, %k transpose : !hopper.slot<tensor<128x64xf16>>, <tensor<96x64xf16>> -> <tensor<128x96xf32>>
     ```
   }];
-  let arguments = (ins AnyTypeOf<[Hopper_Slot, Attn_HalfTile]>:$lhs, Hopper_Slot:$rhs,
-                       UnitAttr:$transpose, Optional<Attn_F32Tile>:$acc);
+  let arguments = (ins AnyTypeOf<[Hopper_Slot, Attn_NarrowTile]>:$lhs, Hopper_Slot:$rhs,
+                       UnitAttr:$transpose, Optional<Attn_F32Tile>:$acc,
+                       OptionalAttr<I64Attr>:$first_col, UnitAttr:$halved);
   let results = (outs Hopper_Pending:$pending);
   let assemblyFormat = [{
     $lhs `,` $rhs (`transpose` $transpose^)? (`plus` $acc^)? attr-dict `:`
@@ -161,7 +175,8 @@ def Hopper_StoreOp : Hopper_Op<"store"> {
 def Hopper_RoleKind : I32EnumAttr<"RoleKind", "what a group of warps does", [
     I32EnumAttrCase<"Planner", 0, "planner">,
     I32EnumAttrCase<"Loader", 1, "loader">,
-    I32EnumAttrCase<"Consumer", 2, "consumer">]> {
+    I32EnumAttrCase<"Consumer", 2, "consumer">,
+    I32EnumAttrCase<"Copier", 3, "copier">]> {
   let cppNamespace = "::mlir::hopper";
 }
 
@@ -175,6 +190,19 @@ def Hopper_RoleOp : Hopper_Op<"role", [
 
 def Hopper_ProduceOp : Hopper_CopyOp<"produce"> {
   let summary = "A loader's half of a fetch: waits for a free buffer and starts the copy";
+}
+
+def Hopper_RelayOp : Hopper_Op<"relay"> {
+  let summary = "The copiers' part of a fetch: moves the next tile from the ring's source into it";
+  let arguments = (ins Hopper_Ring:$ring);
+  let assemblyFormat = "$ring attr-dict `:` type($ring)";
+  let hasVerifier = 1;
+}
+
+def Hopper_SideOp : Hopper_Op<"side", [Pure]> {
+  let summary = "Which of two consumers that work side by side this is, 0 or 1";
+  let results = (outs I64:$result);
+  let assemblyFormat = "attr-dict";
 }
 
 def Hopper_ConsumeOp : Hopper_Op<"consume", [Hopper_GivesSlot]> {

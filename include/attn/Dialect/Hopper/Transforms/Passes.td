@@ -17,6 +17,14 @@ def VerifyOwnershipPass : Pass<"hopper-verify-ownership", "::mlir::attn::KernelO
   }];
 }
 
+def SplitColumnsPass : Pass<"hopper-split-columns", "::mlir::attn::KernelOp"> {
+  let summary = "Gives each of two consumers half the columns of the widest tiles";
+  let description = [{
+    Does nothing unless the schedule has `side_by_side`. Both consumers then hold
+    the same 64 rows, and both compute every tile of up to 256 columns.
+  }];
+}
+
 def CheckResourcesPass : Pass<"hopper-check-resources", "::mlir::attn::KernelOp"> {
   let summary = "Refuses a schedule whose tiles overflow shared memory or registers";
   let options = [Option<"allowSpills", "allow-spills", "bool", "false",
