@@ -73,8 +73,11 @@ static Results step(SoftmaxStepOp op, ArrayRef<const Tile *> operands) {
   float scale = op.getScale() ? operands[2]->reals[0] : 1;
   attn_type type = getFloatType(op.getWeights().getType().getElementType());
   // The largest weight is 256 in e4m3, unless huge scores would round that up.
+  Value cast = op.getWeights();
+  if (cast.hasOneUse() && isa<arith::TruncFOp>(*cast.user_begin()))
+    cast = cast.user_begin()->getResult(0);
   auto getReference = [&](float score) {
-    return type == ATTN_E4M3 && std::abs(score) < 1e5F ? score - 8 * llvm::numbers::ln2f : score;
+    return isa<Float8E4M3FNType>(getElementTypeOrSelf(cast)) && std::abs(score) < 1e5F ? score - 8 * llvm::numbers::ln2f : score;
   };
   for (int64_t row = 0; row < weights.rows; ++row) {
     float &peak = state.reals[2 * row], &sum = state.reals[2 * row + 1];

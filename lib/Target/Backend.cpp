@@ -90,6 +90,9 @@ FailureOr<std::string> attn::translateNvvm(ModuleOp module, bool toPtx) {
         }
       }
   optimize(*translated, *machine);
+  // The loops are shaped already, and unrolling makes the helper warps spill.
+  if (toPtx)
+    translated->appendModuleInlineAsm(".pragma \"nounroll\";");
 
   SmallString<0> text;
   llvm::raw_svector_ostream stream(text);

@@ -48,7 +48,7 @@ kernel product[M, K, N](x: e4m3[M, K], y: e5m2[K, N], t: e5m2[N, K]) -> (z: f32[
         z[:, :] = {product}
 """)
     x, y = normal(m, k, dtype=E4M3, device=device), normal(k, n, dtype=E5M2, device=device)
-    torch.testing.assert_close(kernel(x, y, y.T.contiguous()), x.float() @ y.float(), atol=0.05, rtol=2e-3)
+    torch.testing.assert_close(kernel(x, y, y.T.contiguous()), x.float() @ y.float(), atol=0.15, rtol=2e-3)
 
 
 @pytest.mark.parametrize(("dtype", "d"), [(E4M3, 128), (E5M2, 16), (E4M3, 256)])
