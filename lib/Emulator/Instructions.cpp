@@ -145,8 +145,7 @@ Handler attnemu::findIntrinsic(StringRef name) {
       .Case("e4m3x2.to.f16x2.rn", widenPair(ATTN_E4M3))
       .Case("e5m2x2.to.f16x2.rn", widenPair(ATTN_E5M2))
       .Case("prmt", permuteBytes)
-      // Thread blocks run one after another, so all their writes are in order.
-      .Case("membar.gl", [](Block &, Words) {})
+      
       .Case("ldmatrix.sync.aligned.m8n8.x4.trans.b16.p3", loadMatricesTransposed)
       .Cases({"shfl.sync.idx.i32", "shfl.sync.idx.f32"},
              collective([](Words *lanes, unsigned lane) {
@@ -206,6 +205,9 @@ Handler attnemu::findInlinePtx(StringRef text) {
       block.updateBarrier(low(w[0]), static_cast<int64_t>(w[1]), 0);
     };
 
+  // There are no caches here, and thread blocks run one after another.
+  if (text.starts_with("createpolicy.") || text.starts_with("prefetch.") || text == "fence.acq_rel.gpu;")
+    return [](Block &, Words) {};
   if (text == "ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];")
     return [](Block &block, Words w) { moveWords(block.readShared({low(w[0]), 16}), w, false); };
   if (text == "st.shared.v4.b32 [$4], {$0, $1, $2, $3};")

@@ -22,6 +22,8 @@ static bool contains(const attn_argument &tensor, uint64_t address,
 }
 
 char *Block::accessGlobal(uint64_t address, uint64_t bytes, bool isWrite) {
+  if (address % std::min<uint64_t>(std::bit_floor(bytes), 16) != 0)
+    fail("makes a misaligned access to global memory");
   for (const Region &region : launch.regions)
     if ((region.isWritable || !isWrite) &&
         contains(region.tensor, address, bytes))

@@ -21,8 +21,9 @@ struct Assembly {
 FailureOr<Assembly> assemble(StringRef ptx, Location loc);
 llvm::Expected<std::string> disassemble(StringRef cubin);
 
+bool hasEightBitDot(ModuleOp program);
 /// The schedules worth trying for a program, best first.
-std::vector<Schedule> listDefaultSchedules(bool splitsLoop);
+std::vector<Schedule> listDefaultSchedules(ModuleOp program);
 
 /// The part of `--explain` that comes from the sequential hopper program, and
 /// the part that comes from machine code.

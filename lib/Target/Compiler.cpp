@@ -125,11 +125,13 @@ Schedule Compilation::chooseSchedule() {
   std::optional<Schedule> first, spilling;
   SmallVector<std::pair<int64_t, int>> footprints;
   OwningOpRef<ModuleOp> probe = translate({.width = kOddWidth});
-  bool dependsOnWidth = probe && probe->walk([](RangeOp range) { return WalkResult(failure(range.getSize() == kOddWidth)); }).wasInterrupted();
-  for (Schedule schedule : listDefaultSchedules(probe && containsOp<SplitOp>(*probe))) {
+  if (!probe)
+    return {};
+  bool dependsOnWidth = probe->walk([](RangeOp range) { return WalkResult(failure(range.getSize() == kOddWidth)); }).wasInterrupted();
+  for (Schedule schedule : listDefaultSchedules(*probe)) {
     llvm::cantFail(schedule.apply(request.schedule));
     // Without a range for it, every width gives the same program.
-    if (probe && schedule.width < 256 && !dependsOnWidth && !asksFor("width"))
+    if (schedule.width < 256 && !dependsOnWidth && !asksFor("width"))
       continue;
     Schedule unbuffered = schedule;
     unbuffered.stages = unbuffered.tileStages = unbuffered.storeCols = 0;
@@ -150,8 +152,7 @@ Schedule Compilation::chooseSchedule() {
     KernelOp kernel = *module->getOps<KernelOp>().begin();
     hopper::Resources resources(kernel);
     bool fitsShared = resources.sharedBytes <= hopper::kSharedBytes;
-    bool fitsRegisters = resources.tileRegisters + hopper::kScalarRegisters <=
-                         hopper::getConsumerRegisters(kernel) + (getenv("SPILL") ? 12 : 0);
+    bool fitsRegisters = resources.tileRegisters <= resources.availableRegisters;
     if (fitsRegisters && fitsShared) {
       // Options that this program does not use make no new schedule.
       std::pair footprint(resources.tileRegisters, schedule.consumers);
@@ -227,7 +228,7 @@ OwningOpRef<ModuleOp> Compilation::load() {
     Schedule schedule = chooseSchedule();
     OwningOpRef<ModuleOp> module = translate(schedule);
     if (module && !schedule.rotate &&
-        !asksFor("rotate") && !containsOp<SplitOp>(*module) &&
+        !asksFor("rotate") && !containsOp<SplitOp>(*module) && !hasEightBitDot(*module) &&
         request.stage > Stage::Mlir)
       emitRemark(module->front().getLoc(),
                  "this kernel's dots do not overlap from block to block, "
@@ -259,7 +260,7 @@ LogicalResult Compilation::lowerToNvvm(ModuleOp module) {
     if (request.stage == Stage::Explanation)
       explanation = explainSchedule(*module.getOps<KernelOp>().begin());
     if (failed(runPasses(module, [&](OpPassManager &pm) {
-          addRoleSplitting(pm, request.allowSpills || getenv("SPILL"));
+          addRoleSplitting(pm, request.allowSpills );
         })))
       return failure();
   }

@@ -8,6 +8,9 @@
 
 #include "Backend.h"
 
+#include "attn/Dialect/Attn/IR/AttnDialect.h"
+
+using namespace mlir;
 using namespace mlir::attn;
 
 namespace {
@@ -26,6 +29,15 @@ static constexpr Tiling kTilings[] = {
 };
 static constexpr Buffering kBufferings[] = {{4, 2, 256}, {2, 2, 256}, {2, 2, 64}, {2, 1, 128}, {2, 1, 64}};
 
+bool attn::hasEightBitDot(ModuleOp program) {
+  return program.walk([](DotOp dot) { return WalkResult(failure(isEightBit(dot.getLhs().getType()))); }).wasInterrupted();
+}
+
+// An 8-bit dot needs registers beside its accumulator. Consumers that take turns
+// with one set of them beat a rotated loop with two.
+static constexpr Tiling kEightBitTilings[] = {{3, 128, 0, 1}, {3, 96, 0, 1}, {2, 128, 0, 1}};
+static constexpr Buffering kEightBitBufferings[] = {{4, 2, 256}, {3, 2, 128}, {3, 2, 64}, {2, 2, 64}, {2, 1, 128}, {2, 1, 64}};
+
 // A loop is split because it is bound by memory. Then bytes in flight matter,
 // and overlapping dots does not.
 static constexpr Tiling kSplitTilings[] = {
@@ -34,15 +46,22 @@ static constexpr Tiling kSplitTilings[] = {
 };
 static constexpr Buffering kSplitBufferings[] = {{4, 1, 64}, {3, 1, 64}, {2, 1, 64}};
 
-std::vector<Schedule> mlir::attn::listDefaultSchedules(bool splitsLoop) {
+std::vector<Schedule> attn::listDefaultSchedules(ModuleOp program) {
   std::vector<Schedule> schedules;
-  for (auto [consumers, block, rotate, guard, sideBySide] : splitsLoop ? llvm::ArrayRef<Tiling>(kSplitTilings) : kTilings)
-    for (int width : {256, 128})
-      // With three consumers, two others fill the tensor cores while one waits.
-      for (int overlap = rotate && consumers < 3 && block > 64 ? 1 : 0; overlap >= 0; --overlap)
-        for (auto [stages, tileStages, storeCols] : splitsLoop ? llvm::ArrayRef<Buffering>(kSplitBufferings) : kBufferings)
-          schedules.push_back({.consumers = consumers, .block = block, .width = width, .stages = stages, .tileStages = tileStages,
-                               .storeCols = storeCols, .rotate = rotate, .overlap = overlap, .guard = guard, .sideBySide = sideBySide});
+  auto add = [&](ArrayRef<Tiling> tilings, ArrayRef<Buffering> bufferings) {
+    for (auto [consumers, block, rotate, guard, sideBySide] : tilings)
+      for (int width : {256, 128})
+        // With three consumers, two others fill the tensor cores while one waits.
+        for (int overlap = rotate && consumers < 3 && block > 64 ? 1 : 0; overlap >= 0; --overlap)
+          for (auto [stages, tileStages, storeCols] : bufferings)
+            schedules.push_back({.consumers = consumers, .block = block, .width = width, .stages = stages, .tileStages = tileStages,
+                                 .storeCols = storeCols, .rotate = rotate, .pingPong = rotate, .overlap = overlap, .guard = guard, .sideBySide = sideBySide});
+  };
+  if (containsOp<SplitOp>(program))
+    add(kSplitTilings, kSplitBufferings);
+  else if (hasEightBitDot(program))
+    add(kEightBitTilings, kEightBitBufferings);
+  add(kTilings, kBufferings);
   schedules.push_back({.consumers = 1,
                        .block = 16,
                        .width = 32,

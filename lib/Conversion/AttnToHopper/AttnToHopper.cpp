@@ -127,11 +127,15 @@ Value Converter::fetch(LoadOp load, bool isInLoop) {
     StringRef name = kernel.getArgumentName(load.getView());
     int depth = isInLoop ? schedule.stages : schedule.tileStages;
     Type landed = cast<ShapedType>(load.getType()).clone(load.getView().getType().getValueType());
-    ring = createRing(name, std::max(depth - needsTransposing(load), 1), landed);
-    // The first ring hides the memory's latency. The second need only bridge
-    // consumers, or blocks, that are out of step.
-    if (needsTransposing(load) || landed != held)
-      ring = createRing(name, std::min(depth, schedule.rotate || schedule.getRows() > 64 ? 2 : 1), held, ring);
+    // Transposing frees the first ring at once, so the second is the deep one.
+    // Widened tiles take twice the room, so theirs only bridges consumers, or
+    // blocks, that are out of step.
+    bool transposes = needsTransposing(load);
+    ring = createRing(name, transposes ? std::clamp(depth - 1, 1, 2) : depth, landed);
+    if (!transposes)
+      depth = std::min(depth, schedule.rotate || schedule.getRows() > 64 ? 2 : 1);
+    if (transposes || landed != held)
+      ring = createRing(name, depth, held, ring);
   }
   if (load.getStream())
     streamRings[*load.getStream()] = ring;

@@ -135,7 +135,7 @@ void KernelLowering::lowerElementwise(Operation *op) {
     return set(
         result,
         b.generate(element, x.rows, x.cols, [&](int64_t row, int64_t col) {
-          Value first = b.emit<arith::SIToFPOp>(b.getF32Type(), x.values[row]);
+          Value first = b.emit<arith::SIToFPOp>(b.getF32Type(), b.at(x, row, 0));
           return b.fadd(
               first, b.f32(static_cast<float>(x.step * getColumnOffset(col))));
         }));

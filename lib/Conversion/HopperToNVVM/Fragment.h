@@ -59,6 +59,10 @@ struct Fragment {
   int64_t rows = 1, cols = 1;
   Values values;
   int64_t step = 0;
+  /// If present, the i64 that all indices share. `values` are then i32 of at
+  /// most `reach`, which saves registers and 64-bit work in every thread.
+  Value origin;
+  int64_t reach = 0;
   Values low, high;
   /// For a softmax factor: false if the whole warp's factors are 1.
   Value isChanged;

@@ -28,6 +28,8 @@ static Value ofRow(const Values &perRow, int64_t row) {
 
 Value ThreadBuilder::at(const Fragment &fragment, int64_t row, int64_t col) {
   int64_t offset = getColumnOffset(col);
+  if (fragment.origin)
+    return add(add(fragment.origin, emit<arith::ExtSIOp>(getI64Type(), ofRow(fragment.values, row))), fragment.step * offset);
   if (fragment.form == Fragment::Affine)
     return add(ofRow(fragment.values, row), fragment.step * offset);
   if (fragment.form == Fragment::Band) {
@@ -113,49 +115,59 @@ Fragment ThreadBuilder::unflatten(Type type, ValueRange &registers) {
 Fragment ThreadBuilder::iota(Value first, Type type, bool alongCols) {
   if ((alongCols ? getCols(type) : getRows(type)) == 1)
     return Fragment::ofScalar(first);
-  if (alongCols)
-    return {.form = Fragment::Affine,
-            .element = getI64Type(),
-            .cols = getColSlots(type),
-            .values = {add(first, widen(getCol(0)))},
-            .step = 1};
-  return generate(
-      getI64Type(), getRowSlots(type), 1,
-      [&](int64_t row, int64_t) { return add(first, widen(getRow(row))); });
+  Fragment positions{.element = getI64Type(), .origin = first, .reach = 2 * attn::kMaxTileSide};
+  if (alongCols) {
+    positions.form = Fragment::Affine;
+    positions.cols = getColSlots(type);
+    positions.step = 1;
+  } else {
+    positions.rows = getRowSlots(type);
+  }
+  for (int64_t row = 0; row < positions.rows; ++row)
+    positions.values.push_back(alongCols ? getCol(0) : getRow(row));
+  return positions;
 }
 
-/// Applies `function` to the first column of each row, and gives the result a
-/// new `step`.
-static Fragment mapLinear(const Fragment &x, const Fragment &y, int64_t step,
-                          function_ref<Value(Value, Value)> function) {
-  Fragment result{
-      .element = x.element, .rows = std::max(x.rows, y.rows), .step = step};
+/// The most that small offsets may add up to.
+constexpr int64_t kMaxReach = 1 << 20;
+
+/// Applies `function` to each row, and gives the result a new `step`.
+static Fragment mapLinear(const Fragment &x, const Fragment &y, int64_t step, function_ref<Value(int64_t row)> function) {
+  Fragment result{.element = x.element, .rows = std::max(x.rows, y.rows), .step = step};
   if (step != 0) {
     result.form = Fragment::Affine;
     result.cols = std::max(x.cols, y.cols);
   }
   for (int64_t row = 0; row < result.rows; ++row)
-    result.values.push_back(
-        function(ofRow(x.values, row), ofRow(y.values, row)));
+    result.values.push_back(function(row));
   return result;
 }
 
-Fragment ThreadBuilder::addIndices(const Fragment &x, const Fragment &y,
-                                   int64_t sign) {
+/// `x` as an origin and small offsets, if it is that or one value.
+static std::optional<Fragment> splitOrigin(ThreadBuilder &b, Fragment x) {
+  if (!x.origin && x.form == Fragment::Dense && x.rows * x.cols == 1)
+    x.origin = std::exchange(x.values[0], b.i32(0));
+  return x.origin && x.reach < kMaxReach ? std::optional(x) : std::nullopt;
+}
+
+Fragment ThreadBuilder::addIndices(const Fragment &x, const Fragment &y, int64_t sign) {
   auto sum = [&](Value a, Value b) { return sign > 0 ? add(a, b) : sub(a, b); };
-  if (x.isLinear() && y.isLinear() && llvm::isInt<32>(x.step + sign * y.step))
-    return mapLinear(x, y, x.step + sign * y.step, sum);
-  return map(x.element, {x, y}, [&](ValueRange v) { return sum(v[0], v[1]); });
+  int64_t step = x.step + sign * y.step;
+  if (!x.isLinear() || !y.isLinear() || !llvm::isInt<32>(step))
+    return map(x.element, {x, y}, [&](ValueRange v) { return sum(v[0], v[1]); });
+  std::optional<Fragment> a = splitOrigin(*this, x), c = splitOrigin(*this, y);
+  if (!a || !c || !(x.origin || y.origin))
+    return mapLinear(x, y, step, [&](int64_t row) { return sum(at(x, row, 0), at(y, row, 0)); });
+  Fragment result = mapLinear(x, y, step, [&](int64_t row) { return sum(ofRow(a->values, row), ofRow(c->values, row)); });
+  result.origin = sum(a->origin, c->origin);
+  result.reach = x.reach + y.reach;
+  return result;
 }
 
 Fragment ThreadBuilder::multiplyIndices(const Fragment &x, const Fragment &y) {
-  std::optional<double> factor = y.isLinear() && y.rows * y.cols == 1
-                                     ? attn::getConstantNumber(y.values[0])
-                                     : std::nullopt;
-  if (x.form == Fragment::Affine && factor &&
-      std::abs(*factor * static_cast<double>(x.step)) < INT32_MAX)
-    return mapLinear(x, y, x.step * static_cast<int64_t>(*factor),
-                     [&](Value a, Value b) { return mul(a, b); });
+  std::optional<double> factor = y.isLinear() && !y.origin && y.rows * y.cols == 1 ? attn::getConstantNumber(y.values[0]) : std::nullopt;
+  if (x.form == Fragment::Affine && factor && std::abs(*factor * static_cast<double>(x.step)) < INT32_MAX)
+    return mapLinear(x, y, x.step * static_cast<int64_t>(*factor), [&](int64_t row) { return mul(at(x, row, 0), y.values[0]); });
   return map(x.element, {x, y}, [&](ValueRange v) { return mul(v[0], v[1]); });
 }
 
@@ -171,13 +183,17 @@ Fragment ThreadBuilder::compareIndices(Predicate predicate, const Fragment &x,
                [&](ValueRange v) { return compare(predicate, v[0], v[1]); });
 
   int64_t slack = predicate == Predicate::sle ? 1 : 0;
-  Fragment bounds = mapLinear(x, y, step, [&](Value a, Value b) {
-    // Far enough from every column offset that clamping changes nothing, even
-    // for extreme bounds.
-    Value bound =
-        step > 0 ? emit<LLVM::SSubSat>(b, a) : emit<LLVM::SSubSat>(a, b);
-    return add(narrow(clamp(bound, -2, 2 * attn::kMaxTileSide)),
-               step > 0 ? slack : 1 - slack);
+  // Far enough from every offset that clamping changes nothing, even for extreme
+  // bounds.
+  auto getGap = [&](Value from, Value to) {
+    return add(narrow(clamp(emit<LLVM::SSubSat>(to, from), -8 * kMaxReach, 8 * kMaxReach)), step > 0 ? slack : 1 - slack);
+  };
+  const Fragment &moving = step > 0 ? x : y, &limit = step > 0 ? y : x;
+  std::optional<Fragment> from = splitOrigin(*this, moving), to = splitOrigin(*this, limit);
+  Fragment bounds = mapLinear(x, y, step, [&](int64_t row) {
+    if (!from || !to)
+      return getGap(at(moving, row, 0), at(limit, row, 0));
+    return add(getGap(from->origin, to->origin), sub(ofRow(to->values, row), ofRow(from->values, row)));
   });
   Fragment band{.form = Fragment::Band,
                 .element = getI1Type(),

@@ -157,7 +157,7 @@ void KernelLowering::lower(attn::JoinOp op) {
     origin = b.add(origin, b.mul(b.widen(b.udiv(b.warp, 4)), 4 * attn::JoinOp::getRowFloats(op.getValues().getTypes())));
   Value slot = getScalar(op.getSlot()), part = getScalar(op.getPart()), parts = getScalar(op.getParts()), rows = getScalar(op.getRows());
   Merger merger(b, op, origin, view.strides, rows);
-  auto fence = [&] { NVVM::MembarOp::create(b, NVVM::MemScopeKind::GPU); };
+  auto fence = [&] { b.inlinePtx("fence.acq_rel.gpu;", "~{memory}", {}, {}); };
   Values inits = flatten(op.getValues());
   int64_t spareRegisters = getConsumerRegisters(kernel) - std::ssize(inits) - 40;
 
@@ -183,9 +183,9 @@ void KernelLowering::lower(attn::JoinOp op) {
           Value counter = LLVM::GEPOp::create(b, counters.getType(), b.getI32Type(), counters, word);
           Value isLast = b.eq(b.add(b.increment(counter), 1), count);
           return join(isLast, b.when(isLast, registers, [&] {
-            b.storeGlobal(b.i32(0), LLVM::PtrToIntOp::create(b, b.getI64Type(), counter), 4, b.eq(b.lane, 0));
             fence();
             b.syncWarp();
+            b.storeGlobal(b.i32(0), LLVM::PtrToIntOp::create(b, b.getI64Type(), counter), 4, b.eq(b.lane, 0));
             return merger.read(registers, b.add(slot, first), stride, count, spareRegisters);
           }));
         }));

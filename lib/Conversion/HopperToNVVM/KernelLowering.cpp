@@ -118,6 +118,7 @@ void KernelLowering::emitRoles() {
   // uniform registers.
   Value warp = b.both(b.shuffle(b.udiv(thread, 32), b.i32(0)), 15);
   b.when(b.eq(thread, 0), [&] { initBarriers(); });
+  b.when(b.eq(thread, 32), [&] { prefetchTensorMaps(); });
   b.syncThreads(b.i32(0), launch.threads);
 
   auto setRegisters = [&](int count, NVVM::SetMaxRegisterAction action) {
@@ -180,7 +181,8 @@ static bool isScalarWork(Operation &op) {
 static attn::SoftmaxStepOp findClosingStep(scf::ForOp loop) {
   for (Operation &op : llvm::reverse(loop.getBody()->without_terminator())) {
     if (auto step = dyn_cast<attn::SoftmaxStepOp>(op))
-      return step.getMask() ? nullptr : step;
+      // Narrow blocks go with accumulators that leave no registers for copies.
+      return step.getMask() || attn::getCols(step.getScores().getType()) <= 64 ? nullptr : step;
     if (!isScalarWork(op) && !isa<AwaitOp, ReleaseOp, attn::SoftmaxRescaleOp>(op))
       break;
   }
@@ -216,7 +218,7 @@ void KernelLowering::lower(scf::ForOp op) {
       [](OpBuilder &, Location, Value, ValueRange) {});
   OpBuilder::InsertionGuard guard(b);
   b.setInsertionPointToStart(loop.getBody());
-  if (attn::SoftmaxStepOp step = findClosingStep(op); step && !getenv("NOFORK")) {
+  if (attn::SoftmaxStepOp step = findClosingStep(op)) {
     unflatten(op.getBody()->getArguments(), loop.getBody()->getArguments());
     lowerForked(op, step);
   } else {

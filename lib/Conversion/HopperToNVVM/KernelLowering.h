@@ -127,6 +127,7 @@ private:
 
   // Tma.cpp
   void collectTensorMaps();
+  void prefetchTensorMaps();
   Value getTensorMap(Value view, ValueRange indices, int64_t boxRows,
                      bool clip);
   Values getCoordinates(ValueRange indices);
@@ -149,6 +150,7 @@ private:
   // Wgmma.cpp
   Value getDescriptor(Value base, int64_t offset, int64_t leadingBytes);
   Values getLeftRegisters(MmaOp op);
+  Value addAccumulator(MmaOp op, Value product, int64_t row, int64_t col);
   void lower(MmaOp op);
   void lower(AwaitOp op);
 
@@ -174,8 +176,8 @@ private:
   /// slot of the workspace, for each consumer warp.
   Value counters;
 
-  /// For a pending 8-bit dot, what its await must still add to each slot.
-  DenseMap<Value, Values> addends;
+  /// The slots of a pending 8-bit dot to which its await must add the accumulator.
+  DenseMap<Value, SmallVector<size_t>> unadded;
 
   llvm::MapVector<Value, Channel> rings;
   Channel mail;

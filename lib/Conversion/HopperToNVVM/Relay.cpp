@@ -25,14 +25,18 @@ void KernelLowering::transposeBytes(RankedTensorType tile, Value from, Value to)
   // Half the rows of a matrix take the odd column first, or its eight rows
   // would fall on four banks.
   Value takesOddFirst = b.ge(b.lane, 16);
-  Value selectors[] = {b.select(takesOddFirst, b.i32(0x7531), 0x6420), b.select(takesOddFirst, b.i32(0x6420), 0x7531)};
+  Value selector = b.pin(b.select(takesOddFirst, b.i32(0x7531), 0x6420));
+  Value selectors[] = {selector, b.flip(selector, 0x1111)};
   Value ownRow = b.add(b.mul(b.urem(b.lane, 8), 2), b.urem(b.flip(b.udiv(b.lane, 8), b.udiv(b.lane, 4)), 2));
+  // Pinned, or LLVM keeps each term of these in a register of its own.
+  from = b.pin(b.add(from, getSwizzledOffset(0, b.lane, b.i32(0))));
+  to = b.pin(b.add(to, getSwizzledOffset(0, ownRow, b.both(b.lane, 16))));
   constexpr int64_t kBatch = 64;
   Value rounds = b.udiv(b.sub(b.i32(target.rows / 16 + kCopierWarps - 1), b.warp), kCopierWarps);
   b.repeat(b.i32(0), rounds, {}, [&](Value round, ValueRange) {
     Value col = b.mul(b.add(b.mul(round, kCopierWarps), b.warp), 16);
-    Value reads = b.add(from, getSwizzledOffset(source.getPanelBytes(), b.lane, col));
-    Value writes = b.add(b.add(to, b.mul(col, kPanelBytes)), getSwizzledOffset(0, ownRow, b.both(b.lane, 16)));
+    Value reads = b.add(b.flip(from, b.urem(col, kPanelBytes)), b.mul(b.udiv(col, kPanelBytes), source.getPanelBytes()));
+    Value writes = b.pin(b.add(to, b.mul(col, kPanelBytes)));
     for (int64_t first = 0; first < source.rows; first += kBatch) {
       SmallVector<Values> loaded;
       for (int64_t row = first; row < std::min(first + kBatch, source.rows); row += 32)
@@ -57,7 +61,7 @@ void KernelLowering::widenBytes(RankedTensorType tile, Type wide, Value from, Va
   b.repeat(b.i32(0), rounds, {}, [&](Value round, ValueRange) {
     Value firstRow = b.mul(b.add(b.mul(round, kCopierWarps), b.warp), 16 * kPanelBytes);
     auto locate = [&](Value buffer, int64_t bytes) {
-      return b.add(b.add(buffer, firstRow), getSwizzledOffset(0, b.urem(b.lane, 16), b.mul(b.both(b.lane, 16), bytes)));
+      return b.pin(b.add(b.add(buffer, firstRow), getSwizzledOffset(0, b.urem(b.lane, 16), b.mul(b.both(b.lane, 16), bytes))));
     };
     Value reads = locate(from, 1), writes = locate(to, 2);
     for (int64_t first = 0; first < pieces; first += batch) {
@@ -86,8 +90,11 @@ void KernelLowering::lower(RelayOp op) {
     transposeBytes(tile, getBuffer(source, from.index), getBuffer(target, to.index));
   else
     widenBytes(tile, ring.getType().getTile().getElementType(), getBuffer(source, from.index), getBuffer(target, to.index));
-  b.fenceAsyncProxy();
+  // Two arrivals in a row would become a branch, which ptxas takes to diverge.
   b.syncWarp();
   b.arrive(getEmptyBarrier(source, from.index));
+  b.fenceAsyncProxy();
+  b.syncWarp();
   b.arrive(getFullBarrier(target, to.index));
+  
 }

@@ -65,7 +65,12 @@ private:
   float getHeadroom() const {
     return isa<Float8E4M3FNType>(weightType) ? 8.8F : weightType.isF32() ? 0 : weightType.isBF16() ? 30 : 15;
   }
+  /// e4m3 has so little range that the largest weight is put at 2^8.
+  float getLift() const { return isa<Float8E4M3FNType>(weightType) ? 8 : 0; }
   Value getReference(Value top);
+  Value getOffset(Value reference);
+  Values packEightBit(ValueRange halves);
+  void applyMask();
   Value rises(Value top, Value reference);
   Value exceeds(Value value, float size) {
     return b.fcompare(CmpFPredicate::OGT, b.fabs(value), b.f32(size));
@@ -89,11 +94,11 @@ private:
   ThreadBuilder &b;
   attn::SoftmaxStepOp op;
   Type weightType;
-  Fragment scores;
+  Fragment scores, mask;
   /// `slope` is the scale in powers of two.
   Value scale, slope, isNegative;
-  /// False if the mask surely hides all of this lane's scores.
-  Value isSeen;
+  /// If known, whether some row of the warp sees the second half of the columns.
+  Value seesFarHalf;
   State state;
 };
 } // namespace
@@ -104,8 +109,7 @@ static ValueRange take(ValueRange &values, size_t count) {
 
 Step::Step(ThreadBuilder &b, attn::SoftmaxStepOp op, const Fragment &given,
            const Fragment &mask, Value givenScale, State state)
-    : b(b), op(op), weightType(op.getWeights().getType().getElementType()),
-      state(std::move(state)) {
+    : b(b), op(op), weightType(op.getWeights().getType().getElementType()), scores(b.generate(op.getScores().getType(), [&](int64_t row, int64_t col) { return b.at(given, row, col); })), mask(mask), state(std::move(state)) {
   // Hidden scores are whichever infinity the scale makes -inf. A scale of zero
   // would make that NaN, and the smallest float does the same to finite scores.
   isNegative = b.fcompare(CmpFPredicate::OLT, givenScale, b.f32(0));
@@ -114,25 +118,20 @@ Step::Step(ThreadBuilder &b, attn::SoftmaxStepOp op, const Fragment &given,
                    givenScale);
   slope = b.select(exceeds(scale, FLT_MAX / kLog2e), scale,
                    b.fmul(scale, b.f32(kLog2e)));
-  Value hidden = b.select(isNegative, b.f32(INFINITY), b.f32(-INFINITY));
-  Type type = op.getScores().getType();
-  scores = b.generate(type, [&](int64_t row, int64_t col) {
-    return b.select(b.at(mask, row, col), b.at(given, row, col), hidden);
-  });
-  scores = b.fillPadding(scores, type, hidden);
-  if (mask.form == Fragment::Band && !mask.high.empty()) {
-    isSeen = b.i1(false);
-    for (Value high : mask.high)
-      isSeen = b.either(isSeen, b.gt(high, 0));
-  }
+  if (!op.getMask())
+    applyMask();
 }
 
-/// e4m3 has so little range that the largest weight is put at 256, unless huge
-/// scores would round that up.
+void Step::applyMask() {
+  Value hidden = b.select(isNegative, b.f32(INFINITY), b.f32(-INFINITY));
+  Type type = op.getScores().getType();
+  scores = b.generate(type, [&](int64_t row, int64_t col) { return b.select(b.at(mask, row, col), b.at(scores, row, col), hidden); });
+  scores = b.fillPadding(scores, type, hidden);
+}
+
 Value Step::getReference(Value top) {
-  if (!isa<Float8E4M3FNType>(weightType))
-    return top;
-  return b.select(exceeds(top, 1e5F), top, b.fsub(top, b.f32(8 * llvm::numbers::ln2f)));
+  // Huge scores could round the lift up, so they get none.
+  return getLift() ? b.select(exceeds(top, 1e5F), top, b.fsub(top, b.f32(getLift() / kLog2e))) : top;
 }
 
 Value Step::rises(Value top, Value reference) {
@@ -140,31 +139,63 @@ Value Step::rises(Value top, Value reference) {
                     b.f32(getHeadroom() / kLog2e));
 }
 
-/// The weights, followed by each row's sum.
+/// A conversion to e4m3 takes as long as an exponential, in the same unit. But
+/// f16 holds a weight over 256 with the same bits, one place further down.
+Values Step::packEightBit(ValueRange halves) {
+  auto pairs = llvm::map_to_vector(halves, [&](Value pair) { return b.add(b.mul(pair, 2), 0x00800080); });
+  Values quads;
+  for (size_t i = 0; i < pairs.size(); i += 2)
+    quads.push_back(b.intrinsic("llvm.nvvm.prmt", b.getI32Type(), {pairs[i], pairs[std::min(i + 1, pairs.size() - 1)], b.i32(0x7531)}));
+  return quads;
+}
+
+/// The weights, followed by each row's sum. `getPower` gives a weight's
+/// logarithm, less `getLift()`.
 Values Step::sumPowers(ThreadBuilder::Generator getPower) {
-  Values chains(2 * scores.rows);
-  Fragment weights = b.generate(
-      weightType, scores.rows, scores.cols, [&](int64_t row, int64_t col) {
-        Value weight = b.exp2(getPower(row, col));
-        Value &chain = chains[2 * row + col % 2];
-        chain = chain ? b.fadd(chain, weight) : weight;
-        return weight;
-      });
+  // Each row has two chains of sums, then its registers.
+  auto addColumns = [&](int64_t first, int64_t count, Values sums) {
+    Fragment weights = b.generate(getLift() ? b.getF16Type() : weightType, scores.rows, count, [&](int64_t row, int64_t col) {
+      Value weight = b.exp2(getPower(row, first + col));
+      Value &chain = sums[2 * row + col % 2];
+      chain = chain ? b.fadd(chain, weight) : weight;
+      return weight;
+    });
+    for (Value &chain : sums)
+      chain = chain ? chain : b.f32(0);
+    return join(sums, weights.values);
+  };
+  size_t chains = 2 * scores.rows;
+  int64_t seen = seesFarHalf ? scores.cols / 2 : scores.cols;
+  Values near = addColumns(0, seen, Values(chains)), far = ValueRange(near).take_front(chains);
+  if (seesFarHalf) {
+    Values nothing = far;
+    nothing.resize(near.size(), weightType.isF32() ? b.f32(0) : b.i32(0));
+    far = b.when(seesFarHalf, nothing, [&] { return addColumns(seen, seen, far); });
+  }
+
+  Values results;
+  for (int64_t row = 0; row < scores.rows; ++row) {
+    Values registers;
+    for (ValueRange half : {ValueRange(near), ValueRange(far)}) {
+      size_t count = (half.size() - chains) / scores.rows;
+      llvm::append_range(registers, half.slice(chains + row * count, count));
+    }
+    results.append(getLift() ? packEightBit(registers) : registers);
+  }
   // All four lanes of a quad hold a lone column.
   for (int64_t row = 0; row < scores.rows; ++row)
-    weights.values.push_back(
-        scores.cols == 1 ? b.fmul(chains[2 * row], b.f32(0.25F))
-                         : b.fadd(chains[2 * row], chains[2 * row + 1]));
-  return weights.values;
+    results.push_back(b.fmul(b.fadd(far[2 * row], far[2 * row + 1]), b.f32(std::exp2(getLift()) / (scores.cols == 1 ? 4 : 1))));
+  return results;
+}
+
+Value Step::getOffset(Value reference) {
+  Value offset = b.fmul(reference, b.f32(-kLog2e));
+  return getLift() ? b.fsub(offset, b.f32(getLift())) : offset;
 }
 
 Values Step::exponentiate(ValueRange references) {
-  auto offsets = llvm::map_to_vector(references, [&](Value reference) {
-    return b.fmul(reference, b.f32(-kLog2e));
-  });
-  return sumPowers([&](int64_t row, int64_t col) {
-    return b.fma(b.at(scores, row, col), slope, offsets[row]);
-  });
+  auto offsets = llvm::map_to_vector(references, [&](Value reference) { return getOffset(reference); });
+  return sumPowers([&](int64_t row, int64_t col) { return b.fma(b.at(scores, row, col), slope, offsets[row]); });
 }
 
 /// Rows with a huge reference scale and subtract first. The others get the same
@@ -177,7 +208,7 @@ Values Step::exponentiateHuge(ValueRange references) {
         {b.select(isHuge, scale, b.f32(1)),
          b.select(isHuge, reference, b.f32(0)),
          b.select(isHuge, b.f32(kLog2e), slope),
-         b.select(isHuge, b.f32(0), b.fmul(reference, b.f32(-kLog2e)))});
+         getOffset(b.select(isHuge, b.f32(0), reference))});
   }
   return sumPowers([&](int64_t row, int64_t col) {
     auto [times, minus, thenTimes, thenPlus] = terms[row];
@@ -264,8 +295,25 @@ void Step::emit(bool isGuarded, bool forks, function_ref<void(ValueRange)> goOn)
   Block *plain = addBlock(join(state.references, unchanged));
   Block *done = addBlock(join(nothing, unchanged));
 
-  if (isGuarded) {
-    leaveIf(b.ne(state.carefulBlocks, 0), careful);
+  // Beside a diagonal, whole warps see nothing, half or all of a masked block.
+  bool isBelowBound = mask.form == Fragment::Band && !mask.high.empty();
+  auto seesBeyond = [&](int64_t offset) {
+    Value sees = b.i1(false);
+    for (Value high : mask.high)
+      sees = b.either(sees, b.gt(high, offset));
+    return b.any(sees);
+  };
+  if (isBelowBound) {
+    Block *seen = addBlock();
+    cf::CondBranchOp::create(b, seesBeyond(0), seen, ValueRange(), done, join(nothing, unchanged));
+    b.setInsertionPointToEnd(seen);
+  }
+  if (isGuarded && (!op.getMask() || (mask.form == Fragment::Band && attn::getCols(op.getScores().getType()) % 8 == 0 && !getenv("NOGM")))) {
+    Value isRisky = b.ne(state.carefulBlocks, 0);
+    for (int64_t row = 0; op.getMask() && row < scores.rows; ++row)
+      isRisky = b.either(b.either(isRisky, b.flip(b.both(b.at(mask, row, 0), b.at(mask, row, scores.cols - 1)))),
+                         b.fcompare(CmpFPredicate::OEQ, state.references[row], b.f32(-INFINITY)));
+    leaveIf(op.getMask() ? b.any(isRisky) : isRisky, careful);
     Values weights = exponentiate(state.references);
     Value fails = b.any(failsGuard(weights));
     // Without the pins, LLVM would pack after the branch, and need twice the
@@ -277,15 +325,16 @@ void Step::emit(bool isGuarded, bool forks, function_ref<void(ValueRange)> goOn)
       goOn(join(weights, unchanged));
     else
       cf::BranchOp::create(b, done, join(weights, unchanged));
-  } else if (isSeen) {
-    // Beside the diagonal, whole warps see nothing.
-    cf::CondBranchOp::create(b, b.any(isSeen), careful, ValueRange(), done, join(nothing, unchanged));
   } else {
     cf::BranchOp::create(b, careful);
   }
 
   b.setInsertionPointToEnd(careful);
   b.setLoc(op.getLoc());
+  if (op.getMask())
+    applyMask();
+  if (isBelowBound && scores.cols % 8 == 0 && !getenv("NOHALF"))
+    seesFarHalf = seesBeyond(getColumnOffset(scores.cols / 2));
   Values tops = findTops<arith::MaxNumFOp>();
   Value mustLook = isNegative;
   for (auto [top, reference] : llvm::zip(tops, state.references))
@@ -293,7 +342,7 @@ void Step::emit(bool isGuarded, bool forks, function_ref<void(ValueRange)> goOn)
   state.carefulBlocks = b.max(b.sub(state.carefulBlocks, 1), 0);
   bool isFirst = op.getState().getDefiningOp<attn::SoftmaxInitOp>();
   leaveIf(isFirst ? b.i1(true) : b.any(mustLook), rising);
-  if (forks && !getenv("FORK1"))
+  if (forks)
     goOn(join(exponentiate(state.references), getUnchanged()));
   else
     cf::BranchOp::create(b, plain, join(state.references, getUnchanged()));
@@ -311,10 +360,11 @@ void Step::emit(bool isGuarded, bool forks, function_ref<void(ValueRange)> goOn)
   auto finish = [&](ValueRange values, Values (Step::*getWeights)(ValueRange)) {
     cf::BranchOp::create(b, done, join((this->*getWeights)(values.take_front(scores.rows)), values.drop_front(scores.rows)));
   };
-  b.setInsertionPointToEnd(general);
-  finish(raise(b.when(isNegative, tops, [&] { return findTops<arith::MinNumFOp>(); })), &Step::exponentiateHuge);
   b.setInsertionPointToEnd(plain);
   finish(plain->getArguments(), &Step::exponentiate);
+  b.setInsertionPointToEnd(general);
+  seesFarHalf = {};
+  finish(raise(b.when(isNegative, tops, [&] { return findTops<arith::MinNumFOp>(); })), &Step::exponentiateHuge);
   b.setInsertionPointToEnd(done);
   goOn(done->getArguments());
 }
@@ -329,7 +379,7 @@ void KernelLowering::lower(attn::SoftmaxInitOp op) {
 void KernelLowering::lowerStep(attn::SoftmaxStepOp op, bool forks, function_ref<void(ValueRange)> goOn) {
   b.setLoc(op.getLoc());
   Fragment mask = op.getMask() ? get(op.getMask()) : Fragment::ofScalar(b.i1(true));
-  bool canGuard = schedule.guard && !op.getMask() && op.hasHeadroom() && !op.getState().getDefiningOp<attn::SoftmaxInitOp>();
+  bool canGuard = schedule.guard && op.hasHeadroom() && !op.getState().getDefiningOp<attn::SoftmaxInitOp>();
   Step(b, op, get(op.getScores()), mask, op.getScale() ? getScalar(op.getScale()) : b.f32(1), State(get(op.getState()).values))
       .emit(canGuard, forks, goOn);
 }

@@ -34,6 +34,12 @@ void KernelLowering::collectTensorMaps() {
   });
 }
 
+/// The first copy through a map would otherwise wait for memory twice.
+void KernelLowering::prefetchTensorMaps() {
+  for (Value map : function.getArguments().take_front(launch.maps.size()))
+    b.inlinePtx("prefetch.tensormap [$0];", "l", {}, map);
+}
+
 Value KernelLowering::getTensorMap(Value view, ValueRange indices,
                                    int64_t boxRows, bool clip) {
   return function.getArgument(
@@ -73,6 +79,10 @@ void KernelLowering::copyBox(ProduceOp op, Values coordinates, Value shift, Valu
   unsigned rowAxis = attn::getRangeAxes(op.getIndices())[0];
   int64_t boxRows = getBoxRows(op, op.getIndices());
   Value first = coordinates[rowAxis];
+  // A split loop streams its data once, and should not push the rest out of L2.
+  Value policy;
+  if (attn::containsOp<attn::JoinOp>(kernel) && op->getParentOfType<scf::ForOp>() && !getenv("NOHINT"))
+    policy = b.inlinePtx("createpolicy.fractional.L2::evict_first.b64 $0;", "=l", b.getI64Type(), {}, /*hasEffects=*/false)[0];
   auto copy = [&](int64_t rows, Value into, Value row, Value slide) {
     Value map = getTensorMap(op.getView(), op.getIndices(), rows, static_cast<bool>(slide));
     coordinates[rowAxis] = row;
@@ -80,7 +90,7 @@ void KernelLowering::copyBox(ProduceOp op, Values coordinates, Value shift, Valu
       NVVM::CpAsyncBulkTensorGlobalToSharedClusterOp::create(
           b, b.sharedPointer(b.add(into, panel * layout.getPanelBytes())), map,
           toTmaCoordinates(b, coordinates, panel * layout.panelCols, slide), full,
-          ValueRange(), Value(), Value(), NVVM::TMALoadMode::TILE, /*isCTAOnly=*/true, nullptr, Value());
+          ValueRange(), Value(), policy, NVVM::TMALoadMode::TILE, /*isCTAOnly=*/true, nullptr, Value());
   };
   if (!op.getClip())
     return copy(boxRows, to, first, {});
@@ -121,7 +131,8 @@ void KernelLowering::lower(ProduceOp op) {
     Fragment page = Fragment::ofScalar(coordinates[0]), row = Fragment::ofScalar(own);
     followPageTable(paging, page, row);
     Value stop = getScalar(op.getIndices()[rowAxis].getDefiningOp<attn::RangeOp>().getStop());
-    pages = b.select(b.lt(own, stop), b.narrow(page.values[0]), -1);
+    Value isNeeded = b.both(b.lt(own, stop), b.below(page.values[0], views[op.getView()].extents[0]));
+    pages = b.select(isNeeded, b.narrow(page.values[0]), -1);
     rowsInPages = b.narrow(row.values[0]);
   } else if (ring.depth == 1 && !op.getClip()) {
     // A lone buffer frees up only when its tile is needed, so bring the tile

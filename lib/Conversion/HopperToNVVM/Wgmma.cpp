@@ -71,6 +71,14 @@ static Values emitWgmma(ThreadBuilder &b, MmaOp op, int64_t cols, ValueRange sum
                      attn::join(left, right, sums));
 }
 
+/// The same instruction rescales the accumulator, which then needs no branch.
+Value KernelLowering::addAccumulator(MmaOp op, Value product, int64_t row, int64_t col) {
+  auto at = [&](Value tile) { return b.at(fragments.at(tile), row, col); };
+  if (auto rescale = op.getAcc().getDefiningOp<attn::SoftmaxRescaleOp>())
+    return b.fma(at(rescale.getSource()), at(rescale.getFactor()), product);
+  return b.fadd(at(op.getAcc()), product);
+}
+
 void KernelLowering::lower(MmaOp op) {
   RankedTensorType type = op.getType().getTile();
   RankedTensorType leftType = getTileType(op.getLhs().getType());
@@ -88,7 +96,7 @@ void KernelLowering::lower(MmaOp op) {
   // 8-bit tensor cores keep 13 bits of a sum, and a long one would lose its new
   // terms. So each product starts from zero, and is added afterwards.
   bool addsAfter = op.getAcc() && attn::isEightBit(leftType);
-  if (Value acc = op.getAcc())
+  if (Value acc = op.getAcc(); acc && !addsAfter)
     result = b.generate(result.element, result.rows, result.cols,
                         [&, sums = get(acc)](int64_t row, int64_t col) {
                           return b.pin(b.at(sums, row, col));
@@ -117,8 +125,7 @@ void KernelLowering::lower(MmaOp op) {
   // If they do not fit beside the accumulator, two pieces are in flight at a time.
   if (addsAfter && result.rows * result.cols > kMaxPartialCols / 2)
     widest = kMaxPartialCols / 2;
-  Values &toAdd = addends[op] = Values(result.values.size());
-  SmallVector<size_t> inFlight;
+  SmallVector<size_t> &inFlight = unadded[op] = {};
   int pieces = 0;
 
   for (int64_t slab = 0; slab < result.rows / 2; ++slab)
@@ -129,9 +136,7 @@ void KernelLowering::lower(MmaOp op) {
       });
       Values sums;
       for (size_t slot : slots)
-        if (addsAfter)
-          toAdd[slot] = result.values[slot];
-        else if (op.getAcc())
+        if (op.getAcc() && !addsAfter)
           sums.push_back(result.values[slot]);
       // ptxas would start this piece before it has added the last but one, and
       // so need registers for three.
@@ -155,7 +160,7 @@ void KernelLowering::lower(MmaOp op) {
       if (!inFlight.empty())
         NVVM::WgmmaWaitGroupSyncOp::create(b, 1);
       for (size_t slot : std::exchange(inFlight, slots))
-        result.values[slot] = b.pin(b.fadd(b.pin(result.values[slot]), std::exchange(toAdd[slot], {})));
+        result.values[slot] = b.pin(addAccumulator(op, b.pin(result.values[slot]), slot / result.cols, slot % result.cols));
     }
   if (!addsAfter)
     NVVM::WgmmaGroupSyncAlignedOp::create(b);
@@ -171,12 +176,9 @@ void KernelLowering::lower(AwaitOp op) {
   // LLVM would move uses above the wait, and ptxas would then serialise every
   // wgmma.
   Fragment pending = get(dot);
-  Fragment tile = b.generate(
-      pending.element, pending.rows, pending.cols,
-      [&](int64_t row, int64_t col) {
-        Value sum = b.pin(b.at(pending, row, col)), addend = addends[dot][row * pending.cols + col];
-        return addend ? b.fadd(sum, addend) : sum;
-      });
+  Fragment tile = b.generate(pending.element, pending.rows, pending.cols, [&](int64_t row, int64_t col) { return b.pin(b.at(pending, row, col)); });
+  for (size_t slot : unadded[dot])
+    tile.values[slot] = addAccumulator(dot, tile.values[slot], slot / tile.cols, slot % tile.cols);
   set(op, b.generate(op.getType(), [&](int64_t row, int64_t col) {
     return getCols(op.getType()) == 1
                ? b.shuffle(b.at(tile, row, 0), b.both(b.lane, 28))

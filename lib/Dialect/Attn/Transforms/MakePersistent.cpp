@@ -29,7 +29,7 @@ using namespace mlir::attn;
 /// are bound by memory and balance easily, so there fewer are, whose keys and
 /// values still fit in the L2 cache.
 static Value countSortedTiles(ScalarBuilder &b, Value tilesInGroup) {
-  return b.add(b.mul(b.min(tilesInGroup, 24), getenv("SLOPE") ? atoi(getenv("SLOPE")) : 16), getenv("SORT") ? atoi(getenv("SORT")) : 128);
+  return b.add(b.mul(b.min(tilesInGroup, 24), 16), 128);
 }
 
 /// A group is all tiles with the same leading indices. Within a bundle of
@@ -59,7 +59,8 @@ static int64_t chooseBundle(ParallelOp loop) {
   Block *body = loop.getBody();
   WalkResult result = loop.walk([&](LoadOp load) {
     auto isOwnRange = [&](Value index) {
-      return isa<RangeType>(index.getType()) && index.getParentBlock() == body;
+      auto range = index.getDefiningOp<RangeOp>();
+ return range && range->getBlock() == body && !getConstantNumber(range.getFirst());
     };
     return WalkResult(failure(isMatrix(load.getType()) &&
                               load->getBlock() != body &&

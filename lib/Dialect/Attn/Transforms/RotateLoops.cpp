@@ -364,7 +364,7 @@ void Rotation::rewrite() {
     auto changeTile = [&](ValueRange state) {
       Copy previous = blank.with(keptForEnd, take(state, keptForEnd.size()));
       ValueRange pending = take(state, handed.size());
-      if (getenv("DRAIN") ? atoi(getenv("DRAIN")) : Schedule::of(sweep).tileStages == 1) {
+      if ( Schedule::of(sweep).tileStages == 1) {
         // A lone buffer is refilled only now, so finish this tile meanwhile.
         emitEpilogue(previous, finishBack(previous, pending));
         return startTile(state, [] {}, [] {});

@@ -53,7 +53,7 @@ int hopper::getHelperRegisters(attn::KernelOp kernel) {
   WalkResult result = kernel.walk([](Operation *op) {
     bool readsIndex = isa<attn::BoundsOp, attn::LoadOp, attn::FindOwnerOp>(op) &&
                       op->getResult(0).getType().isInteger();
-    bool relays = isa<RingOp>(op) && op->getNumOperands() > 0 && !getenv("R24");
+    bool relays = isa<RingOp>(op) && op->getNumOperands() > 0 ;
     return WalkResult(failure(readsIndex || relays || attn::Paging(op)));
   });
   return attn::Schedule::of(kernel).consumers == 3 ? 32

@@ -111,7 +111,10 @@ static void measure(Block &block, ValueSet live, const attn::Schedule &schedule,
 Resources::Resources(attn::KernelOp kernel) {
   for (RingOp ring : kernel.getOps<RingOp>())
     sharedBytes += getSharedBytes(ring.getType());
-  measure(*kernel.getBody(), {}, attn::Schedule::of(kernel), *this);
+  attn::Schedule schedule = attn::Schedule::of(kernel);
+  measure(*kernel.getBody(), {}, schedule, *this);
+  // A rotated loop holds the indices of two tiles.
+  availableRegisters = getConsumerRegisters(kernel) - (schedule.rotate ? 20 : 10);
 }
 
 static std::string describe(RankedTensorType tile) {
@@ -141,8 +144,7 @@ struct CheckResources : hopper::impl::CheckResourcesPassBase<CheckResources> {
       return signalPassFailure();
     }
     int64_t available =
-        getConsumerRegisters(kernel) -
-        kScalarRegisters;
+        resources.availableRegisters;
     if (resources.tileRegisters <= available || allowSpills)
       return;
     InFlightDiagnostic error =

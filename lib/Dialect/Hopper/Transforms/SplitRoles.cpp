@@ -194,7 +194,7 @@ void Role::emitFetch(FetchOp fetch) {
     ProduceOp::create(b, landing, fetch.getView(), indices, fetch.getClipAttr(), fetch.getPageTableAttr(), fetch.getPageSizeAttr());
   } else {
     // A plan that reads a mask's data takes several blocks' time.
-    AnticipateOp::create(b, landing, getenv("LEAD") ? atoi(getenv("LEAD")) : attn::containsOp<attn::BoundsOp>(kernel) ? 16 : 2);
+    AnticipateOp::create(b, landing, getenv("LEAD") ? atoi(getenv("LEAD")) : attn::containsOp<attn::BoundsOp>(kernel) ? 16 : 1);
   }
 }
 

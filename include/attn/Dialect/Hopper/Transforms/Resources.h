@@ -7,9 +7,6 @@
 
 namespace mlir::hopper {
 
-/// Registers that a consumer needs for addresses, counters and temporaries.
-constexpr int64_t kScalarRegisters = 20;
-
 struct Resources {
   /// Measures a sequential hopper kernel.
   explicit Resources(attn::KernelOp kernel);
@@ -19,6 +16,8 @@ struct Resources {
   /// registers of each.
   SmallVector<std::pair<Value, int64_t>> peakTiles;
   int64_t tileRegisters = 0;
+  /// What addresses, counters and temporaries leave for tiles.
+  int64_t availableRegisters = 0;
 };
 
 } // namespace mlir::hopper
