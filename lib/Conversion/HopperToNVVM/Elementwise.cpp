@@ -126,8 +126,10 @@ void KernelLowering::lowerElementwise(Operation *op) {
       return set(result, b.compareIndices(comparison.getPredicate(),
                                           operands[0], operands[1]));
   }
-  if (isa<arith::AndIOp>(op) && element.isInteger(1))
-    return set(result, b.intersect(operands[0], operands[1]));
+  if (isa<arith::AndIOp, arith::OrIOp, arith::XOrIOp>(op) && element.isInteger(1))
+    return set(result, b.combineMasks(operands[0], operands[1], [&](Value x, Value y) {
+      return isa<arith::AndIOp>(op) ? b.both(x, y) : isa<arith::OrIOp>(op) ? b.either(x, y) : b.flip(x, y);
+    }));
   if (const Fragment &x = operands[0];
       isa<arith::SIToFPOp>(op) && x.form == Fragment::Affine) {
     // One conversion for each row, since conversions are slow. Exact below

@@ -32,13 +32,8 @@ Value ThreadBuilder::at(const Fragment &fragment, int64_t row, int64_t col) {
     return add(add(fragment.origin, emit<arith::ExtSIOp>(getI64Type(), ofRow(fragment.values, row))), fragment.step * offset);
   if (fragment.form == Fragment::Affine)
     return add(ofRow(fragment.values, row), fragment.step * offset);
-  if (fragment.form == Fragment::Band) {
-    Value isAbove =
-        fragment.low.empty() ? i1(true) : le(ofRow(fragment.low, row), offset);
-    return fragment.high.empty()
-               ? isAbove
-               : both(gt(ofRow(fragment.high, row), offset), isAbove);
-  }
+  if (fragment.form == Fragment::Bits)
+    return ne(both(registerAt(fragment, row, col / 32), int64_t{1} << col % 32), 0);
   if (int64_t packing = getPacking(fragment.element); packing > 1)
     return unpack(fragment.element, registerAt(fragment, row, col / packing), fragment.cols == 1 ? 0 : col % packing);
   return fragment.values[(fragment.rows == 1 ? 0 : row) * fragment.cols +
@@ -195,46 +190,41 @@ Fragment ThreadBuilder::compareIndices(Predicate predicate, const Fragment &x,
       return getGap(at(moving, row, 0), at(limit, row, 0));
     return add(getGap(from->origin, to->origin), sub(ofRow(to->values, row), ofRow(from->values, row)));
   });
-  Fragment band{.form = Fragment::Band,
-                .element = getI1Type(),
-                .rows = bounds.rows,
-                .cols = bounds.cols};
-  (step > 0 ? band.high : band.low) = bounds.values;
-  return band;
+  Fragment mask{.form = Fragment::Bits, .element = getI1Type(), .rows = bounds.rows, .cols = bounds.cols};
+  for (Value bound : bounds.values) {
+    // Each 8 columns hold two of this lane's slots.
+    Value slotsBelow = add(mul(emit<arith::ShRSIOp>(bound, i32(3)), 2), min(both(bound, 7), 2));
+    for (int64_t first = 0; first < mask.cols; first += 32) {
+      Value above = narrow(emit<arith::ShLIOp>(i64(-1), widen(clamp(sub(slotsBelow, first), 0, 32))));
+      mask.values.push_back(step > 0 ? flip(above) : above);
+    }
+  }
+  return mask;
 }
 
-Fragment ThreadBuilder::intersect(const Fragment &x, const Fragment &y) {
-  if (x.form != Fragment::Band && y.form == Fragment::Band)
-    return intersect(y, x);
-  if (x.form != Fragment::Band || (y.form != Fragment::Band && y.cols != 1))
-    return map(getI1Type(), {x, y},
-               [&](ValueRange v) { return both(v[0], v[1]); });
-
-  Fragment band = x;
-  band.rows = std::max(x.rows, y.rows);
-  auto tighten = [&](Values &bounds, const Values &others, bool isLow) {
-    Values merged = bounds.empty()   ? others
-                    : others.empty() ? bounds
-                                     : Values();
-    for (int64_t row = 0; !bounds.empty() && !others.empty() && row < band.rows;
-         ++row)
-      merged.push_back(isLow ? max(ofRow(bounds, row), ofRow(others, row))
-                             : min(ofRow(bounds, row), ofRow(others, row)));
-    bounds = merged;
+Fragment ThreadBuilder::combineMasks(const Fragment &x, const Fragment &y, function_ref<Value(Value, Value)> operation) {
+  auto hasWords = [](const Fragment &mask) { return mask.form == Fragment::Bits || mask.cols == 1; };
+  if (!hasWords(x) || !hasWords(y) || x.cols * y.cols == 1)
+    return map(getI1Type(), {x, y}, [&](ValueRange v) { return operation(v[0], v[1]); });
+  auto getWord = [&](const Fragment &mask, int64_t row, int64_t word) {
+    return mask.cols > 1 ? registerAt(mask, row, word) : emit<arith::ExtSIOp>(getI32Type(), at(mask, row, 0));
   };
-  if (y.form == Fragment::Band) {
-    tighten(band.low, y.low, true);
-    tighten(band.high, y.high, false);
-    return band;
+  Fragment mask{.form = Fragment::Bits, .element = getI1Type(), .rows = std::max(x.rows, y.rows), .cols = std::max(x.cols, y.cols)};
+  for (int64_t row = 0; row < mask.rows; ++row)
+    for (int64_t word = 0; word < mask.getRegistersInRow(); ++word)
+      mask.values.push_back(operation(getWord(x, row, word), getWord(y, row, word)));
+  return mask;
+}
+
+Value ThreadBuilder::findBit(const Fragment &mask, int64_t first, bool isSet) {
+  Value found = i32(0);
+  for (auto [i, word] : llvm::enumerate(mask.values)) {
+    auto getSlotsBelow = [&, base = static_cast<int64_t>(i) % mask.getRegistersInRow() * 32](int64_t col) {
+      return (int64_t{1} << std::clamp<int64_t>(col - base, 0, 32)) - 1;
+    };
+    found = either(found, both(isSet ? word : flip(word), getSlotsBelow(mask.cols) - getSlotsBelow(first)));
   }
-  // A row that is hidden altogether moves whichever bound the band has.
-  bool isLow = x.high.empty();
-  Values limits = llvm::map_to_vector<6>(y.values, [&](Value keep) {
-    return select(keep, i32(isLow ? INT32_MIN : INT32_MAX),
-                  isLow ? INT32_MAX : INT32_MIN);
-  });
-  tighten(isLow ? band.low : band.high, limits, isLow);
-  return band;
+  return ne(found, 0);
 }
 
 Fragment ThreadBuilder::fillPadding(const Fragment &fragment, Type type,

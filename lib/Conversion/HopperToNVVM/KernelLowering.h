@@ -139,6 +139,7 @@ private:
 
   // SharedMemory.cpp
   Value getSwizzledOffset(int64_t panelBytes, Value row, Value colBytes);
+  Value moveRight(const SharedLayout &layout, Value offset, int64_t bytes);
   void lower(StageOp op);
   void lower(ReadOp op);
 
@@ -149,6 +150,7 @@ private:
 
   // Wgmma.cpp
   Value getDescriptor(Value base, int64_t offset, int64_t leadingBytes);
+  Value getHiddenZero();
   Values getLeftRegisters(MmaOp op);
   Value addAccumulator(MmaOp op, Value product, int64_t row, int64_t col);
   void lower(MmaOp op);

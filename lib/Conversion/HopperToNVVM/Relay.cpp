@@ -12,12 +12,6 @@ using namespace mlir;
 using namespace mlir::hopper;
 using attn::getCols;
 
-/// Moves a swizzled offset along its row. Deriving each offset from one that
-/// changes keeps ptxas from holding them all in the copiers' few registers.
-static Value moveRight(ThreadBuilder &b, const SharedLayout &layout, Value offset, int64_t bytes) {
-  return b.add(b.flip(offset, bytes % kPanelBytes), bytes / kPanelBytes * layout.getPanelBytes());
-}
-
 /// Moves 32 rows of 16 bytes at a time. ldmatrix transposes pairs of bytes, so
 /// a lane gets two rows of two columns, which a byte permutation then parts.
 void KernelLowering::transposeBytes(RankedTensorType tile, Value from, Value to) {
@@ -45,7 +39,7 @@ void KernelLowering::transposeBytes(RankedTensorType tile, Value from, Value to)
         Values parted;
         for (int matrix = 0; matrix < 4; ++matrix)
           parted.push_back(b.intrinsic("llvm.nvvm.prmt", b.getI32Type(), {words[matrix & 2], words[matrix | 1], selectors[matrix % 2]}));
-        b.storeMatrices(parted, moveRight(b, target, writes, first + 32 * static_cast<int64_t>(i)));
+        b.storeMatrices(parted, moveRight( target, writes, first + 32 * static_cast<int64_t>(i)));
       }
     }
     return Values();
@@ -67,12 +61,12 @@ void KernelLowering::widenBytes(RankedTensorType tile, Type wide, Value from, Va
     for (int64_t first = 0; first < pieces; first += batch) {
       SmallVector<Values> loaded;
       for (int64_t piece = first; piece < std::min(first + batch, pieces); ++piece)
-        loaded.push_back(b.loadSharedWords(moveRight(b, source, reads, 32 * piece)));
+        loaded.push_back(b.loadSharedWords(moveRight( source, reads, 32 * piece)));
       for (int64_t i = 0; i < 2 * std::ssize(loaded); ++i) {
         Values pairs;
         for (int64_t pair = 0; pair < 4; ++pair)
           pairs.push_back(b.widenPair(tile.getElementType(), wide, loaded[i / 2][i % 2 * 2 + pair / 2], pair % 2));
-        b.storeSharedWords(pairs, moveRight(b, source, writes, 64 * (first + i / 2) + i % 2 * 16));
+        b.storeSharedWords(pairs, moveRight( source, writes, 64 * (first + i / 2) + i % 2 * 16));
       }
     }
     return Values();

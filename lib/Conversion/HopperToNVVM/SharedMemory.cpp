@@ -18,6 +18,12 @@ Value KernelLowering::getSwizzledOffset(int64_t panelBytes, Value row,
                b.mul(b.udiv(colBytes, kPanelBytes), panelBytes));
 }
 
+/// Moves a swizzled offset along its row. Deriving each offset from one that
+/// changes keeps ptxas from holding them all in registers.
+Value KernelLowering::moveRight(const SharedLayout &layout, Value offset, int64_t bytes) {
+  return b.add(b.flip(offset, bytes % kPanelBytes), bytes / kPanelBytes * layout.getPanelBytes());
+}
+
 void KernelLowering::lower(StageOp op) {
   RankedTensorType type = op.getTile().getType();
   SharedLayout layout(type);
@@ -65,6 +71,24 @@ void KernelLowering::lower(StageOp op) {
   b.syncThreads(b.i32(kConsumersBarrier), threads);
 }
 
+/// Turns pairs of bytes into a mask of bits, four at a time.
+static Fragment packTruths(ThreadBuilder &b, const Fragment &pairs) {
+  Fragment mask{.form = Fragment::Bits, .element = pairs.element, .rows = pairs.rows, .cols = pairs.cols};
+  for (int64_t row = 0; row < pairs.rows; ++row)
+    for (int64_t col = 0; col < pairs.cols; col += 4) {
+      const Value *pair = &pairs.values[(row * pairs.cols + col) / 2];
+      Value bytes = col + 2 < pairs.cols ? b.either(pair[0], b.mul(pair[1], 0x10000)) : pair[0];
+      // The top bit of each byte that is not zero. The product gathers them.
+      Value tops = b.both(b.either(b.add(b.both(bytes, 0x7F7F7F7F), 0x7F7F7F7F), bytes), 0x80808080);
+      Value bits = b.mul(b.shr(b.mul(tops, 0x00204081), 28), int64_t{1} << col % 32);
+      mask.values.push_back(col % 32 == 0 ? bits : b.either(mask.values.pop_back_val(), bits));
+    }
+  // Or LLVM would test the bytes one by one after all.
+  for (Value &word : mask.values)
+    word = b.pin(word);
+  return mask;
+}
+
 void KernelLowering::lower(ReadOp op) {
   RankedTensorType type = op.getType();
   Type element = type.getElementType();
@@ -97,16 +121,16 @@ void KernelLowering::lower(ReadOp op) {
   Fragment tile{.element = element,
                 .rows = b.getRowSlots(type),
                 .cols = b.getColSlots(type)};
+  auto origins = llvm::map_to_vector(llvm::seq(tile.rows), [&](int64_t row) {
+    return b.pin(b.add(buffer, getSwizzledOffset(0, getRow(row), b.mul(b.getCol(0), layout.elementBytes))));
+  });
   for (int64_t row = 0; row < tile.rows; ++row)
     for (int64_t col = 0; col < tile.cols; col += 2) {
-      int64_t panel = getColumnOffset(col) / layout.panelCols;
-      Value colBytes = b.mul(b.sub(b.getCol(col), panel * layout.panelCols),
-                             layout.elementBytes);
-      Value offset =
-          b.add(b.add(buffer, getSwizzledOffset(0, getRow(row), colBytes)),
-                panel * layout.getPanelBytes());
-      Value pair =
-          b.loadShared(b.getIntegerType(16 * layout.elementBytes), offset);
+      Value pair = b.loadShared(b.getIntegerType(16 * layout.elementBytes), moveRight(layout, origins[row], getColumnOffset(col) * layout.elementBytes));
+      if (element.isInteger(1)) {
+        tile.values.push_back(b.emit<arith::ExtUIOp>(b.getI32Type(), pair));
+        continue;
+      }
       if (attn::isEightBit(element)) {
         pair = b.emit<arith::ExtUIOp>(b.getI32Type(), pair);
         if (col % 4 != 0)
@@ -118,5 +142,5 @@ void KernelLowering::lower(ReadOp op) {
         tile.values.push_back(toValue(b.emit<arith::TruncIOp>(
             bitsType, b.shr(pair, i * 8 * layout.elementBytes))));
     }
-  set(op, tile);
+  set(op, element.isInteger(1) ? packTruths(b, tile) : tile);
 }

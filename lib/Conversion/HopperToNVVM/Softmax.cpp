@@ -296,24 +296,22 @@ void Step::emit(bool isGuarded, bool forks, function_ref<void(ValueRange)> goOn)
   Block *done = addBlock(join(nothing, unchanged));
 
   // Beside a diagonal, whole warps see nothing, half or all of a masked block.
-  bool isBelowBound = mask.form == Fragment::Band && !mask.high.empty();
-  auto seesBeyond = [&](int64_t offset) {
-    Value sees = b.i1(false);
-    for (Value high : mask.high)
-      sees = b.either(sees, b.gt(high, offset));
-    return b.any(sees);
-  };
-  if (isBelowBound) {
+  // Narrow blocks gain little from that, and go with scarce registers.
+  int64_t width = attn::getCols(op.getScores().getType());
+  bool hasBits = mask.form == Fragment::Bits && width > 64 && width % 32 == 0;
+  if (hasBits) {
     Block *seen = addBlock();
-    cf::CondBranchOp::create(b, seesBeyond(0), seen, ValueRange(), done, join(nothing, unchanged));
+    cf::CondBranchOp::create(b, b.any(b.findBit(mask, 0, true)), seen, ValueRange(), done, join(nothing, unchanged));
     b.setInsertionPointToEnd(seen);
   }
-  if (isGuarded && (!op.getMask() || (mask.form == Fragment::Band && attn::getCols(op.getScores().getType()) % 8 == 0 && !getenv("NOGM")))) {
+  if (isGuarded && (!op.getMask() || (hasBits && !getenv("NOGM")))) {
     Value isRisky = b.ne(state.carefulBlocks, 0);
-    for (int64_t row = 0; op.getMask() && row < scores.rows; ++row)
-      isRisky = b.either(b.either(isRisky, b.flip(b.both(b.at(mask, row, 0), b.at(mask, row, scores.cols - 1)))),
-                         b.fcompare(CmpFPredicate::OEQ, state.references[row], b.f32(-INFINITY)));
-    leaveIf(op.getMask() ? b.any(isRisky) : isRisky, careful);
+    if (op.getMask()) {
+      for (Value reference : state.references)
+        isRisky = b.either(isRisky, b.fcompare(CmpFPredicate::OEQ, reference, b.f32(-INFINITY)));
+      isRisky = b.any(b.either(isRisky, b.findBit(mask, 0, false)));
+    }
+    leaveIf(isRisky, careful);
     Values weights = exponentiate(state.references);
     Value fails = b.any(failsGuard(weights));
     // Without the pins, LLVM would pack after the branch, and need twice the
@@ -333,8 +331,8 @@ void Step::emit(bool isGuarded, bool forks, function_ref<void(ValueRange)> goOn)
   b.setLoc(op.getLoc());
   if (op.getMask())
     applyMask();
-  if (isBelowBound && scores.cols % 8 == 0 && !getenv("NOHALF"))
-    seesFarHalf = seesBeyond(getColumnOffset(scores.cols / 2));
+  if (hasBits && !getLift() && !getenv("NOHALF"))
+    seesFarHalf = b.any(b.findBit(mask, scores.cols / 2, true));
   Values tops = findTops<arith::MaxNumFOp>();
   Value mustLook = isNegative;
   for (auto [top, reference] : llvm::zip(tops, state.references))

@@ -132,7 +132,13 @@ public:
   Fragment multiplyIndices(const Fragment &x, const Fragment &y);
   Fragment compareIndices(Predicate predicate, const Fragment &x,
                           const Fragment &y);
-  Fragment intersect(const Fragment &x, const Fragment &y);
+  /// Applies a bitwise operation to two masks, a word at a time if it can.
+  Fragment combineMasks(const Fragment &x, const Fragment &y, function_ref<Value(Value, Value)> operation);
+  Fragment intersect(const Fragment &x, const Fragment &y) {
+    return combineMasks(x, y, [&](Value a, Value b) { return both(a, b); });
+  }
+  /// Whether any slot from column `first` on is set, or clear, in a mask of bits.
+  Value findBit(const Fragment &mask, int64_t first, bool isSet);
   /// `fragment`, with `fill` in the slots that pad its columns to a multiple
   /// of 8.
   Fragment fillPadding(const Fragment &fragment, Type type, Value fill);

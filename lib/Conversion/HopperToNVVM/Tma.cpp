@@ -267,4 +267,7 @@ void KernelLowering::lower(StoreOp op) {
     b.when(b.unlikely(b.both(b.flip(isWhole), isSomeRow)),
            [&] { copyRowsToGlobal(op, staging, firstRow, firstCol, width); });
   }
+  // If the branches above lead straight into a loop's next round, ptxas takes
+  // that whole loop to be divergent.
+  b.syncWarp();
 }

@@ -22,6 +22,11 @@ Value KernelLowering::getDescriptor(Value base, int64_t offset,
       kSwizzledRows);
 }
 
+/// A zero that neither LLVM nor ptxas can see.
+Value KernelLowering::getHiddenZero() {
+  return b.pin(b.narrow(b.shr(LLVM::PtrToIntOp::create(b, b.getI64Type(), counters), 63)));
+}
+
 /// Four registers for each slab and each instruction, padded with zeros.
 Values KernelLowering::getLeftRegisters(MmaOp op) {
   Type type = op.getLhs().getType();
@@ -113,6 +118,9 @@ void KernelLowering::lower(MmaOp op) {
     left =
         getBase(b.add(getSlotOffset(op.getLhs()),
                       b.mul(b.udiv(b.rowWarp, 4), kWarpgroupRows * kPanelBytes)));
+  // ptxas would keep a lone buffer's descriptors in registers that tiles need.
+  if (left && rings[getRingOf(op.getLhs())].depth == 1)
+    left = b.add(left, b.both(right, getHiddenZero()));
   // Along a row, four steps cross a panel.
   auto alongRow = [](const SharedLayout &layout, int64_t step) {
     return step / 4 * layout.getPanelBytes() + step % 4 * 32;
@@ -187,13 +195,12 @@ void KernelLowering::lower(AwaitOp op) {
 
   // If the next left operand was computed meanwhile, ptxas would build it in
   // the registers that this dot reads, and then serialise. A real instruction
-  // after the wait keeps them apart: an xor with a zero that ptxas cannot see.
+  // after the wait keeps them apart: an xor with zero.
   for (Operation &other : between)
     for (Value value : other.getResults())
       if (attn::isTile(value.getType()) &&
           value.getType() == dot.getLhs().getType()) {
-        Value zero = b.pin(b.narrow(
-            b.shr(LLVM::PtrToIntOp::create(b, b.getI64Type(), counters), 63)));
+        Value zero = getHiddenZero();
         for (Value &pair : fragments[value].values)
           pair = b.flip(pair, zero);
       }

@@ -86,6 +86,7 @@ static void measure(Block &block, ValueSet live, const attn::Schedule &schedule,
       if (!schedule.guard || !step.hasHeadroom())
         live.remove(step.getWeights());
       live.insert(step.getScores());
+      
     }
     if (isa<MmaOp, attn::SoftmaxStepOp, attn::ScanOp>(op) || (isa<attn::LoadOp>(op) && attn::getCols(op.getResult(0).getType()) > 1))
       record(live);
