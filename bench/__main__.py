@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from . import plain, variants
+from . import plain, serving, variants
 from .plot import plot
 from .race import race
 
 SUITES = {
     suite.__name__: suite
     for suite in (plain.headline, plain.sharp, plain.sweep, plain.layouts, variants.flexible, variants.beyond,
-                  variants.fused, variants.steps, variants.long_windows)
+                  variants.fused, variants.steps, variants.long_windows, serving.decode, serving.caches, serving.fp8)
 }
 
 
@@ -37,11 +37,11 @@ def main() -> None:
             if importlib.util.find_spec(module):
                 versions[module] = getattr(importlib.import_module(module), "__version__", "unknown")
         report: dict[str, Any] = {"card": torch.cuda.get_device_name(), "versions": versions, "sustained": options.sustained, "races": []}
-        print(f"{suite}: TFLOP/s on an {report['card']}")
+        print(f"{suite}, on an {report['card']}")
         for problem in SUITES[suite]():
             report["races"].append(outcome := race(problem, options.sustained))
-            speeds = [f"{name} {result['tflops']:.0f}" for name, result in outcome["results"].items()]
-            print(f"  {problem.name}: {', '.join(speeds + [f'no {name}' for name in outcome['absent']])}", flush=True)
+            speeds = [f"{name} {result['speed']:.0f}" for name, result in outcome["results"].items()]
+            print(f"  {problem.name} ({problem.unit}): {', '.join(speeds + [f'no {name}' for name in outcome['absent']])}", flush=True)
             (options.output / f"{suite}.json").write_text(json.dumps(report, indent=1))
         if importlib.util.find_spec("matplotlib"):
             plot(report, options.output / f"{suite}.png")

@@ -15,11 +15,16 @@ Runner = Callable[[], Any]
 @dataclass
 class Problem:
     name: str
-    flops: float
+    # FLOPs, or for GB/s bytes.
+    work: float
+
     # Each entry sets a kernel up and returns a function that runs it. The first one is attn.
     entries: dict[str, Callable[[], Runner]]
     # Entries that compute something else, and are timed only for scale.
     unchecked: tuple[str, ...] = ()
+    unit: str = "TFLOP/s"
+    # How far results may differ, relative to the largest. By default, 16 rounding steps.
+    tolerance: float | None = None
 
 
 def _first(result: Any) -> Any:
@@ -34,6 +39,8 @@ def time_in_turn(runners: dict[str, Runner], sustained: bool) -> dict[str, float
     for name in [name for _ in range(rounds) for name in random.sample(list(runners), len(runners))]:
         time.sleep(rest)
         marks = []
+        # A head start for the host, so that a short kernel's time is not its caller's.
+        torch.cuda._sleep(5_000_000)
         for _ in range(3 + launches):
             scratch.zero_()
             marks.append([torch.cuda.Event(enable_timing=True) for _ in range(2)])
@@ -67,10 +74,12 @@ def race(problem: Problem, sustained: bool) -> dict[str, Any]:
         ours = output.float() if ours is None else ours
         if name != "attn" and name not in problem.unchecked:
             difference = (output - ours).abs().max().item()
-            if not difference <= 16 * torch.finfo(output.dtype).eps * max(ours.abs().max().item(), 1):
+            tolerance = problem.tolerance or 16 * torch.finfo(output.dtype).eps
+            if not difference <= tolerance * max(ours.abs().max().item(), 1):
                 raise SystemExit(f"{problem.name}: {name} differs from attn by {difference}")
             results[name]["largest_difference"] = difference
         runners[name] = runner
     for name, milliseconds in time_in_turn(runners, sustained).items():
-        results[name] |= {"milliseconds": milliseconds, "tflops": problem.flops / milliseconds / 1e9}
-    return {"problem": problem.name, "results": results, "absent": absent}
+        speed = problem.work / milliseconds / (1e6 if problem.unit == "GB/s" else 1e9)
+        results[name] |= {"milliseconds": milliseconds, "speed": speed}
+    return {"problem": problem.name, "unit": problem.unit, "results": results, "absent": absent}

@@ -38,13 +38,13 @@ bool attn::hasEightBitDot(ModuleOp program) {
 static constexpr Tiling kEightBitTilings[] = {{3, 128, 0, 1}, {3, 96, 0, 1}, {2, 128, 0, 1}};
 static constexpr Buffering kEightBitBufferings[] = {{4, 2, 256}, {3, 2, 128}, {3, 2, 64}, {2, 2, 64}, {2, 1, 128}, {2, 1, 64}};
 
-// A loop is split because it is bound by memory. Then bytes in flight matter,
-// and overlapping dots does not.
+// A loop is split because it is bound by memory. Overlapping dots gains
+// nothing there, and deeper rings only make some SMs finish before others.
 static constexpr Tiling kSplitTilings[] = {
     {3, 64, 0, 0}, {2, 128, 0, 0}, {2, 64, 0, 0}, {1, 128, 0, 0}, {1, 64, 0, 0},
     {2, 64, 0, 0, 1}, {2, 32, 0, 0, 1}, {1, 32, 0, 0}, {1, 16, 0, 0},
 };
-static constexpr Buffering kSplitBufferings[] = {{4, 1, 64}, {3, 1, 64}, {2, 1, 64}};
+static constexpr Buffering kSplitBufferings[] = {{2, 1, 64}};
 
 std::vector<Schedule> attn::listDefaultSchedules(ModuleOp program) {
   std::vector<Schedule> schedules;

@@ -129,7 +129,10 @@ struct CheckResources : hopper::impl::CheckResourcesPassBase<CheckResources> {
     markAllAnalysesPreserved();
     attn::KernelOp kernel = getOperation();
     Resources resources(kernel);
-    if (resources.sharedBytes > kSharedBytes) {
+    // Fewer buffers cannot cure the registers, so those are reported first.
+    int64_t available = resources.availableRegisters;
+    bool fitsRegisters = resources.tileRegisters <= available || allowSpills;
+    if (fitsRegisters && resources.sharedBytes > kSharedBytes) {
       InFlightDiagnostic error =
           emitError(kernel.getLoc(), "this schedule needs ")
           << resources.sharedBytes << " bytes of shared memory, and an SM has "
@@ -144,9 +147,7 @@ struct CheckResources : hopper::impl::CheckResourcesPassBase<CheckResources> {
             << describe(ring.getType().getTile());
       return signalPassFailure();
     }
-    int64_t available =
-        resources.availableRegisters;
-    if (resources.tileRegisters <= available || allowSpills)
+    if (fitsRegisters)
       return;
     InFlightDiagnostic error =
         emitError(kernel.getLoc(), "this schedule needs ")

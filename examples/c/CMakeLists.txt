@@ -1,0 +1,8 @@
+# Builds against an installed runtime: cmake -S . -B build -DCMAKE_PREFIX_PATH=PREFIX
+cmake_minimum_required(VERSION 3.22)
+project(launch LANGUAGES C)
+
+find_package(attn REQUIRED)
+find_package(CUDAToolkit REQUIRED)
+add_executable(launch launch.c)
+target_link_libraries(launch PRIVATE attn::runtime CUDA::cudart_static)
