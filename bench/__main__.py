@@ -14,16 +14,32 @@ from .race import race
 
 SUITES = {
     suite.__name__: suite
-    for suite in (plain.headline, plain.sharp, plain.sweep, plain.layouts, variants.flexible, variants.beyond,
-                  variants.fused, variants.steps, variants.long_windows, serving.decode, serving.caches, serving.fp8)
+    for suite in (
+        plain.headline,
+        plain.sharp,
+        plain.sweep,
+        plain.layouts,
+        variants.flexible,
+        variants.beyond,
+        variants.fused,
+        variants.steps,
+        variants.long_windows,
+        serving.decode,
+        serving.caches,
+        serving.fp8,
+    )
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("suites", nargs="*", default=["headline"], help=f"any of {', '.join(SUITES)}")
+    parser.add_argument(
+        "suites", nargs="*", default=["headline"], help=f"any of {', '.join(SUITES)}"
+    )
     parser.add_argument("--sustained", action="store_true", help="time 600 launches with no rest")
-    parser.add_argument("-o", "--output", type=Path, default=Path("build/bench"), help="the folder for the results")
+    parser.add_argument(
+        "-o", "--output", type=Path, default=Path("build/bench"), help="the folder for the results"
+    )
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"there is no suite {', '.join(unknown)}; there are {', '.join(SUITES)}")
@@ -32,16 +48,30 @@ def main() -> None:
     options.output.mkdir(parents=True, exist_ok=True)
 
     for suite in options.suites:
-        versions = {"torch": torch.__version__, "cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version()}
+        versions = {
+            "torch": torch.__version__,
+            "cuda": torch.version.cuda,
+            "cudnn": torch.backends.cudnn.version(),
+        }
         for module in ("triton", "flash_attn_3"):
             if importlib.util.find_spec(module):
-                versions[module] = getattr(importlib.import_module(module), "__version__", "unknown")
-        report: dict[str, Any] = {"card": torch.cuda.get_device_name(), "versions": versions, "sustained": options.sustained, "races": []}
+                versions[module] = getattr(
+                    importlib.import_module(module), "__version__", "unknown"
+                )
+        report: dict[str, Any] = {
+            "card": torch.cuda.get_device_name(),
+            "versions": versions,
+            "sustained": options.sustained,
+            "races": [],
+        }
         print(f"{suite}, on an {report['card']}")
         for problem in SUITES[suite]():
             report["races"].append(outcome := race(problem, options.sustained))
-            speeds = [f"{name} {result['speed']:.0f}" for name, result in outcome["results"].items()]
-            print(f"  {problem.name} ({problem.unit}): {', '.join(speeds + [f'no {name}' for name in outcome['absent']])}", flush=True)
+            speeds = [
+                f"{name} {result['speed']:.0f}" for name, result in outcome["results"].items()
+            ]
+            speeds += [f"no {name}" for name in outcome["absent"]]
+            print(f"  {problem.name} ({problem.unit}): {', '.join(speeds)}", flush=True)
             (options.output / f"{suite}.json").write_text(json.dumps(report, indent=1))
         if importlib.util.find_spec("matplotlib"):
             plot(report, options.output / f"{suite}.png")

@@ -11,11 +11,16 @@ def _dense(q: Any, k: Any, v: Any) -> Any:
 
 
 def main() -> None:
-    print("inputs, keys: relative RMS error of the kernel alone, and with the rounding of its inputs")
+    print(
+        "inputs, keys: relative RMS error of the kernel alone, and with the rounding of its inputs"
+    )
     for outliers in (0.0, 0.001):
         for keys in (1024, 16384, 131072):
             wide = [torch.randn(1, 4, n, 128, device="cuda") for n in (256, keys, keys)]
-            wide = [(x + 10 * torch.randn_like(x) * (torch.rand_like(x) < outliers)).bfloat16() for x in wide]
+            wide = [
+                (x + 10 * torch.randn_like(x) * (torch.rand_like(x) < outliers)).bfloat16()
+                for x in wide
+            ]
             (q, q_scale), (k, k_scale), (v, v_scale) = pairs = [attn.quantize(x) for x in wide]
             o = attn.attention(q, k, v, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale)
             references = _dense(*[x.double() * scale for x, scale in pairs]), _dense(*wide)

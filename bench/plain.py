@@ -26,11 +26,15 @@ def pytorch(backend: Any, q: Any, k: Any, v: Any, causal: bool, **options: Any) 
     return run
 
 
-def flex(q: Any, k: Any, v: Any, mask: Callable[..., Any] | None, edit: Callable[..., Any] | None = None) -> Runner:
+def flex(
+    q: Any, k: Any, v: Any, mask: Callable[..., Any] | None, edit: Callable[..., Any] | None = None
+) -> Runner:
     """Compiled, with its block mask built beforehand and not timed."""
     torch._dynamo.reset()
     blocks = mask and create_block_mask(mask, None, None, q.shape[2], k.shape[2])
-    return functools.partial(torch.compile(flex_attention, dynamic=False), q, k, v, score_mod=edit, block_mask=blocks)
+    return functools.partial(
+        torch.compile(flex_attention, dynamic=False), q, k, v, score_mod=edit, block_mask=blocks
+    )
 
 
 def unfused(q: Any, k: Any, v: Any, causal: bool) -> Runner:
@@ -55,7 +59,9 @@ PEERS: dict[str, Callable[..., Runner]] = {
     "cuDNN": functools.partial(pytorch, SDPBackend.CUDNN_ATTENTION),
     "PyTorch flash": functools.partial(pytorch, SDPBackend.FLASH_ATTENTION),
     "FlashAttention-3": flash_attention_3,
-    "FlexAttention": lambda q, k, v, causal: flex(q, k, v, (lambda b, h, i, j: j <= i) if causal else None),
+    "FlexAttention": lambda q, k, v, causal: flex(
+        q, k, v, (lambda b, h, i, j: j <= i) if causal else None
+    ),
     "Triton": triton,
     "unfused": unfused,
 }
@@ -67,7 +73,9 @@ def random_inputs(shape: Sequence[int], dtype: Any = torch.half) -> list[Any]:
 
 def _problem(name: str, inputs: Sequence[Any], causal: bool, peers: Sequence[str]) -> Problem:
     flops = 4 * inputs[0].numel() * inputs[1].shape[2] / (2 if causal else 1)
-    return Problem(name, flops, {peer: functools.partial(PEERS[peer], *inputs, causal) for peer in peers})
+    return Problem(
+        name, flops, {peer: functools.partial(PEERS[peer], *inputs, causal) for peer in peers}
+    )
 
 
 def headline() -> Iterator[Problem]:
@@ -84,9 +92,13 @@ def sharp() -> Iterator[Problem]:
 def sweep() -> Iterator[Problem]:
     """16k tokens of 2048 channels."""
     lengths = [512 << i for i in range(6)]
-    for dtype, d, causal, n in itertools.product((torch.half, torch.bfloat16), (64, 128, 256), (True, False), lengths):
+    for dtype, d, causal, n in itertools.product(
+        (torch.half, torch.bfloat16), (64, 128, 256), (True, False), lengths
+    ):
         name = f"{dtype} D={d} {'causal' if causal else 'full'} N={n}".removeprefix("torch.")
-        yield _problem(name, random_inputs((16384 // n, 2048 // d, n, d), dtype), causal, ["attn", "cuDNN"])
+        yield _problem(
+            name, random_inputs((16384 // n, 2048 // d, n, d), dtype), causal, ["attn", "cuDNN"]
+        )
 
 
 def layouts() -> Iterator[Problem]:
@@ -98,6 +110,8 @@ def layouts() -> Iterator[Problem]:
             "length before heads": [x.transpose(1, 2).contiguous().transpose(1, 2) for x in inputs],
         }
         problem = _problem(str(shape), inputs, True, ["attn"])
-        problem.entries |= {name: functools.partial(PEERS["attn"], *other, True) for name, other in others.items()}
+        problem.entries |= {
+            name: functools.partial(PEERS["attn"], *other, True) for name, other in others.items()
+        }
         problem.unchecked = ("37 tokens fewer", "grouped by 4")
         yield problem

@@ -19,7 +19,9 @@ def plot(report: dict[str, Any], path: Path) -> None:
         speeds = sorted((result["speed"], name) for name, result in race["results"].items())
         axes = figure.add_subplot(rows, columns, index + 1)
         colours = ["#1f6feb" if name == "attn" else "#afb8c1" for _, name in speeds]
-        bars = axes.barh([name for _, name in speeds], [speed for speed, _ in speeds], color=colours)
+        bars = axes.barh(
+            [name for _, name in speeds], [speed for speed, _ in speeds], color=colours
+        )
         axes.bar_label(bars, fmt="%.0f", padding=3)
         axes.set(title=race["problem"], xlim=(0, 1.15 * fastest), xticks=[])
         axes.spines[["top", "right", "bottom"]].set_visible(False)

@@ -36,7 +36,9 @@ def time_in_turn(runners: dict[str, Runner], sustained: bool) -> dict[str, float
     rounds, launches, rest = (3, 600, 0.0) if sustained else (5, 15, 0.05)
     scratch = torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
     medians: dict[str, list[float]] = {name: [] for name in runners}
-    for name in [name for _ in range(rounds) for name in random.sample(list(runners), len(runners))]:
+    for name in [
+        name for _ in range(rounds) for name in random.sample(list(runners), len(runners))
+    ]:
         time.sleep(rest)
         marks = []
         # A head start for the host, so that a short kernel's time is not its caller's.
@@ -48,12 +50,14 @@ def time_in_turn(runners: dict[str, Runner], sustained: bool) -> dict[str, float
             runners[name]()
             marks[-1][1].record()
         torch.cuda.synchronize()
-        medians[name].append(statistics.median(start.elapsed_time(stop) for start, stop in marks[3:]))
+        medians[name].append(
+            statistics.median(start.elapsed_time(stop) for start, stop in marks[3:])
+        )
     return {name: statistics.median(times) for name, times in medians.items()}
 
 
 def race(problem: Problem, sustained: bool) -> dict[str, Any]:
-    """A peer that cannot run the problem is listed with its reason. A wrong result stops everything."""
+    """A peer that cannot run is listed with its reason. A wrong result stops everything."""
     runners: dict[str, Runner] = {}
     results: dict[str, dict[str, float]] = {}
     absent: dict[str, str] = {}

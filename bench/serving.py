@@ -12,7 +12,12 @@ from .plain import HEADLINE_SHAPES, pytorch, random_inputs
 from .race import Problem, Runner
 
 # Batch, query heads, key heads, keys, D.
-DECODE_SHAPES = [(1, 16, 16, 8192, 64), (1, 16, 16, 65536, 64), (1, 32, 8, 131072, 128), (64, 32, 8, 4096, 128)]
+DECODE_SHAPES = [
+    (1, 16, 16, 8192, 64),
+    (1, 16, 16, 65536, 64),
+    (1, 32, 8, 131072, 128),
+    (64, 32, 8, 4096, 128),
+]
 PAGE = 16
 
 
@@ -22,7 +27,9 @@ def _decode(*arguments: Any, **options: Any) -> Any:
 
 def _scatter_into_pages(q: Any, k: Any, v: Any) -> Runner:
     order = torch.randperm(k.shape[0] * k.shape[2] // PAGE, device="cuda")
-    pages = [x.unflatten(2, (-1, PAGE)).transpose(1, 2).flatten(0, 1)[order.argsort()] for x in (k, v)]
+    pages = [
+        x.unflatten(2, (-1, PAGE)).transpose(1, 2).flatten(0, 1)[order.argsort()] for x in (k, v)
+    ]
     return functools.partial(attn.decode, q, *pages, page_table=order.view(len(k), -1).int())
 
 
@@ -47,19 +54,38 @@ def caches() -> Iterator[Problem]:
     q = random_inputs((64, 32, 1, 128))[0]
     k, v, _ = random_inputs((64, 8, 32768, 128))
     lengths = torch.tensor([32768] * 2 + [300] * 62, dtype=torch.int32, device="cuda")
-    entries = {"attn": _decode(q, k, v, lengths=lengths), "split_size=2048": _decode(q, k, v, lengths=lengths, split_size=2048)}
-    yield Problem("2 of 32768 keys, 62 of 300", 4.0 * 8 * 128 * int(lengths.sum()), entries, unit="GB/s")
+    entries = {
+        "attn": _decode(q, k, v, lengths=lengths),
+        "split_size=2048": _decode(q, k, v, lengths=lengths, split_size=2048),
+    }
+    yield Problem(
+        "2 of 32768 keys, 62 of 300", 4.0 * 8 * 128 * int(lengths.sum()), entries, unit="GB/s"
+    )
     k, v = (x[:, :, :4096].contiguous() for x in (k, v))
-    yield Problem("16 queries", 2.0 * k.nbytes, {"attn": _decode(random_inputs((64, 32, 16, 128))[0], k, v)}, unit="GB/s")
+    yield Problem(
+        "16 queries",
+        2.0 * k.nbytes,
+        {"attn": _decode(random_inputs((64, 32, 16, 128))[0], k, v)},
+        unit="GB/s",
+    )
     k, v = (x.to(torch.float8_e4m3fn) for x in (k, v))
     yield Problem("e4m3", 2.0 * k.nbytes, {"attn": _decode(q, k, v)}, unit="GB/s")
     q, latent = random_inputs((64, 16, 1, 576))[0], random_inputs((64, 1, 8192, 576))[0]
-    yield Problem("latent, 16 heads", latent.nbytes, {"attn": _decode(q, latent, latent[..., :512])}, unit="GB/s")
+    yield Problem(
+        "latent, 16 heads",
+        latent.nbytes,
+        {"attn": _decode(q, latent, latent[..., :512])},
+        unit="GB/s",
+    )
 
 
 def fp8() -> Iterator[Problem]:
     e4m3, e5m2 = torch.float8_e4m3fn, torch.float8_e5m2
-    for shape, dtype in [*((shape, e4m3) for shape in HEADLINE_SHAPES), ((1, 16, 8192, 16), e5m2), ((1, 8, 1024, 16), e5m2)]:
+    for shape, dtype in [
+        *((shape, e4m3) for shape in HEADLINE_SHAPES),
+        ((1, 16, 8192, 16), e5m2),
+        ((1, 8, 1024, 16), e5m2),
+    ]:
         narrow = [x.to(dtype) for x in random_inputs(shape)]
         entries = {
             name: functools.partial(functools.partial, attn.attention, *inputs, causal=True)

@@ -1,4 +1,4 @@
-"""Attention as one would first write it in Triton, on contiguous tensors whose length is a multiple of 128."""
+"""Plain attention in Triton, on contiguous tensors whose length is a multiple of 128."""
 
 from typing import Any
 
@@ -11,8 +11,16 @@ ROWS, KEYS = 128, 64
 
 @triton.jit  # type: ignore[untyped-decorator]
 def _kernel(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, o: tl.tensor, length: int, scale: float,
-    D: tl.constexpr, CAUSAL: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    o: tl.tensor,
+    length: int,
+    scale: float,
+    D: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
 ) -> None:
     first = (tl.num_programs(0) - 1 - tl.program_id(0)) * ROWS
     line = tl.program_id(1).to(tl.int64) * length * D + tl.arange(0, D)[None, :]
@@ -38,5 +46,18 @@ def attention(q: Any, k: Any, v: Any, causal: bool) -> Any:
     batch, heads, length, d = q.shape
     o = torch.empty_like(q)
     launch = _kernel[length // ROWS, batch * heads]
-    launch(q, k, v, o, length, 1.44269504 / d**0.5, d, causal, ROWS, KEYS, num_warps=8, num_stages=2 if d > 128 else 3)
+    launch(
+        q,
+        k,
+        v,
+        o,
+        length,
+        1.44269504 / d**0.5,
+        d,
+        causal,
+        ROWS,
+        KEYS,
+        num_warps=8,
+        num_stages=2 if d > 128 else 3,
+    )
     return o

@@ -16,8 +16,12 @@ EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 B, H, N, D = 2, 16, 8192, 128
 
 
-def _ours(name: str, *arguments: Any, schedule: str | None = None, **named: Any) -> Callable[[], Runner]:
-    return lambda: functools.partial(attn.load(EXAMPLES / f"{name}.attn", schedule=schedule), *arguments, **named)
+def _ours(
+    name: str, *arguments: Any, schedule: str | None = None, **named: Any
+) -> Callable[[], Runner]:
+    return lambda: functools.partial(
+        attn.load(EXAMPLES / f"{name}.attn", schedule=schedule), *arguments, **named
+    )
 
 
 def _causal(b: Any, h: Any, i: Any, j: Any) -> Any:
@@ -45,10 +49,22 @@ def flexible() -> Iterator[Problem]:
     variants: dict[str, tuple[dict[str, Any], Callable[..., Any], Callable[..., Any] | None]] = {
         "attention": ({}, _causal, None),
         "window": ({"window": 1024}, lambda b, h, i, j: (j <= i) & (i - j < 1024), None),
-        "window_sinks": ({"window": 1024, "leading": 4}, lambda b, h, i, j: (j <= i) & ((i - j < 1024) | (j < 4)), None),
+        "window_sinks": (
+            {"window": 1024, "leading": 4},
+            lambda b, h, i, j: (j <= i) & ((i - j < 1024) | (j < 4)),
+            None,
+        ),
         "chunked": ({"chunk": 2048}, lambda b, h, i, j: (j <= i) & (i // 2048 == j // 2048), None),
-        "prefix_lm": ({"prefix": _integers([2000] * B)}, lambda b, h, i, j: (j <= i) | (j < 2000), None),
-        "documents": ({"document": document.expand(B, N)}, lambda b, h, i, j: (j <= i) & (document[i] == document[j]), None),
+        "prefix_lm": (
+            {"prefix": _integers([2000] * B)},
+            lambda b, h, i, j: (j <= i) | (j < 2000),
+            None,
+        ),
+        "documents": (
+            {"document": document.expand(B, N)},
+            lambda b, h, i, j: (j <= i) & (document[i] == document[j]),
+            None,
+        ),
         "block_sparse": (
             {"counts": _integers([[16] * len(order)] * H), "blocks": order.expand(H, -1, -1)},
             lambda b, h, i, j: listed[i // 128, j // 128],
@@ -60,7 +76,10 @@ def flexible() -> Iterator[Problem]:
         "bias": ({"bias": bias.expand(B, H, N, N)}, _causal, lambda s, b, h, i, j: s + bias[i, j]),
     }
     for name, (arguments, mask, edit) in variants.items():
-        entries = {"attn": _ours(name, *qkv, **arguments), "FlexAttention": functools.partial(flex, *qkv, mask, edit)}
+        entries = {
+            "attn": _ours(name, *qkv, **arguments),
+            "FlexAttention": functools.partial(flex, *qkv, mask, edit),
+        }
         yield Problem(name, _count_flops(mask), entries)
 
 
@@ -80,7 +99,9 @@ def beyond() -> Iterator[Problem]:
 
     def with_sinks() -> Any:
         masked = scores(q, k).masked_fill(j > i, -torch.inf)
-        return (masked - torch.logaddexp(masked.logsumexp(-1, True), sinks[:, None, None])).exp().half() @ v
+        return (
+            masked - torch.logaddexp(masked.logsumexp(-1, True), sinks[:, None, None])
+        ).exp().half() @ v
 
     def rotary() -> Any:
         x, y = q.chunk(2, -1)
@@ -88,7 +109,9 @@ def beyond() -> Iterator[Problem]:
 
     def stick_breaking() -> Any:
         log_kept = torch.nn.functional.logsigmoid(-scores(q, k)) * (j < i)
-        return (scores(q, k) + log_kept.flip(-1).cumsum(-1).flip(-1)).exp().masked_fill(j >= i, 0).half() @ v
+        return (scores(q, k) + log_kept.flip(-1).cumsum(-1).flip(-1)).exp().masked_fill(
+            j >= i, 0
+        ).half() @ v
 
     variants: dict[str, tuple[dict[str, Any], Runner]] = {
         "sinks": ({"sinks": sinks}, with_sinks),
@@ -96,22 +119,40 @@ def beyond() -> Iterator[Problem]:
             {"scale": D**-0.5, "bias": -9.0, "window": N},
             lambda: ((scores(q, k) - 9).sigmoid() * (j <= i)).half() @ v,
         ),
-        "differential": ({"weight": 0.3}, lambda: attend(q[..., :64], k[..., :64]) - 0.3 * attend(q[..., 64:], k[..., 64:])),
+        "differential": (
+            {"weight": 0.3},
+            lambda: attend(q[..., :64], k[..., :64]) - 0.3 * attend(q[..., 64:], k[..., 64:]),
+        ),
         "rotary": ({"cos": cos, "sin": sin}, rotary),
         "stick_breaking": ({}, stick_breaking),
-        "max_logit": ({}, lambda: (attend(q, k), scores(q, k).masked_fill(j > i, -torch.inf).amax(-1))),
+        "max_logit": (
+            {},
+            lambda: (attend(q, k), scores(q, k).masked_fill(j > i, -torch.inf).amax(-1)),
+        ),
     }
     for name, (arguments, formula) in variants.items():
-        entries = {"attn": _ours(name, *qkv, **arguments), "torch.compile": functools.partial(torch.compile, formula)}
-        yield Problem(name, _count_flops(_causal, 3 * D if name == "differential" else 2 * D), entries)
+        entries = {
+            "attn": _ours(name, *qkv, **arguments),
+            "torch.compile": functools.partial(torch.compile, formula),
+        }
+        yield Problem(
+            name, _count_flops(_causal, 3 * D if name == "differential" else 2 * D), entries
+        )
 
 
 def fused() -> Iterator[Problem]:
     """Variants that PyTorch has a fused kernel for."""
-    backends = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION, "efficient": SDPBackend.EFFICIENT_ATTENTION}
+    backends = {
+        "cuDNN": SDPBackend.CUDNN_ATTENTION,
+        "flash": SDPBackend.FLASH_ATTENTION,
+        "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    }
 
     def peers(*qkv: Any, **options: Any) -> dict[str, Callable[[], Runner]]:
-        return {name: functools.partial(pytorch, backend, *qkv, True, **options) for name, backend in backends.items()}
+        return {
+            name: functools.partial(pytorch, backend, *qkv, True, **options)
+            for name, backend in backends.items()
+        }
 
     qkv = random_inputs((B, H, N, D))
     entries = {"attn": _ours("dropout", *qkv, 0.1, 7), **peers(*qkv, dropout_p=0.1)}
@@ -119,16 +160,29 @@ def fused() -> Iterator[Problem]:
     for d, e in [(16, 16), (80, 80), (96, 96), (192, 128), (512, 512)]:
         qkv = [*random_inputs((B, H, N, d))[:2], random_inputs((B, H, N, e))[0]]
         name = "attention" if d < 128 else "wide_heads"
-        yield Problem(f"{name} {d}/{e}", _count_flops(_causal, d + e), {"attn": _ours(name, *qkv), **peers(*qkv)})
+        yield Problem(
+            f"{name} {d}/{e}",
+            _count_flops(_causal, d + e),
+            {"attn": _ours(name, *qkv), **peers(*qkv)},
+        )
 
     lengths = [700, 2200, 400, 1511, 8192, 2189, 1192]
     offsets = _integers([0, *lengths]).cumsum(0).int()
     packed = random_inputs((B * N, H, D))
-    flash = functools.partial(torch.ops.aten._flash_attention_forward, *packed, offsets, offsets, N, N, 0.0, True, False)
-    yield Problem("varlen", 2.0 * H * D * sum(n * (n + 1) for n in lengths), {"attn": _ours("varlen", *packed, offsets), "flash": lambda: flash})
+    flash = functools.partial(
+        torch.ops.aten._flash_attention_forward, *packed, offsets, offsets, N, N, 0.0, True, False
+    )
+    yield Problem(
+        "varlen",
+        2.0 * H * D * sum(n * (n + 1) for n in lengths),
+        {"attn": _ours("varlen", *packed, offsets), "flash": lambda: flash},
+    )
 
     x, w, _ = random_inputs((N, N))
-    entries = {"attn": _ours("matmul", x, w, torch.zeros(N, device="cuda")), "cuBLAS": lambda: lambda: x @ w}
+    entries = {
+        "attn": _ours("matmul", x, w, torch.zeros(N, device="cuda")),
+        "cuBLAS": lambda: lambda: x @ w,
+    }
     yield Problem("matmul", 2.0 * N**3, entries, unchecked=("cuBLAS",))
 
 
@@ -136,7 +190,10 @@ def steps() -> Iterator[Problem]:
     qkv = random_inputs((B, H, N, D))
     plain = "skip=0,rotate=0,ping_pong=0,consumers=2,block=128"
     entries = {"attn": _ours("attention", *qkv, CAUSAL=False)}
-    entries |= {name: _ours(name, *qkv, schedule=plain) for name in ("steps/normalize_inside", "steps/normalize_once", "spelled_out")}
+    entries |= {
+        name: _ours(name, *qkv, schedule=plain)
+        for name in ("steps/normalize_inside", "steps/normalize_once", "spelled_out")
+    }
     for option in ("skip=0", "skip=1", "rotate=1", "ping_pong=1"):
         plain += "," + option
         entries[f"built-in, {option}"] = _ours("attention", *qkv, schedule=plain, CAUSAL=False)

@@ -2,6 +2,7 @@
 # Builds dist/*.whl, installs it away from the checkout and tries it there.
 set -euo pipefail
 cd "$(dirname "$0")/.."
+unset PYTHONPATH
 checkout=$PWD
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT

@@ -15,7 +15,9 @@ static void require(int isFine, const char *problem) {
 }
 
 static void checkAttn(int status) { require(status == 0, attn_last_error()); }
-static void checkCuda(cudaError_t status) { require(status == cudaSuccess, cudaGetErrorString(status)); }
+static void checkCuda(cudaError_t status) {
+  require(status == cudaSuccess, cudaGetErrorString(status));
+}
 
 static attn_kernel *load(const char *path) {
   static char cubin[16 << 20];
@@ -36,7 +38,9 @@ int main(int argc, char **argv) {
 
   attn_argument arguments[5] = {{"q"}, {"k"}, {"v"}, {"o"}, {"lse"}};
   for (int i = 0; i < 3; ++i) {
-    arguments[i] = (attn_argument){arguments[i].name, ATTN_F16, 4, NULL, {1, HEADS, LENGTH, D}, {COUNT, LENGTH * D, D, 1}};
+    arguments[i] = (attn_argument){
+        arguments[i].name,        ATTN_F16, 4, NULL, {1, HEADS, LENGTH, D},
+        {COUNT, LENGTH * D, D, 1}};
     checkCuda(cudaMalloc(&arguments[i].data, 2 * COUNT));
     checkCuda(cudaMemsetAsync(arguments[i].data, 0x3C, 2 * COUNT, stream));
   }
@@ -44,12 +48,14 @@ int main(int argc, char **argv) {
     attn_argument *output = &arguments[i];
     checkAttn(attn_kernel_describe_output(kernel, arguments, 3, output));
     size_t bytes = output->type == ATTN_F32 ? 4 : 2;
-    checkCuda(cudaMalloc(&output->data, output->shape[0] * output->strides[0] * bytes));
+    checkCuda(cudaMalloc(&output->data,
+                         output->shape[0] * output->strides[0] * bytes));
   }
   checkAttn(attn_kernel_launch(kernel, arguments, 5, stream));
 
   static uint16_t o[COUNT];
-  checkCuda(cudaMemcpyAsync(o, arguments[3].data, sizeof(o), cudaMemcpyDeviceToHost, stream));
+  checkCuda(cudaMemcpyAsync(o, arguments[3].data, sizeof(o),
+                            cudaMemcpyDeviceToHost, stream));
   checkCuda(cudaStreamSynchronize(stream));
   /* All values are equal, so every mean of them is that value. */
   for (int i = 0; i < COUNT; ++i)

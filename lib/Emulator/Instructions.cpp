@@ -24,14 +24,16 @@ static Handler packPair(attn_type type) {
     float second = toFloat(w[0]), first = toFloat(w[1]);
     w[0] = 0;
     attnrt::writeReal(type, w, first);
-    attnrt::writeReal(type, reinterpret_cast<char *>(w) + attnrt::getTypeBytes(type), second);
+    attnrt::writeReal(
+        type, reinterpret_cast<char *>(w) + attnrt::getTypeBytes(type), second);
   };
 }
 
 static Handler widenPair(attn_type type) {
   return [=](Block &block, Words w) {
     auto getWord = [&](int byte) {
-      return toWord(static_cast<float>(attnrt::readReal(type, reinterpret_cast<char *>(w) + byte)));
+      return toWord(static_cast<float>(
+          attnrt::readReal(type, reinterpret_cast<char *>(w) + byte)));
     };
     uint64_t reals[] = {getWord(1), getWord(0)};
     packPair(ATTN_F16)(block, reals);
@@ -114,8 +116,10 @@ static void loadMatricesTransposed(Block &block, Words w) {
     for (unsigned lane = 0; lane < kLanes; ++lane)
       std::memcpy(rows[lane], block.readShared({low(lanes[lane][0]), 16}), 16);
     for (unsigned lane = 0; lane < kLanes; ++lane)
-      for (unsigned matrix = 0, row = lane % 4 * 2; matrix < 4; ++matrix, row += 8)
-        lanes[lane][matrix] = rows[row][lane / 4] | uint32_t{rows[row + 1][lane / 4]} << 16;
+      for (unsigned matrix = 0, row = lane % 4 * 2; matrix < 4;
+           ++matrix, row += 8)
+        lanes[lane][matrix] =
+            rows[row][lane / 4] | uint32_t{rows[row + 1][lane / 4]} << 16;
   });
 }
 
@@ -145,8 +149,9 @@ Handler attnemu::findIntrinsic(StringRef name) {
       .Case("e4m3x2.to.f16x2.rn", widenPair(ATTN_E4M3))
       .Case("e5m2x2.to.f16x2.rn", widenPair(ATTN_E5M2))
       .Case("prmt", permuteBytes)
-      
-      .Case("ldmatrix.sync.aligned.m8n8.x4.trans.b16.p3", loadMatricesTransposed)
+
+      .Case("ldmatrix.sync.aligned.m8n8.x4.trans.b16.p3",
+            loadMatricesTransposed)
       .Cases({"shfl.sync.idx.i32", "shfl.sync.idx.f32"},
              collective([](Words *lanes, unsigned lane) {
                return lanes[lanes[lane][2] % kLanes][1];
@@ -206,12 +211,16 @@ Handler attnemu::findInlinePtx(StringRef text) {
     };
 
   // There are no caches here, and thread blocks run one after another.
-  if (text.starts_with("createpolicy.") || text.starts_with("prefetch.") || text == "fence.acq_rel.gpu;")
+  if (text.starts_with("prefetch.") || text == "fence.acq_rel.gpu;")
     return [](Block &, Words) {};
   if (text == "ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];")
-    return [](Block &block, Words w) { moveWords(block.readShared({low(w[0]), 16}), w, false); };
+    return [](Block &block, Words w) {
+      moveWords(block.readShared({low(w[0]), 16}), w, false);
+    };
   if (text == "st.shared.v4.b32 [$4], {$0, $1, $2, $3};")
-    return [](Block &block, Words w) { moveWords(block.writeShared({low(w[4]), 16}), w, true); };
+    return [](Block &block, Words w) {
+      moveWords(block.writeShared({low(w[4]), 16}), w, true);
+    };
   if (text.ends_with("@$5 ld.global.cg.v4.f32 {$0, $1, $2, $3}, [$4];"))
     return [](Block &block, Words w) {
       char zeros[16] = {};

@@ -254,9 +254,12 @@ Program::Program(const std::string &llvmIr, const std::string &entry)
   module->setTargetTriple(host.getTargetTriple());
   jit = unwrap(orc::LLJITBuilder().setJITTargetMachineBuilder(host).create());
   // The host widens a bf16 that crosses a branch, and narrows it by this call.
-  auto *narrow = +[](float x) { return std::bit_cast<float>(std::bit_cast<uint32_t>(x) >> 16); };
-  cantFail(jit->getMainJITDylib().define(orc::absoluteSymbols(
-      {{jit->mangleAndIntern("__truncsfbf2"), orc::ExecutorSymbolDef::fromPtr(narrow)}})));
+  auto *narrow = +[](float x) {
+    return std::bit_cast<float>(std::bit_cast<uint32_t>(x) >> 16);
+  };
+  cantFail(jit->getMainJITDylib().define(
+      orc::absoluteSymbols({{jit->mangleAndIntern("__truncsfbf2"),
+                             orc::ExecutorSymbolDef::fromPtr(narrow)}})));
   module->setDataLayout(jit->getDataLayout());
   cantFail(jit->addIRModule({std::move(module), std::move(context)}));
   kernel = unwrap(jit->lookup("launch")).toPtr<void(void *const *)>();

@@ -22,10 +22,13 @@ constexpr unsigned kMaxDepth = 32;
 namespace {
 struct Wgmma {
   void run(Block &block, Words *lanes) const;
-  void readOperand(Block &block, const float *table, uint64_t descriptor, bool isTransposed, unsigned first, unsigned count, float *out) const;
+  void readOperand(Block &block, const float *table, uint64_t descriptor,
+                   bool isTransposed, unsigned first, unsigned count,
+                   float *out) const;
   /// The element at `index` of some bytes.
   float decode(const float *table, const void *bytes, unsigned index) const {
-    return table[depth == 32 ? static_cast<const uint8_t *>(bytes)[index] : static_cast<const uint16_t *>(bytes)[index]];
+    return table[depth == 32 ? static_cast<const uint8_t *>(bytes)[index]
+                             : static_cast<const uint16_t *>(bytes)[index]];
   }
 
   unsigned cols, depth;
@@ -39,23 +42,27 @@ static const float *getTable(StringRef name) {
   static std::map<attn_type, std::vector<float>> tables;
   attn_type type = *attnrt::parseType(name);
   std::vector<float> &table = tables[type];
-  for (size_t bits = table.size(); bits >> 8 * attnrt::getTypeBytes(type) == 0; ++bits)
+  for (size_t bits = table.size(); bits >> 8 * attnrt::getTypeBytes(type) == 0;
+       ++bits)
     table.push_back(static_cast<float>(attnrt::readReal(type, &bits)));
   return table.data();
 }
 
-/// 8-bit tensor cores cut each term to 13 bits below the sum's leading one. This
-/// does so for the terms' total, so that a long sum stalls as it does there.
+/// 8-bit tensor cores cut each term to 13 bits below the sum's leading one.
+/// This does so for the terms' total, so that a long sum stalls as it does
+/// there.
 static float addCoarsely(float sum, float terms) {
   if (sum == 0 || !std::isfinite(sum))
     return sum + terms;
   float step = std::ldexp(1.0F, std::ilogb(sum) - 13);
-  return sum + (std::abs(terms) < 32 * step ? 0 : std::trunc(terms / step) * step);
+  return sum +
+         (std::abs(terms) < 32 * step ? 0 : std::trunc(terms / step) * step);
 }
 
 /// Reads `count` rows of M or N from `first` on, as `out[k * count + row]`.
-void Wgmma::readOperand(Block &block, const float *table, uint64_t descriptor, bool isTransposed,
-                        unsigned first, unsigned count, float *out) const {
+void Wgmma::readOperand(Block &block, const float *table, uint64_t descriptor,
+                        bool isTransposed, unsigned first, unsigned count,
+                        float *out) const {
   auto getField = [&](unsigned bit) {
     return static_cast<uint32_t>(descriptor >> bit & 0x3FFF) << 4;
   };
@@ -68,9 +75,10 @@ void Wgmma::readOperand(Block &block, const float *table, uint64_t descriptor, b
   for (unsigned row = 0; row < count; row += isTransposed ? 8 : 1)
     for (unsigned k = 0; k < depth; k += isTransposed ? 1 : inPiece) {
       unsigned at = first + row;
-      uint32_t offset = isTransposed ? at / 64 * leading + at % 64 * 2 +
-                                           k / 8 * stride + k % 8 * 128
-                                     : at / 8 * stride + at % 8 * 128 + k / inPiece * 16;
+      uint32_t offset =
+          isTransposed
+              ? at / 64 * leading + at % 64 * 2 + k / 8 * stride + k % 8 * 128
+              : at / 8 * stride + at % 8 * 128 + k / inPiece * 16;
       uint16_t piece[8];
       std::memcpy(piece,
                   block.startAsyncRead({swizzle(start + offset), 16},
@@ -95,7 +103,8 @@ void Wgmma::run(Block &block, Words *lanes) const {
       block.fail("has lanes with different descriptors");
 
   float left[kMaxDepth * 16], right[kMaxDepth * 256];
-  readOperand(block, rightTable, lanes[0][rightAt], isRightTransposed, 0, cols, right);
+  readOperand(block, rightTable, lanes[0][rightAt], isRightTransposed, 0, cols,
+              right);
   if (!isInRegisters)
     readOperand(block, leftTable, lanes[0][0], false,
                 block.current->index / kLanes % 4 * 16, 16, left);
@@ -104,7 +113,8 @@ void Wgmma::run(Block &block, Words *lanes) const {
     for (unsigned word = 0; word < 4; ++word) {
       auto halves = std::bit_cast<std::array<uint16_t, 4>>(lanes[lane][word]);
       for (unsigned i = 0; i < packing; ++i)
-        left[((word / 2 * 4 + lane % 4) * packing + i) * 16 + word % 2 * 8 + lane / 4] = decode(leftTable, halves.data(), i);
+        left[((word / 2 * 4 + lane % 4) * packing + i) * 16 + word % 2 * 8 +
+             lane / 4] = decode(leftTable, halves.data(), i);
     }
 
   float product[16][256];
@@ -117,8 +127,10 @@ void Wgmma::run(Block &block, Words *lanes) const {
   for (unsigned lane = 0; lane < kLanes; ++lane)
     for (unsigned i = 0; i < cols / 2; ++i) {
       float sum = accumulates ? toFloat(lanes[lane][rightAt + 1 + i]) : 0;
-      float terms = product[i / 2 % 2 * 8 + lane / 4][i / 4 * 8 + lane % 4 * 2 + i % 2];
-      lanes[lane][i] = toWord(depth == 32 ? addCoarsely(sum, terms) : sum + terms);
+      float terms =
+          product[i / 2 % 2 * 8 + lane / 4][i / 4 * 8 + lane % 4 * 2 + i % 2];
+      lanes[lane][i] =
+          toWord(depth == 32 ? addCoarsely(sum, terms) : sum + terms);
     }
 }
 
@@ -147,10 +159,16 @@ Handler attnemu::findWgmmaInstruction(StringRef text) {
       R"((\{[^}]*\}|\$[0-9]+), \$[0-9]+, ([01]), 1, 1((, 0)?, [01])?;$)");
   llvm::SmallVector<StringRef> parts;
   unsigned cols = 0;
-  if (!kPattern.match(text, &parts) || parts[1].getAsInteger(10, cols) || cols % 8 != 0 || cols > 256)
+  if (!kPattern.match(text, &parts) || parts[1].getAsInteger(10, cols) ||
+      cols % 8 != 0 || cols > 256)
     return nullptr;
-  Wgmma wgmma{cols, parts[2] == "16" ? 16U : 32U, getTable(parts[3]), getTable(parts[4]),
-              parts[5].starts_with("{"), parts[6] == "1", parts[7].ends_with("1")};
+  Wgmma wgmma{cols,
+              parts[2] == "16" ? 16U : 32U,
+              getTable(parts[3]),
+              getTable(parts[4]),
+              parts[5].starts_with("{"),
+              parts[6] == "1",
+              parts[7].ends_with("1")};
   return together([=](Block &block, Words *lanes) { wgmma.run(block, lanes); });
 }
 

@@ -10,8 +10,8 @@ using namespace mlir;
 using namespace mlir::attn;
 using namespace mlir::attn::frontend;
 
-static constexpr StringLiteral kTypeNames[] = {"bool", "i32",  "i64", "u32",
-                                               "e4m3", "e5m2", "f16", "bf16", "f32"};
+static constexpr StringLiteral kTypeNames[] = {
+    "bool", "i32", "i64", "u32", "e4m3", "e5m2", "f16", "bf16", "f32"};
 
 StringRef frontend::getName(DType type) {
   return kTypeNames[static_cast<int>(type)];
@@ -27,8 +27,14 @@ std::optional<DType> frontend::parseDType(StringRef name) {
 Type Translator::getType(DType dtype, const Axis &rows, const Axis &cols,
                          bool isTile) {
   // An i32 is held in 64 bits, so that index arithmetic gives the true value.
-  Type types[] = {b.getI1Type(),  b.getI64Type(), b.getI64Type(),
-                  b.getI32Type(), b.getType<Float8E4M3FNType>(), b.getType<Float8E5M2Type>(), b.getF16Type(), b.getBF16Type(),
+  Type types[] = {b.getI1Type(),
+                  b.getI64Type(),
+                  b.getI64Type(),
+                  b.getI32Type(),
+                  b.getType<Float8E4M3FNType>(),
+                  b.getType<Float8E5M2Type>(),
+                  b.getF16Type(),
+                  b.getBF16Type(),
                   b.getF32Type()};
   Type element = types[static_cast<int>(dtype)];
   return isTile ? RankedTensorType::get({rows.size, cols.size}, element)
@@ -90,9 +96,11 @@ Object Translator::convert(const Object &object, DType to) {
     return data;
   if (to == DType::Bool)
     return binary("!=", data, Object::ofInteger(0));
-  if (isEightBit(from) && (to == DType::F16 || to == DType::BF16) && isMatrix(data.value.getType())) {
+  if (isEightBit(from) && (to == DType::F16 || to == DType::BF16) &&
+      isMatrix(data.value.getType())) {
     // A load that widens needs no registers on its way to a dot.
-    if (auto flipped = data.value.getDefiningOp<TransposeOp>(); flipped && flipped.getSource().getDefiningOp<LoadOp>())
+    if (auto flipped = data.value.getDefiningOp<TransposeOp>();
+        flipped && flipped.getSource().getDefiningOp<LoadOp>())
       return transpose(convert(transpose(data), to));
     if (auto load = data.value.getDefiningOp<LoadOp>()) {
       data.dtype = to;
@@ -449,7 +457,8 @@ Object Translator::select(Object condition, Object left, Object right) {
   // an infinity.
   auto keepsType = [&](const Object &data, Object &other) {
     bool isExact = other.kind == Object::Constant &&
-                   (other.getNumber() == 0 || (std::isinf(other.getNumber()) && !isEightBit(data.dtype)));
+                   (other.getNumber() == 0 ||
+                    (std::isinf(other.getNumber()) && !isEightBit(data.dtype)));
     if (isFloat(data.dtype) && data.kind == Object::Data && isExact)
       other = convert(other, data.dtype);
   };

@@ -99,7 +99,9 @@ Object Translator::fillOutside(Object tile, bool alongCols, double fill) {
       flipped && flipped.getSource().getDefiningOp<LoadOp>())
     return transpose(fillOutside(transpose(tile), !alongCols, fill));
   auto slice = alongCols ? SliceOp() : tile.value.getDefiningOp<SliceOp>();
-  if (auto load = (slice ? slice.getSource() : tile.value).getDefiningOp<LoadOp>(); load && fill == 0) {
+  if (auto load =
+          (slice ? slice.getSource() : tile.value).getDefiningOp<LoadOp>();
+      load && fill == 0) {
     load->setAttr(alongCols ? load.getZeroColsAttrName()
                             : load.getZeroRowsAttrName(),
                   b.getUnitAttr());
@@ -135,7 +137,8 @@ Object Translator::dot(const Object &left, const Object &right) {
   Object lhs = toTile(left, "dot"), rhs = toTile(right, "dot");
   if (hasFailed)
     return {};
-  if ((lhs.dtype != rhs.dtype || !isFloat(lhs.dtype)) && !(isEightBit(lhs.dtype) && isEightBit(rhs.dtype)))
+  if ((lhs.dtype != rhs.dtype || !isFloat(lhs.dtype)) &&
+      !(isEightBit(lhs.dtype) && isEightBit(rhs.dtype)))
     return fail("dot() takes two tiles of one float type, not " +
                 getName(lhs.dtype) + " and " + getName(rhs.dtype) +
                 "; narrowing is explicit, so cast with f16(...) or bf16(...)");
@@ -256,15 +259,20 @@ Object Translator::callLoopBuiltin(StringRef name, std::vector<Object> &args,
                            : fail("reversed() takes tiles() or range()");
   }
   if (name == "split") {
-    Object size = all.keywords.contains("size") ? all.keywords["size"] : Object::ofInteger(0);
-    if (!isLoop(args[0]) || !size.isConstantInteger() || !llvm::isUInt<31>(size.integer))
-      return fail("split() takes tiles() or range(), and a size of 0 or more that is known at compile time");
+    Object size = all.keywords.contains("size") ? all.keywords["size"]
+                                                : Object::ofInteger(0);
+    if (!isLoop(args[0]) || !size.isConstantInteger() ||
+        !llvm::isUInt<31>(size.integer))
+      return fail("split() takes tiles() or range(), and a size of 0 or more "
+                  "that is known at compile time");
     args[0].partSize = size.integer;
     return args[0];
   }
   if (name == "parallel") {
-    if (llvm::any_of(args, [](const Object &item) { return item.partSize.has_value(); }))
-      return fail("a parallel loop is spread over the GPU already; split() is for a loop inside it");
+    if (llvm::any_of(
+            args, [](const Object &item) { return item.partSize.has_value(); }))
+      return fail("a parallel loop is spread over the GPU already; split() is "
+                  "for a loop inside it");
     Object loop{.kind = Object::Parallel};
     for (const Object &argument : args)
       loop.items.push_back(

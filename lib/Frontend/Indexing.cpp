@@ -99,21 +99,30 @@ static SmallVector<Axis, 2> getAxes(ArrayRef<Object> indices) {
   return axes;
 }
 
-Object Translator::addPages(Object view, const Object &table, const Object &size) {
+Object Translator::addPages(Object view, const Object &table,
+                            const Object &size) {
   auto getRank = [&](const Object &tensor) {
-    return tensor.kind == Object::View && tensor.items.empty() && !kernelOp.isOutput(tensor.value)
-               ? cast<ViewType>(tensor.value.getType()).getRank() : 0;
+    return tensor.kind == Object::View && tensor.items.empty() &&
+                   !kernelOp.isOutput(tensor.value)
+               ? cast<ViewType>(tensor.value.getType()).getRank()
+               : 0;
   };
   if (getRank(view) < 3 || getRank(table) != 2 || table.dtype != DType::I32)
-    return fail("paged() takes two inputs: a cache [pages, ..., page size, columns] and a table i32[sequences, pages]");
+    return fail("paged() takes two inputs: a cache [pages, ..., page size, "
+                "columns] and a table i32[sequences, pages]");
   Object extent = getExtent(view, getRank(view) - 2);
   const Object &pageSize = size ? size : extent;
-  if (!pageSize.isConstantInteger() || pageSize.integer < 1 || !llvm::isUInt<31>(pageSize.integer))
-    return fail("a page's size must be 1 or more, and known at compile time; make it a parameter, or give size=...");
+  if (!pageSize.isConstantInteger() || pageSize.integer < 1 ||
+      !llvm::isUInt<31>(pageSize.integer))
+    return fail("a page's size must be 1 or more, and known at compile time; "
+                "make it a parameter, or give size=...");
   Object fits = toData(binary("==", extent, pageSize));
   if (b.getInsertionBlock() != kernelOp.getBody())
     return fail("call paged() outside loops and branches");
-  AssertOp::create(b, fits.value, ("'" + view.text + "' must have pages of " + Twine(pageSize.integer) + " rows").str());
+  AssertOp::create(b, fits.value,
+                   ("'" + view.text + "' must have pages of " +
+                    Twine(pageSize.integer) + " rows")
+                       .str());
   view.items = {table};
   view.integer = pageSize.integer;
   return view;
@@ -129,8 +138,10 @@ Object Translator::load(const Node &subscript, const Object &view) {
     return {};
   Object result{.kind = Object::Data, .dtype = view.dtype};
   SmallVector<Axis, 2> axes = getAxes(indices);
-  if (!view.items.empty() && (indices[0].isTile() || llvm::any_of(indices, isIndexTile)))
-    return fail("a paged tensor takes a number as its first index, and numbers, ranges or slices as the others");
+  if (!view.items.empty() &&
+      (indices[0].isTile() || llvm::any_of(indices, isIndexTile)))
+    return fail("a paged tensor takes a number as its first index, and "
+                "numbers, ranges or slices as the others");
   if (llvm::any_of(indices, isIndexTile)) {
     // A range runs down the rows, unless it is a slice or the second of two.
     unsigned seen = 0;
@@ -152,7 +163,8 @@ Object Translator::load(const Node &subscript, const Object &view) {
   axes.resize(2);
   result.rows = axes[0];
   result.cols = axes[1];
-  auto access = LoadOp::create(b, getType(view.dtype, axes[0], axes[1], isTile), view.value, getValues(indices));
+  auto access = LoadOp::create(b, getType(view.dtype, axes[0], axes[1], isTile),
+                               view.value, getValues(indices));
   if (!view.items.empty()) {
     access.setPageTable(view.items[0].text);
     access.setPageSize(view.integer);

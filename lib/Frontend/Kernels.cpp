@@ -198,8 +198,11 @@ Type Translator::declareArgument(const Node &parameter, bool isOutput,
          "' a shape, such as [1]");
   else if (!isView && isFloat(element.dtype) && element.dtype != DType::F32)
     fail("a scalar is bool, i32, i64, u32 or f32");
-  else if (isView && parameter[1] && (isOutput || parameter[1].kind != Node::Name || parameter[1].text != "None"))
-    fail("the only default of a tensor is None, for an input that some settings of the parameters do not read");
+  else if (isView && parameter[1] &&
+           (isOutput || parameter[1].kind != Node::Name ||
+            parameter[1].text != "None"))
+    fail("the only default of a tensor is None, for an input that some "
+         "settings of the parameters do not read");
   else if (parameter.text == ATTN_WORKSPACE)
     fail("the name '" ATTN_WORKSPACE "' is reserved; rename it");
   else if (isView && (annotation.children.size() < 2 ||
@@ -301,17 +304,23 @@ void Translator::dropUnreadInputs(const Node &kernel) {
     if (!view || !kernel[1][i][1] || !argument.use_empty())
       continue;
     auto isOnlyHere = [&](Attribute size) {
-      return llvm::none_of(kernelOp.getBody()->getArguments(), [&](Value other) {
-        auto type = dyn_cast<ViewType>(other.getType());
-        return other != argument && type && llvm::is_contained(type.getExtents(), size);
-      }) && llvm::is_contained(view.getExtents(), size);
+      return llvm::none_of(kernelOp.getBody()->getArguments(),
+                           [&](Value other) {
+                             auto type = dyn_cast<ViewType>(other.getType());
+                             return other != argument && type &&
+                                    llvm::is_contained(type.getExtents(), size);
+                           }) &&
+             llvm::is_contained(view.getExtents(), size);
     };
     SmallVector<Operation *> ownSizes;
     WalkResult isUsed = kernelOp.walk([&](Operation *op) {
-      if (auto size = dyn_cast<SizeOp>(op); size && isOnlyHere(size.getSizeNameAttr()))
+      if (auto size = dyn_cast<SizeOp>(op);
+          size && isOnlyHere(size.getSizeNameAttr()))
         return WalkResult(success(ownSizes.emplace_back(op)->use_empty()));
       auto define = dyn_cast<DefineOp>(op);
-      return WalkResult(failure(Paging(op).table == argument || (define && isOnlyHere(define.getTargetAttr()))));
+      return WalkResult(
+          failure(Paging(op).table == argument ||
+                  (define && isOnlyHere(define.getTargetAttr()))));
     });
     if (isUsed.wasInterrupted())
       continue;

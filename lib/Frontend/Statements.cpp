@@ -244,18 +244,23 @@ Value Translator::getOrigin(const Object &iterable) {
   return emit<arith::MulIOp>(emit<DivOp>(start, size), size);
 }
 
-Value Translator::allowSplit(const Object &iterable, Value count, ArrayRef<StringRef> carried) {
+Value Translator::allowSplit(const Object &iterable, Value count,
+                             ArrayRef<StringRef> carried) {
   SmallVector<Value> ranges;
   for (const auto &[name, object] : locals)
     if (object.kind == Object::Softmax || llvm::is_contained(carried, name))
       ranges.push_back(object.rows.range);
-  int64_t blocks = llvm::divideCeilSigned(*iterable.partSize, std::max<int64_t>(iterable.integer, 1));
-  return SplitOp::create(b, count, !ranges.empty() && llvm::all_equal(ranges) ? ranges[0] : Value(),
-                         blocks ? b.getI32IntegerAttr(static_cast<int32_t>(blocks)) : nullptr);
+  int64_t blocks = llvm::divideCeilSigned(
+      *iterable.partSize, std::max<int64_t>(iterable.integer, 1));
+  return SplitOp::create(
+      b, count,
+      !ranges.empty() && llvm::all_equal(ranges) ? ranges[0] : Value(),
+      blocks ? b.getI32IntegerAttr(static_cast<int32_t>(blocks)) : nullptr);
 }
 
 Value Translator::countIterations(const Object &iterable) {
-  Value count = emit<arith::SubIOp>(iterable.items[1].value, getOrigin(iterable));
+  Value count =
+      emit<arith::SubIOp>(iterable.items[1].value, getOrigin(iterable));
   count = emit<arith::MinSIOp>(emit<arith::MaxSIOp>(count, getIndex(0)),
                                getIndex(INT32_MAX));
   if (iterable.kind == Object::Tiles)
@@ -280,13 +285,16 @@ Object Translator::getIteration(const Object &iterable, Value index,
 
   int64_t size = iterable.integer;
   Value origin = getOrigin(iterable);
-  Value first = emit<arith::AddIOp>(origin, emit<arith::MulIOp>(offset, getIndex(size)));
+  Value first =
+      emit<arith::AddIOp>(origin, emit<arith::MulIOp>(offset, getIndex(size)));
   // Under a causal mask the first tile is the cheapest, so let it be the ragged
   // one. Shifting by whole granules keeps the diagonal on the key blocks' grid.
   // Tiles of a power of two divide the usual lengths, and need no shift.
   int64_t granule = std::gcd<int64_t>(size, options.schedule.block);
-  if (!alignToEnd || iterable.isAligned || llvm::isPowerOf2_64(size) || granule % 16 != 0)
-    return makeRange(first, stop, origin == start ? nullptr : start, {.size = size, .name = target.text});
+  if (!alignToEnd || iterable.isAligned || llvm::isPowerOf2_64(size) ||
+      granule % 16 != 0)
+    return makeRange(first, stop, origin == start ? nullptr : start,
+                     {.size = size, .name = target.text});
   Value covered = emit<arith::MulIOp>(
       emit<arith::ExtUIOp>(b.getI64Type(), count), getIndex(size));
   Value spare = emit<arith::TruncIOp>(
@@ -320,7 +328,8 @@ void Translator::runLoop(const Node &target, const Object &given,
   b.setLoc(loopNode.loc);
   Value count = countIterations(iterable);
   Value bound = iterable.partSize ? allowSplit(iterable, count, names) : count;
-  auto loop = scf::ForOp::create(b, emit<arith::ConstantIntOp>(0, 32), bound,
+  auto loop =
+      scf::ForOp::create(b, emit<arith::ConstantIntOp>(0, 32), bound,
                          emit<arith::ConstantIntOp>(1, 32), inits,
                          [](OpBuilder &, Location, Value, ValueRange) {});
   b.setInsertionPointToStart(loop.getBody());

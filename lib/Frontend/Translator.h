@@ -21,7 +21,9 @@ namespace mlir::attn::frontend {
 /// In the order of promotion.
 enum class DType : uint8_t { Bool, I32, I64, U32, E4M3, E5M2, F16, BF16, F32 };
 inline bool isFloat(DType type) { return type >= DType::E4M3; }
-inline bool isEightBit(DType type) { return isFloat(type) && type < DType::F16; }
+inline bool isEightBit(DType type) {
+  return isFloat(type) && type < DType::F16;
+}
 inline bool isSigned(DType type) {
   return type == DType::I32 || type == DType::I64;
 }
@@ -146,7 +148,8 @@ private:
   void runIf(const Node &node);
   Value getOrigin(const Object &iterable);
   Value countIterations(const Object &iterable);
-  Value allowSplit(const Object &iterable, Value count, ArrayRef<StringRef> carried);
+  Value allowSplit(const Object &iterable, Value count,
+                   ArrayRef<StringRef> carried);
   Object getIteration(const Object &iterable, Value index, Value count,
                       const Node &target, bool alignToEnd);
   void runLoop(const Node &target, const Object &iterable,

@@ -103,7 +103,8 @@ void Machine::runFindRun(FindRunOp op) {
 }
 
 void Machine::runFindOwner(FindOwnerOp op) {
-  int64_t owner = getInteger(op.getFrom()), before = getInteger(op.getSkipped());
+  int64_t owner = getInteger(op.getFrom()),
+          before = getInteger(op.getSkipped());
   for (; owner < getInteger(op.getCount()); ++owner) {
     int64_t size = runRegion(op.getSize(), makeInteger(owner))[0]->integers[0];
     if (before + size > (getInteger(op.getItem()) & UINT32_MAX))
@@ -284,10 +285,12 @@ interpreter::withProgram(attnrt::Call &call,
     // anywhere.
     FailureOr<std::string> own = describeKernel(kernel, nullptr);
     auto getParameters = [](attnrt::Description description) {
-      description.parameters.resize(description.parameters.size() - (description.workspace >= 0));
+      description.parameters.resize(description.parameters.size() -
+                                    (description.workspace >= 0));
       return description.parameters;
     };
-    if (succeeded(own) && getParameters(attnrt::Description::parse(*own)) != getParameters(call.description))
+    if (succeeded(own) && getParameters(attnrt::Description::parse(*own)) !=
+                              getParameters(call.description))
       return llvm::createStringError(
           "the launch description is damaged: it does not match its program");
   }

@@ -59,7 +59,9 @@ void Machine::forEachElement(
       return locate(op, view, logical);
     SmallVector<int64_t> actual(logical);
     int64_t &row = actual[actual.size() - 2];
-    const char *entry = locate(op, paging.table, {actual[0], llvm::divideFloorSigned(row, paging.pageSize)});
+    const char *entry =
+        locate(op, paging.table,
+               {actual[0], llvm::divideFloorSigned(row, paging.pageSize)});
     if (!entry)
       return nullptr;
     actual[0] = attnrt::readInteger(ATTN_I32, entry);
@@ -75,7 +77,8 @@ void Machine::forEachElement(
       exists[alongCols ? 1 : 0] =
           position[axis] >= range[1] && position[axis] < range[2];
     }
-    visit(element, exists[0] && exists[1] ? locateRow(position) : nullptr, exists[0], exists[1]);
+    visit(element, exists[0] && exists[1] ? locateRow(position) : nullptr,
+          exists[0], exists[1]);
   }
 }
 
@@ -124,7 +127,8 @@ bool Machine::runAccess(Operation *op) {
   } else if (auto access = dyn_cast<hopper::FetchOp>(op)) {
     SmallVector<unsigned, 2> axes = getRangeAxes(access.getIndices());
     auto endsWithView = [&](unsigned axis) {
-      return hopper::stopsAtExtent(op, access.getView(), access.getIndices(), axis);
+      return hopper::stopsAtExtent(op, access.getView(), access.getIndices(),
+                                   axis);
     };
     load(op, access.getView(), access.getIndices(),
          access.getClip() || endsWithView(axes[0]), endsWithView(axes[1]));

@@ -77,7 +77,10 @@ static Results step(SoftmaxStepOp op, ArrayRef<const Tile *> operands) {
   if (cast.hasOneUse() && isa<arith::TruncFOp>(*cast.user_begin()))
     cast = cast.user_begin()->getResult(0);
   auto getReference = [&](float score) {
-    return isa<Float8E4M3FNType>(getElementTypeOrSelf(cast)) && std::abs(score) < 1e5F ? score - 8 * llvm::numbers::ln2f : score;
+    return isa<Float8E4M3FNType>(getElementTypeOrSelf(cast)) &&
+                   std::abs(score) < 1e5F
+               ? score - 8 * llvm::numbers::ln2f
+               : score;
   };
   for (int64_t row = 0; row < weights.rows; ++row) {
     float &peak = state.reals[2 * row], &sum = state.reals[2 * row + 1];
@@ -113,9 +116,15 @@ void interpreter::mergeParts(JoinOp op, Tiles &into, ArrayRef<TilePtr> other) {
         continue;
       }
       size_t row = at / merged->cols;
-      float first = own[*softmax]->reals[2 * row], second = other[*softmax]->reals[2 * row], peak = std::max(first, second);
-      auto getFactor = [&](float old) { return old == peak ? 1 : std::exp(old - peak); };
-      x = softmax == i && at % 2 == 0 ? peak : x * getFactor(first) + y * getFactor(second);
+      float first = own[*softmax]->reals[2 * row],
+            second = other[*softmax]->reals[2 * row],
+            peak = std::max(first, second);
+      auto getFactor = [&](float old) {
+        return old == peak ? 1 : std::exp(old - peak);
+      };
+      x = softmax == i && at % 2 == 0
+              ? peak
+              : x * getFactor(first) + y * getFactor(second);
     }
     into[i] = merged;
   }
@@ -201,8 +210,14 @@ static std::optional<Tile> applySingle(Operation *op, Type type,
         acc);
   if (auto mma = dyn_cast<hopper::MmaOp>(op); mma && mma.getFirstCol()) {
     auto first = static_cast<int64_t>(*mma.getFirstCol());
-    Type taken = mma.getRhs().getType().getTile().clone({in[1]->rows, getCols(mma.getType().getTile())});
-    return multiply(type, *in[0], rearrange(taken, [&](int64_t row, int64_t col) { return std::tuple(in[1], row, first + col); }), acc);
+    Type taken = mma.getRhs().getType().getTile().clone(
+        {in[1]->rows, getCols(mma.getType().getTile())});
+    return multiply(type, *in[0],
+                    rearrange(taken,
+                              [&](int64_t row, int64_t col) {
+                                return std::tuple(in[1], row, first + col);
+                              }),
+                    acc);
   }
   return multiply(type, *in[0], *in[1], acc);
 }

@@ -53,12 +53,12 @@ static void parseLaunch(const Json &json, Description &description) {
       static_cast<int>(getInRange(json.at("shared_bytes"), 0, 1 << 20));
   for (const Json &map : json.at("tensor_maps")) {
     int parameter = getIndex(map.at("argument"), description.parameters.size());
-    bool clip = map.at("clip").get<bool>();
-    int64_t rank = getInRange(description.parameters[parameter].shape.size(), 2,
-                              clip ? 4 : 5);
+
+    int64_t rank =
+        getInRange(description.parameters[parameter].shape.size(), 2, 5);
     description.maps.push_back(
         {parameter, getIndex(map.at("row_axis"), rank - 1),
-         static_cast<int>(getInRange(map.at("box_rows"), 1, 256)), clip});
+         static_cast<int>(getInRange(map.at("box_rows"), 1, 256))});
   }
 }
 
@@ -90,7 +90,8 @@ static Description parseJson(const Json &json) {
              : -1});
   for (const Json &parameter : json.at("arguments"))
     description.parameters.push_back(parseParameter(parameter, description));
-  if (!description.parameters.empty() && description.parameters.back().name == ATTN_WORKSPACE &&
+  if (!description.parameters.empty() &&
+      description.parameters.back().name == ATTN_WORKSPACE &&
       description.parameters.back().shape.size() == 3)
     description.workspace = static_cast<int>(description.parameters.size()) - 1;
   for (const Description::Instruction &instruction : description.code)

@@ -9,8 +9,8 @@
 
 using namespace attnrt;
 
-static constexpr const char *kNames[] = {"bool", "i32",  "i64", "u32",
-                                         "f16", "bf16", "f32", "e4m3", "e5m2"};
+static constexpr const char *kNames[] = {"bool", "i32", "i64",  "u32", "f16",
+                                         "bf16", "f32", "e4m3", "e5m2"};
 static constexpr int64_t kBytes[] = {1, 4, 8, 4, 2, 2, 4, 1, 1};
 
 const char *attnrt::getTypeName(int32_t type) {
@@ -41,13 +41,18 @@ static void write(void *element, T value) {
 namespace {
 struct EightBitFormat {
   explicit EightBitFormat(int32_t type)
-      : fractionBits(type == ATTN_E4M3 ? 3 : 2), leastExponent(type == ATTN_E4M3 ? -6 : -14),
+      : fractionBits(type == ATTN_E4M3 ? 3 : 2),
+        leastExponent(type == ATTN_E4M3 ? -6 : -14),
         largestCode(type == ATTN_E4M3 ? 0x7E : 0x7B) {}
 
   float decode(uint8_t bits) const {
     int code = bits & 0x7F, binade = std::max((code >> fractionBits) - 1, 0);
-    float size = code <= largestCode ? std::ldexp(static_cast<float>(code - (binade << fractionBits)), leastExponent + binade - fractionBits)
-                 : code == 0x7C ? INFINITY : NAN;
+    float size =
+        code <= largestCode
+            ? std::ldexp(static_cast<float>(code - (binade << fractionBits)),
+                         leastExponent + binade - fractionBits)
+        : code == 0x7C ? INFINITY
+                       : NAN;
     return bits & 0x80 ? -size : size;
   }
   uint8_t encode(float value) const {
@@ -55,8 +60,10 @@ struct EightBitFormat {
       return 0x7F;
     float size = std::min(std::abs(value), decode(largestCode));
     int exponent = std::max(std::ilogb(size), leastExponent);
-    auto steps = static_cast<int>(std::nearbyint(std::ldexp(size, fractionBits - exponent)));
-    return (std::signbit(value) ? 0x80 : 0) | (((exponent - leastExponent) << fractionBits) + steps);
+    auto steps = static_cast<int>(
+        std::nearbyint(std::ldexp(size, fractionBits - exponent)));
+    return (std::signbit(value) ? 0x80 : 0) |
+           (((exponent - leastExponent) << fractionBits) + steps);
   }
 
   int fractionBits, leastExponent, largestCode;

@@ -116,8 +116,8 @@ Kernel::Loaded Kernel::load(int device, Handle context,
     return found->second;
   const Driver &driver = Driver::get();
   Loaded fresh{.context = context,
-               .blocks =
-                   std::min<uint32_t>(DeviceInfo(device).multiprocessors, kMaxBlocks)};
+               .blocks = std::min<uint32_t>(DeviceInfo(device).multiprocessors,
+                                            kMaxBlocks)};
   RelaxedCapture relaxed;
   driver.loadModule(&fresh.module, cubin.data());
   driver.getFunction(&fresh.function, fresh.module, description.entry.c_str());

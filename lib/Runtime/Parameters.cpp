@@ -33,15 +33,6 @@ static TensorMapFields describeMap(const Description::TensorMap &recipe,
            " along axis ", axis,
            ", which is no multiple of 16 bytes; copy it, or pad its rows");
   }
-  if (recipe.clip) {
-    // lib/Conversion/HopperToNVVM/Tma.cpp explains this map.
-    int rows = tensor.rank - 1 - recipe.rowAxis;
-    map.strides[map.rank - 1] = map.strides[rows - 1];
-    map.extents[map.rank] = map.extents[rows] + 1;
-    map.box[map.rank++] = 1;
-    map.extents[rows] = recipe.boxRows;
-    map.address -= recipe.boxRows * map.strides[rows - 1];
-  }
   return map;
 }
 
@@ -52,11 +43,14 @@ size_t Parameters::countCounters(Call &call) {
     return 2;
   const attn_argument *workspace = call.given[index];
   if (!workspace)
-    fail("'", call.description.name, "' splits a loop, so it needs the output '" ATTN_WORKSPACE "'");
+    fail("'", call.description.name,
+         "' splits a loop, so it needs the output '" ATTN_WORKSPACE "'");
   if (countElements(*workspace) > 0 &&
-      (!workspace->data || reinterpret_cast<uintptr_t>(workspace->data) % kAlignment != 0 ||
+      (!workspace->data ||
+       reinterpret_cast<uintptr_t>(workspace->data) % kAlignment != 0 ||
        workspace->strides[0] % 4 != 0 || workspace->strides[1] % 4 != 0))
-    fail("the rows of '" ATTN_WORKSPACE "' must start at multiples of 16 bytes");
+    fail("the rows of '" ATTN_WORKSPACE
+         "' must start at multiples of 16 bytes");
   return 2 + workspace->shape[0] * (call.description.threads / 32 - 4);
 }
 

@@ -49,7 +49,8 @@ static std::string print(Operation *op, bool withLocations) {
 /// Whether the source pins its tiles so that a consumer would have no rows.
 static bool leavesConsumerIdle(ModuleOp module, const Schedule &schedule) {
   int64_t tallest = 0;
-  module.walk([&](DotOp dot) { tallest = std::max(tallest, getRows(dot.getType())); });
+  module.walk(
+      [&](DotOp dot) { tallest = std::max(tallest, getRows(dot.getType())); });
   return tallest > 0 && tallest <= schedule.getRows() - hopper::kWarpgroupRows;
 }
 
@@ -67,7 +68,9 @@ public:
 
 private:
   bool isIr() const { return StringRef(request.path).ends_with(".mlir"); }
-  bool asksFor(StringRef option) const { return StringRef(request.schedule).contains(option); }
+  bool asksFor(StringRef option) const {
+    return StringRef(request.schedule).contains(option);
+  }
   LogicalResult fail(llvm::Error error) {
     return emitError(UnknownLoc::get(&context), toString(std::move(error)));
   }
@@ -127,7 +130,12 @@ Schedule Compilation::chooseSchedule() {
   OwningOpRef<ModuleOp> probe = translate({.width = kOddWidth});
   if (!probe)
     return {};
-  bool dependsOnWidth = probe->walk([](RangeOp range) { return WalkResult(failure(range.getSize() == kOddWidth)); }).wasInterrupted();
+  bool dependsOnWidth =
+      probe
+          ->walk([](RangeOp range) {
+            return WalkResult(failure(range.getSize() == kOddWidth));
+          })
+          .wasInterrupted();
   for (Schedule schedule : listDefaultSchedules(*probe)) {
     llvm::cantFail(schedule.apply(request.schedule));
     // Without a range for it, every width gives the same program.
@@ -152,7 +160,8 @@ Schedule Compilation::chooseSchedule() {
     KernelOp kernel = *module->getOps<KernelOp>().begin();
     hopper::Resources resources(kernel);
     bool fitsShared = resources.sharedBytes <= hopper::kSharedBytes;
-    bool fitsRegisters = resources.tileRegisters <= resources.availableRegisters;
+    bool fitsRegisters =
+        resources.tileRegisters <= resources.availableRegisters;
     if (fitsRegisters && fitsShared) {
       // Options that this program does not use make no new schedule.
       std::pair footprint(resources.tileRegisters, schedule.consumers);
@@ -227,8 +236,8 @@ OwningOpRef<ModuleOp> Compilation::load() {
   if (!isIr()) {
     Schedule schedule = chooseSchedule();
     OwningOpRef<ModuleOp> module = translate(schedule);
-    if (module && !schedule.rotate &&
-        !asksFor("rotate") && !containsOp<SplitOp>(*module) && !hasEightBitDot(*module) &&
+    if (module && !schedule.rotate && !asksFor("rotate") &&
+        !containsOp<SplitOp>(*module) && !hasEightBitDot(*module) &&
         request.stage > Stage::Mlir)
       emitRemark(module->front().getLoc(),
                  "this kernel's dots do not overlap from block to block, "
@@ -260,7 +269,7 @@ LogicalResult Compilation::lowerToNvvm(ModuleOp module) {
     if (request.stage == Stage::Explanation)
       explanation = explainSchedule(*module.getOps<KernelOp>().begin());
     if (failed(runPasses(module, [&](OpPassManager &pm) {
-          addRoleSplitting(pm, request.allowSpills );
+          addRoleSplitting(pm, request.allowSpills);
         })))
       return failure();
   }
@@ -281,7 +290,8 @@ LogicalResult Compilation::generateCode(ModuleOp module, Location loc) {
   FailureOr<Assembly> assembly = assemble(result.output, loc);
   if (failed(assembly))
     return failure();
-  wantsAnotherSchedule = assembly->isSlow && request.schedule.empty() && !isIr();
+  wantsAnotherSchedule =
+      assembly->isSlow && request.schedule.empty() && !isIr();
   if (request.stage == Stage::Ptx)
     return success();
   result.output = request.stage == Stage::Explanation
@@ -365,7 +375,7 @@ LogicalResult Compilation::run() {
 }
 
 CompileResult attn::compile(const CompileRequest &request) {
-  const unsigned kMaxAttempts = getenv("ONCE") ? 1 : 4;
+  constexpr unsigned kMaxAttempts = 4;
   CompileResult result;
   for (unsigned attempt = 0; attempt < kMaxAttempts; ++attempt) {
     CompileResult candidate;

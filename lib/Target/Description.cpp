@@ -82,8 +82,7 @@ static json::Object describeArgument(KernelOp kernel, Value argument) {
       (kernel.getUnsignedNames() &&
        llvm::is_contained(
            kernel.getUnsignedNames()->getAsValueRange<StringAttr>(), name));
-  std::string type = isa<FloatType>(element)
-                         ? getFloatName(element).str()
+  std::string type = isa<FloatType>(element) ? getFloatName(element).str()
                      : element.isInteger(1)
                          ? "bool"
                          : (isUnsigned ? "u" : "i") +
@@ -100,8 +99,7 @@ static json::Object describeLaunch(KernelOp kernel,
   for (const TensorMapRecipe &map : launch.maps)
     maps.push_back(json::Object{{"argument", map.argument},
                                 {"row_axis", map.rowAxis},
-                                {"box_rows", map.boxRows},
-                                {"clip", map.clip}});
+                                {"box_rows", map.boxRows}});
   return json::Object{{"entry", getEntryName(kernel)},
                       {"threads", launch.threads},
                       {"shared_bytes", launch.sharedBytes},

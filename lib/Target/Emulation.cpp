@@ -36,7 +36,8 @@ void attn::emulate(attnrt::Call &call, const std::string &llvmIr,
   // The workspace starts as NaN, unless the caller gave one.
   attn_argument workspace{};
   std::vector<float> floats;
-  if (int index = call.description.workspace; index >= 0 && !call.given[index]) {
+  if (int index = call.description.workspace;
+      index >= 0 && !call.given[index]) {
     workspace = call.describe(index);
     floats.assign(attnrt::countElements(workspace), NAN);
     workspace.data = floats.data();
@@ -46,17 +47,24 @@ void attn::emulate(attnrt::Call &call, const std::string &llvmIr,
   attnrt::Parameters parameters(call, zeros, counters.data());
   std::vector<attnemu::Region> regions{
       {{"an empty tensor", ATTN_I64, 1, zeros, {2}, {1}}, false},
-      {{"the counters", ATTN_U32, 1, counters.data(), {std::ssize(counters)}, {1}}, true}};
+      {{"the counters",
+        ATTN_U32,
+        1,
+        counters.data(),
+        {std::ssize(counters)},
+        {1}},
+       true}};
   for (auto [parameter, argument] :
        llvm::zip(call.description.parameters, call.given))
     if (!parameter.shape.empty() && attnrt::countElements(*argument) > 0)
       regions.push_back({*argument, parameter.isOutput});
   std::string problem;
-  reinterpret_cast<decltype(&attnEmulate)>(entry)({llvmIr, call.description,
-                                                   parameters, regions,
-                                                   blocks ? std::min<unsigned>(blocks, kMaxWorkers) : 2, seed},
-                                                  problem);
-  if (problem.empty() && llvm::any_of(counters, [](uint32_t count) { return count != 0; }))
+  reinterpret_cast<decltype(&attnEmulate)>(entry)(
+      {llvmIr, call.description, parameters, regions,
+       blocks ? std::min<unsigned>(blocks, kMaxWorkers) : 2, seed},
+      problem);
+  if (problem.empty() &&
+      llvm::any_of(counters, [](uint32_t count) { return count != 0; }))
     problem = "the kernel did not reset its counters";
   if (!problem.empty())
     attnrt::fail(problem);

@@ -20,12 +20,16 @@ static std::string describeTile(Type holder) {
 
 static std::string describeOp(Operation *op) {
   if (auto ring = dyn_cast<hopper::RingOp>(op))
-    return formatv("'{0}' has {1} buffer(s) of {2} in shared memory, {3} KiB{4}",
-                   ring.getLabel(), ring.getType().getDepth(),
-                   describeTile(ring.getType()),
-                   getSharedBytes(ring.getType()) / 1024, !ring.getSource() ? "" : ring.isTransposing() ? ", which two copier warps fill by transposing" : ", which two copier warps fill by widening");
+    return formatv(
+        "'{0}' has {1} buffer(s) of {2} in shared memory, {3} KiB{4}",
+        ring.getLabel(), ring.getType().getDepth(),
+        describeTile(ring.getType()), getSharedBytes(ring.getType()) / 1024,
+        !ring.getSource()      ? ""
+        : ring.isTransposing() ? ", which two copier warps fill by transposing"
+                               : ", which two copier warps fill by widening");
   if (isa<JoinOp>(op))
-    return "this loop is split over all SMs; the last part of a tile to finish merges them";
+    return "this loop is split over all SMs; the last part of a tile to finish "
+           "merges them";
   if (auto dot = dyn_cast<hopper::MmaOp>(op))
     return formatv(
         "a dot of {0} from {1} gives {2}", describeTile(dot.getLhs().getType()),
@@ -73,9 +77,9 @@ std::string attn::explainSchedule(Operation *op) {
                   schedule.consumers);
   text += formatv("  shared memory: {0} of {1} bytes\n", resources.sharedBytes,
                   hopper::kSharedBytes);
-  text += formatv("  registers: tiles take {0} of a consumer thread's {1}\n",
-                  resources.tileRegisters,
-                  hopper::getConsumerRegisters(kernel));
+  text +=
+      formatv("  registers: tiles take {0} of a consumer thread's {1}\n",
+              resources.tileRegisters, hopper::getConsumerRegisters(kernel));
   std::set<std::tuple<std::string, unsigned, std::string>> notes;
   kernel.walk([&](Operation *inner) {
     auto loc = inner->getLoc()->findInstanceOf<FileLineColLoc>();
@@ -154,7 +158,8 @@ std::string attn::explainMachineCode(const Assembly &assembly) {
   std::vector<Instruction> code = parseListing(*listing);
   std::vector<size_t> loop;
   bool packs = llvm::any_of(code, [](const Instruction &i) {
-    return i.name.ends_with("GMMA") && i.text.split(", ").second.starts_with("R");
+    return i.name.ends_with("GMMA") &&
+           i.text.split(", ").second.starts_with("R");
   });
   for (auto [i, instruction] : llvm::enumerate(code))
     if (instruction.name.ends_with("GMMA") && instruction.text.contains("gsb0"))

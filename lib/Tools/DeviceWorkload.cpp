@@ -28,9 +28,12 @@ std::vector<attn_argument> DeviceWorkload::getArguments(Kernel &kernel) {
   std::vector<attn_argument> all = arguments;
   if (kernel.description.workspace < 0)
     return all;
-  all.push_back(Call(kernel.description, arguments).describe(kernel.description.workspace));
-  if (auto floats = static_cast<size_t>(countElements(all.back())); floats > workspace.size())
-    workspace = {static_cast<float *>(allocate(floats * sizeof(float))), floats};
+  all.push_back(Call(kernel.description, arguments)
+                    .describe(kernel.description.workspace));
+  if (auto floats = static_cast<size_t>(countElements(all.back()));
+      floats > workspace.size())
+    workspace = {static_cast<float *>(allocate(floats * sizeof(float))),
+                 floats};
   all.back().data = workspace.data();
   return all;
 }

@@ -48,14 +48,16 @@ double Expectation::check(Workload &actual) {
   // row.
   double rounding = 0x1p-9;
   for (const Array &array : expected.arrays)
-    rounding = std::max(rounding, array.layout.type == ATTN_BF16 ? 0x1p-6 : attnrt::isEightBit(array.layout.type) ? 0x1p-3 : 0);
+    rounding =
+        std::max(rounding, array.layout.type == ATTN_BF16          ? 0x1p-6
+                           : attnrt::isEightBit(array.layout.type) ? 0x1p-3
+                                                                   : 0);
   double worst = 0;
   for (auto [want, got] : llvm::zip(expected.arrays, actual.arrays)) {
     if (!isKnown.contains(&want))
       continue;
     const attn_argument &layout = want.layout;
-    double tolerance =
-               rounding / (layout.type == ATTN_F32 ? 4 : 1),
+    double tolerance = rounding / (layout.type == ATTN_F32 ? 4 : 1),
            rowSize = 0;
     int64_t cols = layout.shape[layout.rank - 1];
     const std::vector<bool> &known = isKnown[&want];

@@ -21,10 +21,14 @@ def _is_plain(q: Tensor, k: Tensor, v: Tensor) -> bool:
     return bool(k.shape == v.shape and k.itemsize > 1)
 
 
-def _attend_plainly(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float | None) -> list[Tensor]:
+def _attend_plainly(
+    q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float | None
+) -> list[Tensor]:
     if scale is None:
         return _kernel.call("attention:attention", ("q", "k", "v"), (q, k, v), {"CAUSAL": causal})
-    return _kernel.call("attention:attention", ("q", "k", "v", "scale"), (q, k, v, scale), {"CAUSAL": causal})
+    return _kernel.call(
+        "attention:attention", ("q", "k", "v", "scale"), (q, k, v, scale), {"CAUSAL": causal}
+    )
 
 
 def attention(
@@ -157,7 +161,9 @@ def quantize(tensor: Tensor, dtype: Any = None, *, per_head: bool = False) -> tu
 
     dtype = dtype or torch.float8_e4m3fn
     if _tensors.type_name(dtype) not in ("e4m3", "e5m2") or (per_head and tensor.ndim < 2):
-        raise Error("quantize gives float8_e4m3fn or float8_e5m2, and 'per_head' needs two axes or more")
+        raise Error(
+            "quantize gives float8_e4m3fn or float8_e5m2, and 'per_head' needs two axes or more"
+        )
     rows = tensor.transpose(0, 1).flatten(1) if per_head else tensor.reshape(1, tensor.numel())
     # The zero gives an empty row a maximum.
     peak = torch.nn.functional.pad(rows.abs().nan_to_num(0, 0), (0, 1)).amax(1).float()
@@ -167,7 +173,9 @@ def quantize(tensor: Tensor, dtype: Any = None, *, per_head: bool = False) -> tu
     return (tensor.float() / divisor).clamp(-largest, largest).to(dtype), scale
 
 
-def custom_attention_forward(q: Tensor, k: Tensor, v: Tensor, causal: bool = True, sm_scale: float | None = None) -> Tensor:
+def custom_attention_forward(
+    q: Tensor, k: Tensor, v: Tensor, causal: bool = True, sm_scale: float | None = None
+) -> Tensor:
     """Attention whose causal mask starts at the first key, as PyTorch's `is_causal` does."""
     q, k, v = adopt(q), adopt(k), adopt(v)
     if _is_plain(q, k, v) and (not causal or q.shape[-2:] == k.shape[-2:]):
@@ -191,29 +199,53 @@ def scaled_dot_product_attention(
     import torch
 
     if min(query.ndim, key.ndim, value.ndim) < 2 or not 0 <= dropout_p <= 1:
-        raise Error("'query', 'key' and 'value' need two axes or more, and 'dropout_p' lies from 0 to 1")
+        raise Error(
+            "'query', 'key' and 'value' need two axes or more, and 'dropout_p' lies from 0 to 1"
+        )
     rank = max(query.ndim, key.ndim, value.ndim)
     q, k, v = [each[(None,) * (max(rank, 4) - each.ndim)] for each in (query, key, value)]
     groups = math.lcm(int(k.shape[-3]), int(v.shape[-3]))
-    heads = q.shape[-3] if enable_gqa else torch.broadcast_shapes(q.shape[-3:-2], k.shape[-3:-2], v.shape[-3:-2])[0]
+    heads = (
+        q.shape[-3]
+        if enable_gqa
+        else torch.broadcast_shapes(q.shape[-3:-2], k.shape[-3:-2], v.shape[-3:-2])[0]
+    )
     batch = torch.broadcast_shapes(q.shape[:-3], k.shape[:-3], v.shape[:-3])
 
     def flatten(tensor: Tensor, count: int, sides: Sequence[int]) -> Tensor:
         return tensor.expand(*batch, count, *sides).flatten(0, -4)
 
     q = flatten(q, heads, q.shape[-2:])
-    k, v = [x if x.shape[-3] in (1, groups) else x.repeat_interleave(groups // x.shape[-3], -3) for x in (k, v)]
+    k, v = [
+        x if x.shape[-3] in (1, groups) else x.repeat_interleave(groups // x.shape[-3], -3)
+        for x in (k, v)
+    ]
     k, v = [flatten(x, groups, x.shape[-2:]) for x in (k, v)]
     if attn_mask is None and dropout_p == 0:
         o = custom_attention_forward(q, k, v, is_causal, scale)
     else:
         sides = (q.shape[-2], k.shape[-2])
         mask = q.new_ones(sides[1], dtype=torch.bool) if attn_mask is None else attn_mask
-        seed = torch.randint(2**32, (1,), device=q.device) if dropout_p else q.new_empty(1, dtype=torch.int64)
-        arguments = {"q": q, "k": k, "v": v, "mask": flatten(mask, heads, sides), "seed": seed, "p": dropout_p}
+        seed = (
+            torch.randint(2**32, (1,), device=q.device)
+            if dropout_p
+            else q.new_empty(1, dtype=torch.int64)
+        )
+        arguments = {
+            "q": q,
+            "k": k,
+            "v": v,
+            "mask": flatten(mask, heads, sides),
+            "seed": seed,
+            "p": dropout_p,
+        }
         if scale is not None:
             arguments["scale"] = scale
-        flags: dict[str, object] = {"MASKED": attn_mask is not None, "CAUSAL": bool(is_causal), "DROPOUT": dropout_p > 0}
+        flags: dict[str, object] = {
+            "MASKED": attn_mask is not None,
+            "CAUSAL": bool(is_causal),
+            "DROPOUT": dropout_p > 0,
+        }
         o = _kernel.call("sdpa:sdpa", tuple(arguments), tuple(arguments.values()), flags)[0]
     return o.reshape((*batch, heads, *o.shape[-2:])[-rank:])
 
@@ -224,10 +256,22 @@ def merge(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Te
     Each log-sum-exp has its output's shape without the last axis.
     """
     if len(outputs) == 0 or len(outputs) != len(lses):
-        raise Error(f"merge needs one log-sum-exp for each output, and got {len(lses)} for {len(outputs)}")
-    parts, sums = [_framework(adopt(group[0])).stack([adopt(each) for each in group]) for group in (outputs, lses)]
+        raise Error(
+            f"merge needs one log-sum-exp for each output, and got {len(lses)} for {len(outputs)}"
+        )
+    parts, sums = [
+        _framework(adopt(group[0])).stack([adopt(each) for each in group])
+        for group in (outputs, lses)
+    ]
     if parts.shape[:-1] != sums.shape:
-        raise Error(f"'lses' have the shape {tuple(sums.shape[1:])} but must be {tuple(parts.shape[1:-1])}")
+        raise Error(
+            f"'lses' have the shape {tuple(sums.shape[1:])} but must be {tuple(parts.shape[1:-1])}"
+        )
     flat = (len(outputs), math.prod(sums.shape[1:]))
-    o, lse = _kernel.call("merge:merge", ("parts", "lses"), (parts.reshape(*flat, parts.shape[-1]), sums.reshape(flat)), {})
+    o, lse = _kernel.call(
+        "merge:merge",
+        ("parts", "lses"),
+        (parts.reshape(*flat, parts.shape[-1]), sums.reshape(flat)),
+        {},
+    )
     return o.reshape(parts.shape[1:]), lse.reshape(sums.shape[1:])

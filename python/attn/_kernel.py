@@ -39,7 +39,9 @@ def _read(path: PathLike) -> bytes:
 class Kernel:
     """A kernel to call on tensors. `attn.load` and `attn.compile` make one."""
 
-    def __init__(self, request: dict[str, Any], defines: Mapping[str, object], cubin: bytes | None = None) -> None:
+    def __init__(
+        self, request: dict[str, Any], defines: Mapping[str, object], cubin: bytes | None = None
+    ) -> None:
         self._request = request
         self._defines = {name: spell(value) for name, value in defines.items()}
         self._fixed = None if cubin is None else Binary(cubin=cubin)
@@ -85,7 +87,7 @@ class Kernel:
         return Binary(cubin=cubin)
 
     def _get_binary(self, arguments: Mapping[str, Any], defines: Mapping[str, object]) -> Binary:
-        """The variant for these arguments, whose types and shapes give the parameters that are not set."""
+        """The variant for these arguments, whose types and shapes give the unset parameters."""
         if self._fixed:
             return self._fixed
         settings = {**self._defines, **{name: spell(value) for name, value in defines.items()}}
@@ -99,16 +101,26 @@ class Kernel:
             sizes = zip(extents, tensor.shape, strict=True) if len(extents) == tensor.ndim else ()
             for parameter, value in [(dtype, tensor.dtype), *sizes]:
                 if parameter in self._parameters:
-                    settings.setdefault(parameter, spell(value if parameter == dtype else int(value)))
+                    settings.setdefault(
+                        parameter, spell(value if parameter == dtype else int(value))
+                    )
         is_on_gpu = any(getattr(value, "is_cuda", False) for value in arguments.values())
-        stage = Stage.CUBIN if is_on_gpu else Stage.DESCRIPTION if _plan.emulator_seed is None else Stage.LLVM
+        stage = (
+            Stage.CUBIN
+            if is_on_gpu
+            else Stage.DESCRIPTION
+            if _plan.emulator_seed is None
+            else Stage.LLVM
+        )
         key = json.dumps([stage, settings], sort_keys=True)
         with self._lock:
             if key not in self._binaries:
                 self._binaries[key] = self._compile(settings, stage)
             return self._binaries[key]
 
-    def _run(self, names: tuple[str, ...], values: Sequence[Any], defines: Mapping[str, object]) -> list[Tensor]:
+    def _run(
+        self, names: tuple[str, ...], values: Sequence[Any], defines: Mapping[str, object]
+    ) -> list[Tensor]:
         torch = sys.modules.get("torch")
         tensor_type = torch.Tensor if torch else ()
         key: list[object] = [names, _plan.emulator_seed is None, *defines.items()]
@@ -123,7 +135,9 @@ class Kernel:
         if plan is None:
             arguments = dict(zip(names, values, strict=True))
             if len(arguments) < len(names):
-                raise Error(f"'{next(name for name in names if names.count(name) > 1)}' is given twice")
+                raise Error(
+                    f"'{next(name for name in names if names.count(name) > 1)}' is given twice"
+                )
             plan = _plan.Plan(self._get_binary(arguments, defines), arguments)
             if len(self._plans) >= MAX_PLANS:
                 self._plans.clear()
@@ -155,7 +169,12 @@ def _register(kernel: Kernel) -> Kernel:
 
 
 def _from_source(
-    path: str, text: str, kernel: str | None, schedule: Schedule, tuning: PathLike | None, defines: Mapping[str, object]
+    path: str,
+    text: str,
+    kernel: str | None,
+    schedule: Schedule,
+    tuning: PathLike | None,
+    defines: Mapping[str, object],
 ) -> Kernel:
     if isinstance(schedule, Mapping):
         schedule = ",".join(f"{name}={value:d}" for name, value in schedule.items())
@@ -170,21 +189,35 @@ def _from_source(
 
 
 def load(
-    path: PathLike, /, *, kernel: str | None = None, schedule: Schedule = None, tuning: PathLike | None = None, **parameters: object
+    path: PathLike,
+    /,
+    *,
+    kernel: str | None = None,
+    schedule: Schedule = None,
+    tuning: PathLike | None = None,
+    **parameters: object,
 ) -> Kernel:
     """Loads .attn source, .mlir or a cubin. Other keywords set compile-time parameters."""
     contents = _read(path)
     if not contents.startswith(b"\x7fELF") and not os.fspath(path).endswith(".cubin"):
         if contents.startswith((b"\xff\xfe", b"\xfe\xff")):
             raise _native.CompileError(f"{path} is UTF-16; save it as UTF-8")
-        return _from_source(os.fspath(path), contents.decode(errors="replace"), kernel, schedule, tuning, parameters)
+        return _from_source(
+            os.fspath(path), contents.decode(errors="replace"), kernel, schedule, tuning, parameters
+        )
     if kernel or schedule or tuning or parameters:
         raise Error("a cubin is compiled already, so it takes no options; load its source")
     return _register(Kernel({}, {}, contents))
 
 
 def compile(
-    text: str, /, *, kernel: str | None = None, schedule: Schedule = None, tuning: PathLike | None = None, **parameters: object
+    text: str,
+    /,
+    *,
+    kernel: str | None = None,
+    schedule: Schedule = None,
+    tuning: PathLike | None = None,
+    **parameters: object,
 ) -> Kernel:
     """Like `load`, for source in a string. Its imports come from the current folder."""
     return _from_source("<string>", text, kernel, schedule, tuning, parameters)
@@ -200,7 +233,9 @@ def find(key: str) -> Kernel:
     return registry.get(key) or shipped(*key.split(":"))
 
 
-def call(key: str, names: tuple[str, ...], values: Sequence[Any], defines: Mapping[str, object]) -> list[Tensor]:
+def call(
+    key: str, names: tuple[str, ...], values: Sequence[Any], defines: Mapping[str, object]
+) -> list[Tensor]:
     """Runs a kernel directly, or as an operator where PyTorch must see the call."""
     torch = sys.modules.get("torch")
     is_seen = torch is not None and torch.compiler.is_compiling()

@@ -13,7 +13,9 @@ from typing import Any
 
 PACKAGE = Path(__file__).resolve().parent
 IS_INSTALLED = (PACKAGE / "lib").is_dir()
-NATIVE = PACKAGE if IS_INSTALLED else Path(os.environ.get("ATTN_BUILD", PACKAGE.parents[1] / "build"))
+NATIVE = (
+    PACKAGE if IS_INSTALLED else Path(os.environ.get("ATTN_BUILD", PACKAGE.parents[1] / "build"))
+)
 KERNELS = PACKAGE / "kernels" if IS_INSTALLED else PACKAGE.parents[1] / "examples"
 LIBRARY = NATIVE / "lib" / "libattn.so"
 
@@ -95,9 +97,13 @@ def run_compiler(request: Mapping[str, object], stage: Stage) -> dict[str, bytes
     return result
 
 
-def pack_argument(name: int, dtype: str, data: int, shape: Sequence[int], strides: Sequence[int]) -> bytes:
+def pack_argument(
+    name: int, dtype: str, data: int, shape: Sequence[int], strides: Sequence[int]
+) -> bytes:
     padding = (0,) * (MAX_RANK - len(shape))
-    return ARGUMENT.pack(name, TYPES.index(dtype), len(shape), data, *shape, *padding, *strides, *padding)
+    return ARGUMENT.pack(
+        name, TYPES.index(dtype), len(shape), data, *shape, *padding, *strides, *padding
+    )
 
 
 class Binary:
@@ -110,7 +116,9 @@ class Binary:
             check(library().attnLoadDescription(description, ctypes.byref(self.handle)))
         else:
             check(library().attn_kernel_load(cubin, len(cubin), ctypes.byref(self.handle)))
-        self.description: dict[str, Any] = json.loads(library().attn_kernel_description(self.handle))
+        self.description: dict[str, Any] = json.loads(
+            library().attn_kernel_description(self.handle)
+        )
         arguments = self.description["arguments"]
         self.arguments: dict[str, dict[str, Any]] = {each["name"]: each for each in arguments}
         self.outputs: list[str] = [each["name"] for each in arguments if each["output"]]
@@ -124,10 +132,18 @@ class Binary:
             raise Error(f"'{self.description['name']}' has no argument '{name}'")
         return ctypes.addressof(self._names[name])
 
-    def describe_output(self, name: str, inputs: Sequence[bytes]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def describe_output(
+        self, name: str, inputs: Sequence[bytes]
+    ) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The shape and strides that an output takes with these packed inputs."""
-        output = ctypes.create_string_buffer(pack_argument(self.address_of_name(name), "bool", 0, (), ()))
-        check(library().attn_kernel_describe_output(self.handle, b"".join(inputs), len(inputs), output))
+        output = ctypes.create_string_buffer(
+            pack_argument(self.address_of_name(name), "bool", 0, (), ())
+        )
+        check(
+            library().attn_kernel_describe_output(
+                self.handle, b"".join(inputs), len(inputs), output
+            )
+        )
         _, _, rank, _, *numbers = ARGUMENT.unpack_from(output)
         return tuple(numbers[:rank]), tuple(numbers[MAX_RANK : MAX_RANK + rank])
 

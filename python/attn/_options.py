@@ -30,7 +30,9 @@ class Options:
             raise Error(f"'window' takes a pair (left, right), not {window}")
         left, right = window or (None, None)
         if (left is not None and left < 0) or (right is not None and right < 0):
-            raise Error(f"'window' takes distances of 0 or more, or None for no bound, not {window}")
+            raise Error(
+                f"'window' takes distances of 0 or more, or None for no bound, not {window}"
+            )
         if softcap is not None and not 0 < softcap < math.inf:
             raise Error(f"'softcap' must be positive and finite, or None for no cap, not {softcap}")
         self.arguments: dict[str, Any] = {"q": q, "k": k, "v": v}
@@ -58,13 +60,17 @@ class Options:
                 continue
             tensor = self.arguments[name]
             if tensor.itemsize != 1:
-                raise Error(f"'{name}_scale' is for an FP8 tensor, but '{name}' holds {tensor.dtype}")
+                raise Error(
+                    f"'{name}_scale' is for an FP8 tensor, but '{name}' holds {tensor.dtype}"
+                )
             if is_array(scale):
                 self._add(f"{name.upper()}S", f"{name}_scale", adopt(scale).reshape(-1))
             elif name == "v":
                 self.arguments["gain"] = scale
             else:
-                self.arguments["scale"] = self.arguments.get("scale", tensor.shape[-1] ** -0.5) * scale
+                self.arguments["scale"] = (
+                    self.arguments.get("scale", tensor.shape[-1] ** -0.5) * scale
+                )
 
     def add_cache(self, lengths: Tensor | None, page_table: Tensor | None) -> None:
         if lengths is not None:
@@ -72,7 +78,9 @@ class Options:
         if page_table is not None:
             cache = self.arguments["k"]
             if cache.ndim != 4 or cache.shape[2] == 0:
-                raise Error("a paged cache is (pages, heads, page size, D), with a page size of 1 or more")
+                raise Error(
+                    "a paged cache is (pages, heads, page size, D), with a page size of 1 or more"
+                )
             self.arguments["page_table"] = adopt(page_table)
             self.defines["PAGE"] = int(cache.shape[2])
 

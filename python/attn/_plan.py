@@ -38,7 +38,8 @@ class Plan:
         # For each argument: a copy to make first, and a box for a scalar's value.
         self._steps: list[tuple[bool, Any]] = []
         self.derives_shapes = any(
-            "value" in size and not size["name"].startswith("workspace ") for size in binary.description["sizes"]
+            "value" in size and not size["name"].startswith("workspace ")
+            for size in binary.description["sizes"]
         )
         packed: list[bytes] = []
         boxes = []
@@ -49,18 +50,24 @@ class Plan:
                 dtype, box = _box(name, value)
                 boxes.append(box(value))
                 self._steps.append((False, box))
-                packed.append(_native.pack_argument(label, dtype, ctypes.addressof(boxes[-1]), (), ()))
+                packed.append(
+                    _native.pack_argument(label, dtype, ctypes.addressof(boxes[-1]), (), ())
+                )
                 continue
             layout = Layout(name, value)
             first = first or (name, value, layout.device)
             if layout.device != first[2]:
                 raise Error(f"'{name}' is on {layout.device}, but '{first[0]}' is on {first[2]}")
             # An output is never copied, so the runtime says what is wrong with it.
-            must_copy = name not in binary.outputs and not layout.is_usable(name in binary.copied_by_tma)
+            must_copy = name not in binary.outputs and not layout.is_usable(
+                name in binary.copied_by_tma
+            )
             if must_copy:
                 layout = Layout(name, _tensors.aligned_copy(name, value))
             self._steps.append((must_copy, None))
-            packed.append(_native.pack_argument(label, layout.dtype, 0, layout.shape, layout.strides))
+            packed.append(
+                _native.pack_argument(label, layout.dtype, 0, layout.shape, layout.strides)
+            )
         if first is None:
             raise Error("pass at least one tensor, which says where to run")
 
@@ -69,17 +76,23 @@ class Plan:
         given = list(packed)
         for name in binary.outputs:
             if name != _native.WORKSPACE:
-                self._results.append(self._arguments.index(name) if name in arguments else len(packed))
+                self._results.append(
+                    self._arguments.index(name) if name in arguments else len(packed)
+                )
             if name not in arguments:
                 shape, strides = binary.describe_output(name, given)
                 dtype = binary.arguments[name]["type"]
                 self._allocators.append(_tensors.allocator(first[1], dtype, shape, strides))
-                packed.append(_native.pack_argument(binary.address_of_name(name), dtype, 0, shape, strides))
+                packed.append(
+                    _native.pack_argument(binary.address_of_name(name), dtype, 0, shape, strides)
+                )
 
         # Only the addresses change from call to call.
         before, after = _native.DATA_OFFSET, _native.DATA_OFFSET + 8
         self._pack = struct.Struct(f"{before}sP{_native.ARGUMENT.size - after}s" * len(packed)).pack
-        self._fields: list[object] = [part for each in packed for part in (each[:before], 0, each[after:])]
+        self._fields: list[object] = [
+            part for each in packed for part in (each[:before], 0, each[after:])
+        ]
         self._address: Callable[[Tensor], int] = _tensors.address
         self._run = self._run_on_host
         if first[2] != "cpu":
@@ -97,7 +110,11 @@ class Plan:
     def _run_on_host(self, packed: bytes, count: int) -> None:
         library, binary = _native.library(), self._binary
         if emulator_seed is not None:
-            _native.check(library.attnEmulateKernel(binary.handle, packed, count, binary.llvm_ir, emulator_seed))
+            _native.check(
+                library.attnEmulateKernel(
+                    binary.handle, packed, count, binary.llvm_ir, emulator_seed
+                )
+            )
             return
         said = _native.collect(library.attnInterpret, binary.handle, packed, count)
         sys.stdout.write(said.get("printed", b"").decode(errors="replace"))
@@ -126,12 +143,16 @@ class Plan:
 
 
 def pack_shapes(binary: Binary, arguments: Mapping[str, Any]) -> tuple[list[bytes], list[object]]:
-    """Arguments with no data, for asking about outputs, and the boxes that their scalars point to."""
+    """Arguments with no data, for asking about outputs, and the boxes of their scalars."""
     packed, boxes = [], []
     for name, value in arguments.items():
         shape = [int(size) for size in getattr(value, "shape", ())]
         dtype, box = (binary.arguments[name]["type"], None) if shape else _box(name, value)
         boxes.append(box(value) if box else ctypes.c_int64())
         data = ctypes.addressof(boxes[-1])
-        packed.append(_native.pack_argument(binary.address_of_name(name), dtype, data, shape, [1] * len(shape)))
+        packed.append(
+            _native.pack_argument(
+                binary.address_of_name(name), dtype, data, shape, [1] * len(shape)
+            )
+        )
     return packed, list(boxes)

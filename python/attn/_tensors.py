@@ -73,7 +73,9 @@ class Layout:
         if self.device != "cpu" and not self.device.startswith("cuda"):
             raise Error(f"'{name}' is on {self.device}; a kernel runs on CUDA or on the CPU")
         self.byte_strides: tuple[int, ...] = (
-            tuple(stride * self.itemsize for stride in tensor.stride()) if is_torch(tensor) else tensor.strides
+            tuple(stride * self.itemsize for stride in tensor.stride())
+            if is_torch(tensor)
+            else tensor.strides
         )
         self.strides = tuple(stride // self.itemsize for stride in self.byte_strides)
         self.misalignment = address(tensor) % ALIGNMENT
@@ -88,12 +90,16 @@ class Layout:
         )
 
 
-def allocator(like: Tensor, dtype: str, shape: Sequence[int], strides: Sequence[int]) -> Callable[[], Tensor]:
+def allocator(
+    like: Tensor, dtype: str, shape: Sequence[int], strides: Sequence[int]
+) -> Callable[[], Tensor]:
     """Makes new tensors of `like`'s kind and device. Only their rows may be padded."""
     if is_torch(like):
         torch = sys.modules["torch"]
         element = getattr(torch, FRAMEWORK_NAMES[dtype])
-        return functools.partial(torch.empty_strided, shape, strides, dtype=element, device=like.device)
+        return functools.partial(
+            torch.empty_strided, shape, strides, dtype=element, device=like.device
+        )
     numpy = sys.modules["numpy"]
     padded = (*shape[:-1], strides[-2] if len(shape) > 1 else shape[-1])
     return lambda: numpy.empty(padded, FRAMEWORK_NAMES[dtype])[..., : shape[-1]]
@@ -113,4 +119,8 @@ def aligned_copy(name: str, tensor: Tensor) -> Tensor:
     strides = padded_strides(distinct.shape, ALIGNMENT // layout.itemsize)
     copy = allocator(tensor, layout.dtype, distinct.shape, strides)()
     copy[...] = distinct
-    return copy.expand(layout.shape) if is_torch(copy) else sys.modules["numpy"].broadcast_to(copy, layout.shape)
+    return (
+        copy.expand(layout.shape)
+        if is_torch(copy)
+        else sys.modules["numpy"].broadcast_to(copy, layout.shape)
+    )

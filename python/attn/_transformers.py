@@ -20,13 +20,17 @@ def _forward(
 ) -> tuple[Tensor, None]:
     for name in ("softcap", "s_aux", "position_bias", "head_mask"):
         if extras.get(name) is not None:
-            raise Error(f"this model passes '{name}', which attn_implementation='attn' does not apply")
+            raise Error(
+                f"this model passes '{name}', which attn_implementation='attn' does not apply"
+            )
     if is_causal is None:
         is_causal = getattr(module, "is_causal", True)
     # A mask holds the causal part already, and a lone query sees its whole cache.
     is_causal = bool(is_causal) and attention_mask is None and query.shape[2] > 1
     mask = None if attention_mask is None else attention_mask[..., : key.shape[2]]
-    output = scaled_dot_product_attention(query, key, value, mask, dropout, is_causal, scaling, enable_gqa=True)
+    output = scaled_dot_product_attention(
+        query, key, value, mask, dropout, is_causal, scaling, enable_gqa=True
+    )
     return output.transpose(1, 2).contiguous(), None
 
 

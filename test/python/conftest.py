@@ -10,7 +10,9 @@ HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9
 
 
 def pytest_addoption(parser):
-    parser.addoption("--programs", type=int, default=12, help="how many programs the property test generates")
+    parser.addoption(
+        "--programs", type=int, default=12, help="how many programs the property test generates"
+    )
 
 
 def pytest_generate_tests(metafunc):
@@ -23,7 +25,7 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a Hopper GPU")
 
 
-@pytest.fixture(autouse=True, scope="session")
+@pytest.fixture(autouse=True, scope="package")
 def own_cache(tmp_path_factory):
     os.environ["ATTN_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
@@ -34,7 +36,11 @@ def seeded():
 
 
 @pytest.fixture(
-    params=["interpreter", pytest.param("emulator", marks=pytest.mark.emulator), pytest.param("gpu", marks=pytest.mark.gpu)]
+    params=[
+        "interpreter",
+        pytest.param("emulator", marks=pytest.mark.emulator),
+        pytest.param("gpu", marks=pytest.mark.gpu),
+    ]
 )
 def device(request, monkeypatch):
     """Where to put tensors, so that one test checks all three ways to run a kernel."""

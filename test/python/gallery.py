@@ -30,14 +30,19 @@ def mix(x):
 
 
 def survivors(seed, heads, i, j, p):
-    stream = mix(mix(seed + mix(torch.arange(heads, device=i.device)) & 0xFFFFFFFF)[:, None, None] ^ i)
+    stream = mix(
+        mix(seed + mix(torch.arange(heads, device=i.device)) & 0xFFFFFFFF)[:, None, None] ^ i
+    )
     x = stream + j * 0x9E3779B9 & 0xFFFFFFFF
     return ((x ^ (x >> 15)) * 0x85EBCA6B & 0xFFFFFFFF) >= p * 2**32
 
 
 def make_cases(m, n, device, heads=2):
     """Only `attention` takes two lengths; the rest use the longer."""
-    cross = {name: normal(1, heads, length, 128, device=device) for name, length in zip("qkv", (m, n, n), strict=True)}
+    cross = {
+        name: normal(1, heads, length, 128, device=device)
+        for name, length in zip("qkv", (m, n, n), strict=True)
+    }
     n = max(m, n)
     qkv = {name: normal(1, heads, n, 128, device=device) for name in "qkv"}
     narrow = {name: x[..., :64] for name, x in qkv.items()}
@@ -73,60 +78,116 @@ def make_cases(m, n, device, heads=2):
         return dense(torch.cat([x * cos - y * sin, y * cos + x * sin], -1), k, v, causal)[0]
 
     def differential(q, k, v):
-        first, second = (dense(x, y, v, causal)[0] for x, y in zip(q.chunk(2, -1), k.chunk(2, -1), strict=True))
+        first, second = (
+            dense(x, y, v, causal)[0] for x, y in zip(q.chunk(2, -1), k.chunk(2, -1), strict=True)
+        )
         return first - 0.3 * second
 
     def stick_breaking(q, k, v):
         scores = scores_of(q, k)
         log_kept = torch.nn.functional.logsigmoid(-scores) * (j < i)
-        return weigh((scores + log_kept.flip(-1).cumsum(-1).flip(-1)).exp().masked_fill(j >= i, 0), v)
+        return weigh(
+            (scores + log_kept.flip(-1).cumsum(-1).flip(-1)).exp().masked_fill(j >= i, 0), v
+        )
 
     def varlen(q, k, v):
         sequence = torch.bucketize(i, integers(offsets), right=True)
-        return dense(*[x.transpose(0, 1) for x in (q, k, v)], causal & (sequence == sequence.T))[0].transpose(0, 1)
+        return dense(*[x.transpose(0, 1) for x in (q, k, v)], causal & (sequence == sequence.T))[
+            0
+        ].transpose(0, 1)
 
     def wide(d, e):
-        return masked(causal, base={name: normal(1, 1, n, size, device=device) for name, size in zip("qkv", (d, d, e), strict=True)})
+        return masked(
+            causal,
+            base={
+                name: normal(1, 1, n, size, device=device)
+                for name, size in zip("qkv", (d, d, e), strict=True)
+            },
+        )
 
     def latent(q, pages, _):
         keys = pages.flip(0).flatten(0, 1)[None, :n]
         return dense(q, keys, keys[..., :512])[0]
 
     pages = -(-n // 64)
-    cache = {"q": normal(1, 16, 576, device=device), "pages": normal(pages, 64, 576, device=device),
-             "table": integers([range(pages - 1, -1, -1)]), "lengths": integers([n])}
-    product = {"x": normal(m, n, device=device), "w": normal(n, 328, device=device), "bias": normal(328, dtype=torch.float32, device=device)}
+    cache = {
+        "q": normal(1, 16, 576, device=device),
+        "pages": normal(pages, 64, 576, device=device),
+        "table": integers([range(pages - 1, -1, -1)]),
+        "lengths": integers([n]),
+    }
+    product = {
+        "x": normal(m, n, device=device),
+        "w": normal(n, 328, device=device),
+        "bias": normal(328, dtype=torch.float32, device=device),
+    }
     return {
         "attention": Case(cross, lambda q, k, v: dense(q, k, v, distances(q, k) >= 0)),
-        **{name: masked(None, base=narrow) for name in ("spelled_out", "steps/normalize_inside", "steps/normalize_once")},
+        **{
+            name: masked(None, base=narrow)
+            for name in ("spelled_out", "steps/normalize_inside", "steps/normalize_once")
+        },
         "window": masked(causal & (i - j < 200), window=200),
         "window_sinks": masked(causal & ((i - j < 130) | (j < 4)), window=130, leading=4),
         "chunked": masked(causal & (i // 300 == j // 300), chunk=300),
         "prefix_lm": masked(causal | (j < n // 3), prefix=integers([n // 3])),
-        "documents": masked(causal & (document.T == document), document=document),
+        "documents": masked(causal & (document == document.T), document=document),
         "block_sparse": masked(listed, counts=integers(counts), blocks=integers(order)),
         "boolean_mask": masked(mask, mask=mask),
         "softcap": masked(causal, lambda s: (s / 2).tanh() * 2, cap=2.0),
-        "alibi": masked(causal, lambda s: s - (per_head[:, None, None] * (i - j)).to(s.dtype), slopes=per_head),
+        "alibi": masked(
+            causal, lambda s: s - (per_head[:, None, None] * (i - j)).to(s.dtype), slopes=per_head
+        ),
         "bias": masked(causal, lambda s: s + bias, bias=bias),
         "sinks": Case({**qkv, "sinks": per_head}, with_sinks),
-        "dropout": Case({**qkv, "p": 0.25, "seed": 2**32 - 5},
-                        lambda q, k, v: weigh(softmax(scores_of(q, k), causal)[0] * survivors(2**32 - 5, heads, i, j, 0.25) / 0.75, v)),
-        "varlen": Case({**{name: x[0].transpose(0, 1) for name, x in qkv.items()}, "offsets": integers(offsets)}, varlen),
+        "dropout": Case(
+            {**qkv, "p": 0.25, "seed": 2**32 - 5},
+            lambda q, k, v: weigh(
+                softmax(scores_of(q, k), causal)[0]
+                * survivors(2**32 - 5, heads, i, j, 0.25)
+                / 0.75,
+                v,
+            ),
+        ),
+        "varlen": Case(
+            {
+                **{name: x[0].transpose(0, 1) for name, x in qkv.items()},
+                "offsets": integers(offsets),
+            },
+            varlen,
+        ),
         "wide_heads": wide(192, 128),
         "wide_heads:512": wide(512, 512),
-        "sigmoid_window": Case({**qkv, "scale": 0.1, "bias": -2.0, "window": 200},
-                               lambda q, k, v: weigh((scores_of(q, k, 0.1) - 2).sigmoid() * (causal & (i - j < 200)), v)),
+        "sigmoid_window": Case(
+            {**qkv, "scale": 0.1, "bias": -2.0, "window": 200},
+            lambda q, k, v: weigh(
+                (scores_of(q, k, 0.1) - 2).sigmoid() * (causal & (i - j < 200)), v
+            ),
+        ),
         "differential": Case({**qkv, "weight": 0.3}, differential),
         "rotary": Case({**qkv, "cos": cos, "sin": sin}, rotary),
         "stick_breaking": Case(qkv, stick_breaking),
-        "max_logit": Case(qkv, lambda q, k, v: (dense(q, k, v, causal)[0], scores_of(q, k).masked_fill(~causal, -math.inf).amax(-1))),
-        "decode": Case({**qkv, "q": qkv["q"][:, :, :4], "lengths": integers([n - n // 5])},
-                       lambda q, k, v: dense(q, k, v, j < n - n // 5)[0]),
+        "max_logit": Case(
+            qkv,
+            lambda q, k, v: (
+                dense(q, k, v, causal)[0],
+                scores_of(q, k).masked_fill(~causal, -math.inf).amax(-1),
+            ),
+        ),
+        "decode": Case(
+            {**qkv, "q": qkv["q"][:, :, :4], "lengths": integers([n - n // 5])},
+            lambda q, k, v: dense(q, k, v, j < n - n // 5)[0],
+        ),
         "latent": Case(cache, latent),
-        "fp8": Case({name: x.to(torch.float8_e4m3fn) for name, x in qkv.items()},
-                    lambda q, k, v: dense(q, k, v, causal)[0] if q.itemsize > 1 else dense_fp8(q, k, v, causal)),
-        "matmul": Case(product, lambda x, w, b: ((x.double() @ w.double()).to(x.dtype) + b.to(x.dtype)).relu()),
+        "fp8": Case(
+            {name: x.to(torch.float8_e4m3fn) for name, x in qkv.items()},
+            lambda q, k, v: dense(q, k, v, causal)[0]
+            if q.itemsize > 1
+            else dense_fp8(q, k, v, causal),
+        ),
+        "matmul": Case(
+            product, lambda x, w, b: ((x.double() @ w.double()).to(x.dtype) + b.to(x.dtype)).relu()
+        ),
     }
 
 

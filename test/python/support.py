@@ -10,8 +10,20 @@ from attn import _native
 ROOT = Path(__file__).resolve().parents[2]
 EXAMPLES = ROOT / "examples"
 ATTENTION = EXAMPLES / "attention.attn"
-AWKWARD_LENGTHS = [(1, 1), (1, 239), (239, 1), (3, 799), (799, 3), (113, 203), (128, 217), (250, 250), (640, 128),
-                   (1023, 1024), (1024, 1023), (4097, 4097)]
+AWKWARD_LENGTHS = [
+    (1, 1),
+    (1, 239),
+    (239, 1),
+    (3, 799),
+    (799, 3),
+    (113, 203),
+    (128, 217),
+    (250, 250),
+    (640, 128),
+    (1023, 1024),
+    (1024, 1023),
+    (4097, 4097),
+]
 
 
 def normal(*shape, dtype=torch.half, device="cpu"):
@@ -81,7 +93,14 @@ def assert_attention(result, q, k, v, **options):
 
 def tool(name, *arguments, fails=False, **options):
     """What a tool prints: its output, or with `fails` its error."""
-    result = subprocess.run([_native.NATIVE / "bin" / f"attn-{name}", *map(str, arguments)], capture_output=True, text=True,
-                            errors="replace", timeout=300, check=False, **options)
+    result = subprocess.run(
+        [_native.NATIVE / "bin" / f"attn-{name}", *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        errors="replace",
+        timeout=300,
+        check=False,
+        **options,
+    )
     assert result.returncode == (1 if fails else 0), result.stderr
     return result.stderr if fails else result.stdout

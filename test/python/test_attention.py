@@ -32,11 +32,17 @@ def check(q, k, v, causal=True, schedule=None, **scale):
 
 def inputs(device, m, n, d=64, dtype=BF16, batch=1, heads=1, groups=None):
     groups = groups or heads
-    return [normal(batch, count, length, d, dtype=dtype, device=device) for count, length in ((heads, m), (groups, n), (groups, n))]
+    return [
+        normal(batch, count, length, d, dtype=dtype, device=device)
+        for count, length in ((heads, m), (groups, n), (groups, n))
+    ]
 
 
 @pytest.mark.parametrize("causal", [True, False])
-@pytest.mark.parametrize(("dtype", "d"), [(torch.half, 64), (torch.half, 128), (torch.half, 256), (BF16, 64), (BF16, 128), (BF16, 256)])
+@pytest.mark.parametrize(
+    ("dtype", "d"),
+    [(torch.half, 64), (torch.half, 128), (torch.half, 256), (BF16, 64), (BF16, 128), (BF16, 256)],
+)
 def test_awkward_lengths(device, dtype, d, causal):
     is_quick = device == "cuda" or (causal and dtype == torch.half and d == 64)
     for m, n in AWKWARD_LENGTHS if is_quick else AWKWARD_LENGTHS[:-1]:
@@ -56,7 +62,9 @@ def test_f32(device):
 def test_absolute_error(device, causal):
     for n in (64, 256, 1024, 4096) if device == "cuda" else (64, 256):
         q, k, v = inputs(device, n, n, 64, torch.half, batch=2, heads=4)
-        exact, _ = dense(q.double(), k.double(), v.double(), distances(q, k) >= 0 if causal else None)
+        exact, _ = dense(
+            q.double(), k.double(), v.double(), distances(q, k) >= 0 if causal else None
+        )
         torch.testing.assert_close(run(q, k, v, causal)[0].double(), exact, atol=1e-3, rtol=2**-10)
 
 
@@ -70,8 +78,18 @@ def test_grouped_heads_in_any_stride_order(device):
         assert all(map(torch.equal, run(*stored), plain))
 
 
-@pytest.mark.parametrize("schedule", ["stages=2", "stages=3", "stages=1,tile_stages=1", "rotate=0", "consumers=1,store_cols=0",
-                                      "consumers=2,overlap=1,ping_pong=0,block=48", "skip=0,guard=0"])
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        "stages=2",
+        "stages=3",
+        "stages=1,tile_stages=1",
+        "rotate=0",
+        "consumers=1,store_cols=0",
+        "consumers=2,overlap=1,ping_pong=0,block=48",
+        "skip=0,guard=0",
+    ],
+)
 def test_many_tiles_on_one_block(device, schedule):
     kernel = attn.load(ATTENTION, schedule=schedule)
     # Under the causal mask, tiles have from no blocks up to more than any ring has stages.
@@ -115,7 +133,9 @@ def test_a_sequence_does_not_depend_on_its_batch(device):
 def test_a_row_with_no_key(device):
     q, k, v = inputs(device, 2, 1)
     o, lse = run(q, k, v)
-    assert not o[0, 0, 0].any() and lse[0, 0, 0] == -math.inf and torch.equal(o[0, 0, 1], v[0, 0, 0])
+    assert (
+        not o[0, 0, 0].any() and lse[0, 0, 0] == -math.inf and torch.equal(o[0, 0, 1], v[0, 0, 0])
+    )
 
 
 @pytest.mark.parametrize("keys", [1, 1000])
@@ -123,7 +143,9 @@ def test_a_row_with_no_key(device):
 def test_huge_scores(device, size, keys):
     q, k, v = inputs(device, 1, keys)
     o, lse = run(q.fill_(size), k.fill_(size), v, causal=False)
-    torch.testing.assert_close(o.double(), v.double().mean(2, keepdim=True), atol=1e-3 * (keys > 1), rtol=0)
+    torch.testing.assert_close(
+        o.double(), v.double().mean(2, keepdim=True), atol=1e-3 * (keys > 1), rtol=0
+    )
     assert lse.isfinite().all()
 
 
@@ -144,7 +166,11 @@ def test_a_bad_score_reaches_its_rows(device, poison, key):
     q, k, v = inputs(device, 500, 500)
     k[..., key, 0] = poison
     o, lse = run(q.abs() + 0.1, k, v)
-    assert o[..., key:, :].isnan().all() and lse[..., key:].isnan().all() and o[..., :key, :].isfinite().all()
+    assert (
+        o[..., key:, :].isnan().all()
+        and lse[..., key:].isnan().all()
+        and o[..., :key, :].isfinite().all()
+    )
 
 
 def test_memory_outside_the_inputs_is_ignored(device):
@@ -193,6 +219,13 @@ def test_65536_heads():
 def test_headline_shapes(shape):
     q, k, v = (torch.randn(shape, dtype=torch.half, device="cuda") for _ in range(3))
     o = attn.custom_attention_forward(q, k, v)
-    torch.testing.assert_close(o, torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True), atol=1e-2, rtol=0)
-    assert_attention(o[-1:, -1:], q[-1:, -1:], k[-1:, -1:], v[-1:, -1:], visible=distances(q, k) >= 0)
+    torch.testing.assert_close(
+        o,
+        torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True),
+        atol=1e-2,
+        rtol=0,
+    )
+    assert_attention(
+        o[-1:, -1:], q[-1:, -1:], k[-1:, -1:], v[-1:, -1:], visible=distances(q, k) >= 0
+    )
     assert all(torch.equal(attn.custom_attention_forward(q, k, v), o) for _ in range(20))

@@ -47,7 +47,10 @@ def with_blocks(kernel, blocks, function):
             _native.library().attn_kernel_limit_blocks(binary.handle, 0)
 
 
-@pytest.mark.parametrize(("heads", "queries", "d"), [(2, 1, 64), (8, 1, 128), (6, 5, 80), (16, 16, 128), (24, 16, 64), (8, 2, 256), (4, 70, 64)])
+@pytest.mark.parametrize(
+    ("heads", "queries", "d"),
+    [(2, 1, 64), (8, 1, 128), (6, 5, 80), (16, 16, 128), (24, 16, 64), (8, 2, 256), (4, 70, 64)],
+)
 def test_uneven_lengths(device, heads, queries, d):
     lengths = [1500, 0, 3, 129, 700]
     k, v, given = make_cache(device, lengths, 1536, d=d)
@@ -57,8 +60,13 @@ def test_uneven_lengths(device, heads, queries, d):
 
 @pytest.mark.parametrize("blocks", [1, 3, 40])
 def test_any_number_of_thread_blocks(device, blocks):
-    q, k, v = normal(1, 4, 1, 64, device=device) * 3, *[normal(1, 1, 11000, 64, device=device) for _ in range(2)]
-    result = with_blocks(_kernel.shipped("options", "decode"), blocks, lambda: attn.decode(q, k, v, return_lse=True))
+    q, k, v = (
+        normal(1, 4, 1, 64, device=device) * 3,
+        *[normal(1, 1, 11000, 64, device=device) for _ in range(2)],
+    )
+    result = with_blocks(
+        _kernel.shipped("options", "decode"), blocks, lambda: attn.decode(q, k, v, return_lse=True)
+    )
     assert_attention(result, q, k, v)
 
 
@@ -72,7 +80,13 @@ def test_unused_rows_never_change_bits(device):
 
 def test_lengths_out_of_range_are_clamped(device):
     q, k, v = (normal(2, 1, n, 64, device=device) for n in (1, 300, 300))
-    check_each(attn.decode(q, k, v, lengths=integers([-(2**31), 2**31 - 1], device), return_lse=True), q, k, v, [0, 300])
+    check_each(
+        attn.decode(q, k, v, lengths=integers([-(2**31), 2**31 - 1], device), return_lse=True),
+        q,
+        k,
+        v,
+        [0, 300],
+    )
 
 
 def test_empty_calls(device):
@@ -106,7 +120,9 @@ def test_a_fixed_split_size_frees_a_sequence_from_its_batch(device):
     result = attn.decode(q, k, v, lengths=given, split_size=128, return_lse=True)
     check_each(result, q, k, v, lengths)
     for b in range(3):
-        alone = attn.decode(q[b : b + 1], k[b : b + 1], v[b : b + 1], lengths=given[b : b + 1], split_size=128)
+        alone = attn.decode(
+            q[b : b + 1], k[b : b + 1], v[b : b + 1], lengths=given[b : b + 1], split_size=128
+        )
         assert torch.equal(alone[0], result[0][b])
 
 
@@ -118,7 +134,14 @@ def test_pages_give_the_same_bits(device, page, queries):
     order = torch.randperm(90, device=device)
     table = order.view(3, 30).int()
     table[1, 1:] = -1
-    result = attn.decode(q, paginate(k, page, order), paginate(v, page, order), lengths=given, page_table=table, return_lse=True)
+    result = attn.decode(
+        q,
+        paginate(k, page, order),
+        paginate(v, page, order),
+        lengths=given,
+        page_table=table,
+        return_lse=True,
+    )
     check_each(result, q, k, v, lengths)
     if page % 8 == 0:
         assert torch.equal(result[0], attn.decode(q, k, v, lengths=given))
@@ -136,33 +159,67 @@ def test_a_page_out_of_range_reads_zeros(device):
 def test_all_options_and_stale_rows_before_a_window(device, queries, is_paged):
     k, v, lengths = make_cache(device, [1001], 1024, dtype=torch.half)
     q = normal(1, 4, queries, 64, device=device) * 3
-    slopes, sinks = torch.rand(4, device=device) / 99, torch.tensor([-math.inf, 0, 2, 30], device=device)
+    slopes, sinks = (
+        torch.rand(4, device=device) / 99,
+        torch.tensor([-math.inf, 0, 2, 30], device=device),
+    )
     used = k[:, :, :1001].clone(), v[:, :, :1001].clone()
     distance = distances(q, used[0])
     k[:, :, : 1001 - queries - 600] = v[:, :, : 1001 - queries - 600] = math.nan
 
     def formula(q, k, v):
-        scores = (scores_of(q, k) / 5).tanh() * 5 - (slopes[:, None, None] * distance.abs()).to(q.dtype)
+        scores = (scores_of(q, k) / 5).tanh() * 5 - (slopes[:, None, None] * distance.abs()).to(
+            q.dtype
+        )
         scores = scores.masked_fill((distance > 600) | (distance < 0), -math.inf)
         scores = torch.cat([scores, sinks[:, None, None].expand(1, 4, queries, 1).to(q.dtype)], -1)
         return weigh(scores.softmax(-1)[..., :-1], v), scores.logsumexp(-1)
 
     order = torch.randperm(32, device=device)
     caches = [paginate(x, 32, order) if is_paged else x for x in (k, v)]
-    o, lse = attn.decode(q, *caches, lengths=lengths, page_table=order.int()[None] if is_paged else None,
-                         window=(600, None), softcap=5, alibi=slopes, sinks=sinks, return_lse=True)
+    o, lse = attn.decode(
+        q,
+        *caches,
+        lengths=lengths,
+        page_table=order.int()[None] if is_paged else None,
+        window=(600, None),
+        softcap=5,
+        alibi=slopes,
+        sinks=sinks,
+        return_lse=True,
+    )
     exact, exact_lse = formula(*[x.double() for x in (q, *used)])
     assert_accurate(o, exact, formula(q, *used)[0])
     torch.testing.assert_close(lse.double(), exact_lse, atol=1e-3, rtol=1e-5)
 
 
-@pytest.mark.parametrize(("dtype", "cache", "queries"), [(torch.half, torch.float8_e4m3fn, 1), (BF16, torch.float8_e5m2, 4), (BF16, torch.float8_e4m3fn, 130)])
+@pytest.mark.parametrize(
+    ("dtype", "cache", "queries"),
+    [
+        (torch.half, torch.float8_e4m3fn, 1),
+        (BF16, torch.float8_e5m2, 4),
+        (BF16, torch.float8_e4m3fn, 130),
+    ],
+)
 def test_fp8_cache(device, dtype, cache, queries):
-    q, k, v = normal(2, 4, queries, 128, dtype=dtype, device=device), *[normal(2, 2, 900, 128, device=device) for _ in range(2)]
+    q, k, v = (
+        normal(2, 4, queries, 128, dtype=dtype, device=device),
+        *[normal(2, 2, 900, 128, device=device) for _ in range(2)],
+    )
     k, v = k.to(cache), v.to(cache)
     per_head = torch.tensor([0.5, 2], device=device)
-    result = attn.decode(q, k, v, lengths=integers([900, 333], device), k_scale=per_head, v_scale=0.25, return_lse=True)
-    check_each(result, q, k.to(dtype) * per_head.to(dtype)[:, None, None], v.to(dtype) / 4, [900, 333])
+    result = attn.decode(
+        q,
+        k,
+        v,
+        lengths=integers([900, 333], device),
+        k_scale=per_head,
+        v_scale=0.25,
+        return_lse=True,
+    )
+    check_each(
+        result, q, k.to(dtype) * per_head.to(dtype)[:, None, None], v.to(dtype) / 4, [900, 333]
+    )
 
 
 def test_f32(device):
@@ -177,7 +234,14 @@ def test_latent_attention(device, heads):
     q = normal(2, heads, 1, 576, dtype=BF16, device=device)
     order = torch.randperm(22, device=device)
     pages = paginate(k, 64, order)
-    result = attn.decode(q, pages, pages[..., :512], lengths=lengths, page_table=order.view(2, 11).int(), return_lse=True)
+    result = attn.decode(
+        q,
+        pages,
+        pages[..., :512],
+        lengths=lengths,
+        page_table=order.view(2, 11).int(),
+        return_lse=True,
+    )
     check_each(result, q, k, k[..., :512], [700, 65])
 
 
@@ -193,7 +257,9 @@ kernel moments(x: f32[M, N]) -> (sums: f32[M], peaks: f32[M], lows: f32[M]):
         sums[rows], peaks[rows], lows[rows] = total, peak, low
 """)
     x = torch.randn(70, 500, device=device)
-    torch.testing.assert_close(kernel(x), (100 - x.sum(1), x.amax(1), x.amin(1).clamp_max(-2)), atol=1e-4, rtol=1e-5)
+    torch.testing.assert_close(
+        kernel(x), (100 - x.sum(1), x.amax(1), x.amin(1).clamp_max(-2)), atol=1e-4, rtol=1e-5
+    )
     assert device == "cpu" or "attn_workspace" in next(iter(kernel._binaries.values())).outputs
 
 
@@ -215,7 +281,10 @@ def test_bad_arguments(options, message):
 
 @pytest.mark.gpu
 def test_a_graph_replays_with_new_lengths():
-    q, k, v = (normal(2, heads, n, 128, dtype=BF16, device="cuda") for heads, n in ((8, 1), (2, 32768), (2, 32768)))
+    q, k, v = (
+        normal(2, heads, n, 128, dtype=BF16, device="cuda")
+        for heads, n in ((8, 1), (2, 32768), (2, 32768))
+    )
     lengths = integers([1, 1], "cuda")
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -229,7 +298,9 @@ def test_a_graph_replays_with_new_lengths():
 
 @pytest.mark.gpu
 def test_parts_merge_in_one_order():
-    q, k, v = (normal(1, heads, n, 128, device="cuda") for heads, n in ((16, 1), (1, 200000), (1, 200000)))
+    q, k, v = (
+        normal(1, heads, n, 128, device="cuda") for heads, n in ((16, 1), (1, 200000), (1, 200000))
+    )
     streams = [torch.cuda.Stream() for _ in range(2)]
     first = attn.decode(q, k, v)
     assert_attention(first, q, k, v)

@@ -18,16 +18,52 @@ def reswizzle(match):
 
 
 FAULTS = {
-    "wrong phase": (r'(try_wait.*"\(i32 \d+, i32) 1\)', r"\1 0)", r"deadlock(.|\n)*attention.attn:6: the planner waits for a buffer to be released(.|\n)*"),
-    "missing wait": (r".*call void @llvm.nvvm.wgmma.wait_group.*", "", r"attention.attn:\d+: consumer \d reads the result of a dot before its wait"),
-    "missing barrier": (r".*mbarrier.try_wait.*\(i32 %.*", "", r"never written|still writing|still reads|more often|deadlock"),
-    "wrong swizzle": (r"46116862933\d{8}", reswizzle, r"attention.attn:12: consumer \d uses a descriptor without the 128-byte swizzle"),
-    "too many bytes": (r"(expect.tx.*i32) 16384", r"\1 16400", r"deadlock(.|\n)*consumer 0 waits for"),
-    "too few bytes": (r"(expect.tx.*i32) 16384", r"\1 8192", r"loader \d copies more bytes than its mbarrier expects"),
-    "missing fence": (r".*call void @llvm.nvvm.fence.proxy.*", "", r"attention.attn:17: .* without a proxy fence"),
-    "stray store": (r'(st.global.u32.*\(i64) %\d+', r"\1 4096", r"attention.attn:18: consumer \d writes outside every output"),
-    "outside shared memory": (r"(stmatrix.*\(ptr addrspace\(3\)) (?:nonnull )?%\d+", r"\1 null", r"outside shared memory"),
-    "unknown instruction": (r"createpolicy|prefetch.tensormap", "multimem.st", r"does not model.*multimem"),
+    "wrong phase": (
+        r'(try_wait.*"\(i32 \d+, i32) 1\)',
+        r"\1 0)",
+        r"deadlock(.|\n)*attention.attn:6: the planner waits for a buffer to be released(.|\n)*",
+    ),
+    "missing wait": (
+        r".*call void @llvm.nvvm.wgmma.wait_group.*",
+        "",
+        r"attention.attn:\d+: consumer \d reads the result of a dot before its wait",
+    ),
+    "missing barrier": (
+        r".*mbarrier.try_wait.*\(i32 %.*",
+        "",
+        r"never written|still writing|still reads|more often|deadlock",
+    ),
+    "wrong swizzle": (
+        r"46116862933\d{8}",
+        reswizzle,
+        r"attention.attn:12: consumer \d uses a descriptor without the 128-byte swizzle",
+    ),
+    "too many bytes": (
+        r"(expect.tx.*i32) 16384",
+        r"\1 16400",
+        r"deadlock(.|\n)*consumer 0 waits for",
+    ),
+    "too few bytes": (
+        r"(expect.tx.*i32) 16384",
+        r"\1 8192",
+        r"loader \d copies more bytes than its mbarrier expects",
+    ),
+    "missing fence": (
+        r".*call void @llvm.nvvm.fence.proxy.*",
+        "",
+        r"attention.attn:17: .* without a proxy fence",
+    ),
+    "stray store": (
+        r"(st.global.u32.*\(i64) %\d+",
+        r"\1 4096",
+        r"attention.attn:18: consumer \d writes outside every output",
+    ),
+    "outside shared memory": (
+        r"(stmatrix.*\(ptr addrspace\(3\)) (?:nonnull )?%\d+",
+        r"\1 null",
+        r"outside shared memory",
+    ),
+    "unknown instruction": (r"prefetch.tensormap", "multimem.st", r"does not model.*multimem"),
 }
 
 
@@ -50,7 +86,9 @@ def test_planted_fault(fault, monkeypatch):
 
 def test_early_release(tmp_path):
     passes = "attn-fuse-tiles,attn-skip-blocks,attn-make-persistent,attn-split-masked,canonicalize,convert-attn-to-hopper,hopper-split-roles"
-    source = tool("translate", ATTENTION, "-DD=64", "--schedule", SCHEDULE + ",stages=1,ping_pong=0")
+    source = tool(
+        "translate", ATTENTION, "-DD=64", "--schedule", SCHEDULE + ",stages=1,ping_pong=0"
+    )
     roles = tool("opt", f"--pass-pipeline=builtin.module(attn.kernel({passes}))", input=source)
     planted, count = re.subn(r"(.*hopper.await.*\n)(.*hopper.release.*\n)", r"\2\1", roles)
     assert count > 0
@@ -58,4 +96,6 @@ def test_early_release(tmp_path):
     run[0].write_text(roles)
     assert "ran on the emulator" in tool("run", *run)
     run[0].write_text(planted)
-    assert "overwrites a slot while a dot or a store still reads it" in tool("run", *run, fails=True)
+    assert "overwrites a slot while a dot or a store still reads it" in tool(
+        "run", *run, fails=True
+    )

@@ -30,17 +30,34 @@ kernel casts[T, C](x: f32[N, C], codes: T[N, C]) -> (narrow: T[N, C], wide: f32[
         narrow[rows, :], wide[rows, :], flipped[:, rows] = T(x[rows, :]), codes[rows, :], T(x[rows, :]).T
 """)
     largest = torch.finfo(dtype).max
-    codes = torch.arange(256, dtype=torch.uint8).view(dtype).float().nan_to_num(math.nan, largest, -largest)
+    codes = (
+        torch.arange(256, dtype=torch.uint8)
+        .view(dtype)
+        .float()
+        .nan_to_num(math.nan, largest, -largest)
+    )
     for cols in (32, 21):
-        values = torch.cat([codes, (codes + codes.roll(1)) / 2, codes * 1.03, codes * 1e6])[: 1024 // cols * cols].view(-1, cols)
+        values = torch.cat([codes, (codes + codes.roll(1)) / 2, codes * 1.03, codes * 1e6])[
+            : 1024 // cols * cols
+        ].view(-1, cols)
         expected = values.clamp(-largest, largest).to(dtype)
         results = kernel(values.to(device), expected.to(device))
         for result in (results[0], results[1], results[2].T):
-            torch.testing.assert_close(result.cpu().float(), expected.float(), atol=0, rtol=0, equal_nan=True)
+            torch.testing.assert_close(
+                result.cpu().float(), expected.float(), atol=0, rtol=0, equal_nan=True
+            )
 
 
 @pytest.mark.parametrize(("m", "k", "n"), [(192, 64, 48), (128, 160, 272), (5, 48, 7)])
-@pytest.mark.parametrize("product", ["dot(x[:, :], y[:, :])", "dot(x[:, :], t[:, :].T)", "dot(e4m3(x[:, :] * 1), t[:, :].T)", "dot(f16(x[:, :]), f16(t[:, :].T))"])
+@pytest.mark.parametrize(
+    "product",
+    [
+        "dot(x[:, :], y[:, :])",
+        "dot(x[:, :], t[:, :].T)",
+        "dot(e4m3(x[:, :] * 1), t[:, :].T)",
+        "dot(f16(x[:, :]), f16(t[:, :].T))",
+    ],
+)
 def test_dot_operands(device, product, m, k, n):
     kernel = attn.compile(f"""
 kernel product[M, K, N](x: e4m3[M, K], y: e5m2[K, N], t: e5m2[N, K]) -> (z: f32[M, N]):
@@ -48,7 +65,9 @@ kernel product[M, K, N](x: e4m3[M, K], y: e5m2[K, N], t: e5m2[N, K]) -> (z: f32[
         z[:, :] = {product}
 """)
     x, y = normal(m, k, dtype=E4M3, device=device), normal(k, n, dtype=E5M2, device=device)
-    torch.testing.assert_close(kernel(x, y, y.T.contiguous()), x.float() @ y.float(), atol=0.15, rtol=2e-3)
+    torch.testing.assert_close(
+        kernel(x, y, y.T.contiguous()), x.float() @ y.float(), atol=0.15, rtol=2e-3
+    )
 
 
 @pytest.mark.parametrize(("dtype", "d"), [(E4M3, 128), (E5M2, 16), (E4M3, 256)])
@@ -91,18 +110,25 @@ def test_any_scale(device, scale):
     q = q.float().sign().to(E4M3)
     k = k.float().round().to(E4M3)
     exact = dense(q.double(), k.double(), v.double(), scale=scale)[0]
-    torch.testing.assert_close(attn.attention(q, k, v, scale=scale).double(), exact, atol=0.08, rtol=0.05)
+    torch.testing.assert_close(
+        attn.attention(q, k, v, scale=scale).double(), exact, atol=0.08, rtol=0.05
+    )
 
 
 @pytest.mark.parametrize("per_head", [False, True])
 def test_quantized_tensors_with_scales(device, per_head):
     sizes = torch.tensor([1, 0.3, 2, 1], device=device)[:, None, None]
     wide = [normal(2, heads, 200, 64, device=device) * sizes[:heads].half() for heads in (4, 2, 2)]
-    (q, q_scale), (k, k_scale), (v, v_scale) = pairs = [attn.quantize(x, per_head=per_head) for x in wide]
+    (q, q_scale), (k, k_scale), (v, v_scale) = pairs = [
+        attn.quantize(x, per_head=per_head) for x in wide
+    ]
     restored = [x.double() * scale[:, None, None] for x, scale in pairs]
     torch.testing.assert_close(restored, [x.double() for x in wide], atol=1e-3, rtol=2**-4)
     assert q.float().abs().max() == 448
-    check(attn.attention(q, k, v, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale, return_lse=True), *restored)
+    check(
+        attn.attention(q, k, v, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale, return_lse=True),
+        *restored,
+    )
     if not per_head:
         numbers = {"q_scale": q_scale.item(), "k_scale": k_scale.item(), "v_scale": v_scale.item()}
         check(attn.attention(q, k, v, return_lse=True, **numbers), *restored)
@@ -113,4 +139,6 @@ def test_packed_sequences(device):
     offsets = torch.tensor([0, 133, 500], dtype=torch.int32, device=device)
     o, lse = attn.attention_varlen(q, k, v, offsets, offsets, return_lse=True)
     for rows in (slice(0, 133), slice(133, 500)):
-        check((o[rows].transpose(0, 1), lse[:, rows]), *[x[rows].transpose(0, 1) for x in (q, k, v)])
+        check(
+            (o[rows].transpose(0, 1), lse[:, rows]), *[x[rows].transpose(0, 1) for x in (q, k, v)]
+        )

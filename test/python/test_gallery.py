@@ -26,7 +26,9 @@ def source(name):
 def test_every_example_has_a_case():
     files = {path for path in EXAMPLES.rglob("*.attn") if "\nkernel " in path.read_text()}
     # test_functions.py covers the kernels behind the Python functions.
-    assert files - {source(name) for name in NAMES} == {source(name) for name in ("options", "sdpa", "merge")}
+    assert files - {source(name) for name in NAMES} == {
+        source(name) for name in ("options", "sdpa", "merge")
+    }
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -54,6 +56,17 @@ def test_example_after_each_pass(name, tmp_path):
 def test_emulator_agrees_with_the_gpu(name, monkeypatch):
     arguments = make_cases(300, 420, "cpu")[name].arguments
     kernel = attn.load(source(name))
-    on_gpu = kernel(**{key: value.cuda() if torch.is_tensor(value) else value for key, value in arguments.items()})
+    on_gpu = kernel(
+        **{
+            key: value.cuda() if torch.is_tensor(value) else value
+            for key, value in arguments.items()
+        }
+    )
     monkeypatch.setattr(_plan, "emulator_seed", 2)
-    torch.testing.assert_close(on_gpu, kernel(**arguments), atol=0.03 if name == "fp8" else 1e-3, rtol=2**-10, check_device=False)
+    torch.testing.assert_close(
+        on_gpu,
+        kernel(**arguments),
+        atol=0.03 if name == "fp8" else 1e-3,
+        rtol=2**-10,
+        check_device=False,
+    )

@@ -28,18 +28,29 @@ def place(request):
 
 def run_python(*arguments, **environment):
     path = os.pathsep.join([str(_native.PACKAGE.parent), os.environ.get("PYTHONPATH", "")])
-    return subprocess.Popen([sys.executable, *arguments], env={**os.environ, "PYTHONPATH": path, **environment}, stdout=subprocess.PIPE, text=True)
+    return subprocess.Popen(
+        [sys.executable, *arguments],
+        env={**os.environ, "PYTHONPATH": path, **environment},
+        stdout=subprocess.PIPE,
+        text=True,
+    )
 
 
 def test_a_compile_error_shows_its_line():
-    with pytest.raises(attn.CompileError, match=r"<string>:4:19: error: 'z' is not defined(.|\n)*y\[rows\] = z\[rows\]"):
+    with pytest.raises(
+        attn.CompileError,
+        match=r"<string>:4:19: error: 'z' is not defined(.|\n)*y\[rows\] = z\[rows\]",
+    ):
         attn.compile(DOUBLE.replace("x[rows]", "z[rows]"))(torch.ones(3))
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"k": normal(1, 1, 9, 32)}, r"'k' has the shape \[1, 1, 9, 32\] but must be \[B, G, N, 64\]"),
+        (
+            {"k": normal(1, 1, 9, 32)},
+            r"'k' has the shape \[1, 1, 9, 32\] but must be \[B, G, N, 64\]",
+        ),
         ({"v": normal(1, 1, 8, 64)}, "'v' has the shape .* where N is 9"),
         ({"k": normal(1, 1, 9, 64).float()}, "'k' must hold f16, not f32"),
         ({"k": normal(1, 1, 9, 64).double()}, "'k' holds torch.float64"),
@@ -99,14 +110,25 @@ def test_torch_compile(place):
     kernel = attn.compile(DOUBLE)
 
     def model(q, k, v, lengths):
-        o = attn.attention(q + 1, k, v, causal=True, scale=0.2) + attn.attention(q, k, v, window=(9, 0), softcap=3.0)
-        o = o + attn.scaled_dot_product_attention(q, k, v, is_causal=True) + attn.custom_attention_forward(q, k, v)
+        o = attn.attention(q + 1, k, v, causal=True, scale=0.2) + attn.attention(
+            q, k, v, window=(9, 0), softcap=3.0
+        )
+        o = (
+            o
+            + attn.scaled_dot_product_attention(q, k, v, is_causal=True)
+            + attn.custom_attention_forward(q, k, v)
+        )
         return kernel(o.flatten(), 3.0), attn.decode(q[:, :, :2], k, v, lengths=lengths)
 
     torch._dynamo.reset()
-    compiled = torch.compile(model, fullgraph=True, backend="inductor" if place == "cuda" else "aot_eager")
+    compiled = torch.compile(
+        model, fullgraph=True, backend="inductor" if place == "cuda" else "aot_eager"
+    )
     for n in (30, 50, 70):
-        arguments = *(normal(1, 2, n, 64, device=place) for _ in range(3)), torch.tensor([n - 3], dtype=torch.int32, device=place)
+        arguments = (
+            *(normal(1, 2, n, 64, device=place) for _ in range(3)),
+            torch.tensor([n - 3], dtype=torch.int32, device=place),
+        )
         torch.testing.assert_close(compiled(*arguments), model(*arguments), atol=2e-2, rtol=2e-3)
 
 
@@ -160,7 +182,11 @@ def test_eight_processes_fill_one_cache_entry(tmp_path):
 
 def test_a_bad_cache_entry_is_a_miss(tmp_path, monkeypatch):
     monkeypatch.setenv("ATTN_CACHE_DIR", str(tmp_path))
-    assert _cache.get("key", lambda: (b"first", b"")) == _cache.get("key", lambda: (b"second", b"")) == (b"first", b"")
+    assert (
+        _cache.get("key", lambda: (b"first", b""))
+        == _cache.get("key", lambda: (b"second", b""))
+        == (b"first", b"")
+    )
     (entry,) = tmp_path.iterdir()
     for damage in (lambda data: data[:-1], lambda data: b"", lambda data: data[:-1] + b"?"):
         entry.write_bytes(damage(entry.read_bytes()))
@@ -172,18 +198,35 @@ def test_a_bad_cache_entry_is_a_miss(tmp_path, monkeypatch):
 
 def test_the_cache_follows_imports_and_options(tmp_path, monkeypatch):
     monkeypatch.setenv("ATTN_CACHE_DIR", str(tmp_path / "cache"))
-    (tmp_path / "main.attn").write_text("from factor import FACTOR\n" + DOUBLE.replace("* by", "* FACTOR"))
-    for factor, schedule, entries in [(2, None, 1), (2, None, 1), (3, None, 2), (3, "consumers=1", 3)]:
+    (tmp_path / "main.attn").write_text(
+        "from factor import FACTOR\n" + DOUBLE.replace("* by", "* FACTOR")
+    )
+    for factor, schedule, entries in [
+        (2, None, 1),
+        (2, None, 1),
+        (3, None, 2),
+        (3, "consumers=1", 3),
+    ]:
         (tmp_path / "factor.attn").write_text(f"FACTOR = {factor}")
         kernel = attn.load(tmp_path / "main.attn", schedule=schedule)
         kernel._compile({"T": "f32"}, _native.Stage.CUBIN)
-        assert kernel(torch.ones(1)).item() == factor and len(os.listdir(tmp_path / "cache")) == entries
+        assert (
+            kernel(torch.ones(1)).item() == factor
+            and len(os.listdir(tmp_path / "cache")) == entries
+        )
 
 
 def test_transformers(place):
     transformers = pytest.importorskip("transformers")
     attn.register_transformers()
-    config = transformers.LlamaConfig(vocab_size=99, hidden_size=128, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2)
+    config = transformers.LlamaConfig(
+        vocab_size=99,
+        hidden_size=128,
+        intermediate_size=64,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+    )
     model = transformers.LlamaForCausalLM(config).to(place, torch.half).eval()
     tokens = torch.randint(99, (2, 40), device=place)
     padded = (torch.arange(40, device=place) >= torch.tensor([[0], [13]], device=place)).long()
@@ -201,9 +244,20 @@ def test_transformers(place):
 
 
 def test_two_gloo_ranks():
-    process = run_python("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2",
-                         str(EXAMPLES / "distributed" / "split_sequence.py"), CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")
-    assert process.communicate(timeout=200)[0].count("agrees with attention") == 2 and process.returncode == 0
+    process = run_python(
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+        str(EXAMPLES / "distributed" / "split_sequence.py"),
+        CUDA_VISIBLE_DEVICES="",
+        GLOO_SOCKET_IFNAME="lo",
+    )
+    assert (
+        process.communicate(timeout=200)[0].count("agrees with attention") == 2
+        and process.returncode == 0
+    )
 
 
 def build_with_cmake(source, folder, *options):
@@ -214,7 +268,19 @@ def build_with_cmake(source, folder, *options):
 @pytest.fixture
 def installed_runtime(tmp_path):
     if (_native.NATIVE / "cmake_install.cmake").exists():
-        subprocess.run(["cmake", "--install", _native.NATIVE, "--component", "runtime", "--prefix", tmp_path / "prefix"], check=True, capture_output=True)
+        subprocess.run(
+            [
+                "cmake",
+                "--install",
+                _native.NATIVE,
+                "--component",
+                "runtime",
+                "--prefix",
+                tmp_path / "prefix",
+            ],
+            check=True,
+            capture_output=True,
+        )
     else:
         # A wheel holds the package ready.
         for folder in ("include", "lib"):
@@ -240,9 +306,15 @@ int main(void) {
 }""")
     build_with_cmake(tmp_path, tmp_path / "build", f"-DCMAKE_PREFIX_PATH={installed_runtime}")
     cubin = (ROOT / "test" / "Formats" / "attention.v1.cubin").read_bytes()
-    assert subprocess.check_output([tmp_path / "build" / "user"], input=cubin) == b"3 5: 'attention' needs the argument 'k'"
+    assert (
+        subprocess.check_output([tmp_path / "build" / "user"], input=cubin)
+        == b"3 5: 'attention' needs the argument 'k'"
+    )
     library = installed_runtime / "lib" / "libattn-runtime.so"
-    assert b"llvm" not in library.read_bytes().lower().replace(b"/usr/lib/llvm", b"") and library.stat().st_size < 4 << 20
+    assert (
+        b"llvm" not in library.read_bytes().lower().replace(b"/usr/lib/llvm", b"")
+        and library.stat().st_size < 4 << 20
+    )
 
 
 @pytest.mark.gpu
@@ -250,4 +322,6 @@ def test_the_c_example(installed_runtime, tmp_path):
     shutil.copytree(EXAMPLES / "c", tmp_path / "c")
     build_with_cmake(tmp_path / "c", tmp_path / "build", f"-DCMAKE_PREFIX_PATH={installed_runtime}")
     tool("translate", ATTENTION, "-o", tmp_path / "attention.cubin")
-    assert b"outputs are right" in subprocess.check_output([tmp_path / "build" / "launch", tmp_path / "attention.cubin"])
+    assert b"outputs are right" in subprocess.check_output(
+        [tmp_path / "build" / "launch", tmp_path / "attention.cubin"]
+    )

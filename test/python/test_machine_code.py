@@ -7,11 +7,16 @@ import pytest
 from attn import _native
 from support import ATTENTION, EXAMPLES, tool
 
-SOURCES = [path for path in sorted(EXAMPLES.rglob("*.attn")) if "\nkernel " in path.read_text() and path.stem != "options"]
+SOURCES = [
+    path
+    for path in sorted(EXAMPLES.rglob("*.attn"))
+    if "\nkernel " in path.read_text() and path.stem != "options"
+]
 VARIANTS = [
     *([str(path.relative_to(EXAMPLES))] for path in SOURCES),
     *(["options.attn", f"--kernel={name}"] for name in ("batched", "packed", "decode")),
     ["options.attn", "--kernel=decode", "-DPAGE=16", "-DC=e4m3", "-DT=bf16", "-DLENGTHS=True"],
+    *(["attention.attn", f"-DD={d}", "-DCAUSAL=False", "-DT=bf16"] for d in (64, 128, 256)),
     ["wide_heads.attn", "-DD=512", "-DE=512"],
     *(["fp8.attn", f"-DD={d}"] for d in (16, 64, 256)),
 ]
@@ -24,9 +29,21 @@ def test_no_spill_and_no_serialised_dot(variant, tmp_path):
     assert "warning" not in result.stderr
 
 
-@pytest.mark.parametrize(("d", "tiling", "budget"), [(64, "consumers=3,block=128", 325), (128, "consumers=2,block=128", 355), (256, "consumers=2,block=64", 265)])
+@pytest.mark.parametrize(
+    ("d", "tiling", "budget"),
+    [
+        (64, "consumers=3,block=128", 325),
+        (128, "consumers=2,block=128", 355),
+        (256, "consumers=2,block=64", 265),
+    ],
+)
 def test_inner_loop_budget(d, tiling, budget):
-    result = subprocess.run([_native.NATIVE / "bin" / "attn-translate", ATTENTION, f"-DD={d}", "--explain"], capture_output=True, text=True, check=True)
+    result = subprocess.run(
+        [_native.NATIVE / "bin" / "attn-translate", ATTENTION, f"-DD={d}", "--explain"],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
     assert result.stderr == ""
     assert tiling in result.stdout and "guard=1" in result.stdout and "rotate=1" in result.stdout
     assert int(re.search(r"inner loop: (\d+) instructions", result.stdout)[1]) <= budget
@@ -36,10 +53,23 @@ def test_inner_loop_budget(d, tiling, budget):
 
 def test_machine_code_names_source_lines():
     listing = tool("translate", ATTENTION, "-DD=64", "--emit=sass")
-    assert re.search(r'attention.attn", line 12\n(.*\n){0,8}.*HGMMA', listing) and "UTMALDG" in listing
+    assert (
+        re.search(r'attention.attn", line 12\n(.*\n){0,8}.*HGMMA', listing) and "UTMALDG" in listing
+    )
 
 
 def test_a_spill_is_reported():
-    result = subprocess.run([_native.NATIVE / "bin" / "attn-translate", EXAMPLES / "spelled_out.attn", "--schedule=consumers=3,block=128", "--emit=ptx"],
-                            capture_output=True, text=True, check=True)
-    assert re.search(r"spelled_out.attn:\d+:\d+: warning: this kernel spills \d+ bytes", result.stderr)
+    result = subprocess.run(
+        [
+            _native.NATIVE / "bin" / "attn-translate",
+            EXAMPLES / "spelled_out.attn",
+            "--schedule=consumers=3,block=128",
+            "--emit=ptx",
+        ],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert re.search(
+        r"spelled_out.attn:\d+:\d+: warning: this kernel spills \d+ bytes", result.stderr
+    )

@@ -13,14 +13,26 @@ ELEMENTWISE = {
     "log(x * x + 1) * log2(x ** 2 + 2)": lambda x: (x * x + 1).log() * (x * x + 2).log2(),
     "tanh(x) + sigmoid(x) + tanh(x * 3000)": lambda x: x.tanh() + x.sigmoid() + (x * 3000).tanh(),
     "sqrt(abs(x)) / rsqrt(x * x + 1)": lambda x: x.abs().sqrt() * (x * x + 1).sqrt(),
-    "where(x > 0, 1, -x) + where(~(x < 1) | (x == 0), x, 2)": lambda x: torch.where(x > 0, 1, -x) + torch.where(x >= 1, x, 2),
-    "f32(f16(x)) + f32(bf16(x)) + i32(x * 9)": lambda x: x.half().float() + x.bfloat16().float() + (x * 9).trunc(),
-    "x - max(x, axis=1) * sum(x, axis=1) + min(x, axis=1)": lambda x: x - x.amax(1, True) * x.sum(1, True) + x.amin(1, True),
-    "cumsum(x, axis=1) + cummax(x, axis=1, reverse=True)": lambda x: x.cumsum(1) + x.flip(1).cummax(1).values.flip(1),
-    "concat(x[:, 3:], x[:, 1:2], x[:, :2], axis=1)": lambda x: torch.cat([x[:, 3:], x[:, 1:2], x[:, :2]], 1),
+    "where(x > 0, 1, -x) + where(~(x < 1) | (x == 0), x, 2)": lambda x: torch.where(x > 0, 1, -x)
+    + torch.where(x >= 1, x, 2),
+    "f32(f16(x)) + f32(bf16(x)) + i32(x * 9)": lambda x: x.half().float()
+    + x.bfloat16().float()
+    + (x * 9).trunc(),
+    "x - max(x, axis=1) * sum(x, axis=1) + min(x, axis=1)": lambda x: x
+    - x.amax(1, True) * x.sum(1, True)
+    + x.amin(1, True),
+    "cumsum(x, axis=1) + cummax(x, axis=1, reverse=True)": lambda x: x.cumsum(1)
+    + x.flip(1).cummax(1).values.flip(1),
+    "concat(x[:, 3:], x[:, 1:2], x[:, :2], axis=1)": lambda x: torch.cat(
+        [x[:, 3:], x[:, 1:2], x[:, :2]], 1
+    ),
     "concat(x[:, 16:], x[:, :16], axis=1)": lambda x: x.roll(-16, 1),
-    "x + rows * 2 - arange(C).T // 3": lambda x: x + torch.arange(len(x))[:, None] * 2 - torch.arange(x.shape[1]) // 3,
-    "x * a[(rows * 7) % N, 1] + a[rows + 5, :]": lambda x: x * x[torch.arange(len(x)) * 7 % len(x), 1:2] + torch.cat([x[5:], 0 * x[:5]]),
+    "x + rows * 2 - arange(C).T // 3": lambda x: x
+    + torch.arange(len(x))[:, None] * 2
+    - torch.arange(x.shape[1]) // 3,
+    "x * a[(rows * 7) % N, 1] + a[rows + 5, :]": lambda x: x
+    * x[torch.arange(len(x)) * 7 % len(x), 1:2]
+    + torch.cat([x[5:], 0 * x[:5]]),
 }
 
 
@@ -35,7 +47,9 @@ kernel each[C](a: f32[N, C]) -> (y: f32[N, C]):
         y[rows, :] = {expression}
 """)
     x = torch.randn(211, cols)
-    torch.testing.assert_close(kernel(x.to(device)).cpu(), ELEMENTWISE[expression](x), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        kernel(x.to(device)).cpu(), ELEMENTWISE[expression](x), atol=1e-4, rtol=1e-4
+    )
 
 
 def test_columns_and_transposes(device):
@@ -54,11 +68,23 @@ kernel columns(a: f32[M, 40]) -> (sums: f32[40], peaks: f32[40], flipped: f32[40
 """)
     a = torch.randn(130, 40)
     x = a - 9
-    torch.testing.assert_close(kernel(a.to(device)), (x.sum(0), x.amax(0), x.T, x.cumsum(0)), check_device=False)
+    torch.testing.assert_close(
+        kernel(a.to(device)), (x.sum(0), x.amax(0), x.T, x.cumsum(0)), check_device=False
+    )
 
 
-@pytest.mark.parametrize(("m", "k", "n"), [(64, 64, 64), (5, 3, 7), (1, 24, 40), (40, 1, 1), (300, 40, 24), (64, 16, 264)])
-@pytest.mark.parametrize("product", ["dot(x[:, :], y[:, :])", "dot(f16(x[:, :] * 1), f16(y[:, :] * 1))", "dot(y[:, :].T, x[:, :].T).T"])
+@pytest.mark.parametrize(
+    ("m", "k", "n"),
+    [(64, 64, 64), (5, 3, 7), (1, 24, 40), (40, 1, 1), (300, 40, 24), (64, 16, 264)],
+)
+@pytest.mark.parametrize(
+    "product",
+    [
+        "dot(x[:, :], y[:, :])",
+        "dot(f16(x[:, :] * 1), f16(y[:, :] * 1))",
+        "dot(y[:, :].T, x[:, :].T).T",
+    ],
+)
 def test_dot_operands(device, product, m, k, n):
     kernel = attn.compile(f"""
 kernel product[M, K, N](x: f16[M, K], y: f16[K, N]) -> (z: f32[M, N]):
@@ -71,7 +97,8 @@ kernel product[M, K, N](x: f16[M, K], y: f16[K, N]) -> (z: f32[M, N]):
 
 @pytest.mark.filterwarnings("ignore:.*is outside")
 def test_positions_outside_a_range_do_not_exist(device):
-    kernel = attn.compile("""
+    kernel = attn.compile(
+        """
 kernel gram(x: f16[N, 64], start: i32, stop: i32) -> (g: f32[64, 64], copy: f16[N, 64]):
     for _ in parallel(1):
         acc = zeros(64, 64)
@@ -79,17 +106,33 @@ kernel gram(x: f16[N, 64], start: i32, stop: i32) -> (g: f32[64, 64], copy: f16[
             acc += dot(x[rows, :].T, x[rows, :])
             copy[rows, :] = x[rows, :]
         g[:, :] = acc
-""", schedule="consumers=2,block=128")
-    for start, stop in [(5, 8), (0, 300), (37, 290), (-20, 50), (250, 999), (9, 2), (-(2**31), -(2**31) + 9)]:
+""",
+        schedule="consumers=2,block=128",
+    )
+    for start, stop in [
+        (5, 8),
+        (0, 300),
+        (37, 290),
+        (-20, 50),
+        (250, 999),
+        (9, 2),
+        (-(2**31), -(2**31) + 9),
+    ]:
         x = normal(300, 64, device=device)
-        inside = (torch.arange(300, device=device) >= start) & (torch.arange(300, device=device) < stop)
+        inside = (torch.arange(300, device=device) >= start) & (
+            torch.arange(300, device=device) < stop
+        )
         x[~inside] = math.nan
         gram, copy = kernel(x, start, stop, copy=torch.zeros_like(x))
-        torch.testing.assert_close(gram, x[inside].float().T @ x[inside].float(), atol=1e-3, rtol=1e-4)
+        torch.testing.assert_close(
+            gram, x[inside].float().T @ x[inside].float(), atol=1e-3, rtol=1e-4
+        )
         assert torch.equal(copy, x.nan_to_num())
 
 
-@pytest.mark.parametrize(("a", "b"), [(-1, 128), (7, -2), (-(2**31), -1), (2**31 - 1, 2**31 - 1), (5, 0)])
+@pytest.mark.parametrize(
+    ("a", "b"), [(-1, 128), (7, -2), (-(2**31), -1), (2**31 - 1, 2**31 - 1), (5, 0)]
+)
 def test_integers(device, a, b):
     kernel = attn.compile("""
 kernel integers(like: f32[1], a: i32, b: i32) -> (y: i64[9]):
@@ -98,7 +141,17 @@ kernel integers(like: f32[1], a: i32, b: i32) -> (y: i64[9]):
         y[4], y[5], y[6] = a * b + a, a // 128, a >> 70
         y[7], y[8] = u32(a) * 3 >> 1, u32(a) << 32
 """)
-    expected = [a // b if b else 0, a % b if b else 0, -1, 127, a * b + a, a // 128, a >> 70, a * 3 % 2**32 >> 1, 0]
+    expected = [
+        a // b if b else 0,
+        a % b if b else 0,
+        -1,
+        127,
+        a * b + a,
+        a // 128,
+        a >> 70,
+        a * 3 % 2**32 >> 1,
+        0,
+    ]
     assert kernel(torch.zeros(1, device=device), a, b).tolist() == expected
 
 
@@ -150,7 +203,9 @@ kernel latent(q: f16[H, N, 64], kv: f16[N, 64]) -> (o: f32[H, N, 64]):
         o[h, rows, :] = softmax.normalize(acc)
 """)
     q, kv = normal(2, 400, 64, device=device), normal(400, 64, device=device)
-    torch.testing.assert_close(kernel(q, kv), (q.float() @ kv.float().T / 8).softmax(-1) @ kv.float(), atol=2e-3, rtol=0)
+    torch.testing.assert_close(
+        kernel(q, kv), (q.float() @ kv.float().T / 8).softmax(-1) @ kv.float(), atol=2e-3, rtol=0
+    )
 
 
 def test_print_and_the_warning_for_an_index_outside(capsys):

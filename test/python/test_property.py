@@ -9,10 +9,27 @@ from attn import _native, _plan
 from support import normal
 
 MASKS = [
-    "cols.T <= rows + a", "rows - cols.T < b", "cols.T < a", "cols.T >= b", "rows // b == cols.T // b", "cols.T % 300 < b",
-    "abs(rows - cols.T) > b", "(rows + cols.T) % 3 != 0", "ids[cols].T == ids[rows]", "ids[cols].T > 1", "rows > a", "2 * cols.T < rows",
+    "cols.T <= rows + a",
+    "rows - cols.T < b",
+    "cols.T < a",
+    "cols.T >= b",
+    "rows // b == cols.T // b",
+    "cols.T % 300 < b",
+    "abs(rows - cols.T) > b",
+    "(rows + cols.T) % 3 != 0",
+    "ids[cols].T == ids[rows]",
+    "ids[cols].T > 1",
+    "rows > a",
+    "2 * cols.T < rows",
 ]
-EDITS = ["scores", "tanh(scores / 4) * 4", "scores + f32(cols.T - rows) * 0.01", "scores * scores * 0.1", "scores + ids[cols].T", "-scores"]
+EDITS = [
+    "scores",
+    "tanh(scores / 4) * 4",
+    "scores + f32(cols.T - rows) * 0.01",
+    "scores * scores * 0.1",
+    "scores + ids[cols].T",
+    "-scores",
+]
 WEIGHTS = [
     "weights, acc = softmax.step(where(visible, scores, -inf), acc)",
     "weights, acc = softmax.step(where(~visible, -inf, scores), acc)",
@@ -42,13 +59,23 @@ kernel generated[T, D](q: T[H, M, D], k: T[H, N, D], v: T[H, N, D], ids: i32[L],
             acc += dot(T(weights), v[h, cols, :])
         o[h, rows, :] = T({"softmax.normalize(acc)" if "step" in weights else "acc"})
 """
-    schedule = {"consumers": draw.randint(1, 3), "block": draw.choice([16, 32, 48, 64]), "stages": draw.randint(1, 4)}
-    schedule |= {name: int(draw.random() < 0.7) for name in ("skip", "rotate", "ping_pong", "guard")}
+    schedule = {
+        "consumers": draw.randint(1, 3),
+        "block": draw.choice([16, 32, 48, 64]),
+        "stages": draw.randint(1, 4),
+    }
+    schedule |= {
+        name: int(draw.random() < 0.7) for name in ("skip", "rotate", "ping_pong", "guard")
+    }
     schedule["overlap"] = int(d < 128 and draw.random() < 0.5)
     m, n = draw.randint(1, 500), draw.choice([draw.randint(1, 400), draw.randint(1100, 2500)])
     dtype = draw.choice([torch.half, torch.bfloat16])
     ids = torch.randint(0, 4, (max(m, n),), dtype=torch.int32).sort().values
-    arguments = [normal(2, length, d, dtype=dtype) for length in (m, n, n)] + [ids, draw.randint(-200, 900), draw.randint(1, 300)]
+    arguments = [normal(2, length, d, dtype=dtype) for length in (m, n, n)] + [
+        ids,
+        draw.randint(-200, 900),
+        draw.randint(1, 300),
+    ]
 
     kernel = attn.compile(source, schedule=schedule)
     expected = kernel(*arguments)
@@ -56,4 +83,10 @@ kernel generated[T, D](q: T[H, M, D], k: T[H, N, D], v: T[H, N, D], ids: i32[L],
     binary = kernel._get_binary({"q": arguments[0]}, {})
     _native.library().attn_kernel_limit_blocks(binary.handle, draw.randint(1, 3))
     tolerance = 4 * torch.finfo(dtype).eps
-    torch.testing.assert_close(kernel(*arguments), expected, atol=tolerance, rtol=tolerance, msg=lambda text: f"{text}\n{source}{schedule}")
+    torch.testing.assert_close(
+        kernel(*arguments),
+        expected,
+        atol=tolerance,
+        rtol=tolerance,
+        msg=lambda text: f"{text}\n{source}{schedule}",
+    )

@@ -46,7 +46,11 @@ def test_editors_change_nothing(resave, tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("#" * 300000, "larger than 256 KiB"), ("x = " + "(" * 5000 + "1" + ")" * 5000, "nested more than 100 deep"), ("", "has no kernel")],
+    [
+        ("#" * 300000, "larger than 256 KiB"),
+        ("x = " + "(" * 5000 + "1" + ")" * 5000, "nested more than 100 deep"),
+        ("", "has no kernel"),
+    ],
     ids=["long", "deep", "empty"],
 )
 def test_refused_source(text, message, tmp_path):
@@ -63,7 +67,10 @@ def test_refused_source(text, message, tmp_path):
         (["--schedule=blocks=1"], "unknown schedule option 'blocks'"),
         (["--schedule=block=17"], "in steps of 16"),
         (["--schedule=stages=8,block=128,consumers=2", "--emit=ptx"], "'k' takes 262144 bytes"),
-        (["--schedule=consumers=3,block=128,rotate=1", "--emit=ptx"], "this tile of 192 x 128 f32 takes 64"),
+        (
+            ["--schedule=consumers=3,block=128,rotate=1", "--emit=ptx"],
+            "this tile of 192 x 128 f32 takes 64",
+        ),
         (["--tuning", ATTENTION], "is not a tuning file"),
         (["-o", "/nonexistent/folder/out.mlir"], "cannot write"),
     ],
@@ -79,22 +86,49 @@ def test_a_failure_loses_nothing(tmp_path):
     tool("translate", source, "-o", output, fails=True)
     shutil.copy(ATTENTION, source)
     assert "will not overwrite" in tool("translate", source, "-o", source, fails=True)
-    assert output.read_text() == "old" and source.read_text() == ATTENTION.read_text() and len(os.listdir(tmp_path)) == 2
+    assert (
+        output.read_text() == "old"
+        and source.read_text() == ATTENTION.read_text()
+        and len(os.listdir(tmp_path)) == 2
+    )
 
 
 def test_a_missing_ptxas_is_named():
-    assert "/nowhere/ptxas" in tool("translate", ATTENTION, "--emit=ptx", fails=True, env={**os.environ, "ATTN_PTXAS": "/nowhere/ptxas"})
+    assert "/nowhere/ptxas" in tool(
+        "translate",
+        ATTENTION,
+        "--emit=ptx",
+        fails=True,
+        env={**os.environ, "ATTN_PTXAS": "/nowhere/ptxas"},
+    )
 
 
 def test_files_in_and_out(tmp_path):
     q, k, v = normal(1, 2, 70, 64), normal(1, 1, 90, 64), normal(1, 1, 90, 64)
     expected = dense(q.double(), k.double(), v.double(), distances(q, k) >= 0, scale=0.2)[0]
-    for name, tensor in {"q": q, "k": k.float(), "v": v, "right": expected, "wrong": expected + 0.1}.items():
+    for name, tensor in {
+        "q": q,
+        "k": k.float(),
+        "v": v,
+        "right": expected,
+        "wrong": expected + 0.1,
+    }.items():
         numpy.save(tmp_path / name, tensor.numpy())
     common = [CUBIN, ON_CPU, "--arg=q=q.npy", "--arg=k=k.npy", "--arg=v=v.npy", "--arg=scale=0.2"]
-    assert "check passed against right.npy" in tool("run", *common, "--save=o=o.npy", "--expect=o=right.npy", cwd=tmp_path)
-    assert_attention(torch.from_numpy(numpy.load(tmp_path / "o.npy")), q, k, v, visible=distances(q, k) >= 0, scale=0.2)
-    assert "check failed: o[0, 0, 0, 0]" in tool("run", *common, "--expect=o=wrong.npy", cwd=tmp_path, fails=True)
+    assert "check passed against right.npy" in tool(
+        "run", *common, "--save=o=o.npy", "--expect=o=right.npy", cwd=tmp_path
+    )
+    assert_attention(
+        torch.from_numpy(numpy.load(tmp_path / "o.npy")),
+        q,
+        k,
+        v,
+        visible=distances(q, k) >= 0,
+        scale=0.2,
+    )
+    assert "check failed: o[0, 0, 0, 0]" in tool(
+        "run", *common, "--expect=o=wrong.npy", cwd=tmp_path, fails=True
+    )
     (tmp_path / "q.npy").write_bytes((tmp_path / "q.npy").read_bytes()[:-9])
     assert "q.npy" in tool("run", *common, cwd=tmp_path, fails=True)
 
@@ -105,7 +139,10 @@ def test_files_in_and_out(tmp_path):
         ([ATTENTION, SHAPE], 4 * 2 * 128 * (70 * 71 // 2 + 70 * 20)),
         ([ATTENTION, SHAPE, "-DCAUSAL=False"], 4 * 2 * 128 * 70 * 90),
         ([EXAMPLES / "window.attn", "--shape=B=1,H=1,N=500", "--arg=window=1"], 4 * 128 * 500),
-        ([EXAMPLES / "decode.attn", "--shape=B=2,G=1,R=4,N=500", "--arg=lengths=300"], 4 * 2 * 4 * 128 * 300),
+        (
+            [EXAMPLES / "decode.attn", "--shape=B=2,G=1,R=4,N=500", "--arg=lengths=300"],
+            4 * 2 * 4 * 128 * 300,
+        ),
         ([EXAMPLES / "matmul.attn", "--shape=M=100,K=200,N=304"], 2 * 100 * 200 * 304),
         ([ATTENTION, SHAPE, "--flops=7"], 7),
     ],
@@ -135,7 +172,10 @@ def test_run_errors(arguments, message):
     [
         (lambda cubin: cubin[: len(cubin) // 2], "truncated"),
         (lambda cubin: b"text", "not a cubin"),
-        (lambda cubin: cubin.replace(b"attn_description", b"attn_descriptiom"), "attn did not make it"),
+        (
+            lambda cubin: cubin.replace(b"attn_description", b"attn_descriptiom"),
+            "attn did not make it",
+        ),
         (lambda cubin: cubin.replace(b'"version":1', b'"version":9'), "has version 9"),
         (lambda cubin: cubin.replace(b'"sizes":', b'"sizes";'), "damaged"),
     ],
@@ -150,8 +190,11 @@ def test_bad_cubin(damage, message, tmp_path):
 
 @pytest.mark.parametrize(
     ("version", "major", "message"),
-    [(12040, 9, "supports CUDA 12.4, but a kernel needs CUDA 13.0"), (13000, 8, "is a Mock with compute capability 8.0, but a kernel needs a Hopper GPU"),
-     (None, 0, "found no NVIDIA driver")],
+    [
+        (12040, 9, "supports CUDA 12.4, but a kernel needs CUDA 13.0"),
+        (13000, 8, "is a Mock with compute capability 8.0, but a kernel needs a Hopper GPU"),
+        (None, 0, "found no NVIDIA driver"),
+    ],
 )
 def test_wrong_driver_or_gpu(version, major, message, tmp_path):
     header = (ROOT / "include" / "attn" / "Runtime" / "Driver.h").read_text()
@@ -161,13 +204,24 @@ def test_wrong_driver_or_gpu(version, major, message, tmp_path):
         "cuDeviceGetAttribute": f"(int *value, int which) {{ *value = which == 75 ? {major} : 0; return 0; }}",
     }
     names = {*header.split('"')[1::2], "cuInit", *special}
-    code = "".join(f"int {name}{special.get(name, '() { return 0; }')}\n" for name in names if name.startswith("cu"))
+    code = "".join(
+        f"int {name}{special.get(name, '() { return 0; }')}\n"
+        for name in names
+        if name.startswith("cu")
+    )
     library = tmp_path / "libcuda.so.1"
     if version:
-        subprocess.run([shutil.which("clang") or "cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=code, text=True, check=True)
+        subprocess.run(
+            [shutil.which("clang") or "cc", "-shared", "-fPIC", "-xc", "-", "-o", library],
+            input=code,
+            text=True,
+            check=True,
+        )
     else:
         library.write_text("")
-    assert message in tool("run", CUBIN, SHAPE, fails=True, env={**os.environ, "LD_LIBRARY_PATH": str(tmp_path)})
+    assert message in tool(
+        "run", CUBIN, SHAPE, fails=True, env={**os.environ, "LD_LIBRARY_PATH": str(tmp_path)}
+    )
 
 
 def test_stored_cubins_still_run(device):
@@ -177,17 +231,28 @@ def test_stored_cubins_still_run(device):
     q, k, v = (normal(1, 2, 300, 64, device=device) for _ in range(3))
     assert_attention(attn.load(CUBIN)(q, k, v), q, k, v, visible=distances(q, k) >= 0)
     lengths = torch.tensor([300], dtype=torch.int32, device=device)
-    assert_attention(attn.load(FORMATS / "decode.v1.cubin")(q[:, :, :4], k, v, lengths), q[:, :, :4], k, v)
+    assert_attention(
+        attn.load(FORMATS / "decode.v1.cubin")(q[:, :, :4], k, v, lengths), q[:, :, :4], k, v
+    )
 
 
 def test_stored_tuning_still_applies(tmp_path):
     tuning = FORMATS / "attention.v1.tuning.json"
     assert "consumers=3,block=64" in tool("translate", ATTENTION, "--tuning", tuning)
-    assert "consumers=3,block=32" in tool("translate", ATTENTION, "--tuning", tuning, "--schedule=block=32")
-    assert "consumers=3,block=64" in attn.load(ATTENTION, tuning=tuning)._get_binary({}, {}).description["schedule"]
-    assert "schedule of another kernel" in tool("translate", EXAMPLES / "window.attn", "--tuning", tuning, fails=True)
+    assert "consumers=3,block=32" in tool(
+        "translate", ATTENTION, "--tuning", tuning, "--schedule=block=32"
+    )
+    assert (
+        "consumers=3,block=64"
+        in attn.load(ATTENTION, tuning=tuning)._get_binary({}, {}).description["schedule"]
+    )
+    assert "schedule of another kernel" in tool(
+        "translate", EXAMPLES / "window.attn", "--tuning", tuning, fails=True
+    )
     (tmp_path / "new.json").write_text('{"version": 2}')
-    assert "newer attn" in tool("translate", ATTENTION, "--tuning", tmp_path / "new.json", fails=True)
+    assert "newer attn" in tool(
+        "translate", ATTENTION, "--tuning", tmp_path / "new.json", fails=True
+    )
 
 
 @pytest.mark.gpu
@@ -196,7 +261,12 @@ def test_stored_tuning_still_applies(tmp_path):
     [
         [ATTENTION, "--shape=B=2,H=16,G=16,M=4096,N=4096"],
         [EXAMPLES / "decode.attn", "--shape=B=2,G=2,R=4,N=20000", "--arg=lengths=19000"],
-        [EXAMPLES / "latent.attn", "--shape=B=2,H=16,P=3,L=40", "--arg=lengths=2500", "--arg=table=2"],
+        [
+            EXAMPLES / "latent.attn",
+            "--shape=B=2,H=16,P=3,L=40",
+            "--arg=lengths=2500",
+            "--arg=table=2",
+        ],
         [EXAMPLES / "fp8.attn", "--shape=B=1,H=2,N=1000"],
     ],
     ids=lambda arguments: arguments[0].stem,
@@ -204,17 +274,30 @@ def test_stored_tuning_still_applies(tmp_path):
 def test_check_and_time_on_the_gpu(arguments):
     report = json.loads(tool("run", *arguments, "--check", "--json"))
     assert "parallel iterations" in report["checked"]
-    assert report["tflops"] == pytest.approx(report["flops"] / report["milliseconds"] / 1e9) and report["gbps"] > 0
+    assert (
+        report["tflops"] == pytest.approx(report["flops"] / report["milliseconds"] / 1e9)
+        and report["gbps"] > 0
+    )
 
 
 @pytest.mark.gpu
 def test_tuning(tmp_path):
     path = tmp_path / "tuned.json"
-    said = tool("run", ATTENTION, "--shape=B=1,H=8,G=8,M=1024,N=1024", "--schedule=stages=2,overlap=0", "--tune", "-o", path)
+    said = tool(
+        "run",
+        ATTENTION,
+        "--shape=B=1,H=8,G=8,M=1024,N=1024",
+        "--schedule=stages=2,overlap=0",
+        "--tune",
+        "-o",
+        path,
+    )
     assert "each checked on" in said and "stages=2" in json.loads(path.read_text())["schedule"]
     assert "check passed" in tool("run", ATTENTION, SHAPE, "--tuning", path, "--check")
 
 
 def test_tuning_needs_a_gpu(tmp_path):
-    assert "runs on the GPU" in tool("run", ATTENTION, SHAPE, ON_CPU, "--tune", fails=True, cwd=tmp_path)
+    assert "runs on the GPU" in tool(
+        "run", ATTENTION, SHAPE, ON_CPU, "--tune", fails=True, cwd=tmp_path
+    )
     assert not os.listdir(tmp_path)

@@ -56,7 +56,6 @@ struct Description {
   };
   struct TensorMap {
     int parameter, rowAxis, boxRows;
-    bool clip;
   };
 
   std::string json, name, entry, program;

@@ -18,7 +18,6 @@ struct TensorMapRecipe {
   unsigned argument;
   unsigned rowAxis;
   int64_t boxRows;
-  bool clip;
 };
 
 struct LaunchRecipe {

@@ -32,7 +32,8 @@ template <typename Access>
 static bool endsWithView(Access access, unsigned side) {
   ValueRange indices = access.getIndices();
   RangeOp range = getRange(indices, side);
-  return stopsAtExtent(access, access.getView(), indices, getRangeAxes(indices)[side]) &&
+  return stopsAtExtent(access, access.getView(), indices,
+                       getRangeAxes(indices)[side]) &&
          (!range.getStart() || getConstantNumber(range.getStart()) == 0);
 }
 
@@ -42,18 +43,21 @@ template <typename Access>
 static bool fillsView(Access access, unsigned side) {
   RangeOp range = getRange(access.getIndices(), side);
   return endsWithView(access, side) && isWhole(range) &&
-         *getConstantNumber(range.getFirst()) + static_cast<double>(range.getSize()) == getConstantNumber(range.getStop());
+         *getConstantNumber(range.getFirst()) +
+                 static_cast<double>(range.getSize()) ==
+             getConstantNumber(range.getStop());
 }
 
 /// 8-bit tensor cores take the right operand only transposed.
 static bool needsTransposing(LoadOp load) {
   return isEightBit(load.getType()) && getRows(load.getType()) % 32 == 0 &&
-         llvm::all_of(load->getUses(), [](OpOperand &use) { return isa<DotOp>(use.getOwner()) && use.getOperandNumber() == 1; });
+         llvm::all_of(load->getUses(), [](OpOperand &use) {
+           return isa<DotOp>(use.getOwner()) && use.getOperandNumber() == 1;
+         });
 }
 
 static bool needsClip(LoadOp load) {
-  return load.getZeroRows() &&
-         !endsWithView(load, 0);
+  return load.getZeroRows() && !endsWithView(load, 0);
 }
 
 static StringRef whyNotFetch(LoadOp load) {
@@ -63,8 +67,7 @@ static StringRef whyNotFetch(LoadOp load) {
   if (load.getZeroCols() && !endsWithView(load, 1))
     return "a dot sums over its columns, whose range ends before the tensor "
            "does";
-  if (needsClip(load) && load.getIndices().size() > 4)
-    return "a dot sums over its rows, whose range TMA cannot clip";
+
   return {};
 }
 
@@ -81,7 +84,8 @@ private:
     b.setInsertionPoint(op);
     b.setLoc(op->getLoc());
   }
-  Value createRing(StringRef label, int64_t depth, Type tile, Value source = {});
+  Value createRing(StringRef label, int64_t depth, Type tile,
+                   Value source = {});
   Value getScratch(StringRef label, Type tile, Attribute owner = {});
   void convertLoads();
   Value fetch(LoadOp load, bool isInLoop);
@@ -105,12 +109,14 @@ private:
 };
 } // namespace
 
-Value Converter::createRing(StringRef label, int64_t depth, Type tile, Value source) {
+Value Converter::createRing(StringRef label, int64_t depth, Type tile,
+                            Value source) {
   OpBuilder::InsertionGuard guard(b);
   b.setInsertionPoint(
       &*llvm::find_if_not(*kernel.getBody(), llvm::IsaPred<RingOp>));
   return RingOp::create(
-      b, RingType::get(b.getContext(), depth, cast<RankedTensorType>(tile)), label, source);
+      b, RingType::get(b.getContext(), depth, cast<RankedTensorType>(tile)),
+      label, source);
 }
 
 Value Converter::getScratch(StringRef label, Type tile, Attribute owner) {
@@ -122,24 +128,29 @@ Value Converter::fetch(LoadOp load, bool isInLoop) {
   moveTo(load);
   Value ring =
       load.getStream() ? streamRings.lookup(*load.getStream()) : Value();
-  Type held = needsTransposing(load) ? getTransposedType(load.getType()) : load.getType();
+  Type held = needsTransposing(load) ? getTransposedType(load.getType())
+                                     : load.getType();
   if (!ring || getTileType(ring.getType()) != held) {
     StringRef name = kernel.getArgumentName(load.getView());
     int depth = isInLoop ? schedule.stages : schedule.tileStages;
-    Type landed = cast<ShapedType>(load.getType()).clone(load.getView().getType().getValueType());
+    Type landed = cast<ShapedType>(load.getType())
+                      .clone(load.getView().getType().getValueType());
     // Transposing frees the first ring at once, so the second is the deep one.
     // Widened tiles take twice the room, so theirs only bridges consumers, or
     // blocks, that are out of step.
     bool transposes = needsTransposing(load);
-    ring = createRing(name, transposes ? std::clamp(depth - 1, 1, 2) : depth, landed);
+    ring = createRing(name, transposes ? std::clamp(depth - 1, 1, 2) : depth,
+                      landed);
     if (!transposes)
-      depth = std::min(depth, schedule.rotate || schedule.getRows() > 64 ? 2 : 1);
+      depth =
+          std::min(depth, schedule.rotate || schedule.getRows() > 64 ? 2 : 1);
     if (transposes || landed != held)
       ring = createRing(name, depth, held, ring);
   }
   if (load.getStream())
     streamRings[*load.getStream()] = ring;
-  return FetchOp::create(b, ring, load.getView(), load.getIndices(), needsClip(load) ? b.getUnitAttr() : nullptr,
+  return FetchOp::create(b, ring, load.getView(), load.getIndices(),
+                         needsClip(load) ? b.getUnitAttr() : nullptr,
                          load.getPageTableAttr(), load.getPageSizeAttr());
 }
 
@@ -213,25 +224,34 @@ void Converter::convertLoads() {
 /// 32 bytes at a time.
 Value Converter::getSlot(Value tile, unsigned summedSide) {
   auto [slot, load] = slots.lookup(tile);
-  bool isPadded = cast<ShapedType>(tile.getType()).getDimSize(summedSide) % (isEightBit(tile.getType()) ? 32 : 16) != 0;
+  bool isPadded = cast<ShapedType>(tile.getType()).getDimSize(summedSide) %
+                      (isEightBit(tile.getType()) ? 32 : 16) !=
+                  0;
   return slot && (!isPadded || fillsView(load, summedSide)) ? slot : Value();
 }
 
 bool Converter::fitsEightBitCores(DotOp dot) {
   if (auto transpose = dot.getRhs().getDefiningOp<TransposeOp>())
-    return getSlot(transpose.getSource(), 1) && getSlot(dot.getLhs(), 1) && getRows(dot.getLhs().getType()) % schedule.getRows() == 0;
+    return getSlot(transpose.getSource(), 1) && getSlot(dot.getLhs(), 1) &&
+           getRows(dot.getLhs().getType()) % schedule.getRows() == 0;
   Value slot = slots.lookup(dot.getRhs()).first;
   return slot && getRingOf(slot).isTransposing();
 }
 
 void Converter::widenOperands(DotOp dot) {
-  emitRemark(dot.getLoc(), "this dot runs in f16: the 8-bit tensor cores take a loaded tile times a loaded tile's transpose, or any tile times a loaded one with a multiple of 32 rows and no other use");
+  emitRemark(dot.getLoc(),
+             "this dot runs in f16: the 8-bit tensor cores take a loaded tile "
+             "times a loaded tile's transpose, or any tile times a loaded one "
+             "with a multiple of 32 rows and no other use");
   auto widen = [&](Value tile) -> Value {
-    return arith::ExtFOp::create(b, cast<ShapedType>(tile.getType()).clone(b.getF16Type()), tile);
+    return arith::ExtFOp::create(
+        b, cast<ShapedType>(tile.getType()).clone(b.getF16Type()), tile);
   };
   auto transpose = dot.getRhs().getDefiningOp<TransposeOp>();
   dot.getLhsMutable().assign(widen(dot.getLhs()));
-  dot.getRhsMutable().assign(transpose ? TransposeOp::create(b, widen(transpose.getSource())) : widen(dot.getRhs()));
+  dot.getRhsMutable().assign(
+      transpose ? TransposeOp::create(b, widen(transpose.getSource()))
+                : widen(dot.getRhs()));
 }
 
 void Converter::convertDot(DotOp dot) {
@@ -250,7 +270,8 @@ void Converter::convertDot(DotOp dot) {
     lhs = dot.getLhs();
   auto slice = dot.getRhs().getDefiningOp<SliceOp>();
   IntegerAttr firstCol;
-  if (slice && slice.getOffset() % 64 == 0 && (rhs = getSlot(slice.getSource(), 0)))
+  if (slice && slice.getOffset() % 64 == 0 &&
+      (rhs = getSlot(slice.getSource(), 0)))
     firstCol = slice.getOffsetAttr();
   if (!rhs) {
     emitRemark(dot.getLoc(),
@@ -297,9 +318,8 @@ void Converter::convertStore(attn::StoreOp store) {
   if (!isMatrix(type) || !schedule.storeCols || schedule.sideBySide ||
       !isa<Float16Type, BFloat16Type>(getElementTypeOrSelf(type)))
     return;
-  bool fillsPanels =
-      getCols(type) % 64 == 0 &&
-      (endsWithView(store, 1) || isWhole(getRange(indices, 1)));
+  bool fillsPanels = getCols(type) % 64 == 0 &&
+                     (endsWithView(store, 1) || isWhole(getRange(indices, 1)));
   StringRef reason = whyNotTma(store, store.getView(), indices);
   if (reason.empty() && !fillsPanels && !fillsView(store, 1))
     reason = "its columns end neither with the tensor nor at a multiple of 64";
@@ -315,7 +335,8 @@ void Converter::convertStore(attn::StoreOp store) {
       llvm::divideCeilSigned(getCols(type), 64) * 64, schedule.storeCols);
   Type staged =
       RankedTensorType::get({getRows(type), width}, getElementTypeOrSelf(type));
-  hopper::StoreOp::create(b, store.getValue(), getScratch("output", staged), store.getView(), indices);
+  hopper::StoreOp::create(b, store.getValue(), getScratch("output", staged),
+                          store.getView(), indices);
   store.erase();
 }
 

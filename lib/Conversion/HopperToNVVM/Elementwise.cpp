@@ -126,10 +126,14 @@ void KernelLowering::lowerElementwise(Operation *op) {
       return set(result, b.compareIndices(comparison.getPredicate(),
                                           operands[0], operands[1]));
   }
-  if (isa<arith::AndIOp, arith::OrIOp, arith::XOrIOp>(op) && element.isInteger(1))
-    return set(result, b.combineMasks(operands[0], operands[1], [&](Value x, Value y) {
-      return isa<arith::AndIOp>(op) ? b.both(x, y) : isa<arith::OrIOp>(op) ? b.either(x, y) : b.flip(x, y);
-    }));
+  if (isa<arith::AndIOp, arith::OrIOp, arith::XOrIOp>(op) &&
+      element.isInteger(1))
+    return set(result,
+               b.combineMasks(operands[0], operands[1], [&](Value x, Value y) {
+                 return isa<arith::AndIOp>(op)  ? b.both(x, y)
+                        : isa<arith::OrIOp>(op) ? b.either(x, y)
+                                                : b.flip(x, y);
+               }));
   if (const Fragment &x = operands[0];
       isa<arith::SIToFPOp>(op) && x.form == Fragment::Affine) {
     // One conversion for each row, since conversions are slow. Exact below
@@ -137,7 +141,8 @@ void KernelLowering::lowerElementwise(Operation *op) {
     return set(
         result,
         b.generate(element, x.rows, x.cols, [&](int64_t row, int64_t col) {
-          Value first = b.emit<arith::SIToFPOp>(b.getF32Type(), b.at(x, row, 0));
+          Value first =
+              b.emit<arith::SIToFPOp>(b.getF32Type(), b.at(x, row, 0));
           return b.fadd(
               first, b.f32(static_cast<float>(x.step * getColumnOffset(col))));
         }));

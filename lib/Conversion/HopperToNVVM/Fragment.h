@@ -38,7 +38,8 @@ struct Fragment {
     Dense,
     /// Indices: `values[row] + step * column offset`.
     Affine,
-    /// A mask with one bit for each slot, in words of 32. A comparison of indices
+    /// A mask with one bit for each slot, in words of 32. A comparison of
+    /// indices
     /// sets a whole word at once, and ptxas tests several bits at a time.
     Bits,
   };
@@ -47,7 +48,10 @@ struct Fragment {
     return {.element = value.getType(), .values = {value}};
   }
   bool isPacked() const { return getPacking(element) > 1; }
-  int64_t getRegistersInRow() const { return llvm::divideCeilSigned(cols, form == Bits ? 32 : getPacking(element)); }
+  int64_t getRegistersInRow() const {
+    return llvm::divideCeilSigned(cols,
+                                  form == Bits ? 32 : getPacking(element));
+  }
   /// Whether each row is one value, or one value plus a multiple of the column.
   bool isLinear() const {
     return form == Affine || (form == Dense && cols == 1);
@@ -62,7 +66,7 @@ struct Fragment {
   /// most `reach`, which saves registers and 64-bit work in every thread.
   Value origin;
   int64_t reach = 0;
-  
+
   /// For a softmax factor: false if the whole warp's factors are 1.
   Value isChanged;
 };

@@ -29,27 +29,38 @@ static Value ofRow(const Values &perRow, int64_t row) {
 Value ThreadBuilder::at(const Fragment &fragment, int64_t row, int64_t col) {
   int64_t offset = getColumnOffset(col);
   if (fragment.origin)
-    return add(add(fragment.origin, emit<arith::ExtSIOp>(getI64Type(), ofRow(fragment.values, row))), fragment.step * offset);
+    return add(
+        add(fragment.origin,
+            emit<arith::ExtSIOp>(getI64Type(), ofRow(fragment.values, row))),
+        fragment.step * offset);
   if (fragment.form == Fragment::Affine)
     return add(ofRow(fragment.values, row), fragment.step * offset);
   if (fragment.form == Fragment::Bits)
-    return ne(both(registerAt(fragment, row, col / 32), int64_t{1} << col % 32), 0);
+    return ne(both(registerAt(fragment, row, col / 32), int64_t{1} << col % 32),
+              0);
   if (int64_t packing = getPacking(fragment.element); packing > 1)
-    return unpack(fragment.element, registerAt(fragment, row, col / packing), fragment.cols == 1 ? 0 : col % packing);
+    return unpack(fragment.element, registerAt(fragment, row, col / packing),
+                  fragment.cols == 1 ? 0 : col % packing);
   return fragment.values[(fragment.rows == 1 ? 0 : row) * fragment.cols +
                          (fragment.cols == 1 ? 0 : col)];
 }
 
-Value ThreadBuilder::registerAt(const Fragment &fragment, int64_t row, int64_t index) {
-  return fragment.values[(fragment.rows == 1 ? 0 : row) * fragment.getRegistersInRow() + (fragment.cols == 1 ? 0 : index)];
+Value ThreadBuilder::registerAt(const Fragment &fragment, int64_t row,
+                                int64_t index) {
+  return fragment
+      .values[(fragment.rows == 1 ? 0 : row) * fragment.getRegistersInRow() +
+              (fragment.cols == 1 ? 0 : index)];
 }
 
-Value ThreadBuilder::bitsAt(const Fragment &fragment, int64_t row, int64_t col) {
+Value ThreadBuilder::bitsAt(const Fragment &fragment, int64_t row,
+                            int64_t col) {
   int64_t packing = getPacking(fragment.element);
-  return shr(registerAt(fragment, row, col / packing), col % packing * 32 / packing);
+  return shr(registerAt(fragment, row, col / packing),
+             col % packing * 32 / packing);
 }
 
-Fragment ThreadBuilder::generate(Type element, int64_t rows, int64_t cols, Generator generator) {
+Fragment ThreadBuilder::generate(Type element, int64_t rows, int64_t cols,
+                                 Generator generator) {
   Fragment fragment{.element = element, .rows = rows, .cols = cols};
   int64_t packing = getPacking(element);
   for (int64_t row = 0; row < rows; ++row)
@@ -57,7 +68,8 @@ Fragment ThreadBuilder::generate(Type element, int64_t rows, int64_t cols, Gener
       Values values;
       for (int64_t i = col; i < col + packing; ++i)
         values.push_back(i < cols ? generator(row, i) : values.back());
-      fragment.values.push_back(packing > 1 ? pack(element, values) : values[0]);
+      fragment.values.push_back(packing > 1 ? pack(element, values)
+                                            : values[0]);
     }
   return fragment;
 }
@@ -88,7 +100,8 @@ Values ThreadBuilder::flatten(const Fragment &fragment, Type type) {
   int64_t packing = getPacking(fragment.element);
   for (int64_t row = 0; row < getRowSlots(type); ++row)
     for (int64_t col = 0; col < getColSlots(type); col += packing)
-      registers.push_back(packing > 1 ? registerAt(fragment, row, col / packing) : at(fragment, row, col));
+      registers.push_back(packing > 1 ? registerAt(fragment, row, col / packing)
+                                      : at(fragment, row, col));
   return registers;
 }
 
@@ -110,7 +123,9 @@ Fragment ThreadBuilder::unflatten(Type type, ValueRange &registers) {
 Fragment ThreadBuilder::iota(Value first, Type type, bool alongCols) {
   if ((alongCols ? getCols(type) : getRows(type)) == 1)
     return Fragment::ofScalar(first);
-  Fragment positions{.element = getI64Type(), .origin = first, .reach = 2 * attn::kMaxTileSide};
+  Fragment positions{.element = getI64Type(),
+                     .origin = first,
+                     .reach = 2 * attn::kMaxTileSide};
   if (alongCols) {
     positions.form = Fragment::Affine;
     positions.cols = getColSlots(type);
@@ -127,8 +142,10 @@ Fragment ThreadBuilder::iota(Value first, Type type, bool alongCols) {
 constexpr int64_t kMaxReach = 1 << 20;
 
 /// Applies `function` to each row, and gives the result a new `step`.
-static Fragment mapLinear(const Fragment &x, const Fragment &y, int64_t step, function_ref<Value(int64_t row)> function) {
-  Fragment result{.element = x.element, .rows = std::max(x.rows, y.rows), .step = step};
+static Fragment mapLinear(const Fragment &x, const Fragment &y, int64_t step,
+                          function_ref<Value(int64_t row)> function) {
+  Fragment result{
+      .element = x.element, .rows = std::max(x.rows, y.rows), .step = step};
   if (step != 0) {
     result.form = Fragment::Affine;
     result.cols = std::max(x.cols, y.cols);
@@ -145,24 +162,36 @@ static std::optional<Fragment> splitOrigin(ThreadBuilder &b, Fragment x) {
   return x.origin && x.reach < kMaxReach ? std::optional(x) : std::nullopt;
 }
 
-Fragment ThreadBuilder::addIndices(const Fragment &x, const Fragment &y, int64_t sign) {
+Fragment ThreadBuilder::addIndices(const Fragment &x, const Fragment &y,
+                                   int64_t sign) {
   auto sum = [&](Value a, Value b) { return sign > 0 ? add(a, b) : sub(a, b); };
   int64_t step = x.step + sign * y.step;
   if (!x.isLinear() || !y.isLinear() || !llvm::isInt<32>(step))
-    return map(x.element, {x, y}, [&](ValueRange v) { return sum(v[0], v[1]); });
+    return map(x.element, {x, y},
+               [&](ValueRange v) { return sum(v[0], v[1]); });
   std::optional<Fragment> a = splitOrigin(*this, x), c = splitOrigin(*this, y);
   if (!a || !c || !(x.origin || y.origin))
-    return mapLinear(x, y, step, [&](int64_t row) { return sum(at(x, row, 0), at(y, row, 0)); });
-  Fragment result = mapLinear(x, y, step, [&](int64_t row) { return sum(ofRow(a->values, row), ofRow(c->values, row)); });
+    return mapLinear(x, y, step, [&](int64_t row) {
+      return sum(at(x, row, 0), at(y, row, 0));
+    });
+  Fragment result = mapLinear(x, y, step, [&](int64_t row) {
+    return sum(ofRow(a->values, row), ofRow(c->values, row));
+  });
   result.origin = sum(a->origin, c->origin);
   result.reach = x.reach + y.reach;
   return result;
 }
 
 Fragment ThreadBuilder::multiplyIndices(const Fragment &x, const Fragment &y) {
-  std::optional<double> factor = y.isLinear() && !y.origin && y.rows * y.cols == 1 ? attn::getConstantNumber(y.values[0]) : std::nullopt;
-  if (x.form == Fragment::Affine && factor && std::abs(*factor * static_cast<double>(x.step)) < INT32_MAX)
-    return mapLinear(x, y, x.step * static_cast<int64_t>(*factor), [&](int64_t row) { return mul(at(x, row, 0), y.values[0]); });
+  std::optional<double> factor =
+      y.isLinear() && !y.origin && y.rows * y.cols == 1
+          ? attn::getConstantNumber(y.values[0])
+          : std::nullopt;
+  if (x.form == Fragment::Affine && factor &&
+      std::abs(*factor * static_cast<double>(x.step)) < INT32_MAX)
+    return mapLinear(
+        x, y, x.step * static_cast<int64_t>(*factor),
+        [&](int64_t row) { return mul(at(x, row, 0), y.values[0]); });
   return map(x.element, {x, y}, [&](ValueRange v) { return mul(v[0], v[1]); });
 }
 
@@ -178,51 +207,74 @@ Fragment ThreadBuilder::compareIndices(Predicate predicate, const Fragment &x,
                [&](ValueRange v) { return compare(predicate, v[0], v[1]); });
 
   int64_t slack = predicate == Predicate::sle ? 1 : 0;
-  // Far enough from every offset that clamping changes nothing, even for extreme
-  // bounds.
+  // Far enough from every offset that clamping changes nothing, even for
+  // extreme bounds.
   auto getGap = [&](Value from, Value to) {
-    return add(narrow(clamp(emit<LLVM::SSubSat>(to, from), -8 * kMaxReach, 8 * kMaxReach)), step > 0 ? slack : 1 - slack);
+    return add(narrow(clamp(emit<LLVM::SSubSat>(to, from), -8 * kMaxReach,
+                            8 * kMaxReach)),
+               step > 0 ? slack : 1 - slack);
   };
   const Fragment &moving = step > 0 ? x : y, &limit = step > 0 ? y : x;
-  std::optional<Fragment> from = splitOrigin(*this, moving), to = splitOrigin(*this, limit);
+  std::optional<Fragment> from = splitOrigin(*this, moving),
+                          to = splitOrigin(*this, limit);
   Fragment bounds = mapLinear(x, y, step, [&](int64_t row) {
     if (!from || !to)
       return getGap(at(moving, row, 0), at(limit, row, 0));
-    return add(getGap(from->origin, to->origin), sub(ofRow(to->values, row), ofRow(from->values, row)));
+    return add(getGap(from->origin, to->origin),
+               sub(ofRow(to->values, row), ofRow(from->values, row)));
   });
-  Fragment mask{.form = Fragment::Bits, .element = getI1Type(), .rows = bounds.rows, .cols = bounds.cols};
+  Fragment mask{.form = Fragment::Bits,
+                .element = getI1Type(),
+                .rows = bounds.rows,
+                .cols = bounds.cols};
   for (Value bound : bounds.values) {
     // Each 8 columns hold two of this lane's slots.
-    Value slotsBelow = add(mul(emit<arith::ShRSIOp>(bound, i32(3)), 2), min(both(bound, 7), 2));
+    Value slotsBelow = add(mul(emit<arith::ShRSIOp>(bound, i32(3)), 2),
+                           min(both(bound, 7), 2));
     for (int64_t first = 0; first < mask.cols; first += 32) {
-      Value above = narrow(emit<arith::ShLIOp>(i64(-1), widen(clamp(sub(slotsBelow, first), 0, 32))));
+      Value above = narrow(emit<arith::ShLIOp>(
+          i64(-1), widen(clamp(sub(slotsBelow, first), 0, 32))));
       mask.values.push_back(step > 0 ? flip(above) : above);
     }
   }
   return mask;
 }
 
-Fragment ThreadBuilder::combineMasks(const Fragment &x, const Fragment &y, function_ref<Value(Value, Value)> operation) {
-  auto hasWords = [](const Fragment &mask) { return mask.form == Fragment::Bits || mask.cols == 1; };
-  if (!hasWords(x) || !hasWords(y) || x.cols * y.cols == 1)
-    return map(getI1Type(), {x, y}, [&](ValueRange v) { return operation(v[0], v[1]); });
-  auto getWord = [&](const Fragment &mask, int64_t row, int64_t word) {
-    return mask.cols > 1 ? registerAt(mask, row, word) : emit<arith::ExtSIOp>(getI32Type(), at(mask, row, 0));
+Fragment
+ThreadBuilder::combineMasks(const Fragment &x, const Fragment &y,
+                            function_ref<Value(Value, Value)> operation) {
+  auto hasWords = [](const Fragment &mask) {
+    return mask.form == Fragment::Bits || mask.cols == 1;
   };
-  Fragment mask{.form = Fragment::Bits, .element = getI1Type(), .rows = std::max(x.rows, y.rows), .cols = std::max(x.cols, y.cols)};
+  if (!hasWords(x) || !hasWords(y) || x.cols * y.cols == 1)
+    return map(getI1Type(), {x, y},
+               [&](ValueRange v) { return operation(v[0], v[1]); });
+  auto getWord = [&](const Fragment &mask, int64_t row, int64_t word) {
+    return mask.cols > 1 ? registerAt(mask, row, word)
+                         : emit<arith::ExtSIOp>(getI32Type(), at(mask, row, 0));
+  };
+  Fragment mask{.form = Fragment::Bits,
+                .element = getI1Type(),
+                .rows = std::max(x.rows, y.rows),
+                .cols = std::max(x.cols, y.cols)};
   for (int64_t row = 0; row < mask.rows; ++row)
     for (int64_t word = 0; word < mask.getRegistersInRow(); ++word)
-      mask.values.push_back(operation(getWord(x, row, word), getWord(y, row, word)));
+      mask.values.push_back(
+          operation(getWord(x, row, word), getWord(y, row, word)));
   return mask;
 }
 
 Value ThreadBuilder::findBit(const Fragment &mask, int64_t first, bool isSet) {
   Value found = i32(0);
   for (auto [i, word] : llvm::enumerate(mask.values)) {
-    auto getSlotsBelow = [&, base = static_cast<int64_t>(i) % mask.getRegistersInRow() * 32](int64_t col) {
+    auto getSlotsBelow = [&, base = static_cast<int64_t>(i) %
+                                    mask.getRegistersInRow() *
+                                    32](int64_t col) {
       return (int64_t{1} << std::clamp<int64_t>(col - base, 0, 32)) - 1;
     };
-    found = either(found, both(isSet ? word : flip(word), getSlotsBelow(mask.cols) - getSlotsBelow(first)));
+    found =
+        either(found, both(isSet ? word : flip(word),
+                           getSlotsBelow(mask.cols) - getSlotsBelow(first)));
   }
   return ne(found, 0);
 }

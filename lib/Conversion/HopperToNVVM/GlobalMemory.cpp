@@ -54,17 +54,23 @@ KernelLowering::Access KernelLowering::locate(Value view,
 
 /// Replaces a row of the table by the page of `position`, or by -1 if there is
 /// none, and the position by its row in that page.
-void KernelLowering::followPageTable(const attn::Paging &paging, Fragment &page, Fragment &position) {
+void KernelLowering::followPageTable(const attn::Paging &paging, Fragment &page,
+                                     Fragment &position) {
   auto divide = [&](bool isRemainder) {
-    return b.map(b.getI64Type(), position, [&](ValueRange v) { return lowerDivision(isRemainder, v[0], b.i64(paging.pageSize)); });
+    return b.map(b.getI64Type(), position, [&](ValueRange v) {
+      return lowerDivision(isRemainder, v[0], b.i64(paging.pageSize));
+    });
   };
   Access entry = locate(paging.table, {page, divide(false)});
-  page = b.map(b.getI64Type(), {entry.isValid, loadElements(paging.table, entry, b.getI64Type())},
-               [&](ValueRange v) { return b.select(v[0], v[1], -1); });
+  page =
+      b.map(b.getI64Type(),
+            {entry.isValid, loadElements(paging.table, entry, b.getI64Type())},
+            [&](ValueRange v) { return b.select(v[0], v[1], -1); });
   position = divide(true);
 }
 
-KernelLowering::Access KernelLowering::locate(Operation *op, Value view, ValueRange indices, Type type) {
+KernelLowering::Access KernelLowering::locate(Operation *op, Value view,
+                                              ValueRange indices, Type type) {
   SmallVector<unsigned, 2> axes = attn::getRangeAxes(indices);
   SmallVector<Fragment, 4> positions;
   Fragment exists = Fragment::ofScalar(b.i1(true));
@@ -84,7 +90,8 @@ KernelLowering::Access KernelLowering::locate(Operation *op, Value view, ValueRa
   return access;
 }
 
-Fragment KernelLowering::loadElements(Value view, const Access &access, Type result) {
+Fragment KernelLowering::loadElements(Value view, const Access &access,
+                                      Type result) {
   auto type = cast<attn::ViewType>(view.getType());
   Type stored = type.getElementType();
   return b.map(getElementTypeOrSelf(result), {access.addresses, access.isValid},
@@ -101,13 +108,15 @@ Fragment KernelLowering::loadElements(Value view, const Access &access, Type res
 
 void KernelLowering::lower(attn::LoadOp op) {
   set(op, loadElements(op.getView(),
-                       locate(op, op.getView(), op.getIndices(), op.getType()), op.getType()));
+                       locate(op, op.getView(), op.getIndices(), op.getType()),
+                       op.getType()));
 }
 
 void KernelLowering::lower(attn::GatherOp op) {
   auto indices = llvm::map_to_vector<4>(
       op.getIndices(), [&](Value index) { return get(index); });
-  set(op, loadElements(op.getView(), locate(op.getView(), indices), op.getType()));
+  set(op,
+      loadElements(op.getView(), locate(op.getView(), indices), op.getType()));
 }
 
 void KernelLowering::lower(attn::StoreOp op) {
@@ -124,9 +133,8 @@ void KernelLowering::lower(attn::StoreOp op) {
                           : b.lt(b.getRow(row), getRows(type));
       if (col / 2 >= getCols(type) / 8)
         isOwned = b.both(isOwned, b.lt(b.getCol(col), getCols(type)));
-      Value bits = value.isPacked()
-                       ? b.bitsAt(value, row, col)
-                       : b.at(value, row, col);
+      Value bits =
+          value.isPacked() ? b.bitsAt(value, row, col) : b.at(value, row, col);
       if (value.element.isF32())
         bits = b.bitcast(b.getI32Type(), bits);
       else if (value.element.isInteger(1))

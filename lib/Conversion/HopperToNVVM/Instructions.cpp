@@ -73,30 +73,48 @@ Value ThreadBuilder::combine(attn::Combiner combiner, Value x, Value y) {
 }
 
 Value ThreadBuilder::pack(Type element, ValueRange reals) {
-  if (llvm::all_of(reals, [](Value real) { return attn::getConstantNumber(real) == 0; }))
+  if (llvm::all_of(
+          reals, [](Value real) { return attn::getConstantNumber(real) == 0; }))
     return i32(0);
   std::string name = attn::getFloatName(element).str();
   if (!attn::isEightBit(element))
-    return bitcast(getI32Type(), intrinsic("llvm.nvvm.ff2" + name + "x2.rn", VectorType::get(2, element), {reals[1], reals[0]}));
+    return bitcast(getI32Type(), intrinsic("llvm.nvvm.ff2" + name + "x2.rn",
+                                           VectorType::get(2, element),
+                                           {reals[1], reals[0]}));
   Value pairs = poison(VectorType::get(2, getI16Type()));
   for (int i : {0, 1})
-    pairs = LLVM::InsertElementOp::create(*this, pairs,
-        intrinsic("llvm.nvvm.ff.to." + name + "x2.rn", getI16Type(), {reals[2 * i + 1], reals[2 * i]}), i32(i));
+    pairs = LLVM::InsertElementOp::create(
+        *this, pairs,
+        intrinsic("llvm.nvvm.ff.to." + name + "x2.rn", getI16Type(),
+                  {reals[2 * i + 1], reals[2 * i]}),
+        i32(i));
   return bitcast(getI32Type(), pairs);
 }
 
-Value ThreadBuilder::widenPair(Type from, Type to, Value packed, int64_t which) {
-  Value pair = LLVM::ExtractElementOp::create(*this, bitcast(VectorType::get(2, getI16Type()), packed), i32(which));
-  Value halves = bitcast(getI32Type(), intrinsic(("llvm.nvvm." + attn::getFloatName(from) + "x2.to.f16x2.rn").str(), VectorType::get(2, getF16Type()), pair));
-  return to.isF16() ? halves : pack(to, {unpack(getF16Type(), halves, 0), unpack(getF16Type(), halves, 1)});
+Value ThreadBuilder::widenPair(Type from, Type to, Value packed,
+                               int64_t which) {
+  Value pair = LLVM::ExtractElementOp::create(
+      *this, bitcast(VectorType::get(2, getI16Type()), packed), i32(which));
+  Value halves = bitcast(
+      getI32Type(),
+      intrinsic(
+          ("llvm.nvvm." + attn::getFloatName(from) + "x2.to.f16x2.rn").str(),
+          VectorType::get(2, getF16Type()), pair));
+  return to.isF16() ? halves
+                    : pack(to, {unpack(getF16Type(), halves, 0),
+                                unpack(getF16Type(), halves, 1)});
 }
 
 Value ThreadBuilder::unpack(Type element, Value packed, int64_t which) {
   if (attn::isEightBit(element))
-    return unpack(getF16Type(), widenPair(element, getF16Type(), packed, which / 2), which % 2);
+    return unpack(getF16Type(),
+                  widenPair(element, getF16Type(), packed, which / 2),
+                  which % 2);
   if (element.isBF16())
-    return bitcast(getF32Type(), which ? both(packed, 0xFFFF0000) : mul(packed, 0x10000));
-  Value half = LLVM::ExtractElementOp::create(*this, bitcast(VectorType::get(2, element), packed), i32(which));
+    return bitcast(getF32Type(),
+                   which ? both(packed, 0xFFFF0000) : mul(packed, 0x10000));
+  Value half = LLVM::ExtractElementOp::create(
+      *this, bitcast(VectorType::get(2, element), packed), i32(which));
   return emit<arith::ExtFOp>(getF32Type(), half);
 }
 
@@ -176,37 +194,52 @@ void ThreadBuilder::storeGlobal(Value bits, Value address, unsigned bytes,
 }
 
 Values ThreadBuilder::loadGlobalFloats(Value address, Value condition) {
-  return inlinePtx("mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0; @$5 ld.global.cg.v4.f32 {$0, $1, $2, $3}, [$4];",
-                   "=&f,=&f,=&f,=&f,l,b", SmallVector<Type>(4, getF32Type()), {address, condition});
+  return inlinePtx("mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, "
+                   "0; @$5 ld.global.cg.v4.f32 {$0, $1, $2, $3}, [$4];",
+                   "=&f,=&f,=&f,=&f,l,b", SmallVector<Type>(4, getF32Type()),
+                   {address, condition});
 }
 
-void ThreadBuilder::storeGlobalFloats(ValueRange floats, Value address, Value condition) {
-  inlinePtx("@$5 st.global.v4.f32 [$4], {$0, $1, $2, $3};", "f,f,f,f,l,b", {}, attn::join(floats, address, condition));
+void ThreadBuilder::storeGlobalFloats(ValueRange floats, Value address,
+                                      Value condition) {
+  inlinePtx("@$5 st.global.v4.f32 [$4], {$0, $1, $2, $3};", "f,f,f,f,l,b", {},
+            attn::join(floats, address, condition));
 }
 
 Values ThreadBuilder::loadSharedWords(Value offset) {
-  return inlinePtx("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", "=r,=r,=r,=r,r,~{memory}", SmallVector<Type>(4, getI32Type()), sharedAddress(offset));
+  return inlinePtx("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];",
+                   "=r,=r,=r,=r,r,~{memory}",
+                   SmallVector<Type>(4, getI32Type()), sharedAddress(offset));
 }
 
 void ThreadBuilder::storeSharedWords(ValueRange words, Value offset) {
-  inlinePtx("st.shared.v4.b32 [$4], {$0, $1, $2, $3};", "r,r,r,r,r,~{memory}", {}, attn::join(words, sharedAddress(offset)));
+  inlinePtx("st.shared.v4.b32 [$4], {$0, $1, $2, $3};", "r,r,r,r,r,~{memory}",
+            {}, attn::join(words, sharedAddress(offset)));
 }
 
 Values ThreadBuilder::loadMatricesTransposed(Value offset) {
-  Type four = LLVM::LLVMStructType::getLiteral(getContext(), SmallVector<Type>(4, getI32Type()));
-  Value matrices = NVVM::LdMatrixOp::create(*this, four, sharedPointer(offset), 4, NVVM::MMALayout::col,
-                                            NVVM::LdStMatrixShapeAttr::get(getContext(), 8, 8), NVVM::LdStMatrixEltType::B16);
-  return llvm::map_to_vector<6>(llvm::seq<int64_t>(4), [&](int64_t i) -> Value { return LLVM::ExtractValueOp::create(*this, matrices, i); });
+  Type four = LLVM::LLVMStructType::getLiteral(
+      getContext(), SmallVector<Type>(4, getI32Type()));
+  Value matrices = NVVM::LdMatrixOp::create(
+      *this, four, sharedPointer(offset), 4, NVVM::MMALayout::col,
+      NVVM::LdStMatrixShapeAttr::get(getContext(), 8, 8),
+      NVVM::LdStMatrixEltType::B16);
+  return llvm::map_to_vector<6>(llvm::seq<int64_t>(4), [&](int64_t i) -> Value {
+    return LLVM::ExtractValueOp::create(*this, matrices, i);
+  });
 }
 
 void ThreadBuilder::storeMatrices(ValueRange matrices, Value offset) {
-  NVVM::StMatrixOp::create(*this, sharedPointer(offset), matrices, NVVM::MMALayout::row,
-                           NVVM::LdStMatrixShapeAttr::get(getContext(), 8, 8), NVVM::LdStMatrixEltType::B16);
+  NVVM::StMatrixOp::create(*this, sharedPointer(offset), matrices,
+                           NVVM::MMALayout::row,
+                           NVVM::LdStMatrixShapeAttr::get(getContext(), 8, 8),
+                           NVVM::LdStMatrixEltType::B16);
 }
 
 Value ThreadBuilder::increment(Value counter) {
   Values old = when(eq(lane, 0), i32(0), [&]() -> Values {
-    return {LLVM::AtomicRMWOp::create(*this, LLVM::AtomicBinOp::add, counter, i32(1), LLVM::AtomicOrdering::monotonic)};
+    return {LLVM::AtomicRMWOp::create(*this, LLVM::AtomicBinOp::add, counter,
+                                      i32(1), LLVM::AtomicOrdering::monotonic)};
   });
   return shuffle(old[0], i32(0));
 }

@@ -1,8 +1,8 @@
 //===- Join.cpp - Merges the parts of a split loop ------------------------===//
 //
-// Each warp merges its own 16 rows, and none ever waits. It writes its registers
-// to the workspace and counts itself in. The last of up to 16 neighbours reads
-// them all back, and goes on as one part of the next level.
+// Each warp merges its own 16 rows, and none ever waits. It writes its
+// registers to the workspace and counts itself in. The last of up to 16
+// neighbours reads them all back, and goes on as one part of the next level.
 //
 //===----------------------------------------------------------------------===//
 
@@ -20,16 +20,20 @@ using Row = SmallVector<Values>;
 
 class Merger {
 public:
-  Merger(ThreadBuilder &b, attn::JoinOp op, Value origin, ValueRange strides, Value rows)
+  Merger(ThreadBuilder &b, attn::JoinOp op, Value origin, ValueRange strides,
+         Value rows)
       : b(b), op(op), origin(origin), strides(strides), rows(rows) {}
 
   void write(ValueRange registers, Value slot);
   /// Merges `count` slots that lie `stride` apart, `batch` loads at a time.
-  Values read(Values registers, Value slot, Value stride, Value count, int64_t batch);
+  Values read(Values registers, Value slot, Value stride, Value count,
+              int64_t batch);
   int64_t getRowSlots() const {
     Type type = op.getValues().front().getType();
     auto softmax = dyn_cast<attn::SoftmaxType>(type);
-    return b.getRowSlots(softmax ? RankedTensorType::get({softmax.getRows(), 1}, b.getF32Type()) : type);
+    return b.getRowSlots(
+        softmax ? RankedTensorType::get({softmax.getRows(), 1}, b.getF32Type())
+                : type);
   }
 
 private:
@@ -57,7 +61,8 @@ SmallVector<SmallVector<size_t>> Merger::getPositions(int64_t row) const {
       continue;
     }
     size_t cols = b.getColSlots(type);
-    positions.push_back(llvm::to_vector(llvm::seq(base + row * cols, base + (row + 1) * cols)));
+    positions.push_back(
+        llvm::to_vector(llvm::seq(base + row * cols, base + (row + 1) * cols)));
     base += slots * cols;
   }
   return positions;
@@ -65,9 +70,13 @@ SmallVector<SmallVector<size_t>> Merger::getPositions(int64_t row) const {
 
 /// The address of four of a value's registers, from `first` on.
 Value Merger::locate(Value slot, int64_t row, unsigned value, size_t first) {
-  int64_t floats = attn::JoinOp::getRowFloats(op.getValues().take_front(value).getTypes()) + 4 * static_cast<int64_t>(first);
-  Value own = b.add(b.mul(b.widen(b.getRow(row)), strides[1]), b.widen(b.mul(b.urem(b.lane, 4), 16)));
-  return b.add(b.add(b.add(origin, own), b.mul(b.widen(slot), strides[0])), 4 * floats);
+  int64_t floats =
+      attn::JoinOp::getRowFloats(op.getValues().take_front(value).getTypes()) +
+      4 * static_cast<int64_t>(first);
+  Value own = b.add(b.mul(b.widen(b.getRow(row)), strides[1]),
+                    b.widen(b.mul(b.urem(b.lane, 4), 16)));
+  return b.add(b.add(b.add(origin, own), b.mul(b.widen(slot), strides[0])),
+               4 * floats);
 }
 
 float Merger::getIdentity(unsigned value, size_t i) {
@@ -80,8 +89,12 @@ void Merger::write(ValueRange registers, Value slot) {
   for (int64_t row = 0; row < getRowSlots(); ++row)
     for (auto [value, positions] : llvm::enumerate(getPositions(row)))
       for (size_t first = 0; first < positions.size(); first += 4) {
-        auto four = llvm::map_to_vector(llvm::seq(first, first + 4), [&](size_t i) { return registers[positions[std::min(i, positions.size() - 1)]]; });
-        b.storeGlobalFloats(four, locate(slot, row, value, first), b.lt(b.getRow(row), rows));
+        auto four =
+            llvm::map_to_vector(llvm::seq(first, first + 4), [&](size_t i) {
+              return registers[positions[std::min(i, positions.size() - 1)]];
+            });
+        b.storeGlobalFloats(four, locate(slot, row, value, first),
+                            b.lt(b.getRow(row), rows));
       }
 }
 
@@ -100,8 +113,9 @@ Row Merger::merge(ArrayRef<Row> parts) {
       top = b.emit<arith::MaxNumFOp>(top, part[*softmax][0]);
     for (auto [i, part] : llvm::enumerate(parts)) {
       Value reference = part[*softmax][0];
-      Value factor = b.select(b.fcompare(arith::CmpFPredicate::OEQ, reference, top), b.f32(1),
-                              b.exp2(b.fmul(b.fsub(reference, top), b.f32(llvm::numbers::log2ef))));
+      Value factor = b.select(
+          b.fcompare(arith::CmpFPredicate::OEQ, reference, top), b.f32(1),
+          b.exp2(b.fmul(b.fsub(reference, top), b.f32(llvm::numbers::log2ef))));
       for (auto [own, other] : llvm::zip(registers, part[value]))
         own = i == 0 ? b.fmul(other, factor) : b.fma(other, factor, own);
     }
@@ -111,7 +125,8 @@ Row Merger::merge(ArrayRef<Row> parts) {
   return merged;
 }
 
-Values Merger::read(Values registers, Value slot, Value stride, Value count, int64_t batch) {
+Values Merger::read(Values registers, Value slot, Value stride, Value count,
+                    int64_t batch) {
   for (int64_t row = 0; row < getRowSlots(); ++row) {
     SmallVector<SmallVector<size_t>> positions = getPositions(row);
     Values nothing;
@@ -120,28 +135,35 @@ Values Merger::read(Values registers, Value slot, Value stride, Value count, int
         nothing.push_back(b.f32(getIdentity(value, i)));
     int64_t together = std::clamp<int64_t>(batch / std::ssize(nothing), 1, 8);
     Value exists = b.lt(b.getRow(row), rows);
-    Value rounds = b.select(b.any(exists), b.udiv(b.add(count, together - 1), together), 0);
-    Values merged = b.repeat(b.i32(0), rounds, nothing, [&](Value round, ValueRange soFar) {
-      SmallVector<Row> parts(1 + together, Row(positions.size()));
-      for (auto [value, own] : llvm::enumerate(positions))
-        parts[0][value] = std::exchange(soFar, soFar.drop_front(own.size())).take_front(own.size());
-      for (int64_t i = 0; i < together; ++i) {
-        Value member = b.add(b.mul(round, together), i), isReal = b.both(exists, b.lt(member, count));
-        for (auto [value, own] : llvm::enumerate(positions)) {
-          Values &loaded = parts[1 + i][value];
-          while (loaded.size() < own.size())
-            loaded.append(b.loadGlobalFloats(locate(b.add(slot, b.mul(member, stride)), row, value, loaded.size()), isReal));
-          loaded.resize(own.size());
-          for (auto [at, real] : llvm::enumerate(loaded))
-            if (float identity = getIdentity(value, at); identity != 0)
-              real = b.select(isReal, real, b.f32(identity));
-        }
-      }
-      Values flat;
-      for (const Values &own : merge(parts))
-        flat.append(own);
-      return flat;
-    });
+    Value rounds = b.select(b.any(exists),
+                            b.udiv(b.add(count, together - 1), together), 0);
+    Values merged =
+        b.repeat(b.i32(0), rounds, nothing, [&](Value round, ValueRange soFar) {
+          SmallVector<Row> parts(1 + together, Row(positions.size()));
+          for (auto [value, own] : llvm::enumerate(positions))
+            parts[0][value] = std::exchange(soFar, soFar.drop_front(own.size()))
+                                  .take_front(own.size());
+          for (int64_t i = 0; i < together; ++i) {
+            Value member = b.add(b.mul(round, together), i),
+                  isReal = b.both(exists, b.lt(member, count));
+            for (auto [value, own] : llvm::enumerate(positions)) {
+              Values &loaded = parts[1 + i][value];
+              while (loaded.size() < own.size())
+                loaded.append(b.loadGlobalFloats(
+                    locate(b.add(slot, b.mul(member, stride)), row, value,
+                           loaded.size()),
+                    isReal));
+              loaded.resize(own.size());
+              for (auto [at, real] : llvm::enumerate(loaded))
+                if (float identity = getIdentity(value, at); identity != 0)
+                  real = b.select(isReal, real, b.f32(identity));
+            }
+          }
+          Values flat;
+          for (const Values &own : merge(parts))
+            flat.append(own);
+          return flat;
+        });
     const Value *next = merged.begin();
     for (ArrayRef<size_t> own : positions)
       for (size_t position : own)
@@ -154,39 +176,53 @@ void KernelLowering::lower(attn::JoinOp op) {
   const View &view = views[op.getWorkspace()];
   Value origin = view.address;
   if (schedule.sideBySide)
-    origin = b.add(origin, b.mul(b.widen(b.udiv(b.warp, 4)), 4 * attn::JoinOp::getRowFloats(op.getValues().getTypes())));
-  Value slot = getScalar(op.getSlot()), part = getScalar(op.getPart()), parts = getScalar(op.getParts()), rows = getScalar(op.getRows());
+    origin =
+        b.add(origin,
+              b.mul(b.widen(b.udiv(b.warp, 4)),
+                    4 * attn::JoinOp::getRowFloats(op.getValues().getTypes())));
+  Value slot = getScalar(op.getSlot()), part = getScalar(op.getPart()),
+        parts = getScalar(op.getParts()), rows = getScalar(op.getRows());
   Merger merger(b, op, origin, view.strides, rows);
   auto fence = [&] { b.inlinePtx("fence.acq_rel.gpu;", "~{memory}", {}, {}); };
   Values inits = flatten(op.getValues());
-  int64_t spareRegisters = getConsumerRegisters(kernel) - std::ssize(inits) - 40;
+  int64_t spareRegisters =
+      getConsumerRegisters(kernel) - std::ssize(inits) - 40;
 
   // The level's stride, whether this part is the last so far, and the values.
   Values results = b.loop(
       join(b.i32(1), b.i1(true), inits),
       [&](ValueRange state) {
         Value hasRows = b.lt(b.mul(b.rowWarp, kWarpRows), rows);
-        return join(b.both(b.both(state[1], hasRows), b.lt(state[0], parts)), state);
+        return join(b.both(b.both(state[1], hasRows), b.lt(state[0], parts)),
+                    state);
       },
       [&](ValueRange state) {
         Value stride = state[0];
         Value span = b.narrow(b.min(b.mul(b.widen(stride), kFanIn), INT32_MAX));
         Value first = b.sub(part, b.urem(part, span));
-        Value count = b.min(b.add(b.udiv(b.sub(b.sub(parts, first), 1), stride), 1), kFanIn);
+        Value count = b.min(
+            b.add(b.udiv(b.sub(b.sub(parts, first), 1), stride), 1), kFanIn);
         return join(span, b.when(b.gt(count, 1), state.drop_front(), [&] {
           Values registers = state.drop_front(2);
-          merger.write(registers, b.add(slot, b.sub(part, b.urem(part, stride))));
+          merger.write(registers,
+                       b.add(slot, b.sub(part, b.urem(part, stride))));
           fence();
           b.syncWarp();
           // A slot is the second of at most one group, on any level.
-          Value word = b.add(b.mul(b.widen(b.add(b.add(slot, first), stride)), 4 * int64_t{schedule.consumers}), b.widen(b.add(b.warp, 2)));
-          Value counter = LLVM::GEPOp::create(b, counters.getType(), b.getI32Type(), counters, word);
+          Value word = b.add(b.mul(b.widen(b.add(b.add(slot, first), stride)),
+                                   4 * int64_t{schedule.consumers}),
+                             b.widen(b.add(b.warp, 2)));
+          Value counter = LLVM::GEPOp::create(b, counters.getType(),
+                                              b.getI32Type(), counters, word);
           Value isLast = b.eq(b.add(b.increment(counter), 1), count);
           return join(isLast, b.when(isLast, registers, [&] {
             fence();
             b.syncWarp();
-            b.storeGlobal(b.i32(0), LLVM::PtrToIntOp::create(b, b.getI64Type(), counter), 4, b.eq(b.lane, 0));
-            return merger.read(registers, b.add(slot, first), stride, count, spareRegisters);
+            b.storeGlobal(b.i32(0),
+                          LLVM::PtrToIntOp::create(b, b.getI64Type(), counter),
+                          4, b.eq(b.lane, 0));
+            return merger.read(registers, b.add(slot, first), stride, count,
+                               spareRegisters);
           }));
         }));
       });

@@ -22,7 +22,6 @@ namespace mlir::attn {
 using namespace mlir;
 using namespace mlir::hopper;
 
-
 constexpr StringLiteral kSharedSymbol = "attn_shared";
 /// Dynamic shared memory follows the kilobyte that the system reserves.
 constexpr int64_t kSharedBase = 1024;
@@ -135,8 +134,9 @@ void KernelLowering::emitRoles() {
   for (RoleOp role : kernel.getOps<RoleOp>()) {
     if (role.getKind() == RoleKind::Consumer)
       continue;
-    auto own = scf::IfOp::create(b, b.below(b.sub(warp, role.getFirstWarp()), role.getWarps()),
-                                 /*withElseRegion=*/true);
+    auto own = scf::IfOp::create(
+        b, b.below(b.sub(warp, role.getFirstWarp()), role.getWarps()),
+        /*withElseRegion=*/true);
     b.setInsertionPointToStart(own.thenBlock());
     b.lane = b.urem(thread, 32);
     b.warp = b.sub(warp, role.getFirstWarp());
@@ -174,7 +174,8 @@ Values KernelLowering::lowerRegion(Region &region, ValueRange arguments) {
 
 static bool isScalarWork(Operation &op) {
   return isPure(&op) && op.getNumRegions() == 0 &&
-         llvm::all_of(op.getResultTypes(), [](Type type) { return type.isIntOrFloat(); });
+         llvm::all_of(op.getResultTypes(),
+                      [](Type type) { return type.isIntOrFloat(); });
 }
 
 /// The unmasked softmax step after which a loop's body only tidies up.
@@ -182,8 +183,11 @@ static attn::SoftmaxStepOp findClosingStep(scf::ForOp loop) {
   for (Operation &op : llvm::reverse(loop.getBody()->without_terminator())) {
     if (auto step = dyn_cast<attn::SoftmaxStepOp>(op))
       // Narrow blocks go with accumulators that leave no registers for copies.
-      return step.getMask() || attn::getCols(step.getScores().getType()) <= 64 ? nullptr : step;
-    if (!isScalarWork(op) && !isa<AwaitOp, ReleaseOp, attn::SoftmaxRescaleOp>(op))
+      return step.getMask() || attn::getCols(step.getScores().getType()) <= 64
+                 ? nullptr
+                 : step;
+    if (!isScalarWork(op) &&
+        !isa<AwaitOp, ReleaseOp, attn::SoftmaxRescaleOp>(op))
       break;
   }
   return nullptr;
@@ -199,7 +203,8 @@ void KernelLowering::lowerForked(scf::ForOp op, attn::SoftmaxStepOp step) {
       lowerOp(&inner);
     else if (&inner != step)
       end.push_back(&inner);
-  auto paths = scf::ExecuteRegionOp::create(b, ValueRange(flatten(op.getRegionIterArgs())).getTypes());
+  auto paths = scf::ExecuteRegionOp::create(
+      b, ValueRange(flatten(op.getRegionIterArgs())).getTypes());
   scf::YieldOp::create(b, paths.getResults());
   b.createBlock(&paths.getRegion());
   lowerStep(step, /*forks=*/true, [&](ValueRange results) {
@@ -222,7 +227,8 @@ void KernelLowering::lower(scf::ForOp op) {
     unflatten(op.getBody()->getArguments(), loop.getBody()->getArguments());
     lowerForked(op, step);
   } else {
-    scf::YieldOp::create(b, lowerRegion(op.getRegion(), loop.getBody()->getArguments()));
+    scf::YieldOp::create(
+        b, lowerRegion(op.getRegion(), loop.getBody()->getArguments()));
   }
   unflatten(op.getResults(), loop.getResults());
 }
@@ -271,7 +277,9 @@ void KernelLowering::lowerOp(Operation *op) {
         set(broadcast, get(broadcast.getSource()));
       })
       .Case([&](SplitOp split) { set(split, get(split.getCount())); })
-      .Case([&](WorkersOp workers) { set(workers, NVVM::GridDimXOp::create(b, b.getI32Type()).getResult()); })
+      .Case([&](WorkersOp workers) {
+        set(workers, NVVM::GridDimXOp::create(b, b.getI32Type()).getResult());
+      })
       .Case([&](SideOp side) { set(side, b.widen(b.udiv(b.warp, 4))); })
       .Case([](RangeOp) {}) // Its users read its operands.
       .Default([&](Operation *) { lowerElementwise(op); });

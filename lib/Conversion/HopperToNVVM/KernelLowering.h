@@ -86,7 +86,8 @@ private:
 
   // Softmax.cpp
   void lower(attn::SoftmaxInitOp op);
-  void lowerStep(attn::SoftmaxStepOp op, bool forks, function_ref<void(ValueRange)> goOn);
+  void lowerStep(attn::SoftmaxStepOp op, bool forks,
+                 function_ref<void(ValueRange)> goOn);
   void bindStep(attn::SoftmaxStepOp op, ValueRange results);
   void lower(attn::SoftmaxStepOp op);
   void lower(attn::SoftmaxRescaleOp op);
@@ -96,7 +97,8 @@ private:
   // GlobalMemory.cpp: accesses by the threads themselves.
   Fragment getExists(attn::RangeOp range, const Fragment &positions);
   Access locate(Value view, ArrayRef<Fragment> indices);
-  void followPageTable(const attn::Paging &paging, Fragment &page, Fragment &position);
+  void followPageTable(const attn::Paging &paging, Fragment &page,
+                       Fragment &position);
   Access locate(Operation *op, Value view, ValueRange indices, Type type);
   Fragment loadElements(Value view, const Access &access, Type result);
   void lower(attn::IotaOp op);
@@ -128,12 +130,12 @@ private:
   // Tma.cpp
   void collectTensorMaps();
   void prefetchTensorMaps();
-  Value getTensorMap(Value view, ValueRange indices, int64_t boxRows,
-                     bool clip);
+  Value getTensorMap(Value view, ValueRange indices, int64_t boxRows);
   Values getCoordinates(ValueRange indices);
   void copyRowsToGlobal(StoreOp op, Value staging, Value firstRow,
                         int64_t firstCol, int64_t cols);
-  void copyBox(ProduceOp op, Values coordinates, Value shift, Value to, Value full);
+  void copyBox(ProduceOp op, Values coordinates, Value shift, Value to,
+               Value full);
   void lower(ProduceOp op);
   void lower(StoreOp op);
 
@@ -178,7 +180,8 @@ private:
   /// slot of the workspace, for each consumer warp.
   Value counters;
 
-  /// The slots of a pending 8-bit dot to which its await must add the accumulator.
+  /// The slots of a pending 8-bit dot to which its await must add the
+  /// accumulator.
   DenseMap<Value, SmallVector<size_t>> unadded;
 
   llvm::MapVector<Value, Channel> rings;

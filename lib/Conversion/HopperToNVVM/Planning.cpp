@@ -30,14 +30,14 @@ void KernelLowering::lower(attn::ClaimOp op) {
           NVVM::NanosleepOp::create(b, b.i32(256));
           return Values();
         });
-  set(op, b.add(b.increment( counters),
+  set(op, b.add(b.increment(counters),
                 NVVM::GridDimXOp::create(b, b.getI32Type()).getResult()));
 }
 
 void KernelLowering::lower(attn::RetireOp) {
   Value retired = LLVM::GEPOp::create(b, counters.getType(), b.getI32Type(),
                                       counters, b.i32(1));
-  Value isLast = b.eq(b.add(b.increment( retired), 1),
+  Value isLast = b.eq(b.add(b.increment(retired), 1),
                       NVVM::GridDimXOp::create(b, b.getI32Type()).getResult());
   b.storeGlobal(b.i64(0), LLVM::PtrToIntOp::create(b, b.getI64Type(), counters),
                 8, b.both(isLast, b.eq(b.lane, 0)));
@@ -46,19 +46,28 @@ void KernelLowering::lower(attn::RetireOp) {
 /// Each lane sizes one of the next 32 groups.
 void KernelLowering::lower(attn::FindOwnerOp op) {
   Value count = getScalar(op.getCount());
-  Values found = b.loop({getScalar(op.getFrom()), getScalar(op.getSkipped())}, [&](ValueRange place) {
-    Value own = b.add(place[0], b.lane), isReal = b.below(own, count);
-    Value size = b.select(isReal, lowerRegion(op.getSize(), b.select(isReal, own, 0))[0], 0);
-    b.setLoc(op.getLoc());
-    Value sum = size;
-    for (int64_t reach = 1; reach < 32; reach *= 2)
-      sum = b.add(sum, b.select(b.ge(b.lane, reach), b.shuffle(sum, b.urem(b.sub(b.lane, reach), 32)), 0));
-    sum = b.add(sum, place[1]);
-    Value hits = b.ballot(b.either(b.below(getScalar(op.getItem()), sum), b.flip(isReal)));
-    Value passed = b.intrinsic("llvm.cttz", b.getI32Type(), {hits, b.i1(false)});
-    Value before = b.shuffle(b.select(b.eq(hits, 0), sum, b.sub(sum, size)), b.min(passed, 31));
-    return Values{b.eq(hits, 0), b.add(place[0], passed), before};
-  });
+  Values found = b.loop(
+      {getScalar(op.getFrom()), getScalar(op.getSkipped())},
+      [&](ValueRange place) {
+        Value own = b.add(place[0], b.lane), isReal = b.below(own, count);
+        Value size = b.select(
+            isReal, lowerRegion(op.getSize(), b.select(isReal, own, 0))[0], 0);
+        b.setLoc(op.getLoc());
+        Value sum = size;
+        for (int64_t reach = 1; reach < 32; reach *= 2)
+          sum = b.add(sum,
+                      b.select(b.ge(b.lane, reach),
+                               b.shuffle(sum, b.urem(b.sub(b.lane, reach), 32)),
+                               0));
+        sum = b.add(sum, place[1]);
+        Value hits = b.ballot(
+            b.either(b.below(getScalar(op.getItem()), sum), b.flip(isReal)));
+        Value passed =
+            b.intrinsic("llvm.cttz", b.getI32Type(), {hits, b.i1(false)});
+        Value before = b.shuffle(b.select(b.eq(hits, 0), sum, b.sub(sum, size)),
+                                 b.min(passed, 31));
+        return Values{b.eq(hits, 0), b.add(place[0], passed), before};
+      });
   unflatten(op.getResults(), found);
 }
 

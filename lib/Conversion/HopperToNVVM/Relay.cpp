@@ -1,8 +1,9 @@
 //===- Relay.cpp - Transposes or widens 8-bit tiles in shared memory ------===//
 //
-// An 8-bit dot sums 32 columns, of which lane l of a quad must hold 4l to 4l + 3
-// in each half. Our layout has 2l, 2l + 1, 2l + 8 and 2l + 9 there. Rather than
-// shuffle the left operand, the transpose puts the right one's rows in that order.
+// An 8-bit dot sums 32 columns, of which lane l of a quad must hold 4l to 4l +
+// 3 in each half. Our layout has 2l, 2l + 1, 2l + 8 and 2l + 9 there. Rather
+// than shuffle the left operand, the transpose puts the right one's rows in
+// that order.
 //
 //===----------------------------------------------------------------------===//
 
@@ -14,32 +15,44 @@ using attn::getCols;
 
 /// Moves 32 rows of 16 bytes at a time. ldmatrix transposes pairs of bytes, so
 /// a lane gets two rows of two columns, which a byte permutation then parts.
-void KernelLowering::transposeBytes(RankedTensorType tile, Value from, Value to) {
-  SharedLayout source(tile), target(cast<RankedTensorType>(attn::getTransposedType(tile)));
+void KernelLowering::transposeBytes(RankedTensorType tile, Value from,
+                                    Value to) {
+  SharedLayout source(tile),
+      target(cast<RankedTensorType>(attn::getTransposedType(tile)));
   // Half the rows of a matrix take the odd column first, or its eight rows
   // would fall on four banks.
   Value takesOddFirst = b.ge(b.lane, 16);
   Value selector = b.pin(b.select(takesOddFirst, b.i32(0x7531), 0x6420));
   Value selectors[] = {selector, b.flip(selector, 0x1111)};
-  Value ownRow = b.add(b.mul(b.urem(b.lane, 8), 2), b.urem(b.flip(b.udiv(b.lane, 8), b.udiv(b.lane, 4)), 2));
+  Value ownRow = b.add(b.mul(b.urem(b.lane, 8), 2),
+                       b.urem(b.flip(b.udiv(b.lane, 8), b.udiv(b.lane, 4)), 2));
   // Pinned, or LLVM keeps each term of these in a register of its own.
   from = b.pin(b.add(from, getSwizzledOffset(0, b.lane, b.i32(0))));
   to = b.pin(b.add(to, getSwizzledOffset(0, ownRow, b.both(b.lane, 16))));
   constexpr int64_t kBatch = 64;
-  Value rounds = b.udiv(b.sub(b.i32(target.rows / 16 + kCopierWarps - 1), b.warp), kCopierWarps);
+  Value rounds = b.udiv(
+      b.sub(b.i32(target.rows / 16 + kCopierWarps - 1), b.warp), kCopierWarps);
   b.repeat(b.i32(0), rounds, {}, [&](Value round, ValueRange) {
     Value col = b.mul(b.add(b.mul(round, kCopierWarps), b.warp), 16);
-    Value reads = b.add(b.flip(from, b.urem(col, kPanelBytes)), b.mul(b.udiv(col, kPanelBytes), source.getPanelBytes()));
+    Value reads =
+        b.add(b.flip(from, b.urem(col, kPanelBytes)),
+              b.mul(b.udiv(col, kPanelBytes), source.getPanelBytes()));
     Value writes = b.pin(b.add(to, b.mul(col, kPanelBytes)));
     for (int64_t first = 0; first < source.rows; first += kBatch) {
       SmallVector<Values> loaded;
-      for (int64_t row = first; row < std::min(first + kBatch, source.rows); row += 32)
-        loaded.push_back(b.loadMatricesTransposed(b.add(reads, row * kPanelBytes)));
+      for (int64_t row = first; row < std::min(first + kBatch, source.rows);
+           row += 32)
+        loaded.push_back(
+            b.loadMatricesTransposed(b.add(reads, row * kPanelBytes)));
       for (auto [i, words] : llvm::enumerate(loaded)) {
         Values parted;
         for (int matrix = 0; matrix < 4; ++matrix)
-          parted.push_back(b.intrinsic("llvm.nvvm.prmt", b.getI32Type(), {words[matrix & 2], words[matrix | 1], selectors[matrix % 2]}));
-        b.storeMatrices(parted, moveRight( target, writes, first + 32 * static_cast<int64_t>(i)));
+          parted.push_back(b.intrinsic(
+              "llvm.nvvm.prmt", b.getI32Type(),
+              {words[matrix & 2], words[matrix | 1], selectors[matrix % 2]}));
+        b.storeMatrices(
+            parted,
+            moveRight(target, writes, first + 32 * static_cast<int64_t>(i)));
       }
     }
     return Values();
@@ -47,26 +60,36 @@ void KernelLowering::transposeBytes(RankedTensorType tile, Value from, Value to)
 }
 
 /// Moves 16 rows of 32 bytes at a time, with the warps on alternate rows.
-void KernelLowering::widenBytes(RankedTensorType tile, Type wide, Value from, Value to) {
+void KernelLowering::widenBytes(RankedTensorType tile, Type wide, Value from,
+                                Value to) {
   const int64_t batch = getHelperRegisters(kernel) < 40 ? 2 : 4;
   SharedLayout source(tile);
   int64_t pieces = llvm::divideCeilSigned(getCols(tile), 32);
-  Value rounds = b.udiv(b.sub(b.i32(source.rows / 16 + kCopierWarps - 1), b.warp), kCopierWarps);
+  Value rounds = b.udiv(
+      b.sub(b.i32(source.rows / 16 + kCopierWarps - 1), b.warp), kCopierWarps);
   b.repeat(b.i32(0), rounds, {}, [&](Value round, ValueRange) {
-    Value firstRow = b.mul(b.add(b.mul(round, kCopierWarps), b.warp), 16 * kPanelBytes);
+    Value firstRow =
+        b.mul(b.add(b.mul(round, kCopierWarps), b.warp), 16 * kPanelBytes);
     auto locate = [&](Value buffer, int64_t bytes) {
-      return b.pin(b.add(b.add(buffer, firstRow), getSwizzledOffset(0, b.urem(b.lane, 16), b.mul(b.both(b.lane, 16), bytes))));
+      return b.pin(b.add(b.add(buffer, firstRow),
+                         getSwizzledOffset(0, b.urem(b.lane, 16),
+                                           b.mul(b.both(b.lane, 16), bytes))));
     };
     Value reads = locate(from, 1), writes = locate(to, 2);
     for (int64_t first = 0; first < pieces; first += batch) {
       SmallVector<Values> loaded;
-      for (int64_t piece = first; piece < std::min(first + batch, pieces); ++piece)
-        loaded.push_back(b.loadSharedWords(moveRight( source, reads, 32 * piece)));
+      for (int64_t piece = first; piece < std::min(first + batch, pieces);
+           ++piece)
+        loaded.push_back(
+            b.loadSharedWords(moveRight(source, reads, 32 * piece)));
       for (int64_t i = 0; i < 2 * std::ssize(loaded); ++i) {
         Values pairs;
         for (int64_t pair = 0; pair < 4; ++pair)
-          pairs.push_back(b.widenPair(tile.getElementType(), wide, loaded[i / 2][i % 2 * 2 + pair / 2], pair % 2));
-        b.storeSharedWords(pairs, moveRight( source, writes, 64 * (first + i / 2) + i % 2 * 16));
+          pairs.push_back(b.widenPair(tile.getElementType(), wide,
+                                      loaded[i / 2][i % 2 * 2 + pair / 2],
+                                      pair % 2));
+        b.storeSharedWords(pairs, moveRight(source, writes,
+                                            64 * (first + i / 2) + i % 2 * 16));
       }
     }
     return Values();
@@ -81,14 +104,15 @@ void KernelLowering::lower(RelayOp op) {
   b.waitBarrier(getEmptyBarrier(target, to.index), b.flip(to.phase, 1));
   RankedTensorType tile = ring.getSource().getType().getTile();
   if (ring.isTransposing())
-    transposeBytes(tile, getBuffer(source, from.index), getBuffer(target, to.index));
+    transposeBytes(tile, getBuffer(source, from.index),
+                   getBuffer(target, to.index));
   else
-    widenBytes(tile, ring.getType().getTile().getElementType(), getBuffer(source, from.index), getBuffer(target, to.index));
+    widenBytes(tile, ring.getType().getTile().getElementType(),
+               getBuffer(source, from.index), getBuffer(target, to.index));
   // Two arrivals in a row would become a branch, which ptxas takes to diverge.
   b.syncWarp();
   b.arrive(getEmptyBarrier(source, from.index));
   b.fenceAsyncProxy();
   b.syncWarp();
   b.arrive(getFullBarrier(target, to.index));
-  
 }

@@ -82,7 +82,9 @@ void KernelLowering::initBarriers() {
   init(mail, 1, listeners);
   for (auto &[ring, channel] : rings)
     init(channel, ring.getDefiningOp<RingOp>().getSource() ? kCopierWarps : 1,
-         llvm::any_of(ring.getUsers(), llvm::IsaPred<RingOp>) ? kCopierWarps : 4 * int64_t{schedule.consumers});
+         llvm::any_of(ring.getUsers(), llvm::IsaPred<RingOp>)
+             ? kCopierWarps
+             : 4 * int64_t{schedule.consumers});
   b.initBarrier(b.i32(idleBarrier), 1);
   b.storeShared(b.i32(0), b.i32(progressOffset));
   b.fenceAsyncProxy();
@@ -154,7 +156,9 @@ void KernelLowering::lower(ReceiveOp op) {
 
 /// A wait that passes at once. Its loop is the one thing that ptxas moves no
 /// work across.
-void KernelLowering::endBasicBlock() { b.waitBarrier(b.i32(idleBarrier), b.i32(1)); }
+void KernelLowering::endBasicBlock() {
+  b.waitBarrier(b.i32(idleBarrier), b.i32(1));
+}
 
 void KernelLowering::lower(TakeTurnOp) {
   b.syncThreads(b.add(b.udiv(b.warp, 4), kFirstTurnBarrier), 256);

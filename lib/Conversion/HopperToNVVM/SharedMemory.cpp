@@ -20,8 +20,10 @@ Value KernelLowering::getSwizzledOffset(int64_t panelBytes, Value row,
 
 /// Moves a swizzled offset along its row. Deriving each offset from one that
 /// changes keeps ptxas from holding them all in registers.
-Value KernelLowering::moveRight(const SharedLayout &layout, Value offset, int64_t bytes) {
-  return b.add(b.flip(offset, bytes % kPanelBytes), bytes / kPanelBytes * layout.getPanelBytes());
+Value KernelLowering::moveRight(const SharedLayout &layout, Value offset,
+                                int64_t bytes) {
+  return b.add(b.flip(offset, bytes % kPanelBytes),
+               bytes / kPanelBytes * layout.getPanelBytes());
 }
 
 void KernelLowering::lower(StageOp op) {
@@ -53,7 +55,11 @@ void KernelLowering::lower(StageOp op) {
                                      b.lt(b.getCol(slot), getCols(type)));
                };
                int64_t held = std::min(col, tile.cols - 1);
-               Value value = isPaired ? b.registerAt(tile, row, held / 2) : tile.isPacked() ? b.emit<arith::TruncIOp>(b.getI8Type(), b.bitsAt(tile, row, held)) : b.at(tile, row, held);
+               Value value = isPaired ? b.registerAt(tile, row, held / 2)
+                             : tile.isPacked()
+                                 ? b.emit<arith::TruncIOp>(
+                                       b.getI8Type(), b.bitsAt(tile, row, held))
+                                 : b.at(tile, row, held);
                if (isPaired)
                  value = b.both(
                      value, b.select(isReal(col + 1), b.i32(-1),
@@ -73,15 +79,24 @@ void KernelLowering::lower(StageOp op) {
 
 /// Turns pairs of bytes into a mask of bits, four at a time.
 static Fragment packTruths(ThreadBuilder &b, const Fragment &pairs) {
-  Fragment mask{.form = Fragment::Bits, .element = pairs.element, .rows = pairs.rows, .cols = pairs.cols};
+  Fragment mask{.form = Fragment::Bits,
+                .element = pairs.element,
+                .rows = pairs.rows,
+                .cols = pairs.cols};
   for (int64_t row = 0; row < pairs.rows; ++row)
     for (int64_t col = 0; col < pairs.cols; col += 4) {
       const Value *pair = &pairs.values[(row * pairs.cols + col) / 2];
-      Value bytes = col + 2 < pairs.cols ? b.either(pair[0], b.mul(pair[1], 0x10000)) : pair[0];
+      Value bytes = col + 2 < pairs.cols
+                        ? b.either(pair[0], b.mul(pair[1], 0x10000))
+                        : pair[0];
       // The top bit of each byte that is not zero. The product gathers them.
-      Value tops = b.both(b.either(b.add(b.both(bytes, 0x7F7F7F7F), 0x7F7F7F7F), bytes), 0x80808080);
-      Value bits = b.mul(b.shr(b.mul(tops, 0x00204081), 28), int64_t{1} << col % 32);
-      mask.values.push_back(col % 32 == 0 ? bits : b.either(mask.values.pop_back_val(), bits));
+      Value tops =
+          b.both(b.either(b.add(b.both(bytes, 0x7F7F7F7F), 0x7F7F7F7F), bytes),
+                 0x80808080);
+      Value bits =
+          b.mul(b.shr(b.mul(tops, 0x00204081), 28), int64_t{1} << col % 32);
+      mask.values.push_back(
+          col % 32 == 0 ? bits : b.either(mask.values.pop_back_val(), bits));
     }
   // Or LLVM would test the bytes one by one after all.
   for (Value &word : mask.values)
@@ -122,11 +137,16 @@ void KernelLowering::lower(ReadOp op) {
                 .rows = b.getRowSlots(type),
                 .cols = b.getColSlots(type)};
   auto origins = llvm::map_to_vector(llvm::seq(tile.rows), [&](int64_t row) {
-    return b.pin(b.add(buffer, getSwizzledOffset(0, getRow(row), b.mul(b.getCol(0), layout.elementBytes))));
+    return b.pin(b.add(
+        buffer, getSwizzledOffset(0, getRow(row),
+                                  b.mul(b.getCol(0), layout.elementBytes))));
   });
   for (int64_t row = 0; row < tile.rows; ++row)
     for (int64_t col = 0; col < tile.cols; col += 2) {
-      Value pair = b.loadShared(b.getIntegerType(16 * layout.elementBytes), moveRight(layout, origins[row], getColumnOffset(col) * layout.elementBytes));
+      Value pair =
+          b.loadShared(b.getIntegerType(16 * layout.elementBytes),
+                       moveRight(layout, origins[row],
+                                 getColumnOffset(col) * layout.elementBytes));
       if (element.isInteger(1)) {
         tile.values.push_back(b.emit<arith::ExtUIOp>(b.getI32Type(), pair));
         continue;

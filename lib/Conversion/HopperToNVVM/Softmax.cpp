@@ -1,9 +1,10 @@
 //===- Softmax.cpp - Lowers the online softmax ----------------------------===//
 //
-// Each row has a reference r, and its weights are exp(score - r). One rule moves
-// r: it follows a block's maximum when that exceeds it by more than the headroom
-// of the weights' type. The rule looks at one row alone, so the shortcuts below
-// change only how often it is checked, and never a bit of the result.
+// Each row has a reference r, and its weights are exp(score - r). One rule
+// moves r: it follows a block's maximum when that exceeds it by more than the
+// headroom of the weights' type. The rule looks at one row alone, so the
+// shortcuts below change only how often it is checked, and never a bit of the
+// result.
 //
 //   careful  Takes the maximum in each lane, and stops there unless some row
 //            of the warp must rise.
@@ -61,9 +62,13 @@ public:
   void emit(bool isGuarded, bool forks, function_ref<void(ValueRange)> goOn);
 
 private:
-  /// In powers of two. bf16 has f32's range, but the accumulator needs some too.
+  /// In powers of two. bf16 has f32's range, but the accumulator needs some
+  /// too.
   float getHeadroom() const {
-    return isa<Float8E4M3FNType>(weightType) ? 8.8F : weightType.isF32() ? 0 : weightType.isBF16() ? 30 : 15;
+    return isa<Float8E4M3FNType>(weightType) ? 8.8F
+           : weightType.isF32()              ? 0
+           : weightType.isBF16()             ? 30
+                                             : 15;
   }
   /// e4m3 has so little range that the largest weight is put at 2^8.
   float getLift() const { return isa<Float8E4M3FNType>(weightType) ? 8 : 0; }
@@ -97,7 +102,8 @@ private:
   Fragment scores, mask;
   /// `slope` is the scale in powers of two.
   Value scale, slope, isNegative;
-  /// If known, whether some row of the warp sees the second half of the columns.
+  /// If known, whether some row of the warp sees the second half of the
+  /// columns.
   Value seesFarHalf;
   State state;
 };
@@ -109,7 +115,11 @@ static ValueRange take(ValueRange &values, size_t count) {
 
 Step::Step(ThreadBuilder &b, attn::SoftmaxStepOp op, const Fragment &given,
            const Fragment &mask, Value givenScale, State state)
-    : b(b), op(op), weightType(op.getWeights().getType().getElementType()), scores(b.generate(op.getScores().getType(), [&](int64_t row, int64_t col) { return b.at(given, row, col); })), mask(mask), state(std::move(state)) {
+    : b(b), op(op), weightType(op.getWeights().getType().getElementType()),
+      scores(b.generate(
+          op.getScores().getType(),
+          [&](int64_t row, int64_t col) { return b.at(given, row, col); })),
+      mask(mask), state(std::move(state)) {
   // Hidden scores are whichever infinity the scale makes -inf. A scale of zero
   // would make that NaN, and the smallest float does the same to finite scores.
   isNegative = b.fcompare(CmpFPredicate::OLT, givenScale, b.f32(0));
@@ -125,13 +135,17 @@ Step::Step(ThreadBuilder &b, attn::SoftmaxStepOp op, const Fragment &given,
 void Step::applyMask() {
   Value hidden = b.select(isNegative, b.f32(INFINITY), b.f32(-INFINITY));
   Type type = op.getScores().getType();
-  scores = b.generate(type, [&](int64_t row, int64_t col) { return b.select(b.at(mask, row, col), b.at(scores, row, col), hidden); });
+  scores = b.generate(type, [&](int64_t row, int64_t col) {
+    return b.select(b.at(mask, row, col), b.at(scores, row, col), hidden);
+  });
   scores = b.fillPadding(scores, type, hidden);
 }
 
 Value Step::getReference(Value top) {
   // Huge scores could round the lift up, so they get none.
-  return getLift() ? b.select(exceeds(top, 1e5F), top, b.fsub(top, b.f32(getLift() / kLog2e))) : top;
+  return getLift() ? b.select(exceeds(top, 1e5F), top,
+                              b.fsub(top, b.f32(getLift() / kLog2e)))
+                   : top;
 }
 
 Value Step::rises(Value top, Value reference) {
@@ -142,10 +156,13 @@ Value Step::rises(Value top, Value reference) {
 /// A conversion to e4m3 takes as long as an exponential, in the same unit. But
 /// f16 holds a weight over 256 with the same bits, one place further down.
 Values Step::packEightBit(ValueRange halves) {
-  auto pairs = llvm::map_to_vector(halves, [&](Value pair) { return b.add(b.mul(pair, 2), 0x00800080); });
+  auto pairs = llvm::map_to_vector(
+      halves, [&](Value pair) { return b.add(b.mul(pair, 2), 0x00800080); });
   Values quads;
   for (size_t i = 0; i < pairs.size(); i += 2)
-    quads.push_back(b.intrinsic("llvm.nvvm.prmt", b.getI32Type(), {pairs[i], pairs[std::min(i + 1, pairs.size() - 1)], b.i32(0x7531)}));
+    quads.push_back(b.intrinsic(
+        "llvm.nvvm.prmt", b.getI32Type(),
+        {pairs[i], pairs[std::min(i + 1, pairs.size() - 1)], b.i32(0x7531)}));
   return quads;
 }
 
@@ -154,23 +171,27 @@ Values Step::packEightBit(ValueRange halves) {
 Values Step::sumPowers(ThreadBuilder::Generator getPower) {
   // Each row has two chains of sums, then its registers.
   auto addColumns = [&](int64_t first, int64_t count, Values sums) {
-    Fragment weights = b.generate(getLift() ? b.getF16Type() : weightType, scores.rows, count, [&](int64_t row, int64_t col) {
-      Value weight = b.exp2(getPower(row, first + col));
-      Value &chain = sums[2 * row + col % 2];
-      chain = chain ? b.fadd(chain, weight) : weight;
-      return weight;
-    });
+    Fragment weights =
+        b.generate(getLift() ? b.getF16Type() : weightType, scores.rows, count,
+                   [&](int64_t row, int64_t col) {
+                     Value weight = b.exp2(getPower(row, first + col));
+                     Value &chain = sums[2 * row + col % 2];
+                     chain = chain ? b.fadd(chain, weight) : weight;
+                     return weight;
+                   });
     for (Value &chain : sums)
       chain = chain ? chain : b.f32(0);
     return join(sums, weights.values);
   };
   size_t chains = 2 * scores.rows;
   int64_t seen = seesFarHalf ? scores.cols / 2 : scores.cols;
-  Values near = addColumns(0, seen, Values(chains)), far = ValueRange(near).take_front(chains);
+  Values near = addColumns(0, seen, Values(chains)),
+         far = ValueRange(near).take_front(chains);
   if (seesFarHalf) {
     Values nothing = far;
     nothing.resize(near.size(), weightType.isF32() ? b.f32(0) : b.i32(0));
-    far = b.when(seesFarHalf, nothing, [&] { return addColumns(seen, seen, far); });
+    far = b.when(seesFarHalf, nothing,
+                 [&] { return addColumns(seen, seen, far); });
   }
 
   Values results;
@@ -184,7 +205,9 @@ Values Step::sumPowers(ThreadBuilder::Generator getPower) {
   }
   // All four lanes of a quad hold a lone column.
   for (int64_t row = 0; row < scores.rows; ++row)
-    results.push_back(b.fmul(b.fadd(far[2 * row], far[2 * row + 1]), b.f32(std::exp2(getLift()) / (scores.cols == 1 ? 4 : 1))));
+    results.push_back(
+        b.fmul(b.fadd(far[2 * row], far[2 * row + 1]),
+               b.f32(std::exp2(getLift()) / (scores.cols == 1 ? 4 : 1))));
   return results;
 }
 
@@ -194,8 +217,11 @@ Value Step::getOffset(Value reference) {
 }
 
 Values Step::exponentiate(ValueRange references) {
-  auto offsets = llvm::map_to_vector(references, [&](Value reference) { return getOffset(reference); });
-  return sumPowers([&](int64_t row, int64_t col) { return b.fma(b.at(scores, row, col), slope, offsets[row]); });
+  auto offsets = llvm::map_to_vector(
+      references, [&](Value reference) { return getOffset(reference); });
+  return sumPowers([&](int64_t row, int64_t col) {
+    return b.fma(b.at(scores, row, col), slope, offsets[row]);
+  });
 }
 
 /// Rows with a huge reference scale and subtract first. The others get the same
@@ -204,11 +230,10 @@ Values Step::exponentiateHuge(ValueRange references) {
   SmallVector<std::array<Value, 4>> terms;
   for (Value reference : references) {
     Value isHuge = exceeds(reference, kLargestFusedReference);
-    terms.push_back(
-        {b.select(isHuge, scale, b.f32(1)),
-         b.select(isHuge, reference, b.f32(0)),
-         b.select(isHuge, b.f32(kLog2e), slope),
-         getOffset(b.select(isHuge, b.f32(0), reference))});
+    terms.push_back({b.select(isHuge, scale, b.f32(1)),
+                     b.select(isHuge, reference, b.f32(0)),
+                     b.select(isHuge, b.f32(kLog2e), slope),
+                     getOffset(b.select(isHuge, b.f32(0), reference))});
   }
   return sumPowers([&](int64_t row, int64_t col) {
     auto [times, minus, thenTimes, thenPlus] = terms[row];
@@ -245,12 +270,14 @@ Values Step::raise(ValueRange tops) {
     Value top = b.emit<arith::MaxNumFOp>(laneTop, b.shuffleXor(laneTop, 1));
     top = b.emit<arith::MaxNumFOp>(top, b.shuffleXor(top, 2));
     Value old = state.references[row], mustRise = rises(top, old);
-    Value reference = next.references[row] = b.select(mustRise, getReference(top), old);
+    Value reference = next.references[row] =
+        b.select(mustRise, getReference(top), old);
     factors.push_back(b.select(
-        mustRise, b.exp2(b.fmul(b.fsub(old, reference), b.f32(kLog2e))), b.f32(1)));
+        mustRise, b.exp2(b.fmul(b.fsub(old, reference), b.f32(kLog2e))),
+        b.f32(1)));
     if (attn::getConstantNumber(state.sums[row]) != 0)
       next.sums[row] = b.fmul(state.sums[row], factors.back());
-    
+
     subtracted.push_back(toFinite(reference));
     isSharp = b.either(isSharp, exceeds(subtracted.back(), kSharpReference));
   }
@@ -276,14 +303,19 @@ Value Step::failsGuard(ValueRange weights) {
 //      `--> careful ----------> exponentiate ---^
 //              `--> raise ----------^           |
 //                     `--> huge or negative ----'
-void Step::emit(bool isGuarded, bool forks, function_ref<void(ValueRange)> goOn) {
-  Values nothing(scores.rows * llvm::divideCeilSigned(scores.cols, getPacking(weightType)), weightType.isF32() ? b.f32(0) : b.i32(0));
+void Step::emit(bool isGuarded, bool forks,
+                function_ref<void(ValueRange)> goOn) {
+  Values nothing(
+      scores.rows * llvm::divideCeilSigned(scores.cols, getPacking(weightType)),
+      weightType.isF32() ? b.f32(0) : b.i32(0));
   nothing.append(scores.rows, b.f32(0));
   Values unchanged = getUnchanged();
   Block *start = b.getInsertionBlock();
   auto addBlock = [&](ValueRange like = {}) {
     OpBuilder::InsertionGuard guard(b);
-    return b.createBlock(start->getParent(), start->getParent()->end(), like.getTypes(), SmallVector<Location>(like.size(), b.getLoc()));
+    return b.createBlock(start->getParent(), start->getParent()->end(),
+                         like.getTypes(),
+                         SmallVector<Location>(like.size(), b.getLoc()));
   };
   // Goes on in a new block if `isRare` is false.
   auto leaveIf = [&](Value isRare, Block *rare) {
@@ -300,15 +332,20 @@ void Step::emit(bool isGuarded, bool forks, function_ref<void(ValueRange)> goOn)
   int64_t width = attn::getCols(op.getScores().getType());
   bool hasBits = mask.form == Fragment::Bits && width > 64 && width % 32 == 0;
   if (hasBits) {
+    // Steps that share a mask would share its unpacked bits, a register each.
+    for (Value &word : mask.values)
+      word = b.pin(word);
     Block *seen = addBlock();
-    cf::CondBranchOp::create(b, b.any(b.findBit(mask, 0, true)), seen, ValueRange(), done, join(nothing, unchanged));
+    cf::CondBranchOp::create(b, b.any(b.findBit(mask, 0, true)), seen,
+                             ValueRange(), done, join(nothing, unchanged));
     b.setInsertionPointToEnd(seen);
   }
-  if (isGuarded && (!op.getMask() || (hasBits && !getenv("NOGM")))) {
+  if (isGuarded && (!op.getMask() || hasBits)) {
     Value isRisky = b.ne(state.carefulBlocks, 0);
     if (op.getMask()) {
       for (Value reference : state.references)
-        isRisky = b.either(isRisky, b.fcompare(CmpFPredicate::OEQ, reference, b.f32(-INFINITY)));
+        isRisky = b.either(isRisky, b.fcompare(CmpFPredicate::OEQ, reference,
+                                               b.f32(-INFINITY)));
       isRisky = b.any(b.either(isRisky, b.findBit(mask, 0, false)));
     }
     leaveIf(isRisky, careful);
@@ -331,12 +368,14 @@ void Step::emit(bool isGuarded, bool forks, function_ref<void(ValueRange)> goOn)
   b.setLoc(op.getLoc());
   if (op.getMask())
     applyMask();
-  if (hasBits && !getLift() && !getenv("NOHALF"))
+  if (hasBits && !getLift())
     seesFarHalf = b.any(b.findBit(mask, scores.cols / 2, true));
   Values tops = findTops<arith::MaxNumFOp>();
   Value mustLook = isNegative;
   for (auto [top, reference] : llvm::zip(tops, state.references))
-    mustLook = b.either(mustLook, b.either(rises(top, reference), exceeds(reference, kLargestFusedReference)));
+    mustLook = b.either(mustLook,
+                        b.either(rises(top, reference),
+                                 exceeds(reference, kLargestFusedReference)));
   state.carefulBlocks = b.max(b.sub(state.carefulBlocks, 1), 0);
   bool isFirst = op.getState().getDefiningOp<attn::SoftmaxInitOp>();
   leaveIf(isFirst ? b.i1(true) : b.any(mustLook), rising);
@@ -351,18 +390,25 @@ void Step::emit(bool isGuarded, bool forks, function_ref<void(ValueRange)> goOn)
   Value isUnusual = isNegative;
   for (auto [top, reference] : llvm::zip(tops, state.references))
     for (Value size : {b.emit<arith::MaxNumFOp>(top, reference), reference})
-      isUnusual = b.either(isUnusual, exceeds(toFinite(size), kLargestFusedReference - 8));
+      isUnusual = b.either(isUnusual,
+                           exceeds(toFinite(size), kLargestFusedReference - 8));
   isUnusual = b.unlikely(b.any(isUnusual));
-  cf::CondBranchOp::create(b, isUnusual, general, ValueRange(), plain, raise(tops));
+  cf::CondBranchOp::create(b, isUnusual, general, ValueRange(), plain,
+                           raise(tops));
 
   auto finish = [&](ValueRange values, Values (Step::*getWeights)(ValueRange)) {
-    cf::BranchOp::create(b, done, join((this->*getWeights)(values.take_front(scores.rows)), values.drop_front(scores.rows)));
+    cf::BranchOp::create(
+        b, done,
+        join((this->*getWeights)(values.take_front(scores.rows)),
+             values.drop_front(scores.rows)));
   };
   b.setInsertionPointToEnd(plain);
   finish(plain->getArguments(), &Step::exponentiate);
   b.setInsertionPointToEnd(general);
   seesFarHalf = {};
-  finish(raise(b.when(isNegative, tops, [&] { return findTops<arith::MinNumFOp>(); })), &Step::exponentiateHuge);
+  finish(raise(b.when(isNegative, tops,
+                      [&] { return findTops<arith::MinNumFOp>(); })),
+         &Step::exponentiateHuge);
   b.setInsertionPointToEnd(done);
   goOn(done->getArguments());
 }
@@ -374,11 +420,16 @@ void KernelLowering::lower(attn::SoftmaxInitOp op) {
                                 Values(rows, b.f32(0)), b.i32(0)));
 }
 
-void KernelLowering::lowerStep(attn::SoftmaxStepOp op, bool forks, function_ref<void(ValueRange)> goOn) {
+void KernelLowering::lowerStep(attn::SoftmaxStepOp op, bool forks,
+                               function_ref<void(ValueRange)> goOn) {
   b.setLoc(op.getLoc());
-  Fragment mask = op.getMask() ? get(op.getMask()) : Fragment::ofScalar(b.i1(true));
-  bool canGuard = schedule.guard && op.hasHeadroom() && !op.getState().getDefiningOp<attn::SoftmaxInitOp>();
-  Step(b, op, get(op.getScores()), mask, op.getScale() ? getScalar(op.getScale()) : b.f32(1), State(get(op.getState()).values))
+  Fragment mask =
+      op.getMask() ? get(op.getMask()) : Fragment::ofScalar(b.i1(true));
+  bool canGuard = schedule.guard && op.hasHeadroom() &&
+                  !op.getState().getDefiningOp<attn::SoftmaxInitOp>();
+  Step(b, op, get(op.getScores()), mask,
+       op.getScale() ? getScalar(op.getScale()) : b.f32(1),
+       State(get(op.getState()).values))
       .emit(canGuard, forks, goOn);
 }
 
@@ -387,7 +438,9 @@ void KernelLowering::lower(attn::SoftmaxStepOp op) {
   auto draft = scf::ExecuteRegionOp::create(b, TypeRange());
   b.createBlock(&draft.getRegion());
   scf::YieldOp yield;
-  lowerStep(op, /*forks=*/false, [&](ValueRange results) { yield = scf::YieldOp::create(b, results); });
+  lowerStep(op, /*forks=*/false, [&](ValueRange results) {
+    yield = scf::YieldOp::create(b, results);
+  });
   b.setInsertionPointAfter(draft);
   auto paths = scf::ExecuteRegionOp::create(b, yield.getOperandTypes());
   paths.getRegion().takeBody(draft.getRegion());

@@ -84,7 +84,8 @@ public:
   /// Four 8 x 8 matrices of 16-bit words. Each lane gives one row's offset.
   Values loadMatricesTransposed(Value offset);
   void storeMatrices(ValueRange matrices, Value offset);
-  /// Adds one to a counter in global memory, and gives every lane its old value.
+  /// Adds one to a counter in global memory, and gives every lane its old
+  /// value.
   Value increment(Value counter);
 
   void initBarrier(Value offset, int64_t arrivals);
@@ -133,11 +134,13 @@ public:
   Fragment compareIndices(Predicate predicate, const Fragment &x,
                           const Fragment &y);
   /// Applies a bitwise operation to two masks, a word at a time if it can.
-  Fragment combineMasks(const Fragment &x, const Fragment &y, function_ref<Value(Value, Value)> operation);
+  Fragment combineMasks(const Fragment &x, const Fragment &y,
+                        function_ref<Value(Value, Value)> operation);
   Fragment intersect(const Fragment &x, const Fragment &y) {
     return combineMasks(x, y, [&](Value a, Value b) { return both(a, b); });
   }
-  /// Whether any slot from column `first` on is set, or clear, in a mask of bits.
+  /// Whether any slot from column `first` on is set, or clear, in a mask of
+  /// bits.
   Value findBit(const Fragment &mask, int64_t first, bool isSet);
   /// `fragment`, with `fill` in the slots that pad its columns to a multiple
   /// of 8.

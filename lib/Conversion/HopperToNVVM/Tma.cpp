@@ -1,10 +1,8 @@
 //===- Tma.cpp - Copies between global and shared memory ------------------===//
 //
-// TMA fills with zeros only beyond a tensor map's extent. To clip at a stop
-// that is known only on the device, a second kind of map has a row axis just
-// one box long, which starts one box before the tensor, and a last axis that
-// slides it along the rows. With `count` rows to copy, the box starts `count`
-// before the end of that short axis, and the slide puts that end at the stop.
+// TMA fills with zeros only beyond a tensor map's extent. Where a range that is
+// known only on the device cuts through a box, the box is copied in smaller
+// ones, and those outside the range are fetched from beyond the extent.
 //
 //===----------------------------------------------------------------------===//
 
@@ -13,10 +11,13 @@
 using namespace mlir;
 using namespace mlir::hopper;
 
+/// The heights of the boxes that a cut box falls into.
+static constexpr int64_t kClipRows[] = {8, 1};
+
 static attn::TensorMapRecipe getRecipe(Value view, ValueRange indices,
-                                       int64_t boxRows, bool clip) {
+                                       int64_t boxRows) {
   return {cast<BlockArgument>(view).getArgNumber(),
-          attn::getRangeAxes(indices)[0], boxRows, clip};
+          attn::getRangeAxes(indices)[0], boxRows};
 }
 
 void KernelLowering::collectTensorMaps() {
@@ -25,12 +26,14 @@ void KernelLowering::collectTensorMaps() {
       launch.maps.push_back(recipe);
   };
   kernel.walk([&](ProduceOp op) {
-    add(getRecipe(op.getView(), op.getIndices(), getBoxRows(op, op.getIndices()), op.getClip()));
+    add(getRecipe(op.getView(), op.getIndices(),
+                  getBoxRows(op, op.getIndices())));
     if (op.getClip())
-      add(getRecipe(op.getView(), op.getIndices(), 1, false));
+      for (int64_t rows : kClipRows)
+        add(getRecipe(op.getView(), op.getIndices(), rows));
   });
   kernel.walk([&](StoreOp op) {
-    add(getRecipe(op.getView(), op.getIndices(), kWarpRows, false));
+    add(getRecipe(op.getView(), op.getIndices(), kWarpRows));
   });
 }
 
@@ -41,9 +44,9 @@ void KernelLowering::prefetchTensorMaps() {
 }
 
 Value KernelLowering::getTensorMap(Value view, ValueRange indices,
-                                   int64_t boxRows, bool clip) {
+                                   int64_t boxRows) {
   return function.getArgument(
-      llvm::find(launch.maps, getRecipe(view, indices, boxRows, clip)) -
+      llvm::find(launch.maps, getRecipe(view, indices, boxRows)) -
       launch.maps.begin());
 }
 
@@ -58,7 +61,7 @@ Values KernelLowering::getCoordinates(ValueRange indices) {
 /// TMA takes 32-bit coordinates, innermost first. One that does not fit is
 /// outside anyway.
 static Values toTmaCoordinates(ThreadBuilder &b, Values coordinates,
-                               int64_t extraCols, Value slide = {}) {
+                               int64_t extraCols) {
   coordinates.back() = b.add(coordinates.back(), extraCols);
   Values narrowed;
   for (Value coordinate : llvm::reverse(coordinates)) {
@@ -67,49 +70,64 @@ static Values toTmaCoordinates(ThreadBuilder &b, Values coordinates,
         b.select(b.eq(b.emit<arith::ExtSIOp>(b.getI64Type(), low), coordinate),
                  low, -(1 << 30)));
   }
-  if (slide)
-    narrowed.push_back(b.narrow(slide));
+
   return narrowed;
 }
 
 /// Starts the copy of one box into every panel. The row among `coordinates`
 /// lies `shift` before the position that it has in its range.
-void KernelLowering::copyBox(ProduceOp op, Values coordinates, Value shift, Value to, Value full) {
+void KernelLowering::copyBox(ProduceOp op, Values coordinates, Value shift,
+                             Value to, Value full) {
   SharedLayout layout(op.getRing().getType().getTile());
   unsigned rowAxis = attn::getRangeAxes(op.getIndices())[0];
   int64_t boxRows = getBoxRows(op, op.getIndices());
   Value first = coordinates[rowAxis];
-  // A split loop streams its data once, and should not push the rest out of L2.
-  Value policy;
-  if (attn::containsOp<attn::JoinOp>(kernel) && op->getParentOfType<scf::ForOp>() && !getenv("NOHINT"))
-    policy = b.inlinePtx("createpolicy.fractional.L2::evict_first.b64 $0;", "=l", b.getI64Type(), {}, /*hasEffects=*/false)[0];
-  auto copy = [&](int64_t rows, Value into, Value row, Value slide) {
-    Value map = getTensorMap(op.getView(), op.getIndices(), rows, static_cast<bool>(slide));
+  auto copy = [&](int64_t rows, Value into, Value row) {
     coordinates[rowAxis] = row;
     for (int64_t panel = 0; panel < layout.panels; ++panel)
       NVVM::CpAsyncBulkTensorGlobalToSharedClusterOp::create(
-          b, b.sharedPointer(b.add(into, panel * layout.getPanelBytes())), map,
-          toTmaCoordinates(b, coordinates, panel * layout.panelCols, slide), full,
-          ValueRange(), Value(), policy, NVVM::TMALoadMode::TILE, /*isCTAOnly=*/true, nullptr, Value());
+          b, b.sharedPointer(b.add(into, panel * layout.getPanelBytes())),
+          getTensorMap(op.getView(), op.getIndices(), rows),
+          toTmaCoordinates(b, coordinates, panel * layout.panelCols), full,
+          ValueRange(), Value(), Value(), NVVM::TMALoadMode::TILE,
+          /*isCTAOnly=*/true, nullptr, Value());
   };
   if (!op.getClip())
-    return copy(boxRows, to, first, {});
+    return copy(boxRows, to, first);
 
+  // The rows of the box that exist are those from `start` up to `stop`.
   auto range = op.getIndices()[rowAxis].getDefiningOp<attn::RangeOp>();
-  Value start = range.getStart() ? b.max(b.sub(getScalar(range.getStart()), shift), 0) : b.i64(0);
-  Value stop = b.min(b.sub(getScalar(range.getStop()), shift), views[op.getView()].extents[rowAxis]);
-  Value count = b.select(b.le(b.add(first, boxRows), start), b.i64(0), b.clamp(b.sub(stop, first), 0, boxRows));
-  Value clipsBothEnds = b.both(b.lt(first, start), b.gt(count, 0));
-  b.when(b.flip(clipsBothEnds), [&] { copy(boxRows, to, b.sub(b.i64(boxRows), count), b.add(first, count)); });
-  // That takes a copy for each row.
-  b.when(b.unlikely(clipsBothEnds), [&] {
-    b.repeat(b.i32(0), b.i32(boxRows), {}, [&](Value row, ValueRange) {
-      Value from = b.add(first, b.widen(row));
-      Value exists = b.both(b.lt(b.widen(row), count), b.ge(from, start));
-      copy(1, b.add(to, b.mul(row, kPanelBytes)), b.select(exists, from, -1), {});
-      return Values();
-    });
-  });
+  auto placeInBox = [&](Value position) {
+    return b.narrow(
+        b.clamp(b.sub(b.sub(getScalar(position), shift), first), 0, boxRows));
+  };
+  Value start = range.getStart() ? placeInBox(range.getStart()) : b.i32(0),
+        stop = placeInBox(range.getStop());
+  std::function<void(Value, int64_t, ArrayRef<int64_t>)> copyClipped =
+      [&](Value row, int64_t rows, ArrayRef<int64_t> smaller) {
+        Value end = b.add(row, rows);
+        Value isInside = b.both(b.ge(row, start), b.le(end, stop));
+        auto copyAtOnce = [&] {
+          copy(rows, b.add(to, b.mul(row, kPanelBytes)),
+               b.select(isInside, b.add(first, b.widen(row)), -rows));
+        };
+        smaller =
+            smaller.drop_while([&](int64_t height) { return height >= rows; });
+        if (smaller.empty())
+          return copyAtOnce();
+        Value isCut =
+            b.both(b.flip(isInside), b.both(b.lt(row, stop), b.gt(end, start)));
+        b.when(b.flip(isCut), copyAtOnce);
+        b.when(b.unlikely(isCut), [&] {
+          b.repeat(b.i32(0), b.i32(rows / smaller[0]), {},
+                   [&](Value part, ValueRange) {
+                     copyClipped(b.add(row, b.mul(part, smaller[0])),
+                                 smaller[0], smaller);
+                     return Values();
+                   });
+        });
+      };
+  copyClipped(b.i32(0), boxRows, kClipRows);
 }
 
 void KernelLowering::lower(ProduceOp op) {
@@ -128,10 +146,14 @@ void KernelLowering::lower(ProduceOp op) {
   if (paging) {
     // Each lane looks up one box, while the buffer may still be in use.
     Value own = b.add(first, b.widen(b.mul(b.lane, boxRows)));
-    Fragment page = Fragment::ofScalar(coordinates[0]), row = Fragment::ofScalar(own);
+    Fragment page = Fragment::ofScalar(coordinates[0]),
+             row = Fragment::ofScalar(own);
     followPageTable(paging, page, row);
-    Value stop = getScalar(op.getIndices()[rowAxis].getDefiningOp<attn::RangeOp>().getStop());
-    Value isNeeded = b.both(b.lt(own, stop), b.below(page.values[0], views[op.getView()].extents[0]));
+    Value stop = getScalar(
+        op.getIndices()[rowAxis].getDefiningOp<attn::RangeOp>().getStop());
+    Value isNeeded =
+        b.both(b.lt(own, stop),
+               b.below(page.values[0], views[op.getView()].extents[0]));
     pages = b.select(isNeeded, b.narrow(page.values[0]), -1);
     rowsInPages = b.narrow(row.values[0]);
   } else if (ring.depth == 1 && !op.getClip()) {
@@ -140,8 +162,9 @@ void KernelLowering::lower(ProduceOp op) {
     b.when(b.elect(), [&] {
       for (int64_t panel = 0; panel < layout.panels; ++panel)
         NVVM::CpAsyncBulkTensorPrefetchOp::create(
-            b, getTensorMap(op.getView(), op.getIndices(), layout.rows, false),
-            toTmaCoordinates(b, coordinates, panel * layout.panelCols), ValueRange(), NVVM::TMALoadMode::TILE, Value());
+            b, getTensorMap(op.getView(), op.getIndices(), layout.rows),
+            toTmaCoordinates(b, coordinates, panel * layout.panelCols),
+            ValueRange(), NVVM::TMALoadMode::TILE, Value());
     });
   }
   b.waitBarrier(getEmptyBarrier(ring, place.index), b.flip(place.phase, 1));
@@ -150,24 +173,33 @@ void KernelLowering::lower(ProduceOp op) {
     b.set(fetchCount, b.add(b.get(fetchCount), 1));
   b.when(b.elect(), [&] {
     LLVM::CallIntrinsicOp::create(
-        b, b.getI64Type(), b.getStringAttr("llvm.nvvm.mbarrier.arrive.expect.tx.scope.cta.space.cta"),
+        b, b.getI64Type(),
+        b.getStringAttr(
+            "llvm.nvvm.mbarrier.arrive.expect.tx.scope.cta.space.cta"),
         ValueRange{full, b.i32(layout.getBytes())});
     if (setsPace)
-      b.storeShared(b.get(fetchCount), b.i32(progressOffset), /*isVolatile=*/true);
+      b.storeShared(b.get(fetchCount), b.i32(progressOffset),
+                    /*isVolatile=*/true);
     if (!paging)
       copyBox(op, coordinates, b.i64(0), buffer, full);
   });
   b.syncWarp();
   if (!paging)
     return;
-  b.repeat(b.i32(0), b.i32(layout.rows / boxRows), {}, [&](Value box, ValueRange) {
-    coordinates[0] = b.emit<arith::ExtSIOp>(b.getI64Type(), b.shuffle(pages, box));
-    coordinates[rowAxis] = b.widen(b.shuffle(rowsInPages, box));
-    Value shift = b.sub(b.add(first, b.widen(b.mul(box, boxRows))), coordinates[rowAxis]);
-    b.when(b.elect(), [&] { copyBox(op, coordinates, shift, b.add(buffer, b.mul(box, boxRows * kPanelBytes)), full); });
-    b.syncWarp();
-    return Values();
-  });
+  b.repeat(b.i32(0), b.i32(layout.rows / boxRows), {},
+           [&](Value box, ValueRange) {
+             coordinates[0] =
+                 b.emit<arith::ExtSIOp>(b.getI64Type(), b.shuffle(pages, box));
+             coordinates[rowAxis] = b.widen(b.shuffle(rowsInPages, box));
+             Value shift = b.sub(b.add(first, b.widen(b.mul(box, boxRows))),
+                                 coordinates[rowAxis]);
+             b.when(b.elect(), [&] {
+               copyBox(op, coordinates, shift,
+                       b.add(buffer, b.mul(box, boxRows * kPanelBytes)), full);
+             });
+             b.syncWarp();
+             return Values();
+           });
 }
 
 /// Copies a warp's staged rows element by element, since only some of them
@@ -257,7 +289,7 @@ void KernelLowering::lower(StoreOp op) {
             llvm::reverse(coordinates), [&](Value c) { return b.narrow(c); });
         to.front() = b.add(to.front(), firstCol + col);
         NVVM::CpAsyncBulkTensorSharedCTAToGlobalOp::create(
-            b, getTensorMap(op.getView(), op.getIndices(), kWarpRows, false),
+            b, getTensorMap(op.getView(), op.getIndices(), kWarpRows),
             b.sharedPointer(
                 b.add(staging, col / layout.panelCols * panelBytes)),
             to, Value(), NVVM::TMAStoreMode::TILE, Value());

@@ -24,7 +24,8 @@ Value KernelLowering::getDescriptor(Value base, int64_t offset,
 
 /// A zero that neither LLVM nor ptxas can see.
 Value KernelLowering::getHiddenZero() {
-  return b.pin(b.narrow(b.shr(LLVM::PtrToIntOp::create(b, b.getI64Type(), counters), 63)));
+  return b.pin(b.narrow(
+      b.shr(LLVM::PtrToIntOp::create(b, b.getI64Type(), counters), 63)));
 }
 
 /// Four registers for each slab and each instruction, padded with zeros.
@@ -34,9 +35,11 @@ Values KernelLowering::getLeftRegisters(MmaOp op) {
   int64_t depth = getDepth(tile.element);
   Values registers;
   for (int64_t slab = 0; slab < (b.getRowSlots(type) + 1) / 2; ++slab)
-    for (int64_t i = 0; i < 2 * llvm::divideCeilSigned(getCols(type), depth); ++i)
+    for (int64_t i = 0; i < 2 * llvm::divideCeilSigned(getCols(type), depth);
+         ++i)
       for (int64_t row : {2 * slab, 2 * slab + 1}) {
-        Value value = i * depth / 2 < getCols(type) ? b.registerAt(tile, row, i) : b.i32(0);
+        Value value = i * depth / 2 < getCols(type) ? b.registerAt(tile, row, i)
+                                                    : b.i32(0);
         if (getCols(type) == 1)
           value = b.select(b.eq(b.getCol(0), 0), b.both(value, 0xFFFF), 0);
         registers.push_back(b.pin(value));
@@ -46,7 +49,8 @@ Values KernelLowering::getLeftRegisters(MmaOp op) {
 
 /// One instruction. `left` is a descriptor or four registers; without `sums` it
 /// starts from zero.
-static Values emitWgmma(ThreadBuilder &b, MmaOp op, int64_t cols, ValueRange sums, ValueRange left, Value right) {
+static Values emitWgmma(ThreadBuilder &b, MmaOp op, int64_t cols,
+                        ValueRange sums, ValueRange left, Value right) {
   int64_t count = cols / 2;
   auto list = [](int64_t first, int64_t length, StringRef prefix) {
     auto name = [&](int64_t i) { return (prefix + Twine(i)).str(); };
@@ -62,10 +66,18 @@ static Values emitWgmma(ThreadBuilder &b, MmaOp op, int64_t cols, ValueRange sum
   // operand is N x K, which is our transposed one.
   Type leftElement = getTileType(op.getLhs().getType()).getElementType();
   Type rightElement = op.getRhs().getType().getTile().getElementType();
-  std::string transposes = attn::isEightBit(leftElement) ? "" : llvm::formatv(", {0}{1}", isInRegisters ? "" : "0, ", op.getTranspose() ? 0 : 1).str();
+  std::string transposes =
+      attn::isEightBit(leftElement)
+          ? ""
+          : llvm::formatv(", {0}{1}", isInRegisters ? "" : "0, ",
+                          op.getTranspose() ? 0 : 1)
+                .str();
   std::string text = llvm::formatv(
-      "wgmma.mma_async.sync.aligned.m64n{0}k{1}.f32.{2}.{3} {{{4}}, {5}, {6}, 1, 1{7};",
-      cols, getDepth(leftElement), attn::getFloatName(leftElement), attn::getFloatName(rightElement), list(0, count, "$"), operands, sums.empty() ? 0 : 1, transposes);
+      "wgmma.mma_async.sync.aligned.m64n{0}k{1}.f32.{2}.{3} {{{4}}, {5}, {6}, "
+      "1, 1{7};",
+      cols, getDepth(leftElement), attn::getFloatName(leftElement),
+      attn::getFloatName(rightElement), list(0, count, "$"), operands,
+      sums.empty() ? 0 : 1, transposes);
   std::string constraints =
       llvm::join(SmallVector<StringRef>(count, "=f"), ",") +
       (isInRegisters ? ",r,r,r,r,l" : ",l,l");
@@ -77,7 +89,8 @@ static Values emitWgmma(ThreadBuilder &b, MmaOp op, int64_t cols, ValueRange sum
 }
 
 /// The same instruction rescales the accumulator, which then needs no branch.
-Value KernelLowering::addAccumulator(MmaOp op, Value product, int64_t row, int64_t col) {
+Value KernelLowering::addAccumulator(MmaOp op, Value product, int64_t row,
+                                     int64_t col) {
   auto at = [&](Value tile) { return b.at(fragments.at(tile), row, col); };
   if (auto rescale = op.getAcc().getDefiningOp<attn::SoftmaxRescaleOp>())
     return b.fma(at(rescale.getSource()), at(rescale.getFactor()), product);
@@ -89,7 +102,8 @@ void KernelLowering::lower(MmaOp op) {
   RankedTensorType leftType = getTileType(op.getLhs().getType());
   SharedLayout leftLayout(leftType),
       rightLayout(op.getRhs().getType().getTile());
-  int64_t steps = llvm::divideCeilSigned(getCols(leftType), getDepth(leftType.getElementType()));
+  int64_t steps = llvm::divideCeilSigned(getCols(leftType),
+                                         getDepth(leftType.getElementType()));
   Fragment result{.element = b.getF32Type(),
                   .rows = std::max<int64_t>(b.getRowSlots(type), 2),
                   .cols = std::max<int64_t>(b.getColSlots(type), 2)};
@@ -109,15 +123,19 @@ void KernelLowering::lower(MmaOp op) {
   auto getBase = [&](Value offset) {
     return b.shr(b.sharedAddress(offset), 4);
   };
-  Value right = b.add(getSlotOffset(op.getRhs()), static_cast<int64_t>(op.getFirstCol().value_or(0)) / 64 * rightLayout.getPanelBytes());
+  Value right = b.add(getSlotOffset(op.getRhs()),
+                      static_cast<int64_t>(op.getFirstCol().value_or(0)) / 64 *
+                          rightLayout.getPanelBytes());
   if (op.getHalved())
-    right = b.add(right, b.mul(b.udiv(b.warp, 4), getCols(type) / 64 * rightLayout.getPanelBytes()));
+    right =
+        b.add(right, b.mul(b.udiv(b.warp, 4),
+                           getCols(type) / 64 * rightLayout.getPanelBytes()));
   right = getBase(right);
   Value left;
   if (registers.empty())
-    left =
-        getBase(b.add(getSlotOffset(op.getLhs()),
-                      b.mul(b.udiv(b.rowWarp, 4), kWarpgroupRows * kPanelBytes)));
+    left = getBase(
+        b.add(getSlotOffset(op.getLhs()),
+              b.mul(b.udiv(b.rowWarp, 4), kWarpgroupRows * kPanelBytes)));
   // ptxas would keep a lone buffer's descriptors in registers that tiles need.
   if (left && rings[getRingOf(op.getLhs())].depth == 1)
     left = b.add(left, b.both(right, getHiddenZero()));
@@ -130,7 +148,8 @@ void KernelLowering::lower(MmaOp op) {
   // setmaxnreg.
   int64_t widest = schedule.consumers == 3 ? kMaxBoxSide / 2 : kMaxBoxSide;
 
-  // If they do not fit beside the accumulator, two pieces are in flight at a time.
+  // If they do not fit beside the accumulator, two pieces are in flight at a
+  // time.
   if (addsAfter && result.rows * result.cols > kMaxPartialCols / 2)
     widest = kMaxPartialCols / 2;
   SmallVector<size_t> &inFlight = unadded[op] = {};
@@ -139,9 +158,11 @@ void KernelLowering::lower(MmaOp op) {
   for (int64_t slab = 0; slab < result.rows / 2; ++slab)
     for (int64_t firstCol = 0; firstCol < 4 * result.cols; firstCol += widest) {
       int64_t cols = std::min(4 * result.cols - firstCol, widest);
-      auto slots = llvm::map_to_vector(llvm::seq(cols / 2), [&](int64_t i) -> size_t {
-        return (2 * slab + i / 2 % 2) * result.cols + firstCol / 4 + i / 4 * 2 + i % 2;
-      });
+      auto slots =
+          llvm::map_to_vector(llvm::seq(cols / 2), [&](int64_t i) -> size_t {
+            return (2 * slab + i / 2 % 2) * result.cols + firstCol / 4 +
+                   i / 4 * 2 + i % 2;
+          });
       Values sums;
       for (size_t slot : slots)
         if (op.getAcc() && !addsAfter)
@@ -153,11 +174,22 @@ void KernelLowering::lower(MmaOp op) {
       if (addsAfter || pieces == 1)
         NVVM::WgmmaFenceAlignedOp::create(b);
       for (int64_t step = 0; step < steps; ++step) {
-        Values lhs = left ? Values{getDescriptor(left, slab * b.slabRows * kPanelBytes + alongRow(leftLayout, step), 16)}
-                          : Values(ValueRange(registers).slice(4 * (slab * steps + step), 4));
-        Value rhs = op.getTranspose()
-                ? getDescriptor(right, firstCol * kPanelBytes + alongRow(rightLayout, step), 16)
-                : getDescriptor(right, firstCol / 64 * rightLayout.getPanelBytes() + step * 16 * kPanelBytes, rightLayout.getPanelBytes());
+        Values lhs =
+            left ? Values{getDescriptor(left,
+                                        slab * b.slabRows * kPanelBytes +
+                                            alongRow(leftLayout, step),
+                                        16)}
+                 : Values(ValueRange(registers).slice(4 * (slab * steps + step),
+                                                      4));
+        Value rhs =
+            op.getTranspose()
+                ? getDescriptor(
+                      right,
+                      firstCol * kPanelBytes + alongRow(rightLayout, step), 16)
+                : getDescriptor(right,
+                                firstCol / 64 * rightLayout.getPanelBytes() +
+                                    step * 16 * kPanelBytes,
+                                rightLayout.getPanelBytes());
         sums = emitWgmma(b, op, cols, sums, lhs, rhs);
       }
       for (auto [slot, sum] : llvm::zip(slots, sums))
@@ -168,7 +200,9 @@ void KernelLowering::lower(MmaOp op) {
       if (!inFlight.empty())
         NVVM::WgmmaWaitGroupSyncOp::create(b, 1);
       for (size_t slot : std::exchange(inFlight, slots))
-        result.values[slot] = b.pin(addAccumulator(op, b.pin(result.values[slot]), slot / result.cols, slot % result.cols));
+        result.values[slot] =
+            b.pin(addAccumulator(op, b.pin(result.values[slot]),
+                                 slot / result.cols, slot % result.cols));
     }
   if (!addsAfter)
     NVVM::WgmmaGroupSyncAlignedOp::create(b);
@@ -184,9 +218,12 @@ void KernelLowering::lower(AwaitOp op) {
   // LLVM would move uses above the wait, and ptxas would then serialise every
   // wgmma.
   Fragment pending = get(dot);
-  Fragment tile = b.generate(pending.element, pending.rows, pending.cols, [&](int64_t row, int64_t col) { return b.pin(b.at(pending, row, col)); });
+  Fragment tile = b.generate(
+      pending.element, pending.rows, pending.cols,
+      [&](int64_t row, int64_t col) { return b.pin(b.at(pending, row, col)); });
   for (size_t slot : unadded[dot])
-    tile.values[slot] = addAccumulator(dot, tile.values[slot], slot / tile.cols, slot % tile.cols);
+    tile.values[slot] = addAccumulator(dot, tile.values[slot], slot / tile.cols,
+                                       slot % tile.cols);
   set(op, b.generate(op.getType(), [&](int64_t row, int64_t col) {
     return getCols(op.getType()) == 1
                ? b.shuffle(b.at(tile, row, 0), b.both(b.lane, 28))

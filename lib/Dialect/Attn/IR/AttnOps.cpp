@@ -152,11 +152,11 @@ static LogicalResult verifyValue(KernelOp kernel, Value value) {
   }
   Type element = getElementTypeOrSelf(type);
   if (element.isIntOrIndexOrFloat() &&
-      !isa<Float16Type, BFloat16Type, Float32Type>(element) && !isEightBit(element) &&
-      !element.isSignlessInteger(1) && !element.isSignlessInteger(32) &&
-      !element.isSignlessInteger(64))
-    return emitError(value.getLoc(),
-                     "values are i1, i32, i64, f8E4M3FN, f8E5M2, f16, bf16 or f32, not ")
+      !isa<Float16Type, BFloat16Type, Float32Type>(element) &&
+      !isEightBit(element) && !element.isSignlessInteger(1) &&
+      !element.isSignlessInteger(32) && !element.isSignlessInteger(64))
+    return emitError(value.getLoc(), "values are i1, i32, i64, f8E4M3FN, "
+                                     "f8E5M2, f16, bf16 or f32, not ")
            << element;
   return success();
 }
@@ -273,7 +273,8 @@ static LogicalResult verifyView(Operation *op, Value view, size_t indices,
   if (indices != type.getRank())
     return op->emitOpError("needs ")
            << type.getRank() << " indices, not " << indices;
-  bool isWidened = isa<LoadOp>(op) && isEightBit(type.getElementType()) && isa<Float16Type, BFloat16Type>(element);
+  bool isWidened = isa<LoadOp>(op) && isEightBit(type.getElementType()) &&
+                   isa<Float16Type, BFloat16Type>(element);
   if (element != type.getValueType() && !isWidened)
     return op->emitOpError("needs elements of type ") << type.getValueType();
   return success();
@@ -285,7 +286,8 @@ Paging::Paging(Operation *access) {
     return;
   auto kernel = access->getParentOfType<KernelOp>();
   pageSize = size.getInt();
-  for (auto [argument, name] : llvm::zip(kernel.getBody()->getArguments(), kernel.getNames()))
+  for (auto [argument, name] :
+       llvm::zip(kernel.getBody()->getArguments(), kernel.getNames()))
     if (name == access->getAttr("page_table"))
       table = argument;
 }
@@ -295,15 +297,21 @@ static LogicalResult verifyPaging(Operation *op, ValueRange indices) {
     return success();
   Paging paging(op);
   auto table = paging ? dyn_cast<ViewType>(paging.table.getType()) : ViewType();
-  if (!table || table.getRank() != 2 || !table.getElementType().isSignedInteger(32) || paging.pageSize < 1)
-    return op->emitOpError("needs a page size, and a page table of si32 with two axes");
+  if (!table || table.getRank() != 2 ||
+      !table.getElementType().isSignedInteger(32) || paging.pageSize < 1)
+    return op->emitOpError(
+        "needs a page size, and a page table of si32 with two axes");
   if (indices.size() < 3 || isa<RangeType>(indices[0].getType()))
-    return op->emitOpError("needs three indices or more for pages, and a scalar first");
+    return op->emitOpError(
+        "needs three indices or more for pages, and a scalar first");
   return success();
 }
 
-LogicalResult attn::verifyAccess(Operation *op, Value view, ValueRange indices, Type accessed, bool isWrite) {
-  if (failed(verifyView(op, view, indices.size(), getElementTypeOrSelf(accessed), isWrite)) || failed(verifyPaging(op, indices)))
+LogicalResult attn::verifyAccess(Operation *op, Value view, ValueRange indices,
+                                 Type accessed, bool isWrite) {
+  if (failed(verifyView(op, view, indices.size(),
+                        getElementTypeOrSelf(accessed), isWrite)) ||
+      failed(verifyPaging(op, indices)))
     return failure();
   SmallVector<unsigned, 2> axes = getRangeAxes(indices);
   if (axes.size() > 2 || axes.empty() == isTile(accessed))
@@ -413,8 +421,10 @@ LogicalResult ReduceOp::verify() {
 
 LogicalResult attn::verifyProduct(Operation *op, Type lhs, Type rhs,
                                   Type result) {
-  if (getElementTypeOrSelf(lhs) != getElementTypeOrSelf(rhs) && !(isEightBit(lhs) && isEightBit(rhs)))
-    return op->emitOpError("needs operands of one element type, or both of 8 bits");
+  if (getElementTypeOrSelf(lhs) != getElementTypeOrSelf(rhs) &&
+      !(isEightBit(lhs) && isEightBit(rhs)))
+    return op->emitOpError(
+        "needs operands of one element type, or both of 8 bits");
   if (getCols(lhs) != getRows(rhs) || getRows(result) != getRows(lhs) ||
       getCols(result) != getCols(rhs))
     return op->emitOpError("needs shapes M x K and K x N, and gives M x N");

@@ -68,20 +68,23 @@ int64_t JoinOp::getRowFloats(TypeRange types) {
 }
 
 LogicalResult JoinOp::verify() {
-  if (getValues().getTypes() != getMerged().getTypes() || getRules().size() != getValues().size())
+  if (getValues().getTypes() != getMerged().getTypes() ||
+      getRules().size() != getValues().size())
     return emitOpError("needs a rule and a result for each value");
   ViewType workspace = getWorkspace().getType();
   if (workspace.getRank() != 3 || !workspace.getElementType().isF32() ||
       workspace.getStaticExtent(2) < getRowFloats(getValues().getTypes()))
-    return emitOpError("needs a workspace of f32[slots, rows, ") << getRowFloats(getValues().getTypes()) << "]";
+    return emitOpError("needs a workspace of f32[slots, rows, ")
+           << getRowFloats(getValues().getTypes()) << "]";
   auto isSoftmax = [&](unsigned i) {
     return i < getValues().size() && isa<SoftmaxType>(getValues()[i].getType());
   };
   for (auto [i, rule] : llvm::enumerate(getRules())) {
     auto name = dyn_cast<StringAttr>(rule);
     bool fits = isSoftmax(i) ? name && name == "softmax"
-                : name ? llvm::is_contained({"sum", "max", "min"}, name.getValue())
-                : isa<IntegerAttr>(rule) && isSoftmax(*getSoftmaxOf(i));
+                : name
+                    ? llvm::is_contained({"sum", "max", "min"}, name.getValue())
+                    : isa<IntegerAttr>(rule) && isSoftmax(*getSoftmaxOf(i));
     if (!fits)
       return emitOpError("cannot merge value ") << i << " by the rule " << rule;
   }

@@ -1,4 +1,5 @@
-//===- Claims.h - What the passes that deal out tiles share ------*- C++ -*-===//
+//===- Claims.h - What the passes that deal out tiles share ------*- C++
+//-*-===//
 
 #ifndef ATTN_LIB_DIALECT_ATTN_TRANSFORMS_CLAIMS_H
 #define ATTN_LIB_DIALECT_ATTN_TRANSFORMS_CLAIMS_H
@@ -34,18 +35,26 @@ inline Values toDigits(ScalarBuilder &b, Value number, ValueRange counts) {
 }
 
 /// An `attn.find_owner` that starts at `place`, and the place that it finds.
-inline Values findOwner(ScalarBuilder &b, Value item, ValueRange place, Value count, function_ref<Value(Value)> getSize) {
+inline Values findOwner(ScalarBuilder &b, Value item, ValueRange place,
+                        Value count, function_ref<Value(Value)> getSize) {
   auto search = FindOwnerOp::create(b, item, place[0], place[1], count);
   OpBuilder::InsertionGuard guard(b);
-  Block *block = b.createBlock(&search.getSize(), {}, item.getType(), b.getLoc());
+  Block *block =
+      b.createBlock(&search.getSize(), {}, item.getType(), b.getLoc());
   YieldOp::create(b, getSize(block->getArgument(0)));
   return search.getResults();
 }
 
 /// The loop over tiles. A plan yields whether there is a tile, then what `body`
 /// takes. `body` ends with the next plan.
-inline void loopOverTiles(ScalarBuilder &b, ValueRange firstPlan, function_ref<Values(ValueRange)> body) {
-  b.loop(firstPlan, [&](ValueRange tile) { return join(b.ne(tile[0], 0), tile.drop_front()); }, body);
+inline void loopOverTiles(ScalarBuilder &b, ValueRange firstPlan,
+                          function_ref<Values(ValueRange)> body) {
+  b.loop(
+      firstPlan,
+      [&](ValueRange tile) {
+        return join(b.ne(tile[0], 0), tile.drop_front());
+      },
+      body);
   RetireOp::create(b);
 }
 

@@ -38,16 +38,16 @@ static Values toIndices(ScalarBuilder &b, Value number, ValueRange counts,
                         int64_t bundle) {
   Value groups = b.max(multiply(b, counts.drop_back()), 1);
   Value tiles = b.max(counts.back(), 1);
-  Value sortedGroups =
-      b.min(groups, b.add(b.udiv(b.sub(countSortedTiles(b, tiles), 1), tiles), 1));
+  Value sortedGroups = b.min(
+      groups, b.add(b.udiv(b.sub(countSortedTiles(b, tiles), 1), tiles), 1));
   Value bundles = b.udiv(b.sub(groups, sortedGroups), bundle);
   // The last bundle takes all the groups that are left.
   Value own = b.min(b.udiv(b.udiv(number, bundle), tiles), bundles);
   Value firstGroup = b.mul(own, bundle);
   Value size = b.select(b.eq(own, bundles), b.sub(groups, firstGroup), bundle);
   Value within = b.sub(number, b.mul(firstGroup, tiles));
-  Values indices = toDigits(b, b.add(firstGroup, b.urem(within, size)),
-                            counts.drop_back());
+  Values indices =
+      toDigits(b, b.add(firstGroup, b.urem(within, size)), counts.drop_back());
   indices.push_back(b.sub(b.sub(tiles, 1), b.udiv(within, size)));
   return indices;
 }
@@ -55,12 +55,13 @@ static Values toIndices(ScalarBuilder &b, Value number, ValueRange counts,
 /// Groups may share what an inner loop loads at a tile's own rows, as heads
 /// share a bias. Running them together then keeps it in the L2 cache.
 static int64_t chooseBundle(ParallelOp loop) {
-  if (getenv("BUNDLE")) return atoi(getenv("BUNDLE"));
+
   Block *body = loop.getBody();
   WalkResult result = loop.walk([&](LoadOp load) {
     auto isOwnRange = [&](Value index) {
       auto range = index.getDefiningOp<RangeOp>();
- return range && range->getBlock() == body && !getConstantNumber(range.getFirst());
+      return range && range->getBlock() == body &&
+             !getConstantNumber(range.getFirst());
     };
     return WalkResult(failure(isMatrix(load.getType()) &&
                               load->getBlock() != body &&
@@ -95,15 +96,23 @@ static Values planTile(ScalarBuilder &b, ParallelOp outer, ParallelOp inner,
 
     auto getCounts = [&](Value iteration) {
       IRMapping mapping;
-      cloneLeadIn(b, outer, inner, toDigits(b, iteration, outer.getCounts()), mapping);
-      return llvm::map_to_vector<6>(inner.getCounts(), [&](Value v) { return mapping.lookupOrDefault(v); });
+      cloneLeadIn(b, outer, inner, toDigits(b, iteration, outer.getCounts()),
+                  mapping);
+      return llvm::map_to_vector<6>(inner.getCounts(), [&](Value v) {
+        return mapping.lookupOrDefault(v);
+      });
     };
-    Values found = findOwner(b, claim, place, total, [&](Value iteration) { return multiply(b, getCounts(iteration)); });
+    Values found = findOwner(b, claim, place, total, [&](Value iteration) {
+      return multiply(b, getCounts(iteration));
+    });
     Value flag = toFlag(b.below(found[0], total));
     Values outerIndices = toDigits(b, found[0], outer.getCounts());
     // Past the end, the lead-in must still not read outside its inputs.
     Values counts = getCounts(b.max(b.min(found[0], b.sub(total, 1)), 0));
-    return join(flag, outerIndices, toIndices(b, b.sub(claim, found[1]), counts, chooseBundle(inner)), found);
+    return join(
+        flag, outerIndices,
+        toIndices(b, b.sub(claim, found[1]), counts, chooseBundle(inner)),
+        found);
   });
 }
 
@@ -112,7 +121,8 @@ static void assertTilesAreCountable(ScalarBuilder &b, ParallelOp loop) {
       *loop->getBlock(), llvm::IsaPred<LoadOp, scf::ForOp, scf::IfOp>);
   if (dependsOnMemory || loop.getCounts().size() == 1)
     return;
-  AssertOp::create(b, b.lt(multiplyWide(b, loop.getCounts()), INT32_MAX), "the parallel loop must have fewer than 2^31 iterations");
+  AssertOp::create(b, b.lt(multiplyWide(b, loop.getCounts()), INT32_MAX),
+                   "the parallel loop must have fewer than 2^31 iterations");
 }
 
 static LogicalResult makePersistent(ParallelOp outer) {
@@ -133,20 +143,20 @@ static LogicalResult makePersistent(ParallelOp outer) {
   Values first = planTile(b, outer, inner, true,
                           inner ? Values{b.i32(0), b.i32(0)} : Values());
   loopOverTiles(b, first, [&](ValueRange indices) {
-        IRMapping mapping;
-        if (inner) {
-          cloneLeadIn(b, outer, inner,
-                      indices.take_front(outer.getNumOperands()), mapping);
-          indices = indices.drop_front(outer.getNumOperands());
-        }
-        Block *body = inner ? inner.getBody() : outer.getBody();
-        mapping.map(body->getArguments(), indices);
-        for (Operation &op : body->without_terminator())
-          b.clone(op, mapping);
-        return planTile(b, outer, inner, false,
-                        indices.drop_front(body->getNumArguments()));
-      });
-  
+    IRMapping mapping;
+    if (inner) {
+      cloneLeadIn(b, outer, inner, indices.take_front(outer.getNumOperands()),
+                  mapping);
+      indices = indices.drop_front(outer.getNumOperands());
+    }
+    Block *body = inner ? inner.getBody() : outer.getBody();
+    mapping.map(body->getArguments(), indices);
+    for (Operation &op : body->without_terminator())
+      b.clone(op, mapping);
+    return planTile(b, outer, inner, false,
+                    indices.drop_front(body->getNumArguments()));
+  });
+
   outer.erase();
   return success();
 }

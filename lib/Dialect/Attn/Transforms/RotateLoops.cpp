@@ -45,7 +45,8 @@ static bool isCheap(Operation *op) {
   if (!isPure(op) || op->getNumRegions() > 0)
     return false;
   Type type = op->getResult(0).getType();
-  return isa<RangeOp, IotaOp, ExistsOp, BroadcastOp, TransposeOp, SliceOp, arith::ConstantOp>(op) ||
+  return isa<RangeOp, IotaOp, ExistsOp, BroadcastOp, TransposeOp, SliceOp,
+             arith::ConstantOp>(op) ||
          type.isIntOrFloat() ||
          (op->hasTrait<OpTrait::Elementwise>() &&
           isa<IntegerType>(getElementTypeOrSelf(type)));
@@ -364,7 +365,7 @@ void Rotation::rewrite() {
     auto changeTile = [&](ValueRange state) {
       Copy previous = blank.with(keptForEnd, take(state, keptForEnd.size()));
       ValueRange pending = take(state, handed.size());
-      if ( Schedule::of(sweep).tileStages == 1) {
+      if (Schedule::of(sweep).tileStages == 1) {
         // A lone buffer is refilled only now, so finish this tile meanwhile.
         emitEpilogue(previous, finishBack(previous, pending));
         return startTile(state, [] {}, [] {});

@@ -253,7 +253,8 @@ struct SkipBlocks : attn::impl::SkipBlocksPassBase<SkipBlocks> {
                           getConstantNumber(loop.getLowerBound()) == 0;
       bool worksOnTiles =
           llvm::any_of(*loop.getBody(), llvm::IsaPred<DotOp, SoftmaxStepOp>);
-      if (countsBlocks && (worksOnTiles || loop.getUpperBound().getDefiningOp<SplitOp>()))
+      if (countsBlocks &&
+          (worksOnTiles || loop.getUpperBound().getDefiningOp<SplitOp>()))
         convertToSweep(loop);
     });
   }

@@ -51,9 +51,10 @@ SharedLayout::SharedLayout(RankedTensorType tile)
 int hopper::getHelperRegisters(attn::KernelOp kernel) {
   // Reading indices from memory, or relaying tiles, takes more than the least.
   WalkResult result = kernel.walk([](Operation *op) {
-    bool readsIndex = isa<attn::BoundsOp, attn::LoadOp, attn::FindOwnerOp>(op) &&
-                      op->getResult(0).getType().isInteger();
-    bool relays = isa<RingOp>(op) && op->getNumOperands() > 0 ;
+    bool readsIndex =
+        isa<attn::BoundsOp, attn::LoadOp, attn::FindOwnerOp>(op) &&
+        op->getResult(0).getType().isInteger();
+    bool relays = isa<RingOp>(op) && op->getNumOperands() > 0;
     return WalkResult(failure(readsIndex || relays || attn::Paging(op)));
   });
   return attn::Schedule::of(kernel).consumers == 3 ? 32
@@ -163,18 +164,21 @@ bool hopper::isMultipleOf(Value value, int64_t divisor) {
 }
 
 int64_t hopper::getBoxRows(Operation *access, ValueRange indices) {
-  auto range = indices[attn::getRangeAxes(indices)[0]].getDefiningOp<attn::RangeOp>();
+  auto range =
+      indices[attn::getRangeAxes(indices)[0]].getDefiningOp<attn::RangeOp>();
   int64_t rows = llvm::divideCeilSigned(range.getSize(), 16) * 16;
   attn::Paging paging(access);
   if (!paging)
     return rows;
-  rows = int64_t{1} << llvm::countr_zero(static_cast<uint64_t>(rows | paging.pageSize));
+  rows = int64_t{1} << llvm::countr_zero(
+             static_cast<uint64_t>(rows | paging.pageSize));
   while (rows > 1 && !isMultipleOf(range.getFirst(), rows))
     rows /= 2;
   return rows;
 }
 
-StringRef hopper::whyNotTma(Operation *access, Value tensor, ValueRange indices) {
+StringRef hopper::whyNotTma(Operation *access, Value tensor,
+                            ValueRange indices) {
   auto view = cast<attn::ViewType>(tensor.getType());
   SmallVector<unsigned, 2> axes = attn::getRangeAxes(indices);
   if (axes.size() != 2 || axes[1] + 1 != view.getRank())
@@ -192,12 +196,17 @@ StringRef hopper::whyNotTma(Operation *access, Value tensor, ValueRange indices)
   auto cols = indices.back().getDefiningOp<attn::RangeOp>();
   if (!cols || !isMultipleOf(cols.getFirst(), perChunk))
     return "its first column is not known to be a multiple of 16 bytes";
-  if (attn::Paging(access) && (axes[0] + 1 != axes[1] || !indices[axes[0]].getDefiningOp<attn::RangeOp>() || getBoxRows(access, indices) < 8))
-    return "its rows do not lie in pages 8 at a time; loop over tiles(..., aligned=True), and make the page size a multiple of 8";
+  if (attn::Paging(access) &&
+      (axes[0] + 1 != axes[1] ||
+       !indices[axes[0]].getDefiningOp<attn::RangeOp>() ||
+       getBoxRows(access, indices) < 8))
+    return "its rows do not lie in pages 8 at a time; loop over tiles(..., "
+           "aligned=True), and make the page size a multiple of 8";
   return {};
 }
 
-bool hopper::stopsAtExtent(Operation *access, Value tensor, ValueRange indices, unsigned axis) {
+bool hopper::stopsAtExtent(Operation *access, Value tensor, ValueRange indices,
+                           unsigned axis) {
   auto view = cast<attn::ViewType>(tensor.getType());
   auto range = indices[axis].getDefiningOp<attn::RangeOp>();
   if (attn::Paging(access) && axis + 2 == view.getRank())
@@ -217,21 +226,18 @@ static LogicalResult verifyCopy(Operation *op, Value view, ValueRange indices,
                                 Type tile, bool isWrite) {
   if (failed(attn::verifyAccess(op, view, indices, tile, isWrite)))
     return failure();
-  if (StringRef reason =
-          whyNotTma(op, view, indices);
-      !reason.empty())
+  if (StringRef reason = whyNotTma(op, view, indices); !reason.empty())
     return op->emitOpError("cannot use TMA: ") << reason;
   return success();
 }
 
 template <typename Op>
 static LogicalResult verifyFetch(Op op) {
-  if (op.getClip() && op.getView().getType().getRank() > 4)
-    return op.emitOpError("can clip tensors of up to four axes");
   auto ring = op.getRing().template getDefiningOp<RingOp>();
   if (!ring)
     return op.emitOpError("needs its ring straight from hopper.ring");
-  return verifyCopy(op, op.getView(), op.getIndices(), ring.getLanding().getType().getTile(), false);
+  return verifyCopy(op, op.getView(), op.getIndices(),
+                    ring.getLanding().getType().getTile(), false);
 }
 
 RingOp RingOp::getLanding() {
@@ -245,11 +251,17 @@ bool RingOp::isTransposing() {
 LogicalResult RingOp::verify() {
   if (!getSource())
     return success();
-  RankedTensorType from = getSource().getType().getTile(), to = getType().getTile();
-  bool fits = isTransposing() ? to == attn::getTransposedType(from) && getRows(from) % 32 == 0
-                              : to.getShape() == from.getShape() && isa<Float16Type, BFloat16Type>(to.getElementType());
-  if (!getLanding() || getLanding().getSource() || !attn::isEightBit(from) || !fits)
-    return emitOpError("can only widen 8-bit floats to 16 bits, or transpose a multiple of 32 rows of them");
+  RankedTensorType from = getSource().getType().getTile(),
+                   to = getType().getTile();
+  bool fits =
+      isTransposing()
+          ? to == attn::getTransposedType(from) && getRows(from) % 32 == 0
+          : to.getShape() == from.getShape() &&
+                isa<Float16Type, BFloat16Type>(to.getElementType());
+  if (!getLanding() || getLanding().getSource() || !attn::isEightBit(from) ||
+      !fits)
+    return emitOpError("can only widen 8-bit floats to 16 bits, or transpose a "
+                       "multiple of 32 rows of them");
   return success();
 }
 
@@ -290,14 +302,20 @@ LogicalResult ReadOp::verify() {
 
 LogicalResult MmaOp::verify() {
   RankedTensorType rhs = getRhs().getType().getTile();
-  if (attn::isEightBit(rhs) ? !getTranspose() : !isa<Float16Type, BFloat16Type>(rhs.getElementType()))
-    return emitOpError("multiplies f16 or bf16, or 8-bit floats with a transposed right operand");
+  if (attn::isEightBit(rhs)
+          ? !getTranspose()
+          : !isa<Float16Type, BFloat16Type>(rhs.getElementType()))
+    return emitOpError("multiplies f16 or bf16, or 8-bit floats with a "
+                       "transposed right operand");
   if (getFirstCol() || getHalved()) {
     int64_t cols = getCols(getType().getTile());
     uint64_t first = getFirstCol().value_or(0);
-    if (getTranspose() || first % 64 != 0 || first > attn::kMaxTileSide || (getHalved() && cols % 64 != 0) ||
-        static_cast<int64_t>(first) + (getHalved() ? 2 : 1) * cols > getCols(rhs))
-      return emitOpError("must take columns that the slot has, from a multiple of 64, with no transpose");
+    if (getTranspose() || first % 64 != 0 || first > attn::kMaxTileSide ||
+        (getHalved() && cols % 64 != 0) ||
+        static_cast<int64_t>(first) + (getHalved() ? 2 : 1) * cols >
+            getCols(rhs))
+      return emitOpError("must take columns that the slot has, from a multiple "
+                         "of 64, with no transpose");
     rhs = rhs.clone({getRows(rhs), cols});
   }
   return attn::verifyProduct(

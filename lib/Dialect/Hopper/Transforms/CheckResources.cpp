@@ -59,9 +59,12 @@ static int64_t countRegisters(Value value, int64_t blockRows) {
   int64_t cols = attn::getCols(tile) == 1
                      ? 1
                      : 2 * llvm::divideCeilSigned(attn::getCols(tile), 8);
-  if (auto dot = value.getDefiningOp<MmaOp>(); dot && dot.getAcc() && attn::isEightBit(getTileType(dot.getRhs().getType())))
+  if (auto dot = value.getDefiningOp<MmaOp>();
+      dot && dot.getAcc() &&
+      attn::isEightBit(getTileType(dot.getRhs().getType())))
     return rows * cols + std::min(rows * cols, kMaxPartialCols / 2);
-  return llvm::divideCeilSigned(rows * cols * std::min(tile.getElementTypeBitWidth(), 32U), 32);
+  return llvm::divideCeilSigned(
+      rows * cols * std::min(tile.getElementTypeBitWidth(), 32U), 32);
 }
 
 /// Walks `block` backwards. `live` is what outlives it.
@@ -81,14 +84,15 @@ static void measure(Block &block, ValueSet live, const attn::Schedule &schedule,
     }
   };
   for (Operation &op : llvm::reverse(block)) {
-    // Weights take the place of their scores, unless a guard may need those again.
+    // Weights take the place of their scores, unless a guard may need those
+    // again.
     if (auto step = dyn_cast<attn::SoftmaxStepOp>(op)) {
       if (!schedule.guard || !step.hasHeadroom())
         live.remove(step.getWeights());
       live.insert(step.getScores());
-      
     }
-    if (isa<MmaOp, attn::SoftmaxStepOp, attn::ScanOp>(op) || (isa<attn::LoadOp>(op) && attn::getCols(op.getResult(0).getType()) > 1))
+    if (isa<MmaOp, attn::SoftmaxStepOp, attn::ScanOp>(op) ||
+        (isa<attn::LoadOp>(op) && attn::getCols(op.getResult(0).getType()) > 1))
       record(live);
     for (Value result : op.getResults())
       live.remove(result);
@@ -115,7 +119,8 @@ Resources::Resources(attn::KernelOp kernel) {
   attn::Schedule schedule = attn::Schedule::of(kernel);
   measure(*kernel.getBody(), {}, schedule, *this);
   // A rotated loop holds the indices of two tiles.
-  availableRegisters = getConsumerRegisters(kernel) - (schedule.rotate ? 20 : 10);
+  availableRegisters =
+      getConsumerRegisters(kernel) - (schedule.rotate ? 20 : 10);
 }
 
 static std::string describe(RankedTensorType tile) {

@@ -22,23 +22,29 @@ using namespace mlir::hopper;
 using attn::getCols;
 
 static bool isWide(Type type) {
-  return isa<RankedTensorType, PendingType>(type) && getCols(getTileType(type)) > kMaxBoxSide;
+  return isa<RankedTensorType, PendingType>(type) &&
+         getCols(getTileType(type)) > kMaxBoxSide;
 }
 
 static Type halve(Type type) {
   RankedTensorType tile = getTileType(type);
   tile = tile.clone({attn::getRows(tile), getCols(tile) / 2});
-  return isa<PendingType>(type) ? Type(PendingType::get(type.getContext(), tile)) : tile;
+  return isa<PendingType>(type)
+             ? Type(PendingType::get(type.getContext(), tile))
+             : tile;
 }
 
 /// Whether each column of the op's wide tiles needs only the same column.
 static bool keepsColumnsApart(Operation *op) {
   if (auto dot = dyn_cast<MmaOp>(op))
     return !dot.getTranspose() && !isWide(dot.getLhs().getType());
-  return op->hasTrait<OpTrait::Elementwise>() || isa<scf::SCFDialect>(op->getDialect()) ||
-         (isa<arith::ConstantOp>(op) && attn::getConstantNumber(op->getResult(0))) ||
-         isa<AwaitOp, attn::BroadcastOp, attn::SoftmaxRescaleOp, attn::SoftmaxNormalizeOp, attn::JoinOp,
-             attn::LoadOp, attn::StoreOp>(op);
+  return op->hasTrait<OpTrait::Elementwise>() ||
+         isa<scf::SCFDialect>(op->getDialect()) ||
+         (isa<arith::ConstantOp>(op) &&
+          attn::getConstantNumber(op->getResult(0))) ||
+         isa<AwaitOp, attn::BroadcastOp, attn::SoftmaxRescaleOp,
+             attn::SoftmaxNormalizeOp, attn::JoinOp, attn::LoadOp,
+             attn::StoreOp>(op);
 }
 
 static void moveToOwnHalf(Operation *op, MutableOperandRange indices) {
@@ -47,7 +53,8 @@ static void moveToOwnHalf(Operation *op, MutableOperandRange indices) {
   attn::ScalarBuilder b(op->getLoc(), op);
   int64_t half = range.getSize() / 2;
   Value first = b.add(range.getFirst(), b.mul(SideOp::create(b), half));
-  index.set(attn::RangeOp::create(b, attn::RangeType::get(b.getContext(), half), first, range.getStop(), range.getStart()));
+  index.set(attn::RangeOp::create(b, attn::RangeType::get(b.getContext(), half),
+                                  first, range.getStop(), range.getStart()));
 }
 
 static void halve(Operation *op) {
@@ -58,7 +65,9 @@ static void halve(Operation *op) {
   else if (auto store = dyn_cast<attn::StoreOp>(op))
     moveToOwnHalf(op, store.getIndicesMutable());
   else if (auto constant = dyn_cast<arith::ConstantOp>(op))
-    constant.setValueAttr(cast<DenseElementsAttr>(constant.getValue()).resizeSplat(cast<ShapedType>(halve(constant.getType()))));
+    constant.setValueAttr(
+        cast<DenseElementsAttr>(constant.getValue())
+            .resizeSplat(cast<ShapedType>(halve(constant.getType()))));
   llvm::SmallVector<Value> values(op->getResults());
   for (Region &region : op->getRegions())
     if (!region.empty())
@@ -78,18 +87,24 @@ struct SplitColumns : hopper::impl::SplitColumnsPassBase<SplitColumns> {
     SmallVector<Operation *> wide;
     WalkResult result = kernel.walk([&](Operation *op) {
       attn::Values types = attn::join(op->getOperands(), op->getResults());
-      auto widest = llvm::filter_to_vector(ValueRange(types).getTypes(), isWide);
+      auto widest =
+          llvm::filter_to_vector(ValueRange(types).getTypes(), isWide);
       if (widest.empty())
         return WalkResult::advance();
       wide.push_back(op);
-      if (keepsColumnsApart(op) && llvm::all_of(widest, [](Type type) { return getCols(getTileType(type)) % 128 == 0; }))
+      if (keepsColumnsApart(op) && llvm::all_of(widest, [](Type type) {
+            return getCols(getTileType(type)) % 128 == 0;
+          }))
         return WalkResult::advance();
-      return WalkResult(emitError(op->getLoc(), "'side_by_side' cannot halve this tile: it must have a multiple of 128 columns, and nothing may mix them"));
+      return WalkResult(emitError(
+          op->getLoc(), "'side_by_side' cannot halve this tile: it must have a "
+                        "multiple of 128 columns, and nothing may mix them"));
     });
     if (result.wasInterrupted())
       return signalPassFailure();
     if (wide.empty() || schedule.consumers != 2) {
-      emitError(kernel.getLoc(), "'side_by_side' needs two consumers, and a tile of more than 256 columns");
+      emitError(kernel.getLoc(), "'side_by_side' needs two consumers, and a "
+                                 "tile of more than 256 columns");
       return signalPassFailure();
     }
     for (Operation *op : wide)

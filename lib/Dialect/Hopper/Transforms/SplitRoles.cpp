@@ -53,7 +53,8 @@ private:
 
   attn::KernelOp kernel;
   RoleKind kind;
-  /// The rings that a loader or the copiers fill, or the one that the planner follows.
+  /// The rings that a loader or the copiers fill, or the one that the planner
+  /// follows.
   ArrayRef<RingOp> rings;
   attn::ScalarBuilder b;
   DenseSet<Operation *> keptOps;
@@ -75,11 +76,12 @@ bool Role::owns(Operation *op) const {
   if (isa<attn::PlanOp>(op))
     return true;
   if (auto fetch = dyn_cast<FetchOp>(op))
-    return kind == RoleKind::Consumer || llvm::is_contained(rings, fetch.getRing().getDefiningOp());
+    return kind == RoleKind::Consumer ||
+           llvm::is_contained(rings, fetch.getRing().getDefiningOp());
   if (isa<attn::RetireOp>(op))
     return kind == RoleKind::Planner;
-  return kind == RoleKind::Consumer &&
-         (isa<attn::StoreOp, attn::JoinOp>(op) || isa<HopperDialect>(op->getDialect()));
+  return kind == RoleKind::Consumer && (isa<attn::StoreOp, attn::JoinOp>(op) ||
+                                        isa<HopperDialect>(op->getDialect()));
 }
 
 void Role::keep(Operation *op) {
@@ -186,15 +188,20 @@ void Role::emitControlFlow(Operation *op) {
 void Role::emitFetch(FetchOp fetch) {
   RingOp landing = fetch.getRing().getDefiningOp<RingOp>().getLanding();
   if (kind == RoleKind::Consumer) {
-    mapping.map(fetch.getSlot(), ConsumeOp::create(b, fetch.getRing()).getSlot());
+    mapping.map(fetch.getSlot(),
+                ConsumeOp::create(b, fetch.getRing()).getSlot());
   } else if (kind == RoleKind::Copier) {
     RelayOp::create(b, fetch.getRing());
   } else if (kind == RoleKind::Loader) {
-    auto indices = llvm::map_to_vector(fetch.getIndices(), [&](Value index) { return mapping.lookupOrDefault(index); });
-    ProduceOp::create(b, landing, fetch.getView(), indices, fetch.getClipAttr(), fetch.getPageTableAttr(), fetch.getPageSizeAttr());
+    auto indices = llvm::map_to_vector(fetch.getIndices(), [&](Value index) {
+      return mapping.lookupOrDefault(index);
+    });
+    ProduceOp::create(b, landing, fetch.getView(), indices, fetch.getClipAttr(),
+                      fetch.getPageTableAttr(), fetch.getPageSizeAttr());
   } else {
     // A plan that reads a mask's data takes several blocks' time.
-    AnticipateOp::create(b, landing, getenv("LEAD") ? atoi(getenv("LEAD")) : attn::containsOp<attn::BoundsOp>(kernel) ? 16 : 1);
+    AnticipateOp::create(b, landing,
+                         attn::containsOp<attn::BoundsOp>(kernel) ? 16 : 1);
   }
 }
 
@@ -281,14 +288,18 @@ struct SplitRoles : hopper::impl::SplitRolesPassBase<SplitRoles> {
     Role(kernel, RoleKind::Planner, followed).build(0, 1);
     // Each ring has its own loader where possible, so that a full one holds up
     // no other.
-    SmallVector<RingOp> relayed = llvm::filter_to_vector(kernel.getOps<RingOp>(), [](RingOp ring) { return !!ring.getSource(); });
-    SmallVector<SmallVector<RingOp>> loaders(std::min<size_t>(fetched.size(), kMaxLoaders - (relayed.empty() ? 0 : kCopierWarps)));
+    SmallVector<RingOp> relayed =
+        llvm::filter_to_vector(kernel.getOps<RingOp>(),
+                               [](RingOp ring) { return !!ring.getSource(); });
+    SmallVector<SmallVector<RingOp>> loaders(std::min<size_t>(
+        fetched.size(), kMaxLoaders - (relayed.empty() ? 0 : kCopierWarps)));
     for (auto [i, ring] : llvm::enumerate(fetched))
       loaders[i % loaders.size()].push_back(ring.getDefiningOp<RingOp>());
     for (auto [i, rings] : llvm::enumerate(loaders))
       Role(kernel, RoleKind::Loader, rings).build(1 + i, 1);
     if (!relayed.empty())
-      Role(kernel, RoleKind::Copier, relayed).build(4 - kCopierWarps, kCopierWarps);
+      Role(kernel, RoleKind::Copier, relayed)
+          .build(4 - kCopierWarps, kCopierWarps);
     RoleOp consumers =
         Role(kernel, RoleKind::Consumer, {}).build(4, 4 * schedule.consumers);
     if (schedule.pingPong && schedule.consumers > 1 && !consumersMeet)
