@@ -86,10 +86,16 @@ def fp8() -> Iterator[Problem]:
         ((1, 16, 8192, 16), e5m2),
         ((1, 8, 1024, 16), e5m2),
     ]:
-        narrow = [x.to(dtype) for x in random_inputs(shape)]
+        wide = random_inputs(shape)
+        narrow = [x.to(dtype) for x in wide]
+        # Few mantissa bits draw less power, so f16 is faster on the rounded values.
         entries = {
             name: functools.partial(functools.partial, attn.attention, *inputs, causal=True)
-            for name, inputs in (("attn", narrow), ("attn in f16", [x.half() for x in narrow]))
+            for name, inputs in (
+                ("attn", narrow),
+                ("f16", wide),
+                ("f16, rounded", [x.half() for x in narrow]),
+            )
         }
         name = f"{shape} {'e4m3' if dtype == e4m3 else 'e5m2'}"
-        yield Problem(name, 2.0 * narrow[0].numel() * shape[2], entries, tolerance=2**-4)
+        yield Problem(name, 2.0 * wide[0].numel() * shape[2], entries, ("f16",), tolerance=2**-4)

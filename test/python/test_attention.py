@@ -115,6 +115,16 @@ def test_scores_that_rise_by_about_the_headroom(device, dtype, rise):
     check(q, k, v, causal=False, scale=1.0)
 
 
+@pytest.mark.parametrize("highest", [-40, -5, 3])
+def test_negative_scores_that_rise(device, highest):
+    q, k, v = (normal(1, 1, n, 64, device=device) for n in (70, 768, 768))
+    q[..., 0], k[..., 0] = 8, highest - 200
+    # One key in each block stands out, and the last block to be visited has the highest.
+    k[0, 0, 5::128, 0] = highest - 30 * torch.arange(6, device=device)
+    check(q, k, v, causal=False, schedule="guard=0")
+    check(q, k, v, causal=False)
+
+
 def test_shortcuts_and_neighbours_never_change_bits(device):
     q, k, v = inputs(device, 64, 900, dtype=torch.half)
     q *= 6

@@ -88,6 +88,7 @@ private:
   void lower(attn::SoftmaxInitOp op);
   void lowerStep(attn::SoftmaxStepOp op, bool forks,
                  function_ref<void(ValueRange)> goOn);
+  void findTopsBefore(AwaitOp await);
   void bindStep(attn::SoftmaxStepOp op, ValueRange results);
   void lower(attn::SoftmaxStepOp op);
   void lower(attn::SoftmaxRescaleOp op);
@@ -183,6 +184,8 @@ private:
   /// The slots of a pending 8-bit dot to which its await must add the
   /// accumulator.
   DenseMap<Value, SmallVector<size_t>> unadded;
+  /// For a softmax step, the maxima that were taken ahead of it.
+  DenseMap<Operation *, Values> earlyTops;
 
   llvm::MapVector<Value, Channel> rings;
   Channel mail;

@@ -54,12 +54,16 @@ struct State {
 class Step {
 public:
   Step(ThreadBuilder &b, attn::SoftmaxStepOp op, const Fragment &given,
-       const Fragment &mask, Value givenScale, State state);
+       const Fragment &mask, Value givenScale, State state, bool mayGuard);
+
+  /// The tops, if this block is going to need them whatever its sums are.
+  Values findEarlyTops();
 
   /// Ends the current block with paths that each call `goOn`, with the weights,
   /// each row's sum of them, the state before adding those, the factors, and
   /// whether any factor differs from 1. Unless it `forks`, they meet first.
-  void emit(bool isGuarded, bool forks, function_ref<void(ValueRange)> goOn);
+  void emit(ValueRange earlyTops, bool forks,
+            function_ref<void(ValueRange)> goOn);
 
 private:
   /// In powers of two. bf16 has f32's range, but the accumulator needs some
@@ -82,6 +86,7 @@ private:
   }
   template <typename Op>
   Values findTops();
+  Values findRisingTops();
   /// A row that has seen nothing subtracts nothing.
   Value toFinite(Value reference) {
     return b.select(b.fcompare(CmpFPredicate::OEQ, reference, b.f32(-INFINITY)),
@@ -106,6 +111,7 @@ private:
   /// columns.
   Value seesFarHalf;
   State state;
+  bool isGuarded;
 };
 } // namespace
 
@@ -114,12 +120,14 @@ static ValueRange take(ValueRange &values, size_t count) {
 }
 
 Step::Step(ThreadBuilder &b, attn::SoftmaxStepOp op, const Fragment &given,
-           const Fragment &mask, Value givenScale, State state)
+           const Fragment &mask, Value givenScale, State state, bool mayGuard)
     : b(b), op(op), weightType(op.getWeights().getType().getElementType()),
       scores(b.generate(
           op.getScores().getType(),
           [&](int64_t row, int64_t col) { return b.at(given, row, col); })),
-      mask(mask), state(std::move(state)) {
+      mask(mask), state(std::move(state)),
+      isGuarded(mayGuard && op.hasHeadroom() &&
+                !op.getState().getDefiningOp<attn::SoftmaxInitOp>()) {
   // Hidden scores are whichever infinity the scale makes -inf. A scale of zero
   // would make that NaN, and the smallest float does the same to finite scores.
   isNegative = b.fcompare(CmpFPredicate::OLT, givenScale, b.f32(0));
@@ -260,6 +268,38 @@ Values Step::findTops() {
       .values;
 }
 
+/// Like the maxima, but a top that cannot make its row rise may come out lower.
+/// Integers have a maximum of three, which orders all floats but negative ones.
+Values Step::findRisingTops() {
+  auto findExactly = [&] { return findTops<arith::MaxNumFOp>(); };
+  if (op.getMask() || scores.cols < 16 ||
+      op.getState().getDefiningOp<attn::SoftmaxInitOp>())
+    return findExactly();
+  Values tops;
+  Value needsNegatives = b.i1(false);
+  for (auto [row, reference] : llvm::enumerate(state.references)) {
+    Value top;
+    for (Value score :
+         ValueRange(scores.values).slice(row * scores.cols, scores.cols)) {
+      Value bits = b.bitcast(b.getI32Type(), score);
+      top = top ? b.max(top, bits) : bits;
+    }
+    tops.push_back(b.fmul(b.bitcast(b.getF32Type(), top), scale));
+    needsNegatives = b.either(needsNegatives, rises(b.f32(0), reference));
+  }
+  return b.when(b.unlikely(b.any(needsNegatives)), tops, findExactly);
+}
+
+Values Step::findEarlyTops() {
+  auto find = [&] {
+    return llvm::map_to_vector<6>(findRisingTops(),
+                                  [&](Value top) { return b.pin(top); });
+  };
+  return isGuarded ? b.when(b.unlikely(b.ne(state.carefulBlocks, 0)),
+                            Values(scores.rows, b.f32(0)), find)
+                   : find();
+}
+
 /// Applies the rule. Gives what to subtract from each row, then the rest of a
 /// step's results.
 Values Step::raise(ValueRange tops) {
@@ -303,7 +343,7 @@ Value Step::failsGuard(ValueRange weights) {
 //      `--> careful ----------> exponentiate ---^
 //              `--> raise ----------^           |
 //                     `--> huge or negative ----'
-void Step::emit(bool isGuarded, bool forks,
+void Step::emit(ValueRange earlyTops, bool forks,
                 function_ref<void(ValueRange)> goOn) {
   Values nothing(
       scores.rows * llvm::divideCeilSigned(scores.cols, getPacking(weightType)),
@@ -318,12 +358,14 @@ void Step::emit(bool isGuarded, bool forks,
                          SmallVector<Location>(like.size(), b.getLoc()));
   };
   // Goes on in a new block if `isRare` is false.
-  auto leaveIf = [&](Value isRare, Block *rare) {
+  auto leaveIf = [&](Value isRare, Block *rare, ValueRange operands = {}) {
     Block *usual = addBlock();
-    cf::CondBranchOp::create(b, b.unlikely(isRare), rare, usual);
+    cf::CondBranchOp::create(b, b.unlikely(isRare), rare, operands, usual,
+                             ValueRange());
     b.setInsertionPointToEnd(usual);
   };
-  Block *careful = addBlock(), *rising = addBlock(), *general = addBlock();
+  Block *careful = addBlock(), *checking = addBlock(state.references),
+        *rising = addBlock(), *general = addBlock();
   Block *plain = addBlock(join(state.references, unchanged));
   Block *done = addBlock(join(nothing, unchanged));
 
@@ -340,6 +382,7 @@ void Step::emit(bool isGuarded, bool forks,
                              ValueRange(), done, join(nothing, unchanged));
     b.setInsertionPointToEnd(seen);
   }
+  Block *entry = earlyTops.empty() ? careful : checking;
   if (isGuarded && (!op.getMask() || hasBits)) {
     Value isRisky = b.ne(state.carefulBlocks, 0);
     if (op.getMask()) {
@@ -348,7 +391,7 @@ void Step::emit(bool isGuarded, bool forks,
                                                b.f32(-INFINITY)));
       isRisky = b.any(b.either(isRisky, b.findBit(mask, 0, false)));
     }
-    leaveIf(isRisky, careful);
+    leaveIf(isRisky, entry, earlyTops);
     Values weights = exponentiate(state.references);
     Value fails = b.any(failsGuard(weights));
     // Without the pins, LLVM would pack after the branch, and need twice the
@@ -361,7 +404,7 @@ void Step::emit(bool isGuarded, bool forks,
     else
       cf::BranchOp::create(b, done, join(weights, unchanged));
   } else {
-    cf::BranchOp::create(b, careful);
+    cf::BranchOp::create(b, entry, earlyTops);
   }
 
   b.setInsertionPointToEnd(careful);
@@ -370,7 +413,12 @@ void Step::emit(bool isGuarded, bool forks,
     applyMask();
   if (hasBits && !getLift())
     seesFarHalf = b.any(b.findBit(mask, scores.cols / 2, true));
-  Values tops = findTops<arith::MaxNumFOp>();
+  if (careful->hasNoPredecessors())
+    careful->erase();
+  else
+    cf::BranchOp::create(b, checking, findRisingTops());
+  b.setInsertionPointToEnd(checking);
+  Values tops(checking->getArguments());
   Value mustLook = isNegative;
   for (auto [top, reference] : llvm::zip(tops, state.references))
     mustLook = b.either(mustLook,
@@ -425,12 +473,26 @@ void KernelLowering::lowerStep(attn::SoftmaxStepOp op, bool forks,
   b.setLoc(op.getLoc());
   Fragment mask =
       op.getMask() ? get(op.getMask()) : Fragment::ofScalar(b.i1(true));
-  bool canGuard = schedule.guard && op.hasHeadroom() &&
-                  !op.getState().getDefiningOp<attn::SoftmaxInitOp>();
   Step(b, op, get(op.getScores()), mask,
        op.getScale() ? getScalar(op.getScale()) : b.f32(1),
-       State(get(op.getState()).values))
-      .emit(canGuard, forks, goOn);
+       State(get(op.getState()).values), schedule.guard)
+      .emit(earlyTops.lookup(op), forks, goOn);
+}
+
+/// A maximum takes no registers, so it can run under the dot that the
+/// exponentials must wait for.
+void KernelLowering::findTopsBefore(hopper::AwaitOp await) {
+  Operation *next = await->getNextNode();
+  while (isa<hopper::ReleaseOp>(next))
+    next = next->getNextNode();
+  auto op = dyn_cast<attn::SoftmaxStepOp>(next);
+  if (!op || op.getMask() || op.getScores() == await.getTile())
+    return;
+  earlyTops[op] =
+      Step(b, op, get(op.getScores()), Fragment::ofScalar(b.i1(true)),
+           op.getScale() ? getScalar(op.getScale()) : b.f32(1),
+           State(get(op.getState()).values), schedule.guard)
+          .findEarlyTops();
 }
 
 void KernelLowering::lower(attn::SoftmaxStepOp op) {

@@ -210,6 +210,7 @@ void KernelLowering::lower(MmaOp op) {
 }
 
 void KernelLowering::lower(AwaitOp op) {
+  findTopsBefore(op);
   auto dot = op.getPending().getDefiningOp<MmaOp>();
   auto between =
       llvm::make_range(std::next(dot->getIterator()), op->getIterator());
