@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 Runner = Callable[[], Any]
+Entries = dict[str, Callable[[], Runner]]
 
 
 @dataclass
@@ -19,7 +20,7 @@ class Problem:
     work: float
 
     # Each entry sets a kernel up and returns a function that runs it. The first one is attn.
-    entries: dict[str, Callable[[], Runner]]
+    entries: Entries
     # Entries that compute something else, and are timed only for scale.
     unchecked: tuple[str, ...] = ()
     unit: str = "TFLOP/s"

@@ -9,7 +9,7 @@ import torch
 from torch.nn.attention import SDPBackend
 
 from .plain import HEADLINE_SHAPES, pytorch, random_inputs
-from .race import Problem, Runner
+from .race import Entries, Problem, Runner
 
 # Batch, query heads, key heads, keys, D.
 DECODE_SHAPES = [
@@ -89,7 +89,7 @@ def fp8() -> Iterator[Problem]:
         wide = random_inputs(shape)
         narrow = [x.to(dtype) for x in wide]
         # Few mantissa bits draw less power, so f16 is faster on the rounded values.
-        entries = {
+        entries: Entries = {
             name: functools.partial(functools.partial, attn.attention, *inputs, causal=True)
             for name, inputs in (
                 ("attn", narrow),

@@ -10,7 +10,7 @@ import torch
 from torch.nn.attention import SDPBackend
 
 from .plain import flex, pytorch, random_inputs
-from .race import Problem, Runner
+from .race import Entries, Problem, Runner
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 B, H, N, D = 2, 16, 8192, 128
@@ -76,9 +76,9 @@ def flexible() -> Iterator[Problem]:
         "bias": ({"bias": bias.expand(B, H, N, N)}, _causal, lambda s, b, h, i, j: s + bias[i, j]),
     }
     for name, (arguments, mask, edit) in variants.items():
-        entries = {
+        entries: Entries = {
             "attn": _ours(name, *qkv, **arguments),
-            "FlexAttention": functools.partial(flex, *qkv, mask, edit),
+            "FlexAttention": functools.partial(flex, q, k, v, mask, edit),
         }
         yield Problem(name, _count_flops(mask), entries)
 
@@ -131,7 +131,7 @@ def beyond() -> Iterator[Problem]:
         ),
     }
     for name, (arguments, formula) in variants.items():
-        entries = {
+        entries: Entries = {
             "attn": _ours(name, *qkv, **arguments),
             "torch.compile": functools.partial(torch.compile, formula),
         }
@@ -148,9 +148,9 @@ def fused() -> Iterator[Problem]:
         "efficient": SDPBackend.EFFICIENT_ATTENTION,
     }
 
-    def peers(*qkv: Any, **options: Any) -> dict[str, Callable[[], Runner]]:
+    def peers(q: Any, k: Any, v: Any, **options: Any) -> Entries:
         return {
-            name: functools.partial(pytorch, backend, *qkv, True, **options)
+            name: functools.partial(pytorch, backend, q, k, v, True, **options)
             for name, backend in backends.items()
         }
 

@@ -64,7 +64,9 @@ def _describe(
         if name == WORKSPACE:
             continue
         extents, dtype = binary.arguments[name]["shape"], binary.arguments[name]["type"]
-        shape = [sizes.get(extent) if isinstance(extent, str) else extent for extent in extents]
+        shape: list[Any] = [
+            sizes.get(extent) if isinstance(extent, str) else extent for extent in extents
+        ]
         if any(size is None for size in shape):
             # The runtime derives this size, so the graph is specialised to it.
             packed, _boxes = _plan.pack_shapes(binary, arguments)

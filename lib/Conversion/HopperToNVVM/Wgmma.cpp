@@ -5,7 +5,6 @@
 using namespace mlir;
 using namespace mlir::hopper;
 using attn::getCols;
-using attn::getRows;
 
 /// The columns of the left operand that one instruction sums over.
 static int64_t getDepth(Type element) { return 8 * getPacking(element); }
