@@ -203,7 +203,7 @@ std::string Block::run(void (*function)(void *const *)) {
       runEvent();
       hasRun = true;
     }
-    if ((isStuck && !hasRun) || sleeps > kMaxSleeps)
+    if ((isStuck && !hasRun) || (sleeps > kMaxSleeps && events.empty()))
       return std::ranges::all_of(threads, &Thread::hasFinished)
                  ? ""
                  : describeDeadlock();

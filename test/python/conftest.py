@@ -17,7 +17,9 @@ def pytest_addoption(parser):
 
 def pytest_generate_tests(metafunc):
     if "program_seed" in metafunc.fixturenames:
-        metafunc.parametrize("program_seed", range(metafunc.config.getoption("programs")))
+        # In these two, the planner polls for long while copies are under way: that is no deadlock.
+        seeds = {65, 91, *range(metafunc.config.getoption("programs"))}
+        metafunc.parametrize("program_seed", sorted(seeds))
 
 
 def pytest_runtest_setup(item):
