@@ -60,7 +60,8 @@ kernel generated[T, D](q: T[H, M, D], k: T[H, N, D], v: T[H, N, D], ids: i32[L],
         o[h, rows, :] = T({"softmax.normalize(acc)" if "step" in weights else "acc"})
 """
     schedule = {
-        "consumers": draw.randint(1, 3),
+        # Three consumers may lack the registers for the widest heads.
+        "consumers": min(draw.randint(1, 3), 2 if d == 128 else 3),
         "block": draw.choice([16, 32, 48, 64]),
         "stages": draw.randint(1, 4),
     }
