@@ -28,9 +28,6 @@ list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
 include(AttnFlags)
 include_directories(include)
 
-if(SKBUILD)
-  install(DIRECTORY examples/ DESTINATION kernels FILES_MATCHING PATTERN "*.attn" PATTERN "c" EXCLUDE)
-endif()
 if(ATTN_PREBUILT)
   install(CODE "execute_process(COMMAND_ERROR_IS_FATAL ANY COMMAND
                 \"${CMAKE_COMMAND}\" --install \"${ATTN_PREBUILT}\" --strip --prefix \"\${CMAKE_INSTALL_PREFIX}\")")

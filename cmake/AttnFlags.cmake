@@ -1,6 +1,6 @@
 # Warnings, optimisation and sanitizers.
 
-add_compile_options(-Wall -Wextra -Wno-unused-parameter -Wno-missing-field-initializers
+add_compile_options(-Wall -Wextra -Wno-unused-parameter -Wno-missing-field-initializers -Wno-missing-braces
                     -ffunction-sections -fdata-sections)
 add_compile_definitions(ATTN_VERSION="${PROJECT_VERSION}")
 add_link_options(-Wl,--gc-sections -Wl,--as-needed)

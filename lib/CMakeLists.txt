@@ -1,22 +1,47 @@
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS
-     CAPI/*.cpp Conversion/*.cpp Dialect/*.cpp Frontend/*.cpp Interpreter/*.cpp Target/*.cpp
-     Tools/*.cpp)
-add_library(AttnCompiler OBJECT ${sources})
-add_dependencies(AttnCompiler attn-generated)
-target_precompile_headers(AttnCompiler PRIVATE Precompiled.h)
-target_link_libraries(AttnCompiler PUBLIC
-  MLIRArithToLLVM MLIRBuiltinToLLVMIRTranslation MLIRControlFlowToLLVM MLIRLLVMIRTransforms
-  MLIRLLVMToLLVMIRTranslation MLIRMathDialect MLIRNVVMToLLVM MLIRNVVMToLLVMIRTranslation MLIROptLib
-  MLIRSCFToControlFlow MLIRTransforms
-  LLVMFrontendOpenMP LLVMNVPTXCodeGen LLVMNVPTXDesc LLVMNVPTXInfo LLVMPasses)
-target_compile_definitions(AttnCompiler PRIVATE ATTN_TOOLCHAIN_BIN="${ATTN_TOOLCHAIN_BIN}")
+# One library for each folder. Each names the floors below it, and no others.
 
-# One library holds the compiler, the runtime and the tools.
-add_library(attn SHARED $<TARGET_OBJECTS:AttnRuntime>)
-target_link_libraries(attn PRIVATE AttnCompiler ${CMAKE_DL_LIBS})
+# Precompiled once, for all of them.
+file(GENERATE OUTPUT Empty.cpp CONTENT "")
+add_library(AttnHeaders OBJECT ${CMAKE_CURRENT_BINARY_DIR}/Empty.cpp)
+add_dependencies(AttnHeaders attn-generated)
+target_precompile_headers(AttnHeaders PRIVATE Precompiled.h)
+
+# attn_library(<name> <folder> <libraries>...)
+function(attn_library name folder)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  add_library(${name} STATIC ${sources})
+  target_precompile_headers(${name} REUSE_FROM AttnHeaders)
+  target_link_libraries(${name} PUBLIC ${ARGN})
+endfunction()
+
+attn_library(AttnIR Dialect/Attn/IR MLIRMathDialect MLIRSCFDialect MLIRTransformUtils LLVMCore LLVMSupport)
+attn_library(HopperIR Dialect/Hopper/IR AttnIR)
+attn_library(AttnTransforms Dialect/Attn/Transforms AttnIR MLIRTransforms)
+attn_library(HopperTransforms Dialect/Hopper/Transforms HopperIR MLIRTransforms)
+attn_library(AttnFrontend Frontend AttnIR)
+attn_library(AttnConversion Conversion AttnTransforms HopperTransforms
+  MLIRArithToLLVM MLIRControlFlowToLLVM MLIRNVVMToLLVM MLIRSCFToControlFlow)
+attn_library(AttnInterpreter Interpreter AttnTransforms HopperIR)
+attn_library(AttnTarget Target AttnConversion AttnFrontend
+  MLIRBuiltinToLLVMIRTranslation MLIRLLVMIRTransforms MLIRLLVMToLLVMIRTranslation
+  MLIRNVVMToLLVMIRTranslation
+  LLVMFrontendOpenMP LLVMNVPTXCodeGen LLVMNVPTXDesc LLVMNVPTXInfo LLVMPasses)
+attn_library(AttnTools Tools AttnInterpreter AttnTarget MLIROptLib)
+attn_library(AttnCAPI CAPI AttnInterpreter AttnTarget)
+file(CONFIGURE OUTPUT Toolchain.h CONTENT "#define ATTN_TOOLCHAIN_BIN \"${ATTN_TOOLCHAIN_BIN}\"\n")
+target_include_directories(AttnTarget PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+
+# One shared library holds the compiler, the runtime and the tools.
+add_library(attn SHARED $<TARGET_OBJECTS:AttnRuntime> $<TARGET_OBJECTS:AttnTools> $<TARGET_OBJECTS:AttnCAPI>)
+target_link_libraries(attn PRIVATE AttnTools ${CMAKE_DL_LIBS})
 target_link_options(attn PRIVATE -Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/CAPI/Exports.map)
 if(NOT ATTN_FUZZERS)
   target_link_options(attn PRIVATE -Wl,--no-undefined)
+endif()
+if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
+  # A library that uses one above it is an error.
+  target_link_options(attn PRIVATE -Wl,--warn-backrefs,--fatal-warnings
+                      "-Wl,--warn-backrefs-exclude=*libLLVM*" "-Wl,--warn-backrefs-exclude=*libMLIR*")
 endif()
 set_target_properties(attn PROPERTIES BUILD_RPATH "$ORIGIN")
 install(TARGETS attn DESTINATION lib COMPONENT compiler)

@@ -47,7 +47,7 @@ if [[ ! -x $toolchain/python/bin/pip ]]; then
   python3 -m venv --system-site-packages "$toolchain/python" 2>/dev/null ||
     { from_debian python3-venv && python3 -m venv --system-site-packages "$toolchain/python"; }
 fi
-packages=(mypy==1.19.* numpy pytest pytest-xdist ruff==0.14.* scikit-build-core torch transformers)
+packages=(expecttest mypy==1.19.* numpy pytest pytest-xdist ruff==0.14.* scikit-build-core torch transformers)
 if [[ $(cat "$toolchain/python/installed" 2>/dev/null) != "${packages[*]}" ]]; then
   echo "setup: installing with pip into $toolchain/python: ${packages[*]}"
   "$toolchain/python/bin/pip" install --quiet --disable-pip-version-check --no-compile "${packages[@]}"

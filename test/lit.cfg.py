@@ -17,4 +17,4 @@ config.substitutions.append(("%examples", str(root / "examples")))
 utilities = Path(shutil.which("mlir-tblgen") or "/usr/bin/.").parents[1] / "libexec" / "llvm"
 folders = [root / "build" / "bin", utilities, os.environ["PATH"]]
 config.environment["PATH"] = os.pathsep.join(map(str, folders))
-config.excludes = ["Inputs"]
+config.excludes = ["Inputs", "Formats"]

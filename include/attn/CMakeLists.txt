@@ -16,6 +16,8 @@ foreach(Name Attn Hopper)
   attn_tablegen(${stem}.td docs/${name}-passes.md -gen-pass-doc)
 endforeach()
 
+attn_tablegen(Dialect/Attn/IR/AttnOps.td Dialect/Attn/IR/AttnAttrs.h.inc -gen-attrdef-decls -attrdefs-dialect=attn)
+attn_tablegen(Dialect/Attn/IR/AttnOps.td Dialect/Attn/IR/AttnAttrs.cpp.inc -gen-attrdef-defs -attrdefs-dialect=attn)
 attn_tablegen(Conversion/Passes.td Conversion/Passes.h.inc -gen-pass-decls -name AttnConversion)
 attn_tablegen(Conversion/Passes.td docs/conversion-passes.md -gen-pass-doc)
 

@@ -69,8 +69,9 @@ ATTN_API void attn_kernel_limit_blocks(attn_kernel *kernel, uint32_t blocks);
 
 /* Checks the inputs and outputs, which may come in any order, and launches on
  * the GPU that holds them. `stream` is a cudaStream_t or CUstream.
- * A kernel that splits a loop has one more output, which holds nothing between
- * launches. It is named ATTN_WORKSPACE. */
+ * A kernel that splits a loop, and a program of several kernels, has one more
+ * output for its temporaries, which holds nothing between launches. It is named
+ * ATTN_WORKSPACE. */
 ATTN_API int attn_kernel_launch(attn_kernel *kernel,
                                 const attn_argument *arguments, size_t count,
                                 void *stream);

@@ -27,6 +27,7 @@ static CompileRequest parseRequest(StringRef text) {
   if (!fields || !fields.map("path", request.path) ||
       !fields.map("text", request.text) ||
       !fields.map("kernel", request.kernel) ||
+      !fields.map("files", request.files) ||
       !fields.map("defines", request.defines) ||
       !fields.map("schedule", request.schedule) ||
       !fields.map("tuning", request.tuning) || !fields.map("stage", stage))
@@ -39,9 +40,12 @@ extern "C" {
 
 /// Hands each part of the result to `receive`. A failed compilation has no
 /// "output".
-ATTN_API int attnCompile(const char *request, Receiver receive) {
+ATTN_API int attnCompile(const char *text, Receiver receive,
+                         const std::atomic<bool> *isCancelled) {
   return attnrt::guard([&] {
-    CompileResult result = compile(parseRequest(request));
+    CompileRequest request = parseRequest(text);
+    request.isCancelled = isCancelled;
+    CompileResult result = compile(request);
     auto send = [&](const char *key, StringRef bytes) {
       receive(key, bytes.data(), bytes.size());
     };
@@ -61,15 +65,18 @@ ATTN_API int attnLoadDescription(const char *description,
 }
 
 ATTN_API int attnInterpret(attn_kernel *kernel, const attn_argument *arguments,
-                           size_t count, Receiver receive) {
+                           size_t count, Receiver receive,
+                           const std::atomic<bool> *isCancelled) {
   return attnrt::guard([&] {
     attnrt::Call call(kernel->description, {arguments, count});
     if (!call.complete())
       return;
     std::string printed, warnings;
     llvm::raw_string_ostream out(printed), warn(warnings);
-    if (llvm::Error error =
-            interpret(call, {.out = &out, .warnings = &warn}).takeError())
+    if (llvm::Error error = interpret(call, {.isCancelled = isCancelled,
+                                             .out = &out,
+                                             .warnings = &warn})
+                                .takeError())
       attnrt::fail(toString(std::move(error)));
     receive("printed", printed.data(), printed.size());
     receive("warnings", warnings.data(), warnings.size());

@@ -16,12 +16,15 @@ constexpr unsigned kMaxSleeps = 3000;
 
 static thread_local Block *running;
 
-/// Roles have fixed warps: see hopper-split-roles.
-static std::string describeRole(unsigned thread) {
-  unsigned warp = thread / kLanes;
-  return warp == 0  ? "the planner"
-         : warp < 4 ? "loader " + std::to_string(warp - 1)
-                    : "consumer " + std::to_string(warp / 4 - 1);
+std::string Block::describeRole(unsigned thread) const {
+  int warp = static_cast<int>(thread / kLanes);
+  for (const auto &[kind, first, count] : launch.description.roles)
+    if (warp >= first && warp < first + count)
+      return kind == "consumer"
+                 ? kind + " " + std::to_string((warp - first) / 4)
+             : kind == "loader" ? kind + " " + std::to_string(warp - 1)
+                                : "the " + kind;
+  return "warp " + std::to_string(warp);
 }
 
 void Block::dispatch(const Site *site, Words words) {
@@ -60,7 +63,9 @@ void Block::resume(Thread &thread) {
       &start,
       [] {
         running->kernel(running->launch.parameters.pointers.data());
-        if (!running->current->stores.committed.empty())
+        if (std::ranges::any_of(
+                running->current->stores.committed,
+                [](const auto &group) { return !group->wasWaitedFor; }))
           running->fail("exits while a store may still read shared memory");
         running->current->hasFinished = true;
         running->yield();
@@ -103,25 +108,38 @@ void Block::sleep() {
 }
 
 void Block::later(std::function<void()> action) {
-  events.push_back({std::move(action), current->index, current->site});
+  events.push_back({std::move(action), event ? event->thread : current->index,
+                    event ? event->site : current->site});
 }
 
 void Block::commit(GroupQueue &queue) {
   std::shared_ptr<Group> group = queue.committed.emplace_back(
       std::exchange(queue.open, std::make_shared<Group>()));
   later([this, group] {
-    for (const std::function<void()> &effect : group->effects)
-      effect();
+    for (const std::function<void()> &copy : group->copies)
+      copy();
     for (Span span : group->reads)
       forEachChunk(span, [](Chunk &chunk, uint16_t) { --chunk.readers; });
-    group->isDone = true;
+    group->hasRead = true;
+    // The writes land in their own time, and in any order.
+    for (const std::function<void()> &write : group->writes)
+      later([group, &write] {
+        write();
+        ++group->landed;
+      });
   });
 }
 
-void Block::waitForGroups(GroupQueue &queue, uint64_t allowed) {
-  for (; queue.committed.size() > allowed; queue.committed.pop_front())
+void Block::waitForGroups(GroupQueue &queue, uint64_t allowed, bool readsOnly) {
+  for (size_t i = 0; i + allowed < queue.committed.size(); ++i) {
+    Group &group = *queue.committed[i];
     waitUntil("its asynchronous work",
-              [&] { return queue.committed.front()->isDone; });
+              [&] { return readsOnly ? group.hasRead : group.isDone(); });
+    group.wasWaitedFor = true;
+  }
+  std::erase_if(queue.committed, [](const auto &group) {
+    return group->wasWaitedFor && group->isDone();
+  });
 }
 
 void Block::arriveAtNamedBarrier(uint64_t id, uint64_t count, bool wait) {

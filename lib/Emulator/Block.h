@@ -7,6 +7,7 @@
 #include "llvm/ADT/STLFunctionalExtras.h"
 #include "llvm/ADT/Twine.h"
 
+#include <bitset>
 #include <csetjmp>
 #include <deque>
 #include <functional>
@@ -45,12 +46,17 @@ struct Span {
   uint32_t address, bytes;
 };
 
-/// Asynchronous work that completes as a whole, at a random later time.
+/// Asynchronous work that completes at a random later time.
 struct Group {
+  bool isDone() const { return hasRead && landed == writes.size(); }
+
   std::vector<Span> reads;
   std::vector<const Site *> sites;
-  std::vector<std::function<void()>> effects;
-  bool isDone = false;
+  /// What takes its reads out of shared memory, and what then puts them in
+  /// global memory.
+  std::vector<std::function<void()>> copies, writes;
+  size_t landed = 0;
+  bool hasRead = false, wasWaitedFor = false;
 };
 
 /// Groups that were committed and not waited for yet, and the one being built.
@@ -69,6 +75,10 @@ struct Thread {
   const char *waitsFor = "";
   /// Its writes to shared memory that it has not fenced yet.
   std::vector<Span> unfenced;
+  /// The chunks that it has read since its last fence.
+  std::vector<uint32_t> unfencedReads;
+  /// Whether an atomic of its own has no fence after it yet.
+  bool hasUnfencedAtomic = false;
   GroupQueue stores;
 };
 
@@ -100,13 +110,15 @@ public:
   void sleep();
   void later(std::function<void()> action);
   void commit(GroupQueue &queue);
-  void waitForGroups(GroupQueue &queue, uint64_t allowed);
+  void waitForGroups(GroupQueue &queue, uint64_t allowed,
+                     bool readsOnly = false);
   void arriveAtNamedBarrier(uint64_t id, uint64_t threads, bool wait);
   void setRegisters(int64_t count);
   Warp &getWarp() { return warps[current->index / kLanes]; }
 
   // Memory.cpp
   char *accessGlobal(uint64_t address, uint64_t bytes, bool isWrite);
+  void storeGlobal(uint64_t address, const void *from, uint64_t bytes);
   char *readShared(Span span);
   char *writeShared(Span span);
   void fenceAsyncProxy();
@@ -126,6 +138,7 @@ private:
   struct Chunk {
     uint16_t writtenBytes = 0;
     int readers = 0, writers = 0, unfenced = 0;
+    std::bitset<1024> unfencedReaders;
   };
   struct Barrier {
     int64_t expected, pending, bytes = 0;
@@ -147,6 +160,9 @@ private:
   bool runWarp(unsigned warp);
   void runEvent();
   std::string describeDeadlock() const;
+  std::string describeRole(unsigned thread) const;
+  char *checkRead(Span span);
+  void startWrite(Span span);
 
   std::mt19937_64 random;
   void (*kernel)(void *const *) = nullptr;

@@ -19,6 +19,19 @@ static Handler real(float (*function)(float)) {
   return [=](Block &, Words w) { w[0] = toWord(function(toFloat(w[0]))); };
 }
 
+/// Loses the last bit, as the GPU's approximations may.
+static float blur(float x) {
+  return std::isfinite(x)
+             ? std::bit_cast<float>(std::bit_cast<uint32_t>(x) & ~1U)
+             : x;
+}
+
+/// Between 1/2 and 2, its error is absolute.
+static float approximateLog2(float x) {
+  return x > 0.5F && x < 2 ? std::trunc(std::log2(x) * 0x1p22F) * 0x1p-22F
+                           : blur(std::log2(x));
+}
+
 static Handler packPair(attn_type type) {
   return [=](Block &, Words w) {
     float second = toFloat(w[0]), first = toFloat(w[1]);
@@ -136,12 +149,18 @@ Handler attnemu::findIntrinsic(StringRef name) {
       .Case("read.ptx.sreg.nctaid.x",
             [](Block &block, Words w) { w[0] = block.launch.blocks; })
       .Case("ex2.approx.ftz.f32",
-            real([](float x) { return flush(std::exp2(x)); }))
-      .Case("lg2.approx.f", real([](float x) { return std::log2(x); }))
+            real([](float x) { return flush(blur(std::exp2(x))); }))
+      .Case("lg2.approx.f", real(approximateLog2))
       .Case("rcp.approx.ftz.f",
-            real([](float x) { return flush(1 / flush(x)); }))
-      .Case("sqrt.approx.f", real([](float x) { return std::sqrt(x); }))
-      .Case("rsqrt.approx.f", real([](float x) { return 1 / std::sqrt(x); }))
+            real([](float x) { return flush(blur(1 / flush(x))); }))
+      .Case("sqrt.approx.f", real([](float x) { return blur(std::sqrt(x)); }))
+      .Case("rsqrt.approx.f",
+            real([](float x) { return blur(1 / std::sqrt(x)); }))
+      .Case("div.full",
+            [](Block &, Words w) {
+              w[0] = toWord(blur(toFloat(w[0]) / toFloat(w[1])));
+            })
+      .Case("fence.proxy.async.global", [](Block &, Words) {})
       .Case("ff2f16x2.rn", packPair(ATTN_F16))
       .Case("ff2bf16x2.rn", packPair(ATTN_BF16))
       .Case("ff.to.e4m3x2.rn", packPair(ATTN_E4M3))
@@ -211,8 +230,24 @@ Handler attnemu::findInlinePtx(StringRef text) {
     };
 
   // There are no caches here, and thread blocks run one after another.
-  if (text.starts_with("prefetch.") || text == "fence.acq_rel.gpu;")
+  if (text.starts_with("prefetch."))
     return [](Block &, Words) {};
+  if (text == "fence.acq_rel.gpu;")
+    return
+        [](Block &block, Words) { block.current->hasUnfencedAtomic = false; };
+  if (text == "rcp.approx.f32 $0, $1;")
+    return real([](float x) { return 1 / x; });
+  if (text == "st.shared.v2.f32 [$2], {$0, $1};")
+    return [](Block &block, Words w) {
+      uint64_t pair = w[1] << 32 | w[0];
+      std::memcpy(block.writeShared({low(w[2]), 8}), &pair, 8);
+    };
+  if (text == "@$2 red.relaxed.gpu.global.add.f32 [$0], $1;")
+    return [](Block &block, Words w) {
+      if (w[2])
+        *reinterpret_cast<float *>(block.accessGlobal(w[0], 4, true)) +=
+            flush(toFloat(w[1]));
+    };
   if (text == "ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];")
     return [](Block &block, Words w) {
       moveWords(block.readShared({low(w[0]), 16}), w, false);
@@ -244,7 +279,7 @@ Handler attnemu::findInlinePtx(StringRef text) {
       text == " [$0], $1;")
     return [=](Block &block, Words w) {
       if (w[2])
-        std::memcpy(block.accessGlobal(w[0], bits / 8, true), &w[1], bits / 8);
+        block.storeGlobal(w[0], &w[1], bits / 8);
     };
   return nullptr;
 }

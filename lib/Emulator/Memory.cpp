@@ -46,7 +46,25 @@ void Block::forEachChunk(Span span,
                                 << at % 16));
 }
 
+void Block::storeGlobal(uint64_t address, const void *from, uint64_t bytes) {
+  if (current->hasUnfencedAtomic &&
+      std::ranges::any_of(launch.regions, [&](const Region &region) {
+        return region.holdsCounters && contains(region.tensor, address, bytes);
+      }))
+    fail("resets a counter without a fence after its own atomic");
+  std::memcpy(accessGlobal(address, bytes, true), from, bytes);
+}
+
 char *Block::readShared(Span span) {
+  forEachChunk(span, [&](Chunk &chunk, uint16_t) {
+    if (!chunk.unfencedReaders[current->index])
+      current->unfencedReads.push_back(&chunk - chunks.data());
+    chunk.unfencedReaders[current->index] = true;
+  });
+  return checkRead(span);
+}
+
+char *Block::checkRead(Span span) {
   forEachChunk(span, [&](Chunk &chunk, uint16_t bytes) {
     if (chunk.writers > 0)
       fail("reads a slot that a copy is still writing");
@@ -57,19 +75,21 @@ char *Block::readShared(Span span) {
 }
 
 char *Block::writeShared(Span span) {
-  startAsyncWrite(span);
+  startWrite(span);
   forEachChunk(span, [](Chunk &chunk, uint16_t) { ++chunk.unfenced; });
   current->unfenced.push_back(span);
   return finishAsyncWrite(span);
 }
 
 void Block::fenceAsyncProxy() {
+  for (uint32_t chunk : std::exchange(current->unfencedReads, {}))
+    chunks[chunk].unfencedReaders[current->index] = false;
   for (Span span : std::exchange(current->unfenced, {}))
     forEachChunk(span, [](Chunk &chunk, uint16_t) { --chunk.unfenced; });
 }
 
 const char *Block::startAsyncRead(Span span, Group &group) {
-  const char *bytes = readShared(span);
+  const char *bytes = checkRead(span);
   forEachChunk(span, [&](Chunk &chunk, uint16_t) {
     if (chunk.unfenced > 0)
       fail("lets a dot or a store read what a thread wrote without a proxy "
@@ -81,6 +101,14 @@ const char *Block::startAsyncRead(Span span, Group &group) {
 }
 
 void Block::startAsyncWrite(Span span) {
+  startWrite(span);
+  forEachChunk(span, [&](Chunk &chunk, uint16_t) {
+    if (chunk.unfencedReaders.any())
+      fail("lets a copy overwrite what a thread read without a proxy fence");
+  });
+}
+
+void Block::startWrite(Span span) {
   forEachChunk(span, [&](Chunk &chunk, uint16_t) {
     if (chunk.readers > 0)
       fail("overwrites a slot while a dot or a store still reads it");

@@ -32,10 +32,12 @@ constexpr unsigned kMaxWords = 160;
 namespace {
 class Program {
 public:
-  Program(const std::string &llvmIr, const std::string &entry);
+  explicit Program(const std::string &llvmIr);
+
+  using Entry = void(void *const *);
+  Entry *find(const std::string &entry);
 
   std::string llvmIr;
-  void (*kernel)(void *const *) = nullptr;
 
 private:
   const Site *addSite(Instruction *instruction, Handler handler);
@@ -75,6 +77,7 @@ static Handler findAccess(Instruction *access, unsigned space) {
       auto *counter =
           reinterpret_cast<uint32_t *>(block.accessGlobal(w[0], 4, true));
       w[0] = std::exchange(*counter, *counter + w[1]);
+      block.current->hasUnfencedAtomic = true;
     };
   if (space != kSharedSpace || bytes > 8 || isa<AtomicRMWInst>(access))
     return nullptr;
@@ -210,7 +213,8 @@ static void addLauncher(Function &kernel) {
   IRBuilder<> b(kernel.getContext());
   Function *launcher =
       Function::Create(FunctionType::get(b.getVoidTy(), b.getPtrTy(), false),
-                       Function::ExternalLinkage, "launch", kernel.getParent());
+                       Function::ExternalLinkage, "launch " + kernel.getName(),
+                       kernel.getParent());
   b.SetInsertPoint(BasicBlock::Create(b.getContext(), "", launcher));
   SmallVector<Value *> arguments;
   for (Argument &parameter : kernel.args()) {
@@ -227,19 +231,21 @@ static void addLauncher(Function &kernel) {
   b.CreateRetVoid();
 }
 
-Program::Program(const std::string &llvmIr, const std::string &entry)
-    : llvmIr(llvmIr) {
+Program::Program(const std::string &llvmIr) : llvmIr(llvmIr) {
   [[maybe_unused]] static bool isReady =
       InitializeNativeTarget() || InitializeNativeTargetAsmPrinter();
   auto context = std::make_unique<LLVMContext>();
   SMDiagnostic error;
   std::unique_ptr<Module> module = parseAssemblyString(llvmIr, error, *context);
-  Function *function = module ? module->getFunction(entry) : nullptr;
-  if (!function || function->empty())
-    attnrt::fail("the emulator finds no function ", entry, " ",
+  if (!module)
+    attnrt::fail("the emulator cannot read this kernel: ",
                  error.getMessage().str());
-  retarget(*function);
-  addLauncher(*function);
+  for (Function *function : to_vector(make_pointer_range(*module)))
+    if (!function->empty()) {
+      retarget(*function);
+      addLauncher(*function);
+    }
+
   for (GlobalVariable &global : make_early_inc_range(module->globals())) {
     global.replaceAllUsesWith(ConstantExpr::getIntToPtr(
         ConstantInt::get(Type::getInt64Ty(*context), attnemu::kSharedBase),
@@ -262,7 +268,10 @@ Program::Program(const std::string &llvmIr, const std::string &entry)
                              orc::ExecutorSymbolDef::fromPtr(narrow)}})));
   module->setDataLayout(jit->getDataLayout());
   cantFail(jit->addIRModule({std::move(module), std::move(context)}));
-  kernel = unwrap(jit->lookup("launch")).toPtr<void(void *const *)>();
+}
+
+Program::Entry *Program::find(const std::string &entry) {
+  return unwrap(jit->lookup("launch " + entry)).toPtr<Entry>();
 }
 
 void attnEmulate(const attnemu::Launch &launch, std::string &problem) {
@@ -273,10 +282,10 @@ void attnEmulate(const attnemu::Launch &launch, std::string &problem) {
   std::scoped_lock lock(mutex);
   try {
     if (!*recent || (*recent)->llvmIr != launch.llvmIr)
-      *recent =
-          std::make_unique<Program>(launch.llvmIr, launch.description.entry);
+      *recent = std::make_unique<Program>(launch.llvmIr);
     for (unsigned block = 0; block < launch.blocks && problem.empty(); ++block)
-      problem = Block(launch, block).run((*recent)->kernel);
+      problem =
+          Block(launch, block).run((*recent)->find(launch.description.entry));
   } catch (const std::exception &error) {
     problem = error.what();
   }

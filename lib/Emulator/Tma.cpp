@@ -81,26 +81,39 @@ static void load(Block &block, Words w, unsigned rank) {
 }
 
 /// Operands: source, map, coordinates.
-static void store(Block &block, Words w, unsigned rank) {
+static void store(Block &block, Words w, unsigned rank, bool adds) {
   const auto &map = *std::bit_cast<const TensorMapFields *>(w[1]);
   checkCopy(block, map, rank, w + 2, w[0]);
   if (std::any_of(w + 2, w + 2 + rank, [](uint64_t coordinate) {
         return static_cast<int32_t>(coordinate) < 0;
       }))
     block.fail("stores to a negative coordinate");
+  if (adds && !map.holdsFloats)
+    block.fail("adds through a tensor map of integers");
   std::vector<Row> rows = listRows(map, w + 2);
   Span span{static_cast<uint32_t>(w[0]),
             static_cast<uint32_t>(rows.size()) * kRowBytes};
   Group &group = *block.current->stores.open;
-  group.effects.emplace_back([&block, rows, span,
-                              from = block.startAsyncRead(span, group)] {
-    for (uint32_t i = 0; i < rows.size(); ++i) {
-      char *to = rows[i].bytes > 0
-                     ? block.accessGlobal(rows[i].address, rows[i].bytes, true)
-                     : nullptr;
-      for (uint32_t byte = 0; byte < rows[i].bytes; ++byte)
-        to[byte] =
-            from[swizzle(span.address + i * kRowBytes + byte) - span.address];
+  auto box = std::make_shared<std::vector<char>>(span.bytes);
+  group.copies.emplace_back(
+      [box, span, from = block.startAsyncRead(span, group)] {
+        for (uint32_t byte = 0; byte < span.bytes; byte += 16)
+          std::memcpy(&(*box)[byte],
+                      from + (swizzle(span.address + byte) - span.address), 16);
+      });
+  group.writes.emplace_back([&block, box, rows, adds] {
+    for (size_t i = 0; i < rows.size(); ++i) {
+      // The hardware writes whole pieces of 16 bytes, even past the end of a
+      // row.
+      uint64_t bytes = (rows[i].bytes + 15) / 16 * 16;
+      if (bytes == 0)
+        continue;
+      char *to = block.accessGlobal(rows[i].address, bytes, true),
+           *from = &(*box)[i * kRowBytes];
+      for (uint64_t at = 0; adds && at < bytes; at += 4)
+        *reinterpret_cast<float *>(from + at) +=
+            *reinterpret_cast<float *>(to + at);
+      std::memcpy(to, from, bytes);
     }
   });
 }
@@ -109,9 +122,9 @@ Handler attnemu::findTmaInstruction(StringRef name) {
   name.consume_front("cp.async.bulk.");
   if (name == "commit.group")
     return [](Block &block, Words) { block.commit(block.current->stores); };
-  if (name == "wait.group.read")
-    return [](Block &block, Words w) {
-      block.waitForGroups(block.current->stores, w[0]);
+  if (name == "wait.group.read" || name == "wait.group")
+    return [readsOnly = name != "wait.group"](Block &block, Words w) {
+      block.waitForGroups(block.current->stores, w[0], readsOnly);
     };
   if (name.size() < 2 || !name.ends_with("d"))
     return nullptr;
@@ -119,8 +132,10 @@ Handler attnemu::findTmaInstruction(StringRef name) {
   name = name.drop_back(2);
   if (name == "tensor.g2s.cta.tile.")
     return [=](Block &block, Words w) { load(block, w, rank); };
-  if (name == "tensor.s2g.tile.")
-    return [=](Block &block, Words w) { store(block, w, rank); };
+  if (name == "tensor.s2g.tile." || name == "tensor.reduce.add.tile.")
+    return [=, adds = name.contains("add")](Block &block, Words w) {
+      store(block, w, rank, adds);
+    };
   if (name == "tensor.prefetch.tile.")
     return [=](Block &block, Words w) {
       checkCopy(block, *std::bit_cast<const TensorMapFields *>(w[0]), rank,

@@ -33,7 +33,7 @@ struct Wgmma {
 
   unsigned cols, depth;
   const float *leftTable, *rightTable;
-  bool isInRegisters, accumulates, isRightTransposed;
+  bool isInRegisters, accumulates, isLeftTransposed, isRightTransposed;
 };
 } // namespace
 
@@ -106,7 +106,7 @@ void Wgmma::run(Block &block, Words *lanes) const {
   readOperand(block, rightTable, lanes[0][rightAt], isRightTransposed, 0, cols,
               right);
   if (!isInRegisters)
-    readOperand(block, leftTable, lanes[0][0], false,
+    readOperand(block, leftTable, lanes[0][0], isLeftTransposed,
                 block.current->index / kLanes % 4 * 16, 16, left);
   unsigned packing = depth / 8;
   for (unsigned lane = 0; lane < kLanes && isInRegisters; ++lane)
@@ -156,7 +156,7 @@ Handler attnemu::findWgmmaInstruction(StringRef text) {
   static const llvm::Regex kPattern(
       R"(^wgmma\.mma_async\.sync\.aligned\.m64n([0-9]+)k(16|32)\.f32)"
       R"(\.(b?f16|e4m3|e5m2)\.(b?f16|e4m3|e5m2) \{[^}]*\}, )"
-      R"((\{[^}]*\}|\$[0-9]+), \$[0-9]+, ([01]), 1, 1((, 0)?, [01])?;$)");
+      R"((\{[^}]*\}|\$[0-9]+), \$[0-9]+, ([01]), 1, 1((, [01])?, [01])?;$)");
   llvm::SmallVector<StringRef> parts;
   unsigned cols = 0;
   if (!kPattern.match(text, &parts) || parts[1].getAsInteger(10, cols) ||
@@ -168,6 +168,7 @@ Handler attnemu::findWgmmaInstruction(StringRef text) {
               getTable(parts[4]),
               parts[5].starts_with("{"),
               parts[6] == "1",
+              parts[8].ends_with("1"),
               parts[7].ends_with("1")};
   return together([=](Block &block, Words *lanes) { wgmma.run(block, lanes); });
 }

@@ -10,20 +10,6 @@ using namespace mlir;
 using namespace mlir::attn;
 using namespace mlir::attn::frontend;
 
-static constexpr StringLiteral kTypeNames[] = {
-    "bool", "i32", "i64", "u32", "e4m3", "e5m2", "f16", "bf16", "f32"};
-
-StringRef frontend::getName(DType type) {
-  return kTypeNames[static_cast<int>(type)];
-}
-
-std::optional<DType> frontend::parseDType(StringRef name) {
-  const auto *found = llvm::find(kTypeNames, name);
-  if (found == std::end(kTypeNames))
-    return std::nullopt;
-  return static_cast<DType>(found - kTypeNames);
-}
-
 Type Translator::getType(DType dtype, const Axis &rows, const Axis &cols,
                          bool isTile) {
   // An i32 is held in 64 bits, so that index arithmetic gives the true value.
@@ -37,15 +23,14 @@ Type Translator::getType(DType dtype, const Axis &rows, const Axis &cols,
                   b.getBF16Type(),
                   b.getF32Type()};
   Type element = types[static_cast<int>(dtype)];
-  return isTile ? RankedTensorType::get({rows.size, cols.size}, element)
+  return isTile ? makeTileType(rows.getSide(), cols.getSide(), element)
                 : element;
 }
 
-/// `object` with new contents, of which nothing is known.
 static Object withValue(Object object, Value value, DType dtype) {
   object.value = value;
   object.dtype = dtype;
-  object.rows.isZeroOutside = object.cols.isZeroOutside = false;
+  object.isNone = false;
   return object;
 }
 
@@ -288,7 +273,69 @@ Object Translator::emitPower(const Object &base, const Object &exponent) {
       return power < 0 ? binary("/", Object::ofReal(1), product) : product;
     }
   }
-  return applyMath("exp2", binary("*", exponent, applyMath("log2", base)));
+  Object x = convert(base, DType::F32), y = convert(exponent, DType::F32);
+  Object size =
+      applyMath("exp2", binary("*", y, applyMath("log2", applyMath("abs", x))));
+  if (x.kind == Object::Constant && x.real > 0 && x.real != 1)
+    return size;
+  auto equals = [&](const Object &value, double number) {
+    return binary("==", value, Object::ofReal(number));
+  };
+  auto isWhole = [&](const Object &value) {
+    return binary("==", applyMath("floor", value), value);
+  };
+  Object zero = Object::ofReal(0), one = Object::ofReal(1);
+  Object isOdd =
+      binary("&", isWhole(y),
+             unary("~", isWhole(binary("*", y, Object::ofReal(0.5)))));
+  // The reciprocal shows the sign of a zero.
+  Object isNegative = binary("<", binary("+", x, binary("/", one, x)), zero);
+  Object isReal =
+      binary("|", isWhole(y),
+             binary("|", binary(">=", x, zero), equals(x, -INFINITY)));
+  size = select(binary("|", equals(y, 0),
+                       binary("&", equals(applyMath("abs", x), 1),
+                              binary("|", equals(x, 1), isReal))),
+                one, select(isReal, size, Object::ofReal(NAN)));
+  return select(binary("&", isNegative, isOdd), unary("-", size), size);
+}
+
+/// Python's `//` and `%`. An FMA gives the exact remainder of a rounded
+/// quotient.
+Object Translator::divideReals(bool isRemainder, const Object &x,
+                               const Object &y) {
+  Object zero = Object::ofReal(0);
+  if (x.kind == Object::Constant && y.kind == Object::Constant) {
+    if (y.real == 0)
+      return fail("division by zero");
+    double rest = std::fmod(x.real, y.real);
+    rest += rest != 0 && (rest < 0) != (y.real < 0) ? y.real : 0;
+    return Object::ofReal(isRemainder ? rest
+                                      : std::round((x.real - rest) / y.real));
+  }
+  Object quotient = zero, rest = x;
+  // The second round takes what a quotient beyond 2^24 leaves.
+  for (int round = 0; round < 2; ++round) {
+    Object ratio = binary("/", rest, y);
+    Object whole = applyMath("floor", applyMath("abs", ratio));
+    whole = select(binary("<", ratio, zero), unary("-", whole), whole);
+    Object terms[] = {unary("-", whole), y, rest};
+    if (!unifyShapes(terms))
+      return {};
+    Value fused =
+        math::FmaOp::create(b, terms[0].value, terms[1].value, terms[2].value);
+    rest = select(binary("==", whole, zero), rest,
+                  withValue(terms[0], fused, DType::F32));
+    quotient = binary("+", quotient, whole);
+  }
+  Object isOpposite =
+      binary("&", binary("!=", rest, zero),
+             binary("^", binary("<", rest, zero), binary("<", y, zero)));
+  Object result =
+      isRemainder ? select(isOpposite, binary("+", rest, y), rest)
+                  : select(isOpposite, binary("-", quotient, Object::ofReal(1)),
+                           quotient);
+  return select(binary("==", y, zero), zero, result);
 }
 
 Value Translator::emitIntegerOp(StringRef op, DType dtype, Value left,
@@ -348,13 +395,9 @@ Object Translator::binary(StringRef op, Object left, Object right) {
     std::swap(left, right);
   if ((op == "+" || op == "-") && left.kind == Object::Range &&
       right.isSignedScalar()) {
-    auto range = left.value.getDefiningOp<RangeOp>();
-    Value by = toData(right).value;
-    auto shift = [&](Value bound) {
-      return bound ? emitIntegerOp(op, DType::I64, bound, by) : bound;
-    };
-    Value first = shift(range.getFirst()), stop = shift(range.getStop());
-    return makeRange(first, stop, shift(range.getStart()), left.rows);
+    left.value = ShiftOp::create(
+        b, left.value, toData(op == "+" ? right : unary("-", right)).value);
+    return left;
   }
 
   bool isBitwise = llvm::is_contained({"&", "|", "^"}, op);
@@ -370,11 +413,8 @@ Object Translator::binary(StringRef op, Object left, Object right) {
     return fail("'" + op +
                 "' takes integers or truth values; put brackets around "
                 "comparisons, as in (a < b) & (c < d)");
-  if (isFloat(dtype) && (op == "//" || op == "%")) {
-    Object quotient = applyMath("floor", binary("/", left, right));
-    return op == "//" ? quotient
-                      : binary("-", left, binary("*", quotient, right));
-  }
+  if (isFloat(dtype) && (op == "//" || op == "%"))
+    return divideReals(op == "%", left, right);
   if (left.kind == Object::Constant && right.kind == Object::Constant)
     return foldBinary(op, left, right);
 

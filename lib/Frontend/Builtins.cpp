@@ -1,10 +1,4 @@
 //===- Builtins.cpp - The built-in functions ------------------------------===//
-//
-// Positions outside a range do not exist. This is where that comes true: every
-// function that mixes positions along an axis first fills those with a value
-// that changes nothing.
-//
-//===----------------------------------------------------------------------===//
 
 #include "Translator.h"
 
@@ -61,8 +55,11 @@ static const Signature *findSignature(ArrayRef<Signature> signatures,
   return found == signatures.end() ? nullptr : found;
 }
 
-bool Translator::isBuiltin(StringRef name) {
-  return findSignature(kSignatures, name);
+SmallVector<StringRef> Translator::listBuiltins() {
+  SmallVector<StringRef> names;
+  for (const Signature &signature : kSignatures)
+    signature.names.split(names, ' ');
+  return names;
 }
 
 std::optional<Axis> Translator::toAxis(const Object &side) {
@@ -91,35 +88,6 @@ Object Translator::transpose(const Object &object) {
   return tile;
 }
 
-Object Translator::fillOutside(Object tile, bool alongCols, double fill) {
-  const Axis &axis = alongCols ? tile.cols : tile.rows;
-  if (!tile || !axis.range || (fill == 0 && axis.isZeroOutside))
-    return tile;
-  if (auto flipped = tile.value.getDefiningOp<TransposeOp>();
-      flipped && flipped.getSource().getDefiningOp<LoadOp>())
-    return transpose(fillOutside(transpose(tile), !alongCols, fill));
-  auto slice = alongCols ? SliceOp() : tile.value.getDefiningOp<SliceOp>();
-  if (auto load =
-          (slice ? slice.getSource() : tile.value).getDefiningOp<LoadOp>();
-      load && fill == 0) {
-    load->setAttr(alongCols ? load.getZeroColsAttrName()
-                            : load.getZeroRowsAttrName(),
-                  b.getUnitAttr());
-    return tile;
-  }
-  // Before the cast, the mask can merge with the user's own.
-  if (auto narrowed = tile.value.getDefiningOp<arith::TruncFOp>()) {
-    DType dtype = std::exchange(tile.dtype, DType::F32);
-    tile.value = narrowed.getIn();
-    return convert(fillOutside(tile, alongCols, fill), dtype);
-  }
-  Object exists{.kind = Object::Data, .dtype = DType::Bool};
-  (alongCols ? exists.cols : exists.rows) = axis;
-  exists.value = emit<ExistsOp>(
-      getType(DType::Bool, exists.rows, exists.cols, true), axis.range);
-  return select(exists, tile, Object::ofReal(fill));
-}
-
 Object Translator::fill(const Object &rows, const Object &cols,
                         const Object &value) {
   std::optional<Axis> rowAxis = toAxis(rows), colAxis = toAxis(cols);
@@ -146,39 +114,11 @@ Object Translator::dot(const Object &left, const Object &right) {
     return fail("dot() needs the columns of " + lhs.describe() +
                 " to be the rows of " + rhs.describe() +
                 (lhs.cols == rhs.cols ? "; transpose the second with .T" : ""));
-  lhs = fillOutside(lhs, true, 0);
-  rhs = fillOutside(rhs, false, 0);
-  Object product{.kind = Object::Data,
-                 .dtype = DType::F32,
-                 .rows = lhs.rows,
-                 .cols = rhs.cols};
-  product.rows.isZeroOutside = product.cols.isZeroOutside = false;
-  auto addProduct = [&](const Object &x, const Object &y) {
-    product.value = emit<DotOp>(getType(DType::F32, lhs.rows, rhs.cols, true),
-                                x.value, y.value, product.value);
-  };
-  if (lhs.dtype != DType::F32) {
-    addProduct(lhs, rhs);
-    return product;
-  }
-  emitRemark(b.getLoc(), "a dot of f32 tiles runs as three bf16 dots, which "
-                         "keep 16 bits; cast its operands to make it fast");
-  auto split = [&](Object tile) {
-    // The tensor cores transpose for free, so split what lies beneath a
-    // transpose.
-    bool isTransposed = tile.value.getDefiningOp<TransposeOp>();
-    tile = isTransposed ? transpose(tile) : tile;
-    Object high = convert(tile, DType::BF16),
-           low = convert(binary("-", tile, high), DType::BF16);
-    return isTransposed ? std::pair(transpose(high), transpose(low))
-                        : std::pair(high, low);
-  };
-  auto [leftHigh, leftLow] = split(lhs);
-  auto [rightHigh, rightLow] = split(rhs);
-  addProduct(leftLow, rightHigh);
-  addProduct(leftHigh, rightLow);
-  addProduct(leftHigh, rightHigh);
-  return product;
+  return {.kind = Object::Data,
+          .dtype = DType::F32,
+          .value = DotOp::create(b, lhs.value, rhs.value),
+          .rows = lhs.rows,
+          .cols = rhs.cols};
 }
 
 /// Reductions and scans.
@@ -201,12 +141,12 @@ Object Translator::combine(StringRef name, const Object &source,
   bool isScan = name.consume_front("cum");
   bool downColumns = axis.integer % 2 == 0;
   Combiner combiner = symbolizeCombiner(name).value_or(Combiner::Product);
-  tile = fillOutside(tile, !downColumns, getIdentity(combiner));
+
   if (!tile)
     return {};
   if (downColumns)
     tile = transpose(tile);
-  tile.rows.isZeroOutside = tile.cols.isZeroOutside = false;
+
   if (isScan) {
     tile.value = emit<ScanOp>(combiner, tile.value, reverse.getNumber() != 0);
   } else {
@@ -223,14 +163,14 @@ Object Translator::concat(ArrayRef<Object> parts) {
     Object next = toTile(part, "concat");
     if (hasFailed || (whole.dtype != next.dtype && !unifyTypes(whole, next)))
       return {};
-    if (whole.rows != next.rows || whole.cols.range || next.cols.range ||
+    if (whole.rows != next.rows || whole.cols.id || next.cols.id ||
         whole.cols.size + next.cols.size > kMaxTileSide)
       return fail("concat() joins tiles along an axis of fixed size, up to " +
                   Twine(kMaxTileSide) +
                   ", and their other axes must be the same; it got " +
                   whole.describe() + " and " + next.describe());
     whole.cols = {.size = whole.cols.size + next.cols.size};
-    whole.rows.isZeroOutside = false;
+
     whole.value =
         emit<ConcatOp>(getType(whole.dtype, whole.rows, whole.cols, true),
                        whole.value, next.value);
@@ -254,7 +194,7 @@ Object Translator::callLoopBuiltin(StringRef name, std::vector<Object> &args,
     return object.kind == Object::Tiles || object.kind == Object::Count;
   };
   if (name == "reversed") {
-    args[0].isReversed = !args[0].isReversed;
+    args[0].order.isReversed = !args[0].order.isReversed;
     return isLoop(args[0]) ? args[0]
                            : fail("reversed() takes tiles() or range()");
   }
@@ -265,12 +205,13 @@ Object Translator::callLoopBuiltin(StringRef name, std::vector<Object> &args,
         !llvm::isUInt<31>(size.integer))
       return fail("split() takes tiles() or range(), and a size of 0 or more "
                   "that is known at compile time");
-    args[0].partSize = size.integer;
+    args[0].order.partSize = size.integer;
     return args[0];
   }
   if (name == "parallel") {
-    if (llvm::any_of(
-            args, [](const Object &item) { return item.partSize.has_value(); }))
+    if (llvm::any_of(args, [](const Object &item) {
+          return item.order.partSize.has_value();
+        }))
       return fail("a parallel loop is spread over the GPU already; split() is "
                   "for a loop inside it");
     Object loop{.kind = Object::Parallel};
@@ -285,19 +226,22 @@ Object Translator::callLoopBuiltin(StringRef name, std::vector<Object> &args,
         size.integer > kMaxTileSide)
       return fail("'size' is a number from 1 to " + Twine(kMaxTileSide) +
                   " that is known at compile time");
-    loop.integer = size.integer;
+    loop.order.tileSize = size.integer;
   }
   if (Object aligned = all.keywords.lookup("aligned")) {
     if (aligned.kind != Object::Constant)
       return fail("'aligned' must be known at compile time");
-    loop.isAligned = aligned.getNumber() != 0;
+    loop.order.isAligned = aligned.getNumber() != 0;
   }
   if (name != "tile" || hasFailed)
     return loop;
-  if (!loop.integer)
+  if (!loop.order.tileSize)
     return fail("call this as tile(start, stop, size=...)");
-  return makeRange(loop.items[0].value, loop.items[1].value, nullptr,
-                   {.size = loop.integer, .name = "tile"});
+  RangeType type = nameRange(*loop.order.tileSize, "tile");
+  return {.kind = Object::Range,
+          .value =
+              SpanOp::create(b, type, loop.items[0].value, loop.items[1].value),
+          .rows = {type.getSize(), type.getAxis(), "tile"}};
 }
 
 Object Translator::callSoftmaxMethod(StringRef name, const Object &softmax,
@@ -307,11 +251,10 @@ Object Translator::callSoftmaxMethod(StringRef name, const Object &softmax,
     if (argument && argument.rows != softmax.rows)
       fail("this softmax has the rows " + softmax.rows.describe() +
            ", unlike " + argument.describe());
-    argument.rows.isZeroOutside = argument.cols.isZeroOutside = false;
   }
   if (hasFailed)
     return {};
-  Value &state = states[softmax.integer];
+  Value &state = states[softmax.state];
   if (name == "lse") {
     Value lse =
         emit<SoftmaxLseOp>(getType(DType::F32, softmax.rows, {}, true), state);
@@ -324,13 +267,13 @@ Object Translator::callSoftmaxMethod(StringRef name, const Object &softmax,
     args[0].value = emit<SoftmaxNormalizeOp>(state, args[0].value);
     return args[0];
   }
-  Value scores = fillOutside(args[0], true, -INFINITY).value;
+  Value scores = args[0].value;
   auto step = SoftmaxStepOp::create(b, state.getType(), scores.getType(),
                                     getColumnType(scores.getType()), state,
                                     scores, nullptr, nullptr);
   state = step.getNext();
   args[0].value = step.getWeights();
-  args[0].cols.isZeroOutside = true;
+
   for (Object &accumulator : llvm::drop_begin(args))
     accumulator.value =
         emit<SoftmaxRescaleOp>(accumulator.value, step.getFactor());
@@ -381,17 +324,12 @@ Object Translator::callBuiltin(const Object &callee, Arguments arguments) {
     std::optional<Axis> axis = toAxis(args[0]);
     if (!axis)
       return {};
-    if (name == "arange") {
-      Value first = getIndex(0);
-      return args[0].isTile()
-                 ? args[0]
-                 : makeRange(first, getIndex(axis->size), nullptr, *axis);
-    }
-    states.push_back(
-        emit<SoftmaxInitOp>(SoftmaxType::get(b.getContext(), axis->size)));
-    return {.kind = Object::Softmax,
-            .integer = static_cast<int64_t>(states.size()) - 1,
-            .rows = *axis};
+    if (name == "arange")
+      return args[0].isTile() ? args[0]
+                              : makeWholeRange(getIndex(0), axis->size);
+    states.push_back(emit<SoftmaxInitOp>(
+        SoftmaxType::getFor(getType(DType::F32, *axis, {}, true))));
+    return {.kind = Object::Softmax, .state = states.size() - 1, .rows = *axis};
   }
   if (name != "print")
     return applyMath(name, args[0]);

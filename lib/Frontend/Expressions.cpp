@@ -2,6 +2,7 @@
 
 #include "Translator.h"
 
+#include "llvm/ADT/StringSwitch.h"
 #include "llvm/Support/SaveAndRestore.h"
 
 using namespace mlir;
@@ -11,44 +12,6 @@ using namespace mlir::attn::frontend;
 /// Inlining can grow a program exponentially, so both are bounded.
 constexpr unsigned kMaxSteps = 50000;
 constexpr unsigned kMaxCallDepth = 16;
-
-std::string Axis::describe() const {
-  return range ? name.str() : std::to_string(size);
-}
-
-std::string Object::describe() const {
-  switch (kind) {
-  case Constant:
-  case Data:
-    if (isTile())
-      return "a tile " + getName(dtype).str() + "[" + rows.describe() + ", " +
-             cols.describe() + "]";
-    return "a scalar " + getName(dtype).str();
-  case Range:
-    return "the range " + rows.describe();
-  case View:
-    return "the whole tensor '" + text.str() + "'";
-  case Softmax:
-    return "a softmax";
-  case Type:
-    return "the type " + getName(dtype).str();
-  case String:
-    return "a string";
-  case Tuple:
-    return std::to_string(items.size()) + " values";
-  case Tiles:
-  case Count:
-  case Parallel:
-    return "something to loop over";
-  case Function:
-  case Builtin:
-    return "a function";
-  case Module:
-    return "a module";
-  default:
-    return "nothing";
-  }
-}
 
 Object Translator::evaluate(const Node &node) {
   if (hasFailed)
@@ -68,7 +31,7 @@ Object Translator::evaluateNode(const Node &node) {
   llvm::erase(digits, '_');
   switch (node.kind) {
   case Node::Name:
-    return lookUp(node.text);
+    return lookUp(node.text, Expected::Value);
   case Node::Integer: {
     int64_t integer = 0;
     if (StringRef(digits).getAsInteger(
@@ -91,7 +54,12 @@ Object Translator::evaluateNode(const Node &node) {
     if (node.text == "and" || node.text == "or")
       return evaluateLogical(node);
     Object left = evaluate(node[0]);
-    return binary(node.text, left, evaluate(node[1]));
+    if (!node.text.starts_with("is"))
+      return binary(node.text, left, evaluate(node[1]));
+    if (node[1].kind != Node::Name || node[1].text != "None")
+      return fail("'is' compares only with None; for values, use '=='");
+    return Object::ofBool((left.isNone || left.kind == Object::Nothing) ==
+                          (node.text == "is"));
   }
   case Node::Conditional: {
     Object condition = convert(evaluate(node[1]), DType::Bool);
@@ -121,14 +89,16 @@ Object Translator::evaluateNode(const Node &node) {
   }
 }
 
-Object Translator::lookUp(StringRef name) {
+Object Translator::find(StringRef name) {
   for (const Scope *scope : {&locals, globals})
     if (const auto *found = scope->find(name); found != scope->end())
       return found->second;
   if (std::optional<DType> dtype = parseDType(name))
     return {.kind = Object::Type, .dtype = *dtype};
-  if (isBuiltin(name))
+  if (llvm::is_contained(listBuiltins(), name))
     return {.kind = Object::Builtin, .text = name};
+  if (name == "None")
+    return {Object::Nothing};
   if (name == "True" || name == "False")
     return Object::ofBool(name == "True");
   static const std::pair<StringRef, double> kConstants[] = {
@@ -139,6 +109,48 @@ Object Translator::lookUp(StringRef name) {
   for (auto [known, real] : kConstants)
     if (name == known)
       return Object::ofReal(real);
+  return {};
+}
+
+/// The candidate that is most like `name`, or that other libraries call so.
+static StringRef findNearest(StringRef name, ArrayRef<StringRef> candidates) {
+  StringRef meant =
+      llvm::StringSwitch<StringRef>(name.lower())
+          .Cases({"half", "float16"}, "f16")
+          .Case("bfloat16", "bf16")
+          .Cases({"float", "float32", "double", "float64", "f64"}, "f32")
+          .Cases({"int", "int32"}, "i32")
+          .Cases({"long", "int64"}, "i64")
+          .Case("uint32", "u32")
+          .Cases({"fp8", "f8", "float8"}, "e4m3")
+          .Case("softmax", "online_softmax")
+          .Cases({"matmul", "mm", "einsum"}, "dot")
+          .Cases({"relu", "clamp", "clip"}, "maximum")
+          .Default(name);
+  return *llvm::min_element(candidates, [&](StringRef x, StringRef y) {
+    return meant.edit_distance_insensitive(x) <
+           meant.edit_distance_insensitive(y);
+  });
+}
+
+Object Translator::lookUp(StringRef name, Expected expected) {
+  if (Object found = find(name))
+    return found;
+  SmallVector<StringRef> candidates;
+  for (int type = 0; type <= static_cast<int>(DType::F32); ++type)
+    candidates.push_back(getName(static_cast<DType>(type)));
+  if (expected == Expected::Type)
+    return fail("there is no type '" + name + "'; the nearest is '" +
+                findNearest(name, candidates) + "'");
+  if (expected == Expected::Function) {
+    candidates.append(listBuiltins());
+    for (const auto &[known, object] : *globals)
+      if (object.kind == Object::Function && object.node->kind == Node::Def)
+        candidates.push_back(known);
+    return fail("there is no function '" + name + "'; the nearest is '" +
+                findNearest(name, candidates) + "'");
+  }
+
   if (name == "true" || name == "false")
     return fail("'" + name + "' is not defined; write True or False");
   for (const auto &[known, object] : locals)
@@ -148,6 +160,13 @@ Object Translator::lookUp(StringRef name) {
   return fail("'" + name +
               "' is not defined; assign it first, and outside any loop or "
               "branch that it must outlive");
+}
+
+Object Translator::evaluateAs(const Node &node, Expected expected) {
+  if (node.kind != Node::Name || hasFailed || find(node.text))
+    return evaluate(node);
+  b.setLoc(node.loc);
+  return lookUp(node.text, expected);
 }
 
 Object Translator::evaluateLogical(const Node &node) {
@@ -174,15 +193,9 @@ Object Translator::getMember(const Object &object, StringRef name) {
   if (object.isNumeric() && name == "T")
     return transpose(object);
   if (object.kind == Object::Range && (name == "start" || name == "stop")) {
-    auto range = object.value.getDefiningOp<RangeOp>();
-    Value bound = range.getFirst();
-    if (name == "stop")
-      bound = emit<arith::MinSIOp>(
-          emit<arith::AddIOp>(bound, getIndex(range.getSize())),
-          range.getStop());
-    else if (range.getStart())
-      bound = emit<arith::MaxSIOp>(bound, range.getStart());
-    return {.kind = Object::Data, .value = bound};
+    auto ends = EndsOp::create(b, object.value);
+    return {.kind = Object::Data,
+            .value = name == "start" ? ends.getStart() : ends.getStop()};
   }
   if ((object.kind == Object::View || object.kind == Object::Data) &&
       name == "dtype")
@@ -191,7 +204,7 @@ Object Translator::getMember(const Object &object, StringRef name) {
 }
 
 Object Translator::evaluateCall(const Node &node) {
-  Object callee = evaluate(node[0]);
+  Object callee = evaluateAs(node[0], Expected::Function);
   Arguments arguments;
   for (const Node &argument : llvm::drop_begin(node.children)) {
     if (argument.kind != Node::Keyword && !arguments.keywords.empty())

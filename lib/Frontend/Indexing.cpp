@@ -6,16 +6,20 @@ using namespace mlir;
 using namespace mlir::attn;
 using namespace mlir::attn::frontend;
 
-/// A range that lies along `axis`. An axis with no range yet becomes this
-/// one's.
-Object Translator::makeRange(Value first, Value stop, Value start,
-                             const Axis &axis) {
-  Value range = RangeOp::create(b, RangeType::get(b.getContext(), axis.size),
-                                first, stop, start);
-  Object result{.kind = Object::Range, .value = range, .rows = axis};
-  if (!axis.range && !axis.name.empty())
-    result.rows.range = range;
-  return result;
+/// The type of a new axis, which no other in the kernel shares a name with.
+RangeType Translator::nameRange(int64_t size, StringRef name) {
+  std::string id = name == "_" ? "range" : name.str();
+  for (size_t stem = id.size(), i = 2; !axisIds.insert(id).second; ++i)
+    id = id.substr(0, stem) + std::to_string(i);
+  return RangeType::get(b.getContext(), size, b.getStringAttr(id));
+}
+
+Object Translator::makeWholeRange(Value first, int64_t size) {
+  Value stop = emit<arith::AddIOp>(first, getIndex(size));
+  return {.kind = Object::Range,
+          .value = RangeOp::create(b, RangeType::get(b.getContext(), size),
+                                   first, stop, nullptr),
+          .rows = {.size = size}};
 }
 
 Object Translator::getExtent(const Object &view, unsigned axis) {
@@ -68,9 +72,7 @@ std::vector<Object> Translator::evaluateIndices(const Node &subscript,
                             : toData(convert(index, DType::I64)));
     } else if (Object bounds = evaluateSlice(node, getExtent(view, axis))) {
       int64_t start = bounds.items[0].integer, stop = bounds.items[1].integer;
-      Value first = getIndex(start);
-      indices.push_back(
-          makeRange(first, getIndex(stop), nullptr, {.size = stop - start}));
+      indices.push_back(makeWholeRange(getIndex(start), stop - start));
     }
   }
   b.setLoc(subscript.loc);
@@ -102,7 +104,7 @@ static SmallVector<Axis, 2> getAxes(ArrayRef<Object> indices) {
 Object Translator::addPages(Object view, const Object &table,
                             const Object &size) {
   auto getRank = [&](const Object &tensor) {
-    return tensor.kind == Object::View && tensor.items.empty() &&
+    return tensor.kind == Object::View && isa<BlockArgument>(tensor.value) &&
                    !kernelOp.isOutput(tensor.value)
                ? cast<ViewType>(tensor.value.getType()).getRank()
                : 0;
@@ -123,8 +125,7 @@ Object Translator::addPages(Object view, const Object &table,
                    ("'" + view.text + "' must have pages of " +
                     Twine(pageSize.integer) + " rows")
                        .str());
-  view.items = {table};
-  view.integer = pageSize.integer;
+  view.value = PagedOp::create(b, view.value, table.value, pageSize.integer);
   return view;
 }
 
@@ -138,7 +139,7 @@ Object Translator::load(const Node &subscript, const Object &view) {
     return {};
   Object result{.kind = Object::Data, .dtype = view.dtype};
   SmallVector<Axis, 2> axes = getAxes(indices);
-  if (!view.items.empty() &&
+  if (view.value.getDefiningOp<PagedOp>() &&
       (indices[0].isTile() || llvm::any_of(indices, isIndexTile)))
     return fail("a paged tensor takes a number as its first index, and "
                 "numbers, ranges or slices as the others");
@@ -147,13 +148,13 @@ Object Translator::load(const Node &subscript, const Object &view) {
     unsigned seen = 0;
     for (Object &index : indices)
       if (index.kind == Object::Range &&
-          (seen++ == 1 || (axes.size() == 1 && !index.rows.range)))
+          (seen++ == 1 || (axes.size() == 1 && !index.rows.id)))
         index = transpose(index);
     if (!unifyShapes(indices))
       return {};
     result.rows = indices[0].rows;
     result.cols = indices[0].cols;
-    result.rows.isZeroOutside = result.cols.isZeroOutside = false;
+
     result.value =
         emit<GatherOp>(getType(view.dtype, result.rows, result.cols, true),
                        view.value, getValues(indices));
@@ -163,13 +164,10 @@ Object Translator::load(const Node &subscript, const Object &view) {
   axes.resize(2);
   result.rows = axes[0];
   result.cols = axes[1];
-  auto access = LoadOp::create(b, getType(view.dtype, axes[0], axes[1], isTile),
-                               view.value, getValues(indices));
-  if (!view.items.empty()) {
-    access.setPageTable(view.items[0].text);
-    access.setPageSize(view.integer);
-  }
-  result.value = access;
+  result.value =
+      LoadOp::create(b, getType(view.dtype, axes[0], axes[1], isTile),
+                     view.value, getValues(indices));
+
   return result;
 }
 
@@ -186,7 +184,7 @@ Object Translator::sliceTile(const Node &subscript, const Object &object) {
       continue;
     if (isRows)
       tile = transpose(tile);
-    if (tile.cols.range)
+    if (tile.cols.id)
       return fail("the compiler picks the size of " + tile.cols.describe() +
                   ", so that axis cannot be sliced");
     Object bounds = evaluateSlice(slice, Object::ofInteger(tile.cols.size));
@@ -201,7 +199,7 @@ Object Translator::sliceTile(const Node &subscript, const Object &object) {
   return tile;
 }
 
-void Translator::store(const Node &subscript, const Object &given) {
+void Translator::store(const Node &subscript, const Object &given, bool adds) {
   Object view = evaluate(subscript[0]);
   if (view.kind != Object::View)
     fail("only an output can be written by index; to change part of a tile, "
@@ -209,9 +207,12 @@ void Translator::store(const Node &subscript, const Object &given) {
   else if (!kernelOp.isOutput(view.value))
     fail("'" + view.text +
          "' is an input, which is read-only; list what you write after '->'");
-  else if (!b.getInsertionBlock()->getParent()->getParentOfType<ParallelOp>())
+  else if (!b.getInsertionBlock()->getParent()->getParentOfType<ForallOp>())
     fail("write outputs inside a parallel loop; 'for _ in parallel(1):' runs "
          "once");
+  else if (adds && view.dtype != DType::F32)
+    fail("'" + view.text + "' holds " + getName(view.dtype) +
+         ", but only an f32 output can be added to");
   if (hasFailed)
     return;
   std::vector<Object> indices = evaluateIndices(subscript, view);
@@ -245,10 +246,10 @@ void Translator::store(const Node &subscript, const Object &given) {
     return;
   }
   if (!isTile && value.isTile())
-    indices.back() = makeRange(
-        indices.back().value,
-        emit<arith::AddIOp>(indices.back().value, getIndex(1)), nullptr, {});
+    indices.back() = makeWholeRange(indices.back().value, 1);
   if (isTile)
     value = broadcast(value, axes[0], axes[1]);
-  StoreOp::create(b, value.value, view.value, getValues(indices));
+  if (adds)
+    kernelOp.markZeroed(view.value);
+  StoreOp::create(b, value.value, view.value, getValues(indices), adds);
 }

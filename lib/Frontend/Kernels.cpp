@@ -2,7 +2,7 @@
 
 #include "Translator.h"
 
-#include "attn/attn.h"
+#include "attn/Runtime/Description.h"
 #include "mlir/IR/Verifier.h"
 #include "llvm/Support/Path.h"
 #include "llvm/Support/SaveAndRestore.h"
@@ -60,7 +60,10 @@ void Translator::runImport(const Node &node) {
   llvm::sys::path::append(path, node.text + ".attn");
   auto [entry, isNew] = imported.try_emplace(std::string(path), nullptr);
   if (isNew) {
-    auto file = llvm::MemoryBuffer::getFile(path);
+    auto given = options.files.find(std::string(path));
+    auto file = given == options.files.end()
+                    ? llvm::MemoryBuffer::getFile(path)
+                    : llvm::MemoryBuffer::getMemBufferCopy(given->second, path);
     if (!file) {
       fail("cannot import " + path + ": " + file.getError().message());
       return;
@@ -112,20 +115,31 @@ void Translator::bindParameters(const Node &kernel) {
   auto names = llvm::map_to_vector(
       kernel[0].children, [](const Node &parameter) { return parameter.text; });
   for (const auto &[name, text] : options.defines)
-    if (!llvm::is_contained(names, name))
+    if (!llvm::is_contained(names, name) &&
+        llvm::none_of(kernel[1].children, [&, &name = name](const Node &input) {
+          return input.text == name && isOptional(input);
+        }))
       fail("'" + kernel.text + "' has no parameter '" + name + "'; it has " +
            (names.empty() ? "none" : llvm::join(names, ", ")));
   for (const Node &parameter : kernel[0].children) {
     if (hasFailed)
       return;
-    Object value = parameter[1] ? evaluate(parameter[1]) : Object();
+    // A parameter is a type if an argument has it as one.
+    bool isType = llvm::any_of(
+        llvm::concat<const Node>(kernel[1].children, kernel[2].children),
+        [&](const Node &argument) {
+          return argument[0].text == parameter.text;
+        });
+    Expected expected = isType ? Expected::Type : Expected::Value;
+    Object value = parameter[1] ? evaluateAs(parameter[1], expected) : Object();
     if (auto given = options.defines.find(parameter.text.str());
         given != options.defines.end()) {
       std::optional<Node> tree =
           parseExpression(given->second, b.getStringAttr("-D " + given->first));
       hasFailed |= !tree;
       Object defined =
-          tree ? evaluate(trees.emplace_back(std::move(*tree))) : Object();
+          tree ? evaluateAs(trees.emplace_back(std::move(*tree)), expected)
+               : Object();
       b.setLoc(parameter.loc);
       if (value &&
           (value.kind == Object::Type) != (defined.kind == Object::Type))
@@ -185,12 +199,16 @@ Type Translator::declareArgument(const Node &parameter, bool isOutput,
                                  Object &object) {
   const Node &annotation = parameter[0];
   bool isView = annotation.kind == Node::Subscript;
-  Object element =
-      annotation ? evaluate(isView ? annotation[0] : annotation) : Object();
+  Object element = annotation ? evaluateAs(isView ? annotation[0] : annotation,
+                                           Expected::Type)
+                              : Object();
   b.setLoc(parameter.loc);
   object = {.kind = isView ? Object::View : Object::Data,
             .dtype = element.dtype,
             .text = parameter.text};
+  auto given = options.defines.find(parameter.text.str());
+  object.isNone = isOptional(parameter) &&
+                  (given == options.defines.end() || given->second == "False");
   if (element.kind != Object::Type)
     fail("'" + parameter.text + "' needs a type, such as f32 or f16[N, D]");
   else if (!isView && isOutput)
@@ -198,13 +216,12 @@ Type Translator::declareArgument(const Node &parameter, bool isOutput,
          "' a shape, such as [1]");
   else if (!isView && isFloat(element.dtype) && element.dtype != DType::F32)
     fail("a scalar is bool, i32, i64, u32 or f32");
-  else if (isView && parameter[1] &&
-           (isOutput || parameter[1].kind != Node::Name ||
-            parameter[1].text != "None"))
+  else if (isView && parameter[1] && (isOutput || !isOptional(parameter)))
     fail("the only default of a tensor is None, for an input that some "
          "settings of the parameters do not read");
-  else if (parameter.text == ATTN_WORKSPACE)
-    fail("the name '" ATTN_WORKSPACE "' is reserved; rename it");
+  else if (parameter.text == attnrt::kWorkspaceName ||
+           parameter.text.starts_with(attnrt::kPartsPrefix))
+    fail("the name '" + parameter.text + "' is reserved; rename it");
   else if (isView && (annotation.children.size() < 2 ||
                       annotation.children.size() > kMaxViewRank + 1))
     fail("a tensor has 1 to " + Twine(kMaxViewRank) + " axes");
@@ -249,8 +266,9 @@ void Translator::translateKernel(const Node &kernel) {
       unsignedNames.push_back(object.text);
   kernelOp = KernelOp::create(
       b, kernel.text, b.getStrArrayAttr(names), kernel[1].children.size(),
-      b.getStringAttr(options.schedule.str()),
-      unsignedNames.empty() ? nullptr : b.getStrArrayAttr(unsignedNames));
+      nullptr,
+      unsignedNames.empty() ? nullptr : b.getStrArrayAttr(unsignedNames),
+      nullptr, nullptr);
   b.createBlock(&kernelOp.getRegion(), {}, types,
                 SmallVector<Location>(types.size(), kernel.loc));
   b.setInsertionPoint(YieldOp::create(b));
@@ -274,7 +292,7 @@ void Translator::translateKernel(const Node &kernel) {
       DefineOp::create(b, expression->loc, name, size.value);
   }
   for (auto [parameter, object] : llvm::zip(kernel[1].children, arguments)) {
-    if (!parameter[1] || object.kind == Object::View)
+    if (!parameter[1] || isOptional(parameter))
       continue;
     Object value = evaluate(parameter[1]);
     if (value.isTile() || (isFloat(value.dtype) && !isFloat(object.dtype)))
@@ -295,14 +313,20 @@ void Translator::translateKernel(const Node &kernel) {
     dropUnreadInputs(kernel);
 }
 
-/// A tensor whose default is None is no argument unless the kernel uses it.
+/// An input whose default is None is no argument unless the kernel uses it.
 void Translator::dropUnreadInputs(const Node &kernel) {
-  SmallVector<Attribute> names(kernelOp.getNames().getValue());
+
   for (size_t i = kernelOp.getInputCount(); i-- > 0;) {
     BlockArgument argument = kernelOp.getBody()->getArgument(i);
-    auto view = dyn_cast<ViewType>(argument.getType());
-    if (!view || !kernel[1][i][1] || !argument.use_empty())
+    if (!isOptional(kernel[1][i]))
       continue;
+    // An i32 is widened whether or not it is read.
+    if (argument.hasOneUse() && isa<arith::ExtSIOp>(*argument.user_begin()) &&
+        argument.user_begin()->use_empty())
+      argument.user_begin()->erase();
+    if (!argument.use_empty())
+      continue;
+    auto view = dyn_cast<ViewType>(argument.getType());
     auto isOnlyHere = [&](Attribute size) {
       return llvm::none_of(kernelOp.getBody()->getArguments(),
                            [&](Value other) {
@@ -310,7 +334,7 @@ void Translator::dropUnreadInputs(const Node &kernel) {
                              return other != argument && type &&
                                     llvm::is_contained(type.getExtents(), size);
                            }) &&
-             llvm::is_contained(view.getExtents(), size);
+             view && llvm::is_contained(view.getExtents(), size);
     };
     SmallVector<Operation *> ownSizes;
     WalkResult isUsed = kernelOp.walk([&](Operation *op) {
@@ -318,17 +342,12 @@ void Translator::dropUnreadInputs(const Node &kernel) {
           size && isOnlyHere(size.getSizeNameAttr()))
         return WalkResult(success(ownSizes.emplace_back(op)->use_empty()));
       auto define = dyn_cast<DefineOp>(op);
-      return WalkResult(
-          failure(Paging(op).table == argument ||
-                  (define && isOnlyHere(define.getTargetAttr()))));
+      return WalkResult(failure(define && isOnlyHere(define.getTargetAttr())));
     });
     if (isUsed.wasInterrupted())
       continue;
     llvm::for_each(ownSizes, std::mem_fn(&Operation::erase));
-    kernelOp.getBody()->eraseArgument(i);
-    names.erase(names.begin() + i);
-    kernelOp.setNamesAttr(b.getArrayAttr(names));
-    kernelOp.setInputCount(kernelOp.getInputCount() - 1);
+    kernelOp.eraseArgument(argument);
   }
 }
 

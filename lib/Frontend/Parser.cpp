@@ -96,7 +96,7 @@ static Precedence getPrecedence(const Token &token) {
   return llvm::StringSwitch<Precedence>(token.text)
       .Case("or", Or)
       .Case("and", And)
-      .Cases({"<", "<=", ">", ">=", "==", "!="}, Comparison)
+      .Cases({"<", "<=", ">", ">=", "==", "!=", "is"}, Comparison)
       .Case("|", BitOr)
       .Case("^", BitXor)
       .Case("&", BitAnd)
@@ -244,7 +244,9 @@ Node Parser::parseOperators(int lowest) {
   }
   while (getPrecedence(peek()) >= lowest) {
     Precedence precedence = getPrecedence(peek());
-    const Token &op = next();
+    Token op = next();
+    if (op.text == "is" && accept("not"))
+      op.text = "is not";
     left = make(Node::Binary, op, std::move(left),
                 parseOperators(precedence == Power ? Sign : precedence + 1));
     if (precedence == Comparison && getPrecedence(peek()) == Comparison)

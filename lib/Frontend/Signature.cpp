@@ -16,7 +16,11 @@ std::optional<SourceSignature> Translator::readSignature() {
   SourceSignature signature;
   for (const Node &parameter : (*kernel)[0].children)
     signature.parameters.push_back(parameter.text.str());
+  for (const Node &output : (*kernel)[2].children)
+    signature.outputs.push_back(output.text.str());
   for (const Node &input : (*kernel)[1].children) {
+    if (isOptional(input))
+      signature.optional.push_back(input.text.str());
     std::vector<std::string> &names =
         signature.inputs.emplace_back(1, input.text.str());
     for (const Node &part : input[0].kind == Node::Subscript

@@ -2,10 +2,7 @@
 
 #include "Translator.h"
 
-#include "mlir/Dialect/Utils/StaticValueUtils.h"
 #include "llvm/Support/SaveAndRestore.h"
-
-#include <numeric>
 
 using namespace mlir;
 using namespace mlir::attn;
@@ -21,6 +18,12 @@ void Translator::run(const Node &node) {
       run(statement);
     return;
   case Node::Assign:
+    if (node[0].kind == Node::Subscript &&
+        (node.text == "+" || node.text == "-")) {
+      Object term = evaluate(node[1][1]);
+      return store(node[0], node.text == "+" ? term : unary("-", term),
+                   /*adds=*/true);
+    }
     return assign(node[0], evaluate(node[1]));
   case Node::If:
     return runIf(node);
@@ -131,8 +134,7 @@ SmallVector<StringRef> Translator::findCarried(const Node &block,
       fail("'" + name + "' is " + variable->second.describe() +
            ", which cannot change in a loop or a run-time 'if'");
     variable->second = toData(variable->second);
-    variable->second.rows.isZeroOutside = variable->second.cols.isZeroOutside =
-        false;
+
     names.push_back(name);
   }
   return names;
@@ -207,8 +209,7 @@ void Translator::runIf(const Node &node) {
         object.isNumeric()) {
       b.setInsertionPointToEnd(pending.thenBlock());
       expected[name] = object = toData(object);
-      expected[name].rows.isZeroOutside = expected[name].cols.isZeroOutside =
-          false;
+
       names.push_back(name);
     }
   b.setLoc(node.loc);
@@ -235,89 +236,41 @@ void Translator::runIf(const Node &node) {
 // Loops
 //===----------------------------------------------------------------------===//
 
-/// Where the first tile begins, which for aligned ones may be before the start.
-Value Translator::getOrigin(const Object &iterable) {
-  Value start = iterable.items[0].value;
-  if (!iterable.isAligned || getConstantNumber(start) == 0)
-    return start;
-  Value size = getIndex(iterable.integer);
-  return emit<arith::MulIOp>(emit<DivOp>(start, size), size);
+/// Stands in types for a size that the schedule will give.
+constexpr int64_t kPlaceholderSize = 128;
+
+Value Translator::makeDomain(const Object &iterable, const Node &target) {
+  const Order &order = iterable.order;
+  bool isTiled = iterable.kind == Object::Tiles;
+  Type item = isTiled
+                  ? Type(nameRange(order.tileSize.value_or(kPlaceholderSize),
+                                   target.text))
+                  : b.getI64Type();
+  return DomainOp::create(
+      b, DomainType::get(b.getContext(), item), iterable.items[0].value,
+      iterable.items[1].value, order.isReversed, order.isAligned,
+      isTiled && !order.tileSize
+          ? OpenSizeAttr::get(b.getContext(), order.openSize)
+          : nullptr);
 }
 
-Value Translator::allowSplit(const Object &iterable, Value count,
-                             ArrayRef<StringRef> carried) {
-  SmallVector<Value> ranges;
-  for (const auto &[name, object] : locals)
-    if (object.kind == Object::Softmax || llvm::is_contained(carried, name))
-      ranges.push_back(object.rows.range);
-  int64_t blocks = llvm::divideCeilSigned(
-      *iterable.partSize, std::max<int64_t>(iterable.integer, 1));
-  return SplitOp::create(
-      b, count,
-      !ranges.empty() && llvm::all_equal(ranges) ? ranges[0] : Value(),
-      blocks ? b.getI32IntegerAttr(static_cast<int32_t>(blocks)) : nullptr);
+void Translator::assignItem(const Node &target, Value item) {
+  auto range = dyn_cast<RangeType>(item.getType());
+  assign(target,
+         {.kind = range ? Object::Range : Object::Data,
+          .value = item,
+          .rows = range ? Axis{range.getSize(), range.getAxis(), target.text}
+                        : Axis()});
 }
 
-Value Translator::countIterations(const Object &iterable) {
-  Value count =
-      emit<arith::SubIOp>(iterable.items[1].value, getOrigin(iterable));
-  count = emit<arith::MinSIOp>(emit<arith::MaxSIOp>(count, getIndex(0)),
-                               getIndex(INT32_MAX));
-  if (iterable.kind == Object::Tiles)
-    count = emit<arith::DivUIOp>(
-        emit<arith::AddIOp>(count, getIndex(iterable.integer - 1)),
-        getIndex(iterable.integer));
-  return emit<arith::TruncIOp>(b.getI32Type(), count);
-}
-
-Object Translator::getIteration(const Object &iterable, Value index,
-                                Value count, const Node &target,
-                                bool alignToEnd) {
-  Value start = iterable.items[0].value, stop = iterable.items[1].value;
-  Value offset = emit<arith::ExtUIOp>(b.getI64Type(), index);
-  if (iterable.isReversed)
-    offset = emit<arith::SubIOp>(
-        emit<arith::SubIOp>(emit<arith::ExtUIOp>(b.getI64Type(), count),
-                            getIndex(1)),
-        offset);
-  if (iterable.kind == Object::Count)
-    return {.kind = Object::Data, .value = emit<arith::AddIOp>(start, offset)};
-
-  int64_t size = iterable.integer;
-  Value origin = getOrigin(iterable);
-  Value first =
-      emit<arith::AddIOp>(origin, emit<arith::MulIOp>(offset, getIndex(size)));
-  // Under a causal mask the first tile is the cheapest, so let it be the ragged
-  // one. Shifting by whole granules keeps the diagonal on the key blocks' grid.
-  // Tiles of a power of two divide the usual lengths, and need no shift.
-  int64_t granule = std::gcd<int64_t>(size, options.schedule.block);
-  if (!alignToEnd || iterable.isAligned || llvm::isPowerOf2_64(size) ||
-      granule % 16 != 0)
-    return makeRange(first, stop, origin == start ? nullptr : start,
-                     {.size = size, .name = target.text});
-  Value covered = emit<arith::MulIOp>(
-      emit<arith::ExtUIOp>(b.getI64Type(), count), getIndex(size));
-  Value spare = emit<arith::TruncIOp>(
-      b.getI32Type(),
-      emit<arith::SubIOp>(covered, emit<arith::SubIOp>(stop, start)));
-  Value granules =
-      emit<arith::DivUIOp>(spare, emit<arith::ConstantIntOp>(granule, 32));
-  first = emit<arith::SubIOp>(
-      first, emit<arith::MulIOp>(emit<arith::ExtUIOp>(b.getI64Type(), granules),
-                                 getIndex(granule)));
-  return makeRange(first, stop, start, {.size = size, .name = target.text});
-}
-
-void Translator::runLoop(const Node &target, const Object &given,
+void Translator::runLoop(const Node &target, const Object &iterable,
                          function_ref<void()> runBody) {
-  Object iterable = given;
   if (iterable.kind != Object::Tiles && iterable.kind != Object::Count) {
     fail("a loop runs over tiles(), range() or parallel(), not " +
          iterable.describe());
     return;
   }
-  if (iterable.kind == Object::Tiles && !iterable.integer)
-    iterable.integer = options.schedule.block;
+
   const Node &loopNode = *loopNodes.back();
   SmallVector<StringRef> names = findCarried(loopNode[2], loopNode[0]);
   Scope before = locals;
@@ -326,22 +279,33 @@ void Translator::runLoop(const Node &target, const Object &given,
   if (hasFailed)
     return;
   b.setLoc(loopNode.loc);
-  Value count = countIterations(iterable);
-  Value bound = iterable.partSize ? allowSplit(iterable, count, names) : count;
-  auto loop =
-      scf::ForOp::create(b, emit<arith::ConstantIntOp>(0, 32), bound,
-                         emit<arith::ConstantIntOp>(1, 32), inits,
-                         [](OpBuilder &, Location, Value, ValueRange) {});
-  b.setInsertionPointToStart(loop.getBody());
-  setCarriedValues(names, before, loop.getRegionIterArgs());
-  assign(target, getIteration(iterable, loop.getInductionVar(), count, target,
-                              /*alignToEnd=*/false));
+  auto loop = ForOp::create(b, ValueRange(inits).getTypes(),
+                            makeDomain(iterable, target), inits, nullptr);
+  loop.setSplit(iterable.order.partSize);
+  createLoopBody(b, loop);
+  setCarriedValues(names, before, loop.getCarried());
+  assignItem(target, loop.getItems()[0]);
   runBody();
   b.setLoc(loopNode.loc);
-  scf::YieldOp::create(b, getCarriedValues(names, before, stateCount));
+  YieldOp::create(b, getCarriedValues(names, before, stateCount));
+
   b.setInsertionPointAfter(loop);
   locals = before;
   setCarriedValues(names, before, loop.getResults());
+}
+
+/// A parallel loop that follows other work of its iteration just runs in order.
+bool Translator::isSpread(const Node &loop) {
+  Operation *parent = b.getInsertionBlock()->getParentOp();
+  auto isScalarWork = [](Operation &op) {
+    return isPure(&op) && llvm::all_of(op.getResultTypes(), [](Type type) {
+             return type.isIntOrFloat();
+           });
+  };
+  return isa<KernelOp>(parent) ||
+         (isa<ForallOp>(parent) && isa<KernelOp>(parent->getParentOp()) &&
+          &loopNodes.end()[-2]->children[2].children.back() == &loop &&
+          llvm::all_of(*b.getInsertionBlock(), isScalarWork));
 }
 
 void Translator::runParallel(const Node &node, Object loop) {
@@ -360,9 +324,7 @@ void Translator::runParallel(const Node &node, Object loop) {
   llvm::SaveAndRestore ranges(parallelRanges);
   for (auto [i, item] : llvm::enumerate(loop.items)) {
     bool isRows = item.kind == Object::Tiles && parallelRanges++ == 0;
-    if (item.kind == Object::Tiles && !item.integer)
-      item.integer =
-          isRows ? options.schedule.getRows() : options.schedule.width;
+    item.order.openSize = isRows ? OpenSize::Rows : OpenSize::Width;
     if (isRows)
       rowsIndex = i;
     else
@@ -371,30 +333,19 @@ void Translator::runParallel(const Node &node, Object loop) {
   if (rowsIndex)
     order.push_back(*rowsIndex);
 
-  // A parallel loop that follows other work of its iteration just runs in
-  // order.
   Operation *parent = b.getInsertionBlock()->getParentOp();
-  auto isScalarWork = [](Operation &op) {
-    return isPure(&op) && llvm::all_of(op.getResultTypes(), [](Type type) {
-             return type.isIntOrFloat();
-           });
-  };
-  bool isShared =
-      isa<KernelOp>(parent) ||
-      (isa<ParallelOp>(parent) && isa<KernelOp>(parent->getParentOp()) &&
-       &loopNodes.end()[-2]->children[2].children.back() == &node &&
-       llvm::all_of(*b.getInsertionBlock(), isScalarWork));
+  bool isShared = isSpread(node);
   llvm::SetVector<StringRef> assigned;
   collectAssigned(node[2], false, assigned);
   for (StringRef name : assigned)
     if (locals.contains(name) && locals[name].kind != Object::View)
       fail("parallel iterations are independent, so they cannot change '" +
            name + "'; use a new name");
-  if (!isShared && !parent->getParentOfType<ParallelOp>() &&
-      !isa<ParallelOp>(parent))
+  if (!isShared && !parent->getParentOfType<ForallOp>() &&
+      !isa<ForallOp>(parent))
     fail("the outermost parallel loop cannot be inside another loop or a "
          "run-time 'if'; move it outwards");
-  if (isa<KernelOp>(parent) && !kernelOp.getOps<ParallelOp>().empty())
+  if (isa<KernelOp>(parent) && !kernelOp.getOps<ForallOp>().empty())
     fail("a kernel has one outermost parallel loop; merge the two, or write "
          "two kernels");
   if (hasFailed)
@@ -412,19 +363,17 @@ void Translator::runParallel(const Node &node, Object loop) {
     return nest(0);
   }
 
-  auto counts = llvm::map_to_vector(
-      order, [&](size_t i) { return countIterations(loop.items[i]); });
-  auto parallel = ParallelOp::create(b, counts);
+  auto parallel =
+      ForallOp::create(b, llvm::map_to_vector(order, [&](size_t i) {
+                         return makeDomain(loop.items[i], targets[i]);
+                       }));
   llvm::SaveAndRestore scope(locals);
   // A softmax from outside is not carried either: each iteration starts from
   // its state.
   llvm::SaveAndRestore outerStates(states);
-  b.createBlock(&parallel.getRegion(), {}, ValueRange(counts).getTypes(),
-                SmallVector<Location>(counts.size(), node.loc));
-  for (auto [i, index, count] :
-       llvm::zip(order, parallel.getBody()->getArguments(), counts))
-    assign(targets[i], getIteration(loop.items[i], index, count, targets[i],
-                                    i == rowsIndex));
+  for (auto [i, item] :
+       llvm::zip(order, createLoopBody(b, parallel)->getArguments()))
+    assignItem(targets[i], item);
   run(node[2]);
   YieldOp::create(b, node.loc);
   b.setInsertionPointAfter(parallel);

@@ -68,6 +68,10 @@ struct Node {
   unsigned height = 1;
 };
 
+inline bool isOptional(const Node &parameter) {
+  return parameter[1].kind == Node::Name && parameter[1].text == "None";
+}
+
 /// These report the first error that they find. The results point into
 /// `source`.
 FailureOr<std::vector<Token>> tokenize(StringRef source, StringAttr file);

@@ -9,105 +9,14 @@
 #ifndef ATTN_LIB_FRONTEND_TRANSLATOR_H
 #define ATTN_LIB_FRONTEND_TRANSLATOR_H
 
-#include "Syntax.h"
+#include "Object.h"
 #include "attn/Frontend/Frontend.h"
 
-#include "llvm/ADT/MapVector.h"
+#include "llvm/ADT/StringSet.h"
 
 #include <deque>
 
 namespace mlir::attn::frontend {
-
-/// In the order of promotion.
-enum class DType : uint8_t { Bool, I32, I64, U32, E4M3, E5M2, F16, BF16, F32 };
-inline bool isFloat(DType type) { return type >= DType::E4M3; }
-inline bool isEightBit(DType type) {
-  return isFloat(type) && type < DType::F16;
-}
-inline bool isSigned(DType type) {
-  return type == DType::I32 || type == DType::I64;
-}
-StringRef getName(DType type);
-std::optional<DType> parseDType(StringRef name);
-
-/// One side of a tile. Sides that come from one loop share its `range`.
-struct Axis {
-  bool operator==(const Axis &other) const {
-    return size == other.size && range == other.range;
-  }
-  std::string describe() const;
-
-  int64_t size = 1;
-  Value range;
-  StringRef name;
-  /// Positions outside the range are known to hold zero.
-  bool isZeroOutside = false;
-};
-
-struct Object;
-using Scope = llvm::MapVector<StringRef, Object>;
-
-/// Whatever an expression can stand for.
-struct Object {
-  enum Kind : uint8_t {
-    Invalid,
-    Nothing,
-    Constant, // dtype, and integer or real
-    Data,     // dtype, value, and for a tile rows and cols
-    Range,    // value, rows
-    View,     // dtype, value, text; if paged, items: its table, integer
-    Softmax,  // integer: the index of its state; rows
-    Type,     // dtype
-    String,   // text
-    Tuple,    // items
-    Tiles,    // items: start and stop; integer: the size or 0
-    Count,    // items: start and stop
-    Parallel, // items
-    Function, // node, scope
-    Module,   // scope
-    Builtin,  // text, and in items the object that it is a method of
-  };
-
-  static Object ofInteger(int64_t integer) {
-    return {.kind = Constant, .dtype = DType::I64, .integer = integer};
-  }
-  static Object ofBool(bool truth) {
-    return {.kind = Constant, .dtype = DType::Bool, .integer = truth};
-  }
-  static Object ofReal(double real) {
-    return {.kind = Constant, .dtype = DType::F32, .real = real};
-  }
-
-  explicit operator bool() const { return kind != Invalid; }
-  bool isNumeric() const {
-    return kind == Constant || kind == Data || kind == Range;
-  }
-  bool isTile() const {
-    return kind == Range || (kind == Data && attn::isTile(value.getType()));
-  }
-  bool isSignedScalar() const {
-    return isNumeric() && !isTile() && isSigned(dtype);
-  }
-  bool isConstantInteger() const { return kind == Constant && isSigned(dtype); }
-  double getNumber() const {
-    return isFloat(dtype) ? real : static_cast<double>(integer);
-  }
-  std::string describe() const;
-
-  Kind kind = Invalid;
-  DType dtype = DType::I64;
-  bool isReversed = false, isAligned = false;
-  /// For a loop that may be split: the size of a part, or 0 for any.
-  std::optional<int64_t> partSize;
-  int64_t integer = 0;
-  double real = 0;
-  Value value;
-  Axis rows, cols;
-  StringRef text;
-  std::vector<Object> items;
-  const Node *node = nullptr;
-  Scope *scope = nullptr;
-};
 
 struct Arguments {
   std::vector<Object> positional;
@@ -146,12 +55,9 @@ private:
   void assign(const Node &target, const Object &value);
   void runAssert(const Node &node);
   void runIf(const Node &node);
-  Value getOrigin(const Object &iterable);
-  Value countIterations(const Object &iterable);
-  Value allowSplit(const Object &iterable, Value count,
-                   ArrayRef<StringRef> carried);
-  Object getIteration(const Object &iterable, Value index, Value count,
-                      const Node &target, bool alignToEnd);
+  Value makeDomain(const Object &iterable, const Node &target);
+  void assignItem(const Node &target, Value item);
+  bool isSpread(const Node &loop);
   void runLoop(const Node &target, const Object &iterable,
                function_ref<void()> runBody);
   void runParallel(const Node &node, Object loop);
@@ -164,7 +70,11 @@ private:
   // Expressions.cpp
   Object evaluate(const Node &node);
   Object evaluateNode(const Node &node);
-  Object lookUp(StringRef name);
+  Object find(StringRef name);
+  /// What a name should have been, for the error if it is unknown.
+  enum class Expected : uint8_t { Value, Function, Type };
+  Object lookUp(StringRef name, Expected expected);
+  Object evaluateAs(const Node &node, Expected expected);
   Object evaluateLogical(const Node &node);
   Object getMember(const Object &object, StringRef name);
   Object evaluateCall(const Node &node);
@@ -182,6 +92,7 @@ private:
   bool unifyTypes(Object &left, Object &right);
   Object foldBinary(StringRef op, const Object &left, const Object &right);
   Object emitPower(const Object &base, const Object &exponent);
+  Object divideReals(bool isRemainder, const Object &x, const Object &y);
   Value emitIntegerOp(StringRef op, DType dtype, Value left, Value right);
   Object binary(StringRef op, Object left, Object right);
   Object unary(StringRef op, const Object &operand);
@@ -189,7 +100,8 @@ private:
   Object select(Object condition, Object left, Object right);
 
   // Indexing.cpp: loads, stores and slices.
-  Object makeRange(Value first, Value stop, Value start, const Axis &axis);
+  RangeType nameRange(int64_t size, StringRef name);
+  Object makeWholeRange(Value first, int64_t size);
   Object getExtent(const Object &view, unsigned axis);
   Object evaluateSlice(const Node &slice, const Object &extent);
   std::vector<Object> evaluateIndices(const Node &subscript,
@@ -197,10 +109,10 @@ private:
   Object addPages(Object view, const Object &table, const Object &size);
   Object load(const Node &subscript, const Object &view);
   Object sliceTile(const Node &subscript, const Object &tile);
-  void store(const Node &subscript, const Object &value);
+  void store(const Node &subscript, const Object &value, bool adds = false);
 
   // Builtins.cpp
-  static bool isBuiltin(StringRef name);
+  static SmallVector<StringRef> listBuiltins();
   Object callBuiltin(const Object &callee, Arguments arguments);
   Object callLoopBuiltin(StringRef name, std::vector<Object> &args,
                          Arguments &all);
@@ -209,7 +121,7 @@ private:
   std::optional<Axis> toAxis(const Object &side);
   Object toTile(const Object &object, StringRef user);
   Object transpose(const Object &object);
-  Object fillOutside(Object tile, bool alongCols, double fill);
+
   Object fill(const Object &rows, const Object &cols, const Object &value);
   Object dot(const Object &left, const Object &right);
   Object combine(StringRef name, const Object &source, Arguments &all);
@@ -234,6 +146,7 @@ private:
   /// The loops around the current statement, outermost first.
   SmallVector<const Node *> loopNodes;
   unsigned parallelRanges = 0;
+  llvm::StringSet<> axisIds;
   unsigned callDepth = 0;
   /// The block in which the current function was called, and what it returned.
   Block *callBlock = nullptr;

@@ -7,7 +7,7 @@
 
 #include "Machine.h"
 
-#include "attn/Target/Pipeline.h"
+#include "attn/Dialect/Attn/Transforms/Passes.h"
 #include "llvm/Support/SaveAndRestore.h"
 
 using namespace mlir;
@@ -61,8 +61,8 @@ void Counter::need(Value value) {
   Operation *op = value.getDefiningOp() ? value.getDefiningOp()
                                         : value.getParentBlock()->getParentOp();
   auto sweep = dyn_cast<SweepOp>(op);
-  bool isCarried = !hopper::getIncomingValues(value).empty() ||
-                   (sweep && isTile(value.getType()));
+  bool isCarried =
+      !getIncomingValues(value).empty() || (sweep && isTile(value.getType()));
   if (isCarried || (sweep && (isa<OpResult>(value) ||
                               cast<BlockArgument>(value).getArgNumber() > 1)))
     op->walk([&](Operation *inner) {
@@ -186,22 +186,37 @@ void Counter::runParallel(ParallelOp op) {
   nest(0);
 }
 
+static FailureOr<double> countKernel(attnrt::Call &call, KernelOp kernel) {
+  if (kernel.getOps<ParallelOp>().empty())
+    return kernel.emitError(
+        "FLOPs are counted on a parallel loop, and this IR has none left");
+  // Counting must not depend on whether the schedule skips blocks.
+  Schedule schedule = Schedule::of(kernel);
+  schedule.skip = 1;
+  kernel.setScheduleAttr(ScheduleAttr::get(kernel.getContext(), schedule));
+  auto pm = PassManager::on<KernelOp>(kernel.getContext());
+  addMaskAnalysis(pm);
+  if (failed(pm.run(kernel)))
+    return failure();
+  Counter counter(call, kernel);
+  if (failed(counter.run(kernel)))
+    return failure();
+  return counter.flops;
+}
+
 llvm::Expected<double> attn::countFlops(attnrt::Call &call) {
   double flops = 0;
-  llvm::Error error = withProgram(call, [&](KernelOp kernel) {
-    // Counting must not depend on whether the schedule skips blocks.
-    kernel.setSchedule(kernel.getSchedule().value_or("").str() + ",skip=1");
-    PassManager pm(kernel.getContext());
-    addMaskAnalysis(pm);
-    if (kernel.getOps<ParallelOp>().empty())
-      return LogicalResult(kernel.emitError(
-          "FLOPs are counted on a parallel loop, and this IR has none left"));
-    if (failed(pm.run(kernel->getParentOp())))
-      return failure();
-    Counter counter(call, kernel);
-    LogicalResult result = counter.run(kernel);
-    flops = counter.flops;
-    return result;
+  llvm::Error error = withProgram(call, [&](ModuleOp module) {
+    SmallVector<KernelOp> kernels = getKernels(module);
+    for (KernelOp kernel : llvm::drop_begin(
+             kernels,
+             getProgram(module) ? getProgram(module).getReplays() : 0)) {
+      FailureOr<double> own = countKernel(call, kernel);
+      if (failed(own))
+        return failure();
+      flops += *own;
+    }
+    return success();
   });
   if (error)
     return error;

@@ -48,6 +48,10 @@ static bool applyToReals(Operation *op, ArrayRef<const Tile *> operands,
   RULE(math::RsqrtOp, 1 / std::sqrt(x));
   RULE(math::FloorOp, std::floor(x));
 #undef RULE
+  if (isa<arith::BitcastOp>(op) && getWidth(op->getResult(0)) == 32 &&
+      !result.integers.empty())
+    return apply(result.integers,
+                 [](float x, float) { return std::bit_cast<int32_t>(x); });
   if (auto comparison = dyn_cast<arith::CmpFOp>(op))
     return apply(result.integers, [predicate = comparison.getPredicate()](
                                       float x, float y) {
@@ -106,6 +110,8 @@ static bool applyToIntegers(Operation *op, ArrayRef<const Tile *> operands,
   RULE(arith::ExtSIOp, x);
   RULE(arith::ExtUIOp, u);
   RULE(arith::TruncIOp, u);
+  RULE_IF(isa<arith::BitcastOp>(op) && spare == 32 && !result.reals.empty(),
+          reals, std::bit_cast<float>(static_cast<uint32_t>(u)));
   RULE_IF(isa<arith::SIToFPOp>(op), reals, static_cast<float>(x));
   RULE_IF(isa<arith::UIToFPOp>(op), reals, static_cast<float>(u));
   auto comparison = dyn_cast<arith::CmpIOp>(op);
@@ -134,6 +140,10 @@ interpreter::applyElementwise(Operation *op, ArrayRef<const Tile *> operands) {
     std::ranges::fill(result.integers, integer.getSExtValue());
   } else if (std::optional<double> real = getConstantNumber(value)) {
     std::ranges::fill(result.reals, static_cast<float>(*real));
+  } else if (isa<math::FmaOp>(op)) {
+    for (int64_t i = 0; i < result.size(); ++i)
+      result.reals[i] = std::fma(operands[0]->reals[i], operands[1]->reals[i],
+                                 operands[2]->reals[i]);
   } else if (isa<arith::SelectOp>(op)) {
     for (int64_t i = 0; i < result.size(); ++i) {
       const Tile &chosen = *operands[operands[0]->integers[i] ? 1 : 2];

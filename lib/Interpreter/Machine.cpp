@@ -2,8 +2,8 @@
 
 #include "Machine.h"
 
-#include "attn/Target/Description.h"
-#include "attn/Target/Pipeline.h"
+#include "attn/Dialect/Attn/Transforms/Closing.h"
+#include "attn/Dialect/Attn/Transforms/Describe.h"
 #include "mlir/Parser/Parser.h"
 #include "llvm/Support/Format.h"
 
@@ -38,6 +38,8 @@ Tiles Machine::getAll(ValueRange names) const {
 }
 
 Tiles Machine::runRegion(Region &region, ArrayRef<TilePtr> arguments) {
+  if (options.isCancelled && *options.isCancelled)
+    attnrt::fail("the interpreter was interrupted");
   if (region.empty())
     return {};
   set(region.getArguments(), arguments);
@@ -52,8 +54,8 @@ void Machine::runParallel(ParallelOp op) {
     total = std::min<int64_t>(total * std::max<int64_t>(getInteger(count), 0),
                               INT32_MAX);
   bool isInnermost = op.getOps<ParallelOp>().empty();
-  auto wanted = static_cast<int64_t>(
-      std::ceil(static_cast<double>(total) * options.share));
+  auto wanted =
+      static_cast<int64_t>(std::ceil(static_cast<double>(total) * share));
   int64_t chosen =
       isInnermost ? std::min(total, std::max<int64_t>(wanted, 2)) : total;
   if (isInnermost) {
@@ -66,6 +68,7 @@ void Machine::runParallel(ParallelOp op) {
     for (size_t axis = indices.size(); axis-- > 0;
          number /= getInteger(op.getCounts()[axis]))
       indices[axis] = makeInteger(number % getInteger(op.getCounts()[axis]));
+    ++iteration;
     runRegion(op.getRegion(), indices);
   }
 }
@@ -128,6 +131,16 @@ void Machine::runJoin(JoinOp op) {
     parts.erase(getInteger(op.getSlot()));
 }
 
+void Machine::runColumns(hopper::ColumnsOp op) {
+  auto words = std::make_shared<Tile>(op.getType());
+  for (int64_t col = 0; col < words->cols; ++col) {
+    Tiles column = runRegion(op.getRegion(), makeInteger(col));
+    for (int64_t row = 0; row < words->rows; ++row)
+      words->integers[words->locate(row, col)] = column[row]->integers[0];
+  }
+  values[op] = words;
+}
+
 bool Machine::runControlFlow(Operation *op) {
   if (auto loop = dyn_cast<scf::ForOp>(op)) {
     Tiles carried = getAll(loop.getInitArgs());
@@ -160,6 +173,8 @@ bool Machine::runControlFlow(Operation *op) {
     runFindOwner(search);
   } else if (auto merge = dyn_cast<JoinOp>(op)) {
     runJoin(merge);
+  } else if (auto work = dyn_cast<hopper::ColumnsOp>(op)) {
+    runColumns(work);
   } else {
     return false;
   }
@@ -201,8 +216,8 @@ void Machine::print(PrintOp op) {
 }
 
 void Machine::runOp(Operation *op) {
-  if (isa<AssertOp, DefineOp, RetireOp, hopper::RingOp, hopper::ReleaseOp>(
-          op) ||
+  if (isa<AssertOp, DefineOp, RetireOp, PagedOp, hopper::RingOp,
+          hopper::ReleaseOp, hopper::DrainOp>(op) ||
       runControlFlow(op) || runAccess(op))
     return;
   if (auto printOp = dyn_cast<PrintOp>(op))
@@ -217,6 +232,9 @@ void Machine::runOp(Operation *op) {
   if (auto size = dyn_cast<SizeOp>(op)) {
     auto found = std::ranges::find(call.description.sizes, size.getSizeName(),
                                    &attnrt::Description::Size::name);
+    if (found == call.description.sizes.end())
+      attnrt::fail(
+          "the launch description is damaged: it does not match its program");
     return set(op->getResults(), makeInteger(call.getSize(
                                      found - call.description.sizes.begin())));
   }
@@ -245,30 +263,52 @@ void Machine::runOp(Operation *op) {
                 : Tile(result.getType()));
 }
 
-LogicalResult Machine::run(KernelOp kernel) {
-  Tiles arguments;
-  for (BlockArgument argument : kernel.getBody()->getArguments()) {
-    auto tile = std::make_shared<Tile>(argument.getType());
-    if (argument.getType().isIntOrFloat()) {
-      attnrt::Number number = call.getScalar(argument.getArgNumber());
-      std::ranges::fill(tile->reals, number.real);
-      std::ranges::fill(tile->integers,
-                        argument.getType().isInteger(32)
-                            ? static_cast<int32_t>(number.integer)
-                            : number.integer);
-    }
-    arguments.push_back(tile);
+/// A description that does not belong to its program would send accesses
+/// anywhere.
+LogicalResult Machine::bind(KernelOp kernel, BlockArgument argument) {
+  auto tile = std::make_shared<Tile>(argument.getType());
+  values[argument] = tile;
+  StringRef name = kernel.getArgumentName(argument);
+  if (holdsParts(name))
+    return success(llvm::all_of(argument.getUsers(), llvm::IsaPred<JoinOp>));
+  int index = call.description.findParameter(name);
+  if (index < 0)
+    return failure();
+  const attnrt::Description::Parameter &parameter =
+      call.description.parameters[index];
+  if (auto view = dyn_cast<ViewType>(argument.getType())) {
+    tensors[argument] = call.given[index];
+    return success(parameter.shape.size() == view.getRank() &&
+                   (parameter.isOutput || !kernel.isOutput(argument)) &&
+                   attnrt::isFloat(parameter.type) ==
+                       isa<FloatType>(view.getElementType()) &&
+                   attnrt::getTypeBytes(parameter.type) ==
+                       view.getElementBytes());
   }
-  runRegion(kernel.getRegion(), arguments);
+  attnrt::Number number = call.getScalar(index);
+  std::ranges::fill(tile->reals, number.real);
+  std::ranges::fill(tile->integers, argument.getType().isInteger(32)
+                                        ? static_cast<int32_t>(number.integer)
+                                        : number.integer);
+  return success();
+}
+
+LogicalResult Machine::run(KernelOp kernel) {
+  claims = 0;
+  writers.clear();
+  for (BlockArgument argument : kernel.getBody()->getArguments())
+    if (failed(bind(kernel, argument)))
+      return kernel.emitError(
+          "the launch description is damaged: it does not match its program");
+  runRegion(kernel.getRegion(), {});
   return failure(hasFailed);
 }
 
 llvm::Error
 interpreter::withProgram(attnrt::Call &call,
-                         function_ref<LogicalResult(KernelOp)> body) {
-  DialectRegistry registry;
-  registerDialects(registry);
-  MLIRContext context(registry, MLIRContext::Threading::DISABLED);
+                         function_ref<LogicalResult(ModuleOp)> body) {
+  MLIRContext context(MLIRContext::Threading::DISABLED);
+  context.loadDialect<hopper::HopperDialect>();
   std::string problem = "this kernel was compiled from IR that the interpreter "
                         "cannot run, since it was split into roles";
   ScopedDiagnosticHandler handler(&context, [&](Diagnostic &diagnostic) {
@@ -277,32 +317,28 @@ interpreter::withProgram(attnrt::Call &call,
   });
   OwningOpRef<ModuleOp> module =
       parseSourceString<ModuleOp>(call.description.program, &context);
-  auto kernel = module && !module->getBody()->empty()
-                    ? dyn_cast<KernelOp>(module->front())
-                    : KernelOp();
-  if (kernel) {
-    // A description that does not belong to its program would send accesses
-    // anywhere.
-    FailureOr<std::string> own = describeKernel(kernel, nullptr);
-    auto getParameters = [](attnrt::Description description) {
-      description.parameters.resize(description.parameters.size() -
-                                    (description.workspace >= 0));
-      return description.parameters;
-    };
-    if (succeeded(own) && getParameters(attnrt::Description::parse(*own)) !=
-                              getParameters(call.description))
-      return llvm::createStringError(
-          "the launch description is damaged: it does not match its program");
-  }
-  return kernel && succeeded(body(kernel)) ? llvm::Error::success()
-                                           : llvm::createStringError(problem);
+  bool isReady = module && !getKernels(*module).empty() &&
+                 llvm::all_of(getKernels(*module), [](KernelOp kernel) {
+                   return succeeded(sizeTiles(kernel));
+                 });
+  return isReady && succeeded(body(*module)) ? llvm::Error::success()
+                                             : llvm::createStringError(problem);
 }
 
 llvm::Expected<InterpreterStatistics>
 attn::interpret(attnrt::Call &call, const InterpreterOptions &options) {
+  call.placeTemporaries(/*onHost=*/true);
+  std::vector<attnrt::Strip> zeroed = call.listZeroed();
   Machine machine(call, options);
-  if (llvm::Error error = withProgram(
-          call, [&](KernelOp kernel) { return machine.run(kernel); }))
+  llvm::Error error = withProgram(call, [&](ModuleOp module) {
+    llvm::for_each(zeroed, std::mem_fn(&attnrt::Strip::clear));
+    SmallVector<KernelOp> kernels = getKernels(module);
+    machine.share = kernels.size() == 1 && zeroed.empty() ? options.share : 1;
+    return success(llvm::all_of(kernels, [&](KernelOp kernel) {
+      return succeeded(machine.run(kernel));
+    }));
+  });
+  if (error)
     return error;
   return machine.statistics;
 }

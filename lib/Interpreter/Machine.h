@@ -44,9 +44,9 @@ std::optional<Tile> applyElementwise(Operation *op,
 std::optional<SmallVector<Tile, 1>>
 applyTileOp(Operation *op, ArrayRef<const Tile *> operands);
 
-/// Parses the program of a call, and passes its kernel to `body`.
+/// Parses the program of a call, closes its kernels, and passes it to `body`.
 llvm::Error withProgram(attnrt::Call &call,
-                        function_ref<LogicalResult(KernelOp)> body);
+                        function_ref<LogicalResult(ModuleOp)> body);
 
 class Machine {
 public:
@@ -56,6 +56,7 @@ public:
 
   LogicalResult run(KernelOp kernel);
   InterpreterStatistics statistics;
+  double share = 1;
 
 protected:
   const Tile &get(Value value) const { return *values.at(value); }
@@ -77,6 +78,8 @@ private:
   void runFindRun(FindRunOp op);
   void runFindOwner(FindOwnerOp op);
   void runJoin(JoinOp op);
+  void runColumns(hopper::ColumnsOp op);
+  LogicalResult bind(KernelOp kernel, BlockArgument argument);
   void print(PrintOp op);
 
   // Memory.cpp
@@ -89,12 +92,26 @@ private:
                           visit);
   void load(Operation *op, Value view, ValueRange indices, bool zeroRows,
             bool zeroCols);
-  void store(Operation *op, Value value, Value view, ValueRange indices);
+  void store(Operation *op, Value value, Value view, ValueRange indices,
+             bool adds);
+  void write(Operation *op, const attn_argument &tensor, char *address,
+             const Tile &tile, int64_t element, bool adds);
+  void forEachIndex(Value view, ValueRange indexTiles,
+                    function_ref<void(int64_t element, char *address)> visit);
+  void runBounds(BoundsOp op);
+  const attn_argument &getTensor(Value view) const {
+    return *tensors.at(getStorage(view));
+  }
 
   attnrt::Call &call;
   const InterpreterOptions &options;
   DenseMap<Value, TilePtr> values;
+  DenseMap<Value, const attn_argument *> tensors;
   DenseSet<Location> warned;
+  /// Counts parallel iterations from 1. By pages of addresses, the last one
+  /// that stored to each, negative if it added.
+  int32_t iteration = 0;
+  DenseMap<uintptr_t, std::vector<int32_t>> writers;
   int64_t claims = 0;
   /// By slot, the parts that were handed in and wait for others.
   std::map<int64_t, Tiles> parts;

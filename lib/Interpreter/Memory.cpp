@@ -2,13 +2,11 @@
 
 #include "Machine.h"
 
+#include "llvm/Support/FormatVariadic.h"
+
 using namespace mlir;
 using namespace mlir::attn;
 using namespace mlir::attn::interpreter;
-
-static unsigned getParameter(Value view) {
-  return cast<BlockArgument>(view).getArgNumber();
-}
 
 static void readElement(Tile &tile, int64_t element, int32_t type,
                         const char *address) {
@@ -19,21 +17,29 @@ static void readElement(Tile &tile, int64_t element, int32_t type,
         attnrt::readInteger(type == ATTN_U32 ? ATTN_I32 : type, address);
 }
 
+static std::string describeLine(Operation *op) {
+  auto loc = op->getLoc()->findInstanceOf<FileLineColLoc>();
+  return loc ? llvm::formatv("{0}:{1}:{2}: ", loc.getFilename().getValue(),
+                             loc.getLine(), loc.getColumn())
+                   .str()
+             : "";
+}
+
 /// The address of an element, or null outside the view. If `op` is given, that
 /// is warned about once.
 char *Machine::locate(Operation *op, Value view, ArrayRef<int64_t> indices) {
-  const attn_argument &tensor = *call.given[getParameter(view)];
+  // Counting FLOPs makes no temporaries, which then read as zero.
+  if (!tensors.at(getStorage(view)))
+    return nullptr;
+  const attn_argument &tensor = getTensor(view);
   int64_t offset = 0;
   for (auto [axis, index] : llvm::enumerate(indices)) {
     if (index >= 0 && index < tensor.shape[axis]) {
       offset += index * tensor.strides[axis];
       continue;
     }
-    auto loc =
-        op ? op->getLoc()->findInstanceOf<FileLineColLoc>() : FileLineColLoc();
-    if (loc && options.warnings && warned.insert(loc).second)
-      *options.warnings << loc.getFilename().getValue() << ":" << loc.getLine()
-                        << ":" << loc.getColumn() << ": warning: the index "
+    if (op && options.warnings && warned.insert(op->getLoc()).second)
+      *options.warnings << describeLine(op) << "warning: the index "
                         << attnrt::formatShape(indices) << " is outside '"
                         << tensor.name << "', of shape "
                         << attnrt::formatShape(
@@ -53,27 +59,31 @@ void Machine::forEachElement(
   SmallVector<unsigned, 2> axes = getRangeAxes(indices);
   auto ranges = llvm::map_to_vector(
       axes, [&](unsigned axis) { return get(indices[axis]).integers; });
-  Paging paging(op);
+  auto paging = view.getDefiningOp<PagedOp>();
+  int64_t pageSize = paging ? static_cast<int64_t>(paging.getPageSize()) : 1;
+  // Only the source's own accesses are warned about.
+  op = isa<hopper::ColumnsOp>(op->getParentOp()) ? nullptr : op;
   auto locateRow = [&](ArrayRef<int64_t> logical) -> char * {
     if (!paging)
       return locate(op, view, logical);
     SmallVector<int64_t> actual(logical);
     int64_t &row = actual[actual.size() - 2];
     const char *entry =
-        locate(op, paging.table,
-               {actual[0], llvm::divideFloorSigned(row, paging.pageSize)});
+        locate(op, paging.getTable(),
+               {actual[0], llvm::divideFloorSigned(row, pageSize)});
     if (!entry)
       return nullptr;
     actual[0] = attnrt::readInteger(ATTN_I32, entry);
-    row = llvm::mod(row, paging.pageSize);
+    row = llvm::mod(row, pageSize);
     return locate(op, view, actual);
   };
   for (int64_t element = 0; element < tile.size(); ++element) {
     bool exists[2] = {true, true};
     for (auto [i, axis, range] : llvm::enumerate(axes, ranges)) {
       bool alongCols = axes.size() == 2 ? i == 1 : tile.cols > 1;
-      position[axis] =
-          range[0] + (alongCols ? element % tile.cols : element / tile.cols);
+      position[axis] = static_cast<int64_t>(
+          static_cast<uint64_t>(range[0]) +
+          (alongCols ? element % tile.cols : element / tile.cols));
       exists[alongCols ? 1 : 0] =
           position[axis] >= range[1] && position[axis] < range[2];
     }
@@ -85,16 +95,16 @@ void Machine::forEachElement(
 void Machine::load(Operation *op, Value view, ValueRange indices, bool zeroRows,
                    bool zeroCols) {
   auto ring = op->getOperand(0).getDefiningOp<hopper::RingOp>();
+  const attn_argument *tensor = tensors.at(getStorage(view));
   Tile tile(ring ? ring.getLanding().getType() : op->getResult(0).getType());
-  int32_t type = call.given[getParameter(view)]->type;
   forEachElement(
       op, view, indices, tile,
       [&](int64_t element, char *address, bool rowExists, bool colExists) {
         bool isZero = (zeroRows && !rowExists) || (zeroCols && !colExists) ||
                       (rowExists && colExists);
         if (address)
-          readElement(tile, element, type, address);
-        else if (!isZero && attnrt::isFloat(type))
+          readElement(tile, element, tensor->type, address);
+        else if (!isZero && !tile.reals.empty())
           tile.reals[element] =
               NAN; // Shows up in any result that wrongly depends on it.
       });
@@ -103,21 +113,78 @@ void Machine::load(Operation *op, Value view, ValueRange indices, bool zeroRows,
   values[op->getResult(0)] = std::make_shared<Tile>(std::move(tile));
 }
 
-void Machine::store(Operation *op, Value value, Value view,
-                    ValueRange indices) {
+void Machine::write(Operation *op, const attn_argument &tensor, char *address,
+                    const Tile &tile, int64_t element, bool adds) {
+  int64_t bytes = attnrt::getTypeBytes(tensor.type), before = 0;
+  std::memcpy(&before, address, bytes);
+  if (adds)
+    attnrt::writeReal(
+        tensor.type, address,
+        static_cast<float>(attnrt::readReal(tensor.type, address)) +
+            tile.reals[element]);
+  else if (attnrt::isFloat(tensor.type))
+    attnrt::writeReal(tensor.type, address, tile.reals[element]);
+  else
+    attnrt::writeInteger(tensor.type, address, tile.integers[element]);
+  if (options.onStore)
+    options.onStore(address);
+  if (!options.findsRaces)
+    return;
+
+  constexpr uintptr_t kPage = 4096;
+  std::vector<int32_t> &page =
+      writers[reinterpret_cast<uintptr_t>(address) / kPage];
+  page.resize(kPage);
+  int32_t other =
+      std::exchange(page[reinterpret_cast<uintptr_t>(address) % kPage],
+                    adds ? -iteration : iteration);
+  if (other == 0 || std::abs(other) == iteration || (adds && other < 0) ||
+      std::memcmp(&before, address, bytes) == 0)
+    return;
+  attnrt::fail(describeLine(op),
+               "a race: two parallel iterations store different values to one "
+               "element of '",
+               tensor.name, "'");
+}
+
+void Machine::store(Operation *op, Value value, Value view, ValueRange indices,
+                    bool adds) {
   const Tile &tile = get(value);
-  int32_t type = call.given[getParameter(view)]->type;
-  forEachElement(
-      op, view, indices, tile, [&](int64_t element, char *address, bool, bool) {
-        if (!address)
-          return;
-        if (attnrt::isFloat(type))
-          attnrt::writeReal(type, address, tile.reals[element]);
-        else
-          attnrt::writeInteger(type, address, tile.integers[element]);
-        if (options.onStore)
-          options.onStore(address);
-      });
+  const attn_argument &tensor = getTensor(view);
+  forEachElement(op, view, indices, tile,
+                 [&](int64_t element, char *address, bool, bool) {
+                   if (address)
+                     write(op, tensor, address, tile, element, adds);
+                 });
+}
+
+/// There is no warning, since positions that do not exist have indices too.
+void Machine::forEachIndex(Value view, ValueRange indexTiles,
+                           function_ref<void(int64_t, char *)> visit) {
+  Tiles indices = getAll(indexTiles);
+  for (int64_t element = 0; element < indices[0]->size(); ++element) {
+    auto position = llvm::map_to_vector(indices, [&](const TilePtr &index) {
+      return index->integers[element];
+    });
+    if (char *address = locate(nullptr, view, position))
+      visit(element, address);
+  }
+}
+
+void Machine::runBounds(BoundsOp op) {
+  auto position = llvm::map_to_vector(
+      op.getIndices(), [&](Value index) { return getInteger(index); });
+  int64_t length = getInteger(op.getLength()), low = length > 0 ? INT64_MAX : 0,
+          high = length > 0 ? INT64_MIN : 0;
+  for (int64_t i = 0; i < length; ++i, ++position[op.getAxis()]) {
+    const char *address = locate(nullptr, op.getView(), position);
+    int64_t value =
+        address ? attnrt::readInteger(getTensor(op.getView()).type, address)
+                : 0;
+    low = std::min(low, value);
+    high = std::max(high, value);
+  }
+  set(op->getResults(), {makeInteger(low), makeInteger(high)});
 }
 
 bool Machine::runAccess(Operation *op) {
@@ -127,44 +194,32 @@ bool Machine::runAccess(Operation *op) {
   } else if (auto access = dyn_cast<hopper::FetchOp>(op)) {
     SmallVector<unsigned, 2> axes = getRangeAxes(access.getIndices());
     auto endsWithView = [&](unsigned axis) {
-      return hopper::stopsAtExtent(op, access.getView(), access.getIndices(),
-                                   axis);
+      return hopper::stopsAtExtent(access.getView(), access.getIndices(), axis);
     };
     load(op, access.getView(), access.getIndices(),
          access.getClip() || endsWithView(axes[0]), endsWithView(axes[1]));
   } else if (auto access = dyn_cast<StoreOp>(op)) {
-    store(op, access.getValue(), access.getView(), access.getIndices());
+    store(op, access.getValue(), access.getView(), access.getIndices(),
+          access.getAdds());
   } else if (auto access = dyn_cast<hopper::StoreOp>(op)) {
-    store(op, access.getTile(), access.getView(), access.getIndices());
+    store(op, access.getTile(), access.getView(), access.getIndices(),
+          access.getAdds());
   } else if (auto gather = dyn_cast<GatherOp>(op)) {
     Tile tile(gather.getType());
-    Tiles indices = getAll(gather.getIndices());
-    for (int64_t element = 0; element < tile.size(); ++element) {
-      auto position = llvm::map_to_vector(indices, [&](const TilePtr &index) {
-        return index->integers[element];
-      });
-      // No warning, since positions that do not exist have indices too.
-      if (const char *address = locate(nullptr, gather.getView(), position))
-        readElement(tile, element,
-                    call.given[getParameter(gather.getView())]->type, address);
-    }
+    forEachIndex(gather.getView(), gather.getIndices(),
+                 [&](int64_t element, char *address) {
+                   readElement(tile, element, getTensor(gather.getView()).type,
+                               address);
+                 });
     values[gather] = std::make_shared<Tile>(std::move(tile));
+  } else if (auto scatter = dyn_cast<ScatterOp>(op)) {
+    forEachIndex(scatter.getView(), scatter.getIndices(),
+                 [&](int64_t element, char *address) {
+                   write(op, getTensor(scatter.getView()), address,
+                         get(scatter.getValue()), element, /*adds=*/true);
+                 });
   } else if (auto bounds = dyn_cast<BoundsOp>(op)) {
-    auto position = llvm::map_to_vector(
-        bounds.getIndices(), [&](Value index) { return getInteger(index); });
-    int64_t length = getInteger(bounds.getLength()),
-            low = length > 0 ? INT64_MAX : 0, high = length > 0 ? INT64_MIN : 0;
-    for (int64_t i = 0; i < length; ++i, ++position[bounds.getAxis()]) {
-      const char *address = locate(nullptr, bounds.getView(), position);
-      int64_t value =
-          address
-              ? attnrt::readInteger(
-                    call.given[getParameter(bounds.getView())]->type, address)
-              : 0;
-      low = std::min(low, value);
-      high = std::max(high, value);
-    }
-    set(op->getResults(), {makeInteger(low), makeInteger(high)});
+    runBounds(bounds);
   } else {
     return false;
   }

@@ -161,6 +161,23 @@ static std::optional<Tile> applySoftmax(Operation *op, Type type,
   });
 }
 
+static Tile applyMma(hopper::MmaOp op, ArrayRef<const Tile *> in) {
+  Tile lhs = op.getTransposeLhs() ? transpose(op.getLeftTile(), in[0]) : *in[0];
+  RankedTensorType type = op.getType().getTile();
+  auto first = static_cast<int64_t>(op.getFirstCol().value_or(0));
+  Tile rhs = rearrange(
+      type.clone({lhs.cols, getCols(type)}), [&](int64_t row, int64_t col) {
+        return op.getTranspose() ? std::tuple(in[1], col, row)
+                                 : std::tuple(in[1], row, first + col);
+      });
+  Tile acc = generate(type, [&](int64_t row, int64_t i) {
+    return !op.getAcc()
+               ? 0
+               : in[2]->reals[i] * (op.getFactor() ? in[3]->reals[row] : 1);
+  });
+  return multiply(type, lhs, rhs, &acc);
+}
+
 static std::optional<Tile> applySingle(Operation *op, Type type,
                                        ArrayRef<const Tile *> in) {
   if (isa<RangeOp>(op))
@@ -169,7 +186,7 @@ static std::optional<Tile> applySingle(Operation *op, Type type,
   if (isa<IotaOp, ExistsOp>(op)) {
     Tile result(type);
     std::iota(result.integers.begin(), result.integers.end(),
-              in[0]->integers[0]);
+              static_cast<uint64_t>(in[0]->integers[0]));
     for (int64_t &position : result.integers)
       position = isa<IotaOp>(op) ? position
                                  : position >= in[0]->integers[1] &&
@@ -200,32 +217,27 @@ static std::optional<Tile> applySingle(Operation *op, Type type,
       return std::tuple(&scanned, row, scanned.cols - 1);
     });
   }
-  if (!isa<DotOp, hopper::MmaOp>(op))
-    return applySoftmax(op, type, in);
-  const Tile *acc = in.size() == 3 ? in[2] : nullptr;
-  if (auto mma = dyn_cast<hopper::MmaOp>(op); mma && mma.getTranspose())
-    return multiply(
-        type, *in[0],
-        transpose(getTransposedType(mma.getRhs().getType().getTile()), in[1]),
-        acc);
-  if (auto mma = dyn_cast<hopper::MmaOp>(op); mma && mma.getFirstCol()) {
-    auto first = static_cast<int64_t>(*mma.getFirstCol());
-    Type taken = mma.getRhs().getType().getTile().clone(
-        {in[1]->rows, getCols(mma.getType().getTile())});
-    return multiply(type, *in[0],
-                    rearrange(taken,
-                              [&](int64_t row, int64_t col) {
-                                return std::tuple(in[1], row, first + col);
-                              }),
-                    acc);
-  }
-  return multiply(type, *in[0], *in[1], acc);
+  if (auto read = dyn_cast<hopper::ReadVectorOp>(op))
+    return rearrange(type, [&](int64_t, int64_t col) {
+      return std::tuple(in[0], static_cast<int64_t>(read.getRow()), col);
+    });
+  if (auto mma = dyn_cast<hopper::MmaOp>(op))
+    return applyMma(mma, in);
+  if (isa<DotOp>(op))
+    return multiply(type, *in[0], *in[1], in.size() == 3 ? in[2] : nullptr);
+  return applySoftmax(op, type, in);
 }
 
 std::optional<Results>
 interpreter::applyTileOp(Operation *op, ArrayRef<const Tile *> operands) {
   if (auto stepOp = dyn_cast<SoftmaxStepOp>(op))
     return step(stepOp, operands);
+  if (auto parts = dyn_cast<SoftmaxPartsOp>(op))
+    return llvm::map_to_vector<1>(llvm::seq(2), [&](int part) {
+      return generate(parts.getSum().getType(), [&](int64_t row, int64_t) {
+        return operands[0]->reals[2 * row + part];
+      });
+    });
   std::optional<Tile> result =
       op->getNumResults() == 1
           ? applySingle(op, op->getResult(0).getType(), operands)

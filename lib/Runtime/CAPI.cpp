@@ -44,6 +44,7 @@ int attn_kernel_describe_output(const attn_kernel *kernel,
     Call call(description, {count ? require(inputs, "inputs") : inputs, count});
     for (size_t i = 0; i < description.parameters.size(); ++i)
       if (description.parameters[i].isOutput &&
+          !description.parameters[i].isTemporary &&
           description.parameters[i].name == name) {
         *output = call.describe(i);
         return;

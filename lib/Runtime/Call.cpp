@@ -3,8 +3,6 @@
 #include "attn/Runtime/Description.h"
 
 #include <algorithm>
-#include <cmath>
-#include <unordered_map>
 #include <utility>
 
 using namespace attnrt;
@@ -17,12 +15,10 @@ Call::Call(const Description &description,
   for (const attn_argument &argument : arguments) {
     if (!argument.name)
       fail("an argument has no name");
-    auto found = std::ranges::find(description.parameters,
-                                   std::string_view(argument.name),
-                                   &Description::Parameter::name);
-    if (found == description.parameters.end())
+    int index = description.findParameter(argument.name);
+    if (index < 0 || description.parameters[index].isTemporary)
       fail("'", description.name, "' has no argument '", argument.name, "'");
-    if (std::exchange(given[found - description.parameters.begin()], &argument))
+    if (std::exchange(given[index], &argument))
       fail("'", argument.name, "' is given twice");
   }
   for (size_t i = 0; i < given.size(); ++i)
@@ -112,6 +108,8 @@ void Call::setSize(std::string_view name, int64_t value) {
 
 int64_t Call::getSize(size_t index) {
   const Description::Size &size = description.sizes[index];
+  if (!sizes[index] && size.name == kWorkspaceUnits)
+    setSize(size.name, countWorkspaceUnits());
   if (!sizes[index] && size.definition >= 0)
     setSize(size.name, evaluate(size.definition).integer);
   if (!sizes[index])
@@ -138,8 +136,7 @@ attn_argument Call::describe(size_t index) {
   const Description::Parameter &parameter = description.parameters[index];
   attn_argument tensor{parameter.name.c_str(), parameter.type,
                        static_cast<int32_t>(parameter.shape.size())};
-  bool isPadded = std::ranges::count(description.maps, static_cast<int>(index),
-                                     &Description::TensorMap::parameter) > 0;
+  bool isPadded = description.isCopiedByTma(index);
   int64_t stride = 1, unit = isPadded ? 16 / getTypeBytes(parameter.type) : 1;
   for (int axis = tensor.rank; axis-- > 0;) {
     auto [number, size] = parameter.shape[axis];
@@ -154,11 +151,22 @@ attn_argument Call::describe(size_t index) {
   return tensor;
 }
 
+void Call::checkOverlaps(size_t output) const {
+  const attn_argument &tensor = *given[output];
+  if (overlapsItself(tensor))
+    fail("the output '", tensor.name, "' has elements that share their memory");
+  for (size_t other = 0; other < output; ++other)
+    if (given[other] && given[other]->rank > 0 &&
+        overlap(tensor, *given[other]))
+      fail("the output '", tensor.name, "' overlaps '", given[other]->name,
+           "'");
+}
+
 bool Call::complete() {
   bool hasWork = false;
   for (size_t i = 0; i < given.size(); ++i) {
     const Description::Parameter &parameter = description.parameters[i];
-    if (parameter.shape.empty() || static_cast<int>(i) == description.workspace)
+    if (parameter.shape.empty() || !description.isPublic(i))
       continue;
     if (!given[i])
       fail("'", description.name, "' needs the argument '", parameter.name,
@@ -169,11 +177,8 @@ bool Call::complete() {
                                    getTypeBytes(parameter.type) !=
                                0)
       fail("'", parameter.name, "' has a null or misaligned address");
-    for (size_t j = 0; j < i && parameter.isOutput; ++j)
-      if (given[j] && given[j]->data == given[i]->data &&
-          countElements(*given[j]) > 0)
-        fail("the output '", parameter.name, "' overlaps '", given[j]->name,
-             "'");
+    if (parameter.isOutput)
+      checkOverlaps(i);
     hasWork |= parameter.isOutput;
   }
   for (size_t i = 0; i < given.size(); ++i)
@@ -190,136 +195,4 @@ bool Call::complete() {
     if (evaluate(assertion.condition).integer == 0)
       fail(description.name, ": ", assertion.message);
   return true;
-}
-
-//===----------------------------------------------------------------------===//
-// The code of defaults, derived sizes and assertions
-//===----------------------------------------------------------------------===//
-
-namespace {
-/// Integers are held extended with zeros; `sx` and `sy` are them with their
-/// signs.
-struct Operands {
-  uint64_t x, y;
-  int64_t sx, sy;
-  float a, b;
-};
-} // namespace
-
-static int64_t floorDivide(int64_t x, int64_t y) {
-  if (y == 0 || y == -1)
-    return static_cast<int64_t>(static_cast<uint64_t>(x) *
-                                static_cast<uint64_t>(y));
-  return x / y - (x % y != 0 && (x < 0) != (y < 0) ? 1 : 0);
-}
-
-static Number apply(const std::string &op, const Operands &operands) {
-#define RULE(NAME, RESULT)                                                     \
-  {                                                                            \
-    NAME, []([[maybe_unused]] const Operands &o) { return RESULT; }            \
-  }
-#define INTEGER(NAME, VALUE)                                                   \
-  RULE(NAME, (Number{.integer = static_cast<int64_t>(VALUE)}))
-#define REAL(NAME, VALUE)                                                      \
-  RULE(NAME, (Number{.real = static_cast<float>(VALUE)}))
-  static const std::unordered_map<std::string_view,
-                                  Number (*)(const Operands &)>
-      kRules = {
-          INTEGER("addi", o.x + o.y),
-          INTEGER("subi", o.x - o.y),
-          INTEGER("muli", o.x * o.y),
-          INTEGER("andi", o.x & o.y),
-          INTEGER("ori", o.x | o.y),
-          INTEGER("xori", o.x ^ o.y),
-          INTEGER("shli", o.x << (o.y & 63)),
-          INTEGER("shrui", o.x >> (o.y & 63)),
-          INTEGER("shrsi", o.sx >> (o.y & 63)),
-          INTEGER("minsi", std::min(o.sx, o.sy)),
-          INTEGER("maxsi", std::max(o.sx, o.sy)),
-          INTEGER("minui", std::min(o.x, o.y)),
-          INTEGER("maxui", std::max(o.x, o.y)),
-          INTEGER("divui", o.y ? o.x / o.y : 0),
-          INTEGER("div", floorDivide(o.sx, o.sy)),
-          INTEGER("mod", o.y ? o.x - floorDivide(o.sx, o.sy) * o.y : 0),
-          INTEGER("extsi", o.sx),
-          INTEGER("extui", o.x),
-          INTEGER("trunci", o.x),
-          INTEGER("fptosi", std::isnan(o.a)  ? 0
-                            : o.a >= 0x1p63F ? INT64_MAX
-                                             : static_cast<int64_t>(
-                                                   std::max(o.a, -0x1p63F))),
-          INTEGER("eq", o.x == o.y),
-          INTEGER("ne", o.x != o.y),
-          INTEGER("slt", o.sx < o.sy),
-          INTEGER("sle", o.sx <= o.sy),
-          INTEGER("sgt", o.sx > o.sy),
-          INTEGER("sge", o.sx >= o.sy),
-          INTEGER("ult", o.x < o.y),
-          INTEGER("ule", o.x <= o.y),
-          INTEGER("ugt", o.x > o.y),
-          INTEGER("uge", o.x >= o.y),
-          INTEGER("f.oeq", o.a == o.b),
-          INTEGER("f.une", o.a != o.b),
-          INTEGER("f.olt", o.a < o.b),
-          INTEGER("f.ole", o.a <= o.b),
-          INTEGER("f.ogt", o.a > o.b),
-          INTEGER("f.oge", o.a >= o.b),
-          REAL("addf", o.a + o.b),
-          REAL("subf", o.a - o.b),
-          REAL("mulf", o.a * o.b),
-          REAL("divf", o.a / o.b),
-          REAL("maximumf", std::isnan(o.b) ? o.b : std::max(o.a, o.b)),
-          REAL("minimumf", std::isnan(o.b) ? o.b : std::min(o.a, o.b)),
-          REAL("sitofp", o.sx),
-          REAL("uitofp", o.x),
-          REAL("absf", std::abs(o.a)),
-          REAL("floor", std::floor(o.a)),
-          REAL("exp", std::exp(o.a)),
-          REAL("exp2", std::exp2(o.a)),
-          REAL("log", std::log(o.a)),
-          REAL("log2", std::log2(o.a)),
-          REAL("tanh", std::tanh(o.a)),
-          REAL("sqrt", std::sqrt(o.a)),
-          REAL("rsqrt", 1 / std::sqrt(o.a)),
-      };
-#undef REAL
-#undef INTEGER
-#undef RULE
-  auto rule = kRules.find(op);
-  if (rule == kRules.end())
-    fail("an assertion or default uses '", op,
-         "', which cannot be computed before launch");
-  return rule->second(operands);
-}
-
-Number Call::evaluate(int index) {
-  if (results[index])
-    return *results[index];
-  if (++depth > 1000)
-    fail("the defaults and sizes of '", description.name,
-         "' depend on themselves");
-  const Description::Instruction &instruction = description.code[index];
-  Number values[3];
-  int64_t withSign[3] = {};
-  for (size_t i = 0; i < std::min<size_t>(instruction.operands.size(), 3);
-       ++i) {
-    values[i] = evaluate(instruction.operands[i]);
-    int spare = 64 - description.code[instruction.operands[i]].bits;
-    withSign[i] = values[i].integer << spare >> spare;
-  }
-  Number result = instruction.constant;
-  if (instruction.op == "size")
-    result = {.integer = getSize(instruction.constant.integer)};
-  else if (instruction.op == "scalar")
-    result = getScalar(instruction.constant.integer);
-  else if (instruction.op == "select")
-    result = values[values[0].integer ? 1 : 2];
-  else if (instruction.op != "constant")
-    result = apply(instruction.op,
-                   {static_cast<uint64_t>(values[0].integer),
-                    static_cast<uint64_t>(values[1].integer), withSign[0],
-                    withSign[1], values[0].real, values[1].real});
-  result.integer &= static_cast<int64_t>(UINT64_MAX >> (64 - instruction.bits));
-  --depth;
-  return *(results[index] = result);
 }

@@ -4,6 +4,7 @@
 
 #include <bit>
 #include <nlohmann/json.hpp>
+#include <numeric>
 
 using namespace attnrt;
 using Json = nlohmann::json;
@@ -28,6 +29,7 @@ static Description::Parameter parseParameter(const Json &json,
          json.at("type").get<std::string>());
   Description::Parameter parameter{json.at("name").get<std::string>(), *type,
                                    json.at("output").get<bool>()};
+  parameter.isZeroed = json.value("zeroed", false);
   if (json.contains("default"))
     parameter.fallback = getIndex(json["default"], description.code.size());
   for (const Json &extent : json.at("shape")) {
@@ -45,28 +47,76 @@ static Description::Parameter parseParameter(const Json &json,
   return parameter;
 }
 
-static void parseLaunch(const Json &json, Description &description) {
-  description.entry = json.at("entry").get<std::string>();
-  description.threads =
-      static_cast<int>(getInRange(json.at("threads"), 1, 1024));
-  description.sharedBytes =
-      static_cast<int>(getInRange(json.at("shared_bytes"), 0, 1 << 20));
+static Description::Launch parseLaunch(const Json &json,
+                                       const Description &description) {
+  Description::Launch launch{
+      json.at("entry").get<std::string>(),
+      static_cast<int>(getInRange(json.at("threads"), 160, 1024)),
+      static_cast<int>(getInRange(json.at("shared_bytes"), 0, 1 << 20))};
   for (const Json &map : json.at("tensor_maps")) {
     int parameter = getIndex(map.at("argument"), description.parameters.size());
-
     int64_t rank =
         getInRange(description.parameters[parameter].shape.size(), 2, 5);
-    description.maps.push_back(
+    launch.maps.push_back(
         {parameter, getIndex(map.at("row_axis"), rank - 1),
-         static_cast<int>(getInRange(map.at("box_rows"), 1, 256))});
+         static_cast<int>(getInRange(map.at("box_rows"), 1, 256)),
+         map.value("adds", false)});
+  }
+  return launch;
+}
+
+/// Version 1 has one launch, which takes everything and merges through the
+/// workspace itself.
+static void parseLoneLaunch(const Json &json, Description &description) {
+  Description::Launch &launch =
+      description.launches.emplace_back(parseLaunch(json, description));
+  launch.sizes.resize(description.sizes.size());
+  launch.parameters.resize(description.parameters.size());
+  std::iota(launch.sizes.begin(), launch.sizes.end(), 0);
+  std::iota(launch.parameters.begin(), launch.parameters.end(), 0);
+  launch.parts = description.workspace;
+}
+
+static void parseLaunches(const Json &json, Description &description) {
+  for (const Json &each : json) {
+    Description::Launch launch = parseLaunch(each, description);
+    for (const Json &size : each.at("sizes"))
+      launch.sizes.push_back(getIndex(size, description.sizes.size()));
+    for (const Json &argument : each.at("arguments"))
+      launch.parameters.push_back(
+          getIndex(argument, description.parameters.size()));
+    if (each.contains("parts")) {
+      launch.parts = getIndex(each["parts"], description.parameters.size());
+      getInRange(description.parameters[launch.parts].shape.size(), 3, 3);
+    }
+    launch.isReplay = each.value("replay", false);
+    for (const Json &role : each.at("roles"))
+      launch.roles.push_back({role.at("kind").get<std::string>(),
+                              getIndex(role.at("first_warp"), 32),
+                              getIndex(role.at("warps"), 32)});
+    description.launches.push_back(std::move(launch));
+  }
+}
+
+static void parseTemporaries(const Json &json, Description &description) {
+  for (const Json &each : json) {
+    Description::Parameter &temporary =
+        description.parameters.emplace_back(parseParameter(each, description));
+    temporary.isTemporary = true;
+    if (description.workspace < 0 || !temporary.isOutput)
+      fail("the launch description is damaged: a temporary has no place");
   }
 }
 
 static Description parseJson(const Json &json) {
-  if (json.at("version") != kDescriptionVersion)
-    fail("this cubin's launch description has version ",
-         json["version"].get<int64_t>(), ", but this runtime reads version ",
-         kDescriptionVersion, "; upgrade attn, or compile the kernel again");
+  auto version = json.at("version").get<int64_t>();
+  if (version < 1 || version > kDescriptionVersion)
+    fail("this cubin's launch description has version ", version,
+         ", but this runtime reads up to version ", kDescriptionVersion,
+         "; upgrade attn, or compile the kernel again");
+  if (version > 1 && json.at("architecture") != kArchitecture)
+    fail("this cubin is for ", json["architecture"].get<std::string>(),
+         ", but this runtime launches ", kArchitecture, " alone");
   Description description;
   description.name = json.at("name").get<std::string>();
   description.program = json.at("program").get<std::string>();
@@ -103,9 +153,27 @@ static Description parseJson(const Json &json) {
     description.assertions.push_back(
         {getIndex(assertion.at("condition"), description.code.size()),
          assertion.at("message").get<std::string>()});
-  if (json.contains("launch"))
-    parseLaunch(json["launch"], description);
+  if (version == 1 && json.contains("launch"))
+    parseLoneLaunch(json["launch"], description);
+  if (version > 1) {
+    parseTemporaries(json.at("temporaries"), description);
+    parseLaunches(json.at("launches"), description);
+  }
   return description;
+}
+
+int Description::findParameter(std::string_view wanted) const {
+  auto found = std::ranges::find(parameters, wanted, &Parameter::name);
+  return found == parameters.end()
+             ? -1
+             : static_cast<int>(found - parameters.begin());
+}
+
+bool Description::isCopiedByTma(size_t parameter) const {
+  return std::ranges::any_of(launches, [&](const Launch &launch) {
+    return std::ranges::count(launch.maps, static_cast<int>(parameter),
+                              &TensorMap::parameter) > 0;
+  });
 }
 
 Description Description::parse(std::string_view json) {

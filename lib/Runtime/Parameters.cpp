@@ -15,6 +15,7 @@ static TensorMapFields describeMap(const Description::TensorMap &recipe,
   TensorMapFields map{
       reinterpret_cast<uintptr_t>(isEmpty ? zeros : tensor.data),
       static_cast<uint32_t>(tensor.rank), bytes};
+  map.holdsFloats = recipe.adds;
   if (map.address % kAlignment != 0)
     fail("'", tensor.name, "' must start at a multiple of 16 bytes; copy it");
   for (int i = 0; i < tensor.rank; ++i) {
@@ -36,33 +37,27 @@ static TensorMapFields describeMap(const Description::TensorMap &recipe,
   return map;
 }
 
-size_t Parameters::countCounters(Call &call) {
-  // Two for claiming tiles, then one for each warp and slot of the workspace.
-  int index = call.description.workspace;
-  if (index < 0)
-    return 2;
-  const attn_argument *workspace = call.given[index];
-  if (!workspace)
-    fail("'", call.description.name,
-         "' splits a loop, so it needs the output '" ATTN_WORKSPACE "'");
-  if (countElements(*workspace) > 0 &&
-      (!workspace->data ||
-       reinterpret_cast<uintptr_t>(workspace->data) % kAlignment != 0 ||
-       workspace->strides[0] % 4 != 0 || workspace->strides[1] % 4 != 0))
-    fail("the rows of '" ATTN_WORKSPACE
-         "' must start at multiples of 16 bytes");
-  return 2 + workspace->shape[0] * (call.description.threads / 32 - 4);
+size_t Parameters::countCounters(const Call &call) {
+  // Two for claiming tiles, then one for each warp and slot of a join.
+  size_t most = 0;
+  for (const Description::Launch &launch : call.description.launches)
+    if (launch.parts >= 0)
+      most = std::max<size_t>(most, call.given[launch.parts]->shape[0] *
+                                        (launch.threads / 32 - 4));
+  return 2 + most;
 }
 
-Parameters::Parameters(Call &call, void *zeros, void *counters) {
+Parameters::Parameters(Call &call, const Description::Launch &launch,
+                       void *zeros, void *counters) {
   const Description &description = call.description;
-  maps.reserve(description.maps.size());
+  maps.reserve(launch.maps.size());
   words.reserve(64);
-  for (const Description::TensorMap &recipe : description.maps)
+  for (const Description::TensorMap &recipe : launch.maps)
     maps.push_back(describeMap(recipe, *call.given[recipe.parameter], zeros));
-  for (size_t i = 0; i < description.sizes.size(); ++i)
+
+  for (int i : launch.sizes)
     words.push_back(call.getSize(i));
-  for (size_t i = 0; i < description.parameters.size(); ++i) {
+  for (int i : launch.parameters) {
     const Description::Parameter &parameter = description.parameters[i];
     if (parameter.shape.empty()) {
       Number number = call.getScalar(i);

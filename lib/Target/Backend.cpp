@@ -2,6 +2,8 @@
 
 #include "Backend.h"
 
+#include "Toolchain.h"
+
 #include "attn/Target/Compiler.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/LLVMIR/Transforms/Passes.h"
@@ -19,10 +21,14 @@
 #include "llvm/Support/TargetSelect.h"
 #include "llvm/Target/TargetMachine.h"
 
+#include <csignal>
+#include <thread>
+
 using namespace mlir;
 using namespace mlir::attn;
 
-static std::unique_ptr<llvm::TargetMachine> createTargetMachine() {
+static std::unique_ptr<llvm::TargetMachine>
+createTargetMachine(StringRef architecture) {
   static const llvm::Triple triple("nvptx64-nvidia-cuda");
   static const llvm::Target *target = [] {
     LLVMInitializeNVPTXTargetInfo();
@@ -33,7 +39,7 @@ static std::unique_ptr<llvm::TargetMachine> createTargetMachine() {
     return llvm::TargetRegistry::lookupTarget(triple, error);
   }();
   return std::unique_ptr<llvm::TargetMachine>(target->createTargetMachine(
-      triple, "sm_90a", "+ptx86", {}, std::nullopt));
+      triple, architecture, "+ptx86", {}, std::nullopt));
 }
 
 static void optimize(llvm::Module &module, llvm::TargetMachine &machine) {
@@ -59,7 +65,8 @@ static void optimize(llvm::Module &module, llvm::TargetMachine &machine) {
   passes.run(module, modules);
 }
 
-FailureOr<std::string> attn::translateNvvm(ModuleOp module, bool toPtx) {
+FailureOr<std::string> attn::translateNvvm(ModuleOp module,
+                                           const Target &target, bool toPtx) {
   PassManager pm(module.getContext());
   pm.enableVerifier(false);
   pm.addPass(LLVM::createDIScopeForLLVMFuncOpPass(
@@ -70,7 +77,8 @@ FailureOr<std::string> attn::translateNvvm(ModuleOp module, bool toPtx) {
                                 : nullptr;
   if (!translated)
     return failure();
-  std::unique_ptr<llvm::TargetMachine> machine = createTargetMachine();
+  std::unique_ptr<llvm::TargetMachine> machine =
+      createTargetMachine(target.getArchitecture());
   translated->setTargetTriple(machine->getTargetTriple());
   translated->setDataLayout(machine->createDataLayout());
   // MLIR cannot say that an instruction involves the whole warp, and LLVM must
@@ -143,9 +151,9 @@ struct TemporaryFile {
 
 /// Runs a tool on `input`. Gives the file that it writes with -o, if
 /// `writesFile`, and what it prints.
-static llvm::Expected<Assembly> runTool(StringRef name,
-                                        SmallVector<StringRef> arguments,
-                                        StringRef input, bool writesFile) {
+static llvm::Expected<Assembly>
+runTool(StringRef name, SmallVector<StringRef> arguments, StringRef input,
+        bool writesFile, const std::atomic<bool> *isCancelled = nullptr) {
   llvm::Expected<std::string> tool = findTool(name);
   if (!tool)
     return tool.takeError();
@@ -158,9 +166,20 @@ static llvm::Expected<Assembly> runTool(StringRef name,
   if (writesFile)
     arguments.append({"-o", out.path});
   std::string problem;
-  int status = llvm::sys::ExecuteAndWait(
+  llvm::sys::ProcessInfo child = llvm::sys::ExecuteNoWait(
       *tool, arguments, std::nullopt,
-      {StringRef(), log.path.str(), log.path.str()}, 0, 0, &problem);
+      {StringRef(), log.path.str(), log.path.str()}, 0, &problem);
+  int status = -1;
+  while (child.Pid != llvm::sys::ProcessInfo::InvalidPid) {
+    if (isCancelled && *isCancelled)
+      kill(child.Pid, SIGKILL);
+    llvm::sys::ProcessInfo ended =
+        llvm::sys::Wait(child, /*SecondsToWait=*/0, &problem);
+    if (status = ended.ReturnCode;
+        ended.Pid != llvm::sys::ProcessInfo::InvalidPid)
+      break;
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
+  }
   Assembly result;
   if (llvm::Error error = llvm::joinErrors(
           readFile(out.path, UINT32_MAX).moveInto(result.cubin),
@@ -172,26 +191,32 @@ static llvm::Expected<Assembly> runTool(StringRef name,
   return result;
 }
 
-FailureOr<Assembly> attn::assemble(StringRef ptx, Location loc) {
-  llvm::Expected<Assembly> assembly = runTool(
-      "ptxas", {"-arch=sm_90a", "-v", "-lineinfo"}, ptx, /*writesFile=*/true);
-  if (!assembly)
-    return emitError(loc, toString(assembly.takeError()));
-  // ptxas counts both of these as success.
+llvm::Expected<Assembly> attn::assemble(StringRef ptx, const Target &target,
+                                        const std::atomic<bool> *isCancelled) {
+  return runTool("ptxas",
+                 {"-arch", target.getArchitecture(), "-v", "-lineinfo"}, ptx,
+                 /*writesFile=*/true, isCancelled);
+}
+
+/// ptxas counts both of these as success.
+SmallVector<std::string> Assembly::findProblems(StringRef entry) const {
+  SmallVector<std::string> problems;
   SmallVector<StringRef> match;
-  assembly->isSlow =
-      llvm::Regex("[1-9][0-9]* bytes spill stores|\\(C75").match(assembly->log);
-  if (llvm::Regex("([1-9][0-9]*) bytes spill stores")
-          .match(assembly->log, &match))
-    emitWarning(loc, "this kernel spills ")
-        << match[1]
-        << " bytes of registers, which is slow; try a smaller 'block' or fewer "
-           "'consumers'";
-  if (llvm::Regex("\\(C75[0-9][0-9]\\)[^\n]*").match(assembly->log, &match))
-    emitWarning(loc, "ptxas serialised this kernel's dots or changed their "
-                     "waits, which is slow: ")
-        << match[0];
-  return std::move(*assembly);
+  if (llvm::Regex(("properties for " + entry +
+                   "\n[^\n]* ([1-9][0-9]*) bytes spill stores")
+                      .str())
+          .match(log, &match))
+    problems.push_back(("this kernel spills " + match[1] +
+                        " bytes of registers, which is slow; try a smaller "
+                        "'block' or fewer 'consumers'")
+                           .str());
+  if (llvm::Regex(("\\(C75[0-9][0-9]\\)[^\n]*'" + entry + "'").str())
+          .match(log, &match))
+    problems.push_back(("ptxas serialised this kernel's dots or changed their "
+                        "waits, which is slow: " +
+                        match[0])
+                           .str());
+  return problems;
 }
 
 llvm::Expected<std::string> attn::disassemble(StringRef cubin) {

@@ -2,11 +2,15 @@
 
 #include "attn/Target/Compiler.h"
 
-#include "Backend.h"
-#include "attn/Conversion/Passes.h"
-#include "attn/Dialect/Hopper/Transforms/Resources.h"
-#include "attn/Target/Description.h"
+#include "Hopper.h"
+#include "ScheduleSearch.h"
+#include "Tuning.h"
+#include "attn/Dialect/Attn/Transforms/Describe.h"
+#include "attn/Dialect/Attn/Transforms/Passes.h"
+#include "attn/Dialect/Hopper/IR/HopperDialect.h"
+#include "attn/Frontend/Frontend.h"
 #include "attn/Target/Pipeline.h"
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Parser/Parser.h"
 #include "llvm/ADT/StringSet.h"
 #include "llvm/Support/FileSystem.h"
@@ -15,9 +19,8 @@
 using namespace mlir;
 using namespace mlir::attn;
 
-/// A width that shows in the IR if the program uses that option.
-constexpr int kOddWidth = 208;
-constexpr uint64_t kMaxTuningBytes = 4096;
+/// How often to try further schedules when ptxas spills what fitted on paper.
+constexpr unsigned kMaxRetries = 3;
 constexpr uint64_t kMaxIrBytes = uint64_t{64} << 20;
 
 llvm::Expected<std::string> attn::readFile(StringRef path, uint64_t limit) {
@@ -46,163 +49,83 @@ static std::string print(Operation *op, bool withLocations) {
   return text + "\n";
 }
 
-/// Whether the source pins its tiles so that a consumer would have no rows.
-static bool leavesConsumerIdle(ModuleOp module, const Schedule &schedule) {
-  int64_t tallest = 0;
-  module.walk(
-      [&](DotOp dot) { tallest = std::max(tallest, getRows(dot.getType())); });
-  return tallest > 0 && tallest <= schedule.getRows() - hopper::kWarpgroupRows;
-}
-
 namespace {
+/// What one pass through the backend gave.
+struct Attempt {
+  std::string output, description;
+  /// Remarks, warnings and errors.
+  std::string diagnostics;
+  /// For each kernel, whether ptxas made it slow.
+  SmallVector<bool> isSlow;
+  std::string schedule;
+  bool succeeded = false;
+};
+
 class Compilation {
 public:
-  /// `rejected` counts the default schedules that fit on paper but made ptxas
-  /// spill.
-  Compilation(CompileRequest request, CompileResult &result, unsigned rejected)
-      : request(std::move(request)), rejected(rejected), result(result),
-        stream(result.diagnostics), context(MLIRContext::Threading::DISABLED),
-        printer(sources, &context, stream) {}
-  LogicalResult run();
-  bool wantsAnotherSchedule = false;
+  explicit Compilation(CompileRequest request)
+      : request(std::move(request)), context(MLIRContext::Threading::DISABLED) {
+  }
+
+  CompileResult run();
 
 private:
   bool isIr() const { return StringRef(request.path).ends_with(".mlir"); }
-  bool asksFor(StringRef option) const {
-    return StringRef(request.schedule).contains(option);
-  }
   LogicalResult fail(llvm::Error error) {
     return emitError(UnknownLoc::get(&context), toString(std::move(error)));
   }
-  LogicalResult runPasses(ModuleOp module,
+  /// Runs `body`, and appends what it reports to `text`.
+  bool capture(std::string &text, function_ref<LogicalResult()> body);
+  LogicalResult runPasses(Operation *op,
                           function_ref<void(OpPassManager &)> addPasses);
-  LogicalResult pipeline(ModuleOp module);
-  OwningOpRef<ModuleOp> translate(const Schedule &schedule);
-  Schedule chooseSchedule();
-  llvm::Error readTuning();
+
   llvm::Error readSource();
   LogicalResult describeSignature();
-  OwningOpRef<ModuleOp> load();
-  LogicalResult lowerToNvvm(ModuleOp module);
-  LogicalResult generateCode(ModuleOp module, Location loc);
+  LogicalResult load();
+  LogicalResult chooseSchedules();
+  LogicalResult lowerKernel(KernelOp kernel, size_t index,
+                            std::string &explanation);
+  LogicalResult finish(Attempt &attempt);
+  Attempt attempt();
+  bool rescheduleSlowKernels(const Attempt &last);
 
   CompileRequest request;
-  unsigned rejected;
-  CompileResult &result;
-  llvm::raw_string_ostream stream;
+  CompileResult result;
+  const Target &target = getHopperTarget();
   llvm::SourceMgr sources;
   MLIRContext context;
-  SourceMgrDiagnosticHandler printer;
-  std::string tunedKernel;
-  std::string explanation;
+  Tuning tuning;
+  /// As the frontend left it, but for the schedules.
+  OwningOpRef<ModuleOp> module;
+  /// One for each kernel, unless the input gave its schedule.
+  std::vector<std::optional<ScheduleSearch>> searches;
 };
 } // namespace
 
-LogicalResult
-Compilation::runPasses(ModuleOp module,
-                       function_ref<void(OpPassManager &)> addPasses) {
-  PassManager pm(&context);
-  addPasses(pm);
-  return pm.run(module);
-}
-
-LogicalResult Compilation::pipeline(ModuleOp module) {
-  return runPasses(module, [&](OpPassManager &pm) {
-    if (containsOp<hopper::RingOp>(module))
-      return addAsyncScheduling(pm);
-    addMaskAnalysis(pm);
-    addPipelining(pm);
+bool Compilation::capture(std::string &text,
+                          function_ref<LogicalResult()> body) {
+  llvm::raw_string_ostream stream(text);
+  SourceMgrDiagnosticHandler printer(sources, &context, stream);
+  // Passes copy code, and each copy would repeat its remark.
+  llvm::StringSet<> said;
+  ScopedDiagnosticHandler once(&context, [&](Diagnostic &diagnostic) {
+    return success(
+        !said.insert(llvm::formatv("{0}{1}", diagnostic.getLocation(),
+                                   diagnostic.str())
+                         .str())
+             .second);
   });
+  return succeeded(body());
 }
 
-OwningOpRef<ModuleOp> Compilation::translate(const Schedule &schedule) {
-  return translateSource(sources, context,
-                         {request.kernel, request.defines, schedule});
-}
-
-/// The first default schedule that fits, once the request's options are applied
-/// to it.
-Schedule Compilation::chooseSchedule() {
-  ScopedDiagnosticHandler silence(&context, [](Diagnostic &) {});
-  llvm::StringSet<> tried;
-  std::optional<Schedule> first, spilling;
-  SmallVector<std::pair<int64_t, int>> footprints;
-  OwningOpRef<ModuleOp> probe = translate({.width = kOddWidth});
-  if (!probe)
-    return {};
-  bool dependsOnWidth =
-      probe
-          ->walk([](RangeOp range) {
-            return WalkResult(failure(range.getSize() == kOddWidth));
-          })
-          .wasInterrupted();
-  for (Schedule schedule : listDefaultSchedules(*probe)) {
-    llvm::cantFail(schedule.apply(request.schedule));
-    // Without a range for it, every width gives the same program.
-    if (schedule.width < 256 && !dependsOnWidth && !asksFor("width"))
-      continue;
-    Schedule unbuffered = schedule;
-    unbuffered.stages = unbuffered.tileStages = unbuffered.storeCols = 0;
-    // Fewer buffers free no registers.
-    if (tried.contains(unbuffered.str()) ||
-        !tried.insert(schedule.str()).second)
-      continue;
-    OwningOpRef<ModuleOp> module = translate(schedule);
-    if (!module)
-      return schedule;
-    if (leavesConsumerIdle(*module, schedule) && !asksFor("consumers")) {
-      tried.insert(unbuffered.str());
-      continue;
-    }
-    first = first.value_or(schedule);
-    if (failed(pipeline(*module)))
-      continue;
-    KernelOp kernel = *module->getOps<KernelOp>().begin();
-    hopper::Resources resources(kernel);
-    bool fitsShared = resources.sharedBytes <= hopper::kSharedBytes;
-    bool fitsRegisters =
-        resources.tileRegisters <= resources.availableRegisters;
-    if (fitsRegisters && fitsShared) {
-      // Options that this program does not use make no new schedule.
-      std::pair footprint(resources.tileRegisters, schedule.consumers);
-      if (!llvm::is_contained(footprints, footprint))
-        footprints.push_back(footprint);
-      if (footprints.size() > rejected)
-        return schedule;
-    }
-    if (!fitsRegisters || fitsShared)
-      tried.insert(unbuffered.str());
-    if (fitsShared)
-      spilling = schedule;
-  }
-  // A valid program compiles even if it spills, unless the user's own options
-  // are the cause.
-  request.allowSpills |= request.schedule.empty();
-  return request.allowSpills && spilling ? *spilling : *first;
-}
-
-llvm::Error Compilation::readTuning() {
-  if (request.tuning.empty())
-    return llvm::Error::success();
-  std::string text;
-  if (llvm::Error error =
-          readFile(request.tuning, kMaxTuningBytes).moveInto(text))
-    return error;
-  std::optional<llvm::json::Value> file =
-      llvm::expectedToOptional(llvm::json::parse(text));
-  const llvm::json::Object *fields = file ? file->getAsObject() : nullptr;
-  if (fields && fields->getInteger("version") > kTuningVersion)
-    return llvm::createStringError(
-        request.tuning +
-        " was written by a newer attn; upgrade, or tune again");
-  if (!fields || fields->getInteger("version") != kTuningVersion ||
-      !fields->getString("schedule") || !fields->getString("kernel"))
-    return llvm::createStringError(
-        request.tuning + " is not a tuning file; attn-run --tune writes one");
-  request.schedule =
-      (*fields->getString("schedule") + "," + request.schedule).str();
-  tunedKernel = *fields->getString("kernel");
-  return llvm::Error::success();
+LogicalResult
+Compilation::runPasses(Operation *op,
+                       function_ref<void(OpPassManager &)> addPasses) {
+  if (request.isCancelled && *request.isCancelled)
+    return fail(llvm::createStringError("the compilation was interrupted"));
+  PassManager pm(op->getName());
+  addPasses(pm);
+  return pm.run(op);
 }
 
 llvm::Error Compilation::readSource() {
@@ -216,177 +139,256 @@ llvm::Error Compilation::readSource() {
   contents.consume_front("\xEF\xBB\xBF");
   sources.AddNewSourceBuffer(
       llvm::MemoryBuffer::getMemBufferCopy(contents, request.path), SMLoc());
-  if (llvm::Error error = readTuning())
-    return error;
-  return Schedule().apply(request.schedule);
+  if (!request.tuning.empty())
+    if (llvm::Error error =
+            Tuning::read(request.tuning, request.files).moveInto(tuning))
+      return error;
+  request.schedule = tuning.schedule + "," + request.schedule;
+  return checkOptions(request.schedule, {});
 }
 
 LogicalResult Compilation::describeSignature() {
   std::optional<SourceSignature> signature =
-      readSignature(sources, context, {request.kernel});
+      readSignature(sources, context, {request.kernel, {}, request.files});
   if (signature)
     result.output =
         llvm::formatv("{0}", llvm::json::Value(llvm::json::Object{
                                  {"parameters", signature->parameters},
-                                 {"inputs", signature->inputs}}));
+                                 {"inputs", signature->inputs},
+                                 {"optional", signature->optional},
+                                 {"outputs", signature->outputs}}));
+  for (unsigned buffer = 2; buffer <= sources.getNumBuffers(); ++buffer)
+    result.imports.push_back(
+        sources.getMemoryBuffer(buffer)->getBufferIdentifier().str());
   return success(signature.has_value());
 }
 
-OwningOpRef<ModuleOp> Compilation::load() {
-  if (!isIr()) {
-    Schedule schedule = chooseSchedule();
-    OwningOpRef<ModuleOp> module = translate(schedule);
-    if (module && !schedule.rotate && !asksFor("rotate") &&
-        !containsOp<SplitOp>(*module) && !hasEightBitDot(*module) &&
-        request.stage > Stage::Mlir)
-      emitRemark(module->front().getLoc(),
-                 "this kernel's dots do not overlap from block to block, "
-                 "because the tiles for that do not fit an SM");
-    return module;
-  }
-  if (!request.defines.empty()) {
-    (void)fail(llvm::createStringError(
+static LLVM::GlobalOp findDescription(ModuleOp module) {
+  return dyn_cast_or_null<LLVM::GlobalOp>(
+      module.lookupSymbol(kDescriptionSymbol));
+}
+
+LogicalResult Compilation::load() {
+  if (isIr() && !request.defines.empty())
+    return fail(llvm::createStringError(
         "-D sets a parameter of .attn source; IR has none"));
-    return nullptr;
-  }
-  OwningOpRef<ModuleOp> module = parseSourceFile<ModuleOp>(sources, &context);
-  if (module)
-    for (KernelOp kernel :
-         llvm::make_early_inc_range(module->getOps<KernelOp>())) {
-      Schedule schedule = Schedule::of(kernel);
-      llvm::cantFail(schedule.apply(request.schedule));
-      kernel.setSchedule(schedule.str());
-      if (!request.kernel.empty() && kernel.getSymName() != request.kernel)
-        kernel.erase();
+  module =
+      isIr()
+          ? parseSourceFile<ModuleOp>(sources, &context)
+          : translateSource(sources, context,
+                            {request.kernel, request.defines, request.files});
+  if (!module)
+    return failure();
+  if (!isIr() &&
+      failed(runPasses(getKernels(*module)[0], [](OpPassManager &pm) {
+        pm.addPass(createFindMistakesPass());
+      })))
+    return failure();
+  if (findDescription(*module))
+    return success();
+
+  ProgramOp program = getProgram(*module);
+  for (KernelOp kernel : getKernels(*module))
+    if (!program && !request.kernel.empty() &&
+        kernel.getSymName() != request.kernel)
+      kernel.erase();
+  SmallVector<KernelOp> kernels = getKernels(*module);
+  if (!program && kernels.size() != 1)
+    return fail(llvm::createStringError(
+        request.path +
+        " must hold one kernel, or --kernel must name one of several"));
+  if (!request.tuning.empty() &&
+      tuning.kernel != (program ? program.getTitle() : kernels[0].getSymName()))
+    return emitError(kernels[0].getLoc())
+           << request.tuning << " holds the schedule of another kernel, '"
+           << tuning.kernel << "'";
+  if (llvm::Error error = checkOptions(request.schedule, kernels))
+    return fail(std::move(error));
+  return success();
+}
+
+LogicalResult Compilation::chooseSchedules() {
+  for (KernelOp kernel : getKernels(*module)) {
+    std::string options = getOptionsFor(kernel, request.schedule);
+    if (isOpen(kernel) && !kernel.getSchedule()) {
+      if (failed(searches.emplace_back(std::in_place, kernel, target, options)
+                     ->advance()))
+        return failure();
+      continue;
     }
-  return module;
-}
-
-LogicalResult Compilation::lowerToNvvm(ModuleOp module) {
-  if (!containsOp<hopper::RoleOp>(module)) {
-    if (failed(pipeline(module)))
-      return failure();
-    if (request.stage == Stage::Explanation)
-      explanation = explainSchedule(*module.getOps<KernelOp>().begin());
-    if (failed(runPasses(module, [&](OpPassManager &pm) {
-          addRoleSplitting(pm, request.allowSpills);
-        })))
-      return failure();
+    Schedule schedule = Schedule::of(kernel);
+    llvm::cantFail(schedule.apply(options));
+    kernel.setScheduleAttr(ScheduleAttr::get(&context, schedule));
+    searches.emplace_back();
   }
-  LogicalResult lowered = runPasses(
-      module, [](OpPassManager &pm) { pm.addPass(createHopperToNVVMPass()); });
-  module->removeAttr(kProgramAttribute);
-  return lowered;
+  return success();
 }
 
-LogicalResult Compilation::generateCode(ModuleOp module, Location loc) {
+static bool hasLoopWithTwoDots(KernelOp kernel) {
+  return kernel
+      .walk([](ForOp loop) {
+        return WalkResult(
+            failure(llvm::hasNItemsOrMore(loop.getOps<DotOp>(), 2)));
+      })
+      .wasInterrupted();
+}
+
+LogicalResult Compilation::lowerKernel(KernelOp kernel, size_t index,
+                                       std::string &explanation) {
+  if (containsOp<hopper::RoleOp>(kernel))
+    return success();
+  if (searches[index] && searches[index]->lackedRoomToRotate &&
+      !Schedule::of(kernel).rotate && hasLoopWithTwoDots(kernel))
+    emitRemark(kernel.getLoc(),
+               "this kernel's dots do not overlap from block to block, because "
+               "the tiles for that do not fit an SM");
+  // A valid program compiles even if it spills, unless the user's own options
+  // are the cause.
+  bool allowSpills =
+      request.allowSpills ||
+      (searches[index] && getOptionsFor(kernel, request.schedule).empty());
+  if (failed(runPasses(kernel, [&](OpPassManager &pm) {
+        target.addSequentialPasses(pm, kernel);
+      })))
+    return failure();
+  if (request.stage == Stage::Explanation)
+    explanation = explainSchedule(kernel);
+  return runPasses(kernel, [&](OpPassManager &pm) {
+    target.addParallelPasses(pm, allowSpills);
+  });
+}
+
+LogicalResult Compilation::finish(Attempt &attempt) {
+  OwningOpRef<ModuleOp> copy = module->clone();
+  struct Entry {
+    std::string name;
+    Location loc;
+    std::string explanation;
+  };
+  SmallVector<Entry> entries;
+  if (!findDescription(*copy)) {
+    if (!containsOp<hopper::RoleOp>(*copy))
+      copy.get()->setAttr(
+          kProgramAttribute,
+          StringAttr::get(&context, print(*copy, /*withLocations=*/true)));
+    if (request.stage == Stage::Description) {
+      FailureOr<std::string> description = describe(*copy);
+      attempt.description = description.value_or("");
+      return description;
+    }
+    for (auto [i, kernel] : llvm::enumerate(getKernels(*copy)))
+      if (failed(lowerKernel(
+              kernel, i,
+              entries.emplace_back(getEntryName(kernel), kernel.getLoc())
+                  .explanation)))
+        return failure();
+    if (failed(runPasses(*copy,
+                         [&](OpPassManager &pm) { target.addLowering(pm); })))
+      return failure();
+    copy.get()->removeAttr(kProgramAttribute);
+  } else {
+    for (auto function : copy->getOps<LLVM::LLVMFuncOp>())
+      entries.emplace_back(function.getSymName().str(), function.getLoc());
+  }
+  if (auto description =
+          dyn_cast_or_null<StringAttr>(findDescription(*copy).getValueOrNull()))
+    attempt.description = description.str();
+  if (request.stage == Stage::Nvvm)
+    attempt.output = print(*copy, /*withLocations=*/true);
+  if (request.stage <= Stage::Nvvm)
+    return success();
+
   FailureOr<std::string> text =
-      translateNvvm(module, request.stage > Stage::Llvm);
-  if (failed(text))
-    return failure();
-  result.output = std::move(*text);
-  if (request.stage < Stage::Ptx)
-    return success();
-  FailureOr<Assembly> assembly = assemble(result.output, loc);
-  if (failed(assembly))
-    return failure();
-  wantsAnotherSchedule =
-      assembly->isSlow && request.schedule.empty() && !isIr();
-  if (request.stage == Stage::Ptx)
-    return success();
-  result.output = request.stage == Stage::Explanation
-                      ? explanation + explainMachineCode(*assembly)
-                      : assembly->cubin;
+      translateNvvm(*copy, target, request.stage > Stage::Llvm);
+  attempt.output = text.value_or("");
+  if (failed(text) || request.stage == Stage::Llvm)
+    return text;
+  llvm::Expected<Assembly> assembly =
+      assemble(*text, target, request.isCancelled);
+  if (!assembly)
+    return fail(assembly.takeError());
+  for (const Entry &entry : entries) {
+    SmallVector<std::string> problems = assembly->findProblems(entry.name);
+    for (StringRef problem : problems)
+      emitWarning(entry.loc, problem);
+    attempt.isSlow.push_back(!problems.empty());
+  }
+
+  if (request.stage > Stage::Ptx)
+    attempt.output = request.stage == Stage::Cubin ? assembly->cubin : "";
+  if (request.stage == Stage::Explanation)
+    for (const Entry &entry : entries)
+      attempt.output +=
+          entry.explanation + explainMachineCode(assembly->cubin, entry.name);
   if (request.stage == Stage::Sass)
     if (llvm::Error error =
-            disassemble(assembly->cubin).moveInto(result.output))
+            disassemble(assembly->cubin).moveInto(attempt.output))
       return fail(std::move(error));
   return success();
 }
 
-LogicalResult Compilation::run() {
+Attempt Compilation::attempt() {
+  Attempt attempt;
+  attempt.succeeded =
+      capture(attempt.diagnostics, [&] { return finish(attempt); });
+  SmallVector<std::string> options;
+  for (KernelOp kernel : getKernels(*module)) {
+    std::string own = Schedule::of(kernel).str();
+    for (StringRef option : llvm::split(own, ','))
+      options.push_back(getProgram(*module)
+                            ? (kernel.getSymName() + "." + option).str()
+                            : option.str());
+  }
+  attempt.schedule = llvm::join(options, ",");
+  return attempt;
+}
+
+/// Only a schedule that the user left wholly open is replaced. False if none
+/// was.
+bool Compilation::rescheduleSlowKernels(const Attempt &last) {
+  bool isChanged = false;
+  for (auto [kernel, search, isSlow] :
+       llvm::zip(getKernels(*module), searches, last.isSlow))
+    if (isSlow && search && getOptionsFor(kernel, request.schedule).empty())
+      capture(result.diagnostics, [&, &search = search] {
+        FailureOr<bool> advanced = search->advance();
+        isChanged |= advanced.value_or(false);
+        return advanced;
+      });
+  return isChanged;
+}
+
+CompileResult Compilation::run() {
   DialectRegistry registry;
   registerDialects(registry);
   context.appendDialectRegistry(registry);
   context.printOpOnDiagnostic(false);
-  // Passes copy code, and each copy would repeat its remark.
-  llvm::StringSet<> said;
-  ScopedDiagnosticHandler once(&context, [&](Diagnostic &diagnostic) {
-    return success(
-        !said.insert(llvm::formatv("{0}{1}", diagnostic.getLocation(),
-                                   diagnostic.str())
-                         .str())
-             .second);
-  });
 
-  if (llvm::Error error = readSource())
-    return fail(std::move(error));
-  if (request.stage == Stage::Signature) {
-    LogicalResult described = describeSignature();
-    for (unsigned buffer = 2; buffer <= sources.getNumBuffers(); ++buffer)
-      result.imports.push_back(
-          sources.getMemoryBuffer(buffer)->getBufferIdentifier().str());
-    return described;
-  }
-  OwningOpRef<ModuleOp> module = load();
-  if (!module)
-    return failure();
-  auto kernels = module->getOps<KernelOp>();
-  auto lowered = [&] {
-    return dyn_cast_or_null<LLVM::GlobalOp>(
-        module->lookupSymbol(kDescriptionSymbol));
-  };
-  if (!lowered() && !llvm::hasSingleElement(kernels))
-    return fail(llvm::createStringError(
-        request.path +
-        " must hold one kernel, or --kernel must name one of several"));
-  Location loc = lowered() ? lowered().getLoc() : (*kernels.begin()).getLoc();
-  for (KernelOp kernel : kernels) {
-    result.schedule = kernel.getSchedule().value_or("");
-    if (!tunedKernel.empty() && tunedKernel != kernel.getSymName())
-      return emitError(loc)
-             << request.tuning << " holds the schedule of another kernel, '"
-             << tunedKernel << "'";
-  }
-  if (request.stage == Stage::Mlir) {
+  result.succeeded = capture(result.diagnostics, [&] {
+    if (llvm::Error error = readSource())
+      return fail(std::move(error));
+    return request.stage == Stage::Signature
+               ? describeSignature()
+               : failure(failed(load()) || failed(chooseSchedules()));
+  });
+  if (result.succeeded && request.stage == Stage::Mlir)
     result.output = print(*module, /*withLocations=*/false);
-    return success();
-  }
-  if (!lowered()) {
-    if (!containsOp<hopper::RoleOp>(*module))
-      module.get()->setAttr(
-          kProgramAttribute,
-          StringAttr::get(&context, print(*module, /*withLocations=*/true)));
-    if (request.stage == Stage::Description) {
-      FailureOr<std::string> description =
-          describeKernel(*kernels.begin(), nullptr);
-      result.description = description.value_or("");
-      return description;
-    }
-    if (failed(lowerToNvvm(*module)))
-      return failure();
-  }
-  if (auto description =
-          dyn_cast_or_null<StringAttr>(lowered().getValueOrNull()))
-    result.description = description.str();
-  if (request.stage == Stage::Nvvm)
-    result.output = print(*module, /*withLocations=*/true);
-  return request.stage <= Stage::Nvvm ? success() : generateCode(*module, loc);
+  if (!result.succeeded || request.stage == Stage::Signature ||
+      request.stage == Stage::Mlir)
+    return result;
+
+  Attempt best = attempt(), last = best;
+  for (unsigned retry = 0; retry < kMaxRetries && rescheduleSlowKernels(last);
+       ++retry)
+    if (last = attempt(); last.succeeded && llvm::count(last.isSlow, true) <
+                                                llvm::count(best.isSlow, true))
+      best = last;
+  return {best.succeeded, best.output, result.diagnostics + best.diagnostics,
+          best.description, best.schedule};
 }
 
 CompileResult attn::compile(const CompileRequest &request) {
-  constexpr unsigned kMaxAttempts = 4;
-  CompileResult result;
-  for (unsigned attempt = 0; attempt < kMaxAttempts; ++attempt) {
-    CompileResult candidate;
-    Compilation compilation(request, candidate, attempt);
-    candidate.succeeded = succeeded(compilation.run());
-    if (attempt == 0 ||
-        (candidate.succeeded && !compilation.wantsAnotherSchedule))
-      result = candidate;
-    if (!compilation.wantsAnotherSchedule)
-      break;
-  }
+  CompileResult result = Compilation(request).run();
   // MLIR prints a missing location as "<unknown>:0: ".
   for (size_t at = 0; (at = result.diagnostics.find("<unknown>:0: ", at)) !=
                       std::string::npos;)

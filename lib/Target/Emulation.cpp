@@ -2,15 +2,15 @@
 
 #include "attn/Target/Emulation.h"
 
+#include "attn/Dialect/Attn/IR/AttnDialect.h"
 #include "attn/Emulator/Emulator.h"
-#include "attn/Target/Compiler.h"
 
 #include <dlfcn.h>
 
 using namespace mlir;
 using namespace mlir::attn;
 
-llvm::Expected<std::string>
+llvm::Expected<CompileResult>
 attn::lowerForEmulation(const attnrt::Description &description) {
   CompileResult result = compile({.path = "program.mlir",
                                   .text = description.program,
@@ -20,7 +20,21 @@ attn::lowerForEmulation(const attnrt::Description &description) {
     return llvm::createStringError(
         "this cubin carries no program that can be emulated\n" +
         result.diagnostics);
-  return result.output;
+  return result;
+}
+
+/// What one launch may touch.
+static std::vector<attnemu::Region>
+listRegions(const attnrt::Call &call,
+            const attnrt::Description::Launch &launch) {
+  std::vector<attnemu::Region> regions;
+  for (int index : launch.parameters)
+    if (const attnrt::Description::Parameter &parameter =
+            call.description.parameters[index];
+        !parameter.shape.empty() &&
+        attnrt::countElements(*call.given[index]) > 0)
+      regions.push_back({*call.given[index], parameter.isOutput});
+  return regions;
 }
 
 void attn::emulate(attnrt::Call &call, const std::string &llvmIr,
@@ -33,39 +47,35 @@ void attn::emulate(attnrt::Call &call, const std::string &llvmIr,
         dlerror(), ")");
 
   alignas(16) uint64_t zeros[2] = {};
-  // The workspace starts as NaN, unless the caller gave one.
-  attn_argument workspace{};
-  std::vector<float> floats;
-  if (int index = call.description.workspace;
-      index >= 0 && !call.given[index]) {
-    workspace = call.describe(index);
-    floats.assign(attnrt::countElements(workspace), NAN);
-    workspace.data = floats.data();
-    call.given[index] = &workspace;
-  }
+  call.placeTemporaries(/*onHost=*/true);
   std::vector<uint32_t> counters(attnrt::Parameters::countCounters(call));
-  attnrt::Parameters parameters(call, zeros, counters.data());
-  std::vector<attnemu::Region> regions{
-      {{"an empty tensor", ATTN_I64, 1, zeros, {2}, {1}}, false},
-      {{"the counters",
-        ATTN_U32,
-        1,
-        counters.data(),
-        {std::ssize(counters)},
-        {1}},
-       true}};
-  for (auto [parameter, argument] :
-       llvm::zip(call.description.parameters, call.given))
-    if (!parameter.shape.empty() && attnrt::countElements(*argument) > 0)
-      regions.push_back({*argument, parameter.isOutput});
-  std::string problem;
-  reinterpret_cast<decltype(&attnEmulate)>(entry)(
-      {llvmIr, call.description, parameters, regions,
-       blocks ? std::min<unsigned>(blocks, kMaxWorkers) : 2, seed},
-      problem);
-  if (problem.empty() &&
-      llvm::any_of(counters, [](uint32_t count) { return count != 0; }))
-    problem = "the kernel did not reset its counters";
-  if (!problem.empty())
-    attnrt::fail(problem);
+  std::vector<attnrt::Parameters> parameters;
+  parameters.reserve(call.description.launches.size());
+  for (const attnrt::Description::Launch &launch : call.description.launches)
+    parameters.emplace_back(call, launch, zeros, counters.data());
+  llvm::for_each(call.listZeroed(), std::mem_fn(&attnrt::Strip::clear));
+
+  for (auto [launch, own] : llvm::zip(call.description.launches, parameters)) {
+    std::vector<attnemu::Region> regions = listRegions(call, launch);
+    regions.push_back(
+        {{"an empty tensor", ATTN_I64, 1, zeros, {2}, {1}}, false});
+    regions.push_back({{"the counters",
+                        ATTN_U32,
+                        1,
+                        counters.data(),
+                        {std::ssize(counters)},
+                        {1}},
+                       true,
+                       true});
+    std::string problem;
+    reinterpret_cast<decltype(&attnEmulate)>(entry)(
+        {llvmIr, launch, own, regions,
+         blocks ? std::min<unsigned>(blocks, kMaxWorkers) : 2, seed},
+        problem);
+    if (problem.empty() &&
+        llvm::any_of(counters, [](uint32_t count) { return count != 0; }))
+      problem = "the kernel did not reset its counters";
+    if (!problem.empty())
+      attnrt::fail(problem);
+  }
 }

@@ -1,6 +1,6 @@
 //===- Explain.cpp - Tells a user what the compiler did -------------------===//
 
-#include "Backend.h"
+#include "Hopper.h"
 
 #include "attn/Dialect/Hopper/Transforms/Resources.h"
 #include "llvm/Support/FormatVariadic.h"
@@ -18,13 +18,27 @@ static std::string describeTile(Type holder) {
                  tile.getElementType());
 }
 
+static std::string describeHolders(hopper::MmaOp dot) {
+  hopper::Holding holding(dot.getType(), Schedule::of(dot).consumers);
+  int64_t rows = getRows(dot.getType().getTile());
+  int64_t padding =
+      llvm::divideCeilSigned(rows, holding.slabRows) * holding.slabRows - rows;
+  std::string text = holding.isByColumns ? ", whose columns the consumers share"
+                     : holding.hasAllRows ? ", all of it in each consumer"
+                                          : "";
+  return padding ? formatv("{0}, with {1} rows of padding", text, padding).str()
+                 : text;
+}
+
 static std::string describeOp(Operation *op) {
   if (auto ring = dyn_cast<hopper::RingOp>(op))
     return formatv(
         "'{0}' has {1} buffer(s) of {2} in shared memory, {3} KiB{4}",
         ring.getLabel(), ring.getType().getDepth(),
-        describeTile(ring.getType()), getSharedBytes(ring.getType()) / 1024,
-        !ring.getSource()      ? ""
+        describeTile(ring.getType()), llvm::divideCeil(ring.getBytes(), 1024),
+        ring.getVectors()
+            ? ", which a helper warp computes once for each column"
+        : !ring.getSource()    ? ""
         : ring.isTransposing() ? ", which two copier warps fill by transposing"
                                : ", which two copier warps fill by widening");
   if (isa<JoinOp>(op))
@@ -32,9 +46,9 @@ static std::string describeOp(Operation *op) {
            "merges them";
   if (auto dot = dyn_cast<hopper::MmaOp>(op))
     return formatv(
-        "a dot of {0} from {1} gives {2}", describeTile(dot.getLhs().getType()),
+        "a dot of {0} from {1} gives {2}{3}", describeTile(dot.getLeftTile()),
         isTile(dot.getLhs().getType()) ? "registers" : "shared memory",
-        describeTile(dot.getType()));
+        describeTile(dot.getType()), describeHolders(dot));
   if (auto step = dyn_cast<SoftmaxStepOp>(op)) {
     if (step.getWeights().getType().getElementType().isF32())
       return "the softmax takes an exact maximum in every block, since its "
@@ -48,9 +62,13 @@ static std::string describeOp(Operation *op) {
                  "only if it rose far";
   }
   if (auto search = dyn_cast<FindRunOp>(op))
-    return formatv("the planner sorts this loop's blocks into empty (skipped), "
-                   "masked and full (no mask), {0}",
-                   search.getSpans() ? "from indices alone" : "32 at a time");
+    return formatv(
+        "the planner sorts this loop's blocks into {0}masked and full (no "
+        "mask), {1}",
+        getConstantNumber(search.getClassify().front().back().getOperand(0))
+            ? ""
+            : "empty (skipped), ",
+        search.getSpans() ? "from indices alone" : "32 at a time");
   if (isa<scf::ForOp>(op) &&
       !op->getRegion(0).getOps<hopper::MmaOp>().empty()) {
     unsigned inFlight = 0, most = 0;
@@ -66,15 +84,15 @@ static std::string describeOp(Operation *op) {
   return "";
 }
 
-std::string attn::explainSchedule(Operation *op) {
-  auto kernel = cast<KernelOp>(op);
+std::string attn::explainSchedule(KernelOp kernel) {
   Schedule schedule = Schedule::of(kernel);
   hopper::Resources resources(kernel);
   std::string text = formatv("kernel {0}\n  schedule: {1}\n",
                              kernel.getSymName(), schedule.str());
-  text += formatv("  roles: a planner warp, a loader warp for each ring, and "
-                  "{0} consumer warpgroup(s) of 64 rows\n",
-                  schedule.consumers);
+  text +=
+      formatv("  roles: a planner warp, helper warps that fill the rings, and  "
+              "{0} consumer warpgroup(s) of 64 rows\n",
+              schedule.consumers);
   text += formatv("  shared memory: {0} of {1} bytes\n", resources.sharedBytes,
                   hopper::kSharedBytes);
   text +=
@@ -151,11 +169,15 @@ static std::vector<size_t> findShortestCycle(ArrayRef<Instruction> code,
   return cycle;
 }
 
-std::string attn::explainMachineCode(const Assembly &assembly) {
-  llvm::Expected<std::string> listing = disassemble(assembly.cubin);
+std::string attn::explainMachineCode(StringRef cubin, StringRef entry) {
+  llvm::Expected<std::string> listing = disassemble(cubin);
   if (!listing)
     return "inner loop: unknown, since " + toString(listing.takeError()) + "\n";
-  std::vector<Instruction> code = parseListing(*listing);
+  std::vector<Instruction> code =
+      parseListing(StringRef(*listing)
+                       .split(("\n.text." + entry + ":").str())
+                       .second.split("\t.section")
+                       .first);
   std::vector<size_t> loop;
   bool packs = llvm::any_of(code, [](const Instruction &i) {
     return i.name.ends_with("GMMA") &&

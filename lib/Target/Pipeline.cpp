@@ -1,13 +1,8 @@
 //===- Pipeline.cpp - The passes, in order --------------------------------===//
-//
-// Tiles become persistent before loops rotate, so that tiles can overlap. Loops
-// rotate before they split, or the pipeline would drain at each split. Roles
-// split last, so that everything before is one program that can be interpreted.
-//
-//===----------------------------------------------------------------------===//
 
 #include "attn/Target/Pipeline.h"
 
+#include "ScheduleSearch.h"
 #include "attn/Conversion/Passes.h"
 #include "attn/Dialect/Attn/Transforms/Passes.h"
 #include "attn/Dialect/Hopper/Transforms/Passes.h"
@@ -27,56 +22,41 @@ void attn::registerDialects(DialectRegistry &registry) {
   registerNVVMDialectTranslation(registry);
 }
 
-static void addCleanUp(OpPassManager &kernel) {
-  kernel.addPass(createCanonicalizerPass());
-  kernel.addPass(createCSEPass());
-}
+namespace {
+struct ChooseSchedule : PassWrapper<ChooseSchedule, OperationPass<KernelOp>> {
+  MLIR_DEFINE_EXPLICIT_INTERNAL_INLINE_TYPE_ID(ChooseSchedule)
 
-void attn::addMaskAnalysis(OpPassManager &pm) {
-  OpPassManager &kernel = pm.nest<KernelOp>();
-  addCleanUp(kernel);
-  kernel.addPass(createFuseTilesPass());
-  kernel.addPass(createLoopInvariantCodeMotionPass());
-  addCleanUp(kernel);
-  kernel.addPass(createSkipBlocksPass());
-  addCleanUp(kernel);
-}
-
-void attn::addPipelining(OpPassManager &pm) {
-  OpPassManager &kernel = pm.nest<KernelOp>();
-  kernel.addPass(createSplitLoopsPass());
-  kernel.addPass(createMakePersistentPass());
-  kernel.addPass(createRotateLoopsPass());
-  kernel.addPass(createSplitMaskedPass());
-  addCleanUp(kernel);
-  kernel.addPass(createAttnToHopperPass());
-  addAsyncScheduling(pm);
-}
-
-void attn::addAsyncScheduling(OpPassManager &pm) {
-  pm.addNestedPass<KernelOp>(hopper::createScheduleAsyncPass());
-  pm.addNestedPass<KernelOp>(hopper::createVerifyOwnershipPass());
-  pm.addNestedPass<KernelOp>(hopper::createSplitColumnsPass());
-}
-
-void attn::addRoleSplitting(OpPassManager &pm, bool allowSpills) {
-  pm.addNestedPass<KernelOp>(hopper::createCheckResourcesPass({allowSpills}));
-  pm.addNestedPass<KernelOp>(hopper::createSplitRolesPass());
-}
+  StringRef getArgument() const override { return "attn-choose-schedule"; }
+  StringRef getDescription() const override {
+    return "Gives an open kernel that has no schedule the first that fits";
+  }
+  void getDependentDialects(DialectRegistry &registry) const override {
+    registry.insert<hopper::HopperDialect>();
+  }
+  void runOnOperation() override {
+    KernelOp kernel = getOperation();
+    if (isOpen(kernel) && !kernel.getSchedule() &&
+        failed(ScheduleSearch(kernel, getHopperTarget(), "").advance()))
+      signalPassFailure();
+  }
+};
+} // namespace
 
 void attn::registerPasses() {
   registerAttnPasses();
+  PassRegistration<ChooseSchedule>();
   hopper::registerHopperPasses();
   registerAttnConversionPasses();
   registerCanonicalizerPass();
   registerCSEPass();
   registerLoopInvariantCodeMotionPass();
-  PassPipelineRegistration<>("attn-pipeline",
-                             "Lowers the attn dialect all the way to NVVM",
-                             [](OpPassManager &pm) {
-                               addMaskAnalysis(pm);
-                               addPipelining(pm);
-                               addRoleSplitting(pm);
-                               pm.addPass(createHopperToNVVMPass());
-                             });
+  PassPipelineRegistration<>(
+      "attn-pipeline", "Lowers the attn dialect all the way to NVVM",
+      [](OpPassManager &pm) {
+        OpPassManager &kernel = pm.nest<KernelOp>();
+        kernel.addPass(std::make_unique<ChooseSchedule>());
+        getHopperTarget().addSequentialPasses(kernel, nullptr);
+        getHopperTarget().addParallelPasses(kernel, /*allowSpills=*/false);
+        getHopperTarget().addLowering(pm);
+      });
 }

@@ -5,6 +5,8 @@
 #include "attn/Runtime/Kernel.h"
 #include "llvm/Support/FileSystem.h"
 
+#include <filesystem>
+
 using namespace mlir;
 using namespace mlir::attn;
 using namespace mlir::attn::tools;
@@ -45,6 +47,20 @@ CompileResult tools::compileOrFail(const CompileRequest &request) {
   return result;
 }
 
+/// Where a chain of symbolic links ends, whether or not a file is there.
+static std::string followLinks(StringRef given) {
+  constexpr int kMaxLinks = 40;
+  std::filesystem::path path = given.str();
+  std::error_code error;
+  for (int links = 0; std::filesystem::is_symlink(path, error); ++links) {
+    if (links == kMaxLinks)
+      attnrt::fail("cannot write ", given.str(),
+                   ": its symbolic links go round in a circle");
+    path = path.parent_path() / std::filesystem::read_symlink(path, error);
+  }
+  return path;
+}
+
 void tools::writeFile(StringRef path, StringRef input,
                       function_ref<void(raw_ostream &)> write) {
   namespace fs = llvm::sys::fs;
@@ -53,9 +69,10 @@ void tools::writeFile(StringRef path, StringRef input,
   // A device or a pipe cannot be replaced, so it is written in place.
   bool isInPlace =
       path == "-" || (fs::exists(path) && !fs::is_regular_file(path));
-  SmallString<128> temporary(path);
+  std::string file = isInPlace ? path.str() : followLinks(path);
+  SmallString<128> temporary(file);
   if (!isInPlace)
-    fs::createUniquePath(path + ".%%%%%%", temporary, /*MakeAbsolute=*/false);
+    fs::createUniquePath(file + ".%%%%%%", temporary, /*MakeAbsolute=*/false);
   std::error_code error;
   llvm::raw_fd_ostream stream(temporary, error);
   if (!error) {
@@ -65,7 +82,7 @@ void tools::writeFile(StringRef path, StringRef input,
     stream.clear_error();
   }
   if (!error && !isInPlace)
-    error = fs::rename(temporary, path);
+    error = fs::rename(temporary, file);
   if (error && !isInPlace)
     std::ignore = fs::remove(temporary);
   if (error)

@@ -26,8 +26,11 @@ std::string Expectation::interpret(double flops) {
   InterpreterStatistics done;
   if (call.complete())
     done = unwrap(
-        attn::interpret(call, {std::min(1.0, kAffordableFlops / flops),
-                               markKnown, &llvm::errs(), &llvm::errs()}));
+        attn::interpret(call, {.share = std::min(1.0, kAffordableFlops / flops),
+                               .onStore = markKnown,
+                               .findsRaces = true,
+                               .out = &llvm::errs(),
+                               .warnings = &llvm::errs()}));
   if (done.iterationsRun < done.iterations)
     return llvm::formatv("{0} of {1} parallel iterations", done.iterationsRun,
                          done.iterations);

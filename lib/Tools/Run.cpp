@@ -104,8 +104,12 @@ void Runner::load() {
     fail("a cubin is compiled already, so -D, --kernel, --schedule, --tuning "
          "and --tune need the source");
   loaded = std::make_unique<attnrt::Kernel>(unwrap(readFile(file, UINT32_MAX)));
-  if (device == Device::Emulator)
-    llvmIr = unwrap(lowerForEmulation(loaded->description));
+  if (device != Device::Emulator)
+    return;
+  CompileResult lowered = unwrap(lowerForEmulation(loaded->description));
+  loaded = std::make_unique<attnrt::Kernel>(
+      attnrt::Description::parse(lowered.description));
+  llvmIr = std::move(lowered.output);
 }
 
 double Runner::getFlops(Workload &workload, bool isNeeded) {

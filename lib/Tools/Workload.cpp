@@ -172,7 +172,7 @@ Workload::Workload(const Description &description, ArrayRef<std::string> sizes,
 
   std::mt19937_64 generator(seed);
   for (auto [i, parameter] : llvm::enumerate(description.parameters)) {
-    if (parameter.shape.empty() || static_cast<int>(i) == description.workspace)
+    if (parameter.shape.empty() || !description.isPublic(i))
       continue;
     try {
       arrays.emplace_back(call.describe(i));

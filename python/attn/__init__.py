@@ -1,17 +1,13 @@
 """Attention kernels for Hopper GPUs, compiled from a few lines of tile maths."""
 
-from ._functions import (
-    attention,
-    attention_varlen,
-    custom_attention_forward,
-    decode,
-    merge,
-    quantize,
-    scaled_dot_product_attention,
-)
-from ._kernel import Kernel, compile, load
-from ._native import CompileError, CompileWarning, Error
-from ._transformers import register_transformers
+from . import _integrations
+from ._core.errors import CompileError, CompileWarning, Error
+from ._core.kernel import Kernel, compile, load
+from ._functions.attention import attention, attention_varlen, custom_attention_forward, decode
+from ._functions.merge import merge
+from ._integrations.quantize import quantize
+from ._integrations.sdpa import scaled_dot_product_attention
+from ._integrations.transformers import register_transformers
 
 __all__ = [
     "CompileError",
@@ -29,3 +25,5 @@ __all__ = [
     "register_transformers",
     "scaled_dot_product_attention",
 ]
+
+_integrations.attach()

@@ -3,12 +3,12 @@
 import os
 import sys
 
-from . import _native
+from ._core import native
 
 
 def _run(tool: str) -> None:
-    _native.use_packaged_ptxas()
-    os.execv(_native.NATIVE / "bin" / tool, [tool, *sys.argv[1:]])
+    native.use_packaged_ptxas()
+    os.execv(native.NATIVE / "bin" / tool, [tool, *sys.argv[1:]])
 
 
 def opt() -> None:

@@ -11,14 +11,20 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     // Follow the description as far as a launch would.
     Call sizes(description, {});
     for (const Description::Size &each : description.sizes)
-      sizes.setSize(each.name, 4);
+      if (each.name != kWorkspaceUnits)
+        sizes.setSize(each.name, 4);
     std::vector<attn_argument> tensors;
     for (size_t i = 0; i < description.parameters.size(); ++i)
-      if (!description.parameters[i].shape.empty())
+      if (!description.parameters[i].shape.empty() &&
+          !description.parameters[i].isTemporary)
         tensors.emplace_back(sizes.describe(i)).data =
             std::bit_cast<void *>((i + 1) << 20);
-    if (Call call(description, tensors); call.complete())
-      Parameters parameters(call, nullptr, nullptr);
+    Call call(description, tensors);
+    if (!call.complete())
+      return 0;
+    call.placeTemporaries();
+    for (const Description::Launch &launch : description.launches)
+      Parameters parameters(call, launch, nullptr, nullptr);
   } catch (const Error &) {
     return 0;
   }

@@ -109,6 +109,7 @@ attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
   // expected-error @+1 {{must be awaited before the next loop or branch}}
   %dot = hopper.mma %h, %slot : tensor<64x64xf16>, <tensor<64x64xf16>> -> <tensor<64x64xf32>>
   scf.if %true {
+    hopper.drain
   }
 }
 

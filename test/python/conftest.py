@@ -1,8 +1,9 @@
+import contextlib
 import os
 
 import pytest
 import torch
-from attn import _plan
+from harness import emulating
 
 # Each of pytest's workers has a core to itself.
 torch.set_num_threads(1)
@@ -13,6 +14,8 @@ def pytest_addoption(parser):
     parser.addoption(
         "--programs", type=int, default=12, help="how many programs the property test generates"
     )
+
+    parser.addoption("--all-models", action="store_true", help="sweep all of Transformers")
 
 
 def pytest_generate_tests(metafunc):
@@ -44,8 +47,13 @@ def seeded():
         pytest.param("gpu", marks=pytest.mark.gpu),
     ]
 )
-def device(request, monkeypatch):
+def device(request):
     """Where to put tensors, so that one test checks all three ways to run a kernel."""
-    if request.param == "emulator":
-        monkeypatch.setattr(_plan, "emulator_seed", 1)
-    return "cuda" if request.param == "gpu" else "cpu"
+    with emulating() if request.param == "emulator" else contextlib.nullcontext():
+        yield "cuda" if request.param == "gpu" else "cpu"
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def place(request):
+    """The same without the emulator, for tests that are not about the generated code."""
+    return request.param

@@ -1,11 +1,13 @@
 """Dense attention in PyTorch, which shares no code with the compiler, and the accuracy rule."""
 
 import math
+import os
 import subprocess
+import sys
 from pathlib import Path
 
 import torch
-from attn import _native
+from attn._core import native
 
 ROOT = Path(__file__).resolve().parents[2]
 EXAMPLES = ROOT / "examples"
@@ -94,7 +96,7 @@ def assert_attention(result, q, k, v, **options):
 def tool(name, *arguments, fails=False, **options):
     """What a tool prints: its output, or with `fails` its error."""
     result = subprocess.run(
-        [_native.NATIVE / "bin" / f"attn-{name}", *map(str, arguments)],
+        [native.NATIVE / "bin" / f"attn-{name}", *map(str, arguments)],
         capture_output=True,
         text=True,
         errors="replace",
@@ -104,3 +106,13 @@ def tool(name, *arguments, fails=False, **options):
     )
     assert result.returncode == (1 if fails else 0), result.stderr
     return result.stderr if fails else result.stdout
+
+
+def run_python(*arguments, **environment):
+    path = os.pathsep.join([str(native.PACKAGE.parent), os.environ.get("PYTHONPATH", "")])
+    return subprocess.Popen(
+        [sys.executable, *arguments],
+        env={**os.environ, "PYTHONPATH": path, **environment},
+        stdout=subprocess.PIPE,
+        text=True,
+    )

@@ -5,7 +5,7 @@ import math
 import attn
 import pytest
 import torch
-from attn import _native
+from harness import on_blocks
 from support import ATTENTION, AWKWARD_LENGTHS, assert_attention, dense, distances, normal
 
 BF16 = torch.bfloat16
@@ -94,9 +94,8 @@ def test_many_tiles_on_one_block(device, schedule):
     kernel = attn.load(ATTENTION, schedule=schedule)
     # Under the causal mask, tiles have from no blocks up to more than any ring has stages.
     q, k, v = inputs(device, 1000, 640, heads=2)
-    binary = kernel._get_binary({"q": q, "k": k, "v": v}, {})
-    _native.library().attn_kernel_limit_blocks(binary.handle, 1)
-    assert_attention(kernel(q, k, v), q, k, v, visible=distances(q, k) >= 0)
+    with on_blocks(1):
+        assert_attention(kernel(q, k, v), q, k, v, visible=distances(q, k) >= 0)
 
 
 @pytest.mark.parametrize("dtype", [torch.half, BF16])

@@ -5,7 +5,8 @@ import math
 import attn
 import pytest
 import torch
-from attn import _kernel, _native
+from attn._core import native
+from harness import describe, on_blocks
 from support import assert_accurate, assert_attention, distances, normal, scores_of, weigh
 
 BF16 = torch.bfloat16
@@ -35,18 +36,6 @@ def check_each(result, q, k, v, lengths, visible=lambda distance: distance >= 0)
         assert_attention((result[0][b], result[1][b]), *own, visible=visible(distances(*own[:2])))
 
 
-def with_blocks(kernel, blocks, function):
-    """Calls `function` once to compile, and again on so many thread blocks."""
-    function()
-    for binary in kernel._binaries.values():
-        _native.library().attn_kernel_limit_blocks(binary.handle, blocks)
-    try:
-        return function()
-    finally:
-        for binary in kernel._binaries.values():
-            _native.library().attn_kernel_limit_blocks(binary.handle, 0)
-
-
 @pytest.mark.parametrize(
     ("heads", "queries", "d"),
     [(2, 1, 64), (8, 1, 128), (6, 5, 80), (16, 16, 128), (24, 16, 64), (8, 2, 256), (4, 70, 64)],
@@ -64,9 +53,8 @@ def test_any_number_of_thread_blocks(device, blocks):
         normal(1, 4, 1, 64, device=device) * 3,
         *[normal(1, 1, 11000, 64, device=device) for _ in range(2)],
     )
-    result = with_blocks(
-        _kernel.shipped("options", "decode"), blocks, lambda: attn.decode(q, k, v, return_lse=True)
-    )
+    with on_blocks(blocks):
+        result = attn.decode(q, k, v, return_lse=True)
     assert_attention(result, q, k, v)
 
 
@@ -260,15 +248,18 @@ kernel moments(x: f32[M, N]) -> (sums: f32[M], peaks: f32[M], lows: f32[M]):
     torch.testing.assert_close(
         kernel(x), (100 - x.sum(1), x.amax(1), x.amin(1).clamp_max(-2)), atol=1e-4, rtol=1e-5
     )
-    assert device == "cpu" or "attn_workspace" in next(iter(kernel._binaries.values())).outputs
+    assert describe(kernel, {}, native.Stage.LLVM)["temporaries"]
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"lengths": torch.ones(2, dtype=torch.int64)}, "'lengths' must hold i32"),
+        (
+            {"lengths": torch.ones(2, dtype=torch.int64)},
+            "'lengths' holds torch.int64, but must hold int32",
+        ),
         ({"lengths": torch.ones(3, dtype=torch.int32)}, "'lengths' has the shape"),
-        ({"split_size": 0}, "'split_size' must be a positive"),
+        ({"split_size": 0}, "'split_size' takes whole numbers of 1 or more"),
         ({"k_scale": 2.0}, "'k_scale' is for an FP8 tensor"),
         ({"alibi": torch.ones(3)}, "one value for each head"),
     ],

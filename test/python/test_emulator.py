@@ -4,8 +4,9 @@ import re
 
 import attn
 import pytest
-from attn import _plan
-from support import ATTENTION, assert_attention, distances, normal, tool
+import torch
+from harness import emulating
+from support import ATTENTION, EXAMPLES, assert_attention, distances, normal, tool
 
 pytestmark = pytest.mark.emulator
 SCHEDULE = "consumers=2,block=128,stages=2,rotate=0"
@@ -15,6 +16,15 @@ SWIZZLE_128, SWIZZLE_64 = 1 << 62, 2 << 62
 def reswizzle(match):
     descriptor = int(match[0])
     return str(descriptor - SWIZZLE_128 + SWIZZLE_64 - (1 << 64))
+
+
+def plant(pattern, replacement):
+    def edit(llvm_ir):
+        planted, count = re.subn(pattern, replacement, llvm_ir)
+        assert count > 0
+        return planted
+
+    return edit
 
 
 FAULTS = {
@@ -53,6 +63,7 @@ FAULTS = {
         "",
         r"attention.attn:17: .* without a proxy fence",
     ),
+    "counters reset too soon": (r".*fence.acq_rel.gpu.*", "", "resets a counter without a fence"),
     "stray store": (
         r"(st.global.u32.*\(i64) %\d+",
         r"\1 4096",
@@ -68,20 +79,43 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", [None, *FAULTS])
-def test_planted_fault(fault, monkeypatch):
-    monkeypatch.setattr(_plan, "emulator_seed", 3)
+def test_planted_fault(fault):
     q, k, v = (normal(1, 1, 700, 64) for _ in range(3))
     kernel = attn.load(ATTENTION, schedule=SCHEDULE)
     if fault is None:
-        assert_attention(kernel(q, k, v), q, k, v, visible=distances(q, k) >= 0)
+        with emulating(3):
+            assert_attention(kernel(q, k, v), q, k, v, visible=distances(q, k) >= 0)
         return
     pattern, replacement, message = FAULTS[fault]
-    binary = kernel._get_binary({"q": q}, {})
-    planted, count = re.subn(pattern, replacement, binary.llvm_ir.decode())
-    assert count > 0
-    monkeypatch.setattr(binary, "llvm_ir", planted.encode())
-    with pytest.raises(attn.Error, match=message):
+    with emulating(3, plant(pattern, replacement)), pytest.raises(attn.Error, match=message):
         kernel(q, k, v)
+
+
+def test_a_read_needs_a_fence_before_the_next_copy():
+    kernel = attn.compile(
+        """
+kernel sums(x: f16[N, 64]) -> (y: f32[64, 64]):
+    for _ in parallel(1):
+        total = zeros(64, 64)
+        for i in range(N // 64):
+            total += x[arange(64) + 64 * i, :]
+        y[:, :] = total
+""",
+        schedule="stages=1",
+    )
+    with (
+        emulating(1, plant(*FAULTS["missing fence"][:2])),
+        pytest.raises(attn.Error, match="overwrite what a thread read"),
+    ):
+        kernel(normal(256, 64))
+
+
+def test_a_copy_writes_whole_pieces():
+    """Without its check for a ragged row, the store is the one that a GPU gets wrong."""
+    x, w, wide = normal(64, 64), normal(64, 100), torch.zeros(64, 128, dtype=torch.half)
+    edit = plant(r"(= and i64 %\d+), 7\b(.*\n.*icmp eq)", r"\1, 0\2")
+    with emulating(1, edit), pytest.raises(attn.Error, match="outside every output"):
+        attn.load(EXAMPLES / "matmul.attn")(x, w, torch.zeros(100), y=wide[:, :100])
 
 
 def test_early_release(tmp_path):

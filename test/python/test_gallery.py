@@ -3,19 +3,23 @@
 import attn
 import pytest
 import torch
-from attn import _plan
 from gallery import NAMES, make_cases
+from harness import describe, emulating
 from support import AWKWARD_LENGTHS, EXAMPLES, tool
 
 SEQUENTIAL_PASSES = [
-    "canonicalize,cse,attn-fuse-tiles",
+    "attn-size-tiles",
+    "attn-split-f32-dots,cse,attn-order-stores",
+    "canonicalize,cse,attn-fuse-tiles,attn-relax-math",
     "loop-invariant-code-motion,canonicalize,cse,attn-skip-blocks",
-    "canonicalize,cse,attn-split-loops",
+    "canonicalize,cse,attn-number-streams,attn-split-loops",
     "attn-make-persistent",
     "attn-rotate-loops",
     "attn-split-masked",
     "canonicalize,cse,convert-attn-to-hopper",
-    "hopper-schedule-async,hopper-verify-ownership",
+    "hopper-share-columns",
+    "hopper-schedule-async,hopper-size-rings,hopper-verify-ownership",
+    "hopper-split-columns",
 ]
 
 
@@ -25,10 +29,8 @@ def source(name):
 
 def test_every_example_has_a_case():
     files = {path for path in EXAMPLES.rglob("*.attn") if "\nkernel " in path.read_text()}
-    # test_functions.py covers the kernels behind the Python functions.
-    assert files - {source(name) for name in NAMES} == {
-        source(name) for name in ("options", "sdpa", "merge")
-    }
+    # test_stores.py has the one that is no forward pass.
+    assert files == {source(name) for name in [*NAMES, "backward"]}
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -44,7 +46,7 @@ def test_example_after_each_pass(name, tmp_path):
     case = make_cases(300, 420, "cpu")[name]
     kernel = attn.load(source(name))
     path = tmp_path / "program.mlir"
-    path.write_text(kernel._get_binary(case.arguments, {}).description["program"])
+    path.write_text(describe(kernel, case.arguments)["program"])
     for passes in SEQUENTIAL_PASSES:
         path.write_text(tool("opt", path, f"--pass-pipeline=builtin.module(attn.kernel({passes}))"))
         case.check(attn.load(path)(**case.arguments))
@@ -53,7 +55,7 @@ def test_example_after_each_pass(name, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.emulator
 @pytest.mark.parametrize("name", NAMES)
-def test_emulator_agrees_with_the_gpu(name, monkeypatch):
+def test_emulator_agrees_with_the_gpu(name):
     arguments = make_cases(300, 420, "cpu")[name].arguments
     kernel = attn.load(source(name))
     on_gpu = kernel(
@@ -62,10 +64,11 @@ def test_emulator_agrees_with_the_gpu(name, monkeypatch):
             for key, value in arguments.items()
         }
     )
-    monkeypatch.setattr(_plan, "emulator_seed", 2)
+    with emulating(2):
+        emulated = kernel(**arguments)
     torch.testing.assert_close(
         on_gpu,
-        kernel(**arguments),
+        emulated,
         atol=0.03 if name == "fp8" else 1e-3,
         rtol=2**-10,
         check_device=False,

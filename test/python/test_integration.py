@@ -5,35 +5,20 @@ import math
 import os
 import shutil
 import subprocess
-import sys
 
 import attn
 import numpy
 import pytest
 import torch
-from attn import _cache, _native
-from support import ATTENTION, EXAMPLES, ROOT, assert_attention, normal, tool
+from attn._core import cache, native
+from harness import describe
+from support import ATTENTION, EXAMPLES, ROOT, assert_attention, normal, run_python, tool
 
 DOUBLE = """
 kernel double[T](x: T[N], by: f32 = 2) -> (y: f32[N]):
     for rows in parallel(tiles(N)):
         y[rows] = x[rows] * by
 """
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def place(request):
-    return request.param
-
-
-def run_python(*arguments, **environment):
-    path = os.pathsep.join([str(_native.PACKAGE.parent), os.environ.get("PYTHONPATH", "")])
-    return subprocess.Popen(
-        [sys.executable, *arguments],
-        env={**os.environ, "PYTHONPATH": path, **environment},
-        stdout=subprocess.PIPE,
-        text=True,
-    )
 
 
 def test_a_compile_error_shows_its_line():
@@ -174,7 +159,7 @@ def test_the_c_interface_refuses_what_python_copies():
 
 
 def test_eight_processes_fill_one_cache_entry(tmp_path):
-    script = "from attn import _cache; print(_cache.get('key', lambda: (b'x' * 3000000, b'said')) == (b'x' * 3000000, b'said'))"
+    script = "from attn._core import cache; print(cache.get('key', lambda: (b'x' * 3000000, b'said')) == (b'x' * 3000000, b'said'))"
     processes = [run_python("-c", script, ATTN_CACHE_DIR=str(tmp_path)) for _ in range(8)]
     assert [process.communicate()[0] for process in processes] == ["True\n"] * 8
     assert len(os.listdir(tmp_path)) == 1
@@ -183,17 +168,17 @@ def test_eight_processes_fill_one_cache_entry(tmp_path):
 def test_a_bad_cache_entry_is_a_miss(tmp_path, monkeypatch):
     monkeypatch.setenv("ATTN_CACHE_DIR", str(tmp_path))
     assert (
-        _cache.get("key", lambda: (b"first", b""))
-        == _cache.get("key", lambda: (b"second", b""))
+        cache.get("key", lambda: (b"first", b""))
+        == cache.get("key", lambda: (b"second", b""))
         == (b"first", b"")
     )
     (entry,) = tmp_path.iterdir()
     for damage in (lambda data: data[:-1], lambda data: b"", lambda data: data[:-1] + b"?"):
         entry.write_bytes(damage(entry.read_bytes()))
-        assert _cache.get("key", lambda: (b"again", b"")) == (b"again", b"")
+        assert cache.get("key", lambda: (b"again", b"")) == (b"again", b"")
     # Nothing can be written under a file, not even by root.
     monkeypatch.setenv("ATTN_CACHE_DIR", str(entry / "folder"))
-    assert _cache.get("key", lambda: (b"fresh", b"")) == (b"fresh", b"")
+    assert cache.get("key", lambda: (b"fresh", b"")) == (b"fresh", b"")
 
 
 def test_the_cache_follows_imports_and_options(tmp_path, monkeypatch):
@@ -209,38 +194,11 @@ def test_the_cache_follows_imports_and_options(tmp_path, monkeypatch):
     ]:
         (tmp_path / "factor.attn").write_text(f"FACTOR = {factor}")
         kernel = attn.load(tmp_path / "main.attn", schedule=schedule)
-        kernel._compile({"T": "f32"}, _native.Stage.CUBIN)
+        describe(kernel, {"x": torch.ones(1)}, native.Stage.CUBIN)
         assert (
             kernel(torch.ones(1)).item() == factor
             and len(os.listdir(tmp_path / "cache")) == entries
         )
-
-
-def test_transformers(place):
-    transformers = pytest.importorskip("transformers")
-    attn.register_transformers()
-    config = transformers.LlamaConfig(
-        vocab_size=99,
-        hidden_size=128,
-        intermediate_size=64,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-    )
-    model = transformers.LlamaForCausalLM(config).to(place, torch.half).eval()
-    tokens = torch.randint(99, (2, 40), device=place)
-    padded = (torch.arange(40, device=place) >= torch.tensor([[0], [13]], device=place)).long()
-
-    def run(implementation, mask):
-        model.set_attn_implementation(implementation)
-        with torch.no_grad():
-            first = model(tokens[:, :-1], attention_mask=mask[:, :-1])
-            last = model(tokens[:, -1:], attention_mask=mask, past_key_values=first.past_key_values)
-        assert model.config._attn_implementation == implementation
-        return torch.cat([first.logits, last.logits], 1)[mask.bool()]
-
-    for mask in (torch.ones_like(padded), padded):
-        torch.testing.assert_close(run("attn", mask), run("sdpa", mask), atol=3e-3, rtol=0)
 
 
 def test_two_gloo_ranks():
@@ -267,12 +225,12 @@ def build_with_cmake(source, folder, *options):
 
 @pytest.fixture
 def installed_runtime(tmp_path):
-    if (_native.NATIVE / "cmake_install.cmake").exists():
+    if (native.NATIVE / "cmake_install.cmake").exists():
         subprocess.run(
             [
                 "cmake",
                 "--install",
-                _native.NATIVE,
+                native.NATIVE,
                 "--component",
                 "runtime",
                 "--prefix",
@@ -284,7 +242,7 @@ def installed_runtime(tmp_path):
     else:
         # A wheel holds the package ready.
         for folder in ("include", "lib"):
-            shutil.copytree(_native.NATIVE / folder, tmp_path / "prefix" / folder)
+            shutil.copytree(native.NATIVE / folder, tmp_path / "prefix" / folder)
     return tmp_path / "prefix"
 
 

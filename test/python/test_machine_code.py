@@ -4,18 +4,17 @@ import re
 import subprocess
 
 import pytest
-from attn import _native
+from attn._core import native
 from support import ATTENTION, EXAMPLES, tool
 
-SOURCES = [
-    path
-    for path in sorted(EXAMPLES.rglob("*.attn"))
-    if "\nkernel " in path.read_text() and path.stem != "options"
-]
+KERNELS = native.PACKAGE / "kernels"
+SOURCES = [path for path in sorted(EXAMPLES.rglob("*.attn")) if "\nkernel " in path.read_text()]
 VARIANTS = [
     *([str(path.relative_to(EXAMPLES))] for path in SOURCES),
-    *(["options.attn", f"--kernel={name}"] for name in ("batched", "packed", "decode")),
-    ["options.attn", "--kernel=decode", "-DPAGE=16", "-DC=e4m3", "-DT=bf16", "-DLENGTHS=True"],
+    *([f"{KERNELS}/{name}.attn", "-DCAUSAL=True"] for name in ("attention", "varlen", "decode")),
+    [f"{KERNELS}/decode.attn", "-DPAGE=16", "-Dpage_table=True", "-DC=e4m3", "-Dlengths=True"],
+    [f"{KERNELS}/sdpa.attn", "--kernel=sdpa", "-Dmask=True"],
+    [f"{KERNELS}/merge.attn"],
     *(["attention.attn", f"-DD={d}", "-DCAUSAL=False", "-DT=bf16"] for d in (64, 128, 256)),
     ["wide_heads.attn", "-DD=512", "-DE=512"],
     *(["fp8.attn", f"-DD={d}"] for d in (16, 64, 256)),
@@ -24,7 +23,7 @@ VARIANTS = [
 
 @pytest.mark.parametrize("variant", VARIANTS, ids=" ".join)
 def test_no_spill_and_no_serialised_dot(variant, tmp_path):
-    command = [_native.NATIVE / "bin" / "attn-translate", *variant, "-o", tmp_path / "kernel.cubin"]
+    command = [native.NATIVE / "bin" / "attn-translate", *variant, "-o", tmp_path / "kernel.cubin"]
     result = subprocess.run(command, cwd=EXAMPLES, capture_output=True, text=True, check=True)
     assert "warning" not in result.stderr
 
@@ -39,7 +38,7 @@ def test_no_spill_and_no_serialised_dot(variant, tmp_path):
 )
 def test_inner_loop_budget(d, tiling, budget):
     result = subprocess.run(
-        [_native.NATIVE / "bin" / "attn-translate", ATTENTION, f"-DD={d}", "--explain"],
+        [native.NATIVE / "bin" / "attn-translate", ATTENTION, f"-DD={d}", "--explain"],
         capture_output=True,
         text=True,
         check=True,
@@ -61,7 +60,7 @@ def test_machine_code_names_source_lines():
 def test_a_spill_is_reported():
     result = subprocess.run(
         [
-            _native.NATIVE / "bin" / "attn-translate",
+            native.NATIVE / "bin" / "attn-translate",
             EXAMPLES / "spelled_out.attn",
             "--schedule=consumers=3,block=128",
             "--emit=ptx",

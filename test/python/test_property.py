@@ -5,7 +5,7 @@ import random
 import attn
 import pytest
 import torch
-from attn import _native, _plan
+from harness import emulating, on_blocks
 from support import normal
 
 MASKS = [
@@ -44,7 +44,7 @@ def make_mask(draw, depth=2):
 
 
 @pytest.mark.emulator
-def test_generated_program(program_seed, monkeypatch):
+def test_generated_program(program_seed):
     draw = random.Random(program_seed)
     d = draw.choice([16, 40, 64, 128])
     weights = draw.choice(WEIGHTS)
@@ -80,12 +80,11 @@ kernel generated[T, D](q: T[H, M, D], k: T[H, N, D], v: T[H, N, D], ids: i32[L],
 
     kernel = attn.compile(source, schedule=schedule)
     expected = kernel(*arguments)
-    monkeypatch.setattr(_plan, "emulator_seed", program_seed)
-    binary = kernel._get_binary({"q": arguments[0]}, {})
-    _native.library().attn_kernel_limit_blocks(binary.handle, draw.randint(1, 3))
+    with emulating(program_seed), on_blocks(draw.randint(1, 3)):
+        emulated = kernel(*arguments)
     tolerance = 4 * torch.finfo(dtype).eps
     torch.testing.assert_close(
-        kernel(*arguments),
+        emulated,
         expected,
         atol=tolerance,
         rtol=tolerance,

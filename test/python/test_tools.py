@@ -1,7 +1,9 @@
 """attn-translate and attn-run, as a user calls them."""
 
+import itertools
 import json
 import os
+import re
 import shutil
 import subprocess
 
@@ -9,6 +11,7 @@ import attn
 import numpy
 import pytest
 import torch
+from attn._core import native
 from support import ATTENTION, EXAMPLES, ROOT, assert_attention, dense, distances, normal, tool
 
 FORMATS = ROOT / "test" / "Formats"
@@ -71,7 +74,7 @@ def test_refused_source(text, message, tmp_path):
             ["--schedule=consumers=3,block=128,rotate=1", "--emit=ptx"],
             "this tile of 192 x 128 f32 takes 64",
         ),
-        (["--tuning", ATTENTION], "is not a tuning file"),
+        (["--tuning", ATTENTION], "attention.attn:1:1: this is not JSON"),
         (["-o", "/nonexistent/folder/out.mlir"], "cannot write"),
     ],
 )
@@ -224,37 +227,6 @@ def test_wrong_driver_or_gpu(version, major, message, tmp_path):
     )
 
 
-def test_stored_cubins_still_run(device):
-    if device == "cpu" and attn._plan.emulator_seed is not None:
-        assert "check passed" in tool("run", CUBIN, SHAPE, "--device=emulator", "--check")
-        return
-    q, k, v = (normal(1, 2, 300, 64, device=device) for _ in range(3))
-    assert_attention(attn.load(CUBIN)(q, k, v), q, k, v, visible=distances(q, k) >= 0)
-    lengths = torch.tensor([300], dtype=torch.int32, device=device)
-    assert_attention(
-        attn.load(FORMATS / "decode.v1.cubin")(q[:, :, :4], k, v, lengths), q[:, :, :4], k, v
-    )
-
-
-def test_stored_tuning_still_applies(tmp_path):
-    tuning = FORMATS / "attention.v1.tuning.json"
-    assert "consumers=3,block=64" in tool("translate", ATTENTION, "--tuning", tuning)
-    assert "consumers=3,block=32" in tool(
-        "translate", ATTENTION, "--tuning", tuning, "--schedule=block=32"
-    )
-    assert (
-        "consumers=3,block=64"
-        in attn.load(ATTENTION, tuning=tuning)._get_binary({}, {}).description["schedule"]
-    )
-    assert "schedule of another kernel" in tool(
-        "translate", EXAMPLES / "window.attn", "--tuning", tuning, fails=True
-    )
-    (tmp_path / "new.json").write_text('{"version": 2}')
-    assert "newer attn" in tool(
-        "translate", ATTENTION, "--tuning", tmp_path / "new.json", fails=True
-    )
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "arguments",
@@ -301,3 +273,54 @@ def test_tuning_needs_a_gpu(tmp_path):
         "run", ATTENTION, SHAPE, ON_CPU, "--tune", fails=True, cwd=tmp_path
     )
     assert not os.listdir(tmp_path)
+
+
+def test_output_goes_through_a_symbolic_link(tmp_path):
+    (tmp_path / "link").symlink_to("target.mlir")
+    tool("translate", ATTENTION, "-o", tmp_path / "link")
+    assert (tmp_path / "link").is_symlink() and "attn.kernel" in (
+        tmp_path / "target.mlir"
+    ).read_text()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"version": 1,\n "kernel": }', "bad.json:2:"),
+        ("[]", "object"),
+        ('{"kernel": "attention", "schedule": ""}', "version"),
+        ('{"version": 1, "kernel": "attention", "schedule": 3}', "schedule"),
+        ('{"version": 1, "kernel": "attention", "schedule": "blok=3"}', "blok"),
+    ],
+)
+def test_a_malformed_tuning_file(text, message, tmp_path):
+    (tmp_path / "bad.json").write_text(text)
+    error = tool("translate", ATTENTION, "--tuning", tmp_path / "bad.json", fails=True)
+    assert "bad.json" in error and message in error
+
+
+def test_each_pass_takes_any_stage_without_aborting():
+    passes = re.findall(r"--((?:convert-)?(?:attn|hopper)-[a-z0-9-]+)", tool("opt", "--help"))
+    stages = [tool("translate", ATTENTION, "-DD=16", "--schedule=consumers=2,block=16")]
+    for group in [
+        "--attn-size-tiles",
+        "--attn-fuse-tiles --attn-skip-blocks",
+        "--attn-make-persistent",
+        "--attn-rotate-loops --attn-split-masked --canonicalize",
+        "--convert-attn-to-hopper",
+        "--hopper-schedule-async --hopper-split-roles",
+    ]:
+        stages.append(tool("opt", *group.split(), input=stages[-1]))
+    assert len(passes) > 20
+    for name, text in itertools.product(passes, [*stages, "module {}"]):
+        command = [native.NATIVE / "bin" / "attn-opt", f"--{name}"]
+        result = subprocess.run(command, input=text, capture_output=True, text=True, timeout=60)
+        assert result.returncode == (1 if "error: " in result.stderr else 0), (name, result.stderr)
+
+
+def test_the_reference_is_current():
+    generated = sorted((native.NATIVE / "include" / "attn" / "docs").glob("*.md"))
+    if not generated:
+        pytest.skip("only a build from source generates it")
+    kept = {path.name: path.read_text() for path in (ROOT / "docs" / "reference").iterdir()}
+    assert kept == {path.name: path.read_text() for path in generated}, "run make docs"

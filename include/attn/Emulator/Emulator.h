@@ -11,11 +11,12 @@ namespace attnemu {
 struct Region {
   attn_argument tensor;
   bool isWritable;
+  bool holdsCounters = false;
 };
 
 struct Launch {
   const std::string &llvmIr;
-  const attnrt::Description &description;
+  const attnrt::Description::Launch &description;
   /// With tensor maps as their fields, in place of the driver's encoding.
   const attnrt::Parameters &parameters;
   std::span<const Region> regions;

@@ -4,7 +4,7 @@
 #define ATTN_FRONTEND_FRONTEND_H
 
 #include "attn/Dialect/Attn/IR/AttnDialect.h"
-#include "attn/Dialect/Attn/IR/Schedule.h"
+
 #include "llvm/Support/SourceMgr.h"
 
 #include <map>
@@ -16,14 +16,15 @@ constexpr size_t kMaxSourceBytes = size_t{256} * 1024;
 struct FrontendOptions {
   /// Which kernel to take, if the file has several.
   std::string kernel;
-  /// Values of compile-time parameters, as source text.
+  /// Values of compile-time parameters, as source text. An optional input's
+  /// name says that it is given.
   std::map<std::string, std::string> defines;
-  /// Gives the tile sizes that the source leaves open.
-  Schedule schedule;
+  /// By path, the contents of imports that are not to be read from there.
+  std::map<std::string, std::string> files;
 };
 
-/// Translates the main buffer of `sources`, to which imported files are added.
-/// Reports the first error to the context and returns null.
+/// Translates the main buffer of `sources` to the open form. Imported files are
+/// added to it. Reports the first error to the context and returns null.
 OwningOpRef<ModuleOp> translateSource(llvm::SourceMgr &sources,
                                       MLIRContext &context,
                                       const FrontendOptions &options);
@@ -34,6 +35,9 @@ struct SourceSignature {
   /// For each input: its name, its type, then its extents. What is not a plain
   /// name is empty.
   std::vector<std::vector<std::string>> inputs;
+  /// The inputs whose default is None.
+  std::vector<std::string> optional;
+  std::vector<std::string> outputs;
 };
 
 std::optional<SourceSignature> readSignature(llvm::SourceMgr &sources,

@@ -6,16 +6,23 @@
 #include "attn/Runtime/Description.h"
 #include "llvm/Support/Error.h"
 
+#include <atomic>
 #include <functional>
 
 namespace mlir::attn {
 
 struct InterpreterOptions {
   /// Runs about this share of the parallel iterations, spread evenly, with the
-  /// first and the last.
+  /// first and the last. It runs all of them where kernels or iterations build
+  /// on each other.
   double share = 1;
   /// Told the address of each element that is stored.
   std::function<void(const void *)> onStore;
+  /// Makes it an error for two parallel iterations to store different values to
+  /// one place.
+  bool findsRaces = false;
+  /// Another thread may set this to end the run with an exception.
+  const std::atomic<bool> *isCancelled = nullptr;
   /// Takes what `print` prints, and warnings.
   llvm::raw_ostream *out = nullptr, *warnings = nullptr;
 };

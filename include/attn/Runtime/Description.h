@@ -5,11 +5,20 @@
 
 #include "attn/Runtime/Element.h"
 
+#include <cstring>
 #include <vector>
 
 namespace attnrt {
 
-constexpr int kDescriptionVersion = 1;
+constexpr int kDescriptionVersion = 2;
+constexpr const char *kArchitecture = "sm_90a";
+/// The output from which a launch takes its temporaries, in units of so many
+/// floats.
+constexpr const char *kWorkspaceName = ATTN_WORKSPACE;
+constexpr const char *kWorkspaceUnits = "workspace units";
+constexpr int64_t kUnitFloats = 64;
+/// Starts the name of the temporary through which a split loop merges.
+constexpr const char *kPartsPrefix = "attn_parts_of_";
 
 struct Number {
   int64_t integer = 0;
@@ -21,17 +30,12 @@ struct Description {
   static Description parse(std::string_view json);
 
   struct Extent {
-    bool operator==(const Extent &) const = default;
 
     /// A number, unless `size` is an index into `sizes`.
     int64_t number = 0;
     int size = -1;
   };
   struct Parameter {
-    bool operator==(const Parameter &other) const {
-      return type == other.type && isOutput == other.isOutput &&
-             shape == other.shape;
-    }
 
     std::string name;
     attn_type type;
@@ -39,6 +43,7 @@ struct Description {
     std::vector<Extent> shape;
     /// The instruction that computes a scalar's default, or -1.
     int fallback = -1;
+    bool isZeroed = false, isTemporary = false;
   };
   struct Size {
     std::string name;
@@ -56,24 +61,68 @@ struct Description {
   };
   struct TensorMap {
     int parameter, rowAxis, boxRows;
+    bool adds = false;
+  };
+  struct Role {
+    std::string kind;
+    int firstWarp, warps;
+  };
+  struct Launch {
+    std::string entry;
+    int threads = 0, sharedBytes = 0;
+    std::vector<TensorMap> maps;
+    /// What the entry takes, as indices into the description's own.
+    std::vector<int> sizes, parameters;
+    /// The parameter through which a split loop merges, or -1.
+    int parts = -1;
+    bool isReplay = false;
+    std::vector<Role> roles;
   };
 
-  std::string json, name, entry, program;
+  /// -1 if there is none of that name.
+  int findParameter(std::string_view name) const;
+  /// Whether callers pass this parameter for their own sake.
+  bool isPublic(size_t parameter) const {
+    return !parameters[parameter].isTemporary &&
+           static_cast<int>(parameter) != workspace;
+  }
+  bool isCopiedByTma(size_t parameter) const;
+
+  std::string json, name, program;
+  /// The arguments, then the temporaries.
   std::vector<Parameter> parameters;
   std::vector<Size> sizes;
   std::vector<Instruction> code;
   std::vector<Assertion> assertions;
-  std::vector<TensorMap> maps;
-  int threads = 0, sharedBytes = 0;
+  std::vector<Launch> launches;
   /// The parameter that is the workspace, or -1.
   int workspace = -1;
 };
+
+/// `rows` runs of `bytes`, which lie `pitch` apart.
+struct Strip {
+  /// For host memory.
+  void clear() const {
+    for (size_t row = 0; row < rows; ++row)
+      std::memset(data + row * pitch, 0, bytes);
+  }
+
+  char *data;
+  size_t bytes, rows, pitch;
+};
+
+/// Whether two tensors provably share a byte, and whether two elements of one
+/// do.
+bool overlap(const attn_argument &first, const attn_argument &second);
+bool overlapsItself(const attn_argument &tensor);
 
 /// Arguments matched to a signature. The constructor checks all that are given.
 class Call {
 public:
   Call(const Description &description,
        std::span<const attn_argument> arguments);
+  Call(const Call &) = delete;
+  Call &operator=(const Call &) = delete;
 
   /// Gives a size that no argument has fixed.
   void setSize(std::string_view name, int64_t value);
@@ -86,6 +135,11 @@ public:
   /// Checks that nothing is missing and that the assertions hold. False if all
   /// outputs are empty.
   bool complete();
+  /// Places the temporaries in the workspace, once the call is complete. With
+  /// `onHost`, it makes one if none was given.
+  void placeTemporaries(bool onHost = false);
+  /// The memory that must be zero when the first kernel starts.
+  std::vector<Strip> listZeroed() const;
 
   const Description &description;
   /// In the order of the parameters. Null where nothing was given.
@@ -95,10 +149,17 @@ private:
   void bindTensor(size_t parameter);
   void bindScalar(size_t parameter);
   Number evaluate(int instruction);
+  void checkOverlaps(size_t output) const;
+  int64_t countUnits(size_t temporary);
+  int64_t countWorkspaceUnits();
 
   std::vector<std::optional<int64_t>> sizes;
   std::vector<std::optional<Number>> scalars, results;
   int depth = 0;
+  /// Those that the call made itself. `given` points into these.
+  std::vector<attn_argument> temporaries;
+  std::vector<float> hostWorkspace;
+  size_t zeroedUnits = 0;
 };
 
 /// The launch description in a cubin, once the cubin is known to be whole.

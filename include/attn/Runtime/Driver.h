@@ -56,8 +56,11 @@ struct Driver {
   DriverFunction<Handle, unsigned long long *> getContextId{"cuCtxGetId"};
   DriverFunction<Handle> pushContext{"cuCtxPushCurrent_v2"};
   DriverFunction<Handle *> popContext{"cuCtxPopCurrent_v2"};
-  DriverFunction<Handle *, const void *> loadModule{"cuModuleLoadData"};
-  DriverFunction<Handle> unloadModule{"cuModuleUnload"};
+  DriverFunction<Handle *, const void *, void *, void *, unsigned, void *,
+                 void *, unsigned>
+      loadLibrary{"cuLibraryLoadData"};
+  DriverFunction<Handle> unloadLibrary{"cuLibraryUnload"};
+  DriverFunction<Handle *, Handle> getModule{"cuLibraryGetModule"};
   DriverFunction<Handle *, Handle, const char *> getFunction{
       "cuModuleGetFunction"};
   DriverFunction<Handle, int, int> setFunctionAttribute{"cuFuncSetAttribute"};
@@ -74,15 +77,23 @@ struct Driver {
   DriverFunction<void *> free{"cuMemFree_v2"};
   DriverFunction<void *, const void *, size_t> copy{"cuMemcpy"};
   DriverFunction<void *, unsigned char, size_t, Handle> fill{"cuMemsetD8Async"};
+  DriverFunction<void *, size_t, unsigned char, size_t, size_t, Handle>
+      fillRows{"cuMemsetD2D8Async"};
   DriverFunction<Handle *, unsigned> createStream{"cuStreamCreate"};
   DriverFunction<Handle> destroyStream{"cuStreamDestroy_v2"};
   DriverFunction<Handle> synchronizeStream{"cuStreamSynchronize"};
   DriverFunction<Handle, unsigned long long *> getStreamId{"cuStreamGetId"};
-  DriverFunction<Handle, int *> isCapturing{"cuStreamIsCapturing"};
+  DriverFunction<Handle, int *, void *, Handle *, void *, void *, void *>
+      getCapture{"cuStreamGetCaptureInfo_v3"};
+  DriverFunction<Handle *, void *, void (*)(void *), unsigned, unsigned>
+      createUserObject{"cuUserObjectCreate"};
+  DriverFunction<Handle, Handle, unsigned, unsigned> giveToGraph{
+      "cuGraphRetainUserObject"};
   DriverFunction<int *> exchangeCaptureMode{
       "cuThreadExchangeStreamCaptureMode"};
   DriverFunction<Handle *, unsigned> createEvent{"cuEventCreate"};
   DriverFunction<Handle> destroyEvent{"cuEventDestroy_v2"};
+  DriverFunction<Handle> queryEvent{"cuEventQuery"};
   DriverFunction<Handle, Handle> recordEvent{"cuEventRecord"};
   DriverFunction<float *, Handle, Handle> getElapsedTime{"cuEventElapsedTime"};
 };
@@ -100,6 +111,19 @@ public:
 
 private:
   bool isPushed = false;
+};
+
+/// Lets this thread load and allocate while a stream is being captured.
+class RelaxedCapture {
+public:
+  RelaxedCapture() { driver.exchangeCaptureMode(&mode); }
+  ~RelaxedCapture() { driver.exchangeCaptureMode.unchecked(&mode); }
+  RelaxedCapture(const RelaxedCapture &) = delete;
+  RelaxedCapture &operator=(const RelaxedCapture &) = delete;
+
+private:
+  const Driver &driver = Driver::get();
+  int mode = 2;
 };
 
 struct DeviceInfo {

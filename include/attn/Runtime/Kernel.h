@@ -21,15 +21,18 @@ struct alignas(64) TensorMapFields {
   /// In bytes, from the second axis on.
   uint64_t strides[4];
   uint32_t box[5];
+  /// Only a sum needs to know the type.
+  bool holdsFloats;
 };
 static_assert(sizeof(TensorMapFields) == 128);
 
 /// The parameters of a launch, in the order of the kernel's function.
 struct Parameters {
   /// `zeros` stands in for empty tensors. `counters` are zeroed words that the
-  /// kernel leaves zeroed.
-  Parameters(Call &call, void *zeros, void *counters);
-  static size_t countCounters(Call &call);
+  /// kernel leaves zeroed. The call's temporaries must be placed.
+  Parameters(Call &call, const Description::Launch &launch, void *zeros,
+             void *counters);
+  static size_t countCounters(const Call &call);
 
   std::vector<TensorMapFields> maps;
   std::vector<uint64_t> words;
@@ -49,20 +52,24 @@ public:
   Kernel(const Kernel &) = delete;
   Kernel &operator=(const Kernel &) = delete;
 
-  void launch(std::span<const attn_argument> arguments, Handle stream);
+  /// Without `replays`, the workspace must hold what they left in it before.
+  void launch(std::span<const attn_argument> arguments, Handle stream,
+              bool replays = true);
 
   const Description description;
   std::atomic<uint32_t> blockLimit = 0;
 
 private:
   struct Loaded {
-    Handle context = nullptr, module = nullptr, function = nullptr;
+    std::vector<Handle> functions;
     uint32_t blocks = 0;
   };
-  Loaded load(int device, Handle context, unsigned long long contextId);
+  const Loaded &load(int device, unsigned long long contextId);
 
   std::string cubin;
   std::mutex mutex;
+  /// It belongs to no context, so it can be unloaded whichever are gone.
+  Handle library = nullptr;
   std::map<unsigned long long, Loaded> loaded;
 };
 

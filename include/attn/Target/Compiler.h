@@ -3,7 +3,11 @@
 #ifndef ATTN_TARGET_COMPILER_H
 #define ATTN_TARGET_COMPILER_H
 
-#include "attn/Frontend/Frontend.h"
+#include "mlir/Support/LLVM.h"
+#include "llvm/Support/Error.h"
+
+#include <atomic>
+#include <map>
 
 namespace mlir::attn {
 
@@ -28,6 +32,8 @@ struct CompileRequest {
   std::string path;
   /// The contents, if they are not to be read from `path`.
   std::optional<std::string> text;
+  /// The same for imports and the tuning file, by path.
+  std::map<std::string, std::string> files;
   std::string kernel;
   std::map<std::string, std::string> defines;
   /// Options that override the default schedule.
@@ -36,6 +42,8 @@ struct CompileRequest {
   std::string tuning;
   Stage stage = Stage::Cubin;
   bool allowSpills = false;
+  /// Another thread may set this to end the compilation early.
+  const std::atomic<bool> *isCancelled = nullptr;
 };
 
 struct CompileResult {

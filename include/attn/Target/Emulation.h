@@ -4,12 +4,13 @@
 #define ATTN_TARGET_EMULATION_H
 
 #include "attn/Runtime/Description.h"
-#include "llvm/Support/Error.h"
+#include "attn/Target/Compiler.h"
 
 namespace mlir::attn {
 
-/// The final LLVM IR of the program that a cubin carries.
-llvm::Expected<std::string>
+/// The final LLVM IR of the program that a cubin carries, with the description
+/// that goes with it.
+llvm::Expected<CompileResult>
 lowerForEmulation(const attnrt::Description &description);
 
 /// Opens the emulator's library and runs `call`, which must be complete, on

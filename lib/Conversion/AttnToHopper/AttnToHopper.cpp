@@ -9,6 +9,7 @@
 
 #include "attn/Conversion/Passes.h"
 #include "attn/Dialect/Attn/IR/Schedule.h"
+#include "attn/Dialect/Attn/Transforms/Closing.h"
 
 #include "mlir/Transforms/RegionUtils.h"
 #include "llvm/ADT/SetVector.h"
@@ -32,7 +33,7 @@ template <typename Access>
 static bool endsWithView(Access access, unsigned side) {
   ValueRange indices = access.getIndices();
   RangeOp range = getRange(indices, side);
-  return stopsAtExtent(access, access.getView(), indices,
+  return stopsAtExtent(access.getView(), indices,
                        getRangeAxes(indices)[side]) &&
          (!range.getStart() || getConstantNumber(range.getStart()) == 0);
 }
@@ -61,7 +62,7 @@ static bool needsClip(LoadOp load) {
 }
 
 static StringRef whyNotFetch(LoadOp load) {
-  if (StringRef reason = whyNotTma(load, load.getView(), load.getIndices());
+  if (StringRef reason = whyNotTma(load.getView(), load.getIndices());
       !reason.empty())
     return reason;
   if (load.getZeroCols() && !endsWithView(load, 1))
@@ -84,13 +85,20 @@ private:
     b.setInsertionPoint(op);
     b.setLoc(op->getLoc());
   }
-  Value createRing(StringRef label, int64_t depth, Type tile,
-                   Value source = {});
-  Value getScratch(StringRef label, Type tile, Attribute owner = {});
+  Value getScratch(StringRef label, Type tile, int64_t owner = 0);
+  Value getStaging(int64_t panels);
+  Value stage(DotOp dot, unsigned operand, Value tile);
+  Value getLeftOperand(DotOp dot);
   void convertLoads();
   Value fetch(LoadOp load, bool isInLoop);
   void carrySlot(LoadOp load);
   Value getSlot(Value tile, unsigned summedSide);
+  /// Whether each consumer finds 64 rows of a slot of this tile, or none.
+  bool hasWholeGroups(Value tile) const {
+    int64_t rows = getRows(tile.getType()),
+            slab = kWarpgroupRows * schedule.consumers;
+    return rows % (rows < slab ? kWarpgroupRows : slab) == 0;
+  }
   bool fitsEightBitCores(DotOp dot);
   void widenOperands(DotOp dot);
   void convertDot(DotOp dot);
@@ -102,26 +110,30 @@ private:
   KernelOp kernel;
   Schedule schedule;
   ImplicitLocOpBuilder b;
+  Value staging;
   DenseMap<unsigned, Value> streamRings;
-  DenseMap<std::tuple<StringRef, Type, Attribute>, Value> scratchRings;
+  DenseMap<std::tuple<StringRef, Type, int64_t>, Value> scratchRings;
+  /// Computed tiles that a block has written to shared memory.
+  DenseMap<std::pair<Value, Block *>, Value> staged;
   /// The slot that holds a tile, and a load that it may come from.
   llvm::MapVector<Value, std::pair<Value, LoadOp>> slots;
 };
 } // namespace
 
-Value Converter::createRing(StringRef label, int64_t depth, Type tile,
-                            Value source) {
-  OpBuilder::InsertionGuard guard(b);
-  b.setInsertionPoint(
-      &*llvm::find_if_not(*kernel.getBody(), llvm::IsaPred<RingOp>));
-  return RingOp::create(
-      b, RingType::get(b.getContext(), depth, cast<RankedTensorType>(tile)),
-      label, source);
+Value Converter::getScratch(StringRef label, Type tile, int64_t owner) {
+  Value &ring = scratchRings[{label, tile, owner}];
+  return ring ? ring : ring = createRing(b, b.getLoc(), label, 1, tile);
 }
 
-Value Converter::getScratch(StringRef label, Type tile, Attribute owner) {
-  Value &ring = scratchRings[{label, tile, owner}];
-  return ring ? ring : ring = createRing(label, 1, tile);
+/// All stores go through one buffer, which is as wide as any of them asks.
+Value Converter::getStaging(int64_t panels) {
+  auto type = RankedTensorType::get(
+      {schedule.getRows(), panels * kPanelBytes / 2}, b.getF16Type());
+  if (!staging)
+    staging = createRing(b, b.getLoc(), "output", 1, type);
+  if (getCols(type) > getCols(getTileType(staging.getType())))
+    staging.setType(RingType::get(b.getContext(), 1, type));
+  return staging;
 }
 
 Value Converter::fetch(LoadOp load, bool isInLoop) {
@@ -139,19 +151,21 @@ Value Converter::fetch(LoadOp load, bool isInLoop) {
     // Widened tiles take twice the room, so theirs only bridges consumers, or
     // blocks, that are out of step.
     bool transposes = needsTransposing(load);
-    ring = createRing(name, transposes ? std::clamp(depth - 1, 1, 2) : depth,
-                      landed);
+    ring = createRing(b, b.getLoc(), name,
+                      transposes ? std::clamp(depth - 1, 1, 2) : depth, landed);
     if (!transposes)
       depth =
           std::min(depth, schedule.rotate || schedule.getRows() > 64 ? 2 : 1);
-    if (transposes || landed != held)
-      ring = createRing(name, depth, held, ring);
+    if (transposes || landed != held) {
+      RingOp relayed = createRing(b, b.getLoc(), name, depth, held);
+      relayed.getSourceMutable().assign(ring);
+      ring = relayed;
+    }
   }
   if (load.getStream())
     streamRings[*load.getStream()] = ring;
   return FetchOp::create(b, ring, load.getView(), load.getIndices(),
-                         needsClip(load) ? b.getUnitAttr() : nullptr,
-                         load.getPageTableAttr(), load.getPageSizeAttr());
+                         needsClip(load) ? b.getUnitAttr() : nullptr);
 }
 
 /// Where loops carry nothing but the copies of one load, makes them carry its
@@ -194,7 +208,22 @@ void Converter::carrySlot(LoadOp load) {
   }
 }
 
+/// Gives each user its own transpose or slice, which it can then take in.
+static void copyForUsers(Operation *op) {
+  for (OpOperand &use : llvm::make_early_inc_range(op->getUses()))
+    if (use.getOwner()->getBlock() != op->getBlock() &&
+        isa<DotOp>(use.getOwner()))
+      use.set(OpBuilder(use.getOwner()).clone(*op)->getResult(0));
+  if (op->use_empty())
+    op->erase();
+}
+
 void Converter::convertLoads() {
+  kernel.walk([](Operation *op) {
+    if (isa<TransposeOp, SliceOp>(op) &&
+        op->getOperand(0).getDefiningOp<LoadOp>())
+      copyForUsers(op);
+  });
   SmallVector<LoadOp> loads;
   DenseSet<unsigned> streamsInLoops;
   kernel.walk([&](LoadOp load) {
@@ -233,7 +262,7 @@ Value Converter::getSlot(Value tile, unsigned summedSide) {
 bool Converter::fitsEightBitCores(DotOp dot) {
   if (auto transpose = dot.getRhs().getDefiningOp<TransposeOp>())
     return getSlot(transpose.getSource(), 1) && getSlot(dot.getLhs(), 1) &&
-           getRows(dot.getLhs().getType()) % schedule.getRows() == 0;
+           hasWholeGroups(dot.getLhs());
   Value slot = slots.lookup(dot.getRhs()).first;
   return slot && getRingOf(slot).isTransposing();
 }
@@ -254,13 +283,43 @@ void Converter::widenOperands(DotOp dot) {
                 : widen(dot.getRhs()));
 }
 
+/// One ring serves all the copies of a dot.
+Value Converter::stage(DotOp dot, unsigned operand, Value tile) {
+  Value &slot = staged[{tile, dot->getBlock()}];
+  if (slot)
+    return slot;
+  emitRemark(dot.getLoc(),
+             "an operand of this dot goes from registers through shared "
+             "memory, where the consumers wait for each other's rows");
+  // The sooner a consumer writes its part, the less the others wait for it.
+  OpBuilder::InsertionGuard guard(b);
+  if (tile.getDefiningOp() && tile.getParentBlock() == dot->getBlock() &&
+      tile.getDefiningOp()->hasTrait<OpTrait::Elementwise>())
+    b.setInsertionPointAfterValue(tile);
+  return slot = StageOp::create(b,
+                                getScratch("operand", tile.getType(),
+                                           2 * *dot.getStream() + operand),
+                                tile);
+}
+
+/// A slot if the tensor cores can read it as it lies, or the tile. Only a slot
+/// can be read transposed.
+Value Converter::getLeftOperand(DotOp dot) {
+  Value tile = dot.getLhs();
+  if (!hasWholeGroups(tile))
+    return tile;
+  auto transpose = tile.getDefiningOp<TransposeOp>();
+  if (!transpose || isEightBit(tile.getType()))
+    return getSlot(tile, 1) ? getSlot(tile, 1) : tile;
+  Value slot = getSlot(transpose.getSource(), 0);
+  return slot ? slot : stage(dot, 0, transpose.getSource());
+}
+
 void Converter::convertDot(DotOp dot) {
   moveTo(dot);
   if (isEightBit(dot.getLhs().getType()) && !fitsEightBitCores(dot))
     widenOperands(dot);
-  Value lhs = getSlot(dot.getLhs(), 1);
-  if (!lhs || getRows(dot.getLhs().getType()) % schedule.getRows() != 0)
-    lhs = dot.getLhs();
+  Value lhs = getLeftOperand(dot);
   auto transpose = dot.getRhs().getDefiningOp<TransposeOp>();
   Value tile = transpose ? transpose.getSource() : dot.getRhs();
   Value rhs = getSlot(tile, transpose ? 1 : 0);
@@ -273,21 +332,16 @@ void Converter::convertDot(DotOp dot) {
   if (slice && slice.getOffset() % 64 == 0 &&
       (rhs = getSlot(slice.getSource(), 0)))
     firstCol = slice.getOffsetAttr();
-  if (!rhs) {
-    emitRemark(dot.getLoc(),
-               "the right operand of this dot goes through registers into "
-               "shared memory, and all "
-               "warps wait for it; one that is loaded directly is faster");
-    rhs = StageOp::create(
-        b, getScratch("operand", tile.getType(), LocationAttr(dot.getLoc())),
-        tile);
-  }
+  if (!rhs)
+    rhs = stage(dot, 1, tile);
+
   Value acc = dot.getAcc() && getConstantNumber(dot.getAcc()) != 0
                   ? dot.getAcc()
                   : Value();
-  Value pending =
-      MmaOp::create(b, PendingType::get(b.getContext(), dot.getType()), lhs,
-                    rhs, transpose || isRelayed, acc, firstCol, false);
+  Value pending = MmaOp::create(
+      b, PendingType::get(b.getContext(), dot.getType()), lhs, rhs, acc,
+      nullptr, lhs != dot.getLhs() && dot.getLhs().getDefiningOp<TransposeOp>(),
+      transpose || isRelayed, firstCol);
   dot.replaceAllUsesWith(AwaitOp::create(b, pending).getResult());
   dot.erase();
   if (slice && slice->use_empty())
@@ -300,10 +354,10 @@ void Converter::convertTranspose(TransposeOp transpose) {
     Value tile = transpose.getSource();
     Value slot = slots.lookup(tile).first;
     if (!slot) {
-      emitRemark(transpose.getLoc(),
-                 "this goes through shared memory, and all warps wait for it, "
-                 "because it "
-                 "transposes a computed tile or runs down its columns");
+      emitRemark(
+          transpose.getLoc(),
+          "this goes through shared memory, and all warps wait for it, because "
+          "it transposes a computed tile or runs down its columns");
       slot = StageOp::create(b, getScratch("transpose", tile.getType()), tile);
     }
     transpose.replaceAllUsesWith(
@@ -315,28 +369,34 @@ void Converter::convertTranspose(TransposeOp transpose) {
 void Converter::convertStore(attn::StoreOp store) {
   Type type = store.getValue().getType();
   ValueRange indices = store.getIndices();
+  Type element = getElementTypeOrSelf(type);
   if (!isMatrix(type) || !schedule.storeCols || schedule.sideBySide ||
-      !isa<Float16Type, BFloat16Type>(getElementTypeOrSelf(type)))
+      store.getView().getDefiningOp() ||
+      !(store.getAdds() || isa<Float16Type, BFloat16Type>(element)))
     return;
-  bool fillsPanels = getCols(type) % 64 == 0 &&
+  int64_t panelCols = SharedLayout(cast<RankedTensorType>(type)).panelCols;
+  bool fillsPanels = getCols(type) % panelCols == 0 &&
                      (endsWithView(store, 1) || isWhole(getRange(indices, 1)));
-  StringRef reason = whyNotTma(store, store.getView(), indices);
+  // The consumers will share the columns of a short sum.
+  bool isShort = store.getAdds() && getRows(type) == kWarpgroupRows;
+  StringRef reason = whyNotTma(store.getView(), indices);
   if (reason.empty() && !fillsPanels && !fillsView(store, 1))
-    reason = "its columns end neither with the tensor nor at a multiple of 64";
-  if (reason.empty() && getRows(type) != schedule.getRows())
+    reason = "its columns end neither with the tensor nor at a multiple of 128 "
+             "bytes";
+  if (reason.empty() && getRows(type) != schedule.getRows() && !isShort)
     reason = "its rows are not the 64 of each consumer";
   if (!reason.empty()) {
     emitRemark(store.getLoc(), "this tile is stored without TMA, because ")
         << reason;
     return;
   }
-  moveTo(store);
-  int64_t width = std::min<int64_t>(
-      llvm::divideCeilSigned(getCols(type), 64) * 64, schedule.storeCols);
-  Type staged =
-      RankedTensorType::get({getRows(type), width}, getElementTypeOrSelf(type));
-  hopper::StoreOp::create(b, store.getValue(), getScratch("output", staged),
-                          store.getView(), indices);
+
+  int64_t cols =
+      llvm::divideCeilSigned(getCols(type), isShort ? schedule.consumers : 1);
+  int64_t panels = std::min<int64_t>(llvm::divideCeilSigned(cols, panelCols),
+                                     schedule.storeCols / panelCols);
+  hopper::StoreOp::create(b, store.getValue(), getStaging(panels),
+                          store.getView(), indices, store.getAdds());
   store.erase();
 }
 
@@ -366,21 +426,23 @@ void Converter::release(Value slot) {
 }
 
 void Converter::run() {
+  numberStreams(kernel);
   convertLoads();
   kernel.walk([&](DotOp dot) { convertDot(dot); });
   kernel.walk([&](TransposeOp transpose) { convertTranspose(transpose); });
-  kernel.walk([&](attn::StoreOp store) { convertStore(store); });
+  kernel.walk([&](Operation *op) {
+    moveTo(op);
+    if (isa<attn::StoreOp, ScatterOp>(op) && op->hasAttr("ordered"))
+      DrainOp::create(b);
+    if (auto store = dyn_cast<attn::StoreOp>(op))
+      convertStore(store);
+  });
   for (auto &[tile, source] : slots) {
     readWhereNeeded(tile, source.first);
     tile.getDefiningOp()->erase();
   }
-  SmallVector<Value> held;
-  kernel.walk([&](Block *block) {
-    llvm::append_range(held, block->getArguments());
-    for (Operation &op : *block)
-      llvm::append_range(held, op.getResults());
-  });
-  for (Value value : llvm::reverse(held))
+  SmallVector<Value> values = listValues(kernel);
+  for (Value value : llvm::reverse(values))
     if (isa<SlotType>(value.getType()))
       release(value);
 }
@@ -388,7 +450,16 @@ void Converter::run() {
 namespace {
 struct AttnToHopper : attn::impl::AttnToHopperPassBase<AttnToHopper> {
   void runOnOperation() override {
+    if (failed(ensureClosed(getOperation())))
+      return signalPassFailure();
     WalkResult result = getOperation().walk([](Operation *op) {
+      if (auto dot = dyn_cast<DotOp>(op);
+          dot && dot.getLhs().getType().getElementType().isF32())
+        return WalkResult(
+            op->emitOpError("must be split first, by attn-split-f32-dots"));
+      if (isa<HopperDialect>(op->getDialect()))
+        return WalkResult(
+            op->emitOpError("shows that this kernel is converted already"));
       if (isa<ParallelOp, SweepOp>(op))
         return WalkResult(
             op->emitOpError("must be expanded first, by attn-make-persistent "

@@ -4,14 +4,27 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "KernelLowering.h"
+#include "Lowering.h"
 
 using namespace mlir;
 using namespace mlir::hopper;
 using attn::getCols;
 
-Value KernelLowering::reduceRow(attn::Combiner combiner, const Fragment &tile,
-                                int64_t row, int64_t cols) {
+namespace {
+struct ColumnsLowering : Lowering {
+  Value reduceRow(attn::Combiner combiner, const Fragment &tile, int64_t row,
+                  int64_t cols);
+  void lower(attn::ReduceOp op);
+  void lower(attn::ScanOp op);
+  Value getShifted(const Fragment &tile, int64_t row, int64_t col,
+                   int64_t shift);
+  void lower(attn::SliceOp op);
+  void lower(attn::ConcatOp op);
+};
+} // namespace
+
+Value ColumnsLowering::reduceRow(attn::Combiner combiner, const Fragment &tile,
+                                 int64_t row, int64_t cols) {
   // Two chains hide each other's latency.
   Value chains[2];
   for (int64_t col = 0; col < cols; ++col)
@@ -21,24 +34,19 @@ Value KernelLowering::reduceRow(attn::Combiner combiner, const Fragment &tile,
   return cols == 1 ? chains[0] : b.combine(combiner, chains[0], chains[1]);
 }
 
-Value KernelLowering::reduceQuad(attn::Combiner combiner, Value value) {
-  value = b.combine(combiner, value, b.shuffleXor(value, 1));
-  return b.combine(combiner, value, b.shuffleXor(value, 2));
-}
-
-void KernelLowering::lower(attn::ReduceOp op) {
+void ColumnsLowering::lower(attn::ReduceOp op) {
   Type type = op.getSource().getType();
   Fragment tile = b.fillPadding(get(op.getSource()), type,
                                 b.f32(getIdentity(op.getCombiner())));
   if (getCols(type) == 1)
     return set(op, tile);
   set(op, b.generate(tile.element, tile.rows, 1, [&](int64_t row, int64_t) {
-    return reduceQuad(op.getCombiner(), reduceRow(op.getCombiner(), tile, row,
-                                                  b.getColSlots(type)));
+    return b.combineQuad(op.getCombiner(), reduceRow(op.getCombiner(), tile,
+                                                     row, b.getColSlots(type)));
   }));
 }
 
-void KernelLowering::lower(attn::ScanOp op) {
+void ColumnsLowering::lower(attn::ScanOp op) {
   Fragment tile = b.fillPadding(get(op.getSource()), op.getType(),
                                 b.f32(getIdentity(op.getCombiner())));
   int64_t cols = b.getColSlots(op.getType());
@@ -75,8 +83,8 @@ void KernelLowering::lower(attn::ScanOp op) {
 
 /// The element `shift` columns to the right of a slot, or any value if there is
 /// none.
-Value KernelLowering::getShifted(const Fragment &tile, int64_t row, int64_t col,
-                                 int64_t shift) {
+Value ColumnsLowering::getShifted(const Fragment &tile, int64_t row,
+                                  int64_t col, int64_t shift) {
   if (tile.cols == 1)
     return b.at(tile, row, 0);
   int64_t offset = getColumnOffset(col) + shift;
@@ -95,7 +103,7 @@ Value KernelLowering::getShifted(const Fragment &tile, int64_t row, int64_t col,
                                      b.urem(b.add(b.lane, within / 2), 4)));
 }
 
-void KernelLowering::lower(attn::SliceOp op) {
+void ColumnsLowering::lower(attn::SliceOp op) {
   Fragment tile = get(op.getSource());
   set(op, b.generate(op.getType(), [&](int64_t row, int64_t col) {
     Value element =
@@ -105,7 +113,7 @@ void KernelLowering::lower(attn::SliceOp op) {
   }));
 }
 
-void KernelLowering::lower(attn::ConcatOp op) {
+void ColumnsLowering::lower(attn::ConcatOp op) {
   Fragment left = get(op.getLeft()), right = get(op.getRight());
   int64_t seam = getCols(op.getLeft().getType());
   set(op, b.generate(op.getType(), [&](int64_t row, int64_t col) {
@@ -116,4 +124,9 @@ void KernelLowering::lower(attn::ConcatOp op) {
                                : b.select(b.lt(b.getCol(col), seam),
                                           b.at(left, row, col), element);
   }));
+}
+
+bool hopper::lowerColumns(const Lowering &lowering, Operation *op) {
+  return lowerAs<ColumnsLowering, attn::ReduceOp, attn::ScanOp, attn::SliceOp,
+                 attn::ConcatOp>(lowering, op);
 }

@@ -6,7 +6,8 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "KernelLowering.h"
+#include "Lowering.h"
+#include "attn/Dialect/Hopper/Transforms/Resources.h"
 
 using namespace mlir;
 using namespace mlir::hopper;
@@ -20,7 +21,7 @@ using Row = SmallVector<Values>;
 
 class Merger {
 public:
-  Merger(ThreadBuilder &b, attn::JoinOp op, Value origin, ValueRange strides,
+  Merger(FragmentBuilder &b, attn::JoinOp op, Value origin, ValueRange strides,
          Value rows)
       : b(b), op(op), origin(origin), strides(strides), rows(rows) {}
 
@@ -28,13 +29,7 @@ public:
   /// Merges `count` slots that lie `stride` apart, `batch` loads at a time.
   Values read(Values registers, Value slot, Value stride, Value count,
               int64_t batch);
-  int64_t getRowSlots() const {
-    Type type = op.getValues().front().getType();
-    auto softmax = dyn_cast<attn::SoftmaxType>(type);
-    return b.getRowSlots(
-        softmax ? RankedTensorType::get({softmax.getRows(), 1}, b.getF32Type())
-                : type);
-  }
+  int64_t getRowSlots() const { return b.holding.rowSlots; }
 
 private:
   /// Where each value's part of a row slot lies among the registers.
@@ -43,7 +38,7 @@ private:
   float getIdentity(unsigned value, size_t i);
   Row merge(ArrayRef<Row> parts);
 
-  ThreadBuilder &b;
+  FragmentBuilder &b;
   mutable attn::JoinOp op;
   Value origin;
   Values strides;
@@ -172,18 +167,24 @@ Values Merger::read(Values registers, Value slot, Value stride, Value count,
   return registers;
 }
 
-void KernelLowering::lower(attn::JoinOp op) {
-  const View &view = views[op.getWorkspace()];
+namespace {
+struct JoinLowering : Lowering {
+  void lower(attn::JoinOp op);
+};
+} // namespace
+
+void JoinLowering::lower(attn::JoinOp op) {
+  const View &view = abi.getView(op.getWorkspace());
   Value origin = view.address;
-  if (schedule.sideBySide)
+  if (b.holding.hasAllRows)
     origin =
         b.add(origin,
-              b.mul(b.widen(b.udiv(b.warp, 4)),
+              b.mul(b.widen(b.getConsumer()),
                     4 * attn::JoinOp::getRowFloats(op.getValues().getTypes())));
   Value slot = getScalar(op.getSlot()), part = getScalar(op.getPart()),
         parts = getScalar(op.getParts()), rows = getScalar(op.getRows());
   Merger merger(b, op, origin, view.strides, rows);
-  auto fence = [&] { b.inlinePtx("fence.acq_rel.gpu;", "~{memory}", {}, {}); };
+
   Values inits = flatten(op.getValues());
   int64_t spareRegisters =
       getConsumerRegisters(kernel) - std::ssize(inits) - 40;
@@ -192,7 +193,7 @@ void KernelLowering::lower(attn::JoinOp op) {
   Values results = b.loop(
       join(b.i32(1), b.i1(true), inits),
       [&](ValueRange state) {
-        Value hasRows = b.lt(b.mul(b.rowWarp, kWarpRows), rows);
+        Value hasRows = b.lt(b.mul(b.getRowWarp(), kWarpRows), rows);
         return join(b.both(b.both(state[1], hasRows), b.lt(state[0], parts)),
                     state);
       },
@@ -206,17 +207,17 @@ void KernelLowering::lower(attn::JoinOp op) {
           Values registers = state.drop_front(2);
           merger.write(registers,
                        b.add(slot, b.sub(part, b.urem(part, stride))));
-          fence();
+          b.fenceDevice();
           b.syncWarp();
           // A slot is the second of at most one group, on any level.
           Value word = b.add(b.mul(b.widen(b.add(b.add(slot, first), stride)),
                                    4 * int64_t{schedule.consumers}),
                              b.widen(b.add(b.warp, 2)));
-          Value counter = LLVM::GEPOp::create(b, counters.getType(),
-                                              b.getI32Type(), counters, word);
+          Value counter = LLVM::GEPOp::create(
+              b, abi.counters.getType(), b.getI32Type(), abi.counters, word);
           Value isLast = b.eq(b.add(b.increment(counter), 1), count);
           return join(isLast, b.when(isLast, registers, [&] {
-            fence();
+            b.fenceDevice();
             b.syncWarp();
             b.storeGlobal(b.i32(0),
                           LLVM::PtrToIntOp::create(b, b.getI64Type(), counter),
@@ -227,4 +228,8 @@ void KernelLowering::lower(attn::JoinOp op) {
         }));
       });
   unflatten(op.getResults(), ValueRange(results).drop_front());
+}
+
+bool hopper::lowerJoin(const Lowering &lowering, Operation *op) {
+  return lowerAs<JoinLowering, attn::JoinOp>(lowering, op);
 }

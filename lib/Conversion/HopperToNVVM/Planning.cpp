@@ -4,47 +4,72 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "KernelLowering.h"
+#include "Addressing.h"
 
 using namespace mlir;
 using namespace mlir::hopper;
 using attn::join;
 
-void KernelLowering::lower(AnticipateOp) {
-  b.set(fetchCount, b.add(b.get(fetchCount), 1));
+namespace {
+struct PlanningLowering : Addressing {
+  void lower(AnticipateOp);
+  void lower(attn::ClaimOp op);
+  void lower(attn::WorkersOp op);
+  void lower(attn::SplitOp op);
+  void lower(attn::RetireOp);
+  void lower(attn::FindOwnerOp op);
+  std::pair<Value, Value> classify(attn::FindRunOp op, Value first, Value last);
+  void lower(attn::FindRunOp op);
+  void lower(attn::BoundsOp op);
+};
+} // namespace
+
+void PlanningLowering::lower(AnticipateOp) {
+  b.set(shared.fetchCount, b.add(b.get(shared.fetchCount), 1));
 }
 
-void KernelLowering::lower(attn::ClaimOp op) {
+void PlanningLowering::lower(attn::ClaimOp op) {
   if (op.getFirst())
     return set(op, NVVM::BlockIdXOp::create(b, b.getI32Type()).getResult());
-  if (pace)
+  if (shared.pace)
     b.loop(
         {},
         [&](ValueRange) {
-          Value fetched = b.loadShared(b.getI32Type(), b.i32(progressOffset),
-                                       /*isVolatile=*/true);
-          return Values{
-              b.any(b.gt(b.sub(b.get(fetchCount), fetched), pace.getLead()))};
+          Value fetched =
+              b.loadShared(b.getI32Type(), b.i32(shared.progressOffset),
+                           /*isVolatile=*/true);
+          return Values{b.any(b.gt(b.sub(b.get(shared.fetchCount), fetched),
+                                   shared.pace.getLead()))};
         },
         [&](ValueRange) {
           NVVM::NanosleepOp::create(b, b.i32(256));
           return Values();
         });
-  set(op, b.add(b.increment(counters),
+  set(op, b.add(b.increment(abi.counters),
                 NVVM::GridDimXOp::create(b, b.getI32Type()).getResult()));
 }
 
-void KernelLowering::lower(attn::RetireOp) {
-  Value retired = LLVM::GEPOp::create(b, counters.getType(), b.getI32Type(),
-                                      counters, b.i32(1));
+void PlanningLowering::lower(attn::WorkersOp op) {
+  set(op, NVVM::GridDimXOp::create(b, b.getI32Type()).getResult());
+}
+
+void PlanningLowering::lower(attn::SplitOp op) { set(op, get(op.getCount())); }
+
+/// The fences put every block's claims before the last block's reset.
+void PlanningLowering::lower(attn::RetireOp) {
+  b.fenceDevice();
+  Value retired = LLVM::GEPOp::create(b, abi.counters.getType(), b.getI32Type(),
+                                      abi.counters, b.i32(1));
   Value isLast = b.eq(b.add(b.increment(retired), 1),
                       NVVM::GridDimXOp::create(b, b.getI32Type()).getResult());
-  b.storeGlobal(b.i64(0), LLVM::PtrToIntOp::create(b, b.getI64Type(), counters),
-                8, b.both(isLast, b.eq(b.lane, 0)));
+  b.fenceDevice();
+  b.storeGlobal(b.i64(0),
+                LLVM::PtrToIntOp::create(b, b.getI64Type(), abi.counters), 8,
+                b.both(isLast, b.eq(b.lane, 0)));
 }
 
 /// Each lane sizes one of the next 32 groups.
-void KernelLowering::lower(attn::FindOwnerOp op) {
+void PlanningLowering::lower(attn::FindOwnerOp op) {
   Value count = getScalar(op.getCount());
   Values found = b.loop(
       {getScalar(op.getFrom()), getScalar(op.getSkipped())},
@@ -73,8 +98,8 @@ void KernelLowering::lower(attn::FindOwnerOp op) {
 
 /// For each lane's span of blocks, one bit: some may be visible, and all are
 /// full.
-std::pair<Value, Value> KernelLowering::classify(attn::FindRunOp op,
-                                                 Value first, Value last) {
+std::pair<Value, Value> PlanningLowering::classify(attn::FindRunOp op,
+                                                   Value first, Value last) {
   Value count = getScalar(op.getCount());
   Values flags = lowerRegion(op.getClassify(), {first, last});
   b.setLoc(op.getLoc());
@@ -85,7 +110,7 @@ std::pair<Value, Value> KernelLowering::classify(attn::FindRunOp op,
 
 /// Four searches in a row, over a window of 32 blocks that is classified at
 /// once.
-void KernelLowering::lower(attn::FindRunOp op) {
+void PlanningLowering::lower(attn::FindRunOp op) {
   enum Search : uint8_t { Begin, Middle, End, Next, Done };
   Value count = getScalar(op.getCount()),
         from = b.min(getScalar(op.getFrom()), count);
@@ -143,9 +168,9 @@ void KernelLowering::lower(attn::FindRunOp op) {
     set(result, b.shuffle(results.back(), b.i32(result.getResultNumber())));
 }
 
-void KernelLowering::lower(attn::BoundsOp op) {
+void PlanningLowering::lower(attn::BoundsOp op) {
   constexpr int64_t kLoadsInFlight = 8;
-  const View &view = views[op.getView()];
+  const View &view = abi.getView(op.getView());
   auto indices = llvm::map_to_vector<4>(
       op.getIndices(), [&](Value index) { return get(index); });
   Value first = indices[op.getAxis()].values[0],
@@ -197,4 +222,10 @@ void KernelLowering::lower(attn::BoundsOp op) {
   set(op.getHigh(),
       b.emit<arith::ExtSIOp>(
           b.getI64Type(), b.select(seesZero, b.max(bounds[1], 0), bounds[1])));
+}
+
+bool hopper::lowerPlanning(const Lowering &lowering, Operation *op) {
+  return lowerAs<PlanningLowering, AnticipateOp, attn::ClaimOp, attn::WorkersOp,
+                 attn::SplitOp, attn::RetireOp, attn::FindOwnerOp,
+                 attn::FindRunOp, attn::BoundsOp>(lowering, op);
 }

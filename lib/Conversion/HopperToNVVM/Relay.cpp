@@ -7,16 +7,25 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "KernelLowering.h"
+#include "Lowering.h"
+#include "attn/Dialect/Hopper/Transforms/Resources.h"
 
 using namespace mlir;
 using namespace mlir::hopper;
 using attn::getCols;
 
+namespace {
+struct RelayLowering : Lowering {
+  void transposeBytes(RankedTensorType tile, Value from, Value to);
+  void widenBytes(RankedTensorType tile, Type wide, Value from, Value to);
+  void lower(RelayOp op);
+};
+} // namespace
+
 /// Moves 32 rows of 16 bytes at a time. ldmatrix transposes pairs of bytes, so
 /// a lane gets two rows of two columns, which a byte permutation then parts.
-void KernelLowering::transposeBytes(RankedTensorType tile, Value from,
-                                    Value to) {
+void RelayLowering::transposeBytes(RankedTensorType tile, Value from,
+                                   Value to) {
   SharedLayout source(tile),
       target(cast<RankedTensorType>(attn::getTransposedType(tile)));
   // Half the rows of a matrix take the odd column first, or its eight rows
@@ -27,8 +36,9 @@ void KernelLowering::transposeBytes(RankedTensorType tile, Value from,
   Value ownRow = b.add(b.mul(b.urem(b.lane, 8), 2),
                        b.urem(b.flip(b.udiv(b.lane, 8), b.udiv(b.lane, 4)), 2));
   // Pinned, or LLVM keeps each term of these in a register of its own.
-  from = b.pin(b.add(from, getSwizzledOffset(0, b.lane, b.i32(0))));
-  to = b.pin(b.add(to, getSwizzledOffset(0, ownRow, b.both(b.lane, 16))));
+  from = b.pin(b.add(from, shared.getSwizzledOffset(0, b.lane, b.i32(0))));
+  to =
+      b.pin(b.add(to, shared.getSwizzledOffset(0, ownRow, b.both(b.lane, 16))));
   constexpr int64_t kBatch = 64;
   Value rounds = b.udiv(
       b.sub(b.i32(target.rows / 16 + kCopierWarps - 1), b.warp), kCopierWarps);
@@ -50,9 +60,9 @@ void KernelLowering::transposeBytes(RankedTensorType tile, Value from,
           parted.push_back(b.intrinsic(
               "llvm.nvvm.prmt", b.getI32Type(),
               {words[matrix & 2], words[matrix | 1], selectors[matrix % 2]}));
-        b.storeMatrices(
-            parted,
-            moveRight(target, writes, first + 32 * static_cast<int64_t>(i)));
+        b.storeMatrices(parted,
+                        shared.moveRight(target, writes,
+                                         first + 32 * static_cast<int64_t>(i)));
       }
     }
     return Values();
@@ -60,8 +70,8 @@ void KernelLowering::transposeBytes(RankedTensorType tile, Value from,
 }
 
 /// Moves 16 rows of 32 bytes at a time, with the warps on alternate rows.
-void KernelLowering::widenBytes(RankedTensorType tile, Type wide, Value from,
-                                Value to) {
+void RelayLowering::widenBytes(RankedTensorType tile, Type wide, Value from,
+                               Value to) {
   const int64_t batch = getHelperRegisters(kernel) < 40 ? 2 : 4;
   SharedLayout source(tile);
   int64_t pieces = llvm::divideCeilSigned(getCols(tile), 32);
@@ -71,9 +81,10 @@ void KernelLowering::widenBytes(RankedTensorType tile, Type wide, Value from,
     Value firstRow =
         b.mul(b.add(b.mul(round, kCopierWarps), b.warp), 16 * kPanelBytes);
     auto locate = [&](Value buffer, int64_t bytes) {
-      return b.pin(b.add(b.add(buffer, firstRow),
-                         getSwizzledOffset(0, b.urem(b.lane, 16),
-                                           b.mul(b.both(b.lane, 16), bytes))));
+      return b.pin(
+          b.add(b.add(buffer, firstRow),
+                shared.getSwizzledOffset(0, b.urem(b.lane, 16),
+                                         b.mul(b.both(b.lane, 16), bytes))));
     };
     Value reads = locate(from, 1), writes = locate(to, 2);
     for (int64_t first = 0; first < pieces; first += batch) {
@@ -81,14 +92,15 @@ void KernelLowering::widenBytes(RankedTensorType tile, Type wide, Value from,
       for (int64_t piece = first; piece < std::min(first + batch, pieces);
            ++piece)
         loaded.push_back(
-            b.loadSharedWords(moveRight(source, reads, 32 * piece)));
+            b.loadSharedWords(shared.moveRight(source, reads, 32 * piece)));
       for (int64_t i = 0; i < 2 * std::ssize(loaded); ++i) {
         Values pairs;
         for (int64_t pair = 0; pair < 4; ++pair)
           pairs.push_back(b.widenPair(tile.getElementType(), wide,
                                       loaded[i / 2][i % 2 * 2 + pair / 2],
                                       pair % 2));
-        b.storeSharedWords(pairs, moveRight(source, writes,
+        b.storeSharedWords(pairs,
+                           shared.moveRight(source, writes,
                                             64 * (first + i / 2) + i % 2 * 16));
       }
     }
@@ -96,23 +108,31 @@ void KernelLowering::widenBytes(RankedTensorType tile, Type wide, Value from,
   });
 }
 
-void KernelLowering::lower(RelayOp op) {
+void RelayLowering::lower(RelayOp op) {
   auto ring = op.getRing().getDefiningOp<RingOp>();
-  const Channel &source = rings[ring.getSource()], &target = rings[ring];
-  Place from = advance(source), to = advance(target);
-  b.waitBarrier(getFullBarrier(source, from.index), from.phase);
-  b.waitBarrier(getEmptyBarrier(target, to.index), b.flip(to.phase, 1));
+  const Channel &source = shared.getRing(ring.getSource()),
+                &target = shared.getRing(ring);
+  Place from = shared.advance(source), to = shared.advance(target);
+  shared.waitUntilFull(source, from);
+  shared.waitUntilEmpty(target, to);
   RankedTensorType tile = ring.getSource().getType().getTile();
   if (ring.isTransposing())
-    transposeBytes(tile, getBuffer(source, from.index),
-                   getBuffer(target, to.index));
+    transposeBytes(tile, shared.getBuffer(source, from.index),
+                   shared.getBuffer(target, to.index));
   else
     widenBytes(tile, ring.getType().getTile().getElementType(),
-               getBuffer(source, from.index), getBuffer(target, to.index));
-  // Two arrivals in a row would become a branch, which ptxas takes to diverge.
-  b.syncWarp();
-  b.arrive(getEmptyBarrier(source, from.index));
+               shared.getBuffer(source, from.index),
+               shared.getBuffer(target, to.index));
+  // One fence serves both: TMA will overwrite what was read, and a dot will
+  // read what was written.
   b.fenceAsyncProxy();
   b.syncWarp();
-  b.arrive(getFullBarrier(target, to.index));
+  b.arrive(shared.getEmptyBarrier(source, from.index));
+  // Two arrivals in a row would become a branch, which ptxas takes to diverge.
+  b.syncWarp();
+  b.arrive(shared.getFullBarrier(target, to.index));
+}
+
+bool hopper::lowerRelay(const Lowering &lowering, Operation *op) {
+  return lowerAs<RelayLowering, RelayOp>(lowering, op);
 }

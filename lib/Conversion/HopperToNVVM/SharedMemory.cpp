@@ -1,84 +1,117 @@
 //===- SharedMemory.cpp - Moves tiles between registers and slots ---------===//
 
-#include "KernelLowering.h"
+#include "Lowering.h"
 
 using namespace mlir;
 using namespace mlir::hopper;
 using attn::getCols;
 using attn::getRows;
 
-/// The named barrier at which all consumers meet.
-constexpr int64_t kConsumersBarrier = 4;
-
-Value KernelLowering::getSwizzledOffset(int64_t panelBytes, Value row,
-                                        Value colBytes) {
-  Value within =
-      b.flip(b.urem(colBytes, kPanelBytes), b.mul(b.urem(row, 8), 16));
-  return b.add(b.add(b.mul(row, kPanelBytes), within),
-               b.mul(b.udiv(colBytes, kPanelBytes), panelBytes));
+/// Whether a warp can move this tile's rows as whole 8 x 8 matrices, four at a
+/// time.
+static bool isMadeOfMatrices(RankedTensorType type) {
+  return getPacking(type.getElementType()) == 2 && getRows(type) % 16 == 0 &&
+         getCols(type) % 16 == 0;
 }
 
-/// Moves a swizzled offset along its row. Deriving each offset from one that
-/// changes keeps ptxas from holding them all in registers.
-Value KernelLowering::moveRight(const SharedLayout &layout, Value offset,
-                                int64_t bytes) {
-  return b.add(b.flip(offset, bytes % kPanelBytes),
-               bytes / kPanelBytes * layout.getPanelBytes());
+namespace {
+struct SharedMemoryLowering : Lowering {
+  Value getShare(Value buffer, const SharedLayout &layout);
+  void writeMatrices(Value value, Value buffer, int64_t slab);
+  void writeElements(Value value, Value buffer, int64_t row);
+  void lower(PublishOp op);
+  Value getRowToRead(Type type, int64_t slot);
+  Fragment readElements(ReadOp op);
+  Fragment readMatricesTransposed(ReadOp op);
+  Fragment readPairs(ReadOp op);
+  void lower(ReadOp op);
+};
+} // namespace
+
+/// Where this consumer's share of the columns starts.
+Value SharedMemoryLowering::getShare(Value buffer, const SharedLayout &layout) {
+  return b.add(buffer, b.mul(b.udiv(b.getFirstCol(), layout.panelCols),
+                             layout.getPanelBytes()));
 }
 
-void KernelLowering::lower(StageOp op) {
+void SharedMemoryLowering::writeMatrices(Value value, Value buffer,
+                                         int64_t slab) {
+  SharedLayout layout(cast<RankedTensorType>(value.getType()));
+  Fragment tile = get(value);
+  Value row = b.add(b.mul(b.getRowWarp(), kWarpRows),
+                    b.add(b.urem(b.lane, 16), slab * b.holding.slabRows));
+  Value own = b.pin(
+      b.add(buffer, shared.getSwizzledOffset(0, row, b.both(b.lane, 16))));
+  for (int64_t pair = 0; pair < b.holding.colSlots / 2; pair += 2) {
+    auto matrices = llvm::map_to_vector(llvm::seq<int64_t>(4), [&](int64_t i) {
+      return b.registerAt(tile, 2 * slab + i % 2, pair + i / 2);
+    });
+    b.storeMatrices(matrices, shared.moveRight(layout, own, 16 * pair));
+  }
+}
+
+/// A dot reads 16 rows or columns at a time, so the padding is written too,
+/// with zeros.
+void SharedMemoryLowering::writeElements(Value value, Value buffer,
+                                         int64_t row) {
+  auto type = cast<RankedTensorType>(value.getType());
+  SharedLayout layout(type);
+  Fragment tile = get(value);
+  bool isPaired = getPacking(tile.element) == 2;
+  Value isRealRow = getRows(type) == layout.rows
+                        ? b.i1(true)
+                        : b.lt(b.getRow(row), getRows(type));
+  auto isReal = [&](int64_t slot) {
+    return slot / 2 < getCols(type) / 8
+               ? isRealRow
+               : b.both(isRealRow, b.lt(b.getCol(slot), getCols(type)));
+  };
+  for (int64_t col = 0; col < 4 * llvm::divideCeilSigned(b.holding.cols, 16);
+       col += isPaired ? 2 : 1) {
+    int64_t held = std::min(col, tile.cols - 1);
+    Value bits =
+        isPaired ? b.registerAt(tile, row, held / 2)
+        : tile.isPacked()
+            ? b.emit<arith::TruncIOp>(b.getI8Type(), b.bitsAt(tile, row, held))
+            : b.at(tile, row, held);
+    if (isPaired)
+      bits = b.both(bits, b.select(isReal(col + 1), b.i32(-1),
+                                   b.select(isReal(col), b.i32(0xFFFF), 0)));
+    else if (tile.element.isInteger(1))
+      bits = b.emit<arith::ExtUIOp>(b.getI8Type(), bits);
+    Value colBytes = b.mul(b.getCol(col), layout.elementBytes);
+    b.storeShared(
+        bits, b.add(buffer, shared.getSwizzledOffset(layout.getPanelBytes(),
+                                                     b.getRow(row), colBytes)));
+  }
+}
+
+void SharedMemoryLowering::lower(PublishOp op) {
   RankedTensorType type = op.getTile().getType();
   SharedLayout layout(type);
-  Fragment tile = get(op.getTile());
-  int64_t threads = 128 * int64_t{schedule.consumers};
-  bool isPaired = getPacking(tile.element) == 2;
-  unflatten(op.getSlot(), b.i32(0));
-  Value buffer = getSlotOffset(op.getSlot());
-
-  b.syncThreads(b.i32(kConsumersBarrier), threads);
-  // A dot reads 16 rows or columns at a time, so the padding is written too,
-  // with zeros.
-  for (int64_t row = 0; row < std::max<int64_t>(b.getRowSlots(type), 2); ++row)
-    b.when(layout.rows % b.slabRows == 0 ? b.i1(true)
-                                         : b.lt(b.getRow(row), layout.rows),
-           [&] {
-             Value isRealRow = getRows(type) == layout.rows
-                                   ? b.i1(true)
-                                   : b.lt(b.getRow(row), getRows(type));
-             for (int64_t col = 0;
-                  col < 4 * llvm::divideCeilSigned(getCols(type), 16);
-                  col += isPaired ? 2 : 1) {
-               auto isReal = [&](int64_t slot) {
-                 return slot / 2 < getCols(type) / 8
-                            ? isRealRow
-                            : b.both(isRealRow,
-                                     b.lt(b.getCol(slot), getCols(type)));
-               };
-               int64_t held = std::min(col, tile.cols - 1);
-               Value value = isPaired ? b.registerAt(tile, row, held / 2)
-                             : tile.isPacked()
-                                 ? b.emit<arith::TruncIOp>(
-                                       b.getI8Type(), b.bitsAt(tile, row, held))
-                                 : b.at(tile, row, held);
-               if (isPaired)
-                 value = b.both(
-                     value, b.select(isReal(col + 1), b.i32(-1),
-                                     b.select(isReal(col), b.i32(0xFFFF), 0)));
-               else if (tile.element.isInteger(1))
-                 value = b.emit<arith::ExtUIOp>(b.getI8Type(), value);
-               Value colBytes = b.mul(b.getCol(col), layout.elementBytes);
-               b.storeShared(
-                   value,
-                   b.add(buffer, getSwizzledOffset(layout.getPanelBytes(),
-                                                   b.getRow(row), colBytes)));
-             }
-           });
+  const Channel &ring = shared.getRing(op.getRing());
+  Place place = shared.peek(ring);
+  shared.waitUntilEmpty(ring, place);
+  Value buffer = getShare(shared.getBuffer(ring, place.index), layout);
+  for (int64_t slab = 0; slab < (b.holding.rowSlots + 1) / 2; ++slab) {
+    Value hasRows = (slab + 1) * b.holding.slabRows <= layout.rows
+                        ? b.i1(true)
+                        : b.lt(b.mul(b.getRowWarp(), kWarpRows),
+                               layout.rows - slab * b.holding.slabRows);
+    b.when(b.both(hasRows, b.isFirstHolder()), [&] {
+      if (isMadeOfMatrices(type))
+        return writeMatrices(op.getTile(), buffer, slab);
+      for (int64_t row : {2 * slab, 2 * slab + 1})
+        writeElements(op.getTile(), buffer, row);
+    });
+  }
   b.fenceAsyncProxy();
-  b.syncThreads(b.i32(kConsumersBarrier), threads);
+  b.syncWarp();
+  b.arrive(shared.getFullBarrier(ring, place.index));
 }
 
 /// Turns pairs of bytes into a mask of bits, four at a time.
-static Fragment packTruths(ThreadBuilder &b, const Fragment &pairs) {
+static Fragment packTruths(FragmentBuilder &b, const Fragment &pairs) {
   Fragment mask{.form = Fragment::Bits,
                 .element = pairs.element,
                 .rows = pairs.rows,
@@ -104,49 +137,83 @@ static Fragment packTruths(ThreadBuilder &b, const Fragment &pairs) {
   return mask;
 }
 
-void KernelLowering::lower(ReadOp op) {
+/// Threads that hold padding read the last row.
+Value SharedMemoryLowering::getRowToRead(Type type, int64_t slot) {
+  return getRows(type) % b.holding.slabRows == 0
+             ? b.getRow(slot)
+             : b.min(b.getRow(slot), getRows(type) - 1);
+}
+
+static Value toElement(FragmentBuilder &b, Type element, Value bits) {
+  if (getPacking(element) > 1)
+    return b.unpack(element, b.emit<arith::ExtUIOp>(b.getI32Type(), bits), 0);
+  return element.isInteger(1) ? b.ne(bits, 0) : b.bitcast(element, bits);
+}
+
+Fragment SharedMemoryLowering::readElements(ReadOp op) {
+  RankedTensorType type = op.getType();
+  SharedLayout layout(op.getSlot().getType().getTile());
+  Value buffer = getSlotOffset(op.getSlot());
+  return b.generate(type, [&](int64_t rowSlot, int64_t colSlot) {
+    Value row = getRowToRead(type, rowSlot),
+          col = getCols(type) == 1 ? b.i32(0)
+                                   : b.add(b.getCol(colSlot), b.getFirstCol());
+    if (op.getTranspose())
+      std::swap(row, col);
+    Value offset = shared.getSwizzledOffset(layout.getPanelBytes(), row,
+                                            b.mul(col, layout.elementBytes));
+    return toElement(b, type.getElementType(),
+                     b.loadShared(b.getIntegerType(8 * layout.elementBytes),
+                                  b.add(buffer, offset)));
+  });
+}
+
+Fragment SharedMemoryLowering::readMatricesTransposed(ReadOp op) {
+  RankedTensorType type = op.getType();
+  SharedLayout layout(op.getSlot().getType().getTile());
+  Fragment tile{.element = type.getElementType(),
+                .rows = b.holding.rowSlots,
+                .cols = b.holding.colSlots};
+  int64_t pairs = tile.cols / 2;
+  tile.values.resize(tile.rows * pairs);
+  Value row = b.add(b.add(b.urem(b.lane, 8), b.mul(b.udiv(b.lane, 16), 8)),
+                    b.getFirstCol());
+  for (int64_t slab = 0; slab < tile.rows / 2; ++slab) {
+    Value first = b.min(
+        b.add(b.mul(b.getRowWarp(), kWarpRows), slab * b.holding.slabRows),
+        getRows(type) - kWarpRows);
+    Value own = b.pin(b.add(
+        getSlotOffset(op.getSlot()),
+        shared.getSwizzledOffset(layout.getPanelBytes(), row,
+                                 b.mul(b.add(first, b.both(b.lane, 8)), 2))));
+    for (int64_t pair = 0; pair < pairs; pair += 2)
+      for (auto [i, matrix] : llvm::enumerate(
+               b.loadMatricesTransposed(b.add(own, 8 * pair * kPanelBytes))))
+        tile.values[(2 * slab + i % 2) * pairs + pair + i / 2] = matrix;
+  }
+  return tile;
+}
+
+/// A thread's two neighbouring columns come in one load.
+Fragment SharedMemoryLowering::readPairs(ReadOp op) {
   RankedTensorType type = op.getType();
   Type element = type.getElementType();
   SharedLayout layout(op.getSlot().getType().getTile());
-  Value buffer = getSlotOffset(op.getSlot());
-  auto getRow = [&](int64_t slot) {
-    return getRows(type) % b.slabRows == 0
-               ? b.getRow(slot)
-               : b.min(b.getRow(slot), getRows(type) - 1);
-  };
-  auto toValue = [&](Value bits) {
-    if (getPacking(element) > 1)
-      return b.unpack(element, b.emit<arith::ExtUIOp>(b.getI32Type(), bits), 0);
-    return element.isInteger(1) ? b.ne(bits, 0) : b.bitcast(element, bits);
-  };
-  Type bitsType = b.getIntegerType(8 * layout.elementBytes);
-
-  if (op.getTranspose() || getCols(type) == 1 || layout.elementBytes > 4)
-    return set(op, b.generate(type, [&](int64_t rowSlot, int64_t colSlot) {
-      Value row = getRow(rowSlot),
-            col = getCols(type) == 1 ? b.i32(0) : b.getCol(colSlot);
-      if (op.getTranspose())
-        std::swap(row, col);
-      Value offset = getSwizzledOffset(layout.getPanelBytes(), row,
-                                       b.mul(col, layout.elementBytes));
-      return toValue(b.loadShared(bitsType, b.add(buffer, offset)));
-    }));
-
-  // A thread's two neighbouring columns come in one load.
+  Value buffer = getShare(getSlotOffset(op.getSlot()), layout);
   Fragment tile{.element = element,
                 .rows = b.getRowSlots(type),
                 .cols = b.getColSlots(type)};
   auto origins = llvm::map_to_vector(llvm::seq(tile.rows), [&](int64_t row) {
-    return b.pin(b.add(
-        buffer, getSwizzledOffset(0, getRow(row),
-                                  b.mul(b.getCol(0), layout.elementBytes))));
+    return b.pin(b.add(buffer, shared.getSwizzledOffset(
+                                   0, getRowToRead(type, row),
+                                   b.mul(b.getCol(0), layout.elementBytes))));
   });
   for (int64_t row = 0; row < tile.rows; ++row)
     for (int64_t col = 0; col < tile.cols; col += 2) {
-      Value pair =
-          b.loadShared(b.getIntegerType(16 * layout.elementBytes),
-                       moveRight(layout, origins[row],
-                                 getColumnOffset(col) * layout.elementBytes));
+      Value pair = b.loadShared(
+          b.getIntegerType(16 * layout.elementBytes),
+          shared.moveRight(layout, origins[row],
+                           getColumnOffset(col) * layout.elementBytes));
       if (element.isInteger(1)) {
         tile.values.push_back(b.emit<arith::ExtUIOp>(b.getI32Type(), pair));
         continue;
@@ -159,8 +226,24 @@ void KernelLowering::lower(ReadOp op) {
       if (tile.isPacked())
         tile.values.push_back(pair);
       for (int64_t i = 0; i < 2 && !tile.isPacked(); ++i)
-        tile.values.push_back(toValue(b.emit<arith::TruncIOp>(
-            bitsType, b.shr(pair, i * 8 * layout.elementBytes))));
+        tile.values.push_back(toElement(
+            b, element,
+            b.emit<arith::TruncIOp>(b.getIntegerType(8 * layout.elementBytes),
+                                    b.shr(pair, i * 8 * layout.elementBytes))));
     }
-  set(op, element.isInteger(1) ? packTruths(b, tile) : tile);
+  return element.isInteger(1) ? packTruths(b, tile) : tile;
+}
+
+void SharedMemoryLowering::lower(ReadOp op) {
+  RankedTensorType type = op.getType();
+  if (op.getTranspose())
+    return set(op, isMadeOfMatrices(type) ? readMatricesTransposed(op)
+                                          : readElements(op));
+  set(op, getCols(type) == 1 || type.getElementTypeBitWidth() > 32
+              ? readElements(op)
+              : readPairs(op));
+}
+
+bool hopper::lowerSharedMemory(const Lowering &lowering, Operation *op) {
+  return lowerAs<SharedMemoryLowering, PublishOp, ReadOp>(lowering, op);
 }

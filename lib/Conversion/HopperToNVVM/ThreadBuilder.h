@@ -3,18 +3,18 @@
 #ifndef ATTN_LIB_CONVERSION_HOPPERTONVVM_THREADBUILDER_H
 #define ATTN_LIB_CONVERSION_HOPPERTONVVM_THREADBUILDER_H
 
-#include "Fragment.h"
+#include "attn/Dialect/Attn/IR/ScalarBuilder.h"
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 
 namespace mlir::hopper {
 
-/// Single instructions, and elementwise work on fragments.
+using attn::Values;
+
+/// Single instructions.
 class ThreadBuilder : public attn::ScalarBuilder {
 public:
   using ScalarBuilder::ScalarBuilder;
-  using Generator = function_ref<Value(int64_t row, int64_t col)>;
 
-  // Instructions.cpp
   Value intrinsic(StringRef name, Type result, ValueRange operands);
   Values inlinePtx(const Twine &text, const Twine &constraints,
                    TypeRange results, ValueRange operands,
@@ -49,6 +49,10 @@ public:
     return intrinsic("llvm.nvvm.rcp.approx.ftz.f", getF32Type(), x);
   }
   Value combine(attn::Combiner combiner, Value x, Value y);
+  /// Combines the values of four neighbouring lanes.
+  Value combineQuad(attn::Combiner combiner, Value value);
+  /// `attn.div` or `attn.mod`.
+  Value divideDown(bool isRemainder, Value x, Value y);
   /// Rounds two or four f32s into one register, and gives one of them back.
   Value pack(Type element, ValueRange reals);
   Value unpack(Type element, Value packed, int64_t which);
@@ -64,8 +68,11 @@ public:
   }
   void syncWarp() { NVVM::SyncWarpOp::create(*this, i32(-1)); }
   void syncThreads(Value barrier, int64_t threads);
-  /// Makes this thread's writes to shared memory visible to TMA and wgmma.
+  /// Orders this thread's accesses to shared memory before later ones by TMA
+  /// and wgmma.
   void fenceAsyncProxy();
+  /// Orders its accesses to global memory, as other SMs see them.
+  void fenceDevice() { inlinePtx("fence.acq_rel.gpu;", "~{memory}", {}, {}); }
 
   Value sharedPointer(Value offset);
   Value sharedAddress(Value offset);
@@ -76,11 +83,13 @@ public:
   Value loadGlobal(Value address, unsigned bytes, Value condition);
   void storeGlobal(Value bits, Value address, unsigned bytes, Value condition);
 
+  void addGlobal(Value real, Value address, Value condition);
   /// These move four words. The global ones see what other SMs have written.
   Values loadGlobalFloats(Value address, Value condition);
   void storeGlobalFloats(ValueRange floats, Value address, Value condition);
   Values loadSharedWords(Value offset);
   void storeSharedWords(ValueRange words, Value offset);
+  void storeSharedPair(Value first, Value second, Value offset);
   /// Four 8 x 8 matrices of 16-bit words. Each lane gives one row's offset.
   Values loadMatricesTransposed(Value offset);
   void storeMatrices(ValueRange matrices, Value offset);
@@ -102,58 +111,11 @@ public:
     LLVM::StoreOp::create(*this, value, variable);
   }
 
-  // Fragments.cpp
-  int64_t getRowSlots(Type type) const;
-  static int64_t getColSlots(Type type);
-  /// The row or column of the tile that one of this thread's slots holds, as an
-  /// i32.
-  Value getRow(int64_t slot);
-  Value getCol(int64_t slot) {
-    return add(mul(urem(lane, 4), 2), getColumnOffset(slot));
-  }
-
-  /// An element. Narrow floats come and go as f32.
-  Value at(const Fragment &fragment, int64_t row, int64_t col);
-  Value registerAt(const Fragment &fragment, int64_t row, int64_t index);
-  /// The register of a narrow float, shifted so that it is in the low bits.
-  Value bitsAt(const Fragment &fragment, int64_t row, int64_t col);
-  Fragment generate(Type element, int64_t rows, int64_t cols,
-                    Generator generator);
-  Fragment generate(Type type, Generator generator);
-  Fragment map(Type element, ArrayRef<Fragment> operands,
-               function_ref<Value(ValueRange)> function);
-  /// The registers of a value of `type`, with nothing left implicit, and the
-  /// way back.
-  Values flatten(const Fragment &fragment, Type type);
-  Fragment unflatten(Type type, ValueRange &registers);
-
-  /// The positions from `first` along the rows or the columns of `type`.
-  Fragment iota(Value first, Type type, bool alongCols);
-  Fragment addIndices(const Fragment &x, const Fragment &y, int64_t sign = 1);
-  Fragment multiplyIndices(const Fragment &x, const Fragment &y);
-  Fragment compareIndices(Predicate predicate, const Fragment &x,
-                          const Fragment &y);
-  /// Applies a bitwise operation to two masks, a word at a time if it can.
-  Fragment combineMasks(const Fragment &x, const Fragment &y,
-                        function_ref<Value(Value, Value)> operation);
-  Fragment intersect(const Fragment &x, const Fragment &y) {
-    return combineMasks(x, y, [&](Value a, Value b) { return both(a, b); });
-  }
-  /// Whether any slot from column `first` on is set, or clear, in a mask of
-  /// bits.
-  Value findBit(const Fragment &mask, int64_t first, bool isSet);
-  /// `fragment`, with `fill` in the slots that pad its columns to a multiple
-  /// of 8.
-  Fragment fillPadding(const Fragment &fragment, Type type, Value fill);
-
   Value lane;
-  /// This thread's warp within its role, and whose 16 rows it holds. The two
-  /// differ for consumers that work side by side.
-  Value warp, rowWarp;
+  /// This thread's warp within its role.
+  Value warp;
   Value shared;
   Block *entry = nullptr;
-  /// The rows that all consumers hold together.
-  int64_t slabRows = 0;
 };
 
 } // namespace mlir::hopper

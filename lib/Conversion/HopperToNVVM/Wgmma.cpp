@@ -1,6 +1,6 @@
 //===- Wgmma.cpp - Dots on the tensor cores -------------------------------===//
 
-#include "KernelLowering.h"
+#include "Lowering.h"
 
 using namespace mlir;
 using namespace mlir::hopper;
@@ -13,22 +13,56 @@ static int64_t getDepth(Type element) { return 8 * getPacking(element); }
 /// each 8 rows to the next.
 constexpr int64_t kSwizzledRows = (int64_t{1} << 30 | 1024 >> 4) << 32;
 
-/// `base` is an address in units of 16 bytes.
-Value KernelLowering::getDescriptor(Value base, int64_t offset,
-                                    int64_t leadingBytes) {
+namespace {
+/// Where a dot finds its operands. A base is an address in units of 16 bytes.
+struct Operands {
+  /// Empty if the left one is a slot.
+  Values registers;
+  Value leftBase, rightBase;
+};
+
+/// What one chain of instructions computes: some columns of 64 rows.
+struct Piece {
+  /// Where its sums are among a result's values, in the order of the
+  /// instruction's registers.
+  SmallVector<size_t> getSlots(const Fragment &result) const {
+    return llvm::map_to_vector(llvm::seq(cols / 2), [&](int64_t i) -> size_t {
+      return (2 * slab + i / 2 % 2) * result.cols + firstCol / 4 + i / 4 * 2 +
+             i % 2;
+    });
+  }
+
+  int64_t slab, firstCol, cols;
+};
+} // namespace
+
+namespace {
+struct WgmmaLowering : Lowering {
+  Value getDescriptor(Value base, int64_t offset, int64_t leadingBytes);
+  Values getLeftRegisters(MmaOp op);
+  Value addAccumulator(MmaOp op, Value product, int64_t row, int64_t col);
+  Value getStepDescriptor(Value base, Value slot, bool runsAlongK, int64_t row,
+                          int64_t step);
+  Operands findOperands(MmaOp op, Values registers);
+  SmallVector<Piece> listPieces(MmaOp op, const Fragment &result);
+  void multiply(MmaOp op, const Operands &operands, const Piece &piece,
+                bool replaces, Fragment &result);
+  void multiplyThenAdd(MmaOp op, const Operands &operands, Fragment &result);
+  void lower(MmaOp op);
+  void lower(AwaitOp op);
+  void lower(RenewOp op);
+};
+} // namespace
+
+Value WgmmaLowering::getDescriptor(Value base, int64_t offset,
+                                   int64_t leadingBytes) {
   return b.either(
       b.widen(b.add(base, (offset >> 4) + (leadingBytes >> 4 << 16))),
       kSwizzledRows);
 }
 
-/// A zero that neither LLVM nor ptxas can see.
-Value KernelLowering::getHiddenZero() {
-  return b.pin(b.narrow(
-      b.shr(LLVM::PtrToIntOp::create(b, b.getI64Type(), counters), 63)));
-}
-
 /// Four registers for each slab and each instruction, padded with zeros.
-Values KernelLowering::getLeftRegisters(MmaOp op) {
+Values WgmmaLowering::getLeftRegisters(MmaOp op) {
   Type type = op.getLhs().getType();
   Fragment tile = b.fillPadding(get(op.getLhs()), type, b.f32(0));
   int64_t depth = getDepth(tile.element);
@@ -63,14 +97,16 @@ static Values emitWgmma(ThreadBuilder &b, MmaOp op, int64_t cols,
   // After the operands: add to the sums, the signs of both operands, and for 16
   // bits which of the shared ones are transposed. The hardware's plain right
   // operand is N x K, which is our transposed one.
-  Type leftElement = getTileType(op.getLhs().getType()).getElementType();
+  Type leftElement = op.getLeftTile().getElementType();
   Type rightElement = op.getRhs().getType().getTile().getElementType();
-  std::string transposes =
-      attn::isEightBit(leftElement)
-          ? ""
-          : llvm::formatv(", {0}{1}", isInRegisters ? "" : "0, ",
-                          op.getTranspose() ? 0 : 1)
-                .str();
+  std::string transposes = attn::isEightBit(leftElement)
+                               ? ""
+                               : llvm::formatv(", {0}{1}",
+                                               isInRegisters          ? ""
+                                               : op.getTransposeLhs() ? "1, "
+                                                                      : "0, ",
+                                               op.getTranspose() ? 0 : 1)
+                                     .str();
   std::string text = llvm::formatv(
       "wgmma.mma_async.sync.aligned.m64n{0}k{1}.f32.{2}.{3} {{{4}}, {5}, {6}, "
       "1, 1{7};",
@@ -87,129 +123,176 @@ static Values emitWgmma(ThreadBuilder &b, MmaOp op, int64_t cols,
                      attn::join(left, right, sums));
 }
 
-/// The same instruction rescales the accumulator, which then needs no branch.
-Value KernelLowering::addAccumulator(MmaOp op, Value product, int64_t row,
-                                     int64_t col) {
-  auto at = [&](Value tile) { return b.at(fragments.at(tile), row, col); };
-  if (auto rescale = op.getAcc().getDefiningOp<attn::SoftmaxRescaleOp>())
-    return b.fma(at(rescale.getSource()), at(rescale.getFactor()), product);
-  return b.fadd(at(op.getAcc()), product);
+Value WgmmaLowering::addAccumulator(MmaOp op, Value product, int64_t row,
+                                    int64_t col) {
+  auto at = [&](Value tile) {
+    return b.at(lowered.fragments.at(tile), row, col);
+  };
+  return op.getFactor() ? b.fma(at(op.getAcc()), at(op.getFactor()), product)
+                        : b.fadd(at(op.getAcc()), product);
 }
 
-void KernelLowering::lower(MmaOp op) {
-  RankedTensorType type = op.getType().getTile();
-  RankedTensorType leftType = getTileType(op.getLhs().getType());
-  SharedLayout leftLayout(leftType),
-      rightLayout(op.getRhs().getType().getTile());
-  int64_t steps = llvm::divideCeilSigned(getCols(leftType),
-                                         getDepth(leftType.getElementType()));
-  Fragment result{.element = b.getF32Type(),
-                  .rows = std::max<int64_t>(b.getRowSlots(type), 2),
-                  .cols = std::max<int64_t>(b.getColSlots(type), 2)};
-  result.values.resize(result.rows * result.cols);
+/// How far apart two rows of M or N lie, if each is a multiple of 64. For the
+/// hardware, rows that run along K are the plain way.
+static int64_t getOffsetOfRow(const SharedLayout &layout, bool runsAlongK,
+                              int64_t row) {
+  return runsAlongK ? row * kPanelBytes : row / 64 * layout.getPanelBytes();
+}
 
-  // Whatever a dot reads from registers must be there before the fence.
-  Values registers =
-      isa<SlotType>(op.getLhs().getType()) ? Values() : getLeftRegisters(op);
-  // 8-bit tensor cores keep 13 bits of a sum, and a long one would lose its new
-  // terms. So each product starts from zero, and is added afterwards.
-  bool addsAfter = op.getAcc() && attn::isEightBit(leftType);
-  if (Value acc = op.getAcc(); acc && !addsAfter)
-    result = b.generate(result.element, result.rows, result.cols,
-                        [&, sums = get(acc)](int64_t row, int64_t col) {
-                          return b.pin(b.at(sums, row, col));
-                        });
+Value WgmmaLowering::getStepDescriptor(Value base, Value slot, bool runsAlongK,
+                                       int64_t row, int64_t step) {
+  SharedLayout layout(getTileType(slot.getType()));
+  int64_t offset = getOffsetOfRow(layout, runsAlongK, row);
+  // Along a row, four steps cross a panel.
+  return runsAlongK ? getDescriptor(base,
+                                    offset + step / 4 * layout.getPanelBytes() +
+                                        step % 4 * 32,
+                                    16)
+                    : getDescriptor(base, offset + step * 16 * kPanelBytes,
+                                    layout.getPanelBytes());
+}
+
+Operands WgmmaLowering::findOperands(MmaOp op, Values registers) {
   auto getBase = [&](Value offset) {
     return b.shr(b.sharedAddress(offset), 4);
   };
-  Value right = b.add(getSlotOffset(op.getRhs()),
-                      static_cast<int64_t>(op.getFirstCol().value_or(0)) / 64 *
-                          rightLayout.getPanelBytes());
-  if (op.getHalved())
-    right =
-        b.add(right, b.mul(b.udiv(b.warp, 4),
-                           getCols(type) / 64 * rightLayout.getPanelBytes()));
-  right = getBase(right);
-  Value left;
-  if (registers.empty())
-    left = getBase(
-        b.add(getSlotOffset(op.getLhs()),
-              b.mul(b.udiv(b.rowWarp, 4), kWarpgroupRows * kPanelBytes)));
-  // ptxas would keep a lone buffer's descriptors in registers that tiles need.
-  if (left && rings[getRingOf(op.getLhs())].depth == 1)
-    left = b.add(left, b.both(right, getHiddenZero()));
-  // Along a row, four steps cross a panel.
-  auto alongRow = [](const SharedLayout &layout, int64_t step) {
-    return step / 4 * layout.getPanelBytes() + step % 4 * 32;
-  };
+  SharedLayout rightLayout(op.getRhs().getType().getTile());
+  Value right =
+      b.add(getSlotOffset(op.getRhs()),
+            getOffsetOfRow(rightLayout, op.getTranspose(),
+                           static_cast<int64_t>(op.getFirstCol().value_or(0))));
+  if (b.holding.isByColumns)
+    right = b.add(right, b.mul(b.getConsumer(),
+                               getOffsetOfRow(rightLayout, op.getTranspose(),
+                                              b.holding.cols)));
+  Operands operands{std::move(registers), {}, getBase(right)};
+  if (!operands.registers.empty())
+    return operands;
 
+  // A consumer that holds only padding reads the last one's rows.
+  int64_t groups = attn::getRows(op.getLeftTile()) / kWarpgroupRows;
+  Value group = b.udiv(b.getRowWarp(), 4);
+  if (groups * kWarpgroupRows < b.holding.slabRows)
+    group = b.min(group, groups - 1);
+  SharedLayout leftLayout(getTileType(op.getLhs().getType()));
+  operands.leftBase = getBase(
+      b.add(getSlotOffset(op.getLhs()),
+            b.mul(group, getOffsetOfRow(leftLayout, !op.getTransposeLhs(),
+                                        kWarpgroupRows))));
+  // ptxas would keep a lone buffer's descriptors in registers that tiles need.
+  Value &left = operands.leftBase;
+  bool isLeftLone = shared.getRing(getRingOf(op.getLhs())).depth == 1,
+       isRightLone = shared.getRing(getRingOf(op.getRhs())).depth == 1;
+  if (isLeftLone && isRightLone) {
+    Value zero = b.both(b.get(shared.getRing(getRingOf(op.getLhs())).counter),
+                        abi.getHiddenZero());
+    left = b.add(left, zero);
+    operands.rightBase = b.add(operands.rightBase, zero);
+  } else if (isLeftLone) {
+    left = b.add(left, b.both(operands.rightBase, abi.getHiddenZero()));
+  }
+  return operands;
+}
+
+SmallVector<Piece> WgmmaLowering::listPieces(MmaOp op, const Fragment &result) {
   // An instruction must fit the registers that a thread has at launch, before
   // setmaxnreg.
   int64_t widest = schedule.consumers == 3 ? kMaxBoxSide / 2 : kMaxBoxSide;
-
   // If they do not fit beside the accumulator, two pieces are in flight at a
   // time.
-  if (addsAfter && result.rows * result.cols > kMaxPartialCols / 2)
+  if (op.addsAfterwards() && result.rows * result.cols > kMaxPartialCols / 2)
     widest = kMaxPartialCols / 2;
-  SmallVector<size_t> &inFlight = unadded[op] = {};
-  int pieces = 0;
-
+  SmallVector<Piece> pieces;
   for (int64_t slab = 0; slab < result.rows / 2; ++slab)
-    for (int64_t firstCol = 0; firstCol < 4 * result.cols; firstCol += widest) {
-      int64_t cols = std::min(4 * result.cols - firstCol, widest);
-      auto slots =
-          llvm::map_to_vector(llvm::seq(cols / 2), [&](int64_t i) -> size_t {
-            return (2 * slab + i / 2 % 2) * result.cols + firstCol / 4 +
-                   i / 4 * 2 + i % 2;
-          });
-      Values sums;
-      for (size_t slot : slots)
-        if (op.getAcc() && !addsAfter)
-          sums.push_back(result.values[slot]);
-      // ptxas would start this piece before it has added the last but one, and
-      // so need registers for three.
-      if (pieces++ >= 2 && addsAfter)
-        endBasicBlock();
-      if (addsAfter || pieces == 1)
-        NVVM::WgmmaFenceAlignedOp::create(b);
-      for (int64_t step = 0; step < steps; ++step) {
-        Values lhs =
-            left ? Values{getDescriptor(left,
-                                        slab * b.slabRows * kPanelBytes +
-                                            alongRow(leftLayout, step),
-                                        16)}
-                 : Values(ValueRange(registers).slice(4 * (slab * steps + step),
-                                                      4));
-        Value rhs =
-            op.getTranspose()
-                ? getDescriptor(
-                      right,
-                      firstCol * kPanelBytes + alongRow(rightLayout, step), 16)
-                : getDescriptor(right,
-                                firstCol / 64 * rightLayout.getPanelBytes() +
-                                    step * 16 * kPanelBytes,
-                                rightLayout.getPanelBytes());
-        sums = emitWgmma(b, op, cols, sums, lhs, rhs);
-      }
-      for (auto [slot, sum] : llvm::zip(slots, sums))
-        result.values[slot] = sum;
-      if (!addsAfter)
-        continue;
-      NVVM::WgmmaGroupSyncAlignedOp::create(b);
-      if (!inFlight.empty())
-        NVVM::WgmmaWaitGroupSyncOp::create(b, 1);
-      for (size_t slot : std::exchange(inFlight, slots))
-        result.values[slot] =
-            b.pin(addAccumulator(op, b.pin(result.values[slot]),
-                                 slot / result.cols, slot % result.cols));
-    }
-  if (!addsAfter)
+    for (int64_t firstCol = 0; firstCol < 4 * result.cols; firstCol += widest)
+      pieces.push_back(
+          {slab, firstCol, std::min(4 * result.cols - firstCol, widest)});
+  return pieces;
+}
+
+/// Adds the piece's product to its slots of `result`, or with `replaces` puts
+/// it there.
+void WgmmaLowering::multiply(MmaOp op, const Operands &operands,
+                             const Piece &piece, bool replaces,
+                             Fragment &result) {
+  RankedTensorType leftType = op.getLeftTile();
+  int64_t steps = llvm::divideCeilSigned(getCols(leftType),
+                                         getDepth(leftType.getElementType()));
+  SmallVector<size_t> slots = piece.getSlots(result);
+  Values sums;
+  if (!replaces)
+    sums = llvm::map_to_vector<6>(
+        slots, [&](size_t slot) { return result.values[slot]; });
+  for (int64_t step = 0; step < steps; ++step) {
+    Values left =
+        operands.leftBase
+            ? Values{getStepDescriptor(operands.leftBase, op.getLhs(),
+                                       !op.getTransposeLhs(),
+                                       piece.slab * b.holding.slabRows, step)}
+            : Values(ValueRange(operands.registers)
+                         .slice(4 * (piece.slab * steps + step), 4));
+    sums =
+        emitWgmma(b, op, piece.cols, sums, left,
+                  getStepDescriptor(operands.rightBase, op.getRhs(),
+                                    op.getTranspose(), piece.firstCol, step));
+  }
+  for (auto [slot, sum] : llvm::zip(slots, sums))
+    result.values[slot] = sum;
+}
+
+/// 8-bit tensor cores keep 13 bits of a sum, and a long one would lose its new
+/// terms. So each piece starts from zero, and is added while the next one runs.
+/// The await adds the last.
+void WgmmaLowering::multiplyThenAdd(MmaOp op, const Operands &operands,
+                                    Fragment &result) {
+  SmallVector<size_t> inFlight;
+  for (auto [i, piece] : llvm::enumerate(listPieces(op, result))) {
+    // ptxas would start this piece before it has added the last but one, and so
+    // need registers for three.
+    if (i >= 2)
+      shared.endBasicBlock();
+    NVVM::WgmmaFenceAlignedOp::create(b);
+    multiply(op, operands, piece, /*replaces=*/true, result);
     NVVM::WgmmaGroupSyncAlignedOp::create(b);
+    if (!inFlight.empty())
+      NVVM::WgmmaWaitGroupSyncOp::create(b, 1);
+    for (size_t slot : std::exchange(inFlight, piece.getSlots(result)))
+      result.values[slot] =
+          b.pin(addAccumulator(op, b.pin(result.values[slot]),
+                               slot / result.cols, slot % result.cols));
+  }
+  lowered.unadded[op] = inFlight;
+}
+
+void WgmmaLowering::lower(MmaOp op) {
+  Fragment result{.element = b.getF32Type(),
+                  .rows = std::max<int64_t>(b.holding.rowSlots, 2),
+                  .cols = std::max<int64_t>(b.holding.colSlots, 2)};
+  result.values.resize(result.rows * result.cols);
+  // Whatever a dot reads from registers must be there before the fence.
+  Values registers =
+      isa<SlotType>(op.getLhs().getType()) ? Values() : getLeftRegisters(op);
+  if (op.getAcc() && !op.addsAfterwards())
+    result = b.generate(result.element, result.rows, result.cols,
+                        [&, sums = get(op.getAcc())](int64_t row, int64_t col) {
+                          return b.pin(b.at(sums, row, col));
+                        });
+  Operands operands = findOperands(op, std::move(registers));
+  if (op.addsAfterwards()) {
+    multiplyThenAdd(op, operands, result);
+  } else {
+    NVVM::WgmmaFenceAlignedOp::create(b);
+    for (const Piece &piece : listPieces(op, result))
+      multiply(op, operands, piece, /*replaces=*/!op.getAcc(), result);
+    NVVM::WgmmaGroupSyncAlignedOp::create(b);
+  }
   set(op, result);
 }
 
-void KernelLowering::lower(AwaitOp op) {
-  findTopsBefore(op);
+void WgmmaLowering::lower(AwaitOp op) {
+  if (attn::SoftmaxStepOp step =
+          op.getMaximaFirst() ? op.getWaitingStep() : nullptr)
+    findMaximaEarly(*this, step);
   auto dot = op.getPending().getDefiningOp<MmaOp>();
   auto between =
       llvm::make_range(std::next(dot->getIterator()), op->getIterator());
@@ -221,7 +304,7 @@ void KernelLowering::lower(AwaitOp op) {
   Fragment tile = b.generate(
       pending.element, pending.rows, pending.cols,
       [&](int64_t row, int64_t col) { return b.pin(b.at(pending, row, col)); });
-  for (size_t slot : unadded[dot])
+  for (size_t slot : lowered.unadded[dot])
     tile.values[slot] = addAccumulator(dot, tile.values[slot], slot / tile.cols,
                                        slot % tile.cols);
   set(op, b.generate(op.getType(), [&](int64_t row, int64_t col) {
@@ -229,16 +312,17 @@ void KernelLowering::lower(AwaitOp op) {
                ? b.shuffle(b.at(tile, row, 0), b.both(b.lane, 28))
                : b.at(tile, row, col);
   }));
+}
 
-  // If the next left operand was computed meanwhile, ptxas would build it in
-  // the registers that this dot reads, and then serialise. A real instruction
-  // after the wait keeps them apart: an xor with zero.
-  for (Operation &other : between)
-    for (Value value : other.getResults())
-      if (attn::isTile(value.getType()) &&
-          value.getType() == dot.getLhs().getType()) {
-        Value zero = getHiddenZero();
-        for (Value &pair : fragments[value].values)
-          pair = b.flip(pair, zero);
-      }
+/// An xor with zero.
+void WgmmaLowering::lower(RenewOp op) {
+  Fragment tile = get(op.getSource());
+  Value zero = abi.getHiddenZero();
+  for (Value &pair : tile.values)
+    pair = b.flip(pair, zero);
+  set(op, tile);
+}
+
+bool hopper::lowerWgmma(const Lowering &lowering, Operation *op) {
+  return lowerAs<WgmmaLowering, MmaOp, AwaitOp, RenewOp>(lowering, op);
 }

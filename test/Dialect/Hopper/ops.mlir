@@ -16,7 +16,7 @@ attn.kernel @sequential(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64
   // CHECK: %[[T:.*]] = hopper.read %[[SLOT]] transpose
   %t = hopper.read %slot transpose : <!half> -> !half
   // CHECK: %[[STAGED:.*]] = hopper.stage %{{.*}}, %[[T]] : <1, tensor<64x64xf16>>
-  %staged = hopper.stage %one, %t : <1, !half>
+  %staged = hopper.stage %one, %t : <1, !half>, !half
   // CHECK: %[[PENDING:.*]] = hopper.mma %[[SLOT]], %[[STAGED]] transpose : {{.*}} -> <tensor<64x64xf32>>
   %pending = hopper.mma %slot, %staged transpose : !hopper.slot<!half>, <!half> -> <!tile>
   // CHECK: hopper.await %[[PENDING]]
@@ -53,8 +53,7 @@ attn.kernel @roles(%x: !attn.view<f8E4M3FN[N, 64]>) -> (%y: !attn.view<f16[N, 64
   hopper.role consumer first_warp 4 warps 8 {
     // CHECK: hopper.receive : i32
     %claim = hopper.receive : i32
-    // CHECK: hopper.side
-    %side = hopper.side
+    
     // CHECK: hopper.consume %[[RING]]
     %slot = hopper.consume %ring : <2, !half>
     // CHECK: hopper.take_turn

@@ -8,12 +8,30 @@
 using namespace mlir;
 using namespace mlir::attn;
 
+static ParseResult parseAxis(AsmParser &parser, StringAttr &axis) {
+  std::string name;
+  if (parser.parseKeywordOrString(&name))
+    return failure();
+  axis = name == "_" ? StringAttr() : parser.getBuilder().getStringAttr(name);
+  return success();
+}
+
+static void printAxis(AsmPrinter &printer, StringAttr axis) {
+  printer.printKeywordOrString(axis ? axis.getValue() : "_");
+}
+
+#define GET_ATTRDEF_CLASSES
+#include "attn/Dialect/Attn/IR/AttnAttrs.cpp.inc"
 #include "attn/Dialect/Attn/IR/AttnDialect.cpp.inc"
 #include "attn/Dialect/Attn/IR/AttnEnums.cpp.inc"
 #define GET_TYPEDEF_CLASSES
 #include "attn/Dialect/Attn/IR/AttnTypes.cpp.inc"
 
 void AttnDialect::initialize() {
+  addAttributes<
+#define GET_ATTRDEF_LIST
+#include "attn/Dialect/Attn/IR/AttnAttrs.cpp.inc"
+      >();
   addTypes<
 #define GET_TYPEDEF_LIST
 #include "attn/Dialect/Attn/IR/AttnTypes.cpp.inc"
@@ -29,13 +47,26 @@ Operation *AttnDialect::materializeConstant(OpBuilder &builder, Attribute value,
   return arith::ConstantOp::materialize(builder, value, type, loc);
 }
 
-static int64_t getSide(Type type, unsigned axis) {
+Side attn::getSide(Type type, unsigned side) {
   auto tile = dyn_cast<RankedTensorType>(type);
-  return tile && tile.getRank() == 2 ? tile.getDimSize(axis) : 1;
+  if (!tile || tile.getRank() != 2)
+    return {};
+  auto axes = dyn_cast_or_null<AxesAttr>(tile.getEncoding());
+  return {tile.getDimSize(side), !axes       ? StringAttr()
+                                 : side == 0 ? axes.getRows()
+                                             : axes.getCols()};
 }
 
-int64_t attn::getRows(Type type) { return getSide(type, 0); }
-int64_t attn::getCols(Type type) { return getSide(type, 1); }
+int64_t attn::getRows(Type type) { return getSide(type, 0).size; }
+int64_t attn::getCols(Type type) { return getSide(type, 1).size; }
+
+RankedTensorType attn::makeTileType(Side rows, Side cols, Type element) {
+  return RankedTensorType::get(
+      {rows.size, cols.size}, element,
+      rows.axis || cols.axis
+          ? AxesAttr::get(element.getContext(), rows.axis, cols.axis)
+          : Attribute());
+}
 
 StringRef attn::getFloatName(Type element) {
   return isa<Float8E4M3FNType>(element) ? "e4m3"
@@ -45,26 +76,87 @@ StringRef attn::getFloatName(Type element) {
                                         : "f32";
 }
 
+Type attn::withElement(Type type, Type element) {
+  auto tile = dyn_cast<RankedTensorType>(type);
+  return tile ? tile.clone(element) : element;
+}
+
 Type attn::getTransposedType(Type tile) {
-  return RankedTensorType::get({getCols(tile), getRows(tile)},
-                               getElementTypeOrSelf(tile));
+  return makeTileType(getSide(tile, 1), getSide(tile, 0),
+                      getElementTypeOrSelf(tile));
 }
 
 Type attn::getColumnType(Type tile) {
-  return RankedTensorType::get({getRows(tile), 1}, getElementTypeOrSelf(tile));
+  auto tensor = dyn_cast<RankedTensorType>(tile);
+  if (tensor && isa_and_nonnull<HeldAttr>(tensor.getEncoding()))
+    return RankedTensorType::get({getRows(tile), 1}, tensor.getElementType(),
+                                 HeldAttr::get(tile.getContext(), false));
+  return makeTileType(getSide(tile, 0), {}, getElementTypeOrSelf(tile));
 }
 
 Type attn::getMaskType(Type tile) {
-  return RankedTensorType::get({getRows(tile), getCols(tile)},
-                               IntegerType::get(tile.getContext(), 1));
+  return withElement(tile, IntegerType::get(tile.getContext(), 1));
+}
+
+Type attn::getProductType(Type lhs, Type rhs) {
+  return makeTileType(getSide(lhs, 0), getSide(rhs, 1),
+                      Float32Type::get(lhs.getContext()));
 }
 
 LogicalResult RangeType::verify(function_ref<InFlightDiagnostic()> emitError,
-                                int64_t size) {
+                                int64_t size, StringAttr) {
   if (size < 1 || size > kMaxTileSide)
     return emitError() << "a range covers 1 to " << kMaxTileSide
                        << " positions";
   return success();
+}
+
+LogicalResult DomainType::verify(function_ref<InFlightDiagnostic()> emitError,
+                                 Type item) {
+  auto range = dyn_cast<RangeType>(item);
+  if (range ? !range.getAxis() : !item.isSignlessInteger(64))
+    return emitError() << "a domain holds i64 or named ranges";
+  return success();
+}
+
+SoftmaxType SoftmaxType::getFor(Type tile) {
+  auto column = cast<RankedTensorType>(getColumnType(tile));
+  return get(tile.getContext(), attn::getRows(column), column.getEncoding());
+}
+
+RankedTensorType SoftmaxType::getColumn() const {
+  return RankedTensorType::get({getRows(), 1}, Float32Type::get(getContext()),
+                               getEncoding());
+}
+
+Attribute AxesAttr::parse(AsmParser &parser, Type) {
+  StringAttr rows, cols;
+  if (parser.parseLess() || parseAxis(parser, rows) || parser.parseComma() ||
+      parseAxis(parser, cols) || parser.parseGreater())
+    return {};
+  return get(parser.getContext(), rows, cols);
+}
+
+void AxesAttr::print(AsmPrinter &printer) const {
+  printer << '<';
+  printAxis(printer, getRows());
+  printer << ", ";
+  printAxis(printer, getCols());
+  printer << '>';
+}
+
+Attribute HeldAttr::parse(AsmParser &parser, Type) {
+  if (parser.parseLess())
+    return {};
+  bool isByColumns = succeeded(parser.parseOptionalKeyword("by_columns"));
+  if ((!isByColumns && parser.parseKeyword("whole", " or 'by_columns'")) ||
+      parser.parseGreater())
+    return {};
+  return get(parser.getContext(), isByColumns);
+}
+
+void HeldAttr::print(AsmPrinter &printer) const {
+  printer << (getIsByColumns() ? "<by_columns>" : "<whole>");
 }
 
 Type ViewType::parse(AsmParser &parser) {

@@ -2,10 +2,8 @@
 
 #include "attn/Dialect/Attn/IR/AttnDialect.h"
 
-#include "attn/Dialect/Attn/IR/Schedule.h"
 #include "mlir/Dialect/Utils/StaticValueUtils.h"
 #include "mlir/IR/Matchers.h"
-#include "llvm/ADT/SetVector.h"
 
 using namespace mlir;
 using namespace mlir::attn;
@@ -53,197 +51,6 @@ bool attn::isWhole(RangeOp range) {
 }
 
 //===----------------------------------------------------------------------===//
-// Kernels
-//===----------------------------------------------------------------------===//
-
-ParseResult KernelOp::parse(OpAsmParser &parser, OperationState &state) {
-  Builder &builder = parser.getBuilder();
-  StringAttr name;
-  SmallVector<OpAsmParser::Argument> arguments;
-  auto parseList = [&] {
-    return parser.parseArgumentList(arguments, AsmParser::Delimiter::Paren,
-                                    /*allowType=*/true);
-  };
-  if (parser.parseSymbolName(name, getSymNameAttrName(state.name),
-                             state.attributes) ||
-      parseList())
-    return failure();
-  state.addAttribute(
-      getInputCountAttrName(state.name),
-      builder.getI32IntegerAttr(static_cast<int32_t>(arguments.size())));
-  Region *region = state.addRegion();
-  if (parser.parseArrow() || parseList() ||
-      parser.parseOptionalAttrDictWithKeyword(state.attributes) ||
-      parser.parseRegion(*region, arguments))
-    return failure();
-  auto names =
-      llvm::map_to_vector(arguments, [](const OpAsmParser::Argument &argument) {
-        return argument.ssaName.name.drop_front();
-      });
-  if (!state.attributes.get(getNamesAttrName(state.name)))
-    state.addAttribute(getNamesAttrName(state.name),
-                       builder.getStrArrayAttr(names));
-  ensureTerminator(*region, builder, state.location);
-  return success();
-}
-
-void KernelOp::print(OpAsmPrinter &printer) {
-  auto printList = [&](Block::BlockArgListType arguments) {
-    printer << '(';
-    llvm::interleaveComma(arguments, printer, [&](BlockArgument argument) {
-      printer << argument << ": " << argument.getType();
-    });
-    printer << ')';
-  };
-  printer << ' ';
-  printer.printSymbolName(getSymName());
-  printList(getBody()->getArguments().take_front(getInputCount()));
-  printer << " -> ";
-  printList(getBody()->getArguments().drop_front(getInputCount()));
-  printer.printOptionalAttrDictWithKeyword(
-      (*this)->getAttrs(),
-      {getSymNameAttrName(), getNamesAttrName(), getInputCountAttrName()});
-  printer << ' ';
-  printer.printRegion(getRegion(), /*printEntryBlockArgs=*/false,
-                      /*printBlockTerminators=*/false);
-}
-
-void KernelOp::getAsmBlockArgumentNames(Region &region,
-                                        OpAsmSetValueNameFn setName) {
-  for (auto [argument, name] : llvm::zip(
-           region.getArguments(), getNames().getAsValueRange<StringAttr>()))
-    setName(argument, name);
-}
-
-StringRef KernelOp::getArgumentName(Value argument) {
-  return cast<StringAttr>(
-      getNames()[cast<BlockArgument>(argument).getArgNumber()]);
-}
-
-bool KernelOp::isOutput(Value argument) {
-  return cast<BlockArgument>(argument).getArgNumber() >= getInputCount();
-}
-
-SmallVector<StringRef> KernelOp::getSizeNames() {
-  llvm::SetVector<StringRef> names;
-  for (Type type : getBody()->getArgumentTypes())
-    if (auto view = dyn_cast<ViewType>(type))
-      for (Attribute extent : view.getExtents())
-        if (auto name = dyn_cast<StringAttr>(extent))
-          names.insert(name);
-  return SmallVector<StringRef>(names.getArrayRef());
-}
-
-/// Checks what the rest of the compiler assumes about the values in a kernel.
-static LogicalResult verifyValue(KernelOp kernel, Value value) {
-  Type type = value.getType();
-  if (isa<RangeType>(type) && !value.getDefiningOp<RangeOp>())
-    return emitError(value.getLoc(),
-                     "a range cannot be carried or selected; carry its bounds");
-  if (isa<ViewType>(type) &&
-      (value.getDefiningOp() || value.getParentBlock() != kernel.getBody()))
-    return emitError(value.getLoc(), "a view cannot be carried or selected");
-  if (auto tile = dyn_cast<ShapedType>(type)) {
-    auto fits = [](int64_t side) { return side >= 1 && side <= kMaxTileSide; };
-    if (!isTile(type) || tile.getRank() != 2 ||
-        !llvm::all_of(tile.getShape(), fits))
-      return emitError(value.getLoc(), "a tile has two sides of 1 to ")
-             << kMaxTileSide << ", unlike " << type;
-  }
-  Type element = getElementTypeOrSelf(type);
-  if (element.isIntOrIndexOrFloat() &&
-      !isa<Float16Type, BFloat16Type, Float32Type>(element) &&
-      !isEightBit(element) && !element.isSignlessInteger(1) &&
-      !element.isSignlessInteger(32) && !element.isSignlessInteger(64))
-    return emitError(value.getLoc(), "values are i1, i32, i64, f8E4M3FN, "
-                                     "f8E5M2, f16, bf16 or f32, not ")
-           << element;
-  return success();
-}
-
-LogicalResult KernelOp::verify() {
-  if (llvm::Error error = Schedule().apply(getSchedule().value_or("")))
-    return emitOpError("has an invalid schedule: ")
-           << toString(std::move(error));
-  if (getNames().size() != getBody()->getNumArguments() ||
-      getInputCount() > getNames().size())
-    return emitOpError("needs one name for each argument");
-  for (BlockArgument argument : getBody()->getArguments()) {
-    Type type = argument.getType();
-    if (!isa<ViewType>(type) &&
-        (isOutput(argument) || !(type.isF32() || type.isSignlessInteger())))
-      return emitOpError("argument '")
-             << getArgumentName(argument) << "' must be a view"
-             << (isOutput(argument) ? "" : ", an integer or an f32");
-  }
-  WalkResult result = walk([&](Block *block) {
-    SmallVector<Value> values(block->getArguments());
-    for (Operation &op : *block)
-      llvm::append_range(values, op.getResults());
-    return WalkResult(success(llvm::all_of(
-        values, [&](Value v) { return succeeded(verifyValue(*this, v)); })));
-  });
-  return failure(result.wasInterrupted());
-}
-
-void YieldOp::build(OpBuilder &, OperationState &) {}
-
-LogicalResult SizeOp::verify() {
-  auto kernel = (*this)->getParentOfType<KernelOp>();
-  if (!kernel || !llvm::is_contained(kernel.getSizeNames(), getSizeName()))
-    return emitOpError("names '")
-           << getSizeName() << "', which no view of the kernel has";
-  return success();
-}
-
-LogicalResult DefineOp::verify() {
-  KernelOp kernel = getParentOp();
-  if (llvm::is_contained(kernel.getSizeNames(), getTarget()) &&
-      getValue().getType().isInteger(64))
-    return success();
-  for (BlockArgument argument : kernel.getBody()->getArguments())
-    if (kernel.getArgumentName(argument) == getTarget() &&
-        argument.getType().isIntOrFloat() &&
-        argument.getType().isF32() == getValue().getType().isF32())
-      return success();
-  return emitOpError("finds no size or scalar '")
-         << getTarget() << "' of type " << getValue().getType();
-}
-
-ParseResult ParallelOp::parse(OpAsmParser &parser, OperationState &state) {
-  SmallVector<OpAsmParser::Argument> indices;
-  SmallVector<OpAsmParser::UnresolvedOperand> counts;
-  Type i32 = parser.getBuilder().getI32Type();
-  if (parser.parseArgumentList(indices) || parser.parseKeyword("in") ||
-      parser.parseOperandList(counts) ||
-      parser.resolveOperands(counts, i32, state.operands))
-    return failure();
-  for (OpAsmParser::Argument &index : indices)
-    index.type = i32;
-  Region *region = state.addRegion();
-  if (parser.parseRegion(*region, indices) ||
-      parser.parseOptionalAttrDict(state.attributes))
-    return failure();
-  ensureTerminator(*region, parser.getBuilder(), state.location);
-  return success();
-}
-
-void ParallelOp::print(OpAsmPrinter &printer) {
-  printer << ' ' << ValueRange(getBody()->getArguments()) << " in "
-          << getCounts() << ' ';
-  printer.printRegion(getRegion(), /*printEntryBlockArgs=*/false,
-                      /*printBlockTerminators=*/false);
-  printer.printOptionalAttrDict((*this)->getAttrs());
-}
-
-LogicalResult ParallelOp::verify() {
-  if (getCounts().empty() ||
-      getBody()->getArgumentTypes() != getCounts().getTypes())
-    return emitOpError("needs one index for each count, and at least one");
-  return success();
-}
-
-//===----------------------------------------------------------------------===//
 // Ranges and memory
 //===----------------------------------------------------------------------===//
 
@@ -266,10 +73,12 @@ static LogicalResult verifyView(Operation *op, Value view, size_t indices,
                                 Type element, bool isWrite) {
   auto type = cast<ViewType>(view.getType());
   auto kernel = op->getParentOfType<KernelOp>();
-  if (!kernel || !isa<BlockArgument>(view))
+  if (!kernel || !getStorage(view))
     return op->emitOpError("must use an argument of a kernel");
   if (kernel.isOutput(view) != isWrite)
     return op->emitOpError(isWrite ? "writes an input" : "reads an output");
+  if (view.getDefiningOp() && isa<GatherOp, ScatterOp, BoundsOp>(op))
+    return op->emitOpError("cannot use a paged view");
   if (indices != type.getRank())
     return op->emitOpError("needs ")
            << type.getRank() << " indices, not " << indices;
@@ -280,39 +89,30 @@ static LogicalResult verifyView(Operation *op, Value view, size_t indices,
   return success();
 }
 
-Paging::Paging(Operation *access) {
-  auto size = access->getAttrOfType<IntegerAttr>("page_size");
-  if (!size)
-    return;
-  auto kernel = access->getParentOfType<KernelOp>();
-  pageSize = size.getInt();
-  for (auto [argument, name] :
-       llvm::zip(kernel.getBody()->getArguments(), kernel.getNames()))
-    if (name == access->getAttr("page_table"))
-      table = argument;
+BlockArgument attn::getStorage(Value view) {
+  auto paged = view.getDefiningOp<PagedOp>();
+  return dyn_cast<BlockArgument>(paged ? paged.getPages() : view);
 }
 
-static LogicalResult verifyPaging(Operation *op, ValueRange indices) {
-  if (!op->hasAttr("page_table") && !op->hasAttr("page_size"))
-    return success();
-  Paging paging(op);
-  auto table = paging ? dyn_cast<ViewType>(paging.table.getType()) : ViewType();
-  if (!table || table.getRank() != 2 ||
-      !table.getElementType().isSignedInteger(32) || paging.pageSize < 1)
-    return op->emitOpError(
-        "needs a page size, and a page table of si32 with two axes");
-  if (indices.size() < 3 || isa<RangeType>(indices[0].getType()))
-    return op->emitOpError(
-        "needs three indices or more for pages, and a scalar first");
+LogicalResult PagedOp::verify() {
+  ViewType table = getTable().getType();
+  if (!isa<BlockArgument>(getPages()) || getType().getRank() < 3)
+    return emitOpError(
+        "needs pages that are an argument with three axes or more");
+  if (!isa<BlockArgument>(getTable()) || getParentOp().isOutput(getTable()) ||
+      table.getRank() != 2 || !table.getElementType().isSignedInteger(32))
+    return emitOpError(
+        "needs a page table that is an input of si32 with two axes");
   return success();
 }
 
 LogicalResult attn::verifyAccess(Operation *op, Value view, ValueRange indices,
                                  Type accessed, bool isWrite) {
   if (failed(verifyView(op, view, indices.size(),
-                        getElementTypeOrSelf(accessed), isWrite)) ||
-      failed(verifyPaging(op, indices)))
+                        getElementTypeOrSelf(accessed), isWrite)))
     return failure();
+  if (view.getDefiningOp() && isa<RangeType>(indices[0].getType()))
+    return op->emitOpError("needs a scalar as the first index of a paged view");
   SmallVector<unsigned, 2> axes = getRangeAxes(indices);
   if (axes.size() > 2 || axes.empty() == isTile(accessed))
     return op->emitOpError(
@@ -333,9 +133,29 @@ LogicalResult LoadOp::verify() {
   return verifyAccess(*this, getView(), getIndices(), getType(), false);
 }
 
+static LogicalResult verifySum(Operation *op, Value view) {
+  if (!cast<ViewType>(view.getType()).getElementType().isF32() ||
+      !op->getParentOfType<KernelOp>().isZeroed(view))
+    return op->emitOpError("can only add to an f32 output that is zeroed");
+  return success();
+}
+
 LogicalResult StoreOp::verify() {
-  return verifyAccess(*this, getView(), getIndices(), getValue().getType(),
-                      true);
+  if (failed(verifyAccess(*this, getView(), getIndices(), getValue().getType(),
+                          true)))
+    return failure();
+  return getAdds() ? verifySum(*this, getView()) : success();
+}
+
+LogicalResult ScatterOp::verify() {
+  RankedTensorType type = getValue().getType();
+  for (Type index : getIndices().getTypes())
+    if (getMaskType(index) != getMaskType(type))
+      return emitOpError("needs indices of the value's shape");
+  if (failed(verifyView(*this, getView(), getIndices().size(),
+                        type.getElementType(), true)))
+    return failure();
+  return verifySum(*this, getView());
 }
 
 LogicalResult GatherOp::verify() {
@@ -389,7 +209,7 @@ OpFoldResult BroadcastOp::fold(FoldAdaptor adaptor) {
 }
 
 OpFoldResult TransposeOp::fold(FoldAdaptor adaptor) {
-  if (getType().getNumElements() == 1)
+  if (getType().getNumElements() == 1 && getType() == getSource().getType())
     return getSource();
   if (auto inner = getSource().getDefiningOp<TransposeOp>())
     return inner.getSource();
@@ -425,7 +245,7 @@ LogicalResult attn::verifyProduct(Operation *op, Type lhs, Type rhs,
       !(isEightBit(lhs) && isEightBit(rhs)))
     return op->emitOpError(
         "needs operands of one element type, or both of 8 bits");
-  if (getCols(lhs) != getRows(rhs) || getRows(result) != getRows(lhs) ||
+  if (getSide(lhs, 1) != getSide(rhs, 0) || getRows(result) != getRows(lhs) ||
       getCols(result) != getCols(rhs))
     return op->emitOpError("needs shapes M x K and K x N, and gives M x N");
   return success();
@@ -441,7 +261,7 @@ LogicalResult DotOp::verify() {
 //===----------------------------------------------------------------------===//
 
 static LogicalResult verifyRows(Operation *op, SoftmaxType state, Type tile) {
-  if (state.getRows() != getRows(tile))
+  if (state != SoftmaxType::getFor(tile))
     return op->emitOpError("needs a tile of the state's ")
            << state.getRows() << " rows";
   return success();
@@ -467,6 +287,12 @@ OpFoldResult SoftmaxRescaleOp::fold(FoldAdaptor) {
 
 LogicalResult SoftmaxNormalizeOp::verify() {
   return verifyRows(*this, getState().getType(), getType());
+}
+
+LogicalResult SoftmaxPartsOp::verify() {
+  if (getSum().getType() != getState().getType().getColumn())
+    return emitOpError("gives columns with the state's rows");
+  return success();
 }
 
 LogicalResult SoftmaxLseOp::verify() {

@@ -66,8 +66,29 @@ std::string Schedule::str() const {
 Schedule Schedule::of(Operation *op) {
   auto kernel =
       isa<KernelOp>(op) ? cast<KernelOp>(op) : op->getParentOfType<KernelOp>();
+  return kernel && kernel.getSchedule() ? kernel.getScheduleAttr().getValue()
+                                        : Schedule();
+}
+
+Attribute ScheduleAttr::parse(AsmParser &parser, Type) {
   Schedule schedule;
-  // The kernel's verifier has read the text already.
-  llvm::cantFail(schedule.apply(kernel.getSchedule().value_or("")));
-  return schedule;
+  auto parseOption = [&]() -> ParseResult {
+    SMLoc loc = parser.getCurrentLocation();
+    StringRef name;
+    int64_t value = 0;
+    if (parser.parseKeyword(&name) || parser.parseEqual() ||
+        parser.parseInteger(value))
+      return failure();
+    if (llvm::Error error = schedule.apply((name + "=" + Twine(value)).str()))
+      return parser.emitError(loc, toString(std::move(error)));
+    return success();
+  };
+  if (parser.parseCommaSeparatedList(AsmParser::Delimiter::LessGreater,
+                                     parseOption))
+    return {};
+  return get(parser.getContext(), schedule);
+}
+
+void ScheduleAttr::print(AsmPrinter &printer) const {
+  printer << '<' << getValue().str() << '>';
 }

@@ -8,6 +8,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "attn/Dialect/Attn/IR/ScalarBuilder.h"
+#include "attn/Dialect/Attn/Transforms/Closing.h"
 #include "attn/Dialect/Attn/Transforms/Passes.h"
 
 #include "mlir/IR/Dominance.h"
@@ -37,6 +38,39 @@ static LogicalResult putFillLast(arith::SelectOp op,
                                         op.getCondition(), ones);
   rewriter.replaceOpWithNewOp<arith::SelectOp>(op, negated, op.getFalseValue(),
                                                op.getTrueValue());
+  return success();
+}
+
+static LogicalResult mergeFills(arith::SelectOp op, PatternRewriter &rewriter) {
+  auto inner = op.getTrueValue().getDefiningOp<arith::SelectOp>();
+  std::optional<double> fill = getConstantNumber(op.getFalseValue());
+  if (!inner || !fill || !inner->hasOneUse() ||
+      !isa<FloatType>(getElementTypeOrSelf(op.getType())) ||
+      !isTile(op.getCondition().getType()) ||
+      !isTile(inner.getCondition().getType()) ||
+      getConstantNumber(inner.getFalseValue()) != fill)
+    return failure();
+  Value both = arith::AndIOp::create(rewriter, op.getLoc(),
+                                     inner.getCondition(), op.getCondition());
+  rewriter.replaceOpWithNewOp<arith::SelectOp>(op, both, inner.getTrueValue(),
+                                               op.getFalseValue());
+  return success();
+}
+
+/// An FMA could negate a row for free, but LLVM spends an instruction on each
+/// element of one that was loaded. Whoever computes the row can negate it once.
+static LogicalResult negateRowFirst(arith::SubFOp op,
+                                    PatternRewriter &rewriter) {
+  auto repeated = op.getRhs().getDefiningOp<BroadcastOp>();
+  if (!repeated || !op.getLhs().getDefiningOp<arith::MulFOp>() ||
+      !isMatrix(op.getType()) || getCols(repeated.getSource().getType()) == 1 ||
+      repeated.getSource().getDefiningOp<arith::SIToFPOp>())
+    return failure();
+  ScalarBuilder b(op.getLoc(), rewriter);
+  rewriter.replaceOpWithNewOp<arith::AddFOp>(
+      op, op.getLhs(),
+      b.emit<BroadcastOp>(op.getType(),
+                          b.emit<arith::NegFOp>(repeated.getSource())));
   return success();
 }
 
@@ -106,8 +140,8 @@ static LogicalResult fuseSum(arith::AddFOp op, PatternRewriter &rewriter) {
         llvm::none_of(product->getOperands(), llvm::IsaPred<BlockArgument>))
       continue;
     Value acc = getConstantNumber(other) == 0 ? Value() : other;
-    rewriter.replaceOp(op, DotOp::create(rewriter, dot.getLoc(), dot.getType(),
-                                         dot.getLhs(), dot.getRhs(), acc));
+    rewriter.replaceOp(op, DotOp::create(rewriter, dot.getLoc(), dot.getLhs(),
+                                         dot.getRhs(), acc));
     return success();
   }
   return failure();
@@ -154,12 +188,16 @@ static LogicalResult transposeAtSource(TransposeOp op,
 namespace {
 struct FuseTiles : attn::impl::FuseTilesPassBase<FuseTiles> {
   void runOnOperation() override {
+    if (failed(ensureClosed(getOperation())))
+      return signalPassFailure();
     IRRewriter rewriter(&getContext());
     DominanceInfo dominance;
     eliminateCommonSubExpressions(rewriter, dominance, getOperation());
 
     RewritePatternSet patterns(&getContext());
     patterns.add(putFillLast)
+        .add(mergeFills)
+        .add(negateRowFirst)
         .add(fuseMask)
         .add(fuseScale)
         .add(fuseCast)
@@ -167,16 +205,6 @@ struct FuseTiles : attn::impl::FuseTilesPassBase<FuseTiles> {
         .add(transposeAtSource);
     if (failed(applyPatternsGreedily(getOperation(), std::move(patterns))))
       return signalPassFailure();
-
-    unsigned streams = 0;
-    getOperation().walk([&](LoadOp load) {
-      if (load.getStream())
-        streams = std::max(streams, *load.getStream() + 1);
-    });
-    getOperation().walk([&](LoadOp load) {
-      if (isMatrix(load.getType()) && !load.getStream())
-        load.setStream(streams++);
-    });
   }
 };
 } // namespace

@@ -60,6 +60,8 @@ Interval IntervalEvaluator::evaluateOp(Operation *op) {
   if (auto comparison = dyn_cast<arith::CmpIOp>(op))
     return evaluateComparison(comparison.getPredicate(), operands[0],
                               operands[1]);
+  if (element.isInteger(32) && operands.size() == 2)
+    return evaluateIndex(op, operands[0], operands[1]);
   if (!element.isInteger(64))
     return {};
   if (isa<arith::ExtUIOp>(op))
@@ -71,8 +73,49 @@ Interval IntervalEvaluator::evaluateOp(Operation *op) {
         b.select(c.low, x.high,
                  b.select(c.high, b.max(x.high, y.high), y.high))};
   }
-  return operands.size() == 2 ? evaluateArithmetic(op, operands[0], operands[1])
-                              : Interval();
+  Interval result = operands.size() == 2
+                        ? evaluateArithmetic(op, operands[0], operands[1])
+                        : Interval();
+  return result ? widenIf(mayWrap(op, operands[0], operands[1]), result)
+                : result;
+}
+
+Interval IntervalEvaluator::widenIf(Value wraps, Interval interval) {
+  return {b.select(wraps, b.i64(INT64_MIN), interval.low),
+          b.select(wraps, b.i64(INT64_MAX), interval.high)};
+}
+
+/// Most programs are cleared at compile time. For the rest, floats estimate the
+/// result's size.
+Value IntervalEvaluator::mayWrap(Operation *op, Interval x, Interval y) {
+  if (isa<DivOp>(op) &&
+      ranges.get(op->getOperand(0)).getSignedMin().isMinSignedValue())
+    return b.both(b.eq(x.low, INT64_MIN), b.eq(y.low, -1));
+  if (!isa<arith::AddIOp, arith::SubIOp, arith::MulIOp>(op) ||
+      ranges.neverWraps(op))
+    return b.i1(false);
+  auto getSize = [&](Interval interval) {
+    return b.fadd(
+        b.emit<arith::SIToFPOp>(b.getF32Type(),
+                                b.max(b.flip(interval.low), interval.high)),
+        b.f32(1));
+  };
+  Value size = isa<arith::MulIOp>(op) ? b.fmul(getSize(x), getSize(y))
+                                      : b.fadd(getSize(x), getSize(y));
+  return b.fcompare(arith::CmpFPredicate::OGT, size, b.f32(0x1.fp62F));
+}
+
+/// The digits of the counter of a loop over several domains.
+Interval IntervalEvaluator::evaluateIndex(Operation *op, Interval x,
+                                          Interval y) {
+  if (!isa<arith::DivUIOp, arith::RemUIOp>(op) || !y.isPoint())
+    return {};
+  Interval quotient{b.udiv(x.low, y.low), b.udiv(x.high, y.low)};
+  if (isa<arith::DivUIOp>(op))
+    return quotient;
+  Value isUnbroken = b.eq(quotient.low, quotient.high);
+  return {b.select(isUnbroken, b.urem(x.low, y.low), 0),
+          b.select(isUnbroken, b.urem(x.high, y.low), b.sub(y.low, 1))};
 }
 
 Interval IntervalEvaluator::evaluateLogic(Operation *op) {
@@ -153,13 +196,22 @@ Interval IntervalEvaluator::evaluateComparison(arith::CmpIPredicate predicate,
           b.compare(predicate, x.high, y.low)};
 }
 
+/// Whether a range's last positions may wrap.
+Value IntervalEvaluator::passesTheEnd(RangeOp range, Interval first) {
+  return ranges.get(range.getFirst()).getMinSignedBits() < 64
+             ? b.i1(false)
+             : b.gt(first.high, INT64_MAX - range.getSize());
+}
+
 Interval IntervalEvaluator::evaluatePositions(RangeOp range) {
   Interval first = evaluate(range.getFirst()), stop = evaluate(range.getStop());
   if (!first || !stop)
     return {};
   Interval start = range.getStart() ? evaluate(range.getStart()) : Interval();
-  return {start ? b.max(first.low, start.low) : first.low,
-          b.sub(b.min(b.add(first.high, range.getSize()), stop.high), 1)};
+  return widenIf(
+      passesTheEnd(range, first),
+      {start ? b.max(first.low, start.low) : first.low,
+       b.sub(b.min(b.add(first.high, range.getSize()), stop.high), 1)});
 }
 
 Interval IntervalEvaluator::evaluateExists(RangeOp range) {
@@ -168,16 +220,21 @@ Interval IntervalEvaluator::evaluateExists(RangeOp range) {
   if (!first || !stop || !start)
     return {};
   Value all = b.le(b.add(first.high, range.getSize()), stop.low);
-  return {range.getStart() ? b.both(all, b.ge(first.low, start.high)) : all,
-          b.lt(first.low, stop.high)};
+  if (range.getStart())
+    all = b.both(all, b.ge(first.low, start.high));
+  Value wraps = passesTheEnd(range, first);
+  return {b.both(all, b.flip(wraps)),
+          b.either(b.lt(first.low, stop.high), wraps)};
 }
 
 Interval IntervalEvaluator::evaluateLoad(LoadOp load) {
   SmallVector<unsigned, 2> axes = getRangeAxes(load.getIndices());
   Type element = getElementTypeOrSelf(load.getType());
   Type stored = load.getView().getType().getElementType();
-  if (axes.size() > 1 ||
-      (axes.size() == 1 && !stored.isSignedInteger(32) && !stored.isInteger(1)))
+  // Consecutive rows of a paged view do not lie together.
+  bool isBounded = (stored.isSignedInteger(32) || stored.isInteger(1)) &&
+                   !load.getView().getDefiningOp<PagedOp>();
+  if (axes.size() > 1 || (axes.size() == 1 && !isBounded))
     return {};
   Values indices;
   Value length;
@@ -187,8 +244,12 @@ Interval IntervalEvaluator::evaluateLoad(LoadOp load) {
     if (!interval || (!range && !interval.isPoint()))
       return {};
     indices.push_back(interval.low);
-    if (range)
+    if (range) {
+      // One block is read at a time.
+      if (!evaluate(range.getFirst()).isPoint())
+        return {};
       length = b.add(b.sub(interval.high, interval.low), 1);
+    }
   }
   if (axes.empty()) {
     Value scalar = LoadOp::create(b, element, load.getView(), indices);

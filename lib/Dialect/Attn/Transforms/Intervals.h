@@ -3,6 +3,7 @@
 #ifndef ATTN_LIB_DIALECT_ATTN_TRANSFORMS_INTERVALS_H
 #define ATTN_LIB_DIALECT_ATTN_TRANSFORMS_INTERVALS_H
 
+#include "attn/Dialect/Attn/IR/IntegerRanges.h"
 #include "attn/Dialect/Attn/IR/ScalarBuilder.h"
 
 namespace mlir::attn {
@@ -30,9 +31,14 @@ public:
 private:
   Interval evaluateOp(Operation *op);
   Interval evaluateLogic(Operation *op);
+  Interval evaluateIndex(Operation *op, Interval x, Interval y);
+  /// `interval`, or all integers if `wraps`.
+  Interval widenIf(Value wraps, Interval interval);
+  Value mayWrap(Operation *op, Interval x, Interval y);
   Interval evaluateArithmetic(Operation *op, Interval x, Interval y);
   Interval evaluateComparison(arith::CmpIPredicate predicate, Interval x,
                               Interval y);
+  Value passesTheEnd(RangeOp range, Interval first);
   Interval evaluatePositions(RangeOp range);
   Interval evaluateExists(RangeOp range);
   Interval evaluateLoad(LoadOp load);
@@ -41,6 +47,7 @@ private:
   ScalarBuilder &b;
   scf::ForOp loop;
   DenseMap<Value, Interval> known;
+  IntegerRanges ranges;
 };
 
 } // namespace mlir::attn

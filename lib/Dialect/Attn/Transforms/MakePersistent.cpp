@@ -13,6 +13,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "Claims.h"
+#include "attn/Dialect/Attn/Transforms/Closing.h"
 #include "attn/Dialect/Attn/Transforms/Passes.h"
 
 #include "mlir/IR/IRMapping.h"
@@ -164,6 +165,8 @@ static LogicalResult makePersistent(ParallelOp outer) {
 namespace {
 struct MakePersistent : attn::impl::MakePersistentPassBase<MakePersistent> {
   void runOnOperation() override {
+    if (failed(ensureClosed(getOperation())))
+      return signalPassFailure();
     auto loops = llvm::to_vector(getOperation().getOps<ParallelOp>());
     if (loops.size() > 1)
       loops[1].emitError("a kernel has one outermost parallel loop");

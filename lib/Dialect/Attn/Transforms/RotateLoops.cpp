@@ -17,7 +17,9 @@
 //===----------------------------------------------------------------------===//
 
 #include "Sweeps.h"
+#include "attn/Dialect/Attn/IR/Flow.h"
 #include "attn/Dialect/Attn/IR/Schedule.h"
+#include "attn/Dialect/Attn/Transforms/Closing.h"
 #include "attn/Dialect/Attn/Transforms/Passes.h"
 
 #include "mlir/Transforms/RegionUtils.h"
@@ -29,15 +31,6 @@ namespace mlir::attn {
 
 using namespace mlir;
 using namespace mlir::attn;
-
-using ValueSet = llvm::SetVector<Value>;
-
-/// The operands of `op` and the values that its regions capture.
-static ValueSet getInputs(Operation *op) {
-  ValueSet inputs(op->operand_begin(), op->operand_end());
-  getUsedValuesDefinedAbove(op->getRegions(), inputs);
-  return inputs;
-}
 
 /// Whether computing `op` again is cheaper than keeping its result in
 /// registers.
@@ -110,6 +103,22 @@ struct Copy {
   IRMapping mapping;
 };
 
+/// A tile whose first front has run.
+struct Started {
+  Values flatten() const {
+    return join(keptForEnd, keptForSweep, run.flatten(), pending);
+  }
+
+  Values keptForEnd, keptForSweep;
+  Run run;
+  Values pending;
+};
+
+/// A tile of which only the last back and the epilogue are left.
+struct Ending {
+  Values kept, pending;
+};
+
 class Rotation {
 public:
   Rotation(scf::WhileOp tiles, SweepOp sweep)
@@ -125,10 +134,17 @@ private:
   void findCarriedValues();
   void startFront(Copy &front);
   Values finishBack(const Copy &tile, ValueRange pending);
-  Values startTile(ValueRange indices, function_ref<void()> afterDots,
-                   function_ref<void()> afterFront);
-  Values sweepTheRest(Copy &tile, ValueRange run, ValueRange pending);
+  void emitStores(Copy &front);
+  Started startTile(
+      ValueRange indices, function_ref<void()> afterDots = [] {},
+      function_ref<void()> afterFront = [] {});
+  Values sweepTheRest(Copy &tile, Run run, ValueRange pending);
   void emitEpilogue(const Copy &tile, ValueRange results);
+  Started takeStarted(ValueRange &values) const;
+  Ending takeEnding(ValueRange &values) const;
+  void finishTile(const Ending &ending);
+  Values continueTile(const Started &started);
+  Started changeTile(const Ending &ending, ValueRange indices);
 
   ScalarBuilder b;
   scf::WhileOp tiles;
@@ -151,8 +167,10 @@ StringRef Rotation::analyze() {
                   *dot->user_begin() == body->getTerminator();
     (isBack ? backDots : frontDots).push_back(dot);
   }
-  if (!isMemoryEffectFree(sweep))
-    return "it writes or prints";
+  if (llvm::any_of(*body, [](Operation &op) {
+        return !isMemoryEffectFree(&op) && !isa<StoreOp, ScatterOp>(op);
+      }))
+    return "it prints, or writes inside a branch";
   if (frontDots.empty())
     return "none of them waits for another";
   if (backDots.empty())
@@ -249,7 +267,8 @@ Values Rotation::finishBack(const Copy &tile, ValueRange pending) {
   for (DotOp dot : backDots) {
     Value &result = results[dot->use_begin()->getOperandNumber()];
     Value lhs = back.get(dot.getLhs()), rhs = back.get(dot.getRhs());
-    result = DotOp::create(b, dot.getLoc(), dot.getType(), lhs, rhs, result);
+    result = DotOp::create(b, dot.getLoc(), dot.getType(), lhs, rhs, result,
+                           dot.getStreamAttr());
   }
   return results;
 }
@@ -264,23 +283,30 @@ static void prefetchVectors(Copy &front, Block *body) {
         front.get(load.getResult());
 }
 
-/// Emits a prologue and a first front. Returns the kept values, the run and
-/// what the front hands on.
-Values Rotation::startTile(ValueRange indices, function_ref<void()> afterDots,
-                           function_ref<void()> afterFront) {
+/// A loop's stores belong to its front, since nothing but the loop's end uses a
+/// back dot.
+void Rotation::emitStores(Copy &front) {
+  for (Operation &op : *body)
+    if (isa<StoreOp, ScatterOp>(op))
+      front.clone(&op);
+}
+
+/// Emits a prologue and a first front.
+Started Rotation::startTile(ValueRange indices, function_ref<void()> afterDots,
+                            function_ref<void()> afterFront) {
   Copy tile = blank.with(tiles.getAfterArguments(), indices);
   for (Operation &op :
        llvm::make_range(sweep->getBlock()->begin(), sweep->getIterator()))
     tile.clone(&op);
-  Values run = planRun(b, sweep, tile.get(sweep.getBegin()), tile.mapping);
+  Run run = planRun(b, sweep, tile.get(sweep.getBegin()), tile.mapping);
   Values inits = tile.get(join(sweep.getInits()));
   Copy front =
-      tile.with(body->getArguments(), join(run[0], b.i1(false), inits));
+      tile.with(body->getArguments(), join(run.begin, b.i1(false), inits));
   startFront(front);
   afterDots();
   prefetchVectors(front, body);
 
-  Value isReal = b.lt(run[0], tile.get(sweep.getCount()));
+  Value isReal = b.lt(run.begin, tile.get(sweep.getCount()));
   Values pending(handed.size());
   auto hand = [&](size_t i) {
     Value value = front.get(handed[i]);
@@ -299,21 +325,28 @@ Values Rotation::startTile(ValueRange indices, function_ref<void()> afterDots,
   for (size_t i : llvm::seq(handed.size()))
     if (!isAccumulator(i))
       hand(i);
+  if (!isMemoryEffectFree(sweep)) {
+    for (Operation &op : *body)
+      if (isa<StoreOp, ScatterOp>(op))
+        front.get(join(op.getOperands()));
+    b.when(isReal, [&] { emitStores(front); });
+  }
   afterFront();
   for (size_t i : llvm::seq(handed.size()))
     if (isAccumulator(i))
       hand(i);
-  return join(tile.get(keptForEnd), tile.get(keptForSweep), run, pending);
+  return {tile.get(keptForEnd), tile.get(keptForSweep), run, pending};
 }
 
-Values Rotation::sweepTheRest(Copy &tile, ValueRange run, ValueRange pending) {
+Values Rotation::sweepTheRest(Copy &tile, Run run, ValueRange pending) {
   ValueSet captured;
   getUsedValuesDefinedAbove(sweep->getRegions(), captured);
   tile.get(captured.getArrayRef());
-  Value begin = b.add(run[0], 1);
+  Value begin = b.add(run.begin, 1);
   auto rest = SweepOp::create(
       b, pending.getTypes(), begin, tile.get(sweep.getCount()),
-      ValueRange{b.max(run[1], begin), b.max(run[2], begin), run[3]}, pending);
+      ValueRange{b.max(run.middle, begin), b.max(run.end, begin), run.next},
+      pending);
   IRMapping mapping = tile.mapping;
   sweep.getClassify().cloneInto(&rest.getClassify(), mapping);
 
@@ -332,6 +365,7 @@ Values Rotation::sweepTheRest(Copy &tile, ValueRange run, ValueRange pending) {
           return isa<BlockArgument>(v) && isMatrix(v.getType());
         }))
       front.get(value);
+  emitStores(front);
   YieldOp::create(b, front.get(handed));
   return rest.getResults();
 }
@@ -344,43 +378,73 @@ void Rotation::emitEpilogue(const Copy &tile, ValueRange results) {
     end.clone(op);
 }
 
+Started Rotation::takeStarted(ValueRange &values) const {
+  return {takeFront(values, keptForEnd.size()),
+          takeFront(values, keptForSweep.size()), Run::take(values),
+          takeFront(values, handed.size())};
+}
+
+Ending Rotation::takeEnding(ValueRange &values) const {
+  return {takeFront(values, keptForEnd.size()),
+          takeFront(values, handed.size())};
+}
+
+void Rotation::finishTile(const Ending &ending) {
+  Copy tile = blank.with(keptForEnd, ending.kept);
+  emitEpilogue(tile, finishBack(tile, ending.pending));
+}
+
+/// Gives whether there is a next tile, this one's `Ending`, and the next one's
+/// indices.
+Values Rotation::continueTile(const Started &started) {
+  Copy tile = blank.with(keptForEnd, started.keptForEnd)
+                  .with(keptForSweep, started.keptForSweep);
+  Values pending = sweepTheRest(tile, started.run, started.pending);
+  Values next = tile.get(join(tiles.getYieldOp().getOperands()));
+  return join(b.ne(next[0], 0), started.keptForEnd, pending,
+              ValueRange(next).drop_front());
+}
+
+Started Rotation::changeTile(const Ending &ending, ValueRange indices) {
+  if (Schedule::of(sweep).tileStages == 1) {
+    // A lone buffer is refilled only now, so finish this tile meanwhile.
+    finishTile(ending);
+    return startTile(indices);
+  }
+  Copy previous = blank.with(keptForEnd, ending.kept);
+  Values results;
+  return startTile(
+      indices, [&] { results = finishBack(previous, ending.pending); },
+      [&] { emitEpilogue(previous, results); });
+}
+
+/// A ring frees its buffers in order, so no load may outlive later copies of
+/// itself. One would, if CSE merged two copies that read the same tile.
+static void keepCopiesApart(KernelOp kernel) {
+  int32_t copies = 0;
+  kernel.walk([&](LoadOp load) {
+    if (load.getStream())
+      load->setAttr("attn.copy", Builder(load).getI32IntegerAttr(copies++));
+  });
+}
+
 void Rotation::rewrite() {
+
   emptyBackLoadsPastTheEnd();
   findCarriedValues();
-  auto take = [](ValueRange &values, size_t count) {
-    return std::exchange(values, values.drop_front(count)).take_front(count);
-  };
   ValueRange first = tiles.getInits();
   b.when(b.ne(first[0], 0), [&] {
-    auto continueTile = [&](ValueRange state) {
-      ValueRange kept = take(state, keptForEnd.size());
-      Copy tile = blank.with(keptForEnd, kept)
-                      .with(keptForSweep, take(state, keptForSweep.size()));
-      ValueRange run = take(state, 4);
-      Values pending = sweepTheRest(tile, run, state);
-      Values next = tile.get(join(tiles.getYieldOp().getOperands()));
-      return join(b.ne(next[0], 0), kept, pending,
-                  ValueRange(next).drop_front());
-    };
-    auto changeTile = [&](ValueRange state) {
-      Copy previous = blank.with(keptForEnd, take(state, keptForEnd.size()));
-      ValueRange pending = take(state, handed.size());
-      if (Schedule::of(sweep).tileStages == 1) {
-        // A lone buffer is refilled only now, so finish this tile meanwhile.
-        emitEpilogue(previous, finishBack(previous, pending));
-        return startTile(state, [] {}, [] {});
-      }
-      Values results;
-      return startTile(
-          state, [&] { results = finishBack(previous, pending); },
-          [&] { emitEpilogue(previous, results); });
-    };
     Values last = b.loop(
-        startTile(first.drop_front(), [] {}, [] {}), continueTile, changeTile);
-    ValueRange state = last;
-    Copy tile = blank.with(keptForEnd, take(state, keptForEnd.size()));
-    emitEpilogue(tile, finishBack(tile, take(state, handed.size())));
+        startTile(first.drop_front()).flatten(),
+        [&](ValueRange values) { return continueTile(takeStarted(values)); },
+        [&](ValueRange values) {
+          Ending ending = takeEnding(values);
+          return changeTile(ending, values).flatten();
+        });
+    ValueRange values = last;
+    finishTile(takeEnding(values));
   });
+  keepCopiesApart(tiles->getParentOfType<KernelOp>());
   tiles.erase();
 }
 
@@ -401,6 +465,9 @@ static bool isTileLoop(scf::WhileOp loop) {
 namespace {
 struct RotateLoops : attn::impl::RotateLoopsPassBase<RotateLoops> {
   void runOnOperation() override {
+    if (failed(ensureClosed(getOperation())))
+      return signalPassFailure();
+    numberStreams(getOperation());
     if (!Schedule::of(getOperation()).rotate)
       return;
     // A loop with one dot keeps the tensor cores busy as it is.

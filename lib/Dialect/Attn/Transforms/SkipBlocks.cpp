@@ -10,7 +10,9 @@
 //===----------------------------------------------------------------------===//
 
 #include "Intervals.h"
+#include "attn/Dialect/Attn/IR/Flow.h"
 #include "attn/Dialect/Attn/IR/Schedule.h"
+#include "attn/Dialect/Attn/Transforms/Closing.h"
 #include "attn/Dialect/Attn/Transforms/Passes.h"
 
 #include "mlir/Transforms/LoopInvariantCodeMotionUtils.h"
@@ -37,12 +39,13 @@ public:
 
   Value simplify(Value value) const { return aliases.lookup_or(value, value); }
 
-private:
   std::optional<double> getNumber(Value value) const {
     auto found = numbers.find(simplify(value));
     return found == numbers.end() ? getConstantNumber(simplify(value))
                                   : found->second;
   }
+
+private:
   void alias(Value value, Value same) { aliases[value] = simplify(same); }
   void visit(Operation *op);
   void visitBinary(Operation *op);
@@ -112,12 +115,23 @@ void FalseMask::visitBinary(Operation *op) {
       numbers[op->getResult(0)] = 0;
     else if (number && other && isa<arith::MulFOp>(op))
       numbers[op->getResult(0)] = *number * *other;
+    // A scale that is not finite spoils the visible blocks too.
+    else if (auto scale = op->getOperand(1 - i).getDefiningOp<BroadcastOp>();
+             number == 0 && isa<arith::MulFOp>(op) && scale &&
+             !isTile(scale.getSource().getType()))
+      numbers[op->getResult(0)] = 0;
   }
 }
 
 static bool changesNothingWithout(scf::ForOp loop, Value mask) {
   FalseMask empty(loop, mask);
-  return isMemoryEffectFree(loop) &&
+  auto hasNoEffect = [&](Operation &op) {
+    auto store = dyn_cast<StoreOp>(op);
+    bool adds = isa<ScatterOp>(op) || (store && store.getAdds());
+    return adds ? empty.getNumber(op.getOperand(0)) == 0
+                : isMemoryEffectFree(&op);
+  };
+  return llvm::all_of(*loop.getBody(), hasNoEffect) &&
          llvm::all_of(
              llvm::zip(loop.getYieldedValues(), loop.getRegionIterArgs()),
              [&](auto pair) {
@@ -154,17 +168,12 @@ static llvm::SetVector<OpOperand *> findMaskTerms(scf::ForOp loop) {
 
 /// Whether `value` depends on memory that `loop` reads.
 static bool readsMemoryIn(scf::ForOp loop, Value value) {
-  llvm::SetVector<Value> slice;
-  slice.insert(value);
-  for (size_t i = 0; i < slice.size(); ++i) {
-    Operation *op = slice[i].getDefiningOp();
-    if (!op || !loop->isAncestor(op))
-      continue;
-    if (isa<LoadOp, GatherOp>(op))
-      return true;
-    slice.insert_range(op->getOperands());
-  }
-  return false;
+  ValueSet sources = getSources(
+      value, [&](Value source) { return !isDefinedIn(source, loop); });
+  return llvm::any_of(sources, [&](Value source) {
+    return isDefinedIn(source, loop) &&
+           isa_and_nonnull<LoadOp, GatherOp>(source.getDefiningOp());
+  });
 }
 
 /// Fills `sweep`'s classifier, and returns the terms that hold in a full block.
@@ -194,10 +203,13 @@ static SmallVector<OpOperand *> buildClassifier(ScalarBuilder &b, SweepOp sweep,
       emitRemark(mask.getLoc(),
                  "this mask is computed for every block, and skips none: it "
                  "cannot be bounded "
-                 "from indices, scalars and loaded vectors of i32 or bool");
+                 "from indices, scalars and loaded vectors of i32 or bool that "
+                 "are not paged");
       continue;
     }
-    if (changesNothingWithout(loop, mask))
+    // No block of a loop lies wholly beyond its end, but a range from loaded
+    // bounds may.
+    if (changesNothingWithout(loop, mask) && (!isTail || isPerBlock))
       visible = b.both(visible, interval.high);
     else if (!isTail)
       emitRemark(
@@ -247,6 +259,8 @@ static void convertToSweep(scf::ForOp loop) {
 namespace {
 struct SkipBlocks : attn::impl::SkipBlocksPassBase<SkipBlocks> {
   void runOnOperation() override {
+    if (failed(ensureClosed(getOperation())))
+      return signalPassFailure();
     getOperation().walk([](scf::ForOp loop) {
       bool countsBlocks = loop.getInductionVar().getType().isInteger(32) &&
                           getConstantNumber(loop.getStep()) == 1 &&

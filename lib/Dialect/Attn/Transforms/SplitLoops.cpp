@@ -23,9 +23,10 @@
 #include "Claims.h"
 #include "Splittable.h"
 #include "attn/Dialect/Attn/IR/Schedule.h"
+#include "attn/Dialect/Attn/Transforms/Closing.h"
 #include "attn/Dialect/Attn/Transforms/Passes.h"
 
-#include "attn/attn.h"
+#include "attn/Runtime/Description.h"
 #include "mlir/IR/IRMapping.h"
 
 namespace mlir::attn {
@@ -94,6 +95,19 @@ StringRef Splitter::analyze() {
     return "it is not directly inside the outermost parallel loop";
   if (StringRef reason = findJoinRules(sweep, rules); !reason.empty())
     return reason;
+  // Each part runs what comes before the loop, and each warp decides for itself
+  // whether it is the last.
+  WalkResult writes = tiles.walk([&](Operation *op) {
+    auto store = dyn_cast<StoreOp>(op);
+    bool adds = isa<ScatterOp>(op) || (store && store.getAdds());
+    return WalkResult(failure(
+        op->hasAttr("ordered") ||
+        (adds &&
+         tiles.getBody()->findAncestorOpInBlock(*op)->isBeforeInBlock(sweep))));
+  });
+  if (writes.wasInterrupted())
+    return "its tile adds to an output before it, or has stores that must keep "
+           "their order";
   countInputs.insert(split.getCount());
   for (size_t i = 0; i < countInputs.size(); ++i)
     if (Operation *op = countInputs[i].getDefiningOp();
@@ -222,19 +236,24 @@ Value Splitter::addWorkspace() {
     if (stop && first)
       rows = b.clamp(b.sub(stop, first), 1, rows);
   }
-  StringAttr slotsName = b.getStringAttr("workspace slots"),
-             rowsName = b.getStringAttr("workspace rows");
-  int64_t floats = JoinOp::getRowFloats(sweep.getResultTypes()) *
-                   (Schedule::of(kernel).sideBySide ? 2 : 1);
-  Attribute extents[] = {slotsName, rowsName, b.getI64IntegerAttr(floats)};
+  // The kernels of a program share their names.
+  std::string name = attnrt::kPartsPrefix + kernel.getSymName().str();
+  StringAttr slotsName = b.getStringAttr(name + " slots"),
+             rowsName = b.getStringAttr(name + " rows");
+  // Consumers that all hold a short tile's rows each merge their own copy.
+  int64_t copies = getCarriedRows(sweep) <= kConsumerRows
+                       ? Schedule::of(kernel).consumers
+                       : 1;
+  Attribute extents[] = {
+      slotsName, rowsName,
+      b.getI64IntegerAttr(copies *
+                          JoinOp::getRowFloats(sweep.getResultTypes()))};
   DefineOp::create(b, slotsName,
                    split.getBlocks() ? slots : b.i64(2 * kMaxWorkers));
   DefineOp::create(b, rowsName, rows);
-  SmallVector<Attribute> names(kernel.getNames().getValue());
-  names.push_back(b.getStringAttr(ATTN_WORKSPACE));
-  kernel.setNamesAttr(b.getArrayAttr(names));
-  return kernel.getBody()->addArgument(
-      ViewType::get(b.getContext(), b.getF32Type(), extents), b.getLoc());
+  return kernel.addArgument(
+      name, ViewType::get(b.getContext(), b.getF32Type(), extents),
+      /*isOutput=*/true);
 }
 
 void Splitter::narrowAndJoin(ValueRange fields, Value workspace) {
@@ -274,7 +293,7 @@ void Splitter::narrowAndJoin(ValueRange fields, Value workspace) {
   SmallVector<Operation *> writes;
   for (Operation *op = merge->getNextNode(); op; op = op->getNextNode())
     op->walk([&](Operation *inner) {
-      if (isa<StoreOp, PrintOp>(inner))
+      if (isa<StoreOp, ScatterOp, PrintOp>(inner))
         writes.push_back(inner);
     });
   for (Operation *write : writes) {
@@ -304,6 +323,8 @@ void Splitter::rewrite() {
 namespace {
 struct SplitLoops : attn::impl::SplitLoopsPassBase<SplitLoops> {
   void runOnOperation() override {
+    if (failed(ensureClosed(getOperation())))
+      return signalPassFailure();
     SmallVector<SplitOp> splits;
     getOperation().walk([&](SplitOp split) { splits.push_back(split); });
     for (SplitOp split : splits) {

@@ -9,6 +9,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "Sweeps.h"
+#include "attn/Dialect/Attn/Transforms/Closing.h"
 #include "attn/Dialect/Attn/Transforms/Passes.h"
 
 namespace mlir::attn {
@@ -40,21 +41,22 @@ static Values expand(ScalarBuilder &b, SweepOp sweep) {
     return emitLoop(b, sweep, sweep.getBegin(), sweep.getCount(), false,
                     sweep.getInits());
 
-  Values run = sweep.getRun().empty() ? planRun(b, sweep, sweep.getBegin(), {})
-                                      : join(sweep.getBegin(), sweep.getRun());
+  Values run = sweep.getRun().empty()
+                   ? planRun(b, sweep, sweep.getBegin(), {}).flatten()
+                   : join(sweep.getBegin(), sweep.getRun());
   Values results = b.loop(
       join(run, sweep.getInits()),
       [&](ValueRange state) {
-        auto [begin, middle, end, next] =
-            std::tuple(state[0], state[1], state[2], state[3]);
-        Values carried = emitLoop(b, sweep, begin, hasMasks ? middle : end,
-                                  false, state.drop_front(4));
+        auto [begin, middle, end, next] = Run::take(state);
+        Values carried =
+            emitLoop(b, sweep, begin, hasMasks ? middle : end, false, state);
         if (hasMasks)
           carried = emitLoop(b, sweep, middle, end, true, carried);
         return join(b.lt(next, sweep.getCount()), next, carried);
       },
       [&](ValueRange state) {
-        return join(planRun(b, sweep, state[0], {}), state.drop_front());
+        return join(planRun(b, sweep, state[0], {}).flatten(),
+                    state.drop_front());
       });
   return join(ValueRange(results).drop_front());
 }
@@ -62,6 +64,9 @@ static Values expand(ScalarBuilder &b, SweepOp sweep) {
 namespace {
 struct SplitMasked : attn::impl::SplitMaskedPassBase<SplitMasked> {
   void runOnOperation() override {
+    if (failed(ensureClosed(getOperation())))
+      return signalPassFailure();
+    numberStreams(getOperation());
     getOperation().walk([](SweepOp sweep) {
       ScalarBuilder b(sweep.getLoc(), sweep);
       sweep.replaceAllUsesWith(expand(b, sweep));

@@ -48,32 +48,31 @@ SharedLayout::SharedLayout(RankedTensorType tile)
       panelCols(kPanelBytes / elementBytes),
       panels(llvm::divideCeilSigned(getCols(tile), panelCols)) {}
 
-int hopper::getHelperRegisters(attn::KernelOp kernel) {
-  // Reading indices from memory, or relaying tiles, takes more than the least.
-  WalkResult result = kernel.walk([](Operation *op) {
-    bool readsIndex =
-        isa<attn::BoundsOp, attn::LoadOp, attn::FindOwnerOp>(op) &&
-        op->getResult(0).getType().isInteger();
-    bool relays = isa<RingOp>(op) && op->getNumOperands() > 0;
-    return WalkResult(failure(readsIndex || relays || attn::Paging(op)));
-  });
-  return attn::Schedule::of(kernel).consumers == 3 ? 32
-         : result.wasInterrupted()                 ? 40
-                                                   : 24;
+RankedTensorType hopper::getPlainType(Type holder) {
+  return getTileType(holder).dropEncoding();
 }
 
-int hopper::getConsumerRegisters(attn::KernelOp kernel) {
-  int consumers = attn::Schedule::of(kernel).consumers;
-  return consumers == 1   ? 255
-         : consumers == 2 ? (504 - getHelperRegisters(kernel)) / 2
-                          : 160;
+Holding::Holding(Type type, int64_t consumers) {
+  auto softmax = dyn_cast<attn::SoftmaxType>(type);
+  RankedTensorType tile = softmax ? softmax.getColumn() : getTileType(type);
+  auto held =
+      tile ? dyn_cast_or_null<attn::HeldAttr>(tile.getEncoding()) : nullptr;
+  hasAllRows = static_cast<bool>(held);
+  isByColumns = held && held.getIsByColumns();
+  slabRows = kWarpgroupRows * (held ? 1 : consumers);
+  int64_t rows = tile ? getRows(tile) : 1;
+  cols =
+      tile ? llvm::divideCeilSigned(getCols(tile), isByColumns ? consumers : 1)
+           : 1;
+  rowSlots = rows == 1 ? 1 : 2 * llvm::divideCeilSigned(rows, slabRows);
+  colSlots = cols == 1 ? 1 : 2 * llvm::divideCeilSigned(cols, 8);
 }
 
 LogicalResult RingType::verify(function_ref<InFlightDiagnostic()> emitError,
                                int64_t depth, RankedTensorType tile) {
-  if (depth < 1 || depth > 8)
+  if (depth < 1 || depth > kMaxRingDepth)
     return emitError() << "a ring has 1 to 8 buffers";
-  if (tile.getRank() != 2 || !tile.hasStaticShape() ||
+  if (tile.getRank() != 2 || !tile.hasStaticShape() || tile.getEncoding() ||
       !tile.getElementType().isIntOrFloat())
     return emitError() << "a ring holds tiles";
   return success();
@@ -83,47 +82,14 @@ LogicalResult RingType::verify(function_ref<InFlightDiagnostic()> emitError,
 // Following values through control flow
 //===----------------------------------------------------------------------===//
 
-SmallVector<Value> hopper::getIncomingValues(Value value) {
-  auto argument = dyn_cast<BlockArgument>(value);
-  Operation *op =
-      argument ? argument.getOwner()->getParentOp() : value.getDefiningOp();
-  unsigned index = argument ? argument.getArgNumber()
-                            : cast<OpResult>(value).getResultNumber();
-  if (auto loop = dyn_cast<scf::ForOp>(op);
-      loop && value != loop.getInductionVar()) {
-    index -= argument ? 1 : 0;
-    return {loop.getInitArgs()[index], loop.getYieldedValues()[index]};
-  }
-  if (auto loop = dyn_cast<scf::WhileOp>(op)) {
-    if (argument && argument.getOwner() == loop.getBeforeBody())
-      return {loop.getInits()[index], loop.getYieldOp().getOperand(index)};
-    return {loop.getConditionOp().getArgs()[index]};
-  }
-  if (auto branch = dyn_cast<scf::IfOp>(op))
-    return {branch.thenYield().getOperand(index),
-            branch.elseYield().getOperand(index)};
-  return {};
-}
-
-SmallVector<Value> hopper::getReceivingValues(OpOperand &use) {
-  Operation *user = use.getOwner();
-  Operation *op =
-      user->hasTrait<OpTrait::IsTerminator>() ? user->getParentOp() : user;
-  unsigned index = use.getOperandNumber();
-  if (auto loop = dyn_cast<scf::ForOp>(op)) {
-    unsigned skipped = user == op ? loop.getNumControlOperands() : 0;
-    if (index >= skipped)
-      return {loop.getRegionIterArg(index - skipped),
-              loop.getResult(index - skipped)};
-  } else if (auto loop = dyn_cast<scf::WhileOp>(op)) {
-    if (!isa<scf::ConditionOp>(user))
-      return {loop.getBeforeArguments()[index]};
-    if (index > 0)
-      return {loop.getAfterArguments()[index - 1], loop.getResult(index - 1)};
-  } else if (isa<scf::IfOp>(op) && user != op) {
-    return {op->getResult(index)};
-  }
-  return {};
+bool hopper::isQuietBranch(Operation *op) {
+  auto isQuiet = [](Operation *inner) {
+    return WalkResult(success(isa<scf::IfOp, ReadOp, ReadVectorOp>(inner) ||
+                              (inner->getNumRegions() == 0 && isPure(inner))));
+  };
+  return isa<scf::IfOp>(op) && !op->walk(isQuiet).wasInterrupted() &&
+         llvm::none_of(op->getResultTypes(),
+                       llvm::IsaPred<SlotType, PendingType>);
 }
 
 RingOp hopper::getRingOf(Value slot) {
@@ -132,8 +98,8 @@ RingOp hopper::getRingOf(Value slot) {
   web.insert(slot);
   for (size_t i = 0; i < web.size(); ++i) {
     Operation *source = web[i].getDefiningOp();
-    if (!isa_and_nonnull<FetchOp, StageOp, ConsumeOp>(source)) {
-      web.insert_range(getIncomingValues(web[i]));
+    if (!isa_and_nonnull<FetchOp, StageOp, ColumnsOp, ConsumeOp>(source)) {
+      web.insert_range(attn::getIncomingValues(web[i]));
       continue;
     }
     auto ring = source->getOperand(0).getDefiningOp<RingOp>();
@@ -163,22 +129,20 @@ bool hopper::isMultipleOf(Value value, int64_t divisor) {
          llvm::all_of(op->getOperands(), isMultiple);
 }
 
-int64_t hopper::getBoxRows(Operation *access, ValueRange indices) {
+int64_t hopper::getBoxRows(Value view, ValueRange indices) {
   auto range =
       indices[attn::getRangeAxes(indices)[0]].getDefiningOp<attn::RangeOp>();
   int64_t rows = llvm::divideCeilSigned(range.getSize(), 16) * 16;
-  attn::Paging paging(access);
+  auto paging = view.getDefiningOp<attn::PagedOp>();
   if (!paging)
     return rows;
-  rows = int64_t{1} << llvm::countr_zero(
-             static_cast<uint64_t>(rows | paging.pageSize));
+  rows = int64_t{1} << llvm::countr_zero(rows | paging.getPageSize());
   while (rows > 1 && !isMultipleOf(range.getFirst(), rows))
     rows /= 2;
   return rows;
 }
 
-StringRef hopper::whyNotTma(Operation *access, Value tensor,
-                            ValueRange indices) {
+StringRef hopper::whyNotTma(Value tensor, ValueRange indices) {
   auto view = cast<attn::ViewType>(tensor.getType());
   SmallVector<unsigned, 2> axes = attn::getRangeAxes(indices);
   if (axes.size() != 2 || axes[1] + 1 != view.getRank())
@@ -196,20 +160,20 @@ StringRef hopper::whyNotTma(Operation *access, Value tensor,
   auto cols = indices.back().getDefiningOp<attn::RangeOp>();
   if (!cols || !isMultipleOf(cols.getFirst(), perChunk))
     return "its first column is not known to be a multiple of 16 bytes";
-  if (attn::Paging(access) &&
+  if (tensor.getDefiningOp<attn::PagedOp>() &&
       (axes[0] + 1 != axes[1] ||
        !indices[axes[0]].getDefiningOp<attn::RangeOp>() ||
-       getBoxRows(access, indices) < 8))
+       getBoxRows(tensor, indices) < 8))
     return "its rows do not lie in pages 8 at a time; loop over tiles(..., "
            "aligned=True), and make the page size a multiple of 8";
   return {};
 }
 
-bool hopper::stopsAtExtent(Operation *access, Value tensor, ValueRange indices,
-                           unsigned axis) {
+bool hopper::stopsAtExtent(Value tensor, ValueRange indices, unsigned axis) {
   auto view = cast<attn::ViewType>(tensor.getType());
   auto range = indices[axis].getDefiningOp<attn::RangeOp>();
-  if (attn::Paging(access) && axis + 2 == view.getRank())
+  if (!range ||
+      (tensor.getDefiningOp<attn::PagedOp>() && axis + 2 == view.getRank()))
     return false;
   if (auto size = range.getStop().getDefiningOp<attn::SizeOp>())
     return size.getSizeNameAttr() == view.getExtents()[axis];
@@ -226,7 +190,7 @@ static LogicalResult verifyCopy(Operation *op, Value view, ValueRange indices,
                                 Type tile, bool isWrite) {
   if (failed(attn::verifyAccess(op, view, indices, tile, isWrite)))
     return failure();
-  if (StringRef reason = whyNotTma(op, view, indices); !reason.empty())
+  if (StringRef reason = whyNotTma(view, indices); !reason.empty())
     return op->emitOpError("cannot use TMA: ") << reason;
   return success();
 }
@@ -240,6 +204,19 @@ static LogicalResult verifyFetch(Op op) {
                     ring.getLanding().getType().getTile(), false);
 }
 
+RingOp hopper::createRing(OpBuilder &b, Location loc, StringRef label,
+                          int64_t depth, Type tile) {
+  OpBuilder::InsertionGuard guard(b);
+  auto kernel =
+      b.getInsertionBlock()->getParent()->getParentOfType<attn::KernelOp>();
+  b.setInsertionPoint(
+      &*llvm::find_if_not(*kernel.getBody(), llvm::IsaPred<RingOp>));
+  return RingOp::create(
+      b, loc,
+      RingType::get(b.getContext(), depth, cast<RankedTensorType>(tile)), label,
+      nullptr);
+}
+
 RingOp RingOp::getLanding() {
   return getSource() ? getSource().getDefiningOp<RingOp>() : *this;
 }
@@ -248,7 +225,17 @@ bool RingOp::isTransposing() {
   return getSource() && attn::isEightBit(getType().getTile());
 }
 
+int64_t RingOp::getBufferBytes() {
+  RankedTensorType tile = getType().getTile();
+  return getVectors() ? 4 * getRows(tile) *
+                            llvm::divideCeilSigned(getCols(tile), 32) * 32
+                      : SharedLayout(tile).getBytes();
+}
+
 LogicalResult RingOp::verify() {
+  if (getVectors() &&
+      (getSource() || !getType().getTile().getElementType().isInteger(32)))
+    return emitOpError("of vectors holds i32, and has no source");
   if (!getSource())
     return success();
   RankedTensorType from = getSource().getType().getTile(),
@@ -277,17 +264,50 @@ LogicalResult ProduceOp::verify() { return verifyFetch(*this); }
 
 LogicalResult StoreOp::verify() {
   RingType ring = getRing().getType();
+  Type element = getTile().getType().getElementType();
   if (ring.getDepth() != 1 ||
-      getRows(ring.getTile()) != getRows(getTile().getType()) ||
-      ring.getTile().getElementType() != getTile().getType().getElementType())
-    return emitOpError(
-        "needs a ring of one buffer with the tile's rows and element type");
+      getRows(ring.getTile()) < getRows(getTile().getType()))
+    return emitOpError("needs a ring of one buffer with the tile's rows");
+  if (getAdds() != element.isF32() || getView().getDefiningOp())
+    return emitOpError("writes 16-bit floats or adds f32, and not to pages");
   return verifyCopy(*this, getView(), getIndices(), getTile().getType(), true);
 }
 
-LogicalResult StageOp::verify() {
-  if (getRing().getType().getDepth() != 1)
-    return emitOpError("needs a ring of one buffer");
+template <typename Op>
+static LogicalResult verifyStaging(Op op) {
+  if (op.getRing().getType().getTile() != getPlainType(op.getTile().getType()))
+    return op.emitOpError("needs a ring of its tile");
+  return success();
+}
+
+LogicalResult StageOp::verify() { return verifyStaging(*this); }
+LogicalResult PublishOp::verify() { return verifyStaging(*this); }
+
+template <typename Op>
+static LogicalResult verifyColumnWork(Op op) {
+  auto ring = op.getRing().template getDefiningOp<RingOp>();
+  Builder builder(op.getContext());
+  Block *body = op.getBody();
+  auto yield =
+      body->empty() ? attn::YieldOp() : dyn_cast<attn::YieldOp>(body->back());
+  SmallVector<Type> words(getRows(op.getRing().getType().getTile()),
+                          builder.getI32Type());
+  if (!ring || !ring.getVectors() || !yield ||
+      yield.getOperandTypes() != TypeRange(words) ||
+      body->getArgumentTypes() != TypeRange(builder.getI64Type()))
+    return op.emitOpError("needs a ring of vectors, and a body that takes an "
+                          "i64 and yields an i32 for each");
+  return success();
+}
+
+LogicalResult ColumnsOp::verify() { return verifyColumnWork(*this); }
+LogicalResult InscribeOp::verify() { return verifyColumnWork(*this); }
+
+LogicalResult ReadVectorOp::verify() {
+  Type held = getSlot().getType().getTile();
+  if (getRow() >= static_cast<uint64_t>(getRows(held)) ||
+      getRows(getType()) != 1 || getCols(getType()) != getCols(held))
+    return emitOpError("gives one of the slot's rows");
   return success();
 }
 
@@ -295,9 +315,25 @@ LogicalResult ReadOp::verify() {
   Type held = getSlot().getType().getTile();
   if (getTranspose())
     held = attn::getTransposedType(held);
-  if (held != getType())
+  if (held != getPlainType(getType()))
     return emitOpError("must give ") << held;
   return success();
+}
+
+attn::SoftmaxStepOp AwaitOp::getWaitingStep() {
+  Operation *next = (*this)->getNextNode();
+  while (isa_and_nonnull<ReleaseOp, RenewOp>(next))
+    next = next->getNextNode();
+  auto step = dyn_cast_or_null<attn::SoftmaxStepOp>(next);
+  return step && !step.getMask() && step.getScores() != getTile() ? step
+                                                                  : nullptr;
+}
+
+RankedTensorType MmaOp::getLeftTile() {
+  RankedTensorType tile = getTileType(getLhs().getType());
+  return getTransposeLhs()
+             ? cast<RankedTensorType>(attn::getTransposedType(tile))
+             : tile;
 }
 
 LogicalResult MmaOp::verify() {
@@ -307,18 +343,22 @@ LogicalResult MmaOp::verify() {
           : !isa<Float16Type, BFloat16Type>(rhs.getElementType()))
     return emitOpError("multiplies f16 or bf16, or 8-bit floats with a "
                        "transposed right operand");
-  if (getFirstCol() || getHalved()) {
+  if (getTransposeLhs() &&
+      (attn::isEightBit(rhs) || !isa<SlotType>(getLhs().getType())))
+    return emitOpError(
+        "transposes its left operand only if that is a slot of 16-bit floats");
+  if (getFactor() && !addsAfterwards())
+    return emitOpError(
+        "takes a factor only for the accumulator of an 8-bit dot");
+  if (std::optional<uint64_t> first = getFirstCol()) {
     int64_t cols = getCols(getType().getTile());
-    uint64_t first = getFirstCol().value_or(0);
-    if (getTranspose() || first % 64 != 0 || first > attn::kMaxTileSide ||
-        (getHalved() && cols % 64 != 0) ||
-        static_cast<int64_t>(first) + (getHalved() ? 2 : 1) * cols >
-            getCols(rhs))
+    if (getTranspose() || *first % 64 != 0 || *first > attn::kMaxTileSide ||
+        static_cast<int64_t>(*first) + cols > getCols(rhs))
       return emitOpError("must take columns that the slot has, from a multiple "
                          "of 64, with no transpose");
     rhs = rhs.clone({getRows(rhs), cols});
   }
   return attn::verifyProduct(
-      *this, getTileType(getLhs().getType()),
-      getTranspose() ? attn::getTransposedType(rhs) : rhs, getType().getTile());
+      *this, getLeftTile(), getTranspose() ? attn::getTransposedType(rhs) : rhs,
+      getType().getTile());
 }

@@ -24,13 +24,15 @@ using namespace mlir::hopper;
 
 /// Whether `op` cannot run until `delayed`, an await or a release, has.
 static bool mustFollow(Operation *op, Operation *delayed) {
-  if (op->getNumRegions() > 0 || op->hasTrait<OpTrait::IsTerminator>() ||
-      isa<StageOp, attn::PlanOp>(op))
+  bool hasControlFlow =
+      op->getNumRegions() > 0 && !isa<ColumnsOp>(op) && !isQuietBranch(op);
+  if (hasControlFlow || op->hasTrait<OpTrait::IsTerminator>() ||
+      isa<DrainOp>(op))
     return true;
   if (auto release = dyn_cast<ReleaseOp>(delayed))
-    return isa<FetchOp>(op) &&
+    return fillsSlot(op) &&
            op->getOperand(0).getDefiningOp() == getRingOf(release.getSlot());
-  return llvm::is_contained(op->getOperands(), delayed->getResult(0));
+  return attn::getInputs(op).contains(delayed->getResult(0));
 }
 
 static void delayAwaits(Block &block, bool overlap) {

@@ -1,16 +1,19 @@
-//===- SplitColumns.cpp - Halves the widest tiles between two consumers ---===//
+//===- SplitColumns.cpp - Decides which consumers hold which tiles --------===//
 //
-//   %f = mma %w, %v -> 64 x 512       %f = mma %w, %v {halved} -> 64 x 256
-//   %o = await %f               =>    %o = await %f
-//   store %o[%rows, 0:512]            store %o[%rows, 256 * side + 0:256]
+//   %f = mma %ds transpose, %k -> 64 x 128          ... -> 64 x 128, by_columns
+//   %dq = await %f                             =>   %dq = await %f
+//   store %dq                                       store %dq
 //
-// An accumulator of 512 columns takes 256 registers, which no thread has.
+// Tiles that meet in an op must have their rows in the same threads. If those
+// rows fit one consumer, all consumers can hold them instead, and share the
+// columns of each group of tiles that never mixes its columns.
 //
 //===----------------------------------------------------------------------===//
 
 #include "attn/Dialect/Attn/IR/ScalarBuilder.h"
-#include "attn/Dialect/Attn/IR/Schedule.h"
+#include "attn/Dialect/Hopper/IR/HopperDialect.h"
 #include "attn/Dialect/Hopper/Transforms/Passes.h"
+#include "llvm/ADT/EquivalenceClasses.h"
 
 namespace mlir::hopper {
 #define GEN_PASS_DEF_SPLITCOLUMNSPASS
@@ -19,96 +22,145 @@ namespace mlir::hopper {
 
 using namespace mlir;
 using namespace mlir::hopper;
+
 using attn::getCols;
+using attn::getRows;
+using attn::Values;
 
-static bool isWide(Type type) {
-  return isa<RankedTensorType, PendingType>(type) &&
-         getCols(getTileType(type)) > kMaxBoxSide;
+/// The tile that a value has in registers, or null. A row is the same in every
+/// warp, and does not count.
+static RankedTensorType getHeldTile(Value value) {
+  Type type = value.getType();
+  auto softmax = dyn_cast<attn::SoftmaxType>(type);
+  RankedTensorType tile = softmax ? softmax.getColumn()
+                          : isa<RankedTensorType, PendingType>(type)
+                              ? getTileType(type)
+                              : nullptr;
+  return tile && getRows(tile) > 1 ? tile : nullptr;
 }
 
-static Type halve(Type type) {
-  RankedTensorType tile = getTileType(type);
-  tile = tile.clone({attn::getRows(tile), getCols(tile) / 2});
-  return isa<PendingType>(type)
-             ? Type(PendingType::get(type.getContext(), tile))
-             : tile;
+static bool hasColumns(Value value) {
+  return getHeldTile(value) && getCols(getHeldTile(value)) > 1;
 }
 
-/// Whether each column of the op's wide tiles needs only the same column.
-static bool keepsColumnsApart(Operation *op) {
+namespace {
+class Inference {
+public:
+  explicit Inference(attn::KernelOp kernel)
+      : kernel(kernel), consumers(attn::Schedule::of(kernel).consumers) {}
+
+  void run();
+
+private:
+  bool keepsColumnsApart(Operation *op, Value tile) const;
+  void connect(Operation *op);
+
+  attn::KernelOp kernel;
+  int64_t consumers;
+  llvm::EquivalenceClasses<Value> sameRows, sameColumns;
+  /// Tiles whose columns must stay with one consumer.
+  Values mixed;
+};
+} // namespace
+
+/// Whether each consumer can do `op`'s work on its own share of `tile`'s
+/// columns.
+bool Inference::keepsColumnsApart(Operation *op, Value tile) const {
+  int64_t cols = getCols(getHeldTile(tile));
+  auto hasSharesOf = [&](int64_t unit) {
+    return cols % (unit * consumers) == 0;
+  };
   if (auto dot = dyn_cast<MmaOp>(op))
-    return !dot.getTranspose() && !isWide(dot.getLhs().getType());
+    return tile != dot.getLhs() && hasSharesOf(dot.getTranspose() ? 8 : 64);
+  if (auto store = dyn_cast<StoreOp>(op))
+    return hasSharesOf(SharedLayout(store.getTile().getType()).panelCols);
+  if (isa<StageOp, ReadOp>(op))
+    return hasSharesOf(
+        std::max<int64_t>(SharedLayout(getHeldTile(tile)).panelCols, 16));
   return op->hasTrait<OpTrait::Elementwise>() ||
-         isa<scf::SCFDialect>(op->getDialect()) ||
-         (isa<arith::ConstantOp>(op) &&
-          attn::getConstantNumber(op->getResult(0))) ||
-         isa<AwaitOp, attn::BroadcastOp, attn::SoftmaxRescaleOp,
-             attn::SoftmaxNormalizeOp, attn::JoinOp, attn::LoadOp,
-             attn::StoreOp>(op);
+         isa<AwaitOp, arith::ConstantOp, attn::BroadcastOp,
+             attn::SoftmaxRescaleOp, attn::SoftmaxNormalizeOp, attn::JoinOp,
+             attn::LoadOp, attn::GatherOp, attn::StoreOp, attn::PrintOp>(op);
 }
 
-static void moveToOwnHalf(Operation *op, MutableOperandRange indices) {
-  OpOperand &index = indices[attn::getRangeAxes(OperandRange(indices)).back()];
-  auto range = index.get().getDefiningOp<attn::RangeOp>();
-  attn::ScalarBuilder b(op->getLoc(), op);
-  int64_t half = range.getSize() / 2;
-  Value first = b.add(range.getFirst(), b.mul(SideOp::create(b), half));
-  index.set(attn::RangeOp::create(b, attn::RangeType::get(b.getContext(), half),
-                                  first, range.getStop(), range.getStart()));
+void Inference::connect(Operation *op) {
+  Values tiles = llvm::filter_to_vector<6>(
+      attn::join(op->getOperands(), op->getResults()), getHeldTile);
+  Values wide;
+  for (Value tile : tiles) {
+    sameRows.unionSets(tiles[0], tile);
+    if (hasColumns(tile))
+      (keepsColumnsApart(op, tile) ? wide : mixed).push_back(tile);
+  }
+  if (auto merge = dyn_cast<attn::JoinOp>(op)) {
+    for (auto [part, merged] : llvm::zip(merge.getValues(), merge.getMerged()))
+      sameColumns.unionSets(part, merged);
+    return;
+  }
+  for (Value tile : wide)
+    sameColumns.unionSets(wide[0], tile);
 }
 
-static void halve(Operation *op) {
-  if (auto dot = dyn_cast<MmaOp>(op))
-    dot.setHalved(true);
-  else if (auto load = dyn_cast<attn::LoadOp>(op))
-    moveToOwnHalf(op, load.getIndicesMutable());
-  else if (auto store = dyn_cast<attn::StoreOp>(op))
-    moveToOwnHalf(op, store.getIndicesMutable());
-  else if (auto constant = dyn_cast<arith::ConstantOp>(op))
+static void setHolders(Value value, bool isByColumns) {
+  MLIRContext *context = value.getContext();
+  RankedTensorType tile = getHeldTile(value).cloneWithEncoding(
+      attn::HeldAttr::get(context, isByColumns));
+  value.setType(isa<PendingType>(value.getType())
+                    ? Type(PendingType::get(context, tile))
+                : isa<attn::SoftmaxType>(value.getType())
+                    ? Type(attn::SoftmaxType::getFor(tile))
+                    : tile);
+  if (auto constant = value.getDefiningOp<arith::ConstantOp>())
     constant.setValueAttr(
-        cast<DenseElementsAttr>(constant.getValue())
-            .resizeSplat(cast<ShapedType>(halve(constant.getType()))));
-  llvm::SmallVector<Value> values(op->getResults());
-  for (Region &region : op->getRegions())
-    if (!region.empty())
-      llvm::append_range(values, region.getArguments());
-  for (Value value : values)
-    if (isWide(value.getType()))
-      value.setType(halve(value.getType()));
+        cast<DenseElementsAttr>(constant.getValue()).reshape(tile));
+}
+
+void Inference::run() {
+  // One constant may serve tiles that have nothing else in common.
+  kernel.walk([](arith::ConstantOp constant) {
+    if (getHeldTile(constant) && getRows(constant.getType()) <= kWarpgroupRows)
+      while (!constant->use_empty() && !constant->hasOneUse())
+        constant->use_begin()->set(
+            OpBuilder(constant).clone(*constant)->getResult(0));
+  });
+  Values tiles =
+      llvm::filter_to_vector<6>(attn::listValues(kernel), getHeldTile);
+  for (Value tile : tiles) {
+    sameRows.insert(tile);
+    sameColumns.insert(tile);
+    for (Value incoming : attn::getIncomingValues(tile)) {
+      sameRows.unionSets(tile, incoming);
+      sameColumns.unionSets(tile, incoming);
+    }
+  }
+  kernel.walk([&](Operation *op) {
+    if (!isa<scf::SCFDialect>(op->getDialect()))
+      connect(op);
+  });
+
+  DenseSet<Value> unsplittable, split, shared;
+  for (Value tile : mixed)
+    unsplittable.insert(sameColumns.getLeaderValue(tile));
+  kernel.walk([&](MmaOp dot) {
+    if (!hasColumns(dot) || getRows(getHeldTile(dot)) > kWarpgroupRows ||
+        unsplittable.contains(sameColumns.getLeaderValue(dot)))
+      return;
+    split.insert(sameColumns.getLeaderValue(dot));
+    shared.insert(sameRows.getLeaderValue(dot));
+  });
+  for (Value tile : tiles)
+    if (shared.contains(sameRows.getLeaderValue(tile)))
+      setHolders(tile, split.contains(sameColumns.getLeaderValue(tile)));
 }
 
 namespace {
 struct SplitColumns : hopper::impl::SplitColumnsPassBase<SplitColumns> {
   void runOnOperation() override {
     attn::KernelOp kernel = getOperation();
-    attn::Schedule schedule = attn::Schedule::of(kernel);
-    if (!schedule.sideBySide || attn::containsOp<SideOp>(kernel))
-      return;
-    SmallVector<Operation *> wide;
-    WalkResult result = kernel.walk([&](Operation *op) {
-      attn::Values types = attn::join(op->getOperands(), op->getResults());
-      auto widest =
-          llvm::filter_to_vector(ValueRange(types).getTypes(), isWide);
-      if (widest.empty())
-        return WalkResult::advance();
-      wide.push_back(op);
-      if (keepsColumnsApart(op) && llvm::all_of(widest, [](Type type) {
-            return getCols(getTileType(type)) % 128 == 0;
-          }))
-        return WalkResult::advance();
-      return WalkResult(emitError(
-          op->getLoc(), "'side_by_side' cannot halve this tile: it must have a "
-                        "multiple of 128 columns, and nothing may mix them"));
-    });
-    if (result.wasInterrupted())
-      return signalPassFailure();
-    if (wide.empty() || schedule.consumers != 2) {
-      emitError(kernel.getLoc(), "'side_by_side' needs two consumers, and a "
-                                 "tile of more than 256 columns");
-      return signalPassFailure();
-    }
-    for (Operation *op : wide)
-      halve(op);
+    if (attn::Schedule::of(kernel).consumers > 1 &&
+        !attn::containsOp<attn::DotOp, attn::TransposeOp, attn::SweepOp,
+                          attn::DomainOp, PublishOp, RenewOp>(kernel))
+      Inference(kernel).run();
   }
 };
 } // namespace

@@ -28,17 +28,25 @@ using namespace mlir;
 using namespace mlir::hopper;
 using attn::Values;
 
-/// The planner, the loaders and any copiers share the first warpgroup.
-constexpr unsigned kMaxLoaders = 3;
+/// All roles but the consumers share the first warpgroup.
+constexpr unsigned kHelperWarps = 4;
 
 namespace {
+/// One row of the table of roles.
+struct Job {
+  RoleKind kind;
+  unsigned firstWarp, warps;
+  /// The rings that it fills, or the one that the planner follows.
+  SmallVector<RingOp> rings;
+};
+
 class Role {
 public:
-  Role(attn::KernelOp kernel, RoleKind kind, ArrayRef<RingOp> rings)
-      : kernel(kernel), kind(kind), rings(rings),
+  Role(attn::KernelOp kernel, const Job &job)
+      : kernel(kernel), job(job),
         b(kernel.getLoc(), kernel.getBody()->getTerminator()) {}
 
-  RoleOp build(unsigned firstWarp, unsigned warps);
+  RoleOp build();
 
 private:
   bool owns(Operation *op) const;
@@ -49,13 +57,11 @@ private:
   void emitBlock(Block &block);
   void emitControlFlow(Operation *op);
   void emitFetch(FetchOp fetch);
+  void emitColumns(ColumnsOp work);
   void emitPlan(attn::PlanOp plan);
 
   attn::KernelOp kernel;
-  RoleKind kind;
-  /// The rings that a loader or the copiers fill, or the one that the planner
-  /// follows.
-  ArrayRef<RingOp> rings;
+  const Job &job;
   attn::ScalarBuilder b;
   DenseSet<Operation *> keptOps;
   DenseSet<Value> keptValues;
@@ -69,19 +75,20 @@ static bool isControlFlow(Operation *op) {
 
 /// Whether `op` stays where it is, outside the roles.
 static bool isShared(Operation *op) {
-  return isa<RingOp, RoleOp, attn::AssertOp, attn::DefineOp>(op);
+  return isa<RingOp, RoleOp, attn::AssertOp, attn::DefineOp, attn::PagedOp>(op);
 }
 
 bool Role::owns(Operation *op) const {
   if (isa<attn::PlanOp>(op))
     return true;
-  if (auto fetch = dyn_cast<FetchOp>(op))
-    return kind == RoleKind::Consumer ||
-           llvm::is_contained(rings, fetch.getRing().getDefiningOp());
+  if (isa<FetchOp, ColumnsOp>(op))
+    return job.kind == RoleKind::Consumer ||
+           llvm::is_contained(job.rings, op->getOperand(0).getDefiningOp());
   if (isa<attn::RetireOp>(op))
-    return kind == RoleKind::Planner;
-  return kind == RoleKind::Consumer && (isa<attn::StoreOp, attn::JoinOp>(op) ||
-                                        isa<HopperDialect>(op->getDialect()));
+    return job.kind == RoleKind::Planner;
+  return job.kind == RoleKind::Consumer &&
+         (isa<attn::StoreOp, attn::ScatterOp, attn::JoinOp>(op) ||
+          isa<HopperDialect>(op->getDialect()));
 }
 
 void Role::keep(Operation *op) {
@@ -93,8 +100,9 @@ void Role::keep(Operation *op) {
     inputs.insert(loop.getConditionOp().getCondition());
   } else if (isControlFlow(op)) {
     inputs.insert_range(op->getOperands().take_front(3));
-  } else if ((!isa<FetchOp>(op) || kind == RoleKind::Loader) &&
-             (!isa<attn::PlanOp>(op) || kind == RoleKind::Planner)) {
+  } else if ((!isa<FetchOp, ColumnsOp>(op) || job.kind == RoleKind::Loader ||
+              job.kind == RoleKind::Scribe) &&
+             (!isa<attn::PlanOp>(op) || job.kind == RoleKind::Planner)) {
     inputs.insert_range(op->getOperands());
     getUsedValuesDefinedAbove(op->getRegions(), inputs);
   }
@@ -119,7 +127,7 @@ void Role::keep(Value value) {
       loop && value.getParentBlock() != loop.getBeforeBody())
     keep(isa<OpResult>(value) ? Value(loop.getAfterArguments()[index])
                               : loop.getResult(index));
-  for (Value incoming : getIncomingValues(value))
+  for (Value incoming : attn::getIncomingValues(value))
     keep(incoming);
 }
 
@@ -187,17 +195,17 @@ void Role::emitControlFlow(Operation *op) {
 
 void Role::emitFetch(FetchOp fetch) {
   RingOp landing = fetch.getRing().getDefiningOp<RingOp>().getLanding();
-  if (kind == RoleKind::Consumer) {
+  if (job.kind == RoleKind::Consumer) {
     mapping.map(fetch.getSlot(),
                 ConsumeOp::create(b, fetch.getRing()).getSlot());
-  } else if (kind == RoleKind::Copier) {
+  } else if (job.kind == RoleKind::Copier) {
     RelayOp::create(b, fetch.getRing());
-  } else if (kind == RoleKind::Loader) {
+  } else if (job.kind == RoleKind::Loader) {
     auto indices = llvm::map_to_vector(fetch.getIndices(), [&](Value index) {
       return mapping.lookupOrDefault(index);
     });
-    ProduceOp::create(b, landing, fetch.getView(), indices, fetch.getClipAttr(),
-                      fetch.getPageTableAttr(), fetch.getPageSizeAttr());
+    ProduceOp::create(b, landing, fetch.getView(), indices,
+                      fetch.getClipAttr());
   } else {
     // A plan that reads a mask's data takes several blocks' time.
     AnticipateOp::create(b, landing,
@@ -205,8 +213,16 @@ void Role::emitFetch(FetchOp fetch) {
   }
 }
 
+void Role::emitColumns(ColumnsOp work) {
+  if (job.kind == RoleKind::Consumer)
+    return mapping.map(work.getSlot(),
+                       ConsumeOp::create(b, work.getRing()).getSlot());
+  work.getRegion().cloneInto(&InscribeOp::create(b, work.getRing()).getRegion(),
+                             mapping);
+}
+
 void Role::emitPlan(attn::PlanOp plan) {
-  if (kind != RoleKind::Planner)
+  if (job.kind != RoleKind::Planner)
     return mapping.map(
         plan.getResults(),
         ReceiveOp::create(b, plan.getResultTypes()).getResults());
@@ -228,6 +244,8 @@ void Role::emitBlock(Block &block) {
       emitControlFlow(&op);
     else if (auto fetch = dyn_cast<FetchOp>(op))
       emitFetch(fetch);
+    else if (auto work = dyn_cast<ColumnsOp>(op))
+      emitColumns(work);
     else if (auto plan = dyn_cast<attn::PlanOp>(op))
       emitPlan(plan);
     else
@@ -235,21 +253,41 @@ void Role::emitBlock(Block &block) {
   }
 }
 
-RoleOp Role::build(unsigned firstWarp, unsigned warps) {
+RoleOp Role::build() {
   kernel.walk<WalkOrder::PreOrder>([&](Operation *op) {
     if (owns(op))
       keep(op);
-    return isa<RoleOp, attn::PlanOp>(op) ? WalkResult::skip()
-                                         : WalkResult::advance();
+    return isa<RoleOp, attn::PlanOp, ColumnsOp>(op) ? WalkResult::skip()
+                                                    : WalkResult::advance();
   });
-  auto role = RoleOp::create(b, kind, firstWarp, warps);
+  auto role = RoleOp::create(b, job.kind, job.firstWarp, job.warps);
   b.createBlock(&role.getRegion());
   emitBlock(*kernel.getBody());
   attn::YieldOp::create(b);
   return role;
 }
 
-/// While one warpgroup starts its dots, the others do their elementwise work.
+/// Each warp writes its part at once, but waits for the others' only when it
+/// needs them.
+static void splitStage(StageOp stage) {
+  OpBuilder b(stage);
+  PublishOp::create(b, stage.getLoc(), stage.getRing(), stage.getTile());
+  Operation *due = stage->getNextNode();
+  auto needsSlot = [&](Operation *op) {
+    attn::ValueSet inputs = attn::getInputs(op);
+    return op->hasTrait<OpTrait::IsTerminator>() || inputs.contains(stage) ||
+           inputs.contains(stage.getRing());
+  };
+  while (!needsSlot(due))
+    due = due->getNextNode();
+  b.setInsertionPoint(due);
+  stage.replaceAllUsesWith(
+      ConsumeOp::create(b, stage.getLoc(), stage.getRing()).getSlot());
+  stage.erase();
+}
+
+/// While one warpgroup starts its dots, the others do their elementwise work. A
+/// turn ends before anything that another consumer may be waiting for.
 static void takeTurns(Block *block) {
   Operation *last = nullptr;
   for (Operation &op : llvm::make_early_inc_range(*block)) {
@@ -257,52 +295,84 @@ static void takeTurns(Block *block) {
       if (OpBuilder b(&op); !last)
         TakeTurnOp::create(b, op.getLoc());
       last = &op;
-    } else if (last && isa<AwaitOp, ReleaseOp, ReceiveOp>(op)) {
+    } else if (last &&
+               isa<AwaitOp, ReleaseOp, ReceiveOp, PublishOp, DrainOp>(op)) {
       OpBuilder b(last->getNextNode());
       PassTurnOp::create(b, std::exchange(last, nullptr)->getLoc());
     }
   }
 }
 
+/// The table of roles. Each ring has its own loader where warps allow, so that
+/// a full one holds up no other.
+static SmallVector<Job> listJobs(attn::KernelOp kernel) {
+  llvm::SetVector<RingOp> fetched, written;
+  SmallVector<RingOp> followed;
+  kernel.walk([&](Operation *op) {
+    if (!isa<FetchOp, ColumnsOp>(op))
+      return;
+    auto ring = op->getOperand(0).getDefiningOp<RingOp>();
+    (isa<FetchOp>(op) ? fetched : written).insert(ring);
+    if (isa<FetchOp>(op) && followed.empty() &&
+        op->getParentOfType<scf::ForOp>())
+      followed.push_back(ring);
+  });
+
+  SmallVector<Job> jobs{{RoleKind::Planner, 0, 1, followed}}, others;
+  unsigned end = kHelperWarps;
+  auto relayed = llvm::filter_to_vector(
+      fetched, [](RingOp ring) { return !!ring.getSource(); });
+  if (!relayed.empty())
+    others.push_back(
+        {RoleKind::Copier, end -= kCopierWarps, kCopierWarps, relayed});
+  if (!written.empty() && end > 2)
+    others.push_back({RoleKind::Scribe, --end, 1, llvm::to_vector(written)});
+  else
+    fetched.insert_range(written);
+
+  for (auto [i, ring] : llvm::enumerate(fetched)) {
+    unsigned warp = 1 + i % (end - 1);
+    if (warp == jobs.size())
+      jobs.push_back({RoleKind::Loader, warp, 1});
+    jobs[warp].rings.push_back(ring);
+  }
+  jobs.append(others);
+  jobs.push_back({RoleKind::Consumer, kHelperWarps,
+                  4U * attn::Schedule::of(kernel).consumers});
+  return jobs;
+}
+
+/// Roles can follow only `scf` loops and branches, once.
+static LogicalResult verifySplittable(attn::KernelOp kernel) {
+  WalkResult result = kernel.walk<WalkOrder::PreOrder>([&](Operation *op) {
+    if (isa<attn::PlanOp, ColumnsOp>(op))
+      return WalkResult::skip();
+    if (op != kernel && op->getNumRegions() > 0 && !isControlFlow(op))
+      return WalkResult(op->emitOpError("cannot be split into roles; this pass "
+                                        "follows convert-attn-to-hopper"));
+    return WalkResult::advance();
+  });
+  return failure(result.wasInterrupted());
+}
+
 namespace {
 struct SplitRoles : hopper::impl::SplitRolesPassBase<SplitRoles> {
   void runOnOperation() override {
     attn::KernelOp kernel = getOperation();
-    attn::Schedule schedule = attn::Schedule::of(kernel);
-    llvm::SetVector<Value> fetched;
-    SmallVector<RingOp> followed;
-    bool consumersMeet = false;
-    kernel.walk([&](Operation *op) {
-      consumersMeet |= isa<StageOp>(op);
-      if (isa<attn::PrintOp>(op))
-        emitWarning(
-            op->getLoc(),
-            "print runs only in the interpreter; the GPU code leaves it out");
-      if (auto fetch = dyn_cast<FetchOp>(op)) {
-        fetched.insert(fetch.getRing());
-        if (followed.empty() && op->getParentOfType<scf::ForOp>())
-          followed.push_back(fetch.getRing().getDefiningOp<RingOp>());
-      }
+    if (failed(verifySplittable(kernel)))
+      return signalPassFailure();
+    kernel.walk([](attn::PrintOp print) {
+      emitWarning(
+          print.getLoc(),
+          "print runs only in the interpreter; the GPU code leaves it out");
     });
 
-    Role(kernel, RoleKind::Planner, followed).build(0, 1);
-    // Each ring has its own loader where possible, so that a full one holds up
-    // no other.
-    SmallVector<RingOp> relayed =
-        llvm::filter_to_vector(kernel.getOps<RingOp>(),
-                               [](RingOp ring) { return !!ring.getSource(); });
-    SmallVector<SmallVector<RingOp>> loaders(std::min<size_t>(
-        fetched.size(), kMaxLoaders - (relayed.empty() ? 0 : kCopierWarps)));
-    for (auto [i, ring] : llvm::enumerate(fetched))
-      loaders[i % loaders.size()].push_back(ring.getDefiningOp<RingOp>());
-    for (auto [i, rings] : llvm::enumerate(loaders))
-      Role(kernel, RoleKind::Loader, rings).build(1 + i, 1);
-    if (!relayed.empty())
-      Role(kernel, RoleKind::Copier, relayed)
-          .build(4 - kCopierWarps, kCopierWarps);
-    RoleOp consumers =
-        Role(kernel, RoleKind::Consumer, {}).build(4, 4 * schedule.consumers);
-    if (schedule.pingPong && schedule.consumers > 1 && !consumersMeet)
+    RoleOp consumers;
+    for (const Job &job : listJobs(kernel))
+      consumers = Role(kernel, job).build();
+    consumers.walk(splitStage);
+    attn::Schedule schedule = attn::Schedule::of(kernel);
+    if (schedule.pingPong && schedule.consumers > 1)
       consumers.walk(takeTurns);
 
     for (Operation &op :

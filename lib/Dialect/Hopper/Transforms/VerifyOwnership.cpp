@@ -3,10 +3,12 @@
 // Walks the program with the queue of slots that each ring has lent and the
 // queue of dots in flight. A loop must leave both as it found them, so the
 // proof holds for any trip count. Each role is this program with ops deleted,
-// so the earliest unfinished event can always run: there is no deadlock.
+// so the earliest unfinished event can always run: rings cause no deadlock.
+// docs/rationale.md extends that to turns and to the planner.
 //
 //===----------------------------------------------------------------------===//
 
+#include "Ownership.h"
 #include "attn/Dialect/Hopper/Transforms/Passes.h"
 
 #include "llvm/ADT/TypeSwitch.h"
@@ -30,6 +32,7 @@ struct Holdings {
   SmallVector<Value> getSlotsOf(RingOp ring) const;
   LogicalResult expect(const Holdings &other, Operation *where) const;
 
+  SlotCounter count;
   /// Both oldest first.
   SmallVector<Value> slots;
   SmallVector<MmaOp> dots;
@@ -120,7 +123,9 @@ LogicalResult Holdings::verifyRegions(Operation *op) {
 }
 
 LogicalResult Holdings::verifyOp(Operation *op) {
-  for (Value operand : op->getOperands()) {
+  for (Value operand : isQuietBranch(op)
+                           ? attn::getInputs(op).takeVector()
+                           : llvm::to_vector<0>(op->getOperands())) {
     if (isa<SlotType>(operand.getType()) && !llvm::is_contained(slots, operand))
       return op->emitError(
           "this uses a slot that was already released or passed on");
@@ -130,24 +135,22 @@ LogicalResult Holdings::verifyOp(Operation *op) {
   for (Value result : op->getResults())
     if (isa<SlotType>(result.getType()) && !getRingOf(result))
       return op->emitError("a slot must come from one ring on every path");
-  if (isa<FetchOp, StageOp>(op)) {
+  if (fillsSlot(op)) {
     RingOp ring = getRingOf(op->getResult(0));
     slots.push_back(op->getResult(0));
-    if (static_cast<int64_t>(getSlotsOf(ring).size()) >
-        ring.getType().getDepth())
-      return op->emitError("ring '")
-             << ring.getLabel() << "' has " << ring.getType().getDepth()
-             << " buffers, all held here; raise 'stages' or 'tile_stages'";
-  } else if (auto release = dyn_cast<ReleaseOp>(op)) {
+    return count(op, ring, std::ssize(getSlotsOf(ring)));
+  }
+  if (auto release = dyn_cast<ReleaseOp>(op)) {
     return verifyRelease(release);
-  } else if (auto dot = dyn_cast<MmaOp>(op)) {
+  }
+  if (auto dot = dyn_cast<MmaOp>(op)) {
     dots.push_back(dot);
   } else if (auto await = dyn_cast<AwaitOp>(op)) {
     if (dots.empty() || dots.front().getPending() != await.getPending())
       return op->emitError(
           "dots must be awaited once each, in the order they were started");
     dots.erase(dots.begin());
-  } else if (op->getNumRegions() > 0) {
+  } else if (op->getNumRegions() > 0 && !isQuietBranch(op)) {
     return verifyRegions(op);
   }
   return success();
@@ -167,12 +170,24 @@ LogicalResult Holdings::verifyBlock(Block &block) {
   return success();
 }
 
+LogicalResult hopper::traceOwnership(attn::KernelOp kernel, SlotCounter count) {
+  return Holdings{count}.verifyBlock(*kernel.getBody());
+}
+
+static LogicalResult checkDepth(Operation *op, RingOp ring, int64_t held) {
+  if (held <= ring.getType().getDepth())
+    return success();
+  return op->emitError("ring '")
+         << ring.getLabel() << "' has " << ring.getType().getDepth()
+         << " buffers, all held here";
+}
+
 namespace {
 struct VerifyOwnership
     : hopper::impl::VerifyOwnershipPassBase<VerifyOwnership> {
   void runOnOperation() override {
     markAllAnalysesPreserved();
-    if (failed(Holdings().verifyBlock(*getOperation().getBody())))
+    if (failed(traceOwnership(getOperation(), checkDepth)))
       signalPassFailure();
   }
 };

@@ -19,9 +19,14 @@ def Attn_Dialect : Dialect {
     The mathematics of a kernel, with no threads, shared memory or barriers.
     Tiles are builtin tensors of rank 2. Elementwise work and control flow come
     from `arith`, `math` and `scf`. Signed integers are `i64`, unsigned ones are
-    `i32`, and loops count in `i32`.
+    `i32`, and loops count in `i32`. Integers wrap.
+
+    A kernel starts in the *open* form, with `attn.forall` and `attn.for`. There a
+    tile's type names the ranges that its sides run over, positions outside them
+    do not exist, and a size may be a placeholder. `attn-size-tiles` closes it.
   }];
   let useDefaultTypePrinterParser = 1;
+  let useDefaultAttributePrinterParser = 1;
   let hasConstantMaterializer = 1;
   let dependentDialects = ["::mlir::arith::ArithDialect",
                            "::mlir::math::MathDialect",
@@ -30,6 +35,41 @@ def Attn_Dialect : Dialect {
 
 class Attn_Type<string name, string typeMnemonic> : TypeDef<Attn_Dialect, name> {
   let mnemonic = typeMnemonic;
+}
+
+class Attn_Attr<string name, string attrMnemonic> : AttrDef<Attn_Dialect, name> {
+  let mnemonic = attrMnemonic;
+}
+
+def Attn_Axes : Attn_Attr<"Axes", "axes"> {
+  let summary = "the ranges that a tile's rows and columns run over";
+  let description = [{
+    A tile's encoding in the open form, as in `tensor<128x64xf32, #attn.axes<rows, _>>`.
+    A name stands for the nearest range of that name. `_` is a side of fixed size.
+  }];
+  let parameters = (ins OptionalParameter<"::mlir::StringAttr">:$rows,
+                        OptionalParameter<"::mlir::StringAttr">:$cols);
+  let hasCustomAssemblyFormat = 1;
+}
+
+def Attn_Held : Attn_Attr<"Held", "held"> {
+  let summary = "which consumers hold which part of a tile";
+  let description = [{
+    A tile's encoding once dots are on the tensor cores. With none, each consumer holds
+    64 rows in turn. With `#attn.held<by_columns>` each holds all rows and an equal share of
+    the columns, and with `#attn.held<whole>` each holds everything.
+  }];
+  let parameters = (ins "bool":$isByColumns);
+  let hasCustomAssemblyFormat = 1;
+}
+
+def Attn_Schedule : Attn_Attr<"Schedule", "schedule"> {
+  let summary = "how a kernel maps to the GPU";
+  let description = [{
+    As in `#attn.schedule<consumers=2,block=64>`. An option that is left out has its plain value.
+  }];
+  let parameters = (ins "::mlir::attn::Schedule":$value);
+  let hasCustomAssemblyFormat = 1;
 }
 
 def Attn_View : Attn_Type<"View", "view"> {
@@ -54,8 +94,17 @@ def Attn_View : Attn_Type<"View", "view"> {
 
 def Attn_Range : Attn_Type<"Range", "range"> {
   let summary = "consecutive positions along one axis";
-  let parameters = (ins "int64_t":$size);
-  let assemblyFormat = "`<` $size `>`";
+  let description = [{ In the open form it has a name, as in `!attn.range<128, rows>`, unless all of them exist. }];
+  let parameters = (ins "int64_t":$size, OptionalParameter<"::mlir::StringAttr">:$axis);
+  let builders = [TypeBuilder<(ins "int64_t":$size), [{ return $_get($_ctxt, size, StringAttr()); }]>];
+  let assemblyFormat = "`<` $size (`,` custom<Axis>($axis)^)? `>`";
+  let genVerifyDecl = 1;
+}
+
+def Attn_Domain : Attn_Type<"Domain", "domain"> {
+  let summary = "what a loop runs over: numbers (`i64`) or ranges";
+  let parameters = (ins "::mlir::Type":$item);
+  let assemblyFormat = "`<` $item `>`";
   let genVerifyDecl = 1;
 }
 
@@ -63,9 +112,14 @@ def Attn_Softmax : Attn_Type<"Softmax", "softmax"> {
   let summary = "the running state of an online softmax";
   let description = [{
     Opaque, so that a lowering may choose the reference that it subtracts.
+    The encoding is that of a column with its rows.
   }];
-  let parameters = (ins "int64_t":$rows);
-  let assemblyFormat = "`<` $rows `>`";
+  let parameters = (ins "int64_t":$rows, OptionalParameter<"::mlir::Attribute">:$encoding);
+  let assemblyFormat = "`<` $rows (`,` $encoding^)? `>`";
+  let extraClassDeclaration = [{
+    static SoftmaxType getFor(Type tile);
+    RankedTensorType getColumn() const;
+  }];
 }
 
 class Attn_TileOf<list<Type> elements> : Type<
@@ -75,12 +129,15 @@ class Attn_TileOf<list<Type> elements> : Type<
 def Attn_Scalar : AnyTypeOf<[I1, I32, I64, F8E4M3FN, F8E5M2, F16, BF16, F32]>;
 def Attn_Tile : Attn_TileOf<[I1, I32, I64, F8E4M3FN, F8E5M2, F16, BF16, F32]>;
 def Attn_F32Tile : Attn_TileOf<[F32]>;
-def Attn_HalfTile : Attn_TileOf<[F16, BF16]>;
+
 def Attn_NarrowTile : Attn_TileOf<[F8E4M3FN, F8E5M2, F16, BF16]>;
 def Attn_FloatTile : Attn_TileOf<[F8E4M3FN, F8E5M2, F16, BF16, F32]>;
 def Attn_IndexTile : Attn_TileOf<[I64]>;
 def Attn_Mask : Attn_TileOf<[I1]>;
 def Attn_Value : AnyTypeOf<[Attn_Scalar, Attn_Tile], "scalar or tile">;
 def Attn_Index : AnyTypeOf<[I64, Attn_Range], "i64 or range">;
+
+class Attn_Op<string mnemonic, list<Trait> traits = []>
+    : Op<Attn_Dialect, mnemonic, traits>;
 
 #endif // ATTN_DIALECT_ATTN_IR_ATTNBASE_TD

@@ -3,6 +3,7 @@
 #ifndef ATTN_DIALECT_ATTN_IR_ATTNDIALECT_H
 #define ATTN_DIALECT_ATTN_IR_ATTNDIALECT_H
 
+#include "attn/Dialect/Attn/IR/Schedule.h"
 #include "mlir/Bytecode/BytecodeOpInterface.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -35,14 +36,32 @@ inline bool isEightBit(Type type) {
 /// The name that the language has for a float type.
 StringRef getFloatName(Type element);
 
+/// One side of a tile. In the open form, `axis` names the range that it runs
+/// over.
+struct Side {
+  bool operator==(const Side &) const = default;
+
+  int64_t size = 1;
+  StringAttr axis;
+};
+
+/// Side 0 is the rows, and 1 the columns.
+Side getSide(Type tile, unsigned side);
+RankedTensorType makeTileType(Side rows, Side cols, Type element);
+
+/// The same shape, or a scalar again, with other elements.
+Type withElement(Type type, Type element);
 Type getTransposedType(Type tile);
 Type getColumnType(Type tile);
 Type getMaskType(Type tile);
+Type getProductType(Type lhs, Type rhs);
 
 } // namespace mlir::attn
 
 #include "attn/Dialect/Attn/IR/AttnDialect.h.inc"
 #include "attn/Dialect/Attn/IR/AttnEnums.h.inc"
+#define GET_ATTRDEF_CLASSES
+#include "attn/Dialect/Attn/IR/AttnAttrs.h.inc"
 #define GET_TYPEDEF_CLASSES
 #include "attn/Dialect/Attn/IR/AttnTypes.h.inc"
 #define GET_OP_CLASSES
@@ -53,14 +72,26 @@ namespace mlir::attn {
 /// The axes of a view that `indices` covers with ranges.
 SmallVector<unsigned, 2> getRangeAxes(ValueRange indices);
 
-/// The page table of a load or a copy, if it has one.
-struct Paging {
-  explicit Paging(Operation *access);
-  explicit operator bool() const { return static_cast<bool>(table); }
+/// The argument that holds a view's elements, which for a paged one is its
+/// pages.
+BlockArgument getStorage(Value view);
 
-  Value table;
-  int64_t pageSize = 0;
-};
+/// The kernels of a module, in the order in which they run.
+SmallVector<KernelOp> getKernels(ModuleOp module);
+/// Null for a lone kernel.
+ProgramOp getProgram(ModuleOp module);
+
+/// Whether `kernel` is in the open form.
+bool isOpen(KernelOp kernel);
+
+int64_t getOpenSize(const Schedule &schedule, OpenSize size);
+
+/// Gives an `attn.for` or `attn.forall` its block, and moves `b` into it.
+Block *createLoopBody(OpBuilder &b, Operation *loop);
+
+/// Marks a product that is rounded before it is added, and so never becomes
+/// part of an FMA.
+constexpr StringLiteral kRoundedAttribute = "attn.rounded";
 
 /// Checks that `indices` select a value of type `accessed` from `view`.
 LogicalResult verifyAccess(Operation *op, Value view, ValueRange indices,
@@ -80,6 +111,13 @@ bool containsOp(Operation *root) {
   return root
       ->walk([](Operation *op) { return WalkResult(failure(isa<Ops...>(op))); })
       .wasInterrupted();
+}
+
+/// Whether `op` only computes scalars.
+inline bool isScalarWork(Operation *op) {
+  return isPure(op) && op->getNumRegions() == 0 &&
+         llvm::all_of(op->getResultTypes(),
+                      [](Type type) { return type.isIntOrFloat(); });
 }
 
 /// Whether every position of `range` is known to exist.

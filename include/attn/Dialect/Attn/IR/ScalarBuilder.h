@@ -36,6 +36,13 @@ public:
     return arith::ConstantOp::create(*this, getF32FloatAttr(value));
   }
 
+  /// A scalar or a tile of any float type, with one value everywhere.
+  Value splat(Type type, double value) {
+    Value scalar = arith::ConstantOp::create(
+        *this, getFloatAttr(getElementTypeOrSelf(type), value));
+    return isTile(type) ? emit<BroadcastOp>(type, scalar) : scalar;
+  }
+
   Value add(Value x, Operand y) { return emit<arith::AddIOp>(x, like(x, y)); }
   Value sub(Value x, Operand y) { return emit<arith::SubIOp>(x, like(x, y)); }
   Value mul(Value x, Operand y) { return emit<arith::MulIOp>(x, like(x, y)); }
@@ -98,6 +105,11 @@ private:
                : integer(x.getType(), std::get<int64_t>(y));
   }
 };
+
+/// Moves `values` past its first few, and returns those.
+inline ValueRange takeFront(ValueRange &values, size_t count) {
+  return std::exchange(values, values.drop_front(count)).take_front(count);
+}
 
 template <typename... Ranges>
 Values join(const Ranges &...ranges) {

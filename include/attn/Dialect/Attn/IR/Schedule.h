@@ -3,6 +3,7 @@
 #ifndef ATTN_DIALECT_ATTN_IR_SCHEDULE_H
 #define ATTN_DIALECT_ATTN_IR_SCHEDULE_H
 
+#include "llvm/ADT/Hashing.h"
 #include "llvm/ADT/StringRef.h"
 #include "llvm/Support/Error.h"
 
@@ -12,8 +13,13 @@ class Operation;
 
 namespace mlir::attn {
 
+/// The rows of a tile that one consumer holds at once.
+constexpr int kConsumerRows = 64;
+
 /// How a program maps to the GPU. docs/performance.md describes each option.
 struct Schedule {
+  bool operator==(const Schedule &) const = default;
+
   /// Overrides the options that `text` names, as in "block=64,stages=3".
   llvm::Error apply(llvm::StringRef text);
   /// Every option, in the form that `apply` reads.
@@ -21,7 +27,7 @@ struct Schedule {
   /// The schedule of the kernel that is or holds `op`.
   static Schedule of(Operation *op);
 
-  int getRows() const { return sideBySide ? 64 : 64 * consumers; }
+  int getRows() const { return kConsumerRows * (sideBySide ? 1 : consumers); }
 
   int consumers = 2;
   int block = 128;
@@ -36,6 +42,10 @@ struct Schedule {
   int guard = 1;
   int sideBySide = 0;
 };
+
+inline llvm::hash_code hash_value(const Schedule &schedule) {
+  return llvm::hash_value(schedule.str());
+}
 
 } // namespace mlir::attn
 

@@ -8,6 +8,13 @@
 
 namespace mlir::attn {
 
+/// These take a pass manager of a kernel. The first closes it, and the second
+/// runs up to and including attn-skip-blocks.
+void addClosing(OpPassManager &pm);
+void addMaskAnalysis(OpPassManager &pm);
+/// From there to plain loops over the tiles that a thread block claims.
+void addLoopShaping(OpPassManager &pm);
+
 #define GEN_PASS_DECL
 #define GEN_PASS_REGISTRATION
 #include "attn/Dialect/Attn/Transforms/Passes.h.inc"

@@ -2,12 +2,51 @@
 
 include "mlir/Pass/PassBase.td"
 
+def FindMistakesPass : Pass<"attn-find-mistakes", "::mlir::attn::KernelOp"> {
+  let summary = "Warns of programs that are right only on small inputs";
+  let description = [{
+    It looks, in the open form, for accumulators that miss a softmax's rescaling, stores
+    that race, and results that depend on a tile size that the schedule picks.
+  }];
+}
+
+def SizeTilesPass : Pass<"attn-size-tiles", "::mlir::attn::KernelOp"> {
+  let summary = "Closes the open form with the schedule's sizes";
+  let description = [{
+    Loops become `attn.parallel` and `scf.for` over counts, with arithmetic for their
+    ranges. Each op that mixes positions gets a mask for those that do not exist.
+    The later passes start by doing this, and the next two, if it was not done.
+  }];
+}
+
+def SplitF32DotsPass : Pass<"attn-split-f32-dots", "::mlir::attn::KernelOp"> {
+  let summary = "Turns a dot of f32 tiles into six of bf16 tiles";
+}
+
+def OrderStoresPass : Pass<"attn-order-stores", "::mlir::attn::KernelOp"> {
+  let summary = "Marks the stores that must wait for earlier ones of their iteration";
+}
+
+def RelaxMathPass : Pass<"attn-relax-math", "::mlir::attn::KernelOp"> {
+  let summary = "Lets divisions and roots of whole tiles be approximate";
+  let description = [{
+    One stays correctly rounded if its result is compared, floored or cast to an integer.
+  }];
+}
+
+def NumberStreamsPass : Pass<"attn-number-streams", "::mlir::attn::KernelOp"> {
+  let summary = "Numbers the loads and dots, so that their copies can share buffers";
+  let description = [{
+    The passes that copy code start by doing this, if it was not done.
+  }];
+}
+
 def FuseTilesPass : Pass<"attn-fuse-tiles", "::mlir::attn::KernelOp"> {
   let summary = "Folds scales, masks, casts and sums into the ops that do them for free";
   let description = [{
     A softmax step takes in the scale and mask of its scores and the cast of its
     weights. A dot takes in the sum that follows it. A transposed vector is
-    computed as a row from the start. Each load of a matrix gets a stream number.
+    computed as a row from the start. 
   }];
 }
 
@@ -16,7 +55,7 @@ def SkipBlocksPass : Pass<"attn-skip-blocks", "::mlir::attn::KernelOp"> {
   let description = [{
     Turns an `scf.for` into an `attn.sweep` whose classifier evaluates the masks
     on intervals. A block counts as empty only if a false mask provably leaves
-    every carried value unchanged and the loop stores nothing.
+    every carried value unchanged, and all that the loop stores is added zeros.
   }];
 }
 

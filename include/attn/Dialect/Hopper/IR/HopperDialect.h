@@ -3,7 +3,7 @@
 #ifndef ATTN_DIALECT_HOPPER_IR_HOPPERDIALECT_H
 #define ATTN_DIALECT_HOPPER_IR_HOPPERDIALECT_H
 
-#include "attn/Dialect/Attn/IR/AttnDialect.h"
+#include "attn/Dialect/Attn/IR/Flow.h"
 
 namespace mlir::hopper {
 
@@ -11,7 +11,7 @@ constexpr int64_t kSharedBytes = 232448;
 /// Shared memory kept for barriers and the planner's mail.
 constexpr int64_t kControlBytes = 1024;
 constexpr int64_t kPanelBytes = 128;
-constexpr int64_t kWarpgroupRows = 64;
+constexpr int64_t kWarpgroupRows = attn::kConsumerRows;
 constexpr int64_t kWarpRows = 16;
 /// The longest side of a TMA box, and the widest wgmma.
 constexpr int64_t kMaxBoxSide = 256;
@@ -19,10 +19,13 @@ constexpr int64_t kMaxBoxSide = 256;
 /// The widest piece of an 8-bit dot that is in flight beside its accumulator.
 constexpr int64_t kMaxPartialCols = 128;
 constexpr int64_t kCopierWarps = 2;
+constexpr int64_t kMaxRingDepth = 8;
 
 /// The tile that a ring, slot or pending type holds. A tile holds itself.
 RankedTensorType getTileType(Type holder);
 Type getSlotType(Type ring);
+/// A tile's type with no encoding, as shared memory holds it.
+RankedTensorType getPlainType(Type holder);
 
 } // namespace mlir::hopper
 
@@ -50,37 +53,51 @@ struct SharedLayout {
   int64_t panels;
 };
 
-inline int64_t getSharedBytes(RingType ring) {
-  return ring.getDepth() * SharedLayout(ring.getTile()).getBytes();
-}
+/// A step with this attribute ends its loop's body once for each of its common
+/// paths.
+constexpr StringLiteral kForksAttribute = "hopper.forks";
 
-/// The registers that each thread of a consumer may use, and what that leaves
-/// for the planner and the loaders.
-int getConsumerRegisters(attn::KernelOp kernel);
-int getHelperRegisters(attn::KernelOp kernel);
+/// How the consumers share a tile, by the encoding in its type.
+struct Holding {
+  /// `type` may be a tile, a pending one, a softmax or a scalar.
+  Holding(Type type, int64_t consumers);
+
+  /// Whether each consumer holds all rows.
+  bool hasAllRows = false, isByColumns = false;
+  /// The rows that are held at once. A taller tile takes further slots.
+  int64_t slabRows;
+  /// The columns that one consumer holds.
+  int64_t cols;
+  /// How many rows and columns one thread holds.
+  int64_t rowSlots, colSlots;
+};
 
 /// The ring that `slot` comes from, through any loops that carry it. Null if
 /// there are several.
 RingOp getRingOf(Value slot);
 
-/// The values that a loop or branch passes into `value`, which is one of its
-/// results or block arguments.
-SmallVector<Value> getIncomingValues(Value value);
+/// Whether `op` is a branch that neither waits for anything nor hands anything
+/// over, so that dots may run across it.
+bool isQuietBranch(Operation *op);
+/// Whether `op` takes the next buffer of its first operand, a ring.
+inline bool fillsSlot(Operation *op) {
+  return isa<FetchOp, StageOp, ColumnsOp>(op);
+}
 
-/// The results and block arguments that a loop or branch passes `use` into.
-SmallVector<Value> getReceivingValues(OpOperand &use);
+/// Adds a ring to the kernel around `b`.
+RingOp createRing(OpBuilder &b, Location loc, StringRef label, int64_t depth,
+                  Type tile);
 
 bool isMultipleOf(Value value, int64_t divisor);
 
 /// Why TMA cannot copy this access, or empty if it can.
-StringRef whyNotTma(Operation *access, Value view, ValueRange indices);
+StringRef whyNotTma(Value view, ValueRange indices);
 
 /// The rows that one copy moves: all of a tile's, or a piece of one page.
-int64_t getBoxRows(Operation *access, ValueRange indices);
+int64_t getBoxRows(Value view, ValueRange indices);
 
 /// Whether the range along `axis` is known to stop where the view ends.
-bool stopsAtExtent(Operation *access, Value view, ValueRange indices,
-                   unsigned axis);
+bool stopsAtExtent(Value view, ValueRange indices, unsigned axis);
 
 } // namespace mlir::hopper
 

@@ -64,25 +64,27 @@ def Hopper_RingOp : Hopper_Op<"ring", [
     TMA does not fill a ring that has a `source`. It fills the source, and copier
     warps relay each tile: widened if the ring's elements are wider, and otherwise
     transposed, in the order that an 8-bit dot from registers needs.
+    A ring of `vectors` has no swizzle: `hopper.columns` fills it.
 
     ```mlir
     %keys = hopper.ring "k" : <2, tensor<128x64xf16>>
     ```
   }];
-  let arguments = (ins StrAttr:$label, Optional<Hopper_Ring>:$source);
+  let arguments = (ins StrAttr:$label, Optional<Hopper_Ring>:$source, UnitAttr:$vectors);
   let results = (outs Hopper_Ring:$ring);
-  let assemblyFormat = "$label (`from` $source^ `:` type($source))? attr-dict `:` type($ring)";
+  let assemblyFormat = "$label (`vectors` $vectors^)? (`from` $source^ `:` type($source))? attr-dict `:` type($ring)";
   let hasVerifier = 1;
   let extraClassDeclaration = [{
     /// The ring that TMA fills on this one's behalf.
     RingOp getLanding();
     bool isTransposing();
+    int64_t getBufferBytes();
+    int64_t getBytes() { return getType().getDepth() * getBufferBytes(); }
   }];
 }
 
 class Hopper_CopyOp<string mnemonic, list<Trait> traits = []> : Hopper_Op<mnemonic, traits> {
-  let arguments = (ins Hopper_Ring:$ring, Attn_View:$view, Variadic<Attn_Index>:$indices, UnitAttr:$clip,
-                       OptionalAttr<StrAttr>:$page_table, OptionalAttr<I64Attr>:$page_size);
+  let arguments = (ins Hopper_Ring:$ring, Attn_View:$view, Variadic<Attn_Index>:$indices, UnitAttr:$clip);
   let assemblyFormat = [{
     $ring `,` $view `[` $indices `]` (`clip` $clip^)? attr-dict `:`
     type($ring) `,` type($view) `` `[` type($indices) `]`
@@ -94,22 +96,71 @@ def Hopper_FetchOp : Hopper_CopyOp<"fetch", [Hopper_GivesSlot]> {
   let summary = "Copies a tile into the ring's next buffer by TMA";
   let description = [{
     What lies outside the view reads as zero. With `clip`, so do the rows
-    outside the row range. Pages mean the same as for `attn.load`.
+    outside the row range.
+
+    ```mlir
+    %k = hopper.fetch %ring, %x[%rows, %all] : <2, tensor<64x64xf16>>, <f16[N, 64]>[!attn.range<64>, !attn.range<64>]
+    ```
   }];
   let results = (outs Hopper_Slot:$slot);
 }
 
-def Hopper_StageOp : Hopper_Op<"stage", [Hopper_GivesSlot, Hopper_HoldsTile<"ring", "tile">]> {
-  let summary = "Writes a computed tile into a ring of one buffer";
-  let description = [{ All consumers meet before and after the write. }];
+def Hopper_StageOp : Hopper_Op<"stage", [Hopper_GivesSlot]> {
+  let summary = "Writes a computed tile into the ring's next buffer";
+  let description = [{
+    ```mlir
+    %slot = hopper.stage %ring, %t : <2, tensor<64x64xf16>>, tensor<64x64xf16>
+    ```
+  }];
   let arguments = (ins Hopper_Ring:$ring, Attn_Tile:$tile);
   let results = (outs Hopper_Slot:$slot);
-  let assemblyFormat = "$ring `,` $tile attr-dict `:` type($ring)";
+  let assemblyFormat = "$ring `,` $tile attr-dict `:` type($ring) `,` type($tile)";
+  let hasVerifier = 1;
+}
+
+class Hopper_ColumnWorkOp<string mnemonic, list<Trait> traits = []>
+    : Hopper_Op<mnemonic, traits # [SingleBlock]> {
+  let arguments = (ins Hopper_Ring:$ring);
+  let regions = (region SizedRegion<1>:$region);
+  let assemblyFormat = "$ring attr-dict `:` type($ring) $region";
+  let hasVerifier = 1;
+}
+
+def Hopper_ColumnsOp : Hopper_ColumnWorkOp<"columns", [Hopper_GivesSlot]> {
+  let summary = "Computes vectors into the ring's next buffer, once for each column";
+  let description = [{
+    The body takes a column's number and yields one word for each row of the buffer.
+
+    ```mlir
+    %slot = hopper.columns %ring : <2, tensor<1x64xi32>> {
+    ^bb0(%column: i64):
+      attn.yield %word : i32
+    }
+    ```
+  }];
+  let results = (outs Hopper_Slot:$slot);
+}
+
+def Hopper_ReadVectorOp : Hopper_Op<"read_vector"> {
+  let summary = "Reads one row of what `hopper.columns` computed";
+  let description = [{
+    ```mlir
+    %bits = hopper.read_vector %slot[0] : <tensor<2x64xi32>> -> tensor<1x64xi32>
+    ```
+  }];
+  let arguments = (ins Hopper_Slot:$slot, I64Attr:$row);
+  let results = (outs Attn_TileOf<[I32]>:$tile);
+  let assemblyFormat = "$slot `[` $row `]` attr-dict `:` type($slot) `->` type($tile)";
   let hasVerifier = 1;
 }
 
 def Hopper_ReadOp : Hopper_Op<"read"> {
   let summary = "Reads a slot into registers, perhaps transposed";
+  let description = [{
+    ```mlir
+    %t = hopper.read %slot transpose : <tensor<64x64xf16>> -> tensor<64x64xf16>
+    ```
+  }];
   let arguments = (ins Hopper_Slot:$slot, UnitAttr:$transpose);
   let results = (outs Attn_Tile:$tile);
   let assemblyFormat = "$slot (`transpose` $transpose^)? attr-dict `:` type($slot) `->` type($tile)";
@@ -118,51 +169,91 @@ def Hopper_ReadOp : Hopper_Op<"read"> {
 
 def Hopper_ReleaseOp : Hopper_Op<"release"> {
   let summary = "Gives a slot back to its ring";
+  let description = [{
+    ```mlir
+    hopper.release %slot : <tensor<64x64xf16>>
+    ```
+  }];
   let arguments = (ins Hopper_Slot:$slot);
   let assemblyFormat = "$slot attr-dict `:` type($slot)";
 }
 
 def Hopper_MmaOp : Hopper_Op<"mma", [
+    AttrSizedOperandSegments,
     OptionalTypesMatchWith<"the accumulator has the result's type", "pending", "acc",
-                           "::mlir::hopper::getTileType($_self)">]> {
+                           "::mlir::hopper::getTileType($_self)">,
+    OptionalTypesMatchWith<"the factor is a column of f32", "pending", "factor",
+                           "::mlir::attn::getColumnType(::mlir::hopper::getTileType($_self))">]> {
   let summary = "Starts `lhs @ rhs + acc` on the tensor cores";
   let description = [{
-    The left operand is a slot or a tile in registers. The right one is a slot,
-    which `transpose` reads transposed. With `first_col`, the result takes only
-    some of the slot's columns; with `halved`, the second consumer takes the next ones.
-    8-bit tensor cores keep few bits of a sum, so `acc` is then added outside them.
+    The left operand is a slot or a tile in registers. The right one is a slot. Either
+    slot may be read transposed. With `first_col`, the result takes only some of the right
+    one's columns. 8-bit tensor cores keep few bits of a sum, so `acc` is then added
+    outside them, by an instruction that can multiply it by `factor` for free.
 
     ```mlir
     %f = hopper.mma %q, %k transpose : !hopper.slot<tensor<128x64xf16>>, <tensor<96x64xf16>> -> <tensor<128x96xf32>>
     ```
   }];
   let arguments = (ins AnyTypeOf<[Hopper_Slot, Attn_NarrowTile]>:$lhs, Hopper_Slot:$rhs,
-                       UnitAttr:$transpose, Optional<Attn_F32Tile>:$acc,
-                       OptionalAttr<I64Attr>:$first_col, UnitAttr:$halved);
+                       Optional<Attn_F32Tile>:$acc, Optional<Attn_F32Tile>:$factor,
+                       UnitAttr:$transpose_lhs, UnitAttr:$transpose, OptionalAttr<I64Attr>:$first_col);
   let results = (outs Hopper_Pending:$pending);
   let assemblyFormat = [{
-    $lhs `,` $rhs (`transpose` $transpose^)? (`plus` $acc^)? attr-dict `:`
-    type($lhs) `,` type($rhs) `->` type($pending)
+    $lhs (`transpose` $transpose_lhs^)? `,` $rhs (`transpose` $transpose^)? (`plus` $acc^)?
+    (`times` $factor^)? attr-dict `:` type($lhs) `,` type($rhs) `->` type($pending)
   }];
   let hasVerifier = 1;
+  let extraClassDeclaration = [{
+    /// The left operand as it is multiplied.
+    RankedTensorType getLeftTile();
+    bool addsAfterwards() { return getAcc() && attn::isEightBit(getRhs().getType().getTile()); }
+  }];
 }
 
 def Hopper_AwaitOp : Hopper_Op<"await", [Hopper_HoldsTile<"pending", "tile">]> {
   let summary = "Waits for a dot and names its result";
-  let arguments = (ins Hopper_Pending:$pending);
+  let description = [{
+    With `maxima_first`, the softmax step that follows takes its maxima before the wait.
+
+    ```mlir
+    %s = hopper.await %f : <tensor<64x64xf32>>
+    ```
+  }];
+  let arguments = (ins Hopper_Pending:$pending, UnitAttr:$maxima_first);
   let results = (outs Attn_F32Tile:$tile);
   let assemblyFormat = "$pending attr-dict `:` type($pending)";
+  let extraClassDeclaration = [{
+    /// The unmasked step that comes next, if its scores are there without this wait.
+    attn::SoftmaxStepOp getWaitingStep();
+  }];
+}
+
+def Hopper_DrainOp : Hopper_Op<"drain"> {
+  let summary = "Waits until all earlier stores of the thread block have landed";
+  let description = [{
+    ```mlir
+    hopper.drain
+    ```
+  }];
+  let assemblyFormat = "attr-dict";
 }
 
 def Hopper_StoreOp : Hopper_Op<"store"> {
-  let summary = "Writes a 16-bit tile by TMA, through a staging buffer";
+  let summary = "Writes a 16-bit tile, or adds an f32 one, by TMA";
   let description = [{
     Means the same as `attn.store`. Each warp stages its own 16 rows, as many
-    columns at a time as the ring's one buffer is wide, so warps need not meet.
+    bytes of them at a time as the ring's one buffer is wide, so warps need not meet.
+
+    ```mlir
+    hopper.store %t, %ring, %y[%rows, %all]
+        : tensor<64x64xf16>, <1, tensor<64x64xf16>>, <f16[N, 64]>[!attn.range<64>, !attn.range<64>]
+    ```
   }];
-  let arguments = (ins Attn_HalfTile:$tile, Hopper_Ring:$ring, Attn_View:$view, Variadic<Attn_Index>:$indices);
+  let arguments = (ins Attn_TileOf<[F16, BF16, F32]>:$tile, Hopper_Ring:$ring, Attn_View:$view,
+                       Variadic<Attn_Index>:$indices, UnitAttr:$adds);
   let assemblyFormat = [{
-    $tile `,` $ring `,` $view `[` $indices `]` attr-dict `:`
+    $tile (`adds` $adds^)? `,` $ring `,` $view `[` $indices `]` attr-dict `:`
     type($tile) `,` type($ring) `,` type($view) `` `[` type($indices) `]`
   }];
   let hasVerifier = 1;
@@ -176,13 +267,19 @@ def Hopper_RoleKind : I32EnumAttr<"RoleKind", "what a group of warps does", [
     I32EnumAttrCase<"Planner", 0, "planner">,
     I32EnumAttrCase<"Loader", 1, "loader">,
     I32EnumAttrCase<"Consumer", 2, "consumer">,
-    I32EnumAttrCase<"Copier", 3, "copier">]> {
+    I32EnumAttrCase<"Copier", 3, "copier">,
+    I32EnumAttrCase<"Scribe", 4, "scribe">]> {
   let cppNamespace = "::mlir::hopper";
 }
 
 def Hopper_RoleOp : Hopper_Op<"role", [
     SingleBlockImplicitTerminator<"::mlir::attn::YieldOp">, HasParent<"::mlir::attn::KernelOp">]> {
   let summary = "The program of some warps; all roles run at once";
+  let description = [{
+    ```mlir
+    hopper.role loader first_warp 1 warps 1 { ... }
+    ```
+  }];
   let arguments = (ins Hopper_RoleKind:$kind, I32Attr:$first_warp, I32Attr:$warps);
   let regions = (region SizedRegion<1>:$region);
   let assemblyFormat = "$kind `first_warp` $first_warp `warps` $warps $region attr-dict";
@@ -190,23 +287,70 @@ def Hopper_RoleOp : Hopper_Op<"role", [
 
 def Hopper_ProduceOp : Hopper_CopyOp<"produce"> {
   let summary = "A loader's half of a fetch: waits for a free buffer and starts the copy";
+  let description = [{
+    ```mlir
+    hopper.produce %ring, %x[%rows, %all] : <2, tensor<64x64xf16>>, <f16[N, 64]>[!attn.range<64>, !attn.range<64>]
+    ```
+  }];
 }
 
 def Hopper_RelayOp : Hopper_Op<"relay"> {
   let summary = "The copiers' part of a fetch: moves the next tile from the ring's source into it";
+  let description = [{
+    ```mlir
+    hopper.relay %wide : <2, tensor<64x64xf16>>
+    ```
+  }];
   let arguments = (ins Hopper_Ring:$ring);
   let assemblyFormat = "$ring attr-dict `:` type($ring)";
   let hasVerifier = 1;
 }
 
-def Hopper_SideOp : Hopper_Op<"side", [Pure]> {
-  let summary = "Which of two consumers that work side by side this is, 0 or 1";
-  let results = (outs I64:$result);
-  let assemblyFormat = "attr-dict";
+def Hopper_PublishOp : Hopper_Op<"publish"> {
+  let summary = "The first half of a stage: waits for a free buffer and writes this warp's part";
+  let description = [{
+    A `hopper.consume` follows before the ring's next `hopper.publish`.
+
+    ```mlir
+    hopper.publish %ring, %t : <2, tensor<64x64xf16>>, tensor<64x64xf16>
+    ```
+  }];
+  let arguments = (ins Hopper_Ring:$ring, Attn_Tile:$tile);
+  let assemblyFormat = "$ring `,` $tile attr-dict `:` type($ring) `,` type($tile)";
+  let hasVerifier = 1;
+}
+
+def Hopper_InscribeOp : Hopper_ColumnWorkOp<"inscribe"> {
+  let summary = "The scribe's half of `hopper.columns`: computes the vectors and writes them";
+  let description = [{
+    ```mlir
+    hopper.inscribe %ring : <2, tensor<1x64xi32>> {
+    ^bb0(%column: i64):
+      attn.yield %word : i32
+    }
+    ```
+  }];
+}
+
+def Hopper_RenewOp : Hopper_Op<"renew", [AllTypesMatch<["source", "result"]>]> {
+  let summary = "Copies a tile into other registers, in a way that ptxas cannot undo";
+  let description = [{
+    ```mlir
+    %fresh = hopper.renew %weights : tensor<64x64xf16>
+    ```
+  }];
+  let arguments = (ins Attn_NarrowTile:$source);
+  let results = (outs Attn_NarrowTile:$result);
+  let assemblyFormat = "$source attr-dict `:` type($result)";
 }
 
 def Hopper_ConsumeOp : Hopper_Op<"consume", [Hopper_GivesSlot]> {
-  let summary = "The consumers' half of a fetch: waits for the copy";
+  let summary = "The consumers' half of filling a buffer: waits until it is full";
+  let description = [{
+    ```mlir
+    %k = hopper.consume %ring : <2, tensor<64x64xf16>>
+    ```
+  }];
   let arguments = (ins Hopper_Ring:$ring);
   let results = (outs Hopper_Slot:$slot);
   let assemblyFormat = "$ring attr-dict `:` type($ring)";
@@ -217,6 +361,10 @@ def Hopper_AnticipateOp : Hopper_Op<"anticipate"> {
   let description = [{
     A claim waits until the ring's loader is at most `lead` fetches behind. Work
     that is claimed too early cannot go to whichever block is free first.
+
+    ```mlir
+    hopper.anticipate %ring lead 1 : <2, tensor<64x64xf16>>
+    ```
   }];
   let arguments = (ins Hopper_Ring:$ring, I32Attr:$lead);
   let assemblyFormat = "$ring `lead` $lead attr-dict `:` type($ring)";
@@ -224,23 +372,43 @@ def Hopper_AnticipateOp : Hopper_Op<"anticipate"> {
 
 def Hopper_SendOp : Hopper_Op<"send"> {
   let summary = "Mails the results of a plan to every other role";
+  let description = [{
+    ```mlir
+    hopper.send %more, %tile
+    ```
+  }];
   let arguments = (ins Variadic<I32>:$values);
   let assemblyFormat = "$values attr-dict";
 }
 
 def Hopper_ReceiveOp : Hopper_Op<"receive"> {
   let summary = "Waits for the planner's next message";
+  let description = [{
+    ```mlir
+    %more, %tile = hopper.receive : i32, i32
+    ```
+  }];
   let results = (outs Variadic<I32>:$values);
   let assemblyFormat = "attr-dict `:` type($values)";
 }
 
 def Hopper_TakeTurnOp : Hopper_Op<"take_turn"> {
   let summary = "Waits until it is this warpgroup's turn to start dots";
+  let description = [{
+    ```mlir
+    hopper.take_turn
+    ```
+  }];
   let assemblyFormat = "attr-dict";
 }
 
 def Hopper_PassTurnOp : Hopper_Op<"pass_turn"> {
   let summary = "Lets the next warpgroup start its dots";
+  let description = [{
+    ```mlir
+    hopper.pass_turn
+    ```
+  }];
   let assemblyFormat = "attr-dict";
 }
 

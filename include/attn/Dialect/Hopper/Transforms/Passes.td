@@ -2,6 +2,18 @@
 
 include "mlir/Pass/PassBase.td"
 
+def ShareColumnsPass : Pass<"hopper-share-columns", "::mlir::attn::KernelOp"> {
+  let summary = "Has a helper warp compute, once a block, what depends on the column alone";
+  let description = [{
+    Beside dots, a row that is loaded or is dear to compute goes through a ring of vectors.
+    Otherwise each thread would load or compute a quarter of it.
+  }];
+}
+
+def SizeRingsPass : Pass<"hopper-size-rings", "::mlir::attn::KernelOp"> {
+  let summary = "Deepens each ring that has fewer buffers than the program holds at once";
+}
+
 def ScheduleAsyncPass : Pass<"hopper-schedule-async", "::mlir::attn::KernelOp"> {
   let summary = "Delays each await, so that dots run while other work goes on";
 }
@@ -18,10 +30,10 @@ def VerifyOwnershipPass : Pass<"hopper-verify-ownership", "::mlir::attn::KernelO
 }
 
 def SplitColumnsPass : Pass<"hopper-split-columns", "::mlir::attn::KernelOp"> {
-  let summary = "Gives each of two consumers half the columns of the widest tiles";
+  let summary = "Deals the columns of short dots to the consumers, in place of their rows";
   let description = [{
-    Does nothing unless the schedule has `side_by_side`. Both consumers then hold
-    the same 64 rows, and both compute every tile of up to 256 columns.
+    A dot of at most 64 rows would leave all consumers but one with padding. If its
+    columns never mix, it is held `by_columns`, and the other tiles with its rows `whole`.
   }];
 }
 
@@ -31,8 +43,18 @@ def CheckResourcesPass : Pass<"hopper-check-resources", "::mlir::attn::KernelOp"
                         "Accept tiles that overflow the registers">];
 }
 
+def SteerPtxasPass : Pass<"hopper-steer-ptxas", "::mlir::attn::KernelOp"> {
+  let summary = "Shapes the consumers' loops for the machine code that ptxas makes of them";
+  let description = [{
+    It forks a loop's end after a softmax step, takes maxima under a dot in flight, folds
+    a rescale into an 8-bit dot's sum, and keeps a new left operand out of the old one's
+    registers. None of this changes a result.
+  }];
+}
+
 def SplitRolesPass : Pass<"hopper-split-roles", "::mlir::attn::KernelOp"> {
-  let summary = "Splits the program among a planner, loaders and consumers";
+  let dependentDialects = ["::mlir::hopper::HopperDialect"];
+  let summary = "Splits the program among a planner, helpers and consumers";
   let description = [{
     Each role is the same program with the other roles' ops deleted. With
     `ping_pong`, the consumers take turns at starting their dots.

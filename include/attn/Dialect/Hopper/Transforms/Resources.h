@@ -7,9 +7,17 @@
 
 namespace mlir::hopper {
 
+/// The registers that each thread of a consumer may use, and what that leaves
+/// for the other roles.
+int getConsumerRegisters(attn::KernelOp kernel);
+int getHelperRegisters(attn::KernelOp kernel);
+
 struct Resources {
   /// Measures a sequential hopper kernel.
   explicit Resources(attn::KernelOp kernel);
+
+  bool fitsShared() const { return sharedBytes <= kSharedBytes; }
+  bool fitsRegisters() const { return tileRegisters <= availableRegisters; }
 
   int64_t sharedBytes = kControlBytes;
   /// The tiles that are live together where they take most registers, with the

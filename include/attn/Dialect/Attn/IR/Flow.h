@@ -1,0 +1,40 @@
+//===- Flow.h - Following values through loops and branches -----*- C++ -*-===//
+
+#ifndef ATTN_DIALECT_ATTN_IR_FLOW_H
+#define ATTN_DIALECT_ATTN_IR_FLOW_H
+
+#include "attn/Dialect/Attn/IR/AttnDialect.h"
+#include "llvm/ADT/SetVector.h"
+
+namespace mlir::attn {
+
+using ValueSet = llvm::SetVector<Value>;
+
+/// The values that a loop or branch passes into `value`, which is one of its
+/// results or block arguments.
+SmallVector<Value> getIncomingValues(Value value);
+/// The results and block arguments that a loop or branch passes `use` into.
+SmallVector<Value> getReceivingValues(OpOperand &use);
+
+/// The operands of `op` and the values that its regions capture.
+ValueSet getInputs(Operation *op);
+
+/// `roots` and all that they may depend on, through loops and branches too. It
+/// goes no further from a value for which `stopsAt` holds.
+ValueSet getSources(ValueRange roots,
+                    function_ref<bool(Value)> stopsAt = nullptr);
+
+/// The op that defines `value`, or whose region takes it.
+Operation *getOwner(Value value);
+
+/// Whether `value` is defined within one of `op`'s regions.
+inline bool isDefinedIn(Value value, Operation *op) {
+  return op->isAncestor(value.getParentBlock()->getParentOp());
+}
+
+/// The results and block arguments of everything within `root`.
+SmallVector<Value> listValues(Operation *root);
+
+} // namespace mlir::attn
+
+#endif // ATTN_DIALECT_ATTN_IR_FLOW_H

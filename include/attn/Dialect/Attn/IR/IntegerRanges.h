@@ -1,0 +1,31 @@
+//===- IntegerRanges.h - What integers can be, whatever the inputs -*- C++
+//-*-===//
+
+#ifndef ATTN_DIALECT_ATTN_IR_INTEGERRANGES_H
+#define ATTN_DIALECT_ATTN_IR_INTEGERRANGES_H
+
+#include "attn/Dialect/Attn/IR/AttnDialect.h"
+#include "llvm/IR/ConstantRange.h"
+
+namespace mlir::attn {
+
+/// Bounds integer scalars and tiles at compile time. Values must not change or
+/// die while it lives.
+class IntegerRanges {
+public:
+  llvm::ConstantRange get(Value value);
+
+  /// Whether the signed sum, difference or product that `op` makes is always
+  /// the true one.
+  bool neverWraps(Operation *op);
+  bool fitsI32(Value value) { return get(value).getMinSignedBits() <= 32; }
+
+private:
+  llvm::ConstantRange compute(Operation *op, unsigned bits);
+
+  DenseMap<Value, llvm::ConstantRange> known;
+};
+
+} // namespace mlir::attn
+
+#endif // ATTN_DIALECT_ATTN_IR_INTEGERRANGES_H

@@ -1,0 +1,146 @@
+//===- KernelOps.td - Kernels and programs -----------------*- tablegen -*-===//
+
+#ifndef ATTN_DIALECT_ATTN_IR_KERNELOPS_TD
+#define ATTN_DIALECT_ATTN_IR_KERNELOPS_TD
+
+include "attn/Dialect/Attn/IR/AttnBase.td"
+
+def Attn_KernelOp : Attn_Op<"kernel", [
+    IsolatedFromAbove, Symbol, SingleBlockImplicitTerminator<"YieldOp">,
+    HasParent<"::mlir::ModuleOp">,
+    DeclareOpInterfaceMethods<OpAsmOpInterface, ["getAsmBlockArgumentNames"]>]> {
+  let summary = "A program with named inputs and outputs";
+  let description = [{
+    Callers pass arguments by the names they have here. `schedule` holds the
+    options that later passes read. An `i32` argument is signed, unless
+    `unsigned_names` lists it. The outputs in `zeroed` start at zero. `sizes`
+    names run-time sizes that only other kernels of its program have views with.
+
+    ```mlir
+    attn.kernel @scale(%x: !attn.view<f32[N]>, %by: f32) -> (%y: !attn.view<f32[N]>) {
+      ...
+    }
+    ```
+  }];
+  let arguments = (ins SymbolNameAttr:$sym_name, StrArrayAttr:$names,
+                       I32Attr:$input_count, OptionalAttr<Attn_Schedule>:$schedule,
+                       OptionalAttr<StrArrayAttr>:$unsigned_names,
+                       OptionalAttr<StrArrayAttr>:$zeroed, OptionalAttr<StrArrayAttr>:$sizes);
+  let regions = (region SizedRegion<1>:$region);
+  let hasCustomAssemblyFormat = 1;
+  let hasVerifier = 1;
+  let extraClassDeclaration = [{
+    /// These three also take a paged view of an argument.
+    StringRef getArgumentName(Value argument);
+    bool isOutput(Value argument);
+    bool isZeroed(Value argument);
+    void markZeroed(Value argument);
+    /// Null if there is none of that name.
+    BlockArgument findArgument(StringRef name);
+    BlockArgument addArgument(StringRef name, Type type, bool isOutput);
+    /// It must have no uses.
+    void eraseArgument(BlockArgument argument);
+    /// The names of the run-time sizes, in order of first appearance.
+    SmallVector<StringRef> getSizeNames();
+  }];
+}
+
+def Attn_ProgramOp : Attn_Op<"program", [HasParent<"::mlir::ModuleOp">]> {
+  let summary = "Kernels that run one after another";
+  let description = [{
+    The kernels of one module share tensors, scalars and sizes by name. Whatever is
+    neither an input nor an output of the program is a temporary: one kernel writes
+    it and later ones read it. The first `replays` kernels only compute again what
+    another program could have saved. A lone kernel needs no such op.
+
+    ```mlir
+    attn.program "variance" (["x"]) -> (["y"]) runs [@mean, @spread]
+    ```
+  }];
+  let arguments = (ins StrAttr:$title, StrArrayAttr:$inputs, StrArrayAttr:$outputs,
+                       FlatSymbolRefArrayAttr:$kernels, DefaultValuedAttr<I32Attr, "0">:$replays);
+  let assemblyFormat = "$title ` ` `(` $inputs `)` `->` `(` $outputs `)` `runs` $kernels attr-dict";
+  let hasVerifier = 1;
+}
+
+def Attn_YieldOp : Attn_Op<"yield", [Pure, Terminator]> {
+  let summary = "Ends a region";
+  let description = [{
+    ```mlir
+    attn.yield %sum : f32
+    ```
+  }];
+  let arguments = (ins Variadic<AnyType>:$values);
+  let assemblyFormat = "attr-dict ($values^ `:` type($values))?";
+  let builders = [OpBuilder<(ins), [{}]>];
+}
+
+def Attn_SizeOp : Attn_Op<"size", [Pure]> {
+  let summary = "The value of a run-time size, from 0 to 2^31 - 1";
+  let description = [{
+    ```mlir
+    %n = attn.size "N"
+    ```
+  }];
+  let arguments = (ins StrAttr:$size_name);
+  let results = (outs I64:$result);
+  let assemblyFormat = "$size_name attr-dict";
+  let hasVerifier = 1;
+}
+
+def Attn_AssertOp : Attn_Op<"assert", [HasParent<"KernelOp">]> {
+  let summary = "A condition on sizes and scalars, checked before launch";
+  let description = [{
+    ```mlir
+    attn.assert %is_even, "N must be even"
+    ```
+  }];
+  let arguments = (ins I1:$condition, StrAttr:$message);
+  let assemblyFormat = "$condition `,` $message attr-dict";
+}
+
+def Attn_DefineOp : Attn_Op<"define", [HasParent<"KernelOp">]> {
+  let summary = "Gives a scalar argument its default, or derives a size";
+  let description = [{
+    The value is computed before launch from sizes and scalars. A scalar takes
+    it when the caller passes none. A size must equal it.
+
+    ```mlir
+    attn.define "scale" = %eighth : f32
+    ```
+  }];
+  let arguments = (ins StrAttr:$target, AnyTypeOf<[I1, I32, I64, F32]>:$value);
+  let assemblyFormat = "$target `=` $value attr-dict `:` type($value)";
+  let hasVerifier = 1;
+}
+
+def Attn_ParallelOp : Attn_Op<"parallel", [
+    RecursiveMemoryEffects, SingleBlockImplicitTerminator<"YieldOp">,
+    ParentOneOf<["KernelOp", "ParallelOp"]>]> {
+  let summary = "Independent iterations, in any order";
+  let description = [{
+    Runs the body once for each combination of indices below the counts.
+    Neighbouring iterations differ in the last index, whose high values start first.
+
+    ```mlir
+    attn.parallel %h, %i in %heads, %tiles { ... }
+    ```
+  }];
+  let arguments = (ins Variadic<I32>:$counts);
+  let regions = (region SizedRegion<1>:$region);
+  let hasCustomAssemblyFormat = 1;
+  let hasVerifier = 1;
+}
+
+def Attn_PrintOp : Attn_Op<"print"> {
+  let summary = "Prints a value in the interpreter";
+  let description = [{
+    ```mlir
+    attn.print "scores", %s : tensor<64x64xf32>
+    ```
+  }];
+  let arguments = (ins StrAttr:$label, Attn_Value:$value);
+  let assemblyFormat = "$label `,` $value attr-dict `:` type($value)";
+}
+
+#endif // ATTN_DIALECT_ATTN_IR_KERNELOPS_TD

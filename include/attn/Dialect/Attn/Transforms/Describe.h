@@ -1,0 +1,53 @@
+//===- Describe.h - What the runtime must know of a program -----*- C++ -*-===//
+
+#ifndef ATTN_DIALECT_ATTN_TRANSFORMS_DESCRIBE_H
+#define ATTN_DIALECT_ATTN_TRANSFORMS_DESCRIBE_H
+
+#include "attn/Dialect/Attn/IR/AttnDialect.h"
+
+namespace mlir::attn {
+
+constexpr StringLiteral kDescriptionSymbol = "attn_description";
+/// A module attribute with the program's first IR, which goes into the cubin
+/// for the interpreter and for gradients.
+constexpr StringLiteral kProgramAttribute = "attn.program";
+
+/// An argument is one of the kernel's own.
+struct TensorMapRecipe {
+  bool operator==(const TensorMapRecipe &) const = default;
+
+  unsigned argument;
+  unsigned rowAxis;
+  int64_t boxRows;
+  bool adds;
+};
+
+struct RoleRecipe {
+  StringRef kind;
+  unsigned firstWarp, warps;
+};
+
+struct LaunchRecipe {
+  int threads = 0;
+  int64_t sharedBytes = 0;
+  SmallVector<TensorMapRecipe> maps;
+  SmallVector<RoleRecipe> roles;
+  /// The argument through which a split loop merges.
+  std::optional<unsigned> parts;
+};
+
+/// The name of the kernel's function, which no name in PTX can clash with.
+std::string getEntryName(KernelOp kernel);
+
+/// Whether an argument of this name serves only to merge a split loop.
+bool holdsParts(StringRef name);
+
+/// The JSON that docs/formats.md defines, for a module of one kernel or one
+/// program. With no `launches` it has the signature alone, and otherwise there
+/// is one for each kernel.
+FailureOr<std::string> describe(ModuleOp module,
+                                ArrayRef<LaunchRecipe> launches = {});
+
+} // namespace mlir::attn
+
+#endif // ATTN_DIALECT_ATTN_TRANSFORMS_DESCRIBE_H

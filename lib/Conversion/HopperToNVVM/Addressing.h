@@ -1,0 +1,31 @@
+//===- Addressing.h - From indices to addresses in global memory -*- C++
+//-*-===//
+
+#ifndef ATTN_LIB_CONVERSION_HOPPERTONVVM_ADDRESSING_H
+#define ATTN_LIB_CONVERSION_HOPPERTONVVM_ADDRESSING_H
+
+#include "Lowering.h"
+
+namespace mlir::hopper {
+
+/// The addresses that an access touches, and which of them to access.
+struct Access {
+  Fragment addresses, isValid;
+};
+
+/// The base of the families that access global memory.
+struct Addressing : Lowering {
+  Fragment getExists(attn::RangeOp range, const Fragment &positions);
+  Values getCoordinates(ValueRange indices);
+  /// These indices are those of the view's storage.
+  Access locate(Value view, ArrayRef<Fragment> indices);
+  /// These are ranges and scalars, which select a value of `type`.
+  Access locate(Value view, ValueRange indices, Type type);
+  void followPageTable(attn::PagedOp paging, Fragment &page,
+                       Fragment &position);
+  Fragment loadElements(Value view, const Access &access, Type result);
+};
+
+} // namespace mlir::hopper
+
+#endif // ATTN_LIB_CONVERSION_HOPPERTONVVM_ADDRESSING_H

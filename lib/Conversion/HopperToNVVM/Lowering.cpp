@@ -1,0 +1,58 @@
+//===- Lowering.cpp - What the lowerings of all ops share -----------------===//
+
+#include "Lowering.h"
+
+#include "llvm/Support/SaveAndRestore.h"
+
+using namespace mlir;
+using namespace mlir::hopper;
+
+Values Lowering::flatten(ValueRange values) {
+  Values registers;
+  for (Value value : values)
+    llvm::append_range(registers, b.flatten(get(value), value.getType()));
+  return registers;
+}
+
+void Lowering::unflatten(ValueRange values, ValueRange registers) {
+  for (Value value : values)
+    set(value, b.unflatten(value.getType(), registers));
+}
+
+void Lowering::lowerBlock(Block &block) {
+  for (Operation &op : block.without_terminator())
+    lowerOp(&op);
+}
+
+Values Lowering::lowerRegion(Region &region, ValueRange arguments) {
+  unflatten(region.getArguments(), arguments);
+  lowerBlock(region.front());
+  return flatten(region.front().getTerminator()->getOperands());
+}
+
+/// The type whose holders do `op`'s work.
+static Type getMainType(Operation *op) {
+  for (Value value : attn::join(op->getResults(), op->getOperands()))
+    if (isa<RankedTensorType, PendingType, attn::SoftmaxType>(value.getType()))
+      return value.getType();
+  return NoneType::get(op->getContext());
+}
+
+void Lowering::lowerOp(Operation *op) {
+  b.setLoc(op->getLoc());
+  // ptxas would compute addresses and indices before the tile loop, and then
+  // spill them. It cannot hoist a shuffle.
+  bool usesLane = isa<attn::StoreOp, StoreOp, attn::IotaOp, attn::JoinOp>(op);
+  llvm::SaveAndRestore ownLane(
+      b.lane, usesLane ? b.urem(b.shuffle(b.lane, b.lane), 32) : b.lane);
+  llvm::SaveAndRestore ownHolding(b.holding, b.getHolding(getMainType(op)));
+  for (auto lower :
+       {lowerControlFlow, lowerColumns, lowerSoftmax, lowerGlobalMemory,
+        lowerJoin, lowerRings, lowerTmaLoads, lowerTmaStores, lowerSharedMemory,
+        lowerVectors, lowerRelay, lowerWgmma, lowerPlanning, lowerElementwise})
+    if (lower(*this, op))
+      return;
+  // The users of a range or a paged view read its operands.
+  assert((isa<attn::RangeOp, attn::PagedOp>(op)) &&
+         "verifyLowerable let an unknown op through");
+}

@@ -1,0 +1,133 @@
+//===- SharedPlan.cpp - What lies where in shared memory ------------------===//
+//
+// A writer waits until a buffer is empty and its readers until it is full. The
+// phase flips each time round the ring. A fresh barrier counts as having just
+// finished phase 1, so a writer's first round does not wait.
+//
+//===----------------------------------------------------------------------===//
+
+#include "SharedPlan.h"
+
+using namespace mlir;
+using namespace mlir::hopper;
+
+constexpr int64_t kBarrierBytes = 8;
+constexpr int64_t kMailDepth = 4;
+
+SharedPlan::SharedPlan(ThreadBuilder &b, attn::KernelOp kernel)
+    : b(b), kernel(kernel) {
+  auto allocate = [&](int64_t size) {
+    return std::exchange(bytes, bytes + size);
+  };
+  auto createChannel = [&](int64_t depth, int64_t size) {
+    return Channel{depth, allocate(depth * size), size, 0, b.createVariable()};
+  };
+  // Swizzled buffers come first, so that they start at multiples of 1024 bytes.
+  for (bool vectors : {false, true})
+    for (RingOp ring : kernel.getOps<RingOp>())
+      if (ring.getVectors() == vectors)
+        rings[ring] =
+            createChannel(ring.getType().getDepth(), ring.getBufferBytes());
+  mail = createChannel(kMailDepth, 4 * kMessageWords);
+  mail.barriers = allocate(2 * kMailDepth * kBarrierBytes);
+  for (auto &[ring, channel] : rings)
+    channel.barriers = allocate(2 * channel.depth * kBarrierBytes);
+  idleBarrier = allocate(kBarrierBytes);
+  progressOffset = allocate(4);
+  fetchCount = b.createVariable();
+  kernel.walk([&](AnticipateOp op) { pace = op; });
+}
+
+Value SharedPlan::getFullBarrier(const Channel &channel, Value index) {
+  return b.add(b.mul(index, kBarrierBytes), channel.barriers);
+}
+
+Value SharedPlan::getEmptyBarrier(const Channel &channel, Value index) {
+  return b.add(getFullBarrier(channel, index), channel.depth * kBarrierBytes);
+}
+
+Value SharedPlan::getBuffer(const Channel &channel, Value index) {
+  return b.add(b.mul(index, channel.bytes), channel.data);
+}
+
+void SharedPlan::initBarriers() {
+  // Each warp of a role that has such an op arrives once.
+  auto countWarps = [&](function_ref<bool(Operation *)> arrives) {
+    int64_t warps = 0;
+    for (RoleOp role : kernel.getOps<RoleOp>())
+      if (role.walk([&](Operation *op) {
+                return WalkResult(failure(arrives(op)));
+              })
+              .wasInterrupted())
+        warps += role.getWarps();
+    return std::max<int64_t>(warps, 1);
+  };
+  auto init = [&](const Channel &channel, int64_t writers, int64_t readers) {
+    for (int64_t i = 0; i < channel.depth; ++i) {
+      b.initBarrier(getFullBarrier(channel, b.i32(i)), writers);
+      b.initBarrier(getEmptyBarrier(channel, b.i32(i)), readers);
+    }
+  };
+  init(mail, countWarps(llvm::IsaPred<SendOp>),
+       countWarps(llvm::IsaPred<ReceiveOp>));
+  for (auto &entry : rings) {
+    Value ring = entry.first;
+    auto writes = [&](Operation *op) {
+      return isa<ProduceOp, RelayOp, PublishOp, InscribeOp>(op) &&
+             op->getOperand(0) == ring;
+    };
+    auto reads = [&](Operation *op) {
+      if (auto relay = dyn_cast<RelayOp>(op))
+        return relay.getRing().getDefiningOp<RingOp>().getSource() == ring;
+      return isa<ConsumeOp>(op) && op->getOperand(0) == ring;
+    };
+    init(entry.second, countWarps(writes), countWarps(reads));
+  }
+  b.initBarrier(b.i32(idleBarrier), 1);
+  b.storeShared(b.i32(0), b.i32(progressOffset));
+  b.fenceAsyncProxy();
+}
+
+/// One counter holds both the index and the phase, since uniform registers are
+/// scarce.
+Place SharedPlan::peek(const Channel &channel) {
+  Value count = b.get(channel.counter);
+  if (llvm::isPowerOf2_64(channel.depth))
+    return {b.urem(count, channel.depth),
+            b.urem(b.udiv(count, channel.depth), 2)};
+  Value phase =
+      b.emit<arith::ExtUIOp>(b.getI32Type(), b.ge(count, channel.depth));
+  return {b.sub(count, b.mul(phase, channel.depth)), phase};
+}
+
+Place SharedPlan::advance(const Channel &channel) {
+  Place place = peek(channel);
+  Value next = b.add(b.get(channel.counter), 1);
+  b.set(channel.counter,
+        llvm::isPowerOf2_64(channel.depth)
+            ? next
+            : b.select(b.eq(next, 2 * channel.depth), b.i32(0), next));
+  return place;
+}
+
+/// A wait that passes at once. Its loop is the one thing that ptxas moves no
+/// work across.
+void SharedPlan::endBasicBlock() {
+  b.waitBarrier(b.i32(idleBarrier), b.i32(1));
+}
+
+Value SharedPlan::getSwizzledOffset(int64_t panelBytes, Value row,
+                                    Value colBytes) {
+  Value within =
+      b.flip(b.urem(colBytes, kPanelBytes), b.mul(b.urem(row, 8), 16));
+  return b.add(b.add(b.mul(row, kPanelBytes), within),
+               b.mul(b.udiv(colBytes, kPanelBytes), panelBytes));
+}
+
+/// Moves a swizzled offset along its row. Deriving each offset from one that
+/// changes keeps ptxas from holding them all in registers.
+Value SharedPlan::moveRight(const SharedLayout &layout, Value offset,
+                            int64_t bytes) {
+  return b.add(b.flip(offset, bytes % kPanelBytes),
+               bytes / kPanelBytes * layout.getPanelBytes());
+}

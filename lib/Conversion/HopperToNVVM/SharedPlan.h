@@ -1,0 +1,69 @@
+//===- SharedPlan.h - What lies where in shared memory ----------*- C++ -*-===//
+
+#ifndef ATTN_LIB_CONVERSION_HOPPERTONVVM_SHAREDPLAN_H
+#define ATTN_LIB_CONVERSION_HOPPERTONVVM_SHAREDPLAN_H
+
+#include "ThreadBuilder.h"
+#include "attn/Dialect/Hopper/IR/HopperDialect.h"
+
+namespace mlir::hopper {
+
+/// A message has a word for each lane.
+constexpr int64_t kMessageWords = 32;
+
+/// Buffers in shared memory with a full and an empty barrier each. Every role
+/// keeps its own place in them.
+struct Channel {
+  int64_t depth = 1;
+  int64_t data = 0, bytes = 0;
+  int64_t barriers = 0;
+  Value counter;
+};
+
+struct Place {
+  Value index, phase;
+};
+
+/// Allocates shared memory, and finds buffers and barriers in it.
+class SharedPlan {
+public:
+  SharedPlan(ThreadBuilder &b, attn::KernelOp kernel);
+
+  void initBarriers();
+  const Channel &getRing(Value ring) const { return rings.find(ring)->second; }
+  /// This role's next place in `channel`. `advance` also moves on.
+  Place peek(const Channel &channel);
+  Place advance(const Channel &channel);
+  Value getFullBarrier(const Channel &channel, Value index);
+  Value getEmptyBarrier(const Channel &channel, Value index);
+  Value getBuffer(const Channel &channel, Value index);
+  void waitUntilFull(const Channel &channel, Place place) {
+    b.waitBarrier(getFullBarrier(channel, place.index), place.phase);
+  }
+  void waitUntilEmpty(const Channel &channel, Place place) {
+    b.waitBarrier(getEmptyBarrier(channel, place.index),
+                  b.flip(place.phase, 1));
+  }
+  void endBasicBlock();
+
+  Value getSwizzledOffset(int64_t panelBytes, Value row, Value colBytes);
+  Value moveRight(const SharedLayout &layout, Value offset, int64_t bytes);
+
+  int64_t bytes = 0;
+  Channel mail;
+  /// The ring that the planner follows, where its loader says how far it is,
+  /// and each role's own count of its fetches.
+  AnticipateOp pace;
+  int64_t progressOffset = 0;
+  Value fetchCount;
+
+private:
+  ThreadBuilder &b;
+  attn::KernelOp kernel;
+  llvm::MapVector<Value, Channel> rings;
+  int64_t idleBarrier = 0;
+};
+
+} // namespace mlir::hopper
+
+#endif // ATTN_LIB_CONVERSION_HOPPERTONVVM_SHAREDPLAN_H

@@ -1,0 +1,211 @@
+//===- TmaStores.cpp - Copies from shared to global memory ----------------===//
+//
+// Each warp stages its own 16 rows and starts its own copies, so warps need not
+// meet. Where TMA would write more than the tile's range and the view allow,
+// the threads copy the staged elements instead.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Addressing.h"
+
+using namespace mlir;
+using namespace mlir::hopper;
+
+namespace {
+/// Some columns of a warp's 16 rows, which pass through its part of the staging
+/// buffer together.
+struct Chunk {
+  Value staging;
+  /// Where it goes in the view.
+  Values coordinates;
+  /// Where it starts in this consumer's share of the tile.
+  int64_t firstCol, cols;
+};
+} // namespace
+
+constexpr int64_t kStagedPanelBytes = kWarpRows * kPanelBytes;
+/// TMA writes so many bytes at a time, even past the end of a row.
+constexpr int64_t kPieceBytes = 16;
+
+namespace {
+struct TmaStoresLowering : Addressing {
+  void stageHalves(const Fragment &tile, const Chunk &chunk);
+  void stageFloats(const Fragment &tile, const Chunk &chunk);
+  void copyAtOnce(StoreOp op, const Chunk &chunk);
+  void copyByElement(StoreOp op, const Chunk &chunk);
+  std::pair<Value, Value> classifyRows(StoreOp op, ValueRange coordinates);
+  void lower(StoreOp op);
+  void lower(DrainOp);
+};
+} // namespace
+
+void TmaStoresLowering::stageHalves(const Fragment &tile, const Chunk &chunk) {
+  for (int64_t col = 0; col < chunk.cols; col += 16) {
+    Values matrices;
+    for (int64_t i = 0, pair = (chunk.firstCol + col) / 8; i < 4; ++i)
+      matrices.push_back(pair + i / 2 < b.holding.colSlots / 2
+                             ? b.registerAt(tile, i % 2, pair + i / 2)
+                             : b.i32(0));
+    Value colBytes = b.add(b.both(b.lane, 16), col % 64 * 2);
+    Value to = b.add(shared.getSwizzledOffset(0, b.urem(b.lane, 16), colBytes),
+                     col / 64 * kStagedPanelBytes);
+    b.storeMatrices(matrices, b.add(chunk.staging, to));
+  }
+}
+
+void TmaStoresLowering::stageFloats(const Fragment &tile, const Chunk &chunk) {
+  Value own =
+      b.add(chunk.staging, shared.getSwizzledOffset(0, b.udiv(b.lane, 4),
+                                                    b.mul(b.getCol(0), 4)));
+  for (int64_t col = 0; col < chunk.cols; col += 8)
+    for (int64_t row : {0, 1}) {
+      int64_t slot = (chunk.firstCol + col) / 4;
+      auto at = [&](int64_t i) {
+        return i < b.holding.colSlots ? b.at(tile, row, i) : b.f32(0);
+      };
+      b.storeSharedPair(
+          at(slot), at(slot + 1),
+          b.add(b.flip(own, col % 32 * 4),
+                col / 32 * kStagedPanelBytes + row * 8 * kPanelBytes));
+    }
+}
+
+void TmaStoresLowering::copyAtOnce(StoreOp op, const Chunk &chunk) {
+  int64_t panelCols = SharedLayout(op.getTile().getType()).panelCols;
+  Value map =
+      abi.getTensorMap(op.getView(), op.getIndices(), kWarpRows, op.getAdds());
+  for (int64_t col = 0; col < chunk.cols; col += panelCols) {
+    Values to = llvm::map_to_vector<6>(llvm::reverse(chunk.coordinates),
+                                       [&](Value c) { return b.narrow(c); });
+    to.front() = b.add(to.front(), col);
+    Value from = b.sharedPointer(
+        b.add(chunk.staging, col / panelCols * kStagedPanelBytes));
+    if (op.getAdds())
+      NVVM::CpAsyncBulkTensorReduceOp::create(
+          b, map, from, NVVM::TMAReduxKind::ADD, NVVM::TMAStoreMode::TILE, to,
+          Value());
+    else
+      NVVM::CpAsyncBulkTensorSharedCTAToGlobalOp::create(
+          b, map, from, to, Value(), NVVM::TMAStoreMode::TILE, Value());
+  }
+  NVVM::CpAsyncBulkCommitGroupOp::create(b);
+}
+
+/// For a chunk of which only some elements may be written.
+void TmaStoresLowering::copyByElement(StoreOp op, const Chunk &chunk) {
+  unsigned rowAxis = attn::getRangeAxes(op.getIndices())[0];
+  int64_t bytes = op.getView().getType().getElementBytes();
+  b.repeat(
+      b.i32(0), b.i32(kWarpRows * chunk.cols / 32), {},
+      [&](Value step, ValueRange) {
+        Value row = b.urem(step, kWarpRows),
+              col = b.add(b.mul(b.udiv(step, kWarpRows), 32), b.lane);
+        Values position = chunk.coordinates;
+        position[rowAxis] = b.add(position[rowAxis], b.widen(row));
+        position.back() = b.add(position.back(), b.widen(col));
+        auto indices = llvm::map_to_vector<4>(position, Fragment::ofScalar);
+        Access access = locate(op.getView(), indices);
+        Fragment exists =
+            getExists(op.getIndices()[rowAxis].getDefiningOp<attn::RangeOp>(),
+                      indices[rowAxis]);
+        Value from = b.add(chunk.staging,
+                           shared.getSwizzledOffset(kStagedPanelBytes, row,
+                                                    b.mul(col, bytes)));
+        Value to = access.addresses.values[0],
+              isValid = b.both(access.isValid.values[0], exists.values[0]);
+        if (op.getAdds())
+          b.addGlobal(b.loadShared(b.getF32Type(), from), to, isValid);
+        else
+          b.storeGlobal(b.emit<arith::ExtUIOp>(
+                            b.getI32Type(), b.loadShared(b.getI16Type(), from)),
+                        to, 2, isValid);
+        return Values();
+      });
+  b.syncWarp();
+}
+
+/// Whether TMA can write this warp's rows, and whether otherwise some of them
+/// may exist.
+std::pair<Value, Value>
+TmaStoresLowering::classifyRows(StoreOp op, ValueRange coordinates) {
+  unsigned rowAxis = attn::getRangeAxes(op.getIndices())[0];
+  auto rows = op.getIndices()[rowAxis].getDefiningOp<attn::RangeOp>();
+  Value firstRow = coordinates[rowAxis], endRow = b.add(firstRow, kWarpRows);
+  Value start = rows.getStart() ? getScalar(rows.getStart()) : firstRow,
+        stop = getScalar(rows.getStop());
+  Value isSome = b.both(b.gt(endRow, start), b.lt(firstRow, stop));
+
+  // TMA clips at the tensor's end by itself, but cannot store to negative
+  // coordinates.
+  Value isWhole = b.ge(firstRow, start);
+  bool hasFixedCols =
+      op.getView().getType().getStaticExtent(coordinates.size() - 1) &&
+      attn::getConstantNumber(
+          op.getIndices().back().getDefiningOp<attn::RangeOp>().getFirst()) >=
+          0;
+  if (!stopsAtExtent(op.getView(), op.getIndices(), rowAxis))
+    isWhole = b.both(isWhole, b.le(endRow, stop));
+  else if (hasFixedCols && isMultipleOf(rows.getFirst(), kWarpRows) &&
+           (!rows.getStart() || isMultipleOf(rows.getStart(), kWarpRows)))
+    // A warp's rows are then all stored by TMA, or none at all.
+    isSome = b.i1(false);
+  for (auto [coordinate, extent] :
+       llvm::zip(coordinates, abi.getView(op.getView()).extents))
+    isWhole = b.both(isWhole, b.below(coordinate, extent));
+
+  Value isOwn = b.isFirstHolder();
+  if (rows.getSize() < b.holding.slabRows)
+    isOwn = b.both(isOwn, b.below(b.getRowWarp(), rows.getSize() / kWarpRows));
+  return {b.both(isWhole, isOwn), b.both(isSome, isOwn)};
+}
+
+void TmaStoresLowering::lower(StoreOp op) {
+  SharedLayout layout(op.getTile().getType());
+  int64_t panels = SharedLayout(op.getRing().getType().getTile()).panels;
+  Fragment tile = get(op.getTile());
+  Value staging = b.add(b.mul(b.warp, panels * kStagedPanelBytes),
+                        shared.getRing(op.getRing()).data);
+  Values coordinates = getCoordinates(op.getIndices());
+  Value &firstRow = coordinates[attn::getRangeAxes(op.getIndices())[0]];
+  firstRow = b.add(firstRow, b.widen(b.mul(b.getRowWarp(), kWarpRows)));
+  coordinates.back() = b.add(coordinates.back(), b.widen(b.getFirstCol()));
+  auto [isWhole, isSome] = classifyRows(op, coordinates);
+  Value extent = abi.getView(op.getView()).extents.back();
+  Value endsWithPiece =
+      b.eq(b.both(extent, kPieceBytes / layout.elementBytes - 1), 0);
+
+  int64_t cols = llvm::divideCeilSigned(b.holding.cols, layout.panelCols) *
+                 layout.panelCols,
+          most = panels * layout.panelCols;
+  for (int64_t firstCol = 0; firstCol < cols; firstCol += most) {
+    Chunk chunk{staging, coordinates, firstCol,
+                std::min(cols - firstCol, most)};
+    chunk.coordinates.back() = b.add(coordinates.back(), firstCol);
+    NVVM::CpAsyncBulkWaitGroupOp::create(b, 0, b.getUnitAttr());
+    b.syncWarp();
+    op.getAdds() ? stageFloats(tile, chunk) : stageHalves(tile, chunk);
+    b.fenceAsyncProxy();
+    b.syncWarp();
+
+    Value fits = b.both(
+        isWhole,
+        b.either(b.le(b.add(chunk.coordinates.back(), chunk.cols), extent),
+                 endsWithPiece));
+    b.when(b.both(fits, b.elect()), [&] { copyAtOnce(op, chunk); });
+    b.when(b.unlikely(b.both(b.flip(fits), isSome)),
+           [&] { copyByElement(op, chunk); });
+  }
+  // If the branches above lead straight into a loop's next round, ptxas takes
+  // that whole loop to be divergent.
+  b.syncWarp();
+}
+
+void TmaStoresLowering::lower(DrainOp) {
+  NVVM::CpAsyncBulkWaitGroupOp::create(b, 0, UnitAttr());
+  NVVM::FenceProxyOp::create(b, NVVM::ProxyKind::async_global, nullptr);
+  meetConsumers(b);
+}
+
+bool hopper::lowerTmaStores(const Lowering &lowering, Operation *op) {
+  return lowerAs<TmaStoresLowering, StoreOp, DrainOp>(lowering, op);
+}

@@ -1,0 +1,345 @@
+//===- KernelOps.cpp - Syntax and verifiers of kernels and programs -------===//
+
+#include "attn/Dialect/Attn/IR/AttnDialect.h"
+
+#include "llvm/ADT/SetVector.h"
+#include "llvm/ADT/StringSet.h"
+
+using namespace mlir;
+using namespace mlir::attn;
+
+/// Earlier text gave the schedule as a string.
+static ParseResult upgradeSchedule(OpAsmParser &parser, OperationState &state) {
+  StringAttr key = KernelOp::getScheduleAttrName(state.name);
+  auto text = dyn_cast_or_null<StringAttr>(state.attributes.get(key));
+  if (!text)
+    return success();
+  Schedule schedule;
+  if (llvm::Error error = schedule.apply(text))
+    return parser.emitError(parser.getNameLoc(), "has an invalid schedule: ")
+           << toString(std::move(error));
+  state.attributes.set(key, ScheduleAttr::get(parser.getContext(), schedule));
+  return success();
+}
+
+/// Earlier text named a page table in the attributes of each access.
+static ParseResult upgradePaging(Region &region, ArrayAttr names) {
+  WalkResult result = region.walk([&](Operation *op) -> WalkResult {
+    Attribute name = op->getDiscardableAttr("page_table");
+    auto size =
+        dyn_cast_or_null<IntegerAttr>(op->getDiscardableAttr("page_size"));
+    if (!name && !size)
+      return success();
+    size_t table = llvm::find(names, name) - names.begin();
+    auto *view = llvm::find_if(op->getOpOperands(), [](OpOperand &operand) {
+      return isa<ViewType>(operand.get().getType()) &&
+             isa<BlockArgument>(operand.get());
+    });
+    if (!size || table >= region.getNumArguments() ||
+        view == op->getOpOperands().end())
+      return op->emitOpError(
+          "needs a page size, and a page table of si32 with two axes");
+    OpBuilder builder(op->getContext());
+    builder.setInsertionPointToStart(&region.front());
+    view->set(PagedOp::create(builder, op->getLoc(), view->get(),
+                              region.getArgument(table), size));
+    op->removeDiscardableAttr("page_table");
+    op->removeDiscardableAttr("page_size");
+    return success();
+  });
+  return failure(result.wasInterrupted());
+}
+
+ParseResult KernelOp::parse(OpAsmParser &parser, OperationState &state) {
+  Builder &builder = parser.getBuilder();
+  StringAttr name;
+  SmallVector<OpAsmParser::Argument> arguments;
+  auto parseList = [&] {
+    return parser.parseArgumentList(arguments, AsmParser::Delimiter::Paren,
+                                    /*allowType=*/true);
+  };
+  if (parser.parseSymbolName(name, getSymNameAttrName(state.name),
+                             state.attributes) ||
+      parseList())
+    return failure();
+  state.addAttribute(
+      getInputCountAttrName(state.name),
+      builder.getI32IntegerAttr(static_cast<int32_t>(arguments.size())));
+  Region *region = state.addRegion();
+  if (parser.parseArrow() || parseList() ||
+      parser.parseOptionalAttrDictWithKeyword(state.attributes) ||
+      parser.parseRegion(*region, arguments))
+    return failure();
+  auto names =
+      llvm::map_to_vector(arguments, [](const OpAsmParser::Argument &argument) {
+        return argument.ssaName.name.drop_front();
+      });
+  if (!state.attributes.get(getNamesAttrName(state.name)))
+    state.addAttribute(getNamesAttrName(state.name),
+                       builder.getStrArrayAttr(names));
+  ensureTerminator(*region, builder, state.location);
+  return failure(upgradeSchedule(parser, state) ||
+                 upgradePaging(*region, builder.getStrArrayAttr(names)));
+}
+
+void KernelOp::print(OpAsmPrinter &printer) {
+  auto printList = [&](Block::BlockArgListType arguments) {
+    printer << '(';
+    llvm::interleaveComma(arguments, printer, [&](BlockArgument argument) {
+      printer << argument << ": " << argument.getType();
+    });
+    printer << ')';
+  };
+  printer << ' ';
+  printer.printSymbolName(getSymName());
+  printList(getBody()->getArguments().take_front(getInputCount()));
+  printer << " -> ";
+  printList(getBody()->getArguments().drop_front(getInputCount()));
+  printer.printOptionalAttrDictWithKeyword(
+      (*this)->getAttrs(),
+      {getSymNameAttrName(), getNamesAttrName(), getInputCountAttrName()});
+  printer << ' ';
+  printer.printRegion(getRegion(), /*printEntryBlockArgs=*/false,
+                      /*printBlockTerminators=*/false);
+}
+
+void KernelOp::getAsmBlockArgumentNames(Region &region,
+                                        OpAsmSetValueNameFn setName) {
+  for (auto [argument, name] : llvm::zip(
+           region.getArguments(), getNames().getAsValueRange<StringAttr>()))
+    setName(argument, name);
+}
+
+StringRef KernelOp::getArgumentName(Value argument) {
+  return cast<StringAttr>(getNames()[getStorage(argument).getArgNumber()]);
+}
+
+bool KernelOp::isOutput(Value argument) {
+  return getStorage(argument).getArgNumber() >= getInputCount();
+}
+
+bool KernelOp::isZeroed(Value argument) {
+  return getZeroed() &&
+         llvm::is_contained(getZeroed()->getAsValueRange<StringAttr>(),
+                            getArgumentName(argument));
+}
+
+void KernelOp::markZeroed(Value argument) {
+  if (isZeroed(argument))
+    return;
+  SmallVector<Attribute> names;
+  if (getZeroed())
+    llvm::append_range(names, *getZeroed());
+  names.push_back(StringAttr::get(getContext(), getArgumentName(argument)));
+  setZeroedAttr(ArrayAttr::get(getContext(), names));
+}
+
+BlockArgument KernelOp::findArgument(StringRef name) {
+  for (BlockArgument argument : getBody()->getArguments())
+    if (getArgumentName(argument) == name)
+      return argument;
+  return {};
+}
+
+BlockArgument KernelOp::addArgument(StringRef name, Type type, bool isOutput) {
+  SmallVector<Attribute> names(getNames().getValue());
+  unsigned position = isOutput ? names.size() : getInputCount();
+  names.insert(names.begin() + position, StringAttr::get(getContext(), name));
+  setNamesAttr(ArrayAttr::get(getContext(), names));
+  setInputCount(getInputCount() + (isOutput ? 0 : 1));
+  return getBody()->insertArgument(position, type, getLoc());
+}
+
+void KernelOp::eraseArgument(BlockArgument argument) {
+  SmallVector<Attribute> names(getNames().getValue());
+  if (isZeroed(argument))
+    setZeroedAttr(ArrayAttr::get(
+        getContext(), llvm::filter_to_vector(*getZeroed(), [&](Attribute name) {
+          return name != names[argument.getArgNumber()];
+        })));
+  names.erase(names.begin() + argument.getArgNumber());
+  setInputCount(getInputCount() - (isOutput(argument) ? 0 : 1));
+  setNamesAttr(ArrayAttr::get(getContext(), names));
+  getBody()->eraseArgument(argument.getArgNumber());
+}
+
+SmallVector<StringRef> KernelOp::getSizeNames() {
+  llvm::SetVector<StringRef> names;
+  for (Type type : getBody()->getArgumentTypes())
+    if (auto view = dyn_cast<ViewType>(type))
+      for (Attribute extent : view.getExtents())
+        if (auto name = dyn_cast<StringAttr>(extent))
+          names.insert(name);
+  if (getSizes())
+    names.insert_range(getSizes()->getAsValueRange<StringAttr>());
+  return SmallVector<StringRef>(names.getArrayRef());
+}
+
+/// Checks what the rest of the compiler assumes about the values in a kernel.
+static LogicalResult verifyValue(KernelOp kernel, Value value) {
+  Type type = value.getType();
+  Operation *op = value.getDefiningOp();
+  Operation *parent = value.getParentBlock()->getParentOp();
+  auto loop = dyn_cast<ForOp>(parent);
+  bool isItem = !op && (isa<ForallOp>(parent) ||
+                        (loop && llvm::is_contained(loop.getItems(), value)));
+  if (isa<DomainType>(type) && !isa_and_nonnull<DomainOp>(op))
+    return emitError(value.getLoc(), "a domain cannot be carried or selected");
+  if (isa<RangeType>(type) && !isItem &&
+      !isa_and_nonnull<RangeOp, SpanOp, ShiftOp>(op))
+    return emitError(value.getLoc(),
+                     "a range cannot be carried or selected; carry its bounds");
+  if (isa<ViewType>(type) && (op ? !isa<PagedOp>(op) : parent != kernel))
+    return emitError(value.getLoc(), "a view cannot be carried or selected");
+  if (auto softmax = dyn_cast<SoftmaxType>(type))
+    type = RankedTensorType::get({std::max<int64_t>(softmax.getRows(), 0), 1},
+                                 Float32Type::get(type.getContext()));
+  if (auto tile = dyn_cast<ShapedType>(type)) {
+    auto fits = [](int64_t side) { return side >= 1 && side <= kMaxTileSide; };
+    if (!isTile(type) || tile.getRank() != 2 ||
+        !llvm::all_of(tile.getShape(), fits))
+      return emitError(value.getLoc(), "a tile has two sides of 1 to ")
+             << kMaxTileSide << ", unlike " << type;
+  }
+  Type element = getElementTypeOrSelf(type);
+  if (element.isIntOrIndexOrFloat() &&
+      !isa<Float16Type, BFloat16Type, Float32Type>(element) &&
+      !isEightBit(element) && !element.isSignlessInteger(1) &&
+      !element.isSignlessInteger(32) && !element.isSignlessInteger(64))
+    return emitError(value.getLoc(), "values are i1, i32, i64, f8E4M3FN, "
+                                     "f8E5M2, f16, bf16 or f32, not ")
+           << element;
+  return success();
+}
+
+LogicalResult KernelOp::verify() {
+
+  if (getNames().size() != getBody()->getNumArguments() ||
+      getInputCount() > getNames().size())
+    return emitOpError("needs one name for each argument");
+  for (BlockArgument argument : getBody()->getArguments()) {
+    Type type = argument.getType();
+    if (!isa<ViewType>(type) &&
+        (isOutput(argument) || !(type.isF32() || type.isSignlessInteger())))
+      return emitOpError("argument '")
+             << getArgumentName(argument) << "' must be a view"
+             << (isOutput(argument) ? "" : ", an integer or an f32");
+  }
+  WalkResult result = walk([&](Block *block) {
+    SmallVector<Value> values(block->getArguments());
+    for (Operation &op : *block)
+      llvm::append_range(values, op.getResults());
+    return WalkResult(success(llvm::all_of(
+        values, [&](Value v) { return succeeded(verifyValue(*this, v)); })));
+  });
+  return failure(result.wasInterrupted());
+}
+
+void YieldOp::build(OpBuilder &, OperationState &) {}
+
+LogicalResult SizeOp::verify() {
+  auto kernel = (*this)->getParentOfType<KernelOp>();
+  if (!kernel || !llvm::is_contained(kernel.getSizeNames(), getSizeName()))
+    return emitOpError("names '")
+           << getSizeName() << "', which no view of the kernel has";
+  return success();
+}
+
+LogicalResult DefineOp::verify() {
+  KernelOp kernel = getParentOp();
+  if (llvm::is_contained(kernel.getSizeNames(), getTarget()) &&
+      getValue().getType().isInteger(64))
+    return success();
+  for (BlockArgument argument : kernel.getBody()->getArguments())
+    if (kernel.getArgumentName(argument) == getTarget() &&
+        argument.getType().isIntOrFloat() &&
+        argument.getType().isF32() == getValue().getType().isF32())
+      return success();
+  return emitOpError("finds no size or scalar '")
+         << getTarget() << "' of type " << getValue().getType();
+}
+
+ParseResult ParallelOp::parse(OpAsmParser &parser, OperationState &state) {
+  SmallVector<OpAsmParser::Argument> indices;
+  SmallVector<OpAsmParser::UnresolvedOperand> counts;
+  Type i32 = parser.getBuilder().getI32Type();
+  if (parser.parseArgumentList(indices) || parser.parseKeyword("in") ||
+      parser.parseOperandList(counts) ||
+      parser.resolveOperands(counts, i32, state.operands))
+    return failure();
+  for (OpAsmParser::Argument &index : indices)
+    index.type = i32;
+  Region *region = state.addRegion();
+  if (parser.parseRegion(*region, indices) ||
+      parser.parseOptionalAttrDict(state.attributes))
+    return failure();
+  ensureTerminator(*region, parser.getBuilder(), state.location);
+  return success();
+}
+
+void ParallelOp::print(OpAsmPrinter &printer) {
+  printer << ' ' << ValueRange(getBody()->getArguments()) << " in "
+          << getCounts() << ' ';
+  printer.printRegion(getRegion(), /*printEntryBlockArgs=*/false,
+                      /*printBlockTerminators=*/false);
+  printer.printOptionalAttrDict((*this)->getAttrs());
+}
+
+LogicalResult ParallelOp::verify() {
+  if (getCounts().empty() ||
+      getBody()->getArgumentTypes() != getCounts().getTypes())
+    return emitOpError("needs one index for each count, and at least one");
+  return success();
+}
+
+ProgramOp attn::getProgram(ModuleOp module) {
+  auto programs = module.getOps<ProgramOp>();
+  return programs.empty() ? ProgramOp() : *programs.begin();
+}
+
+SmallVector<KernelOp> attn::getKernels(ModuleOp module) {
+  ProgramOp program = getProgram(module);
+  if (!program)
+    return llvm::to_vector(module.getOps<KernelOp>());
+  return llvm::map_to_vector(
+      program.getKernels().getAsRange<FlatSymbolRefAttr>(),
+      [&](FlatSymbolRefAttr name) {
+        return module.lookupSymbol<KernelOp>(name);
+      });
+}
+
+LogicalResult ProgramOp::verify() {
+  ModuleOp module = getParentOp();
+  SmallVector<KernelOp> kernels = attn::getKernels(module);
+  if (getProgram(module) != *this || kernels.empty() ||
+      getReplays() > kernels.size() ||
+      !std::ranges::is_permutation(kernels,
+                                   llvm::to_vector(module.getOps<KernelOp>())))
+    return emitOpError(
+        "must be alone in its module, and run each kernel of it once");
+
+  llvm::StringMap<Type> types;
+  llvm::StringSet<> known;
+  known.insert_range(getInputs().getAsValueRange<StringAttr>());
+  for (KernelOp kernel : kernels) {
+    if (failed(kernel.verifyInvariants()))
+      return failure();
+    for (BlockArgument argument : kernel.getBody()->getArguments()) {
+      StringRef name = kernel.getArgumentName(argument);
+      if (types.try_emplace(name, argument.getType()).first->second !=
+          argument.getType())
+        return emitOpError("has two types for '") << name << "'";
+      if (!kernel.isOutput(argument) && !known.contains(name))
+        return emitOpError("reads '") << name << "' before anything writes it";
+      if (kernel.isOutput(argument) &&
+          llvm::is_contained(getInputs().getAsValueRange<StringAttr>(), name))
+        return emitOpError("writes its input '") << name << "'";
+      known.insert(name);
+    }
+  }
+  for (ArrayAttr names : {getInputs(), getOutputs()})
+    for (StringRef name : names.getAsValueRange<StringAttr>())
+      if (!types.contains(name))
+        return emitOpError("has no kernel that takes '") << name << "'";
+  return success();
+}

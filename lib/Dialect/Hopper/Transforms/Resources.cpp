@@ -1,0 +1,130 @@
+//===- Resources.cpp - Counts shared memory and registers -----------------===//
+//
+// Registers are counted only at dots, softmax steps, scans, loads and loop
+// edges. Between them, elementwise chains work on one element at a time.
+//
+//===----------------------------------------------------------------------===//
+
+#include "attn/Dialect/Hopper/Transforms/Resources.h"
+
+#include "mlir/Transforms/RegionUtils.h"
+
+using namespace mlir;
+using namespace mlir::hopper;
+using attn::ValueSet;
+
+int hopper::getHelperRegisters(attn::KernelOp kernel) {
+  // Reading indices from memory, or relaying tiles, takes more than the least.
+  WalkResult result = kernel.walk([](Operation *op) {
+    bool readsIndex =
+        isa<attn::BoundsOp, attn::LoadOp, attn::FindOwnerOp>(op) &&
+        op->getResult(0).getType().isInteger();
+    bool relays = isa<RingOp>(op) && op->getNumOperands() > 0;
+    return WalkResult(failure(readsIndex || relays || isa<attn::PagedOp>(op)));
+  });
+  return attn::Schedule::of(kernel).consumers == 3 ? 32
+         : result.wasInterrupted()                 ? 40
+                                                   : 24;
+}
+
+int hopper::getConsumerRegisters(attn::KernelOp kernel) {
+  int consumers = attn::Schedule::of(kernel).consumers;
+  return consumers == 1   ? 255
+         : consumers == 2 ? (504 - getHelperRegisters(kernel)) / 2
+                          : 160;
+}
+
+/// Whether the lowering keeps no registers for this op's result, only for its
+/// operands.
+static bool isVirtual(Operation *op) {
+  if (isa<attn::BroadcastOp, attn::IotaOp, attn::ExistsOp, attn::SliceOp,
+          arith::ConstantOp>(op))
+    return true;
+  if (!op->hasTrait<OpTrait::Elementwise>())
+    return false;
+  auto isRepeated = [](Value value) {
+    return isa_and_nonnull<attn::BroadcastOp, arith::ConstantOp>(
+        value.getDefiningOp());
+  };
+  return isa<IntegerType>(getElementTypeOrSelf(op->getResult(0))) ||
+         llvm::all_of(op->getOperands(), isRepeated);
+}
+
+static void addLive(Value value, ValueSet &live) {
+  Operation *op = value.getDefiningOp();
+  if (live.insert(value) && op && isVirtual(op))
+    for (Value operand : op->getOperands())
+      addLive(operand, live);
+}
+
+static int64_t countRegisters(Value value, int64_t consumers) {
+  if (Operation *op = value.getDefiningOp(); op && isVirtual(op))
+    return 0;
+  if (isa<attn::SoftmaxType>(value.getType()))
+    return 4;
+  if (!isa<RankedTensorType, PendingType>(value.getType()))
+    return 0;
+  RankedTensorType tile = getTileType(value.getType());
+  Holding holding(tile, consumers);
+  int64_t rows = holding.rowSlots, cols = holding.colSlots;
+  if (auto dot = value.getDefiningOp<MmaOp>(); dot && dot.addsAfterwards())
+    return rows * cols + std::min(rows * cols, kMaxPartialCols / 2);
+  return llvm::divideCeilSigned(
+      rows * cols * std::min(tile.getElementTypeBitWidth(), 32U), 32);
+}
+
+/// Walks `block` backwards. `live` is what outlives it.
+static void measure(Block &block, ValueSet live, const attn::Schedule &schedule,
+                    Resources &resources) {
+  auto record = [&](const ValueSet &values) {
+    SmallVector<std::pair<Value, int64_t>> tiles;
+    int64_t total = 0;
+    for (Value value : values)
+      if (int64_t registers = countRegisters(value, schedule.consumers)) {
+        tiles.emplace_back(value, registers);
+        total += registers;
+      }
+    if (total > resources.tileRegisters) {
+      resources.tileRegisters = total;
+      resources.peakTiles = tiles;
+    }
+  };
+  for (Operation &op : llvm::reverse(block)) {
+    // Weights take the place of their scores, unless a guard may need those
+    // again.
+    if (auto step = dyn_cast<attn::SoftmaxStepOp>(op)) {
+      if (!schedule.guard || !step.hasHeadroom())
+        live.remove(step.getWeights());
+      live.insert(step.getScores());
+    }
+    if (isa<MmaOp, attn::SoftmaxStepOp, attn::ScanOp>(op) ||
+        (isa<attn::LoadOp>(op) && attn::getCols(op.getResult(0).getType()) > 1))
+      record(live);
+    for (Value result : op.getResults())
+      live.remove(result);
+    ValueSet captured;
+    getUsedValuesDefinedAbove(op.getRegions(), captured);
+    for (Value value : captured)
+      addLive(value, live);
+    for (Region &region : op.getRegions())
+      if (!region.empty() && !isa<ColumnsOp>(op))
+        measure(region.front(), live, schedule, resources);
+    for (Value operand : op.getOperands())
+      addLive(operand, live);
+    if (auto await = dyn_cast<AwaitOp>(op))
+      if (auto dot = await.getPending().getDefiningOp<MmaOp>())
+        addLive(dot.getLhs(), live);
+    if (op.hasTrait<OpTrait::IsTerminator>())
+      record(live);
+  }
+}
+
+Resources::Resources(attn::KernelOp kernel) {
+  for (RingOp ring : kernel.getOps<RingOp>())
+    sharedBytes += ring.getBytes();
+  attn::Schedule schedule = attn::Schedule::of(kernel);
+  measure(*kernel.getBody(), {}, schedule, *this);
+  // A rotated loop holds the indices of two tiles.
+  availableRegisters =
+      getConsumerRegisters(kernel) - (schedule.rotate ? 20 : 10);
+}

@@ -1,0 +1,310 @@
+//===- ShareColumns.cpp - Computes rows once for the whole thread block ---===//
+//
+//   %l = load %lse[%cols] -> 1 x 64           %slot = columns %ring (%i) {
+//   %x = %l * log2e                     =>      yield load %lse[first + %i] *
+//   log2e
+//   ... broadcast %x ...                      }
+//                                             ... broadcast (read_vector
+//                                             %slot[0]) ...
+//
+// Every warp holds all the columns of a tile, a quarter in each lane. So a row
+// costs each thread as much as it costs one helper warp to compute eight of
+// them.
+//
+//===----------------------------------------------------------------------===//
+
+#include "attn/Dialect/Attn/IR/IntegerRanges.h"
+#include "attn/Dialect/Attn/IR/ScalarBuilder.h"
+#include "attn/Dialect/Hopper/IR/HopperDialect.h"
+#include "attn/Dialect/Hopper/Transforms/Passes.h"
+#include "mlir/IR/IRMapping.h"
+#include "mlir/IR/Iterators.h"
+#include "mlir/IR/Matchers.h"
+
+namespace mlir::hopper {
+#define GEN_PASS_DEF_SHARECOLUMNSPASS
+#include "attn/Dialect/Hopper/Transforms/Passes.h.inc"
+} // namespace mlir::hopper
+
+using namespace mlir;
+using namespace mlir::hopper;
+
+using attn::getCols;
+using attn::Values;
+
+static bool isRow(Value value) {
+  return attn::getRows(value.getType()) == 1 && getCols(value.getType()) > 1;
+}
+
+namespace {
+/// Rings of vectors, which the copies of one block share.
+using RingCache = DenseMap<std::pair<Location, Type>, RingOp>;
+
+/// Shares the rows of one width in one block.
+class Sharing {
+public:
+  Sharing(Block &block, int64_t cols, RingCache &rings)
+      : block(block), cols(cols), rings(rings),
+        b(block.front().getLoc(), &block.front()) {}
+
+  void run();
+
+private:
+  bool isComputable(Value value);
+  bool isDear(Value row);
+  Operation *getUser(OpOperand &use) {
+    return block.findAncestorOpInBlock(*use.getOwner());
+  }
+  /// Whether `user` makes something other than a further row.
+  bool isLast(Operation *user) {
+    return user->getNumResults() != 1 || user->getBlock() != &block ||
+           !isComputable(user->getResult(0)) ||
+           !isShareable(user->getResult(0));
+  }
+  static bool isShareable(Value row) {
+    Type element = getElementTypeOrSelf(row);
+    return element.isInteger() || element.isF32();
+  }
+  Values findRows();
+  Value compute(Value value);
+  Value computeLoad(attn::LoadOp load);
+  Values toWords(Value row);
+  Value fromWords(Value slot, Value row, int64_t first);
+  bool takesTwoWords(Value row) {
+    return getElementTypeOrSelf(row).isInteger(64) && !ranges.fitsI32(row);
+  }
+
+  Block &block;
+  int64_t cols;
+  RingCache &rings;
+  attn::ScalarBuilder b;
+  attn::IntegerRanges ranges;
+  DenseMap<Value, bool> computable;
+  /// The number of the column, and each value's element there.
+  Value column;
+  IRMapping elements;
+};
+} // namespace
+
+/// Whether a helper warp can compute an element of `value` at the start of the
+/// block.
+bool Sharing::isComputable(Value value) {
+  if (auto found = computable.find(value); found != computable.end())
+    return found->second;
+  Operation *op = value.getDefiningOp();
+  if (!attn::isTile(value.getType()) && (!op || op->getBlock() != &block))
+    return true;
+  bool hasRule =
+      op &&
+      (op->hasTrait<OpTrait::Elementwise>() || attn::getConstantNumber(value) ||
+       isa<attn::IotaOp, attn::ExistsOp, attn::LoadOp, attn::GatherOp,
+           attn::BroadcastOp, attn::RangeOp, attn::SizeOp>(op));
+  bool result = hasRule && attn::getRows(value.getType()) == 1 &&
+                llvm::all_of(op->getOperands(), [&](Value operand) {
+                  return isComputable(operand);
+                });
+  return computable[value] = result;
+}
+
+bool Sharing::isDear(Value row) {
+  return llvm::any_of(
+      attn::getSources(row, std::not_fn(isRow)), [&](Value source) {
+        Operation *op = source.getDefiningOp();
+        if (!isRow(source) || op->getBlock() != &block)
+          return false;
+        std::optional<double> divisor =
+            isa<attn::DivOp, attn::ModOp>(op)
+                ? attn::getConstantNumber(op->getOperand(1))
+                : 1;
+        return isa<attn::LoadOp, attn::GatherOp, arith::DivFOp>(op) ||
+               isa<math::MathDialect>(op->getDialect()) ||
+               !(divisor > 0 && divisor < 0x1p53 &&
+                 llvm::isPowerOf2_64(static_cast<uint64_t>(*divisor)));
+      });
+}
+
+/// The rows that other kinds of tiles are made from.
+Values Sharing::findRows() {
+  Values rows;
+  for (Operation &op : block) {
+    if (op.getNumResults() != 1)
+      continue;
+    Value row = op.getResult(0);
+    if (!isRow(row) || getCols(row.getType()) != cols || !isShareable(row) ||
+        !isComputable(row) || !isDear(row))
+      continue;
+
+    auto isNear = [&](OpOperand &use) {
+      return getUser(use) == use.getOwner() || isQuietBranch(getUser(use));
+    };
+    if (llvm::any_of(row.getUsers(),
+                     [&](Operation *user) { return isLast(user); }) &&
+        llvm::all_of(row.getUses(), isNear))
+      rows.push_back(row);
+  }
+  return rows;
+}
+
+Value Sharing::computeLoad(attn::LoadOp load) {
+  Value exists = b.i1(true);
+  Values indices;
+  for (Value index : load.getIndices()) {
+    auto range = compute(index).getDefiningOp<attn::RangeOp>();
+    bool isAlong = range && range.getSize() > 1;
+    indices.push_back(isAlong ? b.add(range.getFirst(), column)
+                      : range ? range.getFirst()
+                              : compute(index));
+    if (range)
+      exists = b.both(b.both(exists, b.lt(indices.back(), range.getStop())),
+                      b.ge(indices.back(), range.getStart() ? range.getStart()
+                                                            : indices.back()));
+  }
+  // An index outside the view reads zero, and touches no memory.
+  indices.back() = b.select(exists, indices.back(), -1);
+  return attn::LoadOp::create(b, getElementTypeOrSelf(load.getType()),
+                              load.getView(), indices);
+}
+
+Value Sharing::compute(Value value) {
+  Operation *op = value.getDefiningOp();
+  if (elements.contains(value) ||
+      (!attn::isTile(value.getType()) && (!op || op->getBlock() != &block)))
+    return elements.lookupOrDefault(value);
+  Type element = getElementTypeOrSelf(value);
+  auto operands = llvm::map_to_vector<6>(
+      op->getOperands(), [&](Value operand) { return compute(operand); });
+  b.setLoc(op->getLoc());
+  Value result;
+  if (SplatElementsAttr splat; matchPattern(op, m_Constant(&splat))) {
+    result = arith::ConstantOp::create(b, splat.getSplatValue<TypedAttr>());
+  } else if (isa<attn::BroadcastOp>(op)) {
+    result = operands[0];
+  } else if (isa<attn::IotaOp, attn::ExistsOp>(op)) {
+    auto range = operands[0].getDefiningOp<attn::RangeOp>();
+    result = range.getSize() > 1 ? b.add(range.getFirst(), column)
+                                 : range.getFirst();
+    if (isa<attn::ExistsOp>(op))
+      result =
+          b.both(b.lt(result, range.getStop()),
+                 b.ge(result, range.getStart() ? range.getStart() : result));
+  } else if (auto load = dyn_cast<attn::LoadOp>(op)) {
+    result = computeLoad(load);
+  } else if (isa<attn::GatherOp>(op)) {
+    result = attn::LoadOp::create(b, element, operands[0],
+                                  ValueRange(operands).drop_front());
+  } else {
+    result = b.clone(*op, elements)->getResult(0);
+    result.setType(element);
+  }
+  elements.map(value, result);
+  return result;
+}
+
+Values Sharing::toWords(Value row) {
+  Value element = compute(row);
+  if (takesTwoWords(row))
+    return {b.narrow(element), b.narrow(b.shr(element, 32))};
+  Type type = element.getType();
+  return {type.isF32() ? b.emit<arith::BitcastOp>(b.getI32Type(), element)
+          : type.isInteger(64) ? b.narrow(element)
+          : type.isInteger(1)  ? b.emit<arith::ExtUIOp>(b.getI32Type(), element)
+                               : element};
+}
+
+Value Sharing::fromWords(Value slot, Value row, int64_t first) {
+  Type type = row.getType(), element = getElementTypeOrSelf(type),
+       words = attn::withElement(type, b.getI32Type());
+  Value word = ReadVectorOp::create(b, words, slot, first);
+  if (takesTwoWords(row))
+    return b.either(
+        b.emit<arith::ExtUIOp>(type, word),
+        b.emit<arith::ShLIOp>(
+            b.emit<arith::ExtUIOp>(
+                type, ReadVectorOp::create(b, words, slot, first + 1)),
+            b.emit<attn::BroadcastOp>(type, b.i64(32))));
+  return element.isF32()         ? b.emit<arith::BitcastOp>(type, word)
+         : element.isInteger(64) ? b.emit<arith::ExtSIOp>(type, word)
+         : element.isInteger(1)
+             ? b.ne(word, b.emit<attn::BroadcastOp>(words, b.i32(0)))
+             : word;
+}
+
+void Sharing::run() {
+  Values rows = findRows();
+  if (rows.empty())
+    return;
+  SmallVector<std::tuple<OpOperand *, Value, int64_t>> uses;
+  Operation *firstUser = block.getTerminator(), *lastUser = &block.front();
+  int64_t count = 0;
+  for (Value row : rows) {
+    for (OpOperand &use : row.getUses()) {
+      if (!isLast(use.getOwner()))
+        continue;
+      uses.emplace_back(&use, row, count);
+      firstUser =
+          getUser(use)->isBeforeInBlock(firstUser) ? getUser(use) : firstUser;
+      lastUser =
+          lastUser->isBeforeInBlock(getUser(use)) ? getUser(use) : lastUser;
+    }
+    count += takesTwoWords(row) ? 2 : 1;
+  }
+
+  Location loc = rows[0].getLoc();
+  auto type = RankedTensorType::get({count, cols}, b.getI32Type());
+  RingOp &ring = rings[{loc, type}];
+  bool holdsOthers = llvm::any_of(
+      llvm::make_range(firstUser->getIterator(), lastUser->getIterator()),
+      [](Operation &op) { return attn::containsOp<ColumnsOp>(&op); });
+  if (!ring || holdsOthers) {
+    ring = createRing(b, loc, "vectors", 2, type);
+    ring.setVectors(true);
+  }
+  b.setInsertionPoint(firstUser);
+  auto work = ColumnsOp::create(b, loc, ring);
+  column =
+      b.createBlock(&work.getRegion(), {}, b.getI64Type(), loc)->getArgument(0);
+  Values words;
+  for (Value row : rows)
+    words.append(toWords(row));
+  attn::YieldOp::create(b, words);
+
+  Operation *lastRead = work;
+  for (auto [use, row, first] : uses) {
+    b.setInsertionPoint(use->getOwner());
+    b.setLoc(row.getLoc());
+    use->set(fromWords(work, row, first));
+  }
+  for (OpOperand &use : work->getUses())
+    lastRead =
+        lastRead->isBeforeInBlock(getUser(use)) ? getUser(use) : lastRead;
+  b.setInsertionPointAfter(lastRead);
+  ReleaseOp::create(b, loc, work);
+}
+
+namespace {
+struct ShareColumns : hopper::impl::ShareColumnsPassBase<ShareColumns> {
+  void runOnOperation() override {
+    if (attn::containsOp<RoleOp, attn::DomainOp>(getOperation()))
+      return;
+    RingCache rings;
+    SmallVector<Block *> blocks;
+    getOperation().walk([&](Block *block) {
+      if (llvm::any_of(*block, llvm::IsaPred<MmaOp>))
+        blocks.push_back(block);
+    });
+    for (Block *block : blocks) {
+      llvm::SetVector<int64_t> widths;
+      for (Operation &op : *block)
+        if (op.getNumResults() == 1 && isRow(op.getResult(0)))
+          widths.insert(getCols(op.getResult(0).getType()));
+      for (int64_t cols : widths)
+        Sharing(*block, cols, rings).run();
+    }
+    getOperation().walk<WalkOrder::PostOrder, ReverseIterator>(
+        [](Operation *op) {
+          if (!isa<RingOp>(op) && isOpTriviallyDead(op))
+            op->erase();
+        });
+  }
+};
+} // namespace

@@ -1,0 +1,92 @@
+//===- SteerPtxas.cpp - Shapes loops for the machine code that ptxas makes
+//-===//
+//
+//   %s = await %f                        %s = await %f
+//   %o = await %g                  =>    %o = await %g {maxima_first}
+//   %w = softmax.step %s                 %w = softmax.step %s {hopper.forks}
+//
+// Each choice here was measured with ptxas 13.0; docs/ptxas.md lists them.
+//
+//===----------------------------------------------------------------------===//
+
+#include "attn/Dialect/Hopper/IR/HopperDialect.h"
+#include "attn/Dialect/Hopper/Transforms/Passes.h"
+
+namespace mlir::hopper {
+#define GEN_PASS_DEF_STEERPTXASPASS
+#include "attn/Dialect/Hopper/Transforms/Passes.h.inc"
+} // namespace mlir::hopper
+
+using namespace mlir;
+using namespace mlir::hopper;
+
+/// Lets each common path of a loop's last step have its own copy of the loop's
+/// end, in which there is no rescale to jump over.
+static void forkClosingStep(scf::ForOp loop) {
+  for (Operation &op : llvm::reverse(loop.getBody()->without_terminator())) {
+    // Narrow blocks go with accumulators that leave no registers for copies.
+    if (auto step = dyn_cast<attn::SoftmaxStepOp>(op);
+        step && !step.getMask() &&
+        attn::getCols(step.getScores().getType()) > 64)
+      step->setAttr(kForksAttribute, UnitAttr::get(loop.getContext()));
+    if (!attn::isScalarWork(&op) &&
+        !isa<AwaitOp, ReleaseOp, RenewOp, attn::SoftmaxRescaleOp>(op))
+      return;
+  }
+}
+
+/// A maximum takes no registers, so it can run under the dot that the
+/// exponentials must wait for.
+static void takeMaximaFirst(AwaitOp await) {
+  await.setMaximaFirst(static_cast<bool>(await.getWaitingStep()));
+}
+
+/// The instruction that adds an 8-bit dot to its accumulator can rescale that
+/// too, with no branch.
+static void fuseRescale(MmaOp dot) {
+  auto rescale = dot.addsAfterwards() && !dot.getFactor()
+                     ? dot.getAcc().getDefiningOp<attn::SoftmaxRescaleOp>()
+                     : nullptr;
+  if (!rescale)
+    return;
+  dot.getAccMutable().assign(rescale.getSource());
+  dot.getFactorMutable().assign(rescale.getFactor());
+  if (rescale->use_empty())
+    rescale.erase();
+}
+
+/// If the next left operand was computed while a dot ran, ptxas would build it
+/// in the registers that the dot reads, and then serialise. A real instruction
+/// after the wait keeps them apart.
+static void renewOperands(AwaitOp await) {
+  auto dot = await.getPending().getDefiningOp<MmaOp>();
+  if (!dot || dot->getBlock() != await->getBlock() ||
+      !attn::isTile(dot.getLhs().getType()))
+    return;
+  OpBuilder b(await->getNextNode());
+  auto isLater = [&](OpOperand &use) {
+    return await->isBeforeInBlock(
+               await->getBlock()->findAncestorOpInBlock(*use.getOwner())) &&
+           !isa<RenewOp>(use.getOwner());
+  };
+  for (Operation &other :
+       llvm::make_range(std::next(dot->getIterator()), await->getIterator()))
+    for (Value value : other.getResults())
+      if (value.getType() == dot.getLhs().getType() &&
+          llvm::any_of(value.getUses(), isLater))
+        value.replaceUsesWithIf(RenewOp::create(b, await.getLoc(), value),
+                                isLater);
+}
+
+namespace {
+struct SteerPtxas : hopper::impl::SteerPtxasPassBase<SteerPtxas> {
+  void runOnOperation() override {
+    for (RoleOp role : getOperation().getOps<RoleOp>()) {
+      role.walk(forkClosingStep);
+      role.walk(takeMaximaFirst);
+      role.walk(fuseRescale);
+      role.walk(renewOperands);
+    }
+  }
+};
+} // namespace

@@ -1,0 +1,118 @@
+//===- Object.h - Whatever an expression can stand for ----------*- C++ -*-===//
+
+#ifndef ATTN_LIB_FRONTEND_OBJECT_H
+#define ATTN_LIB_FRONTEND_OBJECT_H
+
+#include "Syntax.h"
+#include "attn/Dialect/Attn/IR/AttnDialect.h"
+#include "llvm/ADT/MapVector.h"
+
+namespace mlir::attn::frontend {
+
+/// In the order of promotion.
+enum class DType : uint8_t { Bool, I32, I64, U32, E4M3, E5M2, F16, BF16, F32 };
+inline bool isFloat(DType type) { return type >= DType::E4M3; }
+inline bool isEightBit(DType type) {
+  return isFloat(type) && type < DType::F16;
+}
+inline bool isSigned(DType type) {
+  return type == DType::I32 || type == DType::I64;
+}
+StringRef getName(DType type);
+std::optional<DType> parseDType(StringRef name);
+
+/// One side of a tile. Sides that come from one loop share its `id`.
+struct Axis {
+  bool operator==(const Axis &other) const {
+    return getSide() == other.getSide();
+  }
+  Side getSide() const { return {size, id}; }
+  std::string describe() const;
+
+  int64_t size = 1;
+  StringAttr id;
+  /// What the source calls it.
+  StringRef name;
+};
+
+/// How a loop goes through its interval.
+struct Order {
+  bool isReversed = false, isAligned = false;
+  /// The size of its ranges, if the source pins that.
+  std::optional<int64_t> tileSize;
+  OpenSize openSize = OpenSize::Block;
+  /// If it may be split: the size of a part, or 0 for any.
+  std::optional<int64_t> partSize;
+};
+
+struct Object;
+using Scope = llvm::MapVector<StringRef, Object>;
+
+/// Whatever an expression can stand for.
+struct Object {
+  enum Kind : uint8_t {
+    Invalid,
+    Nothing,
+    Constant, // dtype, and integer or real
+    Data,     // dtype, value, and for a tile rows and cols
+    Range,    // value, rows
+    View,     // dtype, value, text
+    Softmax,  // state, rows
+    Type,     // dtype
+    String,   // text
+    Tuple,    // items
+    Tiles,    // items: start and stop; order
+    Count,    // the same
+    Parallel, // items
+    Function, // node, scope
+    Module,   // scope
+    Builtin,  // text, and in items the object that it is a method of
+  };
+
+  static Object ofInteger(int64_t integer) {
+    return {.kind = Constant, .dtype = DType::I64, .integer = integer};
+  }
+  static Object ofBool(bool truth) {
+    return {.kind = Constant, .dtype = DType::Bool, .integer = truth};
+  }
+  static Object ofReal(double real) {
+    return {.kind = Constant, .dtype = DType::F32, .real = real};
+  }
+
+  explicit operator bool() const { return kind != Invalid; }
+  bool isNumeric() const {
+    return kind == Constant || kind == Data || kind == Range;
+  }
+  bool isTile() const {
+    return kind == Range || (kind == Data && attn::isTile(value.getType()));
+  }
+  bool isSignedScalar() const {
+    return isNumeric() && !isTile() && isSigned(dtype);
+  }
+  bool isConstantInteger() const { return kind == Constant && isSigned(dtype); }
+  double getNumber() const {
+    return isFloat(dtype) ? real : static_cast<double>(integer);
+  }
+  std::string describe() const;
+
+  Kind kind = Invalid;
+  DType dtype = DType::I64;
+  /// An optional input that is not given. It is no argument, unless it is read
+  /// after all.
+  bool isNone = false;
+  Order order;
+  /// Where a softmax is among the translator's states.
+  size_t state = 0;
+  int64_t integer = 0;
+  double real = 0;
+  Value value;
+  Axis rows, cols;
+  StringRef text;
+  std::vector<Object> items;
+  const Node *node = nullptr;
+  Scope *scope = nullptr;
+};
+
+} // namespace mlir::attn::frontend
+
+#endif // ATTN_LIB_FRONTEND_OBJECT_H

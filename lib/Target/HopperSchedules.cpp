@@ -1,0 +1,175 @@
+//===- HopperSchedules.cpp - The schedules that are tried by default ------===//
+//
+// The compiler takes the first one whose tiles fit an SM. So the program's own
+// shape decides: narrow accumulators leave room for a third consumer, which
+// hides more elementwise work, and wide ones force narrower blocks.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Hopper.h"
+
+#include "attn/Dialect/Attn/IR/AttnDialect.h"
+
+using namespace mlir;
+using namespace mlir::attn;
+
+namespace {
+struct Tiling {
+  int consumers, block, rotate, guard, sideBySide = 0;
+};
+struct Buffering {
+  int stages, tileStages, storeCols;
+};
+} // namespace
+
+static constexpr Tiling kTilings[] = {
+    {3, 128, 1, 1},   {2, 128, 1, 1},   {2, 64, 1, 1}, {2, 64, 1, 0},
+    {2, 128, 0, 0},   {2, 64, 0, 0},    {2, 32, 1, 1}, {2, 32, 0, 0},
+    {2, 64, 0, 0, 1}, {2, 32, 0, 0, 1}, {1, 64, 1, 1}, {1, 64, 0, 0},
+    {1, 32, 0, 0},    {1, 16, 0, 0},
+};
+static constexpr Buffering kBufferings[] = {
+    {4, 2, 256}, {2, 2, 256}, {2, 2, 64}, {2, 1, 128}, {2, 1, 64}};
+
+// An 8-bit dot needs registers beside its accumulator. Consumers that take
+// turns with one set of them beat a rotated loop with two.
+static constexpr Tiling kEightBitTilings[] = {
+    {3, 128, 0, 1}, {3, 96, 0, 1}, {2, 128, 0, 1}};
+static constexpr Buffering kEightBitBufferings[] = {
+    {4, 2, 256}, {3, 2, 128}, {3, 2, 64}, {2, 2, 64}, {2, 1, 128}, {2, 1, 64}};
+
+// A loop is split because it is bound by memory. Overlapping dots gains
+// nothing there, and deeper rings only make some SMs finish before others.
+static constexpr Tiling kSplitTilings[] = {
+    {3, 64, 0, 0},    {2, 128, 0, 0}, {2, 64, 0, 0},
+    {1, 128, 0, 0},   {1, 64, 0, 0},  {2, 64, 0, 0, 1},
+    {2, 32, 0, 0, 1}, {1, 32, 0, 0},  {1, 16, 0, 0},
+};
+static constexpr Buffering kSplitBufferings[] = {{2, 1, 64}};
+
+// A loop that adds a product to memory has no registers for a second block's
+// tiles. Its consumers take turns instead.
+static constexpr Tiling kAddingTilings[] = {{2, 128, 0, 0}, {2, 64, 0, 0}};
+static constexpr Buffering kAddingBufferings[] = {
+    {4, 2, 64}, {3, 2, 64}, {2, 2, 64}, {3, 1, 64}, {2, 1, 64}};
+
+namespace {
+/// What decides which schedules can suit a kernel.
+struct Profile {
+  explicit Profile(KernelOp kernel);
+
+  int64_t getSize(Side side, const Schedule &schedule) const;
+  bool leavesConsumerIdle(const Schedule &schedule) const;
+  bool padsDot(const Schedule &schedule) const;
+
+  DenseMap<StringAttr, OpenSize> openSizes;
+  SmallVector<Type> products;
+  bool splits = false, hasEightBitDot = false, hasWidth = false,
+       addsInLoop = false;
+};
+} // namespace
+
+Profile::Profile(KernelOp kernel) {
+  kernel.walk([&](Operation *op) {
+    if (auto domain = dyn_cast<DomainOp>(op);
+        domain && domain.getOpen() && domain.getRangeType()) {
+      openSizes[domain.getRangeType().getAxis()] = *domain.getOpen();
+      hasWidth |= domain.getOpen() == OpenSize::Width;
+    } else if (auto dot = dyn_cast<DotOp>(op)) {
+      products.push_back(dot.getType());
+      hasEightBitDot |= isEightBit(dot.getLhs().getType());
+    } else if (auto loop = dyn_cast<ForOp>(op)) {
+      splits |= loop.getSplit().has_value();
+      addsInLoop |=
+          containsOp<DotOp>(loop) &&
+          llvm::any_of(loop.getOps<StoreOp>(), [](StoreOp store) {
+            return store.getAdds() && isMatrix(store.getValue().getType());
+          });
+    }
+  });
+}
+
+int64_t Profile::getSize(Side side, const Schedule &schedule) const {
+  auto open = openSizes.find(side.axis);
+  return open == openSizes.end() ? side.size
+                                 : getOpenSize(schedule, open->second);
+}
+
+/// Side by side, consumers are busy only if they share a dot that is too wide
+/// for one.
+bool Profile::leavesConsumerIdle(const Schedule &schedule) const {
+  if (schedule.sideBySide)
+    return llvm::none_of(products, [&](Type type) {
+      return getSize(getSide(type, 1), schedule) > 256;
+    });
+  return !products.empty() && llvm::all_of(products, [&](Type type) {
+    return getSize(getSide(type, 0), schedule) <=
+           schedule.getRows() - kConsumerRows;
+  });
+}
+
+/// Whether a dot whose rows are a block's fills neither the consumers' rows nor
+/// their columns.
+bool Profile::padsDot(const Schedule &schedule) const {
+  int64_t all = int64_t{kConsumerRows} * schedule.consumers;
+  return llvm::any_of(products, [&](Type type) {
+    auto open = openSizes.find(getSide(type, 0).axis);
+    return open != openSizes.end() && open->second == OpenSize::Block &&
+           schedule.block % all != 0 &&
+           (schedule.block != kConsumerRows ||
+            getSize(getSide(type, 1), schedule) % all != 0);
+  });
+}
+
+std::vector<Schedule> attn::listHopperSchedules(KernelOp kernel) {
+  Profile profile(kernel);
+  std::vector<Schedule> schedules;
+  auto add = [&](ArrayRef<Tiling> tilings, ArrayRef<Buffering> bufferings) {
+    for (auto [consumers, block, rotate, guard, sideBySide] : tilings)
+      for (int width = 256; width >= (profile.hasWidth ? 128 : 256); width /= 2)
+        // With three consumers, two others fill the tensor cores while one
+        // waits.
+        for (int overlap = rotate && consumers < 3 && block > 64 ? 1 : 0;
+             overlap >= 0; --overlap)
+          for (auto [stages, tileStages, storeCols] : bufferings)
+            schedules.push_back({.consumers = consumers,
+                                 .block = block,
+                                 .width = width,
+                                 .stages = stages,
+                                 .tileStages = tileStages,
+                                 .storeCols = storeCols,
+                                 .rotate = rotate,
+                                 .pingPong = rotate,
+                                 .overlap = overlap,
+                                 .guard = guard,
+                                 .sideBySide = sideBySide});
+  };
+  if (profile.splits)
+    add(kSplitTilings, kSplitBufferings);
+  else if (profile.hasEightBitDot)
+    add(kEightBitTilings, kEightBitBufferings);
+  else if (profile.addsInLoop)
+    add(kAddingTilings, kAddingBufferings);
+  for (Schedule &schedule : schedules)
+    if (profile.addsInLoop)
+      schedule.pingPong = schedule.overlap = 1;
+  add(kTilings, kBufferings);
+
+  llvm::erase_if(schedules, [&](const Schedule &schedule) {
+    return profile.leavesConsumerIdle(schedule);
+  });
+  auto pads = [&](const Schedule &schedule) {
+    return profile.padsDot(schedule);
+  };
+  auto lastResorts = llvm::filter_to_vector(schedules, pads);
+  llvm::erase_if(schedules, pads);
+  llvm::append_range(schedules, lastResorts);
+  schedules.push_back({.consumers = 1,
+                       .block = 16,
+                       .width = 32,
+                       .stages = 1,
+                       .storeCols = 0,
+                       .rotate = 0,
+                       .guard = 0});
+  return schedules;
+}

@@ -1,0 +1,115 @@
+//===- ScheduleSearch.cpp - Finds schedules that fit ----------------------===//
+
+#include "ScheduleSearch.h"
+
+#include "llvm/ADT/StringExtras.h"
+
+using namespace mlir;
+using namespace mlir::attn;
+
+/// The kernel that an option is for, or nothing, and the option itself.
+static std::pair<StringRef, StringRef> splitPrefix(StringRef item) {
+  return item.split('=').first.contains('.') ? item.trim().split('.')
+                                             : std::pair(StringRef(), item);
+}
+
+llvm::Error attn::checkOptions(StringRef options, ArrayRef<KernelOp> kernels) {
+  for (StringRef item : llvm::split(options, ',')) {
+    auto [prefix, option] = splitPrefix(item);
+    if (llvm::Error error = Schedule().apply(option))
+      return error;
+    if (!kernels.empty() &&
+        llvm::none_of(kernels, [prefix = prefix](KernelOp kernel) {
+          return kernel.getSymName().ends_with(prefix);
+        }))
+      return llvm::createStringError(
+          "the schedule option '" + item +
+          "' is for no kernel; --explain lists their names");
+  }
+  return llvm::Error::success();
+}
+
+std::string attn::getOptionsFor(KernelOp kernel, StringRef options) {
+  SmallVector<StringRef> own;
+  for (StringRef item : llvm::split(options, ','))
+    if (auto [prefix, option] = splitPrefix(item);
+        !option.empty() && kernel.getSymName().ends_with(prefix))
+      own.push_back(option);
+  return llvm::join(own, ",");
+}
+
+ScheduleSearch::ScheduleSearch(KernelOp kernel, const Target &target,
+                               StringRef options)
+    : kernel(kernel), target(target) {
+  for (Schedule schedule : target.listSchedules(kernel)) {
+    llvm::cantFail(schedule.apply(options));
+    if (!llvm::is_contained(waiting, schedule))
+      waiting.push_back(schedule);
+  }
+}
+
+FailureOr<Fit> ScheduleSearch::measure(const Schedule &schedule) {
+  MLIRContext *context = kernel.getContext();
+  OwningOpRef<ModuleOp> scratch = ModuleOp::create(kernel.getLoc());
+  KernelOp copy = kernel.clone();
+  scratch->push_back(copy);
+  copy.setScheduleAttr(ScheduleAttr::get(context, schedule));
+  std::optional<Diagnostic> problem;
+  {
+    ScopedDiagnosticHandler quiet(context, [&](Diagnostic &diagnostic) {
+      if (diagnostic.getSeverity() == DiagnosticSeverity::Error && !problem)
+        problem.emplace(diagnostic.getLocation(), DiagnosticSeverity::Error)
+            << diagnostic.str();
+    });
+    auto pm = PassManager::on<KernelOp>(context);
+    target.addSequentialPasses(pm, copy);
+    if (succeeded(pm.run(copy)))
+      return target.measure(copy);
+  }
+  InFlightDiagnostic error =
+      emitError(problem ? problem->getLocation() : kernel.getLoc(),
+                "internal error: ")
+      << (problem ? problem->str() : "a pass failed");
+  error.attachNote(kernel.getLoc())
+      << "for .attn source this is a bug in attn; please report it, with the "
+         "source and the schedule "
+      << schedule.str();
+  return error;
+}
+
+static Schedule withoutBuffers(Schedule schedule) {
+  schedule.stages = schedule.tileStages = schedule.storeCols = 0;
+  return schedule;
+}
+
+FailureOr<bool> ScheduleSearch::advance() {
+  auto give = [&](const Schedule &schedule) {
+    kernel.setScheduleAttr(ScheduleAttr::get(kernel.getContext(), schedule));
+  };
+  if (given.empty())
+    give(waiting.front());
+  while (!waiting.empty()) {
+    Schedule schedule = waiting.front();
+    waiting.pop_front();
+    FailureOr<Fit> fit = measure(schedule);
+    if (failed(fit))
+      return failure();
+    // Fewer buffers free no registers.
+    if (!fit->fitsRegisters || fit->fitsShared)
+      llvm::erase_if(waiting, [&](const Schedule &other) {
+        return withoutBuffers(other) == withoutBuffers(schedule);
+      });
+    // Options that this kernel does not use make no new schedule.
+    std::pair footprint(fit->tileRegisters, schedule.consumers);
+    bool isNew = fit->fitsRegisters && fit->fitsShared &&
+                 !llvm::is_contained(given, footprint);
+    if (isNew || (fit->fitsShared && given.empty()))
+      give(schedule);
+    if (isNew) {
+      given.push_back(footprint);
+      return true;
+    }
+    lackedRoomToRotate |= schedule.rotate != 0;
+  }
+  return false;
+}

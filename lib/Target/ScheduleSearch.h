@@ -1,0 +1,46 @@
+//===- ScheduleSearch.h - Finds schedules that fit --------------*- C++ -*-===//
+
+#ifndef ATTN_LIB_TARGET_SCHEDULESEARCH_H
+#define ATTN_LIB_TARGET_SCHEDULESEARCH_H
+
+#include "attn/Target/Target.h"
+
+#include <deque>
+
+namespace mlir::attn {
+
+/// Checks options as `--schedule` takes them. One that starts with `NAME.` is
+/// only for the kernel whose name ends so.
+llvm::Error checkOptions(StringRef options, ArrayRef<KernelOp> kernels);
+/// Those that are for `kernel`, without their prefixes. They must have been
+/// checked.
+std::string getOptionsFor(KernelOp kernel, StringRef options);
+
+/// Goes through a target's schedules for one kernel in the open form, with some
+/// options fixed.
+class ScheduleSearch {
+public:
+  ScheduleSearch(KernelOp kernel, const Target &target, StringRef options);
+
+  /// Gives the kernel the next schedule that fits, and that differs from the
+  /// earlier ones in its use of registers. False if there is none. The first
+  /// call then gives it one that comes close. Failure is a bug in a pass, and
+  /// is reported.
+  FailureOr<bool> advance();
+
+  /// Whether a schedule that rotates was passed over for lack of room.
+  bool lackedRoomToRotate = false;
+
+private:
+  FailureOr<Fit> measure(const Schedule &schedule);
+
+  KernelOp kernel;
+  const Target &target;
+  std::deque<Schedule> waiting;
+  /// The tiles' registers and the consumers of each schedule that was given.
+  SmallVector<std::pair<int64_t, int>> given;
+};
+
+} // namespace mlir::attn
+
+#endif // ATTN_LIB_TARGET_SCHEDULESEARCH_H

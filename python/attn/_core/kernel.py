@@ -1,0 +1,156 @@
+"""A user's own kernels."""
+
+import base64
+import dataclasses
+import operator
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from . import native
+from .binary import WORKSPACE
+from .errors import CompileError, Error
+from .program import Call, Program, get_program, spell
+from .source import Source
+from .tensors import adopt
+
+Schedule = str | Mapping[str, int] | None
+PathLike = str | os.PathLike[str]
+
+
+class Kernel:
+    """A kernel to call on tensors. `attn.load` and `attn.compile` make one."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._parameters = tuple(program.signature.parameters)
+        self._inputs = tuple(name for name, *_ in program.signature.inputs)
+        self._outputs = (*program.signature.outputs, WORKSPACE)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _open, (self._program.source,)
+
+    def __call__(self, *inputs: Any, **named: Any) -> Any:
+        """Runs the kernel and returns its outputs, or its one output.
+
+        Keywords name inputs, compile-time parameters, or outputs to write in place of new tensors.
+        """
+        if len(inputs) > len(self._inputs):
+            raise Error(f"this kernel takes {len(self._inputs)} inputs, not {len(inputs)}")
+        settings = {name: spell(named.pop(name)) for name in self._parameters if name in named}
+        # None leaves an input to its default.
+        given = {
+            name: adopt(name, value)
+            for name, value in zip(self._inputs, inputs, strict=False)
+            if value is not None
+        }
+        for name, value in named.items():
+            if value is None:
+                continue
+            if name in given:
+                raise Error(f"'{name}' is given twice")
+            given[name] = adopt(name, value)
+        written = tuple([name for name in self._outputs if name in given])
+        outputs = Call(self._program, tuple(given), [*given.values()], settings, written).dispatch()
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def _open(source: Source) -> Kernel:
+    return Kernel(get_program(source))
+
+
+def _get_path(name: str, path: object) -> str:
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise Error(f"'{name}' must be the name of a file, not {type(path).__name__}")
+    return os.fsdecode(path)
+
+
+def _read(path: str) -> bytes:
+    try:
+        if Path(path).is_char_device():
+            raise Error(f"cannot read {path}: it is not a regular file")
+        return Path(path).read_bytes()
+    except (OSError, ValueError) as error:
+        raise Error(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+
+
+def _spell_schedule(schedule: Schedule) -> str:
+    if schedule is None or isinstance(schedule, str):
+        return schedule or ""
+    try:
+        return ",".join(f"{name}={operator.index(value):d}" for name, value in schedule.items())
+    except (AttributeError, TypeError):
+        raise Error(
+            f"'schedule' takes text, or a dict of whole numbers, not {schedule!r}"
+        ) from None
+
+
+def _from_text(
+    path: str,
+    text: str,
+    kernel: str | None,
+    schedule: Schedule,
+    tuning: PathLike | None,
+    defines: Mapping[str, object],
+) -> Kernel:
+    if not isinstance(kernel, str | None):
+        raise Error(f"'kernel' must be a kernel's name, not {type(kernel).__name__}")
+    tuning = os.path.abspath(_get_path("tuning", tuning)) if tuning else ""
+    source = Source(path, text, kernel or "", _spell_schedule(schedule))
+    # Files are read now, so that the kernel stays the same if they change or go.
+    paths = [tuning]
+    if not path.endswith(".mlir"):
+        result = native.run_compiler(dataclasses.asdict(source), native.Stage.SIGNATURE)
+        paths += os.fsdecode(result["imports"]).split("\0")
+    opened = _open(
+        dataclasses.replace(
+            source,
+            tuning=tuning,
+            files={each: _read(each).decode(errors="replace") for each in paths if each},
+            defines={name: spell(value) for name, value in defines.items()},
+        )
+    )
+    for name in defines:
+        if name not in opened._parameters:
+            raise Error(f"this kernel has no parameter '{name}'; it has {[*opened._parameters]}")
+    return opened
+
+
+def load(
+    path: PathLike,
+    /,
+    *,
+    kernel: str | None = None,
+    schedule: Schedule = None,
+    tuning: PathLike | None = None,
+    **parameters: object,
+) -> Kernel:
+    """Loads .attn source, .mlir or a cubin. Other keywords set compile-time parameters."""
+    path = _get_path("path", path)
+    contents = _read(path)
+    if not contents.startswith(b"\x7fELF") and not path.endswith(".cubin"):
+        if contents.startswith((b"\xff\xfe", b"\xfe\xff")):
+            raise CompileError(f"{path} is UTF-16; save it as UTF-8")
+        text = contents.decode(errors="replace")
+        return _from_text(os.path.abspath(path), text, kernel, schedule, tuning, parameters)
+    if kernel or schedule or tuning or parameters:
+        raise Error("a cubin is compiled already, so it takes no options; load its source")
+    if not contents:
+        raise Error(f"{path} is empty")
+    return _open(Source(cubin=base64.b64encode(contents).decode()))
+
+
+def compile(
+    text: str,
+    /,
+    *,
+    kernel: str | None = None,
+    schedule: Schedule = None,
+    tuning: PathLike | None = None,
+    **parameters: object,
+) -> Kernel:
+    """Like `load`, for source in a string. Its imports come from the current folder."""
+    if not isinstance(text, str):
+        raise Error(f"'text' must be a string of source, not {type(text).__name__}")
+    return _from_text("<string>", text, kernel, schedule, tuning, parameters)

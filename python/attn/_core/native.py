@@ -1,0 +1,124 @@
+"""The shared library, through ctypes, which ties the package to no Python or PyTorch build."""
+
+import ctypes
+import enum
+import functools
+import json
+import os
+import struct
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from .errors import CompileError, Error
+
+PACKAGE = Path(__file__).resolve().parents[1]
+IS_INSTALLED = (PACKAGE / "lib").is_dir()
+NATIVE = (
+    PACKAGE if IS_INSTALLED else Path(os.environ.get("ATTN_BUILD", PACKAGE.parents[1] / "build"))
+)
+LIBRARY = NATIVE / "lib" / "libattn.so"
+
+TYPES = ("bool", "i32", "i64", "u32", "f16", "bf16", "f32", "e4m3", "e5m2")
+BYTES = dict(zip(TYPES, (1, 4, 8, 4, 2, 2, 4, 1, 1), strict=True))
+MAX_RANK = 8
+# An attn_argument of attn.h: name, type, rank, data, shape, strides.
+ARGUMENT = struct.Struct(f"Pii P {MAX_RANK}q {MAX_RANK}q")
+DATA_OFFSET = 16
+
+Receiver = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_size_t)
+
+
+class Stage(enum.IntEnum):
+    SIGNATURE = 0
+    DESCRIPTION = 1
+    LLVM = 4
+    CUBIN = 6
+
+
+def use_packaged_ptxas() -> None:
+    """Prefers the ptxas of NVIDIA's wheel, whose version the package pins."""
+    for folder in sys.path:
+        ptxas = Path(folder, "nvidia", "cu13", "bin", "ptxas")
+        if ptxas.is_file():
+            os.environ.setdefault("ATTN_PTXAS", str(ptxas))
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    try:
+        loaded = ctypes.CDLL(str(LIBRARY))
+    except OSError as error:
+        raise Error(f"cannot load the compiler ({error}); install the wheel, or run make") from None
+    use_packaged_ptxas()
+    pointer, size = ctypes.c_void_p, ctypes.c_size_t
+    loaded.attn_last_error.restype = ctypes.c_char_p
+    loaded.attn_kernel_description.restype = ctypes.c_char_p
+    loaded.attn_kernel_load.argtypes = [pointer, size, pointer]
+    loaded.attn_kernel_describe_output.argtypes = [pointer, pointer, size, pointer]
+    loaded.attn_kernel_launch.argtypes = [pointer, pointer, size, pointer]
+    loaded.attnCompile.argtypes = [pointer, Receiver, pointer]
+    loaded.attnInterpret.argtypes = [pointer, pointer, size, Receiver, pointer]
+    loaded.attnEmulateKernel.argtypes = [pointer, pointer, size, pointer, ctypes.c_uint64]
+    return loaded
+
+
+def check(status: int) -> None:
+    if status:
+        raise Error(library().attn_last_error().decode(errors="replace"))
+
+
+def call_long(function: Any, *arguments: object, patience: float | None) -> dict[str, bytes]:
+    """Calls a function that hands back named byte strings, and that Ctrl-C may cancel.
+
+    Once cancelled, the function has `patience` seconds to return before it is left behind.
+    """
+    parts: dict[str, bytes] = {}
+    failures: list[BaseException] = []
+    is_cancelled, is_done = ctypes.c_bool(), threading.Event()
+
+    def receive(key: bytes, data: int, size: int) -> None:
+        parts[key.decode()] = ctypes.string_at(data, size)
+
+    def work() -> None:
+        try:
+            check(function(*arguments, Receiver(receive), ctypes.byref(is_cancelled)))
+        except BaseException as failure:
+            failures.append(failure)
+        is_done.set()
+
+    # Python handles signals only in the main thread, and only while that runs Python.
+    main = threading.main_thread()
+    if threading.current_thread() is not main or not main.is_alive():
+        work()
+    else:
+        threading.Thread(target=work, name="attn").start()
+    try:
+        while not is_done.wait(0.05):
+            pass
+    except BaseException:
+        is_cancelled.value = True
+        is_done.wait(patience)
+        raise
+    if failures:
+        raise failures.pop()
+    return parts
+
+
+def run_compiler(request: Mapping[str, object], stage: Stage) -> dict[str, bytes]:
+    text = json.dumps({**request, "stage": stage}).encode()
+    result = call_long(library().attnCompile, text, patience=0.3)
+    if "output" not in result:
+        raise CompileError(result["diagnostics"].decode(errors="replace").rstrip())
+    return result
+
+
+def pack_argument(
+    name: int, dtype: str, data: int, shape: Sequence[int], strides: Sequence[int]
+) -> bytes:
+    padding = (0,) * (MAX_RANK - len(shape))
+    return ARGUMENT.pack(
+        name, TYPES.index(dtype), len(shape), data, *shape, *padding, *strides, *padding
+    )

@@ -1,0 +1,171 @@
+"""One source and its binaries: each is compiled when first called, for one set of parameters."""
+
+import base64
+import dataclasses
+import functools
+import json
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from . import cache, native
+from .binary import WORKSPACE, Binary
+from .devices import Device
+from .errors import CompileWarning, Error, warn
+from .native import Stage
+from .plan import Plan
+from .source import Source
+from .tensors import Tensor, find_framework, frameworks, get_type, type_name
+
+MAX_PLANS = 1024
+# Ends a setting that is no parameter: "o.like": "q" gives the output o the stride order of q.
+LIKE = ".like"
+
+
+@dataclasses.dataclass(slots=True)
+class Call:
+    program: "Program"
+    names: tuple[str, ...]
+    values: Sequence[Any]
+    # Compile-time parameters, as source text or as plain Python values.
+    settings: Mapping[str, object]
+    # Those of `names` that are outputs.
+    written: tuple[str, ...] = ()
+
+    def dispatch(self) -> list[Tensor]:
+        for framework in frameworks:
+            outputs = framework.call(self)
+            if outputs is not None:
+                return outputs
+        return self.program.run(self.names, self.values, self.settings)
+
+
+class Signature(NamedTuple):
+    parameters: list[str]
+    # For each input: its name, then the names in its type and its extents.
+    inputs: list[list[str]]
+    outputs: list[str]
+    # The inputs whose default is None.
+    optional: list[str]
+
+
+def spell(value: object) -> str:
+    """A compile-time parameter's value as source text."""
+    return value if isinstance(value, str) else type_name(value) or str(value)
+
+
+def find_device(arguments: Mapping[str, Any]) -> Device:
+    first: tuple[str, str, Device] | None = None
+    for name, value in arguments.items():
+        if framework := find_framework(value):
+            place = framework.get_layout(name, value).device
+            first = first or (name, place, framework.open_device(value))
+            if place != first[1]:
+                raise Error(f"'{name}' is on {place}, but '{first[0]}' is on {first[1]}")
+    if first is None:
+        raise Error("pass at least one tensor, which says where to run")
+    return first[2]
+
+
+def _get_key(name: str, value: object) -> object:
+    framework = find_framework(value)
+    return framework.get_layout(name, value) if framework else type(value)
+
+
+class Program:
+    def __init__(self, source: Source) -> None:
+        self.source, self.key = source, source.encode()
+        self.binaries: dict[str, Binary] = {}
+        self.plans: dict[object, Plan] = {}
+        self._lock = threading.RLock()
+
+    @functools.cached_property
+    def signature(self) -> Signature:
+        if self.source.cubin or self.source.path.endswith(".mlir"):
+            binary = self.get_binary({}, Stage.DESCRIPTION)
+            inputs = [[name, ""] for name in binary.arguments if name not in binary.outputs]
+            return Signature([], inputs, [name for name in binary.outputs if name != WORKSPACE], [])
+        result = native.run_compiler(dataclasses.asdict(self.source), Stage.SIGNATURE)
+        return Signature(**json.loads(result["output"]))
+
+    def infer_defines(
+        self, arguments: Mapping[str, Any], settings: Mapping[str, object]
+    ) -> dict[str, str]:
+        """The arguments' types and shapes give the parameters that are not set."""
+        defines = {name: spell(value) for name, value in settings.items() if "." not in name}
+        defines = self.source.defines | defines
+        defines |= {name: "True" for name in self.signature.optional if name in arguments}
+        for name, dtype, *extents in self.signature.inputs:
+            tensor = arguments.get(name)
+            if tensor is None or not find_framework(tensor):
+                continue
+            # A tensor of another rank says nothing, and the runtime will refuse it by name.
+            sizes = zip(extents, tensor.shape, strict=True) if len(extents) == tensor.ndim else ()
+            for parameter, value in [(dtype, get_type(name, tensor)), *sizes]:
+                if parameter in self.signature.parameters and parameter not in defines:
+                    defines[parameter] = value if parameter == dtype else str(int(value))
+        return defines
+
+    def get_binary(self, defines: Mapping[str, str], stage: Stage) -> Binary:
+        key = "" if self.source.cubin else json.dumps([stage, defines], sort_keys=True)
+        with self._lock:
+            if key not in self.binaries:
+                self.binaries[key] = self._compile(defines, stage)
+            return self.binaries[key]
+
+    def _compile(self, defines: Mapping[str, str], stage: Stage) -> Binary:
+        if self.source.cubin:
+            return Binary(cubin=base64.b64decode(self.source.cubin))
+        request = {**dataclasses.asdict(self.source), "defines": defines}
+
+        def build() -> tuple[bytes, bytes]:
+            result = native.run_compiler(request, stage)
+            return result["output"], result["diagnostics"]
+
+        if stage == Stage.CUBIN:
+            cubin, diagnostics = cache.get(request, build)
+            binary = Binary(cubin=cubin)
+        else:
+            result = native.run_compiler(request, stage)
+            binary, diagnostics = Binary(description=result["description"]), result["diagnostics"]
+            binary.text = result["output"]
+        if diagnostics:
+            warn(diagnostics.decode(errors="replace"), CompileWarning)
+        return binary
+
+    def run(
+        self, names: tuple[str, ...], values: Sequence[Any], settings: Mapping[str, object]
+    ) -> list[Tensor]:
+        """Launches, unseen by any framework."""
+        layouts = frameworks[0].get_key(values) if frameworks else None
+        if layouts is None:
+            layouts = [_get_key(*argument) for argument in zip(names, values, strict=True)]
+        plan = self.plans.get(key := (names, *settings.items(), *layouts))
+        if plan is None:
+            arguments = dict(zip(names, values, strict=True))
+            device = find_device(arguments)
+            binary = self.get_binary(self.infer_defines(arguments, settings), device.stage)
+            plan = Plan(binary, device, arguments, get_orders(settings))
+            if len(self.plans) >= MAX_PLANS:
+                self.plans.clear()
+            if not binary.has_sizes_from_scalars():
+                self.plans[key] = plan
+        return plan(values)
+
+
+def get_orders(settings: Mapping[str, object]) -> dict[str, str]:
+    return {key.removesuffix(LIKE): str(like) for key, like in settings.items() if LIKE in key}
+
+
+# Programs live as long as the process, since a CUDA graph or a compiled PyTorch graph may
+# launch one at any later time.
+programs: dict[str, Program] = {}
+
+
+def get_program(source: Source) -> Program:
+    program = Program(source)
+    return programs.setdefault(program.key, program)
+
+
+def find_program(key: str) -> Program:
+    return programs.get(key) or programs.setdefault(key, get_program(Source.decode(key)))

@@ -1,0 +1,42 @@
+"""All that a kernel is made from, as one value that can be hashed, saved and restored."""
+
+import base64
+import dataclasses
+import json
+import zlib
+
+from .errors import Error
+
+VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    path: str = ""
+    text: str = ""
+    kernel: str = ""
+    schedule: str = ""
+    tuning: str = ""
+    # The contents of the imports and of the tuning file, by path.
+    files: dict[str, str] = dataclasses.field(default_factory=dict)
+    defines: dict[str, str] = dataclasses.field(default_factory=dict)
+    # In base 64, in place of all the above.
+    cubin: str = ""
+
+    def encode(self) -> str:
+        """The text by which a traced graph names a kernel. docs/formats.md has the format."""
+        packed = zlib.compress(json.dumps(dataclasses.asdict(self), sort_keys=True).encode())
+        return f"attn{VERSION}:{base64.b64encode(packed).decode()}"
+
+    @staticmethod
+    def decode(key: str) -> "Source":
+        head, _, body = key.partition(":")
+        try:
+            if head == f"attn{VERSION}":
+                return Source(**json.loads(zlib.decompress(base64.b64decode(body))))
+        except (TypeError, ValueError, zlib.error):
+            pass
+        raise Error(
+            f"this graph names a kernel as '{key[:20]}', which is damaged or from another "
+            "version of attn; trace or export it again"
+        )

@@ -1,0 +1,1 @@
+"""The attention functions, each a thin wrapper over a kernel in ../kernels."""

@@ -1,0 +1,42 @@
+"""The kernels in ../kernels, and calls to them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .._core.errors import Error
+from .._core.native import PACKAGE
+from .._core.program import Call, Program, get_program
+from .._core.source import Source
+from .._core.tensors import Tensor
+
+
+def _ship(file: str, kernel: str, *imports: str) -> Program:
+    # The paths say nothing of this machine, since a saved graph holds them.
+    def read(name: str) -> tuple[str, str]:
+        return f"attn/kernels/{name}.attn", (PACKAGE / f"kernels/{name}.attn").read_text("utf-8")
+
+    return get_program(Source(*read(file), kernel, files=dict(map(read, imports))))
+
+
+ATTENTION = _ship("attention", "attention", "options")
+VARLEN = _ship("varlen", "varlen", "options")
+DECODE = _ship("decode", "decode", "options")
+SDPA = _ship("sdpa", "sdpa", "random")
+WIDE = _ship("sdpa", "wide", "random")
+MERGE = _ship("merge", "merge")
+
+
+def run(
+    program: Program,
+    arguments: Mapping[str, Any],
+    settings: Mapping[str, object],
+    aliases: Mapping[str, str],
+) -> list[Tensor]:
+    """Errors name the kernel's arguments by `aliases`, as the caller knows them."""
+    try:
+        return Call(program, tuple(arguments), [*arguments.values()], settings).dispatch()
+    except Error as error:
+        message = str(error)
+        for ours, theirs in aliases.items():
+            message = message.replace(f"'{ours}'", f"'{theirs}'")
+        raise type(error)(message) from None

@@ -1,0 +1,137 @@
+"""PyTorch's tensors, and which calls PyTorch must see."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from .._core import tensors
+from .._core.devices import Device, Gpu, Interpreter
+from .._core.errors import Error
+from .._core.program import Call
+from .._core.tensors import ALIGNMENT, FRAMEWORK_NAMES, Layout, Tensor
+from . import torch_autograd, torch_operator
+
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_NUMBERS = (int, float, bool)
+_are_transforms_active = torch._C._are_functorch_transforms_active
+_AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def _is_watched() -> bool:
+    """Whether a tracer or a mode expects to see every operator."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch_operator.is_jit_tracing()
+        or (
+            torch._C._is_torch_function_mode_enabled()
+            and torch._ops._len_torch_dispatch_stack_pre_dispatch()
+        )
+    )
+
+
+def _is_special(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is more, or less, than the numbers in its memory."""
+    return type(tensor) not in _PLAIN_TYPES or tensor.is_neg() or tensor.is_meta
+
+
+class PyTorch(tensors.Framework):
+    tensor_type = torch.Tensor
+    module = torch
+    get_address = staticmethod(torch.Tensor.data_ptr)
+
+    def get_layout(self, name: str, tensor: Tensor) -> Layout:
+        if tensor.layout != torch.strided or tensor.is_nested:
+            raise Error(f"'{name}' is sparse or nested; a kernel takes plain tensors")
+        if not tensor.is_cuda and not tensor.is_cpu:
+            raise Error(f"'{name}' is on {tensor.device}; a kernel runs on CUDA or on the CPU")
+        return Layout(
+            tensors.get_type(name, tensor),
+            tensor.itemsize,
+            tuple(tensor.shape),
+            tuple(stride * tensor.itemsize for stride in tensor.stride()),
+            tensor.data_ptr() % ALIGNMENT,
+            str(tensor.device),
+        )
+
+    def get_key(self, values: Sequence[Any]) -> list[object] | None:
+        key: list[object] = []
+        try:
+            for value in values:
+                kind = type(value)
+                if kind in _NUMBERS:
+                    key.append(kind)
+                else:
+                    key += value.shape, value.stride(), value.dtype, value.device
+                    key.append(value.data_ptr() % ALIGNMENT)
+        except (AttributeError, RuntimeError):
+            return None
+        return key
+
+    def make_allocator(
+        self, like: Tensor, dtype: str, shape: Sequence[int], strides: Sequence[int]
+    ) -> Callable[[], Tensor]:
+        element = getattr(torch, FRAMEWORK_NAMES[dtype])
+        return functools.partial(
+            torch.empty_strided, shape, strides, dtype=element, device=like.device
+        )
+
+    def open_device(self, tensor: Tensor) -> Device:
+        if tensor.is_cpu:
+            return Interpreter()
+        return Gpu(functools.partial(torch._C._cuda_getCurrentRawStream, tensor.device.index))
+
+    def call(self, call: Call) -> list[Tensor] | None:
+        is_transformed = _are_transforms_active() or forward_ad._current_level >= 0
+        is_watched = is_transformed or _is_watched()
+        for value in call.values:
+            if not isinstance(value, torch.Tensor):
+                continue
+            if is_transformed:
+                return torch_autograd.call_transformed(call)
+            if (
+                is_watched
+                or _is_special(value)
+                or (value.requires_grad and torch.is_grad_enabled())
+            ):
+                return torch_operator.call(call)
+        return None
+
+    def mark_written(self, tensor: Tensor) -> None:
+        if not tensor.is_inference():
+            torch.autograd.graph.increment_version(tensor)
+
+    def autocast(self, *tensors: Tensor) -> Sequence[Tensor]:
+        kind = "cuda" if tensors[0].is_cuda else "cpu"
+        if not torch.is_autocast_enabled(kind):
+            return tensors
+        dtype = torch.get_autocast_dtype(kind)
+        return [each.to(dtype) if each.dtype in _AUTOCAST_TYPES else each for each in tensors]
+
+    def is_surely(self, condition: Any) -> bool:
+        # torch.jit.trace passes sizes as tensors, and would keep the answer for all sizes.
+        if isinstance(condition, torch.Tensor):
+            return False
+        if not torch.compiler.is_compiling() and type(condition) is bool:
+            return condition
+        from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+        return bool(statically_known_true(condition))
+
+    def start_alike(self, first: Tensor, second: Tensor) -> bool:
+        # A traced tensor has no address to tell by, and each of two needs its own gradient.
+        if _is_watched() or _are_transforms_active() or type(second) is not torch.Tensor:
+            return False
+        return bool(
+            not _is_special(first)
+            and first.data_ptr() == second.data_ptr()
+            and first.stride() == second.stride()
+            and not _is_special(second)
+            and not (torch.is_grad_enabled() and (first.requires_grad or second.requires_grad))
+        )
+
+
+tensors.frameworks.insert(0, PyTorch())

@@ -1,0 +1,159 @@
+"""Kernels as PyTorch operators, for whatever traces, fakes or wraps tensors.
+
+An operator's arguments hold the kernel's whole source, so a saved graph needs nothing else.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from .._core.binary import WORKSPACE
+from .._core.errors import Error
+from .._core.native import Stage
+from .._core.plan import choose_box, derive_shape
+from .._core.program import Call, find_program, get_orders
+from .._core.tensors import ALIGNMENT, FRAMEWORK_NAMES, padded_strides
+
+library = torch.library.Library("attn", "DEF")
+# The names are those of the tensors, then of the integers, then of the reals. A size that
+# torch.jit.trace has made a tensor of counts as a tensor.
+_SCHEMA = "str key, str names, Tensor[] tensors, SymInt[] integers, float[] reals, str settings"
+_TAGS = (torch.Tag.needs_fixed_stride_order, torch.Tag.pt2_compliant_tag)
+library.define(f"launch({_SCHEMA}) -> Tensor[]", tags=_TAGS)
+library.define(f"allocate({_SCHEMA}) -> Tensor[]", tags=_TAGS)
+library.define(f"launch_into({_SCHEMA}, str written, Tensor(a!)[] outputs) -> ()", tags=_TAGS)
+
+
+# Newer versions have no torch.jit.trace.
+is_jit_tracing = getattr(torch._C, "_is_tracing", bool)
+
+
+class Operands(NamedTuple):
+    key: str
+    names: str
+    tensors: list[torch.Tensor]
+    integers: list[int]
+    reals: list[float]
+    settings: str
+
+    def parse(self) -> Call:
+        pairs = [setting.split("=", 1) for setting in self.settings.split(";") if setting]
+        values = [*self.tensors, *self.integers, *self.reals]
+        return Call(find_program(self.key), tuple(self.names.split(",")), values, dict(pairs))
+
+
+def to_operands(call: Call) -> Operands:
+    """The call without the outputs that it was given."""
+    tensors, integers, reals = {}, {}, {}
+    for name, value in zip(call.names, call.values, strict=True):
+        if name in call.written:
+            continue
+        if isinstance(value, torch.Tensor):
+            tensors[name] = value
+        elif isinstance(value, int | torch.SymInt):
+            integers[name] = value + 0
+        elif isinstance(value, float | torch.SymFloat):
+            reals[name] = value
+        elif hasattr(value, "__dlpack__"):
+            raise Error(f"'{name}' is no tensor, so PyTorch cannot follow it; convert it first")
+        elif choose_box(name, value)[0] == "i64":
+            integers[name] = int(value)
+        else:
+            reals[name] = float(value)
+    return Operands(
+        call.program.key,
+        ",".join([*tensors, *integers, *reals]),
+        [*tensors.values()],
+        [*integers.values()],
+        [*reals.values()],
+        ";".join([f"{name}={value}" for name, value in call.settings.items()]),
+    )
+
+
+def call(call: Call) -> list[torch.Tensor]:
+    operands = to_operands(call)
+    if not call.written:
+        return list(torch.ops.attn.launch(*operands))
+    if is_jit_tracing():
+        raise Error(f"torch.jit.trace cannot record that a kernel writes to '{call.written[0]}'")
+    given = dict(zip(call.names, call.values, strict=True))
+    for name, value in given.items():
+        if torch.is_grad_enabled() and isinstance(value, torch.Tensor) and value.requires_grad:
+            raise Error(
+                f"'{name}' requires a gradient, so the kernel must allocate '{call.written[0]}'"
+            )
+    names = call.program.signature.outputs
+    is_whole = all(name in given for name in names)
+    fresh = names if is_whole else torch.ops.attn.allocate(*operands)
+    outputs = [given.get(name, new) for name, new in zip(names, fresh, strict=True)]
+    for name, output in zip(names, outputs, strict=True):
+        if not isinstance(output, torch.Tensor):
+            raise Error(f"the output '{name}' must be a tensor, as the inputs are")
+    torch.ops.attn.launch_into(*operands, ",".join(names), outputs)
+    return outputs
+
+
+def _get_arguments(call: Call) -> dict[str, Any]:
+    """A tensor with no axes is how torch.jit.trace passes a size."""
+    return {
+        name: value.item() if _is_traced_size(value) else value
+        for name, value in zip(call.names, call.values, strict=True)
+    }
+
+
+def _is_traced_size(value: Any) -> bool:
+    return type(value) is torch.Tensor and value.ndim == 0 and value.dtype == torch.int64
+
+
+def _launch_into(*operands: Any) -> None:
+    call, names, outputs = Operands(*operands[:-2]).parse(), *operands[-2:]
+    arguments = _get_arguments(call) | dict(zip(names.split(","), outputs, strict=True))
+    call.program.run(tuple(arguments), [*arguments.values()], call.settings)
+
+
+def _launch(*operands: Any) -> list[torch.Tensor]:
+    call = Operands(*operands).parse()
+    return call.program.run(call.names, [*_get_arguments(call).values()], call.settings)
+
+
+def _allocate(*operands: Any) -> list[torch.Tensor]:
+    """The outputs as a launch would allocate them. The tensors may be fake."""
+    call = Operands(*operands).parse()
+    arguments, orders = _get_arguments(call), get_orders(call.settings)
+    tensors = {name: each for name, each in arguments.items() if isinstance(each, torch.Tensor)}
+    if not tensors:
+        raise Error("pass at least one tensor as an input, which says where to run")
+    first, like = next(iter(tensors.items()))
+    stage = Stage.CUBIN if like.is_cuda else Stage.DESCRIPTION
+    binary = call.program.get_binary(call.program.infer_defines(arguments, call.settings), stage)
+    sizes: dict[object, Any] = {}
+    for name, tensor in tensors.items():
+        binary.address_of_name(name)
+        if tensor.device != like.device:
+            raise Error(f"'{name}' is on {tensor.device}, but '{first}' is on {like.device}")
+        sizes = dict(zip(binary.arguments[name]["shape"], tensor.shape, strict=False)) | sizes
+    outputs = []
+    for name in binary.outputs:
+        if name == WORKSPACE:
+            continue
+        extents, dtype = binary.arguments[name]["shape"], binary.arguments[name]["type"]
+        shape: Any = [sizes.get(each) if isinstance(each, str) else each for each in extents]
+        if any(size is None for size in shape):
+            # The runtime derives this size, so the graph is specialised to it.
+            shape = derive_shape(binary, name, arguments)
+        element = getattr(torch, FRAMEWORK_NAMES[dtype])
+        unit = ALIGNMENT // element.itemsize if name in binary.copied_by_tma else 1
+        strides = padded_strides(
+            shape, unit, tensors[orders[name]].stride() if name in orders else ()
+        )
+        outputs.append(like.new_empty_strided(shape, strides, dtype=element))
+    return outputs
+
+
+for _name, _real, _fake in [
+    ("launch", _launch, _allocate),
+    ("allocate", _allocate, _allocate),
+    ("launch_into", _launch_into, lambda *_: None),
+]:
+    library.impl(_name, _real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"attn::{_name}", _fake, lib=library)

@@ -1,0 +1,35 @@
+// RUN: attn-opt %s --attn-fuse-tiles --canonicalize | FileCheck %s
+
+!r = !attn.range<64>
+!half = tensor<64x64xf16>
+!tile = tensor<64x64xf32>
+!mask = tensor<64x64xi1>
+!x = !attn.view<f16[N, 64]>
+!y = !attn.view<f32[N, 64]>
+
+attn.kernel @k(%x: !x, %z: !x, %visible: !attn.view<i1[N, 64]>, %scale: f32) -> (%y: !y) {
+  %zero = arith.constant 0 : i64
+  %n = attn.size "N"
+  %r = attn.range %zero to %n : <64>
+  %t = attn.load %x[%r, %r] : !x[!r, !r] -> !half
+  %other = attn.load %z[%r, %r] : !x[!r, !r] -> !half
+  // CHECK: %[[MASK:.*]] = attn.load %visible
+  %m = attn.load %visible[%r, %r] : <i1[N, 64]>[!r, !r] -> !mask
+  // CHECK: %[[OLD:.*]] = attn.dot
+  %old = attn.dot %t, %other : !half, !half -> !tile
+  %state = attn.softmax.init : <64>
+  // CHECK: %[[S:.*]] = attn.dot
+  %s = attn.dot %t, %t : !half, !half -> !tile
+  %scales = attn.broadcast %scale : f32 -> !tile
+  %scaled = arith.mulf %s, %scales : !tile
+  %hidden = arith.constant dense<0xFF800000> : !tile
+  %masked = arith.select %m, %scaled, %hidden : !mask, !tile
+  // CHECK-NEXT: attn.softmax.step %{{.*}}, %[[S]] scale %scale mask %[[MASK]] {{.*}} -> tensor<64x64xf16>
+  %next, %w, %factor = attn.softmax.step %state, %masked : <64>, !tile -> !tile
+  %narrow = arith.truncf %w : !tile to !half
+  // CHECK-NEXT: attn.dot %weights, %{{.*}} plus %[[OLD]]
+  %part = attn.dot %narrow, %t : !half, !half -> !tile
+  %sum = arith.addf %old, %part : !tile
+  // CHECK-NEXT: attn.store
+  attn.store %sum, %y[%r, %r] : !tile, !y[!r, !r]
+}

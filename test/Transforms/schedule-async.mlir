@@ -1,0 +1,35 @@
+// RUN: attn-opt %s --hopper-schedule-async | FileCheck %s
+// RUN: sed s/overlap=1/overlap=0/ %s | attn-opt --hopper-schedule-async | FileCheck %s --check-prefix=EARLY
+
+!r = !attn.range<64>
+!half = tensor<64x64xf16>
+!tile = tensor<64x64xf32>
+!x = !attn.view<f16[N, 64]>
+!y = !attn.view<f32[N, 64]>
+!slot = !hopper.slot<tensor<64x64xf16>>
+
+// CHECK: %[[FIRST:.*]] = hopper.mma
+// CHECK-NEXT: %[[SECOND:.*]] = hopper.mma
+// CHECK-NEXT: hopper.await %[[FIRST]]
+// CHECK-NEXT: math.exp
+// CHECK-NEXT: hopper.await %[[SECOND]]
+// CHECK-NEXT: hopper.release
+
+// EARLY-COUNT-2: hopper.mma
+// EARLY-COUNT-2: hopper.await
+// EARLY: math.exp
+attn.kernel @k(%x: !x) -> (%y: !y) attributes {schedule = #attn.schedule<overlap=1>} {
+  %ring = hopper.ring "x" : <2, !half>
+  %zero = arith.constant 0 : i64
+  %n = attn.size "N"
+  %r = attn.range %zero to %n : <64>
+  %a = hopper.fetch %ring, %x[%r, %r] : <2, !half>, !x[!r, !r]
+  %f = hopper.mma %a, %a : !slot, <!half> -> <!tile>
+  %s = hopper.await %f : <!tile>
+  %g = hopper.mma %a, %a transpose : !slot, <!half> -> <!tile>
+  %t = hopper.await %g : <!tile>
+  hopper.release %a : <!half>
+  %e = math.exp %s : !tile
+  %sum = arith.addf %e, %t : !tile
+  attn.store %sum, %y[%r, %r] : !tile, !y[!r, !r]
+}

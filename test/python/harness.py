@@ -1,0 +1,60 @@
+"""Ways to run a kernel that only the tests need."""
+
+import contextlib
+from unittest import mock
+
+from attn._core import devices, native, program
+
+
+def _forget_plans():
+    for each in program.programs.values():
+        each.plans.clear()
+
+
+@contextlib.contextmanager
+def emulating(seed=1, edit=lambda llvm_ir: llvm_ir):
+    """Runs tensors in host memory on the emulator, not the interpreter."""
+
+    def run(_, binary, packed, count):
+        emulate = native.library().attnEmulateKernel
+        native.check(
+            emulate(binary.handle, packed, count, edit(binary.text.decode()).encode(), seed)
+        )
+
+    with mock.patch.multiple(devices.Interpreter, stage=native.Stage.LLVM, run=run):
+        _forget_plans()
+        try:
+            yield
+        finally:
+            _forget_plans()
+
+
+def is_emulating():
+    return devices.Interpreter.stage == native.Stage.LLVM
+
+
+@contextlib.contextmanager
+def on_blocks(blocks):
+    """Launches on at most so many thread blocks."""
+
+    def limit(run):
+        def limited(device, binary, *arguments):
+            native.library().attn_kernel_limit_blocks(binary.handle, blocks)
+            try:
+                run(device, binary, *arguments)
+            finally:
+                native.library().attn_kernel_limit_blocks(binary.handle, 0)
+
+        return limited
+
+    with (
+        mock.patch.object(devices.Interpreter, "run", limit(devices.Interpreter.run)),
+        mock.patch.object(devices.Gpu, "run", limit(devices.Gpu.run)),
+    ):
+        yield
+
+
+def describe(kernel, arguments, stage=native.Stage.DESCRIPTION):
+    """The description of the variant that these arguments pick."""
+    defines = kernel._program.infer_defines(arguments, {})
+    return kernel._program.get_binary(defines, stage).description

@@ -1,0 +1,99 @@
+"""What people wrote or stored with a release keeps working. test/Formats has its files."""
+
+import attn
+import pytest
+import torch
+from harness import describe, is_emulating
+from support import ATTENTION, EXAMPLES, ROOT, assert_attention, distances, normal, tool
+
+FORMATS = ROOT / "test" / "Formats"
+FIRST = FORMATS / "d18cf07"
+CUBIN = FORMATS / "attention.v1.cubin"
+SHAPE = "--shape=B=1,H=2,G=1,M=70,N=90"
+# The passes of the first release, in its order.
+PASSES = """--canonicalize --cse --attn-fuse-tiles --loop-invariant-code-motion --canonicalize --cse
+    --attn-skip-blocks --canonicalize --cse --attn-split-loops --attn-make-persistent
+    --attn-rotate-loops --attn-split-masked --canonicalize --cse --convert-attn-to-hopper
+    --hopper-schedule-async --hopper-verify-ownership --hopper-split-columns
+    --hopper-check-resources --hopper-split-roles --convert-hopper-to-nvvm"""
+
+
+def test_stored_cubins_still_run(device):
+    if is_emulating():
+        assert "check passed" in tool("run", CUBIN, SHAPE, "--device=emulator", "--check")
+        return
+    q, k, v = (normal(1, 2, 300, 64, device=device) for _ in range(3))
+    assert_attention(attn.load(CUBIN)(q, k, v), q, k, v, visible=distances(q, k) >= 0)
+    lengths = torch.tensor([300], dtype=torch.int32, device=device)
+    assert_attention(
+        attn.load(FORMATS / "decode.v1.cubin")(q[:, :, :4], k, v, lengths), q[:, :, :4], k, v
+    )
+
+
+def test_stored_tuning_still_applies(tmp_path):
+    tuning = FORMATS / "attention.v1.tuning.json"
+    assert "consumers=3,block=64" in tool("translate", ATTENTION, "--tuning", tuning)
+    assert "consumers=3,block=32" in tool(
+        "translate", ATTENTION, "--tuning", tuning, "--schedule=block=32"
+    )
+    assert "consumers=3,block=64" in describe(attn.load(ATTENTION, tuning=tuning), {})["schedule"]
+    assert "schedule of another kernel" in tool(
+        "translate", EXAMPLES / "window.attn", "--tuning", tuning, fails=True
+    )
+    (tmp_path / "new.json").write_text('{"version": 2}')
+    assert "newer attn" in tool(
+        "translate", ATTENTION, "--tuning", tmp_path / "new.json", fails=True
+    )
+
+
+def test_dialect_text_runs(device):
+    q, k, v = (normal(1, 2, 300, 64, device=device) for _ in range(3))
+    kernel = attn.load(FIRST / "attention.mlir")
+    assert_attention(kernel(q, k, v), q, k, v, visible=distances(q, k) >= 0)
+    offsets = torch.tensor([0, 300], dtype=torch.int32, device=device)
+    o = attn.load(FIRST / "varlen.mlir")(*[x[0].transpose(0, 1) for x in (q, k, v)], offsets)
+    assert_attention(o.transpose(0, 1)[None], q, k, v, visible=distances(q, k) >= 0)
+
+
+def test_dialect_text_with_pages_and_side_by_side(device):
+    q, pages = normal(1, 16, 576, device=device), normal(3, 64, 576, device=device)
+    table = torch.tensor([[2, 0]], dtype=torch.int32, device=device)
+    o = attn.load(FIRST / "latent.mlir")(q, pages, table, table[0, :1] * 50, 0.04)
+    cache = pages[[2, 0]].flatten(0, 1)[None, :100]
+    assert_attention(o, q, cache, cache[..., :512], scale=0.04)
+
+
+@pytest.mark.parametrize(
+    "source", [*sorted(FIRST.glob("*.mlir")), ATTENTION], ids=lambda path: path.name
+)
+def test_pass_names(source):
+    text = tool("translate", source)
+    assert "wgmma.mma_async" in tool("opt", *PASSES.split(), input=text)
+
+
+def test_source_with_flags_for_its_optional_inputs(device):
+    q, k, v = (normal(1, 2, 200, 64, device=device) for _ in range(3))
+    kernel = attn.load(FIRST / "options.attn", kernel="batched", LEFT=True)
+    distance = distances(q, k)
+    assert_attention(kernel(q, k, v, left=9), q, k, v, visible=(distance >= 0) & (distance <= 9))
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        "consumers=2",
+        "block=32",
+        "width=64",
+        "stages=1",
+        "tile_stages=1",
+        "store_cols=0",
+        "skip=0",
+        "rotate=0",
+        "ping_pong=0",
+        "overlap=1",
+        "guard=0",
+        "side_by_side=1",
+    ],
+)
+def test_schedule_options(option):
+    assert option in tool("translate", EXAMPLES / "latent.attn", "--schedule", option)
