@@ -19,10 +19,11 @@ attn_library(HopperIR Dialect/Hopper/IR AttnIR)
 attn_library(AttnTransforms Dialect/Attn/Transforms AttnIR MLIRTransforms)
 attn_library(HopperTransforms Dialect/Hopper/Transforms HopperIR MLIRTransforms)
 attn_library(AttnFrontend Frontend AttnIR)
+attn_library(AttnGradient Gradient AttnTransforms)
 attn_library(AttnConversion Conversion AttnTransforms HopperTransforms
   MLIRArithToLLVM MLIRControlFlowToLLVM MLIRNVVMToLLVM MLIRSCFToControlFlow)
 attn_library(AttnInterpreter Interpreter AttnTransforms HopperIR)
-attn_library(AttnTarget Target AttnConversion AttnFrontend
+attn_library(AttnTarget Target AttnConversion AttnFrontend AttnGradient
   MLIRBuiltinToLLVMIRTranslation MLIRLLVMIRTransforms MLIRLLVMToLLVMIRTranslation
   MLIRNVVMToLLVMIRTranslation
   LLVMFrontendOpenMP LLVMNVPTXCodeGen LLVMNVPTXDesc LLVMNVPTXInfo LLVMPasses)

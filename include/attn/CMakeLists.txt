@@ -21,4 +21,7 @@ attn_tablegen(Dialect/Attn/IR/AttnOps.td Dialect/Attn/IR/AttnAttrs.cpp.inc -gen-
 attn_tablegen(Conversion/Passes.td Conversion/Passes.h.inc -gen-pass-decls -name AttnConversion)
 attn_tablegen(Conversion/Passes.td docs/conversion-passes.md -gen-pass-doc)
 
+attn_tablegen(Gradient/Passes.td Gradient/Passes.h.inc -gen-pass-decls -name AttnGradient)
+attn_tablegen(Gradient/Passes.td docs/gradient-passes.md -gen-pass-doc)
+
 add_custom_target(attn-generated DEPENDS ${generated})

@@ -33,6 +33,18 @@ static CompileRequest parseRequest(StringRef text) {
       !fields.map("tuning", request.tuning) || !fields.map("stage", stage))
     attnrt::fail(toString(root.getError()));
   request.stage = static_cast<Stage>(stage);
+  if (const json::Value *gradient = value->getAsObject()->get("gradient");
+      gradient && gradient->getAsObject()) {
+    GradientOptions &options = request.gradient.emplace();
+    json::ObjectMapper own(*gradient, root);
+    int part = 0;
+    if (!own.map("inputs", options.inputs) ||
+        !own.map("outputs", options.outputs) || !own.map("part", part) ||
+        !own.map("deterministic", options.isDeterministic))
+      attnrt::fail(toString(root.getError()));
+    options.part = static_cast<Part>(part);
+    options.mergesLoops = options.part != Part::Forward;
+  }
   return request;
 }
 

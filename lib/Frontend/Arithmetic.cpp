@@ -273,7 +273,46 @@ Object Translator::emitPower(const Object &base, const Object &exponent) {
       return power < 0 ? binary("/", Object::ofReal(1), product) : product;
     }
   }
-  Object x = convert(base, DType::F32), y = convert(exponent, DType::F32);
+  Object x = convert(base, DType::F32), y = convert(exponent, DType::F32),
+         zero = Object::ofReal(0);
+  Object power = raise(x, y);
+  if (x.kind == Object::Constant && x.real > 0)
+    return power;
+  // Differentiated as written, it would multiply 0 by infinity at 0.
+  Object inBase =
+      select(binary("==", y, zero), zero,
+             binary("*", y, raise(x, binary("-", y, Object::ofReal(1)))));
+  Object inExponent = select(binary("==", x, zero), zero,
+                             binary("*", power, applyMath("log", x)));
+  return withSlopes(power, {{x, inBase}, {y, inExponent}});
+}
+
+Object Translator::withSlopes(const Object &value,
+                              ArrayRef<std::pair<Object, Object>> slopes) {
+  // What the host computes has no gradient.
+  if (value.kind != Object::Data ||
+      (!value.isTile() &&
+       !b.getInsertionBlock()->getParent()->getParentOfType<ForallOp>()))
+    return value;
+  Object linear = Object::ofReal(0);
+  for (auto [x, slope] : slopes)
+    if (x.kind == Object::Data && (slope = toData(slope)))
+      linear = binary(
+          "+",
+          binary("*", x,
+                 withValue(slope, DetachOp::create(b, slope.value, nullptr),
+                           DType::F32)),
+          linear);
+  Object both[] = {value, linear};
+  return unifyShapes(both)
+             ? withValue(value,
+                         DetachOp::create(b, both[0].value, both[1].value),
+                         DType::F32)
+             : Object();
+}
+
+/// `x` to the power of `y`, as C has it.
+Object Translator::raise(const Object &x, const Object &y) {
   Object size =
       applyMath("exp2", binary("*", y, applyMath("log2", applyMath("abs", x))));
   if (x.kind == Object::Constant && x.real > 0 && x.real != 1)
@@ -462,8 +501,13 @@ Object Translator::applyMath(StringRef name, const Object &operand) {
   if (name == "sigmoid") {
     Object power = applyMath(
         "exp2", binary("*", x, Object::ofReal(-llvm::numbers::log2e)));
-    return binary("/", Object::ofReal(1),
-                  binary("+", power, Object::ofReal(1)));
+    Object share =
+        binary("/", Object::ofReal(1), binary("+", power, Object::ofReal(1)));
+    // Differentiated as written, it would multiply 0 by infinity far to the
+    // left.
+    return withSlopes(
+        share,
+        {{x, binary("*", share, binary("-", Object::ofReal(1), share))}});
   }
   if (x.kind == Object::Constant) {
     double r = x.real;

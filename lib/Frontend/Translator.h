@@ -92,6 +92,11 @@ private:
   bool unifyTypes(Object &left, Object &right);
   Object foldBinary(StringRef op, const Object &left, const Object &right);
   Object emitPower(const Object &base, const Object &exponent);
+  Object raise(const Object &x, const Object &y);
+  /// `value`, whose gradient is given by pairs of an operand and the slope in
+  /// it.
+  Object withSlopes(const Object &value,
+                    ArrayRef<std::pair<Object, Object>> slopes);
   Object divideReals(bool isRemainder, const Object &x, const Object &y);
   Value emitIntegerOp(StringRef op, DType dtype, Value left, Value right);
   Object binary(StringRef op, Object left, Object right);

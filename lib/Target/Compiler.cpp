@@ -2,6 +2,7 @@
 
 #include "attn/Target/Compiler.h"
 
+#include "Gradients.h"
 #include "Hopper.h"
 #include "ScheduleSearch.h"
 #include "Tuning.h"
@@ -95,6 +96,8 @@ private:
   llvm::SourceMgr sources;
   MLIRContext context;
   Tuning tuning;
+  /// What `--explain` says about a gradient.
+  std::string derivation;
   /// As the frontend left it, but for the schedules.
   OwningOpRef<ModuleOp> module;
   /// One for each kernel, unless the input gave its schedule.
@@ -143,7 +146,7 @@ llvm::Error Compilation::readSource() {
     if (llvm::Error error =
             Tuning::read(request.tuning, request.files).moveInto(tuning))
       return error;
-  request.schedule = tuning.schedule + "," + request.schedule;
+
   return checkOptions(request.schedule, {});
 }
 
@@ -184,7 +187,7 @@ LogicalResult Compilation::load() {
         pm.addPass(createFindMistakesPass());
       })))
     return failure();
-  if (findDescription(*module))
+  if (findDescription(*module) && !request.gradient)
     return success();
 
   ProgramOp program = getProgram(*module);
@@ -193,6 +196,10 @@ LogicalResult Compilation::load() {
         kernel.getSymName() != request.kernel)
       kernel.erase();
   SmallVector<KernelOp> kernels = getKernels(*module);
+  if (request.gradient && (program || findDescription(*module)))
+    return fail(llvm::createStringError(
+        "a gradient is derived from one kernel, in .attn source or in IR whose "
+        "tile sizes are still open"));
   if (!program && kernels.size() != 1)
     return fail(llvm::createStringError(
         request.path +
@@ -202,6 +209,15 @@ LogicalResult Compilation::load() {
     return emitError(kernels[0].getLoc())
            << request.tuning << " holds the schedule of another kernel, '"
            << tuning.kernel << "'";
+  if (request.gradient &&
+      !(module = deriveFor(target, kernels[0], *request.gradient, derivation)))
+    return failure();
+  kernels = getKernels(*module);
+  if (request.gradient && request.gradient->part != Part::Whole)
+    request.schedule = shareOutOptions(request.schedule, kernels, true);
+  request.schedule =
+      shareOutOptions(tuning.schedule, kernels, request.gradient.has_value()) +
+      "," + request.schedule;
   if (llvm::Error error = checkOptions(request.schedule, kernels))
     return fail(std::move(error));
   return success();
@@ -315,7 +331,8 @@ LogicalResult Compilation::finish(Attempt &attempt) {
   }
 
   if (request.stage > Stage::Ptx)
-    attempt.output = request.stage == Stage::Cubin ? assembly->cubin : "";
+    attempt.output =
+        request.stage == Stage::Cubin ? assembly->cubin : derivation;
   if (request.stage == Stage::Explanation)
     for (const Entry &entry : entries)
       attempt.output +=
@@ -383,8 +400,13 @@ CompileResult Compilation::run() {
     if (last = attempt(); last.succeeded && llvm::count(last.isSlow, true) <
                                                 llvm::count(best.isSlow, true))
       best = last;
-  return {best.succeeded, best.output, result.diagnostics + best.diagnostics,
-          best.description, best.schedule};
+  result = {best.succeeded, best.output, result.diagnostics + best.diagnostics,
+            best.description, best.schedule};
+  if (ProgramOp program = getProgram(*module))
+    for (auto [i, kernel] : llvm::enumerate(getKernels(*module)))
+      if (i >= program.getReplays() && containsOp<DotOp>(kernel))
+        result.tunable.push_back(kernel.getSymName().str());
+  return result;
 }
 
 CompileResult attn::compile(const CompileRequest &request) {

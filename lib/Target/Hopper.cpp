@@ -25,6 +25,8 @@ class Hopper : public Target {
     return listHopperSchedules(kernel);
   }
 
+  bool fillsSm(KernelOp kernel) const override { return fillsHopperSm(kernel); }
+
   void addSequentialPasses(OpPassManager &pm, KernelOp kernel) const override {
     if (!kernel || !containsOp<hopper::RingOp, hopper::DrainOp>(kernel)) {
       addClosing(pm);

@@ -8,6 +8,7 @@
 namespace mlir::attn {
 
 std::vector<Schedule> listHopperSchedules(KernelOp kernel);
+bool fillsHopperSm(KernelOp kernel);
 
 /// The part of `--explain` that comes from the sequential hopper program, and
 /// the part that comes from machine code.

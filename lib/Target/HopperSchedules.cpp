@@ -121,6 +121,12 @@ bool Profile::padsDot(const Schedule &schedule) const {
   });
 }
 
+bool attn::fillsHopperSm(KernelOp kernel) {
+  Schedule schedule = Schedule::of(kernel);
+  return schedule.consumers > 1 && !schedule.sideBySide &&
+         !Profile(kernel).padsDot(schedule);
+}
+
 std::vector<Schedule> attn::listHopperSchedules(KernelOp kernel) {
   Profile profile(kernel);
   std::vector<Schedule> schedules;

@@ -1,6 +1,7 @@
 //===- Pipeline.cpp - The passes, in order --------------------------------===//
 
 #include "attn/Target/Pipeline.h"
+#include "attn/Gradient/Derive.h"
 
 #include "ScheduleSearch.h"
 #include "attn/Conversion/Passes.h"
@@ -44,6 +45,7 @@ struct ChooseSchedule : PassWrapper<ChooseSchedule, OperationPass<KernelOp>> {
 
 void attn::registerPasses() {
   registerAttnPasses();
+  registerAttnGradientPasses();
   PassRegistration<ChooseSchedule>();
   hopper::registerHopperPasses();
   registerAttnConversionPasses();

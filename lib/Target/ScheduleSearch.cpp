@@ -13,15 +13,18 @@ static std::pair<StringRef, StringRef> splitPrefix(StringRef item) {
                                              : std::pair(StringRef(), item);
 }
 
+static bool namesAny(StringRef prefix, ArrayRef<KernelOp> kernels) {
+  return llvm::any_of(kernels, [&](KernelOp kernel) {
+    return kernel.getSymName().ends_with(prefix);
+  });
+}
+
 llvm::Error attn::checkOptions(StringRef options, ArrayRef<KernelOp> kernels) {
   for (StringRef item : llvm::split(options, ',')) {
     auto [prefix, option] = splitPrefix(item);
     if (llvm::Error error = Schedule().apply(option))
       return error;
-    if (!kernels.empty() &&
-        llvm::none_of(kernels, [prefix = prefix](KernelOp kernel) {
-          return kernel.getSymName().ends_with(prefix);
-        }))
+    if (!kernels.empty() && !namesAny(prefix, kernels))
       return llvm::createStringError(
           "the schedule option '" + item +
           "' is for no kernel; --explain lists their names");
@@ -36,6 +39,20 @@ std::string attn::getOptionsFor(KernelOp kernel, StringRef options) {
         !option.empty() && kernel.getSymName().ends_with(prefix))
       own.push_back(option);
   return llvm::join(own, ",");
+}
+
+std::string attn::shareOutOptions(StringRef options, ArrayRef<KernelOp> kernels,
+                                  bool isGradient) {
+  constexpr StringRef kForward = "_forward";
+  SmallVector<std::string> kept;
+  for (StringRef item : llvm::split(options, ',')) {
+    auto [prefix, option] = splitPrefix(item);
+    if (prefix.empty() || prefix.ends_with(kForward))
+      prefix = isGradient ? kForward : "";
+    if (!option.empty() && namesAny(prefix, kernels))
+      kept.push_back((prefix + (prefix.empty() ? "" : ".") + option).str());
+  }
+  return llvm::join(kept, ",");
 }
 
 ScheduleSearch::ScheduleSearch(KernelOp kernel, const Target &target,

@@ -16,6 +16,12 @@ llvm::Error checkOptions(StringRef options, ArrayRef<KernelOp> kernels);
 /// checked.
 std::string getOptionsFor(KernelOp kernel, StringRef options);
 
+/// Options that serve a kernel and its gradient alike, as `kernels` take them.
+/// One without a prefix is for the forward pass, and one for a kernel that is
+/// not there is dropped.
+std::string shareOutOptions(StringRef options, ArrayRef<KernelOp> kernels,
+                            bool isGradient);
+
 /// Goes through a target's schedules for one kernel in the open form, with some
 /// options fixed.
 class ScheduleSearch {

@@ -32,6 +32,15 @@ CompileRequest SourceOptions::getRequest(Stage stage) const {
                          .schedule = llvm::join(schedule, ","),
                          .tuning = tuning,
                          .stage = stage};
+  if (!gradients.empty()) {
+    request.gradient = {{gradients.begin(), gradients.end()},
+                        {given.begin(), given.end()},
+                        Part::Whole,
+                        isDeterministic};
+    llvm::erase(request.gradient->inputs, "");
+  } else if (isDeterministic || !given.empty()) {
+    attnrt::fail("--deterministic and --grad-of need --grad");
+  }
   for (StringRef define : defines) {
     auto [name, value] = splitAssignment(define, "-D");
     request.defines[name.str()] = value;

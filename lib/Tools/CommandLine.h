@@ -31,6 +31,21 @@ struct SourceOptions {
       "tuning", cl::value_desc("FILE"),
       cl::desc("Use the schedule that attn-run --tune saved"),
       cl::cat(category)};
+  cl::list<std::string> gradients{
+      "grad",
+      cl::ValueOptional,
+      cl::CommaSeparated,
+      cl::value_desc("INPUT,..."),
+      cl::desc("Take the backward pass, for these inputs or for all floats"),
+      cl::cat(category)};
+  cl::list<std::string> given{
+      "grad-of", cl::CommaSeparated, cl::value_desc("OUTPUT,..."),
+      cl::desc("With --grad: only these outputs have gradients"),
+      cl::cat(category)};
+  cl::opt<bool> isDeterministic{
+      "deterministic",
+      cl::desc("With --grad: the same inputs give the same bits"),
+      cl::cat(category)};
 };
 
 template <typename T>

@@ -5,17 +5,39 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from support import assert_accurate, dense, dense_fp8, distances, normal, scores_of, softmax, weigh
+from support import (
+    assert_accurate,
+    assert_gradients,
+    dense,
+    dense_fp8,
+    distances,
+    normal,
+    scores_of,
+    softmax,
+    weigh,
+)
 
 
 @dataclass
 class Case:
     arguments: dict
-    # Takes the tensors q, k and v, in float64 or as they are.
+    # Takes all tensors of floats, in float64 or as they are.
     formula: Callable
 
+    def get_floats(self):
+        pairs = self.arguments.items()
+        return {name: x for name, x in pairs if torch.is_tensor(x) and x.is_floating_point()}
+
+    def check_gradients(self, kernel):
+        floats = self.get_floats()
+
+        def run(*tensors):
+            return kernel(**self.arguments | dict(zip(floats, tensors, strict=True)))
+
+        assert_gradients(run, self.formula, *floats.values())
+
     def check(self, result):
-        tensors = list(self.arguments.values())[:3]
+        tensors = self.get_floats().values()
         exact, baseline = self.formula(*[x.double() for x in tensors]), self.formula(*tensors)
         if isinstance(exact, tuple):
             torch.testing.assert_close(result[1].double(), exact[1], atol=1e-3, rtol=1e-5)
@@ -54,7 +76,10 @@ def make_cases(m, n, device, heads=2):
         return torch.as_tensor(values, dtype=torch.int32, device=device)
 
     def masked(visible, edit=lambda scores: scores, base=qkv, **arguments):
-        return Case({**base, **arguments}, lambda q, k, v: dense(q, k, v, visible, edit=edit)[0])
+        return Case(
+            {**base, **arguments},
+            lambda q, k, v, *rest: dense(q, k, v, visible, edit=lambda s: edit(s, *rest))[0],
+        )
 
     document = integers(torch.randint(0, 4, (1, n)).sort().values * 7 % 5)
     mask = (torch.rand(1, 1, n, n) < 0.3).to(device).expand(1, heads, n, n)
@@ -68,12 +93,12 @@ def make_cases(m, n, device, heads=2):
     cos, sin = angles.cos().half(), angles.sin().half()
     offsets = [0, n // 7, n // 7, n // 2, n]
 
-    def with_sinks(q, k, v):
+    def with_sinks(q, k, v, sinks):
         scores = scores_of(q, k).masked_fill(~causal, -math.inf)
-        extended = torch.cat([scores, per_head[:, None, None].expand(1, -1, n, 1).to(q.dtype)], -1)
+        extended = torch.cat([scores, sinks[:, None, None].expand(1, -1, n, 1).to(q.dtype)], -1)
         return weigh(extended.softmax(-1)[..., :-1], v)
 
-    def rotary(q, k, v):
+    def rotary(q, k, v, cos, sin):
         x, y = q.chunk(2, -1)
         return dense(torch.cat([x * cos - y * sin, y * cos + x * sin], -1), k, v, causal)[0]
 
@@ -105,7 +130,7 @@ def make_cases(m, n, device, heads=2):
             },
         )
 
-    def latent(q, pages, _):
+    def latent(q, pages):
         keys = pages.flip(0).flatten(0, 1)[None, :n]
         return dense(q, keys, keys[..., :512])[0]
 
@@ -136,9 +161,11 @@ def make_cases(m, n, device, heads=2):
         "boolean_mask": masked(mask, mask=mask),
         "softcap": masked(causal, lambda s: (s / 2).tanh() * 2, cap=2.0),
         "alibi": masked(
-            causal, lambda s: s - (per_head[:, None, None] * (i - j)).to(s.dtype), slopes=per_head
+            causal,
+            lambda s, slopes: s - (slopes[:, None, None] * (i - j)).to(s.dtype),
+            slopes=per_head,
         ),
-        "bias": masked(causal, lambda s: s + bias, bias=bias),
+        "bias": masked(causal, lambda s, bias: s + bias, bias=bias),
         "sinks": Case({**qkv, "sinks": per_head}, with_sinks),
         "dropout": Case(
             {**qkv, "p": 0.25, "seed": 2**32 - 5},

@@ -93,6 +93,41 @@ def assert_attention(result, q, k, v, **options):
         torch.testing.assert_close(lse.double(), exact_lse, atol=1e-3, rtol=1e-5)
 
 
+def differentiate(function, tensors, weights):
+    """The gradients of a weighted sum of the outputs. `weights` is filled if it is empty."""
+    tensors = [x.detach().requires_grad_() for x in tensors]
+    outputs = function(*tensors)
+    outputs = outputs if isinstance(outputs, tuple | list) else [outputs]
+    if not weights:
+        weights += [normal(*y.shape, dtype=y.dtype, device=y.device) for y in outputs]
+    given = [weight.to(y.dtype) for weight, y in zip(weights, outputs, strict=True)]
+    return torch.autograd.grad(outputs, tensors, given, materialize_grads=True)
+
+
+def assert_gradients(function, formula, *tensors):
+    """The accuracy rule for each gradient. Dense attention takes 8-bit floats as bf16."""
+    weights = []
+    actual = differentiate(function, tensors, weights)
+    exact = differentiate(formula, [x.double() for x in tensors], weights)
+    widened = [x.bfloat16() if x.itemsize == 1 else x for x in tensors]
+    baseline = differentiate(formula, widened, weights)
+    for i, (x, ours, truth, dense) in enumerate(zip(tensors, actual, exact, baseline, strict=True)):
+        assert (ours.dtype, ours.shape) == (x.dtype, x.shape)
+        if x.numel() == 0:
+            continue
+        step = 1e-4 if x.dtype == torch.float32 else torch.finfo(x.dtype).eps
+        error, allowed = (
+            ours.double() - truth,
+            (dense.to(x.dtype).double() - truth).nan_to_num(0, 0, 0),
+        )
+        # Where terms cancel, as for a query with one key, what is left of them is no yardstick.
+        peak, size = truth.abs().max().clamp_min(0.1), truth.norm(dim=-1)
+        size = size.clamp_min(size.mean()).clamp_min(0.1)
+        assert error.abs().max() <= 2 * allowed.abs().max() + step * peak, f"input {i}"
+        worst, worst_allowed = [(each.norm(dim=-1) / size).max() for each in (error, allowed)]
+        assert worst <= 2 * worst_allowed + step, f"input {i}"
+
+
 def tool(name, *arguments, fails=False, **options):
     """What a tool prints: its output, or with `fails` its error."""
     result = subprocess.run(

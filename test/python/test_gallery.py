@@ -41,6 +41,15 @@ def test_example(device, name):
         case.check(attn.load(source(name))(**case.arguments))
 
 
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("name", NAMES)
+def test_gradients_of_example(device, name, deterministic):
+    lengths = AWKWARD_LENGTHS if device == "cuda" else AWKWARD_LENGTHS[:-3]
+    kernel = attn.load(source(name), deterministic=deterministic)
+    for m, n in lengths if name == "attention" else {max(x): x for x in lengths}.values():
+        make_cases(m, n, device, heads=2 if max(m, n) < 600 else 1)[name].check_gradients(kernel)
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_example_after_each_pass(name, tmp_path):
     case = make_cases(300, 420, "cpu")[name]

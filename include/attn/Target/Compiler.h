@@ -3,6 +3,7 @@
 #ifndef ATTN_TARGET_COMPILER_H
 #define ATTN_TARGET_COMPILER_H
 
+#include "attn/Gradient/Options.h"
 #include "mlir/Support/LLVM.h"
 #include "llvm/Support/Error.h"
 
@@ -13,7 +14,7 @@ namespace mlir::attn {
 
 constexpr int kTuningVersion = 1;
 
-/// python/attn/_native.py has the same numbers.
+/// python/attn/_core/native.py has the same numbers.
 enum class Stage : uint8_t {
   Signature,
   Description,
@@ -40,6 +41,8 @@ struct CompileRequest {
   std::string schedule;
   /// A file that `attn-run --tune` wrote. `schedule` overrides it.
   std::string tuning;
+  /// Asks for the program that computes gradients.
+  std::optional<GradientOptions> gradient;
   Stage stage = Stage::Cubin;
   bool allowSpills = false;
   /// Another thread may set this to end the compilation early.
@@ -55,6 +58,8 @@ struct CompileResult {
   std::string description;
   /// Every option of the schedule that was used.
   std::string schedule;
+  /// In a program of several kernels, those whose schedules are worth tuning.
+  std::vector<std::string> tunable;
   /// For Stage::Signature, the files that the source imports.
   std::vector<std::string> imports;
 };

@@ -23,6 +23,9 @@ public:
   /// The schedules worth trying for a kernel in the open form, best first.
   virtual std::vector<Schedule> listSchedules(KernelOp kernel) const = 0;
 
+  /// Whether the kernel's schedule can keep an SM busy with useful work.
+  virtual bool fillsSm(KernelOp kernel) const = 0;
+
   /// These take a pass manager of a kernel. After the first the kernel is still
   /// one sequential program, which `measure` takes. It does only what is left
   /// to do for `kernel`, or everything for null.

@@ -2,11 +2,11 @@
 
 import ctypes
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .errors import Error
-from .native import ARGUMENT, MAX_RANK, check, library, pack_argument
+from .native import ARGUMENT, MAX_RANK, Stage, check, library, pack_argument
 
 WORKSPACE = "attn_workspace"
 
@@ -25,6 +25,7 @@ class Binary:
         arguments = self.description["arguments"]
         self.arguments: dict[str, dict[str, Any]] = {each["name"]: each for each in arguments}
         self.outputs: list[str] = [each["name"] for each in arguments if each["output"]]
+        self.results = [name for name in self.outputs if name != WORKSPACE]
         # Version 1 has a single launch.
         launches = self.description.get("launches", [self.description.get("launch", {})])
         copied = {each["argument"] for launch in launches for each in launch.get("tensor_maps", [])}
@@ -32,6 +33,8 @@ class Binary:
         self._names = {name: ctypes.create_string_buffer(name.encode()) for name in self.arguments}
         # What the compiler wrote, if it stopped between the description and the cubin.
         self.text = b""
+        # The parameters that it was compiled for, and how far.
+        self.origin: tuple[Mapping[str, str], Stage] = {}, Stage.CUBIN
 
     def has_sizes_from_scalars(self) -> bool:
         """Whether a shape can change while those of all inputs stay."""

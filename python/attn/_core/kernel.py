@@ -2,6 +2,7 @@
 
 import base64
 import dataclasses
+import json
 import operator
 import os
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ from typing import Any
 from . import native
 from .binary import WORKSPACE
 from .errors import CompileError, Error
+from .gradient import DETERMINISTIC
 from .program import Call, Program, get_program, spell
 from .source import Source
 from .tensors import adopt
@@ -22,14 +24,14 @@ PathLike = str | os.PathLike[str]
 class Kernel:
     """A kernel to call on tensors. `attn.load` and `attn.compile` make one."""
 
-    def __init__(self, program: Program) -> None:
-        self._program = program
+    def __init__(self, program: Program, deterministic: bool = False) -> None:
+        self._program, self._deterministic = program, deterministic
         self._parameters = tuple(program.signature.parameters)
         self._inputs = tuple(name for name, *_ in program.signature.inputs)
         self._outputs = (*program.signature.outputs, WORKSPACE)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _open, (self._program.source,)
+        return _open, (self._program.source, self._deterministic)
 
     def __call__(self, *inputs: Any, **named: Any) -> Any:
         """Runs the kernel and returns its outputs, or its one output.
@@ -39,6 +41,8 @@ class Kernel:
         if len(inputs) > len(self._inputs):
             raise Error(f"this kernel takes {len(self._inputs)} inputs, not {len(inputs)}")
         settings = {name: spell(named.pop(name)) for name in self._parameters if name in named}
+        if self._deterministic:
+            settings[DETERMINISTIC] = "True"
         # None leaves an input to its default.
         given = {
             name: adopt(name, value)
@@ -56,8 +60,10 @@ class Kernel:
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
-def _open(source: Source) -> Kernel:
-    return Kernel(get_program(source))
+def _open(source: Source, deterministic: object = None) -> Kernel:
+    if not isinstance(deterministic, bool | None):
+        raise Error(f"'deterministic' must be True or False, not {deterministic!r}")
+    return Kernel(get_program(source), bool(deterministic))
 
 
 def _get_path(name: str, path: object) -> str:
@@ -92,6 +98,7 @@ def _from_text(
     kernel: str | None,
     schedule: Schedule,
     tuning: PathLike | None,
+    deterministic: object,
     defines: Mapping[str, object],
 ) -> Kernel:
     if not isinstance(kernel, str | None):
@@ -103,13 +110,18 @@ def _from_text(
     if not path.endswith(".mlir"):
         result = native.run_compiler(dataclasses.asdict(source), native.Stage.SIGNATURE)
         paths += os.fsdecode(result["imports"]).split("\0")
+        # A kernel's own parameter of that name comes first.
+        if "deterministic" in json.loads(result["output"])["parameters"]:
+            own = {} if deterministic is None else {"deterministic": deterministic}
+            deterministic, defines = None, {**defines, **own}
     opened = _open(
         dataclasses.replace(
             source,
             tuning=tuning,
             files={each: _read(each).decode(errors="replace") for each in paths if each},
             defines={name: spell(value) for name, value in defines.items()},
-        )
+        ),
+        deterministic,
     )
     for name in defines:
         if name not in opened._parameters:
@@ -124,21 +136,26 @@ def load(
     kernel: str | None = None,
     schedule: Schedule = None,
     tuning: PathLike | None = None,
+    deterministic: bool | None = None,
     **parameters: object,
 ) -> Kernel:
-    """Loads .attn source, .mlir or a cubin. Other keywords set compile-time parameters."""
+    """Loads .attn source, .mlir or a cubin. Other keywords set compile-time parameters.
+
+    With `deterministic`, gradients repeat bit for bit.
+    """
     path = _get_path("path", path)
     contents = _read(path)
     if not contents.startswith(b"\x7fELF") and not path.endswith(".cubin"):
         if contents.startswith((b"\xff\xfe", b"\xfe\xff")):
             raise CompileError(f"{path} is UTF-16; save it as UTF-8")
         text = contents.decode(errors="replace")
-        return _from_text(os.path.abspath(path), text, kernel, schedule, tuning, parameters)
+        path = os.path.abspath(path)
+        return _from_text(path, text, kernel, schedule, tuning, deterministic, parameters)
     if kernel or schedule or tuning or parameters:
         raise Error("a cubin is compiled already, so it takes no options; load its source")
     if not contents:
         raise Error(f"{path} is empty")
-    return _open(Source(cubin=base64.b64encode(contents).decode()))
+    return _open(Source(cubin=base64.b64encode(contents).decode()), deterministic)
 
 
 def compile(
@@ -148,9 +165,10 @@ def compile(
     kernel: str | None = None,
     schedule: Schedule = None,
     tuning: PathLike | None = None,
+    deterministic: bool | None = None,
     **parameters: object,
 ) -> Kernel:
     """Like `load`, for source in a string. Its imports come from the current folder."""
     if not isinstance(text, str):
         raise Error(f"'text' must be a string of source, not {type(text).__name__}")
-    return _from_text("<string>", text, kernel, schedule, tuning, parameters)
+    return _from_text("<string>", text, kernel, schedule, tuning, deterministic, parameters)

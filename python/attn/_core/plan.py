@@ -51,7 +51,7 @@ class Plan:
         arguments: Mapping[str, Any],
         orders: Mapping[str, str],
     ) -> None:
-        self._binary, self._device = binary, device
+        self.binary, self._device = binary, device
         # Scalars to box and tensors to copy, by position.
         self._preparations: list[tuple[int, str, Box]] = []
         self._addressers: list[Callable[[Any], int]] = []
@@ -70,7 +70,7 @@ class Plan:
         ]
 
     def _add_argument(self, name: str, value: Any, boxes: list[object]) -> bytes:
-        label, framework = self._binary.address_of_name(name), find_framework(value)
+        label, framework = self.binary.address_of_name(name), find_framework(value)
         position = len(self._addressers)
         if framework is None:
             dtype, box = choose_box(name, value)
@@ -79,14 +79,14 @@ class Plan:
             self._addressers.append(ctypes.addressof)
             return native.pack_argument(label, dtype, ctypes.addressof(boxed), (), ())
         layout = framework.get_layout(name, value)
-        if name in self._binary.outputs:
+        if name in self.binary.outputs:
             # An output is never copied, so the runtime says what else is wrong with it.
             if not layout.is_writable:
                 raise Error(f"the output '{name}' is read-only")
             if any(stride % layout.itemsize for stride in layout.byte_strides):
                 raise Error(f"the output '{name}' has strides that are not whole elements")
             self._written.append((position, framework.mark_written))
-        elif not layout.is_usable(name in self._binary.copied_by_tma):
+        elif not layout.is_usable(name in self.binary.copied_by_tma):
             layout = framework.get_layout(name, aligned_copy(name, value))
             self._preparations.append((position, name, aligned_copy))
         self._addressers.append(framework.get_address)
@@ -95,7 +95,7 @@ class Plan:
     def _add_outputs(
         self, arguments: Mapping[str, Any], given: list[bytes], orders: Mapping[str, str]
     ) -> list[bytes]:
-        binary, packed = self._binary, list[bytes]()
+        binary, packed = self.binary, list[bytes]()
         like = next(value for value in arguments.values() if find_framework(value))
         framework = get_framework("", like)
         for name in binary.outputs:
@@ -127,7 +127,7 @@ class Plan:
             mark_written(held[i])
         fields = self._fields.copy()
         fields[1::3] = map(_call, self._addressers, held)
-        self._device.run(self._binary, self._pack(*fields), len(held))
+        self._device.run(self.binary, self._pack(*fields), len(held))
         return [held[i] for i in self._results]
 
 

@@ -9,9 +9,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from . import cache, native
-from .binary import WORKSPACE, Binary
+from .binary import Binary
 from .devices import Device
 from .errors import CompileWarning, Error, warn
+from .gradient import Gradient, find_gradient
 from .native import Stage
 from .plan import Plan
 from .source import Source
@@ -47,6 +48,8 @@ class Signature(NamedTuple):
     outputs: list[str]
     # The inputs whose default is None.
     optional: list[str]
+    # Whether a gradient can be derived.
+    is_open: bool = True
 
 
 def spell(value: object) -> str:
@@ -75,7 +78,7 @@ def _get_key(name: str, value: object) -> object:
 class Program:
     def __init__(self, source: Source) -> None:
         self.source, self.key = source, source.encode()
-        self.binaries: dict[str, Binary] = {}
+        self.binaries: dict[object, Binary] = {}
         self.plans: dict[object, Plan] = {}
         self._lock = threading.RLock()
 
@@ -84,7 +87,9 @@ class Program:
         if self.source.cubin or self.source.path.endswith(".mlir"):
             binary = self.get_binary({}, Stage.DESCRIPTION)
             inputs = [[name, ""] for name in binary.arguments if name not in binary.outputs]
-            return Signature([], inputs, [name for name in binary.outputs if name != WORKSPACE], [])
+            text = binary.description.get("program", "")
+            is_open = "attn.forall" in text and "attn.program " not in text
+            return Signature([], inputs, binary.results, [], is_open)
         result = native.run_compiler(dataclasses.asdict(self.source), Stage.SIGNATURE)
         return Signature(**json.loads(result["output"]))
 
@@ -106,17 +111,28 @@ class Program:
                     defines[parameter] = value if parameter == dtype else str(int(value))
         return defines
 
-    def get_binary(self, defines: Mapping[str, str], stage: Stage) -> Binary:
-        key = "" if self.source.cubin else json.dumps([stage, defines], sort_keys=True)
+    def get_binary(
+        self, defines: Mapping[str, str], stage: Stage, gradient: Gradient | None = None
+    ) -> Binary:
+        is_given = self.source.cubin and not gradient
+        key = None if is_given else (stage, gradient, *sorted(defines.items()))
         with self._lock:
             if key not in self.binaries:
-                self.binaries[key] = self._compile(defines, stage)
+                self.binaries[key] = self._compile(defines, stage, gradient)
+                self.binaries[key].origin = defines, stage
             return self.binaries[key]
 
-    def _compile(self, defines: Mapping[str, str], stage: Stage) -> Binary:
-        if self.source.cubin:
-            return Binary(cubin=base64.b64decode(self.source.cubin))
-        request = {**dataclasses.asdict(self.source), "defines": defines}
+    def _compile(
+        self, defines: Mapping[str, str], stage: Stage, gradient: Gradient | None
+    ) -> Binary:
+        source = self.source
+        if source.cubin and not gradient:
+            return Binary(cubin=base64.b64decode(source.cubin))
+        if source.cubin:
+            source = Source("<cubin>.mlir", self.get_binary({}, stage).description["program"])
+        request = {**dataclasses.asdict(source), "defines": defines}
+        if gradient:
+            request["gradient"] = gradient._asdict()
 
         def build() -> tuple[bytes, bytes]:
             result = native.run_compiler(request, stage)
@@ -137,6 +153,11 @@ class Program:
         self, names: tuple[str, ...], values: Sequence[Any], settings: Mapping[str, object]
     ) -> list[Tensor]:
         """Launches, unseen by any framework."""
+        return self.get_plan(names, values, settings)(values)
+
+    def get_plan(
+        self, names: tuple[str, ...], values: Sequence[Any], settings: Mapping[str, object]
+    ) -> Plan:
         layouts = frameworks[0].get_key(values) if frameworks else None
         if layouts is None:
             layouts = [_get_key(*argument) for argument in zip(names, values, strict=True)]
@@ -144,13 +165,14 @@ class Program:
         if plan is None:
             arguments = dict(zip(names, values, strict=True))
             device = find_device(arguments)
-            binary = self.get_binary(self.infer_defines(arguments, settings), device.stage)
+            defines = self.infer_defines(arguments, settings)
+            binary = self.get_binary(defines, device.stage, find_gradient(settings))
             plan = Plan(binary, device, arguments, get_orders(settings))
             if len(self.plans) >= MAX_PLANS:
                 self.plans.clear()
             if not binary.has_sizes_from_scalars():
                 self.plans[key] = plan
-        return plan(values)
+        return plan
 
 
 def get_orders(settings: Mapping[str, object]) -> dict[str, str]:

@@ -28,15 +28,17 @@ def attention(
     v_scale: Scale = None,
     lengths: Tensor | None = None,
     page_table: Tensor | None = None,
+    deterministic: bool = False,
 ) -> Any:
     """Attention on (batch, heads, length, D) tensors, where query i of M sits at key i + N - M.
 
     `window` is the inclusive (left, right) distance. `alibi` and `sinks` hold one f32 for each
     head. The order is scale, soft cap, ALiBi, mask. The log-sum-exp is (batch, heads, length).
     An FP8 tensor stands for its values times its scale, and FP8 queries give bf16.
-    `lengths` and `page_table` are as for `decode`.
+    `lengths` and `page_table` are as for `decode`. With `deterministic`, gradients repeat bit
+    for bit.
     """
-    options = Options(q, k, v, 4, {})
+    options = Options(q, k, v, 4, {}, deterministic)
     options.set_scores(check_flag("causal", causal), scale, window, softcap)
     options.set_heads(alibi, sinks)
     options.set_scales(q_scale, k_scale, v_scale)
@@ -62,12 +64,13 @@ def attention_varlen(
     q_scale: Scale = None,
     k_scale: Scale = None,
     v_scale: Scale = None,
+    deterministic: bool = False,
 ) -> Any:
     """`attention` on packed (tokens, heads, D) tensors, with int32 offsets on their device.
 
     The log-sum-exp is (heads, tokens). Tokens of no sequence are not written.
     """
-    options = Options(q, k, v, 3, {})
+    options = Options(q, k, v, 3, {}, deterministic)
     options.set_scores(check_flag("causal", causal), scale, window, softcap)
     options.set_heads(alibi, sinks)
     options.set_scales(q_scale, k_scale, v_scale)
@@ -95,6 +98,7 @@ def decode(
     k_scale: Scale = None,
     v_scale: Scale = None,
     split_size: int | None = None,
+    deterministic: bool = False,
 ) -> Any:
     """`attention` for a few new queries on a long cache, whose keys are split over the GPU.
 
@@ -103,7 +107,7 @@ def decode(
     part has, so that a sequence's bits do not depend on its batch. If `v_cache` is a view of the
     first columns of `k_cache`, they are read once. FP8 queries, or more than 16, run unsplit.
     """
-    options = Options(q, k_cache, v_cache, 4, {"k": "k_cache", "v": "v_cache"})
+    options = Options(q, k_cache, v_cache, 4, {"k": "k_cache", "v": "v_cache"}, deterministic)
     queries = options.q.shape[2]
     # A lone query sits at the last key, so nothing lies to its right.
     is_masked = check_flag("causal", causal) and bool(queries > 1)
@@ -136,10 +140,16 @@ def _run_split(options: Options, split_size: int) -> tuple[Tensor, Tensor]:
 
 
 def custom_attention_forward(
-    q: Tensor, k: Tensor, v: Tensor, causal: bool = True, sm_scale: float | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool = True,
+    sm_scale: float | None = None,
+    *,
+    deterministic: bool = False,
 ) -> Tensor:
     """Attention whose causal mask starts at the first key, as PyTorch's `is_causal` does."""
-    options = Options(q, k, v, 4, {"scale": "sm_scale"})
+    options = Options(q, k, v, 4, {"scale": "sm_scale"}, deterministic)
     options.set_scores(False, sm_scale)
     options.set_diagonal(0 if check_flag("causal", causal) else None)
     return options.run(shipped.ATTENTION)[0]

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._core.errors import Error
+from .._core.gradient import DETERMINISTIC
 from .._core.program import Program
 from .._core.tensors import Tensor, find_framework, get_framework, type_name
 from . import shipped
-from .checks import FLOATS, FLOATS_8, check_integer, check_real, check_tensor, describe
+from .checks import FLOATS, FLOATS_8, check_flag, check_integer, check_real, check_tensor, describe
 
 Window = tuple[int | None, int | None]
 # A number, or an f32 tensor with one value or one for each head.
@@ -19,13 +20,25 @@ WIDEST = 1024
 _SMALLEST_CAP, _LARGEST_CAP = 1e-37, 1e37
 
 
+def choose_order(deterministic: bool) -> dict[str, object]:
+    """The first settings of a call."""
+    is_fixed = deterministic is not False and check_flag("deterministic", deterministic)
+    return {DETERMINISTIC: True} if is_fixed else {}
+
+
 class Options:
     """In every layout, heads are the second axis and channels the last."""
 
     def __init__(
-        self, q: Tensor, k: Tensor, v: Tensor, rank: int, aliases: Mapping[str, str]
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        rank: int,
+        aliases: Mapping[str, str],
+        deterministic: bool,
     ) -> None:
-        self.settings: dict[str, object] = {}
+        self.settings = choose_order(deterministic)
         self._aliases = aliases
         framework = find_framework(q)
         kind = framework.tensor_type if framework else ()

@@ -10,7 +10,7 @@ from .._core.program import LIKE
 from .._core.tensors import Tensor, get_framework
 from .._functions import shipped
 from .._functions.checks import LARGEST_F32, check_real, describe
-from .._functions.options import Options
+from .._functions.options import Options, choose_order
 
 _ALIASES = {"q": "query", "k": "key", "v": "value", "mask": "attn_mask"}
 # The widest heads whose tiles fit an SM, in bytes.
@@ -26,6 +26,8 @@ def scaled_dot_product_attention(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    *,
+    deterministic: bool = False,
 ) -> Tensor:
     """PyTorch's function of this name. Dropout draws its seed from PyTorch's generator."""
     import torch
@@ -44,7 +46,9 @@ def scaled_dot_product_attention(
         if not isinstance(tensor, torch.Tensor):
             raise Error(f"'{name}' must be a PyTorch tensor, not {describe(tensor)}")
     if query.is_nested or key.is_nested or value.is_nested:
-        return _attend_nested(given, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+        return _attend_nested(
+            given, attn_mask, deterministic, dropout_p, is_causal, scale, enable_gqa
+        )
 
     autocast = get_framework("query", query).autocast
     query, key, value = autocast(query, key, value)
@@ -55,7 +59,7 @@ def scaled_dot_product_attention(
         if mask.dtype not in (torch.bool, torch.float32, query.dtype):
             raise Error(f"'attn_mask' must hold bool, float32 or {query.dtype}, not {mask.dtype}")
     diagonal = 0 if is_causal else diagonal
-    return attend(query, key, value, mask, diagonal, dropout_p, scale, enable_gqa)
+    return attend(query, key, value, mask, diagonal, dropout_p, scale, enable_gqa, deterministic)
 
 
 def _check_number(name: str, value: Any) -> float:
@@ -134,6 +138,7 @@ def attend(
     p: float,
     scale: float | None,
     grouped: bool,
+    deterministic: bool = False,
 ) -> Tensor:
     """Brings operands of one type, and of any rank, to four axes and back."""
     import torch
@@ -143,7 +148,8 @@ def attend(
             warn("attn computes float64 attention in float32")
         if mask is not None and mask.dtype == torch.float64:
             mask = torch.where(mask.isinf(), mask, mask.clamp(-LARGEST_F32, LARGEST_F32)).float()
-        return attend(q.float(), k.float(), v.float(), mask, diagonal, p, scale, grouped).double()
+        q, k, v = q.float(), k.float(), v.float()
+        return attend(q, k, v, mask, diagonal, p, scale, grouped, deterministic).double()
     outer = _find_outer_shape(q, k, v, mask, grouped)
     shape = (*outer, q.shape[-2], v.shape[-1])
     if any(size == 0 for size in shape):
@@ -168,8 +174,12 @@ def attend(
         ]
     q = flatten(q, heads, q.shape[-2:])
     k, v = flatten(k, groups, k.shape[-2:]), flatten(v, groups, v.shape[-2:])
-    mask = None if mask is None else flatten(mask, heads, (q.shape[2], k.shape[2]))
-    o = _launch(q, k, v, mask, diagonal, p, scale)
+    if mask is not None and mask.requires_grad and len(batch) == 1:
+        # The kernel repeats it, so that its gradient is no larger than it is.
+        mask = mask[(None,) * (4 - mask.ndim)].expand(-1, -1, -1, k.shape[2])
+    elif mask is not None:
+        mask = flatten(mask, heads, (q.shape[2], k.shape[2]))
+    o = _launch(q, k, v, mask, diagonal, p, scale, deterministic)
     # The kernel may have padded its rows, and PyTorch's results are dense.
     o = o.clone() if o.shape[-1] * o.itemsize % 16 else o
     return o if len(shape) == 4 else o.reshape(shape)
@@ -183,13 +193,14 @@ def _launch(
     diagonal: int | None,
     p: float,
     scale: float | None,
+    deterministic: bool,
 ) -> Tensor:
     import torch
 
-    settings = {f"o{LIKE}": "q"}
+    settings = {**choose_order(deterministic), f"o{LIKE}": "q"}
     is_wide = max(q.shape[3], v.shape[3]) * q.itemsize > _WIDEST_ROW
     if mask is None and p == 0 and not is_wide:
-        options = Options(q, k, v, 4, _ALIASES)
+        options = Options(q, k, v, 4, _ALIASES, False)
         options.settings.update(settings)
         options.set_scores(False, scale)
         options.set_diagonal(diagonal)
@@ -200,12 +211,16 @@ def _launch(
         scale = 1 / math.sqrt(q.shape[3]) if scale is None else scale
     arguments = {"q": q, "k": k, "v": v, "scale": scale, "mask": mask, "diagonal": diagonal}
     arguments = {name: value for name, value in arguments.items() if value is not None}
+    if mask is not None and mask.requires_grad:
+        settings["SHARED"] = sum([1 << axis for axis in range(3) if mask.shape[axis] == 1])
     if p > 0:
         arguments.update(seed=torch.randint(2**32, (1,), device=q.device), p=p)
     return shipped.run(shipped.WIDE if is_wide else shipped.SDPA, arguments, settings, _ALIASES)[0]
 
 
-def _attend_nested(given: dict[str, Tensor], mask: Tensor | None, *options: Any) -> Tensor:
+def _attend_nested(
+    given: dict[str, Tensor], mask: Tensor | None, deterministic: bool, *options: Any
+) -> Tensor:
     import torch
 
     query = given["query"]
@@ -216,7 +231,10 @@ def _attend_nested(given: dict[str, Tensor], mask: Tensor | None, *options: Any)
             raise Error(f"'{name}' must be nested as the others are, with as many sequences")
     warn("nested tensors run one sequence at a time; attn.attention_varlen is faster")
     sequences = zip(*[tensor.unbind() for tensor in given.values()], strict=True)
-    outputs = [scaled_dot_product_attention(q, k, v, None, *options) for q, k, v in sequences]
+    outputs = [
+        scaled_dot_product_attention(q, k, v, None, *options, deterministic=deterministic)
+        for q, k, v in sequences
+    ]
     if query.layout != torch.jagged:
         return torch.nested.as_nested_tensor(outputs)
     # With the query's own offsets, the result can be combined with it.

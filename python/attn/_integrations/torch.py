@@ -13,6 +13,7 @@ from .._core.errors import Error
 from .._core.program import Call
 from .._core.tensors import ALIGNMENT, FRAMEWORK_NAMES, Layout, Tensor
 from . import torch_autograd, torch_operator
+from .torch_gradients import with_saving
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _NUMBERS = (int, float, bool)
@@ -86,19 +87,25 @@ class PyTorch(tensors.Framework):
 
     def call(self, call: Call) -> list[Tensor] | None:
         is_transformed = _are_transforms_active() or forward_ad._current_level >= 0
-        is_watched = is_transformed or _is_watched()
+        is_seen, is_learning, is_plain = is_transformed or _is_watched(), False, not call.written
+        has_tensor = False
         for value in call.values:
-            if not isinstance(value, torch.Tensor):
-                continue
-            if is_transformed:
-                return torch_autograd.call_transformed(call)
-            if (
-                is_watched
-                or _is_special(value)
-                or (value.requires_grad and torch.is_grad_enabled())
-            ):
-                return torch_operator.call(call)
-        return None
+            if isinstance(value, torch.Tensor):
+                has_tensor = True
+                is_seen = is_seen or _is_special(value)
+                is_learning = is_learning or value.requires_grad
+            elif type(value) not in _NUMBERS:
+                is_plain = False
+        if not has_tensor or not (is_seen or (is_learning and torch.is_grad_enabled())):
+            return None
+        saving = with_saving(call)
+        if is_transformed:
+            outputs = torch_autograd.call_transformed(saving)
+        elif is_seen or not is_plain:
+            outputs = torch_operator.call(saving)
+        else:
+            outputs = list(torch_autograd.Eager.apply(saving, *saving.values))
+        return outputs if saving is call else outputs[: len(call.program.signature.outputs)]
 
     def mark_written(self, tensor: Tensor) -> None:
         if not tensor.is_inference():

@@ -1,5 +1,7 @@
 """Kernels under autograd and the transforms of torch.func."""
 
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,29 +10,43 @@ from torch.autograd import forward_ad
 from .._core.errors import Error, warn
 from .._core.program import Call
 from . import torch_operator
-from .torch_operator import Operands, library
+from .torch_gradients import differentiate, remember
+from .torch_operator import Operands, find_binary, library
 
-library.define("no_gradient(Tensor like, Tensor gradient) -> Tensor")
 _NO_TANGENTS = "attn has no forward-mode derivatives"
 
 
-def _refuse_gradient(like: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
-    raise Error("attn has no backward pass yet; run it under torch.no_grad(), or detach its inputs")
+def _backward(ctx: Any, needs: Sequence[bool], gradients: Sequence[Any]) -> list[Any]:
+    """`needs` and the result have an entry for each of the call's first values."""
+    names = ctx.call.names[: len(needs)]
+    found = differentiate(ctx, tuple(itertools.compress(names, needs)), gradients)
+    return [found.get(name) for name in names]
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
-    ctx.save_for_backward(*inputs[2])
+def _set_up_operator(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
+    call = Operands(*inputs).parse()
+    remember(ctx, call, find_binary(call), output)
+    ctx.needs = [tensor.requires_grad for tensor in inputs[2]]
     ctx.nothing = [None if numbers else [] for numbers in inputs[3:5]]
 
 
-def _backward(ctx: Any, gradients: list[torch.Tensor]) -> tuple[object, ...]:
-    # An operator, so that torch.compile can trace a backward pass that only fails if it runs.
-    gradient = next(each for each in gradients if each is not None)
-    refused = [
-        torch.ops.attn.no_gradient(like, gradient) if like.requires_grad else None
-        for like in ctx.saved_tensors
-    ]
-    return None, None, refused, *ctx.nothing, None
+def _reverse_operator(ctx: Any, gradients: list[torch.Tensor]) -> tuple[object, ...]:
+    return None, None, _backward(ctx, ctx.needs, gradients), *ctx.nothing, None
+
+
+class Eager(torch.autograd.Function):
+    """For plain tensors that nothing traces. It costs a fraction of what the operator does."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, *values: Any) -> tuple[torch.Tensor, ...]:
+        plan = call.program.get_plan(call.names, values, call.settings)
+        outputs = plan(values)
+        remember(ctx, call, plan.binary, outputs)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        return None, *_backward(ctx, ctx.needs_input_grad[1:], gradients)
 
 
 def _map(
@@ -58,12 +74,13 @@ class _Launch(torch.autograd.Function):
         return tuple(torch.ops.attn.launch(*operands()._replace(tensors=list(tensors))))
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
-        pass
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        call = inputs[0]()._replace(tensors=list(inputs[1:])).parse()
+        remember(ctx, call, find_binary(call), output)
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
-        return _refuse_gradient(gradients[0], gradients[0])
+        return None, *_backward(ctx, ctx.needs_input_grad[1:], gradients)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: torch.Tensor) -> Any:
@@ -99,11 +116,9 @@ def call_transformed(call: Call) -> list[torch.Tensor]:
     return list(_Launch.apply(lambda: bare, *operands.tensors))
 
 
-library.impl("no_gradient", _refuse_gradient, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    "attn::no_gradient", lambda like, _: torch.empty_like(like), lib=library
+torch.library.register_autograd(
+    "attn::launch", _reverse_operator, setup_context=_set_up_operator, lib=library
 )
-torch.library.register_autograd("attn::launch", _backward, setup_context=_remember, lib=library)
 torch.library.register_vmap(
     "attn::launch",
     lambda info, axes, *rest: _map(

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._core.binary import WORKSPACE
+from .._core.binary import Binary
+from .._core.devices import Interpreter
 from .._core.errors import Error
+from .._core.gradient import find_gradient
 from .._core.native import Stage
 from .._core.plan import choose_box, derive_shape
 from .._core.program import Call, find_program, get_orders
@@ -101,6 +103,10 @@ def _get_arguments(call: Call) -> dict[str, Any]:
     }
 
 
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and not _is_traced_size(value)
+
+
 def _is_traced_size(value: Any) -> bool:
     return type(value) is torch.Tensor and value.ndim == 0 and value.dtype == torch.int64
 
@@ -116,16 +122,22 @@ def _launch(*operands: Any) -> list[torch.Tensor]:
     return call.program.run(call.names, [*_get_arguments(call).values()], call.settings)
 
 
-def _allocate(*operands: Any) -> list[torch.Tensor]:
-    """The outputs as a launch would allocate them. The tensors may be fake."""
-    call = Operands(*operands).parse()
-    arguments, orders = _get_arguments(call), get_orders(call.settings)
-    tensors = {name: each for name, each in arguments.items() if isinstance(each, torch.Tensor)}
-    if not tensors:
+def find_binary(call: Call) -> Binary:
+    """The variant that a call runs. Its tensors may be fake."""
+    like = next((each for each in call.values if _is_tensor(each)), None)
+    if like is None:
         raise Error("pass at least one tensor as an input, which says where to run")
+    defines = call.program.infer_defines(_get_arguments(call), call.settings)
+    stage = Stage.CUBIN if like.is_cuda else Interpreter.stage
+    return call.program.get_binary(defines, stage, find_gradient(call.settings))
+
+
+def _allocate(*operands: Any) -> list[torch.Tensor]:
+    """The outputs as a launch would allocate them."""
+    call = Operands(*operands).parse()
+    binary, arguments, orders = find_binary(call), _get_arguments(call), get_orders(call.settings)
+    tensors = {name: each for name, each in arguments.items() if isinstance(each, torch.Tensor)}
     first, like = next(iter(tensors.items()))
-    stage = Stage.CUBIN if like.is_cuda else Stage.DESCRIPTION
-    binary = call.program.get_binary(call.program.infer_defines(arguments, call.settings), stage)
     sizes: dict[object, Any] = {}
     for name, tensor in tensors.items():
         binary.address_of_name(name)
@@ -133,9 +145,7 @@ def _allocate(*operands: Any) -> list[torch.Tensor]:
             raise Error(f"'{name}' is on {tensor.device}, but '{first}' is on {like.device}")
         sizes = dict(zip(binary.arguments[name]["shape"], tensor.shape, strict=False)) | sizes
     outputs = []
-    for name in binary.outputs:
-        if name == WORKSPACE:
-            continue
+    for name in binary.results:
         extents, dtype = binary.arguments[name]["shape"], binary.arguments[name]["type"]
         shape: Any = [sizes.get(each) if isinstance(each, str) else each for each in extents]
         if any(size is None for size in shape):

@@ -6,7 +6,8 @@ using namespace mlir;
 using namespace mlir::attn;
 
 bool attn::isOpen(KernelOp kernel) {
-  return containsOp<DomainOp, SpanOp, ShiftOp, EndsOp, DetachOp>(kernel);
+  return containsOp<DomainOp, SpanOp, ShiftOp, EndsOp, DetachOp, AnywhereOp>(
+      kernel);
 }
 
 int64_t attn::getOpenSize(const Schedule &schedule, OpenSize size) {

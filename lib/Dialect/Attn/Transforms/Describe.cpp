@@ -142,6 +142,11 @@ json::Object Describer::describeArgument(size_t index) {
                each.isZeroed(each.findArgument(name));
       }))
     object["zeroed"] = true;
+  if (ProgramOp program = getProgram(module);
+      program && program.getSaved() &&
+      llvm::is_contained(program.getSaved()->getAsValueRange<StringAttr>(),
+                         name))
+    object["saved"] = true;
   return object;
 }
 

@@ -152,43 +152,10 @@ void ScaleChecker::check(Block &block) {
     check(&op);
 }
 
-static bool runsOnce(Value item) {
-  DomainOp domain = getDomain(item);
-  std::optional<double> start = getConstantNumber(domain.getStart()),
-                        stop = getConstantNumber(domain.getStop());
-  int64_t size = domain.getRangeType() && !domain.getOpen()
-                     ? domain.getRangeType().getSize()
-                     : 1;
-  return start && stop && *stop - *start <= static_cast<double>(size);
-}
-
 static void checkRace(StoreOp store) {
-  // A branch or a loop around the store may leave it to one iteration.
-  SmallVector<Value> place(store.getIndices());
-  for (Operation *op = store->getParentOp(); !isa<ForallOp, KernelOp>(op);
-       op = op->getParentOp())
-    llvm::append_range(
-        place, op->getOperands().take_front(
-                   isa<ForOp>(op) ? cast<ForOp>(op).getDomains().size() : 1));
-  ValueSet all = getSources(place), ofValue = getSources(store.getValue());
-  ValueSet undivided = getSources(place, [](Value value) {
-    return isa_and_nonnull<DivOp, ModOp>(value.getDefiningOp());
-  });
-
+  ValueSet ofValue = getSources(store.getValue());
   for (Value item : getLoopIndices(store, /*parallel=*/true)) {
-    auto has = [&](auto isOp) {
-      return llvm::any_of(all, [&](Value value) {
-        return value.getDefiningOp() && isOp(value.getDefiningOp()) &&
-               getSources(value).contains(item);
-      });
-    };
-    bool picksPlace =
-        undivided.contains(item) ||
-        (all.contains(item) &&
-         (isa<RangeType>(item.getType()) ||
-          (has(llvm::IsaPred<DivOp>) && has(llvm::IsaPred<ModOp>))));
-    if (!getDomain(item) || picksPlace || !ofValue.contains(item) ||
-        runsOnce(item))
+    if (!getDomain(item) || picksPlace(store, item) || !ofValue.contains(item))
       continue;
     emitWarning(store.getLoc(),
                 "several parallel iterations store different values to this "

@@ -9,6 +9,7 @@
 #include "attn/Dialect/Attn/Transforms/Overlap.h"
 
 #include "attn/Dialect/Attn/IR/Flow.h"
+#include "attn/Dialect/Attn/Transforms/Axes.h"
 #include "mlir/Dialect/Utils/StaticValueUtils.h"
 
 using namespace mlir;
@@ -143,4 +144,39 @@ bool attn::mayOverwrite(StoreOp first, StoreOp second) {
   bool isBefore = around->isBeforeInBlock(
       around->getBlock()->findAncestorOpInBlock(*second));
   return (shareLoop || isBefore) && mayOverlap(first, second, varying);
+}
+
+bool attn::runsOnce(Value item) {
+  DomainOp domain = getDomain(item);
+  std::optional<double> start = getConstantNumber(domain.getStart()),
+                        stop = getConstantNumber(domain.getStop());
+  int64_t size =
+      domain.getRangeType() && !domain.getOpen() && !domain.getAligned()
+          ? domain.getRangeType().getSize()
+          : 1;
+  return start && stop && *stop - *start <= static_cast<double>(size);
+}
+
+bool attn::picksPlace(StoreOp store, Value item) {
+  // A branch or a loop around the store may leave it to one iteration.
+  SmallVector<Value> place(store.getIndices());
+  for (Operation *op = store->getParentOp(); !isa<ForallOp, KernelOp>(op);
+       op = op->getParentOp())
+    llvm::append_range(
+        place, op->getOperands().take_front(
+                   isa<ForOp>(op) ? cast<ForOp>(op).getDomains().size() : 1));
+  ValueSet all = getSources(place);
+  ValueSet undivided = getSources(place, [](Value value) {
+    return isa_and_nonnull<DivOp, ModOp>(value.getDefiningOp());
+  });
+  auto has = [&](auto isOp) {
+    return llvm::any_of(all, [&](Value value) {
+      return value.getDefiningOp() && isOp(value.getDefiningOp()) &&
+             getSources(value).contains(item);
+    });
+  };
+  return runsOnce(item) || undivided.contains(item) ||
+         (all.contains(item) &&
+          (isa<RangeType>(item.getType()) ||
+           (has(llvm::IsaPred<DivOp>) && has(llvm::IsaPred<ModOp>))));
 }

@@ -13,6 +13,7 @@
 #include "attn/Dialect/Attn/Transforms/Axes.h"
 #include "attn/Dialect/Attn/Transforms/Closing.h"
 #include "attn/Dialect/Attn/Transforms/Passes.h"
+#include "mlir/IR/Iterators.h"
 #include "mlir/IR/Verifier.h"
 #include "llvm/ADT/TypeSwitch.h"
 #include <numeric>
@@ -219,7 +220,29 @@ void Sizer::expandRangeOp(Operation *op) {
   op->replaceAllUsesWith(results);
 }
 
+/// Drops what only a derivation reads.
+static void dropHints(KernelOp kernel) {
+  ValueSet unused;
+  kernel.walk([&](Operation *op) {
+    if (!isa<DetachOp, AnywhereOp>(op))
+      return;
+    op->getResult(0).replaceAllUsesWith(
+        isa<DetachOp>(op) ? op->getOperand(0)
+                          : ScalarBuilder(op->getLoc(), op).i1(true));
+    unused.insert_range(getSources(op->getOperands()));
+    unused.remove(op->getResult(0));
+    op->erase();
+  });
+  kernel.walk<WalkOrder::PostOrder, ReverseIterator>([&](Operation *op) {
+    if (op->getNumResults() == 1 && unused.contains(op->getResult(0)) &&
+        isOpTriviallyDead(op))
+      op->erase();
+  });
+}
+
 LogicalResult Sizer::run() {
+  dropHints(kernel);
+
   if (failed(maskTails(kernel)))
     return failure();
   SmallVector<Operation *> open;
@@ -235,7 +258,7 @@ LogicalResult Sizer::run() {
       open.push_back(carriedRows[loop] =
                          EndsOp::create(b, findCarriedRows(loop)));
     }
-    if (isa<ForOp, ForallOp, SpanOp, ShiftOp, EndsOp, DetachOp>(op))
+    if (isa<ForOp, ForallOp, SpanOp, ShiftOp, EndsOp>(op))
       open.push_back(op);
   });
 
@@ -251,9 +274,7 @@ LogicalResult Sizer::run() {
     b.setLoc(op->getLoc());
     llvm::TypeSwitch<Operation *>(op)
         .Case<ForOp, ForallOp>([&](auto loop) { expand(loop); })
-        .Case([](DetachOp detach) {
-          detach.replaceAllUsesWith(detach.getValue());
-        })
+
         .Default([&](Operation *) { expandRangeOp(op); });
   }
   llvm::for_each(llvm::reverse(open), std::mem_fn(&Operation::erase));

@@ -54,7 +54,9 @@ void attn::splitF32Dots(KernelOp kernel) {
     Value sum;
     for (int order = kPieces - 1; order >= 0; --order)
       for (int i = order; i >= 0; --i)
-        sum = DotOp::create(b, left[i], right[order - i], sum);
+        sum = dot->hasAttr(kSwappedAttribute)
+                  ? DotOp::create(b, left[order - i], right[i], sum)
+                  : DotOp::create(b, left[i], right[order - i], sum);
     dot.replaceAllUsesWith(dot.getAcc() ? b.fadd(dot.getAcc(), sum) : sum);
     dot.erase();
   });

@@ -92,6 +92,9 @@ Block *createLoopBody(OpBuilder &b, Operation *loop);
 /// Marks a product that is rounded before it is added, and so never becomes
 /// part of an FMA.
 constexpr StringLiteral kRoundedAttribute = "attn.rounded";
+/// Marks a dot whose operands were swapped and transposed, and which must give
+/// the same bits.
+constexpr StringLiteral kSwappedAttribute = "attn.swapped";
 
 /// Checks that `indices` select a value of type `accessed` from `view`.
 LogicalResult verifyAccess(Operation *op, Value view, ValueRange indices,

@@ -51,14 +51,16 @@ def Attn_ProgramOp : Attn_Op<"program", [HasParent<"::mlir::ModuleOp">]> {
     The kernels of one module share tensors, scalars and sizes by name. Whatever is
     neither an input nor an output of the program is a temporary: one kernel writes
     it and later ones read it. The first `replays` kernels only compute again what
-    another program could have saved. A lone kernel needs no such op.
+    another program could have saved, and `saved` lists the outputs that a backward pass
+    reads. A lone kernel needs no such op.
 
     ```mlir
     attn.program "variance" (["x"]) -> (["y"]) runs [@mean, @spread]
     ```
   }];
   let arguments = (ins StrAttr:$title, StrArrayAttr:$inputs, StrArrayAttr:$outputs,
-                       FlatSymbolRefArrayAttr:$kernels, DefaultValuedAttr<I32Attr, "0">:$replays);
+                       FlatSymbolRefArrayAttr:$kernels, DefaultValuedAttr<I32Attr, "0">:$replays,
+                       OptionalAttr<StrArrayAttr>:$saved);
   let assemblyFormat = "$title ` ` `(` $inputs `)` `->` `(` $outputs `)` `runs` $kernels attr-dict";
   let hasVerifier = 1;
 }

@@ -120,6 +120,20 @@ def Attn_EndsOp : Attn_Op<"ends", [Pure]> {
   let assemblyFormat = "$range attr-dict `:` type($range)";
 }
 
+def Attn_AnywhereOp : Attn_Op<"anywhere", [Pure]> {
+  let summary = "True if the mask holds anywhere in any iteration, and perhaps also if it does not";
+  let description = [{
+    It picks between two ways to one result, of which the first is always right. A derivation
+    answers it in an earlier kernel where that pays. Otherwise it is just true.
+    ```mlir
+    %is_large = attn.anywhere %mask : tensor<64x1xi1>
+    ```
+  }];
+  let arguments = (ins Attn_Mask:$mask);
+  let results = (outs I1:$result);
+  let assemblyFormat = "$mask attr-dict `:` type($mask)";
+}
+
 def Attn_DetachOp : Attn_Op<"detach", [
     Pure, AllTypesMatch<["value", "result"]>,
     OptionalTypesMatchWith<"the stand-in has the result's type", "result", "stand_in", "$_self">]> {

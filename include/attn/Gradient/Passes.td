@@ -1,0 +1,21 @@
+//===- Passes.td - The pass that derives gradients ---------*- tablegen -*-===//
+
+#ifndef ATTN_GRADIENT_PASSES_TD
+#define ATTN_GRADIENT_PASSES_TD
+
+include "mlir/Pass/PassBase.td"
+
+def DerivePass : Pass<"attn-derive", "::mlir::ModuleOp"> {
+  let summary = "Replaces an open kernel by the program that computes its gradients";
+  let description = [{
+    The program takes the kernel's inputs and `d_y` for each output `y`, and gives `d_x` for
+    each input `x`. Its first kernel is the forward pass, which saves what the others need.
+  }];
+  let options = [
+    ListOption<"inputs", "inputs", "std::string", "The inputs to differentiate (default: all floats)">,
+    ListOption<"outputs", "outputs", "std::string", "The outputs that have gradients (default: all floats)">,
+    Option<"isDeterministic", "deterministic", "bool", "false", "Give every sum a fixed order">,
+    Option<"mergesLoops", "merge-loops", "bool", "true", "Compute all gradients in one loop where possible">];
+}
+
+#endif // ATTN_GRADIENT_PASSES_TD

@@ -1,0 +1,67 @@
+//===- Editing.h - Looking at and tidying open kernels ----------*- C++ -*-===//
+
+#ifndef ATTN_LIB_GRADIENT_EDITING_H
+#define ATTN_LIB_GRADIENT_EDITING_H
+
+#include "TileBuilder.h"
+#include "attn/Dialect/Attn/IR/Flow.h"
+#include "attn/Dialect/Attn/Transforms/Axes.h"
+#include "attn/Dialect/Attn/Transforms/Overlap.h"
+#include "mlir/IR/IRMapping.h"
+
+namespace mlir::attn::gradient {
+
+/// The innermost parallel loop, which holds all stores. Null if none is left.
+ForallOp getWork(KernelOp kernel);
+
+/// Stores and scatters have the value, the view and the indices as their
+/// operands.
+inline bool isWrite(Operation *op) { return isa<StoreOp, ScatterOp>(op); }
+inline ValueRange getIndicesOf(Operation *write) {
+  return write->getOperands().drop_front(2);
+}
+StringRef getTarget(Operation *write);
+SmallVector<Operation *> listWrites(Operation *root);
+void eraseWrites(Operation *root, function_ref<bool(Operation *)> isDoomed);
+template <typename Op>
+SmallVector<Op> listOps(Operation *root) {
+  SmallVector<Op> ops;
+  root->walk([&](Op op) { ops.push_back(op); });
+  return ops;
+}
+
+inline bool isReal(Value value) {
+  return isa<FloatType>(getElementTypeOrSelf(value));
+}
+/// The name of a range, or null.
+StringAttr getAxis(Value item);
+bool hasAxis(Type type, StringAttr axis);
+/// The scalar that a tile repeats, or a scalar itself. Null for any other
+/// value.
+Value getRepeated(OpBuilder &b, Value value);
+
+/// Deletes what no store needs, carried values too, then folds and merges.
+void tidy(KernelOp kernel);
+/// Moves out of sequential loops what is the same in each iteration.
+void hoistInvariants(KernelOp kernel);
+/// Gives the ranges of this name a size that the schedule cannot change.
+void pinAxis(KernelOp kernel, StringAttr axis, int64_t size);
+
+/// Clones, where a builder stands, the ops behind the values that are asked
+/// for.
+struct LazyCopy {
+  Value get(Value value);
+  Values get(ValueRange values) {
+    return llvm::map_to_vector<6>(values,
+                                  [&](Value value) { return get(value); });
+  }
+
+  OpBuilder &b;
+  /// The ops that may be cloned. The results of others are used as they are.
+  std::function<bool(Operation *)> needsCopy;
+  IRMapping mapping;
+};
+
+} // namespace mlir::attn::gradient
+
+#endif // ATTN_LIB_GRADIENT_EDITING_H

@@ -1,0 +1,317 @@
+//===- FreezeSoftmax.cpp - Replaces softmax states by sums ----------------===//
+//
+// A step may use any reference. Take the one that makes the final sum of
+// weights 1, as a constant. Then nothing is rescaled, and the loop that held
+// the softmax only adds:
+//
+//   step            w = exp(x - r) / l, with the slope of  w * x;   total +=
+//   sum w normalize acc   its true value n,   with the slope of  acc - n *
+//   total lse             its true value,     with the slope of  total
+//
+// Differentiating that gives the familiar w * (d_w - sum(d_n * n)), and sinks
+// or several accumulators need no further rule. A softmax that is read on the
+// way has no such reference, and is spelled out as plain arithmetic.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Steps.h"
+
+using namespace mlir;
+using namespace mlir::attn;
+using namespace mlir::attn::gradient;
+
+using llvm::numbers::log2e;
+
+/// Beyond this reference, folding it into one offset would round the weights
+/// too much.
+constexpr double kLargestFoldedReference = 512;
+
+namespace {
+/// What a softmax ends with, as the columns that its weights are made from.
+struct Ending {
+  Value reference, logShare, offset, isLarge;
+};
+
+/// Scores as `mask ? x * scale : -inf`. The mask and the scale may be null.
+struct Scores {
+  Scores(TileBuilder &b, SoftmaxStepOp step);
+
+  Value x, scale, mask;
+};
+
+class Freezer {
+public:
+  explicit Freezer(KernelOp kernel)
+      : kernel(kernel), b(kernel.getLoc(), kernel) {}
+
+  /// False if some state is read before its last step, or has no single last
+  /// one.
+  bool findEndings();
+  void freeze();
+  void spellOut();
+
+private:
+  void moveTo(Operation *op) {
+    b.setInsertionPoint(op);
+    b.setLoc(op->getLoc());
+  }
+  Value getTruth(Value value);
+  void computeEnding(Value state);
+  Value getWeights(const Scores &scores, const Ending &ending);
+  void freeze(Operation *op);
+  void spellOut(Operation *op);
+  /// Lets `rewrite` replace each softmax op, once the states are tiles of so
+  /// many columns.
+  void replaceStates(int64_t cols, function_ref<Value(Type)> makeEmpty,
+                     function_ref<void(Operation *)> rewrite);
+
+  KernelOp kernel;
+  TileBuilder b;
+  /// Those of the kernel as it came, in order.
+  SmallVector<Operation *> ops;
+  Values states;
+  /// From each step to the last state of its softmax.
+  llvm::MapVector<Operation *, Value> lastStates;
+  DenseMap<Value, Ending> endings;
+  /// For each block in which a softmax ends, a copy that runs first and gives
+  /// the true values.
+  DenseMap<Block *, IRMapping> truths;
+};
+} // namespace
+
+static bool isState(Value value) { return isa<SoftmaxType>(value.getType()); }
+
+Scores::Scores(TileBuilder &b, SoftmaxStepOp step)
+    : x(step.getScores()), scale(step.getScale()), mask(step.getMask()) {
+  while (auto select = scale ? nullptr : x.getDefiningOp<arith::SelectOp>()) {
+    bool hidesTrue = getConstantNumber(select.getTrueValue()) == -INFINITY;
+    if (!hidesTrue && getConstantNumber(select.getFalseValue()) != -INFINITY)
+      break;
+    mask = b.meet(mask, hidesTrue ? b.negate(select.getCondition())
+                                  : select.getCondition());
+    x = hidesTrue ? select.getFalseValue() : select.getTrueValue();
+  }
+  auto product = x.getDefiningOp<arith::MulFOp>();
+  for (unsigned i : {1, 0})
+    if (product && !scale && (scale = getRepeated(b, product.getOperand(i))))
+      x = product.getOperand(1 - i);
+}
+
+bool Freezer::findEndings() {
+  states = llvm::filter_to_vector<6>(listValues(kernel), isState);
+  ValueSet read;
+  kernel.walk([&](Operation *op) {
+    if (isa<SoftmaxStepOp, SoftmaxRescaleOp, SoftmaxNormalizeOp, SoftmaxLseOp,
+            SoftmaxPartsOp>(op))
+      ops.push_back(op);
+    if (isa<SoftmaxNormalizeOp, SoftmaxLseOp, SoftmaxPartsOp>(op))
+      read.insert(op->getOperand(0));
+  });
+  for (Value last : read) {
+    if (!last.getDefiningOp() || last.getDefiningOp<SoftmaxInitOp>())
+      return false;
+    for (Value state : getSources(last, std::not_fn(isState))) {
+      if (!isState(state) || state.getDefiningOp<SoftmaxInitOp>())
+        continue;
+      auto step = state.getDefiningOp<SoftmaxStepOp>();
+      if (!last.getParentRegion()->isAncestor(state.getParentRegion()) ||
+          (isa<BlockArgument>(state) &&
+           state.getParentBlock() == last.getParentBlock()) ||
+          (step && !lastStates.insert({step, last}).second))
+        return false;
+    }
+  }
+  return llvm::all_of(ops, [&](Operation *op) {
+    return !isa<SoftmaxStepOp>(op) || lastStates.contains(op);
+  });
+}
+
+/// The value that was saved for this one, or else its copy.
+Value Freezer::getTruth(Value value) {
+  for (Operation *user : value.getUsers())
+    if (auto saved = dyn_cast<DetachOp>(user);
+        saved && saved.getStandIn() == value)
+      return truths.at(saved->getBlock()).lookupOrDefault(saved.getValue());
+  for (Operation *op = value.getDefiningOp();; op = op->getParentOp())
+    if (auto truth = truths.find(op->getBlock()); truth != truths.end())
+      return truth->second.lookup(value);
+}
+
+void Freezer::computeEnding(Value state) {
+  IRMapping &truth = truths[state.getParentBlock()];
+  auto isParts = llvm::find_if(state.getUsers(), llvm::IsaPred<SoftmaxPartsOp>);
+  Type column = cast<SoftmaxType>(state.getType()).getColumn();
+  Values parts =
+      isParts == state.user_end()
+          ? join(SoftmaxPartsOp::create(b, column, column, truth.lookup(state))
+                     .getResults())
+          : Values{getTruth(isParts->getResult(0)),
+                   getTruth(isParts->getResult(1))};
+  Value isEmpty = b.equal(parts[1], 0.0);
+  Ending &ending = endings[state];
+  ending.reference = b.detach(b.where(isEmpty, 0.0, parts[0]));
+  ending.logShare =
+      b.detach(b.where(isEmpty, -HUGE_VAL,
+                       b.emit<arith::NegFOp>(b.emit<math::Log2Op>(parts[1]))));
+  ending.offset = b.minus(ending.logShare, b.times(ending.reference, log2e));
+  ending.isLarge =
+      AnywhereOp::create(b, b.above(b.emit<math::AbsFOp>(ending.reference),
+                                    kLargestFoldedReference));
+}
+
+/// Each score's share of its row, before the mask.
+Value Freezer::getWeights(const Scores &scores, const Ending &ending) {
+  auto getExactly = [&] {
+    Value x = scores.scale ? b.times(scores.x, scores.scale) : scores.x;
+    // The forward pass took its reference from the rounded product.
+    if (auto product = x.getDefiningOp<arith::MulFOp>())
+      product->setAttr(kRoundedAttribute, b.getUnitAttr());
+    return b.plus(b.times(b.minus(x, ending.reference), log2e),
+                  ending.logShare);
+  };
+  if (!scores.scale)
+    return b.emit<math::Exp2Op>(getExactly());
+  Value factor = b.times(scores.scale, log2e);
+  auto branch =
+      scf::IfOp::create(b, scores.x.getType(), ending.isLarge, true, true);
+  b.setInsertionPointToStart(branch.thenBlock());
+  scf::YieldOp::create(b, b.emit<math::Exp2Op>(getExactly()));
+  b.setInsertionPointToStart(branch.elseBlock());
+  scf::YieldOp::create(b, b.emit<math::Exp2Op>(b.plus(b.times(scores.x, factor),
+                                                      ending.offset)));
+  b.setInsertionPointAfter(branch);
+  return branch.getResult(0);
+}
+
+/// A state is now the sum of the weights so far, which ends as 1.
+void Freezer::freeze(Operation *op) {
+  Value state = op->getOperand(0);
+  Values results;
+  if (auto step = dyn_cast<SoftmaxStepOp>(op)) {
+    Scores scores(b, step);
+    auto hide = [&](Value x) {
+      return scores.mask ? b.where(scores.mask, x, 0.0) : x;
+    };
+    Value share = b.detach(getWeights(scores, endings.at(lastStates[op])));
+    Value slope = b.times(share, scores.scale ? b.times(scores.x, scores.scale)
+                                              : scores.x);
+    Value weights = b.detach(hide(share), hide(slope));
+    results = {b.plus(state, b.reduce(Combiner::Sum, weights)),
+               b.convert(weights, step.getWeights().getType().getElementType()),
+               b.splat(step.getFactor().getType(), 1)};
+  } else if (auto normalize = dyn_cast<SoftmaxNormalizeOp>(op)) {
+    Value truth = b.detach(getTruth(op->getResult(0)));
+    results = {
+        b.detach(truth, b.minus(op->getOperand(1), b.times(truth, state)))};
+  } else if (isa<SoftmaxLseOp>(op)) {
+    results = {b.detach(getTruth(op->getResult(0)), state)};
+  } else {
+    results.assign(op->getNumResults(), state);
+  }
+  op->replaceAllUsesWith(results);
+}
+
+/// A state is now two columns: the maximum and the sum so far.
+void Freezer::spellOut(Operation *op) {
+  if (isa<SoftmaxRescaleOp>(op))
+    return op->replaceAllUsesWith(
+        ValueRange(b.times(op->getOperand(0), op->getOperand(1))));
+  Value top = b.detach(b.columns(op->getOperand(0), 0, 1)),
+        sum = b.columns(op->getOperand(0), 1, 1);
+  Values results{top, sum};
+  if (auto step = dyn_cast<SoftmaxStepOp>(op)) {
+    Scores scores(b, step);
+    Value x = scores.scale ? b.times(scores.x, scores.scale) : scores.x;
+    auto hide = [&](Value y, double fill) {
+      return scores.mask ? b.where(scores.mask, y, fill) : y;
+    };
+    Value next =
+        b.detach(b.larger(top, b.reduce(Combiner::Max, hide(x, -HUGE_VAL))));
+    Value reference = b.where(b.equal(next, -HUGE_VAL), 0.0, next);
+    Value weights = hide(b.emit<math::ExpOp>(b.minus(x, reference)), 0);
+    Value factor = b.emit<math::ExpOp>(b.minus(top, reference));
+    results = {b.sideBySide(next, b.plus(b.times(sum, factor),
+                                         b.reduce(Combiner::Sum, weights))),
+               b.convert(weights, step.getWeights().getType().getElementType()),
+               factor};
+  } else if (isa<SoftmaxNormalizeOp>(op)) {
+    results = {b.times(op->getOperand(1),
+                       b.where(b.equal(sum, 0.0), 0.0, b.over(1.0, sum)))};
+  } else if (isa<SoftmaxLseOp>(op)) {
+    results = {b.where(b.equal(sum, 0.0), -HUGE_VAL,
+                       b.plus(top, b.emit<math::LogOp>(sum)))};
+  }
+  op->replaceAllUsesWith(results);
+}
+
+void Freezer::replaceStates(int64_t cols, function_ref<Value(Type)> makeEmpty,
+                            function_ref<void(Operation *)> rewrite) {
+  DenseSet<Value> own(states.begin(), states.end());
+  for (Value state : states) {
+    Type column = cast<SoftmaxType>(state.getType()).getColumn();
+    if (!state.getDefiningOp<SoftmaxInitOp>()) {
+      state.setType(makeTileType(getSide(column, 0), {cols}, b.getF32Type()));
+      continue;
+    }
+    // The copies that give the true values keep their empty states.
+    moveTo(state.getDefiningOp());
+    state.replaceUsesWithIf(makeEmpty(column), [&](OpOperand &use) {
+      return llvm::is_contained(ops, use.getOwner()) ||
+             llvm::any_of(getReceivingValues(use),
+                          [&](Value next) { return own.contains(next); });
+    });
+  }
+  for (Operation *op : ops) {
+    moveTo(op);
+    rewrite(op);
+  }
+  for (Operation *op : ops)
+    op->erase();
+}
+
+void Freezer::freeze() {
+  ValueSet lasts;
+  for (Operation *op : ops)
+    if (!isa<SoftmaxStepOp, SoftmaxRescaleOp>(op))
+      lasts.insert(op->getOperand(0));
+  DenseMap<Block *, Operation *> starts;
+  for (Value last : lasts) {
+    Block *block = last.getParentBlock();
+    bool isNew = starts.try_emplace(block, &block->front()).second;
+    moveTo(starts[block]);
+    for (Operation &op :
+         llvm::make_range(starts[block]->getIterator(),
+                          block->getTerminator()->getIterator()))
+      if (isNew && !isWrite(&op))
+        eraseWrites(b.clone(op, truths[block]),
+                    [](Operation *) { return true; });
+    b.setLoc(last.getLoc());
+    computeEnding(last);
+  }
+  replaceStates(
+      1, [&](Type column) { return b.splat(column, 0); },
+      [&](Operation *op) { freeze(op); });
+}
+
+void Freezer::spellOut() {
+  replaceStates(
+      2,
+      [&](Type column) {
+        return b.sideBySide(b.splat(column, -HUGE_VAL), b.splat(column, 0));
+      },
+      [&](Operation *op) { spellOut(op); });
+}
+
+static void markRoundings(Value weights) {
+  for (Operation *user : weights.getUsers())
+    if (isa<arith::TruncFOp>(user) && isEightBit(user->getResult(0).getType()))
+      user->setAttr(kUnroundedAttribute, UnitAttr::get(user->getContext()));
+    else if (isa<arith::SelectOp, arith::MulFOp>(user))
+      markRoundings(user->getResult(0));
+}
+
+void gradient::freezeSoftmax(KernelOp kernel) {
+  kernel.walk([](SoftmaxStepOp step) { markRoundings(step.getWeights()); });
+  Freezer freezer(kernel);
+  freezer.findEndings() ? freezer.freeze() : freezer.spellOut();
+}

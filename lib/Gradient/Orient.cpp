@@ -1,0 +1,79 @@
+//===- Orient.cpp - Transposes the tiles of an interchanged loop ----------===//
+//
+//   %s = dot %q, (transpose %k)  : rows x cols       %s = dot %k, (transpose
+//   %q) : cols x rows %w = exp %s                               =>     %w = exp
+//   %s dot (transpose %w), %do                          dot %w, %do
+//
+// Each op is wrapped in transposes, which then cancel, or reach a load or a
+// dot, where they are free.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Steps.h"
+
+using namespace mlir;
+using namespace mlir::attn;
+using namespace mlir::attn::gradient;
+
+/// The rows of a tile should be those that its consumers own.
+static bool liesWrongly(Operation *op) {
+  if (op->getNumResults() != 1 || !isTile(op->getResult(0).getType()))
+    return false;
+  auto isParallel = [&](unsigned side) -> std::optional<bool> {
+    StringAttr axis = getSide(op->getResult(0).getType(), side).axis;
+    Value range = axis ? findRange(op, axis) : Value();
+    return range ? std::optional(isa<ForallOp>(getOwner(range))) : std::nullopt;
+  };
+  return isParallel(0) == false && isParallel(1) == true &&
+         (op->hasTrait<OpTrait::Elementwise>() ||
+          isa<BroadcastOp, GatherOp, DotOp, scf::IfOp>(op));
+}
+
+static void flip(Operation *op) {
+  TileBuilder b(op->getLoc(), op);
+  auto flipOperands = [&](Operation *user) {
+    b.setInsertionPoint(user);
+    for (OpOperand &operand : user->getOpOperands())
+      if (isTile(operand.get().getType()))
+        operand.set(b.transposed(operand.get()));
+  };
+  flipOperands(op);
+  for (Region &region : op->getRegions())
+    flipOperands(region.front().getTerminator());
+  if (auto dot = dyn_cast<DotOp>(op)) {
+    Value left = dot.getLhs();
+    dot.getLhsMutable().assign(dot.getRhs());
+    dot.getRhsMutable().assign(left);
+    dot->setAttr(kSwappedAttribute, b.getUnitAttr());
+  }
+  Value result = op->getResult(0);
+  result.setType(getTransposedType(result.getType()));
+  b.setInsertionPointAfter(op);
+  auto back = TransposeOp::create(b, result);
+  result.replaceAllUsesExcept(back, back);
+}
+
+/// A sum over both sides can take them in either order.
+static void swapSums(ReduceOp second) {
+  auto getSummed = [](Operation *op) {
+    auto sum = dyn_cast_or_null<ReduceOp>(op);
+    auto flipped = sum && sum.getCombiner() == Combiner::Sum
+                       ? sum.getSource().getDefiningOp<TransposeOp>()
+                       : nullptr;
+    return flipped ? flipped.getSource() : nullptr;
+  };
+  Value column = getSummed(second),
+        tile = column ? getSummed(column.getDefiningOp()) : nullptr;
+  if (!tile)
+    return;
+  TileBuilder b(second.getLoc(), second);
+  second.replaceAllUsesWith(b.sumTo(tile, second.getType()));
+}
+
+void gradient::orient(KernelOp kernel) {
+  for (Operation *op :
+       llvm::filter_to_vector(listOps<Operation *>(kernel), liesWrongly))
+    flip(op);
+  tidy(kernel);
+  llvm::for_each(listOps<ReduceOp>(kernel), swapSums);
+}

@@ -1,0 +1,140 @@
+//===- PolishLoops.cpp - Shapes the loops of a derived kernel for speed ---===//
+//
+//   for { %sum += dot(...) * %scale }     =>     for { %sum += dot(...) }; %sum
+//   * %scale
+//
+//===----------------------------------------------------------------------===//
+
+#include "Steps.h"
+
+using namespace mlir;
+using namespace mlir::attn;
+using namespace mlir::attn::gradient;
+
+/// The operand of `term`'s op, if that is linear in it and could follow the
+/// loop instead.
+static OpOperand *findLinearOperand(Value term, ForOp loop) {
+  Operation *op = term.getDefiningOp();
+  if (!op || !isDefinedIn(term, loop))
+    return nullptr;
+  auto scale = isa<arith::MulFOp>(op)
+                   ? op->getOperand(1).getDefiningOp<BroadcastOp>()
+                   : nullptr;
+  auto sum = dyn_cast<ReduceOp>(op);
+  bool isLinear =
+      isa<TransposeOp, arith::NegFOp>(op) ||
+      (sum && sum.getCombiner() == Combiner::Sum &&
+       !isMatrix(sum.getSource().getType())) ||
+      (isa<arith::MulFOp>(op) && !isDefinedIn(op->getOperand(1), loop) &&
+       (getConstantNumber(op->getOperand(1)) ||
+        (scale && !isTile(scale.getSource().getType()))));
+  return isLinear && llvm::none_of(loop.getItems(),
+                                   [&](Value item) {
+                                     return hasAxis(op->getOperand(0).getType(),
+                                                    getAxis(item));
+                                   })
+             ? &op->getOpOperand(0)
+             : nullptr;
+}
+
+/// The sum of f(x) becomes f of the sum of x.
+static bool hoistLinear(ForOp loop, size_t i) {
+  auto next = loop.getYielded()[i].getDefiningOp<arith::AddFOp>();
+  Value carried = loop.getCarried()[i], result = loop.getResult(i);
+  if (!next || next.getLhs() != carried || !carried.hasOneUse() ||
+      !next->hasOneUse() || getConstantNumber(loop.getInits()[i]) != 0)
+    return false;
+  OpOperand *inner = findLinearOperand(next.getRhs(), loop);
+  if (!inner)
+    return false;
+  Type type = inner->get().getType();
+  TileBuilder b(next.getLoc(), loop);
+  loop.getInitsMutable()[i].set(b.splat(type, 0));
+  b.setInsertionPointAfter(loop);
+  Operation *after = b.clone(*inner->getOwner());
+  result.replaceAllUsesWith(after->getResult(0));
+  after->setOperand(0, result);
+  next.getRhsMutable().assign(inner->get());
+  for (Value value : {carried, result, next.getResult()})
+    value.setType(type);
+  return true;
+}
+
+/// Each product of a sum of two can then go straight into the accumulator.
+static void addInTurn(arith::AddFOp next) {
+  auto terms = next.getRhs().getDefiningOp<arith::AddFOp>();
+  if (!terms || !terms->hasOneUse() || !terms.getRhs().getDefiningOp<DotOp>())
+    return;
+  TileBuilder b(next.getLoc(), next);
+  auto first = arith::AddFOp::create(b, next.getLhs(), terms.getLhs());
+  next->setOperands({first, terms.getRhs()});
+  addInTurn(first);
+}
+
+/// How many dots lie on the longest way to `op` within its block.
+static int countDotsBefore(Operation *op, DenseMap<Operation *, int> &known) {
+  if (!known.contains(op)) {
+    int most = 0;
+    for (Value input : getInputs(op))
+      if (Operation *source = input.getDefiningOp();
+          source && source->getBlock() == op->getBlock())
+        most =
+            std::max(most, countDotsBefore(source, known) + isa<DotOp>(source));
+    known[op] = most;
+  }
+  return known[op];
+}
+
+/// The dots that wait for nothing start first, and the elementwise work follows
+/// under them. Then come the dots from registers, and last those whose operand
+/// the consumers must exchange.
+static void sortBody(ForOp loop) {
+  Block *body = loop.getBody();
+  if (!llvm::all_of(*body,
+                    [](Operation &op) {
+                      return isWrite(&op) || isMemoryEffectFree(&op);
+                    }) ||
+      listOps<ForOp>(loop).size() > 1)
+    return;
+  DenseMap<Operation *, int> depths;
+  SmallVector<Operation *> early, late, exchanged, order;
+  for (DotOp dot : body->getOps<DotOp>())
+    (countDotsBefore(dot, depths) == 0           ? early
+     : dot.getLhs().getDefiningOp<TransposeOp>() ? exchanged
+                                                 : late)
+        .push_back(dot);
+
+  DenseSet<Operation *> placed;
+  std::function<void(Operation *)> place = [&](Operation *op) {
+    if (!op || op->getBlock() != body || !placed.insert(op).second)
+      return;
+    for (Value input : getInputs(op))
+      place(input.getDefiningOp());
+    order.push_back(op);
+  };
+  llvm::for_each(early, place);
+  for (Operation *dot : llvm::concat<Operation *>(late, exchanged))
+    place(dot->getOperand(0).getDefiningOp());
+  for (Operation *dot : llvm::concat<Operation *>(late, exchanged)) {
+    place(dot);
+    if (dot->hasOneUse() && isa<arith::AddFOp>(*dot->user_begin()))
+      place(*dot->user_begin());
+  }
+  llvm::for_each(llvm::make_pointer_range(*body), place);
+  for (Operation *op : order)
+    op->moveBefore(body, body->end());
+}
+
+void gradient::polishLoops(KernelOp kernel) {
+  hoistInvariants(kernel);
+  tidy(kernel);
+  for (ForOp loop : listOps<ForOp>(kernel))
+    for (size_t i = 0; i < loop.getNumResults(); ++i) {
+      while (hoistLinear(loop, i))
+        ;
+      if (auto next = loop.getYielded()[i].getDefiningOp<arith::AddFOp>())
+        addInTurn(next);
+    }
+  tidy(kernel);
+  llvm::for_each(listOps<ForOp>(kernel), sortBody);
+}

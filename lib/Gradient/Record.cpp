@@ -1,0 +1,168 @@
+//===- Record.cpp - Notes in a first run what the reverse run must know ---===//
+//
+//   for %cols carrying %left {            for %cols carrying %left {
+//     ...                         =>        store %left, %tape[..., ordinal of
+//     %cols, %rows]
+//   }                                       ... }
+//
+// A loop that only adds needs no such tape, and most kernels need none of this.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Steps.h"
+
+using namespace mlir;
+using namespace mlir::attn;
+using namespace mlir::attn::gradient;
+
+static int64_t countBytes(Type type) {
+  return getRows(type) * getCols(type) *
+         llvm::divideCeilSigned(
+             getElementTypeOrSelf(type).getIntOrFloatBitWidth(), 8);
+}
+
+static void recordCarried(Draft &draft, ForOp loop, const ValueSet &varying) {
+  auto needsOrder = [&](size_t i) {
+    return varying.contains(loop.getCarried()[i]) && !isSum(loop, i);
+  };
+  if (llvm::none_of(llvm::seq(loop.getNumResults()), needsOrder))
+    return;
+  // The reversed loop must make the same cuts.
+  draft.pin(loop.getItems()[0]);
+  auto b = TileBuilder(loop.getLoc(), &loop.getBody()->front());
+  for (auto [i, carried] : llvm::enumerate(loop.getCarried()))
+    if (!isReal(carried) || !isSum(loop, i))
+      if (StoreOp store =
+              stash(draft, b, carried, "attn_tape", /*mayPin=*/true))
+        store->setAttr(kTapeAttribute,
+                       b.getI64IntegerAttr(countBytes(carried.getType())));
+}
+
+/// A number that grows with each op that an iteration runs, and is never 0.
+static Value getMoment(Draft &draft, TileBuilder &b, Operation *op) {
+  SmallVector<Operation *> path{op};
+  while (!isa<ForallOp>(path.back()->getParentOp()))
+    path.push_back(path.back()->getParentOp());
+  auto getPlace = [](Operation *step) {
+    return 1 + llvm::count_if(llvm::make_range(step->getBlock()->begin(),
+                                               step->getIterator()),
+                              [](Operation &earlier) {
+                                return !!containsOp<StoreOp>(&earlier);
+                              });
+  };
+  // All stores of a kernel share one layout of these digits.
+  int64_t depth = 1;
+  op->getParentOfType<ForallOp>().walk([&](StoreOp store) {
+    int64_t levels = 1;
+    for (Operation *around = store->getParentOp(); !isa<ForallOp>(around);
+         around = around->getParentOp())
+      levels += isa<ForOp>(around) ? 2 : 1;
+    depth = std::max(depth, levels);
+  });
+  int64_t base = int64_t{1} << 62 / depth, digits = 0;
+  Value moment = b.i64(0);
+  auto append = [&](ScalarBuilder::Operand digit) {
+    moment = b.add(b.mul(moment, base), digit);
+    ++digits;
+  };
+  for (Operation *step : llvm::reverse(path)) {
+    append(getPlace(step));
+    if (auto loop = dyn_cast<ForOp>(step)) {
+      draft.pin(loop.getItems()[0]);
+      Value ordinal = getOrdinal(b, loop.getItems()[0]);
+      append(getDomain(loop.getItems()[0]).getReversed()
+                 ? b.sub(b.i64(base - 1), ordinal)
+                 : ordinal);
+    }
+  }
+  while (digits < depth)
+    append(int64_t{0});
+  return moment;
+}
+
+/// A number that tells apart the parallel iterations that store to the same
+/// place.
+static Value getAuthor(Draft &draft, TileBuilder &b, StoreOp store) {
+  constexpr int64_t kOddFactor = 0x2545F4914F6CDD1D;
+  Value author = b.i64(1);
+  for (Value item : getLoopIndices(store, /*parallel=*/true))
+    if (!picksPlace(store, item)) {
+      draft.pin(item);
+      author = b.add(b.mul(author, kOddFactor), getOrdinal(b, item));
+    }
+  return author;
+}
+
+/// Has each plain store leave its stamp. Only the one whose stamp stays gets a
+/// gradient, and only the add-stores after it.
+static void stamp(Draft &draft, ArrayRef<StoreOp> stores,
+                  function_ref<Value(TileBuilder &, StoreOp)> getStamp) {
+  Value view = StoreOp(stores[0]).getView();
+  MLIRContext *context = view.getContext();
+  StringRef stamps = draft.addTensor(
+      "attn_stamps",
+      ViewType::get(context, IntegerType::get(context, 64, IntegerType::Signed),
+                    cast<ViewType>(view.getType()).getExtents()));
+  draft.zeroed.insert(stamps);
+  for (StoreOp store : stores) {
+    TileBuilder b(store.getLoc(), store);
+    Value own = getStamp(b, store), value = store.getValue();
+    own = b.spread(own, value.getType());
+    auto note =
+        StoreOp::create(b, own, draft.getTensorLike(store.getView(), stamps),
+                        store.getIndices());
+    Value last = reload(b, note);
+    store.getValueMutable().assign(
+        b.select(store.getAdds() ? b.lt(last, own) : b.eq(last, own), value,
+                 b.detach(value)));
+    if (store.getAdds())
+      note.erase();
+  }
+}
+
+static void recordStores(Draft &draft, SmallVector<StoreOp> stores) {
+  bool overwrites = llvm::any_of(stores, [&](StoreOp first) {
+    return llvm::any_of(stores, [&](StoreOp second) {
+      return !second.getAdds() && mayOverwrite(first, second);
+    });
+  });
+  if (overwrites)
+    stamp(draft, stores, [&](TileBuilder &b, StoreOp store) {
+      return getMoment(draft, b, store);
+    });
+  llvm::erase_if(stores, std::mem_fn(&StoreOp::getAdds));
+  bool repeats = llvm::any_of(stores, [](StoreOp store) {
+    return llvm::any_of(getLoopIndices(store, /*parallel=*/true),
+                        [&](Value item) { return !picksPlace(store, item); });
+  });
+  if (repeats)
+    stamp(draft, stores, [&](TileBuilder &b, StoreOp store) {
+      return getAuthor(draft, b, store);
+    });
+}
+
+void gradient::record(Draft &draft, KernelOp kernel, const Gradients &wanted) {
+  llvm::MapVector<StringRef, SmallVector<StoreOp>> outputs;
+  for (StoreOp store : listOps<StoreOp>(kernel))
+    outputs[getTarget(store)].push_back(store);
+  for (auto &[name, stores] : outputs)
+    if (isReal(stores[0].getValue()))
+      recordStores(draft, stores);
+
+  ValueSet varying = findVarying(kernel, wanted);
+  for (ForOp loop : listOps<ForOp>(kernel))
+    recordCarried(draft, loop, varying);
+  // A scan starts anew at each cut, so the two passes must agree on those.
+  for (ScanOp scan : listOps<ScanOp>(kernel))
+    if (StringAttr axis = getSide(scan.getType(), 1).axis;
+        axis && getDomain(findRange(scan, axis)))
+      draft.pin(findRange(scan, axis));
+
+  auto isOutput = [&](Operation *write) {
+    return outputs.contains(getTarget(write));
+  };
+  eraseWrites(draft.addKernel(kernel, "record", kernel), isOutput);
+  eraseWrites(kernel, [&](Operation *write) {
+    return !isOutput(write) && !write->hasAttr(kTapeAttribute);
+  });
+}

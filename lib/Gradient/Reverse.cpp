@@ -1,0 +1,243 @@
+//===- Reverse.cpp - Runs blocks, loops and branches backwards ------------===//
+//
+//   %x = load %in[%i]                     %x = load %in[%i]
+//   store exp %x, %out[%j]       =>       %d = load %d_out[%j]
+//                                         store %d * exp %x adds, %d_in[%i]
+//
+// A loop that only adds runs again in the same order. Any other runs backwards,
+// and carries the gradients of its carried values.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Rules.h"
+#include "Steps.h"
+
+using namespace mlir;
+using namespace mlir::attn;
+using namespace mlir::attn::gradient;
+
+namespace {
+class Reverser {
+public:
+  Reverser(Draft &draft, KernelOp kernel, const Gradients &wanted,
+           const Gradients &given)
+      : draft(draft), kernel(kernel), wanted(wanted), given(given),
+        varying(findVarying(kernel, wanted)), b(kernel.getLoc(), kernel) {}
+
+  LogicalResult run();
+
+private:
+  bool hasGradient(Scope &scope, Operation *op);
+  void copyBlock(Scope &scope, Block &block);
+  void reverseBlock(Scope &scope, Block &block);
+  void reverseStore(Scope &scope, StoreOp store);
+  void reverseLoad(Scope &scope, Operation *load, Cotangent d);
+  void reverseBranch(Scope &scope, scf::IfOp branch);
+  void replayCarried(Scope &body, ForOp loop);
+  void reverseLoop(Scope &scope, ForOp loop);
+
+  Draft &draft;
+  KernelOp kernel;
+  const Gradients &wanted, &given;
+  ValueSet varying;
+  TileBuilder b;
+  bool hasFailed = false;
+};
+} // namespace
+
+bool Reverser::hasGradient(Scope &scope, Operation *op) {
+  return llvm::any_of(
+             op->getResults(),
+             [&](Value result) { return scope.cotangents.contains(result); }) ||
+         llvm::any_of(listOps<StoreOp>(op), [&](StoreOp store) {
+           return given.contains(getTarget(store)) &&
+                  varying.contains(store.getValue());
+         });
+}
+
+/// Computes a block's values again. What no rule asks for is deleted later.
+void Reverser::copyBlock(Scope &scope, Block &block) {
+  for (Operation &op : block.without_terminator())
+    if (op.hasAttr(kTapeAttribute))
+      scope.primal.map(op.getOperand(0),
+                       reload(b, cast<StoreOp>(op), scope.primal));
+    else if (!isWrite(&op))
+      eraseWrites(b.clone(op, scope.primal), [](Operation *) { return true; });
+}
+
+void Reverser::reverseStore(Scope &scope, StoreOp store) {
+  Value value = store.getValue();
+  Value d = LoadOp::create(
+      b, value.getType(),
+      draft.getTensorLike(store.getView(), given.lookup(getTarget(store))),
+      llvm::map_to_vector(store.getIndices(),
+                          [&](Value index) { return scope.get(index); }));
+  scope.give(value, Cotangent{b.spread(b.convert(d, b.getF32Type()),
+                                       getGradientType(value.getType()))});
+}
+
+/// A gradient belongs to the indices of its load, and is summed over all
+/// others.
+void Reverser::reverseLoad(Scope &scope, Operation *load, Cotangent d) {
+  Value view = load->getOperand(0);
+  view = draft.getTensorLike(view, wanted.lookup(kernel.getArgumentName(view)));
+  Values indices =
+      llvm::map_to_vector<6>(load->getOperands().drop_front(),
+                             [&](Value index) { return scope.get(index); });
+  if (isa<GatherOp>(load)) {
+    ScatterOp::create(b, d.apply(b), view, indices);
+    return;
+  }
+  if (!isTile(load->getResult(0).getType()))
+    indices.back() = b.wholeRange(indices.back(), 1);
+  StoreOp::create(b, d.apply(b), view, indices, /*adds=*/true);
+}
+
+void Reverser::reverseBranch(Scope &scope, scf::IfOp branch) {
+  Values captured = llvm::filter_to_vector<6>(
+      getInputs(branch), [&](Value value) { return varying.contains(value); });
+  auto types = llvm::map_to_vector(
+      captured, [](Value value) { return getGradientType(value.getType()); });
+  auto back =
+      scf::IfOp::create(b, types, scope.get(branch.getCondition()), true, true);
+  ValueSet reached;
+  for (auto [region, own] :
+       llvm::zip(branch->getRegions(), back->getRegions())) {
+    b.setInsertionPointToStart(&own.front());
+    Scope side{b, varying, scope.primal};
+    if (!region.empty()) {
+      copyBlock(side, region.front());
+      for (auto [value, result] :
+           llvm::zip(region.front().back().getOperands(), branch.getResults()))
+        if (Cotangent d = scope.cotangents.lookup(result))
+          side.give(value, d);
+      reverseBlock(side, region.front());
+    }
+    reached.insert_range(llvm::make_first_range(side.cotangents));
+    scf::YieldOp::create(
+        b, llvm::map_to_vector(captured, [&](Value value) {
+          Cotangent d = side.cotangents.lookup(value);
+          return d ? d.apply(b) : b.splat(getGradientType(value.getType()), 0);
+        }));
+  }
+  b.setInsertionPointAfter(back);
+  for (auto [value, d] : llvm::zip(captured, back.getResults()))
+    if (reached.contains(value))
+      scope.give(value, Cotangent{d});
+}
+
+/// Finds the carried values of one iteration by running all those before it
+/// again. A tape, where there is one, takes their place.
+void Reverser::replayCarried(Scope &body, ForOp loop) {
+  Value item = body.get(loop.getItems()[0]);
+  auto domain =
+      cast<DomainOp>(b.clone(*body.get(loop.getDomains()[0]).getDefiningOp()));
+  b.setInsertionPoint(domain);
+  Values ends = getAxis(item) ? join(EndsOp::create(b, item).getResults())
+                              : Values{item, b.add(item, 1)};
+  domain.getReversed() ? domain.getStartMutable().assign(ends[1])
+                       : domain.getStopMutable().assign(ends[0]);
+  b.setInsertionPointAfter(domain);
+  IRMapping mapping = body.primal;
+  for (Value inner : listValues(loop))
+    mapping.erase(inner);
+  mapping.map(loop.getDomains()[0], domain.getResult());
+  Operation *earlier = b.clone(*loop, mapping);
+  eraseWrites(earlier, [](Operation *) { return true; });
+  earlier->setAttr(kReplayAttribute, b.getUnitAttr());
+  body.primal.map(loop.getCarried(), earlier->getResults());
+}
+
+void Reverser::reverseLoop(Scope &scope, ForOp loop) {
+  auto isOrdered = [&](size_t i) {
+    return varying.contains(loop.getCarried()[i]) && !isSum(loop, i);
+  };
+  bool needsOrder = llvm::any_of(llvm::seq(loop.getNumResults()), isOrdered);
+  auto domain =
+      cast<DomainOp>(b.clone(*scope.get(loop.getDomains()[0]).getDefiningOp()));
+  domain.setReversed(domain.getReversed() != needsOrder);
+  Values finals;
+  for (auto [i, result] : llvm::enumerate(loop.getResults())) {
+    Cotangent d = scope.cotangents.lookup(result);
+    finals.push_back(!isOrdered(i) ? Value()
+                     : d ? d.apply(b)
+                         : b.splat(getGradientType(result.getType()), 0));
+  }
+
+  LoopBuilder back(b, domain.getResult());
+  Scope body{b, varying, scope.primal};
+  body.primal.map(loop.getItems()[0], back.items[0]);
+  if (needsOrder)
+    replayCarried(body, loop);
+  for (auto [carried, init] : llvm::zip(loop.getCarried(), loop.getInits()))
+    if (!needsOrder)
+      body.primal.map(carried, back.carry(scope.get(init)));
+  copyBlock(body, *loop.getBody());
+
+  // Each block of a sum gets the gradient of the whole.
+  llvm::MapVector<Value, Value> receivers;
+  for (auto [i, next] : llvm::enumerate(loop.getYielded())) {
+    if (!needsOrder)
+      back.setNext(body.get(loop.getCarried()[i]), body.get(next));
+    if (finals[i])
+      body.give(next, Cotangent{receivers[loop.getCarried()[i]] =
+                                    back.carry(finals[i])});
+    else if (Cotangent d = scope.cotangents.lookup(loop.getResult(i)))
+      body.give(next, d);
+  }
+  reverseBlock(body, *loop.getBody());
+  for (auto [carried, own] : receivers) {
+    Cotangent d = body.cotangents.lookup(carried);
+    back.setNext(own, d ? d.apply(b) : b.splat(own.getType(), 0));
+  }
+  for (auto &[value, d] : body.cotangents)
+    if (!isDefinedIn(value, loop)) {
+      Value sum = receivers[value] = back.carryZeros(d.value.getType());
+      back.setNext(sum, b.plus(sum, d.apply(b)));
+    }
+  back.finish();
+
+  for (auto [i, init] : llvm::enumerate(loop.getInits()))
+    if (Cotangent d = scope.cotangents.lookup(loop.getResult(i));
+        d && !finals[i])
+      scope.give(init, d);
+  for (auto [value, own] : receivers)
+    scope.give(isDefinedIn(value, loop) ? getIncomingValues(value)[0] : value,
+               Cotangent{back.getResult(own)});
+}
+
+void Reverser::reverseBlock(Scope &scope, Block &block) {
+  for (Operation *op : llvm::to_vector(llvm::make_pointer_range(
+           llvm::reverse(block.without_terminator())))) {
+    if (!hasGradient(scope, op))
+      continue;
+    b.setLoc(op->getLoc());
+    if (auto store = dyn_cast<StoreOp>(op))
+      reverseStore(scope, store);
+    else if (auto loop = dyn_cast<ForOp>(op))
+      reverseLoop(scope, loop);
+    else if (auto branch = dyn_cast<scf::IfOp>(op))
+      reverseBranch(scope, branch);
+    else if (isa<LoadOp, GatherOp>(op))
+      reverseLoad(scope, op, scope.cotangents.lookup(op->getResult(0)));
+    else if (!applyRule(scope, op, scope.cotangents.lookup(op->getResult(0))) &&
+             !std::exchange(hasFailed, true))
+      op->emitOpError("has no rule for its gradient");
+  }
+}
+
+LogicalResult Reverser::run() {
+  SmallVector<Operation *> forwardWrites = listWrites(kernel);
+  Block &work = *getWork(kernel).getBody();
+  b.setInsertionPoint(work.getTerminator());
+  Scope scope{b, varying};
+  reverseBlock(scope, work);
+  llvm::for_each(forwardWrites, std::mem_fn(&Operation::erase));
+  return failure(hasFailed);
+}
+
+LogicalResult gradient::reverse(Draft &draft, KernelOp kernel,
+                                const Gradients &wanted,
+                                const Gradients &given) {
+  return Reverser(draft, kernel, wanted, given).run();
+}

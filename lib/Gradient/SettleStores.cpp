@@ -1,0 +1,291 @@
+//===- SettleStores.cpp - Turns add-stores into the gradients that callers get
+//-===//
+//
+//   store %x adds, %d_k[%h, %cols]   =>   store f16(%x), %d_k[%h, %cols]    if
+//   it owns the place
+//
+// Otherwise the sum stays in f32, in a temporary if need be, which a last
+// kernel rounds.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Steps.h"
+
+#include "llvm/ADT/EquivalenceClasses.h"
+
+using namespace mlir;
+using namespace mlir::attn;
+using namespace mlir::attn::gradient;
+
+using Writes = SmallVector<Operation *>;
+
+static Writes findWrites(Operation *root, StringRef tensor) {
+  return llvm::filter_to_vector(listWrites(root), [&](Operation *write) {
+    return getTarget(write) == tensor;
+  });
+}
+
+/// Whether a bound is `offsets[...]`, perhaps clamped. Gives that load.
+static LoadOp findOffset(Value bound) {
+  if (!isa_and_nonnull<arith::MinSIOp, arith::MaxSIOp>(bound.getDefiningOp()))
+    return bound.getDefiningOp<LoadOp>();
+  LoadOp first = findOffset(bound.getDefiningOp()->getOperand(0));
+  return first ? first : findOffset(bound.getDefiningOp()->getOperand(1));
+}
+
+/// Whether `index` lies in a stretch of its own for each iteration of an outer
+/// parallel loop. With `trustsOffsets`, stretches between two entries of one
+/// tensor count as that.
+static bool isOwnStretch(Value index, Value item, bool trustsOffsets) {
+  DomainOp domain = getDomain(index);
+  if (!domain || !getSources(domain.getResult()).contains(item) ||
+      !isa<KernelOp>(getOwner(item)->getParentOp()))
+    return false;
+  LoadOp start = findOffset(domain.getStart()),
+         stop = findOffset(domain.getStop());
+  return domain->hasAttr(kDisjointAttribute) ||
+         (trustsOffsets && start && stop && start.getView() == stop.getView());
+}
+
+/// Whether different values of `item` never meet at one place.
+static bool owns(Value item, const Writes &writes, bool trustsOffsets) {
+  auto getIndex = [](Operation *write, size_t axis) {
+    Value index = getIndicesOf(write)[axis];
+    auto repeated = index.getDefiningOp<BroadcastOp>();
+    return repeated && !isTile(repeated.getSource().getType())
+               ? repeated.getSource()
+               : index;
+  };
+  // Two sequences may list the same page.
+  bool isPaged = writes[0]->getOperand(1).getDefiningOp();
+  size_t rank = getIndicesOf(writes[0]).size();
+  return runsOnce(item) || llvm::any_of(llvm::seq(rank), [&](size_t axis) {
+           Value index = getIndex(writes[0], axis);
+           return !isTile(index.getType()) &&
+                  !(isPaged && (axis == 0 || axis + 2 == rank)) &&
+                  llvm::all_of(writes,
+                               [&](Operation *write) {
+                                 return getIndex(write, axis) == index;
+                               }) &&
+                  (separates(index, item) ||
+                   isOwnStretch(index, item, trustsOffsets));
+         });
+}
+
+/// Whether one parallel iteration may add twice to a place.
+static bool repeats(const Writes &writes) {
+  return llvm::any_of(writes, [&](Operation *first) {
+    return isa<ScatterOp>(first) || first->getOperand(1).getDefiningOp() ||
+           llvm::any_of(writes, [&](Operation *second) {
+             return isa<ScatterOp>(second) ||
+                    mayOverwrite(cast<StoreOp>(first), cast<StoreOp>(second));
+           });
+  });
+}
+
+static bool races(const Writes &writes, bool trustsOffsets) {
+  return !llvm::all_of(
+      getLoopIndices(writes[0], /*parallel=*/true),
+      [&](Value item) { return owns(item, writes, trustsOffsets); });
+}
+
+/// Moves the items of `loop` that `staysParallel` refuses into a sequential
+/// loop inside it.
+static void sequentialize(ForallOp loop,
+                          function_ref<bool(Value)> staysParallel) {
+  TileBuilder b(loop.getLoc(), loop);
+  Values domains[2], items[2];
+  for (auto [domain, item] :
+       llvm::zip(loop.getDomains(), loop.getBody()->getArguments())) {
+    bool isSequential = !staysParallel(item);
+    domains[isSequential].push_back(domain);
+    items[isSequential].push_back(item);
+  }
+  if (items[1].empty())
+    return;
+  if (items[0].empty() && isa<KernelOp>(loop->getParentOp()))
+    domains[0].push_back(b.numbers(b.i64(0), b.i64(1)));
+  IRMapping mapping;
+  if (!domains[0].empty()) {
+    mapping.map(
+        items[0],
+        createLoopBody(b, ForallOp::create(b, domains[0]))->getArguments());
+    b.setInsertionPoint(YieldOp::create(b));
+  }
+  LoopBuilder inOrder(b, domains[1]);
+  mapping.map(items[1], inOrder.items);
+  for (Operation &op : loop.getBody()->without_terminator())
+    b.clone(op, mapping);
+  inOrder.finish();
+  loop.erase();
+}
+
+/// Gives the sum into `tensor` a fixed order, in a kernel of its own if it must
+/// be less parallel.
+static void fixOrder(Draft &draft, KernelOp kernel, StringRef tensor) {
+  Writes writes = findWrites(kernel, tensor);
+  bool isRacing = races(writes, /*trustsOffsets=*/true);
+  for (Operation *write : writes)
+    if (isRacing || repeats(writes))
+      write->setAttr("ordered", UnitAttr::get(kernel.getContext()));
+  if (!isRacing)
+    return;
+  emitRemark(
+      writes[0]->getLoc(),
+      "for bits that repeat, this gradient is summed in order, on few SMs");
+  KernelOp own = draft.addKernel(kernel, tensor, kernel);
+  eraseWrites(kernel,
+              [&](Operation *write) { return getTarget(write) == tensor; });
+  eraseWrites(own,
+              [&](Operation *write) { return getTarget(write) != tensor; });
+  auto isOwner = [&](Value item) {
+    return owns(item, findWrites(own, tensor), /*trustsOffsets=*/true);
+  };
+  auto outer = getWork(own)->getParentOfType<ForallOp>();
+  bool isOuterWhole =
+      !outer || llvm::all_of(outer.getBody()->getArguments(), isOwner);
+  sequentialize(getWork(own),
+                [&](Value item) { return isOuterWhole && isOwner(item); });
+  if (!isOuterWhole)
+    sequentialize(outer, isOwner);
+}
+
+/// Whether `store` runs for each element of its tensor.
+static bool covers(StoreOp store,
+                   const llvm::EquivalenceClasses<StringRef> &sizes) {
+  auto reaches = [&](auto &self, Value stop, Attribute extent) -> bool {
+    if (auto larger = stop.getDefiningOp<arith::MaxSIOp>())
+      return self(self, larger.getLhs(), extent);
+    auto size = stop.getDefiningOp<SizeOp>();
+    return isa<StringAttr>(extent)
+               ? size && sizes.isEquivalent(size.getSizeName(),
+                                            cast<StringAttr>(extent))
+               : getConstantNumber(stop) >= cast<IntegerAttr>(extent).getInt();
+  };
+  ValueSet used;
+  for (auto [index, extent] :
+       llvm::zip(store.getIndices(), store.getView().getType().getExtents())) {
+    auto range = index.getDefiningOp<RangeOp>();
+    Operation *span =
+        range && isWhole(range) ? range : getDomain(index).getOperation();
+    if (!span || getConstantNumber(span->getOperand(0)) != 0 ||
+        !reaches(reaches, span->getOperand(1), extent) ||
+        (range && range.getSize() != getConstantNumber(range.getStop())) ||
+        (!range && !used.insert(index)))
+      return false;
+  }
+  return !store->getParentOfType<scf::IfOp>() &&
+         llvm::all_of(
+             join(getLoopIndices(store, true), getLoopIndices(store, false)),
+             [&](Value item) { return used.contains(item); });
+}
+
+/// A tile that differs for each block and each iteration stays an add-store, so
+/// that blocks can be skipped.
+static bool canStorePlainly(const Writes &writes) {
+  return !races(writes, /*trustsOffsets=*/false) && !repeats(writes) &&
+         llvm::none_of(writes, [](Operation *write) {
+           Type type = write->getOperand(0).getType();
+           return write->getParentOfType<ForOp>() && getSide(type, 0).axis &&
+                  getSide(type, 1).axis;
+         });
+}
+
+/// Adds a kernel that copies the f32 tensor `from` into `to`.
+static void addConversion(Draft &draft, StringRef from, StringRef to) {
+  KernelOp kernel = draft.addKernel(draft.getKernels().back(), "round_" + to);
+  eraseWrites(kernel, [](Operation *) { return true; });
+  TileBuilder b(kernel.getLoc(), kernel.getBody()->getTerminator());
+  ViewType type = draft.getType(to);
+  unsigned rank = type.getRank();
+  bool isNarrow = rank > 1 && type.getStaticExtent(rank - 1).value_or(0) > 0 &&
+                  type.getStaticExtent(rank - 1) <= 256;
+  Values domains;
+  Side sides[2];
+  for (auto [axis, extent] :
+       llvm::enumerate(type.getExtents().drop_back(isNarrow))) {
+    Value stop = isa<StringAttr>(extent)
+                     ? SizeOp::create(b, cast<StringAttr>(extent))
+                     : b.i64(cast<IntegerAttr>(extent).getInt());
+    if (axis + 2 < rank) {
+      domains.push_back(b.numbers(b.i64(0), stop));
+      continue;
+    }
+    bool isCols = !!sides[0].axis;
+    Side side = sides[isCols] = {
+        128, b.getStringAttr(isCols ? "rounded_cols" : "rounded_rows")};
+    domains.push_back(DomainOp::create(
+        b,
+        DomainType::get(b.getContext(),
+                        RangeType::get(b.getContext(), side.size, side.axis)),
+        b.i64(0), stop, false, false,
+        OpenSizeAttr::get(b.getContext(),
+                          isCols ? OpenSize::Width : OpenSize::Rows)));
+  }
+  Values indices =
+      join(createLoopBody(b, ForallOp::create(b, domains))->getArguments());
+  if (isNarrow)
+    indices.push_back(b.wholeRange(
+        b.i64(0), sides[1].size = *type.getStaticExtent(rank - 1)));
+  Value sum =
+      LoadOp::create(b, makeTileType(sides[0], sides[1], b.getF32Type()),
+                     draft.getTensor(kernel, from), indices);
+  StoreOp::create(b, b.convert(sum, type.getElementType()),
+                  draft.getTensor(kernel, to), indices);
+  YieldOp::create(b);
+}
+
+static llvm::EquivalenceClasses<StringRef> findEqualSizes(KernelOp kernel) {
+  llvm::EquivalenceClasses<StringRef> sizes;
+  for (AssertOp assertion : kernel.getOps<AssertOp>())
+    if (auto test = assertion.getCondition().getDefiningOp<arith::CmpIOp>();
+        test && test.getPredicate() == arith::CmpIPredicate::eq)
+      if (auto x = test.getLhs().getDefiningOp<SizeOp>(),
+          y = test.getRhs().getDefiningOp<SizeOp>();
+          x && y)
+        sizes.unionSets(x.getSizeName(), y.getSizeName());
+  return sizes;
+}
+
+static void settle(Draft &draft, StringRef tensor, Type element,
+                   bool isDeterministic) {
+  SmallVector<KernelOp> writers =
+      llvm::filter_to_vector(draft.getKernels(), [&](KernelOp kernel) {
+        return !findWrites(kernel, tensor).empty();
+      });
+  Writes writes =
+      writers.size() == 1 ? findWrites(writers[0], tensor) : Writes();
+  if (writers.empty() || (!writes.empty() && canStorePlainly(writes))) {
+    draft.retype(tensor, element);
+    for (Operation *write : writes) {
+      TileBuilder b(write->getLoc(), write);
+      write->setOperand(0, b.convert(write->getOperand(0), element));
+      cast<StoreOp>(write).setAdds(false);
+    }
+    if (writes.size() != 1 ||
+        !covers(cast<StoreOp>(writes[0]), findEqualSizes(writers[0])))
+      draft.zeroed.insert(tensor);
+    return;
+  }
+  for (KernelOp kernel : writers)
+    if (isDeterministic)
+      fixOrder(draft, kernel, tensor);
+  if (element.isF32()) {
+    draft.zeroed.insert(tensor);
+    return;
+  }
+  StringRef sum = draft.addTensor("attn_sum", draft.getType(tensor));
+  draft.zeroed.insert(sum);
+  for (KernelOp kernel : draft.getKernels())
+    if (Value old = kernel.findArgument(tensor))
+      old.replaceAllUsesWith(draft.getTensor(kernel, sum));
+  draft.retype(tensor, element);
+  addConversion(draft, sum, tensor);
+}
+
+void gradient::settleStores(Draft &draft, const Gradients &wanted,
+                            bool isDeterministic) {
+  for (auto [input, tensor] : wanted)
+    settle(draft, tensor, draft.getType(input).getElementType(),
+           isDeterministic);
+}

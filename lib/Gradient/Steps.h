@@ -1,0 +1,71 @@
+//===- Steps.h - The steps of a derivation, in order ------------*- C++ -*-===//
+
+#ifndef ATTN_LIB_GRADIENT_STEPS_H
+#define ATTN_LIB_GRADIENT_STEPS_H
+
+#include "Draft.h"
+#include "llvm/ADT/MapVector.h"
+
+namespace mlir::attn::gradient {
+
+/// Names of tensors: from each that has a gradient to that gradient.
+using Gradients = llvm::MapVector<StringRef, StringRef>;
+
+/// Brings a kernel into the shape that the later steps assume: all floats are
+/// computed inside the parallel loop, each sequential loop has one domain, and
+/// invariants are hoisted.
+void normalize(KernelOp kernel);
+
+/// Has `forward` store what its loops compute, and gives a copy of it that
+/// loads those values instead. `saved` gets the names of the new tensors.
+KernelOp saveResults(Draft &draft, KernelOp forward,
+                     SmallVectorImpl<StringRef> &saved);
+
+/// The values that change with the inputs in `wanted`.
+ValueSet findVarying(KernelOp kernel, const Gradients &wanted);
+/// Whether a loop only adds to this carried value, and never looks at it.
+bool isSum(ForOp loop, size_t carried);
+
+/// Each leaves a kernel with the same values and gradients, but whose loops
+/// carry sums in place of maxima and minima, or of softmax states.
+void freezeExtremes(KernelOp kernel, const Gradients &wanted);
+void freezeSoftmax(KernelOp kernel);
+/// Marks a cast of softmax weights to 8 bits. Normalised weights would not
+/// survive it.
+constexpr StringLiteral kUnroundedAttribute = "attn.unrounded";
+
+/// Adds a kernel before `kernel` that records what reversing it needs: which
+/// store to each place counts, and the carried values of loops whose order
+/// matters.
+void record(Draft &draft, KernelOp kernel, const Gradients &wanted);
+/// Marks a store of a carried value, which the reversed loop loads.
+constexpr StringLiteral kTapeAttribute = "attn.tape";
+/// Marks a loop that finds carried values again, for lack of a tape.
+constexpr StringLiteral kReplayAttribute = "attn.replay";
+
+/// Turns `kernel` into one that adds to the gradients of `wanted`, given those
+/// of the outputs in `given`.
+LogicalResult reverse(Draft &draft, KernelOp kernel, const Gradients &wanted,
+                      const Gradients &given);
+
+/// Splits a reversed kernel into kernels that own what they sum. With `merges`,
+/// a loop runs only once where it can, and adds to memory what it does not own.
+void interchange(Draft &draft, KernelOp kernel, bool merges);
+/// Transposes the tiles of a kernel, so that their rows are those of its
+/// parallel loop.
+void orient(KernelOp kernel);
+/// Moves linear work out of sums, and puts each loop's dots in the order that
+/// overlaps best.
+void polishLoops(KernelOp kernel);
+
+/// Gives each gradient its input's element type, by plain stores where one
+/// iteration owns each place. With `isDeterministic`, the other sums get a
+/// fixed order.
+void settleStores(Draft &draft, const Gradients &wanted, bool isDeterministic);
+/// Marks a domain whose ranges are known to differ between the iterations
+/// around it.
+constexpr StringLiteral kDisjointAttribute = "attn.disjoint";
+
+} // namespace mlir::attn::gradient
+
+#endif // ATTN_LIB_GRADIENT_STEPS_H

@@ -1,0 +1,132 @@
+//===- TileBuilder.cpp - Short names for code on open tiles ---------------===//
+
+#include "TileBuilder.h"
+
+using namespace mlir;
+using namespace mlir::attn;
+using namespace mlir::attn::gradient;
+
+static Side getSideOrOne(Type type, unsigned side) {
+  return isTile(type) ? getSide(type, side) : Side();
+}
+
+Type gradient::getGradientType(Type type) {
+  return makeTileType(getSideOrOne(type, 0), getSideOrOne(type, 1),
+                      Float32Type::get(type.getContext()));
+}
+
+Value TileBuilder::spread(Value x, Type like) {
+  return isTile(like)
+             ? emit<BroadcastOp>(withElement(like, getElementTypeOrSelf(x)), x)
+             : x;
+}
+
+Values TileBuilder::unify(ArrayRef<Real> operands) {
+  Values values;
+  Side sides[2];
+  bool hasTile = false;
+  for (Real operand : operands) {
+    const auto *number = std::get_if<double>(&operand);
+    Value value =
+        number ? f32(static_cast<float>(*number)) : std::get<Value>(operand);
+    if (isa<FloatType>(getElementTypeOrSelf(value)))
+      value = convert(value, getF32Type());
+    hasTile |= isTile(value.getType());
+    for (unsigned side : {0, 1})
+      if (sides[side] == Side())
+        sides[side] = getSideOrOne(value.getType(), side);
+    values.push_back(value);
+  }
+  for (Value &value : values)
+    if (hasTile)
+      value = spread(value, makeTileType(sides[0], sides[1], getF32Type()));
+  return values;
+}
+
+Value TileBuilder::test(arith::CmpFPredicate predicate, Real x, Real y) {
+  Values operands = unify({x, y});
+  return fcompare(predicate, operands[0], operands[1]);
+}
+
+Value TileBuilder::where(Value condition, Real x, Real y) {
+  Values operands = unify({condition, x, y});
+  return select(operands[0], operands[1], operands[2]);
+}
+
+/// A comparison, since the canonicalizer would swap the sides of a select on an
+/// xor.
+Value TileBuilder::negate(Value mask) {
+  return below(mask, spread(i1(true), mask.getType()));
+}
+
+Value TileBuilder::convert(Value x, Type element) {
+  Type own = getElementTypeOrSelf(x), type = withElement(x.getType(), element);
+  if (own == element)
+    return x;
+  if (own.isF32())
+    return emit<arith::TruncFOp>(type, x);
+  return convert(emit<arith::ExtFOp>(withElement(type, getF32Type()), x),
+                 element);
+}
+
+Value TileBuilder::sumTo(Value x, Type like) {
+  if (getSide(x.getType(), 1) != getSideOrOne(like, 1))
+    x = reduce(Combiner::Sum, x);
+  if (getSide(x.getType(), 0) != getSideOrOne(like, 0))
+    x = transposed(reduce(Combiner::Sum, transposed(x)));
+  return x;
+}
+
+Value TileBuilder::columns(Value x, int64_t first, int64_t count) {
+  return SliceOp::create(
+      *this,
+      makeTileType(getSide(x.getType(), 0), {count}, getElementTypeOrSelf(x)),
+      x, first);
+}
+
+Value TileBuilder::sideBySide(Value left, Value right) {
+  Side cols{getCols(left.getType()) + getCols(right.getType())};
+  return ConcatOp::create(*this,
+                          makeTileType(getSide(left.getType(), 0), cols,
+                                       getElementTypeOrSelf(left)),
+                          left, right);
+}
+
+Value TileBuilder::wholeRange(Value first, int64_t size) {
+  return RangeOp::create(*this, RangeType::get(getContext(), size), first,
+                         add(first, size), nullptr);
+}
+
+LoopBuilder::LoopBuilder(TileBuilder &b, ValueRange domains)
+    : loop(ForOp::create(b, TypeRange(), domains, ValueRange(), nullptr)),
+      items(join(createLoopBody(b, loop)->getArguments())), b(b) {}
+
+Value LoopBuilder::carry(Value init) {
+  inits.push_back(init);
+  return nexts.emplace_back(
+      loop.getBody()->addArgument(init.getType(), loop.getLoc()));
+}
+
+Value LoopBuilder::carryZeros(Type type) {
+  return carry(TileBuilder(loop.getLoc(), loop).splat(type, 0));
+}
+
+void LoopBuilder::setNext(Value carried, Value value) {
+  nexts[cast<BlockArgument>(carried).getArgNumber() - items.size()] = value;
+}
+
+ForOp LoopBuilder::finish() {
+  b.setInsertionPointToEnd(loop.getBody());
+  YieldOp::create(b, nexts);
+  b.setInsertionPointAfter(loop);
+  auto whole = ForOp::create(b, loop.getLoc(), ValueRange(inits).getTypes(),
+                             loop.getDomains(), inits, nullptr);
+  whole.getRegion().takeBody(loop.getRegion());
+  std::exchange(loop, whole).erase();
+  return loop;
+}
+
+Value LoopBuilder::getResult(Value carried) {
+  return loop.getResult(cast<BlockArgument>(carried).getArgNumber() -
+                        items.size());
+}

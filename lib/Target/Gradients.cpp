@@ -1,0 +1,70 @@
+//===- Gradients.cpp - Derives the backward pass that suits a target ------===//
+
+#include "Gradients.h"
+
+#include "ScheduleSearch.h"
+#include "attn/Gradient/Derive.h"
+#include "llvm/Support/FormatVariadic.h"
+
+using namespace mlir;
+using namespace mlir::attn;
+
+/// Failure is a bug in a pass, and is reported.
+static FailureOr<bool> fits(const Target &target, KernelOp kernel) {
+  FailureOr<bool> isFound = ScheduleSearch(kernel, target, "").advance();
+  bool isGood = isFound.value_or(false) && target.fillsSm(kernel);
+  kernel.removeScheduleAttr();
+  return failed(isFound) ? isFound : isGood;
+}
+
+static std::string explainSums(ModuleOp module) {
+  std::string text;
+  for (KernelOp kernel : getKernels(module)) {
+    SetVector<StringRef> stored, added;
+    kernel.walk([&](Operation *op) {
+      if (isa<StoreOp, ScatterOp>(op))
+        (isa<ScatterOp>(op) || cast<StoreOp>(op).getAdds() ? added : stored)
+            .insert(kernel.getArgumentName(op->getOperand(1)));
+    });
+    text += llvm::formatv("  {0}{1}{2}{3}{4}\n", kernel.getSymName(),
+                          stored.empty() ? "" : " stores ",
+                          llvm::join(stored, ", "),
+                          added.empty()    ? ""
+                          : stored.empty() ? " adds to "
+                                           : ", and adds to ",
+                          llvm::join(added, ", "));
+  }
+  return text;
+}
+
+OwningOpRef<ModuleOp> attn::deriveFor(const Target &target, KernelOp kernel,
+                                      GradientOptions options,
+                                      std::string &explanation) {
+  OwningOpRef<ModuleOp> module = derive(kernel, options);
+  if (!module)
+    return nullptr;
+  StringRef how =
+      options.isDeterministic
+          ? "each sum has a loop of its own, so that its bits repeat"
+          : "each sum has a loop of its own";
+  for (KernelOp merged : getKernels(*module)) {
+    if (!merged->removeAttr(kMergedAttribute))
+      continue;
+    FailureOr<bool> isGood = fits(target, merged);
+    if (failed(isGood))
+      return nullptr;
+    how = *isGood ? "one loop computes several sums, and adds to memory those "
+                    "that it does not own"
+                  : "each sum has a loop of its own, since the tiles of one "
+                    "loop for all would not suit an SM";
+    if (*isGood)
+      continue;
+    options.mergesLoops = false;
+    if (!(module = derive(kernel, options)))
+      return nullptr;
+    break;
+  }
+  explanation = llvm::formatv("gradient of {0}: {1}\n{2}", kernel.getSymName(),
+                              how, explainSums(*module));
+  return module;
+}
