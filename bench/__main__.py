@@ -1,6 +1,7 @@
 """Runs suites of races, and writes a JSON report and a plot for each."""
 
 import argparse
+import functools
 import importlib.util
 import json
 from pathlib import Path
@@ -8,14 +9,15 @@ from typing import Any
 
 import torch
 
-from . import plain, serving, variants
+from . import plain, serving, training, variants
 from .plot import plot
 from .race import race
 
-SUITES = {
+SUITES: dict[str, training.Suite] = {
     suite.__name__: suite
     for suite in (
         plain.headline,
+        plain.long,
         plain.sharp,
         plain.sweep,
         plain.layouts,
@@ -28,6 +30,11 @@ SUITES = {
         serving.caches,
         serving.fp8,
     )
+}
+SUITES |= {
+    f"{name}_{part}": functools.partial(training.differentiate, SUITES[name], part == "training")
+    for name in ("headline", "long", "sweep", "flexible", "beyond", "fused")
+    for part in ("backward", "training")
 }
 
 

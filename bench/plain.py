@@ -11,7 +11,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from .race import Problem, Runner
+from .race import Entries, Problem, Runner
 
 HEADLINE_SHAPES = [(4, 32, 4096, 64), (2, 16, 8192, 128), (1, 8, 16384, 256)]
 
@@ -73,14 +73,18 @@ def random_inputs(shape: Sequence[int], dtype: Any = torch.half) -> list[Any]:
 
 def _problem(name: str, inputs: Sequence[Any], causal: bool, peers: Sequence[str]) -> Problem:
     flops = 4 * inputs[0].numel() * inputs[1].shape[2] / (2 if causal else 1)
-    return Problem(
-        name, flops, {peer: functools.partial(PEERS[peer], *inputs, causal) for peer in peers}
-    )
+    entries: Entries = {peer: functools.partial(PEERS[peer], *inputs, causal) for peer in peers}
+    return Problem(name, flops, entries, inputs=inputs)
 
 
 def headline() -> Iterator[Problem]:
     for shape in HEADLINE_SHAPES:
         yield _problem(str(shape), random_inputs(shape), True, list(PEERS))
+
+
+def long() -> Iterator[Problem]:
+    for n in (8000, 80000):
+        yield _problem(f"N={n}", random_inputs((1, 16, n, 128)), True, ["attn", "cuDNN"])
 
 
 def sharp() -> Iterator[Problem]:

@@ -3,7 +3,7 @@
 import random
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,9 +26,14 @@ class Problem:
     unit: str = "TFLOP/s"
     # How far results may differ, relative to the largest. By default, 16 rounding steps.
     tolerance: float | None = None
+    # The tensors that a race of backward passes differentiates.
+    inputs: Sequence[Any] = ()
 
 
-def _first(result: Any) -> Any:
+def get_checked(result: Any) -> Any:
+    """The first of a tuple of outputs, or all of a list of gradients."""
+    if isinstance(result, list):
+        return torch.cat([gradient.flatten() for gradient in result])
     return result[0] if isinstance(result, tuple) else result
 
 
@@ -43,7 +48,7 @@ def time_in_turn(runners: dict[str, Runner], sustained: bool) -> dict[str, float
         time.sleep(rest)
         marks = []
         # A head start for the host, so that a short kernel's time is not its caller's.
-        torch.cuda._sleep(5_000_000)
+        torch.cuda._sleep(20_000_000)
         for _ in range(3 + launches):
             scratch.zero_()
             marks.append([torch.cuda.Event(enable_timing=True) for _ in range(2)])
@@ -74,8 +79,9 @@ def race(problem: Problem, sustained: bool) -> dict[str, Any]:
             continue
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        output = _first(runner())
+        output = runner()
         results[name] = {"peak_bytes": torch.cuda.max_memory_allocated() - before}
+        output = get_checked(output)
         ours = output.float() if ours is None else ours
         if name != "attn" and name not in problem.unchecked:
             difference = (output - ours).abs().max().item()

@@ -80,7 +80,7 @@ def flexible() -> Iterator[Problem]:
             "attn": _ours(name, *qkv, **arguments),
             "FlexAttention": functools.partial(flex, q, k, v, mask, edit),
         }
-        yield Problem(name, _count_flops(mask), entries)
+        yield Problem(name, _count_flops(mask), entries, inputs=qkv)
 
 
 def beyond() -> Iterator[Problem]:
@@ -135,9 +135,8 @@ def beyond() -> Iterator[Problem]:
             "attn": _ours(name, *qkv, **arguments),
             "torch.compile": functools.partial(torch.compile, formula),
         }
-        yield Problem(
-            name, _count_flops(_causal, 3 * D if name == "differential" else 2 * D), entries
-        )
+        flops = _count_flops(_causal, 3 * D if name == "differential" else 2 * D)
+        yield Problem(name, flops, entries, inputs=qkv)
 
 
 def fused() -> Iterator[Problem]:
@@ -156,7 +155,7 @@ def fused() -> Iterator[Problem]:
 
     qkv = random_inputs((B, H, N, D))
     entries = {"attn": _ours("dropout", *qkv, 0.1, 7), **peers(*qkv, dropout_p=0.1)}
-    yield Problem("dropout", _count_flops(_causal), entries, unchecked=tuple(backends))
+    yield Problem("dropout", _count_flops(_causal), entries, tuple(backends), inputs=qkv)
     for d, e in [(16, 16), (80, 80), (96, 96), (192, 128), (512, 512)]:
         qkv = [*random_inputs((B, H, N, d))[:2], random_inputs((B, H, N, e))[0]]
         name = "attention" if d < 128 else "wide_heads"
@@ -164,6 +163,7 @@ def fused() -> Iterator[Problem]:
             f"{name} {d}/{e}",
             _count_flops(_causal, d + e),
             {"attn": _ours(name, *qkv), **peers(*qkv)},
+            inputs=qkv,
         )
 
     lengths = [700, 2200, 400, 1511, 8192, 2189, 1192]
@@ -176,6 +176,7 @@ def fused() -> Iterator[Problem]:
         "varlen",
         2.0 * H * D * sum(n * (n + 1) for n in lengths),
         {"attn": _ours("varlen", *packed, offsets), "flash": lambda: flash},
+        inputs=packed,
     )
 
     x, w, _ = random_inputs((N, N))

@@ -27,9 +27,16 @@ using llvm::numbers::log2e;
 constexpr double kLargestFoldedReference = 512;
 
 namespace {
+/// A weight is 2 ^ ((score - reference) * log2e + offset).
+struct Form {
+  Value reference, offset;
+};
+
 /// What a softmax ends with, as the columns that its weights are made from.
 struct Ending {
-  Value reference, logShare, offset, isLarge;
+  /// The folded form has a reference of 0, unless that of its row is large.
+  Form exact, folded;
+  Value hasLarge;
 };
 
 /// Scores as `mask ? x * scale : -inf`. The mask and the scale may be null.
@@ -148,37 +155,39 @@ void Freezer::computeEnding(Value state) {
           : Values{getTruth(isParts->getResult(0)),
                    getTruth(isParts->getResult(1))};
   Value isEmpty = b.equal(parts[1], 0.0);
-  Ending &ending = endings[state];
-  ending.reference = b.detach(b.where(isEmpty, 0.0, parts[0]));
-  ending.logShare =
+
+  Value reference = b.detach(b.where(isEmpty, 0.0, parts[0]));
+  Value offset =
       b.detach(b.where(isEmpty, -HUGE_VAL,
                        b.emit<arith::NegFOp>(b.emit<math::Log2Op>(parts[1]))));
-  ending.offset = b.minus(ending.logShare, b.times(ending.reference, log2e));
-  ending.isLarge =
-      AnywhereOp::create(b, b.above(b.emit<math::AbsFOp>(ending.reference),
-                                    kLargestFoldedReference));
+  Value isLarge =
+      b.above(b.emit<math::AbsFOp>(reference), kLargestFoldedReference);
+  endings[state] = {
+      {reference, offset},
+      {b.where(isLarge, reference, 0.0),
+       b.where(isLarge, offset, b.minus(offset, b.times(reference, log2e)))},
+      AnywhereOp::create(b, isLarge)};
 }
 
 /// Each score's share of its row, before the mask.
 Value Freezer::getWeights(const Scores &scores, const Ending &ending) {
-  auto getExactly = [&] {
+  auto getExactly = [&](Form form) {
     Value x = scores.scale ? b.times(scores.x, scores.scale) : scores.x;
     // The forward pass took its reference from the rounded product.
     if (auto product = x.getDefiningOp<arith::MulFOp>())
       product->setAttr(kRoundedAttribute, b.getUnitAttr());
-    return b.plus(b.times(b.minus(x, ending.reference), log2e),
-                  ending.logShare);
+    return b.plus(b.times(b.minus(x, form.reference), log2e), form.offset);
   };
   if (!scores.scale)
-    return b.emit<math::Exp2Op>(getExactly());
+    return b.emit<math::Exp2Op>(getExactly(ending.exact));
   Value factor = b.times(scores.scale, log2e);
   auto branch =
-      scf::IfOp::create(b, scores.x.getType(), ending.isLarge, true, true);
+      scf::IfOp::create(b, scores.x.getType(), ending.hasLarge, true, true);
   b.setInsertionPointToStart(branch.thenBlock());
-  scf::YieldOp::create(b, b.emit<math::Exp2Op>(getExactly()));
+  scf::YieldOp::create(b, b.emit<math::Exp2Op>(getExactly(ending.folded)));
   b.setInsertionPointToStart(branch.elseBlock());
   scf::YieldOp::create(b, b.emit<math::Exp2Op>(b.plus(b.times(scores.x, factor),
-                                                      ending.offset)));
+                                                      ending.folded.offset)));
   b.setInsertionPointAfter(branch);
   return branch.getResult(0);
 }

@@ -394,7 +394,13 @@ static int64_t countCols(StoreOp store) {
       llvm::any_of(store->getBlock()->getOps<DotOp>(), [](DotOp dot) {
         return dot.getLhs().getType().getElementType().isF32();
       });
-  return !isMatrix(type) ? 0 : getCols(type) * (hasF32Dot ? 2 : 1);
+  // Terms with different factors cannot all go straight into their sum.
+  auto terms = store.getValue().getDefiningOp<arith::AddFOp>();
+  bool hasFactors = terms && llvm::any_of(terms->getOperands(), [](Value term) {
+                      return term.getDefiningOp<arith::MulFOp>();
+                    });
+  return !isMatrix(type) ? 0
+                         : getCols(type) * (hasF32Dot || hasFactors ? 2 : 1);
 }
 
 static SmallVector<Nest> findNests(ForOp loop) {
@@ -402,8 +408,7 @@ static SmallVector<Nest> findNests(ForOp loop) {
   bool hasOtherRanges = containsOp<SpanOp>(loop->getParentOfType<KernelOp>()) ||
                         containsOp<ScanOp>(loop) ||
                         listOps<ForOp>(loop).size() > 1;
-  if (hasOtherRanges || !getAxis(loop.getItems()[0]) ||
-      !containsOp<DotOp>(loop) || !hasOnlyPlainSums(loop))
+  if (hasOtherRanges || !getAxis(loop.getItems()[0]) || !hasOnlyPlainSums(loop))
     return nests;
   for (StoreOp store : loop.getOps<StoreOp>()) {
     std::optional<Ownership> ownership = findOwnership(loop, store);
@@ -493,9 +498,9 @@ void gradient::interchange(Draft &draft, KernelOp kernel, bool merges) {
   SmallVector<StoreOp> stashes;
 
   for (ForOp loop : llvm::to_vector(getWork(kernel).getOps<ForOp>())) {
-    SmallVector<Nest> own = findNests(loop);
-    if (own.empty() || !stashInputs(draft, loop, stashes))
+    if (!containsOp<DotOp>(loop) || !stashInputs(draft, loop, stashes))
       continue;
+    SmallVector<Nest> own = findNests(loop);
     if (merges && own.size() == 1)
       merge(draft, own[0]);
     nests.append(own);

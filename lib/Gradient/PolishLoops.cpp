@@ -7,6 +7,8 @@
 
 #include "Steps.h"
 
+#include <map>
+
 using namespace mlir;
 using namespace mlir::attn;
 using namespace mlir::attn::gradient;
@@ -85,14 +87,26 @@ static int countDotsBefore(Operation *op, DenseMap<Operation *, int> &known) {
   return known[op];
 }
 
+static int64_t countDotsInto(Operation *op) {
+  return llvm::count_if(
+      getSources(op->getOperands(),
+                 [&](Value value) {
+                   return value.getParentBlock() != op->getBlock() ||
+                          isa<BlockArgument>(value);
+                 }),
+      [](Value value) { return !!value.getDefiningOp<DotOp>(); });
+}
+
 /// The dots that wait for nothing start first, and the elementwise work follows
 /// under them. Then come the dots from registers, and last those whose operand
-/// the consumers must exchange.
+/// the consumers must exchange. Several products that go to memory would not
+/// fit the registers together, so each of those is finished before the next.
 static void sortBody(ForOp loop) {
   Block *body = loop.getBody();
   if (!llvm::all_of(*body,
                     [](Operation &op) {
-                      return isWrite(&op) || isMemoryEffectFree(&op);
+                      return isWrite(&op) || isa<SpanOp>(op) ||
+                             isMemoryEffectFree(&op);
                     }) ||
       listOps<ForOp>(loop).size() > 1)
     return;
@@ -108,10 +122,23 @@ static void sortBody(ForOp loop) {
   std::function<void(Operation *)> place = [&](Operation *op) {
     if (!op || op->getBlock() != body || !placed.insert(op).second)
       return;
-    for (Value input : getInputs(op))
-      place(input.getDefiningOp());
+    // A mask is made just before it is used.
+    for (bool wantsReal : {true, false})
+      for (Value input : getInputs(op))
+        if (isReal(input) == wantsReal)
+          place(input.getDefiningOp());
     order.push_back(op);
   };
+  llvm::for_each(body->getOps<SpanOp>(), place);
+  auto stores = llvm::filter_to_vector(listWrites(loop), [](Operation *write) {
+    return isMatrix(write->getOperand(0).getType());
+  });
+  if (stores.size() > 1) {
+    std::multimap<int64_t, Operation *> byCost;
+    for (Operation *store : stores)
+      byCost.emplace(countDotsInto(store), store);
+    llvm::for_each(llvm::make_second_range(byCost), place);
+  }
   llvm::for_each(early, place);
   for (Operation *dot : llvm::concat<Operation *>(late, exchanged))
     place(dot->getOperand(0).getDefiningOp());

@@ -199,13 +199,15 @@ llvm::Expected<Assembly> attn::assemble(StringRef ptx, const Target &target,
 }
 
 /// ptxas counts both of these as success.
-SmallVector<std::string> Assembly::findProblems(StringRef entry) const {
+SmallVector<std::string> Assembly::findProblems(StringRef entry,
+                                                int64_t harmlessBytes) const {
   SmallVector<std::string> problems;
   SmallVector<StringRef> match;
   if (llvm::Regex(("properties for " + entry +
                    "\n[^\n]* ([1-9][0-9]*) bytes spill stores")
                       .str())
-          .match(log, &match))
+          .match(log, &match) &&
+      std::stoll(match[1].str()) > harmlessBytes)
     problems.push_back(("this kernel spills " + match[1] +
                         " bytes of registers, which is slow; try a smaller "
                         "'block' or fewer 'consumers'")

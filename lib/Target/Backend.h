@@ -16,7 +16,8 @@ FailureOr<std::string> translateNvvm(ModuleOp module, const Target &target,
 struct Assembly {
   /// A warning for each way in which ptxas made this function slow: spills, and
   /// serialised dots.
-  SmallVector<std::string> findProblems(StringRef entry) const;
+  SmallVector<std::string> findProblems(StringRef entry,
+                                        int64_t harmlessBytes) const;
 
   std::string cubin, log;
 };

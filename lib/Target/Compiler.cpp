@@ -279,6 +279,7 @@ LogicalResult Compilation::finish(Attempt &attempt) {
   struct Entry {
     std::string name;
     Location loc;
+    int64_t harmlessBytes = 0;
     std::string explanation;
   };
   SmallVector<Entry> entries;
@@ -293,10 +294,12 @@ LogicalResult Compilation::finish(Attempt &attempt) {
       return description;
     }
     for (auto [i, kernel] : llvm::enumerate(getKernels(*copy)))
-      if (failed(lowerKernel(
-              kernel, i,
-              entries.emplace_back(getEntryName(kernel), kernel.getLoc())
-                  .explanation)))
+      if (failed(lowerKernel(kernel, i,
+                             entries
+                                 .emplace_back(getEntryName(kernel),
+                                               kernel.getLoc(),
+                                               target.getHarmlessSpill(kernel))
+                                 .explanation)))
         return failure();
     if (failed(runPasses(*copy,
                          [&](OpPassManager &pm) { target.addLowering(pm); })))
@@ -324,7 +327,8 @@ LogicalResult Compilation::finish(Attempt &attempt) {
   if (!assembly)
     return fail(assembly.takeError());
   for (const Entry &entry : entries) {
-    SmallVector<std::string> problems = assembly->findProblems(entry.name);
+    SmallVector<std::string> problems =
+        assembly->findProblems(entry.name, entry.harmlessBytes);
     for (StringRef problem : problems)
       emitWarning(entry.loc, problem);
     attempt.isSlow.push_back(!problems.empty());

@@ -27,6 +27,11 @@ class Hopper : public Target {
 
   bool fillsSm(KernelOp kernel) const override { return fillsHopperSm(kernel); }
 
+  /// Without rotation, the next schedule has smaller tiles.
+  int64_t getHarmlessSpill(KernelOp kernel) const override {
+    return Schedule::of(kernel).rotate ? 0 : 128;
+  }
+
   void addSequentialPasses(OpPassManager &pm, KernelOp kernel) const override {
     if (!kernel || !containsOp<hopper::RingOp, hopper::DrainOp>(kernel)) {
       addClosing(pm);
@@ -43,8 +48,8 @@ class Hopper : public Target {
 
   Fit measure(KernelOp kernel) const override {
     hopper::Resources resources(kernel);
-    return {resources.fitsShared(), resources.fitsRegisters(),
-            resources.tileRegisters};
+    return {resources.fitsShared(), resources.tileRegisters,
+            resources.availableRegisters};
   }
 
   void addParallelPasses(OpPassManager &pm, bool allowSpills) const override {

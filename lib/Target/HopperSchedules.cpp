@@ -51,7 +51,7 @@ static constexpr Buffering kSplitBufferings[] = {{2, 1, 64}};
 // tiles. Its consumers take turns instead.
 static constexpr Tiling kAddingTilings[] = {{2, 128, 0, 0}, {2, 64, 0, 0}};
 static constexpr Buffering kAddingBufferings[] = {
-    {4, 2, 64}, {3, 2, 64}, {2, 2, 64}, {3, 1, 64}, {2, 1, 64}};
+    {4, 2, 64}, {3, 2, 64}, {2, 2, 64}, {3, 1, 64}, {2, 1, 64}, {1, 1, 64}};
 
 namespace {
 /// What decides which schedules can suit a kernel.
@@ -170,12 +170,14 @@ std::vector<Schedule> attn::listHopperSchedules(KernelOp kernel) {
   auto lastResorts = llvm::filter_to_vector(schedules, pads);
   llvm::erase_if(schedules, pads);
   llvm::append_range(schedules, lastResorts);
-  schedules.push_back({.consumers = 1,
-                       .block = 16,
-                       .width = 32,
-                       .stages = 1,
-                       .storeCols = 0,
-                       .rotate = 0,
-                       .guard = 0});
+  for (int tileStages : {1, 0})
+    schedules.push_back({.consumers = 1,
+                         .block = 16,
+                         .width = 32,
+                         .stages = 1,
+                         .tileStages = tileStages,
+                         .storeCols = 0,
+                         .rotate = 0,
+                         .guard = 0});
   return schedules;
 }

@@ -99,12 +99,40 @@ static Schedule withoutBuffers(Schedule schedule) {
   return schedule;
 }
 
+void ScheduleSearch::give(const Schedule &schedule) {
+  kernel.setScheduleAttr(ScheduleAttr::get(kernel.getContext(), schedule));
+}
+
+static void dropOtherBuffers(std::deque<Schedule> &schedules, Schedule like) {
+  llvm::erase_if(schedules, [&](const Schedule &other) {
+    return withoutBuffers(other) == withoutBuffers(like);
+  });
+}
+
+/// Gives the first that fits shared memory, unless a later one spills much
+/// less.
+LogicalResult ScheduleSearch::settleForSpills(std::deque<Schedule> schedules) {
+  give(schedules.front());
+  for (int64_t worthwhile = INT64_MAX; !schedules.empty();) {
+    Schedule schedule = schedules.front();
+    schedules.pop_front();
+    FailureOr<Fit> fit = measure(schedule);
+    if (failed(fit))
+      return failure();
+    if (!fit->fitsShared)
+      continue;
+    dropOtherBuffers(schedules, schedule);
+    if (int64_t excess = fit->tileRegisters - fit->availableRegisters;
+        excess < worthwhile) {
+      give(schedule);
+      worthwhile = excess * 3 / 4;
+    }
+  }
+  return success();
+}
+
 FailureOr<bool> ScheduleSearch::advance() {
-  auto give = [&](const Schedule &schedule) {
-    kernel.setScheduleAttr(ScheduleAttr::get(kernel.getContext(), schedule));
-  };
-  if (given.empty())
-    give(waiting.front());
+  std::deque<Schedule> all = waiting;
   while (!waiting.empty()) {
     Schedule schedule = waiting.front();
     waiting.pop_front();
@@ -112,21 +140,19 @@ FailureOr<bool> ScheduleSearch::advance() {
     if (failed(fit))
       return failure();
     // Fewer buffers free no registers.
-    if (!fit->fitsRegisters || fit->fitsShared)
-      llvm::erase_if(waiting, [&](const Schedule &other) {
-        return withoutBuffers(other) == withoutBuffers(schedule);
-      });
+    if (!fit->fitsRegisters() || fit->fitsShared)
+      dropOtherBuffers(waiting, schedule);
     // Options that this kernel does not use make no new schedule.
     std::pair footprint(fit->tileRegisters, schedule.consumers);
-    bool isNew = fit->fitsRegisters && fit->fitsShared &&
-                 !llvm::is_contained(given, footprint);
-    if (isNew || (fit->fitsShared && given.empty()))
+    if (fit->fitsRegisters() && fit->fitsShared &&
+        !llvm::is_contained(given, footprint)) {
       give(schedule);
-    if (isNew) {
       given.push_back(footprint);
       return true;
     }
     lackedRoomToRotate |= schedule.rotate != 0;
   }
+  if (given.empty() && !all.empty() && failed(settleForSpills(all)))
+    return failure();
   return false;
 }

@@ -39,6 +39,8 @@ public:
 
 private:
   FailureOr<Fit> measure(const Schedule &schedule);
+  void give(const Schedule &schedule);
+  LogicalResult settleForSpills(std::deque<Schedule> schedules);
 
   KernelOp kernel;
   const Target &target;

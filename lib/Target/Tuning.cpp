@@ -10,7 +10,7 @@
 using namespace mlir;
 using namespace mlir::attn;
 
-constexpr uint64_t kMaxTuningBytes = 4096;
+constexpr uint64_t kMaxTuningBytes = 65536;
 
 llvm::Expected<Tuning>
 Tuning::read(StringRef path, const std::map<std::string, std::string> &files) {

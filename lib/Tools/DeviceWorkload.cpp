@@ -68,7 +68,7 @@ Timing DeviceWorkload::time(Kernel &kernel, unsigned launches) {
   for (unsigned i = 0; i < launches; ++i) {
     driver.fill(flushBuffer, 0, kFlushBytes, nullptr);
     record();
-    kernel.launch(all, nullptr);
+    kernel.launch(all, nullptr, /*replays=*/false);
     record();
   }
   driver.synchronizeStream(nullptr);

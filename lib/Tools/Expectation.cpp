@@ -9,8 +9,46 @@ using namespace mlir;
 using namespace mlir::attn::tools;
 using namespace attnrt;
 
-std::string Expectation::interpret(double flops) {
-  constexpr double kAffordableFlops = 8e9;
+constexpr double kAffordableFlops = 8e9;
+
+static double countOrZero(const Workload &workload) {
+  return llvm::expectedToOptional(workload.countFlops()).value_or(0);
+}
+
+std::optional<Workload>
+attn::tools::shrinkForChecking(const Workload &workload,
+                               std::vector<std::string> sizes,
+                               ArrayRef<std::string> arguments, uint64_t seed) {
+  // Smaller sizes are rather counts of heads, which may have to divide each
+  // other.
+  constexpr int64_t kShortestLength = 256;
+  std::optional<Workload> small;
+  if (workload.description.launches.size() < 2 ||
+      llvm::any_of(arguments,
+                   [](StringRef each) { return each.ends_with(".npy"); }))
+    return small;
+  for (bool isShorter = true;
+       isShorter &&
+       countOrZero(small ? *small : workload) > kAffordableFlops;) {
+    isShorter = false;
+    for (std::string &size : sizes) {
+      auto [name, text] = splitAssignment(size, "--shape");
+      if (int64_t value = std::stoll(text.str());
+          value >= 2 * kShortestLength) {
+        size = (name + "=" + Twine(value / 2)).str();
+        isShorter = true;
+      }
+    }
+    if (isShorter) {
+      small.emplace(workload.description, sizes, arguments, seed);
+      small->note = " at " + llvm::join(sizes, ",");
+    }
+  }
+  return small;
+}
+
+std::string Expectation::interpret() {
+  double flops = countOrZero(expected);
   for (const Array &array : expected.arrays)
     if (expected.isOutput(array))
       isKnown[&array].resize(array.bytes.size());
@@ -37,7 +75,8 @@ std::string Expectation::interpret(double flops) {
   // What the interpreter did not write must be left alone too.
   for (auto &[array, known] : isKnown)
     known.assign(known.size(), true);
-  return llvm::formatv("all {0} parallel iterations", done.iterations);
+  return llvm::formatv("all {0} parallel iterations{1}", done.iterations,
+                       expected.note);
 }
 
 void Expectation::loadFile(StringRef output, StringRef path) {
@@ -46,7 +85,21 @@ void Expectation::loadFile(StringRef output, StringRef path) {
   isKnown[&array].assign(array.bytes.size(), true);
 }
 
+static double getMeanSize(Array &array) {
+  double sum = 0;
+  array.forEach([&](int64_t, char *element) {
+    if (double value = readReal(array.layout.type, element);
+        std::isfinite(value))
+      sum += std::abs(value);
+  });
+  return sum /
+         static_cast<double>(std::max<int64_t>(countElements(array.layout), 1));
+}
+
 double Expectation::check(Workload &actual) {
+  // The terms of a gradient cancel, so a small row may hold the rounding of
+  // large ones.
+  bool isGradient = expected.description.launches.size() > 1;
   // Results differ by how the narrowest type rounds, relative to the size of a
   // row.
   double rounding = 0x1p-9;
@@ -60,7 +113,11 @@ double Expectation::check(Workload &actual) {
     if (!isKnown.contains(&want))
       continue;
     const attn_argument &layout = want.layout;
-    double tolerance = rounding / (layout.type == ATTN_F32 ? 4 : 1),
+    double tolerance = isGradient
+                           ? 2 * rounding
+                           : rounding / (layout.type == ATTN_F32 ? 4 : 1),
+           leastSize =
+               isGradient && isFloat(layout.type) ? 4 * getMeanSize(want) : 0,
            rowSize = 0;
     int64_t cols = layout.shape[layout.rank - 1];
     const std::vector<bool> &known = isKnown[&want];
@@ -85,7 +142,8 @@ double Expectation::check(Workload &actual) {
         return;
       worst = std::max(worst, std::abs(x - y));
       if (isFloat(layout.type) && std::isfinite(x) &&
-          std::abs(x - y) <= tolerance * (std::abs(x) + rowSize) + 1e-6)
+          std::abs(x - y) <=
+              tolerance * (std::abs(x) + std::max(rowSize, leastSize)) + 1e-6)
         return;
       std::vector<int64_t> position(layout.rank);
       for (int axis = layout.rank; axis-- > 0; index /= layout.shape[axis])

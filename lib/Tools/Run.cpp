@@ -26,7 +26,7 @@ public:
 private:
   void load();
   double getFlops(Workload &workload, bool isNeeded);
-  void execute(Workload &workload);
+  void execute(Workload &workload, bool isTimed);
   void print();
 
   cl::opt<Device> device{
@@ -78,6 +78,7 @@ private:
 
   std::unique_ptr<attnrt::Kernel> loaded;
   std::string llvmIr;
+  std::vector<std::string> tunable;
   llvm::json::Object report;
 };
 } // namespace
@@ -97,11 +98,13 @@ void Runner::load() {
         attnrt::Description::parse(result.description),
         device == Device::Gpu ? result.output : "");
     llvmIr = std::move(result.output);
+    tunable = std::move(result.tunable);
     return;
   }
   if (!defines.empty() || !schedule.empty() || !tuning.empty() ||
-      !kernel.empty() || shouldTune)
-    fail("a cubin is compiled already, so -D, --kernel, --schedule, --tuning "
+      !kernel.empty() || shouldTune || getRequest(Stage::Cubin).gradient)
+    fail("a cubin is compiled already, so -D, --grad, --kernel, --schedule, "
+         "--tuning "
          "and --tune need the source");
   loaded = std::make_unique<attnrt::Kernel>(unwrap(readFile(file, UINT32_MAX)));
   if (device != Device::Emulator)
@@ -124,7 +127,7 @@ double Runner::getFlops(Workload &workload, bool isNeeded) {
   return llvm::expectedToOptional(std::move(counted)).value_or(0);
 }
 
-void Runner::execute(Workload &workload) {
+void Runner::execute(Workload &workload, bool isTimed) {
   std::vector<attn_argument> bound = workload.getArguments();
   attnrt::Call call(workload.description, bound);
   loaded->blockLimit = blocks;
@@ -139,7 +142,7 @@ void Runner::execute(Workload &workload) {
   DeviceWorkload gpu(workload);
   report["device"] = gpu.device.name;
   gpu.run(*loaded);
-  if (launches == 0)
+  if (launches == 0 || !isTimed)
     return;
   Timing timing = gpu.time(*loaded, launches);
   report["milliseconds"] = timing.medianMs;
@@ -184,11 +187,14 @@ void Runner::run() {
     workload.getOutput(splitAssignment(save, "--save").first);
   if (device == Device::Gpu && !shouldTune)
     attnrt::DeviceInfo{0};
-  double counted =
-      getFlops(workload, check || shouldTune ||
-                             (!flops && (device == Device::Gpu || json)));
+  double counted = getFlops(workload, !shouldTune && !flops &&
+                                          (device == Device::Gpu || json));
+  std::optional<Workload> small =
+      check || shouldTune ? shrinkForChecking(workload, shape, arguments, seed)
+                          : std::nullopt;
+  Workload &checked = small ? *small : workload;
   if (shouldTune)
-    return tune(getRequest(Stage::Cubin), workload, counted,
+    return tune(getRequest(Stage::Cubin), tunable, workload, checked,
                 output.empty() ? loaded->description.name + ".tuning.json"
                                : output.getValue());
   report["kernel"] = loaded->description.name;
@@ -198,21 +204,25 @@ void Runner::run() {
   SmallVector<std::string> sources;
   if (check)
     sources.push_back("the interpreter on " +
-                      expectations.emplace_back(workload).interpret(counted));
+                      expectations.emplace_back(checked).interpret());
   for (StringRef expect : expects) {
     auto [name, path] = splitAssignment(expect, "--expect");
     expectations.emplace_back(workload).loadFile(name, path);
     sources.push_back(llvm::json::isUTF8(path) ? path.str()
                                                : llvm::json::fixUTF8(path));
   }
-  execute(workload);
+  if (small)
+    execute(*small, /*isTimed=*/false);
+  execute(workload, /*isTimed=*/true);
   for (StringRef save : saves)
     workload.getOutput(splitAssignment(save, "--save").first)
         .saveFile(splitAssignment(save, "--save").second, file);
   for (Expectation &expectation : expectations) {
-    report["largest_difference"] =
-        std::max(report.getNumber("largest_difference").value_or(0),
-                 expectation.check(workload));
+    report["largest_difference"] = std::max(
+        report.getNumber("largest_difference").value_or(0),
+        expectation.check(check && &expectation == &expectations.front()
+                              ? checked
+                              : workload));
     report["checked"] = llvm::join(sources, " and ");
   }
   print();

@@ -49,15 +49,17 @@ static void showProgress(StringRef verb, size_t done, size_t total) {
 
 /// The default comes first. What a candidate leaves open is chosen as usual,
 /// and the user's options stay.
-static std::vector<Candidate> compileCandidates(const CompileRequest &request) {
+static std::vector<Candidate> compileCandidates(const CompileRequest &request,
+                                                StringRef prefix) {
   std::vector<std::string> choices{""};
   for (int consumers : {2, 3})
     for (int block : {64, 96, 128, 192})
       for (int stages : {2, 3, 4})
         for (StringRef overlap :
-             {"overlap=0", "overlap=1", "overlap=1,ping_pong=0"})
-          choices.push_back(formatv("consumers={0},block={1},stages={2},{3}",
-                                    consumers, block, stages, overlap));
+             {"{0}overlap=0", "{0}overlap=1", "{0}overlap=1,{0}ping_pong=0"})
+          choices.push_back(formatv(
+              "{0}consumers={1},{0}block={2},{0}stages={3},{4}", prefix,
+              consumers, block, stages, formatv(overlap.data(), prefix)));
   std::vector<Candidate> compiled(choices.size());
   std::mutex mutex;
   size_t done = 0;
@@ -83,28 +85,27 @@ static std::vector<Candidate> compileCandidates(const CompileRequest &request) {
 }
 
 static void timeCandidates(ArrayRef<Candidate> candidates, Workload &workload,
-                           Expectation &expectation, Board &board) {
+                           Workload &checked, Expectation &expectation,
+                           Board &board) {
   constexpr unsigned kPatienceSeconds = 60;
-  DeviceWorkload gpu(workload);
+  DeviceWorkload gpu(workload), checker(checked);
   board.hasDevice = true;
   gpu.device.name.copy(board.card, sizeof(board.card) - 1);
   for (; board.next < candidates.size();
        showProgress("timing", ++board.next, candidates.size())) {
     alarm(kPatienceSeconds);
     attnrt::Kernel kernel(candidates[board.next].cubin);
-    gpu.run(kernel);
-    expectation.check(workload);
+    checker.run(kernel);
+    expectation.check(checked);
     // The card is limited by power, so each candidate starts rested.
     std::this_thread::sleep_for(std::chrono::milliseconds(50));
     board.milliseconds[board.next] = gpu.time(kernel, 15).medianMs;
   }
 }
 
-void tools::tune(const CompileRequest &request, Workload &workload,
-                 double flops, StringRef path) {
-  Expectation expectation(workload);
-  std::string checked = expectation.interpret(flops);
-  std::vector<Candidate> candidates = compileCandidates(request);
+/// The times of the candidates, in memory that stays mapped.
+static const Board &race(ArrayRef<Candidate> candidates,
+                         function_ref<void(Board &)> time) {
   void *memory = mmap(nullptr, sizeof(Board), PROT_READ | PROT_WRITE,
                       MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   if (memory == MAP_FAILED)
@@ -115,33 +116,52 @@ void tools::tune(const CompileRequest &request, Workload &workload,
   while (board.next < candidates.size()) {
     pid_t child = fork();
     if (child == 0)
-      _exit(runTool(
-          [&] { timeCandidates(candidates, workload, expectation, board); }));
+      _exit(runTool([&] { time(board); }));
     if (child < 0 || waitpid(child, nullptr, 0) < 0 || !board.hasDevice)
       attnrt::fail("tuning needs a working Hopper GPU");
     if (board.next < candidates.size())
       llvm::errs() << "warning: left out a schedule that failed: "
                    << candidates[board.next++].schedule << "\n";
   }
-  auto cost = [&](size_t i) {
-    return board.milliseconds[i] > 0 ? board.milliseconds[i] : INFINITY;
-  };
-  size_t best = 0;
-  for (size_t i = 1; i < candidates.size(); ++i)
-    best = cost(i) < cost(best) ? i : best;
-  if (std::isinf(cost(best)))
+  return board;
+}
+
+void tools::tune(const CompileRequest &request, ArrayRef<std::string> kernels,
+                 Workload &workload, Workload &checked, StringRef path) {
+  Expectation expectation(checked);
+  std::string how = expectation.interpret(), schedule, card;
+  double fastest = INFINITY, byDefault = 0;
+  size_t tried = 0;
+  // Each kernel of a program is tuned in turn, and then keeps its schedule.
+  CompileRequest settled = request;
+  for (size_t round = 0; round < std::max<size_t>(kernels.size(), 1); ++round) {
+    std::string prefix = kernels.empty() ? "" : kernels[round] + ".";
+    std::vector<Candidate> candidates = compileCandidates(settled, prefix);
+    const Board &board = race(candidates, [&](Board &own) {
+      timeCandidates(candidates, workload, checked, expectation, own);
+    });
+    for (auto [candidate, time] : llvm::zip(candidates, board.milliseconds))
+      if (time > 0 && time < fastest)
+        std::tie(schedule, fastest) = std::tie(candidate.schedule, time);
+    for (StringRef option : llvm::split(schedule, ','))
+      if (option.starts_with(prefix))
+        settled.schedule += ("," + option).str();
+    byDefault = round == 0 ? board.milliseconds[0] : byDefault;
+    tried += candidates.size();
+    card = board.card;
+  }
+  if (std::isinf(fastest))
     attnrt::fail("no schedule gave the right result");
   llvm::json::Object tuning{{"version", kTuningVersion},
                             {"kernel", workload.description.name},
-                            {"schedule", candidates[best].schedule},
-                            {"card", board.card},
-                            {"milliseconds", cost(best)}};
+                            {"schedule", schedule},
+                            {"card", card},
+                            {"milliseconds", fastest}};
   writeFile(path, request.path, [&](raw_ostream &out) {
     out << formatv("{0:2}\n", llvm::json::Value(std::move(tuning)));
   });
   llvm::outs() << formatv(
       "best of {0} schedules, each checked on {1}: {2:f4} ms, against {3:f4} "
       "ms by default\n{4}\nsaved to {5}\n",
-      candidates.size(), checked, cost(best), cost(0),
-      candidates[best].schedule, path);
+      tried, how, fastest, byDefault, schedule, path);
 }

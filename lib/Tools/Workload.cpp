@@ -2,6 +2,7 @@
 
 #include "Workload.h"
 
+#include "attn/Interpreter/Interpreter.h"
 #include "attn/Runtime/Npy.h"
 
 #include <random>
@@ -206,6 +207,14 @@ Array &Workload::getOutput(StringRef name) {
     if (array.layout.name == name && isOutput(array))
       return array;
   fail("'", description.name, "' has no output '", name.str(), "'");
+}
+
+llvm::Expected<double> Workload::countFlops() const {
+  std::vector<attn_argument> bound = getArguments();
+  Call call(description, bound);
+  if (!call.complete())
+    return 0;
+  return attn::countFlops(call);
 }
 
 double Workload::countBytes() const {

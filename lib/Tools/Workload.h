@@ -38,10 +38,21 @@ struct Workload {
   Array &getOutput(StringRef name);
   /// The size of all tensors, which is the least that a kernel can move.
   double countBytes() const;
+  /// Throws if the arguments are not valid. Zero if the outputs are empty.
+  llvm::Expected<double> countFlops() const;
 
   const attnrt::Description &description;
   std::deque<Array> arrays;
+  /// Says how it differs from the one that was asked for.
+  std::string note;
 };
+
+/// Kernels that build on each other cannot be interpreted in part. Gives such a
+/// program shorter lengths, if it needs them and no file fixes them.
+std::optional<Workload> shrinkForChecking(const Workload &workload,
+                                          std::vector<std::string> sizes,
+                                          ArrayRef<std::string> arguments,
+                                          uint64_t seed);
 
 /// What outputs should hold, where that is known.
 class Expectation {
@@ -50,7 +61,7 @@ public:
 
   /// Interprets as many parallel iterations as take a few seconds, and says how
   /// many.
-  std::string interpret(double flops);
+  std::string interpret();
   void loadFile(StringRef output, StringRef path);
   /// Throws at the first difference beyond rounding, and otherwise gives the
   /// largest.
@@ -74,7 +85,8 @@ public:
 
   /// Launches on freshly poisoned outputs, and copies them to the host.
   void run(attnrt::Kernel &kernel);
-  /// Flushes L2 before each launch.
+  /// Flushes L2 before each launch. Of a gradient, only the backward pass
+  /// counts.
   Timing time(attnrt::Kernel &kernel, unsigned launches);
 
   attnrt::DeviceInfo device{0};
@@ -92,9 +104,10 @@ private:
   std::span<float> workspace;
 };
 
-/// Times the schedules that fit, and writes the best one to `path`.
-void tune(const CompileRequest &request, Workload &workload, double flops,
-          StringRef path);
+/// Times the schedules that fit each of `kernels`, checks them on `checked`,
+/// and writes the best to `path`.
+void tune(const CompileRequest &request, ArrayRef<std::string> kernels,
+          Workload &workload, Workload &checked, StringRef path);
 
 } // namespace mlir::attn::tools
 

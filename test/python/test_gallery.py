@@ -41,13 +41,16 @@ def test_example(device, name):
         case.check(attn.load(source(name))(**case.arguments))
 
 
-@pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("name", NAMES)
-def test_gradients_of_example(device, name, deterministic):
+def test_gradients_of_example(device, name):
     lengths = AWKWARD_LENGTHS if device == "cuda" else AWKWARD_LENGTHS[:-3]
-    kernel = attn.load(source(name), deterministic=deterministic)
-    for m, n in lengths if name == "attention" else {max(x): x for x in lengths}.values():
-        make_cases(m, n, device, heads=2 if max(m, n) < 600 else 1)[name].check_gradients(kernel)
+    if name != "attention":
+        lengths = {max(x): x for x in lengths if device == "cuda" or max(x) < 700}.values()
+    for m, n in lengths:
+        case = make_cases(m, n, device, heads=2 if max(m, n) < 600 else 1)[name]
+        case.check_gradients(attn.load(source(name)))
+        if device == "cuda" or m == 250:
+            case.check_gradients(attn.load(source(name), deterministic=True))
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -82,15 +82,6 @@ def test_one_shape_transposed_and_then_contiguous(place):
         assert_attention(attn.attention(*views), *views)
 
 
-def test_a_gradient_is_refused(place):
-    q, k, v = (normal(1, 1, 9, 64, device=place) for _ in range(3))
-    o = attn.attention(q.requires_grad_(), k, v)
-    with torch.no_grad():
-        assert torch.equal(o, attn.attention(q, k, v))
-    with pytest.raises(RuntimeError, match="no backward pass"):
-        o.sum().backward()
-
-
 def test_torch_compile(place):
     kernel = attn.compile(DOUBLE)
 
@@ -280,6 +271,8 @@ def test_the_c_example(installed_runtime, tmp_path):
     shutil.copytree(EXAMPLES / "c", tmp_path / "c")
     build_with_cmake(tmp_path / "c", tmp_path / "build", f"-DCMAKE_PREFIX_PATH={installed_runtime}")
     tool("translate", ATTENTION, "-o", tmp_path / "attention.cubin")
-    assert b"outputs are right" in subprocess.check_output(
-        [tmp_path / "build" / "launch", tmp_path / "attention.cubin"]
+    tool("translate", ATTENTION, "--grad", "--grad-of=o", "-o", tmp_path / "gradient.cubin")
+    said = subprocess.check_output(
+        [tmp_path / "build" / "launch", tmp_path / "attention.cubin", tmp_path / "gradient.cubin"]
     )
+    assert b"outputs are right" in said and b"gradient is right" in said

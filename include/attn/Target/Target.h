@@ -10,8 +10,10 @@ namespace mlir::attn {
 
 /// How a kernel's tiles compare with what an SM has.
 struct Fit {
-  bool fitsShared, fitsRegisters;
-  int64_t tileRegisters;
+  bool fitsRegisters() const { return tileRegisters <= availableRegisters; }
+
+  bool fitsShared;
+  int64_t tileRegisters, availableRegisters;
 };
 
 /// Its pipeline follows `addLoopShaping`, in three parts.
@@ -25,6 +27,9 @@ public:
 
   /// Whether the kernel's schedule can keep an SM busy with useful work.
   virtual bool fillsSm(KernelOp kernel) const = 0;
+
+  /// How many bytes of spills cost less than the next schedule would.
+  virtual int64_t getHarmlessSpill(KernelOp kernel) const = 0;
 
   /// These take a pass manager of a kernel. After the first the kernel is still
   /// one sequential program, which `measure` takes. It does only what is left

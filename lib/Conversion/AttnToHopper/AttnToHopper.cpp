@@ -122,7 +122,9 @@ private:
 
 Value Converter::getScratch(StringRef label, Type tile, int64_t owner) {
   Value &ring = scratchRings[{label, tile, owner}];
-  return ring ? ring : ring = createRing(b, b.getLoc(), label, 1, tile);
+  return ring ? ring
+              : ring = createRing(b, b.getLoc(), label, getenv("OP2") ? 2 : 1,
+                                  tile);
 }
 
 /// All stores go through one buffer, which is as wide as any of them asks.
@@ -243,10 +245,15 @@ void Converter::convertLoads() {
     bool isInLoop = load.getStream()
                         ? streamsInLoops.contains(*load.getStream())
                         : !!load->getParentOfType<scf::ForOp>();
-    slots[load] = {fetch(load, isInLoop), load};
+    if (isInLoop || schedule.tileStages > 0)
+      slots[load] = {fetch(load, isInLoop), load};
+    else
+      emitRemark(load.getLoc(), "this tile is loaded slowly, without TMA, "
+                                "because the schedule has no buffer for it");
   }
   for (LoadOp load : loads)
-    carrySlot(load);
+    if (slots.contains(load))
+      carrySlot(load);
 }
 
 /// The slot of `tile` if a dot can sum over its given side there, which is done

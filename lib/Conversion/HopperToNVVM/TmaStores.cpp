@@ -53,18 +53,24 @@ void TmaStoresLowering::stageHalves(const Fragment &tile, const Chunk &chunk) {
   }
 }
 
+/// The swizzle would give two neighbouring rows the same banks. So odd rows
+/// write the halves of a panel in the other order.
 void TmaStoresLowering::stageFloats(const Fragment &tile, const Chunk &chunk) {
+  Value oddCols = b.mul(b.both(b.lane, getenv("NOSEL") ? 0 : 4), 4),
+        isOdd = b.ne(oddCols, 0);
   Value own =
-      b.add(chunk.staging, shared.getSwizzledOffset(0, b.udiv(b.lane, 4),
-                                                    b.mul(b.getCol(0), 4)));
+      b.add(chunk.staging,
+            shared.getSwizzledOffset(0, b.udiv(b.lane, 4),
+                                     b.mul(b.add(b.getCol(0), oddCols), 4)));
   for (int64_t col = 0; col < chunk.cols; col += 8)
     for (int64_t row : {0, 1}) {
       int64_t slot = (chunk.firstCol + col) / 4;
       auto at = [&](int64_t i) {
         return i < b.holding.colSlots ? b.at(tile, row, i) : b.f32(0);
       };
+      auto pick = [&](int64_t i) { return b.select(isOdd, at(i ^ 4), at(i)); };
       b.storeSharedPair(
-          at(slot), at(slot + 1),
+          pick(slot), pick(slot + 1),
           b.add(b.flip(own, col % 32 * 4),
                 col / 32 * kStagedPanelBytes + row * 8 * kPanelBytes));
     }

@@ -21,7 +21,7 @@ static constexpr Option kOptions[] = {
     {"block", &Schedule::block, 16, 256, 16},
     {"width", &Schedule::width, 16, 256, 16},
     {"stages", &Schedule::stages, 1, 8, 1},
-    {"tile_stages", &Schedule::tileStages, 1, 2, 1},
+    {"tile_stages", &Schedule::tileStages, 0, 2, 1},
     {"store_cols", &Schedule::storeCols, 0, 256, 64},
     {"skip", &Schedule::skip, 0, 1, 1},
     {"rotate", &Schedule::rotate, 0, 1, 1},

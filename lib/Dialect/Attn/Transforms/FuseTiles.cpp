@@ -172,6 +172,9 @@ static LogicalResult transposeAtSource(TransposeOp op,
   if (!isFreeToTranspose(op.getSource()) ||
       isa<TransposeOp, arith::ConstantOp>(source))
     return failure();
+  // What a branch only uses stays outside it, where one warp can do it for all.
+  if (isa<scf::IfOp>(op->getParentOp()) && source->getBlock() != op->getBlock())
+    rewriter.setInsertionPoint(source);
   auto operands =
       llvm::map_to_vector(source->getOperands(), [&](Value operand) {
         return isTile(operand.getType())

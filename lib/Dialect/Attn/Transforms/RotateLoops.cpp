@@ -406,7 +406,7 @@ Values Rotation::continueTile(const Started &started) {
 }
 
 Started Rotation::changeTile(const Ending &ending, ValueRange indices) {
-  if (Schedule::of(sweep).tileStages == 1) {
+  if (Schedule::of(sweep).tileStages < 2) {
     // A lone buffer is refilled only now, so finish this tile meanwhile.
     finishTile(ending);
     return startTile(indices);

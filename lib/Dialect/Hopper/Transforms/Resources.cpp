@@ -114,7 +114,8 @@ static void measure(Block &block, ValueSet live, const attn::Schedule &schedule,
     if (auto await = dyn_cast<AwaitOp>(op))
       if (auto dot = await.getPending().getDefiningOp<MmaOp>())
         addLive(dot.getLhs(), live);
-    if (op.hasTrait<OpTrait::IsTerminator>())
+    if (op.hasTrait<OpTrait::IsTerminator>() &&
+        !isQuietBranch(op.getParentOp()))
       record(live);
   }
 }
