@@ -181,8 +181,8 @@ Value Freezer::getWeights(const Scores &scores, const Ending &ending) {
   if (!scores.scale)
     return b.emit<math::Exp2Op>(getExactly(ending.exact));
   Value factor = b.times(scores.scale, log2e);
-  auto branch =
-      scf::IfOp::create(b, scores.x.getType(), ending.hasLarge, true, true);
+  
+ auto branch = scf::IfOp::create(b, scores.x.getType(), ending.hasLarge, true, true);
   b.setInsertionPointToStart(branch.thenBlock());
   scf::YieldOp::create(b, b.emit<math::Exp2Op>(getExactly(ending.folded)));
   b.setInsertionPointToStart(branch.elseBlock());

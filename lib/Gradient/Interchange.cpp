@@ -450,23 +450,22 @@ static void merge(Draft &draft, Nest &nest) {
 
 /// A flag in memory says whether a condition holds anywhere. Gives the store
 /// that counts into it.
-static StoreOp countInto(Draft &draft, AnywhereOp question) {
+static ScatterOp countInto(Draft &draft, AnywhereOp question) {
   TileBuilder b(question.getLoc(), question);
   StringRef flag =
       draft.addTensor("attn_flag", ViewType::get(b.getContext(), b.getF32Type(),
                                                  b.getI64IntegerAttr(1)));
   draft.zeroed.insert(flag);
-  Value count = b.sumTo(b.count(question.getMask()), b.getF32Type());
-  return StoreOp::create(
+  Value count = b.count(question.getMask());
+  return ScatterOp::create(
       b, count, draft.getTensor(question->getParentOfType<KernelOp>(), flag),
-      b.wholeRange(b.i64(0), 1),
-      /*adds=*/true);
+      b.spread(b.i64(0), count.getType()));
 }
 
 /// Moves the stashes and the flags into a kernel that runs first.
 static void splitOffPreparation(Draft &draft, KernelOp kernel,
                                 ArrayRef<StoreOp> stashes) {
-  SmallVector<std::pair<AnywhereOp, StoreOp>> flags;
+  SmallVector<std::pair<AnywhereOp, ScatterOp>> flags;
   for (AnywhereOp question :
        llvm::to_vector(getWork(kernel).getOps<AnywhereOp>()))
     if (llvm::any_of(question->getUsers(), [](Operation *user) {

@@ -24,12 +24,12 @@ struct Buffering {
 
 static constexpr Tiling kTilings[] = {
     {3, 128, 1, 1},   {2, 128, 1, 1},   {2, 64, 1, 1}, {2, 64, 1, 0},
-    {2, 128, 0, 0},   {2, 64, 0, 0},    {2, 32, 1, 1}, {2, 32, 0, 0},
+    {2, 128, 0, 0}, {2, 64, 0, 0}, {2, 48, 0, 0}, {2, 32, 1, 1}, {2, 32, 0, 0},
     {2, 64, 0, 0, 1}, {2, 32, 0, 0, 1}, {1, 64, 1, 1}, {1, 64, 0, 0},
     {1, 32, 0, 0},    {1, 16, 0, 0},
 };
 static constexpr Buffering kBufferings[] = {
-    {4, 2, 256}, {2, 2, 256}, {2, 2, 64}, {2, 1, 128}, {2, 1, 64}};
+    {4, 2, 256}, {2, 2, 256}, {2, 2, 64}, {2, 1, 128}, {2, 1, 64}, {2, 1, 0}};
 
 // An 8-bit dot needs registers beside its accumulator. Consumers that take
 // turns with one set of them beat a rotated loop with two.
@@ -65,7 +65,7 @@ struct Profile {
   DenseMap<StringAttr, OpenSize> openSizes;
   SmallVector<Type> products;
   bool splits = false, hasEightBitDot = false, hasWidth = false,
-       addsInLoop = false;
+       addsInLoop = false, hasSoftmax = false;
 };
 } // namespace
 
@@ -80,6 +80,7 @@ Profile::Profile(KernelOp kernel) {
       hasEightBitDot |= isEightBit(dot.getLhs().getType());
     } else if (auto loop = dyn_cast<ForOp>(op)) {
       splits |= loop.getSplit().has_value();
+hasSoftmax |= !!containsOp<SoftmaxStepOp>(loop);
       addsInLoop |=
           containsOp<DotOp>(loop) &&
           llvm::any_of(loop.getOps<StoreOp>(), [](StoreOp store) {
@@ -156,13 +157,16 @@ std::vector<Schedule> attn::listHopperSchedules(KernelOp kernel) {
     add(kEightBitTilings, kEightBitBufferings);
   else if (profile.addsInLoop)
     add(kAddingTilings, kAddingBufferings);
-  for (Schedule &schedule : schedules)
-    if (profile.addsInLoop)
-      schedule.pingPong = schedule.overlap = 1;
   add(kTilings, kBufferings);
+  // Without a softmax's chain of steps, consumers do well to take turns even if nothing rotates.
+  for (Schedule &schedule : schedules)
+    if (!profile.hasSoftmax && !schedule.rotate && schedule.block > 32)
+      schedule.pingPong = schedule.overlap = 1;
 
   llvm::erase_if(schedules, [&](const Schedule &schedule) {
-    return profile.leavesConsumerIdle(schedule);
+    // Two stationary tiles of 256 columns leave room for blocks of 48 only, and none for stores.
+    bool isTight = schedule.block == 48;
+    return profile.leavesConsumerIdle(schedule) || (isTight ? profile.hasSoftmax : !schedule.storeCols);
   });
   auto pads = [&](const Schedule &schedule) {
     return profile.padsDot(schedule);

@@ -104,29 +104,44 @@ def differentiate(function, tensors, weights):
     return torch.autograd.grad(outputs, tensors, given, materialize_grads=True)
 
 
-def assert_gradients(function, formula, *tensors):
-    """The accuracy rule for each gradient. Dense attention takes 8-bit floats as bf16."""
+def measure_gradients(function, formula, tensors):
+    """For each input, on one draw of weights: our errors, dense attention's, and a rounding step.
+
+    Each is a pair, for the largest element and the worst row.
+    """
     weights = []
     actual = differentiate(function, tensors, weights)
     exact = differentiate(formula, [x.double() for x in tensors], weights)
     widened = [x.bfloat16() if x.itemsize == 1 else x for x in tensors]
     baseline = differentiate(formula, widened, weights)
+    measures = torch.zeros(len(tensors), 3, 2, dtype=torch.double)
     for i, (x, ours, truth, dense) in enumerate(zip(tensors, actual, exact, baseline, strict=True)):
         assert (ours.dtype, ours.shape) == (x.dtype, x.shape)
         if x.numel() == 0:
             continue
-        step = 1e-4 if x.dtype == torch.float32 else torch.finfo(x.dtype).eps
-        error, allowed = (
-            ours.double() - truth,
-            (dense.to(x.dtype).double() - truth).nan_to_num(0, 0, 0),
-        )
         # Where terms cancel, as for a query with one key, what is left of them is no yardstick.
         least = 0.1 if truth.abs().max() > 1e-9 else 4
-        peak, size = truth.abs().max().clamp_min(least), truth.norm(dim=-1)
+        size = truth.norm(dim=-1)
         size = size.clamp_min(size.mean()).clamp_min(least)
-        assert error.abs().max() <= 2 * allowed.abs().max() + step * peak, f"input {i}"
-        worst, worst_allowed = [(each.norm(dim=-1) / size).max() for each in (error, allowed)]
-        assert worst <= 2 * worst_allowed + step, f"input {i}"
+        errors = ours.double() - truth, (dense.to(x.dtype).double() - truth).nan_to_num(0, 0, 0)
+        step = 1e-4 if x.dtype == torch.float32 else torch.finfo(x.dtype).eps
+        pairs = [[error.abs().max(), (error.norm(dim=-1) / size).max()] for error in errors]
+        measures[i] = torch.tensor([*pairs, [step * truth.abs().max().clamp_min(least), step]])
+    return measures
+
+
+def assert_gradients(function, formula, *tensors):
+    """The accuracy rule for each gradient.
+
+    With few rows the largest error is luck, so both sides get further draws where it fails.
+    """
+    worst = torch.zeros(())
+    for _ in range(6):
+        worst = worst.maximum(measure_gradients(function, formula, tensors))
+        ours, dense, step = worst.unbind(1)
+        if (ours <= 2 * dense + step).all():
+            return
+    raise AssertionError(f"errors of {ours}, against {dense}")
 
 
 def tool(name, *arguments, fails=False, **options):

@@ -57,6 +57,13 @@ static bool needsTransposing(LoadOp load) {
          });
 }
 
+static bool isRightOperand(Value tile) {
+  return llvm::any_of(tile.getUses(), [](OpOperand &use) {
+    return isa<TransposeOp, SliceOp>(use.getOwner()) ? isRightOperand(use.getOwner()->getResult(0))
+      : isa<DotOp>(use.getOwner()) && use.getOperandNumber() == 1;
+  });
+}
+
 static bool needsClip(LoadOp load) {
   return load.getZeroRows() && !endsWithView(load, 0);
 }
@@ -123,8 +130,7 @@ private:
 Value Converter::getScratch(StringRef label, Type tile, int64_t owner) {
   Value &ring = scratchRings[{label, tile, owner}];
   return ring ? ring
-              : ring = createRing(b, b.getLoc(), label, getenv("OP2") ? 2 : 1,
-                                  tile);
+              : ring = createRing(b, b.getLoc(), label, 1, tile);
 }
 
 /// All stores go through one buffer, which is as wide as any of them asks.
@@ -146,7 +152,7 @@ Value Converter::fetch(LoadOp load, bool isInLoop) {
                                      : load.getType();
   if (!ring || getTileType(ring.getType()) != held) {
     StringRef name = kernel.getArgumentName(load.getView());
-    int depth = isInLoop ? schedule.stages : schedule.tileStages;
+    int depth = isInLoop ? schedule.stages : std::max(schedule.tileStages, 1);
     Type landed = cast<ShapedType>(load.getType())
                       .clone(load.getView().getType().getValueType());
     // Transposing frees the first ring at once, so the second is the deep one.
@@ -245,7 +251,7 @@ void Converter::convertLoads() {
     bool isInLoop = load.getStream()
                         ? streamsInLoops.contains(*load.getStream())
                         : !!load->getParentOfType<scf::ForOp>();
-    if (isInLoop || schedule.tileStages > 0)
+    if (schedule.tileStages > 0 || isRightOperand(load))
       slots[load] = {fetch(load, isInLoop), load};
     else
       emitRemark(load.getLoc(), "this tile is loaded slowly, without TMA, "

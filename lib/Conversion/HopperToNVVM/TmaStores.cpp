@@ -56,7 +56,7 @@ void TmaStoresLowering::stageHalves(const Fragment &tile, const Chunk &chunk) {
 /// The swizzle would give two neighbouring rows the same banks. So odd rows
 /// write the halves of a panel in the other order.
 void TmaStoresLowering::stageFloats(const Fragment &tile, const Chunk &chunk) {
-  Value oddCols = b.mul(b.both(b.lane, getenv("NOSEL") ? 0 : 4), 4),
+  Value oddCols = b.mul(b.both(b.lane, 4), 4),
         isOdd = b.ne(oddCols, 0);
   Value own =
       b.add(chunk.staging,
