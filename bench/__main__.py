@@ -33,7 +33,7 @@ SUITES: dict[str, training.Suite] = {
 }
 SUITES |= {
     f"{name}_{part}": functools.partial(training.differentiate, SUITES[name], part == "training")
-    for name in ("headline", "long", "sweep", "flexible", "beyond", "fused")
+    for name in ("headline", "long", "sweep", "layouts", "flexible", "beyond", "fused")
     for part in ("backward", "training")
 }
 

@@ -117,5 +117,9 @@ def layouts() -> Iterator[Problem]:
         problem.entries |= {
             name: functools.partial(PEERS["attn"], *other, True) for name, other in others.items()
         }
-        problem.unchecked = ("37 tokens fewer", "grouped by 4")
+        q, k, v = (x.transpose(1, 2).flatten(0, 1).contiguous() for x in inputs)
+        offsets = torch.arange(shape[0] + 1, dtype=torch.int32, device="cuda") * shape[2]
+        run = functools.partial(attn.attention_varlen, q, k, v, offsets, offsets, causal=True)
+        problem.entries["packed"] = functools.partial(functools.partial, run)
+        problem.unchecked = ("37 tokens fewer", "grouped by 4", "packed")
         yield problem

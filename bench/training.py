@@ -19,6 +19,8 @@ def _reverse(prepare: Callable[[], Runner], inputs: Sequence[Any], with_forward:
     # A compiled graph could otherwise run backwards only once.
     torch._functorch.config.donated_buffer = with_forward
     forward = prepare()
+    # An entry with tensors of its own has them as its first arguments.
+    inputs = [x.requires_grad_() for x in getattr(forward, "args", ())[:3]] or inputs
     output = get_checked(forward())
     generator = torch.Generator("cuda").manual_seed(0)
     d_output = torch.randn(output.shape, generator=generator, dtype=output.dtype, device="cuda")
@@ -43,7 +45,7 @@ def _repeatable(prepare: Callable[[], Runner]) -> Runner:
 def differentiate(suite: Suite, with_forward: bool) -> Iterator[Problem]:
     """A backward pass counts as five dots where the forward pass has two."""
     # That mode would also fill each new tensor.
-    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch.utils.deterministic.fill_uninitialized_memory = False
     for problem in suite():
         if not problem.inputs:
             continue
@@ -53,7 +55,7 @@ def differentiate(suite: Suite, with_forward: bool) -> Iterator[Problem]:
             for name, prepare in problem.entries.items()
             if name not in _FORWARD_ONLY
         }
-        if "cuDNN" in entries:
+        if "FlashAttention-3" in entries:
             entries["deterministic"] = functools.partial(_repeatable, entries["attn"])
         work = problem.work * (3.5 if with_forward else 2.5)
         yield dataclasses.replace(problem, work=work, entries=entries)

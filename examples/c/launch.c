@@ -32,8 +32,10 @@ static attn_kernel *load(const char *path) {
 }
 
 /* The first arguments are inputs, which get equal elements. The others are
- * outputs, which need only their names. Copies the first of those to `result`. */
-static void run(const char *path, attn_argument *arguments, int inputs, int count, uint16_t *result) {
+ * outputs, which need only their names. Copies the first of those to `result`.
+ */
+static void run(const char *path, attn_argument *arguments, int inputs,
+                int count, uint16_t *result) {
   attn_kernel *kernel = load(path);
   cudaStream_t stream;
   checkCuda(cudaStreamCreate(&stream));
@@ -61,7 +63,8 @@ static void run(const char *path, attn_argument *arguments, int inputs, int coun
 }
 
 int main(int argc, char **argv) {
-  require(argc == 2 || argc == 3, "usage: launch attention.cubin [gradient.cubin]");
+  require(argc == 2 || argc == 3,
+          "usage: launch attention.cubin [gradient.cubin]");
   static uint16_t result[COUNT];
   attn_argument forward[] = {{"q"}, {"k"}, {"v"}, {"o"}, {"lse"}};
   run(argv[1], forward, 3, 5, result);
@@ -72,7 +75,8 @@ int main(int argc, char **argv) {
   if (argc == 2)
     return 0;
 
-  attn_argument backward[] = {{"q"}, {"k"}, {"v"}, {"d_o"}, {"d_v"}, {"d_q"}, {"d_k"}, {"attn_workspace"}};
+  attn_argument backward[] = {{"q"},   {"k"},   {"v"},   {"d_o"},
+                              {"d_v"}, {"d_q"}, {"d_k"}, {"attn_workspace"}};
   run(argv[2], backward, 4, 8, result);
   /* The first key gets 1 + 1/2 + ... + 1/1000 of d_o, which is 7.924. */
   for (int i = 0; i < D; ++i)

@@ -137,6 +137,9 @@ void Block::waitForGroups(GroupQueue &queue, uint64_t allowed, bool readsOnly) {
               [&] { return readsOnly ? group.hasRead : group.isDone(); });
     group.wasWaitedFor = true;
   }
+  if (&queue == &current->stores && !readsOnly && allowed == 0 &&
+      current->index % kLanes == 0)
+    ++getWarp().clock[getWarp().id];
   std::erase_if(queue.committed, [](const auto &group) {
     return group->wasWaitedFor && group->isDone();
   });
@@ -186,7 +189,7 @@ void Block::runEvent() {
   event = nullptr;
 }
 
-std::string Block::describeDeadlock() const {
+std::string Block::describeWaits() const {
   std::set<std::string> lines;
   for (const Thread &thread : threads)
     if (!thread.hasFinished &&
@@ -194,12 +197,12 @@ std::string Block::describeDeadlock() const {
       lines.insert("\n  " + thread.site->location + ": " +
                    describeRole(thread.index) + " waits for " +
                    thread.waitsFor);
-  return std::accumulate(lines.begin(), lines.end(), std::string("deadlock"));
+  return std::accumulate(lines.begin(), lines.end(), std::string());
 }
 
-std::string Block::run(void (*function)(void *const *)) {
-  running = this;
-  kernel = function;
+Block::Block(Grid &grid, unsigned index, Entry *kernel)
+    : grid(grid), launch(grid.launch), index(index),
+      random(launch.seed * 1000003 + index), kernel(kernel) {
   threads.resize(launch.description.threads);
   for (unsigned i = 0; i < threads.size(); ++i)
     threads[i].index = i;
@@ -207,25 +210,28 @@ std::string Block::run(void (*function)(void *const *)) {
   chunks.resize(shared.size() / 16);
   std::uniform_real_distribution<double> chance;
   warps.resize(threads.size() / kLanes);
-  for (Warp &warp : warps)
-    warp.speed = 0.15 + chance(random);
-  double eagerness = 0.02 + 0.2 * chance(random);
+  for (unsigned i = 0; i < warps.size(); ++i) {
+    warps[i].id = index * kLanes + i;
+    warps[i].speed = 0.15 + chance(random);
+  }
+  eagerness = 0.02 + 0.2 * chance(random);
+}
 
-  for (bool isStuck = false; problem.empty();) {
+bool Block::advance() {
+  running = this;
+  std::uniform_real_distribution<double> chance;
+  for (bool triesAll : {false, true}) {
     bool hasRun = false;
     for (unsigned warp = 0; warp < warps.size(); ++warp)
-      if (isStuck || chance(random) < warps[warp].speed)
+      if (triesAll || chance(random) < warps[warp].speed)
         hasRun |= runWarp(warp);
     if (problem.empty() && !events.empty() &&
         (!hasRun || chance(random) < eagerness)) {
       runEvent();
       hasRun = true;
     }
-    if ((isStuck && !hasRun) || (sleeps > kMaxSleeps && events.empty()))
-      return std::ranges::all_of(threads, &Thread::hasFinished)
-                 ? ""
-                 : describeDeadlock();
-    isStuck = !hasRun;
+    if (hasRun)
+      return sleeps <= kMaxSleeps || !events.empty();
   }
-  return problem;
+  return false;
 }

@@ -82,7 +82,29 @@ struct Thread {
   GroupQueue stores;
 };
 
+/// For each warp of the grid, how many of its waits for its copies are known to
+/// be over.
+using Clock = std::map<unsigned, uint64_t>;
+
+/// What the thread blocks of a launch share.
+struct Grid {
+  /// Runs the blocks against each other. Returns what went wrong, or nothing.
+  std::string run(void (*kernel)(void *const *));
+
+  const Launch &launch;
+  /// Whether the kernel means its sums to have a fixed order.
+  bool ordersSums = false;
+  /// By address: what the last release there knew, and the warp and time of the
+  /// last bulk reduction.
+  std::map<uint64_t, Clock> releases;
+  std::map<uint64_t, std::pair<unsigned, uint64_t>> additions;
+};
+
 struct Warp {
+  unsigned id = 0;
+  Clock clock;
+  /// The address and value of its last acquire.
+  std::pair<uint64_t, uint32_t> polled;
   Words lanes[kLanes] = {};
   unsigned arrived = 0;
   uint64_t meetings = 0;
@@ -95,12 +117,17 @@ struct Warp {
 
 class Block {
 public:
-  Block(const Launch &launch, unsigned index)
-      : launch(launch), index(index), random(launch.seed * 1000003 + index) {}
+  using Entry = void(void *const *);
+  Block(Grid &grid, unsigned index, Entry *kernel);
 
   // Block.cpp: threads as fibers.
-  /// Returns what went wrong, or nothing.
-  std::string run(void (*kernel)(void *const *));
+  /// Runs some warps and events. False if nothing in this block can go on by
+  /// itself.
+  bool advance();
+  bool hasFinished() const {
+    return std::ranges::all_of(threads, &Thread::hasFinished);
+  }
+  std::string describeWaits() const;
   static void dispatch(const Site *site, Words words);
   [[noreturn]] void fail(const Twine &message);
   void waitUntil(const char *what, llvm::function_ref<bool()> condition);
@@ -130,8 +157,16 @@ public:
   void updateBarrier(uint32_t address, int64_t arrivals, int64_t bytes);
   void waitForBarrier(uint32_t address, uint64_t parity);
 
+  // Grid.cpp
+  uint32_t acquire(uint64_t address);
+  void release(uint64_t address, uint32_t value);
+  void startAdding(uint64_t address);
+
+  Grid &grid;
   const Launch &launch;
   const unsigned index;
+  /// What went wrong, or nothing.
+  std::string problem;
   Thread *current = nullptr;
 
 private:
@@ -159,15 +194,15 @@ private:
   void yield();
   bool runWarp(unsigned warp);
   void runEvent();
-  std::string describeDeadlock() const;
+
   std::string describeRole(unsigned thread) const;
   char *checkRead(Span span);
   void startWrite(Span span);
 
   std::mt19937_64 random;
-  void (*kernel)(void *const *) = nullptr;
+  Entry *kernel;
   jmp_buf scheduler;
-  std::string problem;
+  double eagerness = 0;
   std::vector<Thread> threads;
   std::vector<Warp> warps;
   std::vector<Event> events;

@@ -229,7 +229,21 @@ Handler attnemu::findInlinePtx(StringRef text) {
       block.updateBarrier(low(w[0]), static_cast<int64_t>(w[1]), 0);
     };
 
-  // There are no caches here, and thread blocks run one after another.
+  if (text == "mov.b32 $0, 0x7FFFFFFF; @$2 ld.acquire.gpu.global.u32 $0, [$1];")
+    return [](Block &block, Words w) {
+      block.meet(w, [&](Words *lanes) {
+        uint32_t word = w[1] ? block.acquire(w[0]) : INT32_MAX;
+        for (Words lane : std::span(lanes, kLanes))
+          lane[0] = word;
+      });
+    };
+  if (text == "@$2 st.release.gpu.global.u32 [$0], $1;")
+    return [](Block &block, Words w) {
+      if (w[2])
+        block.release(w[0], low(w[1]));
+    };
+
+  // There are no caches here.
   if (text.starts_with("prefetch."))
     return [](Block &, Words) {};
   if (text == "fence.acq_rel.gpu;")

@@ -283,9 +283,9 @@ void attnEmulate(const attnemu::Launch &launch, std::string &problem) {
   try {
     if (!*recent || (*recent)->llvmIr != launch.llvmIr)
       *recent = std::make_unique<Program>(launch.llvmIr);
-    for (unsigned block = 0; block < launch.blocks && problem.empty(); ++block)
-      problem =
-          Block(launch, block).run((*recent)->find(launch.description.entry));
+    problem =
+        attnemu::Grid{launch, StringRef(launch.llvmIr).contains("st.release")}
+            .run((*recent)->find(launch.description.entry));
   } catch (const std::exception &error) {
     problem = error.what();
   }

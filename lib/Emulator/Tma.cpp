@@ -93,6 +93,9 @@ static void store(Block &block, Words w, unsigned rank, bool adds) {
   std::vector<Row> rows = listRows(map, w + 2);
   Span span{static_cast<uint32_t>(w[0]),
             static_cast<uint32_t>(rows.size()) * kRowBytes};
+  for (const Row &row : rows)
+    if (adds && row.bytes > 0)
+      block.startAdding(row.address);
   Group &group = *block.current->stores.open;
   auto box = std::make_shared<std::vector<char>>(span.bytes);
   group.copies.emplace_back(

@@ -88,7 +88,7 @@ LogicalResult Derivation::buildBackward(KernelOp backward) {
   normalize(backward);
   freezeExtremes(backward, wanted);
   tidy(backward);
-  freezeSoftmax(backward);
+  freezeSoftmax(backward, options.mergesLoops);
   eraseWrites(backward, [&](Operation *write) {
     return llvm::is_contained(saved, getTarget(write));
   });
@@ -100,8 +100,7 @@ LogicalResult Derivation::buildBackward(KernelOp backward) {
     dropStandIns(kernel);
   polishLoops(backward);
   if (getWork(backward))
-    interchange(draft, backward,
-                options.mergesLoops && !options.isDeterministic);
+    interchange(draft, backward, options);
   llvm::for_each(llvm::drop_begin(draft.getKernels()), polishLoops);
   settleStores(draft, wanted, options.isDeterministic);
   return success();
@@ -114,6 +113,9 @@ void Derivation::remarkOnRecords() {
       if (auto own =
               dyn_cast_or_null<IntegerAttr>(op->removeAttr(kTapeAttribute)))
         bytes[op->getParentOp()] += own.getInt();
+      op->removeAttr(kOwnPlaceAttribute);
+      op->removeAttr(kDisjointAttribute);
+      op->removeAttr(kDivisibleAttribute);
       if (op->removeAttr(kReplayAttribute))
         emitRemark(op->getLoc(), "the gradient of this loop runs it again up "
                                  "to each block, which takes quadratic time, "
@@ -164,6 +166,7 @@ OwningOpRef<ModuleOp> Derivation::run() {
   if (failed(nameGradients()))
     return nullptr;
   KernelOp forward = draft.addKernel(source, "forward");
+  pinCuts(draft, forward);
   KernelOp backward = saveResults(draft, forward, saved);
   backward.removeScheduleAttr();
   if (failed(buildBackward(backward)))

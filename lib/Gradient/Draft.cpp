@@ -117,6 +117,8 @@ void Draft::declareArguments(KernelOp kernel, ArrayRef<StringRef> inputs,
   llvm::StringSet<> written;
   for (Operation *write : listWrites(kernel))
     written.insert(getTarget(write));
+  for (QueueOp queue : listOps<QueueOp>(kernel))
+    written.insert(kernel.getArgumentName(queue.getView()));
   for (StringRef name : llvm::concat<const StringRef>(inputs, outputs))
     if (!kernel.findArgument(name))
       kernel.addArgument(name, types.at(name), /*isOutput=*/true);

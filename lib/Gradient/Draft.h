@@ -61,6 +61,9 @@ Value moveToHost(Value value);
 /// reversed.
 Value getOrdinal(TileBuilder &b, Value item);
 
+/// Marks a load from a place that no other parallel iteration has.
+constexpr StringLiteral kOwnPlaceAttribute = "attn.own_place";
+
 /// Stores `value`, where `b` stands, in a new tensor with a place for each run
 /// of that code. Gives null if no shape for that is known before the launch.
 /// With `mayPin`, it fixes the size of an open range if it must.

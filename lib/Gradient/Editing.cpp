@@ -57,7 +57,7 @@ Value gradient::getRepeated(OpBuilder &b, Value value) {
 static ValueSet findLive(KernelOp kernel) {
   Values roots;
   kernel.walk([&](Operation *op) {
-    if (!isWrite(op) && !isa<AssertOp, DefineOp, PrintOp>(op))
+    if (!isWrite(op) && !isa<AssertOp, DefineOp, PrintOp, QueueOp>(op))
       return;
     llvm::append_range(roots, op->getOperands());
     for (op = op->getParentOp(); op != kernel; op = op->getParentOp())
@@ -110,7 +110,8 @@ static void eraseDead(KernelOp kernel) {
   kernel.getRegion().walk<WalkOrder::PreOrder>([&](Operation *op) {
     bool isNeeded =
         op->hasTrait<OpTrait::IsTerminator>() ||
-        containsOp<StoreOp, ScatterOp, AssertOp, DefineOp, PrintOp>(op) ||
+        containsOp<StoreOp, ScatterOp, AssertOp, DefineOp, PrintOp, QueueOp>(
+            op) ||
         llvm::any_of(op->getResults(),
                      [&](Value result) { return live.contains(result); });
     (isNeeded ? kept : dead).push_back(op);

@@ -4,9 +4,10 @@
 // weights 1, as a constant. Then nothing is rescaled, and the loop that held
 // the softmax only adds:
 //
-//   step            w = exp(x - r) / l, with the slope of  w * x;   total +=
-//   sum w normalize acc   its true value n,   with the slope of  acc - n *
-//   total lse             its true value,     with the slope of  total
+//                   its value             has the slope of
+//   step            w = exp(x - r) / l    w * x, and total += sum w
+//   normalize acc   the true one, n       acc - n * total
+//   lse             the true one          total
 //
 // Differentiating that gives the familiar w * (d_w - sum(d_n * n)), and sinks
 // or several accumulators need no further rule. A softmax that is read on the
@@ -181,8 +182,9 @@ Value Freezer::getWeights(const Scores &scores, const Ending &ending) {
   if (!scores.scale)
     return b.emit<math::Exp2Op>(getExactly(ending.exact));
   Value factor = b.times(scores.scale, log2e);
-  
- auto branch = scf::IfOp::create(b, scores.x.getType(), ending.hasLarge, true, true);
+
+  auto branch =
+      scf::IfOp::create(b, scores.x.getType(), ending.hasLarge, true, true);
   b.setInsertionPointToStart(branch.thenBlock());
   scf::YieldOp::create(b, b.emit<math::Exp2Op>(getExactly(ending.folded)));
   b.setInsertionPointToStart(branch.elseBlock());
@@ -202,8 +204,13 @@ void Freezer::freeze(Operation *op) {
       return scores.mask ? b.where(scores.mask, x, 0.0) : x;
     };
     Value share = b.detach(getWeights(scores, endings.at(lastStates[op])));
-    Value slope = b.times(share, scores.scale ? b.times(scores.x, scores.scale)
-                                              : scores.x);
+    Type rounded =
+        step->hasAttr(kRoundedAttribute)
+            ? step->getAttrOfType<TypeAttr>(kRoundedAttribute).getValue()
+            : Type();
+    Value slope =
+        b.times(rounded ? b.convert(hide(share), rounded) : share,
+                scores.scale ? b.times(scores.x, scores.scale) : scores.x);
     Value weights = b.detach(hide(share), hide(slope));
     results = {b.plus(state, b.reduce(Combiner::Sum, weights)),
                b.convert(weights, step.getWeights().getType().getElementType()),
@@ -319,8 +326,22 @@ static void markRoundings(Value weights) {
       markRoundings(user->getResult(0));
 }
 
-void gradient::freezeSoftmax(KernelOp kernel) {
-  kernel.walk([](SoftmaxStepOp step) { markRoundings(step.getWeights()); });
+/// The type of 16 bits to which the weights are only cast, or null.
+static TypeAttr findOnlyCast(Value weights) {
+  auto cast = weights.hasOneUse()
+                  ? dyn_cast<arith::TruncFOp>(*weights.user_begin())
+                  : nullptr;
+  return cast && !isEightBit(cast.getType())
+             ? TypeAttr::get(getElementTypeOrSelf(cast.getType()))
+             : nullptr;
+}
+
+void gradient::freezeSoftmax(KernelOp kernel, bool holdsRounded) {
+  kernel.walk([&](SoftmaxStepOp step) {
+    markRoundings(step.getWeights());
+    if (TypeAttr type = findOnlyCast(step.getWeights()); type && holdsRounded)
+      step->setAttr(kRoundedAttribute, type);
+  });
   Freezer freezer(kernel);
   freezer.findEndings() ? freezer.freeze() : freezer.spellOut();
 }

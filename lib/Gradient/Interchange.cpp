@@ -1,15 +1,13 @@
 //===- Interchange.cpp - Gives each sum to the iterations that own it -----===//
 //
-//   forall %rows {                         forall %rows { store %p,
-//   %prepared[%rows] }
-//     %p = ...                             forall %cols {
-//     %dq = for %cols {                      %dk = for %rows { sum of f(load
-//     %prepared[%rows]) }
-//       store f(%p) adds, %dk[%cols]   =>    store %dk adds, %dk[%cols]
-//       sum of g(%p) }                     }
-//     store %dq adds, %dq[%rows]           forall %rows { %dq = for %cols { sum
-//     of g(...) } ... }
-//   }
+//   forall %rows {                  forall %rows { store %p, %kept[%rows] }
+//     %p = ...                      forall %cols {
+//     %dq = for %cols {               %dk = for %rows { sum of f(%kept[%rows])
+//     }
+//       %d_k[%cols] += f(%p)   =>     %d_k[%cols] += %dk
+//       sum of g(%p) }              }
+//     %d_q[%rows] += %dq            forall %rows {
+//   }                                 %dq = for %cols { sum of g(...) } ... }
 //
 // Merged, the second kernel also adds each g to a temporary, which the third
 // loads in place of its loop. A store whose place cannot be inverted stays an
@@ -17,11 +15,7 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "Steps.h"
-
-#include "attn/Gradient/Derive.h"
-
-#include <set>
+#include "Nest.h"
 
 using namespace mlir;
 using namespace mlir::attn;
@@ -33,67 +27,6 @@ constexpr int64_t kMostSummedCols = 256;
 /// A value that takes more ops than this is computed once, and loaded by each
 /// block.
 constexpr unsigned kMostRepeatedOps = 6;
-
-namespace {
-/// Which items of a nest a store's place depends on.
-struct Ownership {
-  bool operator==(const Ownership &) const = default;
-
-  Values owners;
-  /// If set, the place depends on the dividend only through this quotient, as
-  /// with grouped heads.
-  DivOp group;
-};
-
-/// The stores of one loop that one new kernel will sum.
-struct Nest {
-  ForOp loop;
-  Ownership ownership;
-  SmallVector<StoreOp> stores;
-  /// It also adds the terms of the loop's own sums to memory, where these say.
-  SmallVector<StoreOp> spills;
-};
-
-class NestBuilder {
-public:
-  NestBuilder(Draft &draft, KernelOp source, const Nest &nest);
-  void run();
-
-private:
-  void enterParallel(ArrayRef<Value> items, ValueRange domains);
-  DomainOp copyDomain(Value item, std::optional<OpenSize> open);
-  Value copyOwnerDomain(Value item);
-  Value copyInnerDomain(Value item);
-  Value hideOutside(Value term, Value mask);
-  Value getTerm(Value value);
-
-  const Nest &nest;
-  ForOp loop;
-  Value block;
-  KernelOp kernel;
-  TileBuilder b;
-  LazyCopy copy;
-  /// Whether the loop's bounds depend on a range that becomes an inner one.
-  bool needsHull;
-};
-} // namespace
-
-static Values getItems(ForOp loop) {
-  return join(getLoopIndices(loop, /*parallel=*/true), loop.getItems());
-}
-
-static Values findItems(ValueRange roots, ArrayRef<Value> items,
-                        Value skipped = {}) {
-  ValueSet sources = getSources(roots, [&](Value value) {
-    return value == skipped || llvm::is_contained(items, value);
-  });
-  return llvm::filter_to_vector<6>(
-      items, [&](Value item) { return sources.contains(item); });
-}
-
-static Values getBoundItems(ForOp loop) {
-  return findItems(loop.getDomains(), getItems(loop));
-}
 
 static bool hasOnlyPlainSums(ForOp loop) {
   return llvm::all_of(llvm::seq(loop.getNumResults()), [&](size_t i) {
@@ -143,202 +76,6 @@ static std::optional<Ownership> findOwnership(ForOp loop, StoreOp store) {
        !hasAxis(store.getValue().getType(), getAxis(items.back()))))
     return std::nullopt;
   return own;
-}
-
-static Value getExtentAt(TileBuilder &b, StoreOp store, Value index) {
-  size_t axis =
-      llvm::find(store.getIndices(), index) - store.getIndices().begin();
-  Attribute extent = store.getView().getType().getExtents()[axis];
-  return isa<StringAttr>(extent) ? SizeOp::create(b, cast<StringAttr>(extent))
-                                 : b.i64(cast<IntegerAttr>(extent).getInt());
-}
-
-static std::string getName(const Nest &nest) {
-  std::set<StringRef> targets;
-  for (StoreOp store : nest.stores)
-    targets.insert(getTarget(store));
-  return llvm::join(targets, "_");
-}
-
-NestBuilder::NestBuilder(Draft &draft, KernelOp source, const Nest &nest)
-    : nest(nest), loop(nest.loop), block(loop.getItems()[0]),
-      kernel(draft.addKernel(source, getName(nest), source)),
-      b(loop.getLoc(), kernel), copy{b, [](Operation *) { return true; }},
-      needsHull(llvm::any_of(getBoundItems(loop), getAxis)) {
-  copy.mapping.map(source.getBody()->getArguments(),
-                   kernel.getBody()->getArguments());
-  for (auto [old, own] : llvm::zip(*source.getBody(), *kernel.getBody()))
-    copy.mapping.map(old.getResults(), own.getResults());
-  ForallOp old = *kernel.getOps<ForallOp>().begin();
-  b.setInsertionPointAfter(old);
-  old.erase();
-}
-
-void NestBuilder::enterParallel(ArrayRef<Value> items, ValueRange domains) {
-  if (items.empty())
-    return;
-  Block *body = createLoopBody(b, ForallOp::create(b, domains));
-  b.setInsertionPoint(YieldOp::create(b));
-  for (auto [item, own] : llvm::zip(items, body->getArguments())) {
-    DivOp group = nest.ownership.group;
-    copy.mapping.map(group && group.getLhs() == item ? group.getResult() : item,
-                     own);
-  }
-}
-
-DomainOp NestBuilder::copyDomain(Value item, std::optional<OpenSize> open) {
-  DomainOp old = getDomain(item);
-  copy.get(old->getOperands());
-  auto domain = cast<DomainOp>(b.clone(*old, copy.mapping));
-  if (domain.getOpen())
-    domain.setOpen(open);
-  return domain;
-}
-
-Value NestBuilder::copyOwnerDomain(Value item) {
-  StoreOp store = nest.stores[0];
-  if (DivOp group = nest.ownership.group; group && group.getLhs() == item) {
-    Value size = copy.get(group.getRhs()),
-          count = copy.get(getDomain(item).getStop());
-    Value groups = b.add(b.emit<DivOp>(b.sub(count, 1), size), 1);
-    return b.numbers(b.i64(0), b.max(getExtentAt(b, store, group), groups));
-  }
-  bool isSecond = llvm::count_if(nest.ownership.owners, getAxis) > 1 &&
-                  getSide(store.getValue().getType(), 1).axis == getAxis(item);
-  OpenSize open = isSecond ? OpenSize::Width : OpenSize::Rows;
-  DomainOp domain =
-      item == block && needsHull
-          ? DomainOp::create(b, getDomain(item).getType(), b.i64(0),
-                             getExtentAt(b, store, item), false, false,
-                             OpenSizeAttr::get(b.getContext(), open))
-          : copyDomain(item, open);
-  // Under a causal mask the first keys have the most work, and the last items
-  // start first.
-  if (item == block)
-    domain.setReversed(true);
-  return domain;
-}
-
-Value NestBuilder::copyInnerDomain(Value item) {
-  if (DivOp group = nest.ownership.group; group && group.getLhs() == item) {
-    Value count = copy.get(getDomain(item).getStop()),
-          size = copy.get(group.getRhs());
-    Value first = b.mul(copy.get(group.getResult()), size);
-    // A divisor of 0 puts everything in group 0.
-    Value all = b.select(b.eq(copy.get(group.getResult()), 0), count, 0);
-    return b.numbers(
-        first, b.select(b.eq(size, 0), all, b.min(b.add(first, size), count)));
-  }
-  DomainOp domain = copyDomain(item, OpenSize::Block);
-  // Tiles that start together then read the same blocks at about the same time.
-  domain.setReversed(!!getAxis(item));
-  return domain;
-}
-
-/// Puts the mask inside the term's last dot, so that the dot can still add to
-/// its sum, or be skipped. `mask` is a vector along the range that became
-/// parallel.
-Value NestBuilder::hideOutside(Value term, Value mask) {
-  Operation *op = term.getDefiningOp();
-  StringAttr axis = getAxis(block);
-  if (isa_and_nonnull<DotOp, TransposeOp, ReduceOp, arith::TruncFOp>(op) ||
-      (isa_and_nonnull<arith::MulFOp>(op) && getRepeated(b, op->getOperand(1))))
-    for (OpOperand &operand : op->getOpOperands().take_front(2))
-      if (hasAxis(operand.get().getType(), axis) &&
-          (!isa<ReduceOp>(op) ||
-           cast<ReduceOp>(op).getCombiner() == Combiner::Sum)) {
-        Value hidden = hideOutside(operand.get(), mask);
-        Operation *again = b.clone(*op);
-        again->setOperand(operand.getOperandNumber(), hidden);
-        return again->getResult(0);
-      }
-  Value along =
-      getSide(term.getType(), 0).axis == axis ? mask : b.transposed(mask);
-  return b.select(b.spread(along, term.getType()), term,
-                  b.splat(term.getType(), 0));
-}
-
-Value NestBuilder::getTerm(Value value) {
-  Value term = copy.get(value), range = copy.get(block);
-  if (!needsHull)
-    return term;
-  auto type = cast<RangeType>(range.getType());
-  Value positions = IotaOp::create(
-      b, makeTileType({type.getSize(), type.getAxis()}, {}, b.getI64Type()),
-      range);
-  auto bound = [&](Value limit) {
-    return b.spread(copy.get(limit), positions.getType());
-  };
-  return hideOutside(
-      term, b.both(b.ge(positions, bound(getDomain(block).getStart())),
-                   b.lt(positions, bound(getDomain(block).getStop()))));
-}
-
-static Values sortByRank(ArrayRef<Value> items, function_ref<int(Value)> rank) {
-  Values sorted;
-  for (int each : {0, 1, 2})
-    llvm::copy_if(items, std::back_inserter(sorted),
-                  [&](Value item) { return rank(item) == each; });
-  return sorted;
-}
-
-void NestBuilder::run() {
-  Values owners = nest.ownership.owners, bounding = getBoundItems(loop),
-         levels[2], inner;
-  DivOp group = nest.ownership.group;
-  if (group) {
-    Value size = copy.get(group.getRhs());
-    AssertOp::create(
-        b, b.ge(size, 0),
-        "for a gradient, an index must not be divided by a negative number");
-  }
-  for (Value item : getItems(loop)) {
-    bool isOuter =
-        item != block && (getOwner(item) != loop->getParentOp() ||
-                          (!needsHull && llvm::is_contained(bounding, item)));
-    if (llvm::is_contained(owners, item))
-      levels[isOuter ? 0 : 1].push_back(item);
-    if (!llvm::is_contained(owners, item) || (group && group.getLhs() == item))
-      inner.push_back(item);
-  }
-  // A range that is the rows of the sums comes before one that is their
-  // columns.
-  StringAttr rows =
-      getSide(StoreOp(nest.stores[0]).getValue().getType(), 0).axis;
-  levels[1] = sortByRank(levels[1], [&](Value item) {
-    return !getAxis(item) ? 0 : getAxis(item) == rows ? 1 : 2;
-  });
-  for (const Values &level : levels)
-    enterParallel(level, llvm::map_to_vector(level, [&](Value item) {
-                    return copyOwnerDomain(item);
-                  }));
-
-  // With the ranges outermost, masked blocks stay together.
-  inner = sortByRank(inner, [](Value item) { return getAxis(item) ? 0 : 1; });
-  for (StoreOp store : nest.stores)
-    copy.get(store->getOperands().drop_front());
-  LoopBuilder sums(b, llvm::map_to_vector(inner, [&](Value item) {
-                     return copyInnerDomain(item);
-                   }));
-  copy.mapping.map(inner, sums.items);
-  Values carried;
-  for (StoreOp store : nest.stores) {
-    carried.push_back(sums.carryZeros(store.getValue().getType()));
-    sums.setNext(carried.back(),
-                 b.plus(carried.back(), getTerm(store.getValue())));
-  }
-  for (StoreOp spill : nest.spills) {
-    Value next = getIncomingValues(spill.getValue())[1];
-    StoreOp::create(
-        b, spill.getLoc(), copy.get(next.getDefiningOp()->getOperand(1)),
-        copy.get(spill.getView()), copy.get(spill.getIndices()), /*adds=*/true);
-  }
-  sums.finish();
-  for (auto [store, sum] : llvm::zip(nest.stores, carried))
-    b.clone(*store, copy.mapping)->setOperand(0, sums.getResult(sum));
-  orient(kernel);
-  if (!nest.spills.empty())
-    kernel->setAttr(kMergedAttribute, b.getUnitAttr());
 }
 
 /// Collects the tiles behind `value` that are too dear to compute again in each
@@ -426,6 +163,16 @@ static SmallVector<Nest> findNests(ForOp loop) {
   return nests;
 }
 
+/// Whether the nest's tiles would be those of one range, whose bounds are known
+/// before the launch.
+static bool canQueue(Nest &nest) {
+  DomainOp blocks = getDomain(nest.loop.getItems()[0]);
+  return !nest.loop->getParentOp()->getParentOfType<ForallOp>() &&
+         llvm::count_if(nest.ownership.owners, getAxis) == 1 &&
+         blocks.getOpen() && !blocks.getAligned() &&
+         moveToHost(blocks.getStart()) && moveToHost(blocks.getStop());
+}
+
 /// Lets one nest do all of its loop's work, if the loop's own sums are products
 /// that can be added to memory.
 static void merge(Draft &draft, Nest &nest) {
@@ -492,7 +239,8 @@ static void splitOffPreparation(Draft &draft, KernelOp kernel,
   }
 }
 
-void gradient::interchange(Draft &draft, KernelOp kernel, bool merges) {
+void gradient::interchange(Draft &draft, KernelOp kernel,
+                           const GradientOptions &options) {
   SmallVector<Nest> nests;
   SmallVector<StoreOp> stashes;
 
@@ -500,13 +248,14 @@ void gradient::interchange(Draft &draft, KernelOp kernel, bool merges) {
     if (!containsOp<DotOp>(loop) || !stashInputs(draft, loop, stashes))
       continue;
     SmallVector<Nest> own = findNests(loop);
-    if (merges && own.size() == 1)
+    if (options.mergesLoops && own.size() == 1 &&
+        (!options.isDeterministic || canQueue(own[0])))
       merge(draft, own[0]);
     nests.append(own);
   }
   splitOffPreparation(draft, kernel, stashes);
   for (const Nest &nest : nests)
-    NestBuilder(draft, kernel, nest).run();
+    buildNest(draft, kernel, nest, options.isDeterministic);
   for (const Nest &nest : nests) {
     for (StoreOp store : nest.stores)
       store.erase();

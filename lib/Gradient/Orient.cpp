@@ -1,8 +1,8 @@
 //===- Orient.cpp - Transposes the tiles of an interchanged loop ----------===//
 //
-//   %s = dot %q, (transpose %k)  : rows x cols       %s = dot %k, (transpose
-//   %q) : cols x rows %w = exp %s                               =>     %w = exp
-//   %s dot (transpose %w), %do                          dot %w, %do
+//   %s = dot %q, %k.T : rows x cols         %s = dot %k, %q.T : cols x rows
+//   %w = exp %s                       =>    %w = exp %s
+//   dot %w.T, %do                           dot %w, %do
 //
 // Each op is wrapped in transposes, which then cancel, or reach a load or a
 // dot, where they are free.

@@ -1,7 +1,6 @@
 //===- PolishLoops.cpp - Shapes the loops of a derived kernel for speed ---===//
 //
-//   for { %sum += dot(...) * %scale }     =>     for { %sum += dot(...) }; %sum
-//   * %scale
+//   for { %sum += dot * %scale }     =>     for { %sum += dot }; %sum * %scale
 //
 //===----------------------------------------------------------------------===//
 
@@ -105,7 +104,7 @@ static void sortBody(ForOp loop) {
   Block *body = loop.getBody();
   if (!llvm::all_of(*body,
                     [](Operation &op) {
-                      return isWrite(&op) || isa<SpanOp>(op) ||
+                      return isWrite(&op) || isa<SpanOp, QueueOp>(op) ||
                              isMemoryEffectFree(&op);
                     }) ||
       listOps<ForOp>(loop).size() > 1)
@@ -127,6 +126,8 @@ static void sortBody(ForOp loop) {
       for (Value input : getInputs(op))
         if (isReal(input) == wantsReal)
           place(input.getDefiningOp());
+    if (isWrite(op))
+      llvm::for_each(body->getOps<QueueOp>(), place);
     order.push_back(op);
   };
   llvm::for_each(body->getOps<SpanOp>(), place);
@@ -147,6 +148,7 @@ static void sortBody(ForOp loop) {
     if (dot->hasOneUse() && isa<arith::AddFOp>(*dot->user_begin()))
       place(*dot->user_begin());
   }
+  llvm::for_each(listWrites(loop), place);
   llvm::for_each(llvm::make_pointer_range(*body), place);
   for (Operation *op : order)
     op->moveBefore(body, body->end());

@@ -1,9 +1,9 @@
 //===- Record.cpp - Notes in a first run what the reverse run must know ---===//
 //
-//   for %cols carrying %left {            for %cols carrying %left {
-//     ...                         =>        store %left, %tape[..., ordinal of
-//     %cols, %rows]
-//   }                                       ... }
+//   for %cols carrying %left {         for %cols carrying %left {
+//     ...                        =>      store %left, %tape[..., ordinal,
+//     %rows]
+//   }                                    ... }
 //
 // A loop that only adds needs no such tape, and most kernels need none of this.
 //
@@ -152,12 +152,6 @@ void gradient::record(Draft &draft, KernelOp kernel, const Gradients &wanted) {
   ValueSet varying = findVarying(kernel, wanted);
   for (ForOp loop : listOps<ForOp>(kernel))
     recordCarried(draft, loop, varying);
-  // A scan starts anew at each cut, so the two passes must agree on those.
-  for (ScanOp scan : listOps<ScanOp>(kernel))
-    if (StringAttr axis = getSide(scan.getType(), 1).axis;
-        axis && getDomain(findRange(scan, axis)))
-      draft.pin(findRange(scan, axis));
-
   auto isOutput = [&](Operation *write) {
     return outputs.contains(getTarget(write));
   };

@@ -72,6 +72,10 @@ void Reverser::reverseStore(Scope &scope, StoreOp store) {
       draft.getTensorLike(store.getView(), given.lookup(getTarget(store))),
       llvm::map_to_vector(store.getIndices(),
                           [&](Value index) { return scope.get(index); }));
+  if (!store.getAdds() &&
+      llvm::all_of(getLoopIndices(store, /*parallel=*/true),
+                   [&](Value item) { return picksPlace(store, item); }))
+    d.getDefiningOp()->setAttr(kOwnPlaceAttribute, b.getUnitAttr());
   scope.give(value, Cotangent{b.spread(b.convert(d, b.getF32Type()),
                                        getGradientType(value.getType()))});
 }

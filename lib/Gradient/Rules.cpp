@@ -48,6 +48,9 @@ private:
     give(i, [&] { return times(makeSlope()); });
   }
   Cotangent times(Value slope);
+  /// A factor's slope is the product over that factor. A tiny number in place
+  /// of 0 cancels from its own, and leaves next to nothing of the others'.
+  Value avoidZero(Value x) { return b.where(b.equal(x, 0.0), 0x1p-50, x); }
   Value getDotOperand(Value tile);
   void reverseSelect();
   void reverseExtreme(bool isMaximum);
@@ -140,13 +143,8 @@ Value Rules::reverseReduce(Combiner combiner, Value g) {
     return b.where(ties, b.over(g, b.reduce(Combiner::Sum, b.count(ties))),
                    0.0);
   }
-  // The product of the others, without dividing by zero.
-  Value isZero = b.equal(x, 0.0), safe = b.where(isZero, 1.0, x);
-  Value otherZeros =
-      b.minus(b.reduce(Combiner::Sum, b.count(isZero)), b.count(isZero));
-  return b.where(b.equal(otherZeros, 0.0),
-                 b.over(b.times(g, b.reduce(Combiner::Product, safe)), safe),
-                 0.0);
+  Value safe = avoidZero(x);
+  return b.over(b.times(g, b.reduce(Combiner::Product, safe)), safe);
 }
 
 /// Each element that takes the lead gets the sum of `g` up to the next one that
@@ -177,18 +175,9 @@ Value Rules::reverseScan(ScanOp scan, Value g) {
     return b.scan(Combiner::Sum, g, !isReverse);
   if (scan.getCombiner() != Combiner::Product)
     return reverseRunningExtreme(g, isReverse);
-  // Before the first zero, a slope is the product over the element. At it, the
-  // product without it.
-  Value isZero = b.equal(operand(0), 0.0),
-        safe = b.where(isZero, 1.0, operand(0));
-  Value zeros = b.scan(Combiner::Sum, b.count(isZero), isReverse);
+  Value safe = avoidZero(operand(0));
   Value terms = b.times(g, b.scan(Combiner::Product, safe, isReverse));
-  auto sumWith = [&](double count) {
-    return b.scan(Combiner::Sum, b.where(b.equal(zeros, count), terms, 0.0),
-                  !isReverse);
-  };
-  return b.where(isZero, b.where(b.equal(zeros, 1.0), sumWith(1), 0.0),
-                 b.over(sumWith(0), safe));
+  return b.over(b.scan(Combiner::Sum, terms, !isReverse), safe);
 }
 
 bool Rules::applyToElements() {

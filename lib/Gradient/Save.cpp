@@ -1,8 +1,8 @@
 //===- Save.cpp - Keeps the results of loops for the backward pass --------===//
 //
-//   %acc, %state = for ...                forward:   store %n, %saved[...]
-//   %n = normalize %state, %acc    =>     backward:  %n = detach (load
-//   %saved[...]) like %n
+//   %acc, %state = for ...            forward:  store %n, %saved
+//   %n = normalize %state, %acc  =>   backward: %n = detach (load %saved) like
+//   %n
 //
 // Everything that could be saved is, and what the backward pass turns out not
 // to read is dropped later. A value that has no place in a tensor is computed

@@ -1,11 +1,9 @@
-//===- SettleStores.cpp - Turns add-stores into the gradients that callers get
-//-===//
+//===- SettleStores.cpp - From add-stores to gradients --------------------===//
 //
-//   store %x adds, %d_k[%h, %cols]   =>   store f16(%x), %d_k[%h, %cols]    if
-//   it owns the place
+//   store %x adds, %d_k[%h, %cols]     =>     store f16(%x), %d_k[%h, %cols]
 //
-// Otherwise the sum stays in f32, in a temporary if need be, which a last
-// kernel rounds.
+// That is for a store that owns its place. Otherwise the sum stays in f32, in a
+// temporary if need be, which a last kernel rounds.
 //
 //===----------------------------------------------------------------------===//
 
@@ -138,6 +136,7 @@ static void fixOrder(Draft &draft, KernelOp kernel, StringRef tensor) {
               [&](Operation *write) { return getTarget(write) == tensor; });
   eraseWrites(own,
               [&](Operation *write) { return getTarget(write) != tensor; });
+  llvm::for_each(listOps<QueueOp>(own), std::mem_fn(&QueueOp::erase));
   auto isOwner = [&](Value item) {
     return owns(item, findWrites(own, tensor), /*trustsOffsets=*/true);
   };
@@ -191,8 +190,10 @@ static bool canStorePlainly(const Writes &writes) {
          });
 }
 
-/// Adds a kernel that copies the f32 tensor `from` into `to`.
-static void addConversion(Draft &draft, StringRef from, StringRef to) {
+/// Adds a kernel that copies the f32 tensor `from` into `to`, in tiles whose
+/// rows run along `rowAxis`.
+static void addConversion(Draft &draft, StringRef from, StringRef to,
+                          unsigned rowAxis) {
   KernelOp kernel = draft.addKernel(draft.getKernels().back(), "round_" + to);
   eraseWrites(kernel, [](Operation *) { return true; });
   TileBuilder b(kernel.getLoc(), kernel.getBody()->getTerminator());
@@ -200,18 +201,19 @@ static void addConversion(Draft &draft, StringRef from, StringRef to) {
   unsigned rank = type.getRank();
   bool isNarrow = rank > 1 && type.getStaticExtent(rank - 1).value_or(0) > 0 &&
                   type.getStaticExtent(rank - 1) <= 256;
+  // The ranges come last among the parallel indices.
+  auto axes = llvm::to_vector(llvm::seq(rank - isNarrow));
+  std::rotate(axes.begin() + rowAxis, axes.begin() + rowAxis + 1,
+              axes.begin() + std::max(rank - 1, 1U));
   Values domains;
   Side sides[2];
-  for (auto [axis, extent] :
-       llvm::enumerate(type.getExtents().drop_back(isNarrow))) {
-    Value stop = isa<StringAttr>(extent)
-                     ? SizeOp::create(b, cast<StringAttr>(extent))
-                     : b.i64(cast<IntegerAttr>(extent).getInt());
-    if (axis + 2 < rank) {
+  for (unsigned axis : axes) {
+    Value stop = b.getExtent(type, axis);
+    if (axis != rowAxis && axis + 1 < rank) {
       domains.push_back(b.numbers(b.i64(0), stop));
       continue;
     }
-    bool isCols = !!sides[0].axis;
+    bool isCols = axis != rowAxis;
     Side side = sides[isCols] = {
         128, b.getStringAttr(isCols ? "rounded_cols" : "rounded_rows")};
     domains.push_back(DomainOp::create(
@@ -222,11 +224,14 @@ static void addConversion(Draft &draft, StringRef from, StringRef to) {
         OpenSizeAttr::get(b.getContext(),
                           isCols ? OpenSize::Width : OpenSize::Rows)));
   }
-  Values indices =
-      join(createLoopBody(b, ForallOp::create(b, domains))->getArguments());
+  Values indices(rank);
+  for (auto [axis, item] : llvm::zip(
+           axes,
+           createLoopBody(b, ForallOp::create(b, domains))->getArguments()))
+    indices[axis] = item;
   if (isNarrow)
-    indices.push_back(b.wholeRange(
-        b.i64(0), sides[1].size = *type.getStaticExtent(rank - 1)));
+    indices.back() =
+        b.wholeRange(b.i64(0), sides[1].size = *type.getStaticExtent(rank - 1));
   Value sum =
       LoadOp::create(b, makeTileType(sides[0], sides[1], b.getF32Type()),
                      draft.getTensor(kernel, from), indices);
@@ -267,6 +272,13 @@ static void settle(Draft &draft, StringRef tensor, Type element,
       draft.zeroed.insert(tensor);
     return;
   }
+
+  // The axis along which the sums were cut is likely a long one.
+  ValueRange indices = getIndicesOf(findWrites(writers[0], tensor)[0]);
+  SmallVector<unsigned, 2> ranges = getRangeAxes(indices);
+  unsigned rowAxis = ranges.size() == 2 && ranges[0] + 1 < indices.size()
+                         ? ranges[0]
+                         : std::max<size_t>(indices.size(), 2) - 2;
   for (KernelOp kernel : writers)
     if (isDeterministic)
       fixOrder(draft, kernel, tensor);
@@ -280,7 +292,7 @@ static void settle(Draft &draft, StringRef tensor, Type element,
     if (Value old = kernel.findArgument(tensor))
       old.replaceAllUsesWith(draft.getTensor(kernel, sum));
   draft.retype(tensor, element);
-  addConversion(draft, sum, tensor);
+  addConversion(draft, sum, tensor, rowAxis);
 }
 
 void gradient::settleStores(Draft &draft, const Gradients &wanted,

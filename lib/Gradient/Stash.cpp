@@ -68,7 +68,7 @@ public:
       : draft(draft), b(b), value(value) {}
 
   bool addItem(Value item, bool mayPin);
-  bool borrowFrom(StoreOp store);
+  bool borrowFrom(Value view, ValueRange indices);
   StoreOp finish(const Twine &name);
 
 private:
@@ -113,21 +113,20 @@ bool Addresser::addItem(Value item, bool mayPin) {
   return true;
 }
 
-/// An output that each parallel iteration has its own part of can lend its
+/// A tensor that each parallel iteration has its own part of can lend its
 /// shape.
-bool Addresser::borrowFrom(StoreOp store) {
-  auto work = dyn_cast<ForallOp>(store->getParentOp());
-  if (!work || store.getAdds() || store.getView().getDefiningOp() ||
-      !llvm::all_of(work.getBody()->getArguments(), [&](Value item) {
-        return llvm::is_contained(store.getIndices(), item) &&
+bool Addresser::borrowFrom(Value view, ValueRange indices) {
+  auto work = b.getBlock()->getTerminator()->getParentOfType<ForallOp>();
+  Values items = join(work.getBody()->getArguments());
+  if (view.getDefiningOp() || !llvm::all_of(items, [&](Value item) {
+        return llvm::is_contained(indices, item) &&
                (!getAxis(item) || findSide(item));
       }))
     return false;
-  SmallVector<Value> items = getLoopIndices(store, /*parallel=*/true);
-  if (!llvm::all_of(items, [&](Value item) { return picksPlace(store, item); }))
-    return false;
+  items =
+      join(getLoopIndices(work.getBody()->getTerminator(), /*parallel=*/true));
   for (auto [index, extent] :
-       llvm::zip(store.getIndices(), store.getView().getType().getExtents()))
+       llvm::zip(indices, cast<ViewType>(view.getType()).getExtents()))
     if (llvm::is_contained(items, index))
       (getAxis(index) ? *findSide(index) : leading.emplace_back()) = {index,
                                                                       extent};
@@ -164,6 +163,31 @@ StoreOp Addresser::finish(const Twine &name) {
       llvm::map_to_vector(leading, std::mem_fn(&Place::index)));
 }
 
+/// In nested parallel loops, a store to an output in which each iteration has
+/// its own place, or the load of its gradient.
+static std::pair<Value, Values> findLender(ForallOp work) {
+  if (!work->getParentOfType<ForallOp>())
+    return {};
+  auto hasAll = [&](ValueRange indices) {
+    return llvm::all_of(work.getBody()->getArguments(), [&](Value item) {
+      return llvm::is_contained(indices, item);
+    });
+  };
+  SmallVector<Value> items =
+      getLoopIndices(work.getBody()->getTerminator(), /*parallel=*/true);
+  for (Operation &op : *work.getBody()) {
+    if (auto store = dyn_cast<StoreOp>(op);
+        store && !store.getAdds() && hasAll(store.getIndices()) &&
+        llvm::all_of(items,
+                     [&](Value item) { return picksPlace(store, item); }))
+      return {store.getView(), join(store.getIndices())};
+    if (auto load = dyn_cast<LoadOp>(op);
+        load && load->hasAttr(kOwnPlaceAttribute) && hasAll(load.getIndices()))
+      return {load.getView(), join(load.getIndices())};
+  }
+  return {};
+}
+
 StoreOp gradient::stash(Draft &draft, TileBuilder &b, Value value,
                         const Twine &name, bool mayPin) {
   Operation *here = b.getBlock()->getTerminator();
@@ -175,12 +199,13 @@ StoreOp gradient::stash(Draft &draft, TileBuilder &b, Value value,
       return addresser.addItem(item, mayPin);
     });
   };
-  if (Addresser own(draft, b, value); addAll(own, true))
-    return addAll(own, false) ? own.finish(name) : StoreOp();
-  for (StoreOp store : work.getOps<StoreOp>())
-    if (Addresser borrowed(draft, b, value); borrowed.borrowFrom(store))
+  // An axis for an outer loop would multiply the size by the number of
+  // sequences.
+  if (auto [view, indices] = findLender(work); view)
+    if (Addresser borrowed(draft, b, value); borrowed.borrowFrom(view, indices))
       return addAll(borrowed, false) ? borrowed.finish(name) : StoreOp();
-  return {};
+  Addresser own(draft, b, value);
+  return addAll(own, true) && addAll(own, false) ? own.finish(name) : StoreOp();
 }
 
 Value gradient::reload(TileBuilder &b, StoreOp store,

@@ -4,12 +4,21 @@
 #define ATTN_LIB_GRADIENT_STEPS_H
 
 #include "Draft.h"
+#include "attn/Gradient/Options.h"
 #include "llvm/ADT/MapVector.h"
 
 namespace mlir::attn::gradient {
 
 /// Names of tensors: from each that has a gradient to that gradient.
 using Gradients = llvm::MapVector<StringRef, StringRef>;
+
+/// Gives a size to each open range on whose cuts the results may depend.
+void pinCuts(Draft &draft, KernelOp kernel);
+/// Marks such a domain if only the ends of its ranges are read. Once an
+/// interchange has made it an inner one, `divideCuts` halves its ranges, which
+/// keep those ends.
+constexpr StringLiteral kDivisibleAttribute = "attn.divisible";
+void divideCuts(KernelOp kernel);
 
 /// Brings a kernel into the shape that the later steps assume: all floats are
 /// computed inside the parallel loop, each sequential loop has one domain, and
@@ -29,7 +38,9 @@ bool isSum(ForOp loop, size_t carried);
 /// Each leaves a kernel with the same values and gradients, but whose loops
 /// carry sums in place of maxima and minima, or of softmax states.
 void freezeExtremes(KernelOp kernel, const Gradients &wanted);
-void freezeSoftmax(KernelOp kernel);
+/// With `holdsRounded`, the slope of weights is taken from their cast, which
+/// saves registers.
+void freezeSoftmax(KernelOp kernel, bool holdsRounded);
 /// Marks a cast of softmax weights to 8 bits. Normalised weights would not
 /// survive it.
 constexpr StringLiteral kUnroundedAttribute = "attn.unrounded";
@@ -48,9 +59,10 @@ constexpr StringLiteral kReplayAttribute = "attn.replay";
 LogicalResult reverse(Draft &draft, KernelOp kernel, const Gradients &wanted,
                       const Gradients &given);
 
-/// Splits a reversed kernel into kernels that own what they sum. With `merges`,
-/// a loop runs only once where it can, and adds to memory what it does not own.
-void interchange(Draft &draft, KernelOp kernel, bool merges);
+/// Splits a reversed kernel into kernels that own what they sum. With
+/// `mergesLoops`, a loop runs only once where it can, and adds to memory what
+/// it does not own.
+void interchange(Draft &draft, KernelOp kernel, const GradientOptions &options);
 /// Transposes the tiles of a kernel, so that their rows are those of its
 /// parallel loop.
 void orient(KernelOp kernel);

@@ -45,6 +45,12 @@ public:
   Value sideBySide(Value left, Value right);
   /// The range from `first` in which all `size` positions exist.
   Value wholeRange(Value first, int64_t size);
+  Value getExtent(ViewType view, size_t axis) {
+    Attribute extent = view.getExtents()[axis];
+    return isa<StringAttr>(extent)
+               ? SizeOp::create(*this, cast<StringAttr>(extent))
+               : i64(cast<IntegerAttr>(extent).getInt());
+  }
   /// The numbers from `start` up to `stop`.
   Value numbers(Value start, Value stop) {
     return DomainOp::create(*this, DomainType::get(getContext(), getI64Type()),

@@ -221,7 +221,7 @@ bool Machine::runAccess(Operation *op) {
   } else if (auto bounds = dyn_cast<BoundsOp>(op)) {
     runBounds(bounds);
   } else {
-    return false;
+    return isa<QueueOp>(op);
   }
   return true;
 }

@@ -89,10 +89,10 @@ std::string attn::explainSchedule(KernelOp kernel) {
   hopper::Resources resources(kernel);
   std::string text = formatv("kernel {0}\n  schedule: {1}\n",
                              kernel.getSymName(), schedule.str());
-  text +=
-      formatv("  roles: a planner warp, helper warps that fill the rings, and  "
-              "{0} consumer warpgroup(s) of 64 rows\n",
-              schedule.consumers);
+  text += formatv("  roles: a planner warp, helper warps that fill the rings, "
+                  "{1}and {0} consumer warpgroup(s) of 64 rows\n",
+                  schedule.consumers,
+                  hopper::hasGatherer(kernel) ? "a gatherer, " : "");
   text += formatv("  shared memory: {0} of {1} bytes\n", resources.sharedBytes,
                   hopper::kSharedBytes);
   text +=

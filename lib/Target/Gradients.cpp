@@ -43,20 +43,21 @@ OwningOpRef<ModuleOp> attn::deriveFor(const Target &target, KernelOp kernel,
   OwningOpRef<ModuleOp> module = derive(kernel, options);
   if (!module)
     return nullptr;
-  StringRef how =
-      options.isDeterministic
-          ? "each sum has a loop of its own, so that its bits repeat"
-          : "each sum has a loop of its own";
+  StringRef how = "each sum has a loop of its own, since no loop has products "
+                  "of a kind and width that one kernel could share";
   for (KernelOp merged : getKernels(*module)) {
     if (!merged->removeAttr(kMergedAttribute))
       continue;
     FailureOr<bool> isGood = fits(target, merged);
     if (failed(isGood))
       return nullptr;
-    how = *isGood ? "one loop computes several sums, and adds to memory those "
-                    "that it does not own"
-                  : "each sum has a loop of its own, since the tiles of one "
-                    "loop for all would not suit an SM";
+    how = !*isGood ? "each sum has a loop of its own, since the tiles of one "
+                     "loop for all would not suit an SM"
+          : containsOp<QueueOp>(merged)
+              ? "one loop computes several sums, and adds those that it does "
+                "not own to memory, in a fixed order"
+              : "one loop computes several sums, and adds those that it does "
+                "not own to memory";
     if (*isGood)
       continue;
     options.mergesLoops = false;

@@ -1,5 +1,4 @@
-//===- Gradients.h - Derives the backward pass that suits a target -*- C++
-//-*-===//
+//===- Gradients.h - A backward pass that suits a target --------*- C++ -*-===//
 
 #ifndef ATTN_LIB_TARGET_GRADIENTS_H
 #define ATTN_LIB_TARGET_GRADIENTS_H

@@ -27,9 +27,10 @@ class Hopper : public Target {
 
   bool fillsSm(KernelOp kernel) const override { return fillsHopperSm(kernel); }
 
-  /// Without rotation, the next schedule has smaller tiles.
+  /// Without a guard or rotation to give up, the next schedule has smaller
+  /// tiles.
   int64_t getHarmlessSpill(KernelOp kernel) const override {
-    return Schedule::of(kernel).rotate ? 0 : 128;
+    return Schedule::of(kernel).guard && Schedule::of(kernel).rotate ? 0 : 256;
   }
 
   void addSequentialPasses(OpPassManager &pm, KernelOp kernel) const override {
@@ -39,6 +40,7 @@ class Hopper : public Target {
       addLoopShaping(pm);
       pm.addPass(createAttnToHopperPass());
     }
+    pm.addPass(hopper::createGatherProductsPass());
     pm.addPass(hopper::createShareColumnsPass());
     pm.addPass(hopper::createScheduleAsyncPass());
     pm.addPass(hopper::createSizeRingsPass());

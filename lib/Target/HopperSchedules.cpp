@@ -15,7 +15,7 @@ using namespace mlir::attn;
 
 namespace {
 struct Tiling {
-  int consumers, block, rotate, guard, sideBySide = 0;
+  int consumers, block, rotate, guard, sideBySide = 0, gatherer = 0;
 };
 struct Buffering {
   int stages, tileStages, storeCols;
@@ -23,10 +23,10 @@ struct Buffering {
 } // namespace
 
 static constexpr Tiling kTilings[] = {
-    {3, 128, 1, 1},   {2, 128, 1, 1},   {2, 64, 1, 1}, {2, 64, 1, 0},
-    {2, 128, 0, 0}, {2, 64, 0, 0}, {2, 48, 0, 0}, {2, 32, 1, 1}, {2, 32, 0, 0},
-    {2, 64, 0, 0, 1}, {2, 32, 0, 0, 1}, {1, 64, 1, 1}, {1, 64, 0, 0},
-    {1, 32, 0, 0},    {1, 16, 0, 0},
+    {3, 128, 1, 1}, {2, 128, 1, 1},   {2, 64, 1, 1},    {2, 64, 1, 0},
+    {2, 128, 0, 0}, {2, 64, 0, 0},    {2, 48, 0, 0},    {2, 32, 1, 1},
+    {2, 32, 0, 0},  {2, 64, 0, 0, 1}, {2, 32, 0, 0, 1}, {1, 64, 1, 1},
+    {1, 64, 0, 0},  {1, 32, 0, 0},    {1, 16, 0, 0},
 };
 static constexpr Buffering kBufferings[] = {
     {4, 2, 256}, {2, 2, 256}, {2, 2, 64}, {2, 1, 128}, {2, 1, 64}, {2, 1, 0}};
@@ -47,11 +47,11 @@ static constexpr Tiling kSplitTilings[] = {
 };
 static constexpr Buffering kSplitBufferings[] = {{2, 1, 64}};
 
-// A loop that adds a product to memory has no registers for a second block's
-// tiles. Its consumers take turns instead.
-static constexpr Tiling kAddingTilings[] = {{2, 128, 0, 0}, {2, 64, 0, 0}};
+// A loop that adds a product to memory has registers for two consumers at most.
+static constexpr Tiling kAddingTilings[] = {
+    {2, 128, 1, 0, 0, 1}, {2, 128, 0, 0}, {2, 64, 1, 0, 0, 1}, {2, 64, 0, 0}};
 static constexpr Buffering kAddingBufferings[] = {
-    {4, 2, 64}, {3, 2, 64}, {2, 2, 64}, {3, 1, 64}, {2, 1, 64}, {1, 1, 64}};
+    {4, 2, 64}, {3, 2, 64}, {3, 1, 64}, {2, 2, 64}, {2, 1, 64}, {1, 1, 64}};
 
 namespace {
 /// What decides which schedules can suit a kernel.
@@ -80,7 +80,7 @@ Profile::Profile(KernelOp kernel) {
       hasEightBitDot |= isEightBit(dot.getLhs().getType());
     } else if (auto loop = dyn_cast<ForOp>(op)) {
       splits |= loop.getSplit().has_value();
-hasSoftmax |= !!containsOp<SoftmaxStepOp>(loop);
+      hasSoftmax |= !!containsOp<SoftmaxStepOp>(loop);
       addsInLoop |=
           containsOp<DotOp>(loop) &&
           llvm::any_of(loop.getOps<StoreOp>(), [](StoreOp store) {
@@ -124,6 +124,11 @@ bool Profile::padsDot(const Schedule &schedule) const {
 
 bool attn::fillsHopperSm(KernelOp kernel) {
   Schedule schedule = Schedule::of(kernel);
+  // Waiting in a queue pays only off the consumers' path, and in a loop of many
+  // steps.
+  if (containsOp<QueueOp>(kernel) &&
+      (!schedule.gatherer || schedule.block > kConsumerRows))
+    return false;
   return schedule.consumers > 1 && !schedule.sideBySide &&
          !Profile(kernel).padsDot(schedule);
 }
@@ -132,11 +137,14 @@ std::vector<Schedule> attn::listHopperSchedules(KernelOp kernel) {
   Profile profile(kernel);
   std::vector<Schedule> schedules;
   auto add = [&](ArrayRef<Tiling> tilings, ArrayRef<Buffering> bufferings) {
-    for (auto [consumers, block, rotate, guard, sideBySide] : tilings)
+    for (auto [consumers, block, rotate, guard, sideBySide, gatherer] : tilings)
       for (int width = 256; width >= (profile.hasWidth ? 128 : 256); width /= 2)
         // With three consumers, two others fill the tensor cores while one
         // waits.
-        for (int overlap = rotate && consumers < 3 && block > 64 ? 1 : 0;
+        for (int overlap =
+                 rotate && consumers < 3 && (block > 64 || profile.addsInLoop)
+                     ? 1
+                     : 0;
              overlap >= 0; --overlap)
           for (auto [stages, tileStages, storeCols] : bufferings)
             schedules.push_back({.consumers = consumers,
@@ -149,7 +157,8 @@ std::vector<Schedule> attn::listHopperSchedules(KernelOp kernel) {
                                  .pingPong = rotate,
                                  .overlap = overlap,
                                  .guard = guard,
-                                 .sideBySide = sideBySide});
+                                 .sideBySide = sideBySide,
+                                 .gatherer = gatherer});
   };
   if (profile.splits)
     add(kSplitTilings, kSplitBufferings);
@@ -158,15 +167,20 @@ std::vector<Schedule> attn::listHopperSchedules(KernelOp kernel) {
   else if (profile.addsInLoop)
     add(kAddingTilings, kAddingBufferings);
   add(kTilings, kBufferings);
-  // Without a softmax's chain of steps, consumers do well to take turns even if nothing rotates.
-  for (Schedule &schedule : schedules)
+  // Without a softmax's chain of steps, consumers do well to take turns even if
+  // nothing rotates.
+  for (Schedule &schedule : schedules) {
+    schedule.guard &= profile.hasSoftmax;
     if (!profile.hasSoftmax && !schedule.rotate && schedule.block > 32)
       schedule.pingPong = schedule.overlap = 1;
+  }
 
   llvm::erase_if(schedules, [&](const Schedule &schedule) {
-    // Two stationary tiles of 256 columns leave room for blocks of 48 only, and none for stores.
+    // Two stationary tiles of 256 columns leave room for blocks of 48 only, and
+    // none for stores.
     bool isTight = schedule.block == 48;
-    return profile.leavesConsumerIdle(schedule) || (isTight ? profile.hasSoftmax : !schedule.storeCols);
+    return profile.leavesConsumerIdle(schedule) ||
+           (isTight ? profile.hasSoftmax : !schedule.storeCols);
   });
   auto pads = [&](const Schedule &schedule) {
     return profile.padsDot(schedule);

@@ -113,6 +113,9 @@ static void dropOtherBuffers(std::deque<Schedule> &schedules, Schedule like) {
 /// less.
 LogicalResult ScheduleSearch::settleForSpills(std::deque<Schedule> schedules) {
   give(schedules.front());
+  // Rotation would only add to what is spilled.
+  if (!schedules.back().rotate)
+    llvm::erase_if(schedules, std::mem_fn(&Schedule::rotate));
   for (int64_t worthwhile = INT64_MAX; !schedules.empty();) {
     Schedule schedule = schedules.front();
     schedules.pop_front();

@@ -17,7 +17,7 @@ SEQUENTIAL_PASSES = [
     "attn-rotate-loops",
     "attn-split-masked",
     "canonicalize,cse,convert-attn-to-hopper",
-    "hopper-share-columns",
+    "hopper-gather-products,hopper-share-columns",
     "hopper-schedule-async,hopper-size-rings,hopper-verify-ownership",
     "hopper-split-columns",
 ]

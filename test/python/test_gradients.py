@@ -269,7 +269,7 @@ def test_other_ways_to_ask(place):
     expected = torch.autograd.grad(loss(*qkv), qkv)
     assert all(map(torch.equal, torch.func.grad(loss, (0, 1, 2))(*qkv), expected))
     stacked = [torch.stack([x, x]) for x in qkv]
-    assert torch.equal(torch.vmap(torch.func.grad(loss))(*stacked)[1], expected[0])
+    assert torch.equal(torch.vmap(torch.func.grad(loss, (0, 1, 2)))(*stacked)[0][1], expected[0])
     checkpoint(loss, *qkv, use_reentrant=True).backward()
     assert all(torch.equal(x.grad, y) for x, y in zip(qkv, expected, strict=True))
 

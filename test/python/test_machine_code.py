@@ -50,6 +50,15 @@ def test_inner_loop_budget(d, tiling, budget):
     assert "R2UR" not in result.stdout
 
 
+@pytest.mark.parametrize("d", [64, 128])
+def test_the_backward_pass_has_one_loop(d):
+    command = [native.NATIVE / "bin" / "attn-translate", KERNELS / "attention.attn", f"-DD={d}"]
+    flags = ["-DCAUSAL=True", "--grad=q,k,v", "--grad-of=o", "--explain"]
+    result = subprocess.run(command + flags, capture_output=True, text=True, check=True)
+    assert result.stderr == ""
+    assert "one loop computes several sums" in result.stdout and "a gatherer" in result.stdout
+
+
 def test_machine_code_names_source_lines():
     listing = tool("translate", ATTENTION, "-DD=64", "--emit=sass")
     assert (

@@ -218,3 +218,13 @@ kernel show(x: f32[N]) -> (y: f32[1]):
     with pytest.warns(UserWarning, match=r":5:\d+: warning: the index \[2\] is outside 'x'"):
         assert kernel(torch.tensor([1.5, -2])).item() == 0
     assert capsys.readouterr().out == "tile [1 x 2]\n 1.5 -2\nsize 2\n"
+
+
+def test_pinned_tiles_are_cut_from_the_start(device):
+    kernel = attn.compile("""
+kernel starts(x: f32[N]) -> (y: f32[N]):
+    for rows in parallel(tiles(N, size=192)):
+        y[rows] = x[rows] + rows.start
+""")
+    expected = torch.arange(400, device=device) // 192 * 192.0
+    assert torch.equal(kernel(torch.zeros(400, device=device)), expected)

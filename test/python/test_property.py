@@ -6,7 +6,7 @@ import attn
 import pytest
 import torch
 from harness import emulating, on_blocks
-from support import normal
+from support import differentiate, normal
 
 MASKS = [
     "cols.T <= rows + a",
@@ -30,6 +30,13 @@ EDITS = [
     "scores + ids[cols].T",
     "-scores",
 ]
+LEARNED_EDITS = [
+    "scores * w[h, 0]",
+    "scores + w[h, cols].T",
+    "scores * sigmoid(w[h, rows]) - w[0, cols].T",
+    "scores + w[h, abs(rows - cols.T) // 16]",
+    "scores + w[h, ids[cols].T] * sum(q[h, rows, :], axis=1) * 0.1",
+]
 WEIGHTS = [
     "weights, acc = softmax.step(where(visible, scores, -inf), acc)",
     "weights, acc = softmax.step(where(~visible, -inf, scores), acc)",
@@ -43,22 +50,26 @@ def make_mask(draw, depth=2):
     return f"({make_mask(draw, depth - 1)} {draw.choice('&&|^')} {make_mask(draw, depth - 1)})"
 
 
-@pytest.mark.emulator
-def test_generated_program(program_seed):
-    draw = random.Random(program_seed)
-    d = draw.choice([16, 40, 64, 128])
+def make_source(draw, d, edits=EDITS):
     weights = draw.choice(WEIGHTS)
-    source = f"""
+    return f"""
 kernel generated[T, D](q: T[H, M, D], k: T[H, N, D], v: T[H, N, D], ids: i32[L], a: i32, b: i32) -> (o: T[H, M, D]):
     for h, rows in parallel(H, tiles(M)):
         acc, softmax = zeros(rows, D), online_softmax(rows)
         for cols in {draw.choice(["tiles(N)", "reversed(tiles(N))", "tiles(b, N - 7)", "reversed(tiles(minimum(rows.stop, N)))"])}:
             scores = dot(q[h, rows, :], k[h, cols, :].T) * {draw.choice([1, 5]) * d**-0.5}
-            scores, visible = {draw.choice(EDITS)}, {make_mask(draw)}
+            scores, visible = {draw.choice(edits)}, {make_mask(draw)}
             {weights}
             acc += dot(T(weights), v[h, cols, :])
         o[h, rows, :] = T({"softmax.normalize(acc)" if "step" in weights else "acc"})
 """
+
+
+@pytest.mark.emulator
+def test_generated_program(program_seed):
+    draw = random.Random(program_seed)
+    d = draw.choice([16, 40, 64, 128])
+    source = make_source(draw, d)
     schedule = {
         # Three consumers may lack the registers for the widest heads.
         "consumers": min(draw.randint(1, 3), 2 if d == 128 else 3),
@@ -90,3 +101,35 @@ kernel generated[T, D](q: T[H, M, D], k: T[H, N, D], v: T[H, N, D], ids: i32[L],
         rtol=tolerance,
         msg=lambda text: f"{text}\n{source}{schedule}",
     )
+
+
+@pytest.mark.emulator
+def test_generated_gradient(program_seed):
+    """In f32 against finite differences, and then in f16 on the emulator against the f32 result."""
+    draw = random.Random(program_seed)
+    d = draw.choice([16, 40, 64, 128])
+    source = make_source(draw, d, EDITS + LEARNED_EDITS).replace("b: i32", "b: i32, w: f32[H, X]")
+    kernel = attn.compile(source, deterministic=draw.random() < 0.5)
+    m, n = draw.randint(1, 400), draw.randint(1, 400)
+    ids = torch.randint(0, 4, (max(m, n),), dtype=torch.int32).sort().values
+    a, b = draw.randint(-50, 400), draw.randint(1, 200)
+    inputs = [*(normal(2, length, d).float() for length in (m, n, n)), torch.randn(2, 400)]
+    weights = [normal(2, m, d).float()]
+
+    def run(q, k, v, w):
+        return kernel(q, k, v, ids, a, b, w)
+
+    def move(i, step):
+        # Some programs can see their tiles, whose size a gradient fixes.
+        moved = run(*inputs[:i], (inputs[i] + step).requires_grad_(), *inputs[i + 1 :]).detach()
+        return (moved.double() * weights[0]).sum()
+
+    gradients = differentiate(run, inputs, weights)
+    for i, gradient in enumerate(gradients):
+        step = 1e-3 * torch.randn_like(gradient)
+        measured, expected = (move(i, step) - move(i, -step)) / 2, (gradient * step).sum()
+        assert abs(measured - expected) <= 1e-5 * gradient.norm() + 1e-4, source
+    with emulating(program_seed), on_blocks(draw.randint(1, 3)):
+        emulated = differentiate(run, [*(x.half() for x in inputs[:3]), inputs[3]], weights)
+    for ours, truth in zip(emulated, gradients, strict=True):
+        assert (ours - truth).norm() <= 0.01 * truth.norm() + 0.1, source

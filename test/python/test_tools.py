@@ -268,6 +268,32 @@ def test_tuning(tmp_path):
     assert "check passed" in tool("run", ATTENTION, SHAPE, "--tuning", path, "--check")
 
 
+def test_a_gradient_at_every_stage(tmp_path):
+    small = [ATTENTION, "-DD=16", "--grad=k", "--grad-of=o"]
+    text = tool("translate", *small)
+    assert '"d_o"]) -> (["d_k"])' in text and "%d_q" not in text
+    (tmp_path / "backward.mlir").write_text(text)
+    tool("translate", tmp_path / "backward.mlir", "-o", tmp_path / "backward.cubin")
+    run = ["run", tmp_path / "backward.cubin", SHAPE, "--device=emulator", "--check"]
+    assert "check passed" in tool(*run)
+    assert "need the source" in tool(*run, "--grad", fails=True)
+    assert "attention.attn:12: a dot" in tool("translate", *small, "--explain")
+    assert "'scale' is no input" in tool("translate", ATTENTION, "--grad=scale", fails=True)
+    assert "need --grad" in tool("translate", ATTENTION, "--deterministic", fails=True)
+
+
+@pytest.mark.gpu
+def test_checking_and_tuning_a_gradient(tmp_path):
+    run = ["run", ATTENTION, "--grad", "--shape=B=2,H=16,G=16,M=2048,N=2048"]
+    fixed = "--schedule=d_v.stages=2,d_v.consumers=2,d_v.block=64"
+    assert "at B=2,H=16,G=16,M=512" in tool(*run, fixed, "--tune", "-o", tmp_path / "tuned.json")
+    said = tool(*run, "--tuning", tmp_path / "tuned.json", "--check")
+    assert "check passed" in said and "TFLOP/s" in said
+    q = normal(1, 1, 200, 128, device="cuda").requires_grad_()
+    attn.load(ATTENTION, tuning=tmp_path / "tuned.json")(q, q, q)[0].sum().backward()
+    assert q.grad.isfinite().all()
+
+
 def test_tuning_needs_a_gpu(tmp_path):
     assert "runs on the GPU" in tool(
         "run", ATTENTION, SHAPE, ON_CPU, "--tune", fails=True, cwd=tmp_path

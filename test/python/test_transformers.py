@@ -126,6 +126,24 @@ def test_a_cache_and_autocast(place, dtype, cache):
         torch.testing.assert_close(ours, run("eager", mask), atol=allowed, rtol=0)
 
 
+def test_a_pretrained_model_gets_the_same_gradients():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    except OSError as error:
+        pytest.skip(f"{name} cannot be downloaded: {error}")
+    text = "The backward pass of a kernel is derived from its source, one operation at a time."
+    tokens = tokenizer(text, return_tensors="pt").input_ids
+
+    def differentiate(implementation):
+        model.set_attn_implementation(implementation)
+        return torch.autograd.grad(model(tokens, labels=tokens).loss, list(model.parameters()))
+
+    for ours, theirs in zip(differentiate("attn"), differentiate("sdpa"), strict=True):
+        assert (ours - theirs).norm() <= 1e-4 * theirs.norm()
+
+
 def test_an_unknown_argument_is_refused():
     model = make_llama("cpu", torch.float32)
     model.set_attn_implementation("attn")

@@ -59,8 +59,9 @@ static bool needsTransposing(LoadOp load) {
 
 static bool isRightOperand(Value tile) {
   return llvm::any_of(tile.getUses(), [](OpOperand &use) {
-    return isa<TransposeOp, SliceOp>(use.getOwner()) ? isRightOperand(use.getOwner()->getResult(0))
-      : isa<DotOp>(use.getOwner()) && use.getOperandNumber() == 1;
+    return isa<TransposeOp, SliceOp>(use.getOwner())
+               ? isRightOperand(use.getOwner()->getResult(0))
+               : isa<DotOp>(use.getOwner()) && use.getOperandNumber() == 1;
   });
 }
 
@@ -110,6 +111,7 @@ private:
   void widenOperands(DotOp dot);
   void convertDot(DotOp dot);
   void convertTranspose(TransposeOp transpose);
+
   void convertStore(attn::StoreOp store);
   void readWhereNeeded(Value tile, Value slot);
   void release(Value slot);
@@ -118,6 +120,7 @@ private:
   Schedule schedule;
   ImplicitLocOpBuilder b;
   Value staging;
+
   DenseMap<unsigned, Value> streamRings;
   DenseMap<std::tuple<StringRef, Type, int64_t>, Value> scratchRings;
   /// Computed tiles that a block has written to shared memory.
@@ -129,8 +132,7 @@ private:
 
 Value Converter::getScratch(StringRef label, Type tile, int64_t owner) {
   Value &ring = scratchRings[{label, tile, owner}];
-  return ring ? ring
-              : ring = createRing(b, b.getLoc(), label, 1, tile);
+  return ring ? ring : ring = createRing(b, b.getLoc(), label, 1, tile);
 }
 
 /// All stores go through one buffer, which is as wide as any of them asks.
@@ -301,14 +303,21 @@ Value Converter::stage(DotOp dot, unsigned operand, Value tile) {
   Value &slot = staged[{tile, dot->getBlock()}];
   if (slot)
     return slot;
-  emitRemark(dot.getLoc(),
-             "an operand of this dot goes from registers through shared "
-             "memory, where the consumers wait for each other's rows");
+  // A left operand of a deferred product is there long before it is needed.
+  if (!schedule.gatherer || operand != 0)
+    emitRemark(dot.getLoc(),
+               "an operand of this dot goes from registers through shared "
+               "memory, where the consumers wait for each other's rows");
   // The sooner a consumer writes its part, the less the others wait for it.
   OpBuilder::InsertionGuard guard(b);
   if (tile.getDefiningOp() && tile.getParentBlock() == dot->getBlock() &&
       tile.getDefiningOp()->hasTrait<OpTrait::Elementwise>())
     b.setInsertionPointAfterValue(tile);
+  // One from an earlier step is written under the dot that reads its registers.
+  for (Operation *user : tile.getUsers())
+    if (isa<MmaOp>(user) && user->getBlock() == dot->getBlock() &&
+        !isa_and_nonnull<arith::TruncFOp>(tile.getDefiningOp()))
+      b.setInsertionPointAfter(user);
   return slot = StageOp::create(b,
                                 getScratch("operand", tile.getType(),
                                            2 * *dot.getStream() + operand),
@@ -408,6 +417,7 @@ void Converter::convertStore(attn::StoreOp store) {
       llvm::divideCeilSigned(getCols(type), isShort ? schedule.consumers : 1);
   int64_t panels = std::min<int64_t>(llvm::divideCeilSigned(cols, panelCols),
                                      schedule.storeCols / panelCols);
+
   hopper::StoreOp::create(b, store.getValue(), getStaging(panels),
                           store.getView(), indices, store.getAdds());
   store.erase();
@@ -440,6 +450,7 @@ void Converter::release(Value slot) {
 
 void Converter::run() {
   numberStreams(kernel);
+
   convertLoads();
   kernel.walk([&](DotOp dot) { convertDot(dot); });
   kernel.walk([&](TransposeOp transpose) { convertTranspose(transpose); });

@@ -1,5 +1,4 @@
-//===- Addressing.h - From indices to addresses in global memory -*- C++
-//-*-===//
+//===- Addressing.h - From indices to addresses -----------------*- C++ -*-===//
 
 #ifndef ATTN_LIB_CONVERSION_HOPPERTONVVM_ADDRESSING_H
 #define ATTN_LIB_CONVERSION_HOPPERTONVVM_ADDRESSING_H

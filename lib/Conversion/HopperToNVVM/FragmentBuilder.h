@@ -1,5 +1,4 @@
-//===- FragmentBuilder.h - Elementwise work on the parts of tiles -*- C++
-//-*-===//
+//===- FragmentBuilder.h - Work on the parts of tiles -----------*- C++ -*-===//
 
 #ifndef ATTN_LIB_CONVERSION_HOPPERTONVVM_FRAGMENTBUILDER_H
 #define ATTN_LIB_CONVERSION_HOPPERTONVVM_FRAGMENTBUILDER_H

@@ -21,6 +21,11 @@ namespace mlir::attn {
 using namespace mlir;
 using namespace mlir::hopper;
 
+static bool holdsTiles(RoleOp role) {
+  return role.getKind() == RoleKind::Consumer ||
+         role.getKind() == RoleKind::Gatherer;
+}
+
 static void emitRoles(Lowering &lowering) {
   FragmentBuilder &b = lowering.b;
   attn::KernelOp kernel = lowering.kernel;
@@ -45,7 +50,7 @@ static void emitRoles(Lowering &lowering) {
   // No role's code may lead into another's, or ptxas takes the warp to have
   // diverged there.
   for (RoleOp role : kernel.getOps<RoleOp>()) {
-    if (role.getKind() == RoleKind::Consumer)
+    if (holdsTiles(role))
       continue;
     auto own = scf::IfOp::create(
         b, b.below(b.sub(warp, role.getFirstWarp()), role.getWarps()),
@@ -58,6 +63,24 @@ static void emitRoles(Lowering &lowering) {
   }
 
   b.setInsertionPointToStart(branch.elseBlock());
+  auto emitKind = [&](RoleKind kind) {
+    for (RoleOp role : kernel.getOps<RoleOp>())
+      if (role.getKind() == kind)
+        lowering.lowerBlock(*role.getBody());
+    // Shared memory must outlive the stores that read it.
+    if (attn::containsOp<StoreOp>(kernel))
+      NVVM::CpAsyncBulkWaitGroupOp::create(b, 0, b.getUnitAttr());
+  };
+  if (hasGatherer(kernel)) {
+    auto own = scf::IfOp::create(b, b.ge(warp, 4 + 4 * b.consumers),
+                                 /*withElseRegion=*/true);
+    b.setInsertionPointToStart(own.thenBlock());
+    setRegisters(kGathererRegisters, NVVM::SetMaxRegisterAction::decrease);
+    b.lane = b.urem(thread, 32);
+    b.warp = b.urem(warp, 4);
+    emitKind(RoleKind::Gatherer);
+    b.setInsertionPointToStart(own.elseBlock());
+  }
   setRegisters(getConsumerRegisters(kernel),
                NVVM::SetMaxRegisterAction::increase);
   b.lane = b.urem(thread, 32);
@@ -65,12 +88,7 @@ static void emitRoles(Lowering &lowering) {
 
   if (attn::containsOp<TakeTurnOp>(kernel))
     b.when(b.eq(b.getConsumer(), b.consumers - 1), [&] { passTurn(b); });
-  for (RoleOp role : kernel.getOps<RoleOp>())
-    if (role.getKind() == RoleKind::Consumer)
-      lowering.lowerBlock(*role.getBody());
-  // Shared memory must outlive the stores that read it.
-  if (attn::containsOp<StoreOp>(kernel))
-    NVVM::CpAsyncBulkWaitGroupOp::create(b, 0, b.getUnitAttr());
+  emitKind(RoleKind::Consumer);
 }
 
 static bool hasLowering(Operation *op) {
@@ -88,8 +106,7 @@ static bool hasLowering(Operation *op) {
 static LogicalResult verifyInRole(Operation *op, RoleOp role) {
   if (!hasLowering(op))
     return op->emitOpError("has no lowering to NVVM");
-  if (role.getKind() != RoleKind::Consumer &&
-      llvm::any_of(op->getResultTypes(), attn::isTile))
+  if (!holdsTiles(role) && llvm::any_of(op->getResultTypes(), attn::isTile))
     return op->emitOpError("makes a tile, which only consumers can hold");
   if (isa<SendOp, ReceiveOp>(op) &&
       op->getNumOperands() + op->getNumResults() > kMessageWords)

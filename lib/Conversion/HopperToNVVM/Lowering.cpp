@@ -45,11 +45,14 @@ void Lowering::lowerOp(Operation *op) {
   bool usesLane = isa<attn::StoreOp, StoreOp, attn::IotaOp, attn::JoinOp>(op);
   llvm::SaveAndRestore ownLane(
       b.lane, usesLane ? b.urem(b.shuffle(b.lane, b.lane), 32) : b.lane);
+  llvm::SaveAndRestore ownWarp(
+      b.warp, op->hasAttr(kSecondShareAttribute) ? b.add(b.warp, 4) : b.warp);
   llvm::SaveAndRestore ownHolding(b.holding, b.getHolding(getMainType(op)));
   for (auto lower :
        {lowerControlFlow, lowerColumns, lowerSoftmax, lowerGlobalMemory,
-        lowerJoin, lowerRings, lowerTmaLoads, lowerTmaStores, lowerSharedMemory,
-        lowerVectors, lowerRelay, lowerWgmma, lowerPlanning, lowerElementwise})
+        lowerJoin, lowerQueue, lowerRings, lowerTmaLoads, lowerTmaStores,
+        lowerSharedMemory, lowerVectors, lowerRelay, lowerWgmma, lowerPlanning,
+        lowerElementwise})
     if (lower(*this, op))
       return;
   // The users of a range or a paged view read its operands.

@@ -73,6 +73,7 @@ bool lowerColumns(const Lowering &lowering, Operation *op);
 bool lowerSoftmax(const Lowering &lowering, Operation *op);
 bool lowerGlobalMemory(const Lowering &lowering, Operation *op);
 bool lowerJoin(const Lowering &lowering, Operation *op);
+bool lowerQueue(const Lowering &lowering, Operation *op);
 bool lowerRings(const Lowering &lowering, Operation *op);
 bool lowerTmaLoads(const Lowering &lowering, Operation *op);
 bool lowerTmaStores(const Lowering &lowering, Operation *op);

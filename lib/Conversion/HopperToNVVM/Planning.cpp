@@ -29,7 +29,9 @@ void PlanningLowering::lower(AnticipateOp) {
 }
 
 void PlanningLowering::lower(attn::ClaimOp op) {
-  if (op.getFirst())
+  // Nobody may wait for a tile whose thread block has not started.
+  bool startsByIndex = !attn::containsOp<attn::QueueOp>(kernel);
+  if (op.getFirst() && startsByIndex)
     return set(op, NVVM::BlockIdXOp::create(b, b.getI32Type()).getResult());
   if (shared.pace)
     b.loop(
@@ -45,8 +47,11 @@ void PlanningLowering::lower(attn::ClaimOp op) {
           NVVM::NanosleepOp::create(b, b.i32(256));
           return Values();
         });
-  set(op, b.add(b.increment(abi.counters),
-                NVVM::GridDimXOp::create(b, b.getI32Type()).getResult()));
+  Value claim = b.increment(abi.counters);
+  set(op, startsByIndex
+              ? b.add(claim,
+                      NVVM::GridDimXOp::create(b, b.getI32Type()).getResult())
+              : claim);
 }
 
 void PlanningLowering::lower(attn::WorkersOp op) {

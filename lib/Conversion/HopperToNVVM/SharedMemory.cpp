@@ -90,7 +90,11 @@ void SharedMemoryLowering::lower(PublishOp op) {
   RankedTensorType type = op.getTile().getType();
   SharedLayout layout(type);
   const Channel &ring = shared.getRing(op.getRing());
-  Place place = shared.peek(ring);
+  bool readsItToo = llvm::any_of(op.getRing().getUsers(), [&](Operation *user) {
+    return isa<ConsumeOp>(user) &&
+           op->getParentOfType<RoleOp>()->isAncestor(user);
+  });
+  Place place = readsItToo ? shared.peek(ring) : shared.advance(ring);
   shared.waitUntilEmpty(ring, place);
   Value buffer = getShare(shared.getBuffer(ring, place.index), layout);
   for (int64_t slab = 0; slab < (b.holding.rowSlots + 1) / 2; ++slab) {

@@ -34,7 +34,8 @@ SharedPlan::SharedPlan(ThreadBuilder &b, attn::KernelOp kernel)
     channel.barriers = allocate(2 * channel.depth * kBarrierBytes);
   idleBarrier = allocate(kBarrierBytes);
   progressOffset = allocate(4);
-  fetchCount = b.createVariable();
+  for (Value *variable : {&fetchCount, &clearUntil, &finishedAhead, &nextStep})
+    *variable = b.createVariable();
   kernel.walk([&](AnticipateOp op) { pace = op; });
 }
 

@@ -56,6 +56,9 @@ public:
   AnticipateOp pace;
   int64_t progressOffset = 0;
   Value fetchCount;
+  /// In a queue: the first step that a warp may not take yet, how many tiles it
+  /// has passed over, and the step after its last one.
+  Value clearUntil, finishedAhead, nextStep;
 
 private:
   ThreadBuilder &b;

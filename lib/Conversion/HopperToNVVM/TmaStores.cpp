@@ -56,8 +56,7 @@ void TmaStoresLowering::stageHalves(const Fragment &tile, const Chunk &chunk) {
 /// The swizzle would give two neighbouring rows the same banks. So odd rows
 /// write the halves of a panel in the other order.
 void TmaStoresLowering::stageFloats(const Fragment &tile, const Chunk &chunk) {
-  Value oddCols = b.mul(b.both(b.lane, 4), 4),
-        isOdd = b.ne(oddCols, 0);
+  Value oddCols = b.mul(b.both(b.lane, 4), 4), isOdd = b.ne(oddCols, 0);
   Value own =
       b.add(chunk.staging,
             shared.getSwizzledOffset(0, b.udiv(b.lane, 4),

@@ -39,6 +39,7 @@ void VectorsLowering::lower(InscribeOp op) {
   int64_t rounds = rowBytes / 128;
   int64_t together = std::clamp<int64_t>(
       (getHelperRegisters(kernel) - 16) / attn::getRows(type), 1, rounds);
+
   while (rounds % together != 0)
     --together;
   b.repeat(

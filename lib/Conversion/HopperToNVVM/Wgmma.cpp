@@ -197,7 +197,7 @@ Operands WgmmaLowering::findOperands(MmaOp op, Values registers) {
 SmallVector<Piece> WgmmaLowering::listPieces(MmaOp op, const Fragment &result) {
   // An instruction must fit the registers that a thread has at launch, before
   // setmaxnreg.
-  int64_t widest = schedule.consumers == 3 ? kMaxBoxSide / 2 : kMaxBoxSide;
+  int64_t widest = abi.launch.threads == 512 ? kMaxBoxSide / 2 : kMaxBoxSide;
   // If they do not fit beside the accumulator, two pieces are in flight at a
   // time.
   if (op.addsAfterwards() && result.rows * result.cols > kMaxPartialCols / 2)
@@ -296,6 +296,7 @@ void WgmmaLowering::lower(AwaitOp op) {
   auto dot = op.getPending().getDefiningOp<MmaOp>();
   auto between =
       llvm::make_range(std::next(dot->getIterator()), op->getIterator());
+
   NVVM::WgmmaWaitGroupSyncOp::create(
       b, llvm::count_if(between, llvm::IsaPred<MmaOp>));
   // LLVM would move uses above the wait, and ptxas would then serialise every

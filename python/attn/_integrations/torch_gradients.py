@@ -45,7 +45,8 @@ def with_saving(call: Call) -> Call:
 
 
 def remember(ctx: Any, call: Call, binary: Binary, outputs: Sequence[torch.Tensor]) -> None:
-    tensors, numbers = {}, {}
+    tensors: dict[str, Any] = {}
+    numbers: dict[str, Any] = {}
     for name, value in zip(call.names, call.values, strict=True):
         (tensors if isinstance(value, torch.Tensor) else numbers)[name] = value
     for name, output in zip(binary.results, outputs, strict=True):

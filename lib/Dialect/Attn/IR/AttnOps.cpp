@@ -147,6 +147,20 @@ LogicalResult StoreOp::verify() {
   return getAdds() ? verifySum(*this, getView()) : success();
 }
 
+LogicalResult QueueOp::verify() {
+  if (failed(verifyView(*this, getView(), getIndices().size(),
+                        IntegerType::get(getContext(), 32), true)))
+    return failure();
+  if (getView().getDefiningOp() ||
+      !(*this)->getParentOfType<KernelOp>().isZeroed(getView()))
+    return emitOpError("needs an output that is zeroed");
+  SmallVector<unsigned, 2> axes = getRangeAxes(getIndices());
+  if (axes.size() != 1 ||
+      cast<RangeType>(getIndices()[axes[0]].getType()).getSize() < 16)
+    return emitOpError("needs one range, of at least 16 positions");
+  return success();
+}
+
 LogicalResult ScatterOp::verify() {
   RankedTensorType type = getValue().getType();
   for (Type index : getIndices().getTypes())

@@ -29,6 +29,7 @@ static constexpr Option kOptions[] = {
     {"overlap", &Schedule::overlap, 0, 1, 1},
     {"guard", &Schedule::guard, 0, 1, 1},
     {"side_by_side", &Schedule::sideBySide, 0, 1, 1},
+    {"gatherer", &Schedule::gatherer, 0, 1, 1},
 };
 
 llvm::Error Schedule::apply(StringRef text) {

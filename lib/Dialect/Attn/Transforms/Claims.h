@@ -1,5 +1,4 @@
-//===- Claims.h - What the passes that deal out tiles share ------*- C++
-//-*-===//
+//===- Claims.h - For the passes that deal out tiles ------------*- C++ -*-===//
 
 #ifndef ATTN_LIB_DIALECT_ATTN_TRANSFORMS_CLAIMS_H
 #define ATTN_LIB_DIALECT_ATTN_TRANSFORMS_CLAIMS_H

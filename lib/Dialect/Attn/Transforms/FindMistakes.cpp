@@ -1,5 +1,4 @@
-//===- FindMistakes.cpp - Warnings for programs that are right only when small
-//-===//
+//===- FindMistakes.cpp - Programs that are right only when small ---------===//
 //
 // With one block, one tile or one head, each of these gives the right result:
 //

@@ -57,6 +57,10 @@ static Values toIndices(ScalarBuilder &b, Value number, ValueRange counts,
 /// share a bias. Running them together then keeps it in the L2 cache.
 static int64_t chooseBundle(ParallelOp loop) {
 
+  // In a queue, a tile then starts well after the one that it waits for.
+  if (containsOp<QueueOp>(loop))
+    return 32;
+
   Block *body = loop.getBody();
   WalkResult result = loop.walk([&](LoadOp load) {
     auto isOwnRange = [&](Value index) {

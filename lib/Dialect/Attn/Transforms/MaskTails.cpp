@@ -145,7 +145,8 @@ static void clearSharedOperands(KernelOp kernel) {
       }
       Operation *op = tile.getDefiningOp();
       StringAttr axis = getSide(tile.getType(), side).axis;
-      if (isShared && axis && op && op->hasTrait<OpTrait::Elementwise>() &&
+      if (isShared && axis && op &&
+          (op->hasTrait<OpTrait::Elementwise>() || isa<scf::IfOp>(op)) &&
           findRange(op, axis))
         sides[tile] |= 1 << side;
     }

@@ -1,5 +1,4 @@
-//===- NumberStreams.cpp - Gives loads and dots an identity that their copies
-// keep -===//
+//===- NumberStreams.cpp - Names loads and dots before they are copied ----===//
 //
 //   %k = load %view[...]     =>     %k = load %view[...] {stream = 1}
 //

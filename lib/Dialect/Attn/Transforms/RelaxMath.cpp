@@ -1,5 +1,4 @@
-//===- RelaxMath.cpp - Allows approximations where their last bits cannot matter
-//-===//
+//===- RelaxMath.cpp - Allows approximations that cannot matter -----------===//
 //
 //   %w = divf %x, %y                 %w = divf %x, %y fastmath<afn>
 //   %n = floor (divf %x, %z)    =>   %n = floor (divf %x, %z)

@@ -16,7 +16,7 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "Sweeps.h"
+#include "Rotation.h"
 #include "attn/Dialect/Attn/IR/Flow.h"
 #include "attn/Dialect/Attn/IR/Schedule.h"
 #include "attn/Dialect/Attn/Transforms/Closing.h"
@@ -32,36 +32,6 @@ namespace mlir::attn {
 using namespace mlir;
 using namespace mlir::attn;
 
-/// Whether computing `op` again is cheaper than keeping its result in
-/// registers.
-static bool isCheap(Operation *op) {
-  if (!isPure(op) || op->getNumRegions() > 0)
-    return false;
-  Type type = op->getResult(0).getType();
-  return isa<RangeOp, IotaOp, ExistsOp, BroadcastOp, TransposeOp, SliceOp,
-             arith::ConstantOp>(op) ||
-         type.isIntOrFloat() ||
-         (op->hasTrait<OpTrait::Elementwise>() &&
-          isa<IntegerType>(getElementTypeOrSelf(type)));
-}
-
-/// The values of `block` from which `needed` can be computed by ops that
-/// `recompute` allows.
-static ValueSet findKept(Block *block, ValueSet needed,
-                         function_ref<bool(Operation *)> recompute) {
-  ValueSet kept;
-  for (size_t i = 0; i < needed.size(); ++i) {
-    Value value = needed[i];
-    if (value.getParentBlock() != block)
-      continue;
-    if (Operation *op = value.getDefiningOp(); op && recompute(op))
-      needed.insert_range(op->getOperands());
-    else
-      kept.insert(value);
-  }
-  return kept;
-}
-
 static bool dependsOn(Value value, function_ref<bool(Value)> isSource) {
   ValueSet slice;
   slice.insert(value);
@@ -76,33 +46,6 @@ static bool dependsOn(Value value, function_ref<bool(Value)> isSource) {
 }
 
 namespace {
-/// One copy of the tile's code, in which each op is cloned when first needed.
-struct Copy {
-  Value get(Value value) {
-    if (!mapping.contains(value) &&
-        tileRegion->isAncestor(value.getParentRegion()))
-      clone(value.getDefiningOp());
-    return mapping.lookupOrDefault(value);
-  }
-  Values get(ArrayRef<Value> values) {
-    return llvm::map_to_vector<6>(values,
-                                  [&](Value value) { return get(value); });
-  }
-  void clone(Operation *op) {
-    get(getInputs(op).getArrayRef());
-    b->clone(*op, mapping);
-  }
-  Copy with(ValueRange from, ValueRange to) const {
-    Copy copy = *this;
-    copy.mapping.map(from, to);
-    return copy;
-  }
-
-  ScalarBuilder *b;
-  Region *tileRegion;
-  IRMapping mapping;
-};
-
 /// A tile whose first front has run.
 struct Started {
   Values flatten() const {
@@ -342,18 +285,9 @@ Values Rotation::sweepTheRest(Copy &tile, Run run, ValueRange pending) {
   ValueSet captured;
   getUsedValuesDefinedAbove(sweep->getRegions(), captured);
   tile.get(captured.getArrayRef());
-  Value begin = b.add(run.begin, 1);
-  auto rest = SweepOp::create(
-      b, pending.getTypes(), begin, tile.get(sweep.getCount()),
-      ValueRange{b.max(run.middle, begin), b.max(run.end, begin), run.next},
-      pending);
-  IRMapping mapping = tile.mapping;
-  sweep.getClassify().cloneInto(&rest.getClassify(), mapping);
-
   OpBuilder::InsertionGuard guard(b);
-  Values like = join(sweep.getBlockIndex(), sweep.getIsFull(), pending);
-  b.createBlock(&rest.getBody(), {}, ValueRange(like).getTypes(),
-                SmallVector<Location>(like.size(), b.getLoc()));
+  SweepOp rest = enterRest(b, sweep, run, tile.get(sweep.getCount()), pending,
+                           tile.mapping);
   Copy front = tile.with(body->getArguments(), rest.getBody().getArguments());
   startFront(front);
   front.mapping.map(sweep.getCarried(), finishBack(tile, rest.getCarried()));
@@ -418,16 +352,6 @@ Started Rotation::changeTile(const Ending &ending, ValueRange indices) {
       [&] { emitEpilogue(previous, results); });
 }
 
-/// A ring frees its buffers in order, so no load may outlive later copies of
-/// itself. One would, if CSE merged two copies that read the same tile.
-static void keepCopiesApart(KernelOp kernel) {
-  int32_t copies = 0;
-  kernel.walk([&](LoadOp load) {
-    if (load.getStream())
-      load->setAttr("attn.copy", Builder(load).getI32IntegerAttr(copies++));
-  });
-}
-
 void Rotation::rewrite() {
 
   emptyBackLoadsPastTheEnd();
@@ -477,6 +401,8 @@ struct RotateLoops : attn::impl::RotateLoopsPassBase<RotateLoops> {
         sweeps.push_back(sweep);
     });
     for (SweepOp sweep : sweeps) {
+      if (deferProduct(sweep))
+        continue;
       auto tiles = dyn_cast<scf::WhileOp>(sweep->getParentOp());
       StringRef reason = "it is nested in another loop or branch, or shares "
                          "its tile with another such loop";

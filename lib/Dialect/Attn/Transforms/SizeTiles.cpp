@@ -173,6 +173,8 @@ void Sizer::expand(ForOp loop) {
   for (auto [tiling, index] :
        llvm::zip(tilings, toDigits(b, closed.getInductionVar(), counts)))
     items.push_back(tiling.getItem(index));
+  for (QueueOp queue : loop.getOps<QueueOp>())
+    queue.getStepMutable().assign(closed.getInductionVar());
   moveBody(loop, join(items, closed.getRegionIterArgs()));
   Operation *yield = &closed.getBody()->back();
   scf::YieldOp::create(b, yield->getOperands());
@@ -191,7 +193,7 @@ void Sizer::expand(ForallOp loop) {
        llvm::zip(tilings, loop.getDomains(), loop.getBody()->getArguments())) {
     auto range = dyn_cast<RangeType>(item.getType());
     bool isRows = range && domain == loop.getDomains().back() &&
-                  domain.getDefiningOp<DomainOp>().getOpen() != OpenSize::Width;
+                  domain.getDefiningOp<DomainOp>().getOpen() == OpenSize::Rows;
     items.push_back(tiling.getItem(
         body->addArgument(b.getI32Type(), b.getLoc()),
         isRows ? std::gcd<int64_t>(range.getSize(), schedule.block) : 0));

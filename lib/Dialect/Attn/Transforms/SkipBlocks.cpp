@@ -129,7 +129,7 @@ static bool changesNothingWithout(scf::ForOp loop, Value mask) {
     auto store = dyn_cast<StoreOp>(op);
     bool adds = isa<ScatterOp>(op) || (store && store.getAdds());
     return adds ? empty.getNumber(op.getOperand(0)) == 0
-                : isMemoryEffectFree(&op);
+                : isa<QueueOp>(op) || isMemoryEffectFree(&op);
   };
   return llvm::all_of(*loop.getBody(), hasNoEffect) &&
          llvm::all_of(

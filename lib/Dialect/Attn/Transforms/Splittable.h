@@ -1,5 +1,4 @@
-//===- Splittable.h - Whether the parts of a loop can be merged --*- C++
-//-*-===//
+//===- Splittable.h - Whether a loop's parts can be merged ------*- C++ -*-===//
 
 #ifndef ATTN_LIB_DIALECT_ATTN_TRANSFORMS_SPLITTABLE_H
 #define ATTN_LIB_DIALECT_ATTN_TRANSFORMS_SPLITTABLE_H

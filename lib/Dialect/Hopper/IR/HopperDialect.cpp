@@ -92,6 +92,18 @@ bool hopper::isQuietBranch(Operation *op) {
                        llvm::IsaPred<SlotType, PendingType>);
 }
 
+bool hopper::isGathered(Operation *op) {
+  if (isa_and_nonnull<AwaitOp, StoreOp>(op))
+    return isGathered(op->getOperand(0).getDefiningOp());
+  return isa_and_nonnull<MmaOp>(op) && cast<MmaOp>(op).getGathered();
+}
+
+bool hopper::hasGatherer(attn::KernelOp kernel) {
+  return kernel
+      .walk([](MmaOp dot) { return WalkResult(failure(dot.getGathered())); })
+      .wasInterrupted();
+}
+
 RingOp hopper::getRingOf(Value slot) {
   RingOp found;
   llvm::SetVector<Value> web;

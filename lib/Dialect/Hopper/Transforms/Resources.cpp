@@ -22,14 +22,16 @@ int hopper::getHelperRegisters(attn::KernelOp kernel) {
     bool relays = isa<RingOp>(op) && op->getNumOperands() > 0;
     return WalkResult(failure(readsIndex || relays || isa<attn::PagedOp>(op)));
   });
-  return attn::Schedule::of(kernel).consumers == 3 ? 32
-         : result.wasInterrupted()                 ? 40
-                                                   : 24;
+  return attn::Schedule::of(kernel).consumers == 3 || hasGatherer(kernel) ? 32
+         : result.wasInterrupted()                                        ? 40
+                                                                          : 24;
 }
 
 int hopper::getConsumerRegisters(attn::KernelOp kernel) {
   int consumers = attn::Schedule::of(kernel).consumers;
-  return consumers == 1   ? 255
+  return consumers == 1 ? 255
+         : hasGatherer(kernel)
+             ? (512 - getHelperRegisters(kernel) - kGathererRegisters) / 2
          : consumers == 2 ? (504 - getHelperRegisters(kernel)) / 2
                           : 160;
 }
@@ -58,7 +60,8 @@ static void addLive(Value value, ValueSet &live) {
 }
 
 static int64_t countRegisters(Value value, int64_t consumers) {
-  if (Operation *op = value.getDefiningOp(); op && isVirtual(op))
+  if (Operation *op = value.getDefiningOp();
+      op && (isVirtual(op) || isGathered(op)))
     return 0;
   if (isa<attn::SoftmaxType>(value.getType()))
     return 4;
@@ -126,6 +129,6 @@ Resources::Resources(attn::KernelOp kernel) {
   attn::Schedule schedule = attn::Schedule::of(kernel);
   measure(*kernel.getBody(), {}, schedule, *this);
   // A rotated loop holds the indices of two tiles.
-  availableRegisters =
-      getConsumerRegisters(kernel) - (schedule.rotate ? 20 : 10);
+  availableRegisters = getConsumerRegisters(kernel) -
+                       (schedule.rotate && !hasGatherer(kernel) ? 20 : 10);
 }

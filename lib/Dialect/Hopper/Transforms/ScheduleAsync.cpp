@@ -38,6 +38,9 @@ static bool mustFollow(Operation *op, Operation *delayed) {
 static void delayAwaits(Block &block, bool overlap) {
   // Awaits in issue order, each followed by the releases that came after it.
   SmallVector<Operation *> delayed;
+  // Once one dot of a group is awaited, the others give their operands'
+  // registers to the next group.
+  bool isGroupOver = false;
   for (Operation &op : llvm::make_early_inc_range(block)) {
     if (isa<AwaitOp>(op) || (isa<ReleaseOp>(op) && !delayed.empty())) {
       delayed.push_back(&op);
@@ -47,8 +50,10 @@ static void delayAwaits(Block &block, bool overlap) {
     for (auto [i, waiting] : llvm::enumerate(delayed))
       if (mustFollow(&op, waiting))
         due = i + 1;
-    if (due > 0 && !overlap && !isa<MmaOp>(op))
+    if (isa<MmaOp>(op) ? std::exchange(isGroupOver, false)
+                       : due > 0 && !overlap)
       due = delayed.size();
+    isGroupOver |= due > 0 && !isa<MmaOp>(op);
     while (due > 0 && due < delayed.size() && isa<ReleaseOp>(delayed[due]))
       ++due;
     for (Operation *waiting : ArrayRef(delayed).take_front(due))

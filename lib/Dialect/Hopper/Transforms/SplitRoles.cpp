@@ -36,7 +36,8 @@ namespace {
 struct Job {
   RoleKind kind;
   unsigned firstWarp, warps;
-  /// The rings that it fills, or the one that the planner follows.
+  /// The rings that it fills, that the gatherer reads, or that the planner
+  /// follows.
   SmallVector<RingOp> rings;
 };
 
@@ -59,6 +60,7 @@ private:
   void emitFetch(FetchOp fetch);
   void emitColumns(ColumnsOp work);
   void emitPlan(attn::PlanOp plan);
+  void emitHandOver(StageOp stage);
 
   attn::KernelOp kernel;
   const Job &job;
@@ -78,10 +80,23 @@ static bool isShared(Operation *op) {
   return isa<RingOp, RoleOp, attn::AssertOp, attn::DefineOp, attn::PagedOp>(op);
 }
 
+static bool isForGatherer(Operation *op) {
+  return isa_and_nonnull<StageOp>(op) &&
+         llvm::any_of(op->getUsers(), isGathered);
+}
+
 bool Role::owns(Operation *op) const {
   if (isa<attn::PlanOp>(op))
     return true;
-  if (isa<FetchOp, ColumnsOp>(op))
+  if (isGathered(op) || isa<attn::QueueOp>(op))
+    return job.kind ==
+           (hasGatherer(kernel) ? RoleKind::Gatherer : RoleKind::Consumer);
+  if (auto release = dyn_cast<ReleaseOp>(op))
+    return job.kind == RoleKind::Gatherer
+               ? llvm::is_contained(job.rings, getRingOf(release.getSlot()))
+               : job.kind == RoleKind::Consumer &&
+                     !isForGatherer(release.getSlot().getDefiningOp());
+  if (isa<FetchOp, ColumnsOp, StageOp>(op))
     return job.kind == RoleKind::Consumer ||
            llvm::is_contained(job.rings, op->getOperand(0).getDefiningOp());
   if (isa<attn::RetireOp>(op))
@@ -102,7 +117,8 @@ void Role::keep(Operation *op) {
     inputs.insert_range(op->getOperands().take_front(3));
   } else if ((!isa<FetchOp, ColumnsOp>(op) || job.kind == RoleKind::Loader ||
               job.kind == RoleKind::Scribe) &&
-             (!isa<attn::PlanOp>(op) || job.kind == RoleKind::Planner)) {
+             (!isa<attn::PlanOp>(op) || job.kind == RoleKind::Planner) &&
+             (!isa<StageOp>(op) || job.kind == RoleKind::Consumer)) {
     inputs.insert_range(op->getOperands());
     getUsedValuesDefinedAbove(op->getRegions(), inputs);
   }
@@ -195,7 +211,7 @@ void Role::emitControlFlow(Operation *op) {
 
 void Role::emitFetch(FetchOp fetch) {
   RingOp landing = fetch.getRing().getDefiningOp<RingOp>().getLanding();
-  if (job.kind == RoleKind::Consumer) {
+  if (job.kind == RoleKind::Consumer || job.kind == RoleKind::Gatherer) {
     mapping.map(fetch.getSlot(),
                 ConsumeOp::create(b, fetch.getRing()).getSlot());
   } else if (job.kind == RoleKind::Copier) {
@@ -235,6 +251,14 @@ void Role::emitPlan(attn::PlanOp plan) {
   mapping.map(plan.getResults(), results);
 }
 
+void Role::emitHandOver(StageOp stage) {
+  if (job.kind == RoleKind::Consumer)
+    PublishOp::create(b, stage.getRing(), mapping.lookup(stage.getTile()));
+  else
+    mapping.map(stage.getSlot(),
+                ConsumeOp::create(b, stage.getRing()).getSlot());
+}
+
 void Role::emitBlock(Block &block) {
   for (Operation &op : block) {
     if (!keptOps.contains(&op))
@@ -248,6 +272,8 @@ void Role::emitBlock(Block &block) {
       emitColumns(work);
     else if (auto plan = dyn_cast<attn::PlanOp>(op))
       emitPlan(plan);
+    else if (isForGatherer(&op))
+      emitHandOver(cast<StageOp>(op));
     else
       b.clone(op, mapping);
   }
@@ -286,17 +312,37 @@ static void splitStage(StageOp stage) {
   stage.erase();
 }
 
+/// The gatherer has registers for one consumer's share of a product at a time.
+static void repeatForSecondShare(StoreOp store) {
+  Operation *await = store.getTile().getDefiningOp(),
+            *dot = await->getOperand(0).getDefiningOp();
+  auto releases =
+      llvm::filter_to_vector(llvm::make_pointer_range(llvm::make_range(
+                                 dot->getIterator(), store->getIterator())),
+                             llvm::IsaPred<ReleaseOp>);
+  OpBuilder b(store->getNextNode());
+  IRMapping mapping;
+  Operation *last = nullptr;
+  for (Operation *op : {dot, await, store.getOperation()}) {
+    last = b.clone(*op, mapping);
+    last->setAttr(kSecondShareAttribute, b.getUnitAttr());
+  }
+  for (Operation *release : releases)
+    release->moveBefore(last);
+}
+
 /// While one warpgroup starts its dots, the others do their elementwise work. A
 /// turn ends before anything that another consumer may be waiting for.
 static void takeTurns(Block *block) {
   Operation *last = nullptr;
   for (Operation &op : llvm::make_early_inc_range(*block)) {
     if (isa<MmaOp>(op)) {
+
       if (OpBuilder b(&op); !last)
         TakeTurnOp::create(b, op.getLoc());
       last = &op;
-    } else if (last &&
-               isa<AwaitOp, ReleaseOp, ReceiveOp, PublishOp, DrainOp>(op)) {
+    } else if (last && isa<AwaitOp, ReleaseOp, ReceiveOp, PublishOp, DrainOp,
+                           attn::QueueOp>(op)) {
       OpBuilder b(last->getNextNode());
       PassTurnOp::create(b, std::exchange(last, nullptr)->getLoc());
     }
@@ -337,8 +383,17 @@ static SmallVector<Job> listJobs(attn::KernelOp kernel) {
     jobs[warp].rings.push_back(ring);
   }
   jobs.append(others);
-  jobs.push_back({RoleKind::Consumer, kHelperWarps,
-                  4U * attn::Schedule::of(kernel).consumers});
+  unsigned warps = 4U * attn::Schedule::of(kernel).consumers;
+  llvm::SetVector<RingOp> read;
+  kernel.walk([&](MmaOp dot) {
+    if (dot.getGathered())
+      read.insert_range(
+          std::array{getRingOf(dot.getLhs()), getRingOf(dot.getRhs())});
+  });
+  if (!read.empty())
+    jobs.push_back(
+        {RoleKind::Gatherer, kHelperWarps + warps, 4, llvm::to_vector(read)});
+  jobs.push_back({RoleKind::Consumer, kHelperWarps, warps});
   return jobs;
 }
 
@@ -371,6 +426,11 @@ struct SplitRoles : hopper::impl::SplitRolesPassBase<SplitRoles> {
     for (const Job &job : listJobs(kernel))
       consumers = Role(kernel, job).build();
     consumers.walk(splitStage);
+    SmallVector<StoreOp> gathered;
+    for (RoleOp role : kernel.getOps<RoleOp>())
+      if (role.getKind() == RoleKind::Gatherer)
+        role.walk([&](StoreOp store) { gathered.push_back(store); });
+    llvm::for_each(gathered, repeatForSecondShare);
     attn::Schedule schedule = attn::Schedule::of(kernel);
     if (schedule.pingPong && schedule.consumers > 1)
       consumers.walk(takeTurns);

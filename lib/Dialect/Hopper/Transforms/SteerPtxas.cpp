@@ -1,5 +1,4 @@
-//===- SteerPtxas.cpp - Shapes loops for the machine code that ptxas makes
-//-===//
+//===- SteerPtxas.cpp - Shapes loops for ptxas ----------------------------===//
 //
 //   %s = await %f                        %s = await %f
 //   %o = await %g                  =>    %o = await %g {maxima_first}

@@ -143,6 +143,29 @@ def Attn_StoreOp : Attn_Op<"store", [MemoryEffects<[MemWrite]>]> {
   let hasVerifier = 1;
 }
 
+def Attn_QueueOp : Attn_Op<"queue", [MemoryEffects<[MemRead, MemWrite]>, AttrSizedOperandSegments]> {
+  let summary = "Makes parallel iterations add in the order of their ranges";
+  let description = [{
+    In a loop, it waits until the iterations whose ranges lie before this one's have left
+    that `step` behind, by doing its add-stores or by skipping it. After the loop, it says
+    that this iteration is done. `attn-size-tiles` fills in the step.
+
+    The one range among the indices is the last of the parallel loop, which must be
+    `reversed`, and `ahead` of its positions come before this iteration's. The view is a
+    zeroed output of `u32`, in which the iterations tell each other how far they are. Run
+    one after another, they need none of this.
+
+    ```mlir
+    attn.queue %turns[%h, %cols] behind %ahead at %j : <ui32[H, N]>[i64, !attn.range<128>]
+    ```
+  }];
+  let arguments = (ins Attn_View:$view, Variadic<Attn_Index>:$indices, I64:$ahead, Optional<I32>:$step);
+  let assemblyFormat = [{
+    $view `[` $indices `]` `behind` $ahead (`at` $step^)? attr-dict `:` type($view) `` `[` type($indices) `]`
+  }];
+  let hasVerifier = 1;
+}
+
 def Attn_ScatterOp : Attn_Op<"scatter", [MemoryEffects<[MemWrite]>]> {
   let summary = "Adds each element to the place that the index tiles give it";
   let description = [{

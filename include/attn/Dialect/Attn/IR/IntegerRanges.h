@@ -1,5 +1,4 @@
-//===- IntegerRanges.h - What integers can be, whatever the inputs -*- C++
-//-*-===//
+//===- IntegerRanges.h - What integers can be -------------------*- C++ -*-===//
 
 #ifndef ATTN_DIALECT_ATTN_IR_INTEGERRANGES_H
 #define ATTN_DIALECT_ATTN_IR_INTEGERRANGES_H

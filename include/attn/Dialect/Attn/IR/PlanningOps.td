@@ -27,7 +27,8 @@ def Attn_PlanOp : Attn_Op<"plan", [RecursiveMemoryEffects, SingleBlock]> {
 def Attn_ClaimOp : Attn_Op<"claim"> {
   let summary = "The number of a parallel iteration that nobody has taken";
   let description = [{
-    Numbers count up from 0. A thread block's `first` claim is its own index.
+    Numbers count up from 0. A thread block's `first` claim is its own index, unless
+    the kernel has an `attn.queue`.
     Every block must claim until it gets a number past the end, then `attn.retire`.
 
     ```mlir

@@ -41,6 +41,7 @@ struct Schedule {
   int overlap = 0;
   int guard = 1;
   int sideBySide = 0;
+  int gatherer = 0;
 };
 
 inline llvm::hash_code hash_value(const Schedule &schedule) {

@@ -1,5 +1,4 @@
-//===- Closing.h - From the open form to the one that later passes need -*- C++
-//-*-===//
+//===- Closing.h - From the open form to the closed one ---------*- C++ -*-===//
 
 #ifndef ATTN_DIALECT_ATTN_TRANSFORMS_CLOSING_H
 #define ATTN_DIALECT_ATTN_TRANSFORMS_CLOSING_H

@@ -79,6 +79,11 @@ RingOp getRingOf(Value slot);
 /// Whether `op` is a branch that neither waits for anything nor hands anything
 /// over, so that dots may run across it.
 bool isQuietBranch(Operation *op);
+/// Whether `op` is a gathered dot, or its await or store.
+bool isGathered(Operation *op);
+bool hasGatherer(attn::KernelOp kernel);
+/// Marks an op that the gatherer does in place of the second consumer.
+constexpr StringLiteral kSecondShareAttribute = "hopper.second_share";
 /// Whether `op` takes the next buffer of its first operand, a ring.
 inline bool fillsSlot(Operation *op) {
   return isa<FetchOp, StageOp, ColumnsOp>(op);

@@ -189,7 +189,8 @@ def Hopper_MmaOp : Hopper_Op<"mma", [
     The left operand is a slot or a tile in registers. The right one is a slot. Either
     slot may be read transposed. With `first_col`, the result takes only some of the right
     one's columns. 8-bit tensor cores keep few bits of a sum, so `acc` is then added
-    outside them, by an instruction that can multiply it by `factor` for free.
+    outside them, by an instruction that can multiply it by `factor` for free. A `gathered`
+    dot only goes to a store, and the gatherer does both in place of the consumers.
 
     ```mlir
     %f = hopper.mma %q, %k transpose : !hopper.slot<tensor<128x64xf16>>, <tensor<96x64xf16>> -> <tensor<128x96xf32>>
@@ -197,7 +198,8 @@ def Hopper_MmaOp : Hopper_Op<"mma", [
   }];
   let arguments = (ins AnyTypeOf<[Hopper_Slot, Attn_NarrowTile]>:$lhs, Hopper_Slot:$rhs,
                        Optional<Attn_F32Tile>:$acc, Optional<Attn_F32Tile>:$factor,
-                       UnitAttr:$transpose_lhs, UnitAttr:$transpose, OptionalAttr<I64Attr>:$first_col);
+                       UnitAttr:$transpose_lhs, UnitAttr:$transpose, OptionalAttr<I64Attr>:$first_col,
+                       UnitAttr:$gathered);
   let results = (outs Hopper_Pending:$pending);
   let assemblyFormat = [{
     $lhs (`transpose` $transpose_lhs^)? `,` $rhs (`transpose` $transpose^)? (`plus` $acc^)?
@@ -268,7 +270,8 @@ def Hopper_RoleKind : I32EnumAttr<"RoleKind", "what a group of warps does", [
     I32EnumAttrCase<"Loader", 1, "loader">,
     I32EnumAttrCase<"Consumer", 2, "consumer">,
     I32EnumAttrCase<"Copier", 3, "copier">,
-    I32EnumAttrCase<"Scribe", 4, "scribe">]> {
+    I32EnumAttrCase<"Scribe", 4, "scribe">,
+    I32EnumAttrCase<"Gatherer", 5, "gatherer">]> {
   let cppNamespace = "::mlir::hopper";
 }
 
@@ -309,7 +312,7 @@ def Hopper_RelayOp : Hopper_Op<"relay"> {
 def Hopper_PublishOp : Hopper_Op<"publish"> {
   let summary = "The first half of a stage: waits for a free buffer and writes this warp's part";
   let description = [{
-    A `hopper.consume` follows before the ring's next `hopper.publish`.
+    If this role reads the ring too, a `hopper.consume` follows before its next `hopper.publish`.
 
     ```mlir
     hopper.publish %ring, %t : <2, tensor<64x64xf16>>, tensor<64x64xf16>

@@ -2,6 +2,14 @@
 
 include "mlir/Pass/PassBase.td"
 
+def GatherProductsPass : Pass<"hopper-gather-products", "::mlir::attn::KernelOp"> {
+  let summary = "Gives the products that are only added to memory to a further warpgroup";
+  let description = [{
+    With the schedule's `gatherer` and two consumers, it marks each dot whose left operand is
+    staged and whose product goes straight to an add-store.
+  }];
+}
+
 def ShareColumnsPass : Pass<"hopper-share-columns", "::mlir::attn::KernelOp"> {
   let summary = "Has a helper warp compute, once a block, what depends on the column alone";
   let description = [{

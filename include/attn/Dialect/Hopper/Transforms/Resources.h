@@ -11,6 +11,8 @@ namespace mlir::hopper {
 /// for the other roles.
 int getConsumerRegisters(attn::KernelOp kernel);
 int getHelperRegisters(attn::KernelOp kernel);
+/// The least with which ptxas lets a dot have 32.
+constexpr int kGathererRegisters = 64;
 
 struct Resources {
   /// Measures a sequential hopper kernel.

@@ -1,0 +1,267 @@
+//===- Nest.cpp - Builds the kernel of an interchanged loop ---------------===//
+
+#include "Nest.h"
+
+#include "attn/Gradient/Derive.h"
+
+#include <set>
+
+using namespace mlir;
+using namespace mlir::attn;
+using namespace mlir::attn::gradient;
+
+namespace {
+class NestBuilder {
+public:
+  NestBuilder(Draft &draft, KernelOp source, const Nest &nest);
+  void run(bool isDeterministic);
+
+private:
+  void enterParallel(ArrayRef<Value> items, ValueRange domains);
+  DomainOp copyDomain(Value item, std::optional<OpenSize> open);
+  Value copyOwnerDomain(Value item);
+  Value copyInnerDomain(Value item);
+  Value hideOutside(Value term, Value mask);
+  Value getTerm(Value value);
+  QueueOp joinQueue();
+  Values enterOwners();
+
+  Draft &draft;
+  const Nest &nest;
+  ForOp loop;
+  Value block;
+  KernelOp kernel;
+  TileBuilder b;
+  LazyCopy copy;
+  /// Whether the loop's bounds depend on a range that becomes an inner one.
+  bool needsHull;
+};
+} // namespace
+
+static Value getExtentAt(TileBuilder &b, StoreOp store, Value index) {
+  size_t axis =
+      llvm::find(store.getIndices(), index) - store.getIndices().begin();
+  return b.getExtent(store.getView().getType(), axis);
+}
+
+static std::string getName(const Nest &nest) {
+  std::set<StringRef> targets;
+  for (StoreOp store : nest.stores)
+    targets.insert(getTarget(store));
+  return llvm::join(targets, "_");
+}
+
+NestBuilder::NestBuilder(Draft &draft, KernelOp source, const Nest &nest)
+    : draft(draft), nest(nest), loop(nest.loop), block(loop.getItems()[0]),
+      kernel(draft.addKernel(source, getName(nest), source)),
+      b(loop.getLoc(), kernel), copy{b, [](Operation *) { return true; }},
+      needsHull(llvm::any_of(getBoundItems(loop), getAxis)) {
+  copy.mapping.map(source.getBody()->getArguments(),
+                   kernel.getBody()->getArguments());
+  for (auto [old, own] : llvm::zip(*source.getBody(), *kernel.getBody()))
+    copy.mapping.map(old.getResults(), own.getResults());
+  ForallOp old = *kernel.getOps<ForallOp>().begin();
+  b.setInsertionPointAfter(old);
+  old.erase();
+}
+
+void NestBuilder::enterParallel(ArrayRef<Value> items, ValueRange domains) {
+  if (items.empty())
+    return;
+  Block *body = createLoopBody(b, ForallOp::create(b, domains));
+  b.setInsertionPoint(YieldOp::create(b));
+  for (auto [item, own] : llvm::zip(items, body->getArguments())) {
+    DivOp group = nest.ownership.group;
+    copy.mapping.map(group && group.getLhs() == item ? group.getResult() : item,
+                     own);
+  }
+}
+
+DomainOp NestBuilder::copyDomain(Value item, std::optional<OpenSize> open) {
+  DomainOp old = getDomain(item);
+  copy.get(old->getOperands());
+  auto domain = cast<DomainOp>(b.clone(*old, copy.mapping));
+  if (domain.getOpen())
+    domain.setOpen(open);
+  return domain;
+}
+
+Value NestBuilder::copyOwnerDomain(Value item) {
+  StoreOp store = nest.stores[0];
+  if (DivOp group = nest.ownership.group; group && group.getLhs() == item) {
+    Value size = copy.get(group.getRhs()),
+          count = copy.get(getDomain(item).getStop());
+    Value groups = b.add(b.emit<DivOp>(b.sub(count, 1), size), 1);
+    return b.numbers(b.i64(0), b.max(getExtentAt(b, store, group), groups));
+  }
+  bool isSecond = llvm::count_if(nest.ownership.owners, getAxis) > 1 &&
+                  getSide(store.getValue().getType(), 1).axis == getAxis(item);
+  OpenSize open = isSecond ? OpenSize::Width : OpenSize::Rows;
+  DomainOp domain =
+      item == block && needsHull
+          ? DomainOp::create(b, getDomain(item).getType(), b.i64(0),
+                             getExtentAt(b, store, item), false, false,
+                             OpenSizeAttr::get(b.getContext(), open))
+          : copyDomain(item, open);
+  // Under a causal mask the first keys have the most work, and the last items
+  // start first.
+  if (item == block)
+    domain.setReversed(true);
+  return domain;
+}
+
+Value NestBuilder::copyInnerDomain(Value item) {
+  if (DivOp group = nest.ownership.group; group && group.getLhs() == item) {
+    Value count = copy.get(getDomain(item).getStop()),
+          size = copy.get(group.getRhs());
+    Value first = b.mul(copy.get(group.getResult()), size);
+    // A divisor of 0 puts everything in group 0.
+    Value all = b.select(b.eq(copy.get(group.getResult()), 0), count, 0);
+    return b.numbers(
+        first, b.select(b.eq(size, 0), all, b.min(b.add(first, size), count)));
+  }
+  DomainOp domain = copyDomain(item, OpenSize::Block);
+  // Tiles that start together then read the same blocks at about the same time.
+  domain.setReversed(!!getAxis(item));
+  return domain;
+}
+
+/// Puts the mask inside the term's last dot, so that the dot can still add to
+/// its sum, or be skipped. `mask` is a vector along the range that became
+/// parallel.
+Value NestBuilder::hideOutside(Value term, Value mask) {
+  Operation *op = term.getDefiningOp();
+  StringAttr axis = getAxis(block);
+  if (isa_and_nonnull<DotOp, TransposeOp, ReduceOp, arith::TruncFOp>(op) ||
+      (isa_and_nonnull<arith::MulFOp>(op) && getRepeated(b, op->getOperand(1))))
+    for (OpOperand &operand : op->getOpOperands().take_front(2))
+      if (hasAxis(operand.get().getType(), axis) &&
+          (!isa<ReduceOp>(op) ||
+           cast<ReduceOp>(op).getCombiner() == Combiner::Sum)) {
+        Value hidden = hideOutside(operand.get(), mask);
+        Operation *again = b.clone(*op);
+        again->setOperand(operand.getOperandNumber(), hidden);
+        return again->getResult(0);
+      }
+  Value along =
+      getSide(term.getType(), 0).axis == axis ? mask : b.transposed(mask);
+  return b.select(b.spread(along, term.getType()), term,
+                  b.splat(term.getType(), 0));
+}
+
+Value NestBuilder::getTerm(Value value) {
+  Value term = copy.get(value), range = copy.get(block);
+  if (!needsHull)
+    return term;
+  auto type = cast<RangeType>(range.getType());
+  Value positions = IotaOp::create(
+      b, makeTileType({type.getSize(), type.getAxis()}, {}, b.getI64Type()),
+      range);
+  auto bound = [&](Value limit) {
+    return b.spread(copy.get(limit), positions.getType());
+  };
+  return hideOutside(
+      term, b.both(b.ge(positions, bound(getDomain(block).getStart())),
+                   b.lt(positions, bound(getDomain(block).getStop()))));
+}
+
+QueueOp NestBuilder::joinQueue() {
+  Value range = copy.get(block);
+  auto type = cast<RangeType>(range.getType());
+  StoreOp place =
+      stash(draft, b,
+            b.spread(b.i32(0), makeTileType({type.getSize(), type.getAxis()},
+                                            {}, b.getI32Type())),
+            "attn_turns");
+  draft.zeroed.insert(getTarget(place));
+  auto queue = QueueOp::create(
+      b, place.getView(), place.getIndices(),
+      b.sub(EndsOp::create(b, range).getStart(), getDomain(range).getStart()),
+      Value());
+  place.erase();
+  return queue;
+}
+
+static Values sortByRank(ArrayRef<Value> items, function_ref<int(Value)> rank) {
+  Values sorted;
+  for (int each : {0, 1, 2})
+    llvm::copy_if(items, std::back_inserter(sorted),
+                  [&](Value item) { return rank(item) == each; });
+  return sorted;
+}
+
+/// Enters the parallel loops, and gives the items that are left for the
+/// sequential one.
+Values NestBuilder::enterOwners() {
+  Values owners = nest.ownership.owners, bounding = getBoundItems(loop),
+         levels[2], inner;
+  DivOp group = nest.ownership.group;
+  if (group) {
+    Value size = copy.get(group.getRhs());
+    AssertOp::create(
+        b, b.ge(size, 0),
+        "for a gradient, an index must not be divided by a negative number");
+  }
+  for (Value item : getItems(loop)) {
+    bool isOuter =
+        item != block && (getOwner(item) != loop->getParentOp() ||
+                          (!needsHull && llvm::is_contained(bounding, item)));
+    if (llvm::is_contained(owners, item))
+      levels[isOuter ? 0 : 1].push_back(item);
+    if (!llvm::is_contained(owners, item) || (group && group.getLhs() == item))
+      inner.push_back(item);
+  }
+  // A range that is the rows of the sums comes before one that is their
+  // columns.
+  StringAttr rows =
+      getSide(StoreOp(nest.stores[0]).getValue().getType(), 0).axis;
+  levels[1] = sortByRank(levels[1], [&](Value item) {
+    return !getAxis(item) ? 0 : getAxis(item) == rows ? 1 : 2;
+  });
+  for (const Values &level : levels)
+    enterParallel(level, llvm::map_to_vector(level, [&](Value item) {
+                    return copyOwnerDomain(item);
+                  }));
+
+  // With the ranges outermost, masked blocks stay together.
+  return sortByRank(inner, [](Value item) { return getAxis(item) ? 0 : 1; });
+}
+
+void NestBuilder::run(bool isDeterministic) {
+  Values inner = enterOwners();
+  for (StoreOp store : nest.stores)
+    copy.get(store->getOperands().drop_front());
+  QueueOp leaving =
+      isDeterministic && !nest.spills.empty() ? joinQueue() : nullptr;
+  LoopBuilder sums(b, llvm::map_to_vector(inner, [&](Value item) {
+                     return copyInnerDomain(item);
+                   }));
+  copy.mapping.map(inner, sums.items);
+  Values carried;
+  for (StoreOp store : nest.stores) {
+    carried.push_back(sums.carryZeros(store.getValue().getType()));
+    sums.setNext(carried.back(),
+                 b.plus(carried.back(), getTerm(store.getValue())));
+  }
+  if (leaving)
+    b.clone(*leaving);
+  for (StoreOp spill : nest.spills) {
+    Value next = getIncomingValues(spill.getValue())[1];
+    StoreOp::create(
+        b, spill.getLoc(), copy.get(next.getDefiningOp()->getOperand(1)),
+        copy.get(spill.getView()), copy.get(spill.getIndices()), /*adds=*/true);
+  }
+  if (ForOp whole = sums.finish(); leaving)
+    leaving->moveAfter(whole);
+  for (auto [store, sum] : llvm::zip(nest.stores, carried))
+    b.clone(*store, copy.mapping)->setOperand(0, sums.getResult(sum));
+  orient(kernel);
+  divideCuts(kernel);
+  if (!nest.spills.empty())
+    kernel->setAttr(kMergedAttribute, b.getUnitAttr());
+}
+
+void gradient::buildNest(Draft &draft, KernelOp source, const Nest &nest,
+                         bool isDeterministic) {
+  NestBuilder(draft, source, nest).run(isDeterministic);
+}

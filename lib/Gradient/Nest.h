@@ -1,0 +1,52 @@
+//===- Nest.h - Stores that a new kernel will sum ---------------*- C++ -*-===//
+
+#ifndef ATTN_LIB_GRADIENT_NEST_H
+#define ATTN_LIB_GRADIENT_NEST_H
+
+#include "Steps.h"
+
+namespace mlir::attn::gradient {
+
+/// Which items of a nest a store's place depends on.
+struct Ownership {
+  bool operator==(const Ownership &) const = default;
+
+  Values owners;
+  /// If set, the place depends on the dividend only through this quotient, as
+  /// with grouped heads.
+  DivOp group;
+};
+
+/// The stores of one loop that one new kernel will sum.
+struct Nest {
+  ForOp loop;
+  Ownership ownership;
+  SmallVector<StoreOp> stores;
+  /// It also adds the terms of the loop's own sums to memory, where these say.
+  SmallVector<StoreOp> spills;
+};
+
+inline Values getItems(ForOp loop) {
+  return join(getLoopIndices(loop, /*parallel=*/true), loop.getItems());
+}
+
+inline Values findItems(ValueRange roots, ArrayRef<Value> items,
+                        Value skipped = {}) {
+  ValueSet sources = getSources(roots, [&](Value value) {
+    return value == skipped || llvm::is_contained(items, value);
+  });
+  return llvm::filter_to_vector<6>(
+      items, [&](Value item) { return sources.contains(item); });
+}
+
+inline Values getBoundItems(ForOp loop) {
+  return findItems(loop.getDomains(), getItems(loop));
+}
+
+/// Adds that kernel just before `source`, which holds the nest's loop.
+void buildNest(Draft &draft, KernelOp source, const Nest &nest,
+               bool isDeterministic);
+
+} // namespace mlir::attn::gradient
+
+#endif // ATTN_LIB_GRADIENT_NEST_H
