@@ -86,6 +86,12 @@ private:
   LogicalResult chooseSchedules();
   LogicalResult lowerKernel(KernelOp kernel, size_t index,
                             std::string &explanation);
+  /// Whoever chose options hears of every spill.
+  int64_t getHarmlessSpill(KernelOp kernel) const {
+    return getOptionsFor(kernel, request.schedule).empty()
+               ? target.getHarmlessSpill(kernel)
+               : 0;
+  }
   LogicalResult finish(Attempt &attempt);
   Attempt attempt();
   bool rescheduleSlowKernels(const Attempt &last);
@@ -298,7 +304,7 @@ LogicalResult Compilation::finish(Attempt &attempt) {
                              entries
                                  .emplace_back(getEntryName(kernel),
                                                kernel.getLoc(),
-                                               target.getHarmlessSpill(kernel))
+                                               getHarmlessSpill(kernel))
                                  .explanation)))
         return failure();
     if (failed(runPasses(*copy,
