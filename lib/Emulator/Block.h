@@ -124,8 +124,9 @@ public:
   /// Runs some warps and events. False if nothing in this block can go on by
   /// itself.
   bool advance();
+  /// Stores may land after the last thread has left.
   bool hasFinished() const {
-    return std::ranges::all_of(threads, &Thread::hasFinished);
+    return events.empty() && std::ranges::all_of(threads, &Thread::hasFinished);
   }
   std::string describeWaits() const;
   static void dispatch(const Site *site, Words words);
