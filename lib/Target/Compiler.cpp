@@ -86,9 +86,10 @@ private:
   LogicalResult chooseSchedules();
   LogicalResult lowerKernel(KernelOp kernel, size_t index,
                             std::string &explanation);
-  /// Whoever chose options hears of every spill.
+  /// Whoever wrote the kernel or chose its options hears of every spill.
   int64_t getHarmlessSpill(KernelOp kernel) const {
-    return getOptionsFor(kernel, request.schedule).empty()
+    return getProgram(*module) &&
+                   getOptionsFor(kernel, request.schedule).empty()
                ? target.getHarmlessSpill(kernel)
                : 0;
   }

@@ -51,7 +51,10 @@ static constexpr Buffering kSplitBufferings[] = {{2, 1, 64}};
 static constexpr Tiling kAddingTilings[] = {
     {2, 128, 1, 0, 0, 1}, {2, 128, 0, 0}, {2, 64, 1, 0, 0, 1}, {2, 64, 0, 0}};
 static constexpr Buffering kAddingBufferings[] = {
-    {4, 2, 64}, {3, 2, 64}, {3, 1, 64}, {2, 2, 64}, {2, 1, 64}, {1, 1, 64}};
+    {4, 2, 64}, {3, 2, 64}, {3, 1, 64}, {2, 2, 64}, {2, 1, 64}};
+// Single buffers hide no load, so they are for tiles that cannot shrink.
+static constexpr Tiling kCrampedTilings[] = {{2, 128, 0, 0}};
+static constexpr Buffering kCrampedBufferings[] = {{1, 1, 64}};
 
 namespace {
 /// What decides which schedules can suit a kernel.
@@ -164,8 +167,10 @@ std::vector<Schedule> attn::listHopperSchedules(KernelOp kernel) {
     add(kSplitTilings, kSplitBufferings);
   else if (profile.hasEightBitDot)
     add(kEightBitTilings, kEightBitBufferings);
-  else if (profile.addsInLoop)
+  else if (profile.addsInLoop) {
     add(kAddingTilings, kAddingBufferings);
+    add(kCrampedTilings, kCrampedBufferings);
+  }
   add(kTilings, kBufferings);
   // Without a softmax's chain of steps, consumers do well to take turns even if
   // nothing rotates.
