@@ -172,26 +172,28 @@ void Freezer::computeEnding(Value state) {
 
 /// Each score's share of its row, before the mask.
 Value Freezer::getWeights(const Scores &scores, const Ending &ending) {
-  auto getExactly = [&](Form form) {
+  auto getLessReference = [&](Form form) {
     Value x = scores.scale ? b.times(scores.x, scores.scale) : scores.x;
     // The forward pass took its reference from the rounded product.
     if (auto product = x.getDefiningOp<arith::MulFOp>())
       product->setAttr(kRoundedAttribute, b.getUnitAttr());
-    return b.plus(b.times(b.minus(x, form.reference), log2e), form.offset);
+    return b.minus(x, form.reference);
   };
   if (!scores.scale)
-    return b.emit<math::Exp2Op>(getExactly(ending.exact));
-  Value factor = b.times(scores.scale, log2e);
+    return b.emit<math::Exp2Op>(b.plus(
+        b.times(getLessReference(ending.exact), log2e), ending.exact.offset));
 
+  // The usual path only jumps over a branch, and shares all that follows.
+  Value factor = b.times(b.where(ending.hasLarge, 1.0, scores.scale), log2e);
   auto branch =
       scf::IfOp::create(b, scores.x.getType(), ending.hasLarge, true, true);
   b.setInsertionPointToStart(branch.thenBlock());
-  scf::YieldOp::create(b, b.emit<math::Exp2Op>(getExactly(ending.folded)));
+  scf::YieldOp::create(b, getLessReference(ending.folded));
   b.setInsertionPointToStart(branch.elseBlock());
-  scf::YieldOp::create(b, b.emit<math::Exp2Op>(b.plus(b.times(scores.x, factor),
-                                                      ending.folded.offset)));
+  scf::YieldOp::create(b, scores.x);
   b.setInsertionPointAfter(branch);
-  return branch.getResult(0);
+  return b.emit<math::Exp2Op>(
+      b.plus(b.times(branch.getResult(0), factor), ending.folded.offset));
 }
 
 /// A state is now the sum of the weights so far, which ends as 1.

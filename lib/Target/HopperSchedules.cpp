@@ -132,8 +132,8 @@ bool attn::fillsHopperSm(KernelOp kernel) {
   if (containsOp<QueueOp>(kernel) &&
       (!schedule.gatherer || schedule.block > kConsumerRows))
     return false;
-  return schedule.consumers > 1 && !schedule.sideBySide &&
-         !Profile(kernel).padsDot(schedule);
+  return schedule.consumers > 1 && schedule.stages > 1 &&
+         !schedule.sideBySide && !Profile(kernel).padsDot(schedule);
 }
 
 std::vector<Schedule> attn::listHopperSchedules(KernelOp kernel) {

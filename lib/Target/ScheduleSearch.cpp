@@ -146,7 +146,7 @@ FailureOr<bool> ScheduleSearch::advance() {
     if (!fit->fitsRegisters() || fit->fitsShared)
       dropOtherBuffers(waiting, schedule);
     // Options that this kernel does not use make no new schedule.
-    std::pair footprint(fit->tileRegisters, schedule.consumers);
+    std::pair footprint(fit->tileRegisters, fit->availableRegisters);
     if (fit->fitsRegisters() && fit->fitsShared &&
         !llvm::is_contained(given, footprint)) {
       give(schedule);

@@ -45,8 +45,8 @@ private:
   KernelOp kernel;
   const Target &target;
   std::deque<Schedule> waiting;
-  /// The tiles' registers and the consumers of each schedule that was given.
-  SmallVector<std::pair<int64_t, int>> given;
+  /// The registers that each schedule given so far took, and had.
+  SmallVector<std::pair<int64_t, int64_t>> given;
 };
 
 } // namespace mlir::attn
