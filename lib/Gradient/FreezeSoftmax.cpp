@@ -52,8 +52,8 @@ public:
   explicit Freezer(KernelOp kernel)
       : kernel(kernel), b(kernel.getLoc(), kernel) {}
 
-  /// False if some state is read before its last step, or has no single last
-  /// one.
+  /// False if some state is read before its last step or in a nested block, or
+  /// has no single last step.
   bool findEndings();
   void freeze();
   void spellOut();
@@ -116,7 +116,12 @@ bool Freezer::findEndings() {
       read.insert(op->getOperand(0));
   });
   for (Value last : read) {
-    if (!last.getDefiningOp() || last.getDefiningOp<SoftmaxInitOp>())
+    auto isReadWithin = [&](Operation *user) {
+      return user->getBlock() != last.getParentBlock() &&
+             isa<SoftmaxNormalizeOp, SoftmaxLseOp>(user);
+    };
+    if (!last.getDefiningOp() || last.getDefiningOp<SoftmaxInitOp>() ||
+        llvm::any_of(last.getUsers(), isReadWithin))
       return false;
     for (Value state : getSources(last, std::not_fn(isState))) {
       if (!isState(state) || state.getDefiningOp<SoftmaxInitOp>())

@@ -29,6 +29,19 @@ static bool isScaled(Value value) {
   });
 }
 
+/// A softmax's result that a branch or a later loop takes is computed before
+/// it.
+static void hoistResults(ForallOp work) {
+  work.walk([&](Operation *op) {
+    while (isa<SoftmaxNormalizeOp, SoftmaxLseOp>(op) &&
+           op->getParentOp() != work &&
+           llvm::none_of(op->getOperands(), [&](Value operand) {
+             return isDefinedIn(operand, op->getParentOp());
+           }))
+      op->moveBefore(op->getParentOp());
+  });
+}
+
 static Values listResults(ForallOp work) {
   Values results;
   ValueSet states;
@@ -103,6 +116,7 @@ KernelOp gradient::saveResults(Draft &draft, KernelOp forward,
                                SmallVectorImpl<StringRef> &saved) {
   constexpr StringLiteral kMark = "attn.saves";
   TileBuilder b(forward.getLoc(), forward.getContext());
+  hoistResults(getWork(forward));
   for (Value value : listResults(getWork(forward))) {
     StoreOp store = findOwnOutput(value);
     bool isOutput = !!store;

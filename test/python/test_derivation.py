@@ -351,3 +351,12 @@ kernel f(xs: f32[B, 8, 8], ys: f32[B, 8, 8]) -> (z: f32[B, 8, 8]):
         return torch.stack([RULES[expression](*each) for each in zip(*pair, strict=True)])
 
     assert_gradients(kernel, formula, x.to(device), y.to(device))
+
+
+@pytest.mark.parametrize("result", ["softmax.normalize(acc)", "softmax.normalize(acc * 2) / 2"])
+def test_a_softmax_that_is_read_in_a_branch(device, result):
+    source = ATTEND.format(inputs="", before="", edit="", after="y").replace(
+        "        o[h,",
+        f"        y = zeros(rows, D)\n        if h > 0:\n            y = {result}\n        o[h,",
+    )
+    check(device, source, lambda *x: pad(attend(*x)[1:], (0, 0, 0, 0, 1, 0)), *QKV)
