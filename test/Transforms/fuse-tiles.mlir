@@ -33,3 +33,21 @@ attn.kernel @k(%x: !x, %z: !x, %visible: !attn.view<i1[N, 64]>, %scale: f32) -> 
   // CHECK-NEXT: attn.store
   attn.store %sum, %y[%r, %r] : !tile, !y[!r, !r]
 }
+
+// CHECK-LABEL: @quotients
+attn.kernel @quotients(%block: i64) -> (%y: !attn.view<si64[N]>, %z: !attn.view<si64[N]>) {
+  %size = arith.constant 64 : i64
+  %divisor = arith.constant dense<128> : tensor<64x1xi64>
+  %n = attn.size "N"
+  %first = arith.muli %block, %size : i64
+  %aligned = attn.range %first to %n : <64>
+  %i = attn.iota %aligned : <64> -> tensor<64x1xi64>
+  // CHECK: attn.div %{{.*}} : i64
+  %once = attn.div %i, %divisor : tensor<64x1xi64>
+  attn.store %once, %y[%aligned] : tensor<64x1xi64>, <si64[N]>[!r]
+  %any = attn.range %block to %n : <64>
+  %j = attn.iota %any : <64> -> tensor<64x1xi64>
+  // CHECK: attn.div %{{.*}} : tensor<64x1xi64>
+  %each = attn.div %j, %divisor : tensor<64x1xi64>
+  attn.store %each, %z[%any] : tensor<64x1xi64>, <si64[N]>[!r]
+}

@@ -91,3 +91,23 @@ kernel one_head(q: f16[M, 64], k: f16[N, 64], v: f16[N, 64]) -> (o: f32[M, 64]):
     q, k, v = (normal(900, 64, device=device) for _ in range(3))
     expected = (q.float() @ k.float().T / 8).softmax(1) @ v.float()
     torch.testing.assert_close(kernel(q, k, v), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64])
+def test_one_entry_of_a_vector_decides(device, dtype):
+    """Each row of the flags starts at another alignment, and has its one odd entry elsewhere."""
+    kernel = attn.compile("""
+kernel f[U](q: f16[M, 64], k: f16[N, 64], flags: U[B, N]) -> (lse: f32[B, M]):
+    for b, rows in parallel(B, tiles(M)):
+        softmax = online_softmax(rows)
+        for cols in tiles(N):
+            own = flags[b, cols].T
+            _ = softmax.step(where(own if U == bool else own > 1 << 40, dot(q[rows, :], k[cols, :].T), -inf))
+        lse[b, rows] = softmax.lse()
+""")
+    odd = torch.tensor([0, 3, 127, 128, 130, 200, 255, 296, 300])[:, None] == torch.arange(301)
+    visible, q, k = torch.cat([odd, ~odd]), normal(5, 64) / 8, normal(301, 64)
+    flags = visible if dtype == torch.bool else visible + (1 << 40)
+    expected = (q.float() @ k.float().T).masked_fill(~visible[:, None], -torch.inf).logsumexp(2)
+    lse = kernel(*[x.to(device) for x in (q, k, flags)])
+    torch.testing.assert_close(lse.cpu(), expected, atol=1e-4, rtol=0)

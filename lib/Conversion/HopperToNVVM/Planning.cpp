@@ -11,6 +11,16 @@ using namespace mlir::hopper;
 using attn::join;
 
 namespace {
+/// Integers in global memory, which each lane reads for itself unless they are
+/// shared.
+struct Series {
+  Value address, stride, count;
+  int64_t bytes;
+  bool isShared = false;
+  /// Whether each is eight truth values.
+  bool holdsFlags = false;
+};
+
 struct PlanningLowering : Addressing {
   void lower(AnticipateOp);
   void lower(attn::ClaimOp op);
@@ -20,6 +30,7 @@ struct PlanningLowering : Addressing {
   void lower(attn::FindOwnerOp op);
   std::pair<Value, Value> classify(attn::FindRunOp op, Value first, Value last);
   void lower(attn::FindRunOp op);
+  Values widenBounds(ValueRange bounds, const Series &series);
   void lower(attn::BoundsOp op);
 };
 } // namespace
@@ -173,8 +184,38 @@ void PlanningLowering::lower(attn::FindRunOp op) {
     set(result, b.shuffle(results.back(), b.i32(result.getResultNumber())));
 }
 
+Values PlanningLowering::widenBounds(ValueRange bounds, const Series &series) {
+  constexpr int64_t kAllTrue = 0x0101010101010101;
+  int64_t inFlight = series.bytes == 8 ? 4 : 8,
+          perRound = inFlight * (series.isShared ? 32 : 1);
+  Value rounds = b.intrinsic(
+      "llvm.nvvm.redux.sync.max", b.getI32Type(),
+      {b.udiv(b.add(series.count, perRound - 1), perRound), b.i32(-1)});
+  return b.repeat(b.i32(0), rounds, bounds, [&](Value round, ValueRange soFar) {
+    Value own = b.add(b.mul(round, perRound),
+                      series.isShared ? b.mul(b.lane, inFlight) : b.i32(0));
+    Value from = b.add(series.address, b.mul(b.widen(own), series.stride));
+    Values next = soFar;
+    for (int64_t i = 0; i < inFlight; ++i) {
+      Value exists = b.gt(b.sub(series.count, own), i);
+      Value low = b.loadGlobal(b.add(from, b.mul(series.stride, i)),
+                               series.bytes, exists),
+            high = low;
+      if (series.holdsFlags) {
+        high = b.select(b.ne(low, 0), b.i32(1), 0);
+        low = b.select(b.eq(low, kAllTrue), b.i32(1), 0);
+      } else if (series.bytes == 8) {
+        low = high = b.narrow(b.clamp(low, INT32_MIN, INT32_MAX));
+      }
+      next = {b.select(exists, b.min(next[0], low), next[0]),
+              b.select(exists, b.max(next[1], high), next[1])};
+    }
+    return next;
+  });
+}
+
 void PlanningLowering::lower(attn::BoundsOp op) {
-  constexpr int64_t kLoadsInFlight = 8;
+  int64_t bytes = op.getView().getType().getElementBytes();
   const View &view = abi.getView(op.getView());
   auto indices = llvm::map_to_vector<4>(
       op.getIndices(), [&](Value index) { return get(index); });
@@ -193,40 +234,37 @@ void PlanningLowering::lower(attn::BoundsOp op) {
   // In a classifier each lane has its own block. Elsewhere the lanes share one
   // request.
   bool isShared = !isa<attn::FindRunOp>(op->getParentOp());
-  int64_t perRound = kLoadsInFlight * (isShared ? 32 : 1);
-  Value rounds = b.udiv(b.add(length, perRound - 1), perRound);
-  rounds = b.intrinsic("llvm.nvvm.redux.sync.max", b.getI32Type(),
-                       {rounds, b.i32(-1)});
-  Values bounds = b.repeat(
-      b.i32(0), rounds, {b.i32(INT32_MAX), b.i32(INT32_MIN)},
-      [&](Value round, ValueRange soFar) {
-        Value own = b.add(b.mul(round, perRound),
-                          isShared ? b.mul(b.lane, kLoadsInFlight) : b.i32(0));
-        Value stride = view.strides[op.getAxis()],
-              from = b.add(access.addresses.values[0],
-                           b.mul(b.widen(own), stride));
-        Values next = soFar;
-        for (int64_t i = 0; i < kLoadsInFlight; ++i) {
-          Value exists = b.gt(b.sub(length, own), i);
-          Value value =
-              b.loadGlobal(b.add(from, b.mul(stride, i)),
-                           op.getView().getType().getElementBytes(), exists);
-          next = {b.select(exists, b.min(next[0], value), next[0]),
-                  b.select(exists, b.max(next[1], value), next[1])};
-        }
-        return next;
-      });
+  Value address = access.addresses.values[0];
+  Values bounds{b.i32(INT32_MAX), b.i32(INT32_MIN)};
+  if (bytes > 1 || isShared || op.getAxis() + 1 < indices.size()) {
+    bounds = widenBounds(
+        bounds, {address, view.strides[op.getAxis()], length, bytes, isShared});
+  } else {
+    // Each load of each lane takes a cycle from shared memory, so flags are
+    // read eight at a time.
+    Value head = b.min(length, b.both(b.sub(b.i32(0), b.narrow(address)), 7)),
+          words = b.udiv(b.sub(length, head), 8),
+          done = b.add(head, b.mul(words, 8));
+    bounds = widenBounds(bounds, {address, b.i64(1), head, 1});
+    bounds = widenBounds(bounds, {b.add(address, b.widen(head)), b.i64(8),
+                                  words, 8, false, true});
+    bounds = widenBounds(bounds, {b.add(address, b.widen(done)), b.i64(1),
+                                  b.sub(length, done), 1});
+  }
   if (isShared)
     bounds = {b.intrinsic("llvm.nvvm.redux.sync.min", b.getI32Type(),
                           {bounds[0], b.i32(-1)}),
               b.intrinsic("llvm.nvvm.redux.sync.max", b.getI32Type(),
                           {bounds[1], b.i32(-1)})};
-  set(op.getLow(),
-      b.emit<arith::ExtSIOp>(
-          b.getI64Type(), b.select(seesZero, b.min(bounds[0], 0), bounds[0])));
-  set(op.getHigh(),
-      b.emit<arith::ExtSIOp>(
-          b.getI64Type(), b.select(seesZero, b.max(bounds[1], 0), bounds[1])));
+  // A clamped bound stands for all that lies beyond it.
+  auto widen = [&](Value bound, int64_t clamped, int64_t farthest) {
+    Value wide = b.emit<arith::ExtSIOp>(b.getI64Type(), bound);
+    return bytes == 8 ? b.select(b.ne(bound, clamped), wide, farthest) : wide;
+  };
+  set(op.getLow(), widen(b.select(seesZero, b.min(bounds[0], 0), bounds[0]),
+                         INT32_MIN, INT64_MIN));
+  set(op.getHigh(), widen(b.select(seesZero, b.max(bounds[1], 0), bounds[1]),
+                          INT32_MAX, INT64_MAX));
 }
 
 bool hopper::lowerPlanning(const Lowering &lowering, Operation *op) {

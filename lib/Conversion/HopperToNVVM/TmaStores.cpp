@@ -150,8 +150,8 @@ TmaStoresLowering::classifyRows(StoreOp op, ValueRange coordinates) {
           0;
   if (!stopsAtExtent(op.getView(), op.getIndices(), rowAxis))
     isWhole = b.both(isWhole, b.le(endRow, stop));
-  else if (hasFixedCols && isMultipleOf(rows.getFirst(), kWarpRows) &&
-           (!rows.getStart() || isMultipleOf(rows.getStart(), kWarpRows)))
+  else if (hasFixedCols && attn::isMultipleOf(rows.getFirst(), kWarpRows) &&
+           (!rows.getStart() || attn::isMultipleOf(rows.getStart(), kWarpRows)))
     // A warp's rows are then all stored by TMA, or none at all.
     isSome = b.i1(false);
   for (auto [coordinate, extent] :

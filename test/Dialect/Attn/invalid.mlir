@@ -165,7 +165,7 @@ attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
 
 attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
   %zero = arith.constant 0 : i64
-  // expected-error @+1 {{reads si32 or i1}}
+  // expected-error @+1 {{reads si32, si64 or i1}}
   %a, %b = attn.bounds %x[%zero, %zero] length %zero axis 0 : <f16[N, 64]>
 }
 

@@ -184,9 +184,8 @@ LogicalResult BoundsOp::verify() {
   if (getAxis() >= getIndices().size())
     return emitOpError("has no such axis");
   ViewType view = getView().getType();
-  if (!view.getElementType().isSignedInteger(32) &&
-      !view.getElementType().isInteger(1))
-    return emitOpError("reads si32 or i1");
+  if (!canRead(view))
+    return emitOpError("reads si32, si64 or i1");
   return verifyView(*this, getView(), getIndices().size(), view.getValueType(),
                     false);
 }

@@ -78,3 +78,18 @@ bool IntegerRanges::neverWraps(Operation *op) {
   return (isa<arith::MulIOp>(op) ? x + y : std::max(x, y) + 1) <=
          getElementTypeOrSelf(op->getResult(0)).getIntOrFloatBitWidth();
 }
+
+bool attn::isMultipleOf(Value value, int64_t divisor) {
+  if (std::optional<int64_t> constant = getConstantIntValue(value))
+    return *constant % divisor == 0;
+  Operation *op = value.getDefiningOp();
+  auto isMultiple = [&](Value operand) {
+    return isMultipleOf(operand, divisor);
+  };
+  if (isa_and_nonnull<arith::SelectOp>(op))
+    return llvm::all_of(op->getOperands().drop_front(), isMultiple);
+  if (isa_and_nonnull<arith::MulIOp>(op))
+    return llvm::any_of(op->getOperands(), isMultiple);
+  return isa_and_nonnull<arith::AddIOp, arith::SubIOp>(op) &&
+         llvm::all_of(op->getOperands(), isMultiple);
+}

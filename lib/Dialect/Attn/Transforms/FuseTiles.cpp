@@ -7,6 +7,7 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "attn/Dialect/Attn/IR/IntegerRanges.h"
 #include "attn/Dialect/Attn/IR/ScalarBuilder.h"
 #include "attn/Dialect/Attn/Transforms/Closing.h"
 #include "attn/Dialect/Attn/Transforms/Passes.h"
@@ -188,6 +189,22 @@ static LogicalResult transposeAtSource(TransposeOp op,
   return success();
 }
 
+/// The positions of an aligned range all lie in one larger block.
+static LogicalResult divideOnce(DivOp op, PatternRewriter &rewriter) {
+  auto iota = op.getLhs().getDefiningOp<IotaOp>();
+  auto range = iota ? iota.getRange().getDefiningOp<RangeOp>() : nullptr;
+  double divisor = getConstantNumber(op.getRhs()).value_or(0);
+  if (!range || divisor <= 0 || divisor > INT32_MAX ||
+      static_cast<int64_t>(divisor) % range.getSize() != 0 ||
+      !isMultipleOf(range.getFirst(), range.getSize()))
+    return failure();
+  ScalarBuilder b(op.getLoc(), rewriter);
+  rewriter.replaceOpWithNewOp<BroadcastOp>(
+      op, op.getType(),
+      b.emit<DivOp>(range.getFirst(), b.i64(static_cast<int64_t>(divisor))));
+  return success();
+}
+
 namespace {
 struct FuseTiles : attn::impl::FuseTilesPassBase<FuseTiles> {
   void runOnOperation() override {
@@ -205,7 +222,8 @@ struct FuseTiles : attn::impl::FuseTilesPassBase<FuseTiles> {
         .add(fuseScale)
         .add(fuseCast)
         .add(fuseSum)
-        .add(transposeAtSource);
+        .add(transposeAtSource)
+        .add(divideOnce);
     if (failed(applyPatternsGreedily(getOperation(), std::move(patterns))))
       return signalPassFailure();
   }

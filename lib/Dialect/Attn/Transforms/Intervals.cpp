@@ -230,9 +230,8 @@ Interval IntervalEvaluator::evaluateExists(RangeOp range) {
 Interval IntervalEvaluator::evaluateLoad(LoadOp load) {
   SmallVector<unsigned, 2> axes = getRangeAxes(load.getIndices());
   Type element = getElementTypeOrSelf(load.getType());
-  Type stored = load.getView().getType().getElementType();
   // Consecutive rows of a paged view do not lie together.
-  bool isBounded = (stored.isSignedInteger(32) || stored.isInteger(1)) &&
+  bool isBounded = BoundsOp::canRead(load.getView().getType()) &&
                    !load.getView().getDefiningOp<PagedOp>();
   if (axes.size() > 1 || (axes.size() == 1 && !isBounded))
     return {};
@@ -249,6 +248,8 @@ Interval IntervalEvaluator::evaluateLoad(LoadOp load) {
       if (!evaluate(range.getFirst()).isPoint())
         return {};
       length = b.add(b.sub(interval.high, interval.low), 1);
+      if (isNeeded && !loop.isDefinedOutsideOfLoop(range.getFirst()))
+        length = b.select(isNeeded, length, 0);
     }
   }
   if (axes.empty()) {
@@ -261,22 +262,40 @@ Interval IntervalEvaluator::evaluateLoad(LoadOp load) {
   return {bounds.getLow(), bounds.getHigh()};
 }
 
-/// A table of coarse blocks has the same entry for a whole tile.
+/// A tile meets few entries of a table of coarse blocks, so all are read.
 Interval IntervalEvaluator::evaluateGather(GatherOp gather) {
-  Type stored = gather.getView().getType().getElementType();
-  if (!stored.isInteger(1) && !stored.isSignedInteger(32))
+  constexpr int64_t kMostAlongAxis = 3, kMostEntries = 9;
+  if (!BoundsOp::canRead(gather.getView().getType()))
     return {};
-  Values indices;
-  Value isOneEntry = b.i1(true);
+  SmallVector<Values> places(1);
+  Value areAllRead = b.i1(true);
   for (Value index : gather.getIndices()) {
     Interval interval = evaluate(index);
     if (!interval)
       return {};
-    indices.push_back(interval.low);
-    isOneEntry = b.both(isOneEntry, b.eq(interval.low, interval.high));
+    int64_t count = interval.isPoint() || places.size() == kMostEntries
+                        ? 1
+                        : kMostAlongAxis;
+    areAllRead =
+        b.both(areAllRead, b.below(b.sub(interval.high, interval.low), count));
+    for (const Values &place : std::exchange(places, {}))
+      for (int64_t i = 0; i < count; ++i)
+        places.push_back(
+            join(place, b.min(b.add(interval.low, i), interval.high)));
   }
-  Value entry = LoadOp::create(b, gather.getType().getElementType(),
-                               gather.getView(), indices);
-  return {b.select(isOneEntry, entry, stored.isInteger(1) ? 0 : INT32_MIN),
-          b.select(isOneEntry, entry, stored.isInteger(1) ? 1 : INT32_MAX)};
+  Type element = gather.getType().getElementType();
+  bool isMask = element.isInteger(1);
+  Interval hull;
+  for (const Values &place : places) {
+    Value entry = LoadOp::create(b, element, gather.getView(), place);
+    hull = !hull ? Interval{entry, entry}
+           : isMask
+               ? Interval{b.both(hull.low, entry), b.either(hull.high, entry)}
+               : Interval{b.min(hull.low, entry), b.max(hull.high, entry)};
+  }
+  llvm::ConstantRange any = ranges.get(gather);
+  return {b.select(areAllRead, hull.low,
+                   isMask ? 0 : any.getSignedMin().getSExtValue()),
+          b.select(areAllRead, hull.high,
+                   isMask ? 1 : any.getSignedMax().getSExtValue())};
 }

@@ -28,6 +28,9 @@ public:
   /// Null if there is no rule for something that `value` depends on.
   Interval evaluate(Value value);
 
+  /// If set, bounds need only hold where this does, which saves reading memory.
+  Value isNeeded;
+
 private:
   Interval evaluateOp(Operation *op);
   Interval evaluateLogic(Operation *op);

@@ -185,26 +185,34 @@ static SmallVector<OpOperand *> buildClassifier(ScalarBuilder &b, SweepOp sweep,
   Block *block =
       b.createBlock(&sweep.getClassify(), {}, {b.getI32Type(), b.getI32Type()},
                     {b.getLoc(), b.getLoc()});
-  bool isPerBlock = llvm::any_of(
-      terms, [&](OpOperand *term) { return readsMemoryIn(loop, term->get()); });
+  auto readsMemory = [&](OpOperand *term) {
+    return readsMemoryIn(loop, term->get());
+  };
+  bool isPerBlock = llvm::any_of(terms, readsMemory);
   IntervalEvaluator evaluator(
       b, loop, {block->getArgument(0), block->getArgument(isPerBlock ? 0 : 1)});
 
   SmallVector<OpOperand *> folded;
   Value visible = b.i1(true), full = b.i1(true);
-  for (OpOperand *term : terms) {
+  // Memory is read last, and only for blocks that are still in question.
+  SmallVector<OpOperand *> inOrder =
+      llvm::filter_to_vector(terms, std::not_fn(readsMemory));
+  llvm::append_range(inOrder, llvm::make_filter_range(terms, readsMemory));
+  for (OpOperand *term : inOrder) {
     Value mask = term->get();
     b.setLoc(mask.getLoc());
+    evaluator.isNeeded = visible;
     Interval interval = evaluator.evaluate(mask);
     auto repeated = mask.getDefiningOp<BroadcastOp>();
     bool isTail = isa_and_nonnull<ExistsOp>(
         (repeated ? repeated.getSource() : mask).getDefiningOp());
     if (!interval) {
-      emitRemark(mask.getLoc(),
-                 "this mask is computed for every block, and skips none: it "
-                 "cannot be bounded "
-                 "from indices, scalars and loaded vectors of i32 or bool that "
-                 "are not paged");
+      emitRemark(
+          mask.getLoc(),
+          "this mask is computed for every block, and skips none: it "
+          "cannot be bounded "
+          "from indices, scalars and loaded vectors of i32, i64 or bool that "
+          "are not paged");
       continue;
     }
     // No block of a loop lies wholly beyond its end, but a range from loaded

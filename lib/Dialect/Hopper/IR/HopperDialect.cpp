@@ -2,6 +2,7 @@
 
 #include "attn/Dialect/Hopper/IR/HopperDialect.h"
 
+#include "attn/Dialect/Attn/IR/IntegerRanges.h"
 #include "attn/Dialect/Attn/IR/Schedule.h"
 #include "mlir/Dialect/Utils/StaticValueUtils.h"
 #include "mlir/IR/DialectImplementation.h"
@@ -126,21 +127,6 @@ RingOp hopper::getRingOf(Value slot) {
 // What TMA can copy
 //===----------------------------------------------------------------------===//
 
-bool hopper::isMultipleOf(Value value, int64_t divisor) {
-  if (std::optional<int64_t> constant = getConstantIntValue(value))
-    return *constant % divisor == 0;
-  Operation *op = value.getDefiningOp();
-  auto isMultiple = [&](Value operand) {
-    return isMultipleOf(operand, divisor);
-  };
-  if (isa_and_nonnull<arith::SelectOp>(op))
-    return llvm::all_of(op->getOperands().drop_front(), isMultiple);
-  if (isa_and_nonnull<arith::MulIOp>(op))
-    return llvm::any_of(op->getOperands(), isMultiple);
-  return isa_and_nonnull<arith::AddIOp, arith::SubIOp>(op) &&
-         llvm::all_of(op->getOperands(), isMultiple);
-}
-
 int64_t hopper::getBoxRows(Value view, ValueRange indices) {
   auto range =
       indices[attn::getRangeAxes(indices)[0]].getDefiningOp<attn::RangeOp>();
@@ -149,7 +135,7 @@ int64_t hopper::getBoxRows(Value view, ValueRange indices) {
   if (!paging)
     return rows;
   rows = int64_t{1} << llvm::countr_zero(rows | paging.getPageSize());
-  while (rows > 1 && !isMultipleOf(range.getFirst(), rows))
+  while (rows > 1 && !attn::isMultipleOf(range.getFirst(), rows))
     rows /= 2;
   return rows;
 }
@@ -170,7 +156,7 @@ StringRef hopper::whyNotTma(Value tensor, ValueRange indices) {
   if (rows.getSize() > kMaxBoxSide)
     return "it has more than 256 rows";
   auto cols = indices.back().getDefiningOp<attn::RangeOp>();
-  if (!cols || !isMultipleOf(cols.getFirst(), perChunk))
+  if (!cols || !attn::isMultipleOf(cols.getFirst(), perChunk))
     return "its first column is not known to be a multiple of 16 bytes";
   if (tensor.getDefiningOp<attn::PagedOp>() &&
       (axes[0] + 1 != axes[1] ||

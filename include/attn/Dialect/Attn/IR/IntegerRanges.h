@@ -25,6 +25,9 @@ private:
   DenseMap<Value, llvm::ConstantRange> known;
 };
 
+/// Whether the way that a scalar is computed proves this.
+bool isMultipleOf(Value value, int64_t divisor);
+
 } // namespace mlir::attn
 
 #endif // ATTN_DIALECT_ATTN_IR_INTEGERRANGES_H

@@ -189,6 +189,7 @@ def Attn_BoundsOp : Attn_Op<"bounds", [Pure]> {
   let summary = "The least and greatest of consecutive integers in an input";
   let description = [{
     Covers `length` elements, from `indices` along `axis`. Those outside the view count as 0.
+    Bounds beyond 32 bits may be wider than need be.
 
     ```mlir
     %low, %high = attn.bounds %ids[%first] length %n axis 0 : <si32[N]>
@@ -197,6 +198,11 @@ def Attn_BoundsOp : Attn_Op<"bounds", [Pure]> {
   let arguments = (ins Attn_View:$view, Variadic<I64>:$indices, I64:$length, I32Attr:$axis);
   let results = (outs I64:$low, I64:$high);
   let assemblyFormat = "$view `[` $indices `]` `length` $length `axis` $axis attr-dict `:` type($view)";
+  let extraClassDeclaration = [{
+    static bool canRead(ViewType view) {
+      return view.getElementType().isSignedInteger() || view.getElementType().isInteger(1);
+    }
+  }];
   let hasVerifier = 1;
 }
 

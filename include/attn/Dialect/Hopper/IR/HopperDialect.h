@@ -93,8 +93,6 @@ inline bool fillsSlot(Operation *op) {
 RingOp createRing(OpBuilder &b, Location loc, StringRef label, int64_t depth,
                   Type tile);
 
-bool isMultipleOf(Value value, int64_t divisor);
-
 /// Why TMA cannot copy this access, or empty if it can.
 StringRef whyNotTma(Value view, ValueRange indices);
 
