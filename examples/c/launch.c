@@ -54,6 +54,12 @@ static void run(const char *path, attn_argument *arguments, int inputs,
                          output->shape[0] * output->strides[0] * bytes));
   }
   checkAttn(attn_kernel_launch(kernel, arguments, count, stream));
+  /* The same again, as a loop would do it. */
+  attn_launch *launch;
+  checkAttn(attn_launch_prepare(kernel, arguments, count, &launch));
+  for (int step = 0; step < 3; ++step)
+    checkAttn(attn_launch_run(launch, NULL, stream));
+  attn_launch_free(launch);
   checkCuda(cudaMemcpyAsync(result, arguments[inputs].data, 2 * COUNT,
                             cudaMemcpyDeviceToHost, stream));
   checkCuda(cudaStreamSynchronize(stream));

@@ -43,6 +43,7 @@ typedef struct {
 } attn_argument;
 
 typedef struct attn_kernel attn_kernel;
+typedef struct attn_launch attn_launch;
 
 /* What went wrong in this thread's last failed call. */
 ATTN_API const char *attn_last_error(void);
@@ -75,6 +76,20 @@ ATTN_API void attn_kernel_limit_blocks(attn_kernel *kernel, uint32_t blocks);
 ATTN_API int attn_kernel_launch(attn_kernel *kernel,
                                 const attn_argument *arguments, size_t count,
                                 void *stream);
+
+/* Checks and copies the arguments, and the scalars' values, for a launch that
+ * runs many times. Needs no GPU. The kernel must outlive the launch. */
+ATTN_API int attn_launch_prepare(attn_kernel *kernel,
+                                 const attn_argument *arguments, size_t count,
+                                 attn_launch **launch);
+
+/* `addresses` has each argument's data, in the order in which they were
+ * prepared; those of scalars are ignored. Null keeps the last ones. */
+ATTN_API int attn_launch_run(attn_launch *launch, void *const *addresses,
+                             void *stream);
+
+/* Its runs need not have finished. */
+ATTN_API void attn_launch_free(attn_launch *launch);
 
 #ifdef __cplusplus
 }

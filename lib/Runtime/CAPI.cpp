@@ -61,7 +61,22 @@ void attn_kernel_limit_blocks(attn_kernel *kernel, uint32_t blocks) {
 int attn_kernel_launch(attn_kernel *kernel, const attn_argument *arguments,
                        size_t count, void *stream) {
   return guard([&] {
-    require(kernel, "kernel")
-        ->launch({require(arguments, "arguments"), count}, stream);
+    Launch(*require(kernel, "kernel"), {require(arguments, "arguments"), count})
+        .run(nullptr, stream);
   });
 }
+
+int attn_launch_prepare(attn_kernel *kernel, const attn_argument *arguments,
+                        size_t count, attn_launch **launch) {
+  return guard([&] {
+    *require(launch, "launch") = nullptr;
+    *launch = new attn_launch(*require(kernel, "kernel"),
+                              {require(arguments, "arguments"), count});
+  });
+}
+
+int attn_launch_run(attn_launch *launch, void *const *addresses, void *stream) {
+  return guard([&] { require(launch, "launch")->run(addresses, stream); });
+}
+
+void attn_launch_free(attn_launch *launch) { delete launch; }

@@ -66,6 +66,7 @@ void Call::bindTensor(size_t index) {
     fail("'", tensor.name, "' must hold ", getTypeName(parameter.type),
          ", not ", getTypeName(tensor.type));
   bool isEmpty = countElements(tensor) == 0;
+  int64_t tooFar = (int64_t{1} << 40) / getTypeBytes(tensor.type);
   for (int axis = 0; axis < tensor.rank; ++axis) {
     auto [number, size] = parameter.shape[axis];
     int64_t extent = tensor.shape[axis], stride = tensor.strides[axis];
@@ -84,8 +85,7 @@ void Call::bindTensor(size_t index) {
       fail("'", tensor.name,
            "' must be dense along its last axis, but has the stride ", stride,
            " there");
-    if (stride < (parameter.isOutput ? 1 : 0) ||
-        stride >= (int64_t{1} << 40) / getTypeBytes(tensor.type))
+    if (stride < (parameter.isOutput ? 1 : 0) || stride >= tooFar)
       fail("'", tensor.name, "' has the stride ", stride, " along axis ", axis,
            "; strides must be ", parameter.isOutput ? "positive" : "at least 0",
            " and below 2^40 bytes");

@@ -25,7 +25,7 @@ static int64_t floorDivide(int64_t x, int64_t y) {
   return x / y - (x % y != 0 && (x < 0) != (y < 0) ? 1 : 0);
 }
 
-static Number apply(const std::string &op, const Operands &operands) {
+static Number apply(std::string_view op, const Operands &operands) {
 #define RULE(NAME, RESULT)                                                     \
   {                                                                            \
     NAME, []([[maybe_unused]] const Operands &o) { return RESULT; }            \
@@ -120,15 +120,16 @@ Number Call::evaluate(int index) {
     withSign[i] = values[i].integer << spare >> spare;
   }
   Number result = instruction.constant;
-  if (instruction.op == "size")
+  std::string_view op = instruction.op;
+  if (op == "size")
     result = {.integer = getSize(instruction.constant.integer)};
-  else if (instruction.op == "scalar")
+  else if (op == "scalar")
     result = getScalar(instruction.constant.integer);
-  else if (instruction.op == "select")
+  else if (op == "select")
     result = values[values[0].integer ? 1 : 2];
-  else if (instruction.op == "fma")
+  else if (op == "fma")
     result = {.real = std::fma(values[0].real, values[1].real, values[2].real)};
-  else if (instruction.op != "constant")
+  else if (op != "constant")
     result = apply(instruction.op,
                    {static_cast<uint64_t>(values[0].integer),
                     static_cast<uint64_t>(values[1].integer), withSign[0],

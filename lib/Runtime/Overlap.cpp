@@ -46,7 +46,9 @@ bool attnrt::overlap(const attn_argument &first, const attn_argument &second) {
     for (int axis = 0; axis < tensor->rank; ++axis)
       if (tensor->shape[axis] == 0 ||
           (tensor->shape[axis] > 1 &&
-           tensor->strides[axis] > (int64_t{1} << 50) / tensor->shape[axis]))
+           static_cast<double>(tensor->strides[axis]) *
+                   static_cast<double>(tensor->shape[axis]) >
+               0x1p50))
         return false;
   // From the first one's start to the second one's end, walking forwards in one
   // and backwards in the other.
@@ -70,6 +72,8 @@ bool attnrt::overlapsItself(const attn_argument &tensor) {
   // Two different elements differ first along some axis.
   attn_argument slice = tensor;
   for (int axis = 0; axis + 1 < tensor.rank; ++axis) {
+    if (tensor.shape[axis] == 1)
+      continue;
     attn_argument rest = slice;
     slice.shape[axis] = 1;
     rest.shape[axis] -= 1;

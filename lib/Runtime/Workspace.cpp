@@ -33,6 +33,7 @@ int64_t Call::countWorkspaceUnits() {
 void Call::placeTemporaries(bool onHost) {
   if (description.workspace < 0)
     return;
+  temporaries.clear();
   temporaries.reserve(given.size() + 1);
   const attn_argument *&workspace = given[description.workspace];
   if (!workspace && onHost) {

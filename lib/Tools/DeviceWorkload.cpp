@@ -43,7 +43,7 @@ void DeviceWorkload::run(Kernel &kernel) {
   for (auto [array, argument] : llvm::zip(host.arrays, arguments))
     if (host.isOutput(array))
       driver.fill(argument.data, 0xFF, array.bytes.size(), nullptr);
-  kernel.launch(getArguments(kernel), nullptr);
+  attnrt::Launch(kernel, getArguments(kernel)).run(nullptr, nullptr);
   driver.synchronizeStream(nullptr);
   for (auto [array, argument] : llvm::zip(host.arrays, arguments))
     if (host.isOutput(array))
@@ -64,11 +64,11 @@ Timing DeviceWorkload::time(Kernel &kernel, unsigned launches) {
   };
   std::vector<attn_argument> all = getArguments(kernel);
   for (int i = 0; i < 3; ++i)
-    kernel.launch(all, nullptr);
+    attnrt::Launch(kernel, all).run(nullptr, nullptr);
   for (unsigned i = 0; i < launches; ++i) {
     driver.fill(flushBuffer, 0, kFlushBytes, nullptr);
     record();
-    kernel.launch(all, nullptr, /*replays=*/false);
+    attnrt::Launch(kernel, all).run(nullptr, nullptr, /*replays=*/false);
     record();
   }
   driver.synchronizeStream(nullptr);

@@ -52,25 +52,50 @@ public:
   Kernel(const Kernel &) = delete;
   Kernel &operator=(const Kernel &) = delete;
 
-  /// Without `replays`, the workspace must hold what they left in it before.
-  void launch(std::span<const attn_argument> arguments, Handle stream,
-              bool replays = true);
+  struct Loaded {
+    std::vector<Handle> functions;
+    uint32_t blocks = 0;
+  };
+  /// Its code in the current context.
+  const Loaded &load(int device, unsigned long long contextId);
+  bool isCompiled() const { return !cubin.empty(); }
 
   const Description description;
   std::atomic<uint32_t> blockLimit = 0;
 
 private:
-  struct Loaded {
-    std::vector<Handle> functions;
-    uint32_t blocks = 0;
-  };
-  const Loaded &load(int device, unsigned long long contextId);
-
   std::string cubin;
   std::mutex mutex;
   /// It belongs to no context, so it can be unloaded whichever are gone.
   Handle library = nullptr;
   std::map<unsigned long long, Loaded> loaded;
+};
+
+/// A kernel with its arguments checked, which can run many times.
+class Launch {
+public:
+  Launch(Kernel &kernel, std::span<const attn_argument> arguments);
+
+  /// `addresses` is null, or has new data for each argument. Without `replays`,
+  /// the workspace must hold what they left in it before.
+  void run(void *const *addresses, Handle stream, bool replays = true);
+
+private:
+  void move(void *const *addresses);
+  void encodeParameters();
+
+  Kernel &kernel;
+  std::vector<attn_argument> arguments;
+  Call call;
+  const bool hasWork;
+  std::mutex mutex;
+  /// Whether addresses have changed and are not checked yet.
+  bool isMoved = false;
+  /// What follows from the addresses and the context.
+  int device = -1;
+  void *zeros = nullptr;
+  std::vector<Parameters> parameters;
+  std::vector<Strip> zeroed;
 };
 
 void setLastError(const char *message) noexcept;
@@ -91,6 +116,10 @@ int guard(auto body) noexcept {
 
 struct attn_kernel : attnrt::Kernel {
   using Kernel::Kernel;
+};
+
+struct attn_launch : attnrt::Launch {
+  using Launch::Launch;
 };
 
 #endif // ATTN_RUNTIME_KERNEL_H
