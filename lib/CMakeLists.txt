@@ -44,6 +44,10 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
   target_link_options(attn PRIVATE -Wl,--warn-backrefs,--fatal-warnings
                       "-Wl,--warn-backrefs-exclude=*libLLVM*" "-Wl,--warn-backrefs-exclude=*libMLIR*")
 endif()
+attn_make_portable(attn)
+attn_make_portable(attn-runtime)
+target_sources(attn-runtime PRIVATE CAPI/OldGlibc.cpp)
+target_link_options(attn-runtime PRIVATE -Wl,--exclude-libs,ALL)
 set_target_properties(attn PROPERTIES BUILD_RPATH "$ORIGIN")
 install(TARGETS attn DESTINATION lib COMPONENT compiler)
 

@@ -9,15 +9,15 @@ export PATH=$toolchain/conda/bin:/usr/lib/llvm-22/bin:$PATH:${CUDA_HOME:-/usr/lo
 has() { command -v "$1" >/dev/null; }
 
 from_conda() {
-  local manager action=create
+  local manager action=create prefix=${into:-$toolchain/conda}
   manager=$(command -v micromamba mamba conda | head -n1) || true
   if [[ -z $manager ]]; then
     echo "setup: $* must come from conda-forge; install micromamba, mamba or conda first" >&2
     return 1
   fi
-  echo "setup: installing from conda-forge into $toolchain/conda: $*"
-  [[ -d $toolchain/conda/conda-meta ]] && action=install
-  "$manager" $action --yes --quiet --prefix "$toolchain/conda" --override-channels --channel conda-forge "$@"
+  echo "setup: installing from conda-forge into $prefix: $*"
+  [[ -d $prefix/conda-meta ]] && action=install
+  "$manager" $action --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge "$@"
 }
 
 from_debian() {
@@ -42,12 +42,15 @@ fi
 [[ ${1:-build} == test ]] || exit 0
 
 has nvdisasm || from_conda cuda-nvdisasm=13.0
+[[ -d $toolchain/glibc ]] || into=$toolchain/glibc from_conda sysroot_linux-64=2.28 ||
+  echo "setup: without an older glibc, the wheel will need 2.34"
 if [[ ! -x $toolchain/python/bin/pip ]]; then
   # A PyTorch that is installed already is used as it is.
   python3 -m venv --system-site-packages "$toolchain/python" 2>/dev/null ||
     { from_debian python3-venv && python3 -m venv --system-site-packages "$toolchain/python"; }
 fi
-packages=(expecttest mypy==1.19.* numpy pytest pytest-xdist ruff==0.14.* scikit-build-core torch transformers)
+packages=(attn-gym auditwheel expecttest jax mypy==1.19.* numpy onnx patchelf pytest pytest-xdist ruff==0.14.*
+  scikit-build-core torch transformers)
 if [[ $(cat "$toolchain/python/installed" 2>/dev/null) != "${packages[*]}" ]]; then
   echo "setup: installing with pip into $toolchain/python: ${packages[*]}"
   "$toolchain/python/bin/pip" install --quiet --disable-pip-version-check --no-compile "${packages[@]}"

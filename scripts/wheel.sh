@@ -7,19 +7,31 @@ checkout=$PWD
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
-# The wheel is made from the build that the tests ran on, so nothing compiles twice.
-python -m pip wheel --quiet --no-deps --no-build-isolation --wheel-dir dist . \
+glibc=$checkout/.toolchain/glibc/x86_64-conda-linux-gnu/sysroot
+platform=manylinux_2_34_x86_64
+if [[ -d $glibc ]]; then
+  platform=manylinux_2_28_x86_64
+  cmake -B build -DATTN_SYSROOT="$glibc" >/dev/null
+  cmake --build build
+fi
+
+# The wheel is made from the build that the tests run on, so nothing compiles twice.
+python -m pip wheel --quiet --no-deps --no-build-isolation --wheel-dir "$scratch" . \
   --config-settings build-dir="$scratch/build" --config-settings cmake.define.ATTN_PREBUILT="$checkout/build"
+rm -f dist/attn-*.whl
+auditwheel repair --plat $platform --only-plat --wheel-dir dist "$scratch"/attn-*.whl 2>"$scratch/log" ||
+  { cat "$scratch/log" && false; }
 wheel=$(ls "$checkout"/dist/attn-*.whl)
 (($(stat -c %s "$wheel") < 40000000))
 
 cd "$scratch"
 python -m venv fresh
 fresh/bin/pip install --quiet --disable-pip-version-check "$wheel" numpy
-# With no toolkit in sight, ptxas can only come from NVIDIA's wheel.
+# With no toolkit in sight, ptxas and nvdisasm can only come from NVIDIA's wheels.
 export PATH=$scratch/fresh/bin:/usr/bin:/bin CUDA_HOME=$scratch
 attn-translate "$checkout/examples/attention.attn" -o attention.cubin
 attn-translate "$checkout/examples/attention.attn" | attn-opt --attn-pipeline -o /dev/null
+attn-translate "$checkout/examples/attention.attn" --explain | grep HGMMA >/dev/null
 attn-run attention.cubin --device=interpreter --shape B=1,H=1,G=1,M=9,N=9
 python -c '
 import attn, numpy
