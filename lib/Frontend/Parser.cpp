@@ -347,13 +347,18 @@ Node Parser::parseImport() {
 
 Node Parser::parseKernel() {
   next();
-  Node kernel = make(Node::Kernel, expectName());
+  Token header = expectName();
+  Node kernel = make(Node::Kernel, header);
   add(kernel, at("[") ? parseParameters("[", "]") : make(Node::Tuple, peek()));
   add(kernel, parseParameters("(", ")"));
   if (!accept("->"))
     failExpected("'->' and the kernel's outputs, as in -> (o: f16[N, D])");
   add(kernel, parseParameters("(", ")"));
+  if (at(":"))
+    header.text =
+        StringRef(header.text.data(), peek().text.data() - header.text.data());
   add(kernel, parseBlock());
+  add(kernel, make(Node::String, header));
   return kernel;
 }
 

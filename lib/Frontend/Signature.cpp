@@ -13,7 +13,7 @@ std::optional<SourceSignature> Translator::readSignature() {
   const Node *kernel = globals ? chooseKernel(*globals) : nullptr;
   if (!kernel)
     return std::nullopt;
-  SourceSignature signature;
+  SourceSignature signature{.text = (*kernel)[4].text.rtrim().str()};
   for (const Node &parameter : (*kernel)[0].children)
     signature.parameters.push_back(parameter.text.str());
   for (const Node &output : (*kernel)[2].children)

@@ -55,7 +55,7 @@ struct Node {
     Import,      // names taken from the module...
     Parameter,   // type, default
     Def,         // tuple of parameters, block
-    Kernel,      // tuples of parameters, inputs and outputs, block
+    Kernel,      // tuples of parameters, inputs and outputs, block, header
   };
 
   const Node &operator[](size_t index) const { return children[index]; }

@@ -166,7 +166,8 @@ LogicalResult Compilation::describeSignature() {
                                  {"parameters", signature->parameters},
                                  {"inputs", signature->inputs},
                                  {"optional", signature->optional},
-                                 {"outputs", signature->outputs}}));
+                                 {"outputs", signature->outputs},
+                                 {"text", signature->text}}));
   for (unsigned buffer = 2; buffer <= sources.getNumBuffers(); ++buffer)
     result.imports.push_back(
         sources.getMemoryBuffer(buffer)->getBufferIdentifier().str());

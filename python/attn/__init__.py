@@ -1,10 +1,12 @@
 """Attention kernels for Hopper GPUs, compiled from a few lines of tile maths."""
 
-from . import _integrations
+from . import _integrations, flash
 from ._core.errors import CompileError, CompileWarning, Error
 from ._core.kernel import Kernel, compile, load
+from ._functions.append import append, rotate
 from ._functions.attention import attention, attention_varlen, custom_attention_forward, decode
 from ._functions.merge import merge
+from ._integrations.flex import flex_attention, flex_kernel
 from ._integrations.quantize import quantize
 from ._integrations.sdpa import scaled_dot_product_attention
 from ._integrations.transformers import register_transformers
@@ -14,15 +16,20 @@ __all__ = [
     "CompileWarning",
     "Error",
     "Kernel",
+    "append",
     "attention",
     "attention_varlen",
     "compile",
     "custom_attention_forward",
     "decode",
+    "flash",
+    "flex_attention",
+    "flex_kernel",
     "load",
     "merge",
     "quantize",
     "register_transformers",
+    "rotate",
     "scaled_dot_product_attention",
 ]
 

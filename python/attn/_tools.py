@@ -7,7 +7,7 @@ from ._core import native
 
 
 def _run(tool: str) -> None:
-    native.use_packaged_ptxas()
+    native.use_packaged_tools()
     os.execv(native.NATIVE / "bin" / tool, [tool, *sys.argv[1:]])
 
 

@@ -4,11 +4,13 @@ import contextlib
 from unittest import mock
 
 from attn._core import devices, native, program
+from attn._integrations import torch_shortcut
 
 
 def _forget_plans():
     for each in program.programs.values():
         each.plans.clear()
+    torch_shortcut.forms.clear()
 
 
 @contextlib.contextmanager
@@ -50,6 +52,7 @@ def on_blocks(blocks):
     with (
         mock.patch.object(devices.Interpreter, "run", limit(devices.Interpreter.run)),
         mock.patch.object(devices.Gpu, "run", limit(devices.Gpu.run)),
+        mock.patch.object(torch_shortcut, "repeat", lambda f, _, x, named, __: f(*x, **named)),
     ):
         yield
 

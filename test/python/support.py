@@ -167,3 +167,17 @@ def run_python(*arguments, **environment):
         stdout=subprocess.PIPE,
         text=True,
     )
+
+
+def rotated(x, cos, sin, interleaved):
+    """Rotary embedding as a product of complex numbers. Positions are the last axis but one."""
+    pairs = cos.shape[-1]
+    first, second = (
+        (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2))
+        if interleaved
+        else (slice(pairs), slice(pairs, 2 * pairs))
+    )
+    result = x.double()
+    turned = (result[..., first] + 1j * result[..., second]) * (cos.double() + 1j * sin.double())
+    result[..., first], result[..., second] = turned.real, turned.imag
+    return result.to(x.dtype)

@@ -20,6 +20,9 @@ CALLS = {
     attn.scaled_dot_product_attention: {"query": X, "key": X, "value": X},
     attn.merge: {"outputs": [X], "lses": [X[..., 0].float()]},
     attn.quantize: {"tensor": X},
+    attn.append: {"cache": X8.clone(), "new": X, "lengths": OFFSETS},
+    attn.rotate: {"x": X, "lengths": OFFSETS + 4, "rotary": (X[0, 0].T, X[0, 1].T)},
+    attn.flex_attention: {"query": X, "key": X, "value": X},
 }
 NONSENSE = ["3", [1.5, 2, 3], {"a": 1}, torch.ones(3, 1, 1, 1, 5, dtype=torch.complex64)]
 

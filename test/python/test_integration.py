@@ -3,6 +3,7 @@
 import concurrent.futures
 import math
 import os
+import pickle
 import shutil
 import subprocess
 
@@ -276,3 +277,36 @@ def test_the_c_example(installed_runtime, tmp_path):
         [tmp_path / "build" / "launch", tmp_path / "attention.cubin", tmp_path / "gradient.cubin"]
     )
     assert b"outputs are right" in said and b"gradient is right" in said
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float8_e4m3fn", "int8"])
+def test_jax_arrays_on_the_cpu(dtype):
+    jax = pytest.importorskip("jax")
+    x = normal(1, 2, 9, 32).to(getattr(torch, dtype))
+    with jax.default_device(jax.devices("cpu")[0]):
+        array = jax.numpy.asarray(x.float().numpy()).astype(dtype)
+        if dtype == "int8":
+            with pytest.raises(attn.Error, match="'q' holds int8"):
+                attn.attention(array, array, array)
+            return
+        o = attn.attention(array, array, array)
+        assert (o.astype("float32") == attn.attention(x, x, x).float().numpy()).all()
+        with pytest.raises(attn.Error, match="'q' is being traced by JAX"):
+            jax.jit(attn.attention)(array, array, array)
+
+
+def test_a_kernel_shows_itself_and_compiles_with_no_gpu(tmp_path):
+    kernel = pickle.loads(pickle.dumps(attn.load(ATTENTION)))
+    assert kernel.source == ATTENTION.read_text()
+    assert kernel.signature.startswith("attention[T = f16,")
+    assert kernel.signature.endswith("lse: f32[B, H, M])") and kernel.signature in repr(kernel)
+    x = torch.empty(1, 1, 9, 64, dtype=torch.bfloat16, device="meta")
+    (tmp_path / "kernel.cubin").write_bytes(kernel.compile(x, x, x))
+    assert kernel.compile(T="bf16", D=64) == kernel.compile(x, x, x)
+    compiled = pickle.loads(pickle.dumps(attn.load(tmp_path / "kernel.cubin")))
+    assert compiled.signature.startswith("attention(q: bf16[B, H, M, 64], k:")
+    assert "attn.kernel" in compiled.source
+    for text in (kernel.explain(x, x, x), compiled.explain()):
+        assert "consumers=3" in text and "HGMMA" in text
+    with pytest.raises(attn.Error, match="no argument or parameter 'F'"):
+        kernel.compile(F=1)

@@ -11,10 +11,31 @@ KERNELS = native.PACKAGE / "kernels"
 SOURCES = [path for path in sorted(EXAMPLES.rglob("*.attn")) if "\nkernel " in path.read_text()]
 VARIANTS = [
     *([str(path.relative_to(EXAMPLES))] for path in SOURCES),
-    *([f"{KERNELS}/{name}.attn", "-DCAUSAL=True"] for name in ("attention", "varlen", "decode")),
-    [f"{KERNELS}/decode.attn", "-DPAGE=16", "-Dpage_table=True", "-DC=e4m3", "-Dlengths=True"],
-    [f"{KERNELS}/sdpa.attn", "--kernel=sdpa", "-Dmask=True"],
+    *(
+        [f"{KERNELS}/{name}.attn", f"--kernel={name}", "-DCAUSAL=True"]
+        for name in ("attention", "varlen", "decode")
+    ),
+    [
+        f"{KERNELS}/varlen.attn",
+        "--kernel=cached",
+        "-DCAUSAL=True",
+        "-DPAGE=16",
+        "-Dpage_table=True",
+    ],
+    [f"{KERNELS}/decode.attn", "--kernel=singles", "-DPAGE=16", "-Dpage_table=True"],
+    [f"{KERNELS}/append.attn", "--kernel=append", "-Dcos=True", "-Dsin=True", "-DROWS=1"],
+    [f"{KERNELS}/attention.attn", "-DCAUSAL=True", "-Dmask=True", "-DMASK_SHARED=6"],
+    [
+        f"{KERNELS}/decode.attn",
+        "--kernel=decode",
+        "-DPAGE=16",
+        "-Dpage_table=True",
+        "-DC=e4m3",
+        "-Dlengths=True",
+    ],
+    [f"{KERNELS}/attention.attn", "-Dmask=True"],
     [f"{KERNELS}/merge.attn"],
+    [f"{KERNELS}/varlen.attn", "--kernel=varlen", "-Dcu_seqlens_k=True"],
     *(["attention.attn", f"-DD={d}", "-DCAUSAL=False", "-DT=bf16"] for d in (64, 128, 256)),
     ["wide_heads.attn", "-DD=512", "-DE=512"],
     *(["fp8.attn", f"-DD={d}"] for d in (16, 64, 256)),

@@ -3,11 +3,14 @@
 `--all-models` tries every architecture of the installed Transformers.
 """
 
+import contextlib
 import signal
+from unittest import mock
 
 import attn
 import pytest
 import torch
+from attn._functions import shipped
 
 transformers = pytest.importorskip("transformers")
 tiny_models = pytest.importorskip("tiny_models")
@@ -17,20 +20,24 @@ SAMPLE = [
     "bart",
     "bert",
     "bloom",
+    "clip",
     "falcon",
     "gemma2",
     "gemma3_text",
     "gpt2",
     "gpt_neo",
+    "gpt_oss",
     "llama",
+    "llama4_text",
     "mistral",
+    "modernbert",
     "t5",
     "vit",
 ]
 
 
 def pytest_generate_tests(metafunc):
-    if "architecture" in metafunc.fixturenames:
+    if metafunc.function is test_eagers_logits_or_a_refusal:
         is_whole = metafunc.config.getoption("all_models")
         metafunc.parametrize(
             "architecture", sorted(tiny_models.ARCHITECTURES) if is_whole else SAMPLE
@@ -155,19 +162,114 @@ def test_an_unknown_argument_is_refused():
 def test_compiled(whole):
     model, tokens = make_llama("cpu", torch.float32), torch.randint(99, (2, 40))
     with torch.no_grad():
-        expected = model(tokens).logits
+        padded = tiny_models.make_padding(40, "right")
+        expected = [model(tokens, mask).logits for mask in (None, padded)]
         model.set_attn_implementation("attn")
         torch._dynamo.reset()
         for part in [model] if whole else model.model.layers:
             part.compile(fullgraph=True, backend="aot_eager")
-        torch.testing.assert_close(model(tokens, use_cache=False).logits, expected)
+        ours = [model(tokens, mask, use_cache=False).logits for mask in (None, padded)]
+        torch.testing.assert_close(ours, expected)
 
 
-def test_a_causal_mask_is_not_built():
-    model, seen = make_llama("cpu", torch.float32), []
-    model.set_attn_implementation("attn")
-    model.model.layers[1].register_forward_hook(
-        lambda _, __, named, ___: seen.append(named["attention_mask"]), with_kwargs=True
+def make_tiny(architecture, place):
+    config = next(tiny_models.list_configs(architecture))()
+    config.decoder_start_token_id = 0
+    return tiny_models.build(architecture, config, "attn").to(place)
+
+
+@contextlib.contextmanager
+def watching():
+    """Lists the shipped kernels that run. No mask may be built."""
+    from attn._integrations import torch_shortcut, transformers_mask
+
+    torch_shortcut.forms.clear()
+    with (
+        mock.patch.object(shipped, "run", wraps=shipped.run) as run,
+        mock.patch.object(transformers_mask, "build_numbers", side_effect=AssertionError),
+        mock.patch.object(transformers.masking_utils, "eager_mask", side_effect=AssertionError),
+    ):
+        yield (kernels := set())
+    kernels.update(call.args[0] for call in run.call_args_list)
+
+
+@pytest.mark.parametrize("layout", ["left", "right", "packed"])
+@pytest.mark.parametrize("architecture", ["mistral", "gemma2", "gpt_oss", "llama4_text", "t5"])
+def test_training_builds_no_mask(place, architecture, layout):
+    model, tokens = make_tiny(architecture, place), torch.randint(3, 99, (2, 40), device=place)
+    inputs = {"use_cache": False, "labels": tokens.clone()}
+    if layout != "packed":
+        inputs["attention_mask"] = mask = tiny_models.make_padding(40, layout).to(place)
+        inputs["labels"][mask * mask.roll(1, 1) == 0] = -100
+    elif architecture != "t5":
+        inputs["position_ids"] = torch.cat([torch.arange(n) for n in (13, 1, 26)])[None].to(place)
+
+    def differentiate(model):
+        loss = model(tokens, **inputs).loss
+        gradients = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+        return torch.cat([each.flatten() for each in gradients])
+
+    with watching() as kernels:
+        ours = differentiate(model)
+    theirs = differentiate(tiny_models.build(architecture, model.config, "eager").to(place))
+    assert kernels == {shipped.ATTENTION} and (ours - theirs).norm() <= 1e-3 * theirs.norm()
+
+
+def generate(model, tokens, **options):
+    mask = tiny_models.make_padding(tokens.shape[1], "left").to(tokens.device)
+    options.update(max_new_tokens=6, min_new_tokens=6, do_sample=False, output_logits=True)
+    result = model.generate(tokens, attention_mask=mask, return_dict_in_generate=True, **options)
+    return torch.stack(result.logits)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static", "compiled"])
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "llama4_text"])
+def test_generation_decodes(place, architecture, cache):
+    model, tokens = make_tiny(architecture, place), torch.randint(3, 99, (2, 21), device=place)
+    eager = tiny_models.build(architecture, model.config, "eager").to(place)
+    options = {"cache_implementation": "dynamic" if cache == "dynamic" else "static"}
+    options["disable_compile"] = cache != "compiled"
+    expected = generate(eager, tokens, **options | {"disable_compile": True})
+    if cache == "compiled":
+        torch._dynamo.reset()
+        backend = {"backend": "aot_eager", "mode": None} if place == "cpu" else {}
+        options["compile_config"] = transformers.CompileConfig(fullgraph=True, **backend)
+        options["compile_config"]._compile_all_devices = True
+        ours = generate(model, tokens, **options)
+    else:
+        with watching() as kernels:
+            ours = generate(model, tokens, **options)
+        assert kernels == {shipped.ATTENTION, shipped.DECODE}
+    torch.testing.assert_close(ours, expected, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mistral"])
+def test_generate_batch(place, architecture):
+    model = make_tiny(architecture, place)
+    prompts = [torch.randint(3, 99, (n,)).tolist() for n in (30, 3, 17)]
+    options = transformers.GenerationConfig(max_new_tokens=5, do_sample=False, eos_token_id=-1)
+    batching = transformers.ContinuousBatchingConfig(
+        num_blocks=32, max_batch_tokens=32, page_size=16
     )
-    model(torch.randint(99, (1, 40)))
-    assert seen[0].shape == (1, 1, 40, 40) and seen[0].numbers.numel() == 0
+    with watching() as kernels:
+        results = model.generate_batch(prompts, options, batching, progress_bar=False)
+    # Transformers gives no page table for a sliding window.
+    assert kernels >= {
+        shipped.VARLEN,
+        *[shipped.APPEND, shipped.DECODE] * (architecture == "llama"),
+    }
+    model.set_attn_implementation("eager")
+    assert len(results) == len(prompts)
+    for result in results.values():
+        tokens = torch.tensor([result.prompt_ids + result.generated_tokens], device=place)
+        assert model(tokens).logits[0, -6:-1].argmax(1).tolist() == result.generated_tokens
+
+
+def test_an_opaque_mask_works_with_one_warning():
+    model, tokens = make_llama("cpu", torch.float32), torch.randint(99, (2, 40))
+    mask = torch.zeros(2, 1, 40, 40).masked_fill(torch.rand(2, 1, 40, 40) < 0.5, -1e9)
+    expected = model(tokens, mask).logits
+    model.set_attn_implementation("attn")
+    with pytest.warns(UserWarning, match="cannot see through") as caught:
+        torch.testing.assert_close(model(tokens, mask).logits, expected)
+    assert len(caught) == 1

@@ -99,6 +99,11 @@ def build(architecture, config, implementation):
     return model.float().eval()
 
 
+def make_padding(length, side):
+    mask = (torch.arange(length) >= torch.tensor([[0], [length // 3]])).long()
+    return mask if side == "left" else mask.flip(1)
+
+
 def make_inputs(model, padding):
     """`padding` is None, "left" or "right"."""
     torch.manual_seed(1)
@@ -122,8 +127,7 @@ def make_inputs(model, padding):
     if "decoder_input_ids" in names:
         inputs["decoder_input_ids"] = torch.randint(3, 20, (2, 11))
     if padding and "attention_mask" in names and inputs.keys() != {"pixel_values"}:
-        mask = (torch.arange(length) >= torch.tensor([[0], [length // 3]])).long()
-        inputs["attention_mask"] = mask if padding == "left" else mask.flip(1)
+        inputs["attention_mask"] = make_padding(length, padding)
     return inputs
 
 

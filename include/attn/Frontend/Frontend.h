@@ -38,6 +38,8 @@ struct SourceSignature {
   /// The inputs whose default is None.
   std::vector<std::string> optional;
   std::vector<std::string> outputs;
+  /// As the source spells it.
+  std::string text;
 };
 
 std::optional<SourceSignature> readSignature(llvm::SourceMgr &sources,

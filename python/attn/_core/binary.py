@@ -31,10 +31,21 @@ class Binary:
         copied = {each["argument"] for launch in launches for each in launch.get("tensor_maps", [])}
         self.copied_by_tma = {name for i, name in enumerate(self.arguments) if i in copied}
         self._names = {name: ctypes.create_string_buffer(name.encode()) for name in self.arguments}
-        # What the compiler wrote, if it stopped between the description and the cubin.
-        self.text = b""
+        # What the compiler wrote, if it went beyond the description.
+        self.text = cubin or b""
         # The parameters that it was compiled for, and how far.
         self.origin: tuple[Mapping[str, str], Stage] = {}, Stage.CUBIN
+
+    def spell_signature(self) -> str:
+        def spell(names: Sequence[str]) -> str:
+            parts = []
+            for name in names:
+                dtype, shape = self.arguments[name]["type"], self.arguments[name]["shape"]
+                parts.append(f"{name}: {dtype}" + f"[{', '.join(map(str, shape))}]" * bool(shape))
+            return ", ".join(parts)
+
+        inputs = [name for name in self.arguments if name not in self.outputs]
+        return f"{self.description['name']}({spell(inputs)}) -> ({spell(self.results)})"
 
     def has_sizes_from_scalars(self) -> bool:
         """Whether a shape can change while those of all inputs stay."""

@@ -1,6 +1,8 @@
 """Where a kernel runs: how far it is compiled for that, and how it is started."""
 
+import ctypes
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Protocol
 
@@ -9,11 +11,16 @@ from .binary import Binary
 from .errors import warn
 from .native import Stage
 
+# Runs a launch again on packed addresses.
+Prepared = Callable[[bytes], None]
+
 
 class Device(Protocol):
     stage: Stage
 
     def run(self, binary: Binary, packed: bytes, count: int) -> None: ...
+
+    def prepare(self, binary: Binary, packed: bytes, count: int) -> Prepared | None: ...
 
 
 class Interpreter:
@@ -27,6 +34,9 @@ class Interpreter:
         for line in said.get("warnings", b"").decode(errors="replace").splitlines():
             warn(line)
 
+    def prepare(self, binary: Binary, packed: bytes, count: int) -> None:
+        return None
+
 
 class Gpu:
     stage = Stage.CUBIN
@@ -38,3 +48,17 @@ class Gpu:
     def run(self, binary: Binary, packed: bytes, count: int) -> None:
         if self._launch(binary.handle, packed, count, self._get_stream()):
             native.check(1)
+
+    def prepare(self, binary: Binary, packed: bytes, count: int) -> Prepared:
+        library, launch, get_stream = native.library(), ctypes.c_void_p(), self._get_stream
+        native.check(
+            library.attn_launch_prepare(binary.handle, packed, count, ctypes.byref(launch))
+        )
+        start = library.attn_launch_run
+
+        def run(addresses: bytes) -> None:
+            if start(launch, addresses, get_stream()):
+                native.check(1)
+
+        weakref.finalize(run, library.attn_launch_free, launch)
+        return run

@@ -5,7 +5,7 @@ import dataclasses
 import json
 import operator
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,14 @@ class Kernel:
 
         Keywords name inputs, compile-time parameters, or outputs to write in place of new tensors.
         """
+        given, settings = self._bind(inputs, named)
+        written = tuple([name for name in self._outputs if name in given])
+        outputs = Call(self._program, tuple(given), [*given.values()], settings, written).dispatch()
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _bind(
+        self, inputs: Sequence[Any], named: dict[str, Any]
+    ) -> tuple[dict[str, Any], dict[str, str]]:
         if len(inputs) > len(self._inputs):
             raise Error(f"this kernel takes {len(self._inputs)} inputs, not {len(inputs)}")
         settings = {name: spell(named.pop(name)) for name in self._parameters if name in named}
@@ -55,9 +63,45 @@ class Kernel:
             if name in given:
                 raise Error(f"'{name}' is given twice")
             given[name] = adopt(name, value)
-        written = tuple([name for name in self._outputs if name in given])
-        outputs = Call(self._program, tuple(given), [*given.values()], settings, written).dispatch()
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+        return given, settings
+
+    def _choose_variant(self, inputs: Sequence[Any], named: dict[str, Any]) -> dict[str, str]:
+        given, settings = self._bind(inputs, named)
+        for name in given:
+            if name not in self._inputs + self._outputs:
+                raise Error(f"this kernel has no argument or parameter '{name}'")
+        return self._program.infer_defines(given, settings)
+
+    @property
+    def source(self) -> str:
+        """The text that it was made from. For a cubin, that is the IR which it carries."""
+        program = self._program
+        if not program.source.cubin:
+            return program.source.text
+        return str(program.get_binary({}, native.Stage.DESCRIPTION).description.get("program", ""))
+
+    @property
+    def signature(self) -> str:
+        """Its name, parameters, inputs and outputs, in the language's own syntax."""
+        if self._program.signature.text:
+            return self._program.signature.text
+        return self._program.get_binary({}, native.Stage.DESCRIPTION).spell_signature()
+
+    def __repr__(self) -> str:
+        return f"<attn.Kernel {self.signature}>"
+
+    def compile(self, *inputs: Any, **named: Any) -> bytes:
+        """The cubin that a call with these arguments would run, which also goes into the cache.
+
+        It needs no GPU. Tensors may lie anywhere, and parameters may stand in for them.
+        """
+        return self._program.get_binary(
+            self._choose_variant(inputs, named), native.Stage.CUBIN
+        ).text
+
+    def explain(self, *inputs: Any, **named: Any) -> str:
+        """What `attn-translate --explain` says, for the arguments that `compile` takes."""
+        return self._program.explain(self._choose_variant(inputs, named))
 
 
 def _open(source: Source, deterministic: object = None) -> Kernel:

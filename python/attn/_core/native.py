@@ -3,6 +3,7 @@
 import ctypes
 import enum
 import functools
+import itertools
 import json
 import os
 import struct
@@ -36,14 +37,14 @@ class Stage(enum.IntEnum):
     DESCRIPTION = 1
     LLVM = 4
     CUBIN = 6
+    EXPLANATION = 8
 
 
-def use_packaged_ptxas() -> None:
-    """Prefers the ptxas of NVIDIA's wheel, whose version the package pins."""
-    for folder in sys.path:
-        ptxas = Path(folder, "nvidia", "cu13", "bin", "ptxas")
-        if ptxas.is_file():
-            os.environ.setdefault("ATTN_PTXAS", str(ptxas))
+def use_packaged_tools() -> None:
+    """Prefers the programs in NVIDIA's wheels, whose versions the package pins."""
+    for folder, name in itertools.product(sys.path, ("ptxas", "nvdisasm")):
+        if (tool := Path(folder, "nvidia", "cu13", "bin", name)).is_file():
+            os.environ.setdefault(f"ATTN_{name.upper()}", str(tool))
 
 
 @functools.cache
@@ -52,13 +53,15 @@ def library() -> ctypes.CDLL:
         loaded = ctypes.CDLL(str(LIBRARY))
     except OSError as error:
         raise Error(f"cannot load the compiler ({error}); install the wheel, or run make") from None
-    use_packaged_ptxas()
+    use_packaged_tools()
     pointer, size = ctypes.c_void_p, ctypes.c_size_t
     loaded.attn_last_error.restype = ctypes.c_char_p
     loaded.attn_kernel_description.restype = ctypes.c_char_p
     loaded.attn_kernel_load.argtypes = [pointer, size, pointer]
     loaded.attn_kernel_describe_output.argtypes = [pointer, pointer, size, pointer]
     loaded.attn_kernel_launch.argtypes = [pointer, pointer, size, pointer]
+    loaded.attn_launch_prepare.argtypes = [pointer, pointer, size, pointer]
+    loaded.attn_launch_run.argtypes = [pointer, pointer, pointer]
     loaded.attnCompile.argtypes = [pointer, Receiver, pointer]
     loaded.attnInterpret.argtypes = [pointer, pointer, size, Receiver, pointer]
     loaded.attnEmulateKernel.argtypes = [pointer, pointer, size, pointer, ctypes.c_uint64]

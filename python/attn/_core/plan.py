@@ -12,6 +12,7 @@ from . import native
 from .binary import WORKSPACE, Binary
 from .devices import Device
 from .errors import Error
+from .shortcut import Launched, witness
 from .tensors import ALIGNMENT, Tensor, aligned_copy, find_framework, get_framework, padded_strides
 
 Box = Callable[[str, Any], Any]
@@ -51,7 +52,7 @@ class Plan:
         arguments: Mapping[str, Any],
         orders: Mapping[str, str],
     ) -> None:
-        self.binary, self._device = binary, device
+        self.binary, self.device = binary, device
         # Scalars to box and tensors to copy, by position.
         self._preparations: list[tuple[int, str, Box]] = []
         self._addressers: list[Callable[[Any], int]] = []
@@ -127,7 +128,9 @@ class Plan:
             mark_written(held[i])
         fields = self._fields.copy()
         fields[1::3] = map(_call, self._addressers, held)
-        self._device.run(self.binary, self._pack(*fields), len(held))
+        self.device.run(self.binary, packed := self._pack(*fields), len(held))
+        if witness.launches is not None:
+            witness.launches.append(Launched(self.binary, self.device, packed, held, len(values)))
         return [held[i] for i in self._results]
 
 

@@ -48,6 +48,8 @@ class Signature(NamedTuple):
     outputs: list[str]
     # The inputs whose default is None.
     optional: list[str]
+    # As the source spells it.
+    text: str = ""
     # Whether a gradient can be derived.
     is_open: bool = True
 
@@ -89,7 +91,7 @@ class Program:
             inputs = [[name, ""] for name in binary.arguments if name not in binary.outputs]
             text = binary.description.get("program", "")
             is_open = "attn.forall" in text and "attn.program " not in text
-            return Signature([], inputs, binary.results, [], is_open)
+            return Signature([], inputs, binary.results, [], "", is_open)
         result = native.run_compiler(dataclasses.asdict(self.source), Stage.SIGNATURE)
         return Signature(**json.loads(result["output"]))
 
@@ -122,15 +124,25 @@ class Program:
                 self.binaries[key].origin = defines, stage
             return self.binaries[key]
 
+    def _make_request(self, defines: Mapping[str, str]) -> dict[str, object]:
+        source = self.source
+        if source.cubin:
+            text = self.get_binary({}, Stage.DESCRIPTION).description.get("program")
+            if not text:
+                raise Error("this cubin carries no program; load its source")
+            source = Source("<cubin>.mlir", text)
+        return {**dataclasses.asdict(source), "defines": defines}
+
+    def explain(self, defines: Mapping[str, str]) -> str:
+        result = native.run_compiler(self._make_request(defines), Stage.EXPLANATION)
+        return (result["diagnostics"] + result["output"]).decode(errors="replace")
+
     def _compile(
         self, defines: Mapping[str, str], stage: Stage, gradient: Gradient | None
     ) -> Binary:
-        source = self.source
-        if source.cubin and not gradient:
-            return Binary(cubin=base64.b64decode(source.cubin))
-        if source.cubin:
-            source = Source("<cubin>.mlir", self.get_binary({}, stage).description["program"])
-        request = {**dataclasses.asdict(source), "defines": defines}
+        if self.source.cubin and not gradient:
+            return Binary(cubin=base64.b64decode(self.source.cubin))
+        request = self._make_request(defines)
         if gradient:
             request["gradient"] = gradient._asdict()
 

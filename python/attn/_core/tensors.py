@@ -88,6 +88,16 @@ class Framework(abc.ABC):
         """Makes the call in the framework's own way, if the framework must see it."""
         return None
 
+    def repeat(
+        self, function: Callable[..., Any], grows: bool, inputs: Any, named: dict[str, Any]
+    ) -> Any:
+        """Calls a function that has a shortcut, and takes that if it can."""
+        return function(*inputs, **named)
+
+    def can_write(self, values: Sequence[Any]) -> bool:
+        """Whether a kernel that reads these may be given its outputs."""
+        return True
+
     def mark_written(self, tensor: Tensor) -> None:
         return None
 
@@ -136,12 +146,20 @@ def get_type(name: str, tensor: Tensor) -> str:
 
 def adopt(name: str, value: Any) -> Any:
     """Views an array of a framework that has no integration, through DLPack."""
-    if find_framework(value) or not hasattr(value, "__dlpack__"):
+    if find_framework(value) or isinstance(value, int | float):
+        return value
+    if type(value).__name__.endswith("Tracer"):
+        raise Error(f"'{name}' is being traced by JAX; call attn outside jit, grad and vmap")
+    if not hasattr(value, "__dlpack__"):
         return value
     try:
-        is_on_host = value.__dlpack_device__()[0] == 1
-        return importlib.import_module("numpy" if is_on_host else "torch").from_dlpack(value)
-    except (BufferError, ImportError, RuntimeError, TypeError, ValueError) as error:
+        if value.__dlpack_device__()[0] != 1:
+            return importlib.import_module("torch").from_dlpack(value)
+        numpy = importlib.import_module("numpy")
+        # NumPy takes no bf16 or FP8 through DLPack, but JAX gives them as types of its own.
+        is_own_type = isinstance(getattr(value, "dtype", None), numpy.dtype)
+        return numpy.asarray(value) if is_own_type else numpy.from_dlpack(value)
+    except (AttributeError, BufferError, ImportError, RuntimeError, TypeError, ValueError) as error:
         raise Error(f"'{name}' cannot be read through DLPack: {error}") from None
 
 

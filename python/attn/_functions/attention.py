@@ -3,21 +3,22 @@
 from typing import Any
 
 from .._core.errors import Error
-from .._core.tensors import Tensor, get_framework
+from .._core.shortcut import with_shortcut
+from .._core.tensors import Tensor
 from . import shipped
-from .checks import check_flag, check_integer, check_tensor
+from .checks import check_flag, check_integer
 from .options import FARTHEST, Options, Scale, Window
+from .splitting import run_decode, run_mixed
 
-MOST_DECODE_QUERIES = 16
 
-
+@with_shortcut(grows=True)
 def attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     *,
     causal: bool = False,
-    scale: float | None = None,
+    scale: Scale = None,
     window: Window | None = None,
     softcap: float | None = None,
     alibi: Tensor | None = None,
@@ -28,34 +29,41 @@ def attention(
     v_scale: Scale = None,
     lengths: Tensor | None = None,
     page_table: Tensor | None = None,
+    starts: Tensor | None = None,
+    batch_indices: Tensor | None = None,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    out: Tensor | None = None,
     deterministic: bool = False,
 ) -> Any:
     """Attention on (batch, heads, length, D) tensors, where query i of M sits at key i + N - M.
 
     `window` is the inclusive (left, right) distance. `alibi` and `sinks` hold one f32 for each
-    head. The order is scale, soft cap, ALiBi, mask. The log-sum-exp is (batch, heads, length).
-    An FP8 tensor stands for its values times its scale, and FP8 queries give bf16.
-    `lengths` and `page_table` are as for `decode`. With `deterministic`, gradients repeat bit
-    for bit.
+    head. `mask` (bool) and `bias` broadcast to the scores. The order is scale, soft cap, ALiBi,
+    bias, mask. The log-sum-exp is (batch, heads, length). An FP8 tensor stands for its values
+    times its scale, and FP8 queries give bf16. The options of a cache are as for `decode`. With
+    `deterministic`, gradients repeat bit for bit.
     """
-    options = Options(q, k, v, 4, {}, deterministic)
+    options = Options(q, k, v, (4, 4), {}, deterministic)
     options.set_scores(check_flag("causal", causal), scale, window, softcap)
     options.set_heads(alibi, sinks)
     options.set_scales(q_scale, k_scale, v_scale)
-    options.set_cache(lengths, page_table)
-    o, lse = options.run(shipped.ATTENTION)
+    options.set_cache(lengths, page_table, starts, batch_indices)
+    options.set_matrices(mask, bias)
+    o, lse = options.run(shipped.ATTENTION, out if out is None else options.check_out(out))
     return (o, lse) if check_flag("return_lse", return_lse) else o
 
 
+@with_shortcut()
 def attention_varlen(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
+    cu_seqlens_k: Tensor | None = None,
     *,
     causal: bool = False,
-    scale: float | None = None,
+    scale: Scale = None,
     window: Window | None = None,
     softcap: float | None = None,
     alibi: Tensor | None = None,
@@ -64,22 +72,34 @@ def attention_varlen(
     q_scale: Scale = None,
     k_scale: Scale = None,
     v_scale: Scale = None,
+    lengths: Tensor | None = None,
+    page_table: Tensor | None = None,
+    starts: Tensor | None = None,
+    batch_indices: Tensor | None = None,
+    out: Tensor | None = None,
     deterministic: bool = False,
 ) -> Any:
     """`attention` on packed (tokens, heads, D) tensors, with int32 offsets on their device.
 
-    The log-sum-exp is (heads, tokens). Tokens of no sequence are not written.
+    The log-sum-exp is (heads, tokens). Tokens of no sequence are not written. With `lengths` in
+    place of `cu_seqlens_k`, `k` and `v` are caches, as for `decode`.
     """
-    options = Options(q, k, v, 3, {}, deterministic)
+    if (cu_seqlens_k is None) == (lengths is None):
+        raise Error("give 'cu_seqlens_k' for packed keys, or 'lengths' for a cache")
+    if lengths is None and any(each is not None for each in (page_table, starts, batch_indices)):
+        raise Error("'page_table', 'starts' and 'batch_indices' are for a cache, with 'lengths'")
+    options = Options(q, k, v, (3, 3 if lengths is None else 4), {}, deterministic)
+    options.set_offsets(cu_seqlens_q, cu_seqlens_k)
     options.set_scores(check_flag("causal", causal), scale, window, softcap)
     options.set_heads(alibi, sinks)
     options.set_scales(q_scale, k_scale, v_scale)
-    for name, offsets in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k)):
-        options.arguments[name] = check_tensor(name, offsets, 1, ("i32",))
-    o, lse = options.run(shipped.VARLEN)
+    options.set_cache(lengths, page_table, starts, batch_indices)
+    out = out if out is None else options.check_out(out)
+    o, lse = options.run(shipped.VARLEN, out) if lengths is None else run_mixed(options, out)
     return (o, lse) if check_flag("return_lse", return_lse) else o
 
 
+@with_shortcut(grows=True)
 def decode(
     q: Tensor,
     k_cache: Tensor,
@@ -88,7 +108,7 @@ def decode(
     lengths: Tensor | None = None,
     page_table: Tensor | None = None,
     causal: bool = True,
-    scale: float | None = None,
+    scale: Scale = None,
     window: Window | None = None,
     softcap: float | None = None,
     alibi: Tensor | None = None,
@@ -98,47 +118,35 @@ def decode(
     k_scale: Scale = None,
     v_scale: Scale = None,
     split_size: int | None = None,
+    starts: Tensor | None = None,
+    batch_indices: Tensor | None = None,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    out: Tensor | None = None,
     deterministic: bool = False,
 ) -> Any:
     """`attention` for a few new queries on a long cache, whose keys are split over the GPU.
 
-    `lengths` (int32) counts each sequence's keys, the new ones too. With `page_table` (int32,
+    `lengths` (int32) counts each sequence's keys, the new ones too, and those before `starts`
+    are padding. `batch_indices` picks each sequence's entry of the cache. With `page_table` (int32,
     batch x pages), a cache is (pages, heads, page size, D). `split_size` fixes how many keys a
     part has, so that a sequence's bits do not depend on its batch. If `v_cache` is a view of the
     first columns of `k_cache`, they are read once. FP8 queries, or more than 16, run unsplit.
     """
-    options = Options(q, k_cache, v_cache, 4, {"k": "k_cache", "v": "v_cache"}, deterministic)
-    queries = options.q.shape[2]
+    options = Options(q, k_cache, v_cache, (4, 4), {"k": "k_cache", "v": "v_cache"}, deterministic)
     # A lone query sits at the last key, so nothing lies to its right.
-    is_masked = check_flag("causal", causal) and bool(queries > 1)
+    is_masked = check_flag("causal", causal) and bool(options.q.shape[2] > 1)
     options.set_scores(is_masked, scale, window, softcap)
     options.set_heads(alibi, sinks)
     options.set_scales(q_scale, k_scale, v_scale)
-    options.set_cache(lengths, page_table)
+    options.set_cache(lengths, page_table, starts, batch_indices)
+    options.set_matrices(mask, bias)
     size = 0 if split_size is None else min(check_integer("split_size", split_size, 1), FARTHEST)
-    if 0 < queries <= MOST_DECODE_QUERIES and options.q.itemsize > 1:
-        o, lse = _run_split(options, size)
-    else:
-        o, lse = options.run(shipped.ATTENTION)
+    o, lse = run_decode(options, size, out if out is None else options.check_out(out))
     return (o, lse) if check_flag("return_lse", return_lse) else o
 
 
-def _run_split(options: Options, split_size: int) -> tuple[Tensor, Tensor]:
-    q, k, v = options.q, options.k, options.v
-    (batch, heads, queries, d), groups, e = q.shape, k.shape[1], v.shape[3]
-    if groups == 0 or heads % groups:
-        raise Error(f"query heads must be a multiple of key heads, not {heads} of {groups}")
-    rows = heads // groups * queries
-    options.arguments.update(q=q.reshape(batch, groups, rows, d), queries=int(queries))
-    # A tile takes all rows of a key head if its accumulators fit the registers.
-    most_rows = 64 if e > 256 or q.itemsize > 2 else 128 if e > 128 else 192
-    options.settings["ROWS"] = 64 if rows <= 64 else min(128 if rows <= 128 else 192, most_rows)
-    options.settings["SPLIT"] = split_size
-    options.settings["LATENT"] = bool(e <= d) and get_framework("k_cache", k).start_alike(k, v)
-    o, lse = options.run(shipped.DECODE)
-    return o.reshape(batch, heads, queries, e), lse.reshape(batch, heads, queries)
-
-
+@with_shortcut()
 def custom_attention_forward(
     q: Tensor,
     k: Tensor,
@@ -146,10 +154,11 @@ def custom_attention_forward(
     causal: bool = True,
     sm_scale: float | None = None,
     *,
+    out: Tensor | None = None,
     deterministic: bool = False,
 ) -> Tensor:
     """Attention whose causal mask starts at the first key, as PyTorch's `is_causal` does."""
-    options = Options(q, k, v, 4, {"scale": "sm_scale"}, deterministic)
+    options = Options(q, k, v, (4, 4), {"scale": "sm_scale"}, deterministic)
     options.set_scores(False, sm_scale)
     options.set_diagonal(0 if check_flag("causal", causal) else None)
-    return options.run(shipped.ATTENTION)[0]
+    return options.run(shipped.ATTENTION, out if out is None else options.check_out(out))[0]

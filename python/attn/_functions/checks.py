@@ -64,3 +64,18 @@ def check_flag(name: str, value: Any) -> bool:
     ):
         raise Error(f"'{name}' must be True or False, not {describe(value)}")
     return bool(value)
+
+
+def copy_into(out: Tensor, result: Tensor) -> Tensor:
+    """For an `out` that a kernel cannot write as it lies."""
+    if (out.shape, out.dtype, getattr(out, "device", 0)) != (
+        result.shape,
+        result.dtype,
+        getattr(result, "device", 0),
+    ):
+        raise Error(
+            f"'out' must have the shape {list(result.shape)}, hold {result.dtype}, "
+            "and lie on the inputs' device"
+        )
+    out[...] = result
+    return out

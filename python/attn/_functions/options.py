@@ -1,7 +1,7 @@
 """Turns the options of the attention functions into the arguments of their kernels."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._core.errors import Error
@@ -12,12 +12,26 @@ from . import shipped
 from .checks import FLOATS, FLOATS_8, check_flag, check_integer, check_real, check_tensor, describe
 
 Window = tuple[int | None, int | None]
-# A number, or an f32 tensor with one value or one for each head.
+# A number, or an f32 tensor with one value, one for each head, or one for each (batch, head).
 Scale = float | Tensor | None
 FARTHEST = 2**31 - 1
 WIDEST = 1024
 # A cap and its reciprocal are both scales, which the softmax multiplies by log2(e).
 _SMALLEST_CAP, _LARGEST_CAP = 1e-37, 1e37
+
+
+def check_scales(name: str, scales: Tensor, batch: int, heads: int) -> Tensor:
+    """Gives them the axes (batch, heads), of which either may be 1."""
+    scales = check_tensor(name, scales, None, ("f32",))
+    if scales.ndim == 2 and scales.shape == (batch, heads):
+        return scales
+    scales = scales.reshape(1, -1)
+    if scales.shape[1] != 1 and scales.shape[1] != heads:
+        raise Error(
+            f"'{name}' needs one value, or one for each head of its tensor, "
+            f"or the shape {[batch, heads]}"
+        )
+    return scales
 
 
 def choose_order(deterministic: bool) -> dict[str, object]:
@@ -27,14 +41,14 @@ def choose_order(deterministic: bool) -> dict[str, object]:
 
 
 class Options:
-    """In every layout, heads are the second axis and channels the last."""
+    """Heads are always the second axis, and channels the last. `ranks` are those of q and k."""
 
     def __init__(
         self,
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        rank: int,
+        ranks: tuple[int, int],
         aliases: Mapping[str, str],
         deterministic: bool,
     ) -> None:
@@ -44,32 +58,47 @@ class Options:
         kind = framework.tensor_type if framework else ()
         if framework and isinstance(k, kind) and isinstance(v, kind):
             q, k, v = framework.autocast(q, k, v)
-        if not (isinstance(k, kind) and isinstance(v, kind) and q.ndim == k.ndim == v.ndim == rank):
-            q, k, v = self._check_operands({"q": q, "k": k, "v": v}, rank)
+        is_native = isinstance(k, kind) and isinstance(v, kind)
+        if not (is_native and (q.ndim, k.ndim) == ranks and k.ndim == v.ndim):
+            q, k, v = self._check_operands({"q": q, "k": k, "v": v}, ranks)
         self.q, self.k, self.v = q, k, v
         self.arguments: dict[str, Any] = {"q": q, "k": k, "v": v}
+        self.batch = q.shape[0]
 
-    def _check_operands(self, operands: Mapping[str, Any], rank: int | None) -> list[Tensor]:
+    def _check_operands(
+        self, operands: Mapping[str, Any], ranks: Sequence[int | None]
+    ) -> list[Tensor]:
         """The kernel refuses all this too, so a sound call need not pay for it."""
         tensors: list[Tensor] = []
         for name in "qkv":
             types = _get_fitting_types(tensors[0]) if tensors else FLOATS + FLOATS_8
             alias = self._aliases.get(name, name)
-            tensors.append(check_tensor(alias, operands[name], rank, types))
+            tensors.append(check_tensor(alias, operands[name], ranks[name != "q"], types))
             if not 0 < (width := tensors[-1].shape[-1]) <= WIDEST:
                 raise Error(f"'{alias}' has heads of {width} channels, not 1 to {WIDEST}")
         return tensors
 
+    def set_offsets(self, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor | None) -> None:
+        """Comes first, since it says how many sequences there are."""
+        self.set_integers("cu_seqlens_q", cu_seqlens_q, 1)
+        self.batch = self.arguments["cu_seqlens_q"].shape[0] - 1
+        is_even = get_framework("q", self.q).is_surely(self.q.shape[0] == self.k.shape[0])
+        if cu_seqlens_k is not None and not (is_even and cu_seqlens_k is cu_seqlens_q):
+            self.set_integers("cu_seqlens_k", cu_seqlens_k, 1)
+
     def set_scores(
         self,
         causal: bool,
-        scale: float | None,
+        scale: Scale,
         window: Window | None = None,
         softcap: float | None = None,
     ) -> None:
-        self.settings["CAUSAL"] = causal
-        if scale is not None:
-            self.arguments["scale"] = check_real(self._aliases.get("scale", "scale"), scale)
+        self.settings["CAUSAL"], name = causal, self._aliases.get("scale", "scale")
+        if hasattr(scale, "__dlpack__"):
+            self.arguments["scale"] = 1.0
+            self.arguments["q_scale"] = check_scales(name, scale, self.batch, self.q.shape[1])
+        elif scale is not None:
+            self.arguments["scale"] = check_real(name, scale)
         if window is not None:
             if not isinstance(window, tuple | list) or len(window) != 2:
                 raise Error(f"'window' takes a pair (left, right), not {describe(window)}")
@@ -94,14 +123,21 @@ class Options:
             self.arguments["right"] = right
 
     def set_heads(self, alibi: Tensor | None, sinks: Tensor | None) -> None:
-        for name, value in (("alibi", alibi), ("sinks", sinks)):
-            if value is not None:
-                self.arguments[name] = values = check_tensor(name, value, 1, ("f32",))
-                if values.shape[0] != self.q.shape[1]:
-                    raise Error(
-                        f"'{name}' needs one value for each head: {self.q.shape[1]}, "
-                        f"not {values.shape[0]}"
-                    )
+        if alibi is not None:
+            name = self._aliases.get("alibi", "alibi")
+            alibi = check_tensor(name, alibi, None, ("f32",))
+            is_batched = alibi.ndim == 2 and alibi.shape == (self.batch, self.q.shape[1])
+            self.arguments["alibi"] = alibi if is_batched else self._check_heads(name, alibi)[None]
+        if sinks is not None:
+            self.arguments["sinks"] = self._check_heads("sinks", sinks)
+
+    def _check_heads(self, name: str, values: Tensor) -> Tensor:
+        values = check_tensor(name, values, 1, ("f32",))
+        if values.shape[0] != self.q.shape[1]:
+            raise Error(
+                f"'{name}' needs one value for each head: {self.q.shape[1]}, not {values.shape[0]}"
+            )
+        return values
 
     def set_scales(self, q_scale: Scale, k_scale: Scale, v_scale: Scale) -> None:
         for owner, scale in (("q", q_scale), ("k", k_scale), ("v", v_scale)):
@@ -112,31 +148,98 @@ class Options:
         if tensor.itemsize != 1:
             raise Error(f"'{name}' is for an FP8 tensor, but that tensor holds {tensor.dtype}")
         if hasattr(scale, "__dlpack__"):
-            self.arguments[name] = values = check_tensor(name, scale, None, ("f32",)).reshape(-1)
-            if values.shape[0] != 1 and values.shape[0] != tensor.shape[1]:
-                raise Error(f"'{name}' needs one value, or one for each head of its tensor")
+            scales = check_scales(name, scale, self.batch, tensor.shape[1])
+            earlier = self.arguments.get(name)
+            self.arguments[name] = scales if earlier is None else earlier * scales
         elif name == "v_scale":
             self.arguments["gain"] = check_real(name, scale)
         else:
             so_far = self.arguments.get("scale", 1 / math.sqrt(tensor.shape[-1]))
             self.arguments["scale"] = check_real(name, so_far * check_real(name, scale))
 
-    def set_cache(self, lengths: Tensor | None, page_table: Tensor | None) -> None:
-        if lengths is not None:
-            self.arguments["lengths"] = check_tensor("lengths", lengths, 1, ("i32",))
+    def set_cache(
+        self,
+        lengths: Tensor | None,
+        page_table: Tensor | None,
+        starts: Tensor | None = None,
+        batch_indices: Tensor | None = None,
+    ) -> None:
+        vectors = {"lengths": lengths, "starts": starts, "batch_indices": batch_indices}
+        for name, vector in vectors.items():
+            if vector is not None:
+                self.set_integers(name, vector, 1)
         if page_table is not None:
-            self.arguments["page_table"] = check_tensor("page_table", page_table, 2, ("i32",))
-            if self.k.shape[2] == 0:
-                raise Error("with 'page_table', a cache's page size must be 1 or more")
-            self.settings["PAGE"] = int(self.k.shape[2])
+            self.set_integers("page_table", page_table, 2)
+            self.settings["PAGE"] = check_pages(self.k, batch_indices)
 
-    def run(self, program: Program) -> list[Tensor]:
+    def set_integers(self, name: str, tensor: Tensor, rank: int) -> None:
+        self.arguments[name] = check_tensor(self._aliases.get(name, name), tensor, rank, ("i32",))
+
+    def set_matrices(self, mask: Tensor | None, bias: Tensor | None) -> None:
+        """Comes after `set_cache`."""
+        for name, matrix, types in (("mask", mask, ("bool",)), ("bias", bias, FLOATS)):
+            if matrix is not None:
+                self.set_matrix(name, self._check_matrix(name, matrix, types), self.q.shape[:2])
+
+    def _check_matrix(self, name: str, matrix: Tensor, types: tuple[str, ...]) -> Tensor:
+        given = matrix = check_tensor(name, matrix, None, types)
+        if matrix.ndim < 4:
+            matrix = matrix[(None,) * (4 - matrix.ndim)]
+        keys = matrix.shape[3] if "PAGE" in self.settings else self.k.shape[2]
+        scores = (*self.q.shape[:3], keys)
+        if matrix.ndim > 4 or any(matrix.shape[i] not in (1, scores[i]) for i in range(4)):
+            raise Error(
+                f"'{name}' has the shape {list(given.shape)}, "
+                f"which does not broadcast to the scores, {list(scores)}"
+            )
+        if matrix.shape[3] == keys:
+            return matrix
+        return get_framework(name, matrix).module.broadcast_to(matrix, (*matrix.shape[:3], keys))
+
+    def set_matrix(self, name: str, matrix: Tensor, outer: Sequence[int]) -> None:
+        """`outer` has the batch and heads that the kernel counts."""
+        self.arguments[name] = matrix
+        self.settings[f"{name.upper()}_SHARED"] = (
+            (1 if matrix.shape[0] != outer[0] else 0)
+            + (2 if matrix.shape[1] != outer[1] else 0)
+            + (4 if matrix.shape[2] == 1 else 0)
+        )
+
+    def set_dropout(self, p: float) -> None:
+        """The seed comes from PyTorch's generator."""
+        if not 0 <= p <= 1:
+            raise Error(f"'dropout_p' must lie from 0 to 1, not {p}")
+        if p > 0:
+            torch = get_framework("q", self.q).module
+            seed = torch.randint(2**32, (1,), device=self.q.device)
+            self.arguments.update(seed=seed, p=p, gain=1 / (1 - p) if p < 1 else 0.0)
+
+    def check_out(self, out: Tensor) -> Tensor:
+        out = check_tensor("out", out, None, FLOATS)
+        if out.shape != (shape := (*self.q.shape[:-1], self.v.shape[-1])):
+            raise Error(f"'out' has the shape {list(out.shape)}, but must be {list(shape)}")
+        return out
+
+    def run(self, program: Program, o: Tensor | None = None, lse: Tensor = None) -> list[Tensor]:
+        """Writes the outputs that are given, and allocates the others."""
+        written = {name: each for name, each in (("o", o), ("lse", lse)) if each is not None}
+        aliases = {**self._aliases, "o": "out"}
         try:
-            return shipped.run(program, self.arguments, self.settings, self._aliases)
+            arguments = {**self.arguments, **written}
+            return shipped.run(program, arguments, self.settings, aliases, tuple(written))
         except Error as error:
             failure = error
-        self._check_operands(self.arguments, None)
+        self._check_operands(self.arguments, (None, None))
         raise failure
+
+
+def check_pages(cache: Tensor, batch_indices: Tensor | None) -> int:
+    """The size of a page."""
+    if batch_indices is not None:
+        raise Error("give 'page_table' or 'batch_indices', but not both")
+    if cache.shape[2] == 0:
+        raise Error("with 'page_table', a cache's page size must be 1 or more")
+    return int(cache.shape[2])
 
 
 def _get_fitting_types(q: Tensor) -> tuple[str, ...]:

@@ -10,20 +10,23 @@ from .._core.source import Source
 from .._core.tensors import Tensor
 
 
-def _ship(file: str, kernel: str, *imports: str) -> Program:
+def _ship(file: str, kernel: str) -> Program:
     # The paths say nothing of this machine, since a saved graph holds them.
     def read(name: str) -> tuple[str, str]:
         return f"attn/kernels/{name}.attn", (PACKAGE / f"kernels/{name}.attn").read_text("utf-8")
 
-    return get_program(Source(*read(file), kernel, files=dict(map(read, imports))))
+    return get_program(Source(*read(file), kernel, files=dict(map(read, ["options", "random"]))))
 
 
-ATTENTION = _ship("attention", "attention", "options")
-VARLEN = _ship("varlen", "varlen", "options")
-DECODE = _ship("decode", "decode", "options")
-SDPA = _ship("sdpa", "sdpa", "random")
-WIDE = _ship("sdpa", "wide", "random")
+ATTENTION = _ship("attention", "attention")
+VARLEN = _ship("varlen", "varlen")
+CACHED = _ship("varlen", "cached")
+DECODE = _ship("decode", "decode")
+SINGLES = _ship("decode", "singles")
+WIDE = _ship("wide", "wide")
 MERGE = _ship("merge", "merge")
+APPEND = _ship("append", "append")
+ROTATE = _ship("append", "rotate")
 
 
 def run(
@@ -31,12 +34,17 @@ def run(
     arguments: Mapping[str, Any],
     settings: Mapping[str, object],
     aliases: Mapping[str, str],
+    written: tuple[str, ...] = (),
 ) -> list[Tensor]:
     """Errors name the kernel's arguments by `aliases`, as the caller knows them."""
     try:
-        return Call(program, tuple(arguments), [*arguments.values()], settings).dispatch()
+        return Call(program, tuple(arguments), [*arguments.values()], settings, written).dispatch()
     except Error as error:
-        message = str(error)
-        for ours, theirs in aliases.items():
-            message = message.replace(f"'{ours}'", f"'{theirs}'")
-        raise type(error)(message) from None
+        raise rename(error, aliases) from None
+
+
+def rename(error: Error, aliases: Mapping[str, str]) -> Error:
+    message = str(error)
+    for ours, theirs in aliases.items():
+        message = message.replace(f"'{ours}'", f"'{theirs}'")
+    return type(error)(message)

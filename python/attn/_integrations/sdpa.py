@@ -7,16 +7,18 @@ from typing import Any
 
 from .._core.errors import Error, warn
 from .._core.program import LIKE
+from .._core.shortcut import with_shortcut
 from .._core.tensors import Tensor, get_framework
 from .._functions import shipped
 from .._functions.checks import LARGEST_F32, check_real, describe
-from .._functions.options import Options, choose_order
+from .._functions.options import Options
 
-_ALIASES = {"q": "query", "k": "key", "v": "value", "mask": "attn_mask"}
+_ALIASES = {"q": "query", "k": "key", "v": "value", "mask": "attn_mask", "bias": "attn_mask"}
 # The widest heads whose tiles fit an SM, in bytes.
-_WIDEST_ROW = 1024
+WIDEST_ROW = 1024
 
 
+@with_shortcut()
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -174,10 +176,7 @@ def attend(
         ]
     q = flatten(q, heads, q.shape[-2:])
     k, v = flatten(k, groups, k.shape[-2:]), flatten(v, groups, v.shape[-2:])
-    if mask is not None and mask.requires_grad and len(batch) == 1:
-        # The kernel repeats it, so that its gradient is no larger than it is.
-        mask = mask[(None,) * (4 - mask.ndim)].expand(-1, -1, -1, k.shape[2])
-    elif mask is not None:
+    if mask is not None and len(batch) > 1:
         mask = flatten(mask, heads, (q.shape[2], k.shape[2]))
     o = _launch(q, k, v, mask, diagonal, p, scale, deterministic)
     # The kernel may have padded its rows, and PyTorch's results are dense.
@@ -197,25 +196,22 @@ def _launch(
 ) -> Tensor:
     import torch
 
-    settings = {**choose_order(deterministic), f"o{LIKE}": "q"}
-    is_wide = max(q.shape[3], v.shape[3]) * q.itemsize > _WIDEST_ROW
-    if mask is None and p == 0 and not is_wide:
-        options = Options(q, k, v, 4, _ALIASES, False)
-        options.settings.update(settings)
-        options.set_scores(False, scale)
-        options.set_diagonal(diagonal)
+    options = Options(q, k, v, (4, 4), _ALIASES, deterministic)
+    options.settings[f"o{LIKE}"] = "q"
+    is_wide = max(q.shape[3], v.shape[3]) * q.itemsize > WIDEST_ROW
+    options.set_scores(False, 1 / math.sqrt(q.shape[3]) if is_wide and scale is None else scale)
+    options.set_diagonal(diagonal)
+    options.set_dropout(p)
+    if mask is not None and mask.ndim > 1 and mask.stride(-2) == 0 and not mask.requires_grad:
+        # As a vector, a mask skips blocks.
+        mask = mask[..., :1, :]
+    is_added = mask is not None and mask.dtype != torch.bool
+    options.set_matrices(None if is_added else mask, mask if is_added else None)
+    if not is_wide:
         return options.run(shipped.ATTENTION)[0]
-    if is_wide:
-        if not torch.compiler.is_compiling():
-            warn(f"heads of more than {_WIDEST_ROW} bytes run in pieces, which is slow")
-        scale = 1 / math.sqrt(q.shape[3]) if scale is None else scale
-    arguments = {"q": q, "k": k, "v": v, "scale": scale, "mask": mask, "diagonal": diagonal}
-    arguments = {name: value for name, value in arguments.items() if value is not None}
-    if mask is not None and mask.requires_grad:
-        settings["SHARED"] = sum([1 << axis for axis in range(3) if mask.shape[axis] == 1])
-    if p > 0:
-        arguments.update(seed=torch.randint(2**32, (1,), device=q.device), p=p)
-    return shipped.run(shipped.WIDE if is_wide else shipped.SDPA, arguments, settings, _ALIASES)[0]
+    if not torch.compiler.is_compiling():
+        warn(f"heads of more than {WIDEST_ROW} bytes run in pieces, which is slow")
+    return shipped.run(shipped.WIDE, options.arguments, options.settings, _ALIASES)[0]
 
 
 def _attend_nested(

@@ -12,7 +12,7 @@ from .._core.devices import Device, Gpu, Interpreter
 from .._core.errors import Error
 from .._core.program import Call
 from .._core.tensors import ALIGNMENT, FRAMEWORK_NAMES, Layout, Tensor
-from . import torch_autograd, torch_operator
+from . import torch_autograd, torch_operator, torch_shortcut
 from .torch_gradients import with_saving
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -26,7 +26,7 @@ def _is_watched() -> bool:
     return bool(
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack()
-        or torch_operator.is_jit_tracing()
+        or torch_operator.is_tracing()
         or (
             torch._C._is_torch_function_mode_enabled()
             and torch._ops._len_torch_dispatch_stack_pre_dispatch()
@@ -34,9 +34,24 @@ def _is_watched() -> bool:
     )
 
 
+def _is_transformed() -> bool:
+    return bool(_are_transforms_active() or forward_ad._current_level >= 0)
+
+
 def _is_special(tensor: torch.Tensor) -> bool:
     """Whether the tensor is more, or less, than the numbers in its memory."""
     return type(tensor) not in _PLAIN_TYPES or tensor.is_neg() or tensor.is_meta
+
+
+def _is_plain(given: Sequence[torch.Tensor]) -> bool:
+    is_learning = torch.is_grad_enabled()
+    return not any(
+        _is_special(x)
+        or x.layout != torch.strided
+        or x.is_nested
+        or (is_learning and x.requires_grad)
+        for x in given
+    )
 
 
 class PyTorch(tensors.Framework):
@@ -86,7 +101,7 @@ class PyTorch(tensors.Framework):
         return Gpu(functools.partial(torch._C._cuda_getCurrentRawStream, tensor.device.index))
 
     def call(self, call: Call) -> list[Tensor] | None:
-        is_transformed = _are_transforms_active() or forward_ad._current_level >= 0
+        is_transformed = _is_transformed()
         is_seen, is_learning, is_plain = is_transformed or _is_watched(), False, not call.written
         has_tensor = False
         for value in call.values:
@@ -106,6 +121,19 @@ class PyTorch(tensors.Framework):
         else:
             outputs = list(torch_autograd.Eager.apply(saving, *saving.values))
         return outputs if saving is call else outputs[: len(call.program.signature.outputs)]
+
+    def repeat(
+        self, function: Callable[..., Any], grows: bool, inputs: Any, named: dict[str, Any]
+    ) -> Any:
+        if _is_watched() or _is_transformed() or torch._C._is_any_autocast_enabled():
+            return function(*inputs, **named)
+        return torch_shortcut.repeat(function, grows, inputs, named, _is_plain)
+
+    def can_write(self, values: Sequence[Any]) -> bool:
+        if _is_transformed() or torch_operator.is_jit_tracing():
+            return False
+        learned = [each for each in values if isinstance(each, torch.Tensor) and each.requires_grad]
+        return not (learned and torch.is_grad_enabled())
 
     def mark_written(self, tensor: Tensor) -> None:
         if not tensor.is_inference():

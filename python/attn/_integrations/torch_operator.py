@@ -27,11 +27,11 @@ library.define(f"launch_into({_SCHEMA}, str written, Tensor(a!)[] outputs) -> ()
 
 
 # Newer versions have no torch.jit.trace.
-_is_tracing = getattr(torch._C, "_is_tracing", bool)
+is_tracing = getattr(torch._C, "_is_tracing", bool)
 
 
 def is_jit_tracing() -> bool:
-    return not torch.compiler.is_compiling() and _is_tracing()
+    return not torch.compiler.is_compiling() and is_tracing()
 
 
 class Operands(NamedTuple):

@@ -1,16 +1,25 @@
 """attn as an attention implementation of Hugging Face Transformers.
 
-Models treat a name that they do not know as they treat "eager". So they get eager's masks, and
-their attention call computes eager's function.
+Models treat a name that they do not know as they treat "eager". So they get what stands for
+eager's masks, and their attention call computes eager's function.
 """
 
+import contextlib
 import functools
+import math
 import sys
-from typing import Any
+from typing import Any, NoReturn
 
 from .._core.errors import Error, warn
+from .._core.program import LIKE
+from .._core.shortcut import with_shortcut
 from .._core.tensors import Tensor, get_framework
-from .sdpa import attend
+from .._functions import shipped
+from .._functions.attention import decode
+from .._functions.options import Options
+from .._functions.splitting import MOST_DECODE_QUERIES
+from .sdpa import WIDEST_ROW, attend
+from .transformers_batching import admit, attend_batch
 
 NAME = "attn"
 # Models pass these along to attention, but the mask says all that they do, or they are not for it.
@@ -37,6 +46,92 @@ _NOT_FOR_ATTENTION = frozenset(
 )
 
 
+# What continuous batching passes too.
+_FOR_BATCHING = frozenset(
+    [
+        "block_table",
+        "k_cache",
+        "v_cache",
+        "read_index",
+        "write_index",
+        "logits_indices",
+        "logits_processor_args",
+    ]
+)
+
+
+@with_shortcut()
+def _prefill(q: Tensor, k: Tensor, v: Tensor, dropout: float, **given: Any) -> Any:
+    options = Options(q, k, v, (4, 4), {}, False)
+    options.settings[f"o{LIKE}"] = "q"
+    options.set_scores(given["causal"], given["scale"], given.get("window"), given.get("softcap"))
+    options.set_diagonal(given.get("diagonal"))
+    options.set_heads(None, given.get("sinks"))
+    options.set_cache(given.get("lengths"), None)
+    options.set_matrices(given.get("mask"), given.get("bias"))
+    options.set_dropout(dropout)
+    for name in ("first_keys", "stop_keys"):
+        if name in given:
+            options.set_integers(name, given[name], 2)
+    o, lse = options.run(shipped.ATTENTION)
+    return (o, lse) if given.get("return_lse") else o
+
+
+def _fill_empty_rows(o: Tensor, lse: Tensor, v: Tensor, mask: Any) -> Tensor:
+    """As in eager, they get the mean of all values. Some models go on to read their padding."""
+    import torch
+
+    mean = v.mean(2).repeat_interleave(o.shape[1] // v.shape[1], 1).to(o.dtype)[:, :, None]
+    if o.requires_grad or torch.compiler.is_compiling():
+        return o.where(lse[..., None] != -math.inf, mean)
+    rows = mask.padded_rows
+    o[:, :, rows] = o[:, :, rows].where(lse[:, :, rows, None] != -math.inf, mean)
+    return o
+
+
+def _is_usual(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Whether the kernels take these as they are."""
+    qs, ks, vs = q.shape, k.shape, v.shape
+    return bool(
+        len(qs) == len(ks) == len(vs) == 4
+        and qs[0] == ks[0] == vs[0]
+        and qs[1] >= ks[1] == vs[1]
+        and q.itemsize <= 4
+        and 0 < max(qs[3], vs[3]) * q.itemsize <= WIDEST_ROW
+    )
+
+
+def _open_mask(mask: Any, query: Tensor, key: Tensor, is_usual: bool, options: Any) -> None:
+    from .transformers_mask import LazyMask, build_numbers, warn_of_dense
+
+    is_lazy = isinstance(mask, LazyMask)
+    scores = query.shape[0], 1, query.shape[-2], key.shape[-2]
+    if is_lazy and is_usual and mask.numbers.ndim == 0 and mask.shape == scores:
+        options["causal"], left, right = mask.band
+        if left is not None:
+            options["window"] = left, right
+        parts = mask.mask, mask.lengths, mask.first_keys, mask.stop_keys
+        for name, part in zip(("mask", "lengths", "first_keys", "stop_keys"), parts, strict=True):
+            if part.ndim:
+                options[name] = part
+        return
+    warn_of_dense(mask)
+    mask = (build_numbers(mask) if is_lazy else mask)[..., : key.shape[-2]]
+    if mask.is_floating_point():
+        options["bias"] = mask + options["bias"] if "bias" in options else mask
+    elif mask.itemsize == 1:
+        options["mask"] = mask.bool()
+    else:
+        raise Error(f"'attention_mask' of four axes must hold floats or bool, not {mask.dtype}")
+
+
+def _refuse(module: Any, name: str) -> NoReturn:
+    raise Error(
+        f"{type(module).__name__} passes '{name}', "
+        f"which attn_implementation='{NAME}' does not apply"
+    )
+
+
 def _forward(
     module: Any,
     query: Tensor,
@@ -47,34 +142,65 @@ def _forward(
     scaling: float | None = None,
     is_causal: bool | None = None,
     output_attentions: bool | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
     **extras: Any,
 ) -> tuple[Tensor, None]:
-    from .transformers_mask import CausalMask, is_plainly_causal
-
-    if attention_mask is not None and not is_plainly_causal(attention_mask, query, key):
-        # A model that selects keys has put them into the mask too.
+    is_batching = "write_index" in extras
+    # A model that selects keys has put them into a mask of its own too.
+    if attention_mask is not None and not hasattr(attention_mask, "band"):
         extras.pop("indices", None)
     for name, extra in extras.items():
-        if extra is not None and name not in _NOT_FOR_ATTENTION:
-            raise Error(
-                f"{type(module).__name__} passes '{name}', "
-                f"which attn_implementation='{NAME}' does not apply"
-            )
+        is_harmless = name in _NOT_FOR_ATTENTION or (is_batching and name in _FOR_BATCHING)
+        if extra is not None and not is_harmless:
+            _refuse(module, name)
     if output_attentions:
         warn(f"attn_implementation='{NAME}' returns no weights for 'output_attentions'")
-    mask, diagonal = attention_mask, None
-    is_plain = is_plainly_causal(mask, query, key)
-    if is_plain or mask is None:
-        # A lone query sees its whole cache.
-        mask, diagonal = None, 0 if (is_plain or is_causal) and query.shape[2] > 1 else None
+    options: dict[str, Any] = {"causal": False, "scale": scaling}
+    if softcap:
+        options["softcap"] = softcap
+    if s_aux is not None:
+        options["sinks"] = s_aux.float().reshape(-1)
+    if position_bias is not None:
+        options["bias"] = position_bias
+    if is_batching:
+        if position_bias is not None or attention_mask is not None:
+            _refuse(module, "attention_mask" if position_bias is None else "position_bias")
+        return attend_batch(query, key, value, extras, **options), None
+
+    is_usual, queries = _is_usual(query, key, value), query.shape[-2]
+    if attention_mask is not None:
+        _open_mask(attention_mask, query, key, is_usual, options)
+    elif is_causal and queries > 1:
+        options["diagonal"] = 0
+    is_step = queries <= MOST_DECODE_QUERIES and queries < key.shape[-2]
+    is_padded = "mask" in options and hasattr(attention_mask, "band")
+    if has_empty_rows := is_padded and queries > 1 and s_aux is None:
+        options["return_lse"] = True
+    if not is_usual:
+        output = _attend_anyhow(module, query, key, value, dropout, options)
+    elif is_step and not dropout and "diagonal" not in options:
+        output = decode(query, key, value, **options)
     else:
-        mask = (mask.get_numbers() if isinstance(mask, CausalMask) else mask)[..., : key.shape[2]]
-        if mask.itemsize > 1 and not mask.is_floating_point():
-            raise Error(f"'attention_mask' of four axes must hold floats or bool, not {mask.dtype}")
-    query, key, value = get_framework("query", query).autocast(query, key, value)
-    grouped = query.shape[1] > key.shape[1]
-    output = attend(query, key, value, mask, diagonal, dropout, scaling, grouped)
+        output = _prefill(query, key, value, dropout, **options)
+    if has_empty_rows:
+        output = _fill_empty_rows(output[0], output[1], value, attention_mask)
     return output.transpose(1, 2).contiguous(), None
+
+
+def _attend_anyhow(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, dropout: float, options: dict[str, Any]
+) -> Tensor:
+    for name, theirs in (("softcap", "softcap"), ("sinks", "s_aux")):
+        if name in options:
+            _refuse(module, theirs)
+    mask, bias = options.get("mask"), options.get("bias")
+    if bias is not None:
+        mask = bias if mask is None else bias.where(mask, -math.inf)
+    q, k, v = get_framework("query", q).autocast(q, k, v)
+    grouped = q.shape[1] > k.shape[1]
+    return attend(q, k, v, mask, options.get("diagonal"), dropout, options["scale"], grouped)
 
 
 def _find_objection(model: type) -> str | None:
@@ -112,3 +238,5 @@ def register_transformers() -> None:
     AttentionInterface.register(NAME, _forward)
     AttentionMaskInterface.register(NAME, make_mask)
     _refuse_unfit_models()
+    with contextlib.suppress(ImportError):
+        admit(NAME)
