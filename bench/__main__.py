@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from . import plain, serving, training, variants
+from . import gym, models, plain, serving, training, variants
 from .plot import plot
 from .race import race
 
@@ -29,11 +29,14 @@ SUITES: dict[str, training.Suite] = {
         serving.decode,
         serving.caches,
         serving.fp8,
+        serving.mixed,
+        gym.gym,
+        models.models,
     )
 }
 SUITES |= {
     f"{name}_{part}": functools.partial(training.differentiate, SUITES[name], part == "training")
-    for name in ("headline", "long", "sweep", "layouts", "flexible", "beyond", "fused")
+    for name in ("headline", "long", "sweep", "layouts", "flexible", "beyond", "fused", "gym")
     for part in ("backward", "training")
 }
 

@@ -11,12 +11,13 @@ import torch
 
 Runner = Callable[[], Any]
 Entries = dict[str, Callable[[], Runner]]
+_WORK_IN_A_MILLISECOND = {"TFLOP/s": 1e9, "GB/s": 1e6, "tokens/s": 1e-3}
 
 
 @dataclass
 class Problem:
     name: str
-    # FLOPs, or for GB/s bytes.
+    # FLOPs, bytes or tokens.
     work: float
 
     # Each entry sets a kernel up and returns a function that runs it. The first one is attn.
@@ -28,6 +29,8 @@ class Problem:
     tolerance: float | None = None
     # The tensors that a race of backward passes differentiates.
     inputs: Sequence[Any] = ()
+    # Whether the host sets the pace. Its speed drifts, so the entries then alternate quickly.
+    is_host_bound: bool = False
 
 
 def get_checked(result: Any) -> Any:
@@ -62,6 +65,17 @@ def time_in_turn(runners: dict[str, Runner], sustained: bool) -> dict[str, float
     return {name: statistics.median(times) for name, times in medians.items()}
 
 
+def time_on_host(runners: dict[str, Runner]) -> dict[str, float]:
+    """Median milliseconds, from a call until the GPU is done."""
+    times: dict[str, list[float]] = {name: [] for name in runners}
+    for name in [name for _ in range(75) for name in random.sample(list(runners), len(runners))]:
+        start = time.perf_counter()
+        runners[name]()
+        torch.cuda.synchronize()
+        times[name].append((time.perf_counter() - start) * 1e3)
+    return {name: statistics.median(own) for name, own in times.items()}
+
+
 def race(problem: Problem, sustained: bool) -> dict[str, Any]:
     """A peer that cannot run is listed with its reason. A wrong result stops everything."""
     runners: dict[str, Runner] = {}
@@ -90,7 +104,8 @@ def race(problem: Problem, sustained: bool) -> dict[str, Any]:
                 raise SystemExit(f"{problem.name}: {name} differs from attn by {difference}")
             results[name]["largest_difference"] = difference
         runners[name] = runner
-    for name, milliseconds in time_in_turn(runners, sustained).items():
-        speed = problem.work / milliseconds / (1e6 if problem.unit == "GB/s" else 1e9)
+    times = time_on_host(runners) if problem.is_host_bound else time_in_turn(runners, sustained)
+    for name, milliseconds in times.items():
+        speed = problem.work / milliseconds / _WORK_IN_A_MILLISECOND[problem.unit]
         results[name] |= {"milliseconds": milliseconds, "speed": speed}
     return {"problem": problem.name, "unit": problem.unit, "results": results, "absent": absent}

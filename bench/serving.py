@@ -79,6 +79,46 @@ def caches() -> Iterator[Problem]:
     )
 
 
+def _capture(run: Runner) -> Runner:
+    run()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = run()
+    return lambda: (graph.replay(), result)[1]
+
+
+def _mix(chunks: list[int], past: int, singles: list[int]) -> Problem:
+    """Chunks of a prefill, all of one length, and then single tokens."""
+    counts, lengths = chunks + [1] * len(singles), [past + n for n in chunks] + singles
+    offsets = torch.tensor([0, *counts], device="cuda").cumsum(0).int()
+    given = torch.tensor(lengths, dtype=torch.int32, device="cuda")
+    pages, n, tokens = max(lengths) // PAGE, len(chunks), sum(chunks)
+    table = torch.randperm(len(counts) * pages, device="cuda").view(-1, pages).int()
+    q = random_inputs((1, sum(counts), 32, 128))[0][0]
+    k, v, _ = random_inputs((table.numel(), 8, PAGE, 128))
+    out = torch.empty_like(q)
+
+    def together() -> Any:
+        return attn.attention_varlen(q, k, v, offsets, lengths=given, page_table=table, causal=True)
+
+    def apart() -> Any:
+        x, o = [t[:tokens].unflatten(0, (n, -1)).transpose(1, 2) for t in (q, out)]
+        attn.attention(x, k, v, lengths=given[:n], page_table=table[:n], causal=True, out=o)
+        x, o = [t[tokens:, :, None] for t in (q, out)]
+        attn.decode(x, k, v, lengths=given[n:], page_table=table[n:], out=o)
+        return out
+
+    entries: Entries = {"attn": lambda: _capture(together), "two calls": lambda: _capture(apart)}
+    name = f"{n} chunks of {chunks[0]} after {past}, {len(singles)} tokens on up to {max(singles)}"
+    return Problem(name, sum(counts), entries, unit="tokens/s")
+
+
+def mixed() -> Iterator[Problem]:
+    """A step of a server, on pages of 16, in a CUDA graph."""
+    yield _mix([2048] * 2, 2048, [4096] * 62)
+    yield _mix([512], 0, [1024] * 120)
+    yield _mix([1024] * 4, 8192, [32768, 512, 2048, 300])
+
+
 def fp8() -> Iterator[Problem]:
     e4m3, e5m2 = torch.float8_e4m3fn, torch.float8_e5m2
     for shape, dtype in [
