@@ -1,6 +1,7 @@
 """attn.flex_attention against its functions applied to dense scores."""
 
 import math
+import sys
 import types
 from unittest import mock
 
@@ -178,6 +179,24 @@ def test_a_function_is_traced_again_only_if_what_it_reads_has_changed():
     with mock.patch("attn._integrations.flex_source._trace", side_effect=AssertionError):
         for function in functions[:2]:
             attn.flex_attention(*qkv, function)
+
+
+def test_an_attribute_of_a_function_or_an_import_within_it_may_change(monkeypatch):
+    qkv = inputs("cpu", 20, 20)
+    monkeypatch.setitem(sys.modules, "knobs", knobs := types.ModuleType("knobs"))
+
+    def by_attribute(s, b, h, i, j):
+        return s * by_attribute.gain
+
+    def by_import(s, b, h, i, j):
+        from knobs import gain
+
+        return s * gain
+
+    for gain in (1.0, 0.5):
+        by_attribute.gain = knobs.gain = gain
+        for function in (by_attribute, by_import):
+            check(attn.flex_attention(*qkv, function, return_lse=True), *qkv, function)
 
 
 def test_it_agrees_with_pytorchs():

@@ -1,5 +1,6 @@
 """Tells when functions would trace as they did before, which is far quicker than tracing them."""
 
+import dis
 import functools
 import types
 from typing import Any
@@ -26,6 +27,14 @@ _MOST_PARTS = 2000
 def _list_names(code: types.CodeType) -> tuple[str, ...]:
     inner = [each for each in code.co_consts if isinstance(each, types.CodeType)]
     return (*code.co_names, *[name for each in inner for name in _list_names(each)])
+
+
+@functools.lru_cache(1024)
+def _imports_state(code: types.CodeType) -> bool:
+    inner = [each for each in code.co_consts if isinstance(each, types.CodeType)]
+    modules = [each.argval for each in dis.get_instructions(code) if each.opname == "IMPORT_NAME"]
+    is_foreign = any(name.partition(".")[0] not in _PURE_PACKAGES for name in modules)
+    return is_foreign or any(map(_imports_state, inner))
 
 
 def _is_pure(value: object) -> bool:
@@ -62,14 +71,16 @@ def take_fingerprint(*roots: Any) -> tuple[object, list[torch.Tensor]]:
             key.append((kind, *value.keywords))
             pending += value.func, value.args, *value.keywords.values()
         elif kind is types.FunctionType and (value.__closure__ or not _is_pure(value)):
+            if _imports_state(value.__code__):
+                return None, []
             names = [name for name in _list_names(value.__code__) if name in value.__globals__]
-            key.append((value.__code__, *names))
+            key.append((value.__code__, *names, *vars(value)))
             try:
                 pending += [cell.cell_contents for cell in value.__closure__ or ()]
             except ValueError:
                 return None, []
             pending += value.__defaults__, *(value.__kwdefaults__ or {}).values()
-            pending += [value.__globals__[name] for name in names]
+            pending += [value.__globals__[name] for name in names] + [*vars(value).values()]
         elif _is_pure(value):
             key.append(value)
         else:
