@@ -49,7 +49,7 @@ if [[ ! -x $toolchain/python/bin/pip ]]; then
   python3 -m venv --system-site-packages "$toolchain/python" 2>/dev/null ||
     { from_debian python3-venv && python3 -m venv --system-site-packages "$toolchain/python"; }
 fi
-packages=(attn-gym auditwheel expecttest jax mypy==1.19.* numpy onnx patchelf pytest pytest-xdist ruff==0.14.*
+packages=(attn-gym==0.0.17 auditwheel expecttest jax mypy==1.19.* numpy onnx patchelf pytest pytest-xdist ruff==0.14.*
   scikit-build-core torch transformers)
 if [[ $(cat "$toolchain/python/installed" 2>/dev/null) != "${packages[*]}" ]]; then
   echo "setup: installing with pip into $toolchain/python: ${packages[*]}"
