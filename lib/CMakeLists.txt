@@ -26,7 +26,7 @@ attn_library(AttnInterpreter Interpreter AttnTransforms HopperIR)
 attn_library(AttnTarget Target AttnConversion AttnFrontend AttnGradient
   MLIRBuiltinToLLVMIRTranslation MLIRLLVMIRTransforms MLIRLLVMToLLVMIRTranslation
   MLIRNVVMToLLVMIRTranslation
-  LLVMFrontendOpenMP LLVMNVPTXCodeGen LLVMNVPTXDesc LLVMNVPTXInfo LLVMPasses)
+  LLVMFrontendOpenMP LLVMNVPTXCodeGen LLVMNVPTXDesc LLVMNVPTXInfo LLVMObject LLVMPasses)
 attn_library(AttnTools Tools AttnInterpreter AttnTarget MLIROptLib)
 attn_library(AttnCAPI CAPI AttnInterpreter AttnTarget)
 file(CONFIGURE OUTPUT Toolchain.h CONTENT "#define ATTN_TOOLCHAIN_BIN \"${ATTN_TOOLCHAIN_BIN}\"\n")

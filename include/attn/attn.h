@@ -29,7 +29,9 @@ typedef enum {
   ATTN_BF16,
   ATTN_F32,
   ATTN_E4M3,
-  ATTN_E5M2
+  ATTN_E5M2,
+  ATTN_I8,
+  ATTN_U8
 } attn_type;
 
 /* A tensor in device memory, or with rank 0 a scalar in host memory. */

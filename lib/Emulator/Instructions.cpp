@@ -153,6 +153,12 @@ Handler attnemu::findIntrinsic(StringRef name) {
       .Case("lg2.approx.f", real(approximateLog2))
       .Case("rcp.approx.ftz.f",
             real([](float x) { return flush(blur(1 / flush(x))); }))
+      .Case("sin.approx.f", real([](float x) {
+              return std::trunc(std::sin(x) * 0x1p21F) * 0x1p-21F;
+            }))
+      .Case("cos.approx.f", real([](float x) {
+              return std::trunc(std::cos(x) * 0x1p21F) * 0x1p-21F;
+            }))
       .Case("sqrt.approx.f", real([](float x) { return blur(std::sqrt(x)); }))
       .Case("rsqrt.approx.f",
             real([](float x) { return blur(1 / std::sqrt(x)); }))
@@ -249,6 +255,8 @@ Handler attnemu::findInlinePtx(StringRef text) {
   if (text == "fence.acq_rel.gpu;")
     return
         [](Block &block, Words) { block.current->hasUnfencedAtomic = false; };
+  if (text == "@$2 add.u32 $0, $0, $3;")
+    return [](Block &, Words w) { w[0] += w[1] ? w[2] : 0; };
   if (text == "rcp.approx.f32 $0, $1;")
     return real([](float x) { return 1 / x; });
   if (text == "st.shared.v2.f32 [$2], {$0, $1};")

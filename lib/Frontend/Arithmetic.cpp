@@ -16,6 +16,8 @@ Type Translator::getType(DType dtype, const Axis &rows, const Axis &cols,
   Type types[] = {b.getI1Type(),
                   b.getI64Type(),
                   b.getI64Type(),
+                  b.getI64Type(),
+                  b.getI64Type(),
                   b.getI32Type(),
                   b.getType<Float8E4M3FNType>(),
                   b.getType<Float8E5M2Type>(),
@@ -59,6 +61,15 @@ Object Translator::toData(const Object &object) {
 }
 
 Object Translator::convert(const Object &object, DType to) {
+  if (isByte(to) && object.dtype != to) {
+    int64_t least = to == DType::I8 ? INT8_MIN : 0;
+    Object byte = binary(
+        "min",
+        binary("max", convert(object, DType::I64), Object::ofInteger(least)),
+        Object::ofInteger(least + UINT8_MAX));
+    byte.dtype = to;
+    return byte;
+  }
   if (object.kind == Object::Constant) {
     if (to == DType::Bool)
       return Object::ofBool(object.getNumber() != 0);
@@ -81,13 +92,15 @@ Object Translator::convert(const Object &object, DType to) {
     return data;
   if (to == DType::Bool)
     return binary("!=", data, Object::ofInteger(0));
-  if (isEightBit(from) && (to == DType::F16 || to == DType::BF16) &&
+  if ((isEightBit(from) || isByte(from)) &&
+      (to == DType::F16 || to == DType::BF16) &&
       isMatrix(data.value.getType())) {
     // A load that widens needs no registers on its way to a dot.
     if (auto flipped = data.value.getDefiningOp<TransposeOp>();
         flipped && flipped.getSource().getDefiningOp<LoadOp>())
       return transpose(convert(transpose(data), to));
-    if (auto load = data.value.getDefiningOp<LoadOp>()) {
+    if (auto load = data.value.getDefiningOp<LoadOp>();
+        load && isWidenable(load.getView().getType().getElementType())) {
       data.dtype = to;
       data.value = b.clone(*load)->getResult(0);
       data.value.setType(getType(to, data.rows, data.cols, true));
@@ -518,14 +531,21 @@ Object Translator::applyMath(StringRef name, const Object &operand) {
                               .Case("log", std::log(r))
                               .Case("log2", std::log2(r))
                               .Case("tanh", std::tanh(r))
+                              .Case("sin", std::sin(r))
+                              .Case("cos", std::cos(r))
+                              .Case("erf", std::erf(r))
+                              .Case("log1p", std::log1p(r))
+                              .Case("round", std::nearbyint(r))
                               .Case("sqrt", std::sqrt(r))
                               .Case("rsqrt", 1 / std::sqrt(r))
                               .Default(std::floor(r)));
   }
   if (!x)
     return {};
-  StringAttr opName =
-      b.getStringAttr("math." + name + (name == "abs" ? "f" : ""));
+  StringAttr opName = b.getStringAttr("math." + name +
+                                      (name == "abs"     ? "f"
+                                       : name == "round" ? "even"
+                                                         : ""));
   return withValue(
       x,
       b.OpBuilder::create(b.getLoc(), opName, x.value, x.value.getType())

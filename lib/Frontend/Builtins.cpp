@@ -19,10 +19,13 @@ struct Signature {
 
 constexpr unsigned kMany = 64;
 static constexpr Signature kSignatures[] = {
-    {"abs exp exp2 log log2 tanh sigmoid sqrt rsqrt floor", 1, 1, "", "x"},
+    {"abs exp exp2 log log2 log1p sin cos erf tanh sigmoid sqrt rsqrt floor "
+     "round",
+     1, 1, "", "x"},
     {"maximum minimum dot", 2, 2, "", "a, b"},
     {"where", 3, 3, "", "condition, a, b"},
-    {"sum prod max min", 1, 2, "axis", "tile, axis=1"},
+    {"sum prod max min argmax argmin any all", 1, 2, "axis", "tile, axis=1"},
+    {"gather", 2, 2, "axis", "tile, index, axis=1"},
     {"cumsum cumprod cummax cummin", 1, 1, "axis reverse",
      "tile, axis=1, reverse=False"},
     {"concat", 1, kMany, "axis", "a, b, ..., axis=1"},
@@ -34,7 +37,7 @@ static constexpr Signature kSignatures[] = {
     {"split", 1, 1, "size", "tiles(...), size=0"},
     {"paged", 2, 2, "size", "cache, table, size=..."},
     {"tile", 2, 2, "size", "start, stop, size=..."},
-    {"range", 1, 2, "", "[start,] stop"},
+    {"range", 1, 3, "", "[start,] stop[, step]"},
     {"reversed", 1, 1, "", "tiles(...)"},
     {"parallel", 1, kMaxViewRank, "", "count, ..., tiles(...)"},
     {"print", 1, kMany, "", "label, value, ..."},
@@ -121,11 +124,24 @@ Object Translator::dot(const Object &left, const Object &right) {
           .cols = rhs.cols};
 }
 
-/// Reductions and scans.
-Object Translator::combine(StringRef name, const Object &source,
-                           Arguments &all) {
-  Object axis = all.positional.size() == 2 ? all.positional[1]
-                                           : all.keywords.lookup("axis");
+Object Translator::emitCombiner(Combiner combiner, const Object &source) {
+  Object tile = convert(source, DType::F32);
+  if (!tile)
+    return {};
+  tile.cols = {};
+  tile.value =
+      emit<ReduceOp>(getColumnType(tile.value.getType()), combiner, tile.value);
+  return tile;
+}
+
+/// Reductions, scans and searches.
+Object Translator::callAlongAxis(StringRef name, Arguments &all) {
+  Object axis = all.positional.size() == 2 && name != "gather"
+                    ? all.positional[1]
+                    : all.keywords.lookup("axis");
+  bool isTruth = name == "any" || name == "all";
+  if (isTruth && !axis)
+    return holdsAnywhere(name == "all", all.positional[0]);
   if (!axis.isConstantInteger() || axis.integer < -2 || axis.integer > 1)
     return fail(name +
                 "() needs axis=1 to run along each row, or axis=0 to run down "
@@ -137,24 +153,23 @@ Object Translator::combine(StringRef name, const Object &source,
                                                     : Object::ofBool(false);
   if (reverse.kind != Object::Constant)
     return fail("'reverse' must be known at compile time");
-  Object tile = convert(toTile(source, name), DType::F32);
-  bool isScan = name.consume_front("cum");
-  bool downColumns = axis.integer % 2 == 0;
+  Object tile = toTile(all.positional[0], name);
+  if (!isTruth && name != "gather")
+    tile = convert(tile, DType::F32);
+  bool isScan = name.consume_front("cum"), isSearch = name.consume_front("arg");
   Combiner combiner = symbolizeCombiner(name).value_or(Combiner::Product);
-
-  if (!tile)
+  auto orient = [&](const Object &object) {
+    return axis.integer % 2 == 0 ? transpose(object) : object;
+  };
+  if (!(tile = orient(tile)))
     return {};
-  if (downColumns)
-    tile = transpose(tile);
-
-  if (isScan) {
+  if (isScan)
     tile.value = emit<ScanOp>(combiner, tile.value, reverse.getNumber() != 0);
-  } else {
-    tile.cols = {};
-    tile.value = emit<ReduceOp>(getColumnType(tile.value.getType()), combiner,
-                                tile.value);
-  }
-  return downColumns ? transpose(tile) : tile;
+  return orient(isScan             ? tile
+                : isTruth          ? findTruth(name == "all", tile)
+                : isSearch         ? findExtreme(combiner, tile)
+                : name == "gather" ? gather(tile, orient(all.positional[1]))
+                                   : emitCombiner(combiner, tile));
 }
 
 Object Translator::concat(ArrayRef<Object> parts) {
@@ -220,6 +235,17 @@ Object Translator::callLoopBuiltin(StringRef name, std::vector<Object> &args,
           isLoop(argument) ? argument : interval(Object::Count, argument));
     return loop;
   }
+  if (args.size() == 3) {
+    Object loop = interval(Object::Count, ArrayRef(args).take_front(2));
+    Object step = interval(Object::Count, args[2]).items[1],
+           start = loop.items[0];
+    if (args[2].kind == Object::Constant && args[2].integer == 0)
+      return fail("the step of range() must not be 0");
+    Object count =
+        unary("-", binary("//", binary("-", start, loop.items[1]), step));
+    loop.items = {toData(Object::ofInteger(0)), count, start, step};
+    return loop;
+  }
   Object loop = interval(name == "tiles" ? Object::Tiles : Object::Count, args);
   if (Object size = all.keywords.lookup("size")) {
     if (!size.isConstantInteger() || size.integer < 1 ||
@@ -238,9 +264,10 @@ Object Translator::callLoopBuiltin(StringRef name, std::vector<Object> &args,
   if (!loop.order.tileSize)
     return fail("call this as tile(start, stop, size=...)");
   RangeType type = nameRange(*loop.order.tileSize, "tile");
+  Value span = rangesByAxis[type.getAxis()] =
+      SpanOp::create(b, type, loop.items[0].value, loop.items[1].value);
   return {.kind = Object::Range,
-          .value =
-              SpanOp::create(b, type, loop.items[0].value, loop.items[1].value),
+          .value = span,
           .rows = {type.getSize(), type.getAxis(), "tile"}};
 }
 
@@ -300,8 +327,8 @@ Object Translator::callBuiltin(const Object &callee, Arguments arguments) {
     return addPages(args[0], args[1], arguments.keywords.lookup("size"));
   if (hasWord("tile tiles range reversed split parallel", name))
     return callLoopBuiltin(name, args, arguments);
-  if (hasWord("sum prod max min", name) || name.starts_with("cum"))
-    return combine(name, args[0], arguments);
+  if (hasWord(signature.keywords, "axis") && name != "concat")
+    return callAlongAxis(name, arguments);
   if (name == "maximum" || name == "minimum")
     return binary(name.take_front(3), args[0], args[1]);
   if (name == "dot")

@@ -122,6 +122,8 @@ static StringRef findNearest(StringRef name, ArrayRef<StringRef> candidates) {
           .Cases({"int", "int32"}, "i32")
           .Cases({"long", "int64"}, "i64")
           .Case("uint32", "u32")
+          .Case("int8", "i8")
+          .Case("uint8", "u8")
           .Cases({"fp8", "f8", "float8"}, "e4m3")
           .Case("softmax", "online_softmax")
           .Cases({"matmul", "mm", "einsum"}, "dot")

@@ -31,33 +31,55 @@ Object Translator::getExtent(const Object &view, unsigned axis) {
               cast<StringAttr>(type.getExtents()[axis]).getValue())};
 }
 
-/// The start and stop of a slice, as a tuple of constants.
-Object Translator::evaluateSlice(const Node &slice, const Object &extent) {
-  Object bounds{.kind = Object::Tuple};
-  bounds.items = {slice[0] ? evaluate(slice[0]) : Object::ofInteger(0),
-                  slice[1] ? evaluate(slice[1]) : extent};
+/// Empty after an error.
+Positions Translator::evaluateSlice(const Node &slice, const Object &extent) {
+  Object step = slice[2] ? evaluate(slice[2]) : Object::ofInteger(1);
+  bool isBackward = step.integer < 0;
+  Object ends[] = {isBackward ? binary("-", extent, Object::ofInteger(1))
+                              : Object::ofInteger(0),
+                   isBackward ? Object::ofInteger(-1) : extent};
+  for (int i : {0, 1})
+    if (slice[i])
+      ends[i] = evaluate(slice[i]);
   b.setLoc(slice.loc);
-  if (!llvm::all_of(bounds.items, std::mem_fn(&Object::isConstantInteger)))
-    return fail("a slice needs bounds that are known at compile time; loop "
-                "over tiles() for a run-time size, "
-                "or make the size a parameter in square brackets");
-  int64_t start = bounds.items[0].integer, stop = bounds.items[1].integer;
-  if (start < 0 || stop <= start || stop - start > kMaxTileSide ||
-      (extent.isConstantInteger() && stop > extent.integer))
-    return fail("the slice " + Twine(start) + ":" + Twine(stop) +
-                " must take 1 to " + Twine(kMaxTileSide) +
-                " positions, counted from 0, that its axis has");
-  return bounds;
+  if (!ends[0].isConstantInteger() || !ends[1].isConstantInteger() ||
+      !step.isConstantInteger()) {
+    fail("a slice needs bounds that are known at compile time; loop "
+         "over tiles() for a run-time size, "
+         "or make the size a parameter in square brackets");
+    return {};
+  }
+  int64_t start = ends[0].integer, stop = ends[1].integer;
+  int64_t low = isBackward ? stop : start, high = isBackward ? start : stop,
+          least = isBackward && !slice[1] ? -1 : 0;
+  if (low < least || high <= low || high - kMaxTileSide > low ||
+      (extent.isConstantInteger() &&
+       high > extent.integer - (isBackward ? 1 : 0)))
+    fail("the slice " + Twine(start) + ":" + Twine(stop) + " must take 1 to " +
+         Twine(kMaxTileSide) + " positions, counted from 0, that its axis has");
+  if (step.integer == 0)
+    fail("the step of a slice must not be 0");
+  Positions positions;
+  int64_t stride = std::clamp(step.integer, -kMaxTileSide, kMaxTileSide);
+  for (int64_t moved = 0; !hasFailed && std::abs(moved) < high - low;
+       moved += stride)
+    positions.push_back(start + moved);
+  return positions;
 }
 
-std::vector<Object> Translator::evaluateIndices(const Node &subscript,
-                                                const Object &view) {
+static bool isConsecutive(ArrayRef<int64_t> positions) {
+  return positions.size() < 2 || positions[1] == positions[0] + 1;
+}
+
+Subscript Translator::evaluateIndices(const Node &subscript, const Object &view,
+                                      bool isStore) {
   unsigned rank = cast<ViewType>(view.value.getType()).getRank();
   if (subscript.children.size() != rank + 1)
     fail("'" + view.text + "' has " + Twine(rank) + " axes, but this gives " +
          Twine(subscript.children.size() - 1) +
          " indices; use ':' for a whole axis");
   std::vector<Object> indices;
+  SmallVector<Positions> taken(rank);
   for (unsigned axis = 0; axis < rank && !hasFailed; ++axis) {
     const Node &node = subscript[axis + 1];
     if (node.kind != Node::Slice) {
@@ -70,17 +92,55 @@ std::vector<Object> Translator::evaluateIndices(const Node &subscript,
       indices.push_back(index.kind == Object::Range
                             ? index
                             : toData(convert(index, DType::I64)));
-    } else if (Object bounds = evaluateSlice(node, getExtent(view, axis))) {
-      int64_t start = bounds.items[0].integer, stop = bounds.items[1].integer;
-      indices.push_back(makeWholeRange(getIndex(start), stop - start));
+      continue;
     }
+    Object extent = getExtent(view, axis);
+    Positions positions = evaluateSlice(node, extent);
+    if (positions.empty())
+      break;
+    int64_t start = *llvm::min_element(positions),
+            stop = *llvm::max_element(positions) + 1;
+    if (!isConsecutive(positions)) {
+      // TMA takes whole pieces, and slices that interleave then share a load.
+      if (!isStore && extent.isConstantInteger() &&
+          stop - start + 32 <= kMaxTileSide) {
+        start -= start % 16;
+        stop = std::min(llvm::divideCeilSigned(stop, 16) * 16, extent.integer);
+      }
+      for (int64_t position : positions)
+        taken[axis].push_back(position - start);
+    }
+    indices.push_back(makeWholeRange(getIndex(start), stop - start));
   }
   b.setLoc(subscript.loc);
   if (llvm::count_if(indices, [](const Object &index) {
         return index.kind == Object::Range;
       }) > 2)
     fail("a tile has two axes, so at most two indices can be ranges or slices");
-  return indices;
+  return {indices, taken};
+}
+
+/// No positions leave the tile as it is.
+Object Translator::permute(Object tile, bool alongRows,
+                           ArrayRef<int64_t> positions) {
+  if (positions.empty() || !tile)
+    return tile;
+  if (alongRows)
+    return transpose(permute(transpose(tile), false, positions));
+  tile.cols = {.size = std::ssize(positions)};
+  tile.value = emit<PermuteOp>(getType(tile.dtype, tile.rows, tile.cols, true),
+                               tile.value, positions);
+  return tile;
+}
+
+/// What the slices among a subscript's ranges take, for rows and columns.
+static SmallVector<Positions, 2> getTaken(const Subscript &subscript) {
+  SmallVector<Positions, 2> sides;
+  for (auto [index, taken] : llvm::zip(subscript.indices, subscript.taken))
+    if (index.kind == Object::Range)
+      sides.push_back(taken);
+  sides.resize(2);
+  return sides;
 }
 
 static bool isIndexTile(const Object &index) {
@@ -134,7 +194,8 @@ Object Translator::load(const Node &subscript, const Object &view) {
     return fail(
         "'" + view.text +
         "' is an output, which cannot be read; keep the value in a variable");
-  std::vector<Object> indices = evaluateIndices(subscript, view);
+  Subscript place = evaluateIndices(subscript, view, /*isStore=*/false);
+  std::vector<Object> &indices = place.indices;
   if (hasFailed)
     return {};
   Object result{.kind = Object::Data, .dtype = view.dtype};
@@ -146,10 +207,21 @@ Object Translator::load(const Node &subscript, const Object &view) {
   if (llvm::any_of(indices, isIndexTile)) {
     // A range runs down the rows, unless it is a slice or the second of two.
     unsigned seen = 0;
-    for (Object &index : indices)
-      if (index.kind == Object::Range &&
-          (seen++ == 1 || (axes.size() == 1 && !index.rows.id)))
+    for (auto [index, taken] : llvm::zip(indices, place.taken)) {
+      bool liesAcross = index.kind == Object::Range &&
+                        (seen++ == 1 || (axes.size() == 1 && !index.rows.id));
+      if (!taken.empty())
+        index =
+            binary("+",
+                   binary("*", makeWholeRange(getIndex(0), std::ssize(taken)),
+                          Object::ofInteger(taken[1] - taken[0])),
+                   {.kind = Object::Data,
+                    .value = emit<arith::AddIOp>(
+                        index.value.getDefiningOp<RangeOp>().getFirst(),
+                        getIndex(taken[0]))});
+      if (liesAcross)
         index = transpose(index);
+    }
     if (!unifyShapes(indices))
       return {};
     result.rows = indices[0].rows;
@@ -167,8 +239,8 @@ Object Translator::load(const Node &subscript, const Object &view) {
   result.value =
       LoadOp::create(b, getType(view.dtype, axes[0], axes[1], isTile),
                      view.value, getValues(indices));
-
-  return result;
+  SmallVector<Positions, 2> taken = getTaken(place);
+  return permute(permute(result, false, taken[1]), true, taken[0]);
 }
 
 Object Translator::sliceTile(const Node &subscript, const Object &object) {
@@ -176,23 +248,30 @@ Object Translator::sliceTile(const Node &subscript, const Object &object) {
     return fail("cannot index " + object.describe());
   if (subscript.children.size() != 3 || subscript[1].kind != Node::Slice ||
       subscript[2].kind != Node::Slice)
-    return fail("a tile takes two slices, as in x[:, 0:64]");
+    return fail("a tile takes two slices, as in x[:, 0:64]; for other indices, "
+                "use gather()");
   Object tile = toData(object);
   for (bool isRows : {true, false}) {
     const Node &slice = subscript[isRows ? 1 : 2];
-    if (!slice[0] && !slice[1])
+    if (!slice[0] && !slice[1] && !slice[2])
       continue;
     if (isRows)
       tile = transpose(tile);
     if (tile.cols.id)
       return fail("the compiler picks the size of " + tile.cols.describe() +
                   ", so that axis cannot be sliced");
-    Object bounds = evaluateSlice(slice, Object::ofInteger(tile.cols.size));
-    if (!bounds)
+    Positions positions =
+        evaluateSlice(slice, Object::ofInteger(tile.cols.size));
+    if (positions.empty())
       return {};
-    tile.cols = {.size = bounds.items[1].integer - bounds.items[0].integer};
-    tile.value = emit<SliceOp>(getType(tile.dtype, tile.rows, tile.cols, true),
-                               tile.value, bounds.items[0].integer);
+    if (isConsecutive(positions)) {
+      tile.cols = {.size = std::ssize(positions)};
+      tile.value =
+          emit<SliceOp>(getType(tile.dtype, tile.rows, tile.cols, true),
+                        tile.value, positions[0]);
+    } else {
+      tile = permute(tile, false, positions);
+    }
     if (isRows)
       tile = transpose(tile);
   }
@@ -215,14 +294,16 @@ void Translator::store(const Node &subscript, const Object &given, bool adds) {
          ", but only an f32 output can be added to");
   if (hasFailed)
     return;
-  std::vector<Object> indices = evaluateIndices(subscript, view);
+  Subscript place = evaluateIndices(subscript, view, /*isStore=*/true);
+  std::vector<Object> &indices = place.indices;
   if (llvm::any_of(indices, isIndexTile))
     fail("a store takes numbers, ranges and slices as indices, not computed "
          "tiles");
   bool isWidening = given.dtype == view.dtype ||
                     given.kind == Object::Constant ||
                     view.dtype == DType::F32 ||
-                    (isSigned(view.dtype) && !isFloat(given.dtype));
+                    (isSigned(view.dtype) && !isFloat(given.dtype) &&
+                     (!isByte(view.dtype) || given.dtype == DType::Bool));
   if (!isWidening && given.isNumeric())
     fail("'" + view.text + "' holds " + getName(view.dtype) + " but this is " +
          getName(given.dtype) + "; narrowing is explicit, so write " +
@@ -234,9 +315,15 @@ void Translator::store(const Node &subscript, const Object &given, bool adds) {
   SmallVector<Axis, 2> axes = getAxes(indices);
   bool isTile = !axes.empty();
   axes.resize(2);
+  SmallVector<Positions, 2> taken = getTaken(place);
+  for (auto [axis, positions] : llvm::zip(axes, taken))
+    if (!positions.empty())
+      axis.size = std::ssize(positions);
   // Through one range, a row is stored like a column.
-  if (axes[1] == Axis() && value.rows == Axis() && value.cols == axes[0])
+  if (axes[1] == Axis() && value.rows == Axis() && value.cols == axes[0]) {
     std::swap(axes[0], axes[1]);
+    std::swap(taken[0], taken[1]);
+  }
   auto fits = [](const Axis &from, const Axis &to) {
     return from == to || from == Axis();
   };
@@ -251,5 +338,18 @@ void Translator::store(const Node &subscript, const Object &given, bool adds) {
     value = broadcast(value, axes[0], axes[1]);
   if (adds)
     kernelOp.markZeroed(view.value);
-  StoreOp::create(b, value.value, view.value, getValues(indices), adds);
+  int64_t steps[] = {1, 1};
+  for (auto [side, positions] : llvm::enumerate(taken)) {
+    if (positions.empty())
+      continue;
+    Positions spread(*llvm::max_element(positions) + 1, -1);
+    for (auto [i, position] : llvm::enumerate(positions))
+      spread[position] = static_cast<int64_t>(i);
+    value = permute(value, side == 0, spread);
+    steps[side] = std::abs(positions[1] - positions[0]);
+  }
+  auto write =
+      StoreOp::create(b, value.value, view.value, getValues(indices), adds);
+  if (steps[0] * steps[1] > 1 && !adds)
+    write.setSteps(ArrayRef(steps));
 }

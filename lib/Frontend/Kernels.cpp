@@ -207,18 +207,19 @@ Type Translator::declareArgument(const Node &parameter, bool isOutput,
             .dtype = element.dtype,
             .text = parameter.text};
   auto given = options.defines.find(parameter.text.str());
-  object.isNone = isOptional(parameter) &&
+  object.isNone = !isOutput && isOptional(parameter) &&
                   (given == options.defines.end() || given->second == "False");
   if (element.kind != Object::Type)
     fail("'" + parameter.text + "' needs a type, such as f32 or f16[N, D]");
   else if (!isView && isOutput)
     fail("an output is a tensor; give '" + parameter.text +
          "' a shape, such as [1]");
-  else if (!isView && isFloat(element.dtype) && element.dtype != DType::F32)
+  else if (!isView && (isFloat(element.dtype) || isByte(element.dtype)) &&
+           element.dtype != DType::F32)
     fail("a scalar is bool, i32, i64, u32 or f32");
-  else if (isView && parameter[1] && (isOutput || !isOptional(parameter)))
-    fail("the only default of a tensor is None, for an input that some "
-         "settings of the parameters do not read");
+  else if (isView && parameter[1] && !isOptional(parameter))
+    fail("the only default of a tensor is None, for one that some "
+         "settings of the parameters do not use");
   else if (parameter.text == attnrt::kWorkspaceName ||
            parameter.text.starts_with(attnrt::kPartsPrefix))
     fail("the name '" + parameter.text + "' is reserved; rename it");
@@ -230,8 +231,11 @@ Type Translator::declareArgument(const Node &parameter, bool isOutput,
   if (!isView)
     return element.dtype == DType::I32 ? b.getI32Type() : type;
   if (element.dtype != DType::Bool && !isFloat(element.dtype))
-    type = b.getIntegerType(element.dtype == DType::I64 ? 64 : 32,
-                            isSigned(element.dtype));
+    type = b.getIntegerType(element.dtype == DType::I64 ? 64
+                            : isByte(element.dtype)     ? 8
+                                                        : 32,
+                            element.dtype != DType::U8 &&
+                                element.dtype != DType::U32);
   SmallVector<Attribute> extents;
   for (const Node &extent : llvm::drop_begin(annotation.children))
     extents.push_back(declareExtent(extent));
@@ -306,19 +310,23 @@ void Translator::translateKernel(const Node &kernel) {
        llvm::zip(kernel[2].children,
                  ArrayRef(arguments).drop_front(kernelOp.getInputCount()))) {
     b.setLoc(parameter.loc);
-    if (object.value.use_empty())
-      fail("the output '" + parameter.text + "' is never written");
+    if (object.value.use_empty() && !isOptional(parameter))
+      fail("the output '" + parameter.text +
+           "' is never written; give it the default None if that is meant");
   }
+  b.setLoc(kernel.loc);
+  if (!hasFailed && !containsOp<StoreOp>(kernelOp))
+    fail("with these parameters the kernel writes no output");
   if (!hasFailed)
-    dropUnreadInputs(kernel);
+    dropUnusedArguments(kernel);
 }
 
-/// An input whose default is None is no argument unless the kernel uses it.
-void Translator::dropUnreadInputs(const Node &kernel) {
-
-  for (size_t i = kernelOp.getInputCount(); i-- > 0;) {
+/// What has the default None is no argument unless the kernel uses it.
+void Translator::dropUnusedArguments(const Node &kernel) {
+  size_t inputs = kernelOp.getInputCount();
+  for (size_t i = kernelOp.getBody()->getNumArguments(); i-- > 0;) {
     BlockArgument argument = kernelOp.getBody()->getArgument(i);
-    if (!isOptional(kernel[1][i]))
+    if (!isOptional(i < inputs ? kernel[1][i] : kernel[2][i - inputs]))
       continue;
     // An i32 is widened whether or not it is read.
     if (argument.hasOneUse() && isa<arith::ExtSIOp>(*argument.user_begin()) &&
@@ -342,8 +350,14 @@ void Translator::dropUnreadInputs(const Node &kernel) {
           size && isOnlyHere(size.getSizeNameAttr()))
         return WalkResult(success(ownSizes.emplace_back(op)->use_empty()));
       auto define = dyn_cast<DefineOp>(op);
-      return WalkResult(failure(define && isOnlyHere(define.getTargetAttr())));
+      if (!define || !isOnlyHere(define.getTargetAttr()))
+        return WalkResult::advance();
+      ownSizes.push_back(op);
+      return WalkResult(failure(i < inputs));
     });
+    if (isUsed.wasInterrupted() && i >= inputs)
+      fail("the output '" + kernelOp.getArgumentName(argument) +
+           "' is left out, but only it has a size that the kernel uses");
     if (isUsed.wasInterrupted())
       continue;
     llvm::for_each(ownSizes, std::mem_fn(&Operation::erase));

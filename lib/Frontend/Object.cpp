@@ -6,8 +6,9 @@ using namespace mlir;
 using namespace mlir::attn;
 using namespace mlir::attn::frontend;
 
-static constexpr StringLiteral kTypeNames[] = {
-    "bool", "i32", "i64", "u32", "e4m3", "e5m2", "f16", "bf16", "f32"};
+static constexpr StringLiteral kTypeNames[] = {"bool", "i8",   "u8",   "i32",
+                                               "i64",  "u32",  "e4m3", "e5m2",
+                                               "f16",  "bf16", "f32"};
 
 StringRef frontend::getName(DType type) {
   return kTypeNames[static_cast<int>(type)];

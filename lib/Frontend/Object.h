@@ -10,13 +10,29 @@
 namespace mlir::attn::frontend {
 
 /// In the order of promotion.
-enum class DType : uint8_t { Bool, I32, I64, U32, E4M3, E5M2, F16, BF16, F32 };
+enum class DType : uint8_t {
+  Bool,
+  I8,
+  U8,
+  I32,
+  I64,
+  U32,
+  E4M3,
+  E5M2,
+  F16,
+  BF16,
+  F32
+};
 inline bool isFloat(DType type) { return type >= DType::E4M3; }
 inline bool isEightBit(DType type) {
   return isFloat(type) && type < DType::F16;
 }
+inline bool isByte(DType type) {
+  return type == DType::I8 || type == DType::U8;
+}
+/// Whether it is held in 64 bits with a sign, as even u8 is.
 inline bool isSigned(DType type) {
-  return type == DType::I32 || type == DType::I64;
+  return type >= DType::I8 && type <= DType::I64;
 }
 StringRef getName(DType type);
 std::optional<DType> parseDType(StringRef name);
@@ -62,7 +78,7 @@ struct Object {
     String,   // text
     Tuple,    // items
     Tiles,    // items: start and stop; order
-    Count,    // the same
+    Count,    // the same; with a step, 0 and the count, then start and step
     Parallel, // items
     Function, // node, scope
     Module,   // scope

@@ -208,8 +208,14 @@ Node Parser::parseIndex() {
   if (!at(":"))
     return start;
   const Token &colon = next();
-  return make(Node::Slice, colon, std::move(start),
-              at(",") || at("]") ? absent() : parseExpression());
+  auto parseBound = [&] {
+    return at(",") || at("]") || at(":") ? absent() : parseExpression();
+  };
+  Node stop = parseBound();
+  if (at(":"))
+    next();
+  return make(Node::Slice, colon, std::move(start), std::move(stop),
+              parseBound());
 }
 
 Node Parser::parsePostfix() {

@@ -181,9 +181,13 @@ void Translator::setCarriedValues(ArrayRef<StringRef> names,
 void Translator::runIf(const Node &node) {
   Object condition = evaluate(node[0]);
   b.setLoc(node.loc);
-  if (condition.isTile())
-    fail("'if' takes a scalar; to choose for each element of a tile, use "
+  if (condition.isTile() &&
+      (condition.rows != Axis() || condition.cols != Axis()))
+    fail("'if' takes a scalar; reduce a tile with any() or all(), or choose "
+         "for each element with "
          "where(condition, a, b)");
+  if (condition.isTile())
+    condition = holdsAnywhere(/*isAll=*/false, condition);
   condition = convert(condition, DType::Bool);
   if (condition.kind != Object::Data)
     return run(node[condition.integer ? 1 : 2]);
@@ -254,8 +258,15 @@ Value Translator::makeDomain(const Object &iterable, const Node &target) {
           : nullptr);
 }
 
-void Translator::assignItem(const Node &target, Value item) {
+void Translator::assignItem(const Node &target, Value item,
+                            const Object &iterable) {
   auto range = dyn_cast<RangeType>(item.getType());
+  if (range)
+    rangesByAxis[range.getAxis()] = item;
+  if (iterable.items.size() > 2)
+    item =
+        emit<arith::AddIOp>(iterable.items[2].value,
+                            emit<arith::MulIOp>(item, iterable.items[3].value));
   assign(target,
          {.kind = range ? Object::Range : Object::Data,
           .value = item,
@@ -284,7 +295,7 @@ void Translator::runLoop(const Node &target, const Object &iterable,
   loop.setSplit(iterable.order.partSize);
   createLoopBody(b, loop);
   setCarriedValues(names, before, loop.getCarried());
-  assignItem(target, loop.getItems()[0]);
+  assignItem(target, loop.getItems()[0], iterable);
   runBody();
   b.setLoc(loopNode.loc);
   YieldOp::create(b, getCarriedValues(names, before, stateCount));
@@ -373,7 +384,7 @@ void Translator::runParallel(const Node &node, Object loop) {
   llvm::SaveAndRestore outerStates(states);
   for (auto [i, item] :
        llvm::zip(order, createLoopBody(b, parallel)->getArguments()))
-    assignItem(targets[i], item);
+    assignItem(targets[i], item, loop.items[i]);
   run(node[2]);
   YieldOp::create(b, node.loc);
   b.setInsertionPointAfter(parallel);

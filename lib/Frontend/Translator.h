@@ -23,6 +23,16 @@ struct Arguments {
   Scope keywords;
 };
 
+/// The positions that a slice takes, in its order.
+using Positions = SmallVector<int64_t>;
+
+/// What indexes a tensor. A slice with a step stands as a range that covers it.
+struct Subscript {
+  std::vector<Object> indices;
+  /// For such a slice, the places in that range that it takes. Otherwise empty.
+  SmallVector<Positions> taken;
+};
+
 class Translator {
 public:
   Translator(llvm::SourceMgr &sources, MLIRContext &context,
@@ -48,7 +58,7 @@ private:
   Type declareArgument(const Node &parameter, bool isOutput, Object &object);
   Attribute declareExtent(const Node &extent);
   void translateKernel(const Node &kernel);
-  void dropUnreadInputs(const Node &kernel);
+  void dropUnusedArguments(const Node &kernel);
 
   // Statements.cpp
   void run(const Node &node);
@@ -56,7 +66,7 @@ private:
   void runAssert(const Node &node);
   void runIf(const Node &node);
   Value makeDomain(const Object &iterable, const Node &target);
-  void assignItem(const Node &target, Value item);
+  void assignItem(const Node &target, Value item, const Object &iterable);
   bool isSpread(const Node &loop);
   void runLoop(const Node &target, const Object &iterable,
                function_ref<void()> runBody);
@@ -108,9 +118,10 @@ private:
   RangeType nameRange(int64_t size, StringRef name);
   Object makeWholeRange(Value first, int64_t size);
   Object getExtent(const Object &view, unsigned axis);
-  Object evaluateSlice(const Node &slice, const Object &extent);
-  std::vector<Object> evaluateIndices(const Node &subscript,
-                                      const Object &view);
+  Positions evaluateSlice(const Node &slice, const Object &extent);
+  Subscript evaluateIndices(const Node &subscript, const Object &view,
+                            bool isStore);
+  Object permute(Object tile, bool alongRows, ArrayRef<int64_t> positions);
   Object addPages(Object view, const Object &table, const Object &size);
   Object load(const Node &subscript, const Object &view);
   Object sliceTile(const Node &subscript, const Object &tile);
@@ -129,8 +140,16 @@ private:
 
   Object fill(const Object &rows, const Object &cols, const Object &value);
   Object dot(const Object &left, const Object &right);
-  Object combine(StringRef name, const Object &source, Arguments &all);
+  Object emitCombiner(Combiner combiner, const Object &tile);
+  Object callAlongAxis(StringRef name, Arguments &all);
   Object concat(ArrayRef<Object> parts);
+
+  // Searching.cpp: each works along the rows of its tiles.
+  Object findTruth(bool isAll, const Object &tile);
+  Object holdsAnywhere(bool isAll, const Object &tile);
+  Object getPositions(const Axis &axis);
+  Object findExtreme(Combiner combiner, const Object &tile);
+  Object gather(const Object &tile, const Object &index);
 
   llvm::SourceMgr &sources;
   const FrontendOptions &options;
@@ -152,6 +171,7 @@ private:
   SmallVector<const Node *> loopNodes;
   unsigned parallelRanges = 0;
   llvm::StringSet<> axisIds;
+  DenseMap<StringAttr, Value> rangesByAxis;
   unsigned callDepth = 0;
   /// The block in which the current function was called, and what it returned.
   Block *callBlock = nullptr;

@@ -18,7 +18,7 @@ ValueSet gradient::findVarying(KernelOp kernel, const Gradients &wanted) {
       Operation *user = use.getOwner();
       varying.insert_range(getReceivingValues(use));
       if (user->getNumRegions() > 0 ||
-          isa<math::FloorOp, SoftmaxPartsOp>(user) ||
+          isa<math::FloorOp, math::RoundEvenOp, SoftmaxPartsOp>(user) ||
           (isa<DetachOp>(user) && use.getOperandNumber() == 0))
         continue;
       for (Value result : user->getResults())

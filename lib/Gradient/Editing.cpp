@@ -36,13 +36,6 @@ StringAttr gradient::getAxis(Value item) {
   return range ? range.getAxis() : nullptr;
 }
 
-bool gradient::hasAxis(Type type, StringAttr axis) {
-  if (auto softmax = dyn_cast<SoftmaxType>(type))
-    type = softmax.getColumn();
-  return axis && isTile(type) &&
-         (getSide(type, 0).axis == axis || getSide(type, 1).axis == axis);
-}
-
 Value gradient::getRepeated(OpBuilder &b, Value value) {
   if (SplatElementsAttr splat; matchPattern(value, m_Constant(&splat)))
     return arith::ConstantOp::create(b, value.getLoc(),
@@ -160,44 +153,4 @@ void gradient::hoistInvariants(KernelOp kernel) {
         [&](Value value, Region *) { return !isDefinedIn(value, loop); },
         mayLeave, [&](Operation *op, Region *) { op->moveBefore(loop); });
   }
-}
-
-static Type resize(Type type, StringAttr axis, int64_t size) {
-  if (auto domain = dyn_cast<DomainType>(type))
-    return DomainType::get(type.getContext(),
-                           resize(domain.getItem(), axis, size));
-  if (auto range = dyn_cast<RangeType>(type); range && range.getAxis() == axis)
-    return RangeType::get(type.getContext(), size, axis);
-  if (!hasAxis(type, axis))
-    return type;
-  if (auto softmax = dyn_cast<SoftmaxType>(type))
-    return SoftmaxType::getFor(resize(softmax.getColumn(), axis, size));
-  auto get = [&](unsigned side) {
-    return getSide(type, side).axis == axis ? Side{size, axis}
-                                            : getSide(type, side);
-  };
-  return makeTileType(get(0), get(1), getElementTypeOrSelf(type));
-}
-
-void gradient::pinAxis(KernelOp kernel, StringAttr axis, int64_t size) {
-  for (Value value : listValues(kernel)) {
-    value.setType(resize(value.getType(), axis, size));
-    if (auto domain = value.getDefiningOp<DomainOp>();
-        domain && domain.getRangeType() &&
-        domain.getRangeType().getAxis() == axis)
-      domain.setOpen(std::nullopt);
-    if (auto constant = value.getDefiningOp<arith::ConstantOp>())
-      if (auto splat = dyn_cast<SplatElementsAttr>(constant.getValue()))
-        constant.setValueAttr(
-            splat.resizeSplat(cast<ShapedType>(value.getType())));
-  }
-}
-
-Value LazyCopy::get(Value value) {
-  Operation *op = value.getDefiningOp();
-  if (!mapping.contains(value) && op && needsCopy(op)) {
-    get(getInputs(op).getArrayRef());
-    b.clone(*op, mapping);
-  }
-  return mapping.lookupOrDefault(value);
 }

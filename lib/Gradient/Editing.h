@@ -6,8 +6,8 @@
 #include "TileBuilder.h"
 #include "attn/Dialect/Attn/IR/Flow.h"
 #include "attn/Dialect/Attn/Transforms/Axes.h"
+#include "attn/Dialect/Attn/Transforms/LazyCopy.h"
 #include "attn/Dialect/Attn/Transforms/Overlap.h"
-#include "mlir/IR/IRMapping.h"
 
 namespace mlir::attn::gradient {
 
@@ -35,7 +35,6 @@ inline bool isReal(Value value) {
 }
 /// The name of a range, or null.
 StringAttr getAxis(Value item);
-bool hasAxis(Type type, StringAttr axis);
 /// The scalar that a tile repeats, or a scalar itself. Null for any other
 /// value.
 Value getRepeated(OpBuilder &b, Value value);
@@ -44,23 +43,6 @@ Value getRepeated(OpBuilder &b, Value value);
 void tidy(KernelOp kernel);
 /// Moves out of sequential loops what is the same in each iteration.
 void hoistInvariants(KernelOp kernel);
-/// Gives the ranges of this name a size that the schedule cannot change.
-void pinAxis(KernelOp kernel, StringAttr axis, int64_t size);
-
-/// Clones, where a builder stands, the ops behind the values that are asked
-/// for.
-struct LazyCopy {
-  Value get(Value value);
-  Values get(ValueRange values) {
-    return llvm::map_to_vector<6>(values,
-                                  [&](Value value) { return get(value); });
-  }
-
-  OpBuilder &b;
-  /// The ops that may be cloned. The results of others are used as they are.
-  std::function<bool(Operation *)> needsCopy;
-  IRMapping mapping;
-};
 
 } // namespace mlir::attn::gradient
 

@@ -22,31 +22,35 @@ static bool isLookedAt(Value part, StringAttr axis) {
           !isa<arith::AddFOp, arith::SubFOp, arith::MulFOp, arith::DivFOp,
                arith::NegFOp, arith::MaximumFOp, arith::MinimumFOp,
                arith::SelectOp, arith::ExtFOp, arith::TruncFOp, TransposeOp,
-               BroadcastOp, SliceOp, ConcatOp, ReduceOp, DotOp, YieldOp,
-               scf::YieldOp, StoreOp>(user))
+               BroadcastOp, SliceOp, PermuteOp, ConcatOp, ReduceOp, DotOp,
+               YieldOp, scf::YieldOp, StoreOp>(user))
         return true;
       reached.insert_range(user->getResults());
     }
   return false;
 }
 
-/// The range whose cuts `op` depends on, or null.
-static StringAttr findSeenAxis(Operation *op) {
+/// The ranges whose cuts `op` depends on. Some may be null.
+static SmallVector<StringAttr, 2> findSeenAxes(Operation *op) {
   if (isa<EndsOp>(op))
-    return getAxis(op->getOperand(0));
+    return {getAxis(op->getOperand(0))};
+  if (auto any = dyn_cast<AnyOp>(op))
+    return {getSide(any.getMask().getType(), 0).axis,
+            getSide(any.getMask().getType(), 1).axis};
   if (!isa<ScanOp, ReduceOp, DotOp>(op))
-    return nullptr;
+    return {};
   StringAttr axis = getSide(op->getOperand(0).getType(), 1).axis;
-  return axis && (isa<ScanOp>(op) || isLookedAt(op->getResult(0), axis))
-             ? axis
-             : nullptr;
+  return {axis && (isa<ScanOp>(op) || isLookedAt(op->getResult(0), axis))
+              ? axis
+              : nullptr};
 }
 
 void gradient::pinCuts(Draft &draft, KernelOp kernel) {
   llvm::MapVector<StringAttr, SmallVector<Operation *>> watchers;
   kernel.walk([&](Operation *op) {
-    if (StringAttr axis = findSeenAxis(op))
-      watchers[axis].push_back(op);
+    for (StringAttr axis : findSeenAxes(op))
+      if (axis)
+        watchers[axis].push_back(op);
   });
   for (Value item : listValues(kernel)) {
     DomainOp domain = getDomain(item);

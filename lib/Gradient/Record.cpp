@@ -111,6 +111,7 @@ static void stamp(Draft &draft, ArrayRef<StoreOp> stores,
     auto note =
         StoreOp::create(b, own, draft.getTensorLike(store.getView(), stamps),
                         store.getIndices());
+    note.setStepsAttr(store.getStepsAttr());
     Value last = reload(b, note);
     store.getValueMutable().assign(
         b.select(store.getAdds() ? b.lt(last, own) : b.eq(last, own), value,

@@ -58,6 +58,8 @@ private:
   Value reverseReduce(Combiner combiner, Value g);
   Value reverseScan(ScanOp scan, Value g);
   Value reverseRunningExtreme(Value g, bool isReverse);
+  Value reversePermute(PermuteOp permute, Value g);
+  Value reversePick(Value g);
   bool applyToElements();
 
   Scope &scope;
@@ -180,6 +182,38 @@ Value Rules::reverseScan(ScanOp scan, Value g) {
   return b.over(b.scan(Combiner::Sum, terms, !isReverse), safe);
 }
 
+Value Rules::reversePermute(PermuteOp permute, Value g) {
+  Type type = getGradientType(permute.getSource().getType());
+  SmallVector<int64_t> inverse(getCols(type), -1);
+  for (auto [to, from] : llvm::enumerate(permute.getColumns()))
+    if (from >= 0)
+      inverse[from] = static_cast<int64_t>(to);
+  return PermuteOp::create(b, type, g, inverse);
+}
+
+/// Sums one column at a time, which keeps the order of the terms fixed.
+Value Rules::reversePick(Value g) {
+  Type type = getGradientType(op->getOperand(0).getType());
+  Value columns =
+      IotaOp::create(b, makeTileType({}, getSide(type, 1), b.getI64Type()),
+                     b.wholeRange(b.i64(0), getCols(type)));
+  emitRemark(
+      op->getLoc(),
+      "the gradient of this gather goes through the tile once for each of its ")
+      << getCols(type) << " choices";
+  LoopBuilder loop(b, b.numbers(b.i64(0), b.i64(getCols(type))));
+  auto isChosen = [&](Value index) {
+    return b.eq(index, b.spread(loop.items[0], index.getType()));
+  };
+  Value sums = loop.carryZeros(type);
+  loop.setNext(sums, b.where(isChosen(columns),
+                             b.reduce(Combiner::Sum,
+                                      b.where(isChosen(operand(1)), g, 0.0)),
+                             sums));
+  loop.finish();
+  return loop.getResult(sums);
+}
+
 bool Rules::applyToElements() {
   auto reciprocal = [&](Value x) {
     Value scalar = getRepeated(b, x);
@@ -216,6 +250,19 @@ bool Rules::applyToElements() {
   } else if (isa<math::LogOp, math::Log2Op>(op)) {
     d = isa<math::LogOp>(op) ? d : times(b.f32(1 / ln2));
     slope(0, [&] { return reciprocal(operand(0)); });
+  } else if (isa<math::Log1pOp>(op)) {
+    slope(0, [&] { return b.over(1.0, b.plus(operand(0), 1.0)); });
+  } else if (isa<math::SinOp>(op)) {
+    slope(0, [&] { return b.emit<math::CosOp>(operand(0)); });
+  } else if (isa<math::CosOp>(op)) {
+    d = times(b.f32(-1));
+    slope(0, [&] { return b.emit<math::SinOp>(operand(0)); });
+  } else if (isa<math::ErfOp>(op)) {
+    d = times(b.f32(2 * llvm::numbers::inv_sqrtpif));
+    slope(0, [&] {
+      return b.emit<math::Exp2Op>(
+          b.times(b.times(operand(0), -llvm::numbers::log2e), operand(0)));
+    });
   } else if (isa<math::TanhOp>(op)) {
     slope(0, [&] { return b.minus(1.0, b.times(result(), result())); });
   } else if (isa<math::SqrtOp>(op)) {
@@ -262,6 +309,10 @@ bool Rules::apply() {
     mix(1, [&](Value g) {
       return b.columns(g, left, getCols(g.getType()) - left);
     });
+  } else if (auto permute = dyn_cast<PermuteOp>(op)) {
+    mix(0, [&](Value g) { return reversePermute(permute, g); });
+  } else if (isa<PickOp>(op)) {
+    mix(0, [&](Value g) { return reversePick(g); });
   } else if (auto slice = dyn_cast<SliceOp>(op)) {
     mix(0, [&](Value g) {
       auto before = static_cast<int64_t>(slice.getOffset());

@@ -44,6 +44,11 @@ static bool applyToReals(Operation *op, ArrayRef<const Tile *> operands,
   RULE(math::LogOp, std::log(x));
   RULE(math::Log2Op, std::log2(x));
   RULE(math::TanhOp, std::tanh(x));
+  RULE(math::SinOp, std::sin(x));
+  RULE(math::CosOp, std::cos(x));
+  RULE(math::ErfOp, std::erf(x));
+  RULE(math::Log1pOp, std::log1p(x));
+  RULE(math::RoundEvenOp, std::nearbyint(x));
   RULE(math::SqrtOp, std::sqrt(x));
   RULE(math::RsqrtOp, 1 / std::sqrt(x));
   RULE(math::FloorOp, std::floor(x));

@@ -333,7 +333,8 @@ attn::interpret(attnrt::Call &call, const InterpreterOptions &options) {
   llvm::Error error = withProgram(call, [&](ModuleOp module) {
     llvm::for_each(zeroed, std::mem_fn(&attnrt::Strip::clear));
     SmallVector<KernelOp> kernels = getKernels(module);
-    machine.share = kernels.size() == 1 && zeroed.empty() ? options.share : 1;
+    machine.share =
+        kernels.size() == 1 && !kernels[0].getZeroed() ? options.share : 1;
     return success(llvm::all_of(kernels, [&](KernelOp kernel) {
       return succeeded(machine.run(kernel));
     }));

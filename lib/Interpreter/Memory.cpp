@@ -10,7 +10,7 @@ using namespace mlir::attn::interpreter;
 
 static void readElement(Tile &tile, int64_t element, int32_t type,
                         const char *address) {
-  if (attnrt::isFloat(type))
+  if (!tile.reals.empty())
     tile.reals[element] = static_cast<float>(attnrt::readReal(type, address));
   else
     tile.integers[element] =
@@ -96,7 +96,8 @@ void Machine::load(Operation *op, Value view, ValueRange indices, bool zeroRows,
                    bool zeroCols) {
   auto ring = op->getOperand(0).getDefiningOp<hopper::RingOp>();
   const attn_argument *tensor = tensors.at(getStorage(view));
-  Tile tile(ring ? ring.getLanding().getType() : op->getResult(0).getType());
+  Tile tile(ring && ring.isTransposing() ? ring.getLanding().getType()
+                                         : op->getResult(0).getType());
   forEachElement(
       op, view, indices, tile,
       [&](int64_t element, char *address, bool rowExists, bool colExists) {
@@ -151,9 +152,14 @@ void Machine::store(Operation *op, Value value, Value view, ValueRange indices,
                     bool adds) {
   const Tile &tile = get(value);
   const attn_argument &tensor = getTensor(view);
+  auto plain = dyn_cast<StoreOp>(op);
+  auto isSkipped = [&](int64_t element) {
+    return plain && (element / tile.cols % plain.getStep(0) != 0 ||
+                     element % tile.cols % plain.getStep(1) != 0);
+  };
   forEachElement(op, view, indices, tile,
                  [&](int64_t element, char *address, bool, bool) {
-                   if (address)
+                   if (address && !isSkipped(element))
                      write(op, tensor, address, tile, element, adds);
                  });
 }
@@ -220,6 +226,10 @@ bool Machine::runAccess(Operation *op) {
                  });
   } else if (auto bounds = dyn_cast<BoundsOp>(op)) {
     runBounds(bounds);
+  } else if (auto repeats = dyn_cast<RepeatsOp>(op)) {
+    set(op->getResults(),
+        makeInteger(getTensor(repeats.getView()).strides[repeats.getAxis()] ==
+                    0));
   } else {
     return isa<QueueOp>(op);
   }

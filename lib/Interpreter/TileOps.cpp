@@ -204,6 +204,23 @@ static std::optional<Tile> applySingle(Operation *op, Type type,
       return std::tuple(in[0], row, col + offset);
     });
   }
+  if (isa<PermuteOp, PickOp, hopper::PickOp>(op)) {
+    Tile zero(getElementTypeOrSelf(type));
+    auto permute = dyn_cast<PermuteOp>(op);
+    return rearrange(type, [&](int64_t row, int64_t col) {
+      col = permute ? permute.getColumns()[col]
+                    : in[1]->integers[in[1]->locate(row, col)];
+      return std::tuple(col >= 0 && col < in[0]->cols ? in[0] : &zero, row,
+                        col);
+    });
+  }
+  if (isa<AnyOp, hopper::VoteOp>(op)) {
+    Tile result(type);
+    result.integers[0] = llvm::is_contained(in.back()->integers, 1);
+    return result;
+  }
+  if (isa<SummaryOp>(op))
+    return *in[0];
   if (isa<ConcatOp>(op))
     return rearrange(type, [&](int64_t row, int64_t col) {
       return col < in[0]->cols ? std::tuple(in[0], row, col)

@@ -186,7 +186,7 @@ bool Call::complete() {
       getScalar(i);
   if (!hasWork)
     return false;
-  for (size_t i = 0; i < sizes.size(); ++i)
+  for (size_t i = 0; i < sizes.size() && !hasForgone; ++i)
     if (const auto &[name, definition] = description.sizes[i];
         definition >= 0 && getSize(i) != evaluate(definition).integer)
       fail("an axis has the size ", getSize(i), " where ", name, " is ",

@@ -30,6 +30,7 @@ static Description::Parameter parseParameter(const Json &json,
   Description::Parameter parameter{json.at("name").get<std::string>(), *type,
                                    json.at("output").get<bool>()};
   parameter.isZeroed = json.value("zeroed", false);
+  parameter.isOptional = json.value("optional", false);
   if (json.contains("default"))
     parameter.fallback = getIndex(json["default"], description.code.size());
   for (const Json &extent : json.at("shape")) {

@@ -9,9 +9,10 @@
 
 using namespace attnrt;
 
-static constexpr const char *kNames[] = {"bool", "i32", "i64",  "u32", "f16",
-                                         "bf16", "f32", "e4m3", "e5m2"};
-static constexpr int64_t kBytes[] = {1, 4, 8, 4, 2, 2, 4, 1, 1};
+static constexpr const char *kNames[] = {"bool", "i32",  "i64", "u32",
+                                         "f16",  "bf16", "f32", "e4m3",
+                                         "e5m2", "i8",   "u8"};
+static constexpr int64_t kBytes[] = {1, 4, 8, 4, 2, 2, 4, 1, 1, 1, 1};
 
 const char *attnrt::getTypeName(int32_t type) {
   return isType(type) ? kNames[type] : "an unknown type";
@@ -98,6 +99,9 @@ double attnrt::readReal(int32_t type, const void *element) {
 int64_t attnrt::readInteger(int32_t type, const void *element) {
   if (type == ATTN_BOOL)
     return read<uint8_t>(element) != 0;
+  if (type == ATTN_I8 || type == ATTN_U8)
+    return type == ATTN_I8 ? int64_t{read<int8_t>(element)}
+                           : read<uint8_t>(element);
   if (type == ATTN_U32)
     return read<uint32_t>(element);
   return type == ATTN_I32 ? read<int32_t>(element) : read<int64_t>(element);

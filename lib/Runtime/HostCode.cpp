@@ -91,6 +91,11 @@ static Number apply(std::string_view op, const Operands &operands) {
           REAL("log", std::log(o.a)),
           REAL("log2", std::log2(o.a)),
           REAL("tanh", std::tanh(o.a)),
+          REAL("sin", std::sin(o.a)),
+          REAL("cos", std::cos(o.a)),
+          REAL("erf", std::erf(o.a)),
+          REAL("log1p", std::log1p(o.a)),
+          REAL("roundeven", std::nearbyint(o.a)),
           REAL("sqrt", std::sqrt(o.a)),
           REAL("rsqrt", 1 / std::sqrt(o.a)),
       };

@@ -121,7 +121,7 @@ void Launch::run(void *const *addresses, Handle stream, bool replays) {
     const Description::Launch &launch = kernel.description.launches[i];
     parameters[i].words.back() =
         reinterpret_cast<uintptr_t>(loan.counters.data());
-    if (replays || !launch.isReplay)
+    if ((replays || !launch.isReplay) && !call.isIdle(launch))
       driver.launch(code.functions[i],
                     limit ? std::min(limit, code.blocks) : code.blocks, 1, 1,
                     launch.threads, 1, 1, launch.sharedBytes, stream,

@@ -96,8 +96,8 @@ int64_t NpyArray::getInteger(int64_t index) const {
 }
 
 std::string NpyArray::makeHeader(int32_t type, std::span<const int64_t> shape) {
-  constexpr const char *kTypes[] = {"|b1", "<i4", "<i8", "<u4", "<f2",
-                                    "<f4", "<f4", "<f4", "<f4"};
+  constexpr const char *kTypes[] = {"|b1", "<i4", "<i8", "<u4", "<f2", "<f4",
+                                    "<f4", "<f4", "<f4", "|i1", "|u1"};
   std::string header = std::string("{'descr': '") + kTypes[type] +
                        "', 'fortran_order': False, 'shape': (";
   for (int64_t extent : shape)

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <ranges>
 
 using namespace attnrt;
 
@@ -11,6 +12,8 @@ constexpr int64_t kUnitBytes = 4 * kUnitFloats;
 
 int64_t Call::countUnits(size_t temporary) {
   attn_argument tensor = describe(temporary);
+  if (countElements(tensor) == 0)
+    return 0;
   return (tensor.shape[0] * tensor.strides[0] * getTypeBytes(tensor.type) +
           kUnitBytes - 1) /
          kUnitBytes;
@@ -30,12 +33,35 @@ int64_t Call::countWorkspaceUnits() {
   return units;
 }
 
+bool Call::forgoTemporaries() {
+  auto all = description.parameters |
+             std::views::filter(&Description::Parameter::isTemporary);
+  hasForgone = std::ranges::all_of(all, [](const Description::Parameter &each) {
+    return each.isOptional && !each.shape.empty() &&
+           each.shape.back().size >= 0;
+  });
+  for (size_t i = 0; i < given.size() && hasForgone; ++i)
+    if (description.parameters[i].isTemporary) {
+      sizes[description.parameters[i].shape.back().size] = 0;
+      given[i] = &temporaries.emplace_back(describe(i));
+    }
+  return hasForgone;
+}
+
+bool Call::isIdle(const Description::Launch &launch) const {
+  return std::ranges::none_of(launch.parameters, [&](int i) {
+    return description.parameters[i].isOutput && countElements(*given[i]) > 0;
+  });
+}
+
 void Call::placeTemporaries(bool onHost) {
   if (description.workspace < 0)
     return;
   temporaries.clear();
   temporaries.reserve(given.size() + 1);
   const attn_argument *&workspace = given[description.workspace];
+  if (!workspace && forgoTemporaries())
+    return;
   if (!workspace && onHost) {
     attn_argument &own =
         temporaries.emplace_back(describe(description.workspace));

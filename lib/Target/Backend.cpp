@@ -13,6 +13,7 @@
 #include "llvm/IR/Instructions.h"
 #include "llvm/IR/LegacyPassManager.h"
 #include "llvm/MC/TargetRegistry.h"
+#include "llvm/Object/ObjectFile.h"
 #include "llvm/Passes/PassBuilder.h"
 #include "llvm/Support/FileUtilities.h"
 #include "llvm/Support/Process.h"
@@ -191,11 +192,56 @@ runTool(StringRef name, SmallVector<StringRef> arguments, StringRef input,
   return result;
 }
 
+/// When it optimises fully, ptxas can run out of predicate registers.
+constexpr llvm::StringLiteral kOutOfPredicates = "(C7600)";
+
 llvm::Expected<Assembly> attn::assemble(StringRef ptx, const Target &target,
                                         const std::atomic<bool> *isCancelled) {
-  return runTool("ptxas",
-                 {"-arch", target.getArchitecture(), "-v", "-lineinfo"}, ptx,
-                 /*writesFile=*/true, isCancelled);
+  auto run = [&](StringRef level) {
+    return runTool("ptxas",
+                   {"-arch", target.getArchitecture(), "-v", "-lineinfo",
+                    "--split-compile=0", level},
+                   ptx, /*writesFile=*/true, isCancelled);
+  };
+  llvm::Expected<Assembly> assembly = run("-O3");
+  if (assembly)
+    return assembly;
+  std::string problem = toString(assembly.takeError());
+  if (!StringRef(problem).contains(kOutOfPredicates))
+    return llvm::createStringError(problem);
+  assembly = run("-O1");
+  if (assembly)
+    assembly->log += kOutOfPredicates;
+  return assembly;
+}
+
+/// The bytes that the helper warps spill, which no dot waits for. Their code
+/// follows the instruction that gives most of their registers away.
+static int64_t countHelperSpills(StringRef cubin, StringRef entry) {
+  constexpr uint64_t kSetRegisters = 0x9C8, kStoreLocal = 0x387,
+                     kMostRegisters = 40;
+  auto file = llvm::object::ObjectFile::createELFObjectFile({cubin, ""});
+  if (!file) {
+    llvm::consumeError(file.takeError());
+    return 0;
+  }
+  int64_t bytes = 0;
+  bool isHelper = false;
+  for (llvm::object::SectionRef section : (*file)->sections()) {
+    if (llvm::expectedToOptional(section.getName()) != (".text." + entry).str())
+      continue;
+    for (StringRef code =
+             llvm::expectedToOptional(section.getContents()).value_or("");
+         code.size() >= 16; code = code.drop_front(16)) {
+      uint64_t low = llvm::support::endian::read64le(code.data()),
+               high = llvm::support::endian::read64le(code.data() + 8);
+      if ((low & 0xFFF) == kSetRegisters)
+        isHelper = (low >> 32 & 0xFF) <= kMostRegisters;
+      else if ((low & 0xFFF) == kStoreLocal && isHelper)
+        bytes += 4 << (high >> 9 & 3);
+    }
+  }
+  return bytes;
 }
 
 /// ptxas counts both of these as success.
@@ -207,10 +253,11 @@ SmallVector<std::string> Assembly::findProblems(StringRef entry,
                    "\n[^\n]* ([1-9][0-9]*) bytes spill stores")
                       .str())
           .match(log, &match) &&
-      std::stoll(match[1].str()) > harmlessBytes)
+      std::stoll(match[1].str()) - countHelperSpills(cubin, entry) >
+          harmlessBytes)
     problems.push_back(("this kernel spills " + match[1] +
-                        " bytes of registers, which is slow; try a smaller "
-                        "'block' or fewer 'consumers'")
+                        " bytes of registers, which is slow; smaller tiles, or "
+                        "fewer at once, would help")
                            .str());
   if (llvm::Regex(("\\(C75[0-9][0-9]\\)[^\n]*'" + entry + "'").str())
           .match(log, &match))
@@ -218,6 +265,9 @@ SmallVector<std::string> Assembly::findProblems(StringRef entry,
                         "waits, which is slow: " +
                         match[0])
                            .str());
+  if (StringRef(log).ends_with(kOutOfPredicates))
+    problems.push_back("ptxas could not optimise this kernel, which is slow; "
+                       "smaller tiles, or fewer masks at once, would help");
   return problems;
 }
 

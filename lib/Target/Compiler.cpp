@@ -84,12 +84,11 @@ private:
   LogicalResult describeSignature();
   LogicalResult load();
   LogicalResult chooseSchedules();
-  LogicalResult lowerKernel(KernelOp kernel, size_t index,
+  LogicalResult lowerKernel(KernelOp kernel, const ScheduleSearch *search,
                             std::string &explanation);
-  /// Whoever wrote the kernel or chose its options hears of every spill.
+  /// Whoever chose a kernel's options hears of every spill.
   int64_t getHarmlessSpill(KernelOp kernel) const {
-    return getProgram(*module) &&
-                   getOptionsFor(kernel, request.schedule).empty()
+    return getOptionsFor(kernel, request.schedule).empty()
                ? target.getHarmlessSpill(kernel)
                : 0;
   }
@@ -257,20 +256,21 @@ static bool hasLoopWithTwoDots(KernelOp kernel) {
       .wasInterrupted();
 }
 
-LogicalResult Compilation::lowerKernel(KernelOp kernel, size_t index,
+LogicalResult Compilation::lowerKernel(KernelOp kernel,
+                                       const ScheduleSearch *search,
                                        std::string &explanation) {
   if (containsOp<hopper::RoleOp>(kernel))
     return success();
-  if (searches[index] && searches[index]->lackedRoomToRotate &&
-      !Schedule::of(kernel).rotate && hasLoopWithTwoDots(kernel))
+  if (search && search->lackedRoomToRotate && !Schedule::of(kernel).rotate &&
+      hasLoopWithTwoDots(kernel))
     emitRemark(kernel.getLoc(),
                "this kernel's dots do not overlap from block to block, because "
                "the tiles for that do not fit an SM");
   // A valid program compiles even if it spills, unless the user's own options
   // are the cause.
   bool allowSpills =
-      request.allowSpills ||
-      (searches[index] && getOptionsFor(kernel, request.schedule).empty());
+      request.allowSpills || kernel->hasAttr(kSummarizesAttribute) ||
+      (search && getOptionsFor(kernel, request.schedule).empty());
   if (failed(runPasses(kernel, [&](OpPassManager &pm) {
         target.addSequentialPasses(pm, kernel);
       })))
@@ -288,6 +288,7 @@ LogicalResult Compilation::finish(Attempt &attempt) {
     std::string name;
     Location loc;
     int64_t harmlessBytes = 0;
+    bool isSummary = false;
     std::string explanation;
   };
   SmallVector<Entry> entries;
@@ -296,19 +297,26 @@ LogicalResult Compilation::finish(Attempt &attempt) {
       copy.get()->setAttr(
           kProgramAttribute,
           StringAttr::get(&context, print(*copy, /*withLocations=*/true)));
+    if (failed(runPasses(*copy, [](OpPassManager &pm) {
+          pm.addPass(createSummarizeMasksPass());
+        })))
+      return failure();
     if (request.stage == Stage::Description) {
       FailureOr<std::string> description = describe(*copy);
       attempt.description = description.value_or("");
       return description;
     }
-    for (auto [i, kernel] : llvm::enumerate(getKernels(*copy)))
-      if (failed(lowerKernel(kernel, i,
-                             entries
-                                 .emplace_back(getEntryName(kernel),
-                                               kernel.getLoc(),
-                                               getHarmlessSpill(kernel))
-                                 .explanation)))
+    auto search = searches.begin();
+    for (KernelOp kernel : getKernels(*copy)) {
+      bool isNew = !module->lookupSymbol(kernel.getSymName());
+      const ScheduleSearch *own = !isNew && *search ? &**search : nullptr;
+      search += isNew ? 0 : 1;
+      Entry &entry = entries.emplace_back(
+          getEntryName(kernel), kernel.getLoc(),
+          isNew ? INT64_MAX : getHarmlessSpill(kernel), isNew);
+      if (failed(lowerKernel(kernel, own, entry.explanation)))
         return failure();
+    }
     if (failed(runPasses(*copy,
                          [&](OpPassManager &pm) { target.addLowering(pm); })))
       return failure();
@@ -339,7 +347,8 @@ LogicalResult Compilation::finish(Attempt &attempt) {
         assembly->findProblems(entry.name, entry.harmlessBytes);
     for (StringRef problem : problems)
       emitWarning(entry.loc, problem);
-    attempt.isSlow.push_back(!problems.empty());
+    if (!entry.isSummary)
+      attempt.isSlow.push_back(!problems.empty());
   }
 
   if (request.stage > Stage::Ptx)
@@ -348,7 +357,9 @@ LogicalResult Compilation::finish(Attempt &attempt) {
   if (request.stage == Stage::Explanation)
     for (const Entry &entry : entries)
       attempt.output +=
-          entry.explanation + explainMachineCode(assembly->cubin, entry.name);
+          entry.explanation +
+          (entry.isSummary ? ""
+                           : explainMachineCode(assembly->cubin, entry.name));
   if (request.stage == Stage::Sass)
     if (llvm::Error error =
             disassemble(assembly->cubin).moveInto(attempt.output))

@@ -56,6 +56,8 @@ void attn::emulate(attnrt::Call &call, const std::string &llvmIr,
   llvm::for_each(call.listZeroed(), std::mem_fn(&attnrt::Strip::clear));
 
   for (auto [launch, own] : llvm::zip(call.description.launches, parameters)) {
+    if (call.isIdle(launch))
+      continue;
     std::vector<attnemu::Region> regions = listRegions(call, launch);
     regions.push_back(
         {{"an empty tensor", ATTN_I64, 1, zeros, {2}, {1}}, false});

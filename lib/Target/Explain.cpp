@@ -5,7 +5,6 @@
 #include "attn/Dialect/Hopper/Transforms/Resources.h"
 #include "llvm/Support/FormatVariadic.h"
 
-#include <map>
 #include <set>
 
 using namespace mlir;
@@ -36,7 +35,10 @@ static std::string describeOp(Operation *op) {
         "'{0}' has {1} buffer(s) of {2} in shared memory, {3} KiB{4}",
         ring.getLabel(), ring.getType().getDepth(),
         describeTile(ring.getType()), llvm::divideCeil(ring.getBytes(), 1024),
-        ring.getVectors()
+        ring.getOverlaid() ? ", which it shares with all others"
+        : llvm::any_of(ring->getUsers(), llvm::IsaPred<hopper::VoteOp>)
+            ? ", in which the warps vote"
+        : ring.getVectors()
             ? ", which a helper warp computes once for each column"
         : !ring.getSource()    ? ""
         : ring.isTransposing() ? ", which two copier warps fill by transposing"
@@ -53,13 +55,13 @@ static std::string describeOp(Operation *op) {
     if (step.getWeights().getType().getElementType().isF32())
       return "the softmax takes an exact maximum in every block, since its "
              "weights are used before they are cast";
-    return step.getMask() ? "in masked blocks, the softmax takes a maximum and "
-                            "rescales only if it rose far"
-           : Schedule::of(op).guard && step.hasHeadroom()
-               ? "in full blocks, the softmax takes no maximum unless its row "
-                 "sums are large"
-               : "in full blocks, the softmax takes a maximum and rescales "
-                 "only if it rose far";
+    bool isGuarded =
+        Schedule::of(op).guard && step.hasHeadroom() &&
+        (!step.getMask() || getCols(step.getMask().getType()) > 64);
+    return formatv("in {0} blocks, the softmax takes {1}",
+                   step.getMask() ? "masked" : "full",
+                   isGuarded ? "no maximum unless its row sums are large"
+                             : "a maximum and rescales only if it rose far");
   }
   if (auto search = dyn_cast<FindRunOp>(op))
     return formatv(
@@ -89,6 +91,10 @@ std::string attn::explainSchedule(KernelOp kernel) {
   hopper::Resources resources(kernel);
   std::string text = formatv("kernel {0}\n  schedule: {1}\n",
                              kernel.getSymName(), schedule.str());
+  if (kernel->hasAttr(kSummarizesAttribute))
+    return formatv("kernel {0}\n  it finds the empty and full blocks of a mask "
+                   "for the next kernel, unless the call is small\n",
+                   kernel.getSymName());
   text += formatv("  roles: a planner warp, helper warps that fill the rings, "
                   "{1}and {0} consumer warpgroup(s) of 64 rows\n",
                   schedule.consumers,
@@ -107,115 +113,4 @@ std::string attn::explainSchedule(KernelOp kernel) {
   for (const auto &[file, line, note] : notes)
     text += formatv("{0}:{1}: {2}\n", file, line, note);
   return text;
-}
-
-namespace {
-struct Instruction {
-  StringRef name, text;
-  /// The index that a branch goes to.
-  std::optional<size_t> target;
-  bool isConditional;
-};
-} // namespace
-
-static std::vector<Instruction> parseListing(StringRef listing) {
-  std::vector<Instruction> code;
-  llvm::StringMap<size_t> labels;
-  for (StringRef line : llvm::split(listing, '\n')) {
-    line = line.trim();
-    if (line.starts_with(".L") && line.consume_back(":"))
-      labels[line] = code.size();
-    if (!line.starts_with("/*") || !line.ends_with(";"))
-      continue;
-    line = line.split("*/").second.trim();
-    bool isConditional = line.starts_with("@");
-    StringRef text = isConditional ? line.split(' ').second : line;
-    code.push_back({text.take_while(llvm::isAlnum), text, std::nullopt,
-                    isConditional || text.contains(',')});
-  }
-  for (Instruction &instruction : code)
-    if (instruction.name == "BRA")
-      instruction.target =
-          labels.lookup(instruction.text.split("`(").second.split(')').first);
-  return code;
-}
-
-/// The shortest way from a dot back to itself, which is a block that takes no
-/// rare branch. With `packs`, it must pack weights, which rules out going
-/// around every form of the softmax.
-static std::vector<size_t> findShortestCycle(ArrayRef<Instruction> code,
-                                             size_t start, bool packs) {
-  // A place is twice an index, plus 1 once the packing is done.
-  size_t goal = 2 * start + 1;
-  std::vector<size_t> queue{packs ? 2 * start : goal}, cycle;
-  DenseMap<size_t, size_t> cameFrom;
-  for (size_t i = 0; i < queue.size() && !cameFrom.contains(goal); ++i) {
-    const Instruction &instruction = code[queue[i] / 2];
-    bool fallsThrough =
-        instruction.isConditional ||
-        (instruction.name != "BRA" && instruction.name != "EXIT");
-    size_t hasPacked = instruction.name == "F2FP" ? 1 : queue[i] % 2;
-    for (std::optional<size_t> next :
-         {instruction.target,
-          fallsThrough ? std::optional(queue[i] / 2 + 1) : std::nullopt})
-      if (next && *next < code.size() &&
-          cameFrom.try_emplace(2 * *next + hasPacked, queue[i]).second)
-        queue.push_back(2 * *next + hasPacked);
-  }
-  for (size_t at = goal;
-       cameFrom.contains(goal) && (cycle.empty() || at != queue.front());
-       at = cameFrom[at])
-    cycle.push_back(at / 2);
-  return cycle;
-}
-
-std::string attn::explainMachineCode(StringRef cubin, StringRef entry) {
-  llvm::Expected<std::string> listing = disassemble(cubin);
-  if (!listing)
-    return "inner loop: unknown, since " + toString(listing.takeError()) + "\n";
-  std::vector<Instruction> code =
-      parseListing(StringRef(*listing)
-                       .split(("\n.text." + entry + ":").str())
-                       .second.split("\t.section")
-                       .first);
-  std::vector<size_t> loop;
-  bool packs = llvm::any_of(code, [](const Instruction &i) {
-    return i.name.ends_with("GMMA") &&
-           i.text.split(", ").second.starts_with("R");
-  });
-  for (auto [i, instruction] : llvm::enumerate(code))
-    if (instruction.name.ends_with("GMMA") && instruction.text.contains("gsb0"))
-      if (std::vector<size_t> cycle = findShortestCycle(code, i, packs);
-          !cycle.empty() && (loop.empty() || cycle.size() < loop.size()))
-        loop = cycle;
-  if (loop.empty())
-    return "inner loop: there is none with a dot\n";
-
-  // Cycles of one SM partition, which runs one warp of each consumer.
-  std::map<StringRef, size_t> counts,
-      cycles{{"instruction issue", loop.size()}};
-  for (size_t i : loop) {
-    ++counts[code[i].name];
-    size_t cols = 0;
-    if (code[i].name.ends_with("GMMA") &&
-        !code[i].text.split('x').second.split('x').first.getAsInteger(10, cols))
-      cycles["tensor cores"] += cols / 2;
-    if (code[i].name == "MUFU")
-      cycles["special functions"] += 8;
-  }
-  auto list = [](const std::map<StringRef, size_t> &numbers) {
-    SmallVector<std::pair<StringRef, size_t>> sorted(numbers.begin(),
-                                                     numbers.end());
-    llvm::sort(sorted, [](auto x, auto y) {
-      return std::tie(y.second, x.first) < std::tie(x.second, y.first);
-    });
-    return llvm::map_to_vector(sorted, [](auto entry) {
-      return formatv("{0} {1}", entry.first, entry.second).str();
-    });
-  };
-  return formatv("inner loop: {0} instructions for each warp and block\n  mix: "
-                 "{1}\n  cycles: {2}\n  bound by: {3}\n",
-                 loop.size(), llvm::join(list(counts), ", "),
-                 llvm::join(list(cycles), ", "),
-                 StringRef(list(cycles).front()).rsplit(' ').first);
 }

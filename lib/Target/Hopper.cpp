@@ -30,7 +30,8 @@ class Hopper : public Target {
   /// Without a guard or rotation to give up, the next schedule has smaller
   /// tiles.
   int64_t getHarmlessSpill(KernelOp kernel) const override {
-    return Schedule::of(kernel).guard && Schedule::of(kernel).rotate ? 0 : 256;
+    return Schedule::of(kernel).guard && Schedule::of(kernel).rotate ? 128
+                                                                     : 256;
   }
 
   void addSequentialPasses(OpPassManager &pm, KernelOp kernel) const override {
@@ -60,6 +61,8 @@ class Hopper : public Target {
   }
 
   void addLowering(OpPassManager &pm) const override {
+    pm.addNestedPass<KernelOp>(hopper::createShareDiagonalsPass());
+    pm.addNestedPass<KernelOp>(hopper::createRollMasksPass());
     pm.addNestedPass<KernelOp>(hopper::createSteerPtxasPass());
     pm.addPass(createHopperToNVVMPass());
   }

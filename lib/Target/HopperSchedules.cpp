@@ -184,8 +184,12 @@ std::vector<Schedule> attn::listHopperSchedules(KernelOp kernel) {
     // Two stationary tiles of 256 columns leave room for blocks of 48 only, and
     // none for stores.
     bool isTight = schedule.block == 48;
+    // A bias of 128 x 128 gains more than a buffer for stores.
+    bool mayStoreDirectly = profile.hasSoftmax && schedule.block == 128 &&
+                            schedule.consumers == 2 && schedule.rotate;
     return profile.leavesConsumerIdle(schedule) ||
-           (isTight ? profile.hasSoftmax : !schedule.storeCols);
+           (isTight ? profile.hasSoftmax
+                    : !schedule.storeCols && !mayStoreDirectly);
   });
   auto pads = [&](const Schedule &schedule) {
     return profile.padsDot(schedule);
@@ -193,11 +197,11 @@ std::vector<Schedule> attn::listHopperSchedules(KernelOp kernel) {
   auto lastResorts = llvm::filter_to_vector(schedules, pads);
   llvm::erase_if(schedules, pads);
   llvm::append_range(schedules, lastResorts);
-  for (int tileStages : {1, 0})
+  for (auto [stages, tileStages] : {std::pair(1, 1), {1, 0}, {0, 0}})
     schedules.push_back({.consumers = 1,
                          .block = 16,
                          .width = 32,
-                         .stages = 1,
+                         .stages = stages,
                          .tileStages = tileStages,
                          .storeCols = 0,
                          .rotate = 0,

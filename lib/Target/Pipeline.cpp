@@ -55,8 +55,9 @@ void attn::registerPasses() {
   PassPipelineRegistration<>(
       "attn-pipeline", "Lowers the attn dialect all the way to NVVM",
       [](OpPassManager &pm) {
+        pm.addNestedPass<KernelOp>(std::make_unique<ChooseSchedule>());
+        pm.addPass(createSummarizeMasksPass());
         OpPassManager &kernel = pm.nest<KernelOp>();
-        kernel.addPass(std::make_unique<ChooseSchedule>());
         getHopperTarget().addSequentialPasses(kernel, nullptr);
         getHopperTarget().addParallelPasses(kernel, /*allowSpills=*/false);
         getHopperTarget().addLowering(pm);

@@ -2,6 +2,7 @@
 
 #include "ScheduleSearch.h"
 
+#include "attn/Dialect/Attn/Transforms/Passes.h"
 #include "llvm/ADT/StringExtras.h"
 
 using namespace mlir;
@@ -78,9 +79,14 @@ FailureOr<Fit> ScheduleSearch::measure(const Schedule &schedule) {
         problem.emplace(diagnostic.getLocation(), DiagnosticSeverity::Error)
             << diagnostic.str();
     });
+    // A summary changes what the kernel computes and holds. Its program is not
+    // whole here, so is not verified.
+    PassManager summarizer(context);
+    summarizer.enableVerifier(false);
+    summarizer.addPass(createSummarizeMasksPass());
     auto pm = PassManager::on<KernelOp>(context);
     target.addSequentialPasses(pm, copy);
-    if (succeeded(pm.run(copy)))
+    if (succeeded(summarizer.run(*scratch)) && succeeded(pm.run(copy)))
       return target.measure(copy);
   }
   InFlightDiagnostic error =
@@ -110,9 +116,9 @@ static void dropOtherBuffers(std::deque<Schedule> &schedules, Schedule like) {
 }
 
 /// Gives the first that fits shared memory, unless a later one spills much
-/// less.
+/// less. If none fits, the last shows best what is too large.
 LogicalResult ScheduleSearch::settleForSpills(std::deque<Schedule> schedules) {
-  give(schedules.front());
+  give(schedules.back());
   // Rotation would only add to what is spilled.
   if (!schedules.back().rotate)
     llvm::erase_if(schedules, std::mem_fn(&Schedule::rotate));

@@ -56,6 +56,8 @@ APPROXIMATE = {
     "exp(x)": (lambda x, _: x.exp(), 1e-5),
     "log(x)": (lambda x, _: x.log(), 1e-5),
     "log2(x)": (lambda x, _: x.log2(), 1e-5),
+    "log1p(x)": (lambda x, _: x.log1p(), 1e-5),
+    "erf(x)": (lambda x, _: x.erf(), 1e-5),
     "tanh(x)": (lambda x, _: x.tanh(), 1e-5),
     "sigmoid(x)": (lambda x, _: x.sigmoid(), 1e-5),
     "x ** y": (torch.pow, 1e-4),
@@ -75,11 +77,24 @@ def test_approximate(device, expression, form):
     torch.testing.assert_close(z[sure], exact.float()[sure], rtol=error, atol=TINY, equal_nan=True)
 
 
+@pytest.mark.parametrize("function", ["sin", "cos"])
+def test_angles(device, function):
+    angles = torch.cat([normal(300, dtype=torch.float) * size for size in (1, 1e3)])
+    angles = torch.cat([angles, REALS[~(REALS.abs() > 2**24) | REALS.isinf()]])[::3]
+    x, _, z = run_on_pairs(f"{function}(x)", angles, device, "tile")
+    exact = getattr(x.double(), function)().float()
+    torch.testing.assert_close(z, exact, rtol=0, atol=2e-6, equal_nan=True)
+
+
 EXACT = {
     "x + y": torch.add,
     "x * y": torch.mul,
     "-abs(x)": lambda x, _: -x.abs(),
     "floor(x)": lambda x, _: x.floor(),
+    "round(x)": lambda x, _: x.round(),
+    "f32(i8(x)) + f32(u8(y))": lambda x, y: (
+        x.nan_to_num(0).clamp(-128, 127).trunc() + y.nan_to_num(0).clamp(0, 255).trunc()
+    ),
     "floor(x / y)": lambda x, y: (x / y).floor(),
     "maximum(x, y)": torch.maximum,
     "minimum(x, y)": torch.minimum,

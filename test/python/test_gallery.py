@@ -10,7 +10,7 @@ from support import AWKWARD_LENGTHS, EXAMPLES, tool
 SEQUENTIAL_PASSES = [
     "attn-size-tiles",
     "attn-split-f32-dots,cse,attn-order-stores",
-    "canonicalize,cse,attn-fuse-tiles,attn-relax-math",
+    "canonicalize,cse,attn-fuse-tiles,attn-separate-indices,attn-relax-math",
     "loop-invariant-code-motion,canonicalize,cse,attn-skip-blocks",
     "canonicalize,cse,attn-number-streams,attn-split-loops",
     "attn-make-persistent",

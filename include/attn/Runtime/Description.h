@@ -44,6 +44,8 @@ struct Description {
     /// The instruction that computes a scalar's default, or -1.
     int fallback = -1;
     bool isZeroed = false, isTemporary = false;
+    /// For a temporary: whether the kernels are right with its last size 0 too.
+    bool isOptional = false;
   };
   struct Size {
     std::string name;
@@ -135,9 +137,12 @@ public:
   /// Checks that nothing is missing and that the assertions hold. False if all
   /// outputs are empty.
   bool complete();
-  /// Places the temporaries in the workspace, once the call is complete. With
-  /// `onHost`, it makes one if none was given.
+  /// Places the temporaries in the workspace, once the call is complete. If
+  /// none was given, it does without optional ones, and with `onHost` makes the
+  /// others.
   void placeTemporaries(bool onHost = false);
+  /// Whether all that a launch writes is empty.
+  bool isIdle(const Description::Launch &launch) const;
   /// The memory that must be zero when the first kernel starts.
   std::vector<Strip> listZeroed() const;
 
@@ -152,10 +157,12 @@ private:
   void checkOverlaps(size_t output) const;
   int64_t countUnits(size_t temporary);
   int64_t countWorkspaceUnits();
+  bool forgoTemporaries();
 
   std::vector<std::optional<int64_t>> sizes;
   std::vector<std::optional<Number>> scalars, results;
   int depth = 0;
+  bool hasForgone = false;
   /// Those that the call made itself. `given` points into these.
   std::vector<attn_argument> temporaries;
   std::vector<float> hostWorkspace;

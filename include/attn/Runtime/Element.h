@@ -26,9 +26,13 @@ template <typename... Parts>
   throw Error(message.str());
 }
 
-inline bool isFloat(int32_t type) { return type >= ATTN_F16; }
-inline bool isEightBit(int32_t type) { return type >= ATTN_E4M3; }
-inline bool isType(int32_t type) { return type >= 0 && type <= ATTN_E5M2; }
+inline bool isFloat(int32_t type) {
+  return type >= ATTN_F16 && type <= ATTN_E5M2;
+}
+inline bool isEightBit(int32_t type) {
+  return type == ATTN_E4M3 || type == ATTN_E5M2;
+}
+inline bool isType(int32_t type) { return type >= 0 && type <= ATTN_U8; }
 const char *getTypeName(int32_t type);
 std::optional<attn_type> parseType(std::string_view name);
 int64_t getTypeBytes(int32_t type);

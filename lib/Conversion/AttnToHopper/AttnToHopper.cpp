@@ -10,6 +10,7 @@
 #include "attn/Conversion/Passes.h"
 #include "attn/Dialect/Attn/IR/Schedule.h"
 #include "attn/Dialect/Attn/Transforms/Closing.h"
+#include "attn/Dialect/Attn/Transforms/Masks.h"
 
 #include "mlir/Transforms/RegionUtils.h"
 #include "llvm/ADT/SetVector.h"
@@ -111,13 +112,15 @@ private:
   void widenOperands(DotOp dot);
   void convertDot(DotOp dot);
   void convertTranspose(TransposeOp transpose);
-
+  void convertPick(attn::PickOp pick);
   void convertStore(attn::StoreOp store);
   void readWhereNeeded(Value tile, Value slot);
   void release(Value slot);
 
   KernelOp kernel;
   Schedule schedule;
+  /// Whether shared memory holds one tile at a time, while an op reads it.
+  bool isFrugal = schedule.stages == 0;
   ImplicitLocOpBuilder b;
   Value staging;
 
@@ -131,8 +134,12 @@ private:
 } // namespace
 
 Value Converter::getScratch(StringRef label, Type tile, int64_t owner) {
-  Value &ring = scratchRings[{label, tile, owner}];
-  return ring ? ring : ring = createRing(b, b.getLoc(), label, 1, tile);
+  Value &ring = scratchRings[{label, tile, isFrugal ? 0 : owner}];
+  if (!ring) {
+    ring = createRing(b, b.getLoc(), label, 1, tile);
+    ring.getDefiningOp<RingOp>().setOverlaid(isFrugal);
+  }
+  return ring;
 }
 
 /// All stores go through one buffer, which is as wide as any of them asks.
@@ -155,8 +162,10 @@ Value Converter::fetch(LoadOp load, bool isInLoop) {
   if (!ring || getTileType(ring.getType()) != held) {
     StringRef name = kernel.getArgumentName(load.getView());
     int depth = isInLoop ? schedule.stages : std::max(schedule.tileStages, 1);
-    Type landed = cast<ShapedType>(load.getType())
-                      .clone(load.getView().getType().getValueType());
+    Type landed = isa<FloatType>(getElementTypeOrSelf(load.getType()))
+                      ? withElement(load.getType(),
+                                    load.getView().getType().getElementType())
+                      : load.getType();
     // Transposing frees the first ring at once, so the second is the deep one.
     // Widened tiles take twice the room, so theirs only bridges consumers, or
     // blocks, that are out of step.
@@ -228,7 +237,43 @@ static void copyForUsers(Operation *op) {
     op->erase();
 }
 
+/// Shared memory holds integers in their own width.
+static void loadInOwnWidth(LoadOp load) {
+  Type wide = load.getType(),
+       stored = load.getView().getType().getElementType();
+  if (!isMatrix(wide) || !getElementTypeOrSelf(wide).isInteger(64) ||
+      !whyNotFetch(load).empty())
+    return;
+  ImplicitLocOpBuilder b(load.getLoc(), load->getNextNode());
+  load.getResult().setType(
+      withElement(wide, b.getIntegerType(stored.getIntOrFloatBitWidth())));
+  Operation *extended =
+      stored.isUnsignedInteger()
+          ? arith::ExtUIOp::create(b, wide, load).getOperation()
+          : arith::ExtSIOp::create(b, wide, load);
+  load.getResult().replaceAllUsesExcept(extended->getResult(0), extended);
+}
+
+/// A loader that waited for a vote would hide no latency, so it fetches anyway.
+static void fetchBeforeVote(scf::IfOp branch) {
+  for (Region &region : branch->getRegions())
+    for (Operation &op : llvm::make_early_inc_range(region.getOps()))
+      if ((isa<RangeOp>(op) ||
+           (isa<LoadOp>(op)
+                ? isMatrix(op.getResult(0).getType())
+                : isScalarWork(&op) && !isa<AnyOp, scf::YieldOp>(op))) &&
+          llvm::none_of(op.getOperands(), [&](Value operand) {
+            return isDefinedIn(operand, branch);
+          }))
+        op.moveBefore(branch);
+}
+
 void Converter::convertLoads() {
+  kernel.walk([](scf::IfOp branch) {
+    if (isVoted(branch))
+      fetchBeforeVote(branch);
+  });
+  kernel.walk(loadInOwnWidth);
   kernel.walk([](Operation *op) {
     if (isa<TransposeOp, SliceOp>(op) &&
         op->getOperand(0).getDefiningOp<LoadOp>())
@@ -253,7 +298,7 @@ void Converter::convertLoads() {
     bool isInLoop = load.getStream()
                         ? streamsInLoops.contains(*load.getStream())
                         : !!load->getParentOfType<scf::ForOp>();
-    if (schedule.tileStages > 0 || isRightOperand(load))
+    if (!isFrugal && (schedule.tileStages > 0 || isRightOperand(load)))
       slots[load] = {fetch(load, isInLoop), load};
     else
       emitRemark(load.getLoc(), "this tile is loaded slowly, without TMA, "
@@ -301,7 +346,7 @@ void Converter::widenOperands(DotOp dot) {
 /// One ring serves all the copies of a dot.
 Value Converter::stage(DotOp dot, unsigned operand, Value tile) {
   Value &slot = staged[{tile, dot->getBlock()}];
-  if (slot)
+  if (slot && !isFrugal)
     return slot;
   // A left operand of a deferred product is there long before it is needed.
   if (!schedule.gatherer || operand != 0)
@@ -310,12 +355,13 @@ Value Converter::stage(DotOp dot, unsigned operand, Value tile) {
                "memory, where the consumers wait for each other's rows");
   // The sooner a consumer writes its part, the less the others wait for it.
   OpBuilder::InsertionGuard guard(b);
-  if (tile.getDefiningOp() && tile.getParentBlock() == dot->getBlock() &&
+  if (!isFrugal && tile.getDefiningOp() &&
+      tile.getParentBlock() == dot->getBlock() &&
       tile.getDefiningOp()->hasTrait<OpTrait::Elementwise>())
     b.setInsertionPointAfterValue(tile);
   // One from an earlier step is written under the dot that reads its registers.
   for (Operation *user : tile.getUsers())
-    if (isa<MmaOp>(user) && user->getBlock() == dot->getBlock() &&
+    if (!isFrugal && isa<MmaOp>(user) && user->getBlock() == dot->getBlock() &&
         !isa_and_nonnull<arith::TruncFOp>(tile.getDefiningOp()))
       b.setInsertionPointAfter(user);
   return slot = StageOp::create(b,
@@ -328,7 +374,7 @@ Value Converter::stage(DotOp dot, unsigned operand, Value tile) {
 /// can be read transposed.
 Value Converter::getLeftOperand(DotOp dot) {
   Value tile = dot.getLhs();
-  if (!hasWholeGroups(tile))
+  if (!hasWholeGroups(tile) || isFrugal)
     return tile;
   auto transpose = tile.getDefiningOp<TransposeOp>();
   if (!transpose || isEightBit(tile.getType()))
@@ -388,6 +434,28 @@ void Converter::convertTranspose(TransposeOp transpose) {
   transpose.erase();
 }
 
+/// A tile that a loop picks from is staged once, in a ring of its own.
+void Converter::convertPick(attn::PickOp pick) {
+  moveTo(pick);
+  Value tile = pick.getSource(), slot = slots.lookup(tile).first;
+  if (!slot && (isFrugal || tile.getParentBlock() == pick->getBlock())) {
+    slot = StageOp::create(b, getScratch("choices", tile.getType()), tile);
+  } else if (!slot) {
+    Value &kept = staged[{tile, nullptr}];
+    b.setInsertionPointAfterValue(tile);
+    slot = kept =
+        kept ? kept
+             : StageOp::create(
+                   b, createRing(b, b.getLoc(), "choices", 1, tile.getType()),
+                   tile);
+    moveTo(pick);
+  }
+  pick.replaceAllUsesWith(
+      hopper::PickOp::create(b, pick.getType(), slot, pick.getIndex())
+          .getResult());
+  pick.erase();
+}
+
 void Converter::convertStore(attn::StoreOp store) {
   Type type = store.getValue().getType();
   ValueRange indices = store.getIndices();
@@ -402,6 +470,8 @@ void Converter::convertStore(attn::StoreOp store) {
   // The consumers will share the columns of a short sum.
   bool isShort = store.getAdds() && getRows(type) == kWarpgroupRows;
   StringRef reason = whyNotTma(store.getView(), indices);
+  if (store.getSteps())
+    reason = "its slice has a step";
   if (reason.empty() && !fillsPanels && !fillsView(store, 1))
     reason = "its columns end neither with the tensor nor at a multiple of 128 "
              "bytes";
@@ -454,6 +524,15 @@ void Converter::run() {
   convertLoads();
   kernel.walk([&](DotOp dot) { convertDot(dot); });
   kernel.walk([&](TransposeOp transpose) { convertTranspose(transpose); });
+  kernel.walk([&](attn::PickOp pick) { convertPick(pick); });
+  kernel.walk([&](AnyOp any) {
+    moveTo(any);
+    RingOp ring = createRing(b, b.getLoc(), "votes", 2,
+                             RankedTensorType::get({1, 32}, b.getI32Type()));
+    ring.setVectors(true);
+    any.replaceAllUsesWith(VoteOp::create(b, ring, any.getMask()).getResult());
+    any.erase();
+  });
   kernel.walk([&](Operation *op) {
     moveTo(op);
     if (isa<attn::StoreOp, ScatterOp>(op) && op->hasAttr("ordered"))

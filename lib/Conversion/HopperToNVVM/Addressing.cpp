@@ -94,8 +94,18 @@ Fragment Addressing::loadElements(Value view, const Access &access,
                  if (isa<FloatType>(stored))
                    return stored.isF32() ? b.bitcast(stored, bits)
                                          : b.unpack(stored, bits, 0);
-                 if (stored.isSignedInteger(32))
-                   return b.emit<arith::ExtSIOp>(b.getI64Type(), bits);
-                 return stored.isInteger(1) ? b.ne(bits, 0) : bits;
+                 if (stored.isInteger(1))
+                   return b.ne(bits, 0);
+                 Type element = getElementTypeOrSelf(result);
+                 if (stored.isInteger(8))
+                   bits = b.emit<arith::TruncIOp>(b.getI8Type(), bits);
+                 if (isa<FloatType>(element))
+                   return stored.isSignedInteger()
+                              ? b.emit<arith::SIToFPOp>(b.getF32Type(), bits)
+                              : b.emit<arith::UIToFPOp>(b.getF32Type(), bits);
+                 return bits.getType() == element ? bits
+                        : stored.isSignedInteger()
+                            ? b.emit<arith::ExtSIOp>(element, bits)
+                            : b.emit<arith::ExtUIOp>(element, bits);
                });
 }

@@ -1,4 +1,4 @@
-//===- Columns.cpp - Reductions, scans, slices and concatenation ----------===//
+//===- Columns.cpp - Reductions, scans, and moving columns ----------------===//
 //
 // A row lies in the four lanes of a quad, so all of these need only shuffles.
 //
@@ -20,6 +20,7 @@ struct ColumnsLowering : Lowering {
                    int64_t shift);
   void lower(attn::SliceOp op);
   void lower(attn::ConcatOp op);
+  void lower(attn::PermuteOp op);
 };
 } // namespace
 
@@ -126,7 +127,36 @@ void ColumnsLowering::lower(attn::ConcatOp op) {
   }));
 }
 
+/// The four lanes of a quad need at most four registers of each other.
+void ColumnsLowering::lower(attn::PermuteOp op) {
+  Fragment tile = get(op.getSource());
+  ArrayRef<int64_t> columns = op.getColumns();
+  Value own = b.urem(b.lane, 4);
+  set(op, b.generate(op.getType(), [&](int64_t row, int64_t col) {
+    // For each slot, the lanes that want it. For each lane, two bits say from
+    // whom.
+    llvm::SmallMapVector<int64_t, int64_t, 4> takers;
+    int64_t givers = 0;
+    for (int64_t lane = 0; lane < 4; ++lane) {
+      int64_t to = columns.size() == 1 ? 0 : getColumnOffset(col) + 2 * lane;
+      if (int64_t from = to < std::ssize(columns) ? columns[to] : -1;
+          from >= 0) {
+        takers[from / 8 * 2 + from % 2] |= 1 << lane;
+        givers |= from % 8 / 2 << 2 * lane;
+      }
+    }
+    Value giver = b.either(b.both(b.lane, 28),
+                           b.both(b.shr(b.i32(givers), b.mul(own, 2)), 3));
+    Value element = arith::ConstantOp::create(
+        b, b.getZeroAttr(b.at(tile, row, 0).getType()));
+    for (auto [slot, lanes] : takers)
+      element = b.select(b.ne(b.both(b.shr(b.i32(lanes), own), 1), 0),
+                         b.shuffle(b.at(tile, row, slot), giver), element);
+    return element;
+  }));
+}
+
 bool hopper::lowerColumns(const Lowering &lowering, Operation *op) {
   return lowerAs<ColumnsLowering, attn::ReduceOp, attn::ScanOp, attn::SliceOp,
-                 attn::ConcatOp>(lowering, op);
+                 attn::ConcatOp, attn::PermuteOp>(lowering, op);
 }

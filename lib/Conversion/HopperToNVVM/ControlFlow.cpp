@@ -11,6 +11,7 @@ struct ControlFlowLowering : Lowering {
   void lower(scf::ForOp op);
   void lower(scf::WhileOp op);
   void lower(scf::IfOp op);
+  void lower(PiecesOp op);
 };
 } // namespace
 
@@ -82,7 +83,33 @@ void ControlFlowLowering::lower(scf::IfOp op) {
                 [&] { return lowerBranch(op.getElseRegion()); }));
 }
 
+/// A piece gives each row eight bits, so the last piece comes first.
+void ControlFlowLowering::lower(PiecesOp op) {
+  Fragment mask{.form = Fragment::Bits,
+                .element = b.getI1Type(),
+                .rows = b.holding.rowSlots,
+                .cols = b.holding.colSlots};
+  int64_t count = attn::getCols(op.getType()) / PiecesOp::kCols;
+  mask.values = b.repeat(
+      b.i32(0), b.i32(count), Values(mask.rows, b.i32(0)),
+      [&](Value i, ValueRange words) {
+        set(op.getBody()->getArgument(0),
+            b.mul(b.sub(b.i32(count - 1), i), PiecesOp::kCols));
+        lowerBlock(*op.getBody());
+        Fragment piece =
+            b.packMask(get(op.getBody()->getTerminator()->getOperand(0)));
+        return llvm::map_to_vector<6>(llvm::seq(mask.rows), [&](int64_t row) {
+          Value bits =
+              piece.cols > 1
+                  ? b.registerAt(piece, row, 0)
+                  : b.emit<arith::ExtSIOp>(b.getI32Type(), b.at(piece, row, 0));
+          return b.either(b.mul(words[row], 256), b.both(bits, 255));
+        });
+      });
+  set(op, mask);
+}
+
 bool hopper::lowerControlFlow(const Lowering &lowering, Operation *op) {
-  return lowerAs<ControlFlowLowering, scf::ForOp, scf::WhileOp, scf::IfOp>(
-      lowering, op);
+  return lowerAs<ControlFlowLowering, scf::ForOp, scf::WhileOp, scf::IfOp,
+                 PiecesOp>(lowering, op);
 }

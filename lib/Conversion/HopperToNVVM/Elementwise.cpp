@@ -13,7 +13,8 @@ bool hopper::isLowerableElementwise(Operation *op) {
     return attn::getConstantNumber(constant).has_value();
   if (isa<math::AbsFOp, math::ExpOp, math::Exp2Op, math::LogOp, math::Log2Op,
           math::TanhOp, math::SqrtOp, math::RsqrtOp, math::FloorOp,
-          math::FmaOp>(op))
+          math::RoundEvenOp, math::Log1pOp, math::SinOp, math::CosOp,
+          math::ErfOp, math::FmaOp>(op))
     return true;
   return isa<arith::ArithDialect>(op->getDialect()) &&
          op->hasTrait<OpTrait::Elementwise>() && op->getNumResults() == 1 &&
@@ -31,8 +32,7 @@ struct ElementwiseLowering : Lowering {
   void lower(attn::BroadcastOp op);
   void lower(attn::SizeOp op);
   Value divide(arith::DivFOp op, Value x, Value y);
-  Value tanh(Value x);
-  Value logarithm(Value x, bool isNatural);
+  Value lowerIn32Bits(Operation *op, ValueRange operands);
   Value lowerElement(Operation *op, ValueRange operands);
   std::optional<Fragment> lowerCompactly(Operation *op,
                                          ArrayRef<Fragment> operands);
@@ -87,7 +87,7 @@ void ElementwiseLowering::lower(attn::SizeOp op) {
   set(op, abi.sizes[op.getSizeName()]);
 }
 
-static bool isRelaxed(Operation *op) {
+bool hopper::isRelaxed(Operation *op) {
   return arith::bitEnumContainsAll(
       cast<arith::ArithFastMathInterface>(op).getFastMathFlagsAttr().getValue(),
       arith::FastMathFlags::afn);
@@ -112,72 +112,121 @@ Value ElementwiseLowering::divide(arith::DivFOp op, Value x, Value y) {
              : b.intrinsic("llvm.nvvm.div.full", b.getF32Type(), {x, y});
 }
 
-/// tanh.approx has 11 bits, which a soft cap of 50 would turn into an error of
-/// 2% in a weight. The formula cancels near 0, so there a series takes over.
-Value ElementwiseLowering::tanh(Value x) {
-  Value power = b.exp2(b.fmul(x, b.f32(2 * llvm::numbers::log2ef)));
-  Value far = b.fma(b.reciprocal(b.fadd(power, b.f32(1))), b.f32(-2), b.f32(1));
-  Value square = b.fmul(x, x);
-  Value near = b.fmul(x, b.fma(square, b.f32(-0.33297F), b.f32(1)));
-  return b.select(b.fcompare(arith::CmpFPredicate::OLT, square, b.f32(0x1p-8F)),
-                  near, far);
-}
-
-/// Near 1, lg2.approx has only an absolute bound, so there a series takes over.
-Value ElementwiseLowering::logarithm(Value x, bool isNatural) {
-  Value t = b.fsub(x, b.f32(1)), series = b.f32(0);
-  for (int term = 6; term > 0; --term)
-    series = b.fma(
-        series, t,
-        b.f32((term % 2 ? 1 : -1) * (isNatural ? 1 : llvm::numbers::log2ef) /
-              static_cast<float>(term)));
-  Value far =
-      isNatural ? b.fmul(b.log2(x), b.f32(llvm::numbers::ln2f)) : b.log2(x);
-  return b.select(
-      b.fcompare(arith::CmpFPredicate::OLT, b.fabs(t), b.f32(0.125F)),
-      b.fmul(t, series), far);
+/// Null unless the ranges prove that 32 bits give the same.
+Value ElementwiseLowering::lowerIn32Bits(Operation *op, ValueRange operands) {
+  auto isWide = [](Value value) {
+    return getElementTypeOrSelf(value).isInteger(64);
+  };
+  auto fits = [&](Value value) {
+    return !isWide(value) || lowered.ranges.fitsI32(value);
+  };
+  Value result = op->getResult(0);
+  if (!isWide(op->getOperands().back()) || !fits(result))
+    return {};
+  Values narrowed = operands;
+  auto comparison = dyn_cast<arith::CmpIOp>(op);
+  bool isExact = isa<arith::AddIOp, arith::SubIOp, arith::MulIOp, arith::AndIOp,
+                     arith::OrIOp, arith::XOrIOp, arith::SelectOp>(op) ||
+                 (isa<arith::MinSIOp, arith::MaxSIOp, arith::MinUIOp,
+                      arith::CmpIOp, arith::SIToFPOp>(op) &&
+                  llvm::all_of(op->getOperands(), fits));
+  if (isa<arith::ShRSIOp>(op) && llvm::all_of(op->getOperands(), fits)) {
+    narrowed[1] = b.min(operands[1], 31);
+    isExact = true;
+  }
+  // A bound that many elements share can be clamped.
+  for (unsigned i : {0, 1})
+    if (!isExact && comparison &&
+        comparison.getPredicate() <= arith::CmpIPredicate::sge &&
+        isShared(get(op->getOperand(i))) &&
+        llvm::ConstantRange(APInt(64, INT32_MIN + 1, true),
+                            APInt(64, INT32_MAX))
+            .contains(lowered.ranges.get(op->getOperand(1 - i)))) {
+      narrowed[i] = b.clamp(operands[i], INT32_MIN, INT32_MAX);
+      isExact = true;
+    }
+  if (!isExact)
+    return {};
+  for (Value &operand : narrowed)
+    operand = isWide(operand) ? b.narrow(operand) : operand;
+  Operation *scalar = b.clone(*op);
+  scalar->setOperands(narrowed);
+  scalar->getResult(0).setType(isWide(result) ? b.getI32Type()
+                               : comparison   ? b.getI1Type()
+                                              : Type(b.getF32Type()));
+  return isWide(result)
+             ? b.emit<arith::ExtSIOp>(b.getI64Type(), scalar->getResult(0))
+             : scalar->getResult(0);
 }
 
 Value ElementwiseLowering::lowerElement(Operation *op, ValueRange operands) {
-  Value x = operands[0];
-  Type f32 = b.getF32Type();
-  Type element = getElementTypeOrSelf(op->getResult(0));
-  Type type = isa<FloatType>(element) ? f32 : element;
-  auto times = [&](Value value, double factor) {
-    return b.fmul(value, b.f32(static_cast<float>(factor)));
+  Value x = operands[0], result = op->getResult(0);
+  Type element = getElementTypeOrSelf(result);
+  Type type = isa<FloatType>(element) ? b.getF32Type() : element;
+  bool isFrequent =
+      attn::isTile(result.getType()) ||
+      isa<InscribeOp, DiagonalsOp, attn::FindRunOp>(op->getParentOp());
+  if (Value special = operands.size() == 1 ? applyFunction(b, op, x) : Value())
+    return special;
+  if (Value narrow = isFrequent ? lowerIn32Bits(op, operands) : Value())
+    return narrow;
+  Value general =
+      llvm::TypeSwitch<Operation *, Value>(op)
+          .Case<arith::ExtFOp, arith::TruncFOp>([&](auto) { return x; })
+          .Case<attn::DivOp, attn::ModOp>([&](auto) {
+            bool isNarrow = lowered.ranges.get(op->getOperand(0))
+                                .abs()
+                                .getUnsignedMax()
+                                .ult(UINT32_MAX);
+            return b.divideDown(isa<attn::ModOp>(op), x, operands[1], isNarrow,
+                                isFrequent);
+          })
+          .Case([&](arith::FPToSIOp) {
+            return b.intrinsic("llvm.fptosi.sat", type, x);
+          })
+          .Case([&](arith::DivFOp quotient) {
+            return divide(quotient, x, operands[1]);
+          })
+          .Case([&](math::FmaOp) { return b.fma(x, operands[1], operands[2]); })
+          .Default([&](Operation *) {
+            Operation *scalar = b.clone(*op);
+            scalar->setOperands(operands);
+            scalar->getResult(0).setType(type);
+            return scalar->getResult(0);
+          });
+  bool fits =
+      isFrequent && type.isInteger(64) && lowered.ranges.fitsI32(result);
+  return fits ? b.emit<arith::ExtSIOp>(type, b.narrow(general)) : general;
+}
+
+/// A bitwise function for an op on truth values, or null.
+static std::function<Value(Value, Value)> getLogic(FragmentBuilder &b,
+                                                   Operation *op) {
+  auto comparison = dyn_cast<arith::CmpIOp>(op);
+  auto compares = [&](arith::CmpIPredicate predicate) {
+    return comparison && comparison.getPredicate() == predicate;
   };
-  return llvm::TypeSwitch<Operation *, Value>(op)
-      .Case<arith::ExtFOp, arith::TruncFOp>([&](auto) { return x; })
-      .Case<attn::DivOp, attn::ModOp>([&](auto) {
-        return b.divideDown(isa<attn::ModOp>(op), x, operands[1]);
-      })
-      .Case([&](arith::FPToSIOp) {
-        return b.intrinsic("llvm.fptosi.sat", type, x);
-      })
-      .Case([&](arith::DivFOp quotient) {
-        return divide(quotient, x, operands[1]);
-      })
-      .Case([&](math::FmaOp) { return b.fma(x, operands[1], operands[2]); })
-      .Case([&](math::AbsFOp) { return b.fabs(x); })
-      .Case([&](math::Exp2Op) { return b.exp2(x); })
-      .Case([&](math::ExpOp) { return b.exp2(times(x, llvm::numbers::log2e)); })
-      .Case<math::LogOp, math::Log2Op>(
-          [&](auto) { return logarithm(x, isa<math::LogOp>(op)); })
-      .Case([&](math::TanhOp) { return tanh(x); })
-      .Case([&](math::SqrtOp) {
-        return b.intrinsic(
-            isRelaxed(op) ? "llvm.nvvm.sqrt.approx.f" : "llvm.sqrt", f32, x);
-      })
-      .Case([&](math::RsqrtOp) {
-        return b.intrinsic("llvm.nvvm.rsqrt.approx.f", f32, x);
-      })
-      .Case([&](math::FloorOp) { return b.intrinsic("llvm.floor", f32, x); })
-      .Default([&](Operation *) {
-        Operation *scalar = b.clone(*op);
-        scalar->setOperands(operands);
-        scalar->getResult(0).setType(type);
-        return scalar->getResult(0);
-      });
+  if (isa<arith::AndIOp>(op))
+    return [&](Value u, Value v) { return b.both(u, v); };
+  if (isa<arith::OrIOp>(op))
+    return [&](Value u, Value v) { return b.either(u, v); };
+  if (isa<arith::XOrIOp>(op) || compares(arith::CmpIPredicate::ne))
+    return [&](Value u, Value v) { return b.flip(u, v); };
+  if (compares(arith::CmpIPredicate::ult))
+    return [&](Value u, Value v) { return b.both(b.flip(u), v); };
+  return nullptr;
+}
+
+/// Whether a mask that indices make is kept for later. As predicates, it would
+/// overflow their few registers.
+static bool isKeptMask(Value mask) {
+  Operation *op = mask.getDefiningOp();
+  return getElementTypeOrSelf(mask).isInteger(1) && !isa<arith::CmpFOp>(op) &&
+         llvm::any_of(mask.getUsers(), [](Operation *user) {
+           return isa<attn::SoftmaxStepOp, attn::BroadcastOp, VoteOp>(user) ||
+                  (isa<arith::SelectOp>(user) &&
+                   isa<FloatType>(getElementTypeOrSelf(user->getResult(0))));
+         });
 }
 
 /// Keeps indices and masks in their compact forms, where that is exact.
@@ -186,20 +235,28 @@ ElementwiseLowering::lowerCompactly(Operation *op,
                                     ArrayRef<Fragment> operands) {
   const Fragment &x = operands.front(), &y = operands.back();
   if (x.element.isInteger(64)) {
-    if (isa<arith::AddIOp, arith::SubIOp>(op) && lowered.ranges.neverWraps(op))
+    // Others are better off in 32 bits.
+    bool isLinear = x.isLinear() && y.isLinear();
+    if (isa<arith::AddIOp, arith::SubIOp>(op) && isLinear &&
+        lowered.ranges.neverWraps(op))
       return b.addIndices(x, y, isa<arith::AddIOp>(op) ? 1 : -1);
-    if (isa<arith::MulIOp>(op) && lowered.ranges.neverWraps(op))
+    if (isa<arith::MulIOp>(op) && x.form == Fragment::Affine &&
+        lowered.ranges.neverWraps(op))
       return b.multiplyIndices(x, y);
-    if (auto comparison = dyn_cast<arith::CmpIOp>(op))
-      return b.compareIndices(comparison.getPredicate(), x, y);
+    auto isNarrow = [&](Value side) {
+      return lowered.ranges.fitsI32(side) &&
+             lowered.ranges.get(side).getSignedMin().sgt(INT32_MIN / 2);
+    };
+    if (auto comparison = dyn_cast<arith::CmpIOp>(op);
+        comparison && isLinear && x.step != y.step)
+      return b.compareIndices(comparison.getPredicate(), x, y,
+                              llvm::all_of(op->getOperands(), isNarrow));
   }
-  if (isa<arith::AndIOp, arith::OrIOp, arith::XOrIOp>(op) &&
-      x.element.isInteger(1))
-    return b.combineMasks(x, y, [&](Value u, Value v) {
-      return isa<arith::AndIOp>(op)  ? b.both(u, v)
-             : isa<arith::OrIOp>(op) ? b.either(u, v)
-                                     : b.flip(u, v);
-    });
+  if (auto logic = x.element.isInteger(1) ? getLogic(b, op) : nullptr) {
+    bool hasBits = x.form == Fragment::Bits || y.form == Fragment::Bits;
+    return hasBits ? b.combineMasks(b.packMask(x), b.packMask(y), logic)
+                   : b.combineMasks(x, y, logic);
+  }
   // One conversion for each row, since conversions are slow. With short steps
   // it is exact below 2^23.
   if (!isa<arith::SIToFPOp>(op) || x.form != Fragment::Affine ||
@@ -243,11 +300,11 @@ void ElementwiseLowering::lowerOther(Operation *op) {
   auto operands = llvm::map_to_vector<3>(
       op->getOperands(), [&](Value operand) { return get(operand); });
   std::optional<Fragment> special = lowerCompactly(op, operands);
-  if (special || (special = lowerAsFma(op, operands)))
-    return set(result, *special);
-  set(result,
-      b.map(getElementTypeOrSelf(result), operands,
-            [&](ValueRange values) { return lowerElement(op, values); }));
+  if (!special && !(special = lowerAsFma(op, operands)))
+    special =
+        b.map(getElementTypeOrSelf(result), operands,
+              [&](ValueRange values) { return lowerElement(op, values); });
+  set(result, isKeptMask(result) ? b.packMask(*special) : *special);
 }
 
 bool hopper::lowerElementwise(const Lowering &lowering, Operation *op) {

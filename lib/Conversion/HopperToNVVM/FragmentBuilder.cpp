@@ -189,10 +189,11 @@ Fragment FragmentBuilder::multiplyIndices(const Fragment &x,
 }
 
 Fragment FragmentBuilder::compareIndices(Predicate predicate, const Fragment &x,
-                                         const Fragment &y) {
+                                         const Fragment &y, bool isNarrow) {
   if (predicate == Predicate::sgt || predicate == Predicate::sge)
-    return compareIndices(
-        predicate == Predicate::sgt ? Predicate::slt : Predicate::sle, y, x);
+    return compareIndices(predicate == Predicate::sgt ? Predicate::slt
+                                                      : Predicate::sle,
+                          y, x, isNarrow);
   int64_t step = x.step - y.step;
   if ((predicate != Predicate::slt && predicate != Predicate::sle) ||
       !x.isLinear() || !y.isLinear() || std::abs(step) != 1)
@@ -211,6 +212,14 @@ Fragment FragmentBuilder::compareIndices(Predicate predicate, const Fragment &x,
   std::optional<Fragment> from = splitOrigin(*this, moving),
                           to = splitOrigin(*this, limit);
   Fragment bounds = mapLinear(x, y, step, [&](int64_t row) {
+    if (from && !to && isNarrow && moving.step == 1 && moving.rows == 1 &&
+        limit.step == 0) {
+      Value before = sub(narrow(from->origin), 1);
+      Value gap = emit<arith::MinUIOp>(
+          sub(max(narrow(at(limit, row, 0)), before), before),
+          i32(8 * kMaxReach));
+      return sub(add(gap, step > 0 ? slack - 1 : -slack), from->values[0]);
+    }
     if (!from || !to)
       return getGap(at(moving, row, 0), at(limit, row, 0));
     return add(getGap(from->origin, to->origin),
@@ -231,6 +240,25 @@ Fragment FragmentBuilder::compareIndices(Predicate predicate, const Fragment &x,
     }
   }
   return mask;
+}
+
+Fragment FragmentBuilder::packMask(const Fragment &mask) {
+  if (mask.form == Fragment::Bits || mask.cols == 1)
+    return mask;
+  Fragment bits{.form = Fragment::Bits,
+                .element = mask.element,
+                .rows = mask.rows,
+                .cols = mask.cols};
+  for (int64_t row = 0; row < mask.rows; ++row)
+    for (int64_t col = 0; col < mask.cols; ++col) {
+      // LLVM would make two instructions of this.
+      Value word = col % 32 == 0 ? i32(0) : bits.values.pop_back_val();
+      bits.values.push_back(
+          inlinePtx("@$2 add.u32 $0, $0, $3;", "=r,0,b,n", getI32Type(),
+                    {word, at(mask, row, col), i32(int64_t{1} << col % 32)},
+                    /*hasEffects=*/false)[0]);
+    }
+  return bits;
 }
 
 Fragment

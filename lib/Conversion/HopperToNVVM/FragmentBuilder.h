@@ -60,8 +60,11 @@ public:
   Fragment iota(Value first, Type type, bool alongCols);
   Fragment addIndices(const Fragment &x, const Fragment &y, int64_t sign = 1);
   Fragment multiplyIndices(const Fragment &x, const Fragment &y);
+  /// `isNarrow` says that both fit 32 bits, and are not far below 0.
   Fragment compareIndices(Predicate predicate, const Fragment &x,
-                          const Fragment &y);
+                          const Fragment &y, bool isNarrow = false);
+  /// The same mask as bits, if it varies along the columns.
+  Fragment packMask(const Fragment &mask);
   /// Applies a bitwise operation to two masks, a word at a time if it can.
   Fragment combineMasks(const Fragment &x, const Fragment &y,
                         function_ref<Value(Value, Value)> operation);

@@ -11,6 +11,9 @@ namespace {
 struct GlobalMemoryLowering : Addressing {
   void lower(attn::IotaOp op);
   void lower(attn::ExistsOp op);
+  void lower(attn::RepeatsOp op) {
+    set(op, b.eq(abi.getView(op.getView()).strides[op.getAxis()], 0));
+  }
   void lower(attn::LoadOp op);
   void lower(attn::GatherOp op);
   Value isOwned(Type type, int64_t row, int64_t col);
@@ -39,8 +42,13 @@ void GlobalMemoryLowering::lower(attn::LoadOp op) {
 }
 
 void GlobalMemoryLowering::lower(attn::GatherOp op) {
-  auto indices = llvm::map_to_vector<4>(
-      op.getIndices(), [&](Value index) { return get(index); });
+  auto indices = llvm::map_to_vector<4>(op.getIndices(), [&](Value index) {
+    // Without its sign, a negative index is outside the view all the same.
+    return get(index).isLinear() || !lowered.ranges.fitsI32(index)
+               ? get(index)
+               : b.map(b.getI64Type(), get(index),
+                       [&](ValueRange v) { return b.widen(b.narrow(v[0])); });
+  });
   set(op,
       loadElements(op.getView(), locate(op.getView(), indices), op.getType()));
 }
@@ -80,13 +88,19 @@ void GlobalMemoryLowering::lower(attn::StoreOp op) {
   for (int64_t row = 0; row < b.holding.rowSlots; ++row)
     for (int64_t col = 0; col < b.holding.colSlots; ++col) {
       Value owned = isOwned(type, row, col);
+      if (op.getSteps())
+        owned = b.both(owned,
+                       b.both(b.eq(b.urem(b.getRow(row), op.getStep(0)), 0),
+                              b.eq(b.urem(b.add(b.getCol(col), b.getFirstCol()),
+                                          op.getStep(1)),
+                                   0)));
       Value bits =
           value.isPacked() ? b.bitsAt(value, row, col) : b.at(value, row, col);
       if (value.element.isF32())
         bits = b.bitcast(b.getI32Type(), bits);
       else if (value.element.isInteger(1))
         bits = b.emit<arith::ExtUIOp>(b.getI32Type(), bits);
-      else if (value.element.isInteger(64) && bytes == 4)
+      else if (value.element.isInteger(64) && bytes < 8)
         bits = b.narrow(bits);
       b.storeGlobal(bits, b.at(access.addresses, row, col), bytes,
                     b.both(owned, b.at(access.isValid, row, col)));
@@ -113,6 +127,6 @@ void GlobalMemoryLowering::lower(attn::ScatterOp op) {
 
 bool hopper::lowerGlobalMemory(const Lowering &lowering, Operation *op) {
   return lowerAs<GlobalMemoryLowering, attn::IotaOp, attn::ExistsOp,
-                 attn::LoadOp, attn::GatherOp, attn::StoreOp, attn::ScatterOp>(
-      lowering, op);
+                 attn::RepeatsOp, attn::LoadOp, attn::GatherOp, attn::StoreOp,
+                 attn::ScatterOp>(lowering, op);
 }

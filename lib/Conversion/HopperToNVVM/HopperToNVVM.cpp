@@ -94,8 +94,8 @@ static void emitRoles(Lowering &lowering) {
 static bool hasLowering(Operation *op) {
   using namespace attn;
   if (isa<DotOp, TransposeOp, SweepOp, PlanOp, PrintOp, ParallelOp, DomainOp,
-          ForOp, ForallOp, SpanOp, ShiftOp, EndsOp, DetachOp, FetchOp, StageOp,
-          ColumnsOp>(op))
+          ForOp, ForallOp, SpanOp, ShiftOp, EndsOp, DetachOp, AnyOp,
+          attn::PickOp, SummaryOp, FetchOp, StageOp, ColumnsOp>(op))
     return false;
   return isa<AttnDialect, HopperDialect>(op->getDialect()) ||
          isLowerableElementwise(op) ||

@@ -190,10 +190,11 @@ void JoinLowering::lower(attn::JoinOp op) {
       getConsumerRegisters(kernel) - std::ssize(inits) - 40;
 
   // The level's stride, whether this part is the last so far, and the values.
+  // A warp with no rows merges nothing, but may have other rows to store.
+  Value hasRows = b.lt(b.mul(b.getRowWarp(), kWarpRows), rows);
   Values results = b.loop(
-      join(b.i32(1), b.i1(true), inits),
+      join(b.i32(1), b.either(hasRows, b.eq(part, 0)), inits),
       [&](ValueRange state) {
-        Value hasRows = b.lt(b.mul(b.getRowWarp(), kWarpRows), rows);
         return join(b.both(b.both(state[1], hasRows), b.lt(state[0], parts)),
                     state);
       },

@@ -42,17 +42,18 @@ void Lowering::lowerOp(Operation *op) {
   b.setLoc(op->getLoc());
   // ptxas would compute addresses and indices before the tile loop, and then
   // spill them. It cannot hoist a shuffle.
-  bool usesLane = isa<attn::StoreOp, StoreOp, attn::IotaOp, attn::JoinOp>(op);
+  bool usesLane =
+      isa<attn::StoreOp, StoreOp, attn::IotaOp, attn::JoinOp, DiagonalsOp>(op);
   llvm::SaveAndRestore ownLane(
       b.lane, usesLane ? b.urem(b.shuffle(b.lane, b.lane), 32) : b.lane);
   llvm::SaveAndRestore ownWarp(
       b.warp, op->hasAttr(kSecondShareAttribute) ? b.add(b.warp, 4) : b.warp);
   llvm::SaveAndRestore ownHolding(b.holding, b.getHolding(getMainType(op)));
   for (auto lower :
-       {lowerControlFlow, lowerColumns, lowerSoftmax, lowerGlobalMemory,
-        lowerJoin, lowerQueue, lowerRings, lowerTmaLoads, lowerTmaStores,
-        lowerSharedMemory, lowerVectors, lowerRelay, lowerWgmma, lowerPlanning,
-        lowerElementwise})
+       {lowerControlFlow, lowerColumns, lowerDiagonals, lowerVotes,
+        lowerSoftmax, lowerGlobalMemory, lowerJoin, lowerQueue, lowerRings,
+        lowerTmaLoads, lowerTmaStores, lowerSharedMemory, lowerVectors,
+        lowerRelay, lowerWgmma, lowerPlanning, lowerElementwise})
     if (lower(*this, op))
       return;
   // The users of a range or a paged view read its operands.

@@ -70,6 +70,8 @@ bool lowerAs(const Lowering &lowering, Operation *op) {
 bool lowerControlFlow(const Lowering &lowering, Operation *op);
 bool lowerElementwise(const Lowering &lowering, Operation *op);
 bool lowerColumns(const Lowering &lowering, Operation *op);
+bool lowerDiagonals(const Lowering &lowering, Operation *op);
+bool lowerVotes(const Lowering &lowering, Operation *op);
 bool lowerSoftmax(const Lowering &lowering, Operation *op);
 bool lowerGlobalMemory(const Lowering &lowering, Operation *op);
 bool lowerJoin(const Lowering &lowering, Operation *op);
@@ -86,6 +88,9 @@ bool lowerPlanning(const Lowering &lowering, Operation *op);
 // What one family needs of another.
 
 bool isLowerableElementwise(Operation *op);
+bool isRelaxed(Operation *op);
+/// Null if `op` is no function of the math dialect.
+Value applyFunction(ThreadBuilder &b, Operation *op, Value x);
 /// Ends the current block with several paths. Each calls `goOn` once the step's
 /// results are known there.
 void lowerForkedStep(const Lowering &lowering, attn::SoftmaxStepOp step,

@@ -141,18 +141,29 @@ void PlanningLowering::lower(attn::FindRunOp op) {
   auto moveOn = [&](Value block, Value by) {
     return b.add(block, b.emit<arith::MinUIOp>(by, b.sub(count, block)));
   };
-  // Far from the end, first skip whole spans, so that a window's time does not
-  // grow with the length.
-  auto skipSpans = [&](Value search, Value block) {
+  // Far from the end, a first round skips whole spans, so that a window's time
+  // does not grow with the length. Gives the window's base and its two words.
+  auto findWindow = [&](Value search, Value block) {
     Value isFar = b.both(b.gt(b.sub(count, block), 64), b.ne(search, Middle));
-    return b.when(op.getSpans() ? isFar : b.i1(false), block, [&] {
-      Value stride = b.udiv(b.add(b.sub(count, block), 31), 32);
-      Value first = moveOn(block, b.mul(stride, b.lane));
-      auto [visible, full] =
-          classify(op, first, b.sub(moveOn(first, stride), 1));
-      return Values{moveOn(block, b.mul(stride, countTrailingZeros(getHits(
-                                                    search, visible, full))))};
-    })[0];
+    Value widest =
+        op.getSpans()
+            ? b.select(isFar, b.udiv(b.add(b.sub(count, block), 31), 32), 1)
+            : b.i32(1);
+    return b.loop(
+        {block, widest},
+        [&](ValueRange state) {
+          Value stride = op.getSpans() ? state[1] : widest,
+                first = moveOn(state[0], b.mul(stride, b.lane));
+          auto [visible, full] =
+              classify(op, first,
+                       op.getSpans() ? b.sub(moveOn(first, stride), 1) : first);
+          return Values{b.ne(stride, 1), state[0], visible, full};
+        },
+        [&](ValueRange window) {
+          Value passed =
+              countTrailingZeros(getHits(search, window[1], window[2]));
+          return Values{moveOn(window[0], b.mul(widest, passed)), b.i32(1)};
+        });
   };
 
   Value zero = b.i32(0);
@@ -163,10 +174,8 @@ void PlanningLowering::lower(attn::FindRunOp op) {
         Value isOutside = b.both(b.flip(b.below(b.sub(state[1], state[2]), 32)),
                                  b.lt(state[1], count));
         Values window = b.when(isOutside, state.slice(1, 4), [&] {
-          Value base = skipSpans(search, state[1]);
-          Value own = moveOn(base, b.lane);
-          auto [visible, full] = classify(op, own, own);
-          return Values{base, base, visible, full};
+          Values found = findWindow(search, state[1]);
+          return join(found[0], found);
         });
         Value block = window[0], base = window[1];
         Value hits = b.shr(getHits(search, window[2], window[3]),

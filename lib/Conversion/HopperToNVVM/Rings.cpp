@@ -30,7 +30,7 @@ void RingsLowering::lower(ConsumeOp op) {
 void RingsLowering::lower(ReleaseOp op) {
   RingOp ring = getRingOf(op.getSlot());
   WalkResult reads = kernel.walk([&](Operation *read) {
-    return WalkResult(failure(isa<ReadOp, ReadVectorOp>(read) &&
+    return WalkResult(failure(isa<ReadOp, ReadVectorOp, PickOp>(read) &&
                               getRingOf(read->getOperand(0)) == ring));
   });
   // The wait for a dot brings a warp's lanes together, but their own reads do

@@ -25,6 +25,7 @@ struct SharedMemoryLowering : Lowering {
   Fragment readMatricesTransposed(ReadOp op);
   Fragment readPairs(ReadOp op);
   void lower(ReadOp op);
+  void lower(PickOp op);
 };
 } // namespace
 
@@ -96,6 +97,9 @@ void SharedMemoryLowering::lower(PublishOp op) {
   });
   Place place = readsItToo ? shared.peek(ring) : shared.advance(ring);
   shared.waitUntilEmpty(ring, place);
+  // Other warps may still be reading another ring's tile there.
+  if (op.getRing().getDefiningOp<RingOp>().getOverlaid())
+    meetConsumers(b);
   Value buffer = getShare(shared.getBuffer(ring, place.index), layout);
   for (int64_t slab = 0; slab < (b.holding.rowSlots + 1) / 2; ++slab) {
     Value hasRows = (slab + 1) * b.holding.slabRows <= layout.rows
@@ -248,6 +252,32 @@ void SharedMemoryLowering::lower(ReadOp op) {
               : readPairs(op));
 }
 
+void SharedMemoryLowering::lower(PickOp op) {
+  RankedTensorType type = op.getType(),
+                   source = op.getSlot().getType().getTile();
+  SharedLayout layout(source);
+  Fragment index = get(op.getIndex());
+  llvm::ConstantRange range = lowered.ranges.get(op.getIndex());
+  bool isInside = range.getUnsignedMax().ult(getCols(source));
+  Type bits = b.getIntegerType(8 * layout.elementBytes);
+  set(op, b.generate(type, [&](int64_t row, int64_t col) {
+    Value chosen = b.at(index, row, col);
+    chosen = range.getMinSignedBits() <= 32 ? b.narrow(chosen) : chosen;
+    // Even then, positions that do not exist may point anywhere.
+    Value safe = b.emit<arith::MinUIOp>(
+        chosen, b.integer(chosen.getType(), getCols(source) - 1));
+    Value offset = shared.getSwizzledOffset(
+        layout.getPanelBytes(), getRowToRead(type, row),
+        b.mul(safe.getType().isInteger(64) ? b.narrow(safe) : safe,
+              layout.elementBytes));
+    Value element =
+        b.loadShared(bits, b.add(getSlotOffset(op.getSlot()), offset));
+    return toElement(b, type.getElementType(),
+                     isInside ? element
+                              : b.select(b.eq(safe, chosen), element, 0));
+  }));
+}
+
 bool hopper::lowerSharedMemory(const Lowering &lowering, Operation *op) {
-  return lowerAs<SharedMemoryLowering, PublishOp, ReadOp>(lowering, op);
+  return lowerAs<SharedMemoryLowering, PublishOp, ReadOp, PickOp>(lowering, op);
 }

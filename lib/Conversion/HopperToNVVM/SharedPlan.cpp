@@ -8,6 +8,8 @@
 
 #include "SharedPlan.h"
 
+#include "attn/Dialect/Hopper/Transforms/Resources.h"
+
 using namespace mlir;
 using namespace mlir::hopper;
 
@@ -23,11 +25,14 @@ SharedPlan::SharedPlan(ThreadBuilder &b, attn::KernelOp kernel)
     return Channel{depth, allocate(depth * size), size, 0, b.createVariable()};
   };
   // Swizzled buffers come first, so that they start at multiples of 1024 bytes.
+  allocate(getOverlayBytes(kernel));
   for (bool vectors : {false, true})
     for (RingOp ring : kernel.getOps<RingOp>())
       if (ring.getVectors() == vectors)
-        rings[ring] =
-            createChannel(ring.getType().getDepth(), ring.getBufferBytes());
+        rings[ring] = ring.getOverlaid()
+                          ? Channel{.counter = b.createVariable()}
+                          : createChannel(ring.getType().getDepth(),
+                                          ring.getBufferBytes());
   mail = createChannel(kMailDepth, 4 * kMessageWords);
   mail.barriers = allocate(2 * kMailDepth * kBarrierBytes);
   for (auto &[ring, channel] : rings)
@@ -74,13 +79,13 @@ void SharedPlan::initBarriers() {
   for (auto &entry : rings) {
     Value ring = entry.first;
     auto writes = [&](Operation *op) {
-      return isa<ProduceOp, RelayOp, PublishOp, InscribeOp>(op) &&
+      return isa<ProduceOp, RelayOp, PublishOp, InscribeOp, VoteOp>(op) &&
              op->getOperand(0) == ring;
     };
     auto reads = [&](Operation *op) {
       if (auto relay = dyn_cast<RelayOp>(op))
         return relay.getRing().getDefiningOp<RingOp>().getSource() == ring;
-      return isa<ConsumeOp>(op) && op->getOperand(0) == ring;
+      return isa<ConsumeOp, VoteOp, TallyOp>(op) && op->getOperand(0) == ring;
     };
     init(entry.second, countWarps(writes), countWarps(reads));
   }

@@ -114,9 +114,8 @@ Values Step::packEightBit(ValueRange halves) {
       halves, [&](Value pair) { return b.add(b.mul(pair, 2), 0x00800080); });
   Values quads;
   for (size_t i = 0; i < pairs.size(); i += 2)
-    quads.push_back(b.intrinsic(
-        "llvm.nvvm.prmt", b.getI32Type(),
-        {pairs[i], pairs[std::min(i + 1, pairs.size() - 1)], b.i32(0x7531)}));
+    quads.push_back(b.permuteBytes(
+        pairs[i], pairs[std::min(i + 1, pairs.size() - 1)], 0x7531));
   return quads;
 }
 
@@ -169,11 +168,13 @@ Value Step::getOffset(Value reference) {
   return getShift() ? b.fsub(offset, b.f32(getShift())) : offset;
 }
 
-Weights Step::exponentiate(ValueRange references) {
+Weights Step::exponentiate(ValueRange references, bool masks) {
   auto offsets = llvm::map_to_vector(
       references, [&](Value reference) { return getOffset(reference); });
   return sumPowers([&](int64_t row, int64_t col) {
-    return b.fma(b.at(scores, row, col), slope, offsets[row]);
+    Value power = b.fma(b.at(scores, row, col), slope, offsets[row]);
+    return masks ? b.select(b.at(mask, row, col), power, b.f32(-INFINITY))
+                 : power;
   });
 }
 
@@ -320,13 +321,19 @@ void Step::emitGuarded(const Paths &paths, Block *otherwise,
                        ValueRange earlyTops) {
   Value isRisky = b.ne(state.carefulBlocks, 0);
   if (op.getMask()) {
-    for (Value reference : state.references)
-      isRisky = b.either(
-          isRisky, b.fcompare(CmpFPredicate::OEQ, reference, b.f32(-INFINITY)));
-    isRisky = b.any(b.either(isRisky, b.findBit(mask, 0, false)));
+    // A row's first visible score needs a reference.
+    for (auto [row, reference] : llvm::enumerate(state.references))
+      for (int64_t word = 0; word < mask.getRegistersInRow(); ++word)
+        isRisky = b.either(
+            isRisky,
+            b.both(
+                b.fcompare(CmpFPredicate::OEQ, reference, b.f32(-INFINITY)),
+                b.ne(b.registerAt(mask, static_cast<int64_t>(row), word), 0)));
+    isRisky = b.any(isRisky);
   }
   leaveIf(isRisky, otherwise, earlyTops);
-  StepResult result{exponentiate(state.references), getUnchanged()};
+  StepResult result{exponentiate(state.references, /*masks=*/!!op.getMask()),
+                    getUnchanged()};
   Value fails = b.any(failsGuard(result.weights));
   // Without the pins, LLVM would pack after the branch, and need twice the
   // registers until then.
@@ -428,6 +435,10 @@ void Step::emit(ValueRange earlyTops, bool forks,
     b.setLoc(op.getLoc());
   };
   moveTo(paths.careful);
+  // Or the bits that the guarded path unpacked would be kept until here.
+  if (hasBits)
+    for (Value &word : mask.values)
+      word = b.pin(word);
   if (op.getMask())
     applyMask();
   if (hasBits && !getShift())

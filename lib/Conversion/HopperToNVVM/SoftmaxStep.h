@@ -115,7 +115,8 @@ private:
   Value failsGuard(const Weights &weights);
   Raised raise(ValueRange tops);
   Weights sumPowers(FragmentBuilder::Generator getPower);
-  Weights exponentiate(ValueRange references);
+  /// With `masks`, the scores do not have their mask yet.
+  Weights exponentiate(ValueRange references, bool masks = false);
   Weights exponentiateHuge(ValueRange references);
   Rescaling getUnchanged() {
     return {state, Values(scores.rows, b.f32(1)), b.i1(false)};

@@ -79,22 +79,71 @@ Value ThreadBuilder::combineQuad(attn::Combiner combiner, Value value) {
   return combine(combiner, value, shuffleXor(value, 2));
 }
 
-Value ThreadBuilder::divideDown(bool isRemainder, Value x, Value y) {
-  if (APInt constant; matchPattern(y, m_ConstantInt(&constant)) &&
-                      constant.isStrictlyPositive() && constant.isPowerOf2())
+/// Divides the sizes. A negative quotient is the complement of one whose
+/// dividend is smaller by 1.
+Value ThreadBuilder::divideDown(bool isRemainder, Value x, Value y,
+                                bool isNarrow, bool isFrequent) {
+  APInt constant;
+  bool isConstant = matchPattern(y, m_ConstantInt(&constant));
+  if (isConstant && constant.isStrictlyPositive() && constant.isPowerOf2())
     return isRemainder ? both(x, sub(y, 1))
                        : emit<arith::ShRSIOp>(x, i64(constant.logBase2()));
-  // Dividing by 0 is undefined, and so is dividing the least integer by -1. For
-  // both, x * y is the quotient.
-  Value isProduct = below(add(y, 1), 2);
-  Value divisor = select(isProduct, i64(1), y);
-  Value quotient = emit<arith::DivSIOp>(x, divisor);
-  Value remainder = emit<arith::RemSIOp>(x, divisor);
-  Value roundsUp = both(ne(remainder, 0), lt(flip(x, divisor), 0));
-  if (isRemainder)
-    return select(roundsUp, add(remainder, divisor), remainder);
-  return select(isProduct, both(sub(i64(0), x), y),
-                sub(quotient, widen(roundsUp)));
+  Type type = isNarrow ? getI32Type() : getI64Type();
+  auto toType = [&](Value value) { return isNarrow ? narrow(value) : value; };
+  auto getSize = [&](Value value) {
+    return select(lt(value, 0), sub(i64(0), value), value);
+  };
+  auto multiplyHigh = [&](Value u, Value v) {
+    return arith::MulUIExtendedOp::create(*this, u, v).getHigh();
+  };
+  Value divisor, inverse;
+  {
+    // All who divide by it share this.
+    InsertionGuard guard(*this);
+    if (isFrequent && !isConstant)
+      setInsertionPointAfterValue(y);
+    divisor =
+        toType(emit<arith::MinUIOp>(select(eq(y, 0), i64(-1), getSize(y)),
+                                    i64(isNarrow ? int64_t{UINT32_MAX} : -1)));
+    if (isFrequent && !isConstant)
+      inverse = udiv(integer(type, -1), divisor);
+  }
+  Value isNegative = either(both(gt(y, 0), lt(x, 0)), both(lt(y, 0), gt(x, 0)));
+  Value size = sub(toType(getSize(x)), emit<arith::ExtUIOp>(type, isNegative));
+  Value quotient = inverse ? multiplyHigh(size, inverse) : udiv(size, divisor);
+  // That product may be too small by 1.
+  if (inverse)
+    quotient = select(below(sub(size, mul(quotient, divisor)), divisor),
+                      quotient, add(quotient, 1));
+  quotient = flip(isNarrow ? widen(quotient) : quotient,
+                  emit<arith::ExtSIOp>(getI64Type(), isNegative));
+  return isRemainder ? select(eq(y, 0), y, sub(x, mul(quotient, y))) : quotient;
+}
+
+Value ThreadBuilder::permuteBytes(Value low, Value high, int64_t selector) {
+  return intrinsic("llvm.nvvm.prmt", getI32Type(), {low, high, i32(selector)});
+}
+
+/// A byte becomes the last bits of a float, from which the rest is subtracted.
+Value ThreadBuilder::widenIntegers(bool isSigned, Type to, Value packed,
+                                   int64_t which) {
+  Value bytes = isSigned ? flip(packed, 0x80808080) : packed;
+  if (to.isF16()) {
+    auto pair = VectorType::get(2, to);
+    return bitcast(getI32Type(),
+                   LLVM::FSubOp::create(
+                       *this,
+                       bitcast(pair, permuteBytes(bytes, i32(0x64),
+                                                  0x4140 + which * 0x0202)),
+                       bitcast(pair, i32(isSigned ? 0x64806480 : 0x64006400))));
+  }
+  auto widen = [&](int64_t byte) {
+    Value real =
+        bitcast(getF32Type(), permuteBytes(bytes, i32(0x4B00), 0x5440 + byte));
+    return bitcast(getI32Type(),
+                   fsub(real, f32(0x1p23F + (isSigned ? 128 : 0))));
+  };
+  return permuteBytes(widen(2 * which), widen(2 * which + 1), 0x7632);
 }
 
 Value ThreadBuilder::pack(Type element, ValueRange reals) {
@@ -118,6 +167,8 @@ Value ThreadBuilder::pack(Type element, ValueRange reals) {
 
 Value ThreadBuilder::widenPair(Type from, Type to, Value packed,
                                int64_t which) {
+  if (from.isInteger())
+    return widenIntegers(from.isSignedInteger(), to, packed, which);
   Value pair = LLVM::ExtractElementOp::create(
       *this, bitcast(VectorType::get(2, getI16Type()), packed), i32(which));
   Value halves = bitcast(

@@ -51,13 +51,18 @@ public:
   Value combine(attn::Combiner combiner, Value x, Value y);
   /// Combines the values of four neighbouring lanes.
   Value combineQuad(attn::Combiner combiner, Value value);
-  /// `attn.div` or `attn.mod`.
-  Value divideDown(bool isRemainder, Value x, Value y);
+  /// `attn.div` or `attn.mod`. A narrow `x` is below 2^32 - 1 in size. A
+  /// frequent division multiplies by an inverse, which is found where `y` is.
+  Value divideDown(bool isRemainder, Value x, Value y, bool isNarrow = false,
+                   bool isFrequent = false);
+  /// Each digit of `selector` picks one of eight bytes.
+  Value permuteBytes(Value low, Value high, int64_t selector);
   /// Rounds two or four f32s into one register, and gives one of them back.
   Value pack(Type element, ValueRange reals);
   Value unpack(Type element, Value packed, int64_t which);
-  /// Two of a register's four 8-bit floats, as 16-bit ones.
+  /// Two of a register's four 8-bit numbers, as 16-bit floats.
   Value widenPair(Type from, Type to, Value packed, int64_t which);
+  Value widenIntegers(bool isSigned, Type to, Value packed, int64_t which);
 
   Value shuffle(Value value, Value fromLane);
   Value shuffleXor(Value value, int mask);

@@ -67,6 +67,8 @@ void VectorsLowering::lower(ReadVectorOp op) {
   Value own = b.add(
       b.add(getSlotOffset(op.getSlot()), b.mul(b.urem(b.lane, 4), 16)),
       static_cast<int64_t>(op.getRow()) * getRowBytes(getRingOf(op.getSlot())));
+  if (op.getFirst())
+    own = b.add(own, b.mul(getScalar(op.getFirst()), 4));
   Fragment row{.element = b.getI32Type(), .cols = b.holding.colSlots};
   for (int64_t col = 0; col < row.cols; col += 4)
     row.values.append(b.loadSharedWords(b.add(own, 16 * col)));

@@ -293,6 +293,21 @@ void WgmmaLowering::lower(AwaitOp op) {
   if (attn::SoftmaxStepOp step =
           op.getMaximaFirst() ? op.getWaitingStep() : nullptr)
     findMaximaEarly(*this, step);
+  if (op.getMasksFirst()) {
+    for (Operation *earlier = op->getPrevNode();
+         earlier && !isa<MmaOp>(earlier); earlier = earlier->getPrevNode())
+      for (Value result : earlier->getResults())
+        if (auto found = lowered.fragments.find(result);
+            found != lowered.fragments.end() &&
+            found->second.form == Fragment::Bits &&
+            llvm::any_of(result.getUsers(), [&](Operation *user) {
+              return op->isBeforeInBlock(
+                  op->getBlock()->findAncestorOpInBlock(*user));
+            }))
+          for (Value &word : found->second.values)
+            word = b.pin(word);
+    shared.endBasicBlock();
+  }
   auto dot = op.getPending().getDefiningOp<MmaOp>();
   auto between =
       llvm::make_range(std::next(dot->getIterator()), op->getIterator());

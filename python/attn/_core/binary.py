@@ -26,6 +26,8 @@ class Binary:
         self.arguments: dict[str, dict[str, Any]] = {each["name"]: each for each in arguments}
         self.outputs: list[str] = [each["name"] for each in arguments if each["output"]]
         self.results = [name for name in self.outputs if name != WORKSPACE]
+        temporaries = self.description.get("temporaries")
+        self.can_forgo_workspace = bool(temporaries and all("optional" in t for t in temporaries))
         # Version 1 has a single launch.
         launches = self.description.get("launches", [self.description.get("launch", {})])
         copied = {each["argument"] for launch in launches for each in launch.get("tensor_maps", [])}

@@ -22,8 +22,8 @@ NATIVE = (
 )
 LIBRARY = NATIVE / "lib" / "libattn.so"
 
-TYPES = ("bool", "i32", "i64", "u32", "f16", "bf16", "f32", "e4m3", "e5m2")
-BYTES = dict(zip(TYPES, (1, 4, 8, 4, 2, 2, 4, 1, 1), strict=True))
+TYPES = ("bool", "i32", "i64", "u32", "f16", "bf16", "f32", "e4m3", "e5m2", "i8", "u8")
+BYTES = dict(zip(TYPES, (1, 4, 8, 4, 2, 2, 4, 1, 1, 1, 1), strict=True))
 MAX_RANK = 8
 # An attn_argument of attn.h: name, type, rank, data, shape, strides.
 ARGUMENT = struct.Struct(f"Pii P {MAX_RANK}q {MAX_RANK}q")

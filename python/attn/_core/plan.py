@@ -108,6 +108,8 @@ class Plan:
             dtype = binary.arguments[name]["type"]
             strides: Sequence[int]
             shape, strides = binary.describe_output(name, given)
+            if name == WORKSPACE and not shape[0] and binary.can_forgo_workspace:
+                continue
             if name in orders:
                 model = framework.get_layout(orders[name], arguments[orders[name]])
                 unit = ALIGNMENT // native.BYTES[dtype] if name in binary.copied_by_tma else 1

@@ -24,6 +24,8 @@ FRAMEWORK_NAMES = {
     "f32": "float32",
     "e4m3": "float8_e4m3fn",
     "e5m2": "float8_e5m2",
+    "i8": "int8",
+    "u8": "uint8",
 }
 _OWN_NAMES = {theirs: ours for ours, theirs in FRAMEWORK_NAMES.items()}
 

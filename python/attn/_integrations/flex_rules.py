@@ -34,21 +34,23 @@ SPELLED = {
     "ge": ("number", "bool", "{} >= {}"),
     **{
         name: ("float", None, name + "({})")
-        for name in ("exp", "exp2", "log", "log2", "tanh", "sigmoid", "sqrt", "rsqrt", "erf")
+        for name in (
+            "exp",
+            "exp2",
+            "log",
+            "log2",
+            "tanh",
+            "sigmoid",
+            "sqrt",
+            "rsqrt",
+            "erf",
+            "sin",
+            "cos",
+            "log1p",
+        )
     },
     "round_down": ("float", None, "floor({})"),
-}
-
-HELPERS = {
-    "erf": '''def erf(x):
-    """Abramowitz and Stegun's formula 7.1.26, which is within 1.5e-7."""
-    sign = where(x < 0, -1.0, 1.0)
-    t = 1 / (1 + 0.3275911 * sign * x)
-    tail = 1.421413741 + t * (-1.453152027 + t * 1.061405429)
-    tail = t * (0.254829592 + t * (-0.284496736 + t * tail))
-    return sign * (1 - tail * exp(-x * x))
-
-'''
+    "round_even": ("float", None, "round({})"),
 }
 
 SYNONYMS = {
@@ -109,21 +111,9 @@ def _pow(x: Any, y: Any) -> Any:
     return result
 
 
-def _round(x: Any) -> Any:
-    """Halves go to the even neighbour."""
-    if x.kind != "float":
-        return x
-    rest = x - (low := x.floor())
-    return (low + 1).where((rest > 0.5) | ((rest == 0.5) & (low % 2 != 0)), low)
-
-
-def _log1p(x: Any) -> Any:
-    return (x - x * x * 0.5).where(x.abs() < 1e-3, (x + 1).log())
-
-
 def _softplus(x: Any, beta: Any = 1.0, threshold: Any = 20.0) -> Any:
     y = x * beta
-    return x.where(y > threshold, _log1p(y.minimum(threshold).exp()) / beta)
+    return x.where(y > threshold, y.minimum(threshold).exp().log1p() / beta)
 
 
 def _gelu(x: Any, approximate: str = "none") -> Any:
@@ -147,13 +137,12 @@ COMPOSED: dict[str, Callable[..., Any]] = {
     "isnan": lambda x: x != x,
     "leaky_relu": lambda x, negative_slope=0.01, inplace=False: x.where(x > 0, x * negative_slope),
     "log10": lambda x: x.log() * 0.4342944819032518,
-    "log1p": _log1p,
     "logsigmoid": lambda x: -_softplus(-x),
     "masked_fill": lambda x, mask, value: x.where(~mask, value),
     "pow": _pow,
     "reciprocal": lambda x: 1 / x,
     "relu": lambda x, inplace=False: x.where(x > 0, 0),
-    "round": _round,
+    "round": lambda x: x.round_even() if x.kind == "float" else x,
     "sign": lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype),
     "silu": lambda x, inplace=False: x * x.sigmoid(),
     "softplus": _softplus,

@@ -7,11 +7,10 @@ import torch
 
 from .._core.program import MAX_PLANS
 from .flex_fingerprint import Watch, take_fingerprint
-from .flex_rules import HELPERS
 from .flex_symbols import COLS, ROWS, Symbol, Trace, as_argument
 
 _KERNEL = """\
-{helpers}kernel flex[T = f16, D = 128, E = D](
+kernel flex[T = f16, D = 128, E = D](
     q: T[B, H, M, D], k: T[B, G, N, D], v: T[B, G, N, E], scale: f32 = D ** -0.5,{inputs}
 ) -> (o: T[B, H, M, E], lse: f32[B, H, M]):
     assert H % G == 0 and G > 0, "query heads must be a multiple of key heads"
@@ -83,7 +82,6 @@ def _trace(score_mod: Any, mask_mod: Any, blocks: Blocks | None) -> tuple[str, l
     outer = ["\n        " + line for line, uses in trace.lines if not uses & COLS]
     inner = ["\n            " + line for line, uses in trace.lines if uses & COLS]
     text = _KERNEL.format(
-        helpers="".join([HELPERS[name] for name in trace.helpers]),
         inputs="".join([f"\n    {each}," for each in trace.inputs]),
         outer="".join(outer),
         inner="".join(inner),

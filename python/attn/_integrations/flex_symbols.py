@@ -13,7 +13,7 @@ import torch
 from .._core.errors import Error
 from .._core.native import MAX_RANK, PACKAGE
 from .._core.tensors import type_name
-from .flex_rules import COMPOSED, HELPERS, SPELLED, SYNONYMS
+from .flex_rules import COMPOSED, SPELLED, SYNONYMS
 
 # What a value varies with.
 ROWS, COLS = 1, 2
@@ -129,7 +129,6 @@ class Trace:
         # Each statement, and what it varies with.
         self.lines: list[tuple[str, int]] = []
         self.inputs: list[str] = []
-        self.helpers: list[str] = []
         # The inputs t0, t1 and so on.
         self.captured: list[torch.Tensor] = []
         self._names: dict[str, str] = {}
@@ -270,8 +269,6 @@ class Trace:
         # and_masks and or_masks start from these.
         if (pattern, texts[0]) in (("{} & {}", "True"), ("{} | {}", "False")):
             return values[1]
-        if name in HELPERS and name not in self.helpers:
-            self.helpers.append(name)
         is_natural = (
             name == "abs"
             or (name in _KEEP_NATURAL and all(naturals))

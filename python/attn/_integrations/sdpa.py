@@ -208,6 +208,9 @@ def _launch(
     is_added = mask is not None and mask.dtype != torch.bool
     options.set_matrices(None if is_added else mask, mask if is_added else None)
     if not is_wide:
+        # A matrix that all heads share, and that does not learn, is likely to be a mask.
+        if mask is not None and is_added and not mask.requires_grad:
+            options.settings["BIAS_MASKS"] = options.settings["BIAS_SHARED"] in (2, 3)
         return options.run(shipped.ATTENTION)[0]
     if not torch.compiler.is_compiling():
         warn(f"heads of more than {WIDEST_ROW} bytes run in pieces, which is slow")

@@ -2,7 +2,7 @@
 
 attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
   %ring = hopper.ring "x" : <2, tensor<64x64xf16>>
-  // expected-error @+1 {{can only widen 8-bit floats}}
+  // expected-error @+1 {{can only widen 8-bit numbers}}
   %a = hopper.ring "a" from %ring : !hopper.ring<2, tensor<64x64xf16>> : <2, tensor<64x64xf16>>
 }
 

@@ -200,10 +200,11 @@ LogicalResult ViewType::verify(function_ref<InFlightDiagnostic()> emitError,
                                Type element, ArrayRef<Attribute> extents) {
   if (!isa<Float16Type, BFloat16Type, Float32Type>(element) &&
       !isEightBit(element) && !element.isSignlessInteger(1) &&
+      !element.isSignedInteger(8) && !element.isUnsignedInteger(8) &&
       !element.isSignedInteger(32) && !element.isUnsignedInteger(32) &&
       !element.isSignedInteger(64))
     return emitError() << "a view holds f8E4M3FN, f8E5M2, f16, bf16, f32, i1, "
-                          "si32, ui32 or si64, not "
+                          "si8, ui8, si32, ui32 or si64, not "
                        << element;
   if (extents.empty() || extents.size() > kMaxViewRank)
     return emitError() << "a view has 1 to " << kMaxViewRank << " axes";
@@ -215,7 +216,7 @@ LogicalResult ViewType::verify(function_ref<InFlightDiagnostic()> emitError,
 }
 
 Type ViewType::getValueType() const {
-  if (getElementType().isSignedInteger())
+  if (getElementType().isSignedInteger() || getElementType().isInteger(8))
     return IntegerType::get(getContext(), 64);
   if (getElementType().isUnsignedInteger())
     return IntegerType::get(getContext(), 32);

@@ -82,9 +82,12 @@ static LogicalResult verifyView(Operation *op, Value view, size_t indices,
   if (indices != type.getRank())
     return op->emitOpError("needs ")
            << type.getRank() << " indices, not " << indices;
-  bool isWidened = isa<LoadOp>(op) && isEightBit(type.getElementType()) &&
+  bool isWidened = isa<LoadOp>(op) && isWidenable(type.getElementType()) &&
                    isa<Float16Type, BFloat16Type>(element);
-  if (element != type.getValueType() && !isWidened)
+  bool isRaw = !isWrite && !isa<GatherOp>(op) &&
+               type.getElementType().isInteger() &&
+               element.isInteger(type.getElementType().getIntOrFloatBitWidth());
+  if (element != type.getValueType() && !isWidened && !isRaw)
     return op->emitOpError("needs elements of type ") << type.getValueType();
   return success();
 }
@@ -144,6 +147,9 @@ LogicalResult StoreOp::verify() {
   if (failed(verifyAccess(*this, getView(), getIndices(), getValue().getType(),
                           true)))
     return failure();
+  if (getSteps() && (getSteps()->size() != 2 || getStep(0) < 1 ||
+                     getStep(1) < 1 || getAdds()))
+    return emitOpError("takes two positive steps, unless it adds");
   return getAdds() ? verifySum(*this, getView()) : success();
 }
 
@@ -178,6 +184,17 @@ LogicalResult GatherOp::verify() {
       return emitOpError("needs indices of the result's shape");
   return verifyView(*this, getView(), getIndices().size(),
                     getType().getElementType(), false);
+}
+
+LogicalResult SummaryOp::verify() {
+  return verifyView(*this, getTable(), getIndices().size() + 2,
+                    Float32Type::get(getContext()), false);
+}
+
+LogicalResult RepeatsOp::verify() {
+  if (getAxis() >= getView().getType().getRank())
+    return emitOpError("has no such axis");
+  return success();
 }
 
 LogicalResult BoundsOp::verify() {
@@ -235,6 +252,35 @@ LogicalResult SliceOp::verify() {
       static_cast<int64_t>(getOffset()) + getCols(getType()) > getCols(from))
     return emitOpError("must keep all rows and stay inside the tile");
   return success();
+}
+
+LogicalResult PermuteOp::verify() {
+  Side from = getSide(getSource().getType(), 1);
+  DenseSet<int64_t> taken;
+  auto isValid = [&](int64_t col) {
+    return col == -1 ||
+           (col >= 0 && col < from.size && taken.insert(col).second);
+  };
+  if (from.axis || getRows(getSource().getType()) != getRows(getType()) ||
+      std::ssize(getColumns()) != getCols(getType()) ||
+      !llvm::all_of(getColumns(), isValid))
+    return emitOpError(
+        "must keep all rows, and list different columns of the tile");
+  return success();
+}
+
+LogicalResult attn::verifyPick(Operation *op, Type source, Type index,
+                               Type result) {
+  if (getSide(source, 1).axis || getSide(source, 0) != getSide(result, 0) ||
+      withElement(index, getElementTypeOrSelf(source)) != result)
+    return op->emitOpError("needs columns of fixed size, and gives the "
+                           "source's rows and elements in the index's shape");
+  return success();
+}
+
+LogicalResult PickOp::verify() {
+  return verifyPick(*this, getSource().getType(), getIndex().getType(),
+                    getType());
 }
 
 LogicalResult ConcatOp::verify() {

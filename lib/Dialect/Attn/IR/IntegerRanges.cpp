@@ -2,6 +2,7 @@
 
 #include "attn/Dialect/Attn/IR/IntegerRanges.h"
 
+#include "attn/Dialect/Attn/IR/Flow.h"
 #include "mlir/IR/Matchers.h"
 #include "llvm/ADT/TypeSwitch.h"
 
@@ -22,32 +23,95 @@ static ConstantRange around(const ConstantRange &range) {
                            : ConstantRange::getNonEmpty(-size, size + 1);
 }
 
+static int64_t getLow(const ConstantRange &range) {
+  return range.getSignedMin().getSExtValue();
+}
+
+static int64_t getHigh(const ConstantRange &range) {
+  return range.getSignedMax().getSExtValue();
+}
+
+static ConstantRange getStored(ViewType view) {
+  unsigned bits = view.getElementType().getIntOrFloatBitWidth();
+  return view.getElementType().isUnsignedInteger()
+             ? ConstantRange::getFull(bits).zeroExtend(64)
+             : ConstantRange::getFull(bits).sextOrTrunc(64);
+}
+
+/// The scalar that all elements are, or null.
+static Value getUniform(Value value) {
+  value = getUnrepeated(value);
+  return isTile(value.getType()) ? Value() : value;
+}
+
+ConstantRange IntegerRanges::computePositions(RangeOp range) {
+  ConstantRange all =
+      get(range.getFirst()).add(between(0, range.getSize() - 1));
+  int64_t low = std::max(getLow(all), range.getStart()
+                                          ? getLow(get(range.getStart()))
+                                          : INT64_MIN),
+          stop = getHigh(get(range.getStop()));
+  return low < stop ? between(low, std::min(getHigh(all), stop - 1)) : all;
+}
+
+/// Quotients or remainders by one divisor have one sign, whichever that is.
+ConstantRange IntegerRanges::computeDifference(Value x, Value y) {
+  Operation *left = getUnrepeated(x).getDefiningOp(),
+            *right = getUnrepeated(y).getDefiningOp();
+  auto keepsSign = [&](Operation *op) {
+    return isa<ModOp>(op) || get(op->getOperand(0)).isAllNonNegative();
+  };
+  if (isa_and_nonnull<DivOp, ModOp>(left) && right &&
+      left->getName() == right->getName() && getUniform(left->getOperand(1)) &&
+      getUniform(left->getOperand(1)) == getUniform(right->getOperand(1)) &&
+      keepsSign(left) && keepsSign(right))
+    return around(get(x).unionWith(get(y), ConstantRange::Signed));
+  return get(x).sub(get(y));
+}
+
 ConstantRange IntegerRanges::compute(Operation *op, unsigned bits) {
   if (APInt constant; matchPattern(op, m_ConstantInt(&constant)))
     return constant;
   auto in = [&](unsigned i) { return get(op->getOperand(i)); };
+  ConstantRange any = ConstantRange::getFull(bits);
   return llvm::TypeSwitch<Operation *, ConstantRange>(op)
       .Case([](SizeOp) { return between(0, INT32_MAX); })
       .Case<LoadOp, GatherOp, BoundsOp>([&](auto access) {
-        return bits == 64 && access.getView().getType().getElementBytes() <= 4
-                   ? between(INT32_MIN, INT32_MAX)
-                   : ConstantRange::getFull(bits);
+        return bits == 64 ? getStored(access.getView().getType()) : any;
       })
       .Case([&](IotaOp iota) {
         auto range = iota.getRange().getDefiningOp<RangeOp>();
-        return range ? get(range.getFirst()).add(between(0, 2 * kMaxTileSide))
-                     : ConstantRange::getFull(bits);
+        return range ? computePositions(range) : any;
       })
       .Case<BroadcastOp, TransposeOp, SliceOp>([&](auto) { return in(0); })
       .Case([&](arith::ExtSIOp) { return in(0).signExtend(bits); })
       .Case([&](arith::ExtUIOp) { return in(0).zeroExtend(bits); })
       .Case([&](arith::TruncIOp) { return in(0).truncate(bits); })
       .Case([&](arith::AddIOp) { return in(0).add(in(1)); })
-      .Case([&](arith::SubIOp) { return in(0).sub(in(1)); })
+      .Case([&](arith::SubIOp sub) {
+        return computeDifference(sub.getLhs(), sub.getRhs());
+      })
       .Case([&](arith::MulIOp) { return in(0).smul_fast(in(1)); })
       .Case([&](arith::MinSIOp) { return in(0).smin(in(1)); })
+      .Case([&](arith::MinUIOp) { return in(0).umin(in(1)); })
       .Case([&](arith::MaxSIOp) { return in(0).smax(in(1)); })
-      .Case([&](arith::AndIOp) { return in(0).binaryAnd(in(1)); })
+      .Case<arith::AndIOp, arith::OrIOp, arith::XOrIOp>([&](auto) {
+        unsigned width =
+            std::max(in(0).getMinSignedBits(), in(1).getMinSignedBits());
+        ConstantRange bitwise = isa<arith::AndIOp>(op) ? in(0).binaryAnd(in(1))
+                                : isa<arith::OrIOp>(op)
+                                    ? in(0).binaryOr(in(1))
+                                    : in(0).binaryXor(in(1));
+        return bitwise.intersectWith(
+            ConstantRange::getFull(std::max(width, 1U)).sextOrTrunc(bits),
+            ConstantRange::Signed);
+      })
+      .Case([&](arith::ShLIOp) {
+        return in(1).getUnsignedMax().ult(bits) ? in(0).shl(in(1)) : any;
+      })
+      .Case([&](arith::ShRSIOp) {
+        return in(1).getUnsignedMax().ult(bits) ? in(0).ashr(in(1)) : any;
+      })
       .Case([&](arith::DivUIOp) {
         return ConstantRange::getNonEmpty(APInt(bits, 0),
                                           in(0).getUnsignedMax() + 1);
@@ -55,21 +119,46 @@ ConstantRange IntegerRanges::compute(Operation *op, unsigned bits) {
       .Case([&](arith::SelectOp) {
         return in(1).unionWith(in(2), ConstantRange::Signed);
       })
-      .Case<DivOp, arith::ShRSIOp>([&](auto) {
-        return bits == 64 ? around(in(0)) : ConstantRange::getFull(bits);
+      .Case([&](DivOp) {
+        int64_t least = getLow(in(1));
+        if (least <= 0)
+          return around(in(0));
+        return between(
+            llvm::divideFloorSigned(std::min<int64_t>(getLow(in(0)), 0), least),
+            std::max<int64_t>(getHigh(in(0)), 0) / least);
       })
-      .Case([&](ModOp) { return around(in(1)); })
-      .Default([&](Operation *) { return ConstantRange::getFull(bits); });
+      .Case([&](ModOp) {
+        return between(std::min<int64_t>(getLow(in(1)), -1) + 1,
+                       std::max<int64_t>(getHigh(in(1)), 1) - 1);
+      })
+      .Default([&](Operation *) { return any; });
+}
+
+/// All that loops and branches may pass into `value`.
+ConstantRange IntegerRanges::computeCarried(Value value, unsigned bits) {
+  // What depends on itself may be anything.
+  known.try_emplace(value, ConstantRange::getFull(bits));
+  ConstantRange range = ConstantRange::getEmpty(bits);
+  ValueSet web;
+  web.insert(value);
+  for (size_t i = 0; i < web.size(); ++i)
+    if (SmallVector<Value> incoming = getIncomingValues(web[i]);
+        incoming.empty())
+      range = range.unionWith(get(web[i]), ConstantRange::Signed);
+    else
+      web.insert_range(incoming);
+  return range;
 }
 
 ConstantRange IntegerRanges::get(Value value) {
   if (auto found = known.find(value); found != known.end())
     return found->second;
   unsigned bits = getElementTypeOrSelf(value).getIntOrFloatBitWidth();
-  ConstantRange range = value.getDefiningOp()
-                            ? compute(value.getDefiningOp(), bits)
-                            : ConstantRange::getFull(bits);
-  return known.try_emplace(value, range).first->second;
+  ConstantRange range =
+      !getIncomingValues(value).empty() ? computeCarried(value, bits)
+      : value.getDefiningOp()           ? compute(value.getDefiningOp(), bits)
+                                        : ConstantRange::getFull(bits);
+  return known.insert_or_assign(value, range).first->second;
 }
 
 bool IntegerRanges::neverWraps(Operation *op) {

@@ -205,6 +205,7 @@ static LogicalResult verifyValue(KernelOp kernel, Value value) {
   if (element.isIntOrIndexOrFloat() &&
       !isa<Float16Type, BFloat16Type, Float32Type>(element) &&
       !isEightBit(element) && !element.isSignlessInteger(1) &&
+      !(isTile(type) && element.isSignlessInteger(8)) &&
       !element.isSignlessInteger(32) && !element.isSignlessInteger(64))
     return emitError(value.getLoc(), "values are i1, i32, i64, f8E4M3FN, "
                                      "f8E5M2, f16, bf16 or f32, not ")

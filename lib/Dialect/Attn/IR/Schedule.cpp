@@ -20,7 +20,7 @@ static constexpr Option kOptions[] = {
     {"consumers", &Schedule::consumers, 1, 3, 1},
     {"block", &Schedule::block, 16, 256, 16},
     {"width", &Schedule::width, 16, 256, 16},
-    {"stages", &Schedule::stages, 1, 8, 1},
+    {"stages", &Schedule::stages, 0, 8, 1},
     {"tile_stages", &Schedule::tileStages, 0, 2, 1},
     {"store_cols", &Schedule::storeCols, 0, 256, 64},
     {"skip", &Schedule::skip, 0, 1, 1},

@@ -142,6 +142,8 @@ json::Object Describer::describeArgument(size_t index) {
                each.isZeroed(each.findArgument(name));
       }))
     object["zeroed"] = true;
+  if (index > publicCount && kernel->hasAttr(kSummarizesAttribute))
+    object["optional"] = true;
   if (ProgramOp program = getProgram(module);
       program && program.getSaved() &&
       llvm::is_contained(program.getSaved()->getAsValueRange<StringAttr>(),
@@ -254,12 +256,13 @@ FailureOr<std::string> Describer::run(ArrayRef<LaunchRecipe> recipes) {
     launches.push_back(describeLaunch(i, recipe));
 
   ProgramOp program = getProgram(module);
+  bool isLone = !program || program.getTitle() == kernels.back().getSymName();
   auto text = module->getAttrOfType<StringAttr>(kProgramAttribute);
   json::Object description{
       {"version", attnrt::kDescriptionVersion},
       {"architecture", attnrt::kArchitecture},
       {"name", toUtf8(program ? program.getTitle() : kernels[0].getSymName())},
-      {"schedule", program ? "" : Schedule::of(kernels[0]).str()},
+      {"schedule", isLone ? Schedule::of(kernels.back()).str() : ""},
       {"arguments", std::move(arguments)},
       {"temporaries", std::move(temporaries)},
       {"sizes", std::move(sizes)},

@@ -10,6 +10,7 @@
 #include "attn/Dialect/Attn/IR/IntegerRanges.h"
 #include "attn/Dialect/Attn/IR/ScalarBuilder.h"
 #include "attn/Dialect/Attn/Transforms/Closing.h"
+#include "attn/Dialect/Attn/Transforms/Masks.h"
 #include "attn/Dialect/Attn/Transforms/Passes.h"
 
 #include "mlir/IR/Dominance.h"
@@ -27,10 +28,7 @@ using namespace mlir::attn;
 /// Puts the constant of a select last, so that its condition reads as a mask.
 static LogicalResult putFillLast(arith::SelectOp op,
                                  PatternRewriter &rewriter) {
-  if (!isTile(op.getCondition().getType()) ||
-      !isa<FloatType>(getElementTypeOrSelf(op.getType())) ||
-      !getConstantNumber(op.getTrueValue()) ||
-      getConstantNumber(op.getFalseValue()))
+  if (!isMasking(op) || !hidesWhereTrue(op))
     return failure();
   ScalarBuilder b(op.getLoc(), rewriter);
   Value ones = b.emit<BroadcastOp>(op.getCondition().getType(), b.i1(true));
@@ -40,6 +38,35 @@ static LogicalResult putFillLast(arith::SelectOp op,
   rewriter.replaceOpWithNewOp<arith::SelectOp>(op, negated, op.getFalseValue(),
                                                op.getTrueValue());
   return success();
+}
+
+/// A mask that is added as 0 or -inf, or multiplied as 1 or 0, becomes a
+/// select.
+template <typename Op>
+static LogicalResult selectByMask(Op op, PatternRewriter &rewriter) {
+  constexpr bool kAdds = std::is_same_v<Op, arith::AddFOp>;
+  for (unsigned i : {0, 1}) {
+    Operation *source = getUnrepeated(op->getOperand(i)).getDefiningOp();
+    auto select = dyn_cast_or_null<arith::SelectOp>(source);
+    bool isMask =
+        select ? getConstantNumber(select.getTrueValue()) == (kAdds ? 0 : 1) &&
+                     getConstantNumber(select.getFalseValue()) ==
+                         (kAdds ? -INFINITY : 0)
+               : !kAdds && isa_and_nonnull<arith::UIToFPOp>(source);
+    if (!isMask ||
+        source->getOperand(0).getType() !=
+            getMaskType(source->getResult(0).getType()) ||
+        !isTile(source->getOperand(0).getType()))
+      continue;
+    ScalarBuilder b(op.getLoc(), rewriter);
+    rewriter.replaceOp(op,
+                       b.select(b.emit<BroadcastOp>(getMaskType(op.getType()),
+                                                    source->getOperand(0)),
+                                op->getOperand(1 - i),
+                                b.splat(op.getType(), kAdds ? -INFINITY : 0)));
+    return success();
+  }
+  return failure();
 }
 
 static LogicalResult mergeFills(arith::SelectOp op, PatternRewriter &rewriter) {
@@ -216,6 +243,8 @@ struct FuseTiles : attn::impl::FuseTilesPassBase<FuseTiles> {
 
     RewritePatternSet patterns(&getContext());
     patterns.add(putFillLast)
+        .add(selectByMask<arith::AddFOp>)
+        .add(selectByMask<arith::MulFOp>)
         .add(mergeFills)
         .add(negateRowFirst)
         .add(fuseMask)

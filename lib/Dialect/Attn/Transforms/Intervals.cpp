@@ -6,6 +6,8 @@
 #include "mlir/IR/Matchers.h"
 #include "llvm/ADT/TypeSwitch.h"
 
+#include <numeric>
+
 using namespace mlir;
 using namespace mlir::attn;
 
@@ -38,6 +40,8 @@ Interval IntervalEvaluator::evaluateOp(Operation *op) {
     return evaluateLoad(load);
   if (auto gather = dyn_cast<GatherOp>(op))
     return evaluateGather(gather);
+  if (auto summary = dyn_cast<SummaryOp>(op))
+    return evaluateSummary(summary);
   if (!op->hasTrait<OpTrait::Elementwise>() && !isa<arith::ConstantOp>(op))
     return {};
 
@@ -163,6 +167,12 @@ Interval IntervalEvaluator::evaluateArithmetic(Operation *op, Interval x,
             b.emit<arith::ShRSIOp>(x.high, y.low)};
   if (!isa<DivOp, ModOp>(op))
     return {};
+  // That keeps the division to 32 bits, where the elements fit them.
+  if (llvm::ConstantRange range = ranges.get(op->getOperand(0));
+      range.getMinSignedBits() <= 32)
+    for (Value *end : {&x.low, &x.high})
+      *end = b.clamp(*end, range.getSignedMin().getSExtValue(),
+                     range.getSignedMax().getSExtValue());
   Value lowQuotient = b.emit<DivOp>(x.low, y.low),
         highQuotient = b.emit<DivOp>(x.high, y.low);
   if (isa<DivOp>(op))
@@ -248,8 +258,10 @@ Interval IntervalEvaluator::evaluateLoad(LoadOp load) {
       if (!evaluate(range.getFirst()).isPoint())
         return {};
       length = b.add(b.sub(interval.high, interval.low), 1);
-      if (isNeeded && !loop.isDefinedOutsideOfLoop(range.getFirst()))
+      if (isNeeded && !loop.isDefinedOutsideOfLoop(range.getFirst())) {
         length = b.select(isNeeded, length, 0);
+        hasUsedNeed = true;
+      }
     }
   }
   if (axes.empty()) {
@@ -298,4 +310,54 @@ Interval IntervalEvaluator::evaluateGather(GatherOp gather) {
                    isMask ? 0 : any.getSignedMin().getSExtValue()),
           b.select(areAllRead, hull.high,
                    isMask ? 1 : any.getSignedMax().getSExtValue())};
+}
+
+/// Where the table has the answer, the mask's own vectors are not read.
+Interval IntervalEvaluator::evaluateSummary(SummaryOp summary) {
+  constexpr int64_t kSide = SummaryOp::kCellSide;
+  SmallVector<Values> places(1);
+  Value isKnown = b.i1(true);
+  Values indices =
+      join(summary.getIndices(), summary.getRows(), summary.getCols());
+  for (auto [index, extent] :
+       llvm::zip(indices, summary.getTable().getType().getExtents())) {
+    auto range = index.getDefiningOp<RangeOp>();
+    Interval cells = range ? evaluatePositions(range) : evaluate(index);
+    if (!cells || !isa<StringAttr>(extent) ||
+        (range && range.getSize() > 2 * kSide))
+      return evaluate(summary.getMask());
+    int64_t count = 1;
+    if (range) {
+      int64_t granule = std::gcd(range.getSize(), kSide);
+      int64_t slack =
+          kSide - (isMultipleOf(range.getFirst(), granule) ? granule : 1);
+      count = llvm::divideCeilSigned(range.getSize() + slack, kSide);
+      cells = {b.emit<DivOp>(cells.low, b.i64(kSide)),
+               b.emit<DivOp>(cells.high, b.i64(kSide))};
+    }
+    Value size = SizeOp::create(b, cast<StringAttr>(extent));
+    isKnown =
+        b.both(b.both(isKnown, b.below(b.sub(cells.high, cells.low), count)),
+               b.both(b.below(cells.low, size), b.below(cells.high, size)));
+    for (const Values &place : std::exchange(places, {}))
+      for (int64_t i = 0; i < count; ++i)
+        places.push_back(join(place, b.min(b.add(cells.low, i), cells.high)));
+  }
+  Interval listed{isKnown, b.flip(isKnown)};
+  for (const Values &place : places) {
+    Value kind = LoadOp::create(b, b.getF32Type(), summary.getTable(), place);
+    listed = {b.both(listed.low,
+                     b.fcompare(arith::CmpFPredicate::OGT, kind, b.f32(1))),
+              b.either(listed.high,
+                       b.fcompare(arith::CmpFPredicate::OGT, kind, b.f32(0)))};
+  }
+
+  IntervalEvaluator inner(b, loop, known[loop.getInductionVar()]);
+  inner.isNeeded = b.both(isNeeded ? isNeeded : b.i1(true), b.flip(isKnown));
+  Interval own = inner.evaluate(summary.getMask());
+  if (!own)
+    return listed;
+  Value isUnread = inner.hasUsedNeed ? isKnown : b.i1(false);
+  return {b.either(listed.low, b.both(own.low, b.flip(isUnread))),
+          b.both(listed.high, b.either(own.high, isUnread))};
 }

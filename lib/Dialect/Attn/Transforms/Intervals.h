@@ -46,11 +46,13 @@ private:
   Interval evaluateExists(RangeOp range);
   Interval evaluateLoad(LoadOp load);
   Interval evaluateGather(GatherOp gather);
+  Interval evaluateSummary(SummaryOp summary);
 
   ScalarBuilder &b;
   scf::ForOp loop;
   DenseMap<Value, Interval> known;
   IntegerRanges ranges;
+  bool hasUsedNeed = false;
 };
 
 } // namespace mlir::attn

@@ -122,8 +122,9 @@ static Values planTile(ScalarBuilder &b, ParallelOp outer, ParallelOp inner,
 }
 
 static void assertTilesAreCountable(ScalarBuilder &b, ParallelOp loop) {
-  bool dependsOnMemory = llvm::any_of(
-      *loop->getBlock(), llvm::IsaPred<LoadOp, scf::ForOp, scf::IfOp>);
+  bool dependsOnMemory =
+      llvm::any_of(*loop->getBlock(),
+                   llvm::IsaPred<LoadOp, RepeatsOp, scf::ForOp, scf::IfOp>);
   if (dependsOnMemory || loop.getCounts().size() == 1)
     return;
   AssertOp::create(b, b.lt(multiplyWide(b, loop.getCounts()), INT32_MAX),

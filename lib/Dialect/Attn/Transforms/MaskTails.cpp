@@ -113,6 +113,12 @@ LogicalResult TailMasker::run() {
     mask(reduce.getSourceMutable(), 1, getIdentity(reduce.getCombiner()));
   } else if (auto scan = dyn_cast<ScanOp>(user)) {
     mask(scan.getSourceMutable(), 1, getIdentity(scan.getCombiner()));
+  } else if (auto any = dyn_cast<AnyOp>(user)) {
+    Type type = any.getMask().getType();
+    for (unsigned side : {0, 1})
+      if (getSide(type, side).axis)
+        any.getMaskMutable().assign(
+            b.both(any.getMask(), getExists(type, side)));
   } else if (auto scatter = dyn_cast<ScatterOp>(user)) {
     mask(scatter.getValueMutable(), 0, 0);
     mask(scatter.getValueMutable(), 1, 0);

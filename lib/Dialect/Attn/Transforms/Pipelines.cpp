@@ -27,6 +27,7 @@ void attn::addClosing(OpPassManager &pm) {
 void attn::addMaskAnalysis(OpPassManager &pm) {
   addCleanUp(pm);
   pm.addPass(createFuseTilesPass());
+  pm.addPass(createSeparateIndicesPass());
   pm.addPass(createRelaxMathPass());
   pm.addPass(createLoopInvariantCodeMotionPass());
   addCleanUp(pm);

@@ -26,7 +26,8 @@ static bool reachesJump(Value value) {
   for (size_t i = 0; i < reached.size(); ++i)
     for (OpOperand &use : reached[i].getUses()) {
       Operation *user = use.getOwner();
-      if (isa<math::FloorOp, arith::FPToSIOp, arith::CmpFOp>(user))
+      if (isa<math::FloorOp, math::RoundEvenOp, arith::FPToSIOp, arith::CmpFOp>(
+              user))
         return true;
       if (!isa<DotOp, SoftmaxStepOp>(user) && user->getNumRegions() == 0)
         reached.insert_range(user->getResults());

@@ -86,8 +86,9 @@ Tiling::Tiling(ScalarBuilder &b, DomainOp domain, int64_t size)
 Value Tiling::getItem(Value index, int64_t granule) {
   Value start = domain.getStart(), stop = domain.getStop();
   Value offset = b.widen(index);
+  // The maximum shows that no position lies before the origin.
   if (domain.getReversed())
-    offset = b.sub(b.sub(b.widen(count), 1), offset);
+    offset = b.max(b.sub(b.sub(b.widen(count), 1), offset), 0);
   Value first = b.add(origin, b.mul(offset, size));
   if (!domain.getRangeType())
     return first;

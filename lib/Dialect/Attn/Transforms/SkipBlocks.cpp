@@ -9,10 +9,12 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "FalseMask.h"
 #include "Intervals.h"
 #include "attn/Dialect/Attn/IR/Flow.h"
 #include "attn/Dialect/Attn/IR/Schedule.h"
 #include "attn/Dialect/Attn/Transforms/Closing.h"
+#include "attn/Dialect/Attn/Transforms/Masks.h"
 #include "attn/Dialect/Attn/Transforms/Passes.h"
 
 #include "mlir/Transforms/LoopInvariantCodeMotionUtils.h"
@@ -25,119 +27,6 @@ namespace mlir::attn {
 
 using namespace mlir;
 using namespace mlir::attn;
-
-namespace {
-/// Runs a loop's body on what follows from one mask being false everywhere.
-class FalseMask {
-public:
-  FalseMask(scf::ForOp loop, Value mask) {
-    numbers[mask] = 0;
-    for (Operation &op : loop.getBody()->without_terminator())
-      if (op.getNumResults() > 0 && op.getResult(0) != mask)
-        visit(&op);
-  }
-
-  Value simplify(Value value) const { return aliases.lookup_or(value, value); }
-
-  std::optional<double> getNumber(Value value) const {
-    auto found = numbers.find(simplify(value));
-    return found == numbers.end() ? getConstantNumber(simplify(value))
-                                  : found->second;
-  }
-
-private:
-  void alias(Value value, Value same) { aliases[value] = simplify(same); }
-  void visit(Operation *op);
-  void visitBinary(Operation *op);
-
-  DenseMap<Value, double> numbers;
-  DenseMap<Value, Value> aliases;
-};
-} // namespace
-
-void FalseMask::visit(Operation *op) {
-  Value result = op->getResult(0);
-  std::optional<double> first =
-      op->getNumOperands() ? getNumber(op->getOperand(0)) : std::nullopt;
-  if (auto step = dyn_cast<SoftmaxStepOp>(op)) {
-    if ((step.getMask() && getNumber(step.getMask()) == 0) ||
-        (!step.getScale() && getNumber(step.getScores()) == -INFINITY)) {
-      alias(step.getNext(), step.getState());
-      numbers[step.getWeights()] = 0;
-      numbers[step.getFactor()] = 1;
-    }
-  } else if (auto dot = dyn_cast<DotOp>(op)) {
-    // The contract lets a NaN that is masked but in range go either way.
-    if (first != 0 && getNumber(dot.getRhs()) != 0)
-      return;
-    if (dot.getAcc())
-      alias(result, dot.getAcc());
-    else
-      numbers[result] = 0;
-  } else if (isa<arith::SelectOp>(op)) {
-    if (first)
-      alias(result, op->getOperand(*first != 0 ? 1 : 2));
-    else if (getNumber(op->getOperand(1)) &&
-             getNumber(op->getOperand(1)) == getNumber(op->getOperand(2)))
-      alias(result, op->getOperand(2));
-  } else if (op->getNumOperands() == 2) {
-    visitBinary(op);
-  } else if (first &&
-             isa<BroadcastOp, TransposeOp, SliceOp, arith::ExtFOp>(op)) {
-    numbers[result] = *first;
-  } else if (first == 0 &&
-             isa<arith::TruncFOp, arith::UIToFPOp, ReduceOp, ScanOp>(op)) {
-    numbers[result] = 0;
-  } else if (first && std::isinf(*first) &&
-             isa<math::ExpOp, math::Exp2Op>(op)) {
-    numbers[result] = std::exp(*first);
-  } else if (auto reduce = dyn_cast<ReduceOp>(op);
-             reduce && first == getIdentity(reduce.getCombiner())) {
-    numbers[result] = *first;
-  }
-}
-
-void FalseMask::visitBinary(Operation *op) {
-  std::optional<double> identity;
-  if (isa<arith::AddFOp, arith::SubFOp, arith::AddIOp, arith::OrIOp>(op))
-    identity = 0;
-  else if (isa<arith::MulFOp, SoftmaxRescaleOp>(op))
-    identity = 1;
-  else if (isa<arith::MaximumFOp, arith::MinimumFOp>(op))
-    identity = isa<arith::MaximumFOp>(op) ? -INFINITY : INFINITY;
-  for (unsigned i : {0, 1}) {
-    std::optional<double> number = getNumber(op->getOperand(i));
-    std::optional<double> other = getNumber(op->getOperand(1 - i));
-    if (number && number == identity &&
-        (i == 1 || op->hasTrait<OpTrait::IsCommutative>()))
-      alias(op->getResult(0), op->getOperand(1 - i));
-    else if (number == 0 && isa<arith::AndIOp>(op))
-      numbers[op->getResult(0)] = 0;
-    else if (number && other && isa<arith::MulFOp>(op))
-      numbers[op->getResult(0)] = *number * *other;
-    // A scale that is not finite spoils the visible blocks too.
-    else if (auto scale = op->getOperand(1 - i).getDefiningOp<BroadcastOp>();
-             number == 0 && isa<arith::MulFOp>(op) && scale &&
-             !isTile(scale.getSource().getType()))
-      numbers[op->getResult(0)] = 0;
-  }
-}
-
-static bool changesNothingWithout(scf::ForOp loop, Value mask) {
-  FalseMask empty(loop, mask);
-  auto hasNoEffect = [&](Operation &op) {
-    auto store = dyn_cast<StoreOp>(op);
-    bool adds = isa<ScatterOp>(op) || (store && store.getAdds());
-    return adds ? empty.getNumber(op.getOperand(0)) == 0
-                : isa<QueueOp>(op) || isMemoryEffectFree(&op);
-  };
-  return llvm::all_of(*loop.getBody(), hasNoEffect) &&
-         llvm::all_of(
-             llvm::zip(loop.getYieldedValues(), loop.getRegionIterArgs()),
-             [&](auto pair) {
-               return empty.simplify(std::get<0>(pair)) == std::get<1>(pair);
-             });
-}
 
 /// Collects the uses of the terms whose conjunction is the mask in `use`.
 static void collectTerms(OpOperand &use, scf::ForOp loop,
@@ -152,15 +41,34 @@ static void collectTerms(OpOperand &use, scf::ForOp loop,
       collectTerms(operand, loop, terms);
 }
 
+/// The ops of `block`, and of the branches by which it skips work.
+static SmallVector<Operation *> listWork(Block &block) {
+  SmallVector<Operation *> ops;
+  for (Operation &op : block) {
+    ops.push_back(&op);
+    if (isVoted(&op))
+      for (Region &region : op.getRegions())
+        for (Block &side : region)
+          ops.append(listWork(side));
+  }
+  return ops;
+}
+
+static bool isInSummary(Operation *op) {
+  return op->getParentOfType<KernelOp>()->hasAttr(kSummarizesAttribute);
+}
+
 static llvm::SetVector<OpOperand *> findMaskTerms(scf::ForOp loop) {
   llvm::SetVector<OpOperand *> terms;
-  for (Operation &op : *loop.getBody()) {
+  for (Operation *op : listWork(*loop.getBody())) {
     if (auto step = dyn_cast<SoftmaxStepOp>(op); step && step.getMask())
       collectTerms(*step.getMaskMutable().begin(), loop, terms);
-    auto select = dyn_cast<arith::SelectOp>(op);
-    if (select && isTile(select.getCondition().getType()) &&
-        isa<FloatType>(getElementTypeOrSelf(select.getType())) &&
-        getConstantNumber(select.getFalseValue()))
+    if (auto any = dyn_cast<AnyOp>(op); any && isInSummary(loop))
+      collectTerms(any.getMaskMutable(), loop, terms);
+    if (auto select = dyn_cast<arith::SelectOp>(op);
+        select && isMasking(select) &&
+        (getConstantNumber(select.getFalseValue()) ||
+         select.getCondition().getDefiningOp<SummaryOp>()))
       collectTerms(select.getConditionMutable(), loop, terms);
   }
   return terms;
@@ -203,28 +111,33 @@ static SmallVector<OpOperand *> buildClassifier(ScalarBuilder &b, SweepOp sweep,
     b.setLoc(mask.getLoc());
     evaluator.isNeeded = visible;
     Interval interval = evaluator.evaluate(mask);
-    auto repeated = mask.getDefiningOp<BroadcastOp>();
-    bool isTail = isa_and_nonnull<ExistsOp>(
-        (repeated ? repeated.getSource() : mask).getDefiningOp());
-    if (!interval) {
-      emitRemark(
-          mask.getLoc(),
-          "this mask is computed for every block, and skips none: it "
-          "cannot be bounded "
-          "from indices, scalars and loaded vectors of i32, i64 or bool that "
-          "are not paged");
+    bool isTail = getUnrepeated(mask).getDefiningOp<ExistsOp>();
+    std::optional<Values> positives = proveHiddenBlocksIdle(loop, mask);
+    auto select = dyn_cast<arith::SelectOp>(term->getOwner());
+    bool hides = !isTail && !isInSummary(loop) &&
+                 (!select || getConstantNumber(select.getFalseValue()));
+    if (hides && !interval && positives)
+      emitRemark(mask.getLoc(),
+                 "this mask is computed for every block, and skips none: it "
+                 "cannot be bounded from indices, scalars and loaded vectors, "
+                 "and is not one that a first kernel can sum up");
+    if (!interval)
       continue;
-    }
     // No block of a loop lies wholly beyond its end, but a range from loaded
     // bounds may.
-    if (changesNothingWithout(loop, mask) && (!isTail || isPerBlock))
-      visible = b.both(visible, interval.high);
-    else if (!isTail)
+    if (positives && (!isTail || isPerBlock)) {
+      Value matters = interval.high;
+      for (Value factor : *positives)
+        matters = b.either(
+            matters, b.fcompare(arith::CmpFPredicate::ULE, factor, b.f32(0)));
+      visible = b.both(visible, matters);
+    } else if (hides) {
       emitRemark(
           mask.getLoc(),
           "blocks that this mask hides are still computed, because they might "
-          "change a "
-          "carried value or an output; narrow the loop's bounds to skip them");
+          "change a carried value or an output; narrow the loop's bounds to "
+          "skip them");
+    }
     full = b.both(full, interval.low);
     folded.push_back(term);
   }
@@ -273,11 +186,16 @@ struct SkipBlocks : attn::impl::SkipBlocksPassBase<SkipBlocks> {
       bool countsBlocks = loop.getInductionVar().getType().isInteger(32) &&
                           getConstantNumber(loop.getStep()) == 1 &&
                           getConstantNumber(loop.getLowerBound()) == 0;
-      bool worksOnTiles =
-          llvm::any_of(*loop.getBody(), llvm::IsaPred<DotOp, SoftmaxStepOp>);
+      bool worksOnTiles = isInSummary(loop) ||
+                          llvm::any_of(listWork(*loop.getBody()),
+                                       llvm::IsaPred<DotOp, SoftmaxStepOp>);
       if (countsBlocks &&
           (worksOnTiles || loop.getUpperBound().getDefiningOp<SplitOp>()))
         convertToSweep(loop);
+    });
+    getOperation().walk([](SummaryOp summary) {
+      summary.replaceAllUsesWith(summary.getMask());
+      summary.erase();
     });
   }
 };

@@ -15,12 +15,15 @@
 // A unit is a block, and a part is where a tile and a share overlap. With a
 // fixed size, a unit is that many blocks and also a part, whoever runs it.
 //
+// Several loops in a row count as one, with one join after the last.
+//
 // Tiles whose indices give the loop the same count form a group, so that
 // finding a tile does not visit every head.
 //
 //===----------------------------------------------------------------------===//
 
 #include "Claims.h"
+#include "HostBounds.h"
 #include "Splittable.h"
 #include "attn/Dialect/Attn/IR/Schedule.h"
 #include "attn/Dialect/Attn/Transforms/Closing.h"
@@ -60,9 +63,9 @@ enum Field : uint8_t {
 
 class Splitter {
 public:
-  Splitter(SplitOp split, SweepOp sweep)
-      : split(split), sweep(sweep),
-        tiles(dyn_cast<ParallelOp>(sweep->getParentOp())),
+  Splitter(ArrayRef<SplitOp> splits, ArrayRef<SweepOp> sweeps)
+      : splits(splits), sweeps(sweeps), split(splits.front()),
+        sweep(sweeps.back()), tiles(dyn_cast<ParallelOp>(sweep->getParentOp())),
         kernel(split->getParentOfType<KernelOp>()), b(split.getLoc(), split) {}
 
   /// Returns why the loop cannot be split, or nothing.
@@ -71,17 +74,26 @@ public:
 
 private:
   Values getCounts(bool steering);
+  Value toUnits(Value count) {
+    int64_t blocks = split.getBlocks().value_or(1);
+    return b.udiv(b.add(b.max(count, 0), blocks - 1), blocks);
+  }
   Value countUnits(Value group);
   Values planPart(ValueRange previous);
   Value addWorkspace();
-  void narrowAndJoin(ValueRange fields, Value workspace);
+  int64_t getCarriedRows();
+  void narrow(ValueRange fields);
+  void joinParts(ValueRange fields, Value workspace);
 
+  ArrayRef<SplitOp> splits;
+  ArrayRef<SweepOp> sweeps;
+  /// The first split, and the last loop.
   SplitOp split;
   SweepOp sweep;
   ParallelOp tiles;
   KernelOp kernel;
   ScalarBuilder b;
-  SmallVector<Attribute> rules;
+  Merging merging;
   /// Everything that the loop's count depends on.
   llvm::SetVector<Value> countInputs;
   /// For a fixed size, how many slots the workspace needs.
@@ -91,9 +103,15 @@ private:
 
 StringRef Splitter::analyze() {
   if (!tiles || tiles->getParentOp() != kernel ||
-      !tiles.getOps<ParallelOp>().empty())
+      !tiles.getOps<ParallelOp>().empty() ||
+      llvm::any_of(sweeps,
+                   [&](SweepOp each) { return each->getParentOp() != tiles; }))
     return "it is not directly inside the outermost parallel loop";
-  if (StringRef reason = findJoinRules(sweep, rules); !reason.empty())
+  if (llvm::any_of(splits, [&](SplitOp each) {
+        return each.getBlocks() != split.getBlocks();
+      }))
+    return "another loop is split in parts of another size";
+  if (StringRef reason = merging.analyze(sweeps); !reason.empty())
     return reason;
   // Each part runs what comes before the loop, and each warp decides for itself
   // whether it is the last.
@@ -108,12 +126,13 @@ StringRef Splitter::analyze() {
   if (writes.wasInterrupted())
     return "its tile adds to an output before it, or has stores that must keep "
            "their order";
-  countInputs.insert(split.getCount());
+  for (SplitOp each : splits)
+    countInputs.insert(each.getCount());
   for (size_t i = 0; i < countInputs.size(); ++i)
     if (Operation *op = countInputs[i].getDefiningOp();
         op && tiles->isAncestor(op)) {
-      if (op->getNumRegions() > 0)
-        return "its bounds come from another loop or a branch";
+      if (op->getNumRegions() > 0 || isa<AnyOp>(op))
+        return "its bounds come from another loop, a branch or a tile";
       countInputs.insert_range(op->getOperands());
     }
 
@@ -123,15 +142,17 @@ StringRef Splitter::analyze() {
     Value bound = emitBound(b, narrowed ? narrowed.getIn() : count, true);
     return bound && narrowed ? b.narrow(b.clamp(bound, 0, INT32_MAX)) : bound;
   };
-  auto bounds = llvm::map_to_vector<6>(
-      join(split.getCount(), tiles.getCounts()), boundCount);
-  if (llvm::is_contained(bounds, Value()))
+  Values bounds = llvm::map_to_vector<6>(tiles.getCounts(), boundCount);
+  Values lengths = llvm::map_to_vector<6>(
+      splits, [&](SplitOp each) { return boundCount(each.getCount()); });
+  if (llvm::is_contained(join(bounds, lengths), Value()))
     return split.getBlocks() ? "a fixed size needs bounds that sizes limit, as "
                                "in minimum(lengths[b], N)"
                              : "";
-  bounds[0] = b.add(
-      b.udiv(b.max(b.sub(bounds[0], 1), 0), split.getBlocks().value_or(1)), 1);
-  slots = multiplyWide(b, bounds);
+  Value units = b.i64(0);
+  for (Value length : lengths)
+    units = b.add(units, b.widen(toUnits(length)));
+  slots = multiplyWide(b, join(b.narrow(b.clamp(units, 1, INT32_MAX)), bounds));
   AssertOp::create(
       b, b.lt(slots, INT32_MAX / 2),
       "the loop that is split must have fewer than 2^30 blocks in all");
@@ -157,9 +178,10 @@ Value Splitter::countUnits(Value group) {
   for (Operation &op : *tiles.getBody())
     if (op.getNumResults() == 1 && countInputs.contains(op.getResult(0)))
       b.clone(op, mapping);
-  Value count = mapping.lookupOrDefault(split.getCount());
-  return b.add(b.udiv(b.max(b.sub(count, 1), 0), split.getBlocks().value_or(1)),
-               1);
+  Value units = b.i32(0);
+  for (SplitOp each : splits)
+    units = b.add(units, toUnits(mapping.lookupOrDefault(each.getCount())));
+  return b.max(units, 1);
 }
 
 Values Splitter::planPart(ValueRange previous) {
@@ -221,14 +243,14 @@ Values Splitter::planPart(ValueRange previous) {
   return join(b.emit<arith::ExtUIOp>(b.getI32Type(), b.lt(unit, f[Total])), f);
 }
 
-static int64_t getCarriedRows(SweepOp sweep) {
-  Type type = sweep.getResultTypes().front();
+int64_t Splitter::getCarriedRows() {
+  Type type = merging.results.front().getType();
   return isa<SoftmaxType>(type) ? cast<SoftmaxType>(type).getRows()
                                 : getRows(type);
 }
 
 Value Splitter::addWorkspace() {
-  Value rows = b.i64(getCarriedRows(sweep));
+  Value rows = b.i64(getCarriedRows());
   if (auto range = split.getRows() ? split.getRows().getDefiningOp<RangeOp>()
                                    : RangeOp()) {
     Value stop = emitBound(b, range.getStop(), true),
@@ -241,13 +263,12 @@ Value Splitter::addWorkspace() {
   StringAttr slotsName = b.getStringAttr(name + " slots"),
              rowsName = b.getStringAttr(name + " rows");
   // Consumers that all hold a short tile's rows each merge their own copy.
-  int64_t copies = getCarriedRows(sweep) <= kConsumerRows
-                       ? Schedule::of(kernel).consumers
-                       : 1;
+  int64_t copies =
+      getCarriedRows() <= kConsumerRows ? Schedule::of(kernel).consumers : 1;
   Attribute extents[] = {
       slotsName, rowsName,
       b.getI64IntegerAttr(copies *
-                          JoinOp::getRowFloats(sweep.getResultTypes()))};
+                          JoinOp::getRowFloats(ValueRange(merging.results)))};
   DefineOp::create(b, slotsName,
                    split.getBlocks() ? slots : b.i64(2 * kMaxWorkers));
   DefineOp::create(b, rowsName, rows);
@@ -256,16 +277,26 @@ Value Splitter::addWorkspace() {
       /*isOutput=*/true);
 }
 
-void Splitter::narrowAndJoin(ValueRange fields, Value workspace) {
-  b.setInsertionPoint(sweep);
-  int64_t blocks = split.getBlocks().value_or(1);
-  Value begin = b.mul(fields[Offset], blocks);
-  sweep.getBeginMutable().assign(begin);
-  sweep.getCountMutable().assign(
-      b.add(begin, b.min(b.mul(fields[Taken], blocks),
-                         b.sub(split.getCount(), begin))));
-  for (auto [init, rule] : llvm::zip(sweep.getInitsMutable(), rules)) {
-    Type type = init.get().getType();
+/// Gives each loop its share of a part, and all but the first part nothing to
+/// start from.
+void Splitter::narrow(ValueRange fields) {
+  b.setInsertionPoint(sweeps.front());
+  Value from = fields[Offset], to = b.add(from, fields[Taken]);
+  for (auto [own, loop] : llvm::zip(splits, sweeps)) {
+    b.setInsertionPoint(loop);
+    Value count = SplitOp(own).getCount(), units = toUnits(count);
+    auto toBlock = [&](Value unit) {
+      return b.emit<arith::MinUIOp>(
+          b.mul(b.clamp(unit, 0, units), split.getBlocks().value_or(1)), count);
+    };
+    SweepOp(loop).getBeginMutable().assign(toBlock(from));
+    SweepOp(loop).getCountMutable().assign(toBlock(to));
+    from = b.sub(from, units);
+    to = b.sub(to, units);
+  }
+  for (auto [init, rule] : llvm::zip(merging.inits, merging.rules)) {
+    b.setInsertionPoint(init->getOwner());
+    Type type = init->get().getType();
     auto name = dyn_cast<StringAttr>(rule);
     Value nothing =
         isa<SoftmaxType>(type)
@@ -273,20 +304,22 @@ void Splitter::narrowAndJoin(ValueRange fields, Value workspace) {
             : b.emit<BroadcastOp>(
                   type,
                   b.f32(name ? getIdentity(*symbolizeCombiner(name)) : 0));
-    init.set(b.select(b.eq(fields[Part], 0), init.get(), nothing));
+    init->set(b.select(b.eq(fields[Part], 0), init->get(), nothing));
   }
+}
 
+void Splitter::joinParts(ValueRange fields, Value workspace) {
   b.setInsertionPointAfter(sweep);
-  Value rows = b.i32(getCarriedRows(sweep));
+  Value rows = b.i32(getCarriedRows());
   if (auto range = split.getRows() ? split.getRows().getDefiningOp<RangeOp>()
                                    : RangeOp())
     rows = b.narrow(
         b.clamp(b.sub(range.getStop(), range.getFirst()), 0, b.widen(rows)));
   auto merge =
-      JoinOp::create(b, b.getI1Type(), sweep.getResultTypes(), workspace,
-                     fields[Slot], fields[Part], fields[Parts], rows,
-                     sweep.getResults(), b.getArrayAttr(rules));
-  for (auto [own, merged] : llvm::zip(sweep.getResults(), merge.getMerged()))
+      JoinOp::create(b, b.getI1Type(), ValueRange(merging.results).getTypes(),
+                     workspace, fields[Slot], fields[Part], fields[Parts], rows,
+                     merging.results, b.getArrayAttr(merging.rules));
+  for (auto [own, merged] : llvm::zip(merging.results, merge.getMerged()))
     own.replaceAllUsesExcept(merged, merge);
   // Only the writes are conditional, so no other role needs to know who is
   // last.
@@ -310,7 +343,8 @@ void Splitter::rewrite() {
       b, b.plan([&] { return planPart({}); }), [&](ValueRange fields) {
         Values next = b.plan([&] { return planPart(fields); });
         OpBuilder::InsertionGuard guard(b);
-        narrowAndJoin(fields, workspace);
+        narrow(fields);
+        joinParts(fields, workspace);
         IRRewriter rewriter(b.getContext());
         tiles.getBody()->getTerminator()->erase();
         rewriter.inlineBlockBefore(tiles.getBody(), next[0].getDefiningOp(),
@@ -327,17 +361,22 @@ struct SplitLoops : attn::impl::SplitLoopsPassBase<SplitLoops> {
       return signalPassFailure();
     SmallVector<SplitOp> splits;
     getOperation().walk([&](SplitOp split) { splits.push_back(split); });
+    SmallVector<SweepOp> sweeps;
+    for (SplitOp split : splits)
+      if (auto sweep = split->hasOneUse()
+                           ? dyn_cast<SweepOp>(*split->user_begin())
+                           : SweepOp();
+          sweep && getConstantNumber(sweep.getBegin()) == 0 &&
+          sweep.getRun().empty())
+        sweeps.push_back(sweep);
+    StringRef reason =
+        "only a sweep that starts at its first block can be split";
+    if (!splits.empty() && sweeps.size() == splits.size()) {
+      Splitter splitter(splits, sweeps);
+      if (reason = splitter.analyze(); reason.empty())
+        splitter.rewrite();
+    }
     for (SplitOp split : splits) {
-      auto sweep = split->hasOneUse() ? dyn_cast<SweepOp>(*split->user_begin())
-                                      : SweepOp();
-      StringRef reason =
-          "a kernel can split only one loop, which starts at its first block";
-      if (sweep && splits.size() == 1 &&
-          getConstantNumber(sweep.getBegin()) == 0 && sweep.getRun().empty()) {
-        Splitter splitter(split, sweep);
-        if (reason = splitter.analyze(); reason.empty())
-          splitter.rewrite();
-      }
       if (!reason.empty())
         emitRemark(split.getLoc(), "this loop runs unsplit, because ")
             << reason;

@@ -8,7 +8,6 @@
 
 #include "Splittable.h"
 
-#include "mlir/IR/IRMapping.h"
 #include "mlir/Transforms/RegionUtils.h"
 
 using namespace mlir;
@@ -97,12 +96,12 @@ static Attribute findRule(SweepOp sweep, unsigned position) {
 
 /// Whether what follows the loop mixes different rows of its results. Each warp
 /// merges only its own rows.
-static bool mixesRows(SweepOp sweep) {
-  llvm::SetVector<Value> derived(sweep->result_begin(), sweep->result_end());
+static bool mixesRows(ValueRange results) {
+  llvm::SetVector<Value> derived(results.begin(), results.end());
   for (size_t i = 0; i < derived.size(); ++i)
     for (OpOperand &use : derived[i].getUses()) {
       Operation *user = use.getOwner();
-      if (isa<TransposeOp>(user) ||
+      if (isa<TransposeOp, AnyOp>(user) ||
           (isa<DotOp>(user) && use.getOperandNumber() == 1))
         return true;
       if (user->hasTrait<OpTrait::IsTerminator>())
@@ -114,57 +113,63 @@ static bool mixesRows(SweepOp sweep) {
   return false;
 }
 
-StringRef attn::findJoinRules(SweepOp sweep,
-                              SmallVectorImpl<Attribute> &rules) {
-  if (!isMemoryEffectFree(sweep))
-    return "it writes or prints";
-  SmallVector<int64_t> rows;
-  for (auto [position, type] : llvm::enumerate(sweep.getResultTypes())) {
-    auto softmax = dyn_cast<SoftmaxType>(type);
-    rows.push_back(softmax ? softmax.getRows() : getRows(type));
-    if (!(softmax || getElementTypeOrSelf(type).isF32()) ||
-        !rules.emplace_back(findRule(sweep, position)))
-      return "it carries something other than softmax states, their "
-             "accumulators, sums, maxima and minima";
+/// False if something that `sweep` carries has no rule, or another than before.
+bool Merging::add(SweepOp sweep) {
+  SmallVector<int64_t> places;
+  for (auto [init, result] :
+       llvm::zip(sweep.getInitsMutable(), sweep.getResults())) {
+    places.push_back(llvm::find(results, init.get()) - results.begin());
+    if (places.back() == std::ssize(results)) {
+      inits.push_back(&init);
+      results.emplace_back();
+      rules.emplace_back();
+    } else if (!init.get().hasOneUse()) {
+      return false;
+    }
+    results[places.back()] = result;
   }
-  if (rows.empty() || rows[0] == 1 || !llvm::all_equal(rows))
-    return "what it carries are not tiles with the same rows, two or more";
-  return mixesRows(sweep) ? "what follows it mixes the rows of its results"
-                          : "";
+  for (auto [position, place] : llvm::enumerate(places)) {
+    Type type = results[place].getType();
+    Attribute rule =
+        isa<SoftmaxType>(type) || getElementTypeOrSelf(type).isF32()
+            ? findRule(sweep, position)
+            : Attribute();
+    if (auto softmax = dyn_cast_or_null<IntegerAttr>(rule))
+      rule = IntegerAttr::get(softmax.getType(), places[softmax.getInt()]);
+    if (!rule || (rules[place] && rules[place] != rule))
+      return false;
+    rules[place] = rule;
+  }
+  return true;
 }
 
-Value attn::emitBound(ScalarBuilder &b, Value value, bool isUpper) {
-  std::function<Value(Value)> copy = [&](Value exact) -> Value {
-    Operation *op = exact.getDefiningOp();
-    if (!op || !(isa<SizeOp, arith::ConstantOp>(op) ||
-                 op->hasTrait<OpTrait::Elementwise>()))
-      return {};
-    IRMapping mapping;
-    for (Value operand : op->getOperands())
-      if (mapping.map(operand, copy(operand)); !mapping.lookupOrNull(operand))
-        return {};
-    return b.clone(*op, mapping)->getResult(0);
+StringRef Merging::analyze(ArrayRef<SweepOp> sweeps) {
+  if (!llvm::all_of(sweeps, isMemoryEffectFree))
+    return "it writes or prints";
+  // An accumulator goes through the same loops as its softmax.
+  auto followsSoftmax = [&](size_t i) {
+    auto softmax = dyn_cast<IntegerAttr>(rules[i]);
+    return !softmax ||
+           (inits[i]->getOwner() == inits[softmax.getInt()]->getOwner() &&
+            results[i].getDefiningOp() ==
+                results[softmax.getInt()].getDefiningOp());
   };
-  // Every count is capped at this, which says nothing.
-  if (getConstantNumber(value) == INT32_MAX)
-    return {};
-  if (Value exact = copy(value))
-    return exact;
-  Operation *op = value.getDefiningOp();
-  if (isa_and_nonnull<arith::ExtUIOp>(op) && !isUpper)
-    return b.i64(0);
-  bool isScaling = isa_and_nonnull<arith::MulIOp, arith::DivUIOp, DivOp>(op) &&
-                   getConstantNumber(op->getOperand(1)) > 0;
-  if (!isScaling && !isa_and_nonnull<arith::AddIOp, arith::SubIOp,
-                                     arith::MinSIOp, arith::MaxSIOp>(op))
-    return {};
-  Value x = emitBound(b, op->getOperand(0), isUpper);
-  Value y = emitBound(b, op->getOperand(1), isUpper != isa<arith::SubIOp>(op));
-  if (!x || !y)
-    return (isUpper ? isa<arith::MinSIOp>(op) : isa<arith::MaxSIOp>(op))
-               ? (x ? x : y)
-               : Value();
-  Operation *bound = b.clone(*op);
-  bound->setOperands({x, y});
-  return bound->getResult(0);
+  for (SweepOp sweep : sweeps)
+    if (!add(sweep) || !llvm::all_of(llvm::seq(rules.size()), followsSoftmax))
+      return "it carries something other than softmax states, their "
+             "accumulators, sums, maxima and minima";
+  Operation *last = sweeps.back();
+  for (Value result : results)
+    for (Operation *user : result.getUsers())
+      if (!last->isBeforeInBlock(
+              last->getBlock()->findAncestorOpInBlock(*user)))
+        return "a result is used before the last such loop ends";
+  auto rows = llvm::map_to_vector(results, [](Value result) {
+    auto softmax = dyn_cast<SoftmaxType>(result.getType());
+    return softmax ? softmax.getRows() : getRows(result.getType());
+  });
+  if (rows.empty() || rows[0] == 1 || !llvm::all_equal(rows))
+    return "what it carries are not tiles with the same rows, two or more";
+  return mixesRows(results) ? "what follows it mixes the rows of its results"
+                            : "";
 }

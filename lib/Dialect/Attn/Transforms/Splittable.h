@@ -7,13 +7,20 @@
 
 namespace mlir::attn {
 
-/// Finds the `attn.join` rule of each value that `sweep` carries. Returns why
-/// there is none, or nothing.
-StringRef findJoinRules(SweepOp sweep, SmallVectorImpl<Attribute> &rules);
+/// The values that some loops in a row carry, each from one loop into the next.
+struct Merging {
+  /// Returns why the parts of these loops cannot be merged, or nothing.
+  StringRef analyze(ArrayRef<SweepOp> sweeps);
 
-/// Emits an upper or lower bound of an i64 that uses only sizes, so that it is
-/// known before launch. Null if there is none.
-Value emitBound(ScalarBuilder &b, Value value, bool isUpper);
+  /// For each: where it enters, what it is at the end, and its rule in an
+  /// `attn.join`.
+  SmallVector<OpOperand *> inits;
+  Values results;
+  SmallVector<Attribute> rules;
+
+private:
+  bool add(SweepOp sweep);
+};
 
 } // namespace mlir::attn
 

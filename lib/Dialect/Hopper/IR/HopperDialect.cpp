@@ -85,8 +85,9 @@ LogicalResult RingType::verify(function_ref<InFlightDiagnostic()> emitError,
 
 bool hopper::isQuietBranch(Operation *op) {
   auto isQuiet = [](Operation *inner) {
-    return WalkResult(success(isa<scf::IfOp, ReadOp, ReadVectorOp>(inner) ||
-                              (inner->getNumRegions() == 0 && isPure(inner))));
+    return WalkResult(
+        success(isa<scf::IfOp, ReadOp, ReadVectorOp, PickOp>(inner) ||
+                (inner->getNumRegions() == 0 && isPure(inner))));
   };
   return isa<scf::IfOp>(op) && !op->walk(isQuiet).wasInterrupted() &&
          llvm::none_of(op->getResultTypes(),
@@ -147,8 +148,8 @@ StringRef hopper::whyNotTma(Value tensor, ValueRange indices) {
     return "its columns are not the tensor's last axis";
   if (view.getRank() > 5)
     return "the tensor has more than five axes";
-  if (view.getElementBytes() > 4 || view.getElementType().isSignedInteger())
-    return "its elements are signed integers";
+  if (view.getElementBytes() > 4)
+    return "its elements have 64 bits";
   int64_t perChunk = 16 / view.getElementBytes();
   if (view.getStaticExtent(axes[1]).value_or(0) % perChunk != 0)
     return "the tensor's rows are not a multiple of 16 bytes";
@@ -231,6 +232,11 @@ int64_t RingOp::getBufferBytes() {
 }
 
 LogicalResult RingOp::verify() {
+  if (getOverlaid() &&
+      (getSource() || getVectors() || getType().getDepth() != 1 ||
+       llvm::any_of((*this)->getUsers(),
+                    llvm::IsaPred<FetchOp, ProduceOp, StoreOp>)))
+    return emitOpError("that is overlaid has one buffer, for staged tiles");
   if (getVectors() &&
       (getSource() || !getType().getTile().getElementType().isInteger(32)))
     return emitOpError("of vectors holds i32, and has no source");
@@ -243,10 +249,11 @@ LogicalResult RingOp::verify() {
           ? to == attn::getTransposedType(from) && getRows(from) % 32 == 0
           : to.getShape() == from.getShape() &&
                 isa<Float16Type, BFloat16Type>(to.getElementType());
-  if (!getLanding() || getLanding().getSource() || !attn::isEightBit(from) ||
-      !fits)
-    return emitOpError("can only widen 8-bit floats to 16 bits, or transpose a "
-                       "multiple of 32 rows of them");
+  if (!getLanding() || getLanding().getSource() ||
+      !attn::isWidenable(from.getElementType()) || !fits)
+    return emitOpError(
+        "can only widen 8-bit numbers to 16 bits, or transpose a "
+        "multiple of 32 rows of them");
   return success();
 }
 
@@ -304,7 +311,9 @@ LogicalResult InscribeOp::verify() { return verifyColumnWork(*this); }
 LogicalResult ReadVectorOp::verify() {
   Type held = getSlot().getType().getTile();
   if (getRow() >= static_cast<uint64_t>(getRows(held)) ||
-      getRows(getType()) != 1 || getCols(getType()) != getCols(held))
+      getRows(getType()) != 1 ||
+      (getFirst() ? getCols(getType()) > getCols(held)
+                  : getCols(getType()) != getCols(held)))
     return emitOpError("gives one of the slot's rows");
   return success();
 }
@@ -315,6 +324,36 @@ LogicalResult ReadOp::verify() {
     held = attn::getTransposedType(held);
   if (held != getPlainType(getType()))
     return emitOpError("must give ") << held;
+  return success();
+}
+
+LogicalResult PickOp::verify() {
+  return attn::verifyPick(*this, getSlot().getType().getTile(),
+                          getIndex().getType(), getType());
+}
+
+LogicalResult PiecesOp::verify() {
+  Block *body = getBody();
+  auto yield =
+      body->empty() ? attn::YieldOp() : dyn_cast<attn::YieldOp>(body->back());
+  if (!canMake(getType()) || getType().getEncoding() || !yield ||
+      yield.getOperandTypes() !=
+          TypeRange(getType().clone({getRows(getType()), kCols})) ||
+      body->getArgumentTypes() != TypeRange(Builder(*this).getI32Type()))
+    return emitOpError(
+        "needs up to four pieces, and a body that takes an i32 and yields one");
+  return success();
+}
+
+LogicalResult DiagonalsOp::verify() {
+  Block *body = getBody();
+  auto yield =
+      body->empty() ? attn::YieldOp() : dyn_cast<attn::YieldOp>(body->back());
+  if (std::abs(getSlope()) > 1 || !yield ||
+      yield.getOperandTypes() != TypeRange(getType().getElementType()) ||
+      body->getArgumentTypes() != TypeRange(Builder(*this).getI64Type()))
+    return emitOpError("needs a slope from -1 to 1, and a body that takes an "
+                       "i64 and yields an element");
   return success();
 }
 

@@ -17,12 +17,27 @@ static std::string describe(RankedTensorType tile) {
                        attn::getCols(tile), tile.getElementType());
 }
 
+/// Names the options that are not at their least.
+static std::string advise(ArrayRef<std::pair<StringRef, bool>> options) {
+  SmallVector<StringRef> names;
+  for (auto [name, helps] : options)
+    if (helps)
+      names.push_back(name);
+  if (names.empty())
+    return "; make its largest tile smaller";
+  StringRef last = names.pop_back_val();
+  return ("; lower '" + llvm::join(names, "', '") +
+          (names.empty() ? "" : "' or '") + last + "'")
+      .str();
+}
+
 namespace {
 struct CheckResources : hopper::impl::CheckResourcesPassBase<CheckResources> {
   void runOnOperation() override {
     markAllAnalysesPreserved();
     attn::KernelOp kernel = getOperation();
     Resources resources(kernel);
+    attn::Schedule schedule = attn::Schedule::of(kernel);
     // Fewer buffers cannot cure the registers, so those are reported first.
     int64_t available = resources.availableRegisters;
     bool fitsRegisters = resources.fitsRegisters() || allowSpills;
@@ -31,8 +46,11 @@ struct CheckResources : hopper::impl::CheckResourcesPassBase<CheckResources> {
           emitError(kernel.getLoc(), "this schedule needs ")
           << resources.sharedBytes << " bytes of shared memory, and an SM has "
           << kSharedBytes
-          << "; lower 'block', 'stages', 'tile_stages', 'store_cols' or "
-             "'consumers'";
+          << advise({{"block", schedule.block > 16},
+                     {"stages", schedule.stages > 0},
+                     {"tile_stages", schedule.tileStages > 0},
+                     {"store_cols", schedule.storeCols > 0},
+                     {"consumers", schedule.consumers > 1}});
       for (RingOp ring : kernel.getOps<RingOp>())
         error.attachNote(ring.getLoc())
             << "'" << ring.getLabel() << "' takes " << ring.getBytes()
@@ -46,8 +64,11 @@ struct CheckResources : hopper::impl::CheckResourcesPassBase<CheckResources> {
         emitError(kernel.getLoc(), "this schedule needs ")
         << resources.tileRegisters << " registers a thread for tiles, and has "
         << available
-        << "; lower 'block' or 'consumers', or turn off 'overlap', 'guard' or "
-           "'rotate'";
+        << advise({{"block", schedule.block > 16},
+                   {"consumers", schedule.consumers > 1},
+                   {"overlap", schedule.overlap},
+                   {"guard", schedule.guard},
+                   {"rotate", schedule.rotate}});
     for (auto [value, registers] : resources.peakTiles)
       if (registers >= 8)
         error.attachNote(value.getLoc())

@@ -14,13 +14,17 @@ using namespace mlir::hopper;
 using attn::ValueSet;
 
 int hopper::getHelperRegisters(attn::KernelOp kernel) {
-  // Reading indices from memory, or relaying tiles, takes more than the least.
+  // Reading indices, relaying tiles and dividing take more than the least.
   WalkResult result = kernel.walk([](Operation *op) {
     bool readsIndex =
         isa<attn::BoundsOp, attn::LoadOp, attn::FindOwnerOp>(op) &&
         op->getResult(0).getType().isInteger();
     bool relays = isa<RingOp>(op) && op->getNumOperands() > 0;
-    return WalkResult(failure(readsIndex || relays || isa<attn::PagedOp>(op)));
+    bool divides = isa<attn::DivOp, attn::ModOp>(op) &&
+                   !attn::getConstantNumber(op->getOperand(1)) &&
+                   isa<ColumnsOp, InscribeOp>(op->getParentOp());
+    return WalkResult(
+        failure(readsIndex || relays || divides || isa<attn::PagedOp>(op)));
   });
   return attn::Schedule::of(kernel).consumers == 3 || hasGatherer(kernel) ? 32
          : result.wasInterrupted()                                        ? 40
@@ -36,13 +40,22 @@ int hopper::getConsumerRegisters(attn::KernelOp kernel) {
                           : 160;
 }
 
+/// A mask takes a bit for each element, and frees what it was made from.
+static bool isBits(Value value) {
+  return attn::isMatrix(value.getType()) &&
+         getElementTypeOrSelf(value).isInteger(1) &&
+         llvm::any_of(
+             attn::getSources(value, llvm::IsaPred<BlockArgument>),
+             [](Value source) { return source.getDefiningOp<ReadVectorOp>(); });
+}
+
 /// Whether the lowering keeps no registers for this op's result, only for its
 /// operands.
 static bool isVirtual(Operation *op) {
   if (isa<attn::BroadcastOp, attn::IotaOp, attn::ExistsOp, attn::SliceOp,
           arith::ConstantOp>(op))
     return true;
-  if (!op->hasTrait<OpTrait::Elementwise>())
+  if (!op->hasTrait<OpTrait::Elementwise>() || isBits(op->getResult(0)))
     return false;
   auto isRepeated = [](Value value) {
     return isa_and_nonnull<attn::BroadcastOp, arith::ConstantOp>(
@@ -100,8 +113,12 @@ static void measure(Block &block, ValueSet live, const attn::Schedule &schedule,
         live.remove(step.getWeights());
       live.insert(step.getScores());
     }
+    // Integers from a table go into a mask one by one.
+    bool gathersFloats = isa<attn::GatherOp>(op) &&
+                         isa<FloatType>(getElementTypeOrSelf(op.getResult(0)));
     if (isa<MmaOp, attn::SoftmaxStepOp, attn::ScanOp>(op) ||
-        (isa<attn::LoadOp>(op) && attn::getCols(op.getResult(0).getType()) > 1))
+        ((isa<attn::LoadOp>(op) || gathersFloats) &&
+         attn::getCols(op.getResult(0).getType()) > 1))
       record(live);
     for (Value result : op.getResults())
       live.remove(result);
@@ -123,9 +140,22 @@ static void measure(Block &block, ValueSet live, const attn::Schedule &schedule,
   }
 }
 
-Resources::Resources(attn::KernelOp kernel) {
+int64_t hopper::getOverlayBytes(attn::KernelOp kernel) {
+  int64_t bytes = 0;
   for (RingOp ring : kernel.getOps<RingOp>())
-    sharedBytes += ring.getBytes();
+    bytes = std::max(bytes, ring.getOverlaid() ? ring.getBytes() : 0);
+  return bytes;
+}
+
+Resources::Resources(attn::KernelOp kernel) {
+  sharedBytes += getOverlayBytes(kernel);
+  int64_t buffers = 0;
+  for (RingOp ring : kernel.getOps<RingOp>()) {
+    sharedBytes += ring.getOverlaid() ? 0 : ring.getBytes();
+    buffers += ring.getType().getDepth();
+  }
+  // Each buffer has two barriers.
+  sharedBytes += 16 * std::max<int64_t>(buffers - kControlledBuffers, 0);
   attn::Schedule schedule = attn::Schedule::of(kernel);
   measure(*kernel.getBody(), {}, schedule, *this);
   // A rotated loop holds the indices of two tiles.

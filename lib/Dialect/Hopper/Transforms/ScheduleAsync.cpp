@@ -31,7 +31,8 @@ static bool mustFollow(Operation *op, Operation *delayed) {
     return true;
   if (auto release = dyn_cast<ReleaseOp>(delayed))
     return fillsSlot(op) &&
-           op->getOperand(0).getDefiningOp() == getRingOf(release.getSlot());
+           op->getOperand(0).getDefiningOp<RingOp>().sharesBuffers(
+               getRingOf(release.getSlot()));
   return attn::getInputs(op).contains(delayed->getResult(0));
 }
 

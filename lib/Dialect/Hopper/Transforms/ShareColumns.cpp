@@ -1,11 +1,9 @@
 //===- ShareColumns.cpp - Computes rows once for the whole thread block ---===//
 //
 //   %l = load %lse[%cols] -> 1 x 64           %slot = columns %ring (%i) {
-//   %x = %l * log2e                     =>      yield load %lse[first + %i] *
-//   log2e
-//   ... broadcast %x ...                      }
-//                                             ... broadcast (read_vector
-//                                             %slot[0]) ...
+//   %x = %l * 2                         =>      yield load %lse[first + %i] * 2
+//   broadcast %x                              }
+//                                             broadcast (read_vector %slot[0])
 //
 // Every warp holds all the columns of a tile, a quarter in each lane. So a row
 // costs each thread as much as it costs one helper warp to compute eight of
@@ -13,13 +11,10 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "attn/Dialect/Attn/IR/IntegerRanges.h"
-#include "attn/Dialect/Attn/IR/ScalarBuilder.h"
+#include "Elements.h"
 #include "attn/Dialect/Hopper/IR/HopperDialect.h"
 #include "attn/Dialect/Hopper/Transforms/Passes.h"
-#include "mlir/IR/IRMapping.h"
 #include "mlir/IR/Iterators.h"
-#include "mlir/IR/Matchers.h"
 
 namespace mlir::hopper {
 #define GEN_PASS_DEF_SHARECOLUMNSPASS
@@ -66,9 +61,7 @@ private:
     return element.isInteger() || element.isF32();
   }
   Values findRows();
-  Value compute(Value value);
-  Value computeLoad(attn::LoadOp load);
-  Values toWords(Value row);
+  Values toWords(Value row, Value element);
   Value fromWords(Value slot, Value row, int64_t first);
   bool takesTwoWords(Value row) {
     return getElementTypeOrSelf(row).isInteger(64) && !ranges.fitsI32(row);
@@ -80,9 +73,6 @@ private:
   attn::ScalarBuilder b;
   attn::IntegerRanges ranges;
   DenseMap<Value, bool> computable;
-  /// The number of the column, and each value's element there.
-  Value column;
-  IRMapping elements;
 };
 } // namespace
 
@@ -94,6 +84,15 @@ bool Sharing::isComputable(Value value) {
   Operation *op = value.getDefiningOp();
   if (!attn::isTile(value.getType()) && (!op || op->getBlock() != &block))
     return true;
+  // All roles get these, but the first user of a row may come before them.
+  if (isa_and_nonnull<attn::PlanOp, VoteOp>(op))
+    return llvm::none_of(
+        llvm::make_range(block.begin(), op->getIterator()),
+        [&](Operation &earlier) {
+          return llvm::any_of(earlier.getOperands(), [&](Value row) {
+            return isRow(row) && getCols(row.getType()) == cols;
+          });
+        });
   bool hasRule =
       op &&
       (op->hasTrait<OpTrait::Elementwise>() || attn::getConstantNumber(value) ||
@@ -107,20 +106,26 @@ bool Sharing::isComputable(Value value) {
 }
 
 bool Sharing::isDear(Value row) {
-  return llvm::any_of(
-      attn::getSources(row, std::not_fn(isRow)), [&](Value source) {
-        Operation *op = source.getDefiningOp();
-        if (!isRow(source) || op->getBlock() != &block)
-          return false;
-        std::optional<double> divisor =
-            isa<attn::DivOp, attn::ModOp>(op)
-                ? attn::getConstantNumber(op->getOperand(1))
-                : 1;
-        return isa<attn::LoadOp, attn::GatherOp, arith::DivFOp>(op) ||
-               isa<math::MathDialect>(op->getDialect()) ||
-               !(divisor > 0 && divisor < 0x1p53 &&
-                 llvm::isPowerOf2_64(static_cast<uint64_t>(*divisor)));
-      });
+  bool loads = false, computes = false;
+  int64_t ops = 0;
+  for (Value source : attn::getSources(row, std::not_fn(isRow))) {
+    Operation *op = source.getDefiningOp();
+    if (!isRow(source) || op->getBlock() != &block)
+      continue;
+    std::optional<double> divisor =
+        isa<attn::DivOp, attn::ModOp>(op)
+            ? attn::getConstantNumber(op->getOperand(1))
+            : 1;
+    ops += op->hasTrait<OpTrait::Elementwise>();
+    loads |= isa<attn::LoadOp, attn::GatherOp>(op);
+    computes |= isa<arith::DivFOp>(op) ||
+                isa<math::MathDialect>(op->getDialect()) ||
+                !(divisor > 0 && divisor < 0x1p53 &&
+                  llvm::isPowerOf2_64(static_cast<uint64_t>(*divisor)));
+  }
+  // A warp makes the bits of a mask faster than it could read them.
+  return loads ||
+         ((computes || ops > 3) && !getElementTypeOrSelf(row).isInteger(1));
 }
 
 /// The rows that other kinds of tiles are made from.
@@ -145,63 +150,7 @@ Values Sharing::findRows() {
   return rows;
 }
 
-Value Sharing::computeLoad(attn::LoadOp load) {
-  Value exists = b.i1(true);
-  Values indices;
-  for (Value index : load.getIndices()) {
-    auto range = compute(index).getDefiningOp<attn::RangeOp>();
-    bool isAlong = range && range.getSize() > 1;
-    indices.push_back(isAlong ? b.add(range.getFirst(), column)
-                      : range ? range.getFirst()
-                              : compute(index));
-    if (range)
-      exists = b.both(b.both(exists, b.lt(indices.back(), range.getStop())),
-                      b.ge(indices.back(), range.getStart() ? range.getStart()
-                                                            : indices.back()));
-  }
-  // An index outside the view reads zero, and touches no memory.
-  indices.back() = b.select(exists, indices.back(), -1);
-  return attn::LoadOp::create(b, getElementTypeOrSelf(load.getType()),
-                              load.getView(), indices);
-}
-
-Value Sharing::compute(Value value) {
-  Operation *op = value.getDefiningOp();
-  if (elements.contains(value) ||
-      (!attn::isTile(value.getType()) && (!op || op->getBlock() != &block)))
-    return elements.lookupOrDefault(value);
-  Type element = getElementTypeOrSelf(value);
-  auto operands = llvm::map_to_vector<6>(
-      op->getOperands(), [&](Value operand) { return compute(operand); });
-  b.setLoc(op->getLoc());
-  Value result;
-  if (SplatElementsAttr splat; matchPattern(op, m_Constant(&splat))) {
-    result = arith::ConstantOp::create(b, splat.getSplatValue<TypedAttr>());
-  } else if (isa<attn::BroadcastOp>(op)) {
-    result = operands[0];
-  } else if (isa<attn::IotaOp, attn::ExistsOp>(op)) {
-    auto range = operands[0].getDefiningOp<attn::RangeOp>();
-    result = range.getSize() > 1 ? b.add(range.getFirst(), column)
-                                 : range.getFirst();
-    if (isa<attn::ExistsOp>(op))
-      result =
-          b.both(b.lt(result, range.getStop()),
-                 b.ge(result, range.getStart() ? range.getStart() : result));
-  } else if (auto load = dyn_cast<attn::LoadOp>(op)) {
-    result = computeLoad(load);
-  } else if (isa<attn::GatherOp>(op)) {
-    result = attn::LoadOp::create(b, element, operands[0],
-                                  ValueRange(operands).drop_front());
-  } else {
-    result = b.clone(*op, elements)->getResult(0);
-    result.setType(element);
-  }
-  elements.map(value, result);
-  return result;
-}
-
-Values Sharing::toWords(Value row) {
-  Value element = compute(row);
+Values Sharing::toWords(Value row, Value element) {
   if (takesTwoWords(row))
     return {b.narrow(element), b.narrow(b.shr(element, 32))};
   Type type = element.getType();
@@ -214,13 +163,13 @@ Values Sharing::toWords(Value row) {
 Value Sharing::fromWords(Value slot, Value row, int64_t first) {
   Type type = row.getType(), element = getElementTypeOrSelf(type),
        words = attn::withElement(type, b.getI32Type());
-  Value word = ReadVectorOp::create(b, words, slot, first);
+  Value word = ReadVectorOp::create(b, words, slot, first, nullptr);
   if (takesTwoWords(row))
     return b.either(
         b.emit<arith::ExtUIOp>(type, word),
         b.emit<arith::ShLIOp>(
             b.emit<arith::ExtUIOp>(
-                type, ReadVectorOp::create(b, words, slot, first + 1)),
+                type, ReadVectorOp::create(b, words, slot, first + 1, nullptr)),
             b.emit<attn::BroadcastOp>(type, b.i64(32))));
   return element.isF32()         ? b.emit<arith::BitcastOp>(type, word)
          : element.isInteger(64) ? b.emit<arith::ExtSIOp>(type, word)
@@ -261,11 +210,15 @@ void Sharing::run() {
   }
   b.setInsertionPoint(firstUser);
   auto work = ColumnsOp::create(b, loc, ring);
-  column =
+  Value column =
       b.createBlock(&work.getRegion(), {}, b.getI64Type(), loc)->getArgument(0);
+  auto isPosition = [](Value tile) {
+    return !!tile.getDefiningOp<attn::IotaOp>();
+  };
+  ElementBuilder builder{b, ranges, column, isPosition, &block};
   Values words;
   for (Value row : rows)
-    words.append(toWords(row));
+    words.append(toWords(row, builder.compute(row)));
   attn::YieldOp::create(b, words);
 
   Operation *lastRead = work;
@@ -289,7 +242,7 @@ struct ShareColumns : hopper::impl::ShareColumnsPassBase<ShareColumns> {
     RingCache rings;
     SmallVector<Block *> blocks;
     getOperation().walk([&](Block *block) {
-      if (llvm::any_of(*block, llvm::IsaPred<MmaOp>))
+      if (llvm::any_of(*block, llvm::IsaPred<MmaOp, VoteOp>))
         blocks.push_back(block);
     });
     for (Block *block : blocks) {

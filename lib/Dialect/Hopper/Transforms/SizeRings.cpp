@@ -24,7 +24,8 @@ namespace {
 struct SizeRings : hopper::impl::SizeRingsPassBase<SizeRings> {
   void runOnOperation() override {
     auto deepen = [](Operation *, RingOp ring, int64_t held) {
-      if (held > ring.getType().getDepth() && held <= kMaxRingDepth)
+      if (held > ring.getType().getDepth() && held <= kMaxRingDepth &&
+          !ring.getOverlaid())
         ring.getResult().setType(
             RingType::get(ring.getContext(), held, ring.getType().getTile()));
       return success();

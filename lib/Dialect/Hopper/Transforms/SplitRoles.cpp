@@ -118,7 +118,7 @@ void Role::keep(Operation *op) {
   } else if ((!isa<FetchOp, ColumnsOp>(op) || job.kind == RoleKind::Loader ||
               job.kind == RoleKind::Scribe) &&
              (!isa<attn::PlanOp>(op) || job.kind == RoleKind::Planner) &&
-             (!isa<StageOp>(op) || job.kind == RoleKind::Consumer)) {
+             (!isa<StageOp, VoteOp>(op) || job.kind == RoleKind::Consumer)) {
     inputs.insert_range(op->getOperands());
     getUsedValuesDefinedAbove(op->getRegions(), inputs);
   }
@@ -272,6 +272,10 @@ void Role::emitBlock(Block &block) {
       emitColumns(work);
     else if (auto plan = dyn_cast<attn::PlanOp>(op))
       emitPlan(plan);
+    else if (auto vote = dyn_cast<VoteOp>(op);
+             vote && job.kind != RoleKind::Consumer)
+      mapping.map(vote.getResult(),
+                  TallyOp::create(b, vote.getRing()).getResult());
     else if (isForGatherer(&op))
       emitHandOver(cast<StageOp>(op));
     else
@@ -342,7 +346,7 @@ static void takeTurns(Block *block) {
         TakeTurnOp::create(b, op.getLoc());
       last = &op;
     } else if (last && isa<AwaitOp, ReleaseOp, ReceiveOp, PublishOp, DrainOp,
-                           attn::QueueOp>(op)) {
+                           VoteOp, attn::QueueOp>(op)) {
       OpBuilder b(last->getNextNode());
       PassTurnOp::create(b, std::exchange(last, nullptr)->getLoc());
     }

@@ -40,6 +40,40 @@ static void takeMaximaFirst(AwaitOp await) {
   await.setMaximaFirst(static_cast<bool>(await.getWaitingStep()));
 }
 
+/// What does not depend on a dot is best done while it runs.
+static void finishMasksFirst(MmaOp dot) {
+  Operation *op = dot->getNextNode();
+  bool hasWork = false;
+  for (; op && !isa<AwaitOp, MmaOp>(op); op = op->getNextNode())
+    hasWork |= isa<DiagonalsOp, ReadVectorOp, ReadOp>(op) &&
+               getElementTypeOrSelf(op->getResult(0)).isInteger();
+  auto await = dyn_cast_or_null<AwaitOp>(op);
+  if (!await)
+    return;
+  auto isReady = [&](Value input) {
+    Operation *source = input.getDefiningOp();
+    return !source || source->getBlock() != await->getBlock() ||
+           source->isBeforeInBlock(await);
+  };
+  // A vector of floats would only take registers.
+  hasWork &= llvm::any_of(
+      llvm::make_range(dot->getIterator(), await->getIterator()),
+      [](Operation &each) {
+        return each.getNumResults() == 1 &&
+               attn::isMatrix(each.getResult(0).getType()) &&
+               getElementTypeOrSelf(each.getResult(0)).isInteger(1);
+      });
+  for (Operation &later : llvm::make_early_inc_range(
+           llvm::make_range(await->getIterator(), await->getBlock()->end())))
+    if (auto work = dyn_cast<DiagonalsOp>(later);
+        work && work.getType().getElementType().isInteger(1) &&
+        llvm::all_of(attn::getInputs(work), isReady)) {
+      work->moveBefore(await);
+      hasWork = true;
+    }
+  await.setMasksFirst(hasWork);
+}
+
 /// The instruction that adds an 8-bit dot to its accumulator can rescale that
 /// too, with no branch.
 static void fuseRescale(MmaOp dot) {
@@ -82,6 +116,9 @@ struct SteerPtxas : hopper::impl::SteerPtxasPassBase<SteerPtxas> {
   void runOnOperation() override {
     for (RoleOp role : getOperation().getOps<RoleOp>()) {
       role.walk(forkClosingStep);
+      SmallVector<MmaOp> dots;
+      role.walk([&](MmaOp dot) { dots.push_back(dot); });
+      llvm::for_each(dots, finishMasksFirst);
       role.walk(takeMaximaFirst);
       role.walk(fuseRescale);
       role.walk(renewOperands);

@@ -47,8 +47,9 @@ Holdings Holdings::renamed(ValueRange from, ValueRange to) const {
 }
 
 SmallVector<Value> Holdings::getSlotsOf(RingOp ring) const {
-  return llvm::filter_to_vector(
-      slots, [&](Value slot) { return getRingOf(slot) == ring; });
+  return llvm::filter_to_vector(slots, [&](Value slot) {
+    return ring && ring.sharesBuffers(getRingOf(slot));
+  });
 }
 
 LogicalResult Holdings::expect(const Holdings &other, Operation *where) const {

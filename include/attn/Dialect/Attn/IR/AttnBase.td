@@ -77,7 +77,7 @@ def Attn_View : Attn_Type<"View", "view"> {
   let description = [{
     Each extent is a number or the name of a run-time size, as in
     `!attn.view<f16[B, H, N, 128]>`. The last axis is dense. Integer elements
-    are `i1`, `si32`, `ui32` or `si64`; they load as `i1`, `i64`, `i32` and `i64`.
+    are `i1`, `ui32`, which loads as `i32`, and `si8`, `ui8`, `si32` and `si64`, which load as `i64`.
   }];
   let parameters = (ins "::mlir::Type":$elementType,
                         ArrayRefParameter<"::mlir::Attribute">:$extents);
@@ -126,8 +126,8 @@ class Attn_TileOf<list<Type> elements> : Type<
     And<[2DTensorOf<elements>.predicate, HasStaticShapePred]>,
     "tile of " # AnyTypeOf<elements>.summary, "::mlir::RankedTensorType">;
 
-def Attn_Scalar : AnyTypeOf<[I1, I32, I64, F8E4M3FN, F8E5M2, F16, BF16, F32]>;
-def Attn_Tile : Attn_TileOf<[I1, I32, I64, F8E4M3FN, F8E5M2, F16, BF16, F32]>;
+def Attn_Scalar : AnyTypeOf<[I1, I8, I32, I64, F8E4M3FN, F8E5M2, F16, BF16, F32]>;
+def Attn_Tile : Attn_TileOf<[I1, I8, I32, I64, F8E4M3FN, F8E5M2, F16, BF16, F32]>;
 def Attn_F32Tile : Attn_TileOf<[F32]>;
 
 def Attn_NarrowTile : Attn_TileOf<[F8E4M3FN, F8E5M2, F16, BF16]>;

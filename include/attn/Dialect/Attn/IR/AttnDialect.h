@@ -33,6 +33,11 @@ inline bool isMatrix(Type type) {
 inline bool isEightBit(Type type) {
   return isa<Float8E4M3FNType, Float8E5M2Type>(getElementTypeOrSelf(type));
 }
+/// Whether tiles of such elements can widen to 16-bit floats as they are
+/// loaded.
+inline bool isWidenable(Type element) {
+  return isEightBit(element) || element.isInteger(8);
+}
 /// The name that the language has for a float type.
 StringRef getFloatName(Type element);
 
@@ -96,9 +101,16 @@ constexpr StringLiteral kRoundedAttribute = "attn.rounded";
 /// the same bits.
 constexpr StringLiteral kSwappedAttribute = "attn.swapped";
 
+/// Marks a kernel that only sums up masks. A lone kernel stays one to its users
+/// when it gets such a helper.
+constexpr StringLiteral kSummarizesAttribute = "attn.summarizes";
+
 /// Checks that `indices` select a value of type `accessed` from `view`.
 LogicalResult verifyAccess(Operation *op, Value view, ValueRange indices,
                            Type accessed, bool isWrite);
+
+/// Checks the shapes of `source[index] = result`.
+LogicalResult verifyPick(Operation *op, Type source, Type index, Type result);
 
 /// Checks the shapes of `lhs @ rhs = result`.
 LogicalResult verifyProduct(Operation *op, Type lhs, Type rhs, Type result);

@@ -86,8 +86,7 @@ def Attn_LoadOp : Attn_Op<"load", [Pure]> {
     the view reads zero. A position that does not exist holds any value, unless
     `zero_rows` or `zero_cols` asks for zero, as a dot over that axis must.
     Copies of one load have the same `stream`, and so share a ring of buffers.
-    8-bit floats may be loaded as 16-bit ones.
-
+    8-bit numbers may be loaded as 16-bit floats, and integers in their own width.
 
     ```mlir
     %t = attn.load %k[%h, %cols, %all] : <f16[H, N, 64]>[i64, !attn.range<128>, !attn.range<64>] -> tensor<128x64xf16>
@@ -128,14 +127,21 @@ def Attn_StoreOp : Attn_Op<"store", [MemoryEffects<[MemWrite]>]> {
   let description = [{
     With `adds`, it adds to an f32 output that is `zeroed`, and other iterations may
     too. `ordered` says that an earlier store of its iteration may touch the same
-    place, and so must land first.
+    place, and so must land first. With `steps`, it writes only every so many rows and columns.
 
     ```mlir
     attn.store %t adds, %y[%rows, %all] : tensor<64x8xf32>, <f32[N, 8]>[!attn.range<64>, !attn.range<8>]
     ```
   }];
   let arguments = (ins Attn_Value:$value, Attn_View:$view, Variadic<Attn_Index>:$indices,
-                       UnitAttr:$adds, UnitAttr:$ordered);
+                       UnitAttr:$adds, UnitAttr:$ordered, OptionalAttr<DenseI64ArrayAttr>:$steps);
+  let builders = [OpBuilder<(ins "Value":$value, "Value":$view, "ValueRange":$indices,
+                                 CArg<"bool", "false">:$adds), [{
+    build($_builder, $_state, value, view, indices, adds, false, nullptr);
+  }]>];
+  let extraClassDeclaration = [{
+    int64_t getStep(unsigned side) { return getSteps() ? (*getSteps())[side] : 1; }
+  }];
   let assemblyFormat = [{
     $value (`adds` $adds^)? `,` $view `[` $indices `]` attr-dict `:`
     type($value) `,` type($view) `` `[` type($indices) `]`
@@ -254,6 +260,50 @@ def Attn_SliceOp : Attn_Op<"slice", [Pure, SameOperandsAndResultElementType]> {
   let results = (outs Attn_Tile:$result);
   let assemblyFormat = "$source `[` $offset `]` attr-dict `:` type($source) `->` type($result)";
   let hasVerifier = 1;
+}
+
+def Attn_PermuteOp : Attn_Op<"permute", [Pure, SameOperandsAndResultElementType]> {
+  let summary = "The listed columns of a tile, each at most once; -1 gives zeros";
+  let description = [{
+    ```mlir
+    %odd = attn.permute %t [1, 3] : tensor<64x4xf32> -> tensor<64x2xf32>
+    ```
+  }];
+  let arguments = (ins Attn_Tile:$source, DenseI64ArrayAttr:$columns);
+  let results = (outs Attn_Tile:$result);
+  let assemblyFormat = "$source $columns attr-dict `:` type($source) `->` type($result)";
+  let hasVerifier = 1;
+}
+
+def Attn_PickOp : Attn_Op<"pick", [Pure, AllElementTypesMatch<["source", "result"]>]> {
+  let summary = "For each index, that column of the same row of a tile";
+  let description = [{
+    The source's columns are of fixed size. An index outside them gives zero.
+
+    ```mlir
+    %t = attn.pick %table[%i] : tensor<64x8xf32>[tensor<64x128xi64>] -> tensor<64x128xf32>
+    ```
+  }];
+  let arguments = (ins Attn_Tile:$source, Attn_IndexTile:$index);
+  let results = (outs Attn_Tile:$result);
+  let assemblyFormat = [{
+    $source `[` $index `]` attr-dict `:` type($source) `` `[` type($index) `]` `->` type($result)
+  }];
+  let hasVerifier = 1;
+}
+
+def Attn_AnyOp : Attn_Op<"any", [Pure]> {
+  let summary = "Whether a mask holds somewhere";
+  let description = [{
+    This is the one op that turns a tile into a scalar.
+
+    ```mlir
+    %matters = attn.any %mask : tensor<64x128xi1>
+    ```
+  }];
+  let arguments = (ins Attn_Mask:$mask);
+  let results = (outs I1:$result);
+  let assemblyFormat = "$mask attr-dict `:` type($mask)";
 }
 
 def Attn_ConcatOp : Attn_Op<"concat", [Pure, SameOperandsAndResultElementType]> {

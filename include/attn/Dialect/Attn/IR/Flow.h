@@ -27,6 +27,12 @@ ValueSet getSources(ValueRange roots,
 /// The op that defines `value`, or whose region takes it.
 Operation *getOwner(Value value);
 
+/// What `value` repeats, if it is a broadcast, and otherwise itself.
+inline Value getUnrepeated(Value value) {
+  auto repeated = value.getDefiningOp<BroadcastOp>();
+  return repeated ? repeated.getSource() : value;
+}
+
 /// Whether `value` is defined within one of `op`'s regions.
 inline bool isDefinedIn(Value value, Operation *op) {
   return op->isAncestor(value.getParentBlock()->getParentOp());

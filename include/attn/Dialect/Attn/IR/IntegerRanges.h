@@ -8,8 +8,8 @@
 
 namespace mlir::attn {
 
-/// Bounds integer scalars and tiles at compile time. Values must not change or
-/// die while it lives.
+/// Bounds integer scalars, and tiles at the positions that exist, at compile
+/// time. Values must not change or die while it lives.
 class IntegerRanges {
 public:
   llvm::ConstantRange get(Value value);
@@ -21,6 +21,9 @@ public:
 
 private:
   llvm::ConstantRange compute(Operation *op, unsigned bits);
+  llvm::ConstantRange computePositions(RangeOp range);
+  llvm::ConstantRange computeDifference(Value x, Value y);
+  llvm::ConstantRange computeCarried(Value value, unsigned bits);
 
   DenseMap<Value, llvm::ConstantRange> known;
 };

@@ -200,9 +200,48 @@ def Attn_BoundsOp : Attn_Op<"bounds", [Pure]> {
   let assemblyFormat = "$view `[` $indices `]` `length` $length `axis` $axis attr-dict `:` type($view)";
   let extraClassDeclaration = [{
     static bool canRead(ViewType view) {
-      return view.getElementType().isSignedInteger() || view.getElementType().isInteger(1);
+      Type element = view.getElementType();
+      return element.isSignedInteger(32) || element.isSignedInteger(64) || element.isInteger(1);
     }
   }];
+  let hasVerifier = 1;
+}
+
+def Attn_SummaryOp : Attn_Op<"summary", [Pure, AllTypesMatch<["mask", "result"]>]> {
+  let summary = "Gives `mask`, and says where a table sums it up";
+  let description = [{
+    The table's last two axes count cells of 128 x 128 positions of the two ranges. It holds
+    0 for a cell where the mask is false everywhere, 2 where it is true everywhere, and 1 otherwise.
+    Nothing is known of a cell outside the table.
+
+    ```mlir
+    %m = attn.summary %mask, %cells[%b] along %rows, %cols
+        : tensor<64x64xi1>, <f32[B, I, J]>, !attn.range<64>, !attn.range<64>
+    ```
+  }];
+  let arguments = (ins Attn_Mask:$mask, Attn_View:$table, Variadic<I64>:$indices,
+                       Attn_Range:$rows, Attn_Range:$cols);
+  let results = (outs Attn_Mask:$result);
+  let assemblyFormat = [{
+    $mask `,` $table `[` $indices `]` `along` $rows `,` $cols attr-dict `:`
+    type($mask) `,` type($table) `,` qualified(type($rows)) `,` qualified(type($cols))
+  }];
+  let extraClassDeclaration = [{
+    static constexpr int64_t kCellSide = 128;
+  }];
+  let hasVerifier = 1;
+}
+
+def Attn_RepeatsOp : Attn_Op<"repeats", [Pure]> {
+  let summary = "Whether an axis of an input has stride 0";
+  let description = [{
+    ```mlir
+    %is_shared = attn.repeats %mask axis 1 : <i1[B, H, M, N]>
+    ```
+  }];
+  let arguments = (ins Attn_View:$view, I32Attr:$axis);
+  let results = (outs I1:$result);
+  let assemblyFormat = "$view `axis` $axis attr-dict `:` type($view)";
   let hasVerifier = 1;
 }
 

@@ -35,6 +35,10 @@ inline DomainOp getDomain(Value item) {
              : DomainOp();
 }
 
+bool hasAxis(Type type, StringAttr axis);
+/// Gives the ranges of this name a size that the schedule cannot change.
+void pinAxis(KernelOp kernel, StringAttr axis, int64_t size);
+
 } // namespace mlir::attn
 
 #endif // ATTN_DIALECT_ATTN_TRANSFORMS_AXES_H

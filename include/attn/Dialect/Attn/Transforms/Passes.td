@@ -10,6 +10,13 @@ def FindMistakesPass : Pass<"attn-find-mistakes", "::mlir::attn::KernelOp"> {
   }];
 }
 
+def SummarizeMasksPass : Pass<"attn-summarize-masks", "::mlir::ModuleOp"> {
+  let summary = "Adds a first kernel that finds the empty and full blocks of masks that are hard to bound";
+  let description = [{
+    It works on the open form. A lone kernel becomes a program.
+  }];
+}
+
 def SizeTilesPass : Pass<"attn-size-tiles", "::mlir::attn::KernelOp"> {
   let summary = "Closes the open form with the schedule's sizes";
   let description = [{
@@ -48,6 +55,10 @@ def FuseTilesPass : Pass<"attn-fuse-tiles", "::mlir::attn::KernelOp"> {
     weights. A dot takes in the sum that follows it. A transposed vector is
     computed as a row from the start. 
   }];
+}
+
+def SeparateIndicesPass : Pass<"attn-separate-indices", "::mlir::attn::KernelOp"> {
+  let summary = "Makes comparisons of indices have the row on one side and the column on the other";
 }
 
 def SkipBlocksPass : Pass<"attn-skip-blocks", "::mlir::attn::KernelOp"> {

@@ -64,20 +64,23 @@ def Hopper_RingOp : Hopper_Op<"ring", [
     TMA does not fill a ring that has a `source`. It fills the source, and copier
     warps relay each tile: widened if the ring's elements are wider, and otherwise
     transposed, in the order that an 8-bit dot from registers needs.
-    A ring of `vectors` has no swizzle: `hopper.columns` fills it.
+    A ring of `vectors` has no swizzle: `hopper.columns` fills it. All rings that are
+    `overlaid` share one buffer, into which only `hopper.stage` writes.
 
     ```mlir
     %keys = hopper.ring "k" : <2, tensor<128x64xf16>>
     ```
   }];
-  let arguments = (ins StrAttr:$label, Optional<Hopper_Ring>:$source, UnitAttr:$vectors);
+  let arguments = (ins StrAttr:$label, Optional<Hopper_Ring>:$source, UnitAttr:$vectors,
+                       UnitAttr:$overlaid);
   let results = (outs Hopper_Ring:$ring);
-  let assemblyFormat = "$label (`vectors` $vectors^)? (`from` $source^ `:` type($source))? attr-dict `:` type($ring)";
+  let assemblyFormat = "$label (`vectors` $vectors^)? (`overlaid` $overlaid^)? (`from` $source^ `:` type($source))? attr-dict `:` type($ring)";
   let hasVerifier = 1;
   let extraClassDeclaration = [{
     /// The ring that TMA fills on this one's behalf.
     RingOp getLanding();
     bool isTransposing();
+    bool sharesBuffers(RingOp other) { return other == *this || (other && getOverlaid() && other.getOverlaid()); }
     int64_t getBufferBytes();
     int64_t getBytes() { return getType().getDepth() * getBufferBytes(); }
   }];
@@ -144,13 +147,15 @@ def Hopper_ColumnsOp : Hopper_ColumnWorkOp<"columns", [Hopper_GivesSlot]> {
 def Hopper_ReadVectorOp : Hopper_Op<"read_vector"> {
   let summary = "Reads one row of what `hopper.columns` computed";
   let description = [{
+    With `first`, a multiple of 32, it reads only some columns from there on.
+
     ```mlir
     %bits = hopper.read_vector %slot[0] : <tensor<2x64xi32>> -> tensor<1x64xi32>
     ```
   }];
-  let arguments = (ins Hopper_Slot:$slot, I64Attr:$row);
+  let arguments = (ins Hopper_Slot:$slot, I64Attr:$row, Optional<I32>:$first);
   let results = (outs Attn_TileOf<[I32]>:$tile);
-  let assemblyFormat = "$slot `[` $row `]` attr-dict `:` type($slot) `->` type($tile)";
+  let assemblyFormat = "$slot `[` $row `]` (`from` $first^)? attr-dict `:` type($slot) `->` type($tile)";
   let hasVerifier = 1;
 }
 
@@ -165,6 +170,33 @@ def Hopper_ReadOp : Hopper_Op<"read"> {
   let results = (outs Attn_Tile:$tile);
   let assemblyFormat = "$slot (`transpose` $transpose^)? attr-dict `:` type($slot) `->` type($tile)";
   let hasVerifier = 1;
+}
+
+def Hopper_PickOp : Hopper_Op<"pick"> {
+  let summary = "`attn.pick` from a slot";
+  let description = [{
+    ```mlir
+    %t = hopper.pick %slot[%i] : <tensor<64x8xf32>>[tensor<64x128xi64>] -> tensor<64x128xf32>
+    ```
+  }];
+  let arguments = (ins Hopper_Slot:$slot, Attn_IndexTile:$index);
+  let results = (outs Attn_Tile:$tile);
+  let assemblyFormat = [{
+    $slot `[` $index `]` attr-dict `:` type($slot) `` `[` type($index) `]` `->` type($tile)
+  }];
+  let hasVerifier = 1;
+}
+
+def Hopper_VoteOp : Hopper_Op<"vote"> {
+  let summary = "`attn.any`, for which the consumers' warps meet in a ring of vectors";
+  let description = [{
+    ```mlir
+    %matters = hopper.vote %ring, %mask : <2, tensor<1x32xi32>>, tensor<64x128xi1>
+    ```
+  }];
+  let arguments = (ins Hopper_Ring:$ring, Attn_Mask:$mask);
+  let results = (outs I1:$result);
+  let assemblyFormat = "$ring `,` $mask attr-dict `:` type($ring) `,` type($mask)";
 }
 
 def Hopper_ReleaseOp : Hopper_Op<"release"> {
@@ -217,12 +249,13 @@ def Hopper_AwaitOp : Hopper_Op<"await", [Hopper_HoldsTile<"pending", "tile">]> {
   let summary = "Waits for a dot and names its result";
   let description = [{
     With `maxima_first`, the softmax step that follows takes its maxima before the wait.
+    With `masks_first`, the masks that come before it are finished before the wait.
 
     ```mlir
     %s = hopper.await %f : <tensor<64x64xf32>>
     ```
   }];
-  let arguments = (ins Hopper_Pending:$pending, UnitAttr:$maxima_first);
+  let arguments = (ins Hopper_Pending:$pending, UnitAttr:$maxima_first, UnitAttr:$masks_first);
   let results = (outs Attn_F32Tile:$tile);
   let assemblyFormat = "$pending attr-dict `:` type($pending)";
   let extraClassDeclaration = [{
@@ -333,6 +366,59 @@ def Hopper_InscribeOp : Hopper_ColumnWorkOp<"inscribe"> {
     }
     ```
   }];
+}
+
+def Hopper_TallyOp : Hopper_Op<"tally"> {
+  let summary = "Another role's half of a vote: waits for its result";
+  let description = [{
+    ```mlir
+    %matters = hopper.tally %ring : <2, tensor<1x32xi32>>
+    ```
+  }];
+  let arguments = (ins Hopper_Ring:$ring);
+  let results = (outs I1:$result);
+  let assemblyFormat = "$ring attr-dict `:` type($ring)";
+}
+
+def Hopper_DiagonalsOp : Hopper_Op<"diagonals", [RecursiveMemoryEffects, SingleBlock]> {
+  let summary = "A tile that depends only on `column + slope * row`, of which each lane computes a few values";
+  let description = [{
+    The slope is -1, 0 or 1.
+
+    ```mlir
+    %m = hopper.diagonals slope -1 : tensor<64x128xi1> {
+    ^bb0(%diagonal: i64):
+      attn.yield %is_visible : i1
+    }
+    ```
+  }];
+  let arguments = (ins SI32Attr:$slope);
+  let results = (outs Attn_Tile:$tile);
+  let regions = (region SizedRegion<1>:$region);
+  let assemblyFormat = "`slope` $slope attr-dict `:` type($tile) $region";
+  let hasVerifier = 1;
+}
+
+def Hopper_PiecesOp : Hopper_Op<"pieces", [RecursiveMemoryEffects, SingleBlock]> {
+  let summary = "A mask that a loop makes, 32 columns at a time";
+  let description = [{
+    The body takes the first column of a piece. The mask has up to 128.
+
+    ```mlir
+    %m = hopper.pieces : tensor<64x128xi1> {
+    ^bb0(%first: i32):
+      attn.yield %piece : tensor<64x32xi1>
+    }
+    ```
+  }];
+  let results = (outs Attn_Mask:$mask);
+  let regions = (region SizedRegion<1>:$region);
+  let assemblyFormat = "attr-dict `:` type($mask) $region";
+  let extraClassDeclaration = [{
+    static constexpr int64_t kCols = 32;
+    static bool canMake(Type mask) { return attn::getCols(mask) % kCols == 0 && attn::getCols(mask) <= 128; }
+  }];
+  let hasVerifier = 1;
 }
 
 def Hopper_RenewOp : Hopper_Op<"renew", [AllTypesMatch<["source", "result"]>]> {

@@ -18,6 +18,20 @@ def ShareColumnsPass : Pass<"hopper-share-columns", "::mlir::attn::KernelOp"> {
   }];
 }
 
+def ShareDiagonalsPass : Pass<"hopper-share-diagonals", "::mlir::attn::KernelOp"> {
+  let summary = "Has each warp compute once what depends only on the distance of row and column";
+  let description = [{
+    The same goes for their sum, and for a mask of the column alone. It follows the split into roles.
+  }];
+}
+
+def RollMasksPass : Pass<"hopper-roll-masks", "::mlir::attn::KernelOp"> {
+  let summary = "Computes in a loop the masks that take work for each element";
+  let description = [{
+    It follows `hopper-share-diagonals`.
+  }];
+}
+
 def SizeRingsPass : Pass<"hopper-size-rings", "::mlir::attn::KernelOp"> {
   let summary = "Deepens each ring that has fewer buffers than the program holds at once";
 }
@@ -32,8 +46,8 @@ def VerifyOwnershipPass : Pass<"hopper-verify-ownership", "::mlir::attn::KernelO
     On every path, each slot is released once and each dot is awaited once; a
     release follows the awaits of the slot's readers; dots are awaited in issue
     order and slots released in fetch order; and no ring holds more slots than
-    it has buffers. Control flow is uniform by construction, since no op turns a
-    tile into a scalar.
+    it has buffers. Control flow is uniform by construction, since only a vote turns
+    a tile into a scalar, and all roles get its result.
   }];
 }
 

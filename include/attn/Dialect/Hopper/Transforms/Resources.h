@@ -14,6 +14,9 @@ int getHelperRegisters(attn::KernelOp kernel);
 /// The least with which ptxas lets a dot have 32.
 constexpr int kGathererRegisters = 64;
 
+/// The buffers whose barriers `kControlBytes` has room for.
+constexpr int64_t kControlledBuffers = 27;
+
 struct Resources {
   /// Measures a sequential hopper kernel.
   explicit Resources(attn::KernelOp kernel);
@@ -29,6 +32,9 @@ struct Resources {
   /// What addresses, counters and temporaries leave for tiles.
   int64_t availableRegisters = 0;
 };
+
+/// The size of the buffer that the overlaid rings share.
+int64_t getOverlayBytes(attn::KernelOp kernel);
 
 } // namespace mlir::hopper
 

@@ -1,0 +1,177 @@
+//===- FalseMask.cpp - Runs a loop's body on a false mask -----------------===//
+//
+// Zero times anything is zero here, and -inf plus anything is -inf: the manual
+// lets a NaN that is masked go either way.
+//
+//===----------------------------------------------------------------------===//
+
+#include "FalseMask.h"
+
+#include "attn/Dialect/Attn/IR/Flow.h"
+
+using namespace mlir;
+using namespace mlir::attn;
+
+namespace {
+/// Runs a loop's body on what follows from one mask being false everywhere.
+class FalseMask {
+public:
+  FalseMask(scf::ForOp loop, Value mask) : loop(loop), mask(mask) {
+    numbers[mask] = 0;
+    visit(*loop.getBody());
+  }
+
+  Value simplify(Value value) const { return aliases.lookup_or(value, value); }
+
+  std::optional<double> getNumber(Value value) const {
+    auto found = numbers.find(simplify(value));
+    return found == numbers.end() ? getConstantNumber(simplify(value))
+                                  : found->second;
+  }
+
+  Values positives;
+
+private:
+  void alias(Value value, Value same) { aliases[value] = simplify(same); }
+  void visit(Operation *op);
+  void visit(Block &block) {
+    for (Operation &op : block)
+      if (op.getNumResults() > 0 ? op.getResult(0) != mask : isa<scf::IfOp>(op))
+        visit(&op);
+  }
+  void visitBranch(scf::IfOp branch);
+  void visitBinary(Operation *op);
+  void choose(Value result, std::optional<double> condition, Value first,
+              Value second);
+  bool assumePositive(Value factor);
+
+  scf::ForOp loop;
+  Value mask;
+  DenseMap<Value, double> numbers;
+  DenseMap<Value, Value> aliases;
+};
+} // namespace
+
+bool FalseMask::assumePositive(Value factor) {
+  if (std::optional<double> number = getNumber(factor))
+    return *number > 0;
+  factor = getUnrepeated(factor);
+  if (isTile(factor.getType()) || !loop.isDefinedOutsideOfLoop(factor))
+    return false;
+  positives.push_back(factor);
+  return true;
+}
+
+void FalseMask::choose(Value result, std::optional<double> condition,
+                       Value first, Value second) {
+  if (condition)
+    alias(result, *condition != 0 ? first : second);
+  else if (simplify(first) == simplify(second) ||
+           (getNumber(first) && getNumber(first) == getNumber(second)))
+    alias(result, second);
+}
+
+void FalseMask::visitBranch(scf::IfOp branch) {
+  for (Region &region : branch->getRegions())
+    for (Block &block : region)
+      visit(block);
+  for (Value result : branch.getResults()) {
+    SmallVector<Value> choices = getIncomingValues(result);
+    choose(result, getNumber(branch.getCondition()), choices[0], choices[1]);
+  }
+}
+
+void FalseMask::visit(Operation *op) {
+  if (auto branch = dyn_cast<scf::IfOp>(op))
+    return visitBranch(branch);
+  Value result = op->getResult(0);
+  std::optional<double> first =
+      op->getNumOperands() ? getNumber(op->getOperand(0)) : std::nullopt;
+  if (auto step = dyn_cast<SoftmaxStepOp>(op)) {
+    if ((step.getMask() && getNumber(step.getMask()) == 0) ||
+        (getNumber(step.getScores()) == -INFINITY &&
+         (!step.getScale() || assumePositive(step.getScale())))) {
+      alias(step.getNext(), step.getState());
+      numbers[step.getWeights()] = 0;
+      numbers[step.getFactor()] = 1;
+    }
+  } else if (auto dot = dyn_cast<DotOp>(op)) {
+    if (first != 0 && getNumber(dot.getRhs()) != 0)
+      return;
+    if (dot.getAcc())
+      alias(result, dot.getAcc());
+    else
+      numbers[result] = 0;
+  } else if (isa<arith::SelectOp>(op)) {
+    choose(result, first, op->getOperand(1), op->getOperand(2));
+  } else if (op->getNumOperands() == 2 && op->getNumRegions() == 0) {
+    visitBinary(op);
+  } else if (first &&
+             isa<BroadcastOp, TransposeOp, SliceOp, arith::ExtFOp>(op)) {
+    numbers[result] = *first;
+  } else if (first == 0 &&
+             isa<arith::TruncFOp, arith::UIToFPOp, arith::NegFOp, math::AbsFOp,
+                 ReduceOp, ScanOp, PermuteOp, AnyOp>(op)) {
+    numbers[result] = 0;
+  } else if (first == -INFINITY && isa<arith::TruncFOp>(op) &&
+             !isEightBit(result.getType())) {
+    numbers[result] = *first;
+  } else if (first && std::isinf(*first) &&
+             isa<math::ExpOp, math::Exp2Op>(op)) {
+    numbers[result] = std::exp(*first);
+  } else if (auto reduce = dyn_cast<ReduceOp>(op);
+             reduce && first == getIdentity(reduce.getCombiner())) {
+    numbers[result] = *first;
+  }
+}
+
+void FalseMask::visitBinary(Operation *op) {
+  std::optional<double> identity;
+  if (isa<arith::AddFOp, arith::SubFOp, arith::AddIOp, arith::OrIOp>(op))
+    identity = 0;
+  else if (isa<arith::MulFOp, SoftmaxRescaleOp>(op))
+    identity = 1;
+  else if (isa<arith::MaximumFOp, arith::MinimumFOp>(op))
+    identity = isa<arith::MaximumFOp>(op) ? -INFINITY : INFINITY;
+  Value result = op->getResult(0);
+  bool scales = isa<arith::MulFOp, arith::DivFOp>(op);
+  for (unsigned i : {0, 1}) {
+    Value other = op->getOperand(1 - i);
+    std::optional<double> number = getNumber(op->getOperand(i));
+    bool commutes = op->hasTrait<OpTrait::IsCommutative>();
+    if (!number)
+      continue;
+    if (number == identity && (i == 1 || commutes))
+      alias(result, other);
+    else if (getNumber(other) && isa<arith::MulFOp>(op))
+      numbers[result] = *number * *getNumber(other);
+    else if (i == 1 && !commutes)
+      continue;
+    else if (number == 0
+                 ? isa<arith::AndIOp>(op) || (scales && getNumber(other) != 0)
+                 : number == -INFINITY &&
+                       (isa<arith::AddFOp, arith::SubFOp>(op)
+                            ? getNumber(other) != -INFINITY || commutes
+                            : scales && assumePositive(other)))
+      numbers[result] = *number;
+  }
+}
+
+std::optional<Values> attn::proveHiddenBlocksIdle(scf::ForOp loop, Value mask) {
+  FalseMask empty(loop, mask);
+  WalkResult effects =
+      loop.getRegion().walk<WalkOrder::PreOrder>([&](Operation *op) {
+        auto store = dyn_cast<StoreOp>(op);
+        bool adds = isa<ScatterOp>(op) || (store && store.getAdds());
+        return WalkResult(success(adds ? empty.getNumber(op->getOperand(0)) == 0
+                                       : isa<QueueOp, scf::IfOp>(op) ||
+                                             isMemoryEffectFree(op)));
+      });
+  if (effects.wasInterrupted())
+    return std::nullopt;
+  for (auto [next, carried] :
+       llvm::zip(loop.getYieldedValues(), loop.getRegionIterArgs()))
+    if (empty.simplify(next) != carried)
+      return std::nullopt;
+  return empty.positives;
+}

@@ -1,0 +1,200 @@
+//===- ShareDiagonals.cpp - Computes each diagonal once in a warp ---------===//
+//
+//   %d = %rows - %cols                   %m = diagonals slope -1 (%k) {
+//   %m = %d % 3 == 0 : 128 x 128    =>     yield (row - (col + %k)) % 3 == 0
+//                                        }
+//
+// A warp holds 16 x 128 elements, 64 in each lane, but only 143 diagonals,
+// which is five for each lane.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Elements.h"
+#include "attn/Dialect/Hopper/IR/HopperDialect.h"
+#include "attn/Dialect/Hopper/Transforms/Passes.h"
+
+namespace mlir::hopper {
+#define GEN_PASS_DEF_SHAREDIAGONALSPASS
+#include "attn/Dialect/Hopper/Transforms/Passes.h.inc"
+} // namespace mlir::hopper
+
+using namespace mlir;
+using namespace mlir::hopper;
+
+/// What handing the values round costs, in the units of `Variation::cost`.
+constexpr int64_t kSharingCost = 3;
+
+namespace {
+/// How a tile varies: as `byRow * row + byCol * column` plus a scalar, or as
+/// some function of that.
+struct Variation {
+  bool isUniform() const { return byRow == 0 && byCol == 0; }
+  std::optional<int> getSlope() const {
+    if (byCol == 0 || (byRow != 0 && std::abs(byRow) != std::abs(byCol)))
+      return std::nullopt;
+    return static_cast<int>(byRow / byCol);
+  }
+
+  int64_t byRow = 0, byCol = 0;
+  bool isLinear = true;
+  /// Roughly, of computing it for each element, up to `kSharingCost`.
+  int64_t cost = 0;
+};
+
+class Sharing {
+public:
+  void run(RoleOp role);
+
+private:
+  std::optional<Variation> get(Value value);
+  std::optional<Variation> classify(Operation *op);
+  std::optional<Variation> combineLinear(Operation *op, Variation x,
+                                         Variation y);
+  bool isWorthSharing(Value tile);
+  Value share(Value tile);
+
+  DenseMap<Value, std::optional<Variation>> variations;
+  attn::IntegerRanges ranges;
+};
+} // namespace
+
+std::optional<Variation> Sharing::get(Value value) {
+  if (!attn::isTile(value.getType()) || attn::getConstantNumber(value))
+    return Variation();
+  if (auto found = variations.find(value); found != variations.end())
+    return found->second;
+  std::optional<Variation> variation =
+      value.getDefiningOp() ? classify(value.getDefiningOp()) : std::nullopt;
+  return variations[value] = variation;
+}
+
+std::optional<Variation> Sharing::combineLinear(Operation *op, Variation x,
+                                                Variation y) {
+  if (!getElementTypeOrSelf(op->getOperand(0)).isInteger(64) || !x.isLinear ||
+      !y.isLinear)
+    return std::nullopt;
+  int64_t sign = isa<arith::AddIOp>(op) ? 1 : -1;
+  Variation sum{x.byRow + sign * y.byRow, x.byCol + sign * y.byCol};
+  if (!llvm::isInt<32>(sum.byRow) || !llvm::isInt<32>(sum.byCol))
+    return std::nullopt;
+  if (isa<arith::AddIOp, arith::SubIOp>(op))
+    return sum;
+  if (double factor =
+          attn::getConstantNumber(op->getOperand(1)).value_or(INFINITY);
+      isa<arith::MulIOp>(op) && std::abs(factor) < 1024)
+    return Variation{x.byRow * static_cast<int64_t>(factor),
+                     x.byCol * static_cast<int64_t>(factor)};
+  auto comparison = dyn_cast<arith::CmpIOp>(op);
+  if (!comparison || comparison.getPredicate() > arith::CmpIPredicate::sge ||
+      !sum.getSlope() || llvm::any_of(op->getOperands(), [&](Value side) {
+        return ranges.get(side).getMinSignedBits() > 62;
+      }))
+    return std::nullopt;
+  // The lowering finds such a bound a word at a time.
+  bool isBound = comparison.getPredicate() > arith::CmpIPredicate::ne &&
+                 std::abs(sum.byCol) == 1;
+  return Variation{sum.byRow, sum.byCol, false, isBound ? 1 : kSharingCost};
+}
+
+std::optional<Variation> Sharing::classify(Operation *op) {
+  Type type = op->getResult(0).getType();
+  if (isa<attn::IotaOp>(op))
+    return Variation{attn::getRows(type) > 1, attn::getCols(type) > 1};
+  if (isa<attn::BroadcastOp>(op))
+    return get(op->getOperand(0));
+  if (!op->hasTrait<OpTrait::Elementwise>() && !isa<attn::GatherOp>(op))
+    return std::nullopt;
+  SmallVector<Variation> operands;
+  for (Value operand : op->getOperands()) {
+    std::optional<Variation> variation = get(operand);
+    if (!variation)
+      return std::nullopt;
+    operands.push_back(*variation);
+  }
+  if (operands.size() == 2)
+    if (std::optional<Variation> linear =
+            combineLinear(op, operands[0], operands[1]))
+      return linear;
+  llvm::erase_if(operands, std::mem_fn(&Variation::isUniform));
+  if (operands.empty())
+    return Variation();
+  bool isLogic = getElementTypeOrSelf(op->getOperand(0)).isInteger(1) &&
+                 getElementTypeOrSelf(type).isInteger(1);
+  Variation result{operands[0].byRow, operands[0].byCol, false,
+                   isLogic                    ? 0
+                   : isa<arith::SIToFPOp>(op) ? 1
+                                              : 2};
+  for (const Variation &operand : operands) {
+    if (!operand.getSlope() || operand.getSlope() != result.getSlope())
+      return std::nullopt;
+    result.cost = std::min(result.cost + operand.cost, kSharingCost);
+  }
+  return result;
+}
+
+/// Along the columns alone, a lane needs 32 shuffles for its 32 numbers.
+bool Sharing::isWorthSharing(Value tile) {
+  std::optional<Variation> variation = get(tile);
+  return variation && variation->cost >= kSharingCost &&
+         !tile.getDefiningOp<attn::BroadcastOp>() &&
+         (variation->getSlope() != 0 ||
+          getElementTypeOrSelf(tile).isInteger(1));
+}
+
+Value Sharing::share(Value tile) {
+  int slope = *get(tile)->getSlope();
+  attn::ScalarBuilder b(tile.getLoc(), tile.getDefiningOp());
+  bool narrows =
+      getElementTypeOrSelf(tile).isInteger(64) && ranges.fitsI32(tile);
+  auto work = DiagonalsOp::create(
+      b,
+      narrows ? attn::withElement(tile.getType(), b.getI32Type())
+              : tile.getType(),
+      slope);
+  Value diagonal =
+      b.createBlock(&work.getRegion(), {}, b.getI64Type(), b.getLoc())
+          ->getArgument(0);
+  // The first row stands for all, so a position alone may be out of its range.
+  auto isReal = [&](Value part) {
+    return get(part)->isLinear && get(part)->getSlope() == slope;
+  };
+  Value element = ElementBuilder{b, ranges, diagonal, isReal}.compute(tile);
+  attn::YieldOp::create(b, narrows ? b.narrow(element) : element);
+  b.setInsertionPointAfter(work);
+  return narrows ? b.emit<arith::ExtSIOp>(tile.getType(), work) : work;
+}
+
+void Sharing::run(RoleOp role) {
+  // Users come first, so that only the largest expressions are left with any.
+  SmallVector<Operation *> ops;
+  role.getRegion().walk([&](Operation *op) { ops.push_back(op); });
+  DenseSet<Operation *> dead;
+  for (Operation *op : llvm::reverse(ops)) {
+    if (op->getNumResults() != 1 || op->getNumRegions() > 0 ||
+        !attn::isTile(op->getResult(0).getType()))
+      continue;
+    Value tile = op->getResult(0);
+    if (isPure(op) && llvm::all_of(op->getUsers(), [&](Operation *user) {
+          return dead.contains(user);
+        })) {
+      dead.insert(op);
+    } else if (isWorthSharing(tile)) {
+      tile.replaceUsesWithIf(share(tile), [&](OpOperand &use) {
+        return !dead.contains(use.getOwner());
+      });
+      dead.insert(op);
+    }
+  }
+  for (Operation *op : llvm::reverse(ops))
+    if (dead.contains(op))
+      op->erase();
+}
+
+namespace {
+struct ShareDiagonals : hopper::impl::ShareDiagonalsPassBase<ShareDiagonals> {
+  void runOnOperation() override {
+    for (RoleOp role : getOperation().getOps<RoleOp>())
+      Sharing().run(role);
+  }
+};
+} // namespace
