@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from . import gym, models, plain, serving, training, variants
+from . import gym, models, plain, programs, serving, training, variants
 from .plot import plot
 from .race import race
 
@@ -30,13 +30,26 @@ SUITES: dict[str, training.Suite] = {
         serving.caches,
         serving.fp8,
         serving.mixed,
+        programs.programs,
+        programs.quantized,
+        programs.matrices,
         gym.gym,
         models.models,
     )
 }
 SUITES |= {
     f"{name}_{part}": functools.partial(training.differentiate, SUITES[name], part == "training")
-    for name in ("headline", "long", "sweep", "layouts", "flexible", "beyond", "fused", "gym")
+    for name in (
+        "headline",
+        "long",
+        "sweep",
+        "layouts",
+        "flexible",
+        "beyond",
+        "fused",
+        "gym",
+        "programs",
+    )
     for part in ("backward", "training")
 }
 

@@ -71,6 +71,12 @@ def test_inner_loop_budget(d, tiling, budget):
     assert "R2UR" not in result.stdout
 
 
+@pytest.mark.parametrize(("name", "budget"), [("dilated", 650), ("long_net", 900)])
+def test_partial_blocks_have_a_budget_too(name, budget):
+    said = tool("translate", EXAMPLES.parent / "bench" / "programs" / f"{name}.attn", "--explain")
+    assert int(re.search(r"with the mask: (\d+) instructions", said)[1]) <= budget
+
+
 @pytest.mark.parametrize("d", [64, 128])
 def test_the_backward_pass_has_one_loop(d):
     command = [native.NATIVE / "bin" / "attn-translate", KERNELS / "attention.attn", f"-DD={d}"]
