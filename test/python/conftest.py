@@ -22,6 +22,9 @@ def pytest_generate_tests(metafunc):
     if "program_seed" in metafunc.fixturenames:
         # In these two, the planner polls for long while copies are under way: that is no deadlock.
         seeds = {65, 91, *range(metafunc.config.getoption("programs"))}
+        if metafunc.function.__name__ == "test_any_program":
+            # Many barriers, a transposed mask, an add-store after a split loop, too few predicates.
+            seeds |= {289, 405, 1081, 2921}
         metafunc.parametrize("program_seed", sorted(seeds))
 
 

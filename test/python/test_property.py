@@ -1,10 +1,11 @@
-"""Generated programs, on the emulator against the interpreter. `--programs N` runs more."""
+"""Generated programs. `--programs N` runs more."""
 
 import random
 
 import attn
 import pytest
 import torch
+from generator import Program
 from harness import emulating, on_blocks
 from support import differentiate, normal
 
@@ -63,6 +64,27 @@ kernel generated[T, D](q: T[H, M, D], k: T[H, N, D], v: T[H, N, D], ids: i32[L],
             acc += dot(T(weights), v[h, cols, :])
         o[h, rows, :] = T({"softmax.normalize(acc)" if "step" in weights else "acc"})
 """
+
+
+def test_any_program(device, program_seed):
+    """Against a reference in NumPy."""
+    torch.manual_seed(program_seed)
+    program = Program(program_seed)
+    inputs, outputs = program.make_arguments()
+    exact = program.compute(inputs, outputs)
+    kernel = attn.compile(program.source, T=program.dtype)
+    given = {name: x.to(device) if torch.is_tensor(x) else x for name, x in inputs.items()}
+    written = {name: pad_rows(x, device) for name, x in outputs.items()}
+    kernel(**given, **written)
+    tolerance = max(6 * torch.finfo(program.dtype).eps, 1e-4)
+    for ours, truth in zip(written.values(), exact, strict=True):
+        error = (ours.cpu().double() - truth).abs().max()
+        assert error <= tolerance * (truth.abs().max() + 1), program.source
+
+
+def pad_rows(x, device):
+    """An output that TMA can write."""
+    return x.new_zeros(*x.shape[:-1], -(-x.shape[-1] // 8) * 8).to(device)[..., : x.shape[-1]]
 
 
 @pytest.mark.emulator
