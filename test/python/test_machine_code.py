@@ -84,6 +84,7 @@ def test_the_backward_pass_has_one_loop(d):
     result = subprocess.run(command + flags, capture_output=True, text=True, check=True)
     assert result.stderr == ""
     assert "one loop computes several sums" in result.stdout and "a gatherer" in result.stdout
+    assert d > 64 or "LDL" not in result.stdout
 
 
 def test_machine_code_names_source_lines():

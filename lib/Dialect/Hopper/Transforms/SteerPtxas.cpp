@@ -46,7 +46,8 @@ static void finishMasksFirst(MmaOp dot) {
   bool hasWork = false;
   for (; op && !isa<AwaitOp, MmaOp>(op); op = op->getNextNode())
     hasWork |= isa<DiagonalsOp, ReadVectorOp, ReadOp>(op) &&
-               getElementTypeOrSelf(op->getResult(0)).isInteger();
+               getElementTypeOrSelf(op->getResult(0)).isInteger() &&
+               llvm::none_of(op->getUsers(), llvm::IsaPred<arith::BitcastOp>);
   auto await = dyn_cast_or_null<AwaitOp>(op);
   if (!await)
     return;
@@ -118,7 +119,9 @@ struct SteerPtxas : hopper::impl::SteerPtxasPassBase<SteerPtxas> {
       role.walk(forkClosingStep);
       SmallVector<MmaOp> dots;
       role.walk([&](MmaOp dot) { dots.push_back(dot); });
-      llvm::for_each(dots, finishMasksFirst);
+      // A gatherer leaves no registers for that.
+      if (!attn::Schedule::of(getOperation()).gatherer)
+        llvm::for_each(dots, finishMasksFirst);
       role.walk(takeMaximaFirst);
       role.walk(fuseRescale);
       role.walk(renewOperands);
