@@ -212,7 +212,9 @@ def matrices() -> Iterator[Problem]:
     for name, (mask, options) in cases.items():
         added = torch.zeros_like(mask, dtype=torch.half).masked_fill(~mask, -torch.inf)
         entries: Entries = {
-            title: functools.partial(functools.partial, attn.scaled_dot_product_attention, *qkv, x)
+            title: functools.partial(
+                functools.partial, attn.scaled_dot_product_attention, *qkv, attn_mask=x
+            )
             for title, x in (("attn", mask), ("as a bias", added))
         }
         entries["structured"] = functools.partial(
