@@ -200,7 +200,7 @@ def quantized() -> Iterator[Problem]:
 
 def matrices() -> Iterator[Problem]:
     """A mask as a matrix, beside the call that states its structure."""
-    qkv = random_inputs((B, H, N, 128))
+    q, k, v = qkv = random_inputs((B, H, N, 128))
     i = torch.arange(N, device="cuda")
     lengths = torch.tensor([N, N // 3], dtype=torch.int32, device="cuda")
     padded = (i < lengths[:, None, None, None]).expand(B, 1, N, N).contiguous()
@@ -213,7 +213,7 @@ def matrices() -> Iterator[Problem]:
         added = torch.zeros_like(mask, dtype=torch.half).masked_fill(~mask, -torch.inf)
         entries: Entries = {
             title: functools.partial(
-                functools.partial, attn.scaled_dot_product_attention, *qkv, attn_mask=x
+                functools.partial, attn.scaled_dot_product_attention, q, k, v, x
             )
             for title, x in (("attn", mask), ("as a bias", added))
         }
