@@ -7,7 +7,7 @@ foreach(Name Attn Hopper)
     attn_tablegen(${stem}Ops.td ${stem}Ops.${suffix}.inc -gen-op-${kind})
     attn_tablegen(${stem}Ops.td ${stem}Dialect.${suffix}.inc -gen-dialect-${kind} -dialect=${name})
     attn_tablegen(${stem}Ops.td ${stem}Types.${suffix}.inc -gen-typedef-${kind} -typedefs-dialect=${name})
-    attn_tablegen(${stem}Ops.td ${stem}Enums.${suffix}.inc -gen-enum-${kind})
+    attn_tablegen(${stem}Enums.td ${stem}Enums.${suffix}.inc -gen-enum-${kind})
   endforeach()
   attn_tablegen(${stem}Ops.td docs/${name}-dialect.md -gen-dialect-doc -dialect=${name})
 

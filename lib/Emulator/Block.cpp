@@ -158,8 +158,9 @@ void Block::arriveAtNamedBarrier(uint64_t id, uint64_t count, bool wait) {
 }
 
 void Block::setRegisters(int64_t count) {
-  int64_t change =
-      (count - kRegisterFile / launch.description.threads / 8 * 8) * kLanes;
+  int64_t change = (count - kRegisterFile / launch.description.residents /
+                                launch.description.threads / 8 * 8) *
+                   kLanes;
   waitUntil("registers", [&] { return spareRegisters >= change; });
   spareRegisters -= change;
 }

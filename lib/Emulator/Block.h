@@ -80,6 +80,8 @@ struct Thread {
   /// Whether an atomic of its own has no fence after it yet.
   bool hasUnfencedAtomic = false;
   GroupQueue stores;
+  /// What lands its copies of 16 bytes that no arrival follows yet.
+  std::vector<std::function<void()>> copies;
 };
 
 /// For each warp of the grid, how many of its waits for its copies are known to
@@ -154,6 +156,8 @@ public:
   const char *startAsyncRead(Span span, Group &group);
   void startAsyncWrite(Span span);
   char *finishAsyncWrite(Span span);
+  void startCopy(uint32_t to, uint64_t from, uint64_t bytes);
+  void arriveAfterCopies(uint32_t barrier);
   void initBarrier(uint32_t address, uint64_t arrivals);
   void updateBarrier(uint32_t address, int64_t arrivals, int64_t bytes);
   void waitForBarrier(uint32_t address, uint64_t parity);
@@ -215,6 +219,8 @@ private:
 
   std::vector<char> shared;
   std::vector<Chunk> chunks;
+  /// What such copies have written since any thread's last proxy fence.
+  std::vector<Span> unfencedCopies;
   std::map<uint32_t, Barrier> barriers;
   NamedBarrier namedBarriers[16];
 };

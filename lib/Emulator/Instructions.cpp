@@ -249,8 +249,15 @@ Handler attnemu::findInlinePtx(StringRef text) {
         block.release(w[0], low(w[1]));
     };
 
-  // There are no caches here.
-  if (text.starts_with("prefetch."))
+  if (text == "cp.async.cg.shared.global.L2::128B [$0], [$1+$3], 16, $2;")
+    return [](Block &block, Words w) {
+      block.startCopy(low(w[0]), w[1] + w[3], low(w[2]));
+    };
+  if (text == "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];")
+    return [](Block &block, Words w) { block.arriveAfterCopies(low(w[0])); };
+
+  // There are no caches here, and copies outlive their threads.
+  if (text.starts_with("prefetch.") || text == "cp.async.wait_all;")
     return [](Block &, Words) {};
   if (text == "fence.acq_rel.gpu;")
     return

@@ -2,6 +2,8 @@
 
 #include "Block.h"
 
+#include <cstring>
+
 using namespace attnemu;
 
 /// Whether the bytes are part of one row of `tensor`, and not in a gap between
@@ -84,6 +86,8 @@ char *Block::writeShared(Span span) {
 void Block::fenceAsyncProxy() {
   for (uint32_t chunk : std::exchange(current->unfencedReads, {}))
     chunks[chunk].unfencedReaders[current->index] = false;
+  std::ranges::copy(std::exchange(unfencedCopies, {}),
+                    std::back_inserter(current->unfenced));
   for (Span span : std::exchange(current->unfenced, {}))
     forEachChunk(span, [](Chunk &chunk, uint16_t) { --chunk.unfenced; });
 }
@@ -123,6 +127,30 @@ char *Block::finishAsyncWrite(Span span) {
     chunk.writtenBytes |= bytes;
   });
   return &shared[span.address - kSharedBase];
+}
+
+/// Copies `bytes` of 16, and fills the rest with zeros.
+void Block::startCopy(uint32_t to, uint64_t from, uint64_t bytes) {
+  if (bytes > 16 || (bytes > 0 && from % 16 != 0))
+    fail("starts a misaligned copy");
+  Span span{to, 16};
+  startWrite(span);
+  current->copies.emplace_back([=, this] {
+    char *into = finishAsyncWrite(span);
+    std::memset(into, 0, span.bytes);
+    if (bytes > 0)
+      std::memcpy(into, accessGlobal(from, bytes, false), bytes);
+    forEachChunk(span, [](Chunk &chunk, uint16_t) { ++chunk.unfenced; });
+    unfencedCopies.push_back(span);
+  });
+}
+
+void Block::arriveAfterCopies(uint32_t barrier) {
+  later([this, barrier, copies = std::exchange(current->copies, {})] {
+    for (const std::function<void()> &land : copies)
+      land();
+    updateBarrier(barrier, 1, 0);
+  });
 }
 
 void Block::initBarrier(uint32_t address, uint64_t arrivals) {

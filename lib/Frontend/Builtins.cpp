@@ -22,7 +22,7 @@ static constexpr Signature kSignatures[] = {
     {"abs exp exp2 log log2 log1p sin cos erf tanh sigmoid sqrt rsqrt floor "
      "round",
      1, 1, "", "x"},
-    {"maximum minimum dot", 2, 2, "", "a, b"},
+    {"maximum minimum dot solve_unit_lower", 2, 2, "", "a, b"},
     {"where", 3, 3, "", "condition, a, b"},
     {"sum prod max min argmax argmin any all", 1, 2, "axis", "tile, axis=1"},
     {"gather", 2, 2, "axis", "tile, index, axis=1"},
@@ -122,6 +122,34 @@ Object Translator::dot(const Object &left, const Object &right) {
           .value = DotOp::create(b, lhs.value, rhs.value),
           .rows = lhs.rows,
           .cols = rhs.cols};
+}
+
+Object Translator::solve(const Object &matrix, const Object &right) {
+  StringRef name = "solve_unit_lower";
+  Object lhs = toTile(matrix, name), rhs = toTile(right, name);
+  if (hasFailed)
+    return {};
+  if (lhs.dtype != rhs.dtype || !isFloat(lhs.dtype) || isEightBit(lhs.dtype))
+    return fail(name + "() takes two tiles of f16, of bf16 or of f32, not " +
+                getName(lhs.dtype) + " and " + getName(rhs.dtype));
+  if (lhs.rows != lhs.cols || lhs.rows != rhs.rows)
+    return fail(name + "() needs both sides of " + lhs.describe() +
+                " to be the rows of " + rhs.describe());
+  if (auto item =
+          dyn_cast_or_null<BlockArgument>(rangesByAxis.lookup(lhs.rows.id)))
+    if (item.getOwner()
+            ->getParentOp()
+            ->getOperand(item.getArgNumber())
+            .getDefiningOp<DomainOp>()
+            .getOpen())
+      return fail("the result of " + name + "() depends on the size of " +
+                  lhs.rows.describe() +
+                  ", so pin that with tiles(..., size=...)");
+  rhs.dtype = DType::F32;
+  rhs.value =
+      SolveOp::create(b, withElement(rhs.value.getType(), b.getF32Type()),
+                      lhs.value, rhs.value);
+  return rhs;
 }
 
 Object Translator::emitCombiner(Combiner combiner, const Object &source) {
@@ -333,6 +361,8 @@ Object Translator::callBuiltin(const Object &callee, Arguments arguments) {
     return binary(name.take_front(3), args[0], args[1]);
   if (name == "dot")
     return dot(args[0], args[1]);
+  if (name == "solve_unit_lower")
+    return solve(args[0], args[1]);
   if (name == "where")
     return select(args[0], args[1], args[2]);
   if (name == "zeros" || name == "full")

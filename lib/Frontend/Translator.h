@@ -140,6 +140,7 @@ private:
 
   Object fill(const Object &rows, const Object &cols, const Object &value);
   Object dot(const Object &left, const Object &right);
+  Object solve(const Object &matrix, const Object &right);
   Object emitCombiner(Combiner combiner, const Object &tile);
   Object callAlongAxis(StringRef name, Arguments &all);
   Object concat(ArrayRef<Object> parts);

@@ -143,7 +143,7 @@ static int64_t countCols(StoreOp store) {
 static SmallVector<Nest> findNests(ForOp loop) {
   SmallVector<Nest> nests;
   bool hasOtherRanges = containsOp<SpanOp>(loop->getParentOfType<KernelOp>()) ||
-                        containsOp<ScanOp>(loop) ||
+                        containsOp<ScanOp, SolveOp>(loop) ||
                         listOps<ForOp>(loop).size() > 1;
   if (hasOtherRanges || !getAxis(loop.getItems()[0]) || !hasOnlyPlainSums(loop))
     return nests;

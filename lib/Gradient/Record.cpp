@@ -21,6 +21,33 @@ static int64_t countBytes(Type type) {
              getElementTypeOrSelf(type).getIntOrFloatBitWidth(), 8);
 }
 
+/// Whether `user` only scales a carried value or adds to it, for the next
+/// block.
+static bool onlyGoesOn(Operation *user, ForOp loop, size_t carried) {
+  return isa<arith::MulFOp, arith::AddFOp, arith::SubFOp>(user) &&
+         llvm::all_of(user->getUses(), [&](OpOperand &use) {
+           return use.getOwner() == loop.getBody()->getTerminator()
+                      ? use.getOperandNumber() == carried
+                      : onlyGoesOn(use.getOwner(), loop, carried);
+         });
+}
+
+/// A state that the body looks at only in 16 bits is kept in those. Its slope
+/// for a factor that decays it is then as exact as a dot's.
+static Value narrowForTape(TileBuilder &b, ForOp loop, size_t i) {
+  Value carried = loop.getCarried()[i];
+  SetVector<Type> casts;
+  for (Operation *user : carried.getUsers())
+    if (isa<arith::TruncFOp>(user))
+      casts.insert(getElementTypeOrSelf(user->getResult(0)));
+    else if (!onlyGoesOn(user, loop, i))
+      return carried;
+  return casts.size() == 1 && !isEightBit(casts[0]) &&
+                 isMatrix(carried.getType())
+             ? b.convert(carried, casts[0])
+             : carried;
+}
+
 static void recordCarried(Draft &draft, ForOp loop, const ValueSet &varying) {
   auto needsOrder = [&](size_t i) {
     return varying.contains(loop.getCarried()[i]) && !isSum(loop, i);
@@ -32,10 +59,10 @@ static void recordCarried(Draft &draft, ForOp loop, const ValueSet &varying) {
   auto b = TileBuilder(loop.getLoc(), &loop.getBody()->front());
   for (auto [i, carried] : llvm::enumerate(loop.getCarried()))
     if (!isReal(carried) || !isSum(loop, i))
-      if (StoreOp store =
-              stash(draft, b, carried, "attn_tape", /*mayPin=*/true))
-        store->setAttr(kTapeAttribute,
-                       b.getI64IntegerAttr(countBytes(carried.getType())));
+      if (StoreOp store = stash(draft, b, narrowForTape(b, loop, i),
+                                "attn_tape", /*mayPin=*/true))
+        store->setAttr(kTapeAttribute, b.getI64IntegerAttr(countBytes(
+                                           store.getValue().getType())));
 }
 
 /// A number that grows with each op that an iteration runs, and is never 0.

@@ -58,11 +58,15 @@ bool Reverser::hasGradient(Scope &scope, Operation *op) {
 /// Computes a block's values again. What no rule asks for is deleted later.
 void Reverser::copyBlock(Scope &scope, Block &block) {
   for (Operation &op : block.without_terminator())
-    if (op.hasAttr(kTapeAttribute))
-      scope.primal.map(op.getOperand(0),
-                       reload(b, cast<StoreOp>(op), scope.primal));
-    else if (!isWrite(&op))
+    if (op.hasAttr(kTapeAttribute)) {
+      Value kept = reload(b, cast<StoreOp>(op), scope.primal);
+      auto narrowed = op.getOperand(0).getDefiningOp<arith::TruncFOp>();
+      scope.primal.map(op.getOperand(0), kept);
+      if (narrowed)
+        scope.primal.map(narrowed.getIn(), b.convert(kept, b.getF32Type()));
+    } else if (!isWrite(&op)) {
       eraseWrites(b.clone(op, scope.primal), [](Operation *) { return true; });
+    }
 }
 
 void Reverser::reverseStore(Scope &scope, StoreOp store) {

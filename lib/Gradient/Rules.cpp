@@ -55,6 +55,7 @@ private:
   void reverseSelect();
   void reverseExtreme(bool isMaximum);
   void reverseDot();
+  void reverseSolve(SolveOp solve);
   Value reverseReduce(Combiner combiner, Value g);
   Value reverseScan(ScanOp scan, Value g);
   Value reverseRunningExtreme(Value g, bool isReverse);
@@ -134,6 +135,29 @@ void Rules::reverseDot() {
   };
   giveProduct(op->getOperand(0), g, b.transposed(right));
   giveProduct(op->getOperand(1), b.transposed(left), g);
+}
+
+/// From L x = b follow d_b = L^-T d_x, and d_L = -d_b x^T below the diagonal.
+void Rules::reverseSolve(SolveOp solve) {
+  Type element = getElementTypeOrSelf(operand(0));
+  Value right = SolveOp::create(b, solve.getType(), operand(0),
+                                b.convert(d.applyMask(b).value, element),
+                                !solve.getTransposed());
+  scope.give(solve.getRhs(), Cotangent{right, {}, d.factor});
+  give(0, [&] {
+    Value x = b.convert(right, element), y = b.convert(result(), element);
+    if (solve.getTransposed())
+      std::swap(x, y);
+    Value product = DotOp::create(b, x, b.transposed(y));
+    Side side = getSide(product.getType(), 0);
+    Value row = IotaOp::create(b, makeTileType(side, {}, b.getI64Type()),
+                               side.axis ? scope.get(findRange(op, side.axis))
+                                         : b.wholeRange(b.i64(0), side.size));
+    return Cotangent{b.emit<arith::NegFOp>(product),
+                     b.lt(b.spread(b.transposed(row), product.getType()),
+                          b.spread(row, product.getType())),
+                     d.factor};
+  });
 }
 
 Value Rules::reverseReduce(Combiner combiner, Value g) {
@@ -292,6 +316,8 @@ bool Rules::apply() {
     reverseExtreme(isa<arith::MaximumFOp>(op));
   } else if (isa<DotOp>(op)) {
     reverseDot();
+  } else if (auto solve = dyn_cast<SolveOp>(op)) {
+    reverseSolve(solve);
   } else if (isa<TransposeOp>(op)) {
     give(0, [&] {
       return Cotangent{b.transposed(d.value),

@@ -62,7 +62,9 @@ void Machine::forEachElement(
   auto paging = view.getDefiningOp<PagedOp>();
   int64_t pageSize = paging ? static_cast<int64_t>(paging.getPageSize()) : 1;
   // Only the source's own accesses are warned about.
-  op = isa<hopper::ColumnsOp>(op->getParentOp()) ? nullptr : op;
+  op = isa<hopper::ColumnsOp>(op->getParentOp()) || gathersRows(indices)
+           ? nullptr
+           : op;
   auto locateRow = [&](ArrayRef<int64_t> logical) -> char * {
     if (!paging)
       return locate(op, view, logical);
@@ -79,6 +81,9 @@ void Machine::forEachElement(
   };
   for (int64_t element = 0; element < tile.size(); ++element) {
     bool exists[2] = {true, true};
+    for (auto [axis, index] : llvm::enumerate(indices))
+      if (isTile(index.getType()))
+        position[axis] = get(index).integers[element / tile.cols];
     for (auto [i, axis, range] : llvm::enumerate(axes, ranges)) {
       bool alongCols = axes.size() == 2 ? i == 1 : tile.cols > 1;
       position[axis] = static_cast<int64_t>(
@@ -203,7 +208,8 @@ bool Machine::runAccess(Operation *op) {
       return hopper::stopsAtExtent(access.getView(), access.getIndices(), axis);
     };
     load(op, access.getView(), access.getIndices(),
-         access.getClip() || endsWithView(axes[0]), endsWithView(axes[1]));
+         access.getClip() || endsWithView(axes.front()),
+         endsWithView(axes.back()));
   } else if (auto access = dyn_cast<StoreOp>(op)) {
     store(op, access.getValue(), access.getView(), access.getIndices(),
           access.getAdds());

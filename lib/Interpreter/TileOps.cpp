@@ -194,8 +194,25 @@ static std::optional<Tile> applySingle(Operation *op, Type type,
     return result;
   }
   if (auto read = dyn_cast<hopper::ReadOp>(op);
-      isa<TransposeOp>(op) || (read && read.getTranspose()))
-    return transpose(type, in[0]);
+      isa<TransposeOp, hopper::ToColumnOp, hopper::ToRowOp>(op) ||
+      (read && read.getTranspose()))
+    return transpose(type, in.back());
+  if (isa<hopper::MergeSharesOp>(op))
+    return *in.back();
+  if (auto down = dyn_cast<hopper::ScanDownOp>(op)) {
+    Tile scanned =
+        scan(down.getCombiner(), transpose(getTransposedType(type), in[1]),
+             down.getReverse());
+    return transpose(type, &scanned);
+  }
+  if (auto down = dyn_cast<hopper::ReduceDownOp>(op)) {
+    Tile scanned = scan(
+        down.getCombiner(),
+        transpose(getTransposedType(down.getSource().getType()), in[1]), false);
+    return rearrange(type, [&](int64_t row, int64_t col) {
+      return std::tuple(&scanned, row + col, scanned.cols - 1);
+    });
+  }
   if (isa<BroadcastOp, SliceOp, hopper::ReadOp>(op)) {
     int64_t offset = isa<SliceOp>(op)
                          ? static_cast<int64_t>(cast<SliceOp>(op).getOffset())

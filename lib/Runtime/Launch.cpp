@@ -121,10 +121,10 @@ void Launch::run(void *const *addresses, Handle stream, bool replays) {
     const Description::Launch &launch = kernel.description.launches[i];
     parameters[i].words.back() =
         reinterpret_cast<uintptr_t>(loan.counters.data());
+    uint32_t blocks = code.blocks * launch.residents;
     if ((replays || !launch.isReplay) && !call.isIdle(launch))
-      driver.launch(code.functions[i],
-                    limit ? std::min(limit, code.blocks) : code.blocks, 1, 1,
-                    launch.threads, 1, 1, launch.sharedBytes, stream,
+      driver.launch(code.functions[i], limit ? std::min(limit, blocks) : blocks,
+                    1, 1, launch.threads, 1, 1, launch.sharedBytes, stream,
                     parameters[i].pointers.data(), nullptr);
   }
 }

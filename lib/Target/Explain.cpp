@@ -100,7 +100,7 @@ std::string attn::explainSchedule(KernelOp kernel) {
                   schedule.consumers,
                   hopper::hasGatherer(kernel) ? "a gatherer, " : "");
   text += formatv("  shared memory: {0} of {1} bytes\n", resources.sharedBytes,
-                  hopper::kSharedBytes);
+                  resources.availableBytes);
   text +=
       formatv("  registers: tiles take {0} of a consumer thread's {1}\n",
               resources.tileRegisters, hopper::getConsumerRegisters(kernel));

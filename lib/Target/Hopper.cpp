@@ -45,8 +45,9 @@ class Hopper : public Target {
     pm.addPass(hopper::createShareColumnsPass());
     pm.addPass(hopper::createScheduleAsyncPass());
     pm.addPass(hopper::createSizeRingsPass());
-    pm.addPass(hopper::createVerifyOwnershipPass());
     pm.addPass(hopper::createSplitColumnsPass());
+    pm.addPass(hopper::createShareBuffersPass());
+    pm.addPass(hopper::createVerifyOwnershipPass());
   }
 
   Fit measure(KernelOp kernel) const override {

@@ -8,25 +8,28 @@
 
 #include "Hopper.h"
 
-#include "attn/Dialect/Attn/IR/AttnDialect.h"
+#include "attn/Dialect/Attn/IR/Flow.h"
 
 using namespace mlir;
 using namespace mlir::attn;
 
 namespace {
 struct Tiling {
-  int consumers, block, rotate, guard, sideBySide = 0, gatherer = 0;
+  int consumers, block, rotate, guard, sideBySide = 0, gatherer = 0,
+                                       residents = 1;
 };
 struct Buffering {
   int stages, tileStages, storeCols;
 };
 } // namespace
 
-static constexpr Tiling kTilings[] = {
-    {3, 128, 1, 1}, {2, 128, 1, 1},   {2, 64, 1, 1},    {2, 64, 1, 0},
-    {2, 128, 0, 0}, {2, 64, 0, 0},    {2, 48, 0, 0},    {2, 32, 1, 1},
-    {2, 32, 0, 0},  {2, 64, 0, 0, 1}, {2, 32, 0, 0, 1}, {1, 64, 1, 1},
-    {1, 64, 0, 0},  {1, 32, 0, 0},    {1, 16, 0, 0},
+static constexpr Tiling kTilings[] = {{3, 128, 1, 1}, {2, 128, 1, 1},
+                                      {2, 64, 1, 1},  {2, 64, 1, 0},
+                                      {2, 128, 0, 0}, {2, 64, 0, 0}};
+static constexpr Tiling kSmallTilings[] = {
+    {2, 48, 0, 0},    {2, 32, 1, 1},    {2, 32, 0, 0},
+    {2, 64, 0, 0, 1}, {2, 32, 0, 0, 1}, {1, 64, 1, 1},
+    {1, 64, 0, 0},    {1, 32, 0, 0},    {1, 16, 0, 0},
 };
 static constexpr Buffering kBufferings[] = {
     {4, 2, 256}, {2, 2, 256}, {2, 2, 64}, {2, 1, 128}, {2, 1, 64}, {2, 1, 0}};
@@ -56,6 +59,24 @@ static constexpr Buffering kAddingBufferings[] = {
 static constexpr Tiling kCrampedTilings[] = {{2, 128, 0, 0}};
 static constexpr Buffering kCrampedBufferings[] = {{1, 1, 64}};
 
+// Tiles of few rows keep one consumer busy, whose dots and softmax wait for
+// each other. A second thread block on the SM fills the gaps.
+static constexpr Tiling kShortTilings[] = {{1, 64, 1, 1, 0, 0, 2}};
+static constexpr Buffering kShortBufferings[] = {
+    {4, 2, 64}, {3, 2, 64}, {3, 1, 64}};
+
+// Beside very wide queries, blocks of 64 in single buffers beat blocks of 32,
+// whose dots wait for shared memory.
+static constexpr Tiling kDeepTilings[] = {{2, 64, 0, 1}};
+static constexpr Buffering kDeepBufferings[] = {{1, 1, 64}, {1, 1, 0}};
+
+// Where each block's dots need the state that the block before left, there is
+// nothing to rotate, and the consumers meet too often to take turns.
+static constexpr Tiling kRecurrentTilings[] = {
+    {2, 128, 0, 0}, {2, 64, 0, 0}, {1, 128, 0, 0}};
+static constexpr Buffering kRecurrentBufferings[] = {
+    {2, 1, 64}, {1, 1, 64}, {1, 1, 0}};
+
 namespace {
 /// What decides which schedules can suit a kernel.
 struct Profile {
@@ -64,11 +85,13 @@ struct Profile {
   int64_t getSize(Side side, const Schedule &schedule) const;
   bool leavesConsumerIdle(const Schedule &schedule) const;
   bool padsDot(const Schedule &schedule) const;
+  bool hasOnlyShortDots() const;
 
   DenseMap<StringAttr, OpenSize> openSizes;
   SmallVector<Type> products;
   bool splits = false, hasEightBitDot = false, hasWidth = false,
-       addsInLoop = false, hasSoftmax = false;
+       hasBlock = false, hasDeepDot = false, addsInLoop = false,
+       hasSoftmax = false, isRecurrent = false;
 };
 } // namespace
 
@@ -78,9 +101,13 @@ Profile::Profile(KernelOp kernel) {
         domain && domain.getOpen() && domain.getRangeType()) {
       openSizes[domain.getRangeType().getAxis()] = *domain.getOpen();
       hasWidth |= domain.getOpen() == OpenSize::Width;
+      hasBlock |= domain.getOpen() == OpenSize::Block;
     } else if (auto dot = dyn_cast<DotOp>(op)) {
       products.push_back(dot.getType());
       hasEightBitDot |= isEightBit(dot.getLhs().getType());
+      isRecurrent |= multipliesState(dot);
+      hasDeepDot |= !getSide(dot.getLhs().getType(), 1).axis &&
+                    getCols(dot.getLhs().getType()) >= 384;
     } else if (auto loop = dyn_cast<ForOp>(op)) {
       splits |= loop.getSplit().has_value();
       hasSoftmax |= !!containsOp<SoftmaxStepOp>(loop);
@@ -112,6 +139,11 @@ bool Profile::leavesConsumerIdle(const Schedule &schedule) const {
   });
 }
 
+bool Profile::hasOnlyShortDots() const {
+  return hasSoftmax && leavesConsumerIdle({.consumers = 2}) &&
+         leavesConsumerIdle({.sideBySide = 1});
+}
+
 /// Whether a dot whose rows are a block's fills neither the consumers' rows nor
 /// their columns.
 bool Profile::padsDot(const Schedule &schedule) const {
@@ -140,7 +172,8 @@ std::vector<Schedule> attn::listHopperSchedules(KernelOp kernel) {
   Profile profile(kernel);
   std::vector<Schedule> schedules;
   auto add = [&](ArrayRef<Tiling> tilings, ArrayRef<Buffering> bufferings) {
-    for (auto [consumers, block, rotate, guard, sideBySide, gatherer] : tilings)
+    for (auto [consumers, block, rotate, guard, sideBySide, gatherer,
+               residents] : tilings)
       for (int width = 256; width >= (profile.hasWidth ? 128 : 256); width /= 2)
         // With three consumers, two others fill the tensor cores while one
         // waits.
@@ -150,46 +183,63 @@ std::vector<Schedule> attn::listHopperSchedules(KernelOp kernel) {
                      : 0;
              overlap >= 0; --overlap)
           for (auto [stages, tileStages, storeCols] : bufferings)
-            schedules.push_back({.consumers = consumers,
-                                 .block = block,
-                                 .width = width,
-                                 .stages = stages,
-                                 .tileStages = tileStages,
-                                 .storeCols = storeCols,
-                                 .rotate = rotate,
-                                 .pingPong = rotate,
-                                 .overlap = overlap,
-                                 .guard = guard,
-                                 .sideBySide = sideBySide,
-                                 .gatherer = gatherer});
+            schedules.push_back(
+                {.consumers = consumers,
+                 .block = block,
+                 .width = width,
+                 .stages = stages,
+                 .tileStages = tileStages,
+                 .storeCols = storeCols,
+                 .rotate = rotate,
+                 .pingPong = rotate || (sideBySide && !profile.splits),
+                 .overlap = overlap,
+                 .guard = guard,
+                 .sideBySide = sideBySide,
+                 .gatherer = gatherer,
+                 .residents = residents});
   };
   if (profile.splits)
     add(kSplitTilings, kSplitBufferings);
+  else if (profile.isRecurrent)
+    add(kRecurrentTilings, kRecurrentBufferings);
   else if (profile.hasEightBitDot)
     add(kEightBitTilings, kEightBitBufferings);
   else if (profile.addsInLoop) {
     add(kAddingTilings, kAddingBufferings);
     add(kCrampedTilings, kCrampedBufferings);
   }
+  if (!profile.splits && profile.hasOnlyShortDots())
+    add(kShortTilings, kShortBufferings);
   add(kTilings, kBufferings);
+  if (profile.hasSoftmax && profile.hasDeepDot)
+    add(kDeepTilings, kDeepBufferings);
+  add(kSmallTilings, kBufferings);
   // Without a softmax's chain of steps, consumers do well to take turns even if
   // nothing rotates.
   for (Schedule &schedule : schedules) {
     schedule.guard &= profile.hasSoftmax;
-    if (!profile.hasSoftmax && !schedule.rotate && schedule.block > 32)
-      schedule.pingPong = schedule.overlap = 1;
+    if (!profile.hasSoftmax && !schedule.rotate && schedule.block > 32) {
+      schedule.overlap = 1;
+      schedule.pingPong = !profile.isRecurrent;
+    }
   }
 
   llvm::erase_if(schedules, [&](const Schedule &schedule) {
     // Two stationary tiles of 256 columns leave room for blocks of 48 only, and
     // none for stores.
     bool isTight = schedule.block == 48;
-    // A bias of 128 x 128 gains more than a buffer for stores.
-    bool mayStoreDirectly = profile.hasSoftmax && schedule.block == 128 &&
-                            schedule.consumers == 2 && schedule.rotate;
+    // A bias of 128 x 128, or a wider block, gains more than a buffer for
+    // stores.
+    bool mayStoreDirectly =
+        profile.hasSoftmax && schedule.consumers == 2 &&
+        ((schedule.block == 128 && schedule.rotate) || schedule.stages == 1);
     return profile.leavesConsumerIdle(schedule) ||
+           (profile.isRecurrent &&
+            (schedule.rotate ||
+             (!profile.hasBlock && schedule.block != 128))) ||
            (isTight ? profile.hasSoftmax
-                    : !schedule.storeCols && !mayStoreDirectly);
+                    : !schedule.storeCols && !mayStoreDirectly &&
+                          !profile.isRecurrent);
   });
   auto pads = [&](const Schedule &schedule) {
     return profile.padsDot(schedule);

@@ -14,11 +14,12 @@ attn.kernel @k(%x: !x) -> (%y: !y) attributes {schedule = #attn.schedule<consume
   %n = attn.size "N"
   %r = attn.range %zero to %n : <64>
   %a = hopper.fetch %ring, %x[%r, %r] : <2, !half>, !x[!r, !r]
-  // A reduction needs whole rows, so each consumer computes all of this dot.
+  // A scan needs whole rows, so each consumer computes all of this dot.
   // CHECK: hopper.mma {{.*}} -> <tensor<64x64xf32, #attn.held<whole>>>
   %f = hopper.mma %a, %a transpose : !slot, <!half> -> <!tile>
   %s = hopper.await %f : <!tile>
-  %peak = attn.reduce max %s : !tile -> !column
+  %sums = attn.scan sum %s : !tile
+  %peak = attn.reduce max %sums : !tile -> !column
   // CHECK: hopper.mma {{.*}} -> <tensor<64x64xf32, #attn.held<by_columns>>>
   %g = hopper.mma %a, %a transpose : !slot, <!half> -> <!tile>
   %t = hopper.await %g : <!tile>
@@ -26,4 +27,8 @@ attn.kernel @k(%x: !x) -> (%y: !y) attributes {schedule = #attn.schedule<consume
   %peaks = attn.broadcast %peak : !column -> !tile
   %d = arith.subf %t, %peaks : !tile
   attn.store %d, %y[%r, %r] : !tile, !y[!r, !r]
+  // CHECK: %[[OWN:.*]] = attn.reduce sum {{.*}}by_columns
+  // CHECK-NEXT: hopper.merge_shares sum %{{.*}}, %[[OWN]]
+  %total = attn.reduce sum %d : !tile -> !column
+  attn.store %total, %y[%r, %zero] : !column, !y[!r, i64]
 }

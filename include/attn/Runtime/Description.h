@@ -72,6 +72,8 @@ struct Description {
   struct Launch {
     std::string entry;
     int threads = 0, sharedBytes = 0;
+    /// The thread blocks for each SM.
+    int residents = 1;
     std::vector<TensorMap> maps;
     /// What the entry takes, as indices into the description's own.
     std::vector<int> sizes, parameters;

@@ -7,6 +7,8 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "Accesses.h"
+#include "DownColumns.h"
 #include "attn/Conversion/Passes.h"
 #include "attn/Dialect/Attn/IR/Schedule.h"
 #include "attn/Dialect/Attn/Transforms/Closing.h"
@@ -24,61 +26,12 @@ using namespace mlir;
 using namespace mlir::attn;
 using namespace mlir::hopper;
 
-static RangeOp getRange(ValueRange indices, unsigned side) {
-  return indices[getRangeAxes(indices)[side]].getDefiningOp<RangeOp>();
-}
-
-/// Whether the positions of one side that lie outside its range lie outside the
-/// view too.
-template <typename Access>
-static bool endsWithView(Access access, unsigned side) {
-  ValueRange indices = access.getIndices();
-  RangeOp range = getRange(indices, side);
-  return stopsAtExtent(access.getView(), indices,
-                       getRangeAxes(indices)[side]) &&
-         (!range.getStart() || getConstantNumber(range.getStart()) == 0);
-}
-
-/// Whether the tile reaches the end of the view along one side, so that padding
-/// it reads zeros.
-template <typename Access>
-static bool fillsView(Access access, unsigned side) {
-  RangeOp range = getRange(access.getIndices(), side);
-  return endsWithView(access, side) && isWhole(range) &&
-         *getConstantNumber(range.getFirst()) +
-                 static_cast<double>(range.getSize()) ==
-             getConstantNumber(range.getStop());
-}
-
-/// 8-bit tensor cores take the right operand only transposed.
-static bool needsTransposing(LoadOp load) {
-  return isEightBit(load.getType()) && getRows(load.getType()) % 32 == 0 &&
-         llvm::all_of(load->getUses(), [](OpOperand &use) {
-           return isa<DotOp>(use.getOwner()) && use.getOperandNumber() == 1;
-         });
-}
-
 static bool isRightOperand(Value tile) {
   return llvm::any_of(tile.getUses(), [](OpOperand &use) {
     return isa<TransposeOp, SliceOp>(use.getOwner())
                ? isRightOperand(use.getOwner()->getResult(0))
                : isa<DotOp>(use.getOwner()) && use.getOperandNumber() == 1;
   });
-}
-
-static bool needsClip(LoadOp load) {
-  return load.getZeroRows() && !endsWithView(load, 0);
-}
-
-static StringRef whyNotFetch(LoadOp load) {
-  if (StringRef reason = whyNotTma(load.getView(), load.getIndices());
-      !reason.empty())
-    return reason;
-  if (load.getZeroCols() && !endsWithView(load, 1))
-    return "a dot sums over its columns, whose range ends before the tensor "
-           "does";
-
-  return {};
 }
 
 namespace {
@@ -97,6 +50,7 @@ private:
   Value getScratch(StringRef label, Type tile, int64_t owner = 0);
   Value getStaging(int64_t panels);
   Value stage(DotOp dot, unsigned operand, Value tile);
+  bool isWorthSharing(DotOp dot) const;
   Value getLeftOperand(DotOp dot);
   void convertLoads();
   Value fetch(LoadOp load, bool isInLoop);
@@ -159,7 +113,13 @@ Value Converter::fetch(LoadOp load, bool isInLoop) {
       load.getStream() ? streamRings.lookup(*load.getStream()) : Value();
   Type held = needsTransposing(load) ? getTransposedType(load.getType())
                                      : load.getType();
-  if (!ring || getTileType(ring.getType()) != held) {
+  auto goesAlike = [&](Operation *user) {
+    auto other = cast<FetchOp>(user);
+    return isCopiedByRows(other.getView(), other.getIndices()) ==
+           isCopiedByRows(load.getView(), load.getIndices());
+  };
+  if (!ring || getTileType(ring.getType()) != held ||
+      !llvm::all_of(ring.getUsers(), goesAlike)) {
     StringRef name = kernel.getArgumentName(load.getView());
     int depth = isInLoop ? schedule.stages : std::max(schedule.tileStages, 1);
     Type landed = isa<FloatType>(getElementTypeOrSelf(load.getType()))
@@ -198,7 +158,7 @@ void Converter::carrySlot(LoadOp load) {
     auto source = web[i].getDefiningOp<LoadOp>();
     if (incoming.empty() &&
         (!source || !slots.contains(source) || !source.getStream() ||
-         source.getStream() != load.getStream()))
+         getRingOf(slots[source].first) != getRingOf(slots[load].first)))
       return;
     sources += incoming.empty();
     web.insert_range(incoming);
@@ -282,7 +242,14 @@ void Converter::convertLoads() {
   SmallVector<LoadOp> loads;
   DenseSet<unsigned> streamsInLoops;
   kernel.walk([&](LoadOp load) {
-    if (!isMatrix(load.getType()))
+    // The first value of a state is not worth a buffer of its own.
+    auto startsLoop = [](OpOperand &use) {
+      return isa<scf::ForOp, scf::WhileOp>(use.getOwner());
+    };
+    if (!isMatrix(load.getType()) ||
+        (getElementTypeOrSelf(load.getType()).isF32() &&
+         !load->getParentOfType<scf::ForOp>() && schedule.rotate == 0 &&
+         llvm::all_of(load->getUses(), startsLoop)))
       return;
     if (StringRef reason = whyNotFetch(load); !reason.empty()) {
       emitRemark(load.getLoc(),
@@ -316,7 +283,10 @@ Value Converter::getSlot(Value tile, unsigned summedSide) {
   bool isPadded = cast<ShapedType>(tile.getType()).getDimSize(summedSide) %
                       (isEightBit(tile.getType()) ? 32 : 16) !=
                   0;
-  return slot && (!isPadded || fillsView(load, summedSide)) ? slot : Value();
+  return slot && (!isPadded ||
+                  fillsView(load.getView(), load.getIndices(), summedSide))
+             ? slot
+             : Value();
 }
 
 bool Converter::fitsEightBitCores(DotOp dot) {
@@ -346,7 +316,14 @@ void Converter::widenOperands(DotOp dot) {
 /// One ring serves all the copies of a dot.
 Value Converter::stage(DotOp dot, unsigned operand, Value tile) {
   Value &slot = staged[{tile, dot->getBlock()}];
-  if (slot && !isFrugal)
+  // A loop on the way may have filled the same ring.
+  auto comesBetween = [&](Operation *other) {
+    Operation *place = dot->getBlock()->findAncestorOpInBlock(*other);
+    return place && place != other &&
+           slot.getDefiningOp()->isBeforeInBlock(place);
+  };
+  if (slot && !isFrugal &&
+      llvm::none_of(getRingOf(slot)->getUsers(), comesBetween))
     return slot;
   // A left operand of a deferred product is there long before it is needed.
   if (!schedule.gatherer || operand != 0)
@@ -370,6 +347,22 @@ Value Converter::stage(DotOp dot, unsigned operand, Value tile) {
                                 tile);
 }
 
+/// Whether each consumer had better compute a share of the left operand's
+/// columns, though they must then exchange those.
+bool Converter::isWorthSharing(DotOp dot) const {
+  Value tile = dot.getLhs();
+  auto cast = tile.getDefiningOp<arith::TruncFOp>();
+  if (!cast || cast->getBlock() != dot->getBlock() || schedule.consumers == 1 ||
+      isEightBit(tile.getType()) || getRows(tile.getType()) != kWarpgroupRows ||
+      getCols(tile.getType()) % (64L * schedule.consumers) != 0)
+    return false;
+  return llvm::none_of(
+      getSources(tile, llvm::IsaPred<BlockArgument>), [](Value source) {
+        return isa_and_nonnull<SoftmaxStepOp, SliceOp, ConcatOp, PermuteOp>(
+            source.getDefiningOp());
+      });
+}
+
 /// A slot if the tensor cores can read it as it lies, or the tile. Only a slot
 /// can be read transposed.
 Value Converter::getLeftOperand(DotOp dot) {
@@ -378,7 +371,9 @@ Value Converter::getLeftOperand(DotOp dot) {
     return tile;
   auto transpose = tile.getDefiningOp<TransposeOp>();
   if (!transpose || isEightBit(tile.getType()))
-    return getSlot(tile, 1) ? getSlot(tile, 1) : tile;
+    return getSlot(tile, 1)      ? getSlot(tile, 1)
+           : isWorthSharing(dot) ? stage(dot, 0, tile)
+                                 : tile;
   Value slot = getSlot(transpose.getSource(), 0);
   return slot ? slot : stage(dot, 0, transpose.getSource());
 }
@@ -425,7 +420,7 @@ void Converter::convertTranspose(TransposeOp transpose) {
       emitRemark(
           transpose.getLoc(),
           "this goes through shared memory, and all warps wait for it, because "
-          "it transposes a computed tile or runs down its columns");
+          "it transposes a computed tile");
       slot = StageOp::create(b, getScratch("transpose", tile.getType()), tile);
     }
     transpose.replaceAllUsesWith(
@@ -465,24 +460,14 @@ void Converter::convertStore(attn::StoreOp store) {
       !(store.getAdds() || isa<Float16Type, BFloat16Type>(element)))
     return;
   int64_t panelCols = SharedLayout(cast<RankedTensorType>(type)).panelCols;
-  bool fillsPanels = getCols(type) % panelCols == 0 &&
-                     (endsWithView(store, 1) || isWhole(getRange(indices, 1)));
-  // The consumers will share the columns of a short sum.
-  bool isShort = store.getAdds() && getRows(type) == kWarpgroupRows;
-  StringRef reason = whyNotTma(store.getView(), indices);
-  if (store.getSteps())
-    reason = "its slice has a step";
-  if (reason.empty() && !fillsPanels && !fillsView(store, 1))
-    reason = "its columns end neither with the tensor nor at a multiple of 128 "
-             "bytes";
-  if (reason.empty() && getRows(type) != schedule.getRows() && !isShort)
-    reason = "its rows are not the 64 of each consumer";
-  if (!reason.empty()) {
+  if (StringRef reason = whyNotStore(store); !reason.empty()) {
     emitRemark(store.getLoc(), "this tile is stored without TMA, because ")
         << reason;
     return;
   }
 
+  // The consumers will share the columns of a short tile.
+  bool isShort = getRows(type) == kWarpgroupRows;
   int64_t cols =
       llvm::divideCeilSigned(getCols(type), isShort ? schedule.consumers : 1);
   int64_t panels = std::min<int64_t>(llvm::divideCeilSigned(cols, panelCols),
@@ -495,6 +480,15 @@ void Converter::convertStore(attn::StoreOp store) {
 
 /// Reads a slot as late as possible, so that it takes no registers until then.
 void Converter::readWhereNeeded(Value tile, Value slot) {
+  for (Operation *widening : llvm::to_vector(tile.getUsers())) {
+    if (!isa<arith::ExtFOp>(widening))
+      continue;
+    for (OpOperand &use : llvm::make_early_inc_range(widening->getUses()))
+      if (use.getOwner()->getBlock() == widening->getBlock())
+        use.set(OpBuilder(use.getOwner()).clone(*widening)->getResult(0));
+    if (widening->use_empty())
+      widening->erase();
+  }
   for (OpOperand &use : llvm::make_early_inc_range(tile.getUses())) {
     b.setInsertionPoint(use.getOwner());
     use.set(ReadOp::create(b, tile.getLoc(), tile.getType(), slot, false));
@@ -518,11 +512,26 @@ void Converter::release(Value slot) {
   ReleaseOp::create(b, slot.getLoc(), slot);
 }
 
+/// A ring frees its buffers in the order in which it filled them.
+static void releaseInOrder(Block *block) {
+  DenseMap<Value, Operation *> latest;
+  for (StageOp stage : block->getOps<StageOp>()) {
+    auto own = llvm::find_if(stage->getUsers(), llvm::IsaPred<ReleaseOp>);
+    if (own == stage->user_end())
+      continue;
+    if (Operation *before = std::exchange(latest[stage.getRing()], *own);
+        before && own->isBeforeInBlock(before))
+      own->moveAfter(before);
+  }
+}
+
 void Converter::run() {
   numberStreams(kernel);
 
   convertLoads();
   kernel.walk([&](DotOp dot) { convertDot(dot); });
+  if (!isFrugal)
+    convertWorkDownColumns(kernel);
   kernel.walk([&](TransposeOp transpose) { convertTranspose(transpose); });
   kernel.walk([&](attn::PickOp pick) { convertPick(pick); });
   kernel.walk([&](AnyOp any) {
@@ -548,6 +557,7 @@ void Converter::run() {
   for (Value value : llvm::reverse(values))
     if (isa<SlotType>(value.getType()))
       release(value);
+  kernel.walk(releaseInOrder);
 }
 
 namespace {

@@ -25,6 +25,15 @@ Values Addressing::getCoordinates(ValueRange indices) {
   });
 }
 
+Value Addressing::isAlignedTo(Value view, int64_t bytes) {
+  const View &tensor = abi.getView(view);
+  Value bits = tensor.address;
+  for (auto [stride, extent] :
+       llvm::zip(ArrayRef(tensor.strides).drop_back(), tensor.extents))
+    bits = b.either(bits, b.select(b.gt(extent, 1), stride, 0));
+  return b.eq(b.both(b.narrow(bits), bytes - 1), 0);
+}
+
 Access Addressing::locate(Value view, ArrayRef<Fragment> indices) {
   const View &tensor = abi.getView(view);
   Access access{Fragment::ofScalar(tensor.address),

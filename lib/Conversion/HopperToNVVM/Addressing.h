@@ -16,6 +16,8 @@ struct Access {
 struct Addressing : Lowering {
   Fragment getExists(attn::RangeOp range, const Fragment &positions);
   Values getCoordinates(ValueRange indices);
+  /// Whether all rows of a view start at multiples of `bytes`.
+  Value isAlignedTo(Value view, int64_t bytes);
   /// These indices are those of the view's storage.
   Access locate(Value view, ArrayRef<Fragment> indices);
   /// These are ranges and scalars, which select a value of `type`.

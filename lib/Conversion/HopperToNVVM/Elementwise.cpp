@@ -299,6 +299,12 @@ void ElementwiseLowering::lowerOther(Operation *op) {
   Value result = op->getResult(0);
   auto operands = llvm::map_to_vector<3>(
       op->getOperands(), [&](Value operand) { return get(operand); });
+  // LLVM would test each bit of a mask before the loop, and keep all results.
+  if (isa<arith::SelectOp>(op) && operands[0].form == Fragment::Bits &&
+      isa<scf::ForOp>(op->getParentOp()) &&
+      op->getOperand(0).getParentBlock() != op->getBlock())
+    for (Value &word : operands[0].values)
+      word = b.pin(word);
   std::optional<Fragment> special = lowerCompactly(op, operands);
   if (!special && !(special = lowerAsFma(op, operands)))
     special =

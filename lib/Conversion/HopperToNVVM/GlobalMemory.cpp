@@ -18,6 +18,8 @@ struct GlobalMemoryLowering : Addressing {
   void lower(attn::GatherOp op);
   Value isOwned(Type type, int64_t row, int64_t col);
   void addElements(Value tile, const Access &access, Value isAllowed);
+  void storeElements(attn::StoreOp op);
+  void storePairs(attn::StoreOp op);
   void lower(attn::StoreOp op);
   void lower(attn::ScatterOp op);
 };
@@ -78,7 +80,57 @@ void GlobalMemoryLowering::addElements(Value tile, const Access &access,
     }
 }
 
+/// Whether a thread's two neighbouring columns always exist together.
+static bool comesInPairs(attn::StoreOp op) {
+  attn::ViewType view = op.getView().getType();
+  auto cols = op.getIndices().back().getDefiningOp<attn::RangeOp>();
+  Type type = op.getValue().getType();
+  auto isEven = [](Value bound) {
+    return !bound || attn::isMultipleOf(bound, 2);
+  };
+  return attn::isMatrix(type) && !op.getAdds() && !op.getSteps() && cols &&
+         isa<FloatType>(view.getElementType()) && view.getElementBytes() > 1 &&
+         getCols(type) % 2 == 0 &&
+         view.getStaticExtent(view.getRank() - 1).value_or(1) % 2 == 0 &&
+         isEven(cols.getFirst()) && isEven(cols.getStart()) &&
+         isEven(cols.getStop());
+}
+
+void GlobalMemoryLowering::storePairs(attn::StoreOp op) {
+  Type type = op.getValue().getType();
+  Fragment value = get(op.getValue());
+  Access access = locate(op.getView(), op.getIndices(), type);
+  for (int64_t row = 0; row < b.holding.rowSlots; ++row)
+    for (int64_t col = 0; col < b.holding.colSlots; col += 2) {
+      auto getBits = [&](int64_t slot) {
+        return b.widen(b.bitcast(b.getI32Type(), b.at(value, row, slot)));
+      };
+      b.storeGlobal(
+          value.isPacked() ? b.registerAt(value, row, col / 2)
+                           : b.either(getBits(col), b.mul(getBits(col + 1),
+                                                          int64_t{1} << 32)),
+          b.at(access.addresses, row, col), value.isPacked() ? 4 : 8,
+          b.both(isOwned(type, row, col), b.at(access.isValid, row, col)));
+    }
+}
+
 void GlobalMemoryLowering::lower(attn::StoreOp op) {
+  if (!comesInPairs(op))
+    return storeElements(op);
+  b.choose(
+      b.unlikely(b.flip(isAlignedTo(
+          op.getView(), 2 * op.getView().getType().getElementBytes()))),
+      [&] {
+        storeElements(op);
+        return Values();
+      },
+      [&] {
+        storePairs(op);
+        return Values();
+      });
+}
+
+void GlobalMemoryLowering::storeElements(attn::StoreOp op) {
   Type type = op.getValue().getType();
   Fragment value = get(op.getValue());
   Access access = locate(op.getView(), op.getIndices(), type);

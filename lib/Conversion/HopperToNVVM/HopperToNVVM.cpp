@@ -39,7 +39,7 @@ static void emitRoles(Lowering &lowering) {
   b.syncThreads(b.i32(0), lowering.abi.launch.threads);
 
   auto setRegisters = [&](int count, NVVM::SetMaxRegisterAction action) {
-    if (b.consumers > 1)
+    if (b.consumers > 1 || lowering.abi.launch.residents > 1)
       NVVM::SetMaxRegisterOp::create(b, count, action);
   };
   auto branch = scf::IfOp::create(b, b.below(warp, 4), /*withElseRegion=*/true);
@@ -59,6 +59,8 @@ static void emitRoles(Lowering &lowering) {
     b.lane = b.urem(thread, 32);
     b.warp = b.sub(warp, role.getFirstWarp());
     lowering.lowerBlock(*role.getBody());
+    if (attn::containsOp<CopyRowsOp>(role))
+      b.inlinePtx("cp.async.wait_all;", "~{memory}", {}, {});
     b.setInsertionPointToStart(own.elseBlock());
   }
 

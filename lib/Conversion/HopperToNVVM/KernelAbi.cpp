@@ -2,6 +2,8 @@
 
 #include "KernelAbi.h"
 
+#include "attn/Dialect/Hopper/Transforms/Resources.h"
+
 using namespace mlir;
 using namespace mlir::hopper;
 
@@ -79,7 +81,7 @@ void KernelAbi::setAttributes() {
   function->setAttr("nvvm.kernel", b.getUnitAttr());
   // Without these two, ptxas ignores setmaxnreg.
   function->setAttr("nvvm.maxntid", b.getDenseI32ArrayAttr({launch.threads}));
-  function->setAttr("nvvm.minctasm", b.getI32IntegerAttr(1));
+  function->setAttr("nvvm.minctasm", b.getI32IntegerAttr(launch.residents));
 }
 
 /// ptxas fixes its address but will not fold it, which costs a register and
@@ -111,6 +113,7 @@ KernelAbi::KernelAbi(ThreadBuilder &b, attn::KernelOp kernel)
   kernel.walk([&](attn::JoinOp merge) {
     launch.parts = attn::getStorage(merge.getWorkspace()).getArgNumber();
   });
+  launch.residents = countResidents(kernel);
   collectTensorMaps();
   Type nothing = LLVM::LLVMVoidType::get(b.getContext());
   function = LLVM::LLVMFuncOp::create(b, attn::getEntryName(kernel),

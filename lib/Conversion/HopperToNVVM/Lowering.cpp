@@ -2,6 +2,7 @@
 
 #include "Lowering.h"
 
+#include "attn/Dialect/Hopper/Transforms/Resources.h"
 #include "llvm/Support/SaveAndRestore.h"
 
 using namespace mlir;
@@ -19,9 +20,43 @@ void Lowering::unflatten(ValueRange values, ValueRange registers) {
     set(value, b.unflatten(value.getType(), registers));
 }
 
+/// Whether a dot starts before the first use of `value`.
+static bool outwaitsDot(Value value) {
+  for (Operation *op = value.getDefiningOp()->getNextNode();
+       op && !attn::getInputs(op).contains(value); op = op->getNextNode())
+    if (isa<MmaOp>(op))
+      return true;
+  return false;
+}
+
+/// LLVM and ptxas would put a tile off until its use, and keep its operands.
+static void finishNow(Lowering &lowering, Operation *op) {
+  FragmentBuilder &b = lowering.b;
+  Values &words = lowering.lowered.fragments[op->getResult(0)].values;
+  for (Value &word : words)
+    word = b.pin(word);
+  if (!isa<arith::TruncFOp, attn::ReduceOp>(op))
+    return;
+  Value all = b.i32(0);
+  for (Value word : words)
+    all = b.either(all, b.bitcast(b.getI32Type(), word));
+  lowering.shared.endBasicBlock(b.both(all, lowering.abi.getHiddenZero()));
+}
+
 void Lowering::lowerBlock(Block &block) {
-  for (Operation &op : block.without_terminator())
+  bool isCrowded = block.getParentOp()->hasAttr(kCrowdedAttribute);
+  // No address can then be found before the loop.
+  llvm::SaveAndRestore ownLane(
+      b.lane, isCrowded ? b.urem(b.shuffle(b.lane, b.lane), 32) : b.lane);
+  for (Operation &op : block.without_terminator()) {
     lowerOp(&op);
+    if (isCrowded &&
+        (op.hasTrait<OpTrait::Elementwise>() || isa<attn::ReduceOp>(op)) &&
+        attn::isTile(op.getResult(0).getType()) &&
+        isa<FloatType>(getElementTypeOrSelf(op.getResult(0))) &&
+        outwaitsDot(op.getResult(0)))
+      finishNow(*this, &op);
+  }
 }
 
 Values Lowering::lowerRegion(Region &region, ValueRange arguments) {
@@ -42,18 +77,19 @@ void Lowering::lowerOp(Operation *op) {
   b.setLoc(op->getLoc());
   // ptxas would compute addresses and indices before the tile loop, and then
   // spill them. It cannot hoist a shuffle.
-  bool usesLane =
-      isa<attn::StoreOp, StoreOp, attn::IotaOp, attn::JoinOp, DiagonalsOp>(op);
+  bool usesLane = isa<attn::StoreOp, StoreOp, attn::IotaOp, attn::JoinOp,
+                      DiagonalsOp, ToColumnOp>(op) ||
+                  isExchange(op);
   llvm::SaveAndRestore ownLane(
       b.lane, usesLane ? b.urem(b.shuffle(b.lane, b.lane), 32) : b.lane);
   llvm::SaveAndRestore ownWarp(
       b.warp, op->hasAttr(kSecondShareAttribute) ? b.add(b.warp, 4) : b.warp);
   llvm::SaveAndRestore ownHolding(b.holding, b.getHolding(getMainType(op)));
-  for (auto lower :
-       {lowerControlFlow, lowerColumns, lowerDiagonals, lowerVotes,
-        lowerSoftmax, lowerGlobalMemory, lowerJoin, lowerQueue, lowerRings,
-        lowerTmaLoads, lowerTmaStores, lowerSharedMemory, lowerVectors,
-        lowerRelay, lowerWgmma, lowerPlanning, lowerElementwise})
+  for (auto lower : {lowerControlFlow, lowerColumns, lowerDiagonals, lowerVotes,
+                     lowerSoftmax, lowerGlobalMemory, lowerJoin, lowerQueue,
+                     lowerRings, lowerTmaLoads, lowerRowCopies, lowerExchanges,
+                     lowerTmaStores, lowerSharedMemory, lowerVectors,
+                     lowerRelay, lowerWgmma, lowerPlanning, lowerElementwise})
     if (lower(*this, op))
       return;
   // The users of a range or a paged view read its operands.

@@ -78,6 +78,8 @@ bool lowerJoin(const Lowering &lowering, Operation *op);
 bool lowerQueue(const Lowering &lowering, Operation *op);
 bool lowerRings(const Lowering &lowering, Operation *op);
 bool lowerTmaLoads(const Lowering &lowering, Operation *op);
+bool lowerRowCopies(const Lowering &lowering, Operation *op);
+bool lowerExchanges(const Lowering &lowering, Operation *op);
 bool lowerTmaStores(const Lowering &lowering, Operation *op);
 bool lowerSharedMemory(const Lowering &lowering, Operation *op);
 bool lowerVectors(const Lowering &lowering, Operation *op);

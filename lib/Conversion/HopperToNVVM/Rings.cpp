@@ -24,6 +24,9 @@ void RingsLowering::lower(ConsumeOp op) {
   const Channel &ring = shared.getRing(op.getRing());
   Place place = shared.advance(ring);
   shared.waitUntilFull(ring, place);
+  // A loader cannot fence copies that it does not wait for.
+  if (llvm::any_of(op.getRing().getUsers(), llvm::IsaPred<CopyRowsOp>))
+    b.fenceAsyncProxy();
   unflatten(op.getSlot(), place.index);
 }
 
@@ -87,6 +90,7 @@ void hopper::passTurn(FragmentBuilder &b) {
 void RingsLowering::lower(PassTurnOp) { passTurn(b); }
 
 void hopper::meetConsumers(FragmentBuilder &b) {
+  b.syncWarp();
   b.syncThreads(b.i32(kConsumersBarrier), 128 * b.consumers);
 }
 

@@ -15,6 +15,7 @@ using namespace mlir::hopper;
 
 constexpr int64_t kBarrierBytes = 8;
 constexpr int64_t kMailDepth = 4;
+constexpr size_t kMostLoneCounters = 6;
 
 SharedPlan::SharedPlan(ThreadBuilder &b, attn::KernelOp kernel)
     : b(b), kernel(kernel) {
@@ -33,6 +34,17 @@ SharedPlan::SharedPlan(ThreadBuilder &b, attn::KernelOp kernel)
                           ? Channel{.counter = b.createVariable()}
                           : createChannel(ring.getType().getDepth(),
                                           ring.getBufferBytes());
+  // A few counters are faster apart, but many would not fit the uniform
+  // registers.
+  SmallVector<Channel *> lone;
+  for (auto &[ring, channel] : rings)
+    if (channel.depth == 1 && lone.size() < 32)
+      lone.push_back(&channel);
+  if (lone.size() > kMostLoneCounters)
+    for (auto [bit, channel] : llvm::enumerate(lone)) {
+      channel->counter = lone[0]->counter;
+      channel->phaseBit = bit;
+    }
   mail = createChannel(kMailDepth, 4 * kMessageWords);
   mail.barriers = allocate(2 * kMailDepth * kBarrierBytes);
   for (auto &[ring, channel] : rings)
@@ -79,7 +91,8 @@ void SharedPlan::initBarriers() {
   for (auto &entry : rings) {
     Value ring = entry.first;
     auto writes = [&](Operation *op) {
-      return isa<ProduceOp, RelayOp, PublishOp, InscribeOp, VoteOp>(op) &&
+      return isa<ProduceOp, CopyRowsOp, RelayOp, PublishOp, InscribeOp, VoteOp>(
+                 op) &&
              op->getOperand(0) == ring;
     };
     auto reads = [&](Operation *op) {
@@ -87,7 +100,10 @@ void SharedPlan::initBarriers() {
         return relay.getRing().getDefiningOp<RingOp>().getSource() == ring;
       return isa<ConsumeOp, VoteOp, TallyOp>(op) && op->getOperand(0) == ring;
     };
-    init(entry.second, countWarps(writes), countWarps(reads));
+    // Each lane's copies of rows arrive by themselves.
+    int64_t lanes =
+        llvm::any_of(ring.getUsers(), llvm::IsaPred<CopyRowsOp>) ? 32 : 1;
+    init(entry.second, lanes * countWarps(writes), countWarps(reads));
   }
   b.initBarrier(b.i32(idleBarrier), 1);
   b.storeShared(b.i32(0), b.i32(progressOffset));
@@ -98,6 +114,8 @@ void SharedPlan::initBarriers() {
 /// scarce.
 Place SharedPlan::peek(const Channel &channel) {
   Value count = b.get(channel.counter);
+  if (channel.phaseBit)
+    return {b.i32(0), b.both(b.shr(count, *channel.phaseBit), 1)};
   if (llvm::isPowerOf2_64(channel.depth))
     return {b.urem(count, channel.depth),
             b.urem(b.udiv(count, channel.depth), 2)};
@@ -108,7 +126,9 @@ Place SharedPlan::peek(const Channel &channel) {
 
 Place SharedPlan::advance(const Channel &channel) {
   Place place = peek(channel);
-  Value next = b.add(b.get(channel.counter), 1);
+  Value count = b.get(channel.counter);
+  Value next = channel.phaseBit ? b.flip(count, int64_t{1} << *channel.phaseBit)
+                                : b.add(count, 1);
   b.set(channel.counter,
         llvm::isPowerOf2_64(channel.depth)
             ? next
@@ -118,8 +138,8 @@ Place SharedPlan::advance(const Channel &channel) {
 
 /// A wait that passes at once. Its loop is the one thing that ptxas moves no
 /// work across.
-void SharedPlan::endBasicBlock() {
-  b.waitBarrier(b.i32(idleBarrier), b.i32(1));
+void SharedPlan::endBasicBlock(Value zero) {
+  b.waitBarrier(b.add(zero ? zero : b.i32(0), idleBarrier), b.i32(1));
 }
 
 Value SharedPlan::getSwizzledOffset(int64_t panelBytes, Value row,

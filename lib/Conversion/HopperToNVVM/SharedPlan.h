@@ -18,6 +18,8 @@ struct Channel {
   int64_t data = 0, bytes = 0;
   int64_t barriers = 0;
   Value counter;
+  /// If lone buffers share a counter, the bit of it that is this one's phase.
+  std::optional<int64_t> phaseBit;
 };
 
 struct Place {
@@ -44,7 +46,8 @@ public:
     b.waitBarrier(getEmptyBarrier(channel, place.index),
                   b.flip(place.phase, 1));
   }
-  void endBasicBlock();
+  /// `zero` may be a zero that depends on what must be computed before.
+  void endBasicBlock(Value zero = {});
 
   Value getSwizzledOffset(int64_t panelBytes, Value row, Value colBytes);
   Value moveRight(const SharedLayout &layout, Value offset, int64_t bytes);

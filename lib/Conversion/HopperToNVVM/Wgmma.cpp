@@ -197,7 +197,9 @@ Operands WgmmaLowering::findOperands(MmaOp op, Values registers) {
 SmallVector<Piece> WgmmaLowering::listPieces(MmaOp op, const Fragment &result) {
   // An instruction must fit the registers that a thread has at launch, before
   // setmaxnreg.
-  int64_t widest = abi.launch.threads == 512 ? kMaxBoxSide / 2 : kMaxBoxSide;
+  int64_t widest = abi.launch.threads * abi.launch.residents == 512
+                       ? kMaxBoxSide / 2
+                       : kMaxBoxSide;
   // If they do not fit beside the accumulator, two pieces are in flight at a
   // time.
   if (op.addsAfterwards() && result.rows * result.cols > kMaxPartialCols / 2)

@@ -117,6 +117,20 @@ LogicalResult attn::verifyAccess(Operation *op, Value view, ValueRange indices,
   if (view.getDefiningOp() && isa<RangeType>(indices[0].getType()))
     return op->emitOpError("needs a scalar as the first index of a paged view");
   SmallVector<unsigned, 2> axes = getRangeAxes(indices);
+  if (gathersRows(indices)) {
+    auto cols = dyn_cast<RangeType>(indices.back().getType());
+    auto fits = [&](Type index) {
+      return !isTile(index) || (getRows(index) == getRows(accessed) &&
+                                getCols(index) == 1 && !getSide(index, 0).axis);
+    };
+    if (view.getDefiningOp() || axes.size() != 1 || !cols ||
+        !isMatrix(accessed) || cols.getSize() != getCols(accessed) ||
+        !llvm::all_of(indices.getTypes(), fits))
+      return op->emitOpError(
+          "gathers a closed tile from an argument, by columns with an index "
+          "for each row, and a last index that is the range of its columns");
+    return success();
+  }
   if (axes.size() > 2 || axes.empty() == isTile(accessed))
     return op->emitOpError(
         "accesses a scalar through no range, and a tile through one or two");
@@ -308,6 +322,13 @@ LogicalResult attn::verifyProduct(Operation *op, Type lhs, Type rhs,
       getCols(result) != getCols(rhs))
     return op->emitOpError("needs shapes M x K and K x N, and gives M x N");
   return success();
+}
+
+LogicalResult SolveOp::verify() {
+  Type matrix = getMatrix().getType();
+  if (getSide(matrix, 0) != getSide(matrix, 1))
+    return emitOpError("needs a square matrix");
+  return verifyProduct(*this, matrix, getRhs().getType(), getType());
 }
 
 LogicalResult DotOp::verify() {

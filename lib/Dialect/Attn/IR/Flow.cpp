@@ -101,3 +101,12 @@ SmallVector<Value> attn::listValues(Operation *root) {
   });
   return values;
 }
+
+bool attn::multipliesState(DotOp dot) {
+  return llvm::any_of(
+      getSources({dot.getLhs(), dot.getRhs()}, llvm::IsaPred<BlockArgument>),
+      [&](Value source) {
+        return isa<BlockArgument>(source) && isMatrix(source.getType()) &&
+               source.getParentBlock() == dot->getBlock();
+      });
+}

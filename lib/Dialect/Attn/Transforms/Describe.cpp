@@ -178,6 +178,8 @@ json::Object Describer::describeLaunch(size_t index,
                       {"roles", std::move(roles)},
                       {"sizes", std::move(sizes)},
                       {"arguments", std::move(arguments)}};
+  if (launch.residents > 1)
+    object["residents"] = launch.residents;
   if (launch.parts)
     object["parts"] = getIndex(own[*launch.parts]);
   if (ProgramOp program = getProgram(module);

@@ -153,19 +153,25 @@ static LogicalResult fuseCast(arith::TruncFOp op, PatternRewriter &rewriter) {
   return success();
 }
 
+/// Adding a bias afterwards is cheaper than holding it while the dot runs. But
+/// a recurrence has no registers for the term and the product side by side.
+static bool mayStartSum(Value term, Block &block) {
+  Operation *op = term.getDefiningOp();
+  if (!op || isa<SoftmaxRescaleOp, DotOp>(op) ||
+      (isa<arith::MulFOp>(op) &&
+       llvm::any_of(op->getOperands(), llvm::IsaPred<BlockArgument>)))
+    return true;
+  return isa<arith::MulFOp, arith::AddFOp>(op) && term.hasOneUse() &&
+         llvm::any_of(block.getOps<DotOp>(), multipliesState);
+}
+
 static LogicalResult fuseSum(arith::AddFOp op, PatternRewriter &rewriter) {
   for (unsigned i : {1, 0}) {
     auto dot = op.getOperand(i).getDefiningOp<DotOp>();
     Value other = op.getOperand(1 - i);
-    // Adding a bias afterwards is cheaper than holding it while the dot runs.
     if (!dot || dot.getAcc() || !dot->hasOneUse() ||
         dot->getBlock() != op->getBlock() ||
-        (other.getDefiningOp() &&
-         !isa<SoftmaxRescaleOp, DotOp, arith::MulFOp>(other.getDefiningOp())))
-      continue;
-    if (auto product = other.getDefiningOp<arith::MulFOp>();
-        product &&
-        llvm::none_of(product->getOperands(), llvm::IsaPred<BlockArgument>))
+        !mayStartSum(other, *op->getBlock()))
       continue;
     Value acc = getConstantNumber(other) == 0 ? Value() : other;
     rewriter.replaceOp(op, DotOp::create(rewriter, dot.getLoc(), dot.getLhs(),
@@ -183,7 +189,15 @@ static bool isFreeToTranspose(Value value, unsigned depth = 0) {
       isa_and_nonnull<IotaOp, ExistsOp, TransposeOp>(op))
     return true;
   if (isa_and_nonnull<LoadOp>(op))
-    return getRangeAxes(cast<LoadOp>(op).getIndices()).size() == 1;
+    return getRangeAxes(cast<LoadOp>(op).getIndices()).size() == 1 &&
+           !isMatrix(value.getType());
+  // A scan runs down the columns as well as along the rows, and a vector is
+  // cheaper to transpose than its copies.
+  if (isa_and_nonnull<ScanOp>(op))
+    return depth > 0 && isMatrix(value.getType()) &&
+           op->getOperand(0).getDefiningOp<TransposeOp>();
+  if (isa_and_nonnull<BroadcastOp>(op) && isMatrix(value.getType()))
+    return true;
   return op && depth < 12 &&
          (isa<BroadcastOp, GatherOp>(op) ||
           op->hasTrait<OpTrait::Elementwise>()) &&

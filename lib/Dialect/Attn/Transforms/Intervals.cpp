@@ -37,7 +37,7 @@ Interval IntervalEvaluator::evaluateOp(Operation *op) {
   if (auto exists = dyn_cast<ExistsOp>(op))
     return evaluateExists(exists.getRange().getDefiningOp<RangeOp>());
   if (auto load = dyn_cast<LoadOp>(op))
-    return evaluateLoad(load);
+    return gathersRows(load.getIndices()) ? Interval() : evaluateLoad(load);
   if (auto gather = dyn_cast<GatherOp>(op))
     return evaluateGather(gather);
   if (auto summary = dyn_cast<SummaryOp>(op))

@@ -7,6 +7,7 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "attn/Dialect/Attn/IR/Flow.h"
 #include "attn/Dialect/Attn/IR/ScalarBuilder.h"
 #include "attn/Dialect/Attn/Transforms/Axes.h"
 #include "attn/Dialect/Attn/Transforms/Closing.h"
@@ -27,6 +28,7 @@ public:
 
 private:
   Value getExists(Type tile, unsigned side);
+  bool emptyRows(Value tile);
   /// `tile`, with `fill` at the positions of one side that do not exist.
   Value fillOutside(Value tile, unsigned side, float fill);
 
@@ -63,14 +65,36 @@ Value TailMasker::getExists(Type tile, unsigned side) {
       b.emit<ExistsOp>(makeTileType(sides[0], sides[1], b.getI1Type()), range));
 }
 
+/// If `tile` is gathered, moves the rows that do not exist outside the view.
+bool TailMasker::emptyRows(Value tile) {
+  while (isa_and_nonnull<arith::ExtFOp, arith::TruncFOp, arith::SIToFPOp>(
+      tile.getDefiningOp()))
+    tile = tile.getDefiningOp()->getOperand(0);
+  auto gather = tile.getDefiningOp<GatherOp>();
+  if (!gather)
+    return false;
+  OpBuilder::InsertionGuard guard(b);
+  b.setInsertionPoint(gather);
+  for (OpOperand &index : gather.getIndicesMutable()) {
+    Value own = getUnrepeated(index.get());
+    Type type = own.getType();
+    if (getRows(type) == 1 || getCols(type) > 1)
+      continue;
+    own =
+        b.select(getExists(type, 0), own, b.emit<BroadcastOp>(type, b.i64(-1)));
+    index.set(b.emit<BroadcastOp>(index.get().getType(), own));
+    return true;
+  }
+  return false;
+}
+
 Value TailMasker::fillOutside(Value tile, unsigned side, float fill) {
   if (!getSide(tile.getType(), side).axis ||
       (fill == 0 && isZeroOutside(tile, side)))
     return tile;
-  // The tensor cores transpose for free, so fill what lies beneath a transpose.
+  // Dots, reductions and scans take in a transpose, so fill what lies beneath.
   if (auto flipped = tile.getDefiningOp<TransposeOp>();
-      flipped &&
-      (isa<DotOp>(user) || flipped.getSource().getDefiningOp<LoadOp>()))
+      flipped && !isa<SoftmaxStepOp>(user))
     return b.emit<TransposeOp>(
         fillOutside(flipped.getSource(), 1 - side, fill));
   auto slice = side == 1 ? SliceOp() : tile.getDefiningOp<SliceOp>();
@@ -79,6 +103,8 @@ Value TailMasker::fillOutside(Value tile, unsigned side, float fill) {
     side == 1 ? load.setZeroCols(true) : load.setZeroRows(true);
     return tile;
   }
+  if (fill == 0 && side == 0 && emptyRows(slice ? slice.getSource() : tile))
+    return tile;
   // Before the cast, the mask can merge with the user's own.
   if (auto narrowed = tile.getDefiningOp<arith::TruncFOp>())
     return b.emit<arith::TruncFOp>(tile.getType(),
@@ -109,6 +135,10 @@ LogicalResult TailMasker::run() {
   if (auto dot = dyn_cast<DotOp>(user)) {
     mask(dot.getLhsMutable(), 1, 0);
     mask(dot.getRhsMutable(), 0, 0);
+  } else if (auto solve = dyn_cast<SolveOp>(user)) {
+    mask(solve.getMatrixMutable(), 0, 0);
+    mask(solve.getMatrixMutable(), 1, 0);
+    mask(solve.getRhsMutable(), 0, 0);
   } else if (auto reduce = dyn_cast<ReduceOp>(user)) {
     mask(reduce.getSourceMutable(), 1, getIdentity(reduce.getCombiner()));
   } else if (auto scan = dyn_cast<ScanOp>(user)) {

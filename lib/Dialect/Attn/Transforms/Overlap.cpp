@@ -11,6 +11,7 @@
 #include "attn/Dialect/Attn/IR/Flow.h"
 #include "attn/Dialect/Attn/Transforms/Axes.h"
 #include "mlir/Dialect/Utils/StaticValueUtils.h"
+#include "mlir/IR/Matchers.h"
 
 using namespace mlir;
 using namespace mlir::attn;
@@ -18,15 +19,35 @@ using namespace mlir::attn;
 namespace {
 /// `length` positions from a sum of multiples of values.
 struct Footprint {
+  Footprint() = default;
   explicit Footprint(Value index);
 
   void add(Value value, int64_t factor, unsigned depth = 0);
+  /// False if the division may leave a remainder.
+  bool addQuotient(Value dividend, int64_t divisor, int64_t factor,
+                   unsigned depth);
   bool operator==(const Footprint &) const = default;
 
   DenseMap<Value, int64_t> terms;
   int64_t offset = 0, length = 1;
 };
 } // namespace
+
+/// Whether `op` is `max(count - 1 - block, 0)`, with which a loop counts down.
+/// No block that runs reaches that floor.
+static bool isCountdown(Operation *op) {
+  using matchers::m_Any;
+  Value count, block;
+  auto left = m_Op<arith::SubIOp>(m_Op<arith::ExtUIOp>(m_Any(&count)), m_One());
+  if (!op ||
+      !matchPattern(op, m_Op<arith::MaxSIOp>(
+                            m_Op<arith::SubIOp>(
+                                left, m_Op<arith::ExtUIOp>(m_Any(&block))),
+                            m_Zero())))
+    return false;
+  scf::ForOp loop = scf::getForInductionVarOwner(block);
+  return loop && loop.getUpperBound() == count;
+}
 
 Footprint::Footprint(Value index) {
   if (auto range = dyn_cast<RangeType>(index.getType()))
@@ -46,7 +67,7 @@ void Footprint::add(Value value, int64_t factor, unsigned depth) {
       depth < 12 && llvm::isInt<20>(factor) ? value.getDefiningOp() : nullptr;
   if (op && getSmall(value)) {
     offset += factor * *getSmall(value);
-  } else if (isa_and_nonnull<RangeOp, SpanOp>(op) ||
+  } else if (isa_and_nonnull<RangeOp, SpanOp>(op) || isCountdown(op) ||
              (isa_and_nonnull<arith::ExtUIOp>(op) &&
               isa<BlockArgument>(op->getOperand(0)))) {
     add(op->getOperand(0), factor, depth + 1);
@@ -59,11 +80,32 @@ void Footprint::add(Value value, int64_t factor, unsigned depth) {
     unsigned constant = getSmall(op->getOperand(1)) ? 1 : 0;
     add(op->getOperand(1 - constant),
         factor * *getSmall(op->getOperand(constant)), depth + 1);
-  } else {
+  } else if (!isa_and_nonnull<DivOp>(op) || !getSmall(op->getOperand(1)) ||
+             !addQuotient(op->getOperand(0), *getSmall(op->getOperand(1)),
+                          factor, depth + 1)) {
     // A loop's ranges lie a whole size apart.
     auto range = dyn_cast<RangeType>(value.getType());
     terms[value] += factor * (range ? range.getSize() : 1);
   }
+}
+
+bool Footprint::addQuotient(Value dividend, int64_t divisor, int64_t factor,
+                            unsigned depth) {
+  Footprint whole;
+  whole.add(dividend, 1, depth);
+  auto divides = [&](int64_t x) {
+    return x % divisor == 0 && llvm::isInt<32>(x);
+  };
+  // The multiples of a range stand for whole sizes, not for positions.
+  if (divisor <= 0 || !divides(whole.offset) ||
+      !llvm::all_of(whole.terms, [&](auto term) {
+        return divides(term.second) && !isa<RangeType>(term.first.getType());
+      }))
+    return false;
+  offset += whole.offset / divisor * factor;
+  for (auto [value, multiple] : whole.terms)
+    terms[value] += multiple / divisor * factor;
+  return true;
 }
 
 SmallVector<Value> attn::getLoopIndices(Operation *op, bool parallel) {

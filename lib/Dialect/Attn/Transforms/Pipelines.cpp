@@ -26,6 +26,8 @@ void attn::addClosing(OpPassManager &pm) {
 
 void attn::addMaskAnalysis(OpPassManager &pm) {
   addCleanUp(pm);
+  pm.addPass(createLoadRowsPass());
+  pm.addPass(createHalveDotsPass());
   pm.addPass(createFuseTilesPass());
   pm.addPass(createSeparateIndicesPass());
   pm.addPass(createRelaxMathPass());
@@ -36,6 +38,7 @@ void attn::addMaskAnalysis(OpPassManager &pm) {
 }
 
 void attn::addLoopShaping(OpPassManager &pm) {
+  pm.addPass(createOrderWorkPass());
   pm.addPass(createNumberStreamsPass());
   pm.addPass(createSplitLoopsPass());
   pm.addPass(createMakePersistentPass());

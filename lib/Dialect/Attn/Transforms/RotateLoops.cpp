@@ -136,11 +136,19 @@ void Rotation::emptyBackLoadsPastTheEnd() {
       if (!load)
         continue;
       OpOperand &index =
-          load.getIndicesMutable()[getRangeAxes(load.getIndices()).front()];
+          *llvm::find_if(load.getIndicesMutable(), [](OpOperand &own) {
+            return !own.get().getType().isInteger();
+          });
       b.setInsertionPoint(load);
+      Value isReal = b.lt(sweep.getBlockIndex(), sweep.getCount());
       auto range = index.get().getDefiningOp<RangeOp>();
-      Value first = b.select(b.lt(sweep.getBlockIndex(), sweep.getCount()),
-                             range.getFirst(), int64_t{1} << 31);
+      if (!range) {
+        index.set(
+            b.select(isReal, index.get(),
+                     b.emit<BroadcastOp>(index.get().getType(), b.i64(-1))));
+        continue;
+      }
+      Value first = b.select(isReal, range.getFirst(), int64_t{1} << 31);
       index.set(RangeOp::create(b, range.getType(), first, range.getStop(),
                                 range.getStart()));
     }
@@ -163,7 +171,12 @@ void Rotation::findCarriedValues() {
     });
   };
   auto isPartOfBack = [&](Operation *op) {
-    return isCheap(op) || (isa<LoadOp>(op) && servesOnlyBack(op));
+    // A loader cannot take the indices of rows from the consumers' registers.
+    bool readsIndices = isa<LoadOp, GatherOp>(op) &&
+                        getElementTypeOrSelf(op->getResult(0)).isInteger() &&
+                        getCols(op->getResult(0).getType()) == 1;
+    return isCheap(op) || readsIndices ||
+           (isa<LoadOp>(op) && servesOnlyBack(op));
   };
   llvm::append_range(handed, findKept(body, backInputs, isPartOfBack));
 

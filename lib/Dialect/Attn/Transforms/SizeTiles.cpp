@@ -285,6 +285,7 @@ LogicalResult Sizer::run() {
     if (domain->use_empty())
       domain.erase();
   });
+  expandSolves(kernel);
   return verify(kernel);
 }
 

@@ -58,6 +58,20 @@ static bool isInSummary(Operation *op) {
   return op->getParentOfType<KernelOp>()->hasAttr(kSummarizesAttribute);
 }
 
+static bool isTail(Value mask) {
+  return !!getUnrepeated(mask).getDefiningOp<ExistsOp>();
+}
+
+/// Whether `mask` relates the positions of one range to each other, and so is
+/// alike in all blocks.
+static bool staysWithinBlock(Value mask) {
+  ValueSet ranges[2];
+  for (Value source : getSources(mask, llvm::IsaPred<BlockArgument>))
+    if (auto iota = source.getDefiningOp<IotaOp>())
+      ranges[getCols(iota.getType()) > 1].insert(iota.getRange());
+  return ranges[0].size() == 1 && ranges[0] == ranges[1];
+}
+
 static llvm::SetVector<OpOperand *> findMaskTerms(scf::ForOp loop) {
   llvm::SetVector<OpOperand *> terms;
   for (Operation *op : listWork(*loop.getBody())) {
@@ -71,6 +85,14 @@ static llvm::SetVector<OpOperand *> findMaskTerms(scf::ForOp loop) {
          select.getCondition().getDefiningOp<SummaryOp>()))
       collectTerms(select.getConditionMutable(), loop, terms);
   }
+  terms.remove_if(
+      [](OpOperand *term) { return staysWithinBlock(term->get()); });
+  // A recurrence is too long to be copied for masks that skip nothing.
+  if (llvm::any_of(loop.getOps<DotOp>(), multipliesState) &&
+      llvm::all_of(terms, [&](OpOperand *term) {
+        return isTail(term->get()) || !proveHiddenBlocksIdle(loop, term->get());
+      }))
+    terms.clear();
   return terms;
 }
 
@@ -111,10 +133,9 @@ static SmallVector<OpOperand *> buildClassifier(ScalarBuilder &b, SweepOp sweep,
     b.setLoc(mask.getLoc());
     evaluator.isNeeded = visible;
     Interval interval = evaluator.evaluate(mask);
-    bool isTail = getUnrepeated(mask).getDefiningOp<ExistsOp>();
     std::optional<Values> positives = proveHiddenBlocksIdle(loop, mask);
     auto select = dyn_cast<arith::SelectOp>(term->getOwner());
-    bool hides = !isTail && !isInSummary(loop) &&
+    bool hides = !isTail(mask) && !isInSummary(loop) &&
                  (!select || getConstantNumber(select.getFalseValue()));
     if (hides && !interval && positives)
       emitRemark(mask.getLoc(),
@@ -125,7 +146,7 @@ static SmallVector<OpOperand *> buildClassifier(ScalarBuilder &b, SweepOp sweep,
       continue;
     // No block of a loop lies wholly beyond its end, but a range from loaded
     // bounds may.
-    if (positives && (!isTail || isPerBlock)) {
+    if (positives && (!isTail(mask) || isPerBlock)) {
       Value matters = interval.high;
       for (Value factor : *positives)
         matters = b.either(

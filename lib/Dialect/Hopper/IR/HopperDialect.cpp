@@ -2,9 +2,7 @@
 
 #include "attn/Dialect/Hopper/IR/HopperDialect.h"
 
-#include "attn/Dialect/Attn/IR/IntegerRanges.h"
 #include "attn/Dialect/Attn/IR/Schedule.h"
-#include "mlir/Dialect/Utils/StaticValueUtils.h"
 #include "mlir/IR/DialectImplementation.h"
 #include "llvm/ADT/SetVector.h"
 #include "llvm/ADT/TypeSwitch.h"
@@ -125,63 +123,6 @@ RingOp hopper::getRingOf(Value slot) {
 }
 
 //===----------------------------------------------------------------------===//
-// What TMA can copy
-//===----------------------------------------------------------------------===//
-
-int64_t hopper::getBoxRows(Value view, ValueRange indices) {
-  auto range =
-      indices[attn::getRangeAxes(indices)[0]].getDefiningOp<attn::RangeOp>();
-  int64_t rows = llvm::divideCeilSigned(range.getSize(), 16) * 16;
-  auto paging = view.getDefiningOp<attn::PagedOp>();
-  if (!paging)
-    return rows;
-  rows = int64_t{1} << llvm::countr_zero(rows | paging.getPageSize());
-  while (rows > 1 && !attn::isMultipleOf(range.getFirst(), rows))
-    rows /= 2;
-  return rows;
-}
-
-StringRef hopper::whyNotTma(Value tensor, ValueRange indices) {
-  auto view = cast<attn::ViewType>(tensor.getType());
-  SmallVector<unsigned, 2> axes = attn::getRangeAxes(indices);
-  if (axes.size() != 2 || axes[1] + 1 != view.getRank())
-    return "its columns are not the tensor's last axis";
-  if (view.getRank() > 5)
-    return "the tensor has more than five axes";
-  if (view.getElementBytes() > 4)
-    return "its elements have 64 bits";
-  int64_t perChunk = 16 / view.getElementBytes();
-  if (view.getStaticExtent(axes[1]).value_or(0) % perChunk != 0)
-    return "the tensor's rows are not a multiple of 16 bytes";
-  auto rows = cast<attn::RangeType>(indices[axes[0]].getType());
-  if (rows.getSize() > kMaxBoxSide)
-    return "it has more than 256 rows";
-  auto cols = indices.back().getDefiningOp<attn::RangeOp>();
-  if (!cols || !attn::isMultipleOf(cols.getFirst(), perChunk))
-    return "its first column is not known to be a multiple of 16 bytes";
-  if (tensor.getDefiningOp<attn::PagedOp>() &&
-      (axes[0] + 1 != axes[1] ||
-       !indices[axes[0]].getDefiningOp<attn::RangeOp>() ||
-       getBoxRows(tensor, indices) < 8))
-    return "its rows do not lie in pages 8 at a time; loop over tiles(..., "
-           "aligned=True), and make the page size a multiple of 8";
-  return {};
-}
-
-bool hopper::stopsAtExtent(Value tensor, ValueRange indices, unsigned axis) {
-  auto view = cast<attn::ViewType>(tensor.getType());
-  auto range = indices[axis].getDefiningOp<attn::RangeOp>();
-  if (!range ||
-      (tensor.getDefiningOp<attn::PagedOp>() && axis + 2 == view.getRank()))
-    return false;
-  if (auto size = range.getStop().getDefiningOp<attn::SizeOp>())
-    return size.getSizeNameAttr() == view.getExtents()[axis];
-  std::optional<int64_t> stop = getConstantIntValue(range.getStop());
-  std::optional<int64_t> extent = view.getStaticExtent(axis);
-  return stop && extent && *stop >= *extent;
-}
-
-//===----------------------------------------------------------------------===//
 // Verifiers
 //===----------------------------------------------------------------------===//
 
@@ -189,7 +130,9 @@ static LogicalResult verifyCopy(Operation *op, Value view, ValueRange indices,
                                 Type tile, bool isWrite) {
   if (failed(attn::verifyAccess(op, view, indices, tile, isWrite)))
     return failure();
-  if (StringRef reason = whyNotTma(view, indices); !reason.empty())
+  if (StringRef reason = isa<FetchOp>(op) ? whyNotCopy(view, indices)
+                                          : whyNotTma(view, indices);
+      !reason.empty())
     return op->emitOpError("cannot use TMA: ") << reason;
   return success();
 }
@@ -214,6 +157,22 @@ RingOp hopper::createRing(OpBuilder &b, Location loc, StringRef label,
       b, loc,
       RingType::get(b.getContext(), depth, cast<RankedTensorType>(tile)), label,
       nullptr);
+}
+
+RingOp hopper::getExchangeRing(OpBuilder &b, Location loc, int64_t words) {
+  auto type = RankedTensorType::get({1, words}, b.getI32Type());
+  auto kernel =
+      b.getInsertionBlock()->getParent()->getParentOfType<attn::KernelOp>();
+  for (RingOp ring : kernel.getOps<RingOp>()) {
+    if (llvm::none_of(ring->getUsers(), isExchange))
+      continue;
+    if (getCols(ring.getType().getTile()) < words)
+      ring.getResult().setType(RingType::get(b.getContext(), 2, type));
+    return ring;
+  }
+  RingOp ring = createRing(b, loc, "exchange", 2, type);
+  ring.setVectors(true);
+  return ring;
 }
 
 RingOp RingOp::getLanding() {
@@ -266,6 +225,86 @@ LogicalResult RelayOp::verify() {
 
 LogicalResult FetchOp::verify() { return verifyFetch(*this); }
 LogicalResult ProduceOp::verify() { return verifyFetch(*this); }
+
+LogicalResult CopyRowsOp::verify() {
+  Type index = Builder(*this).getI64Type();
+  Block *body = getBody();
+  auto yield =
+      body->empty() ? attn::YieldOp() : dyn_cast<attn::YieldOp>(body->back());
+  SmallVector<Type> indices(getView().getType().getRank(), index);
+  SharedLayout layout(getRing().getType().getTile());
+  if (!yield || yield.getOperandTypes() != TypeRange(indices) ||
+      body->getArgumentTypes() != TypeRange(index) ||
+      !attn::getStorage(getView()) || layout.rows > kMaxBoxSide ||
+      layout.elementBytes > 4 ||
+      layout.elementBytes != getView().getType().getElementBytes())
+    return emitOpError("needs a ring of the view's elements, and a body that "
+                       "takes an i64 and yields one for each axis");
+  return success();
+}
+
+LogicalResult ToColumnOp::verify() {
+  Type source = getSource().getType();
+  if (getRows(source) != 1 || getCols(getType()) != 1 ||
+      getRows(getType()) != getCols(source))
+    return emitOpError("takes a row, and gives a column of its length");
+  return success();
+}
+
+/// `parts` vectors of `length` words must fit a buffer.
+static LogicalResult verifyExchange(Operation *op, bool hasRightShape,
+                                    int64_t parts, int64_t length) {
+  auto ring = op->getOperand(0).getDefiningOp<RingOp>();
+  if (!hasRightShape)
+    return op->emitOpError("cannot give this shape from its source's");
+  if (!ring || !ring.getVectors() || ring.getType().getDepth() != 2 ||
+      ring.getBufferBytes() < 4 * parts * getExchangeStride(length) ||
+      !llvm::all_of(ring->getUsers(), isExchange))
+    return op->emitOpError("needs a ring of vectors that only exchanges use, "
+                           "with two buffers of ")
+           << parts * getExchangeStride(length) << " words";
+  return success();
+}
+
+int64_t hopper::countRowWarps(Operation *op, Type tile) {
+  return std::min<int64_t>(llvm::divideCeilSigned(getRows(tile), kWarpRows),
+                           4L * attn::Schedule::of(op).consumers);
+}
+
+LogicalResult ToRowOp::verify() {
+  Type source = getSource().getType();
+  return verifyExchange(*this,
+                        getCols(source) == 1 &&
+                            getPlainType(getType()) ==
+                                attn::getTransposedType(getPlainType(source)),
+                        1, getRows(source));
+}
+
+LogicalResult ReduceDownOp::verify() {
+  Type source = getSource().getType();
+  return verifyExchange(*this,
+                        getRows(source) > 1 && !attn::isMatrix(getType()) &&
+                            getRows(getType()) * getCols(getType()) ==
+                                getCols(source),
+                        countRowWarps(*this, source), getCols(source));
+}
+
+LogicalResult ScanDownOp::verify() {
+  return verifyExchange(
+      *this,
+      getSource().getType() == getType() && getRows(getType()) > 1 &&
+          getRows(getType()) <=
+              kWarpgroupRows * attn::Schedule::of(*this).consumers,
+      countRowWarps(*this, getType()), getCols(getType()));
+}
+
+LogicalResult MergeSharesOp::verify() {
+  return verifyExchange(*this,
+                        getSource().getType() == getType() &&
+                            getCols(getType()) == 1 &&
+                            getRows(getType()) <= kWarpgroupRows,
+                        attn::Schedule::of(*this).consumers, kWarpgroupRows);
+}
 
 LogicalResult StoreOp::verify() {
   RingType ring = getRing().getType();

@@ -44,9 +44,11 @@ struct CheckResources : hopper::impl::CheckResourcesPassBase<CheckResources> {
     if (fitsRegisters && !resources.fitsShared()) {
       InFlightDiagnostic error =
           emitError(kernel.getLoc(), "this schedule needs ")
-          << resources.sharedBytes << " bytes of shared memory, and an SM has "
-          << kSharedBytes
+          << resources.sharedBytes << " bytes of shared memory, and "
+          << (countResidents(kernel) > 1 ? "half an SM has " : "an SM has ")
+          << resources.availableBytes
           << advise({{"block", schedule.block > 16},
+                     {"residents", countResidents(kernel) > 1},
                      {"stages", schedule.stages > 0},
                      {"tile_stages", schedule.tileStages > 0},
                      {"store_cols", schedule.storeCols > 0},

@@ -18,8 +18,13 @@ static Value restateRange(attn::ScalarBuilder &b, Value value,
              : b.emit<arith::ExtSIOp>(b.getI64Type(), b.narrow(value));
 }
 
+Value ElementBuilder::exists(attn::RangeOp range, Value position) {
+  return b.both(b.lt(position, range.getStop()),
+                b.ge(position, range.getStart() ? range.getStart() : position));
+}
+
 Value ElementBuilder::computeLoad(attn::LoadOp load) {
-  Value exists = b.i1(true);
+  Value isReal = b.i1(true);
   Values indices;
   for (Value index : load.getIndices()) {
     auto range = compute(index).getDefiningOp<attn::RangeOp>();
@@ -28,12 +33,10 @@ Value ElementBuilder::computeLoad(attn::LoadOp load) {
                       : range ? range.getFirst()
                               : compute(index));
     if (range)
-      exists = b.both(b.both(exists, b.lt(indices.back(), range.getStop())),
-                      b.ge(indices.back(), range.getStart() ? range.getStart()
-                                                            : indices.back()));
+      isReal = b.both(isReal, exists(range, indices.back()));
   }
   // An index outside the view reads zero, and touches no memory.
-  indices.back() = b.select(exists, indices.back(), -1);
+  indices.back() = b.select(isReal, indices.back(), -1);
   return attn::LoadOp::create(b, getElementTypeOrSelf(load.getType()),
                               load.getView(), indices);
 }
@@ -55,13 +58,11 @@ Value ElementBuilder::compute(Value value) {
     result = operands[0];
   } else if (isa<attn::IotaOp, attn::ExistsOp>(op)) {
     auto range = operands[0].getDefiningOp<attn::RangeOp>();
-    result = attn::getCols(value.getType()) > 1
+    result = (runsDown ? attn::getRows : attn::getCols)(value.getType()) > 1
                  ? b.add(range.getFirst(), column)
                  : range.getFirst();
     if (isa<attn::ExistsOp>(op))
-      result =
-          b.both(b.lt(result, range.getStop()),
-                 b.ge(result, range.getStart() ? range.getStart() : result));
+      result = exists(range, result);
   } else if (auto load = dyn_cast<attn::LoadOp>(op)) {
     result = computeLoad(load);
   } else if (isa<attn::GatherOp>(op)) {

@@ -9,10 +9,12 @@
 
 namespace mlir::hopper {
 
-/// Emits scalar code for the element in the first row and in `column`.
+/// Emits scalar code for the element in the first row and in `column`, or with
+/// `runsDown` for that of the transpose.
 struct ElementBuilder {
   Value compute(Value value);
   Value computeLoad(attn::LoadOp load);
+  Value exists(attn::RangeOp range, Value position);
 
   attn::ScalarBuilder &b;
   attn::IntegerRanges &ranges;
@@ -22,6 +24,7 @@ struct ElementBuilder {
   /// The pure scalars of this block are computed again, and others used as they
   /// are.
   Block *copiesScalars = nullptr;
+  bool runsDown = false;
   IRMapping elements;
 };
 

@@ -13,6 +13,15 @@ using namespace mlir;
 using namespace mlir::hopper;
 using attn::ValueSet;
 
+int hopper::countResidents(attn::KernelOp kernel) {
+  attn::Schedule schedule = attn::Schedule::of(kernel);
+  return schedule.consumers == 1 &&
+                 !attn::containsOp<attn::JoinOp, attn::WorkersOp,
+                                   attn::QueueOp>(kernel)
+             ? schedule.residents
+             : 1;
+}
+
 int hopper::getHelperRegisters(attn::KernelOp kernel) {
   // Reading indices, relaying tiles and dividing take more than the least.
   WalkResult result = kernel.walk([](Operation *op) {
@@ -23,8 +32,10 @@ int hopper::getHelperRegisters(attn::KernelOp kernel) {
     bool divides = isa<attn::DivOp, attn::ModOp>(op) &&
                    !attn::getConstantNumber(op->getOperand(1)) &&
                    isa<ColumnsOp, InscribeOp>(op->getParentOp());
-    return WalkResult(
-        failure(readsIndex || relays || divides || isa<attn::PagedOp>(op)));
+    bool copiesRows =
+        isa<CopyRowsOp, attn::PagedOp>(op) ||
+        (isa<FetchOp>(op) && attn::gathersRows(op->getOperands()));
+    return WalkResult(failure(readsIndex || relays || divides || copiesRows));
   });
   return attn::Schedule::of(kernel).consumers == 3 || hasGatherer(kernel) ? 32
          : result.wasInterrupted()                                        ? 40
@@ -33,7 +44,8 @@ int hopper::getHelperRegisters(attn::KernelOp kernel) {
 
 int hopper::getConsumerRegisters(attn::KernelOp kernel) {
   int consumers = attn::Schedule::of(kernel).consumers;
-  return consumers == 1 ? 255
+  return countResidents(kernel) > 1 ? 256 - getHelperRegisters(kernel)
+         : consumers == 1           ? 255
          : hasGatherer(kernel)
              ? (512 - getHelperRegisters(kernel) - kGathererRegisters) / 2
          : consumers == 2 ? (504 - getHelperRegisters(kernel)) / 2
@@ -116,7 +128,7 @@ static void measure(Block &block, ValueSet live, const attn::Schedule &schedule,
     // Integers from a table go into a mask one by one.
     bool gathersFloats = isa<attn::GatherOp>(op) &&
                          isa<FloatType>(getElementTypeOrSelf(op.getResult(0)));
-    if (isa<MmaOp, attn::SoftmaxStepOp, attn::ScanOp>(op) ||
+    if (isa<MmaOp, attn::SoftmaxStepOp, attn::ScanOp, ScanDownOp>(op) ||
         ((isa<attn::LoadOp>(op) || gathersFloats) &&
          attn::getCols(op.getResult(0).getType()) > 1))
       record(live);
@@ -129,7 +141,8 @@ static void measure(Block &block, ValueSet live, const attn::Schedule &schedule,
     for (Region &region : op.getRegions())
       if (!region.empty() && !isa<ColumnsOp>(op))
         measure(region.front(), live, schedule, resources);
-    for (Value operand : op.getOperands())
+    // The indices of a fetch are the loader's.
+    for (Value operand : isa<FetchOp>(op) ? ValueRange() : op.getOperands())
       addLive(operand, live);
     if (auto await = dyn_cast<AwaitOp>(op))
       if (auto dot = await.getPending().getDefiningOp<MmaOp>())
@@ -148,6 +161,8 @@ int64_t hopper::getOverlayBytes(attn::KernelOp kernel) {
 }
 
 Resources::Resources(attn::KernelOp kernel) {
+  // The system keeps a kilobyte for each thread block.
+  availableBytes = (kSharedBytes + 1024) / countResidents(kernel) - 1024;
   sharedBytes += getOverlayBytes(kernel);
   int64_t buffers = 0;
   for (RingOp ring : kernel.getOps<RingOp>()) {

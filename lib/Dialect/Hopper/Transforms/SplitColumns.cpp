@@ -54,9 +54,12 @@ public:
 private:
   bool keepsColumnsApart(Operation *op, Value tile) const;
   void connect(Operation *op);
+  void mergeShares(attn::ReduceOp reduce) const;
 
   attn::KernelOp kernel;
   int64_t consumers;
+  bool mayMeet = !attn::containsOp<attn::JoinOp>(kernel) &&
+                 attn::Schedule::of(kernel).stages > 0;
   llvm::EquivalenceClasses<Value> sameRows, sameColumns;
   /// Tiles whose columns must stay with one consumer.
   Values mixed;
@@ -77,6 +80,11 @@ bool Inference::keepsColumnsApart(Operation *op, Value tile) const {
   if (isa<StageOp, ReadOp>(op))
     return hasSharesOf(
         std::max<int64_t>(SharedLayout(getHeldTile(tile)).panelCols, 16));
+  if (isa<ReduceDownOp, ScanDownOp>(op))
+    return hasSharesOf(16);
+  // After a join, warps go their own ways, and cannot meet.
+  if (isa<attn::ReduceOp>(op))
+    return mayMeet && hasSharesOf(8);
   return op->hasTrait<OpTrait::Elementwise>() ||
          isa<AwaitOp, arith::ConstantOp, attn::BroadcastOp,
              attn::SoftmaxRescaleOp, attn::SoftmaxNormalizeOp, attn::JoinOp,
@@ -87,6 +95,9 @@ void Inference::connect(Operation *op) {
   Values tiles = llvm::filter_to_vector<6>(
       attn::join(op->getOperands(), op->getResults()), getHeldTile);
   Values wide;
+  // Its result may be a column, whose rows were the source's columns.
+  if (isa<ReduceDownOp>(op))
+    tiles.truncate(1);
   for (Value tile : tiles) {
     sameRows.unionSets(tiles[0], tile);
     if (hasColumns(tile))
@@ -115,6 +126,18 @@ static void setHolders(Value value, bool isByColumns) {
         cast<DenseElementsAttr>(constant.getValue()).reshape(tile));
 }
 
+void Inference::mergeShares(attn::ReduceOp reduce) const {
+  if (!Holding(reduce.getSource().getType(), consumers).isByColumns ||
+      llvm::any_of(reduce->getUsers(), llvm::IsaPred<MergeSharesOp>))
+    return;
+  ImplicitLocOpBuilder b(reduce.getLoc(), reduce->getNextNode());
+  auto merge = MergeSharesOp::create(
+      b, reduce.getType(),
+      getExchangeRing(b, b.getLoc(), consumers * kWarpgroupRows), reduce,
+      reduce.getCombiner());
+  reduce.getResult().replaceAllUsesExcept(merge, merge);
+}
+
 void Inference::run() {
   // One constant may serve tiles that have nothing else in common.
   kernel.walk([](arith::ConstantOp constant) {
@@ -141,16 +164,27 @@ void Inference::run() {
   DenseSet<Value> unsplittable, split, shared;
   for (Value tile : mixed)
     unsplittable.insert(sameColumns.getLeaderValue(tile));
-  kernel.walk([&](MmaOp dot) {
-    if (!hasColumns(dot) || getRows(getHeldTile(dot)) > kWarpgroupRows ||
-        unsplittable.contains(sameColumns.getLeaderValue(dot)))
+  kernel.walk([&](Operation *op) {
+    Value tile = isa<MmaOp>(op)     ? op->getResult(0)
+                 : isa<StageOp>(op) ? op->getOperand(1)
+                                    : Value();
+    if (!tile || !hasColumns(tile) ||
+        getRows(getHeldTile(tile)) > kWarpgroupRows ||
+        unsplittable.contains(sameColumns.getLeaderValue(tile)))
       return;
-    split.insert(sameColumns.getLeaderValue(dot));
-    shared.insert(sameRows.getLeaderValue(dot));
+    split.insert(sameColumns.getLeaderValue(tile));
+    shared.insert(sameRows.getLeaderValue(tile));
   });
+  // Tiles that no dot makes follow suit.
+  for (Value tile : tiles)
+    if (hasColumns(tile) &&
+        getCols(getHeldTile(tile)) % (64 * consumers) == 0 &&
+        !unsplittable.contains(sameColumns.getLeaderValue(tile)))
+      split.insert(sameColumns.getLeaderValue(tile));
   for (Value tile : tiles)
     if (shared.contains(sameRows.getLeaderValue(tile)))
       setHolders(tile, split.contains(sameColumns.getLeaderValue(tile)));
+  kernel.walk([&](attn::ReduceOp reduce) { mergeShares(reduce); });
 }
 
 namespace {

@@ -12,6 +12,7 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "Elements.h"
 #include "attn/Dialect/Attn/IR/ScalarBuilder.h"
 #include "attn/Dialect/Attn/IR/Schedule.h"
 #include "attn/Dialect/Hopper/Transforms/Passes.h"
@@ -58,6 +59,7 @@ private:
   void emitBlock(Block &block);
   void emitControlFlow(Operation *op);
   void emitFetch(FetchOp fetch);
+  void emitRowCopies(FetchOp fetch, RingOp landing);
   void emitColumns(ColumnsOp work);
   void emitPlan(attn::PlanOp plan);
   void emitHandOver(StageOp stage);
@@ -83,6 +85,11 @@ static bool isShared(Operation *op) {
 static bool isForGatherer(Operation *op) {
   return isa_and_nonnull<StageOp>(op) &&
          llvm::any_of(op->getUsers(), isGathered);
+}
+
+static bool goesByRows(Operation *op) {
+  auto fetch = dyn_cast<FetchOp>(op);
+  return fetch && isCopiedByRows(fetch.getView(), fetch.getIndices());
 }
 
 bool Role::owns(Operation *op) const {
@@ -121,6 +128,12 @@ void Role::keep(Operation *op) {
              (!isa<StageOp, VoteOp>(op) || job.kind == RoleKind::Consumer)) {
     inputs.insert_range(op->getOperands());
     getUsedValuesDefinedAbove(op->getRegions(), inputs);
+  }
+  // A loader computes its indices lane by lane, from what is not a tile.
+  auto isScalar = [](Value value) { return !attn::isTile(value.getType()); };
+  if (isa<FetchOp>(op)) {
+    inputs = attn::getSources(inputs.getArrayRef(), isScalar);
+    inputs.remove_if(std::not_fn(isScalar));
   }
   for (Value input : inputs)
     keep(input);
@@ -209,6 +222,29 @@ void Role::emitControlFlow(Operation *op) {
   }
 }
 
+void Role::emitRowCopies(FetchOp fetch, RingOp landing) {
+  auto copy = CopyRowsOp::create(b, landing, fetch.getView());
+  OpBuilder::InsertionGuard guard(b);
+  Value row = b.createBlock(&copy.getRegion(), {}, b.getI64Type(), b.getLoc())
+                  ->getArgument(0);
+  attn::IntegerRanges ranges;
+  auto keepsRange = [](Value) { return false; };
+  ElementBuilder builder{b, ranges, row, keepsRange, nullptr, true, mapping};
+  Values indices;
+  for (Value index : fetch.getIndices().drop_back()) {
+    indices.push_back(builder.compute(index));
+    if (auto range = indices.back().getDefiningOp<attn::RangeOp>()) {
+      Value position = b.add(range.getFirst(), row);
+      indices.back() = b.select(builder.exists(range, position), position, -1);
+    }
+  }
+  indices.push_back(mapping.lookupOrDefault(fetch.getIndices().back())
+                        .getDefiningOp<attn::RangeOp>()
+                        .getFirst());
+  b.setLoc(fetch.getLoc());
+  attn::YieldOp::create(b, indices);
+}
+
 void Role::emitFetch(FetchOp fetch) {
   RingOp landing = fetch.getRing().getDefiningOp<RingOp>().getLanding();
   if (job.kind == RoleKind::Consumer || job.kind == RoleKind::Gatherer) {
@@ -216,6 +252,8 @@ void Role::emitFetch(FetchOp fetch) {
                 ConsumeOp::create(b, fetch.getRing()).getSlot());
   } else if (job.kind == RoleKind::Copier) {
     RelayOp::create(b, fetch.getRing());
+  } else if (job.kind == RoleKind::Loader && goesByRows(fetch)) {
+    emitRowCopies(fetch, landing);
   } else if (job.kind == RoleKind::Loader) {
     auto indices = llvm::map_to_vector(fetch.getIndices(), [&](Value index) {
       return mapping.lookupOrDefault(index);
@@ -345,8 +383,9 @@ static void takeTurns(Block *block) {
       if (OpBuilder b(&op); !last)
         TakeTurnOp::create(b, op.getLoc());
       last = &op;
-    } else if (last && isa<AwaitOp, ReleaseOp, ReceiveOp, PublishOp, DrainOp,
-                           VoteOp, attn::QueueOp>(op)) {
+    } else if (last &&
+               (isExchange(&op) || isa<AwaitOp, ReleaseOp, ReceiveOp, PublishOp,
+                                       DrainOp, VoteOp, attn::QueueOp>(op))) {
       OpBuilder b(last->getNextNode());
       PassTurnOp::create(b, std::exchange(last, nullptr)->getLoc());
     }
@@ -375,6 +414,14 @@ static SmallVector<Job> listJobs(attn::KernelOp kernel) {
   if (!relayed.empty())
     others.push_back(
         {RoleKind::Copier, end -= kCopierWarps, kCopierWarps, relayed});
+  // Copying rows is a warp's own work, so it gets two if it can.
+  auto byRows = llvm::filter_to_vector(fetched, [](RingOp ring) {
+    return llvm::all_of(ring->getUsers(), goesByRows);
+  });
+  if (!byRows.empty() && relayed.empty()) {
+    others.push_back({RoleKind::Loader, end -= 2, 2, byRows});
+    fetched.set_subtract(byRows);
+  }
   if (!written.empty() && end > 2)
     others.push_back({RoleKind::Scribe, --end, 1, llvm::to_vector(written)});
   else

@@ -10,6 +10,7 @@
 
 #include "attn/Dialect/Hopper/IR/HopperDialect.h"
 #include "attn/Dialect/Hopper/Transforms/Passes.h"
+#include "attn/Dialect/Hopper/Transforms/Resources.h"
 
 namespace mlir::hopper {
 #define GEN_PASS_DEF_STEERPTXASPASS
@@ -32,6 +33,12 @@ static void forkClosingStep(scf::ForOp loop) {
         !isa<AwaitOp, ReleaseOp, RenewOp, attn::SoftmaxRescaleOp>(op))
       return;
   }
+}
+
+/// A recurrence stages many more tiles than attention or its gradient does.
+static void markCrowded(scf::ForOp loop) {
+  if (llvm::hasNItemsOrMore(loop.getOps<PublishOp>(), 3))
+    loop->setAttr(kCrowdedAttribute, UnitAttr::get(loop.getContext()));
 }
 
 /// A maximum takes no registers, so it can run under the dot that the
@@ -117,6 +124,7 @@ struct SteerPtxas : hopper::impl::SteerPtxasPassBase<SteerPtxas> {
   void runOnOperation() override {
     for (RoleOp role : getOperation().getOps<RoleOp>()) {
       role.walk(forkClosingStep);
+      role.walk(markCrowded);
       SmallVector<MmaOp> dots;
       role.walk([&](MmaOp dot) { dots.push_back(dot); });
       // A gatherer leaves no registers for that.

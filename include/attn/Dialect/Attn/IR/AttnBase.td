@@ -3,8 +3,8 @@
 #ifndef ATTN_DIALECT_ATTN_IR_ATTNBASE_TD
 #define ATTN_DIALECT_ATTN_IR_ATTNBASE_TD
 
+include "attn/Dialect/Attn/IR/AttnEnums.td"
 include "mlir/IR/AttrTypeBase.td"
-include "mlir/IR/EnumAttr.td"
 include "mlir/IR/OpAsmInterface.td"
 include "mlir/IR/OpBase.td"
 include "mlir/IR/SymbolInterfaces.td"
@@ -136,6 +136,7 @@ def Attn_IndexTile : Attn_TileOf<[I64]>;
 def Attn_Mask : Attn_TileOf<[I1]>;
 def Attn_Value : AnyTypeOf<[Attn_Scalar, Attn_Tile], "scalar or tile">;
 def Attn_Index : AnyTypeOf<[I64, Attn_Range], "i64 or range">;
+def Attn_ReadIndex : AnyTypeOf<[I64, Attn_Range, Attn_IndexTile], "i64, range or column of i64">;
 
 class Attn_Op<string mnemonic, list<Trait> traits = []>
     : Op<Attn_Dialect, mnemonic, traits>;

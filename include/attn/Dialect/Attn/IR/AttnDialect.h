@@ -76,6 +76,10 @@ namespace mlir::attn {
 
 /// The axes of a view that `indices` covers with ranges.
 SmallVector<unsigned, 2> getRangeAxes(ValueRange indices);
+/// Whether columns of indices give the rows of a load.
+inline bool gathersRows(ValueRange indices) {
+  return llvm::any_of(indices.getTypes(), isTile);
+}
 
 /// The argument that holds a view's elements, which for a paged one is its
 /// pages.

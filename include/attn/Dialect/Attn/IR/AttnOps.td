@@ -7,14 +7,6 @@ include "attn/Dialect/Attn/IR/KernelOps.td"
 include "attn/Dialect/Attn/IR/OpenOps.td"
 include "attn/Dialect/Attn/IR/PlanningOps.td"
 
-def Attn_Combiner : I32EnumAttr<"Combiner", "how two elements combine", [
-    I32EnumAttrCase<"Sum", 0, "sum">,
-    I32EnumAttrCase<"Product", 1, "product">,
-    I32EnumAttrCase<"Max", 2, "max">,
-    I32EnumAttrCase<"Min", 3, "min">]> {
-  let cppNamespace = "::mlir::attn";
-}
-
 //===----------------------------------------------------------------------===//
 // Ranges and memory
 //===----------------------------------------------------------------------===//
@@ -87,12 +79,13 @@ def Attn_LoadOp : Attn_Op<"load", [Pure]> {
     `zero_rows` or `zero_cols` asks for zero, as a dot over that axis must.
     Copies of one load have the same `stream`, and so share a ring of buffers.
     8-bit numbers may be loaded as 16-bit floats, and integers in their own width.
+    In the closed form, columns of indices may give the rows, if the last index is the only range.
 
     ```mlir
     %t = attn.load %k[%h, %cols, %all] : <f16[H, N, 64]>[i64, !attn.range<128>, !attn.range<64>] -> tensor<128x64xf16>
     ```
   }];
-  let arguments = (ins Attn_View:$view, Variadic<Attn_Index>:$indices,
+  let arguments = (ins Attn_View:$view, Variadic<Attn_ReadIndex>:$indices,
                        UnitAttr:$zero_rows, UnitAttr:$zero_cols,
                        OptionalAttr<I32Attr>:$stream);
   let results = (outs Attn_Value:$result);
@@ -364,6 +357,24 @@ def Attn_DotOp : Attn_Op<"dot", [Pure,
   let results = (outs Attn_F32Tile:$result);
   let assemblyFormat = [{
     $lhs `,` $rhs (`plus` $acc^)? attr-dict `:` type($lhs) `,` type($rhs) `->` type($result)
+  }];
+  let hasVerifier = 1;
+}
+
+def Attn_SolveOp : Attn_Op<"solve", [Pure, AllElementTypesMatch<["matrix", "rhs"]>]> {
+  let summary = "The `x` for which `L @ x = rhs`, where `L` is unit lower triangular";
+  let description = [{
+    `L` is `matrix` below the diagonal, and 1 on it. With `transposed`, it solves `L.T @ x = rhs`.
+    `attn-size-tiles` turns this into dots of the operands' type.
+
+    ```mlir
+    %x = attn.solve %a, %b : tensor<64x64xbf16>, tensor<64x128xbf16> -> tensor<64x128xf32>
+    ```
+  }];
+  let arguments = (ins Attn_TileOf<[F16, BF16, F32]>:$matrix, Attn_FloatTile:$rhs, UnitAttr:$transposed);
+  let results = (outs Attn_F32Tile:$result);
+  let assemblyFormat = [{
+    $matrix (`transposed` $transposed^)? `,` $rhs attr-dict `:` type($matrix) `,` type($rhs) `->` type($result)
   }];
   let hasVerifier = 1;
 }

@@ -24,6 +24,9 @@ ValueSet getInputs(Operation *op);
 ValueSet getSources(ValueRange roots,
                     function_ref<bool(Value)> stopsAt = nullptr);
 
+/// Whether an operand of `dot` is made from a matrix that a loop carries.
+bool multipliesState(DotOp dot);
+
 /// The op that defines `value`, or whose region takes it.
 Operation *getOwner(Value value);
 

@@ -5,13 +5,6 @@
 
 include "attn/Dialect/Attn/IR/AttnBase.td"
 
-def Attn_OpenSize : I32EnumAttr<"OpenSize", "the schedule option that sizes a range", [
-    I32EnumAttrCase<"Rows", 0, "rows">,
-    I32EnumAttrCase<"Width", 1, "width">,
-    I32EnumAttrCase<"Block", 2, "block">]> {
-  let cppNamespace = "::mlir::attn";
-}
-
 def Attn_DomainOp : Attn_Op<"domain", [Pure]> {
   let summary = "The numbers from `start` up to `stop`, one by one or cut into ranges";
   let description = [{

@@ -9,6 +9,8 @@ namespace mlir::attn {
 
 /// Makes the tails of ranges explicit. Only `sizeTiles` should call this.
 LogicalResult maskTails(KernelOp kernel);
+/// Turns each solve into dots, once it is masked and closed.
+void expandSolves(KernelOp kernel);
 
 /// Each is the pass of its name.
 LogicalResult sizeTiles(KernelOp kernel);

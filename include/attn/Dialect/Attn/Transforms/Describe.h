@@ -28,7 +28,7 @@ struct RoleRecipe {
 };
 
 struct LaunchRecipe {
-  int threads = 0;
+  int threads = 0, residents = 1;
   int64_t sharedBytes = 0;
   SmallVector<TensorMapRecipe> maps;
   SmallVector<RoleRecipe> roles;

@@ -41,11 +41,23 @@ def RelaxMathPass : Pass<"attn-relax-math", "::mlir::attn::KernelOp"> {
   }];
 }
 
+def OrderWorkPass : Pass<"attn-order-work", "::mlir::attn::KernelOp"> {
+  let summary = "Reorders the body of a recurrence that holds too many tiles at once";
+}
+
 def NumberStreamsPass : Pass<"attn-number-streams", "::mlir::attn::KernelOp"> {
   let summary = "Numbers the loads and dots, so that their copies can share buffers";
   let description = [{
     The passes that copy code start by doing this, if it was not done.
   }];
+}
+
+def HalveDotsPass : Pass<"attn-halve-dots", "::mlir::attn::KernelOp"> {
+  let summary = "Cuts a dot of wide loaded tiles in two, if they have single buffers";
+}
+
+def LoadRowsPass : Pass<"attn-load-rows", "::mlir::attn::KernelOp"> {
+  let summary = "Turns a gather of whole rows into a load, which can go through a ring";
 }
 
 def FuseTilesPass : Pass<"attn-fuse-tiles", "::mlir::attn::KernelOp"> {

@@ -93,8 +93,25 @@ inline bool fillsSlot(Operation *op) {
 RingOp createRing(OpBuilder &b, Location loc, StringRef label, int64_t depth,
                   Type tile);
 
+/// Whether `op` makes the consumers meet in the kernel's ring for exchanges.
+inline bool isExchange(Operation *op) {
+  return isa<ToRowOp, ReduceDownOp, ScanDownOp, MergeSharesOp>(op);
+}
+/// How many warps of `op`'s kernel hold different rows of a tile.
+int64_t countRowWarps(Operation *op, Type tile);
+/// The words from one warp's part of an exchange to the next.
+inline int64_t getExchangeStride(int64_t length) {
+  return llvm::divideCeilSigned(length, 16) * 16;
+}
+/// That ring, with room for at least so many words in each buffer.
+RingOp getExchangeRing(OpBuilder &b, Location loc, int64_t words);
+
 /// Why TMA cannot copy this access, or empty if it can.
 StringRef whyNotTma(Value view, ValueRange indices);
+/// Whether a fetch of it goes row by row instead.
+bool isCopiedByRows(Value view, ValueRange indices);
+/// Why it can go neither way.
+StringRef whyNotCopy(Value view, ValueRange indices);
 
 /// The rows that one copy moves: all of a tile's, or a piece of one page.
 int64_t getBoxRows(Value view, ValueRange indices);

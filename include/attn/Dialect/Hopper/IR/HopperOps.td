@@ -4,6 +4,7 @@
 #define ATTN_DIALECT_HOPPER_IR_HOPPEROPS_TD
 
 include "attn/Dialect/Attn/IR/AttnBase.td"
+include "attn/Dialect/Hopper/IR/HopperEnums.td"
 
 def Hopper_Dialect : Dialect {
   let name = "hopper";
@@ -87,7 +88,7 @@ def Hopper_RingOp : Hopper_Op<"ring", [
 }
 
 class Hopper_CopyOp<string mnemonic, list<Trait> traits = []> : Hopper_Op<mnemonic, traits> {
-  let arguments = (ins Hopper_Ring:$ring, Attn_View:$view, Variadic<Attn_Index>:$indices, UnitAttr:$clip);
+  let arguments = (ins Hopper_Ring:$ring, Attn_View:$view, Variadic<Attn_ReadIndex>:$indices, UnitAttr:$clip);
   let assemblyFormat = [{
     $ring `,` $view `[` $indices `]` (`clip` $clip^)? attr-dict `:`
     type($ring) `,` type($view) `` `[` type($indices) `]`
@@ -96,10 +97,11 @@ class Hopper_CopyOp<string mnemonic, list<Trait> traits = []> : Hopper_Op<mnemon
 }
 
 def Hopper_FetchOp : Hopper_CopyOp<"fetch", [Hopper_GivesSlot]> {
-  let summary = "Copies a tile into the ring's next buffer by TMA";
+  let summary = "Copies a tile into the ring's next buffer";
   let description = [{
     What lies outside the view reads as zero. With `clip`, so do the rows
-    outside the row range.
+    outside the row range. TMA does the copy, unless the rows are gathered or lie in
+    pages fewer than 8 at a time.
 
     ```mlir
     %k = hopper.fetch %ring, %x[%rows, %all] : <2, tensor<64x64xf16>>, <f16[N, 64]>[!attn.range<64>, !attn.range<64>]
@@ -197,6 +199,72 @@ def Hopper_VoteOp : Hopper_Op<"vote"> {
   let arguments = (ins Hopper_Ring:$ring, Attn_Mask:$mask);
   let results = (outs I1:$result);
   let assemblyFormat = "$ring `,` $mask attr-dict `:` type($ring) `,` type($mask)";
+}
+
+def Hopper_ToColumnOp : Hopper_Op<"to_column", [Pure, SameOperandsAndResultElementType]> {
+  let summary = "Transposes a row, which every warp holds whole";
+  let description = [{
+    ```mlir
+    %column = hopper.to_column %row : tensor<1x64xf32> -> tensor<64x1xf32>
+    ```
+  }];
+  let arguments = (ins Attn_Tile:$source);
+  let results = (outs Attn_Tile:$result);
+  let assemblyFormat = "$source attr-dict `:` type($source) `->` type($result)";
+  let hasVerifier = 1;
+}
+
+// The consumers' warps leave words in a ring of vectors, and meet once.
+class Hopper_ExchangeOp<string mnemonic> : Hopper_Op<mnemonic> {
+  let results = (outs Attn_F32Tile:$result);
+  let hasVerifier = 1;
+  defvar operands = "$ring `,` $source attr-dict `:` type($ring) `,` type($source) `->` type($result)";
+  let assemblyFormat = operands;
+  string combiningFormat = "$combiner " # operands;
+  dag combiningArguments = (ins Hopper_Ring:$ring, Attn_F32Tile:$source, Attn_Combiner:$combiner);
+}
+
+def Hopper_ToRowOp : Hopper_ExchangeOp<"to_row"> {
+  let summary = "Transposes a column, through a ring of vectors";
+  let description = [{
+    ```mlir
+    %row = hopper.to_row %ring, %column : <2, tensor<1x64xi32>>, tensor<64x1xf32> -> tensor<1x64xf32>
+    ```
+  }];
+  let arguments = (ins Hopper_Ring:$ring, Attn_F32Tile:$source);
+}
+
+def Hopper_ReduceDownOp : Hopper_ExchangeOp<"reduce_down"> {
+  let summary = "Combines the elements of each column, and gives them as a row or as a column";
+  let description = [{
+    ```mlir
+    %sums = hopper.reduce_down sum %ring, %t : <2, tensor<1x512xi32>>, tensor<64x128xf32> -> tensor<1x128xf32>
+    ```
+  }];
+  let arguments = combiningArguments;
+  let assemblyFormat = combiningFormat;
+}
+
+def Hopper_ScanDownOp : Hopper_ExchangeOp<"scan_down"> {
+  let summary = "`attn.scan` down the columns of a tile that has at most 64 rows for each consumer";
+  let description = [{
+    ```mlir
+    %g = hopper.scan_down sum %ring, %t {reverse} : <2, tensor<1x512xi32>>, tensor<64x128xf32> -> tensor<64x128xf32>
+    ```
+  }];
+  let arguments = !con(combiningArguments, (ins UnitAttr:$reverse));
+  let assemblyFormat = combiningFormat;
+}
+
+def Hopper_MergeSharesOp : Hopper_ExchangeOp<"merge_shares"> {
+  let summary = "Ends an `attn.reduce` of which each consumer has done its share of the columns";
+  let description = [{
+    ```mlir
+    %all = hopper.merge_shares sum %ring, %own : <2, tensor<1x128xi32>>, tensor<64x1xf32> -> tensor<64x1xf32>
+    ```
+  }];
+  let arguments = combiningArguments;
+  let assemblyFormat = combiningFormat;
 }
 
 def Hopper_ReleaseOp : Hopper_Op<"release"> {
@@ -298,16 +366,6 @@ def Hopper_StoreOp : Hopper_Op<"store"> {
 // The program split into roles
 //===----------------------------------------------------------------------===//
 
-def Hopper_RoleKind : I32EnumAttr<"RoleKind", "what a group of warps does", [
-    I32EnumAttrCase<"Planner", 0, "planner">,
-    I32EnumAttrCase<"Loader", 1, "loader">,
-    I32EnumAttrCase<"Consumer", 2, "consumer">,
-    I32EnumAttrCase<"Copier", 3, "copier">,
-    I32EnumAttrCase<"Scribe", 4, "scribe">,
-    I32EnumAttrCase<"Gatherer", 5, "gatherer">]> {
-  let cppNamespace = "::mlir::hopper";
-}
-
 def Hopper_RoleOp : Hopper_Op<"role", [
     SingleBlockImplicitTerminator<"::mlir::attn::YieldOp">, HasParent<"::mlir::attn::KernelOp">]> {
   let summary = "The program of some warps; all roles run at once";
@@ -328,6 +386,24 @@ def Hopper_ProduceOp : Hopper_CopyOp<"produce"> {
     hopper.produce %ring, %x[%rows, %all] : <2, tensor<64x64xf16>>, <f16[N, 64]>[!attn.range<64>, !attn.range<64>]
     ```
   }];
+}
+
+def Hopper_CopyRowsOp : Hopper_Op<"copy_rows", [SingleBlock]> {
+  let summary = "A loader's half of a fetch that TMA cannot do: its lanes copy 16 bytes at a time";
+  let description = [{
+    The body takes the number of a row of the tile, and yields the indices of its first element.
+
+    ```mlir
+    hopper.copy_rows %ring, %x : <2, tensor<64x64xf16>>, <f16[N, 64]> {
+    ^bb0(%row: i64):
+      attn.yield %id, %zero : i64, i64
+    }
+    ```
+  }];
+  let arguments = (ins Hopper_Ring:$ring, Attn_View:$view);
+  let regions = (region SizedRegion<1>:$region);
+  let assemblyFormat = "$ring `,` $view attr-dict `:` type($ring) `,` type($view) $region";
+  let hasVerifier = 1;
 }
 
 def Hopper_RelayOp : Hopper_Op<"relay"> {

@@ -36,6 +36,10 @@ def SizeRingsPass : Pass<"hopper-size-rings", "::mlir::attn::KernelOp"> {
   let summary = "Deepens each ring that has fewer buffers than the program holds at once";
 }
 
+def ShareBuffersPass : Pass<"hopper-share-buffers", "::mlir::attn::KernelOp"> {
+  let summary = "Lets staged tiles that are never held together share a ring, if shared memory is short";
+}
+
 def ScheduleAsyncPass : Pass<"hopper-schedule-async", "::mlir::attn::KernelOp"> {
   let summary = "Delays each await, so that dots run while other work goes on";
 }

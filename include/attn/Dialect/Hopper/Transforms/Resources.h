@@ -7,12 +7,19 @@
 
 namespace mlir::hopper {
 
+/// The thread blocks that share an SM. Two have one consumer each, and work
+/// that never waits for another block's.
+int countResidents(attn::KernelOp kernel);
+
 /// The registers that each thread of a consumer may use, and what that leaves
 /// for the other roles.
 int getConsumerRegisters(attn::KernelOp kernel);
 int getHelperRegisters(attn::KernelOp kernel);
 /// The least with which ptxas lets a dot have 32.
 constexpr int kGathererRegisters = 64;
+
+/// Marks a loop whose tiles leave no registers for work that LLVM would move.
+constexpr StringLiteral kCrowdedAttribute = "hopper.crowded";
 
 /// The buffers whose barriers `kControlBytes` has room for.
 constexpr int64_t kControlledBuffers = 27;
@@ -21,10 +28,10 @@ struct Resources {
   /// Measures a sequential hopper kernel.
   explicit Resources(attn::KernelOp kernel);
 
-  bool fitsShared() const { return sharedBytes <= kSharedBytes; }
+  bool fitsShared() const { return sharedBytes <= availableBytes; }
   bool fitsRegisters() const { return tileRegisters <= availableRegisters; }
 
-  int64_t sharedBytes = kControlBytes;
+  int64_t sharedBytes = kControlBytes, availableBytes = 0;
   /// The tiles that are live together where they take most registers, with the
   /// registers of each.
   SmallVector<std::pair<Value, int64_t>> peakTiles;
