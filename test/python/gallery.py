@@ -146,6 +146,25 @@ def make_cases(m, n, device, heads=2):
         "w": normal(n, 328, device=device),
         "bias": normal(328, dtype=torch.float32, device=device),
     }
+    few = min(m, 5)
+    chosen = integers(torch.rand(few, n + 9).argsort(-1)[:, :150] - 9).clamp_min(-1)
+    groups = [normal(1, min(n, 150), 1, *shape, device=device) for shape in ([12, 64], [64], [64])]
+    selected = integers(torch.rand(1, min(n, 150), 1, 4).argsort(-1)[..., :3] - 1)
+
+    def sparse_rows(q, cache):
+        visible = (chosen[:, :, None] == j).any(1)[:, None]
+        return dense(q, cache[None], cache[None, :, :512], visible)[0]
+
+    def selected_blocks(q, k, v):
+        own = slice(q.shape[1])
+        visible = (selected[0, :, 0, :, None] == j[:, own] // 64).any(1) & causal[own, own]
+        o = dense(*[x[0].transpose(0, 1) for x in (q[:, :, 0], k, v)], visible)[0]
+        return o.transpose(0, 1)[None, :, None]
+
+    def indexer(q, k, weights):
+        scores = (q.double() @ k.double().T).to(weights.dtype).relu() * weights[..., None]
+        return scores.sum(1).masked_fill(~causal[n - m :], -math.inf)
+
     return {
         "attention": Case(cross, lambda q, k, v: dense(q, k, v, distances(q, k) >= 0)),
         **{
@@ -206,6 +225,25 @@ def make_cases(m, n, device, heads=2):
             lambda q, k, v: dense(q, k, v, j < n - n // 5)[0],
         ),
         "latent": Case(cache, latent),
+        "sparse_rows": Case(
+            {
+                "q": normal(few, 70, 576, device=device),
+                "cache": normal(n, 576, device=device),
+                "chosen": chosen,
+            },
+            sparse_rows,
+        ),
+        "selected_blocks": Case(
+            dict(zip("qkv", groups, strict=True), blocks=selected), selected_blocks
+        ),
+        "indexer": Case(
+            {
+                "q": normal(m, 3, 64, device=device),
+                "k": normal(n, 64, device=device),
+                "weights": normal(m, 3, dtype=torch.float32, device=device),
+            },
+            indexer,
+        ),
         "fp8": Case(
             {name: x.to(torch.float8_e4m3fn) for name, x in qkv.items()},
             lambda q, k, v: dense(q, k, v, causal)[0]

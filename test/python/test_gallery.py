@@ -10,16 +10,17 @@ from support import AWKWARD_LENGTHS, EXAMPLES, tool
 SEQUENTIAL_PASSES = [
     "attn-size-tiles",
     "attn-split-f32-dots,cse,attn-order-stores",
-    "canonicalize,cse,attn-fuse-tiles,attn-separate-indices,attn-relax-math",
+    "canonicalize,cse,attn-load-rows,attn-halve-dots",
+    "attn-fuse-tiles,attn-separate-indices,attn-relax-math",
     "loop-invariant-code-motion,canonicalize,cse,attn-skip-blocks",
-    "canonicalize,cse,attn-number-streams,attn-split-loops",
+    "canonicalize,cse,attn-order-work,attn-number-streams,attn-split-loops",
     "attn-make-persistent",
     "attn-rotate-loops",
     "attn-split-masked",
     "canonicalize,cse,convert-attn-to-hopper",
     "hopper-gather-products,hopper-share-columns",
     "hopper-schedule-async,hopper-size-rings,hopper-verify-ownership",
-    "hopper-split-columns",
+    "hopper-split-columns,hopper-share-buffers",
 ]
 
 
@@ -29,8 +30,8 @@ def source(name):
 
 def test_every_example_has_a_case():
     files = {path for path in EXAMPLES.rglob("*.attn") if "\nkernel " in path.read_text()}
-    # test_stores.py has the one that is no forward pass.
-    assert files == {source(name) for name in [*NAMES, "backward"]}
+    # test_stores.py and test_recurrences.py have the others.
+    assert files == {source(name) for name in [*NAMES, "backward", "scalar_decay", "delta_rule"]}
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -102,3 +102,17 @@ def test_five_dots_compile_well(d):
     explanation = tool("translate", EXAMPLES / "backward.attn", f"-DD={d}", "--explain")
     assert explanation.count(": a dot of") == 5 and "padding" not in explanation
     assert "empty (skipped)" in explanation and "consumers=2" in explanation
+
+
+@pytest.mark.parametrize("dtype", [torch.half, torch.float])
+@pytest.mark.parametrize("offset", [0, 1])
+def test_threads_store_pairs_only_where_those_are_aligned(device, dtype, offset):
+    source = """
+kernel double[T](x: T[N, 24]) -> (y: T[N, 24]):
+    for rows in parallel(tiles(N)):
+        y[rows, :] = T(x[rows, :] * 2)
+"""
+    x = torch.randn(70, 24, device=device).to(dtype)
+    room = x.new_zeros(70, 26)
+    attn.compile(source, schedule="store_cols=0")(x, y=room[:, offset : offset + 24])
+    assert torch.equal(room, torch.nn.functional.pad(2 * x, (offset, 2 - offset)))
