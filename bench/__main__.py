@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from . import gym, models, plain, programs, serving, training, variants
+from . import gym, linear, models, plain, programs, serving, sparse, training, variants
 from .plot import plot
 from .race import race
 
@@ -34,6 +34,9 @@ SUITES: dict[str, training.Suite] = {
         programs.quantized,
         programs.matrices,
         gym.gym,
+        sparse.sparse,
+        sparse.small_pages,
+        linear.linear,
         models.models,
     )
 }
@@ -49,6 +52,7 @@ SUITES |= {
         "fused",
         "gym",
         "programs",
+        "linear",
     )
     for part in ("backward", "training")
 }
@@ -76,7 +80,7 @@ def main() -> None:
             "cuda": torch.version.cuda,
             "cudnn": torch.backends.cudnn.version(),
         }
-        for module in ("triton", "flash_attn_3"):
+        for module in ("triton", "flash_attn_3", "fla"):
             if importlib.util.find_spec(module):
                 versions[module] = getattr(
                     importlib.import_module(module), "__version__", "unknown"
