@@ -161,6 +161,12 @@ def make_cases(m, n, device, heads=2):
         o = dense(*[x[0].transpose(0, 1) for x in (q[:, :, 0], k, v)], visible)[0]
         return o.transpose(0, 1)[None, :, None]
 
+    def off_zero(*shape):
+        """Their dots are exact and never 0, so no rounding decides the slope of a ReLU."""
+        x = (normal(*shape, device=device) * 4).round() / 4
+        x[..., 0] = 1 / 8
+        return x
+
     def indexer(q, k, weights):
         scores = (q.double() @ k.double().T).to(weights.dtype).relu() * weights[..., None]
         return scores.sum(1).masked_fill(~causal[n - m :], -math.inf)
@@ -238,8 +244,8 @@ def make_cases(m, n, device, heads=2):
         ),
         "indexer": Case(
             {
-                "q": normal(m, 3, 64, device=device),
-                "k": normal(n, 64, device=device),
+                "q": off_zero(m, 3, 64),
+                "k": off_zero(n, 64),
                 "weights": normal(m, 3, dtype=torch.float32, device=device),
             },
             indexer,
