@@ -16,11 +16,26 @@ using attn::getCols;
 
 namespace {
 struct RelayLowering : Lowering {
+  void stream(int64_t steps, function_ref<Values(int64_t)> load,
+              function_ref<void(int64_t, ValueRange)> store);
   void transposeBytes(RankedTensorType tile, Value from, Value to);
   void widenBytes(RankedTensorType tile, Type wide, Value from, Value to);
   void lower(RelayOp op);
 };
 } // namespace
+
+/// Dots starve loads from shared memory, and ptxas moves none above a store. So
+/// each starts as many steps ahead as the registers allow.
+void RelayLowering::stream(int64_t steps, function_ref<Values(int64_t)> load,
+                           function_ref<void(int64_t, ValueRange)> store) {
+  int64_t ahead = getHelperRegisters(kernel) < 40 ? 2 : 4;
+  SmallVector<Values> loaded;
+  for (int64_t step = 0; step < steps; ++step) {
+    while (std::ssize(loaded) < std::min(step + ahead, steps))
+      loaded.push_back(load(std::ssize(loaded)));
+    store(step, loaded[step]);
+  }
+}
 
 /// Moves 32 rows of 16 bytes at a time. ldmatrix transposes pairs of bytes, so
 /// a lane gets two rows of two columns, which a byte permutation then parts.
@@ -36,76 +51,62 @@ void RelayLowering::transposeBytes(RankedTensorType tile, Value from,
   Value ownRow = b.add(b.mul(b.urem(b.lane, 8), 2),
                        b.urem(b.flip(b.udiv(b.lane, 8), b.udiv(b.lane, 4)), 2));
   // Pinned, or LLVM keeps each term of these in a register of its own.
-  from = b.pin(b.add(from, shared.getSwizzledOffset(0, b.lane, b.i32(0))));
-  to =
-      b.pin(b.add(to, shared.getSwizzledOffset(0, ownRow, b.both(b.lane, 16))));
-  constexpr int64_t kBatch = 64;
-  Value rounds = b.udiv(
-      b.sub(b.i32(target.rows / 16 + kCopierWarps - 1), b.warp), kCopierWarps);
-  b.repeat(b.i32(0), rounds, {}, [&](Value round, ValueRange) {
-    Value col = b.mul(b.add(b.mul(round, kCopierWarps), b.warp), 16);
-    Value reads =
-        b.add(b.flip(from, b.urem(col, kPanelBytes)),
-              b.mul(b.udiv(col, kPanelBytes), source.getPanelBytes()));
-    Value writes = b.pin(b.add(to, b.mul(col, kPanelBytes)));
-    for (int64_t first = 0; first < source.rows; first += kBatch) {
-      SmallVector<Values> loaded;
-      for (int64_t row = first; row < std::min(first + kBatch, source.rows);
-           row += 32)
-        loaded.push_back(
-            b.loadMatricesTransposed(b.add(reads, row * kPanelBytes)));
-      for (auto [i, words] : llvm::enumerate(loaded)) {
-        Values parted;
-        for (int matrix = 0; matrix < 4; ++matrix)
-          parted.push_back(b.intrinsic(
-              "llvm.nvvm.prmt", b.getI32Type(),
-              {words[matrix & 2], words[matrix | 1], selectors[matrix % 2]}));
-        b.storeMatrices(parted,
-                        shared.moveRight(target, writes,
-                                         first + 32 * static_cast<int64_t>(i)));
-      }
-    }
-    return Values();
-  });
+  Value ownCol = b.mul(b.warp, 16);
+  from = b.pin(b.add(from, shared.getSwizzledOffset(0, b.lane, ownCol)));
+  to = b.pin(b.add(to, shared.getSwizzledOffset(0, b.add(ownCol, ownRow),
+                                                b.both(b.lane, 16))));
+  int64_t pieces = source.rows / 32, strips = target.rows / 16;
+  auto getCol = [&](int64_t step) { return step / pieces * 16 * kCopierWarps; };
+  auto getRow = [&](int64_t step) { return step % pieces * 32; };
+  auto load = [&](int64_t step) {
+    return b.loadMatricesTransposed(
+        b.add(shared.moveRight(source, from, getCol(step)),
+              getRow(step) * kPanelBytes));
+  };
+  auto store = [&](int64_t step, ValueRange words) {
+    Values parted;
+    for (int matrix = 0; matrix < 4; ++matrix)
+      parted.push_back(b.intrinsic(
+          "llvm.nvvm.prmt", b.getI32Type(),
+          {words[matrix & 2], words[matrix | 1], selectors[matrix % 2]}));
+    Value place = b.add(shared.moveRight(target, to, getRow(step)),
+                        getCol(step) * kPanelBytes);
+    int64_t left = strips - getCol(step) / 16;
+    if (left >= kCopierWarps)
+      b.storeMatrices(parted, place);
+    else
+      b.when(b.lt(b.warp, left), [&] { b.storeMatrices(parted, place); });
+  };
+  stream(llvm::divideCeilSigned(strips, kCopierWarps) * pieces, load, store);
 }
 
-/// Moves 16 rows of 32 bytes at a time, with the warps on alternate rows.
+/// Moves 8 rows of 64 bytes at a time, with the warps on alternate rows.
 void RelayLowering::widenBytes(RankedTensorType tile, Type wide, Value from,
                                Value to) {
-  const int64_t batch = getHelperRegisters(kernel) < 40 ? 2 : 4;
+  static_assert(8 * kCopierWarps == 16, "rows are padded to multiples of 16");
   SharedLayout source(tile);
-  int64_t pieces = llvm::divideCeilSigned(getCols(tile), 32);
-  Value rounds = b.udiv(
-      b.sub(b.i32(source.rows / 16 + kCopierWarps - 1), b.warp), kCopierWarps);
-  b.repeat(b.i32(0), rounds, {}, [&](Value round, ValueRange) {
-    Value firstRow =
-        b.mul(b.add(b.mul(round, kCopierWarps), b.warp), 16 * kPanelBytes);
-    auto locate = [&](Value buffer, int64_t bytes) {
-      return b.pin(
-          b.add(b.add(buffer, firstRow),
-                shared.getSwizzledOffset(0, b.urem(b.lane, 16),
-                                         b.mul(b.both(b.lane, 16), bytes))));
-    };
-    Value reads = locate(from, 1), writes = locate(to, 2);
-    for (int64_t first = 0; first < pieces; first += batch) {
-      SmallVector<Values> loaded;
-      for (int64_t piece = first; piece < std::min(first + batch, pieces);
-           ++piece)
-        loaded.push_back(
-            b.loadSharedWords(shared.moveRight(source, reads, 32 * piece)));
-      for (int64_t i = 0; i < 2 * std::ssize(loaded); ++i) {
-        Values pairs;
-        for (int64_t pair = 0; pair < 4; ++pair)
-          pairs.push_back(b.widenPair(tile.getElementType(), wide,
-                                      loaded[i / 2][i % 2 * 2 + pair / 2],
-                                      pair % 2));
-        b.storeSharedWords(pairs,
-                           shared.moveRight(source, writes,
-                                            64 * (first + i / 2) + i % 2 * 16));
-      }
+  int64_t pieces = llvm::divideCeilSigned(getCols(tile), 64);
+  Value row = b.add(b.mul(b.warp, 8), b.urem(b.lane, 8)),
+        col = b.mul(b.udiv(b.lane, 8), 16);
+  from = b.pin(b.add(from, shared.getSwizzledOffset(0, row, col)));
+  to = b.pin(b.add(to, shared.getSwizzledOffset(0, row, b.mul(col, 2))));
+  auto locate = [&](Value origin, int64_t step, int64_t bytes, int64_t more) {
+    return b.add(shared.moveRight(source, origin, step % pieces * bytes + more),
+                 step / pieces * 16 * kPanelBytes);
+  };
+  auto load = [&](int64_t step) {
+    return b.loadSharedWords(locate(from, step, 64, 0));
+  };
+  auto store = [&](int64_t step, ValueRange words) {
+    for (int64_t half : {0, 1}) {
+      Values pairs;
+      for (int64_t pair = 0; pair < 4; ++pair)
+        pairs.push_back(b.widenPair(tile.getElementType(), wide,
+                                    words[2 * half + pair / 2], pair % 2));
+      b.storeSharedWords(pairs, locate(to, step, 128, 16 * half));
     }
-    return Values();
-  });
+  };
+  stream(source.rows / 16 * pieces, load, store);
 }
 
 void RelayLowering::lower(RelayOp op) {
@@ -128,8 +129,6 @@ void RelayLowering::lower(RelayOp op) {
   b.fenceAsyncProxy();
   b.syncWarp();
   b.arrive(shared.getEmptyBarrier(source, from.index));
-  // Two arrivals in a row would become a branch, which ptxas takes to diverge.
-  b.syncWarp();
   b.arrive(shared.getFullBarrier(target, to.index));
 }
 

@@ -44,7 +44,8 @@ void RingsLowering::lower(ReleaseOp op) {
     b.syncWarp();
   }
   b.arrive(
-      shared.getEmptyBarrier(shared.getRing(ring), getScalar(op.getSlot())));
+      shared.getEmptyBarrier(shared.getRing(ring), getScalar(op.getSlot())),
+      /*meets=*/false);
 }
 
 void RingsLowering::lower(SendOp op) {

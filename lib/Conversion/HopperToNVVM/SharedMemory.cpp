@@ -115,7 +115,7 @@ void SharedMemoryLowering::lower(PublishOp op) {
   }
   b.fenceAsyncProxy();
   b.syncWarp();
-  b.arrive(shared.getFullBarrier(ring, place.index));
+  b.arrive(shared.getFullBarrier(ring, place.index), /*meets=*/false);
 }
 
 /// Turns pairs of bytes into a mask of bits, four at a time.

@@ -342,9 +342,11 @@ void ThreadBuilder::waitBarrier(Value offset, Value phase) {
       "r,r,~{memory}", {}, {sharedAddress(offset), phase});
 }
 
-void ThreadBuilder::arrive(Value offset) {
+void ThreadBuilder::arrive(Value offset, bool meets) {
   inlinePtx("@$1 mbarrier.arrive.shared::cta.b64 _, [$0];", "r,b,~{memory}", {},
             {sharedAddress(offset), eq(lane, 0)});
+  if (meets)
+    syncWarp();
 }
 
 Value ThreadBuilder::createVariable() {

@@ -104,8 +104,10 @@ public:
 
   void initBarrier(Value offset, int64_t arrivals);
   void waitBarrier(Value offset, Value phase);
-  /// One arrival for the whole warp.
-  void arrive(Value offset);
+  /// One arrival for the whole warp. Unless the lanes then meet, one that ends
+  /// a loop's body makes ptxas take the loop to diverge. But it moves no work
+  /// across a meeting.
+  void arrive(Value offset, bool meets = true);
 
   /// A variable that starts at zero. LLVM promotes it to a register.
   Value createVariable();
