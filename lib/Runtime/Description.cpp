@@ -54,7 +54,7 @@ static Description::Launch parseLaunch(const Json &json,
       json.at("entry").get<std::string>(),
       static_cast<int>(getInRange(json.at("threads"), 160, 1024)),
       static_cast<int>(getInRange(json.at("shared_bytes"), 0, 1 << 20))};
-  if (json.contains("residents") && !json.contains("parts"))
+  if (json.contains("residents"))
     launch.residents = static_cast<int>(getInRange(json.at("residents"), 1, 2));
   for (const Json &map : json.at("tensor_maps")) {
     int parameter = getIndex(map.at("argument"), description.parameters.size());

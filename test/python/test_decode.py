@@ -7,7 +7,7 @@ import pytest
 import torch
 from attn._core import native
 from harness import describe, on_blocks
-from support import assert_accurate, assert_attention, distances, normal, scores_of, weigh
+from support import EXAMPLES, assert_accurate, assert_attention, distances, normal, scores_of, weigh
 
 BF16 = torch.bfloat16
 
@@ -45,6 +45,15 @@ def test_uneven_lengths(device, heads, queries, d):
     k, v, given = make_cache(device, lengths, 1536, d=d)
     q = normal(5, queries, heads, d, dtype=BF16, device=device).transpose(1, 2)
     check_each(attn.decode(q, k, v, lengths=given, return_lse=True), q, k, v, lengths)
+
+
+def test_two_thread_blocks_on_each_sm(device):
+    lengths = [20000 if device == "cuda" else 900, 70]
+    k, v, given = make_cache(device, lengths, lengths[0], dtype=torch.half)
+    q = normal(2, 2, 4, 64, device=device)
+    o = attn.load(EXAMPLES / "decode.attn", schedule="consumers=1,residents=2")(q, k, v, given)
+    for b, length in enumerate(lengths):
+        assert_attention(o[b], q[b], k[b, :, :length], v[b, :, :length])
 
 
 @pytest.mark.parametrize("blocks", [1, 3, 40])

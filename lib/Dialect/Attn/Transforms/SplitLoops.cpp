@@ -270,7 +270,9 @@ Value Splitter::addWorkspace() {
       b.getI64IntegerAttr(copies *
                           JoinOp::getRowFloats(ValueRange(merging.results)))};
   DefineOp::create(b, slotsName,
-                   split.getBlocks() ? slots : b.i64(2 * kMaxWorkers));
+                   split.getBlocks() ? slots
+                                     : b.i64(2 * kMaxWorkers *
+                                             Schedule::of(kernel).residents));
   DefineOp::create(b, rowsName, rows);
   return kernel.addArgument(
       name, ViewType::get(b.getContext(), b.getF32Type(), extents),

@@ -15,9 +15,7 @@ using attn::ValueSet;
 
 int hopper::countResidents(attn::KernelOp kernel) {
   attn::Schedule schedule = attn::Schedule::of(kernel);
-  return schedule.consumers == 1 &&
-                 !attn::containsOp<attn::JoinOp, attn::WorkersOp,
-                                   attn::QueueOp>(kernel)
+  return schedule.consumers == 1 && !attn::containsOp<attn::QueueOp>(kernel)
              ? schedule.residents
              : 1;
 }
