@@ -22,7 +22,8 @@ static constexpr Signature kSignatures[] = {
     {"abs exp exp2 log log2 log1p sin cos erf tanh sigmoid sqrt rsqrt floor "
      "round",
      1, 1, "", "x"},
-    {"maximum minimum dot solve_unit_lower", 2, 2, "", "a, b"},
+    {"maximum minimum solve_unit_lower", 2, 2, "", "a, b"},
+    {"dot", 2, 2, "fast_accumulation", "a, b, fast_accumulation=False"},
     {"where", 3, 3, "", "condition, a, b"},
     {"sum prod max min argmax argmin any all", 1, 2, "axis", "tile, axis=1"},
     {"gather", 2, 2, "axis", "tile, index, axis=1"},
@@ -104,7 +105,17 @@ Object Translator::fill(const Object &rows, const Object &cols,
   return broadcast(data, *rowAxis, *colAxis);
 }
 
-Object Translator::dot(const Object &left, const Object &right) {
+bool Translator::getFlag(const Arguments &arguments, StringRef name) {
+  auto found = arguments.keywords.find(name);
+  if (found == arguments.keywords.end())
+    return false;
+  if (found->second.kind == Object::Constant)
+    return found->second.getNumber() != 0;
+  fail("'" + name + "' must be known at compile time");
+  return false;
+}
+
+Object Translator::dot(const Object &left, const Object &right, bool isFast) {
   Object lhs = toTile(left, "dot"), rhs = toTile(right, "dot");
   if (hasFailed)
     return {};
@@ -119,7 +130,8 @@ Object Translator::dot(const Object &left, const Object &right) {
                 (lhs.cols == rhs.cols ? "; transpose the second with .T" : ""));
   return {.kind = Object::Data,
           .dtype = DType::F32,
-          .value = DotOp::create(b, lhs.value, rhs.value),
+          .value = DotOp::create(b, lhs.value, rhs.value, Value(),
+                                 isFast && isEightBit(lhs.dtype)),
           .rows = lhs.rows,
           .cols = rhs.cols};
 }
@@ -177,10 +189,9 @@ Object Translator::callAlongAxis(StringRef name, Arguments &all) {
                 (name == "max" || name == "min"
                      ? "; to compare two values, use " + name + "imum()"
                      : Twine()));
-  Object reverse = all.keywords.contains("reverse") ? all.keywords["reverse"]
-                                                    : Object::ofBool(false);
-  if (reverse.kind != Object::Constant)
-    return fail("'reverse' must be known at compile time");
+  bool isReverse = getFlag(all, "reverse");
+  if (hasFailed)
+    return {};
   Object tile = toTile(all.positional[0], name);
   if (!isTruth && name != "gather")
     tile = convert(tile, DType::F32);
@@ -192,7 +203,7 @@ Object Translator::callAlongAxis(StringRef name, Arguments &all) {
   if (!(tile = orient(tile)))
     return {};
   if (isScan)
-    tile.value = emit<ScanOp>(combiner, tile.value, reverse.getNumber() != 0);
+    tile.value = emit<ScanOp>(combiner, tile.value, isReverse);
   return orient(isScan             ? tile
                 : isTruth          ? findTruth(name == "all", tile)
                 : isSearch         ? findExtreme(combiner, tile)
@@ -360,7 +371,7 @@ Object Translator::callBuiltin(const Object &callee, Arguments arguments) {
   if (name == "maximum" || name == "minimum")
     return binary(name.take_front(3), args[0], args[1]);
   if (name == "dot")
-    return dot(args[0], args[1]);
+    return dot(args[0], args[1], getFlag(arguments, "fast_accumulation"));
   if (name == "solve_unit_lower")
     return solve(args[0], args[1]);
   if (name == "where")

@@ -139,7 +139,9 @@ private:
   Object transpose(const Object &object);
 
   Object fill(const Object &rows, const Object &cols, const Object &value);
-  Object dot(const Object &left, const Object &right);
+  /// A keyword that is False unless it is given.
+  bool getFlag(const Arguments &arguments, StringRef name);
+  Object dot(const Object &left, const Object &right, bool isFast);
   Object solve(const Object &matrix, const Object &right);
   Object emitCombiner(Combiner combiner, const Object &tile);
   Object callAlongAxis(StringRef name, Arguments &all);

@@ -34,10 +34,12 @@ static constexpr Tiling kSmallTilings[] = {
 static constexpr Buffering kBufferings[] = {
     {4, 2, 256}, {2, 2, 256}, {2, 2, 64}, {2, 1, 128}, {2, 1, 64}, {2, 1, 0}};
 
-// An 8-bit dot needs registers beside its accumulator. Consumers that take
-// turns with one set of them beat a rotated loop with two.
-static constexpr Tiling kEightBitTilings[] = {
+// An exact sum of 8-bit products needs registers beside its accumulator.
+// Consumers that take turns with one set of them beat a rotated loop with two.
+static constexpr Tiling kFlushingTilings[] = {
     {3, 128, 0, 1}, {3, 96, 0, 1}, {2, 128, 0, 1}};
+static constexpr Tiling kEightBitTilings[] = {
+    {3, 128, 1, 1}, {3, 96, 1, 1}, {2, 128, 1, 1}, {2, 96, 1, 1}};
 static constexpr Buffering kEightBitBufferings[] = {
     {4, 2, 256}, {3, 2, 128}, {3, 2, 64}, {2, 2, 64}, {2, 1, 128}, {2, 1, 64}};
 
@@ -89,13 +91,19 @@ struct Profile {
 
   DenseMap<StringAttr, OpenSize> openSizes;
   SmallVector<Type> products;
-  bool splits = false, hasEightBitDot = false, hasWidth = false,
-       hasBlock = false, hasDeepDot = false, addsInLoop = false,
-       hasSoftmax = false, isRecurrent = false;
+  bool splits = false, hasEightBitDot = false, flushes = false,
+       hasWidth = false, hasBlock = false, hasDeepDot = false,
+       addsInLoop = false, hasSoftmax = false, isRecurrent = false;
 };
 } // namespace
 
 Profile::Profile(KernelOp kernel) {
+  ValueSet scores;
+  kernel.walk([&](SoftmaxStepOp step) {
+    scores.insert_range(getSources(step.getScores(), [](Value value) {
+      return isa<BlockArgument>(value) || value.getDefiningOp<DotOp>();
+    }));
+  });
   kernel.walk([&](Operation *op) {
     if (auto domain = dyn_cast<DomainOp>(op);
         domain && domain.getOpen() && domain.getRangeType()) {
@@ -105,6 +113,8 @@ Profile::Profile(KernelOp kernel) {
     } else if (auto dot = dyn_cast<DotOp>(op)) {
       products.push_back(dot.getType());
       hasEightBitDot |= isEightBit(dot.getLhs().getType());
+      flushes |= isEightBit(dot.getLhs().getType()) &&
+                 !dot.getFastAccumulation() && !scores.contains(dot);
       isRecurrent |= multipliesState(dot);
       hasDeepDot |= !getSide(dot.getLhs().getType(), 1).axis &&
                     getCols(dot.getLhs().getType()) >= 384;
@@ -202,7 +212,9 @@ std::vector<Schedule> attn::listHopperSchedules(KernelOp kernel) {
     add(kSplitTilings, kSplitBufferings);
   else if (profile.isRecurrent)
     add(kRecurrentTilings, kRecurrentBufferings);
-  else if (profile.hasEightBitDot)
+  else if (profile.flushes)
+    add(kFlushingTilings, kEightBitBufferings);
+  else if (profile.hasEightBitDot && !profile.addsInLoop)
     add(kEightBitTilings, kEightBitBufferings);
   else if (profile.addsInLoop) {
     add(kAddingTilings, kAddingBufferings);

@@ -1,10 +1,11 @@
-"""8-bit floats as elements, and both dots on the 8-bit tensor cores."""
+"""8-bit floats as elements, and dots on the 8-bit tensor cores."""
 
 import math
 
 import attn
 import pytest
 import torch
+from harness import is_emulating
 from support import AWKWARD_LENGTHS, assert_accurate, dense, dense_fp8, distances, normal
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -77,36 +78,87 @@ def test_awkward_lengths(device, dtype, d):
         check(attn.attention(q, k, v, causal=True, return_lse=True), q, k, v, distances(q, k) >= 0)
 
 
-@pytest.mark.parametrize("d", [32, 48, 64, 80, 96, 112, 144, 192, 240])
+@pytest.mark.parametrize("d", [32, 48, 64, 80, 96, 112, 144, 176, 192, 240])
 def test_head_dimensions(device, d):
     q, k, v = inputs(device, 150, 333, d)
     check(attn.attention(q, k, v, return_lse=True), q, k, v)
 
 
-def test_a_long_sum_is_kept_in_f32(device):
-    q, k, v = inputs(device, 1, 131072 if device == "cuda" else 40000, heads=1)
+# The weights of narrow values are f16, and those of wide ones e4m3.
+both_kinds_of_weights = pytest.mark.parametrize("d", [64, 144])
+
+
+@both_kinds_of_weights
+def test_a_long_sum_is_kept_in_f32(device, d):
+    q, k, v = inputs(device, 1, 131072 if device == "cuda" else 40000, d, heads=1)
     o = attn.attention(torch.zeros_like(q), k, torch.ones_like(v))
     assert (o == 1).all()
 
 
-def test_values_with_an_offset(device):
-    q, k, v = inputs(device, 64, 4000, heads=1)
+@both_kinds_of_weights
+def test_values_with_an_offset(device, d):
+    q, k, v = inputs(device, 64, 4000, d, heads=1)
     v = (v.float() + 3).to(E4M3)
     check(attn.attention(q, k, v, return_lse=True), q, k, v)
 
 
+@pytest.mark.parametrize("d", [64, 128])
+def test_narrow_values_get_fine_weights(device, d):
+    q, k, v = inputs(device, 100, 500, d)
+    exact = dense(q.double(), k.double(), v.double())[0]
+    assert (attn.attention(q, k, v) - exact).norm() < 0.003 * exact.norm()
+
+
+@pytest.mark.parametrize("d", [80, 128, 256])
+def test_fast_accumulation(device, d):
+    for m, n in [(1, 1), (300, 333), (640, 128)]:
+        q, k, v = inputs(device, m, n, d)
+        result = attn.attention(q, k, v, causal=True, return_lse=True, fast_accumulation=True)
+        check(result, q, k, v, distances(q, k) >= 0)
+
+
+def test_fast_accumulation_in_the_other_functions(device):
+    q, k, v = inputs(device, 200, 200, 128)
+    options = {"causal": True, "fast_accumulation": True}
+    expected, offsets = attn.attention(q, k, v, **options), torch.tensor([0, 200], device=device)
+    assert not torch.equal(expected, attn.attention(q, k, v, causal=True))
+    torch.testing.assert_close(attn.decode(q, k, v, **options), expected)
+    packed = [x[0].transpose(0, 1) for x in (q, k, v)]
+    o = attn.attention_varlen(*packed, offsets.int(), offsets.int(), **options)
+    torch.testing.assert_close(o.transpose(0, 1), expected[0], atol=0.05, rtol=0.05)
+    with pytest.raises(attn.Error, match="'fast_accumulation'"):
+        attn.attention(q, k, v, fast_accumulation="yes")
+
+
+@pytest.mark.parametrize("is_fast", [False, True])
+def test_only_fast_accumulation_loses_the_terms_of_a_long_sum(device, is_fast):
+    source = """
+kernel total[FAST](x: e4m3[64, N], y: e4m3[64, N]) -> (z: f32[64, 64]):
+    for _ in parallel(1):
+        acc = zeros(64, 64)
+        for some in tiles(N):
+            acc += dot(x[:, some], y[:, some].T, fast_accumulation=FAST)
+        z[:, :] = acc
+"""
+    ones = torch.ones(64, 32768, device=device).to(E4M3)
+    is_exact = bool((attn.compile(source, FAST=is_fast)(ones, ones) == 32768).all())
+    assert is_exact == (not is_fast or (device == "cpu" and not is_emulating()))
+
+
+@both_kinds_of_weights
 @pytest.mark.parametrize("position", [0, 1023])
-def test_weights_neither_vanish_nor_saturate(device, position):
-    q, k, v = torch.zeros(1, 1, 1, 64), torch.zeros(1, 1, 1024, 64), torch.ones(1, 1, 1024, 64)
+def test_weights_neither_vanish_nor_saturate(device, position, d):
+    q, k, v = torch.zeros(1, 1, 1, d), torch.zeros(1, 1, 1024, d), torch.ones(1, 1, 1024, d)
     q[..., 0], k[..., 0] = 1, -1
     k[..., position, :] = v[..., position, :] = 0
     o = attn.attention(*[x.to(E4M3).to(device) for x in (q, k, v)], scale=9.9)
     assert o.float().mean().item() == pytest.approx(0.049, rel=0.1)
 
 
+@both_kinds_of_weights
 @pytest.mark.parametrize("scale", [0.0, -1.0, 1e4])
-def test_any_scale(device, scale):
-    q, k, v = inputs(device, 20, 300, heads=1)
+def test_any_scale(device, scale, d):
+    q, k, v = inputs(device, 20, 300, d, heads=1)
     q = q.float().sign().to(E4M3)
     k = k.float().round().to(E4M3)
     exact = dense(q.double(), k.double(), v.double(), scale=scale)[0]

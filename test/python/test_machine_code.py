@@ -34,6 +34,10 @@ VARIANTS = [
         "-Dlengths=True",
     ],
     [f"{KERNELS}/attention.attn", "-Dmask=True"],
+    *(
+        [f"{KERNELS}/attention.attn", "-DCAUSAL=True", "-DT=e4m3", f"-DD={d}", f"-DFAST={is_fast}"]
+        for d, is_fast in [(64, False), (128, False), (128, True), (256, True)]
+    ),
     [f"{KERNELS}/merge.attn"],
     [f"{KERNELS}/varlen.attn", "--kernel=varlen", "-Dcu_seqlens_k=True"],
     *(["attention.attn", f"-DD={d}", "-DCAUSAL=False", "-DT=bf16"] for d in (64, 128, 256)),
@@ -85,6 +89,18 @@ def test_the_backward_pass_has_one_loop(d):
     assert result.stderr == ""
     assert "one loop computes several sums" in result.stdout and "a gatherer" in result.stdout
     assert d > 64 or "LDL" not in result.stdout
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [["-DT=e4m3"], ["-DPAGE=1", "-Dpage_table=True"], ["-Dmask=True"], ["--grad=q,k,v"]],
+    ids=" ".join,
+)
+def test_no_role_seems_to_diverge(flags):
+    """Such a role loses its uniform registers, and a helper then spills."""
+    code = tool("translate", KERNELS / "attention.attn", "-DCAUSAL=True", *flags, "--emit=sass")
+    assert "HGMMA" in code
+    assert "BRA.DIV" not in code
 
 
 def test_machine_code_names_source_lines():

@@ -404,7 +404,7 @@ void Converter::convertDot(DotOp dot) {
   Value pending = MmaOp::create(
       b, PendingType::get(b.getContext(), dot.getType()), lhs, rhs, acc,
       nullptr, lhs != dot.getLhs() && dot.getLhs().getDefiningOp<TransposeOp>(),
-      transpose || isRelayed, firstCol);
+      transpose || isRelayed, firstCol, dot.getFastAccumulation());
   dot.replaceAllUsesWith(AwaitOp::create(b, pending).getResult());
   dot.erase();
   if (slice && slice->use_empty())

@@ -35,6 +35,7 @@ def attention(
     bias: Tensor | None = None,
     out: Tensor | None = None,
     deterministic: bool = False,
+    fast_accumulation: bool = False,
 ) -> Any:
     """Attention on (batch, heads, length, D) tensors, where query i of M sits at key i + N - M.
 
@@ -42,12 +43,14 @@ def attention(
     head. `mask` (bool) and `bias` broadcast to the scores. The order is scale, soft cap, ALiBi,
     bias, mask. The log-sum-exp is (batch, heads, length). An FP8 tensor stands for its values
     times its scale, and FP8 queries give bf16. The options of a cache are as for `decode`. With
-    `deterministic`, gradients repeat bit for bit.
+    `deterministic`, gradients repeat bit for bit. With `fast_accumulation`, FP8 queries may sum
+    the values in about 13 bits, which loses accuracy on long rows.
     """
     options = Options(q, k, v, (4, 4), {}, deterministic)
     options.set_scores(check_flag("causal", causal), scale, window, softcap)
     options.set_heads(alibi, sinks)
     options.set_scales(q_scale, k_scale, v_scale)
+    options.set_accumulation(fast_accumulation)
     options.set_cache(lengths, page_table, starts, batch_indices)
     options.set_matrices(mask, bias)
     o, lse = options.run(shipped.ATTENTION, out if out is None else options.check_out(out))
@@ -78,6 +81,7 @@ def attention_varlen(
     batch_indices: Tensor | None = None,
     out: Tensor | None = None,
     deterministic: bool = False,
+    fast_accumulation: bool = False,
 ) -> Any:
     """`attention` on packed (tokens, heads, D) tensors, with int32 offsets on their device.
 
@@ -93,6 +97,7 @@ def attention_varlen(
     options.set_scores(check_flag("causal", causal), scale, window, softcap)
     options.set_heads(alibi, sinks)
     options.set_scales(q_scale, k_scale, v_scale)
+    options.set_accumulation(fast_accumulation)
     options.set_cache(lengths, page_table, starts, batch_indices)
     out = out if out is None else options.check_out(out)
     o, lse = options.run(shipped.VARLEN, out) if lengths is None else run_mixed(options, out)
@@ -124,6 +129,7 @@ def decode(
     bias: Tensor | None = None,
     out: Tensor | None = None,
     deterministic: bool = False,
+    fast_accumulation: bool = False,
 ) -> Any:
     """`attention` for a few new queries on a long cache, whose keys are split over the GPU.
 
@@ -139,6 +145,7 @@ def decode(
     options.set_scores(is_masked, scale, window, softcap)
     options.set_heads(alibi, sinks)
     options.set_scales(q_scale, k_scale, v_scale)
+    options.set_accumulation(fast_accumulation)
     options.set_cache(lengths, page_table, starts, batch_indices)
     options.set_matrices(mask, bias)
     size = 0 if split_size is None else min(check_integer("split_size", split_size, 1), FARTHEST)

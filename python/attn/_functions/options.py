@@ -157,6 +157,10 @@ class Options:
             so_far = self.arguments.get("scale", 1 / math.sqrt(tensor.shape[-1]))
             self.arguments["scale"] = check_real(name, so_far * check_real(name, scale))
 
+    def set_accumulation(self, fast_accumulation: bool) -> None:
+        if check_flag("fast_accumulation", fast_accumulation) and self.q.itemsize == 1:
+            self.settings["FAST"] = True
+
     def set_cache(
         self,
         lengths: Tensor | None,

@@ -175,7 +175,8 @@ static LogicalResult fuseSum(arith::AddFOp op, PatternRewriter &rewriter) {
       continue;
     Value acc = getConstantNumber(other) == 0 ? Value() : other;
     rewriter.replaceOp(op, DotOp::create(rewriter, dot.getLoc(), dot.getLhs(),
-                                         dot.getRhs(), acc));
+                                         dot.getRhs(), acc,
+                                         dot.getFastAccumulation()));
     return success();
   }
   return failure();

@@ -63,8 +63,8 @@ static void halve(DotOp dot) {
   Value sum = dot.getAcc();
   for (int64_t which : {0, 1}) {
     Value lhs = loadHalf(left, which);
-    sum =
-        DotOp::create(b, lhs, b.emit<TransposeOp>(loadHalf(right, which)), sum);
+    sum = DotOp::create(b, lhs, b.emit<TransposeOp>(loadHalf(right, which)),
+                        sum, dot.getFastAccumulation());
   }
   dot.replaceAllUsesWith(sum);
   dot.erase();

@@ -224,7 +224,7 @@ Values Rotation::finishBack(const Copy &tile, ValueRange pending) {
     Value &result = results[dot->use_begin()->getOperandNumber()];
     Value lhs = back.get(dot.getLhs()), rhs = back.get(dot.getRhs());
     result = DotOp::create(b, dot.getLoc(), dot.getType(), lhs, rhs, result,
-                           dot.getStreamAttr());
+                           dot.getStreamAttr(), dot.getFastAccumulationAttr());
   }
   return results;
 }

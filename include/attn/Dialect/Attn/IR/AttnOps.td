@@ -344,15 +344,18 @@ def Attn_DotOp : Attn_Op<"dot", [Pure,
   let summary = "A matrix product in f32: `lhs @ rhs + acc`";
   let description = [{
     Copies of one dot have the same `stream`, and so share the buffers of its operands.
+    With `fast_accumulation`, a sum of 8-bit products and `acc` may keep only about 13 bits.
 
     ```mlir
     %s = attn.dot %q, %kt : tensor<128x64xf16>, tensor<64x128xf16> -> tensor<128x128xf32>
     ```
   }];
   let arguments = (ins Attn_FloatTile:$lhs, Attn_FloatTile:$rhs, Optional<Attn_F32Tile>:$acc,
-                       OptionalAttr<I32Attr>:$stream);
-  let builders = [OpBuilder<(ins "Value":$lhs, "Value":$rhs, CArg<"Value", "{}">:$acc), [{
-    build($_builder, $_state, getProductType(lhs.getType(), rhs.getType()), lhs, rhs, acc, nullptr);
+                       OptionalAttr<I32Attr>:$stream, UnitAttr:$fast_accumulation);
+  let builders = [OpBuilder<(ins "Value":$lhs, "Value":$rhs, CArg<"Value", "{}">:$acc,
+                                 CArg<"bool", "false">:$fastAccumulation), [{
+    build($_builder, $_state, getProductType(lhs.getType(), rhs.getType()), lhs, rhs, acc, nullptr,
+          fastAccumulation);
   }]>];
   let results = (outs Attn_F32Tile:$result);
   let assemblyFormat = [{

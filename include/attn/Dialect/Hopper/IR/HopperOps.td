@@ -288,9 +288,9 @@ def Hopper_MmaOp : Hopper_Op<"mma", [
   let description = [{
     The left operand is a slot or a tile in registers. The right one is a slot. Either
     slot may be read transposed. With `first_col`, the result takes only some of the right
-    one's columns. 8-bit tensor cores keep few bits of a sum, so `acc` is then added
-    outside them, by an instruction that can multiply it by `factor` for free. A `gathered`
-    dot only goes to a store, and the gatherer does both in place of the consumers.
+    one's columns. 8-bit tensor cores keep few bits of a sum, so without `fast_accumulation`
+    `acc` is added outside them, by an instruction that can multiply it by `factor` for free.
+    A `gathered` dot only goes to a store, and the gatherer does both in place of the consumers.
 
     ```mlir
     %f = hopper.mma %q, %k transpose : !hopper.slot<tensor<128x64xf16>>, <tensor<96x64xf16>> -> <tensor<128x96xf32>>
@@ -299,7 +299,7 @@ def Hopper_MmaOp : Hopper_Op<"mma", [
   let arguments = (ins AnyTypeOf<[Hopper_Slot, Attn_NarrowTile]>:$lhs, Hopper_Slot:$rhs,
                        Optional<Attn_F32Tile>:$acc, Optional<Attn_F32Tile>:$factor,
                        UnitAttr:$transpose_lhs, UnitAttr:$transpose, OptionalAttr<I64Attr>:$first_col,
-                       UnitAttr:$gathered);
+                       UnitAttr:$fast_accumulation, UnitAttr:$gathered);
   let results = (outs Hopper_Pending:$pending);
   let assemblyFormat = [{
     $lhs (`transpose` $transpose_lhs^)? `,` $rhs (`transpose` $transpose^)? (`plus` $acc^)?
@@ -309,7 +309,9 @@ def Hopper_MmaOp : Hopper_Op<"mma", [
   let extraClassDeclaration = [{
     /// The left operand as it is multiplied.
     RankedTensorType getLeftTile();
-    bool addsAfterwards() { return getAcc() && attn::isEightBit(getRhs().getType().getTile()); }
+    bool addsAfterwards() {
+      return getAcc() && !getFastAccumulation() && attn::isEightBit(getRhs().getType().getTile());
+    }
   }];
 }
 
