@@ -257,7 +257,8 @@ Handler attnemu::findInlinePtx(StringRef text) {
     return [](Block &block, Words w) { block.arriveAfterCopies(low(w[0])); };
 
   // There are no caches here, and copies outlive their threads.
-  if (text.starts_with("prefetch.") || text == "cp.async.wait_all;")
+  if (text.starts_with("prefetch.") || text.starts_with("createpolicy.") ||
+      text == "cp.async.wait_all;")
     return [](Block &, Words) {};
   if (text == "fence.acq_rel.gpu;")
     return

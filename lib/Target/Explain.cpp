@@ -40,6 +40,7 @@ static std::string describeOp(Operation *op) {
             ? ", in which the warps vote"
         : ring.getVectors()
             ? ", which a helper warp computes once for each column"
+        : ring.getReadOnce()   ? ", read once, so the first to leave L2"
         : !ring.getSource()    ? ""
         : ring.isTransposing() ? ", which two copier warps fill by transposing"
                                : ", which two copier warps fill by widening");

@@ -13,7 +13,7 @@ SEQUENTIAL_PASSES = [
     "canonicalize,cse,attn-load-rows,attn-halve-dots",
     "attn-fuse-tiles,attn-separate-indices,attn-relax-math",
     "loop-invariant-code-motion,canonicalize,cse,attn-skip-blocks",
-    "canonicalize,cse,attn-order-work,attn-number-streams,attn-split-loops",
+    "canonicalize,cse,attn-order-work,attn-mark-read-once,attn-number-streams,attn-split-loops",
     "attn-make-persistent",
     "attn-rotate-loops",
     "attn-split-masked",

@@ -132,6 +132,7 @@ Value Converter::fetch(LoadOp load, bool isInLoop) {
     bool transposes = needsTransposing(load);
     ring = createRing(b, b.getLoc(), name,
                       transposes ? std::clamp(depth - 1, 1, 2) : depth, landed);
+    ring.getDefiningOp<RingOp>().setReadOnce(load.getReadOnce());
     if (!transposes)
       depth =
           std::min(depth, schedule.rotate || schedule.getRows() > 64 ? 2 : 1);

@@ -29,11 +29,29 @@ static Values toTmaCoordinates(ThreadBuilder &b, Values coordinates,
 
 namespace {
 struct TmaLoadsLowering : Addressing {
+  Value getCachePolicy(ProduceOp op);
   void copyBox(ProduceOp op, Values coordinates, Value shift, Value to,
                Value full);
   void lower(ProduceOp op);
 };
 } // namespace
+
+/// Null for the usual one. A tensor that repeats along an axis is read again,
+/// whatever its indices say.
+Value TmaLoadsLowering::getCachePolicy(ProduceOp op) {
+  if (!op.getRing().getDefiningOp<RingOp>().getReadOnce())
+    return {};
+  auto create = [&](StringRef eviction) {
+    return b.inlinePtx("createpolicy.fractional.L2::evict_" + eviction +
+                           ".b64 $0, 1.0;",
+                       "=l", b.getI64Type(), {}, /*hasEffects=*/false)[0];
+  };
+  const View &view = abi.getView(op.getView());
+  Value repeats = b.i1(false);
+  for (auto [extent, stride] : llvm::zip(view.extents, view.strides))
+    repeats = b.either(repeats, b.both(b.gt(extent, 1), b.eq(stride, 0)));
+  return b.select(repeats, create("normal"), create("first"));
+}
 
 /// Starts the copy of one box into every panel. The row among `coordinates`
 /// lies `shift` before the position that it has in its range.
@@ -43,6 +61,7 @@ void TmaLoadsLowering::copyBox(ProduceOp op, Values coordinates, Value shift,
   unsigned rowAxis = attn::getRangeAxes(op.getIndices())[0];
   int64_t boxRows = getBoxRows(op.getView(), op.getIndices());
   Value first = coordinates[rowAxis];
+  Value policy = getCachePolicy(op);
   auto copy = [&](int64_t rows, Value into, Value row) {
     coordinates[rowAxis] = row;
     for (int64_t panel = 0; panel < layout.panels; ++panel)
@@ -50,7 +69,7 @@ void TmaLoadsLowering::copyBox(ProduceOp op, Values coordinates, Value shift,
           b, b.sharedPointer(b.add(into, panel * layout.getPanelBytes())),
           abi.getTensorMap(op.getView(), op.getIndices(), rows),
           toTmaCoordinates(b, coordinates, panel * layout.panelCols), full,
-          ValueRange(), Value(), Value(), NVVM::TMALoadMode::TILE,
+          ValueRange(), Value(), policy, NVVM::TMALoadMode::TILE,
           /*isCTAOnly=*/true, nullptr, Value());
   };
   if (!op.getClip())

@@ -39,6 +39,7 @@ void attn::addMaskAnalysis(OpPassManager &pm) {
 
 void attn::addLoopShaping(OpPassManager &pm) {
   pm.addPass(createOrderWorkPass());
+  pm.addPass(createMarkReadOncePass());
   pm.addPass(createNumberStreamsPass());
   pm.addPass(createSplitLoopsPass());
   pm.addPass(createMakePersistentPass());

@@ -78,6 +78,7 @@ def Attn_LoadOp : Attn_Op<"load", [Pure]> {
     the view reads zero. A position that does not exist holds any value, unless
     `zero_rows` or `zero_cols` asks for zero, as a dot over that axis must.
     Copies of one load have the same `stream`, and so share a ring of buffers.
+    `read_once` is a hint that no cache should keep the tile.
     8-bit numbers may be loaded as 16-bit floats, and integers in their own width.
     In the closed form, columns of indices may give the rows, if the last index is the only range.
 
@@ -87,7 +88,7 @@ def Attn_LoadOp : Attn_Op<"load", [Pure]> {
   }];
   let arguments = (ins Attn_View:$view, Variadic<Attn_ReadIndex>:$indices,
                        UnitAttr:$zero_rows, UnitAttr:$zero_cols,
-                       OptionalAttr<I32Attr>:$stream);
+                       OptionalAttr<I32Attr>:$stream, UnitAttr:$read_once);
   let results = (outs Attn_Value:$result);
   let builders = [OpBuilder<(ins "Type":$type, "Value":$view, "ValueRange":$indices), [{
     build($_builder, $_state, type, view, indices, false, false, nullptr);

@@ -45,6 +45,10 @@ def OrderWorkPass : Pass<"attn-order-work", "::mlir::attn::KernelOp"> {
   let summary = "Reorders the body of a recurrence that holds too many tiles at once";
 }
 
+def MarkReadOncePass : Pass<"attn-mark-read-once", "::mlir::attn::KernelOp"> {
+  let summary = "Marks the loads whose tiles no other iteration or later kernel reads";
+}
+
 def NumberStreamsPass : Pass<"attn-number-streams", "::mlir::attn::KernelOp"> {
   let summary = "Numbers the loads and dots, so that their copies can share buffers";
   let description = [{

@@ -66,14 +66,15 @@ def Hopper_RingOp : Hopper_Op<"ring", [
     warps relay each tile: widened if the ring's elements are wider, and otherwise
     transposed, in the order that an 8-bit dot from registers needs.
     A ring of `vectors` has no swizzle: `hopper.columns` fills it. All rings that are
-    `overlaid` share one buffer, into which only `hopper.stage` writes.
+    `overlaid` share one buffer, into which only `hopper.stage` writes. What TMA brings
+    to a ring with `read_once` is the first to leave the L2 cache.
 
     ```mlir
     %keys = hopper.ring "k" : <2, tensor<128x64xf16>>
     ```
   }];
   let arguments = (ins StrAttr:$label, Optional<Hopper_Ring>:$source, UnitAttr:$vectors,
-                       UnitAttr:$overlaid);
+                       UnitAttr:$overlaid, UnitAttr:$read_once);
   let results = (outs Hopper_Ring:$ring);
   let assemblyFormat = "$label (`vectors` $vectors^)? (`overlaid` $overlaid^)? (`from` $source^ `:` type($source))? attr-dict `:` type($ring)";
   let hasVerifier = 1;
