@@ -25,6 +25,10 @@ def _decode(*arguments: Any, **options: Any) -> Any:
     return lambda: functools.partial(attn.decode, *arguments, **options)
 
 
+def _causal(*arguments: Any, **options: Any) -> Any:
+    return lambda: functools.partial(attn.attention, *arguments, causal=True, **options)
+
+
 def _scatter_into_pages(q: Any, k: Any, v: Any) -> Runner:
     order = torch.randperm(k.shape[0] * k.shape[2] // PAGE, device="cuda")
     pages = [
@@ -130,12 +134,10 @@ def fp8() -> Iterator[Problem]:
         narrow = [x.to(dtype) for x in wide]
         # Few mantissa bits draw less power, so f16 is faster on the rounded values.
         entries: Entries = {
-            name: functools.partial(functools.partial, attn.attention, *inputs, causal=True)
-            for name, inputs in (
-                ("attn", narrow),
-                ("f16", wide),
-                ("f16, rounded", [x.half() for x in narrow]),
-            )
+            "attn": _causal(*narrow),
+            "fast_accumulation": _causal(*narrow, fast_accumulation=True),
+            "f16": _causal(*wide),
+            "f16, rounded": _causal(*[x.half() for x in narrow]),
         }
         name = f"{shape} {'e4m3' if dtype == e4m3 else 'e5m2'}"
         yield Problem(name, 2.0 * wide[0].numel() * shape[2], entries, ("f16",), tolerance=2**-4)

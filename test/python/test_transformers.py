@@ -225,6 +225,9 @@ def generate(model, tokens, **options):
 @pytest.mark.parametrize("cache", ["dynamic", "static", "compiled"])
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "llama4_text"])
 def test_generation_decodes(place, architecture, cache):
+    if architecture == "llama4_text" and cache != "dynamic":
+        # In 5.17, eager attention itself fails here.
+        pytest.importorskip("transformers", minversion="5.18")
     model, tokens = make_tiny(architecture, place), torch.randint(3, 99, (2, 21), device=place)
     eager = tiny_models.build(architecture, model.config, "eager").to(place)
     options = {"cache_implementation": "dynamic" if cache == "dynamic" else "static"}
@@ -245,6 +248,8 @@ def test_generation_decodes(place, architecture, cache):
 
 @pytest.mark.parametrize("architecture", ["llama", "mistral"])
 def test_generate_batch(place, architecture):
+    if not hasattr(transformers.ContinuousBatchingConfig, "page_size"):
+        pytest.skip("this Transformers has no page size to set")
     model = make_tiny(architecture, place)
     prompts = [torch.randint(3, 99, (n,)).tolist() for n in (30, 3, 17)]
     options = transformers.GenerationConfig(max_new_tokens=5, do_sample=False, eos_token_id=-1)
