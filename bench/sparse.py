@@ -28,9 +28,24 @@ def _sparse_rows() -> Problem:
     return Problem("sparse_rows", 2.0 * tokens * heads * chosen * (576 + 512), entries)
 
 
-def _selected_blocks() -> Problem:
+def _share_blocks(q: Any, k: Any, v: Any, blocks: Any, count: int) -> Runner:
+    """Its time includes making the table, and copying q and the output between the layouts."""
+    kernel = attn.load(EXAMPLES / "shared_blocks.attn")
+
+    def run() -> Any:
+        # The first column takes the entries that stand for no block.
+        table = blocks.new_zeros(*blocks.shape[:3], 1 + count, dtype=torch.bool)
+        chosen = table.scatter_(3, blocks.long() + 1, True)[..., 1:]
+        rows, *others = (x.transpose(1, 2) for x in (q, k, v, chosen))
+        o = kernel(rows.flatten(2, 3), *others)
+        return o.view(rows.shape).transpose(1, 2).contiguous()
+
+    return run
+
+
+def _selected_blocks(tokens: int) -> Problem:
     """Each token picks its own block, and 15 earlier ones if there are so many."""
-    tokens, groups, heads, size = 8192, 4, 16, 64
+    groups, heads, size = 4, 16, 64
     q, (k, v) = _real(1, tokens, groups, heads, 128), _real(2, 1, tokens, groups, 128)
     token = torch.arange(tokens, device="cuda")[:, None, None]
     block = torch.arange(tokens // size, device="cuda")
@@ -45,9 +60,10 @@ def _selected_blocks() -> Problem:
 
     entries: Entries = {
         "attn": functools.partial(_ours, "selected_blocks", q, k, v, blocks),
+        "shared_blocks": functools.partial(_share_blocks, q, k, v, blocks, len(block)),
         "fla": peer,
     }
-    return Problem("selected_blocks", 4.0 * seen * heads * 128, entries)
+    return Problem(f"selected_blocks, {tokens} tokens", 4.0 * seen * heads * 128, entries)
 
 
 def _indexer() -> Problem:
@@ -59,7 +75,9 @@ def _indexer() -> Problem:
 
 
 def sparse() -> Iterator[Problem]:
-    return (make() for make in (_sparse_rows, _selected_blocks, _indexer))
+    yield _sparse_rows()
+    yield from map(_selected_blocks, (8192, 32768))
+    yield _indexer()
 
 
 def _shuffle(size: int, *caches: Any) -> tuple[list[Any], Any]:

@@ -161,6 +161,14 @@ def make_cases(m, n, device, heads=2):
         o = dense(*[x[0].transpose(0, 1) for x in (q[:, :, 0], k, v)], visible)[0]
         return o.transpose(0, 1)[None, :, None]
 
+    together = [normal(1, 1, min(n, 300) * rows, 64, device=device) for rows in (16, 1, 1)]
+    picked = (torch.rand(1, 1, min(n, 300), 5) < 0.15).to(device)
+
+    def shared_blocks(q, k, v):
+        own = slice(k.shape[2])
+        visible = picked[0, 0].repeat_interleave(64, 1)[:, own] & causal[own, own]
+        return dense(q, k, v, visible.repeat_interleave(16, 0))[0]
+
     def off_zero(*shape):
         """Their dots are exact and never 0, so no rounding decides the slope of a ReLU."""
         x = (normal(*shape, device=device) * 4).round() / 4
@@ -241,6 +249,9 @@ def make_cases(m, n, device, heads=2):
         ),
         "selected_blocks": Case(
             dict(zip("qkv", groups, strict=True), blocks=selected), selected_blocks
+        ),
+        "shared_blocks": Case(
+            dict(zip("qkv", together, strict=True), chosen=picked), shared_blocks
         ),
         "indexer": Case(
             {

@@ -52,13 +52,15 @@ def test_a_mask_means_what_it_says(device, mask):
         ("cols.T <= rows", 0, 8 * 8),
         ("(cols.T <= rows) & (rows - cols.T < 64)", 1, 2 * 8 - 1),
         ("cols.T // 128 == rows // 128", 1, 2 * 8),
+        ("table[rows // 8, cols.start // 64]", 1, 8 * 2),
+        ("table[cols.T // 8, rows.start // 64]", 1, 8 * 2),
     ],
 )
 def test_the_blocks_that_a_launch_visits(mask, skip, blocks):
     """A NaN in a block's values gets through its dot whatever the mask, unless it is skipped."""
     kernel = attn.compile(
         f"""
-kernel visits(q: f16[N, 64], v: f16[N, 64]) -> (o: f32[N, 64]):
+kernel visits(q: f16[N, 64], v: f16[N, 64], table: bool[64, 8]) -> (o: f32[N, 64]):
     for rows in parallel(tiles(N)):
         acc = zeros(rows, 64)
         for cols in tiles(N):
@@ -70,8 +72,11 @@ kernel visits(q: f16[N, 64], v: f16[N, 64]) -> (o: f32[N, 64]):
     # Block j marks column j.
     v = torch.zeros(512, 64, dtype=torch.half)
     v[torch.arange(8) * 64, torch.arange(8)] = torch.nan
+    # Each block's last entry of the table is true for two blocks on the other side.
+    table = torch.zeros(64, 8, dtype=torch.bool)
+    table[7::8, 2:4] = True
     with emulating():
-        assert kernel(normal(512, 64), v)[::64].isnan().sum() == blocks
+        assert kernel(normal(512, 64), v, table)[::64].isnan().sum() == blocks
 
 
 def test_one_head_rotates(device):

@@ -268,43 +268,70 @@ Interval IntervalEvaluator::evaluateLoad(LoadOp load) {
     Value scalar = LoadOp::create(b, element, load.getView(), indices);
     return {scalar, scalar};
   }
-  auto bounds = BoundsOp::create(b, load.getView(), indices, length, axes[0]);
-  if (element.isInteger(1))
+  return readLine(load.getView(), indices, length, axes[0]);
+}
+
+Interval IntervalEvaluator::readLine(Value view, ValueRange from, Value length,
+                                     unsigned axis) {
+  auto bounds = BoundsOp::create(b, view, from, length, axis);
+  if (cast<ViewType>(view.getType()).getElementType().isInteger(1))
     return {b.ne(bounds.getLow(), 0), b.ne(bounds.getHigh(), 0)};
   return {bounds.getLow(), bounds.getHigh()};
 }
 
+/// Reads up to three entries along each of two axes.
+Interval IntervalEvaluator::readSquare(Value view, ArrayRef<Interval> indices,
+                                       Value &areAllRead) {
+  constexpr int64_t kSide = 3;
+  SmallVector<Values> places(1);
+  for (Interval index : indices) {
+    int64_t count =
+        index.isPoint() || places.size() == kSide * kSide ? 1 : kSide;
+    areAllRead =
+        b.both(areAllRead, b.below(b.sub(index.high, index.low), count));
+    for (const Values &place : std::exchange(places, {}))
+      for (int64_t i = 0; i < count; ++i)
+        places.push_back(join(place, b.min(b.add(index.low, i), index.high)));
+  }
+  Type element = cast<ViewType>(view.getType()).getValueType();
+  Interval hull;
+  for (const Values &place : places) {
+    Value entry = LoadOp::create(b, element, view, place);
+    hull = !hull ? Interval{entry, entry}
+           : element.isInteger(1)
+               ? Interval{b.both(hull.low, entry), b.either(hull.high, entry)}
+               : Interval{b.min(hull.low, entry), b.max(hull.high, entry)};
+  }
+  return hull;
+}
+
 /// A tile meets few entries of a table of coarse blocks, so all are read.
 Interval IntervalEvaluator::evaluateGather(GatherOp gather) {
-  constexpr int64_t kMostAlongAxis = 3, kMostEntries = 9;
+  constexpr int64_t kLongestLine = 64;
   if (!BoundsOp::canRead(gather.getView().getType()))
     return {};
-  SmallVector<Values> places(1);
-  Value areAllRead = b.i1(true);
+  SmallVector<Interval> indices;
+  SmallVector<unsigned> varying;
   for (Value index : gather.getIndices()) {
     Interval interval = evaluate(index);
     if (!interval)
       return {};
-    int64_t count = interval.isPoint() || places.size() == kMostEntries
-                        ? 1
-                        : kMostAlongAxis;
-    areAllRead =
-        b.both(areAllRead, b.below(b.sub(interval.high, interval.low), count));
-    for (const Values &place : std::exchange(places, {}))
-      for (int64_t i = 0; i < count; ++i)
-        places.push_back(
-            join(place, b.min(b.add(interval.low, i), interval.high)));
+    if (!interval.isPoint())
+      varying.push_back(indices.size());
+    indices.push_back(interval);
   }
-  Type element = gather.getType().getElementType();
-  bool isMask = element.isInteger(1);
+  Value areAllRead = b.i1(true);
   Interval hull;
-  for (const Values &place : places) {
-    Value entry = LoadOp::create(b, element, gather.getView(), place);
-    hull = !hull ? Interval{entry, entry}
-           : isMask
-               ? Interval{b.both(hull.low, entry), b.either(hull.high, entry)}
-               : Interval{b.min(hull.low, entry), b.max(hull.high, entry)};
+  if (varying.size() == 1) {
+    Value span = b.sub(indices[varying[0]].high, indices[varying[0]].low);
+    areAllRead = b.below(span, kLongestLine);
+    hull = readLine(gather.getView(),
+                    llvm::map_to_vector(indices, std::mem_fn(&Interval::low)),
+                    b.select(areAllRead, b.add(span, 1), 0), varying[0]);
+  } else {
+    hull = readSquare(gather.getView(), indices, areAllRead);
   }
+  bool isMask = gather.getType().getElementType().isInteger(1);
   llvm::ConstantRange any = ranges.get(gather);
   return {b.select(areAllRead, hull.low,
                    isMask ? 0 : any.getSignedMin().getSExtValue()),

@@ -45,6 +45,9 @@ private:
   Interval evaluatePositions(RangeOp range);
   Interval evaluateExists(RangeOp range);
   Interval evaluateLoad(LoadOp load);
+  Interval readLine(Value view, ValueRange from, Value length, unsigned axis);
+  Interval readSquare(Value view, ArrayRef<Interval> indices,
+                      Value &areAllRead);
   Interval evaluateGather(GatherOp gather);
   Interval evaluateSummary(SummaryOp summary);
 
