@@ -51,11 +51,10 @@ static bool differsInEachIteration(LoadOp load) {
     } else if (auto loop = dyn_cast<scf::ForOp>(op)) {
       indices.insert(loop.getInductionVar());
     } else if (auto sweep = dyn_cast<SweepOp>(op)) {
+      // A split loop is bound by memory, and the hint costs it 5% of that.
+      if (sweep.getCount().getDefiningOp<SplitOp>())
+        return false;
       indices.insert(sweep.getBlockIndex());
-      // A loop is split because its rows are few, so they are one tile.
-      if (auto split = sweep.getCount().getDefiningOp<SplitOp>();
-          split && split.getRows())
-        followed.insert(findLeader(split.getRows()));
     } else if (!isa<scf::IfOp>(op)) {
       return false;
     }
