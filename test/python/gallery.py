@@ -71,6 +71,8 @@ def make_cases(m, n, device, heads=2):
     i = torch.arange(n, device=device)[:, None]
     j = i.T
     causal = j <= i
+    # One key's gradients cancel only if the output is exact. Another test has the other case.
+    p = 0.5 if n == 1 else 0.25
 
     def integers(values):
         return torch.as_tensor(values, dtype=torch.int32, device=device)
@@ -201,11 +203,11 @@ def make_cases(m, n, device, heads=2):
         "bias": masked(causal, lambda s, bias: s + bias, bias=bias),
         "sinks": Case({**qkv, "sinks": per_head}, with_sinks),
         "dropout": Case(
-            {**qkv, "p": 0.25, "seed": 2**32 - 5},
+            {**qkv, "p": p, "seed": 2**32 - 5},
             lambda q, k, v: weigh(
                 softmax(scores_of(q, k), causal)[0]
-                * survivors(2**32 - 5, heads, i, j, 0.25)
-                / 0.75,
+                * survivors(2**32 - 5, heads, i, j, p)
+                / (1 - p),
                 v,
             ),
         ),

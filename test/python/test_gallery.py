@@ -5,7 +5,7 @@ import pytest
 import torch
 from gallery import NAMES, make_cases
 from harness import describe, emulating
-from support import AWKWARD_LENGTHS, EXAMPLES, tool
+from support import AWKWARD_LENGTHS, EXAMPLES, normal, tool
 
 SEQUENTIAL_PASSES = [
     "attn-size-tiles",
@@ -52,6 +52,15 @@ def test_gradients_of_example(device, name):
         case.check_gradients(attn.load(source(name)))
         if device == "cuda" or m == 250:
             case.check_gradients(attn.load(source(name), deterministic=True))
+
+
+def test_gradients_that_cancel_keep_only_the_outputs_rounding(device):
+    q, k, v, d_o = (normal(1, 8, 1, 128, device=device) for _ in range(4))
+    o = attn.load(source("dropout"))(q.requires_grad_(), k, v, 0.25, 1)
+    rounding = v.double() / 0.75 * o.any(-1, keepdim=True) - o.double()
+    assert rounding.any()
+    left = (rounding * d_o).sum(-1, keepdim=True) * k * 128**-0.5
+    torch.testing.assert_close(torch.autograd.grad(o, q, d_o)[0].double(), left, atol=2e-5, rtol=0)
 
 
 @pytest.mark.parametrize("name", NAMES)
