@@ -71,8 +71,6 @@ def make_cases(m, n, device, heads=2):
     i = torch.arange(n, device=device)[:, None]
     j = i.T
     causal = j <= i
-    # One key's gradients cancel only if the output is exact. Another test has the other case.
-    p = 0.5 if n == 1 else 0.25
 
     def integers(values):
         return torch.as_tensor(values, dtype=torch.int32, device=device)
@@ -163,8 +161,10 @@ def make_cases(m, n, device, heads=2):
         o = dense(*[x[0].transpose(0, 1) for x in (q[:, :, 0], k, v)], visible)[0]
         return o.transpose(0, 1)[None, :, None]
 
-    together = [normal(1, 1, min(n, 300) * rows, 64, device=device) for rows in (16, 1, 1)]
-    picked = (torch.rand(1, 1, min(n, 300), 5) < 0.15).to(device)
+    # The other cases' inputs do not depend on these draws.
+    with torch.random.fork_rng(devices=[]):
+        together = [normal(1, 1, min(n, 300) * rows, 64, device=device) for rows in (16, 1, 1)]
+        picked = (torch.rand(1, 1, min(n, 300), 5) < 0.15).to(device)
 
     def shared_blocks(q, k, v):
         own = slice(k.shape[2])
@@ -203,11 +203,11 @@ def make_cases(m, n, device, heads=2):
         "bias": masked(causal, lambda s, bias: s + bias, bias=bias),
         "sinks": Case({**qkv, "sinks": per_head}, with_sinks),
         "dropout": Case(
-            {**qkv, "p": p, "seed": 2**32 - 5},
+            {**qkv, "p": 0.25, "seed": 2**32 - 5},
             lambda q, k, v: weigh(
                 softmax(scores_of(q, k), causal)[0]
-                * survivors(2**32 - 5, heads, i, j, p)
-                / (1 - p),
+                * survivors(2**32 - 5, heads, i, j, 0.25)
+                / 0.75,
                 v,
             ),
         ),
