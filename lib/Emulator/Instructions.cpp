@@ -265,6 +265,15 @@ Handler attnemu::findInlinePtx(StringRef text) {
         [](Block &block, Words) { block.current->hasUnfencedAtomic = false; };
   if (text == "@$2 add.u32 $0, $0, $3;")
     return [](Block &, Words w) { w[0] += w[1] ? w[2] : 0; };
+  if (text ==
+      "{.reg .pred p; setp.eq.u32 p, $2, 0; @p prmt.b32 $0, $0, $3, $4;}")
+    return [](Block &block, Words w) {
+      if (w[1])
+        return;
+      w[1] = w[2];
+      w[2] = w[3];
+      permuteBytes(block, w);
+    };
   if (text == "rcp.approx.f32 $0, $1;")
     return real([](float x) { return 1 / x; });
   if (text == "st.shared.v2.f32 [$2], {$0, $1};")

@@ -142,6 +142,36 @@ kernel f[T, U, C](x: T[M, C], a: U[N, C]) -> (y: f32[M, N]):
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.half, torch.bfloat16, torch.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize("cols", [24, 136])
+def test_a_choice_of_narrow_floats(device, dtype, cols):
+    """Several share a register. Masks and values vary along either axis, both or neither."""
+    kernel = attn.compile(
+        """
+kernel f[T, C](a: f32[N, C], b: f32[N, C], t: T[N, C]) -> (y: f32[6, N, C]):
+    for rows in parallel(tiles(N)):
+        x, z, c = T(a[rows, :]), T(b[rows, :]), arange(C).T
+        y[0, rows, :] = where(c * 3 % 7 > rows % 5, x, z)
+        y[1, rows, :] = where(a[rows, :] > b[rows, :], T(b[rows, 3]), x)
+        y[2, rows, :] = where(rows % 3 == 0, T(a[1, 2]), z)
+        y[3, rows, :] = where(c < rows, T(a[rows, 0]), T(b[0, 0]))
+        y[4, rows, :] = where(c % 3 == 0, x, 0)
+        y[5, rows, :] = where(c % 4 == 1, t[rows, 5], where(c % 4 == 3, t[2, 2], t[rows, :]))
+"""
+    )
+    a, b = (normal(150, cols, dtype=torch.float, device=device) for _ in range(2))
+    x, z, c, r = a.to(dtype).float(), b.to(dtype).float(), columns(a), rows(a)
+    expected = [
+        torch.where(c * 3 % 7 > r % 5, x, z),
+        torch.where(a > b, z[:, 3:4], x),
+        torch.where(r % 3 == 0, x[1, 2], z),
+        torch.where(c < r, x[:, :1], z[0, 0]),
+        torch.where(c % 3 == 0, x, 0),
+        torch.where(c % 4 == 1, z[:, 5:6], torch.where(c % 4 == 3, z[2, 2], z)),
+    ]
+    assert torch.equal(kernel(a, b, b.to(dtype)), torch.stack(expected))
+
+
 def test_relative_positions_by_a_gather(device):
     """Shaw et al.: each query meets a few embeddings, and each key picks one of the products."""
     kernel = attn.compile("""

@@ -81,6 +81,12 @@ def test_partial_blocks_have_a_budget_too(name, budget):
     assert int(re.search(r"with the mask: (\d+) instructions", said)[1]) <= budget
 
 
+def test_a_choice_of_halves_does_not_widen_them():
+    said = tool("translate", EXAMPLES / "dropout.attn", "--explain")
+    mix = re.search(r"inner loop: .*\n  mix: (.*)", said)[1]
+    assert "MUFU 64" in mix and "F2FP 32" in mix and "R2P" in mix and "HADD2" not in mix
+
+
 @pytest.mark.parametrize("d", [64, 128])
 def test_the_backward_pass_has_one_loop(d):
     command = [native.NATIVE / "bin" / "attn-translate", KERNELS / "attention.attn", f"-DD={d}"]

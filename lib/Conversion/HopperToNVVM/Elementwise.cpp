@@ -229,11 +229,14 @@ static bool isKeptMask(Value mask) {
          });
 }
 
-/// Keeps indices and masks in their compact forms, where that is exact.
+/// Keeps indices, masks and narrow floats in their compact forms, where that is
+/// exact.
 std::optional<Fragment>
 ElementwiseLowering::lowerCompactly(Operation *op,
                                     ArrayRef<Fragment> operands) {
   const Fragment &x = operands.front(), &y = operands.back();
+  if (isa<arith::SelectOp>(op) && y.isPacked())
+    return b.selectPacked(x, operands[1], y);
   if (x.element.isInteger(64)) {
     // Others are better off in 32 bits.
     bool isLinear = x.isLinear() && y.isLinear();

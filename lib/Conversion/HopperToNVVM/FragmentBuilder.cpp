@@ -285,6 +285,38 @@ FragmentBuilder::combineMasks(const Fragment &x, const Fragment &y,
   return mask;
 }
 
+Fragment FragmentBuilder::selectPacked(const Fragment &mask, const Fragment &x,
+                                       const Fragment &y) {
+  Fragment result{.element = x.element,
+                  .rows = std::max({mask.rows, x.rows, y.rows}),
+                  .cols = std::max({mask.cols, x.cols, y.cols})};
+  int64_t packing = getPacking(x.element), bytes = 4 / packing;
+  for (int64_t row = 0; row < result.rows; ++row)
+    for (int64_t i = 0; i < result.getRegistersInRow(); ++i) {
+      Value word = registerAt(x, row, i), other = registerAt(y, row, i);
+      if (mask.cols == 1)
+        word = select(at(mask, row, 0), word, other);
+      for (int64_t part = 0; mask.cols > 1 && part < packing; ++part) {
+        // A digit names a byte of the result, and from 4 on one of `other`.
+        int64_t selector =
+            0x3210 + ((bytes == 2 ? 0x44 : 4) << 4 * bytes * part);
+        int64_t col = std::min(i * packing + part, mask.cols - 1);
+        // LLVM would test the bit with a shift, which ptxas does one by one.
+        Value keeps =
+            mask.form == Fragment::Bits
+                ? both(registerAt(mask, row, col / 32), int64_t{1} << col % 32)
+                : emit<arith::ExtUIOp>(getI32Type(), at(mask, row, col));
+        word = inlinePtx("{.reg .pred p; setp.eq.u32 p, $2, 0; "
+                         "@p prmt.b32 $0, $0, $3, $4;}",
+                         "=r,0,r,r,n", getI32Type(),
+                         {word, keeps, other, i32(selector)},
+                         /*hasEffects=*/false)[0];
+      }
+      result.values.push_back(word);
+    }
+  return result;
+}
+
 Value FragmentBuilder::findBit(const Fragment &mask, int64_t first,
                                bool isSet) {
   Value found = i32(0);

@@ -71,6 +71,9 @@ public:
   Fragment intersect(const Fragment &x, const Fragment &y) {
     return combineMasks(x, y, [&](Value a, Value b) { return both(a, b); });
   }
+  /// `where(mask, x, y)` of narrow floats, which stay in their registers.
+  Fragment selectPacked(const Fragment &mask, const Fragment &x,
+                        const Fragment &y);
   /// Whether any slot from column `first` on is set, or clear, in a mask of
   /// bits.
   Value findBit(const Fragment &mask, int64_t first, bool isSet);
