@@ -17,6 +17,14 @@ static std::string describeTile(Type holder) {
                  tile.getElementType());
 }
 
+/// Stores of all types share one buffer, so its own type means nothing.
+static std::string describeBuffer(hopper::RingOp ring) {
+  if (llvm::none_of(ring->getUsers(), llvm::IsaPred<hopper::StoreOp>))
+    return describeTile(ring.getType());
+  int64_t rows = getRows(hopper::getTileType(ring.getType()));
+  return formatv("{0} x {1} bytes", rows, ring.getBytes() / rows);
+}
+
 static std::string describeHolders(hopper::MmaOp dot) {
   hopper::Holding holding(dot.getType(), Schedule::of(dot).consumers);
   int64_t rows = getRows(dot.getType().getTile());
@@ -33,8 +41,8 @@ static std::string describeOp(Operation *op) {
   if (auto ring = dyn_cast<hopper::RingOp>(op))
     return formatv(
         "'{0}' has {1} buffer(s) of {2} in shared memory, {3} KiB{4}",
-        ring.getLabel(), ring.getType().getDepth(),
-        describeTile(ring.getType()), llvm::divideCeil(ring.getBytes(), 1024),
+        ring.getLabel(), ring.getType().getDepth(), describeBuffer(ring),
+        llvm::divideCeil(ring.getBytes(), 1024),
         ring.getOverlaid() ? ", which it shares with all others"
         : llvm::any_of(ring->getUsers(), llvm::IsaPred<hopper::VoteOp>)
             ? ", in which the warps vote"

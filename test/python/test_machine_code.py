@@ -87,6 +87,11 @@ def test_a_choice_of_halves_does_not_widen_them():
     assert "MUFU 64" in mix and "F2FP 32" in mix and "R2P" in mix and "HADD2" not in mix
 
 
+def test_the_buffer_of_stores_has_no_type():
+    said = tool("translate", ATTENTION, "-DD=128", "-DT=bf16", "--explain")
+    assert "'output' has 1 buffer(s) of 128 x 256 bytes" in said
+
+
 @pytest.mark.parametrize("d", [64, 128])
 def test_the_backward_pass_has_one_loop(d):
     command = [native.NATIVE / "bin" / "attn-translate", KERNELS / "attention.attn", f"-DD={d}"]
