@@ -138,15 +138,21 @@ void Program::replace(Instruction *instruction, const Site *site,
                       getBitsType(type)),
         type);
   };
-  if (instruction->getType()->isStructTy()) {
-    for (User *user : make_early_inc_range(instruction->users())) {
-      auto *part = cast<ExtractValueInst>(user);
+  for (User *user : make_early_inc_range(instruction->users()))
+    if (auto *part = dyn_cast<ExtractValueInst>(user)) {
       part->replaceAllUsesWith(
           getResult(part->getIndices()[0], part->getType()));
       part->eraseFromParent();
     }
-  } else if (!instruction->use_empty()) {
-    instruction->replaceAllUsesWith(getResult(0, instruction->getType()));
+  if (!instruction->use_empty()) {
+    // LLVM may pass several results through one phi.
+    Type *type = instruction->getType();
+    Value *whole =
+        type->isStructTy() ? PoisonValue::get(type) : getResult(0, type);
+    if (auto *parts = dyn_cast<StructType>(type))
+      for (auto [i, part] : enumerate(parts->elements()))
+        whole = b.CreateInsertValue(whole, getResult(i, part), i);
+    instruction->replaceAllUsesWith(whole);
   }
   instruction->eraseFromParent();
 }

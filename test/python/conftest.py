@@ -25,8 +25,8 @@ def pytest_generate_tests(metafunc):
         if metafunc.function.__name__ == "test_any_program":
             # Many barriers, a transposed mask, an add-store after a split loop, too few predicates.
             seeds |= {289, 405, 1081, 2921}
-            # Staged tiles whose last readers come in the other order.
-            seeds |= {3496}
+            # Staged tiles whose last readers come in the other order, a phi of several results.
+            seeds |= {3496, 2125}
         metafunc.parametrize("program_seed", sorted(seeds))
 
 
