@@ -88,9 +88,12 @@ private:
                             std::string &explanation);
   /// Whoever chose a kernel's options hears of every spill.
   int64_t getHarmlessSpill(KernelOp kernel) const {
-    return getOptionsFor(kernel, request.schedule).empty()
-               ? target.getHarmlessSpill(kernel)
-               : 0;
+    return isLeftOpen(kernel) ? target.getHarmlessSpill(kernel) : 0;
+  }
+  /// Whether the user has fixed nothing that could make its tiles not fit.
+  bool isLeftOpen(KernelOp kernel) const {
+    std::string options = getOptionsFor(kernel, request.schedule);
+    return options.empty() || options == "prepare=1";
   }
   LogicalResult finish(Attempt &attempt);
   Attempt attempt();
@@ -268,9 +271,9 @@ LogicalResult Compilation::lowerKernel(KernelOp kernel,
                "the tiles for that do not fit an SM");
   // A valid program compiles even if it spills, unless the user's own options
   // are the cause.
-  bool allowSpills =
-      request.allowSpills || kernel->hasAttr(kSummarizesAttribute) ||
-      (search && getOptionsFor(kernel, request.schedule).empty());
+  bool allowSpills = request.allowSpills ||
+                     kernel->hasAttr(kSummarizesAttribute) ||
+                     (search && isLeftOpen(kernel));
   if (failed(runPasses(kernel, [&](OpPassManager &pm) {
         target.addSequentialPasses(pm, kernel);
       })))
@@ -288,7 +291,7 @@ LogicalResult Compilation::finish(Attempt &attempt) {
     std::string name;
     Location loc;
     int64_t harmlessBytes = 0;
-    bool isSummary = false;
+    bool isHelper = false;
     std::string explanation;
   };
   SmallVector<Entry> entries;
@@ -297,9 +300,7 @@ LogicalResult Compilation::finish(Attempt &attempt) {
       copy.get()->setAttr(
           kProgramAttribute,
           StringAttr::get(&context, print(*copy, /*withLocations=*/true)));
-    if (failed(runPasses(*copy, [](OpPassManager &pm) {
-          pm.addPass(createSummarizeMasksPass());
-        })))
+    if (failed(runPasses(*copy, addFirstKernels)))
       return failure();
     if (request.stage == Stage::Description) {
       FailureOr<std::string> description = describe(*copy);
@@ -347,7 +348,7 @@ LogicalResult Compilation::finish(Attempt &attempt) {
         assembly->findProblems(entry.name, entry.harmlessBytes);
     for (StringRef problem : problems)
       emitWarning(entry.loc, problem);
-    if (!entry.isSummary)
+    if (!entry.isHelper)
       attempt.isSlow.push_back(!problems.empty());
   }
 
@@ -358,8 +359,8 @@ LogicalResult Compilation::finish(Attempt &attempt) {
     for (const Entry &entry : entries)
       attempt.output +=
           entry.explanation +
-          (entry.isSummary ? ""
-                           : explainMachineCode(assembly->cubin, entry.name));
+          (entry.isHelper ? ""
+                          : explainMachineCode(assembly->cubin, entry.name));
   if (request.stage == Stage::Sass)
     if (llvm::Error error =
             disassemble(assembly->cubin).moveInto(attempt.output))
@@ -389,7 +390,7 @@ bool Compilation::rescheduleSlowKernels(const Attempt &last) {
   bool isChanged = false;
   for (auto [kernel, search, isSlow] :
        llvm::zip(getKernels(*module), searches, last.isSlow))
-    if (isSlow && search && getOptionsFor(kernel, request.schedule).empty())
+    if (isSlow && search && isLeftOpen(kernel))
       capture(result.diagnostics, [&, &search = search] {
         FailureOr<bool> advanced = search->advance();
         isChanged |= advanced.value_or(false);

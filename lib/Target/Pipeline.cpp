@@ -56,7 +56,7 @@ void attn::registerPasses() {
       "attn-pipeline", "Lowers the attn dialect all the way to NVVM",
       [](OpPassManager &pm) {
         pm.addNestedPass<KernelOp>(std::make_unique<ChooseSchedule>());
-        pm.addPass(createSummarizeMasksPass());
+        addFirstKernels(pm);
         OpPassManager &kernel = pm.nest<KernelOp>();
         getHopperTarget().addSequentialPasses(kernel, nullptr);
         getHopperTarget().addParallelPasses(kernel, /*allowSpills=*/false);

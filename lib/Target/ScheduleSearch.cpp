@@ -79,14 +79,14 @@ FailureOr<Fit> ScheduleSearch::measure(const Schedule &schedule) {
         problem.emplace(diagnostic.getLocation(), DiagnosticSeverity::Error)
             << diagnostic.str();
     });
-    // A summary changes what the kernel computes and holds. Its program is not
-    // whole here, so is not verified.
-    PassManager summarizer(context);
-    summarizer.enableVerifier(false);
-    summarizer.addPass(createSummarizeMasksPass());
+    // A first kernel changes what this one computes and holds. The program is
+    // not whole here, so is not verified.
+    PassManager onModule(context);
+    onModule.enableVerifier(false);
+    addFirstKernels(onModule);
     auto pm = PassManager::on<KernelOp>(context);
     target.addSequentialPasses(pm, copy);
-    if (succeeded(summarizer.run(*scratch)) && succeeded(pm.run(copy)))
+    if (succeeded(onModule.run(*scratch)) && succeeded(pm.run(copy)))
       return target.measure(copy);
   }
   InFlightDiagnostic error =

@@ -1,6 +1,8 @@
 """8-bit floats as elements, and dots on the 8-bit tensor cores."""
 
 import math
+import re
+import sys
 
 import attn
 import pytest
@@ -194,3 +196,59 @@ def test_packed_sequences(device):
         check(
             (o[rows].transpose(0, 1), lse[:, rows]), *[x[rows].transpose(0, 1) for x in (q, k, v)]
         )
+
+
+@pytest.fixture
+def always_preparing(monkeypatch):
+    for name in ("_FEWEST_QUERIES", "_FEWEST_SCORES"):
+        monkeypatch.setattr(sys.modules["attn._functions.attention"], name, 0)
+
+
+@pytest.mark.parametrize(("d", "fast"), [(64, False), (80, True), (128, True), (256, False)])
+def test_prepared_values(device, always_preparing, d, fast):
+    for m, n in [(1, 1), (113, 203), (250, 651)]:
+        q, k, v = inputs(device, m, n, d)
+        # What follows the last key must not be read.
+        v = torch.cat([v.float(), v.float() * math.nan], 2).to(E4M3)[:, :, :n]
+        result = attn.attention(q, k, v, causal=True, return_lse=True, fast_accumulation=fast)
+        check(result, q, k, v, distances(q, k) >= 0)
+
+
+PRODUCT = """
+kernel product[E](x: e4m3[M, N], y: e5m2[N, 2, E], stop: i32) -> (z: f32[2, M, E]):
+    for h, rows, part in parallel(2, tiles(M), tiles(E)):
+        acc = zeros(rows, part)
+        for cols in {loop}:
+            acc += {product}
+        z[h, rows, part] = acc
+"""
+NARROW, WIDE = (
+    "dot(x[rows, cols], y[cols, h, part])",
+    "dot(bf16(x[rows, cols]), bf16(y[cols, h, part]))",
+)
+
+
+@pytest.mark.parametrize(
+    ("loop", "product", "schedule", "prepared"),
+    [
+        ("tiles(N)", NARROW, "", ["y"]),
+        ("reversed(tiles(N, size=96))", NARROW, "consumers=1", ["y"]),
+        ("split(tiles(N))", NARROW, "", ["y"]),
+        ("tiles(stop)", WIDE, "", ["x", "y"]),
+        # These could end within 16 interleaved rows, or have no buffer for them.
+        ("tiles(stop)", NARROW, "", []),
+        ("tiles(N, size=48)", NARROW, "", []),
+        ("tiles(N)", NARROW, "consumers=1,block=32,width=32,stages=0,rotate=0", []),
+    ],
+)
+def test_prepared_operands(device, loop, product, schedule, prepared):
+    source = PRODUCT.format(loop=loop, product=product)
+    kernel = attn.compile(source, schedule="prepare=1," + schedule)
+    x, y = [
+        torch.randint(-2, 3, shape, device=device).to(dtype)
+        for shape, dtype in [((70, 656), E4M3), ((656, 2, 176), E5M2)]
+    ]
+    stop = 651 if "stop" in loop else 656
+    expected = x[:, :stop].float() @ y[:stop].float().transpose(0, 1)
+    assert torch.equal(kernel(x, y, stop), expected)
+    assert re.findall(r"kernel product_prepares_(\w+)", kernel.explain(x, y, stop)) == prepared

@@ -69,7 +69,9 @@ StringRef hopper::whyNotFetch(LoadOp load) {
   if (!llvm::all_of(load.getIndices(), isKnownToLoader))
     return "the indices of its rows are carried by a loop, or come from a dot, "
            "a reduction or a scan";
-  if (load.getZeroCols() && !endsWithView(load.getView(), load.getIndices(), 1))
+  // An interleaved temporary is padded with zeros.
+  if (load.getZeroCols() && !isInterleaved(load.getView()) &&
+      !endsWithView(load.getView(), load.getIndices(), 1))
     return "a dot sums over its columns, whose range ends before the tensor "
            "does";
   return {};

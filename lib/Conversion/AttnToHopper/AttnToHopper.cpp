@@ -62,6 +62,7 @@ private:
             slab = kWarpgroupRows * schedule.consumers;
     return rows % (rows < slab ? kWarpgroupRows : slab) == 0;
   }
+  bool isInRegisterOrder(DotOp dot);
   bool fitsEightBitCores(DotOp dot);
   void widenOperands(DotOp dot);
   void convertDot(DotOp dot);
@@ -290,12 +291,23 @@ Value Converter::getSlot(Value tile, unsigned summedSide) {
              : Value();
 }
 
+/// Whether the right operand lies transposed, with its rows in the order in
+/// which registers hold a left one's columns.
+bool Converter::isInRegisterOrder(DotOp dot) {
+  auto transpose = dot.getRhs().getDefiningOp<TransposeOp>();
+  auto [slot, load] =
+      slots.lookup(transpose ? transpose.getSource() : dot.getRhs());
+  return slot && (transpose ? isInterleaved(load.getView())
+                            : getRingOf(slot).isTransposing());
+}
+
 bool Converter::fitsEightBitCores(DotOp dot) {
+  if (isInRegisterOrder(dot))
+    return true;
   if (auto transpose = dot.getRhs().getDefiningOp<TransposeOp>())
     return getSlot(transpose.getSource(), 1) && getSlot(dot.getLhs(), 1) &&
            hasWholeGroups(dot.getLhs());
-  Value slot = slots.lookup(dot.getRhs()).first;
-  return slot && getRingOf(slot).isTransposing();
+  return false;
 }
 
 void Converter::widenOperands(DotOp dot) {
@@ -383,14 +395,11 @@ void Converter::convertDot(DotOp dot) {
   moveTo(dot);
   if (isEightBit(dot.getLhs().getType()) && !fitsEightBitCores(dot))
     widenOperands(dot);
-  Value lhs = getLeftOperand(dot);
+  Value lhs = isInRegisterOrder(dot) ? dot.getLhs() : getLeftOperand(dot);
   auto transpose = dot.getRhs().getDefiningOp<TransposeOp>();
   Value tile = transpose ? transpose.getSource() : dot.getRhs();
   Value rhs = getSlot(tile, transpose ? 1 : 0);
   bool isRelayed = rhs && getRingOf(rhs).isTransposing();
-  // The copiers' order of rows is that of a left operand in registers.
-  if (isRelayed)
-    lhs = dot.getLhs();
   auto slice = dot.getRhs().getDefiningOp<SliceOp>();
   IntegerAttr firstCol;
   if (slice && slice.getOffset() % 64 == 0 &&
@@ -456,9 +465,11 @@ void Converter::convertStore(attn::StoreOp store) {
   Type type = store.getValue().getType();
   ValueRange indices = store.getIndices();
   Type element = getElementTypeOrSelf(type);
-  if (!isMatrix(type) || !schedule.storeCols || schedule.sideBySide ||
-      store.getView().getDefiningOp() ||
-      !(store.getAdds() || isa<Float16Type, BFloat16Type>(element)))
+  // Fewer rows than a warp has are stored sooner from registers.
+  if (!isMatrix(type) || getRows(type) < kWarpRows || !schedule.storeCols ||
+      schedule.sideBySide || store.getView().getDefiningOp() ||
+      !(store.getAdds() || isa<Float16Type, BFloat16Type>(element) ||
+        isInterleaved(store.getView())))
     return;
   int64_t panelCols = SharedLayout(cast<RankedTensorType>(type)).panelCols;
   if (StringRef reason = whyNotStore(store); !reason.empty()) {
@@ -489,6 +500,15 @@ void Converter::readWhereNeeded(Value tile, Value slot) {
         use.set(OpBuilder(use.getOwner()).clone(*widening)->getResult(0));
     if (widening->use_empty())
       widening->erase();
+  }
+  // But a narrow left operand is not worth reading again for each block.
+  if (slot.getDefiningOp<FetchOp>() && !schedule.rotate && !tile.use_empty() &&
+      getRows(tile.getType()) < kWarpgroupRows &&
+      getCols(tile.getType()) <= 128 &&
+      llvm::all_of(tile.getUsers(), llvm::IsaPred<MmaOp>)) {
+    b.setInsertionPointAfterValue(slot);
+    return tile.replaceAllUsesWith(
+        ReadOp::create(b, tile.getLoc(), tile.getType(), slot, false));
   }
   for (OpOperand &use : llvm::make_early_inc_range(tile.getUses())) {
     b.setInsertionPoint(use.getOwner());
@@ -561,6 +581,26 @@ void Converter::run() {
   kernel.walk(releaseInOrder);
 }
 
+/// Threads would find an interleaved tensor's elements in the wrong places.
+static LogicalResult verifyInterleaved(KernelOp kernel) {
+  for (Value view : kernel.getBody()->getArguments()) {
+    if (!isInterleaved(view))
+      continue;
+    for (Operation *user : view.getUsers()) {
+      auto fetch = dyn_cast<FetchOp>(user);
+      auto isRead = [&](ReadOp read) {
+        return WalkResult(
+            failure(getRingOf(read.getSlot()) == getRingOf(fetch.getSlot())));
+      };
+      if (fetch ? kernel.walk(isRead).wasInterrupted()
+                : !isa<hopper::StoreOp>(user))
+        return user->emitError(
+            "only TMA and dots can use an interleaved tensor");
+    }
+  }
+  return success();
+}
+
 namespace {
 struct AttnToHopper : attn::impl::AttnToHopperPassBase<AttnToHopper> {
   void runOnOperation() override {
@@ -583,6 +623,8 @@ struct AttnToHopper : attn::impl::AttnToHopperPassBase<AttnToHopper> {
     if (result.wasInterrupted())
       return signalPassFailure();
     Converter(getOperation()).run();
+    if (failed(verifyInterleaved(getOperation())))
+      signalPassFailure();
   }
 };
 } // namespace

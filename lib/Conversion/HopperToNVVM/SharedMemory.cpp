@@ -162,7 +162,7 @@ Fragment SharedMemoryLowering::readElements(ReadOp op) {
   RankedTensorType type = op.getType();
   SharedLayout layout(op.getSlot().getType().getTile());
   Value buffer = getSlotOffset(op.getSlot());
-  return b.generate(type, [&](int64_t rowSlot, int64_t colSlot) {
+  auto read = [&](int64_t rowSlot, int64_t colSlot) {
     Value row = getRowToRead(type, rowSlot),
           col = getCols(type) == 1 ? b.i32(0)
                                    : b.add(b.getCol(colSlot), b.getFirstCol());
@@ -170,10 +170,28 @@ Fragment SharedMemoryLowering::readElements(ReadOp op) {
       std::swap(row, col);
     Value offset = shared.getSwizzledOffset(layout.getPanelBytes(), row,
                                             b.mul(col, layout.elementBytes));
-    return toElement(b, type.getElementType(),
-                     b.loadShared(b.getIntegerType(8 * layout.elementBytes),
-                                  b.add(buffer, offset)));
-  });
+    return b.loadShared(b.getIntegerType(8 * layout.elementBytes),
+                        b.add(buffer, offset));
+  };
+  Fragment tile{.element = type.getElementType(),
+                .rows = b.getRowSlots(type),
+                .cols = b.getColSlots(type)};
+  int64_t packing = getPacking(tile.element);
+  if (packing == 1)
+    return b.generate(type, [&](int64_t row, int64_t col) {
+      return toElement(b, tile.element, read(row, col));
+    });
+  // Narrow floats go into their registers as they are.
+  for (int64_t row = 0; row < tile.rows; ++row)
+    for (int64_t col = 0; col < tile.cols; col += packing) {
+      Value &word = tile.values.emplace_back(b.i32(0));
+      for (int64_t i = 0; i < packing; ++i) {
+        Value bits = b.emit<arith::ExtUIOp>(
+            b.getI32Type(), read(row, std::min(col + i, tile.cols - 1)));
+        word = b.either(word, b.mul(bits, int64_t{1} << 32 / packing * i));
+      }
+    }
+  return tile;
 }
 
 Fragment SharedMemoryLowering::readMatricesTransposed(ReadOp op) {

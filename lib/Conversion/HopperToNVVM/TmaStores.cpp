@@ -29,7 +29,7 @@ constexpr int64_t kPieceBytes = 16;
 
 namespace {
 struct TmaStoresLowering : Addressing {
-  void stageHalves(const Fragment &tile, const Chunk &chunk);
+  void stagePacked(const Fragment &tile, const Chunk &chunk);
   void stageFloats(const Fragment &tile, const Chunk &chunk);
   void copyAtOnce(StoreOp op, const Chunk &chunk);
   void copyByElement(StoreOp op, const Chunk &chunk);
@@ -39,16 +39,20 @@ struct TmaStoresLowering : Addressing {
 };
 } // namespace
 
-void TmaStoresLowering::stageHalves(const Fragment &tile, const Chunk &chunk) {
-  for (int64_t col = 0; col < chunk.cols; col += 16) {
+/// A quad's four registers become 16 bytes, which interleaves 8-bit columns.
+void TmaStoresLowering::stagePacked(const Fragment &tile, const Chunk &chunk) {
+  int64_t packing = getPacking(tile.element);
+  for (int64_t col = 0; col < chunk.cols; col += 8 * packing) {
     Values matrices;
-    for (int64_t i = 0, pair = (chunk.firstCol + col) / 8; i < 4; ++i)
-      matrices.push_back(pair + i / 2 < b.holding.colSlots / 2
-                             ? b.registerAt(tile, i % 2, pair + i / 2)
+    for (int64_t i = 0, word = (chunk.firstCol + col) / (4 * packing); i < 4;
+         ++i)
+      matrices.push_back(word + i / 2 < b.holding.colSlots / packing
+                             ? b.registerAt(tile, i % 2, word + i / 2)
                              : b.i32(0));
-    Value colBytes = b.add(b.both(b.lane, 16), col % 64 * 2);
+    int64_t bytes = col * 4 / packing;
+    Value colBytes = b.add(b.both(b.lane, 16), bytes % kPanelBytes);
     Value to = b.add(shared.getSwizzledOffset(0, b.urem(b.lane, 16), colBytes),
-                     col / 64 * kStagedPanelBytes);
+                     bytes / kPanelBytes * kStagedPanelBytes);
     b.storeMatrices(matrices, b.add(chunk.staging, to));
   }
 }
@@ -122,8 +126,9 @@ void TmaStoresLowering::copyByElement(StoreOp op, const Chunk &chunk) {
           b.addGlobal(b.loadShared(b.getF32Type(), from), to, isValid);
         else
           b.storeGlobal(b.emit<arith::ExtUIOp>(
-                            b.getI32Type(), b.loadShared(b.getI16Type(), from)),
-                        to, 2, isValid);
+                            b.getI32Type(),
+                            b.loadShared(b.getIntegerType(8 * bytes), from)),
+                        to, bytes, isValid);
         return Values();
       });
   b.syncWarp();
@@ -188,7 +193,7 @@ void TmaStoresLowering::lower(StoreOp op) {
     chunk.coordinates.back() = b.add(coordinates.back(), firstCol);
     NVVM::CpAsyncBulkWaitGroupOp::create(b, 0, b.getUnitAttr());
     b.syncWarp();
-    op.getAdds() ? stageFloats(tile, chunk) : stageHalves(tile, chunk);
+    op.getAdds() ? stageFloats(tile, chunk) : stagePacked(tile, chunk);
     b.fenceAsyncProxy();
     b.syncWarp();
 

@@ -10,6 +10,20 @@ from .checks import check_flag, check_integer
 from .options import FARTHEST, Options, Scale, Window
 from .splitting import run_decode, run_mixed
 
+# Converting a value beforehand costs what it saves on so many queries, and a launch what it saves
+# on so many scores.
+_FEWEST_QUERIES, _FEWEST_SCORES = 3000, 10**8
+_LEAVE_KEYS_UNREAD = ("left", "mask", "lengths", "page_table", "starts", "batch_indices")
+
+
+def _reuses_fp8_values(options: Options) -> bool:
+    """Whether a first kernel should convert them, in place of each tile of queries."""
+    if options.q.itemsize > 1 or any(name in options.arguments for name in _LEAVE_KEYS_UNREAD):
+        return False
+    (batch, heads, queries, _), (_, groups, keys, _) = options.q.shape, options.k.shape
+    readers = heads * queries // (2 if options.settings["CAUSAL"] else 1)
+    return bool(readers >= _FEWEST_QUERIES * groups and batch * readers * keys >= _FEWEST_SCORES)
+
 
 @with_shortcut(grows=True)
 def attention(
@@ -53,7 +67,8 @@ def attention(
     options.set_accumulation(fast_accumulation)
     options.set_cache(lengths, page_table, starts, batch_indices)
     options.set_matrices(mask, bias)
-    o, lse = options.run(shipped.ATTENTION, out if out is None else options.check_out(out))
+    program = shipped.PREPARED if _reuses_fp8_values(options) else shipped.ATTENTION
+    o, lse = options.run(program, out if out is None else options.check_out(out))
     return (o, lse) if check_flag("return_lse", return_lse) else o
 
 

@@ -10,15 +10,17 @@ from .._core.source import Source
 from .._core.tensors import Tensor
 
 
-def _ship(file: str, kernel: str) -> Program:
+def _ship(file: str, kernel: str, schedule: str = "") -> Program:
     # The paths say nothing of this machine, since a saved graph holds them.
     def read(name: str) -> tuple[str, str]:
         return f"attn/kernels/{name}.attn", (PACKAGE / f"kernels/{name}.attn").read_text("utf-8")
 
-    return get_program(Source(*read(file), kernel, files=dict(map(read, ["options", "random"]))))
+    files = dict(map(read, ["options", "random"]))
+    return get_program(Source(*read(file), kernel, schedule, files=files))
 
 
 ATTENTION = _ship("attention", "attention")
+PREPARED = _ship("attention", "attention", "prepare=1")
 VARLEN = _ship("varlen", "varlen")
 CACHED = _ship("varlen", "cached")
 DECODE = _ship("decode", "decode")

@@ -31,6 +31,7 @@ static constexpr Option kOptions[] = {
     {"side_by_side", &Schedule::sideBySide, 0, 1, 1},
     {"gatherer", &Schedule::gatherer, 0, 1, 1},
     {"residents", &Schedule::residents, 1, 2, 1},
+    {"prepare", &Schedule::prepare, 0, 1, 1},
 };
 
 llvm::Error Schedule::apply(StringRef text) {

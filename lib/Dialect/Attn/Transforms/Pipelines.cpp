@@ -17,6 +17,11 @@ static void addCleanUp(OpPassManager &pm) {
   pm.addPass(createCSEPass());
 }
 
+void attn::addFirstKernels(OpPassManager &pm) {
+  pm.addPass(createSummarizeMasksPass());
+  pm.addPass(createPrepareOperandsPass());
+}
+
 void attn::addClosing(OpPassManager &pm) {
   pm.addPass(createSizeTilesPass());
   pm.addPass(createSplitF32DotsPass());

@@ -14,9 +14,9 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "FirstKernels.h"
 #include "HostBounds.h"
 #include "attn/Dialect/Attn/Transforms/Axes.h"
-#include "attn/Dialect/Attn/Transforms/Describe.h"
 #include "attn/Dialect/Attn/Transforms/LazyCopy.h"
 #include "attn/Dialect/Attn/Transforms/Masks.h"
 #include "attn/Dialect/Attn/Transforms/Passes.h"
@@ -58,12 +58,12 @@ struct Mask {
 
 class Summarizer {
 public:
-  Summarizer(ForOp loop, std::string name)
+  explicit Summarizer(ForOp loop)
       : loop(loop), kernel(loop->getParentOfType<KernelOp>()),
-        name(std::move(name)), b(loop.getLoc(), loop.getContext()) {}
+        b(loop.getLoc(), loop.getContext()) {}
 
-  /// The first kernel, or null if there is no use for one.
-  KernelOp run();
+  /// Adds the first kernel, if there is a use for one.
+  void run(FirstKernels &helpers);
 
 private:
   void addMask(arith::SelectOp select);
@@ -387,7 +387,7 @@ void Summarizer::readTable() {
   }
 }
 
-KernelOp Summarizer::run() {
+void Summarizer::run(FirstKernels &helpers) {
   // Bounds are tried out in here.
   Block scratch;
   b.setInsertionPointToEnd(&scratch);
@@ -395,8 +395,7 @@ KernelOp Summarizer::run() {
     if (isMasking(select))
       addMask(select);
   if (masks.empty())
-    return {};
-  b.setInsertionPoint(kernel);
+    return;
   int64_t bytes = 0;
   for (Value source : sources) {
     if (!isMatrix(source.getType()))
@@ -413,13 +412,9 @@ KernelOp Summarizer::run() {
                     .rotate = 0,
                     .pingPong = 0,
                     .guard = 0};
-  auto first =
-      KernelOp::create(b, name, b.getStrArrayAttr({}), 0,
-                       ScheduleAttr::get(b.getContext(), schedule),
-                       kernel.getUnsignedNamesAttr(), nullptr, nullptr);
+  KernelOp first = helpers.add(loop.getLoc(), "_summary", schedule);
+  name = first.getSymName();
   first->setAttr(kSummarizesAttribute, b.getUnitAttr());
-  b.createBlock(&first.getRegion());
-  YieldOp::create(b);
   fillTable(first);
   readTable();
 
@@ -427,54 +422,20 @@ KernelOp Summarizer::run() {
   first.walk([&](SizeOp size) { sizes.insert(size.getSizeName()); });
   sizes.set_subtract(first.getSizeNames());
   first.setSizesAttr(b.getStrArrayAttr(sizes.getArrayRef()));
-  return first;
-}
-
-static ProgramOp makeProgram(KernelOp kernel, ArrayRef<StringRef> names,
-                             size_t inputs) {
-  OpBuilder b = OpBuilder::atBlockEnd(kernel->getBlock());
-  return ProgramOp::create(
-      b, kernel.getLoc(), kernel.getSymName(),
-      b.getStrArrayAttr(names.take_front(inputs)),
-      b.getStrArrayAttr(llvm::filter_to_vector(names.drop_front(inputs),
-                                               std::not_fn(holdsParts))),
-      b.getArrayAttr(FlatSymbolRefAttr::get(kernel)), 0, nullptr);
 }
 
 namespace {
 struct SummarizeMasks : attn::impl::SummarizeMasksPassBase<SummarizeMasks> {
-  void summarize(KernelOp kernel) {
-    auto names =
-        llvm::to_vector(kernel.getNames().getAsValueRange<StringAttr>());
-    size_t inputs = kernel.getInputCount();
-    kernel.walk([&](ForOp loop) {
-      std::string name = (kernel.getSymName() + "_summary").str();
-      while (getOperation().lookupSymbol(name))
-        name += "_";
-      KernelOp first =
-          containsOp<DotOp>(loop) ? Summarizer(loop, name).run() : KernelOp();
-      if (!first)
-        return;
-      ProgramOp program = getProgram(getOperation());
-      program = program ? program : makeProgram(kernel, names, inputs);
-      SmallVector<Attribute> order(program.getKernels().getValue());
-      auto *place = llvm::find(order, FlatSymbolRefAttr::get(kernel));
-      program.setReplays(
-          program.getReplays() +
-          (place - order.begin() < program.getReplays() ? 1 : 0));
-      order.insert(place, FlatSymbolRefAttr::get(first));
-      program.setKernelsAttr(ArrayAttr::get(&getContext(), order));
-    });
-  }
-
   void runOnOperation() override {
-    SmallVector<KernelOp> kernels = getKernels(getOperation());
-    if (containsOp<SummaryOp>(getOperation()) ||
-        (kernels.size() > 1 && !getProgram(getOperation())))
+    if (containsOp<SummaryOp>(getOperation()))
       return;
-    for (KernelOp kernel : kernels)
-      if (Schedule::of(kernel).skip)
-        summarize(kernel);
+    for (KernelOp kernel : FirstKernels::listCandidates(getOperation())) {
+      FirstKernels helpers(kernel);
+      kernel.walk([&](ForOp loop) {
+        if (Schedule::of(kernel).skip && containsOp<DotOp>(loop))
+          Summarizer(loop).run(helpers);
+      });
+    }
   }
 };
 } // namespace

@@ -312,7 +312,8 @@ LogicalResult StoreOp::verify() {
   if (ring.getDepth() != 1 ||
       getRows(ring.getTile()) < getRows(getTile().getType()))
     return emitOpError("needs a ring of one buffer with the tile's rows");
-  if (getAdds() != element.isF32() || getView().getDefiningOp())
+  if (getAdds() != element.isF32() || getView().getDefiningOp() ||
+      attn::isEightBit(element) != attn::isInterleaved(getView()))
     return emitOpError("writes 16-bit floats or adds f32, and not to pages");
   return verifyCopy(*this, getView(), getIndices(), getTile().getType(), true);
 }

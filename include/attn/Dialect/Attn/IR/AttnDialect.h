@@ -109,6 +109,17 @@ constexpr StringLiteral kSwappedAttribute = "attn.swapped";
 /// when it gets such a helper.
 constexpr StringLiteral kSummarizesAttribute = "attn.summarizes";
 
+/// Ends the name of an 8-bit temporary whose columns lie as a dot sums them: of
+/// each 16, first 0, 1, 8 and 9, then 2, 3, 10 and 11, and so on. That is how
+/// registers hold them. Only TMA may touch it, so no program can tell.
+constexpr StringLiteral kInterleavedSuffix = ".interleaved";
+inline bool isInterleaved(Value view) {
+  return view.getParentRegion()
+      ->getParentOfType<KernelOp>()
+      .getArgumentName(view)
+      .ends_with(kInterleavedSuffix);
+}
+
 /// Checks that `indices` select a value of type `accessed` from `view`.
 LogicalResult verifyAccess(Operation *op, Value view, ValueRange indices,
                            Type accessed, bool isWrite);

@@ -43,6 +43,7 @@ struct Schedule {
   int sideBySide = 0;
   int gatherer = 0;
   int residents = 1;
+  int prepare = 0;
 };
 
 inline llvm::hash_code hash_value(const Schedule &schedule) {

@@ -8,6 +8,9 @@
 
 namespace mlir::attn {
 
+/// These run on the module, and before the others.
+void addFirstKernels(OpPassManager &pm);
+
 /// These take a pass manager of a kernel. The first closes it, and the second
 /// runs up to and including attn-skip-blocks.
 void addClosing(OpPassManager &pm);

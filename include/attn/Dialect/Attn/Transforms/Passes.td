@@ -17,6 +17,13 @@ def SummarizeMasksPass : Pass<"attn-summarize-masks", "::mlir::ModuleOp"> {
   }];
 }
 
+def PrepareOperandsPass : Pass<"attn-prepare-operands", "::mlir::ModuleOp"> {
+  let summary = "Adds first kernels that widen or transpose the 8-bit tensors which loops load";
+  let description = [{
+    It works on the open form, under the schedule option `prepare`. A lone kernel becomes a program.
+  }];
+}
+
 def SizeTilesPass : Pass<"attn-size-tiles", "::mlir::attn::KernelOp"> {
   let summary = "Closes the open form with the schedule's sizes";
   let description = [{

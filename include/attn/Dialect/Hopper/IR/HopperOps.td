@@ -350,13 +350,14 @@ def Hopper_StoreOp : Hopper_Op<"store"> {
   let description = [{
     Means the same as `attn.store`. Each warp stages its own 16 rows, as many
     bytes of them at a time as the ring's one buffer is wide, so warps need not meet.
+    An 8-bit tile can go only to an interleaved temporary.
 
     ```mlir
     hopper.store %t, %ring, %y[%rows, %all]
         : tensor<64x64xf16>, <1, tensor<64x64xf16>>, <f16[N, 64]>[!attn.range<64>, !attn.range<64>]
     ```
   }];
-  let arguments = (ins Attn_TileOf<[F16, BF16, F32]>:$tile, Hopper_Ring:$ring, Attn_View:$view,
+  let arguments = (ins Attn_FloatTile:$tile, Hopper_Ring:$ring, Attn_View:$view,
                        Variadic<Attn_Index>:$indices, UnitAttr:$adds);
   let assemblyFormat = [{
     $tile (`adds` $adds^)? `,` $ring `,` $view `[` $indices `]` attr-dict `:`
