@@ -258,9 +258,9 @@ Handler attnemu::findInlinePtx(StringRef text) {
 
   // There are no caches here, and copies outlive their threads.
   if (text.starts_with("prefetch.") || text.starts_with("createpolicy.") ||
-      text == "cp.async.wait_all;")
+      text == "cp.async.wait_all;" || text == "fence.release.gpu;")
     return [](Block &, Words) {};
-  if (text == "fence.acq_rel.gpu;")
+  if (text == "fence.acquire.gpu;")
     return
         [](Block &block, Words) { block.current->hasUnfencedAtomic = false; };
   if (text == "@$2 add.u32 $0, $0, $3;")

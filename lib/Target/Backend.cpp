@@ -98,6 +98,10 @@ FailureOr<std::string> attn::translateNvvm(ModuleOp module,
           call->addFnAttr(llvm::Attribute::WillReturn);
         }
       }
+  // A table would be fetched from memory before any role could start.
+  for (llvm::Function &function : *translated)
+    if (!function.isDeclaration())
+      function.addFnAttr("no-jump-tables", "true");
   optimize(*translated, *machine);
   // The loops are shaped already, and unrolling makes the helper warps spill.
   if (toPtx)

@@ -63,7 +63,7 @@ FAULTS = {
         "",
         r"attention.attn:17: .* without a proxy fence",
     ),
-    "counters reset too soon": (r".*fence.acq_rel.gpu.*", "", "resets a counter without a fence"),
+    "counters reset too soon": (r".*fence.acquire.gpu.*", "", "resets a counter without a fence"),
     "stray store": (
         r"(st.global.u32.*\(i64) %\d+",
         r"\1 4096",

@@ -1,8 +1,11 @@
 //===- Join.cpp - Merges the parts of a split loop ------------------------===//
 //
 // Each warp merges its own 16 rows, and none ever waits. It writes its
-// registers to the workspace and counts itself in. The last of up to 16
+// registers to the workspace and counts itself in. The last of a group of
 // neighbours reads them all back, and goes on as one part of the next level.
+//
+// The kernel ends with this, so what counts is the number of trips to memory.
+// With few rows, the lanes that hold padding therefore read other parts.
 //
 //===----------------------------------------------------------------------===//
 
@@ -13,7 +16,8 @@ using namespace mlir;
 using namespace mlir::hopper;
 using attn::join;
 
-constexpr int64_t kFanIn = 16;
+/// The parts that a lane reads. A further level costs as much as a dozen more.
+constexpr int64_t kPartsInLane = 24;
 
 namespace {
 /// One row slot of every value. A softmax is its reference and its sum.
@@ -29,14 +33,23 @@ public:
   /// Merges `count` slots that lie `stride` apart, `batch` loads at a time.
   Values read(Values registers, Value slot, Value stride, Value count,
               int64_t batch);
-  int64_t getRowSlots() const { return b.holding.rowSlots; }
+  /// How many parts a level merges.
+  Value getFanIn() { return b.mul(spread(0).teams, kPartsInLane); }
 
 private:
+  /// A row slot's eight quads form teams, each with a quad for each real row.
+  struct Spread {
+    Value teams, teamLanes, team, row;
+  };
+  Spread spread(int64_t row);
+  int64_t getRowSlots() const { return b.holding.rowSlots; }
   /// Where each value's part of a row slot lies among the registers.
   SmallVector<SmallVector<size_t>> getPositions(int64_t row) const;
-  Value locate(Value slot, int64_t row, unsigned value, size_t first);
+  Value locate(Value slot, Value row, unsigned value, size_t first);
   float getIdentity(unsigned value, size_t i);
-  Row merge(ArrayRef<Row> parts);
+  Row load(Value slot, Value row, Value isReal);
+  Row unflatten(ValueRange registers);
+  Values merge(ArrayRef<Row> parts);
 
   FragmentBuilder &b;
   mutable attn::JoinOp op;
@@ -63,12 +76,23 @@ SmallVector<SmallVector<size_t>> Merger::getPositions(int64_t row) const {
   return positions;
 }
 
+Merger::Spread Merger::spread(int64_t row) {
+  Value quad = b.udiv(b.lane, 4), first = b.sub(b.getRow(row), quad),
+        real = b.sub(rows, first);
+  Value doublings = b.i32(0);
+  for (int64_t i = 0; i < 3; ++i)
+    doublings = b.select(b.gt(real, int64_t{1} << i), b.i32(i + 1), doublings);
+  Value quads = b.emit<arith::ShLIOp>(b.i32(1), doublings);
+  return {b.shr(b.i32(8), doublings), b.mul(quads, 4), b.shr(quad, doublings),
+          b.add(first, b.both(quad, b.sub(quads, 1)))};
+}
+
 /// The address of four of a value's registers, from `first` on.
-Value Merger::locate(Value slot, int64_t row, unsigned value, size_t first) {
+Value Merger::locate(Value slot, Value row, unsigned value, size_t first) {
   int64_t floats =
       attn::JoinOp::getRowFloats(op.getValues().take_front(value).getTypes()) +
       4 * static_cast<int64_t>(first);
-  Value own = b.add(b.mul(b.widen(b.getRow(row)), strides[1]),
+  Value own = b.add(b.mul(b.widen(row), strides[1]),
                     b.widen(b.mul(b.urem(b.lane, 4), 16)));
   return b.add(b.add(b.add(origin, own), b.mul(b.widen(slot), strides[0])),
                4 * floats);
@@ -88,12 +112,35 @@ void Merger::write(ValueRange registers, Value slot) {
             llvm::map_to_vector(llvm::seq(first, first + 4), [&](size_t i) {
               return registers[positions[std::min(i, positions.size() - 1)]];
             });
-        b.storeGlobalFloats(four, locate(slot, row, value, first),
+        b.storeGlobalFloats(four, locate(slot, b.getRow(row), value, first),
                             b.lt(b.getRow(row), rows));
       }
 }
 
-Row Merger::merge(ArrayRef<Row> parts) {
+/// Gives identities unless `isReal`.
+Row Merger::load(Value slot, Value row, Value isReal) {
+  Row part;
+  for (auto [value, own] : llvm::enumerate(getPositions(0))) {
+    Values &loaded = part.emplace_back();
+    while (loaded.size() < own.size())
+      loaded.append(
+          b.loadGlobalFloats(locate(slot, row, value, loaded.size()), isReal));
+    loaded.resize(own.size());
+    for (auto [at, real] : llvm::enumerate(loaded))
+      if (float identity = getIdentity(value, at); identity != 0)
+        real = b.select(isReal, real, b.f32(identity));
+  }
+  return part;
+}
+
+Row Merger::unflatten(ValueRange registers) {
+  Row part;
+  for (ArrayRef<size_t> own : getPositions(0))
+    part.push_back(attn::takeFront(registers, std::ssize(own)));
+  return part;
+}
+
+Values Merger::merge(ArrayRef<Row> parts) {
   Row merged = parts[0];
   for (auto [value, registers] : llvm::enumerate(merged)) {
     std::optional<unsigned> softmax = op.getSoftmaxOf(value);
@@ -117,7 +164,10 @@ Row Merger::merge(ArrayRef<Row> parts) {
     if (softmax == value)
       registers[0] = top;
   }
-  return merged;
+  Values flat;
+  for (const Values &own : merged)
+    flat.append(own);
+  return flat;
 }
 
 Values Merger::read(Values registers, Value slot, Value stride, Value count,
@@ -129,39 +179,44 @@ Values Merger::read(Values registers, Value slot, Value stride, Value count,
       for (size_t i = 0; i < own.size(); ++i)
         nothing.push_back(b.f32(getIdentity(value, i)));
     int64_t together = std::clamp<int64_t>(batch / std::ssize(nothing), 1, 8);
-    Value exists = b.lt(b.getRow(row), rows);
-    Value rounds = b.select(b.any(exists),
-                            b.udiv(b.add(count, together - 1), together), 0);
-    Values merged =
-        b.repeat(b.i32(0), rounds, nothing, [&](Value round, ValueRange soFar) {
-          SmallVector<Row> parts(1 + together, Row(positions.size()));
-          for (auto [value, own] : llvm::enumerate(positions))
-            parts[0][value] = std::exchange(soFar, soFar.drop_front(own.size()))
-                                  .take_front(own.size());
-          for (int64_t i = 0; i < together; ++i) {
-            Value member = b.add(b.mul(round, together), i),
-                  isReal = b.both(exists, b.lt(member, count));
-            for (auto [value, own] : llvm::enumerate(positions)) {
-              Values &loaded = parts[1 + i][value];
-              while (loaded.size() < own.size())
-                loaded.append(b.loadGlobalFloats(
-                    locate(b.add(slot, b.mul(member, stride)), row, value,
-                           loaded.size()),
-                    isReal));
-              loaded.resize(own.size());
-              for (auto [at, real] : llvm::enumerate(loaded))
-                if (float identity = getIdentity(value, at); identity != 0)
-                  real = b.select(isReal, real, b.f32(identity));
-            }
+    Spread own = spread(row);
+    Value exists = b.lt(own.row, rows),
+          wanted = b.select(b.any(exists), count, 0);
+    // Each loop leads with how far it has come.
+    Values merged = b.loop(
+        join(b.i32(0), nothing),
+        [&](ValueRange state) {
+          return join(b.any(b.lt(state[0], wanted)), state);
+        },
+        [&](ValueRange state) {
+          SmallVector<Row> parts{unflatten(state.drop_front())};
+          Value done = state[0];
+          for (int64_t i = 0; i < together;
+               ++i, done = b.add(done, own.teams)) {
+            Value member = b.add(done, own.team);
+            parts.push_back(load(b.add(slot, b.mul(member, stride)), own.row,
+                                 b.both(exists, b.lt(member, count))));
           }
-          Values flat;
-          for (const Values &own : merge(parts))
-            flat.append(own);
-          return flat;
+          return join(done, merge(parts));
         });
-    const Value *next = merged.begin();
-    for (ArrayRef<size_t> own : positions)
-      for (size_t position : own)
+    merged[0] = b.i32(1);
+    merged = b.loop(
+        merged,
+        [&](ValueRange state) {
+          return join(b.any(b.lt(state[0], b.min(own.teams, wanted))), state);
+        },
+        [&](ValueRange state) {
+          Value partner = b.flip(b.lane, b.mul(state[0], own.teamLanes));
+          Values theirs =
+              llvm::map_to_vector<6>(state.drop_front(), [&](Value real) {
+                return b.shuffle(real, partner);
+              });
+          return join(b.mul(state[0], 2), merge({unflatten(state.drop_front()),
+                                                 unflatten(theirs)}));
+        });
+    const Value *next = merged.begin() + 1;
+    for (ArrayRef<size_t> places : positions)
+      for (size_t position : places)
         registers[position] = *next++;
   }
   return registers;
@@ -185,6 +240,8 @@ void JoinLowering::lower(attn::JoinOp op) {
         parts = getScalar(op.getParts()), rows = getScalar(op.getRows());
   Merger merger(b, op, origin, view.strides, rows);
 
+  // The shuffle tells ptxas that all lanes agree.
+  Value fanIn = b.shuffle(merger.getFanIn(), b.i32(0));
   Values inits = flatten(op.getValues());
   int64_t spareRegisters =
       getConsumerRegisters(kernel) - std::ssize(inits) - 40;
@@ -200,16 +257,17 @@ void JoinLowering::lower(attn::JoinOp op) {
       },
       [&](ValueRange state) {
         Value stride = state[0];
-        Value span = b.narrow(b.min(b.mul(b.widen(stride), kFanIn), INT32_MAX));
+        Value span =
+            b.narrow(b.min(b.mul(b.widen(stride), b.widen(fanIn)), INT32_MAX));
         Value first = b.sub(part, b.urem(part, span));
         Value count = b.min(
-            b.add(b.udiv(b.sub(b.sub(parts, first), 1), stride), 1), kFanIn);
+            b.add(b.udiv(b.sub(b.sub(parts, first), 1), stride), 1), fanIn);
         return join(span, b.when(b.gt(count, 1), state.drop_front(), [&] {
           Values registers = state.drop_front(2);
           merger.write(registers,
                        b.add(slot, b.sub(part, b.urem(part, stride))));
-          b.fenceDevice();
           b.syncWarp();
+          b.fenceRelease();
           // A slot is the second of at most one group, on any level.
           Value word = b.add(b.mul(b.widen(b.add(b.add(slot, first), stride)),
                                    4 * int64_t{schedule.consumers}),
@@ -218,7 +276,7 @@ void JoinLowering::lower(attn::JoinOp op) {
               b, abi.counters.getType(), b.getI32Type(), abi.counters, word);
           Value isLast = b.eq(b.add(b.increment(counter), 1), count);
           return join(isLast, b.when(isLast, registers, [&] {
-            b.fenceDevice();
+            b.fenceAcquire();
             b.syncWarp();
             b.storeGlobal(b.i32(0),
                           LLVM::PtrToIntOp::create(b, b.getI64Type(), counter),

@@ -29,6 +29,7 @@ struct PlanningLowering : Addressing {
   void lower(attn::RetireOp);
   void lower(attn::FindOwnerOp op);
   std::pair<Value, Value> classify(attn::FindRunOp op, Value first, Value last);
+  Values searchRun(attn::FindRunOp op, Value from);
   void lower(attn::FindRunOp op);
   Values widenBounds(ValueRange bounds, const Series &series);
   void lower(attn::BoundsOp op);
@@ -73,12 +74,12 @@ void PlanningLowering::lower(attn::SplitOp op) { set(op, get(op.getCount())); }
 
 /// The fences put every block's claims before the last block's reset.
 void PlanningLowering::lower(attn::RetireOp) {
-  b.fenceDevice();
+  b.fenceRelease();
   Value retired = LLVM::GEPOp::create(b, abi.counters.getType(), b.getI32Type(),
                                       abi.counters, b.i32(1));
   Value isLast = b.eq(b.add(b.increment(retired), 1),
                       NVVM::GridDimXOp::create(b, b.getI32Type()).getResult());
-  b.fenceDevice();
+  b.fenceAcquire();
   b.storeGlobal(b.i64(0),
                 LLVM::PtrToIntOp::create(b, b.getI64Type(), abi.counters), 8,
                 b.both(isLast, b.eq(b.lane, 0)));
@@ -126,10 +127,9 @@ std::pair<Value, Value> PlanningLowering::classify(attn::FindRunOp op,
 
 /// Four searches in a row, over a window of 32 blocks that is classified at
 /// once.
-void PlanningLowering::lower(attn::FindRunOp op) {
+Values PlanningLowering::searchRun(attn::FindRunOp op, Value from) {
   enum Search : uint8_t { Begin, Middle, End, Next, Done };
-  Value count = getScalar(op.getCount()),
-        from = b.min(getScalar(op.getFrom()), count);
+  Value count = getScalar(op.getCount());
   auto countTrailingZeros = [&](Value bits) {
     return b.intrinsic("llvm.cttz", b.getI32Type(), {bits, b.i1(false)});
   };
@@ -189,8 +189,22 @@ void PlanningLowering::lower(attn::FindRunOp op) {
         return join(b.ne(search, Done), search, block,
                     ValueRange(window).drop_front(), answer);
       });
-  for (OpResult result : op.getResults())
-    set(result, b.shuffle(results.back(), b.i32(result.getResultNumber())));
+  return llvm::map_to_vector<6>(llvm::seq<int>(Done), [&](int search) {
+    return b.shuffle(results.back(), b.i32(search));
+  });
+}
+
+/// The first load waits for this. A part of a split loop is mostly full, which
+/// one question can show.
+void PlanningLowering::lower(attn::FindRunOp op) {
+  Value count = getScalar(op.getCount()),
+        from = b.min(getScalar(op.getFrom()), count);
+  Value needsSearch = b.i1(true);
+  if (op.getSpans() && attn::containsOp<attn::JoinOp>(kernel) &&
+      !attn::containsOp<attn::BoundsOp>(op))
+    needsSearch = b.eq(classify(op, from, b.sub(count, 1)).second, 0);
+  unflatten(op.getResults(), b.when(needsSearch, {from, from, count, count},
+                                    [&] { return searchRun(op, from); }));
 }
 
 Values PlanningLowering::widenBounds(ValueRange bounds, const Series &series) {

@@ -140,7 +140,7 @@ void RowCopiesLowering::lower(CopyRowsOp op) {
     for (const Batch &batch : batches)
       copyBytes(op, batch, firstByte, buffer);
     b.fenceAsyncProxy();
-    b.fenceDevice();
+    b.fenceRelease();
   });
   b.inlinePtx("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];",
               "r,~{memory}", {},

@@ -32,20 +32,33 @@ Step SoftmaxLowering::makeStep(attn::SoftmaxStepOp op) {
   b.hold(op.getScores().getType());
   Fragment mask =
       op.getMask() ? get(op.getMask()) : Fragment::ofScalar(b.i1(true));
+  auto state = SoftmaxState::of(get(op.getState()));
+  // The second row slot of a tile this short is padding in every lane.
+  if (attn::getRows(op.getScores().getType()) <= kWarpRows / 2)
+    state.resize(1);
   return {b,
           op,
           get(op.getScores()),
           mask,
           op.getScale() ? getScalar(op.getScale()) : b.f32(1),
-          SoftmaxState::of(get(op.getState())),
+          state,
           schedule.guard != 0};
 }
 
 void SoftmaxLowering::bind(attn::SoftmaxStepOp op, StepResult result) {
   auto &[state, factors, isChanged] = result.rescaling;
-  unflatten(op.getWeights(), result.weights.registers);
   for (auto [sum, blockSum] : llvm::zip(state.sums, result.weights.sums))
     sum = b.fadd(sum, blockSum);
+  Values &weights = result.weights.registers;
+  if (int64_t rows = b.getRowSlots(op.getScores().getType());
+      rows > std::ssize(factors)) {
+    Value zero =
+        arith::ConstantOp::create(b, b.getZeroAttr(weights[0].getType()));
+    weights.resize(rows * weights.size(), zero);
+    factors.resize(rows, b.f32(1));
+    state.resize(rows);
+  }
+  unflatten(op.getWeights(), weights);
   unflatten(op.getNext(), state.flatten());
   unflatten(op.getFactor(), factors);
   lowered.fragments[op.getFactor()].isChanged = isChanged;

@@ -55,12 +55,10 @@ Step::Step(FragmentBuilder &b, attn::SoftmaxStepOp op, const Fragment &given,
            const Fragment &mask, Value givenScale, SoftmaxState state,
            bool mayGuard)
     : b(b), op(op), weightType(op.getWeights().getType().getElementType()),
-      scores(b.generate(
-          op.getScores().getType(),
-          [&](int64_t row, int64_t col) { return b.at(given, row, col); })),
       mask(mask), state(std::move(state)),
       isGuarded(mayGuard && op.hasHeadroom() &&
                 !op.getState().getDefiningOp<attn::SoftmaxInitOp>()) {
+  setScores(given);
   if (isa<Float8E4M3FNType>(weightType)) {
     // It has so little range that small weights would vanish.
     lift = 8;
@@ -86,13 +84,20 @@ Step::Step(FragmentBuilder &b, attn::SoftmaxStepOp op, const Fragment &given,
     applyMask();
 }
 
+void Step::setScores(const Fragment &all) {
+  scores =
+      b.generate(b.getF32Type(), std::ssize(state.references),
+                 b.getColSlots(op.getScores().getType()),
+                 [&](int64_t row, int64_t col) { return b.at(all, row, col); });
+}
+
 void Step::applyMask() {
   Value hidden = b.select(isNegative, b.f32(INFINITY), b.f32(-INFINITY));
   Type type = op.getScores().getType();
-  scores = b.generate(type, [&](int64_t row, int64_t col) {
+  Fragment masked = b.generate(type, [&](int64_t row, int64_t col) {
     return b.select(b.at(mask, row, col), b.at(scores, row, col), hidden);
   });
-  scores = b.fillPadding(scores, type, hidden);
+  setScores(b.fillPadding(masked, type, hidden));
 }
 
 Value Step::getReference(Value top) {
@@ -411,6 +416,17 @@ void Step::emit(ValueRange earlyTops, bool forks,
       .forks = forks,
       .goOn = goOn};
 
+  auto skipUnless = [&](Value hasWork) {
+    Block *working = addBlock();
+    cf::CondBranchOp::create(b, hasWork, working, ValueRange(), paths.done,
+                             nothing.flatten());
+    b.setInsertionPointToEnd(working);
+  };
+  // Of a short tile, some warps hold only padding. A lone row is held by all.
+  if (int64_t rows = attn::getRows(op.getScores().getType());
+      rows > 1 && rows <= b.holding.slabRows - kWarpRows)
+    skipUnless(b.lt(b.mul(b.getRowWarp(), kWarpRows), rows));
+
   // Beside a diagonal, whole warps see nothing, half or all of a masked block.
   // Narrow blocks gain little from that, and go with scarce registers.
   int64_t width = attn::getCols(op.getScores().getType());
@@ -419,10 +435,7 @@ void Step::emit(ValueRange earlyTops, bool forks,
     // Steps that share a mask would share its unpacked bits, a register each.
     for (Value &word : mask.values)
       word = b.pin(word);
-    Block *seen = addBlock();
-    cf::CondBranchOp::create(b, b.any(b.findBit(mask, 0, true)), seen,
-                             ValueRange(), paths.done, nothing.flatten());
-    b.setInsertionPointToEnd(seen);
+    skipUnless(b.any(b.findBit(mask, 0, true)));
   }
   Block *entry = earlyTops.empty() ? paths.careful : paths.checking;
   if (isGuarded && (!op.getMask() || hasBits))

@@ -18,6 +18,11 @@ struct SoftmaxState {
     return take(registers, fragment.rows);
   }
   Values flatten() const { return attn::join(references, sums, carefulBlocks); }
+  /// Drops the last row slots, or adds copies of the first.
+  void resize(int64_t rows) {
+    for (Values *each : {&references, &sums})
+      each->resize(rows, each->front());
+  }
 
   Values references, sums;
   Value carefulBlocks;
@@ -51,8 +56,8 @@ struct StepResult {
   Rescaling rescaling;
 };
 
-/// One step. No branch in it changes the scores, since ptxas would then copy
-/// them all.
+/// One step, on the row slots that `state` has. No branch in it changes the
+/// scores, since ptxas would then copy them all.
 class Step {
 public:
   Step(FragmentBuilder &b, attn::SoftmaxStepOp op, const Fragment &given,
@@ -98,6 +103,7 @@ private:
   Value getReference(Value top);
   Value getOffset(Value reference);
   Values packEightBit(ValueRange halves);
+  void setScores(const Fragment &all);
   void applyMask();
   Value rises(Value top, Value reference);
   Value exceeds(Value value, float size) {

@@ -76,8 +76,10 @@ public:
   /// Orders this thread's accesses to shared memory before later ones by TMA
   /// and wgmma.
   void fenceAsyncProxy();
-  /// Orders its accesses to global memory, as other SMs see them.
-  void fenceDevice() { inlinePtx("fence.acq_rel.gpu;", "~{memory}", {}, {}); }
+  /// These order its accesses to global memory, as other SMs see them. Only a
+  /// release waits for memory.
+  void fenceRelease() { inlinePtx("fence.release.gpu;", "~{memory}", {}, {}); }
+  void fenceAcquire() { inlinePtx("fence.acquire.gpu;", "~{memory}", {}, {}); }
 
   Value sharedPointer(Value offset);
   Value sharedAddress(Value offset);

@@ -19,7 +19,9 @@ def _group_heads(options: Options, queries: int) -> tuple[int, int, int]:
     options.arguments["q"] = q.reshape(q.shape[0], groups, rows, d)
     # A tile takes all rows of a key head if its accumulators fit the registers.
     most_rows = 64 if e > 256 or q.itemsize > 2 else 128 if e > 128 else 192
-    options.settings["ROWS"] = 64 if rows <= 64 else min(128 if rows <= 128 else 192, most_rows)
+    # A shorter one spares the softmax its padding, but holds the queries in registers.
+    sizes = (8, 16, 64, 128) if d <= 128 and q.itemsize == 2 else (64, 128)
+    options.settings["ROWS"] = min(next((size for size in sizes if rows <= size), 192), most_rows)
     options.settings["LATENT"] = bool(e <= d) and get_framework("k_cache", k).start_alike(k, v)
     return q.shape[0], groups, rows
 

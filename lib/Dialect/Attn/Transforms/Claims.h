@@ -36,6 +36,11 @@ inline Values toDigits(ScalarBuilder &b, Value number, ValueRange counts) {
 /// An `attn.find_owner` that starts at `place`, and the place that it finds.
 inline Values findOwner(ScalarBuilder &b, Value item, ValueRange place,
                         Value count, function_ref<Value(Value)> getSize) {
+  if (getConstantNumber(count) == 1) {
+    Value size = getSize(b.i32(0)), isInside = b.below(item, size);
+    return {b.select(isInside, b.i32(0), 1),
+            b.select(isInside, b.i32(0), size)};
+  }
   auto search = FindOwnerOp::create(b, item, place[0], place[1], count);
   OpBuilder::InsertionGuard guard(b);
   Block *block =
