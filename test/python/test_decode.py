@@ -47,6 +47,16 @@ def test_uneven_lengths(device, heads, queries, d):
     check_each(attn.decode(q, k, v, lengths=given, return_lse=True), q, k, v, lengths)
 
 
+@pytest.mark.parametrize("rows", [1, 2, 3, 5, 9, 10, 18])
+def test_idle_lanes_merge_parts_on_two_levels(device, rows):
+    """Each block is a part. With up to 4 rows in a slot, a level takes 48 parts or more."""
+    lengths = [128 * (24 * max(8 // rows, 2) + 2) + 5, 128 * 3]
+    k, v, given = make_cache(device, lengths, lengths[0], groups=1, d=16)
+    q = 3 * normal(2, rows, 1, 16, dtype=BF16, device=device)
+    result = attn.decode(q, k, v, lengths=given, split_size=128, return_lse=True)
+    check_each(result, q, k, v, lengths)
+
+
 def test_two_thread_blocks_on_each_sm(device):
     lengths = [20000 if device == "cuda" else 900, 70]
     k, v, given = make_cache(device, lengths, lengths[0], dtype=torch.half)
