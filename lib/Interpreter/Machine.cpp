@@ -325,6 +325,15 @@ interpreter::withProgram(attnrt::Call &call,
                                              : llvm::createStringError(problem);
 }
 
+/// Whether the program gives the gradient of one of its inputs.
+static bool isBackward(ProgramOp program) {
+  auto inputs = program.getInputs().getAsValueRange<StringAttr>();
+  return llvm::any_of(
+      program.getOutputs().getAsValueRange<StringAttr>(), [&](StringRef name) {
+        return name.consume_front("d_") && llvm::is_contained(inputs, name);
+      });
+}
+
 llvm::Expected<InterpreterStatistics>
 attn::interpret(attnrt::Call &call, const InterpreterOptions &options) {
   call.placeTemporaries(/*onHost=*/true);
@@ -333,6 +342,11 @@ attn::interpret(attnrt::Call &call, const InterpreterOptions &options) {
   llvm::Error error = withProgram(call, [&](ModuleOp module) {
     llvm::for_each(zeroed, std::mem_fn(&attnrt::Strip::clear));
     SmallVector<KernelOp> kernels = getKernels(module);
+    // The forward pass has warned of the source's own accesses. Derived ones
+    // may rightly lie outside, where a loop is widened to cover a gradient.
+    ProgramOp program = getProgram(module);
+    machine.warnings =
+        program && isBackward(program) ? nullptr : options.warnings;
     machine.share =
         kernels.size() == 1 && !kernels[0].getZeroed() ? options.share : 1;
     return success(llvm::all_of(kernels, [&](KernelOp kernel) {

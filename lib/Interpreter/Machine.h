@@ -57,6 +57,7 @@ public:
   LogicalResult run(KernelOp kernel);
   InterpreterStatistics statistics;
   double share = 1;
+  raw_ostream *warnings = nullptr;
 
 protected:
   const Tile &get(Value value) const { return *values.at(value); }

@@ -38,13 +38,12 @@ char *Machine::locate(Operation *op, Value view, ArrayRef<int64_t> indices) {
       offset += index * tensor.strides[axis];
       continue;
     }
-    if (op && options.warnings && warned.insert(op->getLoc()).second)
-      *options.warnings << describeLine(op) << "warning: the index "
-                        << attnrt::formatShape(indices) << " is outside '"
-                        << tensor.name << "', of shape "
-                        << attnrt::formatShape(
-                               std::span(tensor.shape, tensor.rank))
-                        << "; a load gives zero and a store is dropped\n";
+    if (op && warnings && warned.insert(op->getLoc()).second)
+      *warnings << describeLine(op) << "warning: the index "
+                << attnrt::formatShape(indices) << " is outside '"
+                << tensor.name << "', of shape "
+                << attnrt::formatShape(std::span(tensor.shape, tensor.rank))
+                << "; a load gives zero and a store is dropped\n";
     return nullptr;
   }
   return static_cast<char *>(tensor.data) +

@@ -208,6 +208,22 @@ kernel latent(q: f16[H, N, 64], kv: f16[N, 64]) -> (o: f32[H, N, 64]):
     )
 
 
+@pytest.mark.filterwarnings("error:.*is outside")
+def test_a_gradient_longer_than_its_loop_draws_no_warning():
+    kernel = attn.compile("""
+kernel weigh(q: f32[H, M, 16], k: f32[H, N, 16], w: f32[H, L]) -> (y: f32[H, M, 16]):
+    for h, rows in parallel(H, tiles(M)):
+        acc = zeros(rows, 16)
+        for cols in tiles(minimum(rows.stop + 2, N)):
+            acc += dot(dot(q[h, rows, :], k[h, cols, :].T) * w[0, cols].T, k[h, cols, :])
+        y[h, rows, :] = acc
+""")
+    q, k, w = (torch.randn(shape).requires_grad_() for shape in [(2, 5, 16), (2, 7, 16), (2, 300)])
+    actual = torch.autograd.grad(kernel(q, k, w).sum(), (k, w))
+    expected = torch.autograd.grad((q @ k.mT * w[0, :7] @ k).sum(), (k, w))
+    torch.testing.assert_close(actual, expected, atol=1e-3, rtol=1e-3)
+
+
 def test_print_and_the_warning_for_an_index_outside(capsys):
     kernel = attn.compile("""
 kernel show(x: f32[N]) -> (y: f32[1]):
