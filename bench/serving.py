@@ -61,10 +61,11 @@ def caches() -> Iterator[Problem]:
     entries = {
         "attn": _decode(q, k, v, lengths=lengths),
         "split_size=2048": _decode(q, k, v, lengths=lengths, split_size=2048),
+        # As many keys in all.
+        "even": _decode(q, k, v, lengths=torch.full_like(lengths, int(lengths.sum()) // 64)),
     }
-    yield Problem(
-        "2 of 32768 keys, 62 of 300", 4.0 * 8 * 128 * int(lengths.sum()), entries, unit="GB/s"
-    )
+    work = 4.0 * 8 * 128 * int(lengths.sum())
+    yield Problem("2 of 32768 keys, 62 of 300", work, entries, ("even",), unit="GB/s")
     k, v = (x[:, :, :4096].contiguous() for x in (k, v))
     yield Problem(
         "16 queries",
