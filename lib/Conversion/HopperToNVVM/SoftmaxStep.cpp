@@ -35,8 +35,9 @@ constexpr float kLog2e = llvm::numbers::log2ef;
 /// can be one instruction. Beyond it the weights could overflow or vanish.
 constexpr float kLargestFusedReference = 1024;
 /// A reference this large suggests sharp scores, which make a warp careful for
-/// so many blocks.
-constexpr float kSharpReference = 16;
+/// so many blocks. With a larger one, more blocks are redone; with a smaller
+/// one, a pretrained model's scores make too many careful.
+constexpr float kSharpReference = 12;
 constexpr int kCarefulBlocks = 32;
 
 /// Weights of another type could not follow a reference that lies above their
@@ -112,30 +113,17 @@ Value Step::rises(Value top, Value reference) {
                     b.f32(headroom / kLog2e));
 }
 
-/// A conversion to e4m3 takes as long as an exponential, in the same unit. But
-/// f16 holds a weight over 256 with the same bits, one place further down.
-Values Step::packEightBit(ValueRange halves) {
-  auto pairs = llvm::map_to_vector(
-      halves, [&](Value pair) { return b.add(b.mul(pair, 2), 0x00800080); });
-  Values quads;
-  for (size_t i = 0; i < pairs.size(); i += 2)
-    quads.push_back(b.permuteBytes(
-        pairs[i], pairs[std::min(i + 1, pairs.size() - 1)], 0x7531));
-  return quads;
-}
-
-/// `getPower` gives a weight's logarithm, less `getShift()`.
+/// `getPower` gives a weight's logarithm.
 Weights Step::sumPowers(FragmentBuilder::Generator getPower) {
   // Each row has two chains of sums, then its registers.
   auto addColumns = [&](int64_t first, int64_t count, Values sums) {
-    Fragment weights =
-        b.generate(getShift() ? b.getF16Type() : weightType, scores.rows, count,
-                   [&](int64_t row, int64_t col) {
-                     Value weight = b.exp2(getPower(row, first + col));
-                     Value &chain = sums[2 * row + col % 2];
-                     chain = chain ? b.fadd(chain, weight) : weight;
-                     return weight;
-                   });
+    Fragment weights = b.generate(
+        weightType, scores.rows, count, [&](int64_t row, int64_t col) {
+          Value weight = b.exp2(getPower(row, first + col));
+          Value &chain = sums[2 * row + col % 2];
+          chain = chain ? b.fadd(chain, weight) : weight;
+          return weight;
+        });
     for (Value &chain : sums)
       chain = chain ? chain : b.f32(0);
     return join(sums, weights.values);
@@ -152,25 +140,21 @@ Weights Step::sumPowers(FragmentBuilder::Generator getPower) {
   }
 
   Weights results;
-  for (int64_t row = 0; row < scores.rows; ++row) {
-    Values registers;
+  for (int64_t row = 0; row < scores.rows; ++row)
     for (ValueRange half : {ValueRange(near), ValueRange(far)}) {
       size_t count = (half.size() - chains) / scores.rows;
-      llvm::append_range(registers, half.slice(chains + row * count, count));
+      llvm::append_range(results.registers,
+                         half.slice(chains + row * count, count));
     }
-    results.registers.append(getShift() ? packEightBit(registers) : registers);
-  }
   // All four lanes of a quad hold a lone column.
   for (int64_t row = 0; row < scores.rows; ++row)
-    results.sums.push_back(
-        b.fmul(b.fadd(far[2 * row], far[2 * row + 1]),
-               b.f32(std::exp2(getShift()) / (scores.cols == 1 ? 4 : 1))));
+    results.sums.push_back(b.fmul(b.fadd(far[2 * row], far[2 * row + 1]),
+                                  b.f32(scores.cols == 1 ? 0.25F : 1)));
   return results;
 }
 
 Value Step::getOffset(Value reference) {
-  Value offset = b.fmul(reference, b.f32(-kLog2e));
-  return getShift() ? b.fsub(offset, b.f32(getShift())) : offset;
+  return b.fmul(reference, b.f32(-kLog2e));
 }
 
 Weights Step::exponentiate(ValueRange references, bool masks) {
@@ -454,7 +438,7 @@ void Step::emit(ValueRange earlyTops, bool forks,
       word = b.pin(word);
   if (op.getMask())
     applyMask();
-  if (hasBits && !getShift())
+  if (hasBits)
     seesFarHalf = b.any(b.findBit(mask, scores.cols / 2, true));
   if (paths.careful->hasNoPredecessors())
     paths.careful->erase();

@@ -98,11 +98,8 @@ private:
   void emitRising(const Paths &paths, ValueRange tops);
   Weights getNoWeights();
   Rescaling takeRescaling(ValueRange &values) const;
-  /// e4m3 weights are computed as f16 ones that are 2^8 times smaller.
-  float getShift() const { return isa<Float8E4M3FNType>(weightType) ? 8 : 0; }
   Value getReference(Value top);
   Value getOffset(Value reference);
-  Values packEightBit(ValueRange halves);
   void setScores(const Fragment &all);
   void applyMask();
   Value rises(Value top, Value reference);
