@@ -95,11 +95,13 @@ def race(problem: Problem, sustained: bool) -> dict[str, Any]:
         before = torch.cuda.memory_allocated()
         output = runner()
         results[name] = {"peak_bytes": torch.cuda.max_memory_allocated() - before}
+        parts = output if isinstance(output, list) else [get_checked(output)]
+        step = max(torch.finfo(part.dtype).eps for part in parts)
         output = get_checked(output)
         ours = output.float() if ours is None else ours
         if name != "attn" and name not in problem.unchecked:
             difference = (output - ours).abs().max().item()
-            tolerance = problem.tolerance or 16 * torch.finfo(output.dtype).eps
+            tolerance = problem.tolerance or 16 * step
             if not difference <= tolerance * max(ours.abs().max().item(), 1):
                 raise SystemExit(f"{problem.name}: {name} differs from attn by {difference}")
             results[name]["largest_difference"] = difference
