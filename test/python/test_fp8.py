@@ -7,6 +7,7 @@ import sys
 import attn
 import pytest
 import torch
+from attn._functions import shipped
 from harness import is_emulating
 from support import AWKWARD_LENGTHS, assert_accurate, dense, dense_fp8, distances, normal
 
@@ -200,8 +201,27 @@ def test_packed_sequences(device):
 
 @pytest.fixture
 def always_preparing(monkeypatch):
-    for name in ("_FEWEST_QUERIES", "_FEWEST_SCORES"):
-        monkeypatch.setattr(sys.modules["attn._functions.attention"], name, 0)
+    for name in ("_NARROW_BREAK_EVEN", "_WIDE_BREAK_EVEN"):
+        monkeypatch.setattr(sys.modules["attn._functions.attention"], name, (0, 0))
+
+
+@pytest.mark.parametrize(
+    ("heads", "length", "d", "prepares"),
+    [(16, 8192, 128, True), (16, 4096, 128, False), (8, 4096, 256, True), (1, 4096, 256, False)],
+)
+def test_the_batch_has_no_say_in_preparing(monkeypatch, heads, length, d, prepares):
+    """Or a sequence's bits would depend on it."""
+    chosen = []
+
+    def record(program, arguments, *_):
+        chosen.append(program)
+        return arguments["q"], None
+
+    monkeypatch.setattr(shipped, "run", record)
+    x = torch.empty(1, heads, length, d, dtype=E4M3)
+    for batch in (1, 64):
+        attn.attention(*[x.expand(batch, -1, -1, -1)] * 3, causal=True)
+    assert chosen == [shipped.PREPARED if prepares else shipped.ATTENTION] * 2
 
 
 @pytest.mark.parametrize(("d", "fast"), [(64, False), (80, True), (128, True), (256, False)])

@@ -11,18 +11,22 @@ from .options import FARTHEST, Options, Scale, Window
 from .splitting import run_decode, run_mixed
 
 # Converting a value beforehand costs what it saves on so many queries, and a launch what it saves
-# on so many scores.
-_FEWEST_QUERIES, _FEWEST_SCORES = 3000, 10**8
+# on so many scores: in heads of up to 128 channels, and in wider ones.
+_NARROW_BREAK_EVEN, _WIDE_BREAK_EVEN = (3000, 2 * 10**8), (1000, 5 * 10**7)
 _LEAVE_KEYS_UNREAD = ("left", "mask", "lengths", "page_table", "starts", "batch_indices")
 
 
 def _reuses_fp8_values(options: Options) -> bool:
-    """Whether a first kernel should convert them, in place of each tile of queries."""
+    """Whether a first kernel should convert them, in place of each tile of queries.
+
+    The two ways may round differently, so neither the batch nor a growing cache has a say.
+    """
     if options.q.itemsize > 1 or any(name in options.arguments for name in _LEAVE_KEYS_UNREAD):
         return False
-    (batch, heads, queries, _), (_, groups, keys, _) = options.q.shape, options.k.shape
+    (_, heads, queries, _), (_, groups, _, e) = options.q.shape, options.v.shape
     readers = heads * queries // (2 if options.settings["CAUSAL"] else 1)
-    return bool(readers >= _FEWEST_QUERIES * groups and batch * readers * keys >= _FEWEST_SCORES)
+    fewest_readers, fewest_scores = _WIDE_BREAK_EVEN if e > 128 else _NARROW_BREAK_EVEN
+    return bool(readers >= fewest_readers * groups and readers * queries >= fewest_scores)
 
 
 @with_shortcut(grows=True)
