@@ -91,7 +91,7 @@ static std::string describeOp(Operation *op) {
                    most);
   }
   if (isa<ClaimOp>(op))
-    return "one thread block on each SM claims these iterations one by one";
+    return "the thread blocks claim these iterations one by one";
   return "";
 }
 

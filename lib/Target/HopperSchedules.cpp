@@ -38,8 +38,11 @@ static constexpr Buffering kBufferings[] = {
 // Consumers that take turns with one set of them beat a rotated loop with two.
 static constexpr Tiling kFlushingTilings[] = {
     {3, 128, 0, 1}, {3, 96, 0, 1}, {2, 128, 0, 1}};
-static constexpr Tiling kEightBitTilings[] = {
-    {3, 128, 1, 1}, {3, 96, 1, 1}, {2, 128, 1, 1}, {2, 96, 1, 1}};
+static constexpr Tiling kEightBitTilings[] = {{3, 128, 1, 1},
+                                              {3, 96, 1, 1},
+                                              {3, 64, 1, 1},
+                                              {2, 128, 1, 1},
+                                              {2, 96, 1, 1}};
 static constexpr Buffering kEightBitBufferings[] = {
     {4, 2, 256}, {3, 2, 128}, {3, 2, 64}, {2, 2, 64}, {2, 1, 128}, {2, 1, 64}};
 
@@ -51,6 +54,14 @@ static constexpr Tiling kSplitTilings[] = {
     {2, 32, 0, 0, 1}, {1, 32, 0, 0},  {1, 16, 0, 0},
 };
 static constexpr Buffering kSplitBufferings[] = {{2, 1, 64}};
+// With few rows, a second thread block keeps loading while the first changes
+// tiles or merges parts.
+static constexpr Tiling kShortSplitTilings[] = {{1, 128, 0, 0, 0, 0, 2},
+                                                {1, 96, 0, 0, 0, 0, 2},
+                                                {1, 64, 0, 0, 0, 0, 2},
+                                                {1, 32, 0, 0, 0, 0, 2}};
+// Four blocks of so many bytes, in flight on each SM, saturate the memory.
+constexpr int64_t kSaturatingBytes = 16 << 10;
 
 // A loop that adds a product to memory has registers for two consumers at most.
 static constexpr Tiling kAddingTilings[] = {
@@ -88,9 +99,15 @@ struct Profile {
   bool leavesConsumerIdle(const Schedule &schedule) const;
   bool padsDot(const Schedule &schedule) const;
   bool hasOnlyShortDots() const;
+  bool streamsWell(int64_t block) const;
+  void measureStream(ForOp loop);
 
   DenseMap<StringAttr, OpenSize> openSizes;
   SmallVector<Type> products;
+  /// What a split loop loads for each row of a block, and whether warps must
+  /// copy or convert that.
+  int64_t rowBytes = 0;
+  bool handlesRows = false;
   bool splits = false, hasEightBitDot = false, flushes = false,
        hasWidth = false, hasBlock = false, hasDeepDot = false,
        addsInLoop = false, hasSoftmax = false, isRecurrent = false;
@@ -119,7 +136,8 @@ Profile::Profile(KernelOp kernel) {
       hasDeepDot |= !getSide(dot.getLhs().getType(), 1).axis &&
                     getCols(dot.getLhs().getType()) >= 384;
     } else if (auto loop = dyn_cast<ForOp>(op)) {
-      splits |= loop.getSplit().has_value();
+      if (loop.getSplit())
+        measureStream(loop);
       hasSoftmax |= !!containsOp<SoftmaxStepOp>(loop);
       addsInLoop |=
           containsOp<DotOp>(loop) &&
@@ -128,6 +146,26 @@ Profile::Profile(KernelOp kernel) {
           });
     }
   });
+}
+
+void Profile::measureStream(ForOp loop) {
+  splits = true;
+  int64_t bytes = 0;
+  for (LoadOp load : loop.getOps<LoadOp>()) {
+    if (!isMatrix(load.getType()) || getSide(load.getType(), 1).axis)
+      continue;
+    int64_t element = load.getView().getType().getElementBytes();
+    auto pages = load.getView().getDefiningOp<PagedOp>();
+    bytes += element * getCols(load.getType());
+    handlesRows |= element != 2 || gathersRows(load.getIndices()) ||
+                   (pages && pages.getPageSize() % 8 != 0);
+  }
+  rowBytes = std::max(rowBytes, bytes);
+}
+
+/// Warps work best on large blocks. TMA does on the least that saturates.
+bool Profile::streamsWell(int64_t block) const {
+  return handlesRows ? block > 32 : (block - 32) * rowBytes < kSaturatingBytes;
 }
 
 int64_t Profile::getSize(Side side, const Schedule &schedule) const {
@@ -208,15 +246,19 @@ std::vector<Schedule> attn::listHopperSchedules(KernelOp kernel) {
                  .gatherer = gatherer,
                  .residents = residents});
   };
-  if (profile.splits)
+  if (profile.splits) {
+    if (profile.hasOnlyShortDots())
+      for (const Tiling &tiling : kShortSplitTilings)
+        if (profile.streamsWell(tiling.block))
+          add(tiling, kSplitBufferings);
     add(kSplitTilings, kSplitBufferings);
-  else if (profile.isRecurrent)
+  } else if (profile.isRecurrent) {
     add(kRecurrentTilings, kRecurrentBufferings);
-  else if (profile.flushes)
+  } else if (profile.flushes) {
     add(kFlushingTilings, kEightBitBufferings);
-  else if (profile.hasEightBitDot && !profile.addsInLoop)
+  } else if (profile.hasEightBitDot && !profile.addsInLoop) {
     add(kEightBitTilings, kEightBitBufferings);
-  else if (profile.addsInLoop) {
+  } else if (profile.addsInLoop) {
     add(kAddingTilings, kAddingBufferings);
     add(kCrampedTilings, kCrampedBufferings);
   }

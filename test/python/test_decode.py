@@ -6,7 +6,7 @@ import attn
 import pytest
 import torch
 from attn._core import native
-from harness import describe, on_blocks
+from harness import describe, emulating, on_blocks
 from support import EXAMPLES, assert_accurate, assert_attention, distances, normal, scores_of, weigh
 
 BF16 = torch.bfloat16
@@ -64,6 +64,18 @@ def test_two_thread_blocks_on_each_sm(device):
     o = attn.load(EXAMPLES / "decode.attn", schedule="consumers=1,residents=2")(q, k, v, given)
     for b, length in enumerate(lengths):
         assert_attention(o[b], q[b], k[b, :, :length], v[b, :, :length])
+
+
+@pytest.mark.emulator
+def test_shares_end_with_tiles_of_one_length():
+    """19 tiles of 5 blocks: shares of 25 need no join, so the bits are those of one thread block."""
+    q, k, v = normal(19, 1, 1, 64), normal(19, 1, 320, 64), normal(19, 1, 320, 64)
+    results = []
+    for blocks in (1, 4):
+        with emulating(), on_blocks(blocks):
+            results.append(attn.decode(q, k, v, return_lse=True))
+    assert_attention(results[1], q, k, v)
+    torch.testing.assert_close(*results, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("blocks", [1, 3, 40])

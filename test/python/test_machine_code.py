@@ -81,6 +81,15 @@ def test_partial_blocks_have_a_budget_too(name, budget):
     assert int(re.search(r"with the mask: (\d+) instructions", said)[1]) <= budget
 
 
+@pytest.mark.parametrize(
+    ("flags", "block"), [(["-DD=64"], 64), (["-DD=128"], 32), (["-DC=e4m3"], 96)]
+)
+def test_a_split_loop_sizes_its_blocks_by_their_bytes(flags, block):
+    kernel = KERNELS / "decode.attn", "--kernel=decode", "-DROWS=8"
+    said = tool("translate", *kernel, *flags, "--explain")
+    assert f"block={block}," in said and "residents=2" in said
+
+
 def test_a_choice_of_halves_does_not_widen_them():
     said = tool("translate", EXAMPLES / "dropout.attn", "--explain")
     mix = re.search(r"inner loop: .*\n  mix: (.*)", said)[1]

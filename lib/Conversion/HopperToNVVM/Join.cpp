@@ -178,7 +178,9 @@ Values Merger::read(Values registers, Value slot, Value stride, Value count,
     for (auto [value, own] : llvm::enumerate(positions))
       for (size_t i = 0; i < own.size(); ++i)
         nothing.push_back(b.f32(getIdentity(value, i)));
-    int64_t together = std::clamp<int64_t>(batch / std::ssize(nothing), 1, 8);
+    // The registers of the later row slots are free until those are read.
+    int64_t together = std::clamp<int64_t>(
+        batch / std::ssize(nothing) + getRowSlots() - 1 - row, 1, 8);
     Spread own = spread(row);
     Value exists = b.lt(own.row, rows),
           wanted = b.select(b.any(exists), count, 0);

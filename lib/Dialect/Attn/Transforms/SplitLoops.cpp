@@ -42,6 +42,8 @@ using namespace mlir::attn;
 
 /// A smaller share saves less time than merging it takes.
 constexpr int64_t kSmallestShare = 2;
+/// Aligning may add one unit for so many of a share.
+constexpr int64_t kUnitsForOneMore = 24;
 
 namespace {
 /// What a plan yields after its flag and before the tile's indices. From `Unit`
@@ -79,6 +81,7 @@ private:
     return b.udiv(b.add(b.max(count, 0), blocks - 1), blocks);
   }
   Value countUnits(Value group);
+  Value alignShare(Value share);
   Values planPart(ValueRange previous);
   Value addWorkspace();
   int64_t getCarriedRows();
@@ -184,6 +187,17 @@ Value Splitter::countUnits(Value group) {
   return b.max(units, 1);
 }
 
+/// Tiles of one length need fewer joins if shares begin and end with them. That
+/// is worth a few idle SMs, since the others can keep the memory busy.
+Value Splitter::alignShare(Value share) {
+  Value units = countUnits(b.i32(0));
+  Value whole = b.mul(b.udiv(b.add(share, b.sub(units, 1)), units), units),
+        fraction = b.udiv(units, b.max(b.udiv(units, share), 1));
+  Value aligned = b.select(b.ge(share, units), whole, fraction);
+  return b.select(b.le(b.sub(aligned, share), b.udiv(share, kUnitsForOneMore)),
+                  aligned, share);
+}
+
 Values Splitter::planPart(ValueRange previous) {
   bool isFixed = split.getBlocks().has_value();
   Value groups = multiply(b, getCounts(true)),
@@ -200,6 +214,8 @@ Values Splitter::planPart(ValueRange previous) {
     Value workers = WorkersOp::create(b);
     f[Share] = b.max(b.udiv(b.add(f[Total], b.sub(workers, 1)), workers),
                      isFixed ? 1 : kSmallestShare);
+    if (!isFixed && getCounts(true).empty())
+      f[Share] = alignShare(f[Share]);
   }
   Value isUsedUp = previous.empty() ? b.i1(true) : b.ge(f[Unit], f[ShareEnd]);
   Values share = b.when(isUsedUp, {f[Unit], f[ShareEnd]}, [&] {
