@@ -88,7 +88,7 @@ def long() -> Iterator[Problem]:
 
 
 def sharp() -> Iterator[Problem]:
-    for shape, factor in itertools.product(HEADLINE_SHAPES, (3, 8)):
+    for shape, factor in itertools.product(HEADLINE_SHAPES, (3, 5, 8)):
         q, k, v = random_inputs(shape)
         yield _problem(f"{shape} q*{factor}", (q * factor, k, v), True, ["attn", "cuDNN"])
 
