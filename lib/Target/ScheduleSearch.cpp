@@ -60,7 +60,11 @@ ScheduleSearch::ScheduleSearch(KernelOp kernel, const Target &target,
                                StringRef options)
     : kernel(kernel), target(target) {
   for (Schedule schedule : target.listSchedules(kernel)) {
+    bool sharesSm = schedule.residents > 1;
     llvm::cantFail(schedule.apply(options));
+    // Tiles that are meant for half an SM would leave a whole one idle.
+    if (sharesSm && (schedule.residents == 1 || schedule.consumers > 1))
+      continue;
     if (!llvm::is_contained(waiting, schedule))
       waiting.push_back(schedule);
   }

@@ -90,6 +90,12 @@ def test_a_split_loop_sizes_its_blocks_by_their_bytes(flags, block):
     assert f"block={block}," in said and "residents=2" in said
 
 
+@pytest.mark.parametrize("pinned", ["residents=1", "consumers=2"])
+def test_a_lone_thread_block_keeps_large_blocks(pinned):
+    said = tool("translate", EXAMPLES / "decode.attn", f"--schedule={pinned}", "--explain")
+    assert "block=128," in said and "residents=1" in said
+
+
 def test_a_choice_of_halves_does_not_widen_them():
     said = tool("translate", EXAMPLES / "dropout.attn", "--explain")
     mix = re.search(r"inner loop: .*\n  mix: (.*)", said)[1]
