@@ -326,38 +326,43 @@ void Converter::widenOperands(DotOp dot) {
                 : widen(dot.getRhs()));
 }
 
+/// Whether a loop or a branch between `from` and `dot` fills `ring`. A slot
+/// that was held across it would be released out of order.
+static bool isFilledBetween(Value ring, Operation *from, DotOp dot) {
+  return llvm::any_of(ring.getUsers(), [&](Operation *other) {
+    Operation *place = dot->getBlock()->findAncestorOpInBlock(*other);
+    return place && place != other && from->isBeforeInBlock(place);
+  });
+}
+
 /// One ring serves all the copies of a dot.
 Value Converter::stage(DotOp dot, unsigned operand, Value tile) {
   Value &slot = staged[{tile, dot->getBlock()}];
-  // A loop on the way may have filled the same ring.
-  auto comesBetween = [&](Operation *other) {
-    Operation *place = dot->getBlock()->findAncestorOpInBlock(*other);
-    return place && place != other &&
-           slot.getDefiningOp()->isBeforeInBlock(place);
-  };
   if (slot && !isFrugal &&
-      llvm::none_of(getRingOf(slot)->getUsers(), comesBetween))
+      !isFilledBetween(getRingOf(slot), slot.getDefiningOp(), dot))
     return slot;
   // A left operand of a deferred product is there long before it is needed.
   if (!schedule.gatherer || operand != 0)
     emitRemark(dot.getLoc(),
                "an operand of this dot goes from registers through shared "
                "memory, where the consumers wait for each other's rows");
+  Value ring =
+      getScratch("operand", tile.getType(), 2 * *dot.getStream() + operand);
   // The sooner a consumer writes its part, the less the others wait for it.
   OpBuilder::InsertionGuard guard(b);
-  if (!isFrugal && tile.getDefiningOp() &&
-      tile.getParentBlock() == dot->getBlock() &&
-      tile.getDefiningOp()->hasTrait<OpTrait::Elementwise>())
-    b.setInsertionPointAfterValue(tile);
+  auto follow = [&](Operation *op) {
+    if (!isFrugal && op->getBlock() == dot->getBlock() &&
+        !isFilledBetween(ring, op, dot))
+      b.setInsertionPointAfter(op);
+  };
+  Operation *source = tile.getDefiningOp();
+  if (source && source->hasTrait<OpTrait::Elementwise>())
+    follow(source);
   // One from an earlier step is written under the dot that reads its registers.
   for (Operation *user : tile.getUsers())
-    if (!isFrugal && isa<MmaOp>(user) && user->getBlock() == dot->getBlock() &&
-        !isa_and_nonnull<arith::TruncFOp>(tile.getDefiningOp()))
-      b.setInsertionPointAfter(user);
-  return slot = StageOp::create(b,
-                                getScratch("operand", tile.getType(),
-                                           2 * *dot.getStream() + operand),
-                                tile);
+    if (isa<MmaOp>(user) && !isa_and_nonnull<arith::TruncFOp>(source))
+      follow(user);
+  return slot = StageOp::create(b, ring, tile);
 }
 
 /// Whether each consumer had better compute a share of the left operand's
