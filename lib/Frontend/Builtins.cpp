@@ -193,9 +193,9 @@ Object Translator::callAlongAxis(StringRef name, Arguments &all) {
   if (hasFailed)
     return {};
   Object tile = toTile(all.positional[0], name);
-  if (!isTruth && name != "gather")
-    tile = convert(tile, DType::F32);
   bool isScan = name.consume_front("cum"), isSearch = name.consume_front("arg");
+  if (!isTruth && name != "gather" && (!isSearch || isFloat(tile.dtype)))
+    tile = convert(tile, DType::F32);
   Combiner combiner = symbolizeCombiner(name).value_or(Combiner::Product);
   auto orient = [&](const Object &object) {
     return axis.integer % 2 == 0 ? transpose(object) : object;

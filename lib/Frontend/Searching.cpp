@@ -33,11 +33,33 @@ Object Translator::getPositions(const Axis &axis) {
                            : makeWholeRange(getIndex(0), axis.size));
 }
 
-/// The first position of the extreme, which a NaN is.
+/// Where each row has its extreme, which a NaN is.
+Object Translator::markExtremes(Combiner combiner, const Object &tile) {
+  if (isFloat(tile.dtype))
+    return binary("|", binary("==", tile, emitCombiner(combiner, tile)),
+                  binary("!=", tile, tile));
+  // Reductions are in f32, so integers are compared by digits that it holds.
+  constexpr int64_t kDigitBits = 22;
+  Object whole = convert(tile, DType::I64), isExtreme;
+  int64_t digits = tile.dtype == DType::I64  ? 3
+                   : tile.dtype < DType::I32 ? 1
+                                             : 2;
+  for (int64_t place = digits - 1; place >= 0; --place) {
+    Object digit = binary(">>", whole, Object::ofInteger(place * kDigitBits));
+    if (isExtreme)
+      digit = select(
+          isExtreme,
+          convert(binary("&", digit, Object::ofInteger((1 << kDigitBits) - 1)),
+                  DType::F32),
+          Object::ofReal(getIdentity(combiner)));
+    isExtreme = binary("==", digit, emitCombiner(combiner, digit));
+  }
+  return isExtreme;
+}
+
+/// The first position of the extreme.
 Object Translator::findExtreme(Combiner combiner, const Object &tile) {
-  Object isExtreme =
-      binary("|", binary("==", tile, emitCombiner(combiner, tile)),
-             binary("!=", tile, tile));
+  Object isExtreme = markExtremes(combiner, tile);
   // An f32 holds the distance from the start exactly.
   Object start = Object::ofInteger(0);
   if (tile.cols.id)

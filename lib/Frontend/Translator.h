@@ -151,6 +151,7 @@ private:
   Object findTruth(bool isAll, const Object &tile);
   Object holdsAnywhere(bool isAll, const Object &tile);
   Object getPositions(const Axis &axis);
+  Object markExtremes(Combiner combiner, const Object &tile);
   Object findExtreme(Combiner combiner, const Object &tile);
   Object gather(const Object &tile, const Object &index);
 
