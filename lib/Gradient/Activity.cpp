@@ -28,13 +28,29 @@ ValueSet gradient::findVarying(KernelOp kernel, const Gradients &wanted) {
   return varying;
 }
 
-/// Whether `value` is `start` plus terms. `links` gets the uses through which
-/// that goes.
-static bool addsTo(Value value, Value start, DenseSet<OpOperand *> &links) {
-  if (value == start)
-    return true;
+namespace {
+/// Follows a carried value through the ops that only add to it.
+struct Chain {
+  /// Whether `value` is `start` plus terms.
+  bool addsTo(Value value) {
+    if (!known.contains(value)) {
+      bool result = value == start || passesOn(value);
+      known[value] = result;
+    }
+    return known[value];
+  }
+  bool passesOn(Value value);
+
+  Value start;
+  /// The uses through which that goes.
+  DenseSet<OpOperand *> links;
+  DenseMap<Value, bool> known;
+};
+} // namespace
+
+bool Chain::passesOn(Value value) {
   auto follows = [&](OpOperand &link) {
-    return addsTo(link.get(), start, links) && (links.insert(&link), true);
+    return addsTo(link.get()) && (links.insert(&link), true);
   };
   Operation *op = value.getDefiningOp();
   if (!op || !start.getParentRegion()->isAncestor(op->getParentRegion()))
@@ -52,11 +68,13 @@ static bool addsTo(Value value, Value start, DenseSet<OpOperand *> &links) {
 
 bool gradient::isSum(ForOp loop, size_t carried) {
   OpOperand &next = loop.getBody()->getTerminator()->getOpOperand(carried);
-  DenseSet<OpOperand *> links{&next};
-  return addsTo(next.get(), loop.getCarried()[carried], links) &&
-         llvm::all_of(links, [&](OpOperand *link) {
+  Chain chain;
+  chain.start = loop.getCarried()[carried];
+  chain.links.insert(&next);
+  return chain.addsTo(next.get()) &&
+         llvm::all_of(chain.links, [&](OpOperand *link) {
            return llvm::all_of(link->get().getUses(), [&](OpOperand &use) {
-             return links.contains(&use);
+             return chain.links.contains(&use);
            });
          });
 }

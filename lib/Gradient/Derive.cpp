@@ -86,9 +86,9 @@ static void dropStandIns(KernelOp kernel) {
 
 LogicalResult Derivation::buildBackward(KernelOp backward) {
   normalize(backward);
-  freezeExtremes(backward, wanted);
+  freezeExtremes(draft, backward, wanted);
   tidy(backward);
-  freezeSoftmax(backward, options.mergesLoops);
+  freezeSoftmax(backward, wanted, options.mergesLoops);
   eraseWrites(backward, [&](Operation *write) {
     return llvm::is_contained(saved, getTarget(write));
   });
@@ -113,7 +113,7 @@ void Derivation::remarkOnRecords() {
       if (auto own =
               dyn_cast_or_null<IntegerAttr>(op->removeAttr(kTapeAttribute)))
         bytes[op->getParentOp()] += own.getInt();
-      op->removeAttr(kOwnPlaceAttribute);
+      op->removeAttr(kLenderAttribute);
       op->removeAttr(kDisjointAttribute);
       op->removeAttr(kDivisibleAttribute);
       if (op->removeAttr(kReplayAttribute))
@@ -166,7 +166,7 @@ OwningOpRef<ModuleOp> Derivation::run() {
   if (failed(nameGradients()))
     return nullptr;
   KernelOp forward = draft.addKernel(source, "forward");
-  pinCuts(draft, forward);
+  pinCuts(forward);
   KernelOp backward = saveResults(draft, forward, saved);
   backward.removeScheduleAttr();
   if (failed(buildBackward(backward)))

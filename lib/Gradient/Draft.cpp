@@ -77,10 +77,10 @@ Attribute Draft::getExtent(Value value) {
 
 void Draft::pin(Value item) {
   std::optional<OpenSize> open = getDomain(item).getOpen();
-  // Small blocks leave registers for the gradients of their tiles.
+  SmallVector<KernelOp> kernels = getKernels();
   if (StringAttr axis = getAxis(item); axis && open)
-    for (KernelOp kernel : getKernels())
-      pinAxis(kernel, axis, open == OpenSize::Block ? 64 : 128);
+    for (KernelOp kernel : llvm::drop_begin(kernels))
+      pinAxis(kernel, axis, open == OpenSize::Block ? kGradientBlock : 128);
 }
 
 static bool isReadIn(KernelOp kernel, StringRef name) {

@@ -8,6 +8,9 @@
 
 namespace mlir::attn::gradient {
 
+/// Small blocks leave registers for the gradients of their tiles.
+constexpr int64_t kGradientBlock = 64;
+
 /// Kernels that share tensors by name. Until `finish`, a kernel may both read
 /// and write one, and its arguments do not say which it does.
 class Draft {
@@ -31,7 +34,8 @@ public:
   /// The extent that stands for `value`, which must be computed at the top of
   /// its kernel.
   Attribute getExtent(Value value);
-  /// Fixes the size of an open range in all kernels.
+  /// Fixes the size of an open range in all kernels but the forward one, whose
+  /// results must not depend on it.
   void pin(Value item);
   /// Drops the stores that neither a later kernel nor `outputs` needs, and what
   /// serves them.
@@ -61,8 +65,10 @@ Value moveToHost(Value value);
 /// reversed.
 Value getOrdinal(TileBuilder &b, Value item);
 
-/// Marks a load from a place that no other parallel iteration has.
-constexpr StringLiteral kOwnPlaceAttribute = "attn.own_place";
+/// Whether the place of `store` can also address what its iteration stashes.
+bool canLend(StoreOp store);
+/// Marks the load of such a store's gradient.
+constexpr StringLiteral kLenderAttribute = "attn.lender";
 
 /// Stores `value`, where `b` stands, in a new tensor with a place for each run
 /// of that code. Gives null if no shape for that is known before the launch.

@@ -31,11 +31,6 @@ void gradient::eraseWrites(Operation *root,
     write->erase();
 }
 
-StringAttr gradient::getAxis(Value item) {
-  auto range = dyn_cast<RangeType>(item.getType());
-  return range ? range.getAxis() : nullptr;
-}
-
 Value gradient::getRepeated(OpBuilder &b, Value value) {
   if (SplatElementsAttr splat; matchPattern(value, m_Constant(&splat)))
     return arith::ConstantOp::create(b, value.getLoc(),

@@ -33,8 +33,6 @@ SmallVector<Op> listOps(Operation *root) {
 inline bool isReal(Value value) {
   return isa<FloatType>(getElementTypeOrSelf(value));
 }
-/// The name of a range, or null.
-StringAttr getAxis(Value item);
 /// The scalar that a tile repeats, or a scalar itself. Null for any other
 /// value.
 Value getRepeated(OpBuilder &b, Value value);

@@ -2,11 +2,11 @@
 //
 //   for { %m = maximum %m, (reduce max %x) }
 //   =>
-//   %top = the same loop;  %ties = for { count of %x == %top }
-//   %m = detach %top like (for { sum of %x where %x == %top }) / %ties
+//   %top, %first, %ties = the same loop, which also finds where and how often
+//   %m = detach %top like (for { sum of %x at %first }) / %ties
 //
-// So ties share the gradient, as in PyTorch's amax, and the blocks need no
-// order.
+// So the blocks need no order. Another kernel may round %x differently, which
+// is why the position is kept, and no later loop looks for %top itself.
 //
 //===----------------------------------------------------------------------===//
 
@@ -15,6 +15,12 @@
 using namespace mlir;
 using namespace mlir::attn;
 using namespace mlir::attn::gradient;
+
+/// Ties share the gradient, as in PyTorch's amax. Where there are some, they
+/// are found again as what lies this near the extreme, relative to its size.
+constexpr double kTieDistance = 0x1p-16;
+/// The position of the value that the loop starts with.
+constexpr int64_t kBeforeAll = INT64_MIN;
 
 /// The op that alone updates this carried value, if that takes a maximum or a
 /// minimum.
@@ -28,65 +34,145 @@ static Operation *findUpdate(ForOp loop, size_t carried) {
   return isAlone ? update : nullptr;
 }
 
-/// Makes the loop sum the elements that equal `extreme`, or with `counts` count
-/// them.
-static void sumTies(ForOp loop, size_t carried, Value extreme, bool counts) {
-  Operation *update = findUpdate(loop, carried);
-  Value own = loop.getCarried()[carried];
-  Value leaf = update->getOperand(update->getOperand(0) == own ? 1 : 0), mask;
-  Combiner kind =
-      isa<arith::MaximumFOp>(update) ? Combiner::Max : Combiner::Min;
-  if (auto reduce = leaf.getDefiningOp<ReduceOp>();
-      reduce && reduce.getCombiner() == kind)
-    leaf = reduce.getSource();
-  // With the mask outermost, the blocks that it hides can still be skipped.
-  if (auto select = leaf.getDefiningOp<arith::SelectOp>();
+namespace {
+/// What each iteration of a loop offers to its running extreme.
+struct Candidates {
+  Candidates(ForOp loop, size_t carried);
+
+  /// The position of each, as a row, and the least of those.
+  std::pair<Value, Value> getPositions(TileBuilder &b) const;
+  /// With the mask outermost, the blocks that it hides can still be skipped.
+  Value hide(TileBuilder &b, Value x) const {
+    return mask ? b.where(mask, x, 0.0) : x;
+  }
+
+  Operation *update;
+  Value item, values, mask;
+  bool isMaximum, isReduced = false, isAlongItem = false;
+};
+} // namespace
+
+Candidates::Candidates(ForOp loop, size_t carried)
+    : update(findUpdate(loop, carried)), item(loop.getItems()[0]),
+      values(update->getOperand(
+          update->getOperand(0) == loop.getCarried()[carried] ? 1 : 0)),
+      isMaximum(isa<arith::MaximumFOp>(update)) {
+  Combiner kind = isMaximum ? Combiner::Max : Combiner::Min;
+  if (auto reduce = values.getDefiningOp<ReduceOp>();
+      reduce && reduce.getCombiner() == kind) {
+    values = reduce.getSource();
+    StringAttr axis = getSide(values.getType(), 1).axis;
+    isReduced = true;
+    isAlongItem = axis && axis == getAxis(item);
+  }
+  if (auto select = values.getDefiningOp<arith::SelectOp>();
       select &&
       getConstantNumber(select.getFalseValue()) == getIdentity(kind)) {
     mask = select.getCondition();
-    leaf = select.getTrueValue();
+    values = select.getTrueValue();
   }
-
-  TileBuilder b(update->getLoc(), loop);
-  auto pick = [&](Value x) {
-    return b.where(b.equal(x, extreme), counts ? b.f32(1) : x, 0.0);
-  };
-  loop.getInitsMutable()[carried].set(pick(loop.getInits()[carried]));
-  b.setInsertionPoint(update);
-  Value ties = mask ? b.where(mask, pick(leaf), 0.0) : pick(leaf);
-  update->replaceAllUsesWith(
-      ValueRange(b.plus(own, b.sumTo(ties, own.getType()))));
-  update->erase();
 }
 
-static void freeze(ForOp loop, size_t carried) {
-  // Equality must mean the same in each copy of the loop, whatever else that
-  // keeps.
-  for (Value source : getSources(loop.getYielded()[carried]))
-    if (auto product = source.getDefiningOp<arith::MulFOp>())
-      product->setAttr(kRoundedAttribute, UnitAttr::get(loop.getContext()));
-  TileBuilder b(loop.getLoc(), loop);
-  auto copy = [&] {
-    auto again = cast<ForOp>(b.clone(*loop));
-    eraseWrites(again, [](Operation *) { return true; });
-    return again;
+std::pair<Value, Value> Candidates::getPositions(TileBuilder &b) const {
+  Side side = isReduced ? getSide(values.getType(), 1) : Side();
+  Value range = side.axis ? findRange(update, side.axis)
+                          : b.wholeRange(b.i64(0), side.size);
+  Value row = IotaOp::create(b, makeTileType({}, side, b.getI64Type()), range);
+  Value start = side.axis ? EndsOp::create(b, range).getStart() : b.i64(0);
+  if (isAlongItem)
+    return {row, start};
+  Value first = b.mul(getOrdinal(b, item), kMaxTileSide);
+  return {b.add(row, b.spread(b.sub(first, start), row.getType())), first};
+}
+
+/// Runs `loop` again, for its extreme, the first position of that, and how
+/// often it occurs.
+static Values search(TileBuilder &b, ForOp loop, size_t carried) {
+  auto original = cast<ForOp>(b.clone(*loop));
+  eraseWrites(original, [](Operation *) { return true; });
+  Candidates candidates(original, carried);
+  Value top = original.getCarried()[carried];
+  Values inits = original.getInits();
+  inits.append(
+      {b.spread(b.i64(kBeforeAll), top.getType()), b.splat(top.getType(), 1)});
+  Value first = original.getBody()->addArgument(inits.end()[-2].getType(),
+                                                loop.getLoc()),
+        ties = original.getBody()->addArgument(top.getType(), loop.getLoc());
+  auto wider = ForOp::create(b, ValueRange(inits).getTypes(), loop.getDomains(),
+                             inits, nullptr);
+  wider.getRegion().takeBody(original.getRegion());
+  original.erase();
+
+  OpBuilder::InsertionGuard guard(b);
+  Operation *yield = wider.getBody()->getTerminator();
+  b.setInsertionPoint(yield);
+  Value next = candidates.update->getResult(0);
+  Value wins = candidates.isMaximum ? b.above(next, top) : b.above(top, next);
+  Value isExtreme = b.equal(candidates.values, next);
+  auto [positions, position] = candidates.getPositions(b);
+  Value least = position;
+  position = b.spread(least, top.getType());
+  if (candidates.isReduced) {
+    // An f32 holds the distance from the first of a tile exactly.
+    Value distances = b.emit<arith::SIToFPOp>(
+        withElement(positions.getType(), b.getF32Type()),
+        b.sub(positions, b.spread(least, positions.getType())));
+    Value distance = b.reduce(
+        Combiner::Min, b.where(b.meet(candidates.mask, isExtreme), distances,
+                               static_cast<double>(kMaxTileSide)));
+    position =
+        b.add(position, b.emit<arith::FPToSIOp>(position.getType(), distance));
+  }
+  Value count = b.sumTo(candidates.hide(b, b.count(isExtreme)), top.getType());
+  yield->insertOperands(yield->getNumOperands(),
+                        {b.select(wins, position, first),
+                         b.plus(b.where(wins, 0.0, ties), count)});
+  return {wider.getResult(carried), wider.getResults().end()[-2],
+          wider.getResults().back()};
+}
+
+static void freeze(Draft &draft, ForOp loop, size_t carried) {
+  // Positions that count blocks must mean the same in each kernel.
+  if (!Candidates(loop, carried).isAlongItem)
+    draft.pin(loop.getItems()[0]);
+  Candidates candidates(loop, carried);
+  TileBuilder b(candidates.update->getLoc(), loop);
+  Values found = search(b, loop, carried);
+  Value extreme = b.detach(found[0]), first = found[1],
+        ties = b.detach(found[2]);
+  Value distance = b.times(b.emit<math::AbsFOp>(extreme),
+                           candidates.isMaximum ? -kTieDistance : kTieDistance);
+  // Nothing compares with a NaN.
+  Value limit = b.where(b.above(ties, 1.0), b.plus(extreme, distance), NAN);
+  auto pick = [&](Value x, Value positions) {
+    Value isTie = b.fcompare(candidates.isMaximum ? arith::CmpFPredicate::OGE
+                                                  : arith::CmpFPredicate::OLE,
+                             x, b.spread(limit, x.getType()));
+    Value isFirst =
+        b.eq(b.spread(positions, x.getType()), b.spread(first, x.getType()));
+    return b.where(b.either(isFirst, isTie), x, 0.0);
   };
-  Value extreme = b.detach(copy().getResult(carried));
-  ForOp counter = copy();
-  sumTies(counter, carried, extreme, /*counts=*/true);
-  Value share =
-      b.detach(b.over(1.0, b.larger(counter.getResult(carried), 1.0)));
-  sumTies(loop, carried, extreme, /*counts=*/false);
+  loop.getInitsMutable()[carried].set(
+      pick(loop.getInits()[carried], b.i64(kBeforeAll)));
+  b.setInsertionPoint(candidates.update);
+  Value own = loop.getCarried()[carried];
+  Value chosen = candidates.hide(
+      b, pick(candidates.values, candidates.getPositions(b).first));
+  candidates.update->replaceAllUsesWith(
+      ValueRange(b.plus(own, b.sumTo(chosen, own.getType()))));
+  candidates.update->erase();
 
   b.setInsertionPointAfter(loop);
-  Value sum = loop.getResult(carried), mean = b.times(sum, share);
+  Value sum = loop.getResult(carried),
+        mean = b.times(sum, b.over(1.0, b.larger(ties, 1.0)));
   sum.replaceAllUsesExcept(b.detach(extreme, mean), mean.getDefiningOp());
 }
 
-void gradient::freezeExtremes(KernelOp kernel, const Gradients &wanted) {
+void gradient::freezeExtremes(Draft &draft, KernelOp kernel,
+                              const Gradients &wanted) {
   ValueSet varying = findVarying(kernel, wanted);
   for (ForOp loop : listOps<ForOp>(kernel))
     for (auto [i, carried] : llvm::enumerate(loop.getCarried()))
       if (varying.contains(carried) && findUpdate(loop, i))
-        freeze(loop, i);
+        freeze(draft, loop, i);
 }

@@ -13,6 +13,11 @@
 // or several accumulators need no further rule. A softmax that is read on the
 // way has no such reference, and is spelled out as plain arithmetic.
 //
+// A row of the scores' gradient sums to 0, but for the rounding of n. The
+// gradient of a learned factor multiplies that rest by the scores themselves,
+// and adds it up. So there n is acc / total, from the very weights of the
+// slope.
+//
 //===----------------------------------------------------------------------===//
 
 #include "Steps.h"
@@ -49,8 +54,9 @@ struct Scores {
 
 class Freezer {
 public:
-  explicit Freezer(KernelOp kernel)
-      : kernel(kernel), b(kernel.getLoc(), kernel) {}
+  Freezer(KernelOp kernel, const Gradients &wanted, bool holdsRounded)
+      : kernel(kernel), wanted(wanted), holdsRounded(holdsRounded),
+        b(kernel.getLoc(), kernel) {}
 
   /// False if some state is read before its last step or in a nested block, or
   /// has no single last step.
@@ -64,6 +70,7 @@ private:
     b.setLoc(op->getLoc());
   }
   Value getTruth(Value value);
+  void examine(SoftmaxStepOp step, const ValueSet &varying);
   void computeEnding(Value state);
   Value getWeights(const Scores &scores, const Ending &ending);
   void freeze(Operation *op);
@@ -74,6 +81,8 @@ private:
                      function_ref<void(Operation *)> rewrite);
 
   KernelOp kernel;
+  const Gradients &wanted;
+  bool holdsRounded;
   TileBuilder b;
   /// Those of the kernel as it came, in order.
   SmallVector<Operation *> ops;
@@ -81,6 +90,13 @@ private:
   /// From each step to the last state of its softmax.
   llvm::MapVector<Operation *, Value> lastStates;
   DenseMap<Value, Ending> endings;
+  /// For each step, the type of 16 bits to which its weights are cast, and
+  /// whether that is all that happens to them.
+  DenseMap<Operation *, std::pair<Type, bool>> casts;
+  /// The last states of the softmaxes whose n is computed again, and the ops
+  /// that normalise by those.
+  DenseSet<Value> balanced;
+  DenseSet<Operation *> balancing;
   /// For each block in which a softmax ends, a copy that runs first and gives
   /// the true values.
   DenseMap<Block *, IRMapping> truths;
@@ -211,21 +227,26 @@ void Freezer::freeze(Operation *op) {
       return scores.mask ? b.where(scores.mask, x, 0.0) : x;
     };
     Value share = b.detach(getWeights(scores, endings.at(lastStates[op])));
-    Type rounded =
-        step->hasAttr(kRoundedAttribute)
-            ? step->getAttrOfType<TypeAttr>(kRoundedAttribute).getValue()
-            : Type();
-    Value slope =
-        b.times(rounded ? b.convert(hide(share), rounded) : share,
-                scores.scale ? b.times(scores.x, scores.scale) : scores.x);
-    Value weights = b.detach(hide(share), hide(slope));
+    auto [narrow, isOnlyCast] = casts.lookup(op);
+    bool isBalanced = balanced.contains(lastStates[op]);
+    Value held = narrow && (isBalanced || (isOnlyCast && holdsRounded))
+                     ? b.convert(hide(share), narrow)
+                     : share;
+    Value slope = b.times(held, scores.scale ? b.times(scores.x, scores.scale)
+                                             : scores.x);
+    Value weights = b.detach(
+        narrow && isBalanced ? b.convert(held, b.getF32Type()) : hide(share),
+        hide(slope));
     results = {b.plus(state, b.reduce(Combiner::Sum, weights)),
                b.convert(weights, step.getWeights().getType().getElementType()),
                b.splat(step.getFactor().getType(), 1)};
   } else if (auto normalize = dyn_cast<SoftmaxNormalizeOp>(op)) {
     Value truth = b.detach(getTruth(op->getResult(0)));
-    results = {
-        b.detach(truth, b.minus(op->getOperand(1), b.times(truth, state)))};
+    Value sum = op->getOperand(1), mean = truth;
+    if (balancing.contains(op))
+      mean = b.detach(
+          b.times(sum, b.where(b.equal(state, 0.0), 0.0, b.over(1.0, state))));
+    results = {b.detach(truth, b.minus(sum, b.times(mean, state)))};
   } else if (isa<SoftmaxLseOp>(op)) {
     results = {b.detach(getTruth(op->getResult(0)), state)};
   } else {
@@ -292,7 +313,49 @@ void Freezer::replaceStates(int64_t cols, function_ref<Value(Type)> makeEmpty,
     op->erase();
 }
 
+/// Weights may pass through these on the way to their cast.
+static bool keepsWeights(Operation *op) {
+  return isa<arith::SelectOp, arith::MulFOp>(op);
+}
+
+void Freezer::examine(SoftmaxStepOp step, const ValueSet &varying) {
+  for (Operation *user : getUsersThrough(step.getWeights(), keepsWeights))
+    if (auto cast = dyn_cast<arith::TruncFOp>(user);
+        cast && !isEightBit(cast.getType()))
+      casts[step] = {getElementTypeOrSelf(cast.getType()),
+                     step.getWeights().hasOneUse() &&
+                         cast.getIn() == step.getWeights()};
+  if (!casts.contains(step))
+    return;
+  // A factor for each key has a gradient like the key's own.
+  StringAttr keys = getSide(step.getScores().getType(), 1).axis;
+  auto isLearned = [&](Value factor) {
+    factor = getUnrepeated(factor);
+    return varying.contains(factor) && !isMatrix(factor.getType()) &&
+           !hasAxis(factor.getType(), keys) &&
+           llvm::any_of(getSources(factor), [&](Value source) {
+             return source.getDefiningOp<LoadOp>() &&
+                    varying.contains(source) && !isMatrix(source.getType());
+           });
+  };
+  for (Value source : getSources(step->getOperands().drop_front()))
+    if (Operation *op = source.getDefiningOp();
+        isa_and_nonnull<arith::MulFOp, arith::DivFOp>(op) &&
+        isMatrix(source.getType()) &&
+        llvm::any_of(op->getOperands(), isLearned) &&
+        balanced.insert(lastStates[step]).second)
+      emitRemark(op->getLoc(),
+                 "the gradient of this factor needs the softmax's result "
+                 "unrounded, so the backward pass runs its loop once more");
+}
+
 void Freezer::freeze() {
+  ValueSet varying = findVarying(kernel, wanted);
+  for (Operation *step : llvm::make_first_range(lastStates))
+    examine(cast<SoftmaxStepOp>(step), varying);
+  for (Operation *op : ops)
+    if (balanced.contains(op->getOperand(0)))
+      balancing.insert(op);
   ValueSet lasts;
   for (Operation *op : ops)
     if (!isa<SoftmaxStepOp, SoftmaxRescaleOp>(op))
@@ -325,30 +388,14 @@ void Freezer::spellOut() {
       [&](Operation *op) { spellOut(op); });
 }
 
-static void markRoundings(Value weights) {
-  for (Operation *user : weights.getUsers())
-    if (isa<arith::TruncFOp>(user) && isEightBit(user->getResult(0).getType()))
-      user->setAttr(kUnroundedAttribute, UnitAttr::get(user->getContext()));
-    else if (isa<arith::SelectOp, arith::MulFOp>(user))
-      markRoundings(user->getResult(0));
-}
-
-/// The type of 16 bits to which the weights are only cast, or null.
-static TypeAttr findOnlyCast(Value weights) {
-  auto cast = weights.hasOneUse()
-                  ? dyn_cast<arith::TruncFOp>(*weights.user_begin())
-                  : nullptr;
-  return cast && !isEightBit(cast.getType())
-             ? TypeAttr::get(getElementTypeOrSelf(cast.getType()))
-             : nullptr;
-}
-
-void gradient::freezeSoftmax(KernelOp kernel, bool holdsRounded) {
+void gradient::freezeSoftmax(KernelOp kernel, const Gradients &wanted,
+                             bool holdsRounded) {
   kernel.walk([&](SoftmaxStepOp step) {
-    markRoundings(step.getWeights());
-    if (TypeAttr type = findOnlyCast(step.getWeights()); type && holdsRounded)
-      step->setAttr(kRoundedAttribute, type);
+    for (Operation *user : getUsersThrough(step.getWeights(), keepsWeights))
+      if (isa<arith::TruncFOp>(user) &&
+          isEightBit(user->getResult(0).getType()))
+        user->setAttr(kUnroundedAttribute, UnitAttr::get(user->getContext()));
   });
-  Freezer freezer(kernel);
+  Freezer freezer(kernel, wanted, holdsRounded);
   freezer.findEndings() ? freezer.freeze() : freezer.spellOut();
 }

@@ -209,6 +209,26 @@ static ScatterOp countInto(Draft &draft, AnywhereOp question) {
       b.spread(b.i64(0), count.getType()));
 }
 
+/// Two kernels may round one value differently. So a test for equality with an
+/// extreme gets its own, which no stash replaces.
+static void copyComparedExtremes(KernelOp kernel) {
+  auto isMoved = [](Value value) {
+    return isa_and_nonnull<BroadcastOp, TransposeOp>(value.getDefiningOp());
+  };
+  for (arith::CmpFOp test : listOps<arith::CmpFOp>(kernel))
+    for (OpOperand &operand : test->getOpOperands()) {
+      ValueSet way = getSources(operand.get(), std::not_fn(isMoved));
+      Operation *extreme = way.back().getDefiningOp();
+      if (!isa_and_nonnull<ReduceOp, ScanOp>(extreme) ||
+          extreme->getBlock() != test->getBlock())
+        continue;
+      OpBuilder b(test);
+      LazyCopy copy{
+          b, [&](Operation *op) { return way.contains(op->getResult(0)); }};
+      operand.set(copy.get(operand.get()));
+    }
+}
+
 /// Moves the stashes and the flags into a kernel that runs first.
 static void splitOffPreparation(Draft &draft, KernelOp kernel,
                                 ArrayRef<StoreOp> stashes) {
@@ -228,6 +248,7 @@ static void splitOffPreparation(Draft &draft, KernelOp kernel,
       draft.addKernel(kernel, "prepare", kernel),
       [&](Operation *write) { return !prepared.contains(getTarget(write)); });
 
+  copyComparedExtremes(kernel);
   llvm::for_each(stashes, replaceByLoad);
   TileBuilder b(kernel.getLoc(), *kernel.getOps<ForallOp>().begin());
   for (auto [question, count] : flags) {

@@ -132,8 +132,13 @@ Value NestBuilder::copyInnerDomain(Value item) {
 Value NestBuilder::hideOutside(Value term, Value mask) {
   Operation *op = term.getDefiningOp();
   StringAttr axis = getAxis(block);
+  // A factor that an iteration computes may be infinite where its loop is
+  // empty.
+  Value factor = isa_and_nonnull<arith::MulFOp>(op)
+                     ? getRepeated(b, op->getOperand(1))
+                     : Value();
   if (isa_and_nonnull<DotOp, TransposeOp, ReduceOp, arith::TruncFOp>(op) ||
-      (isa_and_nonnull<arith::MulFOp>(op) && getRepeated(b, op->getOperand(1))))
+      (factor && moveToHost(factor)))
     for (OpOperand &operand : op->getOpOperands().take_front(2))
       if (hasAxis(operand.get().getType(), axis) &&
           (!isa<ReduceOp>(op) ||

@@ -61,7 +61,7 @@ static void loadSlice(SliceOp slice) {
       LoadOp::create(b, slice.getType(), load.getView(), indices).getResult());
 }
 
-/// If only a range tells the stores of outer iterations apart, their ranges
+/// If only a range keeps the stores of outer iterations apart, their ranges
 /// cannot overlap.
 static void markDisjoint(ForallOp work) {
   auto outer = work->getParentOfType<ForallOp>();
@@ -73,7 +73,8 @@ static void markDisjoint(ForallOp work) {
         return getOwner(source) == outer;
       });
     });
-    DomainOp own = telling.size() == 1 && !store.getAdds()
+    DomainOp own = telling.size() == 1 && !store.getAdds() &&
+                           findRepeatingItems(store).empty()
                        ? getDomain(telling[0])
                        : nullptr;
     for (DomainOp domain : listOps<DomainOp>(outer))

@@ -55,6 +55,14 @@ static bool hoistLinear(ForOp loop, size_t i) {
   Operation *after = b.clone(*inner->getOwner());
   result.replaceAllUsesWith(after->getResult(0));
   after->setOperand(0, result);
+  // A factor that no iteration met may be infinite.
+  if (b.setInsertionPoint(after);
+      isa<arith::MulFOp>(after) &&
+      !std::isfinite(getConstantNumber(after->getOperand(1)).value_or(NAN)))
+    after->setOperand(
+        1, b.spread(b.where(runsAtAll(b, loop),
+                            getRepeated(b, after->getOperand(1)), 0.0),
+                    type));
   next.getRhsMutable().assign(inner->get());
   for (Value value : {carried, result, next.getResult()})
     value.setType(type);

@@ -24,11 +24,17 @@ static int64_t countBytes(Type type) {
 /// Whether `user` only scales a carried value or adds to it, for the next
 /// block.
 static bool onlyGoesOn(Operation *user, ForOp loop, size_t carried) {
-  return isa<arith::MulFOp, arith::AddFOp, arith::SubFOp>(user) &&
-         llvm::all_of(user->getUses(), [&](OpOperand &use) {
-           return use.getOwner() == loop.getBody()->getTerminator()
-                      ? use.getOperandNumber() == carried
-                      : onlyGoesOn(use.getOwner(), loop, carried);
+  constexpr auto isLinear =
+      llvm::IsaPred<arith::MulFOp, arith::AddFOp, arith::SubFOp>;
+  if (!isLinear(user))
+    return false;
+  SetVector<Operation *> later = getUsersThrough(user->getResult(0), isLinear);
+  later.insert(user);
+  later.remove(loop.getBody()->getTerminator());
+  return llvm::all_of(later, isLinear) &&
+         llvm::all_of(llvm::enumerate(loop.getYielded()), [&](auto next) {
+           return next.index() == carried ||
+                  !later.contains(next.value().getDefiningOp());
          });
 }
 
@@ -107,22 +113,21 @@ static Value getMoment(Draft &draft, TileBuilder &b, Operation *op) {
   return moment;
 }
 
-/// A number that tells apart the parallel iterations that store to the same
-/// place.
-static Value getAuthor(Draft &draft, TileBuilder &b, StoreOp store) {
+/// Mixes the ordinals of parallel `items` into `number`.
+static Value sign(Draft &draft, TileBuilder &b, Value number,
+                  const ValueSet &items) {
   constexpr int64_t kOddFactor = 0x2545F4914F6CDD1D;
-  Value author = b.i64(1);
-  for (Value item : getLoopIndices(store, /*parallel=*/true))
-    if (!picksPlace(store, item)) {
-      draft.pin(item);
-      author = b.add(b.mul(author, kOddFactor), getOrdinal(b, item));
-    }
-  return author;
+  for (Value item : items) {
+    draft.pin(item);
+    number = b.add(b.mul(number, kOddFactor), getOrdinal(b, item));
+  }
+  return number;
 }
 
-/// Has each plain store leave its stamp. Only the one whose stamp stays gets a
-/// gradient, and only the add-stores after it.
+/// Has each plain store leave a stamp, in a new tensor. Only the values of
+/// `judged` that get their stamp back, or that add after it, keep a gradient.
 static void stamp(Draft &draft, ArrayRef<StoreOp> stores,
+                  ArrayRef<StoreOp> judged,
                   function_ref<Value(TileBuilder &, StoreOp)> getStamp) {
   Value view = StoreOp(stores[0]).getView();
   MLIRContext *context = view.getContext();
@@ -139,34 +144,41 @@ static void stamp(Draft &draft, ArrayRef<StoreOp> stores,
         StoreOp::create(b, own, draft.getTensorLike(store.getView(), stamps),
                         store.getIndices());
     note.setStepsAttr(store.getStepsAttr());
-    Value last = reload(b, note);
-    store.getValueMutable().assign(
-        b.select(store.getAdds() ? b.lt(last, own) : b.eq(last, own), value,
-                 b.detach(value)));
+    if (llvm::is_contained(judged, store)) {
+      Value last = reload(b, note);
+      store.getValueMutable().assign(
+          b.select(store.getAdds() ? b.lt(last, own) : b.eq(last, own), value,
+                   b.detach(value)));
+    }
     if (store.getAdds())
       note.erase();
   }
 }
 
-static void recordStores(Draft &draft, SmallVector<StoreOp> stores) {
+static void recordStores(Draft &draft, ArrayRef<StoreOp> stores) {
   bool overwrites = llvm::any_of(stores, [&](StoreOp first) {
     return llvm::any_of(stores, [&](StoreOp second) {
       return !second.getAdds() && mayOverwrite(first, second);
     });
   });
-  if (overwrites)
-    stamp(draft, stores, [&](TileBuilder &b, StoreOp store) {
-      return getMoment(draft, b, store);
-    });
-  llvm::erase_if(stores, std::mem_fn(&StoreOp::getAdds));
-  bool repeats = llvm::any_of(stores, [](StoreOp store) {
-    return llvm::any_of(getLoopIndices(store, /*parallel=*/true),
-                        [&](Value item) { return !picksPlace(store, item); });
+  SmallVector<StoreOp> plain, adding;
+  for (StoreOp store : stores)
+    (store.getAdds() ? adding : plain).push_back(store);
+  ValueSet items = findRepeatingItems(plain);
+  auto getTime = [&](TileBuilder &b, StoreOp store) {
+    return overwrites ? getMoment(draft, b, store) : b.i64(1);
+  };
+  if (overwrites && (items.empty() || !adding.empty()))
+    stamp(draft, stores, items.empty() ? stores : adding, getTime);
+  if (items.empty())
+    return;
+  emitRemark(plain[0].getLoc(),
+             "two parallel iterations might store to one place here, so the "
+             "gradient first finds out which of them counts");
+  // One stamp must name both, or each could stay from a different iteration.
+  stamp(draft, plain, plain, [&](TileBuilder &b, StoreOp store) {
+    return sign(draft, b, getTime(b, store), items);
   });
-  if (repeats)
-    stamp(draft, stores, [&](TileBuilder &b, StoreOp store) {
-      return getAuthor(draft, b, store);
-    });
 }
 
 void gradient::record(Draft &draft, KernelOp kernel, const Gradients &wanted) {

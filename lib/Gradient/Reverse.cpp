@@ -40,6 +40,7 @@ private:
   KernelOp kernel;
   const Gradients &wanted, &given;
   ValueSet varying;
+  DenseSet<Operation *> lenders;
   TileBuilder b;
   bool hasFailed = false;
 };
@@ -76,10 +77,8 @@ void Reverser::reverseStore(Scope &scope, StoreOp store) {
       draft.getTensorLike(store.getView(), given.lookup(getTarget(store))),
       llvm::map_to_vector(store.getIndices(),
                           [&](Value index) { return scope.get(index); }));
-  if (!store.getAdds() &&
-      llvm::all_of(getLoopIndices(store, /*parallel=*/true),
-                   [&](Value item) { return picksPlace(store, item); }))
-    d.getDefiningOp()->setAttr(kOwnPlaceAttribute, b.getUnitAttr());
+  if (lenders.contains(store))
+    d.getDefiningOp()->setAttr(kLenderAttribute, b.getUnitAttr());
   scope.give(value, Cotangent{b.spread(b.convert(d, b.getF32Type()),
                                        getGradientType(value.getType()))});
 }
@@ -101,6 +100,35 @@ void Reverser::reverseLoad(Scope &scope, Operation *load, Cotangent d) {
   StoreOp::create(b, d.apply(b), view, indices, /*adds=*/true);
 }
 
+/// Gives `value` the gradient from a loop or a branch, which is zero unless
+/// `isUsed` holds.
+static void giveIf(Scope &scope, Value value, Value d, Value isUsed) {
+  // No slope lies between a load and its gradient.
+  bool hasSlopes = llvm::any_of(
+      getSources(value,
+                 [](Value source) { return source.getDefiningOp<LoadOp>(); }),
+      [](Value source) {
+        return !isa_and_nonnull<LoadOp, TransposeOp, BroadcastOp, SliceOp,
+                                arith::ExtFOp, arith::TruncFOp>(
+            source.getDefiningOp());
+      });
+  scope.give(value, Cotangent{d, {}, {}, hasSlopes ? isUsed : Value()});
+}
+
+/// Computes `flag` before `around`. Null if it needs what only that has.
+static Value hoistFlag(Value flag, Operation *around) {
+  auto isInner = [&](Value value) { return isDefinedIn(value, around); };
+  if (!flag ||
+      llvm::any_of(getSources(flag, std::not_fn(isInner)), [&](Value source) {
+        return isInner(source) && (getOwner(source)->getNumRegions() > 0 ||
+                                   isTile(source.getType()));
+      }))
+    return {};
+  OpBuilder b(around);
+  return LazyCopy{b, [&](Operation *op) { return around->isAncestor(op); }}.get(
+      flag);
+}
+
 void Reverser::reverseBranch(Scope &scope, scf::IfOp branch) {
   Values captured = llvm::filter_to_vector<6>(
       getInputs(branch), [&](Value value) { return varying.contains(value); });
@@ -108,7 +136,7 @@ void Reverser::reverseBranch(Scope &scope, scf::IfOp branch) {
       captured, [](Value value) { return getGradientType(value.getType()); });
   auto back =
       scf::IfOp::create(b, types, scope.get(branch.getCondition()), true, true);
-  ValueSet reached;
+  llvm::MapVector<Value, Value> used;
   for (auto [region, own] :
        llvm::zip(branch->getRegions(), back->getRegions())) {
     b.setInsertionPointToStart(&own.front());
@@ -121,7 +149,14 @@ void Reverser::reverseBranch(Scope &scope, scf::IfOp branch) {
           side.give(value, d);
       reverseBlock(side, region.front());
     }
-    reached.insert_range(llvm::make_first_range(side.cotangents));
+    for (Value value : captured)
+      if (Cotangent d = side.cotangents.lookup(value)) {
+        TileBuilder before(b.getLoc(), back);
+        Value flag = hoistFlag(d.isUsed, back), taken = back.getCondition();
+        flag = before.meet(
+            region.getRegionNumber() ? before.negate(taken) : taken, flag);
+        used[value] = used[value] ? before.either(used[value], flag) : flag;
+      }
     scf::YieldOp::create(
         b, llvm::map_to_vector(captured, [&](Value value) {
           Cotangent d = side.cotangents.lookup(value);
@@ -130,8 +165,8 @@ void Reverser::reverseBranch(Scope &scope, scf::IfOp branch) {
   }
   b.setInsertionPointAfter(back);
   for (auto [value, d] : llvm::zip(captured, back.getResults()))
-    if (reached.contains(value))
-      scope.give(value, Cotangent{d});
+    if (used.contains(value))
+      giveIf(scope, value, d, used[value]);
 }
 
 /// Finds the carried values of one iteration by running all those before it
@@ -167,6 +202,9 @@ void Reverser::reverseLoop(Scope &scope, ForOp loop) {
   Values finals;
   for (auto [i, result] : llvm::enumerate(loop.getResults())) {
     Cotangent d = scope.cotangents.lookup(result);
+    // Once here costs less than in each block.
+    if (d.isUsed)
+      d = scope.cotangents[result] = {d.apply(b)};
     finals.push_back(!isOrdered(i) ? Value()
                      : d ? d.apply(b)
                          : b.splat(getGradientType(result.getType()), 0));
@@ -198,20 +236,34 @@ void Reverser::reverseLoop(Scope &scope, ForOp loop) {
     Cotangent d = body.cotangents.lookup(carried);
     back.setNext(own, d ? d.apply(b) : b.splat(own.getType(), 0));
   }
-  for (auto &[value, d] : body.cotangents)
-    if (!isDefinedIn(value, loop)) {
-      Value sum = receivers[value] = back.carryZeros(d.value.getType());
-      back.setNext(sum, b.plus(sum, d.apply(b)));
+  DenseMap<Value, Value> used, usedSoFar;
+  for (auto &[value, d] : body.cotangents) {
+    if (isDefinedIn(value, loop))
+      continue;
+    Value sum = receivers[value] = back.carryZeros(d.value.getType());
+    back.setNext(sum, b.plus(sum, d.apply(b)));
+    used[value] = hoistFlag(d.isUsed, back.loop);
+    // What an inner loop alone used may have been hoisted out of both.
+    if (d.isUsed && !used[value] && listOps<ForOp>(loop).size() > 1) {
+      Value flag = usedSoFar[value] =
+          back.carry(TileBuilder(b.getLoc(), back.loop).i1(false));
+      back.setNext(flag, b.either(flag, d.isUsed));
     }
+  }
   back.finish();
+  for (auto [value, flag] : usedSoFar)
+    used[value] = back.getResult(flag);
 
   for (auto [i, init] : llvm::enumerate(loop.getInits()))
     if (Cotangent d = scope.cotangents.lookup(loop.getResult(i));
         d && !finals[i])
       scope.give(init, d);
   for (auto [value, own] : receivers)
-    scope.give(isDefinedIn(value, loop) ? getIncomingValues(value)[0] : value,
-               Cotangent{back.getResult(own)});
+    if (isDefinedIn(value, loop))
+      scope.give(getIncomingValues(value)[0], Cotangent{back.getResult(own)});
+    else
+      giveIf(scope, value, back.getResult(own),
+             b.meet(runsAtAll(b, back.loop), used[value]));
 }
 
 void Reverser::reverseBlock(Scope &scope, Block &block) {
@@ -236,6 +288,8 @@ void Reverser::reverseBlock(Scope &scope, Block &block) {
 
 LogicalResult Reverser::run() {
   SmallVector<Operation *> forwardWrites = listWrites(kernel);
+  lenders.insert_range(
+      llvm::filter_to_vector(listOps<StoreOp>(kernel), canLend));
   Block &work = *getWork(kernel).getBody();
   b.setInsertionPoint(work.getTerminator());
   Scope scope{b, varying};

@@ -3,6 +3,7 @@
 #include "Rules.h"
 
 #include "Steps.h"
+#include "llvm/Support/SaveAndRestore.h"
 
 using namespace mlir;
 using namespace mlir::attn;
@@ -14,6 +15,14 @@ void Scope::give(Value value, Cotangent term) {
   if (!varying.contains(value))
     return;
   Cotangent &sum = cotangents[value];
+  term.isUsed = isUsed ? isUsed : term.isUsed;
+  if (sum && sum.isUsed != term.isUsed) {
+    Value either =
+        sum.isUsed && term.isUsed ? b.either(sum.isUsed, term.isUsed) : Value();
+    for (Cotangent *each : {&sum, &term})
+      if (each->isUsed)
+        *each = {each->apply(b), {}, {}, either};
+  }
   if (sum && sum.mask != term.mask) {
     sum = sum.applyMask(b);
     term = term.applyMask(b);
@@ -24,7 +33,8 @@ void Scope::give(Value value, Cotangent term) {
   sum = !sum ? term
         : sum.factor == term.factor
             ? sum.with(b.plus(sum.value, term.value))
-            : Cotangent{b.plus(scaled(sum), scaled(term)), sum.mask};
+            : Cotangent{
+                  b.plus(scaled(sum), scaled(term)), sum.mask, {}, sum.isUsed};
 }
 
 namespace {
@@ -358,5 +368,6 @@ bool Rules::apply() {
 }
 
 bool gradient::applyRule(Scope &scope, Operation *op, Cotangent result) {
+  llvm::SaveAndRestore during(scope.isUsed, std::exchange(result.isUsed, {}));
   return Rules(scope, op, result).apply();
 }

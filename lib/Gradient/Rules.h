@@ -13,19 +13,22 @@ namespace mlir::attn::gradient {
 ///
 /// The mask is applied as late as possible: so the blocks that it hides can be
 /// skipped, and an infinite slope at a hidden place does no harm. The factor
-/// can pass through dots and sums.
+/// can pass through dots and sums. `isUsed` is a scalar, or null for true. It
+/// passes through everything, so that no slope can spoil the zero gradient of
+/// what only an empty loop or a branch not taken uses.
 struct Cotangent {
   explicit operator bool() const { return !!value; }
   /// The same mask and factor on another value.
-  Cotangent with(Value other) const { return {other, mask, factor}; }
+  Cotangent with(Value other) const { return {other, mask, factor, isUsed}; }
   Cotangent applyMask(TileBuilder &b) const {
-    return {mask ? b.where(mask, value, 0.0) : value, {}, factor};
+    return {mask ? b.where(mask, value, 0.0) : value, {}, factor, isUsed};
   }
   Value apply(TileBuilder &b) const {
-    return factor ? b.times(applyMask(b).value, factor) : applyMask(b).value;
+    Value x = factor ? b.times(applyMask(b).value, factor) : applyMask(b).value;
+    return isUsed ? b.where(isUsed, x, 0.0) : x;
   }
 
-  Value value, mask, factor;
+  Value value, mask, factor, isUsed;
 };
 
 /// One run through a block in reverse.
@@ -44,6 +47,8 @@ struct Scope {
   const ValueSet &varying;
   IRMapping primal;
   llvm::MapVector<Value, Cotangent> cotangents;
+  /// That of the gradient which a rule is passing on.
+  Value isUsed;
 };
 
 /// Passes the gradient of an op's one result on to its operands. False if it

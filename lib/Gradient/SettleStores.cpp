@@ -23,14 +23,6 @@ static Writes findWrites(Operation *root, StringRef tensor) {
   });
 }
 
-/// Whether a bound is `offsets[...]`, perhaps clamped. Gives that load.
-static LoadOp findOffset(Value bound) {
-  if (!isa_and_nonnull<arith::MinSIOp, arith::MaxSIOp>(bound.getDefiningOp()))
-    return bound.getDefiningOp<LoadOp>();
-  LoadOp first = findOffset(bound.getDefiningOp()->getOperand(0));
-  return first ? first : findOffset(bound.getDefiningOp()->getOperand(1));
-}
-
 /// Whether `index` lies in a stretch of its own for each iteration of an outer
 /// parallel loop. With `trustsOffsets`, stretches between two entries of one
 /// tensor count as that.

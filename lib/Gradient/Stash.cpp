@@ -9,7 +9,7 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "Draft.h"
+#include "Steps.h"
 
 using namespace mlir;
 using namespace mlir::attn;
@@ -31,16 +31,21 @@ Value gradient::moveToHost(Value value) {
 /// A value on the host that `value` never exceeds, or never falls below. Null
 /// if none is known.
 static Value findBound(Value value, bool isUpper) {
-  if (Value known = moveToHost(value))
-    return known;
-  Operation *op = value.getDefiningOp();
-  if (DomainOp domain =
-          getDomain(isa_and_nonnull<EndsOp>(op) ? op->getOperand(0) : value))
-    return findBound(isUpper ? domain.getStop() : domain.getStart(), isUpper);
-  if (!op || !(isUpper ? isa<arith::MinSIOp>(op) : isa<arith::MaxSIOp>(op)))
-    return {};
-  Value first = findBound(op->getOperand(0), isUpper);
-  return first ? first : findBound(op->getOperand(1), isUpper);
+  SmallVector<Value> waiting{value};
+  for (DenseSet<Value> seen; !waiting.empty();) {
+    if (!seen.insert(value = waiting.pop_back_val()).second)
+      continue;
+    if (Value known = moveToHost(value))
+      return known;
+    Operation *op = value.getDefiningOp();
+    if (DomainOp domain =
+            getDomain(isa_and_nonnull<EndsOp>(op) ? op->getOperand(0) : value))
+      waiting.push_back(isUpper ? domain.getStop() : domain.getStart());
+    else if (op &&
+             (isUpper ? isa<arith::MinSIOp>(op) : isa<arith::MaxSIOp>(op)))
+      waiting.append({op->getOperand(1), op->getOperand(0)});
+  }
+  return {};
 }
 
 Value gradient::getOrdinal(TileBuilder &b, Value item) {
@@ -113,23 +118,29 @@ bool Addresser::addItem(Value item, bool mayPin) {
   return true;
 }
 
+static bool followsParallelItem(Value value) {
+  return llvm::any_of(getSources(value), [](Value source) {
+    return isa<ForallOp>(getOwner(source));
+  });
+}
+
 /// A tensor that each parallel iteration has its own part of can lend its
 /// shape.
 bool Addresser::borrowFrom(Value view, ValueRange indices) {
-  auto work = b.getBlock()->getTerminator()->getParentOfType<ForallOp>();
-  Values items = join(work.getBody()->getArguments());
-  if (view.getDefiningOp() || !llvm::all_of(items, [&](Value item) {
-        return llvm::is_contained(indices, item) &&
-               (!getAxis(item) || findSide(item));
-      }))
-    return false;
-  items =
-      join(getLoopIndices(work.getBody()->getTerminator(), /*parallel=*/true));
+  LazyCopy copy{b, [&](Operation *op) {
+                  Operation *here = op->getBlock()->findAncestorOpInBlock(
+                      *b.getInsertionPoint());
+                  return !op->isBeforeInBlock(here);
+                }};
   for (auto [index, extent] :
-       llvm::zip(indices, cast<ViewType>(view.getType()).getExtents()))
-    if (llvm::is_contained(items, index))
-      (getAxis(index) ? *findSide(index) : leading.emplace_back()) = {index,
-                                                                      extent};
+       llvm::zip(indices, cast<ViewType>(view.getType()).getExtents())) {
+    if (!followsParallelItem(index))
+      continue;
+    Place *place = getAxis(index) ? findSide(index) : &leading.emplace_back();
+    if (!place)
+      return false;
+    *place = {copy.get(index), extent};
+  }
   return true;
 }
 
@@ -163,27 +174,43 @@ StoreOp Addresser::finish(const Twine &name) {
       llvm::map_to_vector(leading, std::mem_fn(&Place::index)));
 }
 
-/// In nested parallel loops, a store to an output in which each iteration has
-/// its own place, or the load of its gradient.
-static std::pair<Value, Values> findLender(ForallOp work) {
-  if (!work->getParentOfType<ForallOp>())
-    return {};
-  auto hasAll = [&](ValueRange indices) {
-    return llvm::all_of(work.getBody()->getArguments(), [&](Value item) {
-      return llvm::is_contained(indices, item);
-    });
+bool gradient::canLend(StoreOp store) {
+  auto work = dyn_cast<ForallOp>(store->getParentOp());
+  // Other loops have a shape of their own, which is no larger.
+  if (!work || store.getAdds() || store.getView().getDefiningOp() ||
+      llvm::none_of(work.getDomains(), followsParallelItem))
+    return false;
+  auto getPlaces = [](StoreOp each) {
+    return llvm::zip(each.getIndices(), each.getView().getType().getExtents());
   };
-  SmallVector<Value> items =
-      getLoopIndices(work.getBody()->getTerminator(), /*parallel=*/true);
+  for (auto [index, extent] : getPlaces(store)) {
+    if (!followsParallelItem(index))
+      continue;
+    bool isAtHand = isa<RangeType>(index.getType())
+                        ? !!getDomain(index)
+                        : llvm::all_of(getSources(index), [](Value source) {
+                            return !isTile(source.getType()) &&
+                                   !source.getDefiningOp<ForOp>();
+                          });
+    // What is not kept because it lies outside the view must not be needed.
+    auto hasSamePlace = [&, own = std::tuple(index, extent)](StoreOp other) {
+      return !isReal(other.getValue()) ||
+             llvm::is_contained(getPlaces(other), own);
+    };
+    if (!isAtHand || !llvm::all_of(listOps<StoreOp>(work), hasSamePlace))
+      return false;
+  }
+  return findRepeatingItems(store).empty();
+}
+
+/// A store that can lend its shape, or the load of its gradient.
+static std::pair<Value, Values> findLender(ForallOp work) {
   for (Operation &op : *work.getBody()) {
-    if (auto store = dyn_cast<StoreOp>(op);
-        store && !store.getAdds() && hasAll(store.getIndices()) &&
-        llvm::all_of(items,
-                     [&](Value item) { return picksPlace(store, item); }))
-      return {store.getView(), join(store.getIndices())};
     if (auto load = dyn_cast<LoadOp>(op);
-        load && load->hasAttr(kOwnPlaceAttribute) && hasAll(load.getIndices()))
+        load && load->hasAttr(kLenderAttribute))
       return {load.getView(), join(load.getIndices())};
+    if (auto store = dyn_cast<StoreOp>(op); store && canLend(store))
+      return {store.getView(), join(store.getIndices())};
   }
   return {};
 }

@@ -12,10 +12,11 @@ namespace mlir::attn::gradient {
 /// Names of tensors: from each that has a gradient to that gradient.
 using Gradients = llvm::MapVector<StringRef, StringRef>;
 
-/// Gives a size to each open range on whose cuts the results may depend.
-void pinCuts(Draft &draft, KernelOp kernel);
+/// Gives each open range on whose cuts the results may depend the size that the
+/// kernel's schedule has for it.
+void pinCuts(KernelOp kernel);
 /// Marks such a domain if only the ends of its ranges are read. Once an
-/// interchange has made it an inner one, `divideCuts` halves its ranges, which
+/// interchange has made it an inner one, `divideCuts` divides its ranges, which
 /// keep those ends.
 constexpr StringLiteral kDivisibleAttribute = "attn.divisible";
 void divideCuts(KernelOp kernel);
@@ -37,13 +38,20 @@ bool isSum(ForOp loop, size_t carried);
 
 /// Each leaves a kernel with the same values and gradients, but whose loops
 /// carry sums in place of maxima and minima, or of softmax states.
-void freezeExtremes(KernelOp kernel, const Gradients &wanted);
+void freezeExtremes(Draft &draft, KernelOp kernel, const Gradients &wanted);
 /// With `holdsRounded`, the slope of weights is taken from their cast, which
 /// saves registers.
-void freezeSoftmax(KernelOp kernel, bool holdsRounded);
+void freezeSoftmax(KernelOp kernel, const Gradients &wanted, bool holdsRounded);
 /// Marks a cast of softmax weights to 8 bits. Normalised weights would not
 /// survive it.
 constexpr StringLiteral kUnroundedAttribute = "attn.unrounded";
+
+/// The parallel items in which two iterations may differ that reach one place
+/// with these stores to one view. Offsets that cut it into stretches, from
+/// `offsets[b]` up to `offsets[b + 1]`, are taken to be sorted.
+ValueSet findRepeatingItems(ArrayRef<StoreOp> stores);
+/// Whether a bound is `offsets[...]`, perhaps clamped. Gives that load.
+LoadOp findOffset(Value bound);
 
 /// Adds a kernel before `kernel` that records what reversing it needs: which
 /// store to each place counts, and the carried values of loops whose order

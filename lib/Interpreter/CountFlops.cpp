@@ -109,9 +109,10 @@ double Counter::getVisibleShare(Operation *dot) {
   // From the inside out: a sweep's range, then the rows, which are a parallel
   // loop's last.
   SmallVector<RangeOp> ranges;
-  for (Operation *parent = dot->getParentOp(); parent;
-       parent = parent->getParentOp())
-    llvm::append_range(ranges, llvm::reverse(loops.lookup(parent).ranges));
+  for (Operation *op = dot; !isa<KernelOp>(op); op = op->getParentOp())
+    for (RangeOp range : llvm::reverse(loops[op->getParentOp()].ranges))
+      if (range->isBeforeInBlock(op))
+        ranges.push_back(range);
   auto getExisting = [&](RangeOp range) {
     const std::vector<int64_t> &bounds = get(range).integers;
     return std::pair(

@@ -6,6 +6,7 @@
 #include "Hopper.h"
 #include "ScheduleSearch.h"
 #include "Tuning.h"
+#include "attn/Dialect/Attn/Transforms/Cuts.h"
 #include "attn/Dialect/Attn/Transforms/Describe.h"
 #include "attn/Dialect/Attn/Transforms/Passes.h"
 #include "attn/Dialect/Hopper/IR/HopperDialect.h"
@@ -83,6 +84,8 @@ private:
   llvm::Error readSource();
   LogicalResult describeSignature();
   LogicalResult load();
+  LogicalResult findPlainSchedule();
+  LogicalResult derive(KernelOp kernel, bool isObserved);
   LogicalResult chooseSchedules();
   LogicalResult lowerKernel(KernelOp kernel, const ScheduleSearch *search,
                             std::string &explanation);
@@ -107,6 +110,8 @@ private:
   Tuning tuning;
   /// What `--explain` says about a gradient.
   std::string derivation;
+  /// The schedule that the kernel gets without a gradient, where that matters.
+  std::optional<Schedule> plain;
   /// As the frontend left it, but for the schedules.
   OwningOpRef<ModuleOp> module;
   /// One for each kernel, unless the input gave its schedule.
@@ -219,8 +224,8 @@ LogicalResult Compilation::load() {
     return emitError(kernels[0].getLoc())
            << request.tuning << " holds the schedule of another kernel, '"
            << tuning.kernel << "'";
-  if (request.gradient &&
-      !(module = deriveFor(target, kernels[0], *request.gradient, derivation)))
+  bool isObserved = !program && markObserved(kernels[0]);
+  if (request.gradient && failed(derive(kernels[0], isObserved)))
     return failure();
   kernels = getKernels(*module);
   if (request.gradient && request.gradient->part != Part::Whole)
@@ -233,12 +238,44 @@ LogicalResult Compilation::load() {
   return success();
 }
 
+LogicalResult Compilation::findPlainSchedule() {
+  CompileRequest alone = request;
+  alone.gradient.reset();
+  alone.text = sources.getMemoryBuffer(1)->getBuffer();
+  alone.schedule = getForwardOptions(request.schedule);
+  // What ptxas says may change the schedule.
+  alone.stage = request.stage < Stage::Ptx ? Stage::Description : Stage::Ptx;
+  CompileResult compiled = Compilation(alone).run();
+  if (compiled.succeeded)
+    llvm::cantFail(plain.emplace().apply(compiled.schedule));
+  else
+    result.diagnostics += compiled.diagnostics;
+  return success(compiled.succeeded);
+}
+
+/// Asking for a gradient changes no output, and the gradient is that of the
+/// function that the kernel alone computes.
+LogicalResult Compilation::derive(KernelOp kernel, bool isObserved) {
+  if (!kernel.getSchedule() &&
+      (isObserved || request.gradient->part == Part::Forward)) {
+    if (failed(findPlainSchedule()))
+      return failure();
+    kernel.setScheduleAttr(ScheduleAttr::get(&context, *plain));
+  }
+  module = deriveFor(target, kernel, *request.gradient, derivation);
+  if (module && plain)
+    module->walk([](KernelOp each) { each.removeScheduleAttr(); });
+  return success(!!module);
+}
+
 LogicalResult Compilation::chooseSchedules() {
   for (KernelOp kernel : getKernels(*module)) {
     std::string options = getOptionsFor(kernel, request.schedule);
     if (isOpen(kernel) && !kernel.getSchedule()) {
-      if (failed(searches.emplace_back(std::in_place, kernel, target, options)
-                     ->advance()))
+      ScheduleSearch search(kernel, target, options);
+      if (plain && request.gradient->part == Part::Forward)
+        search.keepTo(*plain);
+      if (failed(searches.emplace_back(std::move(search))->advance()))
         return failure();
       continue;
     }

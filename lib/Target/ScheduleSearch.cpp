@@ -3,6 +3,7 @@
 #include "ScheduleSearch.h"
 
 #include "attn/Dialect/Attn/Transforms/Passes.h"
+#include "attn/Target/Compiler.h"
 #include "llvm/ADT/StringExtras.h"
 
 using namespace mlir;
@@ -42,9 +43,19 @@ std::string attn::getOptionsFor(KernelOp kernel, StringRef options) {
   return llvm::join(own, ",");
 }
 
+constexpr StringRef kForward = "_forward";
+
+std::string attn::getForwardOptions(StringRef options) {
+  SmallVector<StringRef> kept;
+  for (StringRef item : llvm::split(options, ','))
+    if (auto [prefix, option] = splitPrefix(item);
+        prefix.empty() || prefix.ends_with(kForward.drop_front()))
+      kept.push_back(option);
+  return llvm::join(kept, ",");
+}
+
 std::string attn::shareOutOptions(StringRef options, ArrayRef<KernelOp> kernels,
                                   bool isGradient) {
-  constexpr StringRef kForward = "_forward";
   SmallVector<std::string> kept;
   for (StringRef item : llvm::split(options, ',')) {
     auto [prefix, option] = splitPrefix(item);
@@ -107,6 +118,17 @@ FailureOr<Fit> ScheduleSearch::measure(const Schedule &schedule) {
 static Schedule withoutBuffers(Schedule schedule) {
   schedule.stages = schedule.tileStages = schedule.storeCols = 0;
   return schedule;
+}
+
+void ScheduleSearch::keepTo(const Schedule &schedule) {
+  for (const Schedule &other : std::exchange(waiting, {schedule})) {
+    Schedule own = schedule;
+    own.stages = other.stages;
+    own.tileStages = other.tileStages;
+    own.storeCols = other.storeCols;
+    if (own.stages <= schedule.stages && !llvm::is_contained(waiting, own))
+      waiting.push_back(own);
+  }
 }
 
 void ScheduleSearch::give(const Schedule &schedule) {

@@ -28,6 +28,10 @@ class ScheduleSearch {
 public:
   ScheduleSearch(KernelOp kernel, const Target &target, StringRef options);
 
+  /// Leaves only `schedule`, and the same with other buffers, which all round
+  /// alike.
+  void keepTo(const Schedule &schedule);
+
   /// Gives the kernel the next schedule that fits, and that differs from the
   /// earlier ones in its use of registers. False if there is none. The first
   /// call then gives it one that comes close. Failure is a bug in a pass, and

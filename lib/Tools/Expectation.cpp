@@ -15,10 +15,10 @@ static double countOrZero(const Workload &workload) {
   return llvm::expectedToOptional(workload.countFlops()).value_or(0);
 }
 
-std::optional<Workload>
-attn::tools::shrinkForChecking(const Workload &workload,
-                               std::vector<std::string> sizes,
-                               ArrayRef<std::string> arguments, uint64_t seed) {
+std::optional<Workload> attn::tools::shrinkForChecking(const Workload &workload,
+                                                       uint64_t seed) {
+  std::vector<std::string> sizes = workload.sizes;
+  ArrayRef<std::string> arguments = workload.arguments;
   // Smaller sizes are rather counts of heads, which may have to divide each
   // other.
   constexpr int64_t kShortestLength = 256;
@@ -47,6 +47,42 @@ attn::tools::shrinkForChecking(const Workload &workload,
   return small;
 }
 
+static std::string formatPosition(const attn_argument &layout, int64_t index) {
+  std::vector<int64_t> position(layout.rank);
+  for (int axis = layout.rank; axis-- > 0; index /= layout.shape[axis])
+    position[axis] = index % layout.shape[axis];
+  return layout.name + formatShape(position);
+}
+
+/// A NaN would match any other, so it passes only if an input holds one, and
+/// only beside finite results.
+void Expectation::requireNumbers() {
+  bool isNanGiven = false, hasFinite = false;
+  std::string nan, infinity;
+  for (Array &array : expected.arrays) {
+    auto stored = isKnown.find(&array);
+    if (!isFloat(array.layout.type))
+      continue;
+    array.forEach([&](int64_t index, char *element) {
+      double value = readReal(array.layout.type, element);
+      if (stored == isKnown.end())
+        isNanGiven |= std::isnan(value);
+      else if (!stored->second[element - array.bytes.data()])
+        return;
+      else if (std::isfinite(value))
+        hasFinite = true;
+      else if (std::string &first = std::isnan(value) ? nan : infinity;
+               first.empty())
+        first = formatPosition(array.layout, index);
+    });
+  }
+  if (nan.empty() ? !infinity.empty() && !hasFinite : !isNanGiven || !hasFinite)
+    fail("check failed: ",
+         nan.empty() ? infinity + " is infinite" : nan + " is NaN",
+         " on the interpreter; if an input must lie in a range, give that, as "
+         "in --arg 'NAME=uniform(-1,0)'");
+}
+
 std::string Expectation::interpret() {
   double flops = countOrZero(expected);
   for (const Array &array : expected.arrays)
@@ -69,6 +105,7 @@ std::string Expectation::interpret() {
                                .findsRaces = true,
                                .out = &llvm::errs(),
                                .warnings = &llvm::errs()}));
+  requireNumbers();
   if (done.iterationsRun < done.iterations)
     return llvm::formatv("{0} of {1} parallel iterations", done.iterationsRun,
                          done.iterations);
@@ -102,12 +139,7 @@ double Expectation::check(Workload &actual) {
   bool isGradient = expected.description.launches.size() > 1;
   // Results differ by how the narrowest type rounds, relative to the size of a
   // row.
-  double rounding = 0x1p-9;
-  for (const Array &array : expected.arrays)
-    rounding =
-        std::max(rounding, array.layout.type == ATTN_BF16          ? 0x1p-6
-                           : attnrt::isEightBit(array.layout.type) ? 0x1p-3
-                                                                   : 0);
+  double rounding = expected.getRounding();
   double worst = 0;
   for (auto [want, got] : llvm::zip(expected.arrays, actual.arrays)) {
     if (!isKnown.contains(&want))
@@ -145,10 +177,7 @@ double Expectation::check(Workload &actual) {
           std::abs(x - y) <=
               tolerance * (std::abs(x) + std::max(rowSize, leastSize)) + 1e-6)
         return;
-      std::vector<int64_t> position(layout.rank);
-      for (int axis = layout.rank; axis-- > 0; index /= layout.shape[axis])
-        position[axis] = index % layout.shape[axis];
-      fail("check failed: ", layout.name, formatShape(position), " is ", y,
+      fail("check failed: ", formatPosition(layout, index), " is ", y,
            " but should be ", x);
     });
   }

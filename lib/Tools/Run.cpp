@@ -24,6 +24,11 @@ public:
   void run();
 
 private:
+  Stage getStage() const {
+    return device == Device::Gpu        ? Stage::Cubin
+           : device == Device::Emulator ? Stage::Llvm
+                                        : Stage::Description;
+  }
   void load();
   double getFlops(Workload &workload, bool isNeeded);
   void execute(Workload &workload, bool isTimed);
@@ -42,7 +47,8 @@ private:
       cl::desc("Set run-time sizes"), cl::cat(category)};
   cl::list<std::string> arguments{
       "arg", cl::value_desc("NAME=VALUE|FILE.npy"),
-      cl::desc("Set an input; tensors are otherwise random"),
+      cl::desc("Set an input, or draw it from uniform(LOW,HIGH) or "
+               "normal(MEAN,DEVIATION); tensors are otherwise normal(0,1)"),
       cl::cat(category)};
   cl::list<std::string> saves{"save", cl::value_desc("NAME=FILE.npy"),
                               cl::desc("Save an output"), cl::cat(category)};
@@ -50,7 +56,8 @@ private:
                                 cl::desc("Compare an output with a file"),
                                 cl::cat(category)};
   cl::opt<bool> check{"check",
-                      cl::desc("Compare the outputs with the interpreter's"),
+                      cl::desc("Compare the outputs with the interpreter's, "
+                               "and gradients with finite differences"),
                       cl::cat(category)};
   cl::opt<bool> json{"json", cl::desc("Report as JSON"), cl::cat(category)};
   cl::opt<double> flops{
@@ -90,10 +97,7 @@ void Runner::load() {
                   !llvm::identify_magic(file, magic) &&
                   magic == llvm::file_magic::elf_executable);
   if (!isCubin) {
-    CompileResult result = compileOrFail(
-        getRequest(device == Device::Gpu        ? Stage::Cubin
-                   : device == Device::Emulator ? Stage::Llvm
-                                                : Stage::Description));
+    CompileResult result = compileOrFail(getRequest(getStage()));
     loaded = std::make_unique<attnrt::Kernel>(
         attnrt::Description::parse(result.description),
         device == Device::Gpu ? result.output : "");
@@ -190,8 +194,7 @@ void Runner::run() {
   double counted = getFlops(workload, !shouldTune && !flops &&
                                           (device == Device::Gpu || json));
   std::optional<Workload> small =
-      check || shouldTune ? shrinkForChecking(workload, shape, arguments, seed)
-                          : std::nullopt;
+      check || shouldTune ? shrinkForChecking(workload, seed) : std::nullopt;
   Workload &checked = small ? *small : workload;
   if (shouldTune)
     return tune(getRequest(Stage::Cubin), tunable, workload, checked,
@@ -217,14 +220,19 @@ void Runner::run() {
   for (StringRef save : saves)
     workload.getOutput(splitAssignment(save, "--save").first)
         .saveFile(splitAssignment(save, "--save").second, file);
-  for (Expectation &expectation : expectations) {
+  for (Expectation &expectation : expectations)
     report["largest_difference"] = std::max(
         report.getNumber("largest_difference").value_or(0),
         expectation.check(check && &expectation == &expectations.front()
                               ? checked
                               : workload));
+  CompileRequest request = getRequest(getStage());
+  if (check && request.gradient)
+    if (std::string inputs = checkByDifferences(request, checked);
+        !inputs.empty())
+      sources.push_back("finite differences in " + inputs);
+  if (!sources.empty())
     report["checked"] = llvm::join(sources, " and ");
-  }
   print();
 }
 

@@ -96,35 +96,76 @@ static void fillWithText(Array &array, StringRef text) {
   if (!isTruth && !(isFloat(type) ? llvm::to_float(text, real)
                                   : llvm::to_integer(text, integer, 10)))
     fail("'", array.layout.name, "' takes a value of type ", getTypeName(type),
-         " or a .npy file, not '", text.str(), "'");
+         ", uniform(LOW,HIGH), normal(MEAN,DEVIATION) or a .npy file, not '",
+         text.str(), "'");
   array.forEach([&](int64_t, char *element) {
     isFloat(type) ? writeReal(type, element, static_cast<float>(real))
                   : writeChecked(array.layout, element, integer);
   });
 }
 
-static void fillRandomly(Array &array, std::mt19937_64 &generator) {
-  int32_t type = array.layout.type;
-  if (!isFloat(type) && type != ATTN_BOOL)
-    fail("random integers would mean nothing, so give '", array.layout.name,
-         "' with --arg ", array.layout.name, "=FILE.npy");
-  // Drawing from a table of normal values is many times faster than making
-  // each.
-  std::vector<uint32_t> table(1 << 16);
-  std::normal_distribution<float> normal;
-  for (uint32_t &entry : table)
-    isFloat(type) ? writeReal(type, &entry, normal(generator))
-                  : writeInteger(type, &entry, normal(generator) > 0);
+/// Takes each element from a table of draws, which is many times faster than
+/// drawing each.
+static void fillFromDraws(Array &array, std::mt19937_64 &generator,
+                          function_ref<void(char *)> draw) {
+  std::vector<int64_t> table(1 << 16);
+  for (int64_t &entry : table)
+    draw(reinterpret_cast<char *>(&entry));
   uint64_t bits = 0;
   array.forEach([&](int64_t index, char *element) {
     bits = index % 4 == 0 ? generator() : bits >> 16;
-    writeInteger(type, element, table[bits & 0xFFFF]);
+    writeInteger(array.layout.type, element, table[bits & 0xFFFF]);
+  });
+}
+
+static bool isDistribution(StringRef text) {
+  return text.starts_with("uniform(") || text.starts_with("normal(");
+}
+
+static void fillRandomly(Array &array, std::mt19937_64 &generator,
+                         StringRef text) {
+  int32_t type = array.layout.type;
+  if (text.empty() && !isFloat(type) && type != ATTN_BOOL)
+    fail("random integers would mean nothing, so give '", array.layout.name,
+         "' with --arg ", array.layout.name, "=FILE.npy or --arg '",
+         array.layout.name, "=uniform(LOW,HIGH)'");
+  auto [kind, inside] = (text.empty() ? "normal(0,1)" : text).split('(');
+  bool isUniform = kind == "uniform", isClosed = inside.consume_back(")");
+  auto [first, second] = inside.split(',');
+  if (!isFloat(type) && !text.empty()) {
+    int64_t low = 0, high = 0;
+    if (!isUniform || !isClosed || !llvm::to_integer(first.trim(), low, 10) ||
+        !llvm::to_integer(second.trim(), high, 10) || low >= high)
+      fail("'", array.layout.name,
+           "' takes uniform(LOW,HIGH), which draws "
+           "whole numbers from LOW and below HIGH, not '",
+           text.str(), "'");
+    std::uniform_int_distribution<int64_t> uniform(low, high - 1);
+    return fillFromDraws(array, generator, [&](char *entry) {
+      writeChecked(array.layout, entry, uniform(generator));
+    });
+  }
+  float x = 0, y = 0;
+  if (!isClosed || !llvm::to_float(first.trim(), x) ||
+      !llvm::to_float(second.trim(), y) || !std::isfinite(y - x) ||
+      y < (isUniform ? x : 0))
+    fail("'", array.layout.name,
+         "' takes uniform(LOW,HIGH) with LOW <= HIGH, "
+         "or normal(MEAN,DEVIATION) with DEVIATION >= 0, not '",
+         text.str(), "'");
+  std::normal_distribution<float> normal;
+  std::uniform_real_distribution<float> uniform;
+  fillFromDraws(array, generator, [&](char *entry) {
+    float value = isUniform ? x + (y - x) * uniform(generator)
+                            : x + y * normal(generator);
+    isFloat(type) ? writeReal(type, entry, value)
+                  : writeInteger(type, entry, value > 0);
   });
 }
 
 Workload::Workload(const Description &description, ArrayRef<std::string> sizes,
                    ArrayRef<std::string> arguments, uint64_t seed)
-    : description(description) {
+    : description(description), sizes(sizes), arguments(arguments) {
   llvm::StringMap<StringRef> given;
   for (StringRef argument : arguments) {
     auto [name, value] = splitAssignment(argument, "--arg");
@@ -135,10 +176,15 @@ Workload::Workload(const Description &description, ArrayRef<std::string> sizes,
     if (!given.insert({name, value}).second)
       fail("'", name.str(), "' is given twice");
   }
+  std::mt19937_64 generator(seed);
   auto fill = [&](Array &array) {
-    StringRef value = given[array.layout.name];
-    value.ends_with(".npy") ? array.loadFile(value)
-                            : fillWithText(array, value);
+    StringRef value = given.lookup(array.layout.name);
+    if (value.ends_with(".npy"))
+      array.loadFile(value);
+    else if (value.empty() || isDistribution(value))
+      fillRandomly(array, generator, value);
+    else
+      fillWithText(array, value);
   };
   // Scalars and files come first, since they may fix sizes.
   std::vector<attn_argument> known;
@@ -171,7 +217,6 @@ Workload::Workload(const Description &description, ArrayRef<std::string> sizes,
     call.setSize(name, value);
   }
 
-  std::mt19937_64 generator(seed);
   for (auto [i, parameter] : llvm::enumerate(description.parameters)) {
     if (parameter.shape.empty() || !description.isPublic(i))
       continue;
@@ -183,16 +228,15 @@ Workload::Workload(const Description &description, ArrayRef<std::string> sizes,
                              : "");
     }
     if (!parameter.isOutput)
-      given.contains(parameter.name) ? fill(arrays.back())
-                                     : fillRandomly(arrays.back(), generator);
+      fill(arrays.back());
   }
 }
 
 std::vector<attn_argument> Workload::getArguments() const {
-  std::vector<attn_argument> arguments;
-  llvm::append_range(arguments,
+  std::vector<attn_argument> layouts;
+  llvm::append_range(layouts,
                      llvm::map_range(arrays, std::mem_fn(&Array::layout)));
-  return arguments;
+  return layouts;
 }
 
 bool Workload::isOutput(const Array &array) const {
@@ -202,11 +246,27 @@ bool Workload::isOutput(const Array &array) const {
       ->isOutput;
 }
 
-Array &Workload::getOutput(StringRef name) {
+Array *Workload::find(StringRef name) {
   for (Array &array : arrays)
-    if (array.layout.name == name && isOutput(array))
-      return array;
+    if (array.layout.name == name)
+      return &array;
+  return nullptr;
+}
+
+Array &Workload::getOutput(StringRef name) {
+  if (Array *array = find(name); array && isOutput(*array))
+    return *array;
   fail("'", description.name, "' has no output '", name.str(), "'");
+}
+
+double Workload::getRounding() const {
+  double rounding = 0x1p-9;
+  for (const Array &array : arrays)
+    rounding =
+        std::max(rounding, array.layout.type == ATTN_BF16          ? 0x1p-6
+                           : attnrt::isEightBit(array.layout.type) ? 0x1p-3
+                                                                   : 0);
+  return rounding;
 }
 
 llvm::Expected<double> Workload::countFlops() const {

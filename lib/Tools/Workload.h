@@ -35,13 +35,19 @@ struct Workload {
 
   std::vector<attn_argument> getArguments() const;
   bool isOutput(const Array &array) const;
+  /// Null if there is none of that name.
+  Array *find(StringRef name);
   Array &getOutput(StringRef name);
+  /// How the narrowest type of float among the tensors rounds.
+  double getRounding() const;
   /// The size of all tensors, which is the least that a kernel can move.
   double countBytes() const;
   /// Throws if the arguments are not valid. Zero if the outputs are empty.
   llvm::Expected<double> countFlops() const;
 
   const attnrt::Description &description;
+  /// As `--shape` and `--arg` give them.
+  std::vector<std::string> sizes, arguments;
   std::deque<Array> arrays;
   /// Says how it differs from the one that was asked for.
   std::string note;
@@ -50,8 +56,6 @@ struct Workload {
 /// Kernels that build on each other cannot be interpreted in part. Gives such a
 /// program shorter lengths, if it needs them and no file fixes them.
 std::optional<Workload> shrinkForChecking(const Workload &workload,
-                                          std::vector<std::string> sizes,
-                                          ArrayRef<std::string> arguments,
                                           uint64_t seed);
 
 /// What outputs should hold, where that is known.
@@ -60,7 +64,7 @@ public:
   explicit Expectation(const Workload &workload) : expected(workload) {}
 
   /// Interprets as many parallel iterations as take a few seconds, and says how
-  /// many.
+  /// many. Throws if their results could show no fault.
   std::string interpret();
   void loadFile(StringRef output, StringRef path);
   /// Throws at the first difference beyond rounding, and otherwise gives the
@@ -68,9 +72,16 @@ public:
   double check(Workload &actual);
 
 private:
+  void requireNumbers();
+
   Workload expected;
   std::map<const Array *, std::vector<bool>> isKnown;
 };
+
+/// Throws unless the results in `gradients`, of the program that `request`
+/// makes, are the slopes of its kernel. Names the inputs that it could check.
+std::string checkByDifferences(const CompileRequest &request,
+                               Workload &gradients);
 
 struct Timing {
   double medianMs = 0;

@@ -40,25 +40,81 @@ ONE = Axis(None, 1)
 
 
 class Program:
-    def __init__(self, seed):
+    def __init__(self, seed, is_wide=False):
+        """A wide program may have any width, other parallel loops, empty ones and repeated stores."""
         draw = self.draw = random.Random(seed)
+        self.is_wide, self.repeats, self.count = is_wide, False, None
         self.dtype = draw.choice([torch.half] * 6 + [torch.bfloat16] * 3 + [torch.float])
         self.sizes = {
             name: draw.choice([draw.randint(1, 40), draw.randint(41, 280)]) for name in "MNK"
         }
-        self.sizes |= {"B": 2, "P": 2 * 18, "L": 18}
+        self.sizes |= {"B": 2, "C": 2, "P": 2 * 18, "L": 18}
         self.fixed = [
             Axis(None, draw.choice(each)) for each in ([16, 32, 64, 128], [5, 24, 40, 64])
         ]
+        if self.widens(0.4):
+            self.fixed[0] = Axis(None, draw.randint(4, draw.choice([64, 128, 128, 256])))
         self.batch = ["B"] if draw.random() < 0.6 else []
         self.inputs, self.outputs, self.values = {}, {}, []
         self.lines, self.top, self.ranges, self.depth, self.names = [], [], [], 0, 0
-        rows = self.make_range("M")
-        loops = ", ".join([*self.batch, self.spell_tiles(rows, "M")])
-        with self.block(f"for {'b, ' * len(self.batch)}{rows.name} in parallel({loops}):", rows):
+        with self.enter_parallel() as rows:
             for _ in range(draw.choice([1, 1, 2])):
                 draw.choice([self.add_loop] * 4 + [self.add_plain])(rows)
         self.body = "\n".join(self.top + self.lines) + "\n"
+
+    def widens(self, chance):
+        return self.is_wide and self.draw.random() < chance
+
+    def number_batch(self):
+        """The parallel indices and their counts, and the lines that make `b` and `c` of them."""
+        if not self.batch:
+            return [], [], []
+        if not self.widens(0.6):
+            return ["b"], ["B"], []
+        kind = self.draw.choice(["flat", "backwards", "twice", "listed"])
+        self.repeats |= kind in ("twice", "listed")
+        if kind == "flat":
+            self.batch = ["B", "C"]
+            return ["n"], ["B * C"], ["b, c = n // C, n % C"]
+        if kind == "listed":
+            self.inputs["listed"] = "i32", [3]
+            return ["n"], ["3"], ["b = listed[n] % B"]
+        if kind == "twice":
+            return ["n"], ["2 * B"], [self.draw.choice(["b = n // 2", "b = n % B"])]
+        return ["n"], ["B"], ["b = B - 1 - n"]
+
+    def cut_rows(self, rows):
+        """Another outer index and its count, if any, and the rows as a loop's or as one tile."""
+        kind = self.draw.choice(["packed", "chunks", "windows", "last"]) if self.widens(0.4) else ""
+        if kind in ("windows", "last"):
+            self.repeats, rows = True, Axis(rows.name, "M", is_known=False)
+        if kind == "packed":
+            self.inputs["offsets"] = "i32", [4]
+            return rows, ["3"], self.spell_tiles(rows, "offsets[p], offsets[p + 1]")
+        if kind in ("chunks", "windows"):
+            bounds = f"p * 90, minimum(p * 90 + {90 if kind == 'chunks' else 120}, M)"
+            return rows, ["(M + 89) // 90"], self.spell_tiles(rows, bounds)
+        if kind == "last":
+            return rows, ["(M + 63) // 64"], "tile(maximum(minimum(p * 64, M - 64), 0), M, size=64)"
+        return rows, [], self.spell_tiles(rows, "M")
+
+    @contextlib.contextmanager
+    def enter_parallel(self):
+        rows, more, tiles = self.cut_rows(self.make_range("M"))
+        names, counts, lines = self.number_batch()
+        names, counts = names + ["p"] * len(more), counts + more
+        is_one = tiles.startswith("tile(")
+        is_nested = not is_one and names and (more or self.widens(0.5))
+        if not is_nested and not is_one:
+            names, counts = [*names, rows.name], [*counts, tiles]
+        with contextlib.ExitStack() as loops:
+            header = f"for {', '.join(names)} in parallel({', '.join(counts)}):"
+            loops.enter_context(self.block(header, rows))
+            for line in lines + [f"{rows.name} = {tiles}"] * is_one:
+                self.emit(line)
+            if is_nested:
+                loops.enter_context(self.block(f"for {rows.name} in parallel({tiles}):"))
+            yield rows
 
     def fresh(self, stem):
         self.names += 1
@@ -89,7 +145,7 @@ class Program:
             self.fresh("y") if tensors is self.outputs else f"{dtype}_{'_'.join(map(str, shape))}"
         )
         tensors[name] = dtype, shape
-        return f"{name}[{', '.join(['b'] * len(self.batch) + [axis.index for axis in axes])}]"
+        return f"{name}[{', '.join([*map(str.lower, self.batch), *(axis.index for axis in axes)])}]"
 
     def load(self, dtype, rows, cols):
         if ONE in (rows, cols):
@@ -205,6 +261,8 @@ class Program:
     def store(self, value, rows, cols, adds=False):
         dtype = "f32" if adds else self.draw.choice(["T", "f32"])
         place = self.place(self.outputs, dtype, *[axis for axis in (rows, cols) if axis != ONE])
+        if not adds and self.widens(0.1):
+            self.emit(f"{place} = {dtype}({self.tile(rows, cols, 1)})")
         self.emit(f"{place} {'+' * adds}= {dtype}({value})")
 
     def add_value(self, rows):
@@ -229,6 +287,12 @@ class Program:
     def update(self, carried, block):
         name, kind, rows, cols = carried
         scores = self.tile(rows, block, self.draw.randint(1, 2))
+        if self.count and self.draw.random() < 0.7:
+            # This is infinite if the loop is empty.
+            factor = f" * (20 / f32({self.count} + 19 * minimum({self.count}, 1)))"
+            scores = self.draw.choice(
+                [f"{scores}{factor}", f"{scores} * tanh({self.tile(rows, ONE, 0)}{factor})"]
+            )
         if self.draw.random() < 0.5:
             scores = (
                 f"where({self.mask(rows, block)}, {scores}, {'-inf' if kind == 'softmax' else 0})"
@@ -251,7 +315,7 @@ class Program:
             )
 
     def make_condition(self, rows, block):
-        ways = ["step > 20", "step < 20", *["b == 1"] * len(self.batch)]
+        ways = ["step > 20", "step < 20", *["b == 1"] * len(self.batch[:1])]
         if block.is_known:
             ways += [f"{block.name}.start % 3 != 1"] * 2
         if block.is_known and rows.is_known:
@@ -261,6 +325,12 @@ class Program:
     def run_blocks(self, rows, sums, extent):
         draw, block = self.draw, self.make_range(extent)
         ends = [extent] * 3 + [f"{draw.randint(1, 20)}, {extent}", f"minimum({extent}, 3 * step)"]
+        outer = self.count
+        if self.widens(0.25):
+            self.inputs["lengths"] = "i32", ["B"]
+            length = f"lengths[{'b' if self.batch else draw.randint(0, 1)}]"
+            self.emit(f"{(count := self.fresh('n'))} = minimum({length}, {extent})")
+            self.count, ends = count, [count]
         loop = draw.choice(["{}", "{}", "reversed({})", "split({})"])
         with self.block(
             f"for {block.name} in {loop.format(self.spell_tiles(block, draw.choice(ends)))}:", block
@@ -287,6 +357,7 @@ class Program:
                 self.store(f"sum({self.tile(rows, block, 1)}, axis=0).T", block, ONE, adds=True)
             elif kind < 0.55 and len(self.ranges) == 2 and block.is_known:
                 self.run_blocks(rows, sums[:1], "K")
+        self.count = outer
 
     def add_loop(self, rows):
         draw = self.draw
@@ -319,7 +390,7 @@ class Program:
             ]
 
         inputs = ", ".join(
-            [*spell(self.inputs), *[f"size_{name}: bool[{name}]" for name in "BMNK"], "step: i32"]
+            [*spell(self.inputs), *[f"size_{name}: bool[{name}]" for name in "BCMNK"], "step: i32"]
         )
         header = f"kernel generated[T]({inputs}) -> ({', '.join(spell(self.outputs))}):\n"
         return header + textwrap.indent(self.body, "    ")
@@ -328,6 +399,10 @@ class Program:
         shape = [self.sizes.get(extent, extent) for extent in shape]
         if name == "order":
             return torch.randperm(self.sizes["P"]).view(shape).int()
+        if name == "offsets":
+            return torch.randint(0, self.sizes["M"] + 1, shape).sort().values.int()
+        if name == "lengths":
+            return (torch.randperm(2) * torch.randint(1, 200, shape)).int()
         if dtype == "bool":
             return torch.rand(shape) < 0.7
         if dtype in ("i32", "i8"):
@@ -339,18 +414,20 @@ class Program:
         """The inputs, and outputs of zeros."""
         tensors = {name: self.make_tensor(name, *each) for name, each in self.inputs.items()}
         outputs = {name: self.make_tensor(name, *each) * 0 for name, each in self.outputs.items()}
-        tensors |= {f"size_{name}": self.make_tensor("", "bool", [name]) for name in "BMNK"}
+        tensors |= {f"size_{name}": self.make_tensor("", "bool", [name]) for name in "BMNKC"}
         return tensors | {"step": self.draw.randint(1, 60)}, outputs
 
-    def compute(self, inputs, outputs):
+    def compute(self, inputs, outputs, dtype):
+        """The outputs in float64, with casts to `dtype`, each with the places that were written."""
+
         def widen(x):
             if not torch.is_tensor(x):
                 return x
-            return (
-                x.double() if x.is_floating_point() else x if x.dtype == torch.bool else x.long()
-            ).numpy()
+            if x.is_floating_point():
+                return x.double()
+            return (x if x.dtype == torch.bool else x.long()).numpy()
 
         names = {name: widen(x) for name, x in (inputs | outputs).items()}
         with np.errstate(all="ignore"):
-            reference.run(self.body, self.dtype, self.sizes | names)
-        return [torch.tensor(names[name]) for name in outputs]
+            tensors = reference.run(self.body, dtype, self.sizes | names)
+        return [(tensors[name].array, torch.tensor(tensors[name].is_written)) for name in outputs]

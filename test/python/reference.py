@@ -1,8 +1,10 @@
-"""Runs a kernel's body as Python, on NumPy in float64. It shares nothing with the compiler.
+"""Runs a kernel's body as Python. It shares nothing with the compiler.
 
+Integers are NumPy's. Floats are PyTorch's float64, so autograd gives their gradients.
 A range holds only the positions that exist, and an open size is as long as its loop.
 """
 
+import ast
 import itertools
 import math
 
@@ -32,9 +34,13 @@ def tiles(start, stop=None, size=None):
     return [span(first, min(first + size, stop)) for first in range(start, stop, size)]
 
 
+def tile(start, stop, size):
+    return span(start, min(start + size, stop))
+
+
 class Tensor:
     def __init__(self, array):
-        self.array = array
+        self.array, self.is_written = array, np.zeros(array.shape, bool)
 
     def _locate(self, indices):
         """Index arrays that broadcast to the tile."""
@@ -52,6 +58,7 @@ class Tensor:
 
     def __setitem__(self, indices, value):
         self.array[self._locate(indices)] = value
+        self.is_written[self._locate(indices)] = True
 
 
 def paged(cache, table):
@@ -61,56 +68,81 @@ def paged(cache, table):
 
 class Softmax:
     def __init__(self, rows):
-        self.top, self.total = np.full((len(rows), 1), -1e30), np.zeros((len(rows), 1))
+        self.top, self.total = zeros(rows, 1) - 1e30, zeros(rows, 1)
 
     def step(self, scores, acc):
-        top = np.maximum(self.top, scores.max(1, keepdims=True))
-        weights, factor = np.exp(scores - top), np.exp(self.top - top)
-        self.top, self.total = top, self.total * factor + weights.sum(1, keepdims=True)
+        top = self.top.maximum(scores.amax(1, True)).detach()
+        weights, factor = (scores - top).exp(), (self.top - top).exp()
+        self.top, self.total = top, self.total * factor + weights.sum(1, True)
         return weights, acc * factor
 
     def normalize(self, acc):
-        return acc / np.where(self.total == 0, 1, self.total)
+        return acc / torch.where(self.total == 0, 1, self.total)
 
 
-def gather(tile, index, axis):
-    index = np.broadcast_to(index, (len(tile), index.shape[1]))
-    return np.take_along_axis(tile, index, axis)
+def real(x):
+    return x if torch.is_tensor(x) else torch.tensor(np.array(x), dtype=torch.double)
 
 
 def rounding(dtype):
-    return lambda x: torch.tensor(np.asarray(x)).to(dtype).double().numpy()
+    return lambda x: real(x) + (real(x).to(dtype).double() - real(x)).detach()
+
+
+def gather(tile, index, axis):
+    return tile.gather(axis, real(index).long().expand(len(tile), -1))
+
+
+def either(on_floats, on_integers):
+    return lambda x, y: (on_floats if torch.is_tensor(x) else on_integers)(x, y)
 
 
 def reducing(function):
-    return lambda x, axis=None: function(np.asarray(x), axis, keepdims=axis is not None)
+    return lambda x, axis: function(x, axis, keepdim=True)
 
 
 def zeros(*sides):
-    return np.zeros([side if isinstance(side, int) else len(side) for side in sides])
+    shape = [side if isinstance(side, int) else len(side) for side in sides]
+    return torch.zeros(shape, dtype=torch.double)
+
+
+def parallel(*loops):
+    loops = [loop if isinstance(loop, list) else range(loop) for loop in loops]
+    return loops[0] if len(loops) == 1 else itertools.product(*loops)
 
 
 BUILTINS = {
-    **{name: getattr(np, name) for name in ("sin", "cos", "tanh", "exp", "log1p", "sqrt", "where")},
-    **{name: getattr(np, name) for name in ("maximum", "minimum", "cumsum")},
-    **{name: reducing(getattr(np, name)) for name in ("sum", "max", "min", "any", "all", "argmax")},
-    "erf": lambda x: torch.tensor(x).erf().numpy(),
-    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
-    "concat": lambda *parts, axis: np.concatenate(parts, axis),
-    "f32": lambda x: np.asarray(x, dtype=float),
+    **{name: getattr(torch, name) for name in ("sin", "cos", "tanh", "log1p", "erf", "sigmoid")},
+    "sum": reducing(torch.sum),
+    "max": reducing(torch.amax),
+    "min": reducing(torch.amin),
+    "any": np.any,
+    "all": np.all,
+    "maximum": either(torch.maximum, np.maximum),
+    "minimum": either(torch.minimum, np.minimum),
+    "cumsum": lambda x, axis: x.cumsum(axis),
+    "where": lambda mask, x, y: torch.where(torch.tensor(np.array(mask)), real(x), real(y)),
+    "concat": lambda *parts, axis: torch.cat(parts, axis),
+    "f32": real,
     "arange": lambda count: span(0, count),
-    "parallel": lambda *items: items[0]
-    if len(items) == 1
-    else itertools.product(range(items[0]), items[1]),
     "split": lambda items: items,
-    "dot": np.matmul,
+    "dot": torch.matmul,
     "online_softmax": Softmax,
     "inf": math.inf,
-    **{function.__name__: function for function in (tiles, paged, gather, zeros)},
+    **{function.__name__: function for function in (tile, tiles, paged, gather, zeros, parallel)},
 }
 
 
+class Unchanging(ast.NodeTransformer):
+    """`x += y` makes a new tile, where PyTorch would change the old one."""
+
+    def visit_AugAssign(self, node):
+        old = ast.parse(ast.unparse(node.target), mode="eval").body
+        return ast.Assign([node.target], ast.BinOp(old, node.op, node.value))
+
+
 def run(body, dtype, names):
-    """`names` has sizes and tensors. The outputs among them are written in place."""
-    tensors = {name: Tensor(x) for name, x in names.items() if isinstance(x, np.ndarray)}
-    exec(body, {**BUILTINS, "T": rounding(dtype), **names, **tensors})
+    """`names` has sizes and tensors. Gives the tensors, of which the outputs have been written."""
+    tensors = {name: Tensor(x) for name, x in names.items() if not isinstance(x, int)}
+    code = compile(ast.fix_missing_locations(Unchanging().visit(ast.parse(body))), "body", "exec")
+    exec(code, {**BUILTINS, "T": rounding(dtype), **names, **tensors})
+    return tensors

@@ -1,6 +1,7 @@
 """Generated programs. `--programs N` runs more."""
 
 import random
+import re
 
 import attn
 import pytest
@@ -67,19 +68,84 @@ kernel generated[T, D](q: T[H, M, D], k: T[H, N, D], v: T[H, N, D], ids: i32[L],
 
 
 def test_any_program(device, program_seed):
-    """Against a reference in NumPy."""
     torch.manual_seed(program_seed)
     program = Program(program_seed)
     inputs, outputs = program.make_arguments()
-    exact = program.compute(inputs, outputs)
+    exact = program.compute(inputs, outputs, program.dtype)
     kernel = attn.compile(program.source, T=program.dtype)
     given = {name: x.to(device) if torch.is_tensor(x) else x for name, x in inputs.items()}
     written = {name: pad_rows(x, device) for name, x in outputs.items()}
     kernel(**given, **written)
+    for ours, (truth, _) in zip(written.values(), exact, strict=True):
+        assert_near(ours.cpu(), truth, program)
+
+
+def assert_near(ours, truth, program):
     tolerance = max(6 * torch.finfo(program.dtype).eps, 1e-4)
-    for ours, truth in zip(written.values(), exact, strict=True):
-        error = (ours.cpu().double() - truth).abs().max()
-        assert error <= tolerance * (truth.abs().max() + 1), program.source
+    error = (ours.double() - truth).abs()
+    assert truth.numel() == 0 or error.max() <= tolerance * (truth.abs().max() + 1), program.source
+
+
+def find_gradients(results, tensors, weights):
+    pairs = [(y, w.to(y)) for y, w in zip(results, weights, strict=True) if y.requires_grad]
+    if not pairs:
+        return [torch.zeros(x.shape, dtype=torch.double) for x in tensors]
+    results, weights = zip(*pairs, strict=True)
+    gradients = torch.autograd.grad(results, tensors, weights, materialize_grads=True)
+    return [x.cpu().double() for x in gradients]
+
+
+def compare_gradients(program, kernel, device, inputs, outputs, wanted):
+    """Checks the outputs, and gives the inputs whose gradients are off."""
+    weights = [torch.randn(y.shape).to(y.dtype) for y in outputs.values()]
+
+    def differentiate_reference(dtype):
+        leaves = {name: inputs[name].double().requires_grad_() for name in wanted}
+        results = program.compute(inputs | leaves, outputs, dtype)
+        return results, find_gradients([y for y, _ in results], [*leaves.values()], weights)
+
+    def call(arguments):
+        results = kernel(**arguments)
+        return [results] if torch.is_tensor(results) else results
+
+    exact, truths = differentiate_reference(program.dtype)
+    given = {name: x.to(device) if torch.is_tensor(x) else x for name, x in inputs.items()}
+    leaves = {name: given[name].detach().requires_grad_() for name in wanted}
+    results = call(given | leaves)
+    for name, ours, plain, (truth, is_set) in zip(
+        outputs, results, call(given), exact, strict=True
+    ):
+        ours, plain = ours.detach().cpu()[is_set], plain.cpu()[is_set]
+        assert_near(ours, truth.detach()[is_set], program)
+        has_one_order = not program.repeats and not re.search(rf"{name}\[.*\] \+=", program.body)
+        assert torch.equal(ours, plain) or not has_one_order, program.source
+
+    gradients = find_gradients(results, [*leaves.values()], weights)
+    unrounded = differentiate_reference(torch.double)[1]
+    step, off = max(4 * torch.finfo(program.dtype).eps, 1e-4), {}
+    for name, ours, truth, other in zip(wanted, gradients, truths, unrounded, strict=True):
+        # The last term is for what is left where terms cancel.
+        allowed = 3 * (truth - other).norm() + step * (truth.norm() + 0.1 * truth.numel() ** 0.5)
+        if not (error := (ours - truth).norm()) <= allowed:
+            off[name] = f"{error:.3g} of {truth.norm():.3g}, where {allowed:.3g} is allowed"
+    return off
+
+
+def test_any_gradient(device, program_seed):
+    """Against autograd of the reference."""
+    torch.manual_seed(program_seed)
+    program = Program(program_seed, is_wide=True)
+    draw = program.draw
+    inputs, outputs = program.make_arguments()
+    floats = [name for name, (dtype, _) in program.inputs.items() if dtype in ("T", "f32")]
+    wanted = [name for name in floats if draw.random() < 0.8] or floats
+    kernel = attn.compile(program.source, T=program.dtype, deterministic=draw.random() < 0.25)
+    # Rounding can decide a near tie, or a sum may cancel. A fault shows on other floats too.
+    for _ in range(3):
+        if not (off := compare_gradients(program, kernel, device, inputs, outputs, wanted)):
+            return
+        inputs |= {name: program.make_tensor(name, *program.inputs[name]) for name in floats}
+    pytest.fail(f"{off}\n{program.source}")
 
 
 def pad_rows(x, device):
@@ -142,8 +208,7 @@ def test_generated_gradient(program_seed):
         return kernel(q, k, v, ids, a, b, w)
 
     def move(i, step):
-        # Some programs can see their tiles, whose size a gradient fixes.
-        moved = run(*inputs[:i], (inputs[i] + step).requires_grad_(), *inputs[i + 1 :]).detach()
+        moved = run(*inputs[:i], inputs[i] + step, *inputs[i + 1 :])
         return (moved.double() * weights[0]).sum()
 
     gradients = differentiate(run, inputs, weights)

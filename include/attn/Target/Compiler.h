@@ -67,6 +67,9 @@ struct CompileResult {
 /// Safe to call from several threads at once.
 CompileResult compile(const CompileRequest &request);
 
+/// Of schedule options for a gradient, those that its forward pass gets.
+std::string getForwardOptions(StringRef options);
+
 /// The contents of a regular file of at most `limit` bytes.
 llvm::Expected<std::string> readFile(StringRef path, uint64_t limit);
 

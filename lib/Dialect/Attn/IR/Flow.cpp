@@ -92,6 +92,15 @@ ValueSet attn::getSources(ValueRange roots, function_ref<bool(Value)> stopsAt) {
   return sources;
 }
 
+SetVector<Operation *>
+attn::getUsersThrough(Value value, function_ref<bool(Operation *)> passesOn) {
+  SetVector<Operation *> users(llvm::from_range, value.getUsers());
+  for (size_t i = 0; i < users.size(); ++i)
+    if (passesOn(users[i]))
+      users.insert_range(users[i]->getUsers());
+  return users;
+}
+
 SmallVector<Value> attn::listValues(Operation *root) {
   SmallVector<Value> values;
   root->walk([&](Block *block) {

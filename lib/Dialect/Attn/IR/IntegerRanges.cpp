@@ -168,17 +168,26 @@ bool IntegerRanges::neverWraps(Operation *op) {
          getElementTypeOrSelf(op->getResult(0)).getIntOrFloatBitWidth();
 }
 
-bool attn::isMultipleOf(Value value, int64_t divisor) {
+static bool isMultipleOf(Value value, int64_t divisor,
+                         DenseMap<Value, bool> &known) {
   if (std::optional<int64_t> constant = getConstantIntValue(value))
     return *constant % divisor == 0;
+  if (known.contains(value))
+    return known[value];
   Operation *op = value.getDefiningOp();
   auto isMultiple = [&](Value operand) {
-    return isMultipleOf(operand, divisor);
+    return isMultipleOf(operand, divisor, known);
   };
-  if (isa_and_nonnull<arith::SelectOp>(op))
-    return llvm::all_of(op->getOperands().drop_front(), isMultiple);
-  if (isa_and_nonnull<arith::MulIOp>(op))
-    return llvm::any_of(op->getOperands(), isMultiple);
-  return isa_and_nonnull<arith::AddIOp, arith::SubIOp>(op) &&
-         llvm::all_of(op->getOperands(), isMultiple);
+  bool result = isa_and_nonnull<arith::SelectOp>(op)
+                    ? llvm::all_of(op->getOperands().drop_front(), isMultiple)
+                : isa_and_nonnull<arith::MulIOp>(op)
+                    ? llvm::any_of(op->getOperands(), isMultiple)
+                    : isa_and_nonnull<arith::AddIOp, arith::SubIOp>(op) &&
+                          llvm::all_of(op->getOperands(), isMultiple);
+  return known[value] = result;
+}
+
+bool attn::isMultipleOf(Value value, int64_t divisor) {
+  DenseMap<Value, bool> known;
+  return ::isMultipleOf(value, divisor, known);
 }

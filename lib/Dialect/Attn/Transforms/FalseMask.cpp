@@ -104,6 +104,12 @@ void FalseMask::visit(Operation *op) {
       numbers[result] = 0;
   } else if (isa<arith::SelectOp>(op)) {
     choose(result, first, op->getOperand(1), op->getOperand(2));
+  } else if (auto test = dyn_cast<arith::CmpFOp>(op)) {
+    if (llvm::is_contained(
+            {arith::CmpFPredicate::OGT, arith::CmpFPredicate::OLT},
+            test.getPredicate()) &&
+        simplify(test.getLhs()) == simplify(test.getRhs()))
+      numbers[result] = 0;
   } else if (op->getNumOperands() == 2 && op->getNumRegions() == 0) {
     visitBinary(op);
   } else if (first &&

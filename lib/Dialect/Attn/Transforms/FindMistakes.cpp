@@ -9,6 +9,7 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "SoftmaxScales.h"
 #include "attn/Dialect/Attn/IR/Flow.h"
 #include "attn/Dialect/Attn/Transforms/Axes.h"
 #include "attn/Dialect/Attn/Transforms/Overlap.h"
@@ -22,133 +23,31 @@ namespace mlir::attn {
 using namespace mlir;
 using namespace mlir::attn;
 
-namespace {
-/// Follows which state of a softmax each tile is scaled to. Weights are
-/// exp(score - r), and r changes with every step.
-class ScaleChecker {
-public:
-  void check(Block &block);
-
-private:
-  void check(Operation *op);
-  void checkLoop(ForOp loop);
-  void passOn(ValueRange from, ValueRange to);
-  void expect(Operation *user, Value tile, Value state);
-
-  DenseMap<Value, Value> scales;
-  bool isQuiet = false;
-};
-} // namespace
-
-/// The `attn.softmax.init` that a state comes from.
-static Value getRoot(Value state) {
-  while (true) {
-    SmallVector<Value> incoming = getIncomingValues(state);
-    auto step = state.getDefiningOp<SoftmaxStepOp>();
-    if (!step && incoming.empty())
-      return state;
-    state = step ? step.getState() : incoming[0];
-  }
-}
-
-/// The same state, where loops and branches only hand it through.
-static Value skipUnchanged(Value state) {
-  SmallVector<Value> incoming = getIncomingValues(state);
-  if (incoming.empty())
-    return state;
-  auto loop = dyn_cast<ForOp>(getOwner(state));
-  auto isUnchanged = [](Value yielded, Operation *around) {
-    return llvm::none_of(getSources(yielded,
-                                    [&](Value source) {
-                                      return !isDefinedIn(source, around) ||
-                                             !isa<SoftmaxType>(
-                                                 source.getType());
-                                    }),
-                         [&](Value source) {
-                           return source.getDefiningOp<SoftmaxStepOp>() &&
-                                  isa<SoftmaxType>(source.getType()) &&
-                                  isDefinedIn(source, around);
-                         });
-  };
-  return (loop || isUnchanged(incoming[0], getOwner(state))) &&
-                 isUnchanged(incoming[1], getOwner(state))
-             ? skipUnchanged(incoming[0])
-             : state;
-}
-
-void ScaleChecker::expect(Operation *user, Value tile, Value state) {
-  Value scale = scales.lookup(tile);
-  if (!scale || skipUnchanged(scale) == skipUnchanged(state) ||
-      std::exchange(isQuiet, true))
-    return;
-  emitWarning(user->getLoc(),
-              getRoot(scale) == getRoot(state)
-                  ? "this uses a sum of softmax weights that a later step did "
-                    "not rescale, so it is wrong for more than one block; "
-                    "write 'weights, acc = softmax.step(scores, acc)'"
-                  : "this mixes one softmax's weights with another softmax, "
-                    "whose scale is unrelated; normalize() each with its own");
-}
-
-/// Tiles that go along with their state stay scaled to it.
-void ScaleChecker::passOn(ValueRange from, ValueRange to) {
-  for (auto [tile, next] : llvm::zip(from, to))
-    if (Value scale = scales.lookup(tile)) {
-      size_t state = llvm::find(from, scale) - from.begin();
-      scales[next] = state < from.size() ? to[state] : scale;
-    }
-}
-
-void ScaleChecker::checkLoop(ForOp loop) {
-  passOn(loop.getInits(), loop.getCarried());
-  // The first round finds what the second is handed.
-  for (int round = 0; round < 2; ++round) {
-    check(*loop.getBody());
-    passOn(loop.getYielded(),
-           round == 0 ? ValueRange(loop.getCarried()) : loop.getResults());
-  }
-}
-
-void ScaleChecker::check(Operation *op) {
-  if (auto step = dyn_cast<SoftmaxStepOp>(op)) {
-    scales[step.getWeights()] = step.getNext();
-  } else if (auto rescale = dyn_cast<SoftmaxRescaleOp>(op)) {
-    if (auto step = rescale.getFactor().getDefiningOp<SoftmaxStepOp>()) {
-      expect(op, rescale.getSource(), step.getState());
-      scales[rescale] = step.getNext();
-    }
-  } else if (auto normalize = dyn_cast<SoftmaxNormalizeOp>(op)) {
-    expect(op, normalize.getSource(), normalize.getState());
-  } else if (auto loop = dyn_cast<ForOp>(op)) {
-    checkLoop(loop);
-  } else if (op->getNumRegions() > 0) {
-    for (Region &region : op->getRegions())
-      for (Block &block : region) {
-        check(block);
-        passOn(block.getTerminator()->getOperands(), op->getResults());
-      }
-  } else if (auto store = dyn_cast<StoreOp>(op)) {
-    if (scales.contains(store.getValue()) && !std::exchange(isQuiet, true))
-      emitWarning(op->getLoc(),
-                  "this stores softmax weights, or a sum of them, whose scale "
-                  "the compiler picks; use normalize() first");
-  } else if (op->getNumResults() == 1) {
-    auto scaled = llvm::filter_to_vector(op->getOperands(), [&](Value operand) {
-      return scales.contains(operand);
+/// Whether the place of a store, or its running at all, seems to follow a
+/// parallel `item`. This is a guess, which is false only if iterations plainly
+/// share a place.
+static bool picksPlace(StoreOp store, Value item) {
+  // A branch or a loop around the store may leave it to one iteration.
+  SmallVector<Value> place(store.getIndices());
+  for (Operation *op = store->getParentOp(); !isa<ForallOp, KernelOp>(op);
+       op = op->getParentOp())
+    llvm::append_range(
+        place, op->getOperands().take_front(
+                   isa<ForOp>(op) ? cast<ForOp>(op).getDomains().size() : 1));
+  ValueSet all = getSources(place);
+  ValueSet undivided = getSources(place, [](Value value) {
+    return isa_and_nonnull<DivOp, ModOp>(value.getDefiningOp());
+  });
+  auto has = [&](auto isOp) {
+    return llvm::any_of(all, [&](Value value) {
+      return value.getDefiningOp() && isOp(value.getDefiningOp()) &&
+             getSources(value).contains(item);
     });
-    for (Value operand : scaled)
-      expect(op, operand, scales.lookup(scaled[0]));
-    // The scale cancels in a ratio, and means nothing to a comparison with
-    // zero.
-    if (!scaled.empty() && !isa<arith::CmpFOp>(op) &&
-        !(isa<arith::DivFOp>(op) && scaled.size() == 2))
-      scales[op->getResult(0)] = Value(scales.lookup(scaled[0]));
-  }
-}
-
-void ScaleChecker::check(Block &block) {
-  for (Operation &op : block.without_terminator())
-    check(&op);
+  };
+  return runsOnce(item) || undivided.contains(item) ||
+         (all.contains(item) &&
+          (isa<RangeType>(item.getType()) ||
+           (has(llvm::IsaPred<DivOp>) && has(llvm::IsaPred<ModOp>))));
 }
 
 static void checkRace(StoreOp store) {
@@ -199,7 +98,8 @@ struct FindMistakes : attn::impl::FindMistakesPassBase<FindMistakes> {
     markAllAnalysesPreserved();
     if (!isOpen(getOperation()))
       return;
-    ScaleChecker().check(*getOperation().getBody());
+    if (failed(checkSoftmaxScales(getOperation())))
+      return signalPassFailure();
     getOperation().walk([](Operation *op) {
       if (auto store = dyn_cast<StoreOp>(op); store && !store.getAdds())
         checkRace(store);

@@ -3,33 +3,52 @@
 #include "HostBounds.h"
 
 #include "attn/Dialect/Attn/Transforms/Axes.h"
-#include "mlir/IR/IRMapping.h"
+#include "attn/Dialect/Attn/Transforms/LazyCopy.h"
 
 using namespace mlir;
 using namespace mlir::attn;
 
-Value attn::emitBound(ScalarBuilder &b, Value value, bool isUpper) {
-  std::function<Value(Value)> copy = [&](Value exact) -> Value {
-    Operation *op = exact.getDefiningOp();
-    if (!op || !(isa<SizeOp, arith::ConstantOp>(op) ||
-                 op->hasTrait<OpTrait::Elementwise>()))
-      return {};
-    IRMapping mapping;
-    for (Value operand : op->getOperands())
-      if (mapping.map(operand, copy(operand)); !mapping.lookupOrNull(operand))
-        return {};
-    return b.clone(*op, mapping)->getResult(0);
-  };
+namespace {
+class Bounder {
+public:
+  explicit Bounder(ScalarBuilder &b)
+      : b(b), copy{b, [](Operation *) { return true; }} {}
+
+  Value get(Value value, bool isUpper) {
+    if (!bounds[isUpper].contains(value)) {
+      Value bound = emit(value, isUpper);
+      bounds[isUpper][value] = bound;
+    }
+    return bounds[isUpper][value];
+  }
+
+private:
+  Value emit(Value value, bool isUpper);
+
+  ScalarBuilder &b;
+  LazyCopy copy;
+  DenseMap<Value, Value> bounds[2];
+};
+} // namespace
+
+static bool isMadeOfSizes(Value value) {
+  return llvm::all_of(getSources(value), [](Value source) {
+    Operation *op = source.getDefiningOp();
+    return op && (isa<SizeOp, arith::ConstantOp>(op) ||
+                  op->hasTrait<OpTrait::Elementwise>());
+  });
+}
+
+Value Bounder::emit(Value value, bool isUpper) {
   // Every count is capped at this, which says nothing.
   if (getConstantNumber(value) == INT32_MAX)
     return {};
-  if (Value exact = copy(value))
-    return exact;
+  if (isMadeOfSizes(value))
+    return copy.get(value);
   Operation *op = value.getDefiningOp();
   if (DomainOp domain =
           getDomain(isa_and_nonnull<EndsOp>(op) ? op->getOperand(0) : value))
-    return emitBound(b, isUpper ? domain.getStop() : domain.getStart(),
-                     isUpper);
+    return get(isUpper ? domain.getStop() : domain.getStart(), isUpper);
   if (isa_and_nonnull<arith::ExtUIOp>(op) && !isUpper)
     return b.i64(0);
   bool isScaling = isa_and_nonnull<arith::MulIOp, arith::DivUIOp, DivOp>(op) &&
@@ -37,8 +56,8 @@ Value attn::emitBound(ScalarBuilder &b, Value value, bool isUpper) {
   if (!isScaling && !isa_and_nonnull<arith::AddIOp, arith::SubIOp,
                                      arith::MinSIOp, arith::MaxSIOp>(op))
     return {};
-  Value x = emitBound(b, op->getOperand(0), isUpper);
-  Value y = emitBound(b, op->getOperand(1), isUpper != isa<arith::SubIOp>(op));
+  Value x = get(op->getOperand(0), isUpper);
+  Value y = get(op->getOperand(1), isUpper != isa<arith::SubIOp>(op));
   if (!x || !y)
     return (isUpper ? isa<arith::MinSIOp>(op) : isa<arith::MaxSIOp>(op))
                ? (x ? x : y)
@@ -46,4 +65,8 @@ Value attn::emitBound(ScalarBuilder &b, Value value, bool isUpper) {
   Operation *bound = b.clone(*op);
   bound->setOperands({x, y});
   return bound->getResult(0);
+}
+
+Value attn::emitBound(ScalarBuilder &b, Value value, bool isUpper) {
+  return Bounder(b).get(value, isUpper);
 }

@@ -198,27 +198,3 @@ bool attn::runsOnce(Value item) {
           : 1;
   return start && stop && *stop - *start <= static_cast<double>(size);
 }
-
-bool attn::picksPlace(StoreOp store, Value item) {
-  // A branch or a loop around the store may leave it to one iteration.
-  SmallVector<Value> place(store.getIndices());
-  for (Operation *op = store->getParentOp(); !isa<ForallOp, KernelOp>(op);
-       op = op->getParentOp())
-    llvm::append_range(
-        place, op->getOperands().take_front(
-                   isa<ForOp>(op) ? cast<ForOp>(op).getDomains().size() : 1));
-  ValueSet all = getSources(place);
-  ValueSet undivided = getSources(place, [](Value value) {
-    return isa_and_nonnull<DivOp, ModOp>(value.getDefiningOp());
-  });
-  auto has = [&](auto isOp) {
-    return llvm::any_of(all, [&](Value value) {
-      return value.getDefiningOp() && isOp(value.getDefiningOp()) &&
-             getSources(value).contains(item);
-    });
-  };
-  return runsOnce(item) || undivided.contains(item) ||
-         (all.contains(item) &&
-          (isa<RangeType>(item.getType()) ||
-           (has(llvm::IsaPred<DivOp>) && has(llvm::IsaPred<ModOp>))));
-}

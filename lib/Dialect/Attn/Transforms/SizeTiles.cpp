@@ -12,6 +12,7 @@
 #include "attn/Dialect/Attn/IR/Flow.h"
 #include "attn/Dialect/Attn/Transforms/Axes.h"
 #include "attn/Dialect/Attn/Transforms/Closing.h"
+#include "attn/Dialect/Attn/Transforms/Cuts.h"
 #include "attn/Dialect/Attn/Transforms/Passes.h"
 #include "mlir/IR/Iterators.h"
 #include "mlir/IR/Verifier.h"
@@ -98,7 +99,8 @@ Value Tiling::getItem(Value index, int64_t granule) {
   // Tiles of a power of two divide the usual lengths, and need no shift.
   auto type = RangeType::get(b.getContext(), size);
   if (!granule || granule % 16 != 0 || domain.getAligned() ||
-      domain.getReversed() || llvm::isPowerOf2_64(size))
+      domain.getReversed() || domain->hasAttr(kObservedAttribute) ||
+      llvm::isPowerOf2_64(size))
     return RangeOp::create(b, type, first, stop,
                            origin == start ? nullptr : start);
   Value covered = b.mul(b.widen(count), size);

@@ -31,14 +31,16 @@ using namespace mlir::attn;
 /// Collects the uses of the terms whose conjunction is the mask in `use`.
 static void collectTerms(OpOperand &use, scf::ForOp loop,
                          llvm::SetVector<OpOperand *> &terms) {
-  auto conjunction = use.get().getDefiningOp<arith::AndIOp>();
-  if (!conjunction || loop.isDefinedOutsideOfLoop(conjunction)) {
-    terms.insert(&use);
-    return;
+  SmallVector<OpOperand *> waiting{&use};
+  for (DenseSet<Operation *> seen; !waiting.empty();) {
+    OpOperand *term = waiting.pop_back_val();
+    auto conjunction = term->get().getDefiningOp<arith::AndIOp>();
+    if (!conjunction || loop.isDefinedOutsideOfLoop(conjunction))
+      terms.insert(term);
+    else if (seen.insert(conjunction).second)
+      waiting.append(
+          {&conjunction.getRhsMutable(), &conjunction.getLhsMutable()});
   }
-  for (OpOperand &operand : conjunction->getOpOperands())
-    if (!terms.contains(&operand))
-      collectTerms(operand, loop, terms);
 }
 
 /// The ops of `block`, and of the branches by which it skips work.

@@ -144,22 +144,26 @@ Makeup::Makeup(Value mask)
   isHard = (isHard || readsMatrix) && hasRowsAndColumns(mask);
 }
 
-static void listTerms(Value mask, Values &terms) {
-  if (auto conjunction = mask.getDefiningOp<arith::AndIOp>())
-    for (Value operand : conjunction->getOperands())
-      listTerms(operand, terms);
-  else if (!llvm::is_contained(terms, mask))
-    terms.push_back(mask);
+static Values listTerms(Value mask) {
+  Values terms, waiting{mask};
+  for (DenseSet<Value> seen; !waiting.empty();) {
+    if (!seen.insert(mask = waiting.pop_back_val()).second)
+      continue;
+    if (auto conjunction = mask.getDefiningOp<arith::AndIOp>())
+      waiting.append({conjunction.getRhs(), conjunction.getLhs()});
+    else
+      terms.push_back(mask);
+  }
+  return terms;
 }
 
 /// Whether a tile of zeros would make a dot's operand zero.
 static bool weighsDot(Value tile) {
-  return llvm::any_of(tile.getUsers(), [](Operation *user) {
-    return isa<DotOp>(user) ||
-           (isa<arith::MulFOp, arith::DivFOp, arith::TruncFOp, arith::ExtFOp,
-                arith::SelectOp, TransposeOp>(user) &&
-            weighsDot(user->getResult(0)));
-  });
+  return llvm::any_of(
+      getUsersThrough(
+          tile, llvm::IsaPred<arith::MulFOp, arith::DivFOp, arith::TruncFOp,
+                              arith::ExtFOp, arith::SelectOp, TransposeOp>),
+      llvm::IsaPred<DotOp>);
 }
 
 /// The numbers of all loops around `op`.
@@ -175,9 +179,9 @@ static Values listIndices(Operation *op) {
 
 void Summarizer::addMask(arith::SelectOp select) {
   Mask mask{{}, hidesWhereTrue(select), {select}};
-  Values all, sides;
-  mask.isNegated ? all.push_back(select.getCondition())
-                 : listTerms(select.getCondition(), all);
+  Values all = mask.isNegated ? Values{select.getCondition()}
+                              : listTerms(select.getCondition()),
+         sides;
   for (unsigned side : {0, 1})
     if (StringAttr axis = getSide(select.getType(), side).axis)
       if (Value range = findRange(select, axis);
@@ -377,7 +381,7 @@ void Summarizer::readTable() {
         select->setOperands(
             {summary, select.getFalseValue(), select.getTrueValue()});
       else
-        listTerms(select.getCondition(), terms);
+        terms = listTerms(select.getCondition());
       select.getConditionMutable().assign(summary);
       for (Value term : terms)
         if (!llvm::is_contained(mask.terms, term))

@@ -24,6 +24,11 @@ ValueSet getInputs(Operation *op);
 ValueSet getSources(ValueRange roots,
                     function_ref<bool(Value)> stopsAt = nullptr);
 
+/// The users of `value`, and in turn those of each user for which `passesOn`
+/// holds.
+SetVector<Operation *>
+getUsersThrough(Value value, function_ref<bool(Operation *)> passesOn);
+
 /// Whether an operand of `dot` is made from a matrix that a loop carries.
 bool multipliesState(DotOp dot);
 

@@ -7,6 +7,12 @@
 
 namespace mlir::attn {
 
+/// The name of a range, or null.
+inline StringAttr getAxis(Value item) {
+  auto range = dyn_cast<RangeType>(item.getType());
+  return range ? range.getAxis() : nullptr;
+}
+
 /// The nearest range of that name at `op`, in the open form. Null if there is
 /// none.
 inline Value findRange(Operation *op, StringAttr axis) {

@@ -26,11 +26,6 @@ bool mayOverwrite(StoreOp first, StoreOp second);
 /// Whether an open loop surely has at most one value of `item`.
 bool runsOnce(Value item);
 
-/// Whether the place of a store, or its running at all, seems to follow a
-/// parallel `item`. This is a guess, which is false only if iterations plainly
-/// share a place.
-bool picksPlace(StoreOp store, Value item);
-
 } // namespace mlir::attn
 
 #endif // ATTN_DIALECT_ATTN_TRANSFORMS_OVERLAP_H
