@@ -166,7 +166,8 @@ def test_merge_takes_each_kind_of_lse(device, width):
     torch.testing.assert_close(attn.merge(parts, lses)[0], expected)
     o, lse = attn.merge(parts, lses.mT, out=(out := torch.empty_like(expected)))
     torch.testing.assert_close((out, lse[:, 1:]), (expected, lses[:, 1:].logsumexp(0).T))
-    with pytest.warns(UserWarning, match="as many tokens as heads"):
+    with pytest.raises(attn.Error, match="as many tokens as heads"):
         attn.merge(parts[:, :3], lses[:, :3])
+    assert torch.equal(attn.merge(parts[:, :3], lses[:, :3], transposed=False)[0], o[:3])
     square = attn.merge(parts[:, :3], lses[:, :3].mT, transposed=True)[0]
     assert o is out and torch.equal(square, o[:3])

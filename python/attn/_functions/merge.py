@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from .._core.errors import Error, warn
+from .._core.errors import Error
 from .._core.tensors import Tensor, get_framework
 from . import shipped
 from .checks import FLOATS, FLOATS_8, check_flag, check_tensor, copy_into, describe
@@ -32,10 +32,9 @@ def _is_transposed(parts: Tensor, sums: Tensor, transposed: bool | None) -> bool
     if parts.shape[:-1] != sums.shape:
         return bool(parts.shape[:-1] == sums.swapaxes(-1, -2).shape)
     if sums.shape[-1] == sums.shape[-2] > 1:
-        warn(
-            "with as many tokens as heads, merge cannot tell how 'lses' lie and takes them to lie "
-            "as the outputs do; pass transposed=True for those of attention_varlen and attn.flash, "
-            "or else False"
+        raise Error(
+            "with as many tokens as heads, the shapes do not say how 'lses' lie; pass "
+            "transposed=True for those of attention_varlen and attn.flash, or else False"
         )
     return False
 
@@ -50,7 +49,7 @@ def merge(
     """Combines results over disjoint keys into the output and log-sum-exp over all of them.
 
     Each log-sum-exp has its output's shape without the last axis, or, if `transposed`, has heads
-    before tokens where its output has them after. By default the shapes say which.
+    before tokens where its output has them after. By default the shapes say which, if they can.
     """
     parts, sums = _stack("outputs", outputs, FLOATS + FLOATS_8), _stack("lses", lses, ("f32",))
     if parts.shape[0] != sums.shape[0]:
