@@ -145,3 +145,10 @@ def test_nested_tensors(place, layout):
     for own, each in zip(o.unbind(), x.unbind(), strict=True):
         torch.testing.assert_close(own, theirs(each, each, each), atol=2e-3, rtol=1e-3)
     assert layout == torch.strided or o.shape == x.shape
+
+
+def test_a_scale_in_a_tensor_is_read_on_each_call(place):
+    q, k, v = torch.randn(3, 1, 2, 9, 16, device=place).half()
+    for scale in (0.125, 0.5):
+        o = attn.scaled_dot_product_attention(q, k, v, scale=torch.tensor(scale))
+        assert torch.equal(o, attn.scaled_dot_product_attention(q, k, v, scale=scale))

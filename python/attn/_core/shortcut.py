@@ -29,11 +29,17 @@ class Launched(NamedTuple):
 
 
 class _Witness(threading.local):
-    # While a call is being recorded, its launches.
-    launches: list[Launched] | None = None
+    # While a call is being recorded, its launches, and None for each read of a tensor by the host.
+    launches: list[Launched | None] | None = None
 
 
 witness = _Witness()
+
+
+def forbid_shortcut() -> None:
+    """For a call that reads a tensor's values on the host: a repeat would keep the old ones."""
+    if witness.launches is not None:
+        witness.launches.append(None)
 
 
 def with_shortcut(

@@ -1,10 +1,12 @@
 """Checks of the functions' arguments, under the caller's names."""
 
+import math
 import numbers
 from collections.abc import Sequence
 from typing import Any
 
 from .._core.errors import Error
+from .._core.shortcut import forbid_shortcut
 from .._core.tensors import FRAMEWORK_NAMES, Tensor, adopt, find_framework, type_name
 
 FLOATS = ("f16", "bf16", "f32")
@@ -31,6 +33,16 @@ def check_tensor(name: str, value: Any, rank: int | None, types: Sequence[str]) 
 def _is_symbolic(value: object) -> bool:
     """Whether a tracer's stand-in for a number."""
     return type(value).__name__ in ("SymInt", "SymFloat")
+
+
+def read_number(name: str, value: Any) -> Any:
+    """The number in a tensor of one element. Anything else is left for the next check."""
+    if not hasattr(value, "item") or math.prod(getattr(value, "shape", (0,))) != 1:
+        return value
+    if getattr(value, "requires_grad", False):
+        raise Error(f"'{name}' is a number, so it cannot have a gradient")
+    forbid_shortcut()
+    return value.item()
 
 
 def check_real(name: str, value: Any) -> float:
@@ -63,6 +75,8 @@ def check_flag(name: str, value: Any) -> bool:
         size != 1 for size in getattr(value, "shape", ())
     ):
         raise Error(f"'{name}' must be True or False, not {describe(value)}")
+    if find_framework(value):
+        forbid_shortcut()
     return bool(value)
 
 

@@ -10,7 +10,7 @@ from .._core.program import LIKE
 from .._core.shortcut import with_shortcut
 from .._core.tensors import Tensor, get_framework
 from .._functions import shipped
-from .._functions.checks import LARGEST_F32, check_real, describe
+from .._functions.checks import LARGEST_F32, check_real, describe, read_number
 from .._functions.options import Options
 
 _ALIASES = {"q": "query", "k": "key", "v": "value", "mask": "attn_mask", "bias": "attn_mask"}
@@ -65,10 +65,7 @@ def scaled_dot_product_attention(
 
 
 def _check_number(name: str, value: Any) -> float:
-    is_lone = hasattr(value, "item") and value.ndim == 0
-    if is_lone and getattr(value, "requires_grad", False):
-        raise Error(f"'{name}' is a number, so it cannot have a gradient")
-    return check_real(name, value.item() if is_lone else value)
+    return check_real(name, read_number(name, value) if getattr(value, "ndim", 1) == 0 else value)
 
 
 def _check_operands(query: Tensor, key: Tensor, value: Tensor) -> None:

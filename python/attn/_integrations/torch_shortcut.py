@@ -32,7 +32,7 @@ class Shortcut(NamedTuple):
     record: Record
 
 
-def _make_test(tensors: Sequence[torch.Tensor], axes: Sequence[int | None]) -> Test:
+def make_test(tensors: Sequence[torch.Tensor], axes: Sequence[int | None]) -> Test:
     """torch.compile's own. It covers types, devices, layouts and lazy negation."""
     sizes, strides = [], []
     for x, axis in zip(tensors, axes, strict=True):
@@ -65,12 +65,12 @@ class Form:
         self.shortcuts: dict[object, list[Shortcut]] = {}
 
     def record(self, key: object, call: Callable[[], Any], tensors: list[torch.Tensor]) -> Any:
-        outer, witness.launches = witness.launches, (launches := list[Launched]())
+        outer, witness.launches = witness.launches, (launches := list[Launched | None]())
         try:
             result = call()
         finally:
             witness.launches = outer if outer is None else outer + launches
-        if len(launches) != 1:
+        if len(launches) != 1 or launches[0] is None:
             return result
         if len(self.shortcuts) >= MAX_PLANS:
             self.shortcuts.clear()
@@ -78,8 +78,8 @@ class Form:
             growing = [i for i, axis in enumerate(self._axes) if axis]
             record = Record(launches[0], tensors, growing, result)
             shortcut = Shortcut(
-                _make_test(tensors, [None] * len(tensors)),
-                _make_test(tensors, self._axes) if record.can_grow else None,
+                make_test(tensors, [None] * len(tensors)),
+                make_test(tensors, self._axes) if record.can_grow else None,
                 any(x.requires_grad for x in tensors),
                 record,
             )
