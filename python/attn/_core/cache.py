@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from . import native
@@ -20,12 +20,16 @@ def _folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "attn")
 
 
-def _identify_tools() -> list[object]:
-    """Changes whenever the compiler, or any ptxas that it might find, is replaced."""
-    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin", "ptxas")
-    tools = [native.LIBRARY, os.environ.get("ATTN_PTXAS"), shutil.which("ptxas"), toolkit]
-    found = [(str(tool), os.stat(tool)) for tool in tools if tool and os.path.exists(tool)]
+def identify(files: Iterable[Path | str | None]) -> list[object]:
+    """Changes whenever one of the files is replaced."""
+    found = [(str(file), os.stat(file)) for file in files if file and os.path.exists(file)]
     return [(path, status.st_size, status.st_mtime_ns) for path, status in found]
+
+
+def _identify_tools() -> list[object]:
+    """The compiler, and any ptxas that it might find."""
+    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin", "ptxas")
+    return identify([native.LIBRARY, os.environ.get("ATTN_PTXAS"), shutil.which("ptxas"), toolkit])
 
 
 def get(key: object, build: Callable[[], tuple[bytes, bytes]]) -> tuple[bytes, bytes]:

@@ -9,7 +9,7 @@ from .._core.binary import Binary
 from .._core.errors import Error
 from .._core.gradient import DETERMINISTIC, VARIANT, Gradient, Part, find_gradient
 from .._core.program import LIKE, Call
-from .torch_operator import is_jit_tracing, library
+from .torch_operator import has_gradient, is_jit_tracing, library
 
 library.define('no_gradient(Tensor like, Tensor gradient, str reason="") -> Tensor')
 _NO_SECOND = "attn has no second derivatives; its gradients cannot be differentiated again"
@@ -36,7 +36,7 @@ def with_saving(call: Call) -> Call:
     backward pass runs the forward one again.
     """
     wanted = _list_wanted(call) if torch.is_grad_enabled() else ()
-    if not wanted or call.written or VARIANT in call.settings or not call.program.signature.is_open:
+    if not wanted or call.written or VARIANT in call.settings or not has_gradient(call.program.key):
         return call
     if torch.compiler.is_exporting() or is_jit_tracing():
         return call

@@ -15,6 +15,7 @@ from .._core.native import Stage
 from .._core.plan import choose_box, derive_shape
 from .._core.program import Call, find_program, get_orders
 from .._core.tensors import ALIGNMENT, FRAMEWORK_NAMES, padded_strides
+from .torch_identity import join_cache_key
 
 library = torch.library.Library("attn", "DEF")
 # The names are those of the tensors, then of the integers, then of the reals. A size that
@@ -32,6 +33,20 @@ is_tracing = getattr(torch._C, "_is_tracing", bool)
 
 def is_jit_tracing() -> bool:
     return not torch.compiler.is_compiling() and is_tracing()
+
+
+def list_outputs(key: str) -> tuple[str, ...]:
+    return tuple(find_program(key).signature.outputs)
+
+
+def has_gradient(key: str) -> bool:
+    return find_program(key).signature.is_open
+
+
+# A program's first signature comes from the compiler, which torch.compile must call and not trace.
+# This is what assume_constant_result does, without the seconds that it takes to import.
+for _function in (list_outputs, has_gradient):
+    vars(_function)["_dynamo_marked_constant"] = True
 
 
 class Operands(NamedTuple):
@@ -88,7 +103,7 @@ def call(call: Call) -> list[torch.Tensor]:
             raise Error(
                 f"'{name}' requires a gradient, so the kernel must allocate '{call.written[0]}'"
             )
-    names = call.program.signature.outputs
+    names = list_outputs(call.program.key)
     is_whole = all(name in given for name in names)
     fresh = names if is_whole else torch.ops.attn.allocate(*operands)
     outputs = [given.get(name, new) for name, new in zip(names, fresh, strict=True)]
@@ -136,17 +151,23 @@ def find_binary(call: Call) -> Binary:
     return call.program.get_binary(defines, stage, find_gradient(call.settings))
 
 
+def _check_devices(tensors: dict[str, torch.Tensor]) -> None:
+    first, like = next(iter(tensors.items()))
+    for name, tensor in tensors.items():
+        if tensor.device != like.device:
+            raise Error(f"'{name}' is on {tensor.device}, but '{first}' is on {like.device}")
+
+
 def _allocate(*operands: Any) -> list[torch.Tensor]:
     """The outputs as a launch would allocate them."""
     call = Operands(*operands).parse()
     binary, arguments, orders = find_binary(call), _get_arguments(call), get_orders(call.settings)
     tensors = {name: each for name, each in arguments.items() if isinstance(each, torch.Tensor)}
-    first, like = next(iter(tensors.items()))
+    _check_devices(tensors)
+    like = next(iter(tensors.values()))
     sizes: dict[object, Any] = {}
     for name, tensor in tensors.items():
         binary.address_of_name(name)
-        if tensor.device != like.device:
-            raise Error(f"'{name}' is on {tensor.device}, but '{first}' is on {like.device}")
         sizes = dict(zip(binary.arguments[name]["shape"], tensor.shape, strict=False)) | sizes
     outputs = []
     for name in binary.results:
@@ -164,10 +185,23 @@ def _allocate(*operands: Any) -> list[torch.Tensor]:
     return outputs
 
 
+def _trace(*operands: Any) -> list[torch.Tensor]:
+    join_cache_key()
+    return _allocate(*operands)
+
+
+def _trace_into(*operands: Any) -> None:
+    """One meta tensor among real ones comes here too, and the call would silently do nothing."""
+    join_cache_key()
+    call, names, outputs = Operands(*operands[:-2]).parse(), *operands[-2:]
+    inputs = {name: x for name, x in zip(call.names, call.values, strict=True) if _is_tensor(x)}
+    _check_devices(inputs | dict(zip(names.split(","), outputs, strict=True)))
+
+
 for _name, _real, _fake in [
-    ("launch", _launch, _allocate),
-    ("allocate", _allocate, _allocate),
-    ("launch_into", _launch_into, lambda *_: None),
+    ("launch", _launch, _trace),
+    ("allocate", _allocate, _trace),
+    ("launch_into", _launch_into, _trace_into),
 ]:
     library.impl(_name, _real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"attn::{_name}", _fake, lib=library)

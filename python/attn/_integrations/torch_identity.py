@@ -1,0 +1,24 @@
+"""Keeps what torch.compile cached with one build of attn from being used with another.
+
+A cached graph holds the number and layout of a kernel's outputs and saved values, which depend on
+the compiler. The operator's arguments cannot tell the builds apart, since stored graphs fix them.
+"""
+
+import hashlib
+import sys
+from typing import Any
+
+from .._core import cache, native
+
+# Taken now, since the files may be replaced while this process still runs their old code.
+_FILES = cache.identify([native.LIBRARY, *sorted(native.PACKAGE.rglob("*.py"))])
+IDENTITY = hashlib.sha256(repr(_FILES).encode()).hexdigest()
+_NAME = "torch.ops.attn.launch"
+
+
+def join_cache_key() -> None:
+    """Is due whenever a call is traced, which comes before its graph is looked up."""
+    config: Any = sys.modules.get("torch._inductor.config")
+    # PyTorch's table of versions for operators, which is part of each key.
+    if config and (versions := config.unsafe_marked_cacheable_functions).get(_NAME) != IDENTITY:
+        config.unsafe_marked_cacheable_functions = {**versions, _NAME: IDENTITY}
