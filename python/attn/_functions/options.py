@@ -214,9 +214,13 @@ class Options:
         if not 0 <= p <= 1:
             raise Error(f"'dropout_p' must lie from 0 to 1, not {p}")
         if p > 0:
-            torch = get_framework("q", self.q).module
-            seed = torch.randint(2**32, (1,), device=self.q.device)
+            framework: Any = get_framework("q", self.q)
+            seed = framework.draw_seed(self.q.device)
             self.arguments.update(seed=seed, p=p, gain=1 / (1 - p) if p < 1 else 0.0)
+
+    def set_clearing(self, out: Tensor | None, needs_lse: bool) -> None:
+        """For packed queries. Comes last, since it asks whether any argument learns."""
+        self.settings.update(choose_clearing(self.arguments, self.q, out, needs_lse))
 
     def check_out(self, out: Tensor) -> Tensor:
         out = check_tensor("out", out, None, FLOATS)

@@ -12,7 +12,7 @@ from .._core.devices import Device, Gpu, Interpreter
 from .._core.errors import Error
 from .._core.program import Call
 from .._core.tensors import ALIGNMENT, FRAMEWORK_NAMES, Layout, Tensor
-from . import torch_autograd, torch_operator, torch_shortcut
+from . import torch_autograd, torch_operator, torch_seed, torch_shortcut
 from .torch_gradients import with_saving
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -21,7 +21,7 @@ _are_transforms_active = torch._C._are_functorch_transforms_active
 _AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
-def _is_watched() -> bool:
+def is_watched() -> bool:
     """Whether a tracer or a mode expects to see every operator."""
     return bool(
         torch.compiler.is_compiling()
@@ -34,7 +34,7 @@ def _is_watched() -> bool:
     )
 
 
-def _is_transformed() -> bool:
+def is_transformed() -> bool:
     return bool(_are_transforms_active() or forward_ad._current_level >= 0)
 
 
@@ -58,6 +58,7 @@ class PyTorch(tensors.Framework):
     tensor_type = torch.Tensor
     module = torch
     get_address = staticmethod(torch.Tensor.data_ptr)
+    draw_seed = staticmethod(torch_seed.draw_seed)
 
     def get_layout(self, name: str, tensor: Tensor) -> Layout:
         if tensor.layout != torch.strided or tensor.is_nested:
@@ -101,8 +102,8 @@ class PyTorch(tensors.Framework):
         return Gpu(functools.partial(torch._C._cuda_getCurrentRawStream, tensor.device.index))
 
     def call(self, call: Call) -> list[Tensor] | None:
-        is_transformed = _is_transformed()
-        is_seen, is_learning, is_plain = is_transformed or _is_watched(), False, not call.written
+        has_transform = is_transformed()
+        is_seen, is_learning, is_plain = has_transform or is_watched(), False, not call.written
         has_tensor = False
         for value in call.values:
             if isinstance(value, torch.Tensor):
@@ -114,23 +115,25 @@ class PyTorch(tensors.Framework):
         if not has_tensor or not (is_seen or (is_learning and torch.is_grad_enabled())):
             return None
         saving = with_saving(call)
-        if is_transformed:
+        if has_transform:
             outputs = torch_autograd.call_transformed(saving)
         elif is_seen or not is_plain:
             outputs = torch_operator.call(saving)
         else:
             outputs = list(torch_autograd.Eager.apply(saving, *saving.values))
-        return outputs if saving is call else outputs[: len(call.program.signature.outputs)]
+        if saving is call:
+            return outputs
+        return outputs[: len(torch_operator.list_outputs(call.program.key))]
 
     def repeat(
         self, function: Callable[..., Any], grows: bool, inputs: Any, named: dict[str, Any]
     ) -> Any:
-        if _is_watched() or _is_transformed() or torch._C._is_any_autocast_enabled():
+        if is_watched() or is_transformed() or torch._C._is_any_autocast_enabled():
             return function(*inputs, **named)
         return torch_shortcut.repeat(function, grows, inputs, named, _is_plain)
 
     def can_write(self, values: Sequence[Any]) -> bool:
-        if _is_transformed() or torch_operator.is_jit_tracing():
+        if is_transformed() or torch_operator.is_jit_tracing():
             return False
         learned = [each for each in values if isinstance(each, torch.Tensor) and each.requires_grad]
         return not (learned and torch.is_grad_enabled())
@@ -158,7 +161,7 @@ class PyTorch(tensors.Framework):
 
     def start_alike(self, first: Tensor, second: Tensor) -> bool:
         # A traced tensor has no address to tell by, and each of two needs its own gradient.
-        if _is_watched() or _are_transforms_active() or type(second) is not torch.Tensor:
+        if is_watched() or _are_transforms_active() or type(second) is not torch.Tensor:
             return False
         return bool(
             not _is_special(first)
