@@ -42,8 +42,20 @@ def choose_box(name: str, value: object) -> tuple[str, Box]:
     raise Error(f"'{name}' must be a tensor or a number, not {type(value).__name__}")
 
 
+def _fill(allocate: Callable[[], Tensor], value: float) -> Callable[[], Tensor]:
+    def allocate_filled() -> Tensor:
+        tensor = allocate()
+        tensor[...] = value
+        return tensor
+
+    return allocate_filled
+
+
 class Plan:
-    """`arguments` must hold a tensor. New outputs take the stride order of `orders`' inputs."""
+    """`arguments` must hold a tensor.
+
+    New outputs take the stride order of `orders`' inputs, and start with the values in `fills`.
+    """
 
     def __init__(
         self,
@@ -51,6 +63,7 @@ class Plan:
         device: Device,
         arguments: Mapping[str, Any],
         orders: Mapping[str, str],
+        fills: Mapping[str, float],
     ) -> None:
         self.binary, self.device = binary, device
         # Scalars to box and tensors to copy, by position.
@@ -61,7 +74,7 @@ class Plan:
         self._results: list[int] = []
         boxes: list[object] = []
         packed = [self._add_argument(name, value, boxes) for name, value in arguments.items()]
-        packed += self._add_outputs(arguments, packed, orders)
+        packed += self._add_outputs(arguments, packed, orders, fills)
 
         # Only the addresses change from call to call.
         before, after = native.DATA_OFFSET, native.DATA_OFFSET + 8
@@ -94,7 +107,11 @@ class Plan:
         return native.pack_argument(label, layout.dtype, 0, layout.shape, layout.strides)
 
     def _add_outputs(
-        self, arguments: Mapping[str, Any], given: list[bytes], orders: Mapping[str, str]
+        self,
+        arguments: Mapping[str, Any],
+        given: list[bytes],
+        orders: Mapping[str, str],
+        fills: Mapping[str, float],
     ) -> list[bytes]:
         binary, packed = self.binary, list[bytes]()
         like = next(value for value in arguments.values() if find_framework(value))
@@ -115,7 +132,8 @@ class Plan:
                 unit = ALIGNMENT // native.BYTES[dtype] if name in binary.copied_by_tma else 1
                 strides = padded_strides(shape, unit, model.strides)
             self._addressers.append(framework.get_address)
-            self._allocators.append(framework.make_allocator(like, dtype, shape, strides))
+            allocate = framework.make_allocator(like, dtype, shape, strides)
+            self._allocators.append(_fill(allocate, fills[name]) if name in fills else allocate)
             packed.append(
                 native.pack_argument(binary.address_of_name(name), dtype, 0, shape, strides)
             )

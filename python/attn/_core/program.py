@@ -21,6 +21,8 @@ from .tensors import Tensor, find_framework, frameworks, get_type, type_name
 MAX_PLANS = 1024
 # Ends a setting that is no parameter: "o.like": "q" gives the output o the stride order of q.
 LIKE = ".like"
+# And "o.fill": 0 gives that value to whatever the kernel does not write of a new o.
+FILL = ".fill"
 
 
 @dataclasses.dataclass(slots=True)
@@ -179,7 +181,7 @@ class Program:
             device = find_device(arguments)
             defines = self.infer_defines(arguments, settings)
             binary = self.get_binary(defines, device.stage, find_gradient(settings))
-            plan = Plan(binary, device, arguments, get_orders(settings))
+            plan = Plan(binary, device, arguments, get_orders(settings), _get_fills(settings))
             if len(self.plans) >= MAX_PLANS:
                 self.plans.clear()
             if not binary.has_sizes_from_scalars():
@@ -189,6 +191,10 @@ class Program:
 
 def get_orders(settings: Mapping[str, object]) -> dict[str, str]:
     return {key.removesuffix(LIKE): str(like) for key, like in settings.items() if LIKE in key}
+
+
+def _get_fills(settings: Mapping[str, object]) -> dict[str, float]:
+    return {key.removesuffix(FILL): float(str(x)) for key, x in settings.items() if FILL in key}
 
 
 # Programs live as long as the process, since a CUDA graph or a compiled PyTorch graph may

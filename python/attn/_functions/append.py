@@ -10,6 +10,7 @@ from .._core.tensors import Tensor, type_name
 from . import shipped
 from .checks import FLOATS, FLOATS_8, check_flag, check_real, check_tensor, describe
 from .options import Scale, check_pages, check_scales
+from .packing import choose_clearing
 from .splitting import MOST_DECODE_QUERIES
 
 Rotary = tuple[Tensor, Tensor]
@@ -63,8 +64,8 @@ def append(
     """Writes each sequence's new keys, or values, as the last of its `lengths` in the cache.
 
     `new` is (batch, heads, tokens, D), or with `cu_seqlens` (tokens, heads, D). The cache is as
-    for `decode`; tokens beyond its room are dropped. `rotary` is as for `rotate`. An FP8 cache
-    gets the values divided by `scale`.
+    for `decode`; tokens beyond its room are dropped. `rotary` is as for `rotate`, and must
+    cover that room. An FP8 cache gets the values divided by `scale`.
     """
     cache = check_tensor("cache", cache, 4, FLOATS + FLOATS_8)
     arguments, settings = _prepare("new", new, lengths, cu_seqlens, rotary, interleaved)
@@ -78,10 +79,15 @@ def append(
         settings["ROWS"] = math.gcd(settings["ROWS"], settings["PAGE"])
     elif batch_indices is None and cache.shape[0] != sequences:
         raise Error(f"'cache' needs an entry for each of {sequences} sequences")
+    room = cache.shape[2] * (1 if page_table is None else arguments["page_table"].shape[1])
+    # The positions stay on the device, so only this proves that no key misses its angles.
+    if rotary is not None and (rows := arguments["cos"].shape[0]) < room:
+        raise Error(f"'rotary' has {rows} positions, but needs the {room} that the cache holds")
     if scale is not None and cache.itemsize != 1:
         raise Error(f"'scale' is for an FP8 cache, but this one holds {cache.dtype}")
     if hasattr(scale, "__dlpack__"):
-        arguments["scale"] = check_scales("scale", scale, sequences, cache.shape[1])
+        is_packed = cu_seqlens is not None
+        arguments["scale"] = check_scales("scale", scale, sequences, cache.shape[1], is_packed)
     elif scale is not None:
         if (number := check_real("scale", scale)) == 0:
             raise Error("'scale' must not be 0")
@@ -102,11 +108,13 @@ def rotate(
     """Rotary embedding of each sequence's last tokens, which are laid out as for `append`.
 
     `rotary` is (cos, sin), each (positions, R). Channel i turns with channel i + R, or, if
-    `interleaved`, channel 2i with 2i + 1. The channels from 2R on stay.
+    `interleaved`, channel 2i with 2i + 1. The channels from 2R on stay. A token beyond the
+    positions becomes NaN, and one of no sequence 0, unless `out` is given.
     """
-    return run_rotation(x, lengths, rotary, cu_seqlens, interleaved, out, step=1)
+    return run_rotation(x, lengths, rotary, cu_seqlens, interleaved, out, 1)
 
 
+@with_shortcut()
 def run_rotation(
     x: Tensor,
     lengths: Tensor,
@@ -120,7 +128,12 @@ def run_rotation(
     rotary = () if rotary is None else rotary
     arguments, settings = _prepare("x", x, lengths, cu_seqlens, rotary, interleaved)
     arguments["step"], is_packed = step, cu_seqlens is not None
+    rows, count = arguments["cos"].shape[0], arguments["x"].shape[2]
+    if step and not is_packed and rows < count:
+        raise Error(f"'rotary' has {rows} positions, which is too few for {count} tokens")
     if out is None:
+        if is_packed:
+            settings.update(choose_clearing(arguments, arguments["x"], None, False))
         (o,) = shipped.run(shipped.ROTATE, arguments, {**settings, f"o{LIKE}": "x"}, {})
         return o[0].swapaxes(0, 1) if is_packed else o
     out = check_tensor("out", out, 3 if is_packed else 4, FLOATS + FLOATS_8)

@@ -71,9 +71,10 @@ def attention(
     options.set_accumulation(fast_accumulation)
     options.set_cache(lengths, page_table, starts, batch_indices)
     options.set_matrices(mask, bias)
+    needs_lse = check_flag("return_lse", return_lse)
     program = shipped.PREPARED if _reuses_fp8_values(options) else shipped.ATTENTION
     o, lse = options.run(program, out if out is None else options.check_out(out))
-    return (o, lse) if check_flag("return_lse", return_lse) else o
+    return (o, lse) if needs_lse else o
 
 
 @with_shortcut()
@@ -104,8 +105,9 @@ def attention_varlen(
 ) -> Any:
     """`attention` on packed (tokens, heads, D) tensors, with int32 offsets on their device.
 
-    The log-sum-exp is (heads, tokens). Tokens of no sequence are not written. With `lengths` in
-    place of `cu_seqlens_k`, `k` and `v` are caches, as for `decode`.
+    The log-sum-exp is (heads, tokens). Tokens of no sequence give 0 and -inf, but a given `out`
+    is not written there. With `lengths` in place of `cu_seqlens_k`, `k` and `v` are caches, as for
+    `decode`.
     """
     if (cu_seqlens_k is None) == (lengths is None):
         raise Error("give 'cu_seqlens_k' for packed keys, or 'lengths' for a cache")
@@ -119,8 +121,9 @@ def attention_varlen(
     options.set_accumulation(fast_accumulation)
     options.set_cache(lengths, page_table, starts, batch_indices)
     out = out if out is None else options.check_out(out)
+    options.set_clearing(out, needs_lse := check_flag("return_lse", return_lse))
     o, lse = options.run(shipped.VARLEN, out) if lengths is None else run_mixed(options, out)
-    return (o, lse) if check_flag("return_lse", return_lse) else o
+    return (o, lse) if needs_lse else o
 
 
 @with_shortcut(grows=True)
@@ -168,8 +171,9 @@ def decode(
     options.set_cache(lengths, page_table, starts, batch_indices)
     options.set_matrices(mask, bias)
     size = 0 if split_size is None else min(check_integer("split_size", split_size, 1), FARTHEST)
+    needs_lse = check_flag("return_lse", return_lse)
     o, lse = run_decode(options, size, out if out is None else options.check_out(out))
-    return (o, lse) if check_flag("return_lse", return_lse) else o
+    return (o, lse) if needs_lse else o
 
 
 @with_shortcut()

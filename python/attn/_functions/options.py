@@ -10,9 +10,10 @@ from .._core.program import Program
 from .._core.tensors import Tensor, find_framework, get_framework, type_name
 from . import shipped
 from .checks import FLOATS, FLOATS_8, check_flag, check_integer, check_real, check_tensor, describe
+from .packing import choose_clearing
 
 Window = tuple[int | None, int | None]
-# A number, or an f32 tensor with one value, one for each head, or one for each (batch, head).
+# A number, or an f32 tensor that broadcasts to (batch, heads).
 Scale = float | Tensor | None
 FARTHEST = 2**31 - 1
 WIDEST = 1024
@@ -20,18 +21,25 @@ WIDEST = 1024
 _SMALLEST_CAP, _LARGEST_CAP = 1e-37, 1e37
 
 
-def check_scales(name: str, scales: Tensor, batch: int, heads: int) -> Tensor:
-    """Gives them the axes (batch, heads), of which either may be 1."""
+def check_scales(name: str, scales: Tensor, batch: int, heads: int, is_packed: bool) -> Tensor:
+    """Gives them the axes (batch, heads), of which either may be 1.
+
+    What an axis means follows from the rank alone, never from sizes that happen to agree. Beyond
+    two axes they line up with the tensor that they scale, with one token and one channel.
+    """
     scales = check_tensor(name, scales, None, ("f32",))
-    if scales.ndim == 2 and scales.shape == (batch, heads):
-        return scales
-    scales = scales.reshape(1, -1)
-    if scales.shape[1] != 1 and scales.shape[1] != heads:
+    shape = tuple(scales.shape)
+    outer, rest = (1, 1, *shape)[-2:], shape[:0]
+    if len(shape) == 3 and is_packed:
+        outer, rest = (1, shape[1]), shape[::2]
+    elif len(shape) > 2:
+        outer, rest = (1, *shape)[-4:-2], shape[:-4] + shape[-2:]
+    if outer[0] not in (1, batch) or outer[1] not in (1, heads) or any(x != 1 for x in rest):
         raise Error(
-            f"'{name}' needs one value, or one for each head of its tensor, "
-            f"or the shape {[batch, heads]}"
+            f"'{name}' has the shape {list(shape)}, but needs one value, one for each head of its "
+            f"tensor, or a shape that broadcasts to (batch, heads), {[batch, heads]}"
         )
-    return scales
+    return scales if len(shape) == 2 else scales.reshape(outer)
 
 
 def choose_order(deterministic: bool) -> dict[str, object]:
@@ -96,7 +104,7 @@ class Options:
         self.settings["CAUSAL"], name = causal, self._aliases.get("scale", "scale")
         if hasattr(scale, "__dlpack__"):
             self.arguments["scale"] = 1.0
-            self.arguments["q_scale"] = check_scales(name, scale, self.batch, self.q.shape[1])
+            self.arguments["q_scale"] = self._check_scales(name, scale, self.q)
         elif scale is not None:
             self.arguments["scale"] = check_real(name, scale)
         if window is not None:
@@ -111,6 +119,9 @@ class Options:
             self.arguments["softcap"] = min(check_real("softcap", softcap), _LARGEST_CAP)
             if softcap < _SMALLEST_CAP:
                 raise Error(f"'softcap' must be positive, or None for no cap, not {softcap}")
+
+    def _check_scales(self, name: str, scales: Tensor, tensor: Tensor) -> Tensor:
+        return check_scales(name, scales, self.batch, tensor.shape[1], tensor.ndim == 3)
 
     def set_diagonal(self, diagonal: int | None) -> None:
         """Lets query i see the keys up to i + diagonal."""
@@ -148,7 +159,7 @@ class Options:
         if tensor.itemsize != 1:
             raise Error(f"'{name}' is for an FP8 tensor, but that tensor holds {tensor.dtype}")
         if hasattr(scale, "__dlpack__"):
-            scales = check_scales(name, scale, self.batch, tensor.shape[1])
+            scales = self._check_scales(name, scale, tensor)
             earlier = self.arguments.get(name)
             self.arguments[name] = scales if earlier is None else earlier * scales
         elif name == "v_scale":
@@ -189,7 +200,10 @@ class Options:
         given = matrix = check_tensor(name, matrix, None, types)
         if matrix.ndim < 4:
             matrix = matrix[(None,) * (4 - matrix.ndim)]
-        keys = matrix.shape[3] if "PAGE" in self.settings else self.k.shape[2]
+        keys = self.k.shape[2]
+        if "PAGE" in self.settings:
+            room = keys * self.arguments["page_table"].shape[1]
+            keys = room if matrix.shape[3] == 1 else matrix.shape[3]
         scores = (*self.q.shape[:3], keys)
         if matrix.ndim > 4 or any(matrix.shape[i] not in (1, scores[i]) for i in range(4)):
             raise Error(

@@ -15,7 +15,7 @@ def _ship(file: str, kernel: str, schedule: str = "") -> Program:
     def read(name: str) -> tuple[str, str]:
         return f"attn/kernels/{name}.attn", (PACKAGE / f"kernels/{name}.attn").read_text("utf-8")
 
-    files = dict(map(read, ["options", "random"]))
+    files = dict(map(read, ["options", "packing", "random"]))
     return get_program(Source(*read(file), kernel, schedule, files=files))
 
 

@@ -66,7 +66,8 @@ def run_mixed(options: Options, out: Tensor | None) -> tuple[Tensor, Tensor]:
     if not is_whole:
         # A lone query sits at the last key, so nothing lies to its right.
         options.arguments.pop("right", None)
-        del options.settings["SINGLES"], options.settings["CAUSAL"]
+        for name in ("SINGLES", "CAUSAL", "CLEARS", "KEEPS"):
+            options.settings.pop(name, None)
         tokens, groups, rows = _group_heads(options, 1)
         grouped = o.reshape(tokens, groups, rows, o.shape[2]), lse.reshape(groups, rows, tokens)
         options.run(shipped.SINGLES, *grouped)
