@@ -10,10 +10,8 @@ from typing import Any
 from ._core.errors import Error
 from ._core.program import LIKE
 from ._core.shortcut import with_shortcut
-from ._core.tensors import Tensor, get_framework
+from ._core.tensors import Tensor, get_framework, type_name
 from ._functions import shipped
-from ._functions.append import append, run_rotation
-from ._functions.attention import decode
 from ._functions.checks import (
     FLOATS,
     FLOATS_8,
@@ -22,8 +20,9 @@ from ._functions.checks import (
     check_real,
     check_tensor,
     describe,
+    read_number,
 )
-from ._functions.options import FARTHEST, Options, Window
+from ._functions.options import FARTHEST, Options, Scale, Window
 from ._functions.splitting import run_mixed
 
 __all__ = [
@@ -43,6 +42,8 @@ _CACHE_ALIASES = {
     "starts": "cache_leftpad",
     "batch_indices": "cache_batch_idx",
     "rotary": "rotary_cos",
+    "cos": "rotary_cos",
+    "sin": "rotary_sin",
 }
 
 
@@ -57,14 +58,31 @@ def _unpack(name: str, tensor: Tensor, rank: int, count: int) -> Any:
 
 
 def _get_window(size: Any) -> Window | None:
-    if not isinstance(size, tuple | list) or len(size) != 2:
+    is_sequence = isinstance(size, tuple | list) or getattr(size, "ndim", 0) == 1
+    if not is_sequence or len(size) != 2:
         raise Error(f"'window_size' takes a pair (left, right), not {describe(size)}")
-    left, right = [check_integer("window_size", bound, -FARTHEST) for bound in size]
+    left, right = size[0], size[1]
+    if type(left) is not int or type(right) is not int:
+        bounds = [read_number("window_size", bound) for bound in (left, right)]
+        left, right = [check_integer("window_size", bound, -FARTHEST) for bound in bounds]
+    if left < 0 and right < 0:
+        return None
     return None if left < 0 else left, None if right < 0 else right
 
 
-def _get_cap(softcap: float) -> float | None:
-    return softcap if softcap is not None and check_real("softcap", softcap) > 0 else None
+def _get_cap(softcap: float | None) -> float | None:
+    cap = 0 if softcap is None else check_real("softcap", read_number("softcap", softcap))
+    return cap if cap > 0 else None
+
+
+def _get_scale(scale: Any, q: Tensor) -> Scale:
+    """A tensor that the kernel can read stays one, so that it can be learned."""
+    if hasattr(scale, "__dlpack__"):
+        is_near = getattr(scale, "device", None) == getattr(q, "device", None)
+        if not is_near or type_name(scale.dtype) != "f32":
+            scale = read_number("softmax_scale", scale)
+    is_number = scale is not None and not hasattr(scale, "__dlpack__")
+    return check_real("softmax_scale", scale) if is_number else scale
 
 
 def _mark_empty_rows(lse: Tensor) -> Tensor:
@@ -81,10 +99,11 @@ def _set_options(
     alibi_slopes: Tensor | None,
     return_attn_probs: bool,
 ) -> None:
-    if check_real("dropout_p", dropout_p) > 0 and return_attn_probs:
+    dropout_p = check_real("dropout_p", read_number("dropout_p", dropout_p))
+    if check_flag("return_attn_probs", return_attn_probs) and dropout_p > 0:
         raise Error("'return_attn_probs' cannot be honoured with dropout: no weights are stored")
-    causal = check_flag("causal", causal)
-    options.set_scores(causal, scale, _get_window(window_size), _get_cap(softcap))
+    causal, factor = check_flag("causal", causal), _get_scale(scale, options.q)
+    options.set_scores(causal, factor, _get_window(window_size), _get_cap(softcap))
     options.set_heads(alibi_slopes, None)
     options.set_dropout(dropout_p)
 
@@ -160,6 +179,7 @@ def flash_attn_varlen_func(
         options.set_cache(offsets[1:] - offsets[:-1], block_table)
     scores = softmax_scale, causal, window_size, softcap, alibi_slopes
     _set_options(options, dropout_p, *scores, return_attn_probs)
+    options.set_clearing(None, return_attn_probs)
     o, lse = options.run(shipped.VARLEN) if block_table is None else run_mixed(options, None)
     return _finish(o, lse, return_attn_probs)
 
@@ -201,50 +221,44 @@ def flash_attn_with_kvcache(
     num_splits: int = 0,
     return_softmax_lse: bool = False,
 ) -> Any:
-    """Appends `k` and `v`, if given, at `cache_seqlens`, and attends to the cache."""
+    """Appends `k` and `v`, if given, at `cache_seqlens`, and attends to the cache.
+
+    A refused call writes nothing. If new tokens or their cache require a gradient, the result has
+    none.
+    """
+    from ._integrations import torch_step
+
     if (k is None) != (v is None) or (k is not None and cache_seqlens is None):
         raise Error("'k' and 'v' come together, and with 'cache_seqlens'")
     if (rotary_cos is None) != (rotary_sin is None) or (rotary_cos is not None and k is None):
         raise Error("'rotary_cos' and 'rotary_sin' come together, and with 'k' and 'v'")
-    q, window = _heads_first("q", q), _get_window(window_size)
-    k_cache, v_cache = _heads_first("k_cache", k_cache), _heads_first("v_cache", v_cache)
-    lengths: Any = cache_seqlens
-    if isinstance(lengths, int):
-        lengths = q.new_full(q.shape[:1], lengths, dtype=get_framework("q", q).module.int32)
-    elif lengths is not None:
-        lengths = check_tensor("cache_seqlens", lengths, 1, ("i32",))
-    place: dict[str, Any] = {"page_table": block_table, "batch_indices": cache_batch_idx}
-    room = k_cache.shape[2] * (1 if block_table is None else block_table.shape[-1])
-    splits = check_integer("num_splits", num_splits, 0)
-    rotary = None if rotary_cos is None else (rotary_cos, rotary_sin)
+    tensors = torch_step.Tensors(
+        q,
+        k_cache,
+        v_cache,
+        k,
+        v,
+        rotary_cos,
+        rotary_sin,
+        cache_seqlens,
+        cache_batch_idx,
+        cache_leftpad,
+        block_table,
+        alibi_slopes,
+        _get_scale(softmax_scale, q),
+    )
+    options = torch_step.Choices(
+        check_flag("causal", causal),
+        _get_window(window_size),
+        _get_cap(softcap),
+        check_flag("rotary_interleaved", rotary_interleaved),
+        check_integer("num_splits", read_number("num_splits", num_splits), -FARTHEST),
+        check_flag("return_softmax_lse", return_softmax_lse),
+    )
     try:
-        if rotary:
-            # Only queries that can tell the new keys apart get positions of their own.
-            step = int(causal or window != (None, None))
-            q = run_rotation(q, lengths + q.shape[2], rotary, None, rotary_interleaved, None, step)
-        if k is not None:
-            k, v = _heads_first("k", k), _heads_first("v", v)
-            if k.shape[:3] != v.shape[:3] or v.shape[3] != v_cache.shape[3]:
-                raise Error("'v' needs the tokens and heads of 'k', and the width of 'v_cache'")
-            lengths = lengths + k.shape[2]
-            append(k_cache, k, lengths, rotary=rotary, interleaved=rotary_interleaved, **place)
-            append(v_cache, v, lengths, **place)
-        o, lse = decode(
-            q,
-            k_cache,
-            v_cache,
-            lengths=lengths,
-            starts=cache_leftpad,
-            causal=causal,
-            scale=softmax_scale,
-            window=window,
-            softcap=_get_cap(softcap),
-            alibi=alibi_slopes,
-            split_size=max(-(-room // splits), 1) if splits else None,
-            return_lse=True,
-            **place,
-        )
+        result = torch_step.run(tensors, options)
     except Error as error:
         raise shipped.rename(error, _CACHE_ALIASES) from None
-    o = o.swapaxes(1, 2).contiguous()
-    return (o, _mark_empty_rows(lse)) if return_softmax_lse else o
+    if options.needs_lse:
+        return result[0].swapaxes(1, 2).contiguous(), _mark_empty_rows(result[1])
+    return result.swapaxes(1, 2).contiguous()

@@ -125,3 +125,113 @@ X, TWO = normal(2, 4, 2, 16), torch.ones(2, dtype=torch.int32)
 def test_a_refusal_names_the_argument(function, options, name):
     with pytest.raises(attn.Error, match=f"'{name}'"):
         function(X, X, X, **options)
+
+
+def test_numbers_may_be_tensors(place):
+    """Each call reads them anew, though the layouts repeat."""
+    q, k, v = normal(3, 1, 20, 2, 16, device=place)
+    offsets = integers([0, 20], place)
+    for call in (
+        lambda **options: flash.flash_attn_func(q, k, v, **options),
+        lambda **options: flash.flash_attn_with_kvcache(q, k, v, **options),
+        lambda **options: flash.flash_attn_varlen_func(
+            q[0], k[0], v[0], offsets, offsets, 20, 20, **options
+        ),
+    ):
+        for window, number in [((3, 0), 0.5), ((7, -1), 2.0), ((-1, -1), 0.0)]:
+            expected = call(window_size=window)
+            for given in (torch.tensor(window), integers(window, place), (*torch.tensor(window),)):
+                assert torch.equal(call(window_size=given), expected)
+            for name, value in [
+                ("softcap", number),
+                ("softmax_scale", number),
+                ("causal", not number),
+            ]:
+                given = torch.tensor(value, dtype=torch.half)
+                assert torch.equal(call(**{name: given}), call(**{name: value}))
+
+
+@pytest.mark.parametrize("queries", [2, 20])
+def test_a_cache_may_have_more_entries(place, queries):
+    q, k, v = normal(3, 2, queries, 2, 16, device=place)
+    caches = normal(2, 5, 40, 2, 16, device=place)
+    expected = caches.clone()
+    expected[:, :2, 9 : 9 + queries] = torch.stack([k, v])
+    o = flash.flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=9)
+    assert torch.equal(caches, expected)
+    assert_attention(*heads_first(o, q, *caches[:, :2, : 9 + queries]))
+    assert_attention(*heads_first(flash.flash_attn_with_kvcache(q, *caches), q, *caches[:, :2]))
+
+
+@pytest.mark.parametrize("learned", [(0, 3, 4), (3,), (4,), (1, 2), (5, 6)], ids=str)
+def test_new_keys_may_require_a_gradient(place, learned):
+    (q, k, v), caches = normal(3, 2, 2, 2, 16, device=place), normal(2, 2, 40, 2, 16, device=place)
+    plain = [x.clone() for x in (q, *caches, k, v, *normal(2, 40, 8, device=place))]
+    given = [x.clone().requires_grad_(i in learned) for i, x in enumerate(plain)]
+    o = flash.flash_attn_with_kvcache(*given, 9)
+    assert torch.equal(o, flash.flash_attn_with_kvcache(*plain, 9)) and not o.requires_grad
+    assert all(map(torch.equal, given, plain))
+
+
+def make_step(place):
+    names = "q", "k", "v", "k_cache", "v_cache"
+    step = {name: normal(2, 40 if "_" in name else 3, 2, 16, device=place) for name in names}
+    return step | {"cache_seqlens": integers([5, 9], place)}
+
+
+SPOILERS = {
+    "q": [lambda q: q[..., :8], lambda q: q[:1]],
+    "k": [lambda k: k[:, :, :1], lambda k: k.double()],
+    "v": [lambda v: v[:, :2], lambda v: v.int(), lambda v: v.to("meta"), lambda v: v.to_sparse()],
+    "k_cache": [lambda x: x.bfloat16(), lambda x: x[:1]],
+    "v_cache": [lambda x: x[:, :30], lambda x: x.bfloat16(), lambda x: x.mT.contiguous().mT],
+    "cache_seqlens": [lambda x: x[:1], lambda _: -1, lambda _: 1.5],
+    "cache_leftpad": [lambda _: TWO.long(), lambda _: TWO[:1], lambda _: 3],
+    "cache_batch_idx": [lambda _: TWO[:1]],
+    "block_table": [lambda _: [[0], [1]]],
+    "alibi_slopes": [lambda _: torch.ones(3), lambda _: torch.ones(2, device="meta")],
+    "softmax_scale": [lambda _: math.nan, lambda _: torch.ones(3)],
+    "softcap": [lambda _: "1", lambda _: 1e-60],
+    "causal": [lambda _: "False"],
+    "return_softmax_lse": [lambda _: "False"],
+}
+
+
+@pytest.mark.parametrize("name", SPOILERS)
+def test_a_refused_step_writes_nothing(place, name):
+    flash.flash_attn_with_kvcache(**make_step(place))
+    for spoil in SPOILERS[name]:
+        step = make_step(place)
+        step[name] = spoil(step.get(name))
+        caches = step["k_cache"], step["v_cache"]
+        before = [x.clone() for x in caches]
+        for _ in range(2):
+            with pytest.raises(attn.Error):
+                flash.flash_attn_with_kvcache(**step)
+        assert all(map(torch.equal, caches, before))
+
+
+def test_a_compiled_step(place):
+    step = make_step(place)
+    twin = {name: x.clone() for name, x in step.items()}
+    step["k"].requires_grad_()
+    torch._dynamo.reset()
+    backend = "inductor" if place == "cuda" else "aot_eager"
+    compiled = torch.compile(flash.flash_attn_with_kvcache, fullgraph=True, backend=backend)
+    assert torch.equal(compiled(**step), flash.flash_attn_with_kvcache(**twin))
+    assert all(map(torch.equal, step.values(), twin.values()))
+
+
+@pytest.mark.gpu
+def test_a_captured_step():
+    step, twin = make_step("cuda"), make_step("cuda")
+    angles = dict(zip(("rotary_cos", "rotary_sin"), normal(2, 40, 8, device="cuda"), strict=True))
+    flash.flash_attn_with_kvcache(**step, **angles)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        o = flash.flash_attn_with_kvcache(**step, **angles)
+    twin["cache_seqlens"] += 7
+    for name, x in twin.items():
+        step[name].copy_(x)
+    graph.replay()
+    assert torch.equal(o, flash.flash_attn_with_kvcache(**twin, **angles))
+    assert all(map(torch.equal, step.values(), twin.values()))
