@@ -1,6 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
-# Precompiled headers build several times faster with clang.
-if(NOT CMAKE_CXX_COMPILER AND NOT DEFINED ENV{CXX} AND EXISTS /usr/bin/clang++-22)
+# Precompiled headers build several times faster with clang. Under pip, CXX is always set: by
+# default, to the compiler that built Python.
+if(NOT CMAKE_CXX_COMPILER AND (SKBUILD OR NOT DEFINED ENV{CXX}) AND EXISTS /usr/bin/clang++-22)
   set(CMAKE_C_COMPILER /usr/bin/clang-22)
   set(CMAKE_CXX_COMPILER /usr/bin/clang++-22)
 endif()

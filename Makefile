@@ -33,6 +33,7 @@ lint: build test-tools
 	@clang-format --dry-run --Werror $(CXX_FILES)
 	ruff check && ruff format --check
 	mypy
+	cmake --build build --target attn-gnu-ld
 	run-clang-tidy -p build -quiet -hide-progress '$(CURDIR)/(lib|tools|test|examples)/'
 
 format: test-tools

@@ -11,7 +11,7 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 
 if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
-  add_link_options(-fuse-ld=lld -Wl,--icf=all)
+  add_link_options("$<IF:$<BOOL:$<TARGET_PROPERTY:ATTN_GNU_LD>>,-fuse-ld=bfd,-fuse-ld=lld;LINKER:--icf=all>")
 endif()
 
 if(ATTN_FUZZERS)

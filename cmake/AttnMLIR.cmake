@@ -9,11 +9,13 @@ if(NOT LLVM_VERSION_MAJOR EQUAL 22)
 endif()
 include_directories(SYSTEM ${MLIR_INCLUDE_DIRS} ${LLVM_INCLUDE_DIRS} ${PROJECT_BINARY_DIR}/include)
 
-# Packaged archives name the shared LLVM and MLIR as dependencies, which would add 250 MB.
+# Packaged archives name the shared LLVM and MLIR as dependencies, which would add 250 MB. LLVM's
+# archives take that place, since GNU ld needs each archive after those that use it.
 foreach(target IN LISTS MLIR_EXPORTED_TARGETS)
   get_target_property(libraries ${target} INTERFACE_LINK_LIBRARIES)
   if(libraries)
-    list(REMOVE_ITEM libraries LLVM MLIR)
+    list(REMOVE_ITEM libraries MLIR)
+    list(TRANSFORM libraries REPLACE "^LLVM$" "LLVMFrontendOpenMP;LLVMPasses;LLVMSupport")
     set_target_properties(${target} PROPERTIES INTERFACE_LINK_LIBRARIES "${libraries}")
   endif()
 endforeach()

@@ -33,12 +33,19 @@ file(CONFIGURE OUTPUT Toolchain.h CONTENT "#define ATTN_TOOLCHAIN_BIN \"${ATTN_T
 target_include_directories(AttnTarget PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 
 # One shared library holds the compiler, the runtime and the tools.
-add_library(attn SHARED $<TARGET_OBJECTS:AttnRuntime> $<TARGET_OBJECTS:AttnTools> $<TARGET_OBJECTS:AttnCAPI>)
-target_link_libraries(attn PRIVATE AttnTools ${CMAKE_DL_LIBS})
-target_link_options(attn PRIVATE -Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/CAPI/Exports.map)
-if(NOT ATTN_FUZZERS)
-  target_link_options(attn PRIVATE -Wl,--no-undefined)
-endif()
+function(attn_shared_library name)
+  add_library(${name} SHARED ${ARGN}
+    $<TARGET_OBJECTS:AttnRuntime> $<TARGET_OBJECTS:AttnTools> $<TARGET_OBJECTS:AttnCAPI>)
+  target_link_libraries(${name} PRIVATE AttnTools ${CMAKE_DL_LIBS})
+  target_link_options(${name} PRIVATE -Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/CAPI/Exports.map)
+  if(NOT ATTN_FUZZERS)
+    target_link_options(${name} PRIVATE -Wl,--no-undefined)
+  endif()
+endfunction()
+attn_shared_library(attn)
+# A build with g++ links with GNU ld, which is stricter about order. `make lint` tries that.
+attn_shared_library(attn-gnu-ld EXCLUDE_FROM_ALL)
+set_target_properties(attn-gnu-ld PROPERTIES ATTN_GNU_LD ON)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
   # A library that uses one above it is an error.
   target_link_options(attn PRIVATE -Wl,--warn-backrefs,--fatal-warnings
