@@ -73,6 +73,8 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.error("the benchmark needs a Hopper GPU")
     options.output.mkdir(parents=True, exist_ok=True)
+    # The default stream cannot be captured in a graph.
+    torch.cuda.set_stream(torch.cuda.Stream())
 
     for suite in options.suites:
         versions = {
@@ -98,6 +100,7 @@ def main() -> None:
                 f"{name} {result['speed']:.0f}" for name, result in outcome["results"].items()
             ]
             speeds += [f"no {name}" for name in outcome["absent"]]
+            speeds += ["in CUDA graphs"] * outcome["in_graphs"]
             print(f"  {problem.name} ({problem.unit}): {', '.join(speeds)}", flush=True)
             (options.output / f"{suite}.json").write_text(json.dumps(report, indent=1))
         if importlib.util.find_spec("matplotlib"):

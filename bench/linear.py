@@ -12,14 +12,14 @@ import torch
 from .race import Entries, Problem, Runner
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
-HEADS, TOKENS, WIDTH = 16, 4096, 128
+HEADS, WIDTH = 16, 128
 PEERS = {"scalar_decay": "simple_gla", "delta_rule": "gated_delta_rule"}
 
 
-def _make_inputs(name: str, batch: int) -> list[Any]:
+def _make_inputs(name: str, batch: int, tokens: int) -> list[Any]:
     """q, k and v lie token by token, as the peer wants them, and the gates head by head."""
-    q, k, v = torch.randn(3, batch, TOKENS, HEADS, WIDTH, device="cuda")
-    a, beta = torch.randn(2, batch, HEADS, TOKENS, device="cuda")
+    q, k, v = torch.randn(3, batch, tokens, HEADS, WIDTH, device="cuda")
+    a, beta = torch.randn(2, batch, HEADS, tokens, device="cuda")
     qkv = [x.bfloat16() for x in (q / WIDTH**0.5, torch.nn.functional.normalize(k, dim=-1), v)]
     gates = [torch.nn.functional.logsigmoid(a + 4), beta.sigmoid()]
     return qkv + gates[: 2 if name == "delta_rule" else 1]
@@ -39,12 +39,12 @@ def _peer(name: str, inputs: list[Any]) -> Runner:
 
 def linear() -> Iterator[Problem]:
     """The work is the bytes of q, k, v and the output."""
-    for batch in (8, 1):
+    for batch, tokens in ((8, 4096), (1, 8192)):
         for name in PEERS:
-            inputs = _make_inputs(name, batch)
+            inputs = _make_inputs(name, batch, tokens)
             entries: Entries = {
                 "attn": functools.partial(_ours, name, inputs),
                 "fla": functools.partial(_peer, name, inputs),
             }
             work = 4.0 * inputs[0].nbytes
-            yield Problem(f"{name}, batch {batch}", work, entries, unit="GB/s", inputs=inputs)
+            yield Problem(f"{name}, {batch} x {tokens}", work, entries, unit="GB/s", inputs=inputs)

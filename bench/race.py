@@ -40,29 +40,48 @@ def get_checked(result: Any) -> Any:
     return result[0] if isinstance(result, tuple) else result
 
 
-def time_in_turn(runners: dict[str, Runner], sustained: bool) -> dict[str, float]:
-    """Median milliseconds, over shuffled rounds, with L2 flushed before each launch."""
+def _time_round(runner: Runner, launches: int, scratch: Any) -> tuple[float, bool]:
+    """Median milliseconds, and whether the GPU began a launch that the host had not finished."""
+    marks, has_waited = [], False
+    # A head start for the host, so that a short kernel's time is not its caller's.
+    torch.cuda._sleep(20_000_000)
+    for _ in range(3 + launches):
+        scratch.zero_()
+        start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        runner()
+        has_waited |= start.query()
+        stop.record()
+        marks.append((start, stop))
+    torch.cuda.synchronize()
+    return statistics.median(start.elapsed_time(stop) for start, stop in marks[3:]), has_waited
+
+
+def time_in_turn(runners: dict[str, Runner], sustained: bool) -> tuple[dict[str, float], bool]:
+    """Median milliseconds over shuffled rounds, and whether some entry's host set the pace.
+
+    L2 is flushed before each launch.
+    """
     rounds, launches, rest = (3, 600, 0.0) if sustained else (5, 15, 0.05)
     scratch = torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
-    medians: dict[str, list[float]] = {name: [] for name in runners}
+    results: dict[str, list[tuple[float, bool]]] = {name: [] for name in runners}
     for name in [
         name for _ in range(rounds) for name in random.sample(list(runners), len(runners))
     ]:
         time.sleep(rest)
-        marks = []
-        # A head start for the host, so that a short kernel's time is not its caller's.
-        torch.cuda._sleep(20_000_000)
-        for _ in range(3 + launches):
-            scratch.zero_()
-            marks.append([torch.cuda.Event(enable_timing=True) for _ in range(2)])
-            marks[-1][0].record()
-            runners[name]()
-            marks[-1][1].record()
-        torch.cuda.synchronize()
-        medians[name].append(
-            statistics.median(start.elapsed_time(stop) for start, stop in marks[3:])
-        )
-    return {name: statistics.median(times) for name, times in medians.items()}
+        results[name].append(_time_round(runners[name], launches, scratch))
+    medians = {name: statistics.median(ms for ms, _ in own) for name, own in results.items()}
+    # One round's wait does not move a median.
+    return medians, any(sum(waited for _, waited in own) > 1 for own in results.values())
+
+
+def capture(runner: Runner) -> Runner:
+    """On the current stream, since a backward pass runs on that of its forward pass."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+        runner()
+    replay: Runner = graph.replay
+    return replay
 
 
 def time_on_host(runners: dict[str, Runner]) -> dict[str, float]:
@@ -106,8 +125,14 @@ def race(problem: Problem, sustained: bool) -> dict[str, Any]:
                 raise SystemExit(f"{problem.name}: {name} differs from attn by {difference}")
             results[name]["largest_difference"] = difference
         runners[name] = runner
-    times = time_on_host(runners) if problem.is_host_bound else time_in_turn(runners, sustained)
+    if problem.is_host_bound:
+        times, in_graphs = time_on_host(runners), False
+    else:
+        times, in_graphs = time_in_turn(runners, sustained)
+    if in_graphs:
+        times = time_in_turn({name: capture(each) for name, each in runners.items()}, sustained)[0]
     for name, milliseconds in times.items():
         speed = problem.work / milliseconds / _WORK_IN_A_MILLISECOND[problem.unit]
         results[name] |= {"milliseconds": milliseconds, "speed": speed}
-    return {"problem": problem.name, "unit": problem.unit, "results": results, "absent": absent}
+    about = {"problem": problem.name, "unit": problem.unit, "in_graphs": in_graphs}
+    return about | {"results": results, "absent": absent}
