@@ -192,9 +192,12 @@ Polynomials Prover::bound(const Polynomial &index, Value unknown,
     // An atom goes before those that its bounds are made from, which may then
     // cancel.
     std::tuple<size_t, Monomial, unsigned> next;
+    // One that is an index by itself tells more only through its bounds.
+    bool isAlone =
+        step == 0 && rest.size() == 1 && rest.begin()->first.size() == 1;
     for (const Monomial &term : llvm::make_first_range(rest))
       for (unsigned atom : term)
-        if (atoms[atom] != unknown && !isEqual(atoms[atom]) &&
+        if (atoms[atom] != unknown && (isAlone || !isEqual(atoms[atom])) &&
             !findOffsetIndex(atoms[atom], unknown))
           next = std::max(next, {getSources(atoms[atom]).size(), term, atom});
     auto [depth, term, atom] = next;
@@ -271,6 +274,8 @@ bool Prover::fixes(const Polynomial &index, Value unknown) {
 
 void Prover::learn(Value atom) {
   (isa<RangeType>(atom.getType()) ? positions : known).insert(atom);
+  if (!llvm::is_contained(indices, expand(atom)))
+    indices.push_back(expand(atom));
   if (auto ends = atom.getDefiningOp<EndsOp>())
     known.insert(ends->getOperand(0));
   // A quotient and its remainder give the dividend.

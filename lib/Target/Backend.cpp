@@ -248,18 +248,24 @@ static int64_t countHelperSpills(StringRef cubin, StringRef entry) {
   return bytes;
 }
 
+int64_t Assembly::countSpilledBytes(StringRef entry) const {
+  SmallVector<StringRef> match;
+  return llvm::Regex(("properties for " + entry +
+                      "\n[^\n]* ([0-9]+) bytes spill stores")
+                         .str())
+                 .match(log, &match)
+             ? std::stoll(match[1].str())
+             : 0;
+}
+
 /// ptxas counts both of these as success.
 SmallVector<std::string> Assembly::findProblems(StringRef entry,
                                                 int64_t harmlessBytes) const {
   SmallVector<std::string> problems;
   SmallVector<StringRef> match;
-  if (llvm::Regex(("properties for " + entry +
-                   "\n[^\n]* ([1-9][0-9]*) bytes spill stores")
-                      .str())
-          .match(log, &match) &&
-      std::stoll(match[1].str()) - countHelperSpills(cubin, entry) >
-          harmlessBytes)
-    problems.push_back(("this kernel spills " + match[1] +
+  if (int64_t bytes = countSpilledBytes(entry);
+      bytes > 0 && bytes - countHelperSpills(cubin, entry) > harmlessBytes)
+    problems.push_back(("this kernel spills " + Twine(bytes) +
                         " bytes of registers, which is slow; smaller tiles, or "
                         "fewer at once, would help")
                            .str());

@@ -18,6 +18,7 @@ struct Assembly {
   /// serialised dots.
   SmallVector<std::string> findProblems(StringRef entry,
                                         int64_t harmlessBytes) const;
+  int64_t countSpilledBytes(StringRef entry) const;
 
   std::string cubin, log;
 };

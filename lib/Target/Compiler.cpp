@@ -396,6 +396,9 @@ LogicalResult Compilation::finish(Attempt &attempt) {
     for (const Entry &entry : entries)
       attempt.output +=
           entry.explanation +
+          llvm::formatv("spills: {0} bytes of registers\n",
+                        assembly->countSpilledBytes(entry.name))
+              .str() +
           (entry.isHelper ? ""
                           : explainMachineCode(assembly->cubin, entry.name));
   if (request.stage == Stage::Sass)

@@ -107,7 +107,8 @@ def differentiate(function, tensors, weights):
 def measure_gradients(function, formula, tensors):
     """For each input, on one draw of weights: our errors, dense attention's, and a rounding step.
 
-    Each is a pair, for the largest element and the worst row.
+    Each is a pair, for the largest element and the worst row. It also gives, for each row of any
+    gradient, the squared sizes of ours, of the truth, and of dense attention's error.
     """
     weights = []
     actual = differentiate(function, tensors, weights)
@@ -115,6 +116,7 @@ def measure_gradients(function, formula, tensors):
     widened = [x.bfloat16() if x.itemsize == 1 else x for x in tensors]
     baseline = differentiate(formula, widened, weights)
     measures = torch.zeros(len(tensors), 3, 2, dtype=torch.double)
+    rows = [torch.zeros(3, 0)]
     for i, (x, ours, truth, dense) in enumerate(zip(tensors, actual, exact, baseline, strict=True)):
         assert (ours.dtype, ours.shape) == (x.dtype, x.shape)
         if x.numel() == 0:
@@ -127,23 +129,32 @@ def measure_gradients(function, formula, tensors):
         step = 1e-4 if x.dtype == torch.float32 else torch.finfo(x.dtype).eps
         pairs = [[error.abs().max(), (error.norm(dim=-1) / size).max()] for error in errors]
         measures[i] = torch.tensor([*pairs, [step * truth.abs().max().clamp_min(least), step]])
-    return measures
+        sizes = torch.stack([ours.double(), truth, errors[1]]).square().sum(-1)
+        rows.append(sizes.reshape(3, -1).cpu())
+    return measures, torch.cat(rows, 1)
 
 
 def assert_gradients(function, formula, *tensors):
     """The accuracy rule for each gradient.
 
     With few rows the largest error is luck, so both sides get further draws where it fails.
+    The rule measures a small row against larger ones, so no row may go missing either.
     """
-    draws = []
+    draws, rows, is_within = [], 0, False
     for _ in range(6):
-        draws.append(measure_gradients(function, formula, tensors))
+        measures, sizes = measure_gradients(function, formula, tensors)
+        draws.append(measures)
         ours, dense, step = torch.stack(draws).amax(0).unbind(1)
-        if (ours <= 2 * dense + step).all():
+        is_within |= bool((ours <= 2 * dense + step).all())
+        rows = rows + sizes
+        is_missing = (rows[0] < rows[1] / 16) & (rows[1] > 1e-18)
+        if is_within and not is_missing.any():
             return
+    is_missing &= rows[2] < rows[1] / 16
+    assert not is_missing.any(), f"the rows {is_missing.nonzero().flatten()} are missing"
     # One unlucky draw stays the worst, whereas a fault shows in the mean too.
     ours, dense, step = torch.stack(draws).mean(0).unbind(1)
-    assert (ours <= 2 * dense + step).all(), f"mean errors of {ours}, against {dense}"
+    assert is_within or (ours <= 2 * dense + step).all(), f"mean errors of {ours}, against {dense}"
 
 
 def tool(name, *arguments, fails=False, **options):

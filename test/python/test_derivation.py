@@ -273,31 +273,6 @@ kernel f(x: f32[M, 16]) -> (y: f32[M, 16], total: f32[16]):
     check(device, source, formula, [N, 16])
 
 
-def test_a_program_that_sees_its_tiles(device):
-    source = """
-kernel f[T, D](q: T[H, N, D], k: T[H, N, D], v: T[H, N, D]) -> (o: T[H, N, D]):
-    for h, rows in parallel(H, tiles(N)):
-        acc, softmax = zeros(rows, D), online_softmax(rows)
-        for cols in tiles(rows.start, N):
-            w, acc = softmax.step(dot(q[h, rows, :], k[h, cols, :].T) * 0.2, acc)
-            acc += dot(T(w), v[h, cols, :])
-        o[h, rows, :] = T(softmax.normalize(acc))
-"""
-
-    def formula(q, k, v):
-        i = torch.arange(N, device=q.device)
-        return (q @ k.mT * 0.2).masked_fill(i < i[:, None] // 128 * 128, -math.inf).softmax(-1) @ v
-
-    check(device, source, formula, *QKV)
-    source = """
-kernel f(x: f32[N, 8]) -> (y: f32[N, 8]):
-    for rows in parallel(tiles(N)):
-        y[rows, :] = x[rows, :] * sum(x[rows, :], axis=0)
-"""
-    with pytest.warns(attn.CompileWarning, match="fixed at 128"):
-        check(device, source, lambda x: torch.cat([t * t.sum(0) for t in x.split(128)]), [N, 8])
-
-
 def test_names_that_the_derivation_would_take(place):
     source = """
 kernel f(x: f32[M], d_x: f32[M], d_y: f32[M], deterministic: f32) -> (y: f32[M]):

@@ -46,11 +46,18 @@ VARIANTS = [
 ]
 
 
+# The bytes that a variant may spill, all kernels and roles together. Any other spills none.
+SPILLS = {}
+
+
 @pytest.mark.parametrize("variant", VARIANTS, ids=" ".join)
-def test_no_spill_and_no_serialised_dot(variant, tmp_path):
-    command = [native.NATIVE / "bin" / "attn-translate", *variant, "-o", tmp_path / "kernel.cubin"]
+def test_spills_and_no_serialised_dot(variant):
+    command = [native.NATIVE / "bin" / "attn-translate", *variant, "--explain"]
     result = subprocess.run(command, cwd=EXAMPLES, capture_output=True, text=True, check=True)
     assert "warning" not in result.stderr
+    spills = [*map(int, re.findall(r"^spills: (\d+) bytes", result.stdout, re.MULTILINE))]
+    assert spills
+    assert sum(spills) <= SPILLS.get(" ".join(variant).replace(f"{KERNELS}/", "kernels/"), 0)
 
 
 @pytest.mark.parametrize(
@@ -142,12 +149,11 @@ def test_a_spill_is_reported():
             native.NATIVE / "bin" / "attn-translate",
             EXAMPLES / "spelled_out.attn",
             "--schedule=consumers=3,block=128",
-            "--emit=ptx",
+            "--explain",
         ],
         capture_output=True,
         text=True,
         check=True,
     )
-    assert re.search(
-        r"spelled_out.attn:\d+:\d+: warning: this kernel spills \d+ bytes", result.stderr
-    )
+    said = re.search(r"spelled_out.attn:\d+:\d+: warning: this kernel spills (\d+) ", result.stderr)
+    assert f"spills: {said[1]} bytes" in result.stdout

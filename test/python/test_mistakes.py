@@ -35,9 +35,34 @@ def test_a_mistake_is_pointed_out(right, wrong, line, message):
 
 
 @pytest.mark.parametrize(
+    ("right", "wrong", "message"),
+    [
+        ("f16(w)", "f16(w * w)", "not linear"),
+        ("f16(w)", "f16(sqrt(w))", "not linear"),
+        ("f16(w)", "f16(w + 0.1)", "not linear"),
+        ("f16(w)", "f16(minimum(w, 0.5))", "not linear"),
+        ("f16(w)", "f16(where(w > 0.01, w, 0))", "not linear"),
+        ("f16(w)", "f16(where(s > 0, w, s))", "not linear"),
+        ("f16(w)", "f16(w * sum(w, axis=0))", "not linear"),
+        ("f16(w)", "f16(s)", "not linear"),
+        ("normalize(acc)", "normalize(tanh(acc))", "not linear"),
+        ("= zeros(rows, 64)", "= full(rows, 64, 1)", "must start at zero"),
+        ("= zeros(rows, 64)", "= f32(q[h, rows, :])", "must start at zero"),
+        ("normalize(acc)", "normalize(f32(q[h, rows, :]))", "must start at zero"),
+    ],
+)
+def test_a_result_that_depends_on_the_reference_is_refused(right, wrong, message):
+    with pytest.raises(attn.Error, match=rf"<string>:\d+:\d+: error: .*{message}"):
+        attn.compile(TEMPLATE.replace(right, wrong))(normal(1, 3, 64))
+
+
+@pytest.mark.parametrize(
     ("old", "new"),
     [
         ("", ""),
+        ("f16(w)", "f16(where(w > 0, w * s, 0) / 2 - abs(w))"),
+        ("= zeros(rows, 64)", "= zeros(rows, 64) * 2"),
+        ("softmax.normalize(acc)", "acc / max(abs(acc), axis=1)"),
         ("o[h, rows, :] =", "o[0, rows, :] +="),
         ("o[h, rows", "o[H - 1 - h, rows"),
         ("        o[h, rows", "        if h == 0:\n            o[0, rows"),

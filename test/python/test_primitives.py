@@ -244,3 +244,18 @@ kernel starts(x: f32[N]) -> (y: f32[N]):
 """)
     expected = torch.arange(400, device=device) // 192 * 192.0
     assert torch.equal(kernel(torch.zeros(400, device=device)), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "middle"),
+    [("i32", torch.int32, 2**30), ("i64", torch.int64, -(2**62)), ("i64", torch.int64, 2**44)],
+)
+def test_the_extremes_of_large_integers(device, name, dtype, middle):
+    kernel = attn.compile(f"""
+kernel f(x: {name}[N, 9]) -> (high: i32[N], low: i32[N]):
+    for rows in parallel(tiles(N)):
+        high[rows], low[rows] = argmax(x[rows, :], axis=1), argmin(x[rows, :] - 1, axis=1)
+""")
+    x = (torch.randint(-4, 5, (70, 9)) + middle).to(dtype)
+    high, low = kernel(x.to(device))
+    assert high.tolist() == x.argmax(1).tolist() and low.tolist() == x.argmin(1).tolist()

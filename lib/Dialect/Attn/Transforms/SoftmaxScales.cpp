@@ -152,6 +152,7 @@ bool ScaleChecker::keepsScale(Operation *op) {
         getUnrepeated(select.getCondition()).getDefiningOp<arith::CmpFOp>();
     return llvm::all_of(op->getOperands().drop_front(), isFit) ||
            (test && getConstantNumber(test.getRhs()) == 0 &&
+            scales.contains(test.getLhs()) &&
             llvm::is_contained(op->getOperands(), test.getLhs()));
   }
   if (isa<arith::MulFOp, DotOp>(op)) {
