@@ -14,6 +14,7 @@ from torch.nn.attention import flex_attention as flex
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 B, H, N, D = 2, 2, 256, 64
+SECONDS = torch.arange(N, dtype=torch.double) + 1.7e9
 try:
     from bench import gym_cases
 
@@ -238,6 +239,28 @@ def test_compiled(place):
     ("score_mod", "message"),
     [
         (lambda s, b, h, i, j: torch.lgamma(s), "cannot translate 'lgamma'"),
+        (lambda s, b, h, i, j: s + torch.atan2(s, s), "cannot translate 'atan2'"),
+        (lambda s, b, h, i, j: s + torch.rand(()), "cannot translate 'rand'"),
+        (lambda s, b, h, i, j: s + torch.rand_like(s), "cannot translate 'rand_like'"),
+        (lambda s, b, h, i, j: s + s.view(torch.int32), "cannot translate 'view'"),
+        (lambda s, b, h, i, j: torch.add(s, 1, out=s), "with an output"),
+        (lambda s, b, h, i, j: torch.vmap(torch.sin)(s[None])[0], "inside vmap"),
+        (lambda s, b, h, i, j: torch.Tensor([s])[0], "cannot make a Python number"),
+        (lambda s, b, h, i, j: s + F.one_hot(h)[0], "cannot translate 'one_hot'"),
+        (lambda s, b, h, i, j: s + i.tolist(), "cannot translate 'tolist'"),
+        (lambda s, b, h, i, j: s + torch.tensor([i, j]).sum(), "use torch.stack"),
+        (lambda s, b, h, i, j: s + torch.ones(9)[:i].sum(), "Python number"),
+        (lambda s, b, h, i, j: s + ((i > j) - (j > 3)), "nor could PyTorch: Subtraction"),
+        (lambda s, b, h, i, j: i.add_(s), "nor could PyTorch: result type"),
+        (lambda s, b, h, i, j: torch.ones(1).add_(s), "cannot write to a captured"),
+        (lambda s, b, h, i, j: torch.ones(3, 3)[b][0].add_(s), "cannot write to a captured"),
+        (lambda s, b, h, i, j: s + torch.ones(3, 3)[b, 3], "index 3 is out of bounds"),
+        (lambda s, b, h, i, j: s + torch.ones(3)[i.byte()], "whole numbers only"),
+        (lambda s, b, h, i, j: s + (SECONDS[i] - SECONDS[j]), "float64 in 'sub'"),
+        (lambda s, b, h, i, j: s * (SECONDS[i] > SECONDS[j]), "float64 in 'gt'"),
+        (lambda s, b, h, i, j: s + SECONDS[i].long() % 2, "float64 in 'to'"),
+        (lambda s, b, h, i, j: s + SECONDS[i].sin(), "float64 in 'sin'"),
+        (lambda s, b, h, i, j: s + (i + 2**40).double() % 2, "float64 in 'remainder'"),
         (lambda s, b, h, i, j: s if i > j else -s, "cannot branch"),
         (lambda s, b, h, i, j: math.exp(s), "cannot make a Python number"),
         (lambda s, b, h, i, j: s + torch.ones(3)[s], "whole numbers only"),
@@ -245,7 +268,7 @@ def test_compiled(place):
     ],
 )
 def test_an_error_shows_the_users_line(score_mod, message):
-    with pytest.raises(attn.Error, match=rf"test_flex.py:\d+: .*{message}.*\n.*lambda s"):
+    with pytest.raises(attn.Error, match=rf"test_flex.py:\d+: .*({message}).*\n.*lambda s"):
         attn.flex_attention(*inputs("cpu"), score_mod)
 
 

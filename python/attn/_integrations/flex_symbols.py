@@ -1,10 +1,11 @@
-"""Stand-ins for a score and its indices, which write down what a function does with them."""
+"""One number for each score, and the lines of source that compute it."""
 
-import functools
 import math
-import numbers
+import operator
+import re
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,339 +14,290 @@ import torch
 from .._core.errors import Error
 from .._core.native import MAX_RANK, PACKAGE
 from .._core.tensors import type_name
-from .flex_rules import COMPOSED, SPELLED, SYNONYMS
+from .._functions.checks import LARGEST_F32
 
-# What a value varies with.
-ROWS, COLS = 1, 2
-_KINDS = ("bool", "int", "float")
-_DTYPES = {"bool": torch.bool, "int": torch.int64, "float": torch.float32}
-_CASTS = {"bool": torch.bool, "int": torch.int32, "long": torch.int64, "float": torch.float32}
-_CASTS |= {"double": torch.float64, "half": torch.float16, "bfloat16": torch.bfloat16}
-_UNCHANGED = ("clone", "contiguous", "squeeze", "unsqueeze", "pos", "as_tensor")
-_KEEP_NATURAL = ("add", "mul", "floor_divide", "minimum", "bitwise_right_shift")
-_FOLDS = {"any": "logical_or", "all": "logical_and", "sum": "add", "amax": "max", "amin": "min"}
-_LONGEST_VECTOR = 256
+# What a value depends on. LEARNED is anything that needs a gradient.
+ROWS, COLS, SCORE, LEARNED = 1, 2, 4, 8
+Bounds = tuple[int, int]
+ANY: Bounds = (-(2**63), 2**63 - 1)
+POSITION: Bounds = (0, 2**31 - 2)
+_WIDENED = {torch.int16: torch.int32, torch.uint16: torch.int32}
+_NAME = re.compile(r"\bx\d+\b")
+_FOLDS: dict[str, Callable[[int, int], int]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+}
 
 
 def refuse(problem: str) -> NoReturn:
     """Names the user's line."""
-    ours = str(PACKAGE) + "/", str(Path(torch.__file__).parent) + "/"
+    ours = str(PACKAGE) + "/", str(Path(torch.__file__).parent) + "/", "<eval_with_key>"
     frame = [each for each in traceback.extract_stack() if not each.filename.startswith(ours)][-1]
-    raise Error(f"{frame.filename}:{frame.lineno}: flex_attention {problem}\n    {frame.line}")
+    place = f"{frame.filename}:{frame.lineno}"
+    raise Error(f"{place}: flex_attention {problem}\n    {frame.line}") from None
 
 
-def _get_kind(dtype: torch.dtype) -> str:
-    return "bool" if dtype == torch.bool else "float" if dtype.is_floating_point else "int"
+def get_kind(dtype: torch.dtype) -> type:
+    if dtype.is_complex or dtype == torch.uint64:
+        refuse(f"cannot compute in {dtype}")
+    return bool if dtype == torch.bool else float if dtype.is_floating_point else int
 
 
-def as_argument(tensor: torch.Tensor) -> torch.Tensor:
-    """A captured tensor as the kernel takes it."""
-    if type_name(tensor.dtype) is None:
-        tensor = tensor.float() if tensor.is_floating_point() else tensor.int()
-    return tensor if tensor.ndim else tensor[None]
+def _get_bounds(dtype: torch.dtype) -> Bounds:
+    if get_kind(dtype) is not int:
+        return ANY
+    limits = torch.iinfo(dtype)
+    return limits.min, limits.max
 
 
-class Traced:
-    """Sends every operator, method and function of PyTorch to its trace, by name."""
-
-    trace: "Trace"
-    device = None
-    __hash__ = object.__hash__
-    # NumPy's numbers then leave their operators to this class.
-    __array_ufunc__ = None
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, inputs: Any, named: Any = None) -> Any:
-        flat = [*inputs, *(named or {}).values()]
-        flat += [x for each in flat if isinstance(each, tuple | list) for x in each]
-        trace = [each for each in flat if isinstance(each, Traced)][0].trace
-        name = function.__name__
-        if isinstance(function, torch._ops.OpOverloadPacket | torch._ops.OpOverload):
-            name = str(function)
-        elif name == "where" and function is torch.where:
-            name = "select"
-        return trace.call(name.strip("_") if name.endswith("__") else name, inputs, named or {})
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return lambda *inputs, **named: self.trace.call(name, (self, *inputs), named)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self.trace.call("getitem", (self, index), {})
-
-    def __bool__(self) -> NoReturn:
-        refuse("cannot branch on a score or an index; use torch.where, & and |")
-
-    def __index__(self) -> NoReturn:
-        refuse("cannot make a Python number of a score or an index; use PyTorch's functions")
-
-    __float__ = __int__ = __index__
+def _get_stored_type(dtype: torch.dtype) -> torch.dtype:
+    return dtype if type_name(dtype) else _WIDENED.get(dtype, torch.float32)
 
 
-def _add_operator(name: str, is_reflected: bool) -> None:
-    def operate(*operands: Any) -> Any:
-        return operands[0].trace.call(name, operands[::-1] if is_reflected else operands, {})
-
-    setattr(Traced, f"__{'r' * is_reflected}{name}__", operate)
-
-
-for _name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"]:
-    _add_operator(_name, False)
-    _add_operator(_name, True)
-for _name in ["lshift", "rshift", "matmul"]:
-    _add_operator(_name, False)
-    _add_operator(_name, True)
-for _name in ["eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert"]:
-    _add_operator(_name, False)
-
-
-class Symbol(Traced):
-    """One number for each score. `text` is a name or a literal."""
-
-    shape, ndim = (), 0
-
-    def __init__(
-        self, trace: "Trace", text: str, kind: str, uses: int = 0, is_natural: bool = False
-    ) -> None:
-        self.trace, self.text, self.kind, self.uses = trace, text, kind, uses
-        self.is_natural, self.dtype = is_natural, _DTYPES[kind]
-
-
-class Part(Traced):
-    """A captured tensor with only its first axes indexed."""
-
-    def __init__(self, trace: "Trace", tensor: torch.Tensor, indices: list[Symbol]) -> None:
-        self.trace, self.tensor, self.indices = trace, tensor, indices
-
-
-class Vector(Traced):
-    def __init__(self, trace: "Trace", items: list[Symbol]) -> None:
-        self.trace, self.items = trace, items
-
-
-class Trace:
-    def __init__(self) -> None:
-        # Each statement, and what it varies with.
-        self.lines: list[tuple[str, int]] = []
-        self.inputs: list[str] = []
-        # The inputs t0, t1 and so on.
-        self.captured: list[torch.Tensor] = []
-        self._names: dict[str, str] = {}
-
-    def emit(self, text: str, kind: str, uses: int, is_natural: bool = False) -> Symbol:
-        if text not in self._names:
-            self._names[text] = f"x{len(self.lines)}"
-            self.lines.append((f"{self._names[text]} = {text}", uses))
-        return Symbol(self, self._names[text], kind, uses, is_natural)
-
-    def take(self, function: str, result: Any, kind: str) -> Symbol:
-        """What one of the user's functions returned."""
-        if result is None or not isinstance(symbol := self._lift(result), Symbol):
-            raise Error(f"'{function}' must return one value for each score")
-        return self._convert(symbol, kind)
-
-    def _lift(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return self.load(value, [])
-        if isinstance(value, bool):
-            return Symbol(self, str(value), "bool")
-        if isinstance(value, numbers.Integral):
-            return Symbol(self, str(int(value)), "int", is_natural=int(value) >= 0)
-        if isinstance(value, numbers.Real):
-            return Symbol(self, "(inf - inf)" if math.isnan(value) else repr(float(value)), "float")
+def as_argument(value: Any, device: Any) -> Any:
+    """A captured tensor or a symbolic number, as the kernel takes it."""
+    if isinstance(value, torch.SymInt):
         return value
+    if isinstance(value, torch.SymFloat):
+        # The operator would be specialised to the value of a real scalar.
+        return torch.full((1,), value, dtype=torch.float32, device=device)
+    if (stored := _get_stored_type(value.dtype)) != value.dtype:
+        value = value.to(stored)
+    # As in PyTorch, a lone number may lie on the CPU.
+    if device is not None and value.device != device and value.numel() == 1:
+        value = value.to(device)
+    return value if value.ndim else value[None]
 
-    def _convert(self, x: Symbol, kind: str) -> Symbol:
-        if x.kind == kind:
+
+def _bound(op: str, x: Bounds, y: Bounds) -> Bounds:
+    if op in _FOLDS or (op == "//" and y[0] > 0):
+        corners = [a // b if op == "//" else _FOLDS[op](a, b) for a in x for b in y]
+        low, high = min(corners), max(corners)
+        return (low, high) if ANY[0] <= low and high <= ANY[1] else ANY
+    if op == "%":
+        return min(y[0] + 1, 0), max(y[1] - 1, 0)
+    if op == ">>" or (op == "//" and y[0] == 0):
+        return min(x[0], 0), max(x[1], 0)
+    if op == "&" and max(x[0], y[0]) >= 0:
+        return 0, min([high for low, high in (x, y) if low >= 0])
+    if op in "&|^":
+        bits = max([max(~low, high).bit_length() for low, high in (x, y)])
+        return 0 if min(x[0], y[0]) >= 0 else -(2**bits), 2**bits - 1
+    return ANY
+
+
+def _operator(op: str, is_reflected: bool = False) -> Callable[["Symbol", Any], "Symbol"]:
+    def operate(self: "Symbol", other: Any) -> "Symbol":
+        other = self.alike(other)
+        return other.combine(op, self) if is_reflected else self.combine(op, other)
+
+    return operate
+
+
+@dataclass(slots=True, eq=False)
+class Symbol:
+    """An f32, an i64 or a truth value. Its operators are the language's, between equal kinds."""
+
+    lines: "Lines"
+    # A name or a literal.
+    text: str
+    kind: type
+    uses: int = 0
+    bounds: Bounds = ANY
+    # Only a literal has one.
+    value: Any = None
+    # Whether it stands for a float64, some of whose bits it lacks.
+    is_rough: bool = False
+    # Whether it is a multiple of a sum from the tensor cores, which stays in f32.
+    is_wide: bool = False
+
+    def alike(self, other: Any) -> "Symbol":
+        return other if isinstance(other, Symbol) else self.lines.lift(self.kind(other))
+
+    def combine(self, op: str, other: "Symbol") -> "Symbol":
+        if self.kind is int and op in _FOLDS and None not in (self.value, other.value):
+            return self.alike((_FOLDS[op](self.value, other.value) - ANY[0]) % 2**64 + ANY[0])
+        # and_masks and or_masks start from these.
+        if (self.text, op) in (("True", "&"), ("False", "|")):
+            return other
+        text = f"{self.text} {op} {other.text}"
+        if op in ("<", "<=", ">", ">=", "==", "!="):
+            return self.lines.emit(text, bool, [self, other])
+        bounds = _bound(op, self.bounds, other.bounds) if self.kind is int else ANY
+        return self.lines.emit(text, self.kind, [self, other], bounds)
+
+    __add__, __radd__ = _operator("+"), _operator("+", True)
+    __sub__, __rsub__ = _operator("-"), _operator("-", True)
+    __mul__, __rmul__ = _operator("*"), _operator("*", True)
+    __truediv__, __rtruediv__ = _operator("/"), _operator("/", True)
+    __floordiv__, __mod__ = _operator("//"), _operator("%")
+    __and__, __or__, __xor__ = _operator("&"), _operator("|"), _operator("^")
+    __lshift__, __rshift__ = _operator("<<"), _operator(">>")
+    __lt__, __le__ = _operator("<"), _operator("<=")
+    __gt__, __ge__ = _operator(">"), _operator(">=")
+    equals, differs = _operator("=="), _operator("!=")
+
+    def __neg__(self) -> "Symbol":
+        if self.value is not None:
+            return self * -1 if self.kind is int else self.alike(-self.value)
+        return self.lines.emit(f"-{self.text}", self.kind, [self], _bound("-", (0, 0), self.bounds))
+
+    def __invert__(self) -> "Symbol":
+        bounds = ~self.bounds[1], ~self.bounds[0]
+        return self.lines.emit(f"~{self.text}", self.kind, [self], bounds)
+
+    def __abs__(self) -> "Symbol":
+        low, high = self.bounds
+        bounds = (0, max(-low, high)) if low > ANY[0] else ANY
+        return self.lines.emit(f"abs({self.text})", self.kind, [self], bounds)
+
+    def apply(self, function: str) -> "Symbol":
+        return self.lines.emit(f"{function}({self.text})", float, [self])
+
+    def extreme(self, function: str, other: Any) -> "Symbol":
+        """`function` is maximum or minimum."""
+        other = self.alike(other)
+        low, high = map(max if function == "maximum" else min, self.bounds, other.bounds)
+        text = f"{function}({self.text}, {other.text})"
+        return self.lines.emit(text, self.kind, [self, other], (low, high))
+
+    def choose(self, x: Any, y: Any) -> "Symbol":
+        """`x` where this holds, and `y` elsewhere. One of them may be a Python number."""
+        first, second = (x, x.alike(y)) if isinstance(x, Symbol) else (y.alike(x), y)
+        if self.value is not None:
+            return first if self.value else second
+        ends = first.bounds + second.bounds
+        text = f"where({self.text}, {first.text}, {second.text})"
+        return self.lines.emit(text, first.kind, [self, first, second], (min(ends), max(ends)))
+
+    def as_kind(self, kind: type) -> "Symbol":
+        if self.kind is kind:
+            return self
+        if self.value is not None and (kind is not int or abs(self.value) < ANY[1]):
+            return self.lines.lift(kind(self.value))
+        if kind is bool:
+            return self.differs(0)
+        bounds = (0, 1) if self.kind is bool and kind is int else ANY
+        return self.lines.emit(
+            f"{'i64' if kind is int else 'f32'}({self.text})", kind, [self], bounds
+        )
+
+    def cast(self, dtype: torch.dtype) -> "Symbol":
+        """What a tensor of this type would hold."""
+        x = self.as_kind(get_kind(dtype))
+        if x.kind is int:
+            low, high = _get_bounds(dtype)
+            if low <= x.bounds[0] and x.bounds[1] <= high:
+                return x
+            span = high - low + 1
+            if x.value is not None:
+                return x.alike((x.value - low) % span + low)
+            # The compiler can bound a remainder over a block, but not a cast.
+            return (x + -low) % span - -low if low else x % span
+        if dtype == torch.float64:
+            is_exact = self.kind is not int or max(map(abs, self.bounds)) <= 2**24
+            return x if is_exact else replace(x, is_rough=True)
+        if x.kind is bool:
             return x
-        if kind == "float" and x.text.lstrip("-").isdigit():
-            return Symbol(self, x.text + ".0", kind)
-        text = {"bool": "{} != 0", "int": "i64({})", "float": "f32({})"}[kind].format(x.text)
-        return self.emit(text, kind, x.uses, x.kind == "bool")
+        if dtype.itemsize == 4:
+            return replace(x, is_rough=False) if x.is_rough else x
+        if x.value is not None:
+            return x.alike(torch.tensor(x.value, dtype=torch.float32).to(dtype).item())
+        if type_name(dtype) is None:
+            refuse(f"cannot compute in {dtype}")
+        return self.lines.emit(f"f32({type_name(dtype)}({x.text}))", float, [x])
 
-    def _capture(self, tensor: torch.Tensor) -> str:
-        known = [i for i, each in enumerate(self.captured) if each is tensor]
-        if known:
-            return f"t{known[0]}"
-        if tensor.is_complex() or tensor.ndim > MAX_RANK:
-            refuse(f"cannot read a tensor of {tensor.dtype} with {tensor.ndim} axes")
+
+class Lines:
+    """The statements and inputs that the two functions add to the kernel."""
+
+    def __init__(self) -> None:
+        # The inputs t0, t1 and so on: their declarations, and tensors or symbolic numbers.
+        self.inputs: list[str] = []
+        self.captured: list[Any] = []
+        self._statements: dict[str, tuple[str, int]] = {}
+        self._is_learning = torch.is_grad_enabled()
+
+    def emit(
+        self, text: str, kind: type, sources: Sequence[Symbol], bounds: Bounds = ANY
+    ) -> Symbol:
+        uses = 0
+        for source in sources:
+            uses |= source.uses
+        uses &= ~0 if kind is float else ROWS | COLS
+        name, _ = self._statements.setdefault(text, (f"x{len(self._statements)}", uses))
+        return Symbol(self, name, kind, uses, bounds)
+
+    def list_needed(self, *results: Symbol) -> list[tuple[str, int]]:
+        """Each statement that the results need, and what it depends on."""
+        needed, found = {result.text for result in results}, []
+        for text, (name, uses) in reversed(self._statements.items()):
+            if name in needed:
+                needed.update(_NAME.findall(text))
+                found.append((f"{name} = {text}", uses))
+        return found[::-1]
+
+    def lift(self, number: Any) -> Symbol:
+        if isinstance(number, torch.SymInt):
+            return Symbol(self, self._declare(number, "i64"), int)
+        if isinstance(number, torch.SymFloat):
+            return self.emit(self._declare(number, "f32[1]") + "[0]", float, [])
+        if isinstance(number, bool | torch.SymBool):
+            return Symbol(self, str(bool(number)), bool, value=bool(number))
+        if isinstance(number, int) and ANY[0] <= number <= ANY[1]:
+            text = str(number) if number > ANY[0] else f"({number + 1} - 1)"
+            return Symbol(self, text, int, bounds=(number, number), value=number)
+        if not isinstance(number, float):
+            refuse(f"cannot compute with the number {number}")
+        near = (
+            math.copysign(math.inf, number) if abs(number) > LARGEST_F32 * (1 + 2**-25) else number
+        )
+        text = "(inf - inf)" if math.isnan(number) else repr(float(near))
+        return Symbol(self, text, float, value=number)
+
+    def _declare(self, value: Any, declaration: str) -> str:
+        for i, known in enumerate(self.captured):
+            if known is value:
+                return f"t{i}"
         name = f"t{len(self.captured)}"
-        self.captured.append(tensor)
-        dtype = type_name(tensor.dtype) or ("f32" if tensor.is_floating_point() else "i32")
-        extents = ", ".join([f"{name.upper()}_{axis}" for axis in range(max(tensor.ndim, 1))])
-        self.inputs.append(f"{name}: {dtype}[{extents}]")
+        self.captured.append(value)
+        self.inputs.append(f"{name}: {declaration.format(name.upper())}")
         return name
 
-    def _spell_indices(self, name: str, indices: Sequence[Symbol]) -> list[str]:
-        """As in PyTorch, a negative one counts from the end."""
-        texts = []
-        for axis, x in enumerate(indices):
-            if not isinstance(x, Symbol) or x.kind != "int":
-                refuse("indexes a tensor with whole numbers only")
-            wrapped = f"where({x.text} < 0, {x.text} + {name.upper()}_{axis}, {x.text})"
-            texts.append(x.text if x.is_natural else self.emit(wrapped, "int", x.uses).text)
-        return texts
+    def capture(self, tensor: torch.Tensor) -> str:
+        if tensor.ndim > MAX_RANK:
+            refuse(f"cannot read a tensor of {tensor.ndim} axes")
+        extents = ", ".join([f"{{0}}_{axis}" for axis in range(max(tensor.ndim, 1))])
+        return self._declare(tensor, f"{type_name(_get_stored_type(tensor.dtype))}[{extents}]")
 
-    def load(self, tensor: torch.Tensor, indices: Sequence[Any]) -> Any:
-        indices = [self._lift(index) for index in indices]
-        if len(indices) > tensor.ndim:
-            refuse(f"got {len(indices)} indices for a tensor of {tensor.ndim} axes")
-        if len(indices) < tensor.ndim:
-            return Part(self, tensor, list(indices))
-        name, kind = self._capture(tensor), _get_kind(tensor.dtype)
-        texts = self._spell_indices(name, indices) or ["0"]
-        ranges = [text for text, x in zip(texts, indices, strict=False) if x.uses]
-        # Ranges load whole tiles and vectors. Anything else is a gather.
-        if ranges in (["rows"], ["cols.T"], ["rows", "cols.T"]):
-            text = f"{name}[{', '.join(texts).replace('cols.T', 'cols')}]"
-            text += ".T" if ranges == ["cols.T"] else ""
-        else:
-            text = f"{name}[{', '.join(['rows + 0' if x == 'rows' else x for x in texts])}]"
-        is_narrow = (kind == "float" and tensor.itemsize < 4) or tensor.dtype == torch.uint32
-        text = f"{'f32' if kind == 'float' else 'i64'}({text})" if is_narrow else text
-        return self.emit(text, kind, _join_uses(indices))
+    def spell_size(self, tensor: torch.Tensor, axis: int) -> str:
+        return f"{self.capture(tensor).upper()}_{axis}"
 
-    def call(self, name: str, inputs: Sequence[Any], named: dict[str, Any]) -> Any:
-        if name == "getitem":
-            return self._index(inputs[0], inputs[1])
-        if name[0] == "r" and hasattr(Traced, f"__{name}__") and name != "rshift":
-            name, inputs = name[1:], inputs[::-1]
-        if name in ("to", "type", "type_as") or name in _CASTS:
-            options = [_CASTS.get(name), *inputs[1:], *named.values()]
-            options = [getattr(x, "dtype", x) for x in options]
-            dtypes = [x for x in options if isinstance(x, torch.dtype)]
-            name, inputs, named = "cast", inputs[:1], {"dtype": dtypes[0] if dtypes else None}
-        if name in _UNCHANGED:
-            return inputs[0]
-        values = [self._lift(each) for each in inputs]
-        if name in ("dot", "matmul", "inner") and len(values) == 2:
-            return self._dot(*values)
-        if any(isinstance(each, Part | Vector) for each in values):
-            return self._call_on_vectors(name, values, named)
-        try:
-            return self._call_on_symbols(SYNONYMS.get(name, name), values, named)
-        except (TypeError, IndexError):
-            pass
-        refuse(f"cannot translate '{name}' with these arguments")
-
-    def _call_on_symbols(self, name: str, values: list[Any], named: dict[str, Any]) -> Any:
-        if name in ("add", "sub") and "alpha" in named:
-            values, named = [values[0], values[1] * named["alpha"]], {}
-        if name in COMPOSED:
-            return COMPOSED[name](*values, **named)
-        if name in SPELLED:
-            return self._spell(name, [*values, *map(self._lift, named.values())])
-        if name in ("where", "select"):
-            values = [*values, *map(self._lift, named.values())]
-            condition, x, y = values if name == "select" else (values[1], values[0], values[2])
-            x, y = self._promote([x, y], "bool")
-            text = f"where({self._convert(condition, 'bool').text}, {x.text}, {y.text})"
-            return self.emit(text, x.kind, _join_uses(values), x.is_natural and y.is_natural)
-        if name == "cast":
-            return self._cast(values[0], named["dtype"])
-        if (fill := name.removeprefix("new_").removesuffix("_like")) != name:
-            value = {"ones": 1, "zeros": 0}.get(fill, named.get("fill_value", values[-1]))
-            if fill in ("ones", "zeros", "full"):
-                kind = _get_kind(named.get("dtype") or values[0].dtype)
-                is_flag = kind == "bool" and isinstance(value, int)
-                return self._convert(self._lift(bool(value) if is_flag else value), kind)
-        refuse(f"cannot translate '{name}'")
-
-    def _promote(self, values: Sequence[Symbol], least: str) -> list[Symbol]:
-        if not all(isinstance(each, Symbol) for each in values):
-            raise TypeError
-        kind = _KINDS[max([_KINDS.index(least)] + [_KINDS.index(x.kind) for x in values])]
-        return [self._convert(each, kind) for each in values]
-
-    def _spell(self, name: str, values: list[Symbol]) -> Symbol:
-        takes, gives, pattern = SPELLED[name]
-        if len(values) != pattern.count("{}"):
-            raise TypeError
-        if takes == "bool":
-            values = [self._convert(each, "bool") for each in self._promote(values, "bool")]
-        values = self._promote(values, {"number": "int", "any": "bool"}.get(takes, takes))
-        texts, naturals = [x.text for x in values], [x.is_natural for x in values]
-        # and_masks and or_masks start from these.
-        if (pattern, texts[0]) in (("{} & {}", "True"), ("{} | {}", "False")):
-            return values[1]
-        is_natural = (
-            name == "abs"
-            or (name in _KEEP_NATURAL and all(naturals))
-            or (name in ("maximum", "bitwise_and") and any(naturals))
-            or (name == "remainder" and naturals[1])
-        )
-        kind = gives or values[0].kind
-        return self.emit(pattern.format(*texts), kind, _join_uses(values), is_natural)
-
-    def _cast(self, x: Symbol, dtype: torch.dtype | None) -> Symbol:
-        if dtype is None:
-            return x
-        x = self._convert(x, _get_kind(dtype))
-        if x.kind == "float" and dtype.itemsize < 4:
-            return self.emit(f"f32({type_name(dtype)}({x.text}))", "float", x.uses)
+    def _read(self, text: str, tensor: torch.Tensor, indices: Sequence[Symbol]) -> Symbol:
+        x = self.emit(text, get_kind(tensor.dtype), indices, _get_bounds(tensor.dtype))
+        x.uses |= LEARNED if self._is_learning and tensor.requires_grad else 0
+        x.is_rough = tensor.dtype == torch.float64
         return x
 
-    def _index(self, source: Any, index: Any) -> Any:
-        indices = list(index) if isinstance(index, tuple) else [index]
-        while indices and (indices[-1] is Ellipsis or _is_whole_slice(indices[-1])):
-            indices.pop()
-        if isinstance(source, Part):
-            return self.load(source.tensor, source.indices + indices)
-        if isinstance(source, Vector) and isinstance(index, int):
-            return source.items[index]
-        if not isinstance(source, torch.Tensor):
-            refuse("can index only captured tensors")
-        return self.load(source, indices)
+    def load(self, tensor: torch.Tensor, indices: Sequence[Symbol]) -> Symbol:
+        name, texts = self.capture(tensor), [x.text for x in indices] or ["0"]
+        varying = [x.text for x in indices if x.uses]
+        # Ranges load whole tiles and vectors. Anything else is a gather.
+        if varying in (["rows"], ["cols.T"], ["rows", "cols.T"]):
+            text = f"{name}[{', '.join(texts).replace('cols.T', 'cols')}]"
+            text += ".T" if varying == ["cols.T"] else ""
+        else:
+            # `rows + 1` is a range too, and a second range would run across. A cast is no range.
+            if [x.uses for x in indices].count(ROWS) > 1:
+                texts = [f"i64({x.text})" if x.uses == ROWS else x.text for x in indices]
+            text = f"{name}[{', '.join(texts)}]"
+        if tensor.is_floating_point() and tensor.itemsize < 4:
+            text = f"f32({text})"
+        return self._read(f"i64({text})" if tensor.dtype == torch.uint32 else text, tensor, indices)
 
-    def _unroll(self, x: Any) -> list[Symbol]:
-        if not isinstance(x, Part):
-            return x.items if isinstance(x, Vector) else [x]
-        if len(x.indices) + 1 != x.tensor.ndim or not 0 < x.tensor.shape[-1] <= _LONGEST_VECTOR:
-            refuse(f"takes numbers, and vectors of at most {_LONGEST_VECTOR}; index each axis")
-        return [self.load(x.tensor, [*x.indices, i]) for i in range(x.tensor.shape[-1])]
-
-    def _call_on_vectors(self, name: str, values: list[Any], named: dict[str, Any]) -> Any:
-        if name in _FOLDS:
-            fold = _FOLDS[name]
-            return functools.reduce(
-                lambda *pair: self.call(fold, pair, {}), self._unroll(values[0])
-            )
-        lists = [self._unroll(each) for each in values]
-        length = max([len(each) for each in lists])
-        if any(len(each) not in (1, length) for each in lists):
-            refuse(f"got vectors of different lengths for '{name}'")
-        rows = [[each[i % len(each)] for each in lists] for i in range(length)]
-        return Vector(self, [self.call(name, row, named) for row in rows])
-
-    def _dot(self, x: Any, y: Any) -> Any:
-        """A query's vector times a key's goes to the tensor cores."""
-        for left, right in ((x, y), (y, x)):
-            if _is_row_of(left, "rows") and _is_row_of(right, "cols.T"):
-                tiles = [self._spell_rows(each) for each in (left, right)]
-                if left.tensor.dtype == right.tensor.dtype:
-                    return self.emit(f"dot({tiles[0]}, {tiles[1]}.T)", "float", ROWS | COLS)
-        return (x * y).sum()
-
-    def _spell_rows(self, part: Part) -> str:
-        name = self._capture(part.tensor)
-        texts = ", ".join(self._spell_indices(name, part.indices)).replace("cols.T", "cols")
-        text = f"{name}[{texts}, 0:{part.tensor.shape[-1]}]"
-        return self.emit(text, "float", _join_uses(part.indices)).text
-
-
-def _join_uses(values: Sequence[Symbol]) -> int:
-    return sum([axis for axis in (ROWS, COLS) if any(x.uses & axis for x in values)])
-
-
-def _is_whole_slice(index: Any) -> bool:
-    return isinstance(index, slice) and index.start is index.stop is index.step is None
-
-
-def _is_row_of(part: Any, positions: str) -> bool:
-    return (
-        isinstance(part, Part)
-        and part.tensor.is_floating_point()
-        and len(part.indices) + 1 == part.tensor.ndim
-        and [x.text for x in part.indices if x.uses] == [positions]
-    )
+    def load_rows(self, tensor: torch.Tensor, indices: Sequence[Symbol]) -> Symbol:
+        """A tile in the tensor's own type, with its last axis across. Only a dot may take it."""
+        texts = ", ".join([x.text for x in indices]).replace("cols.T", "cols")
+        text = f"{self.capture(tensor)}[{texts}, 0:{int(tensor.shape[-1])}]"
+        return self._read(text, tensor, indices)
