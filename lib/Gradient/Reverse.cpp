@@ -130,8 +130,12 @@ static Value hoistFlag(Value flag, Operation *around) {
 }
 
 void Reverser::reverseBranch(Scope &scope, scf::IfOp branch) {
+  // A dot passes its gradient to what its operand is the transpose of.
   Values captured = llvm::filter_to_vector<6>(
-      getInputs(branch), [&](Value value) { return varying.contains(value); });
+      getSources(
+          getInputs(branch).getArrayRef(),
+          [](Value value) { return !value.getDefiningOp<TransposeOp>(); }),
+      [&](Value value) { return varying.contains(value); });
   auto types = llvm::map_to_vector(
       captured, [](Value value) { return getGradientType(value.getType()); });
   auto back =

@@ -27,6 +27,9 @@ def pytest_generate_tests(metafunc):
             seeds |= {289, 405, 1081, 2921}
             # Staged tiles whose last readers come in the other order, a phi of several results.
             seeds |= {3496, 2125}
+        if metafunc.function.__name__ == "test_any_gradient":
+            # An empty loop within another, a branch that uses a transpose from outside.
+            seeds |= {63, 184, 1176}
         metafunc.parametrize("program_seed", sorted(seeds))
 
 

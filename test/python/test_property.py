@@ -124,8 +124,9 @@ def compare_gradients(program, kernel, device, inputs, outputs, wanted):
     unrounded = differentiate_reference(torch.double)[1]
     step, off = max(4 * torch.finfo(program.dtype).eps, 1e-4), {}
     for name, ours, truth, other in zip(wanted, gradients, truths, unrounded, strict=True):
-        # The last term is for what is left where terms cancel.
-        allowed = 3 * (truth - other).norm() + step * (truth.norm() + 0.1 * truth.numel() ** 0.5)
+        # What is left where terms cancel, as all do for a softmax of one key.
+        rest = (0.1 if truth.norm() > 1e-9 else 1) * truth.numel() ** 0.5
+        allowed = 3 * (truth - other).norm() + step * (truth.norm() + rest)
         if not (error := (ours - truth).norm()) <= allowed:
             off[name] = f"{error:.3g} of {truth.norm():.3g}, where {allowed:.3g} is allowed"
     return off
