@@ -31,7 +31,13 @@ fresh/bin/pip install --quiet --disable-pip-version-check "$wheel" numpy
 export PATH=$scratch/fresh/bin:/usr/bin:/bin CUDA_HOME=$scratch
 attn-translate "$checkout/examples/attention.attn" -o attention.cubin
 attn-translate "$checkout/examples/attention.attn" | attn-opt --attn-pipeline -o /dev/null
-attn-translate "$checkout/examples/attention.attn" --explain | grep HGMMA >/dev/null
+# That ptxas is the newest. The inner loops are shaped for an older one, and must suit it too.
+for width in 64 128 256; do
+  attn-translate "$checkout/examples/attention.attn" -D D=$width --explain >explained 2>warned
+  grep -q HGMMA explained
+  grep -q '^spills: 0 bytes' explained
+  [[ ! -s warned ]] || { cat warned && false; }
+done
 attn-run attention.cubin --device=interpreter --shape B=1,H=1,G=1,M=9,N=9
 python -c '
 import attn, numpy
