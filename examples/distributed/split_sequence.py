@@ -39,7 +39,7 @@ def attend_across_ranks(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> to
         for owner in range(rank + 1)
     ]
     outputs, lses = zip(*parts, strict=True)
-    return attn.merge(outputs, lses)[0]
+    return attn.merge(outputs, lses, transposed=False)[0]
 
 
 def main() -> None:

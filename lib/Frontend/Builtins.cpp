@@ -34,7 +34,8 @@ static constexpr Signature kSignatures[] = {
     {"full", 3, 3, "", "rows, cols, value"},
     {"arange", 1, 1, "", "size"},
     {"online_softmax", 1, 1, "", "rows"},
-    {"tiles", 1, 2, "size aligned", "[start,] stop, size=..., aligned=False"},
+    {"tiles", 1, 2, "size aligned divides",
+     "[start,] stop, size=..., aligned=False, divides=..."},
     {"split", 1, 1, "size", "tiles(...), size=0"},
     {"paged", 2, 2, "size", "cache, table, size=..."},
     {"tile", 2, 2, "size", "start, stop, size=..."},
@@ -292,6 +293,13 @@ Object Translator::callLoopBuiltin(StringRef name, std::vector<Object> &args,
       return fail("'size' is a number from 1 to " + Twine(kMaxTileSide) +
                   " that is known at compile time");
     loop.order.tileSize = size.integer;
+  }
+  if (Object multiple = all.keywords.lookup("divides")) {
+    if (!multiple.isConstantInteger() || multiple.integer < 1 ||
+        multiple.integer % 64 != 0 || loop.order.tileSize)
+      return fail("'divides' takes the place of 'size', and is a multiple of "
+                  "64 that is known at compile time");
+    loop.order.multiple = multiple.integer;
   }
   if (Object aligned = all.keywords.lookup("aligned")) {
     if (aligned.kind != Object::Constant)

@@ -56,6 +56,8 @@ struct Order {
   bool isReversed = false, isAligned = false;
   /// The size of its ranges, if the source pins that.
   std::optional<int64_t> tileSize;
+  /// A number that the size must divide, if the compiler picks it.
+  std::optional<int64_t> multiple;
   OpenSize openSize = OpenSize::Block;
   /// If it may be split: the size of a part, or 0 for any.
   std::optional<int64_t> partSize;

@@ -250,12 +250,15 @@ Value Translator::makeDomain(const Object &iterable, const Node &target) {
                   ? Type(nameRange(order.tileSize.value_or(kPlaceholderSize),
                                    target.text))
                   : b.getI64Type();
-  return DomainOp::create(
+  auto domain = DomainOp::create(
       b, DomainType::get(b.getContext(), item), iterable.items[0].value,
       iterable.items[1].value, order.isReversed, order.isAligned,
       isTiled && !order.tileSize
           ? OpenSizeAttr::get(b.getContext(), order.openSize)
           : nullptr);
+  if (order.multiple)
+    domain->setAttr(kDividesAttribute, b.getI64IntegerAttr(*order.multiple));
+  return domain;
 }
 
 void Translator::assignItem(const Node &target, Value item,

@@ -78,9 +78,11 @@ Attribute Draft::getExtent(Value value) {
 void Draft::pin(Value item) {
   std::optional<OpenSize> open = getDomain(item).getOpen();
   SmallVector<KernelOp> kernels = getKernels();
+  bool isSmall =
+      open == OpenSize::Block || getDomain(item)->hasAttr(kDividesAttribute);
   if (StringAttr axis = getAxis(item); axis && open)
     for (KernelOp kernel : llvm::drop_begin(kernels))
-      pinAxis(kernel, axis, open == OpenSize::Block ? kGradientBlock : 128);
+      pinAxis(kernel, axis, isSmall ? kGradientBlock : 128);
 }
 
 static bool isReadIn(KernelOp kernel, StringRef name) {

@@ -103,6 +103,8 @@ Value NestBuilder::copyOwnerDomain(Value item) {
                              getExtentAt(b, store, item), false, false,
                              OpenSizeAttr::get(b.getContext(), open))
           : copyDomain(item, open);
+  if (Attribute multiple = getDomain(item)->getAttr(kDividesAttribute))
+    domain->setAttr(kDividesAttribute, multiple);
   // Under a causal mask the first keys have the most work, and the last items
   // start first.
   if (item == block)

@@ -67,6 +67,17 @@ std::string attn::shareOutOptions(StringRef options, ArrayRef<KernelOp> kernels,
   return llvm::join(kept, ",");
 }
 
+/// Whether each open size is one that the source allows.
+static bool isAllowed(KernelOp kernel, const Schedule &schedule) {
+  WalkResult result = kernel.walk([&](DomainOp domain) {
+    auto multiple = domain->getAttrOfType<IntegerAttr>(kDividesAttribute);
+    return WalkResult(failure(
+        multiple && domain.getOpen() &&
+        multiple.getInt() % getOpenSize(schedule, *domain.getOpen()) != 0));
+  });
+  return !result.wasInterrupted();
+}
+
 ScheduleSearch::ScheduleSearch(KernelOp kernel, const Target &target,
                                StringRef options)
     : kernel(kernel), target(target) {
@@ -76,7 +87,7 @@ ScheduleSearch::ScheduleSearch(KernelOp kernel, const Target &target,
     // Tiles that are meant for half an SM would leave a whole one idle.
     if (sharesSm && (schedule.residents == 1 || schedule.consumers > 1))
       continue;
-    if (!llvm::is_contained(waiting, schedule))
+    if (isAllowed(kernel, schedule) && !llvm::is_contained(waiting, schedule))
       waiting.push_back(schedule);
   }
 }
@@ -167,6 +178,10 @@ LogicalResult ScheduleSearch::settleForSpills(std::deque<Schedule> schedules) {
 }
 
 FailureOr<bool> ScheduleSearch::advance() {
+  if (waiting.empty() && !kernel.getSchedule())
+    return emitError(kernel.getLoc(),
+                     "the schedule's options give tiles a size that does not "
+                     "divide what their 'divides' says");
   std::deque<Schedule> all = waiting;
   while (!waiting.empty()) {
     Schedule schedule = waiting.front();

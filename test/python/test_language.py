@@ -277,3 +277,19 @@ kernel f(any: f32[N], round: f32) -> (all: f32[N]):
         all[rows] = gather * round * i8
 """)
     assert kernel(torch.ones(3, device=place), 3.0).tolist() == [12] * 3
+
+
+def test_an_open_size_that_divides_a_number():
+    source = """
+kernel f(x: f32[M, N]) -> (y: i32[M, N]):
+    for rows in parallel(tiles(M, divides=128)):
+        for cols in tiles(N, divides=64):
+            y[rows, cols] = i32(rows * 0 + cols.T * 0 + (rows.stop - rows.start) * 1000 + cols.stop - cols.start)
+"""
+    x = torch.zeros(384, 384)
+    rows, cols = divmod(attn.compile(source)(x).unique().item(), 1000)
+    assert 128 % rows == 0 and 64 % cols == 0
+    with pytest.raises(attn.Error, match="does not divide"):
+        attn.compile(source, schedule={"block": 48})(x)
+    with pytest.raises(attn.Error, match="multiple of 64"):
+        attn.compile(source.replace("=64", "=48"))(x)

@@ -21,13 +21,12 @@ _LARGEST_TILE, _SMALLEST_QUICK_TILE = 128, 16
 
 
 class Tiling(NamedTuple):
-    """The sizes of the blocks, and of the tiles where the compiler's own would not do."""
+    """The sizes of the blocks, and the arguments of `tiles` that keep each tile within one."""
 
     height: int
     width: int
-    rows: int | None = None
-    cols: int | None = None
-    schedule: str = ""
+    rows: str = ""
+    cols: str = ""
     # Whether the source itself must skip blocks.
     branches: bool = False
 
@@ -66,7 +65,7 @@ def choose_tiling(sizes: Any, query: Any, value: Any) -> Tiling:
     """A tile that reached into a block that is not listed would read it, and 0 × NaN is NaN.
 
     A pinned size also binds the backward pass, which wants other tiles. So blocks of 128 leave the
-    sizes open, and only rule out the schedules that would not divide them.
+    sizes open, among those that divide them.
     """
     height, width = map(int, sizes)
     keys, values, is_half = 128, 128, True
@@ -75,7 +74,7 @@ def choose_tiling(sizes: Any, query: Any, value: Any) -> Tiling:
         # The interpreter runs every block, whatever its mask.
         if getattr(query, "is_cpu", True) and Interpreter.stage == Stage.DESCRIPTION:
             rows, cols = [_find_divisor(size, _LARGEST_TILE) for size in (height, width)]
-            return Tiling(height, width, rows, cols, branches=True)
+            return Tiling(height, width, f", size={rows}", f", size={cols}", branches=True)
     if height % _LARGEST_TILE or width % _LARGEST_TILE:
         rows = _find_divisor(height, 64)
         cols = _find_divisor(width, 64 if is_half and keys + values <= 512 else 32)
@@ -84,12 +83,5 @@ def choose_tiling(sizes: Any, query: Any, value: Any) -> Tiling:
                 f"'block_mask' has blocks of {height} x {width}, so it runs in tiles of "
                 f"{rows} x {cols}, which is slow; use multiples of 64"
             )
-        return Tiling(height, width, rows, cols)
-    options = []
-    # Three consumers would take 192 rows.
-    if values <= (64 if is_half else 32) and keys <= (256 if is_half else 32):
-        options += ["consumers=2"] + ["backward.consumers=2"] * (keys <= 128)
-    # The query's gradient would take 48 keys.
-    if is_half and (keys > 192 or keys + values > 320) and max(keys, values) <= 256:
-        options.append("backward.block=32")
-    return Tiling(height, width, schedule=",".join(options))
+        return Tiling(height, width, f", size={rows}", f", size={cols}")
+    return Tiling(height, width, f", divides={height}", f", divides={width}")

@@ -1,8 +1,6 @@
 """Writes the kernel for a score function and a mask function, and runs it."""
 
-import dataclasses
 import functools
-import json
 from typing import Any, NamedTuple
 
 import torch
@@ -48,13 +46,8 @@ _known: dict[object, tuple[Kernel, list[int]]] = {}
 
 
 @functools.cache
-def _compile(text: str, schedule: str) -> Kernel:
-    source = Source("<string>", text)
-    if schedule:
-        # Only a tuning file may hold options for kernels that a call without gradients lacks.
-        tuning = json.dumps({"version": 1, "kernel": "flex", "schedule": schedule})
-        source = dataclasses.replace(source, tuning="flex.json", files={"flex.json": tuning})
-    return Kernel(get_program(source))
+def _compile(text: str) -> Kernel:
+    return Kernel(get_program(Source("<string>", text)))
 
 
 def _indent(depth: int, lines: list[str]) -> str:
@@ -95,13 +88,13 @@ def write(
     text = _KERNEL.format(
         inputs=_indent(1, [each + "," for each in trace.lines.inputs]),
         outputs=", max_scores: f32[B, H, M]" * has_peak,
-        rows=f", size={tiling.rows}" if tiling.rows else "",
-        cols=f", size={tiling.cols}" if tiling.cols else "",
+        rows=tiling.rows,
+        cols=tiling.cols,
         outer=_indent(2, outer),
         inner=_indent(3, inner),
         stores=_indent(2, ["max_scores[b, h, rows] = peak"] * has_peak),
     )
-    return Written(_compile(text, tiling.schedule), trace.lines.captured)
+    return Written(_compile(text), trace.lines.captured)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -20,7 +20,7 @@ from .._core.errors import Error
 from .flex_aten import NeedsValue, Translator, capture, flatten, map_tensors
 from .flex_symbols import COLS, LEARNED, POSITION, ROWS, SCORE, Lines, Symbol, refuse
 from .flex_tensors import Memory
-from .torch import _is_transformed, _is_watched
+from .torch import is_transformed, is_watched
 from .torch_operator import is_tracing
 
 # A trace is made anew if one of these answers changes.
@@ -124,7 +124,7 @@ class Trace(torch.overrides.TorchFunctionMode):
         self._level = torch._C._functorch.maybe_current_level()
         self._own: dict[int, torch.Tensor] = {}
         self._versions: dict[int, tuple[torch.Tensor, int]] = {}
-        is_seen = _is_watched() or _is_transformed() or torch._C._is_any_autocast_enabled()
+        is_seen = is_watched() or is_transformed() or torch._C._is_any_autocast_enabled()
         self._hide = _hidden if is_seen else _unguarded
         self._guard = _Guard(self._memory)
         uses = ROWS | COLS | SCORE | LEARNED * is_learning

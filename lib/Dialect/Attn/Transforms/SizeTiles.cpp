@@ -100,7 +100,7 @@ Value Tiling::getItem(Value index, int64_t granule) {
   auto type = RangeType::get(b.getContext(), size);
   if (!granule || granule % 16 != 0 || domain.getAligned() ||
       domain.getReversed() || domain->hasAttr(kObservedAttribute) ||
-      llvm::isPowerOf2_64(size))
+      domain->hasAttr(kDividesAttribute) || llvm::isPowerOf2_64(size))
     return RangeOp::create(b, type, first, stop,
                            origin == start ? nullptr : start);
   Value covered = b.mul(b.widen(count), size);

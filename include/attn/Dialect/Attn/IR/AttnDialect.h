@@ -94,6 +94,8 @@ ProgramOp getProgram(ModuleOp module);
 bool isOpen(KernelOp kernel);
 
 int64_t getOpenSize(const Schedule &schedule, OpenSize size);
+/// On an open domain, a number that the size of its ranges must divide.
+constexpr StringLiteral kDividesAttribute = "attn.divides";
 
 /// Gives an `attn.for` or `attn.forall` its block, and moves `b` into it.
 Block *createLoopBody(OpBuilder &b, Operation *loop);
