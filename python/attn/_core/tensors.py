@@ -117,12 +117,22 @@ class Framework(abc.ABC):
 
 
 frameworks: list[Framework] = []
+# Why a library that has been imported is not among them, by the name of its package.
+failures: dict[str, Error] = {}
+
+
+def check_library(library: str) -> None:
+    if failure := failures.get(library):
+        raise Error(str(failure)) from failure.__cause__
 
 
 def find_framework(value: object) -> Framework | None:
     for framework in frameworks:
         if isinstance(value, framework.tensor_type):
             return framework
+    if failures and hasattr(value, "__dlpack__"):
+        for kind in type(value).__mro__:
+            check_library(kind.__module__.partition(".")[0])
     return None
 
 
@@ -146,6 +156,12 @@ def get_type(name: str, tensor: Tensor) -> str:
     return dtype
 
 
+def _import(library: str) -> Any:
+    module = importlib.import_module(library)
+    check_library(library)
+    return module
+
+
 def adopt(name: str, value: Any) -> Any:
     """Views an array of a framework that has no integration, through DLPack."""
     if find_framework(value) or isinstance(value, int | float):
@@ -156,8 +172,8 @@ def adopt(name: str, value: Any) -> Any:
         return value
     try:
         if value.__dlpack_device__()[0] != 1:
-            return importlib.import_module("torch").from_dlpack(value)
-        numpy = importlib.import_module("numpy")
+            return _import("torch").from_dlpack(value)
+        numpy = _import("numpy")
         # NumPy takes no bf16 or FP8 through DLPack, but JAX gives them as types of its own.
         is_own_type = isinstance(getattr(value, "dtype", None), numpy.dtype)
         return numpy.asarray(value) if is_own_type else numpy.from_dlpack(value)
