@@ -3,13 +3,12 @@
 `--all-models` tries every architecture of the installed Transformers.
 """
 
-import contextlib
-import signal
 from unittest import mock
 
 import attn
 import pytest
 import torch
+from attn._core.gradient import DETERMINISTIC
 from attn._functions import shipped
 
 transformers = pytest.importorskip("transformers")
@@ -44,37 +43,18 @@ def pytest_generate_tests(metafunc):
         )
 
 
-@pytest.fixture
-def impatient():
-    def give_up(*_):
-        raise TimeoutError
-
-    previous = signal.signal(signal.SIGALRM, give_up)
-    signal.setitimer(signal.ITIMER_REAL, 60, 1)
-    yield
-    signal.setitimer(signal.ITIMER_REAL, 0)
-    signal.signal(signal.SIGALRM, previous)
-
-
 def run_eagerly(architecture):
     """A configuration that eager can run, and its results by padding."""
-    failure = None
-    try:
-        configs = list(tiny_models.list_configs(architecture))
-    except Exception as error:
-        configs, failure = [], error
-    for make_config in configs:
-        try:
-            model = tiny_models.build(architecture, config := make_config(), "eager")
-            paddings = (None, "left", "right")
-            return config, {padding: tiny_models.run(model, padding) for padding in paddings}
-        except Exception as error:
-            failure = failure or error
-    assert architecture not in SAMPLE, failure
-    pytest.skip(f"no tiny model runs with eager: {failure!r:.100}")
+
+    def attempt(config):
+        model = tiny_models.build(architecture, config, "eager")
+        return {padding: tiny_models.run(model, padding) for padding in (None, "left", "right")}
+
+    return tiny_models.find_config(architecture, attempt, architecture in SAMPLE)
 
 
-def test_eagers_logits_or_a_refusal(architecture, record_property, impatient):
+@tiny_models.impatience()
+def test_eagers_logits_or_a_refusal(architecture, record_property):
     config, expected = run_eagerly(architecture)
     try:
         model = tiny_models.build(architecture, config, "attn")
@@ -178,21 +158,6 @@ def make_tiny(architecture, place):
     return tiny_models.build(architecture, config, "attn").to(place)
 
 
-@contextlib.contextmanager
-def watching():
-    """Lists the shipped kernels that run. No mask may be built."""
-    from attn._integrations import torch_shortcut, transformers_mask
-
-    torch_shortcut.forms.clear()
-    with (
-        mock.patch.object(shipped, "run", wraps=shipped.run) as run,
-        mock.patch.object(transformers_mask, "build_numbers", side_effect=AssertionError),
-        mock.patch.object(transformers.masking_utils, "eager_mask", side_effect=AssertionError),
-    ):
-        yield (kernels := set())
-    kernels.update(call.args[0] for call in run.call_args_list)
-
-
 @pytest.mark.parametrize("layout", ["left", "right", "packed"])
 @pytest.mark.parametrize("architecture", ["mistral", "gemma2", "gpt_oss", "llama4_text", "t5"])
 def test_training_builds_no_mask(place, architecture, layout):
@@ -209,7 +174,7 @@ def test_training_builds_no_mask(place, architecture, layout):
         gradients = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
         return torch.cat([each.flatten() for each in gradients])
 
-    with watching() as kernels:
+    with tiny_models.watching() as kernels:
         ours = differentiate(model)
     theirs = differentiate(tiny_models.build(architecture, model.config, "eager").to(place))
     assert kernels == {shipped.ATTENTION} and (ours - theirs).norm() <= 1e-3 * theirs.norm()
@@ -240,34 +205,10 @@ def test_generation_decodes(place, architecture, cache):
         options["compile_config"]._compile_all_devices = True
         ours = generate(model, tokens, **options)
     else:
-        with watching() as kernels:
+        with tiny_models.watching() as kernels:
             ours = generate(model, tokens, **options)
         assert kernels == {shipped.ATTENTION, shipped.DECODE}
     torch.testing.assert_close(ours, expected, atol=1e-3, rtol=1e-3)
-
-
-@pytest.mark.parametrize("architecture", ["llama", "mistral"])
-def test_generate_batch(place, architecture):
-    if not hasattr(transformers.ContinuousBatchingConfig, "page_size"):
-        pytest.skip("this Transformers has no page size to set")
-    model = make_tiny(architecture, place)
-    prompts = [torch.randint(3, 99, (n,)).tolist() for n in (30, 3, 17)]
-    options = transformers.GenerationConfig(max_new_tokens=5, do_sample=False, eos_token_id=-1)
-    batching = transformers.ContinuousBatchingConfig(
-        num_blocks=32, max_batch_tokens=32, page_size=16
-    )
-    with watching() as kernels:
-        results = model.generate_batch(prompts, options, batching, progress_bar=False)
-    # Transformers gives no page table for a sliding window.
-    assert kernels >= {
-        shipped.VARLEN,
-        *[shipped.APPEND, shipped.DECODE] * (architecture == "llama"),
-    }
-    model.set_attn_implementation("eager")
-    assert len(results) == len(prompts)
-    for result in results.values():
-        tokens = torch.tensor([result.prompt_ids + result.generated_tokens], device=place)
-        assert model(tokens).logits[0, -6:-1].argmax(1).tolist() == result.generated_tokens
 
 
 def test_an_opaque_mask_works_with_one_warning():
@@ -278,3 +219,32 @@ def test_an_opaque_mask_works_with_one_warning():
     with pytest.warns(UserWarning, match="cannot see through") as caught:
         torch.testing.assert_close(model(tokens, mask).logits, expected)
     assert len(caught) == 1
+
+
+def attend(*inputs, **named):
+    """As a layer calls it."""
+    return transformers.AttentionInterface()["attn"](torch.nn.Identity(), *inputs, **named)[0]
+
+
+@pytest.mark.parametrize("queries", [3, 20])
+@pytest.mark.parametrize("has_mask", [False, True])
+def test_only_selected_keys_are_seen(place, queries, has_mask):
+    q, k, v = [torch.randn(2, 2, n, 16, device=place) for n in (queries, 20, 20)]
+    indices = torch.rand(2, queries, 20, device=place).argsort()[..., :5].int()
+    indices[..., 4] = -1
+    seen = (indices[..., None] == torch.arange(20, device=place)).any(2)[:, None]
+    mask = torch.randn(2, 1, queries, 20, device=place) * has_mask
+    expected = (q @ k.mT / 4 + mask).where(seen, -torch.inf).softmax(3) @ v
+    ours = attend(q, k, v, mask if has_mask else None, indices=indices)
+    torch.testing.assert_close(ours, expected.transpose(1, 2), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "queries, dtype", [(20, torch.float), (3, torch.float), (20, torch.double)]
+)
+def test_a_wish_for_determinism_reaches_the_kernel(queries, dtype):
+    q, k, v = [torch.randn(1, 2, n, 16, dtype=dtype, requires_grad=True) for n in (queries, 20, 20)]
+    for wish in (False, True):
+        with mock.patch.object(shipped, "run", wraps=shipped.run) as run:
+            attend(q, k, v, None, deterministic=wish)
+        assert run.call_args.args[2].get(DETERMINISTIC, False) == wish

@@ -1,11 +1,17 @@
 """A tiny random model, and inputs for it, for any architecture of Transformers."""
 
+import contextlib
 import copy
 import inspect
 import re
+import signal
+from unittest import mock
 
+import pytest
 import torch
 import transformers
+from attn._functions import shipped
+from attn._integrations import torch_shortcut, transformers_mask
 from transformers.models.auto import modeling_auto
 
 SMALL = {
@@ -32,6 +38,7 @@ ARCHITECTURES = {
 }
 # With random weights it draws durations that exhaust the memory.
 ARCHITECTURES.pop("vits", None)
+CAUSAL = sorted(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 MOST_PARAMETERS = 250_000_000
 
 
@@ -56,7 +63,31 @@ def shrink(settings, keep):
     return result
 
 
-def list_configs(architecture):
+def fill(settings):
+    """Gives sizes to what a configuration leaves for a checkpoint to say."""
+    sizes = {"head_dim": 16, "num_key_value_heads": 4, "n_shared_experts": 1}
+    sizes |= {"n_routed_experts": 4, "num_experts_per_tok": 2}
+    return settings | {name: size for name, size in sizes.items() if settings.get(name, 0) is None}
+
+
+def set_window(settings, size):
+    """Gives at least one layer a window of `size`, or with None takes all windows away."""
+    result = dict(settings)
+    if isinstance(settings.get("text_config"), dict):
+        return result | {"text_config": set_window(settings["text_config"], size)}
+    kinds = settings.get("layer_types")
+    # Where layers have types, a model makes a windowed mask even if no layer reads it.
+    result["sliding_window"] = size or (settings.get("sliding_window") if kinds else None)
+    if "use_sliding_window" in settings:
+        result.update(use_sliding_window=bool(size), max_window_layers=1)
+    if kinds and not size:
+        result["layer_types"] = [x.replace("sliding_attention", "full_attention") for x in kinds]
+    elif kinds and set(kinds) == {"full_attention"}:
+        result["layer_types"] = ["sliding_attention", *kinds[1:]]
+    return result
+
+
+def list_configs(architecture, edit=dict):
     """Smallest first. Sizes that depend on each other in other ways are better left alone."""
     config = transformers.AutoConfig.for_model(architecture)
     widths = {name for name, size in SMALL.items() if size in (64, 16, 8, 4)}
@@ -73,7 +104,11 @@ def list_configs(architecture):
         widths - mlps,
         set(SMALL),
     ):
-        yield lambda keep=keep: type(config).from_dict(shrink(config.to_dict(), keep))
+        yield lambda keep=keep: type(config).from_dict(edit(shrink(config.to_dict(), keep)))
+        if fill(config.to_dict()) != config.to_dict():
+            yield lambda keep=keep: type(config).from_dict(
+                edit(fill(shrink(config.to_dict(), keep)))
+            )
 
 
 def get_class(architecture):
@@ -81,8 +116,12 @@ def get_class(architecture):
     return getattr(transformers, name if isinstance(name, str) else name[0])
 
 
-def build(architecture, config, implementation):
-    model_class = get_class(architecture)
+def get_causal_class(architecture):
+    return getattr(transformers, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[architecture])
+
+
+def build(architecture, config, implementation, find_class=get_class):
+    model_class = find_class(architecture)
     if not isinstance(config, model_class.config_class):
         config = config.get_text_config()
 
@@ -97,6 +136,72 @@ def build(architecture, config, implementation):
         if weight.ndim == 2 and weight.is_floating_point() and "embed" not in name:
             weight.data.normal_(0, weight.shape[1] ** -0.5)
     return model.float().eval()
+
+
+@contextlib.contextmanager
+def impatience():
+    """Raises TimeoutError after a minute, and again for code that swallows it."""
+
+    def give_up(*_):
+        raise TimeoutError
+
+    previous = signal.signal(signal.SIGALRM, give_up)
+    signal.setitimer(signal.ITIMER_REAL, 60, 1)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+
+
+def find_config(architecture, attempt, is_needed, edit=dict):
+    """The smallest configuration on which `attempt` works, and its result. Else skips or fails."""
+    failure = None
+    try:
+        configs = list(list_configs(architecture, edit))
+    except Exception as error:
+        configs, failure = [], error
+    for make_config in configs:
+        try:
+            return (config := make_config()), attempt(config)
+        except Exception as error:
+            failure = failure or error
+    assert not is_needed, failure
+    pytest.skip(f"no tiny model runs with eager: {failure!r:.100}")
+
+
+def build_causal_pair(architecture, is_needed, edit=dict):
+    """The same language model with eager attention and with ours, which may raise."""
+
+    def attempt(config):
+        for each in (config, config.get_text_config()):
+            if hasattr(each, "is_decoder"):
+                each.is_decoder = True
+        model = build(architecture, config, "eager", get_causal_class)
+        assert predict(model, list(range(3, 15))).isfinite().all()
+        return model
+
+    config, eager = find_config(architecture, attempt, is_needed, edit)
+    return eager, build(architecture, config, "attn", get_causal_class)
+
+
+@torch.no_grad()
+def predict(model, tokens):
+    """The logits of one sequence that has the row to itself."""
+    return model(input_ids=torch.tensor([tokens], device=model.device), use_cache=False).logits[0]
+
+
+@contextlib.contextmanager
+def watching():
+    """Lists the shipped kernels that run. No mask may be built."""
+    torch_shortcut.forms.clear()
+    with (
+        mock.patch.object(shipped, "run", wraps=shipped.run) as run,
+        mock.patch.object(transformers_mask, "build_numbers", side_effect=AssertionError),
+        mock.patch.object(transformers.masking_utils, "eager_mask", side_effect=AssertionError),
+    ):
+        yield (kernels := set())
+    kernels.update(call.args[0] for call in run.call_args_list)
 
 
 def make_padding(length, side):

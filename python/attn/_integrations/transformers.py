@@ -4,7 +4,6 @@ Models treat a name that they do not know as they treat "eager". So they get wha
 eager's masks, and their attention call computes eager's function.
 """
 
-import contextlib
 import functools
 import math
 import sys
@@ -18,17 +17,18 @@ from .._functions import shipped
 from .._functions.attention import decode
 from .._functions.options import Options
 from .._functions.splitting import MOST_DECODE_QUERIES
+from . import make_failure, require
 from .sdpa import WIDEST_ROW, attend
-from .transformers_batching import admit, attend_batch
+from .transformers_batching import FOR_BATCHING, SURVEY, admit, attend_batch
 
 NAME = "attn"
-# Models pass these along to attention, but the mask says all that they do, or they are not for it.
-_NOT_FOR_ATTENTION = frozenset(
+# These say where packed documents lie. The last is what we have read from `position_ids`.
+_FOR_DOCUMENTS = frozenset(["cu_seq_lens_k", "cu_seq_lens_q", "seq_idx", "attn_documents"])
+# Eager takes its window and its positions from the mask, and our kernels need no bound on
+# lengths. The others are meant for the loss, the head or the cache.
+_WITHOUT_EFFECT = frozenset(
     [
         "cache_position",
-        "cu_seq_lens_k",
-        "cu_seq_lens_q",
-        "deterministic",
         "labels",
         "logits_to_keep",
         "max_length_k",
@@ -38,31 +38,17 @@ _NOT_FOR_ATTENTION = frozenset(
         "output_router_logits",
         "position_ids",
         "return_dict",
-        "seq_idx",
         "shift_labels",
         "sliding_window",
         "use_cache",
     ]
 )
-
-
-# What continuous batching passes too.
-_FOR_BATCHING = frozenset(
-    [
-        "block_table",
-        "k_cache",
-        "v_cache",
-        "read_index",
-        "write_index",
-        "logits_indices",
-        "logits_processor_args",
-    ]
-)
+_KNOWN = _FOR_DOCUMENTS | _WITHOUT_EFFECT
 
 
 @with_shortcut()
 def _prefill(q: Tensor, k: Tensor, v: Tensor, dropout: float, **given: Any) -> Any:
-    options = Options(q, k, v, (4, 4), {}, False)
+    options = Options(q, k, v, (4, 4), {}, given.get("deterministic", False))
     options.settings[f"o{LIKE}"] = "q"
     options.set_scores(given["causal"], given["scale"], given.get("window"), given.get("softcap"))
     options.set_diagonal(given.get("diagonal"))
@@ -125,6 +111,18 @@ def _open_mask(mask: Any, query: Tensor, key: Tensor, is_usual: bool, options: A
         raise Error(f"'attention_mask' of four axes must hold floats or bool, not {mask.dtype}")
 
 
+def _select(indices: Tensor, keys: int, options: dict[str, Any]) -> None:
+    """Each query sees only the keys that it lists. An index that names no key lists nothing."""
+    from .transformers_mask import warn_of_dense
+
+    listed = indices.new_zeros(*indices.shape[:-1], keys + 1).bool()
+    listed = listed.scatter(-1, indices.where((indices >= 0) & (indices < keys), keys).long(), True)
+    mask = (listed[:, None] if listed.ndim == 3 else listed)[..., :keys]
+    if "bias" not in options:
+        warn_of_dense(mask)
+    options["mask"] = mask & options["mask"] if "mask" in options else mask
+
+
 def _refuse(module: Any, name: str) -> NoReturn:
     raise Error(
         f"{type(module).__name__} passes '{name}', "
@@ -145,15 +143,13 @@ def _forward(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
+    indices: Tensor | None = None,
+    deterministic: bool | None = None,
     **extras: Any,
 ) -> tuple[Tensor, None]:
-    is_batching = "write_index" in extras
-    # A model that selects keys has put them into a mask of its own too.
-    if attention_mask is not None and not hasattr(attention_mask, "band"):
-        extras.pop("indices", None)
+    is_batching = "write_index" in extras or SURVEY in extras
     for name, extra in extras.items():
-        is_harmless = name in _NOT_FOR_ATTENTION or (is_batching and name in _FOR_BATCHING)
-        if extra is not None and not is_harmless:
+        if extra is not None and name not in _KNOWN and not (is_batching and name in FOR_BATCHING):
             _refuse(module, name)
     if output_attentions:
         warn(f"attn_implementation='{NAME}' returns no weights for 'output_attentions'")
@@ -164,10 +160,15 @@ def _forward(
         options["sinks"] = s_aux.float().reshape(-1)
     if position_bias is not None:
         options["bias"] = position_bias
+    if deterministic:
+        options["deterministic"] = True
     if is_batching:
-        if position_bias is not None or attention_mask is not None:
-            _refuse(module, "attention_mask" if position_bias is None else "position_bias")
-        return attend_batch(query, key, value, extras, **options), None
+        if position_bias is not None or indices is not None:
+            _refuse(module, "indices" if position_bias is None else "position_bias")
+        if SURVEY in extras:
+            survey = extras[SURVEY]
+            return survey.attend(module, query, key, value, attention_mask, is_causal, extras), None
+        return attend_batch(module, query, key, value, extras, **options), None
 
     is_usual, queries = _is_usual(query, key, value), query.shape[-2]
     if attention_mask is not None:
@@ -176,6 +177,13 @@ def _forward(
         options["diagonal"] = 0
     is_step = queries <= MOST_DECODE_QUERIES and queries < key.shape[-2]
     is_padded = "mask" in options and hasattr(attention_mask, "band")
+    if indices is not None:
+        _select(indices, key.shape[-2], options)
+    if any(name in _FOR_DOCUMENTS and extra is not None for name, extra in extras.items()):
+        from .transformers_documents import separate
+
+        takes_spans = is_usual and not is_step
+        separate(module, query, key, attention_mask, extras, indices, takes_spans, options)
     if has_empty_rows := is_padded and queries > 1 and s_aux is None:
         options["return_lse"] = True
     if not is_usual:
@@ -200,7 +208,8 @@ def _attend_anyhow(
         mask = bias if mask is None else bias.where(mask, -math.inf)
     q, k, v = get_framework("query", q).autocast(q, k, v)
     grouped = q.shape[1] > k.shape[1]
-    return attend(q, k, v, mask, options.get("diagonal"), dropout, options["scale"], grouped)
+    diagonal, is_fixed = options.get("diagonal"), "deterministic" in options
+    return attend(q, k, v, mask, diagonal, dropout, options["scale"], grouped, is_fixed)
 
 
 def _find_objection(model: type) -> str | None:
@@ -211,10 +220,11 @@ def _find_objection(model: type) -> str | None:
     return None
 
 
-def _refuse_unfit_models() -> None:
-    from transformers import PreTrainedModel
+def _meet_models(base: Any) -> None:
+    """Sees each model that asks for our name: it is refused, or watched for packed documents."""
+    from .transformers_packing import watch
 
-    choose = PreTrainedModel.get_correct_attn_implementation
+    choose = base.get_correct_attn_implementation
     if getattr(choose, "__module__", None) == __name__:
         return
 
@@ -223,20 +233,29 @@ def _refuse_unfit_models() -> None:
             raise Error(
                 f"{type(model).__name__} cannot use attn_implementation='{NAME}': {objection}"
             )
+        if requested_attention == NAME:
+            for part in model.modules():
+                if isinstance(part, base):
+                    watch(part, NAME)
         return choose(model, requested_attention, *rest, **named)
 
     functools.update_wrapper(choose_or_refuse, choose, assigned=("__name__", "__doc__"))
-    PreTrainedModel.get_correct_attn_implementation = choose_or_refuse
+    base.get_correct_attn_implementation = choose_or_refuse
 
 
 def register_transformers() -> None:
     """Makes `attn_implementation="attn"` available to Transformers' models."""
-    from transformers import AttentionInterface, AttentionMaskInterface
+    require("torch")
+    transformers = require("transformers")
+    try:
+        from .transformers_mask import make_mask
+        from .transformers_packing import pack_masks
 
-    from .transformers_mask import make_mask
-
-    AttentionInterface.register(NAME, _forward)
-    AttentionMaskInterface.register(NAME, make_mask)
-    _refuse_unfit_models()
-    with contextlib.suppress(ImportError):
+        # These affect only our name, which comes last: a failure leaves it unknown.
+        _meet_models(transformers.PreTrainedModel)
+        pack_masks(NAME)
         admit(NAME)
+        transformers.AttentionMaskInterface.register(NAME, make_mask)
+        transformers.AttentionInterface.register(NAME, _forward)
+    except (AttributeError, ImportError) as error:
+        raise make_failure("transformers", transformers, error) from error

@@ -9,6 +9,7 @@ from transformers import masking_utils
 
 from .._core.errors import warn
 from .._functions.splitting import MOST_DECODE_QUERIES
+from .transformers_documents import Spans, build_inside
 
 # Causal, and how far to the left and right a query sees.
 Band = tuple[bool, int | None, int | None]
@@ -125,7 +126,7 @@ class _Reader:
         self.causal = False
         self.lefts: list[int] = []
         self.rights: list[int] = []
-        self.spans: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self.spans: list[Spans] = []
         self._queries, self._offsets, self._device = queries, (q_offset, kv_offset), device
 
     def read(self, function: Any, positions: torch.Tensor | None = None) -> bool:
@@ -227,8 +228,7 @@ def make_mask(
         ]
         first, stop = firsts.amax(0).int(), stops.amin(0).int()
     if reader.spans and q_length <= MOST_DECODE_QUERIES:
-        keys = torch.arange(kv_length, device=device)
-        inside = ((keys >= first[..., None]) & (keys < stop[..., None]))[:, None]
+        inside = build_inside((first, stop), kv_length)
         mask, first, stop = inside & mask if mask.ndim else inside, absent, absent
     left, right = [min(bounds) if bounds else None for bounds in (reader.lefts, reader.rights)]
     shape, band = (batch_size, 1, q_length, kv_length), (reader.causal, left, right)
