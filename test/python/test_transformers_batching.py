@@ -136,6 +136,7 @@ def test_keys_that_change_after_the_update(change):
         ("llama4_text", 8, "layers of type 'chunked_attention'"),
         ("doge", None, "its mask is more than a causal one"),
         ("bart", None, "cannot batch continuously"),
+        ("roberta", None, "cannot batch continuously"),
         ("bloom", None, "cannot batch continuously"),
     ],
 )
@@ -157,6 +158,18 @@ def test_a_model_that_mixes_tokens_elsewhere_is_refused():
     model = build("llama")[1]
     model.model.layers[1].mlp.register_forward_hook(lambda _, __, x: x + x.roll(1, 1))
     with pytest.raises(attn.Error, match="depends on its neighbours"):
+        generate(model)
+
+
+def test_a_model_that_counts_positions_otherwise_is_refused():
+    model = build("gpt2")[1]
+
+    def count_from_two(_, inputs, named):
+        if named["position_ids"] is None:
+            named["position_ids"] = 2 + torch.arange(inputs[0].shape[1])[None]
+
+    model.transformer.register_forward_pre_hook(count_from_two, with_kwargs=True)
+    with pytest.raises(attn.Error, match="does not count positions from 0"):
         generate(model)
 
 

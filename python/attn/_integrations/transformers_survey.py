@@ -1,4 +1,4 @@
-"""Learns from one small pass what a model needs of continuous batching, or why it cannot have it.
+"""Learns from two small passes what a model needs of continuous batching, or why it cannot have it.
 
 Batching makes no masks, packs all requests into one row and keeps only keys and values. It also
 runs on a thread of its own, from which no error reaches the caller.
@@ -27,9 +27,14 @@ def list_layer_types(config: Any) -> list[str]:
     return [kind] * count
 
 
+def _differ(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """By more than rounding."""
+    allowed = torch.finfo(first.dtype).eps ** 0.5 * first.float().norm()
+    return bool((first.float() - second.float()).norm() > allowed)
+
+
 def _check_twins(tensor: torch.Tensor) -> None:
-    first, second = [tensor[..., token, :].float() for token in _TWINS]
-    if (first - second).norm() > torch.finfo(tensor.dtype).eps ** 0.5 * first.norm():
+    if _differ(*[tensor[..., token, :] for token in _TWINS]):
         raise Error(
             "outside attention, a token's state depends on its neighbours or on its place in "
             "the row, so requests would affect each other"
@@ -52,13 +57,21 @@ class _Stored(NamedTuple):
     versions: tuple[int, int]
 
 
+class _Bypass:
+    """Stands in for attention: each token gets its own value, and no kernel runs."""
+
+    def attend(self, module: Any, q: Any, k: Any, v: Any, *_: Any) -> torch.Tensor:
+        own: torch.Tensor = v.repeat_interleave(q.shape[1] // v.shape[1], 1)
+        return own.transpose(1, 2).contiguous()
+
+
 class _Survey:
-    """Stands in for both the paged cache and attention."""
+    """Stands in for the paged cache too, and notes what each layer does with the two."""
 
     def __init__(self, config: Any, shards: int) -> None:
         self._config, self._shards, self.kinds = config, shards, list_layer_types(config)
         self.windows: dict[Any, Window | None] = {}
-        self.shapes: dict[int, tuple[torch.Size, torch.Size]] = {}
+        self.updated: set[int] = set()
         self.attended: set[int] = set()
         self.edits = False
 
@@ -69,11 +82,11 @@ class _Survey:
         return query_length, 0
 
     def update(self, k: torch.Tensor, v: torch.Tensor, layer_idx: int, kwargs: Any = None) -> Any:
-        if layer_idx in self.shapes:
+        if layer_idx in self.updated:
             raise Error(f"layer {layer_idx} has several sets of keys and values, for one cache")
         if layer_idx is None or not 0 <= layer_idx < len(self.kinds):
             raise Error(f"its configuration gives the cache no layer {layer_idx}")
-        self.shapes[layer_idx] = k.shape, v.shape
+        self.updated.add(layer_idx)
         if kwargs is not None:
             kwargs[STORED] = _Stored(layer_idx, (k, v), (k._version, v._version))
         return k, v
@@ -81,7 +94,6 @@ class _Survey:
     def attend(
         self, module: Any, q: Any, k: Any, v: Any, mask: Any, is_causal: Any, extras: dict[str, Any]
     ) -> torch.Tensor:
-        """Each token gets its own value, and no kernel runs."""
         if any(x.ndim != 4 or x.shape[::2] != (1, len(_TOKENS)) for x in (q, k, v)):
             raise Error("its attention does not have one query and one key for each token")
         if extras.get("cache") is self:
@@ -98,8 +110,7 @@ class _Survey:
         self.attended.add(layer)
         for tensor in (q, k, v):
             _check_twins(tensor)
-        own = v.repeat_interleave(q.shape[1] // v.shape[1], 1)
-        return own.transpose(1, 2).contiguous()
+        return _Bypass().attend(module, q, k, v)
 
     def _check_stated_shape(self, k: torch.Tensor, v: torch.Tensor) -> None:
         """Where attention updates the cache, that takes its shape from the configuration."""
@@ -140,17 +151,19 @@ def _run(model: Any) -> _Survey:
     # Only outside inference mode do tensors tell of edits in place.
     with torch.inference_mode(False), torch.no_grad():
         tokens, positions = torch.tensor([[_TOKENS], [_POSITIONS]], device=model.device)
-        logits = model(
-            input_ids=tokens % getattr(config, "vocab_size", max(_TOKENS) + 1),
-            position_ids=positions,
-            # With a mask, the positions mark no documents.
-            attention_mask=torch.ones_like(tokens),
-            use_cache=False,
-            cache=found,
-            **{SURVEY: found},
-        ).logits
-    found.check_layers()
-    _check_twins(logits)
+        tokens = tokens % getattr(config, "vocab_size", max(_TOKENS) + 1)
+        # With a mask, the positions mark no documents.
+        inputs = {
+            "input_ids": tokens,
+            "attention_mask": torch.ones_like(tokens),
+            "use_cache": False,
+        }
+        packed = model(**inputs, position_ids=positions, cache=found, **{SURVEY: found}).logits
+        found.check_layers()
+        _check_twins(packed)
+        plain = model(**inputs, **{SURVEY: _Bypass()}).logits
+    if _differ(plain[:, _TWINS[0]], packed[:, _TWINS[0]]):
+        raise Error("it does not count positions from 0, as batching does")
     return found
 
 
@@ -162,7 +175,9 @@ def survey(model: Any, name: str) -> bool:
         found = _run(model.eval())
     except Error as error:
         raise Error(f"{refusal}: {error}") from None
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
+    except (MemoryError, OSError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
         cause = f"{type(error).__name__}: {error}"
         raise Error(
             f"{refusal}: it fails on packed requests and a paged cache ({cause})"
