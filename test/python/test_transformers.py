@@ -162,21 +162,27 @@ def make_tiny(architecture, place):
 @pytest.mark.parametrize("architecture", ["mistral", "gemma2", "gpt_oss", "llama4_text", "t5"])
 def test_training_builds_no_mask(place, architecture, layout):
     model, tokens = make_tiny(architecture, place), torch.randint(3, 99, (2, 40), device=place)
-    inputs = {"use_cache": False, "labels": tokens.clone()}
+    inputs, lengths = {"use_cache": False, "labels": tokens.clone()}, (13, 1, 26)
     if layout != "packed":
         inputs["attention_mask"] = mask = tiny_models.make_padding(40, layout).to(place)
         inputs["labels"][mask * mask.roll(1, 1) == 0] = -100
     elif architecture != "t5":
-        inputs["position_ids"] = torch.cat([torch.arange(n) for n in (13, 1, 26)])[None].to(place)
+        inputs["position_ids"] = torch.cat([torch.arange(n) for n in lengths])[None].to(place)
 
-    def differentiate(model):
-        loss = model(tokens, **inputs).loss
+    def find_loss_apart(model):
+        """In some versions and models, eager lets packed documents see each other."""
+        logits = torch.cat([model(part).logits for part in tokens.split(lengths, 1)], 1)
+        return torch.nn.functional.cross_entropy(logits[:, :-1].mT, tokens[:, 1:])
+
+    def differentiate(model, is_apart=False):
+        loss = find_loss_apart(model) if is_apart else model(tokens, **inputs).loss
         gradients = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
         return torch.cat([each.flatten() for each in gradients])
 
     with tiny_models.watching() as kernels:
         ours = differentiate(model)
-    theirs = differentiate(tiny_models.build(architecture, model.config, "eager").to(place))
+    eager = tiny_models.build(architecture, model.config, "eager").to(place)
+    theirs = differentiate(eager, "position_ids" in inputs)
     assert kernels == {shipped.ATTENTION} and (ours - theirs).norm() <= 1e-3 * theirs.norm()
 
 

@@ -152,8 +152,6 @@ def test_a_document_goes_on_from_the_cache(architecture, marks, cut):
 
 @torch.no_grad()
 def test_chunks_start_with_each_document():
-    if not hasattr(transformers.masking_utils, "remap_positions_for_packed_sequence"):
-        pytest.skip("this Transformers counts chunks from the start of the row")
     (eager, model), (documents, batch) = build("llama4_text"), pack("positions")
     assert_alone(model(**batch, use_cache=True).logits, documents, eager)
 
@@ -263,3 +261,19 @@ def test_checkpoints_keep_their_own_documents(marks, is_reentrant):
         eager(torch.tensor([each])).logits.logsumexp(2).sum().backward()
     for ours, theirs in zip(model.parameters(), eager.parameters(), strict=True):
         assert_close(ours.grad, theirs.grad)
+
+
+@torch.no_grad()
+def test_a_model_that_selects_keys():
+    eager, model = tiny_models.build_causal_pair(
+        "deepseek_v32", True, lambda x: x | {"index_topk": 6}
+    )
+    documents, batch = pack("all")
+    assert_alone(model(**batch).logits, documents, eager)
+
+
+def test_a_selection_across_documents_is_refused():
+    q, attend = torch.randn(1, 2, 20, 16), transformers.AttentionInterface()["attn"]
+    indices, offsets = torch.zeros(1, 20, 1, dtype=torch.int32), torch.tensor([0, 15, 20])
+    with pytest.raises(attn.Error, match="selects keys across packed documents"):
+        attend(None, q, q, q, None, indices=indices, cu_seq_lens_q=offsets)

@@ -142,6 +142,11 @@ class _Reader:
         code, cells = function.__code__, [cell.cell_contents for cell in function.__closure__]
         own = dict(zip(code.co_freevars, cells, strict=True))
         if code is _ALL_OF:
+            # Chunks start anew with each packed sequence, whose term comes last.
+            if cells[0] and getattr(cells[0][-1], "__code__", None) is _PACKED:
+                ids = cells[0][-1].__closure__[0].cell_contents.contiguous()
+                places = torch.arange(ids.shape[1], device=ids.device)
+                positions = places - torch.searchsorted(ids, ids)
             return all(self.read(each, positions) for each in cells[0])
         if code is _REMAPPED:
             # Within a packed sequence, positions are as far apart as tokens.
