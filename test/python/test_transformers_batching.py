@@ -135,9 +135,9 @@ def test_keys_that_change_after_the_update(change):
         ("llama", 8, "the cache keeps 8 keys for layer 0, whose mask shows more"),
         ("llama4_text", 8, "layers of type 'chunked_attention'"),
         ("doge", None, "its mask is more than a causal one"),
-        ("bart", None, "cannot batch continuously"),
-        ("roberta", None, "cannot batch continuously"),
-        ("bloom", None, "cannot batch continuously"),
+        ("bart", None, "(asks its cache for 'get_seq_length'|its place in the row)"),
+        ("roberta", None, "(asks its cache for|does not count positions from 0)"),
+        ("bloom", None, "(asks its cache for|does not pass the batch's arguments)"),
     ],
 )
 def test_a_refusal_reaches_the_caller(architecture, window, cause):

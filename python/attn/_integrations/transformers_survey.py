@@ -178,6 +178,9 @@ def survey(model: Any, name: str) -> bool:
     except (MemoryError, OSError, torch.OutOfMemoryError):
         raise
     except Exception as error:
+        if isinstance(error, AttributeError) and isinstance(error.obj, _Survey):
+            cause = f"it asks its cache for '{error.name}', which the paged cache lacks"
+            raise Error(f"{refusal}: {cause}") from None
         cause = f"{type(error).__name__}: {error}"
         raise Error(
             f"{refusal}: it fails on packed requests and a paged cache ({cause})"
