@@ -20,6 +20,7 @@ SAMPLE = [
     "bert",
     "bloom",
     "clip",
+    "deepseek_v32",
     "falcon",
     "gemma2",
     "gemma3_text",

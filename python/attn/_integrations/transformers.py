@@ -113,13 +113,18 @@ def _open_mask(mask: Any, query: Tensor, key: Tensor, is_usual: bool, options: A
 
 def _select(indices: Tensor, keys: int, options: dict[str, Any]) -> None:
     """Each query sees only the keys that it lists. An index that names no key lists nothing."""
+    import torch
+
     from .transformers_mask import warn_of_dense
 
     listed = indices.new_zeros(*indices.shape[:-1], keys + 1).bool()
     listed = listed.scatter(-1, indices.where((indices >= 0) & (indices < keys), keys).long(), True)
     mask = (listed[:, None] if listed.ndim == 3 else listed)[..., :keys]
-    if "bias" not in options:
-        warn_of_dense(mask)
+    if "bias" in options:
+        # As in eager, a padded row that is left with no key gets the mean of all values.
+        options["bias"] = options["bias"].where(mask, torch.finfo(options["bias"].dtype).min)
+        return
+    warn_of_dense(mask)
     options["mask"] = mask & options["mask"] if "mask" in options else mask
 
 

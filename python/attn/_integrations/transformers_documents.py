@@ -133,11 +133,11 @@ def _choose_marks(who: str, extras: dict[str, Any], q: Any, is_own: bool) -> lis
 
 def _check_choice(who: str, inside: torch.Tensor, options: dict[str, Any]) -> None:
     """Keys of other documents must not have taken the places of a query's own."""
-    chosen = options["mask"]
+    chosen = ~inside & options["mask"] if "mask" in options else ~inside
     if "bias" in options:
         chosen = chosen & (options["bias"] > torch.finfo(options["bias"].dtype).min)
     _require(
-        ~(chosen & ~inside).any(),
+        ~chosen.any(),
         f"{who} selects keys across packed documents; give each document a row",
     )
 
