@@ -9,6 +9,7 @@ from transformers import masking_utils
 
 from .._core.errors import warn
 from .._functions.splitting import MOST_DECODE_QUERIES
+from .transformers_documents import Spans, build_inside
 
 # Causal, and how far to the left and right a query sees.
 Band = tuple[bool, int | None, int | None]
@@ -125,7 +126,7 @@ class _Reader:
         self.causal = False
         self.lefts: list[int] = []
         self.rights: list[int] = []
-        self.spans: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self.spans: list[Spans] = []
         self._queries, self._offsets, self._device = queries, (q_offset, kv_offset), device
 
     def read(self, function: Any, positions: torch.Tensor | None = None) -> bool:
@@ -141,6 +142,11 @@ class _Reader:
         code, cells = function.__code__, [cell.cell_contents for cell in function.__closure__]
         own = dict(zip(code.co_freevars, cells, strict=True))
         if code is _ALL_OF:
+            # Chunks start anew with each packed sequence, whose term comes last.
+            if cells[0] and getattr(cells[0][-1], "__code__", None) is _PACKED:
+                ids = cells[0][-1].__closure__[0].cell_contents.contiguous()
+                places = torch.arange(ids.shape[1], device=ids.device)
+                positions = places - torch.searchsorted(ids, ids)
             return all(self.read(each, positions) for each in cells[0])
         if code is _REMAPPED:
             # Within a packed sequence, positions are as far apart as tokens.
@@ -227,8 +233,7 @@ def make_mask(
         ]
         first, stop = firsts.amax(0).int(), stops.amin(0).int()
     if reader.spans and q_length <= MOST_DECODE_QUERIES:
-        keys = torch.arange(kv_length, device=device)
-        inside = ((keys >= first[..., None]) & (keys < stop[..., None]))[:, None]
+        inside = build_inside((first, stop), kv_length)
         mask, first, stop = inside & mask if mask.ndim else inside, absent, absent
     left, right = [min(bounds) if bounds else None for bounds in (reader.lefts, reader.rights)]
     shape, band = (batch_size, 1, q_length, kv_length), (reader.causal, left, right)
