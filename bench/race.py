@@ -40,39 +40,44 @@ def get_checked(result: Any) -> Any:
     return result[0] if isinstance(result, tuple) else result
 
 
-def _time_round(runner: Runner, launches: int, scratch: Any) -> tuple[float, bool]:
-    """Median milliseconds, and whether the GPU began a launch that the host had not finished."""
-    marks, has_waited = [], False
+def _time_round(runner: Runner, launches: int, scratch: Any) -> tuple[float, float]:
+    """The milliseconds of a launch, on the GPU and on the host."""
+    marks, on_host = [], []
     # A head start for the host, so that a short kernel's time is not its caller's.
     torch.cuda._sleep(20_000_000)
     for _ in range(3 + launches):
         scratch.zero_()
         start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         start.record()
+        began = time.perf_counter()
         runner()
-        has_waited |= start.query()
+        on_host.append((time.perf_counter() - began) * 1e3)
         stop.record()
         marks.append((start, stop))
     torch.cuda.synchronize()
-    return statistics.median(start.elapsed_time(stop) for start, stop in marks[3:]), has_waited
+    on_gpu = [start.elapsed_time(stop) for start, stop in marks[3:]]
+    # Later calls may wait for room in the queue.
+    return statistics.median(on_gpu), statistics.median(on_host[:10])
 
 
 def time_in_turn(runners: dict[str, Runner], sustained: bool) -> tuple[dict[str, float], bool]:
-    """Median milliseconds over shuffled rounds, and whether some entry's host set the pace.
+    """Median milliseconds over shuffled rounds, with L2 flushed before each launch.
 
-    L2 is flushed before each launch.
+    It also says whether some entry's host time is near enough to that to be part of it.
     """
     rounds, launches, rest = (3, 600, 0.0) if sustained else (5, 15, 0.05)
     scratch = torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
-    results: dict[str, list[tuple[float, bool]]] = {name: [] for name in runners}
+    results: dict[str, list[tuple[float, float]]] = {name: [] for name in runners}
     for name in [
         name for _ in range(rounds) for name in random.sample(list(runners), len(runners))
     ]:
         time.sleep(rest)
         results[name].append(_time_round(runners[name], launches, scratch))
-    medians = {name: statistics.median(ms for ms, _ in own) for name, own in results.items()}
-    # One round's wait does not move a median.
-    return medians, any(sum(waited for _, waited in own) > 1 for own in results.values())
+    times = {name: statistics.median(gpu for gpu, _ in own) for name, own in results.items()}
+    return times, any(
+        statistics.median(host for _, host in own) > 0.75 * times[name]
+        for name, own in results.items()
+    )
 
 
 def capture(runner: Runner) -> Runner:

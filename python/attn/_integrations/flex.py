@@ -7,6 +7,7 @@ from .._core.errors import Error
 from .._core.kernel import Kernel
 from .._core.tensors import Tensor, get_framework
 from .._functions.checks import FLOATS, check_flag, check_real, check_tensor, describe
+from . import require
 
 Modifier = Callable[..., Any] | None
 # PyTorch's other options are in capitals.
@@ -47,6 +48,7 @@ def flex_kernel(
 
     Print or edit its `source`. `kernel(q, k, v, **captured)` gives the output and log-sum-exp.
     """
+    require("torch")
     from . import flex_blocks, flex_source
 
     mask_mod, blocks = _check_functions(score_mod, block_mask, mask_mod), None
