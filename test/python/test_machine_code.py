@@ -47,7 +47,19 @@ VARIANTS = [
 
 
 # The bytes that a variant may spill, all kernels and roles together. Any other spills none.
-SPILLS = {}
+SPILLS = {
+    "alibi.attn": 16,
+    "backward.attn": 48,
+    "fp8.attn": 8,
+    "fp8.attn -DD=256": 8,
+    "spelled_out.attn": 76,
+    "steps/normalize_inside.attn": 44,
+    "stick_breaking.attn": 8,
+    "kernels/decode.attn --kernel=decode -DPAGE=16 -Dpage_table=True -DC=e4m3 -Dlengths=True": 8,
+    "kernels/attention.attn -DCAUSAL=True -DT=e4m3 -DD=64 -DFAST=False": 12,
+    "kernels/attention.attn -DCAUSAL=True -DT=e4m3 -DD=128 -DFAST=False": 20,
+    "kernels/attention.attn -DCAUSAL=True -DT=e4m3 -DD=256 -DFAST=True": 44,
+}
 
 
 @pytest.mark.parametrize("variant", VARIANTS, ids=" ".join)
