@@ -140,10 +140,11 @@ static void freeze(Draft &draft, ForOp loop, size_t carried) {
   Values found = search(b, loop, carried);
   Value extreme = b.detach(found[0]), first = found[1],
         ties = b.detach(found[2]);
-  Value distance = b.times(b.emit<math::AbsFOp>(extreme),
-                           candidates.isMaximum ? -kTieDistance : kTieDistance);
+  double step = candidates.isMaximum ? -kTieDistance : kTieDistance;
+  Value near =
+      b.times(extreme, b.where(b.above(extreme, 0.0), 1 + step, 1 - step));
   // Nothing compares with a NaN.
-  Value limit = b.where(b.above(ties, 1.0), b.plus(extreme, distance), NAN);
+  Value limit = b.where(b.above(ties, 1.0), near, NAN);
   auto pick = [&](Value x, Value positions) {
     Value isTie = b.fcompare(candidates.isMaximum ? arith::CmpFPredicate::OGE
                                                   : arith::CmpFPredicate::OLE,

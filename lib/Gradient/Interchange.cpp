@@ -31,6 +31,7 @@ constexpr unsigned kMostRepeatedOps = 6;
 static bool hasOnlyPlainSums(ForOp loop) {
   return llvm::all_of(llvm::seq(loop.getNumResults()), [&](size_t i) {
     return loop.getCarried()[i].hasOneUse() &&
+           loop.getYielded()[i].hasOneUse() &&
            getConstantNumber(loop.getInits()[i]) == 0 &&
            loop.getYielded()[i].getDefiningOp<arith::AddFOp>() &&
            loop.getYielded()[i].getDefiningOp()->getOperand(0) ==

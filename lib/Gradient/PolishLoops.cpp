@@ -38,6 +38,15 @@ static OpOperand *findLinearOperand(Value term, ForOp loop) {
              : nullptr;
 }
 
+static Value runsAtAll(TileBuilder &b, ForOp loop) {
+  Value runs;
+  for (Value each : loop.getDomains()) {
+    auto domain = each.getDefiningOp<DomainOp>();
+    runs = b.meet(runs, b.lt(domain.getStart(), domain.getStop()));
+  }
+  return runs;
+}
+
 /// The sum of f(x) becomes f of the sum of x.
 static bool hoistLinear(ForOp loop, size_t i) {
   auto next = loop.getYielded()[i].getDefiningOp<arith::AddFOp>();

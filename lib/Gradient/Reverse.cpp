@@ -100,35 +100,6 @@ void Reverser::reverseLoad(Scope &scope, Operation *load, Cotangent d) {
   StoreOp::create(b, d.apply(b), view, indices, /*adds=*/true);
 }
 
-/// Gives `value` the gradient from a loop or a branch, which is zero unless
-/// `isUsed` holds.
-static void giveIf(Scope &scope, Value value, Value d, Value isUsed) {
-  // No slope lies between a load and its gradient.
-  bool hasSlopes = llvm::any_of(
-      getSources(value,
-                 [](Value source) { return source.getDefiningOp<LoadOp>(); }),
-      [](Value source) {
-        return !isa_and_nonnull<LoadOp, TransposeOp, BroadcastOp, SliceOp,
-                                arith::ExtFOp, arith::TruncFOp>(
-            source.getDefiningOp());
-      });
-  scope.give(value, Cotangent{d, {}, {}, hasSlopes ? isUsed : Value()});
-}
-
-/// Computes `flag` before `around`. Null if it needs what only that has.
-static Value hoistFlag(Value flag, Operation *around) {
-  auto isInner = [&](Value value) { return isDefinedIn(value, around); };
-  if (!flag ||
-      llvm::any_of(getSources(flag, std::not_fn(isInner)), [&](Value source) {
-        return isInner(source) && (getOwner(source)->getNumRegions() > 0 ||
-                                   isTile(source.getType()));
-      }))
-    return {};
-  OpBuilder b(around);
-  return LazyCopy{b, [&](Operation *op) { return around->isAncestor(op); }}.get(
-      flag);
-}
-
 void Reverser::reverseBranch(Scope &scope, scf::IfOp branch) {
   // A dot passes its gradient to what its operand is the transpose of.
   Values captured = llvm::filter_to_vector<6>(
@@ -140,7 +111,7 @@ void Reverser::reverseBranch(Scope &scope, scf::IfOp branch) {
       captured, [](Value value) { return getGradientType(value.getType()); });
   auto back =
       scf::IfOp::create(b, types, scope.get(branch.getCondition()), true, true);
-  llvm::MapVector<Value, Value> used;
+  ValueSet reached;
   for (auto [region, own] :
        llvm::zip(branch->getRegions(), back->getRegions())) {
     b.setInsertionPointToStart(&own.front());
@@ -153,14 +124,7 @@ void Reverser::reverseBranch(Scope &scope, scf::IfOp branch) {
           side.give(value, d);
       reverseBlock(side, region.front());
     }
-    for (Value value : captured)
-      if (Cotangent d = side.cotangents.lookup(value)) {
-        TileBuilder before(b.getLoc(), back);
-        Value flag = hoistFlag(d.isUsed, back), taken = back.getCondition();
-        flag = before.meet(
-            region.getRegionNumber() ? before.negate(taken) : taken, flag);
-        used[value] = used[value] ? before.either(used[value], flag) : flag;
-      }
+    reached.insert_range(llvm::make_first_range(side.cotangents));
     scf::YieldOp::create(
         b, llvm::map_to_vector(captured, [&](Value value) {
           Cotangent d = side.cotangents.lookup(value);
@@ -169,8 +133,8 @@ void Reverser::reverseBranch(Scope &scope, scf::IfOp branch) {
   }
   b.setInsertionPointAfter(back);
   for (auto [value, d] : llvm::zip(captured, back.getResults()))
-    if (used.contains(value))
-      giveIf(scope, value, d, used[value]);
+    if (reached.contains(value))
+      scope.give(value, Cotangent{.value = d, .mayBeUnused = true});
 }
 
 /// Finds the carried values of one iteration by running all those before it
@@ -206,9 +170,6 @@ void Reverser::reverseLoop(Scope &scope, ForOp loop) {
   Values finals;
   for (auto [i, result] : llvm::enumerate(loop.getResults())) {
     Cotangent d = scope.cotangents.lookup(result);
-    // Once here costs less than in each block.
-    if (d.isUsed)
-      d = scope.cotangents[result] = {d.apply(b)};
     finals.push_back(!isOrdered(i) ? Value()
                      : d ? d.apply(b)
                          : b.splat(getGradientType(result.getType()), 0));
@@ -233,41 +194,27 @@ void Reverser::reverseLoop(Scope &scope, ForOp loop) {
       body.give(next, Cotangent{receivers[loop.getCarried()[i]] =
                                     back.carry(finals[i])});
     else if (Cotangent d = scope.cotangents.lookup(loop.getResult(i)))
-      body.give(next, d);
+      body.give(next, Cotangent{d.value, d.mask, d.factor});
   }
   reverseBlock(body, *loop.getBody());
   for (auto [carried, own] : receivers) {
     Cotangent d = body.cotangents.lookup(carried);
     back.setNext(own, d ? d.apply(b) : b.splat(own.getType(), 0));
   }
-  DenseMap<Value, Value> used, usedSoFar;
-  for (auto &[value, d] : body.cotangents) {
-    if (isDefinedIn(value, loop))
-      continue;
-    Value sum = receivers[value] = back.carryZeros(d.value.getType());
-    back.setNext(sum, b.plus(sum, d.apply(b)));
-    used[value] = hoistFlag(d.isUsed, back.loop);
-    // What an inner loop alone used may have been hoisted out of both.
-    if (d.isUsed && !used[value] && listOps<ForOp>(loop).size() > 1) {
-      Value flag = usedSoFar[value] =
-          back.carry(TileBuilder(b.getLoc(), back.loop).i1(false));
-      back.setNext(flag, b.either(flag, d.isUsed));
+  for (auto &[value, d] : body.cotangents)
+    if (!isDefinedIn(value, loop)) {
+      Value sum = receivers[value] = back.carryZeros(d.value.getType());
+      back.setNext(sum, b.plus(sum, d.apply(b)));
     }
-  }
   back.finish();
-  for (auto [value, flag] : usedSoFar)
-    used[value] = back.getResult(flag);
 
   for (auto [i, init] : llvm::enumerate(loop.getInits()))
     if (Cotangent d = scope.cotangents.lookup(loop.getResult(i));
         d && !finals[i])
       scope.give(init, d);
   for (auto [value, own] : receivers)
-    if (isDefinedIn(value, loop))
-      scope.give(getIncomingValues(value)[0], Cotangent{back.getResult(own)});
-    else
-      giveIf(scope, value, back.getResult(own),
-             b.meet(runsAtAll(b, back.loop), used[value]));
+    scope.give(isDefinedIn(value, loop) ? getIncomingValues(value)[0] : value,
+               Cotangent{.value = back.getResult(own), .mayBeUnused = true});
 }
 
 void Reverser::reverseBlock(Scope &scope, Block &block) {

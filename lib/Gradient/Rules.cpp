@@ -3,7 +3,6 @@
 #include "Rules.h"
 
 #include "Steps.h"
-#include "llvm/Support/SaveAndRestore.h"
 
 using namespace mlir;
 using namespace mlir::attn;
@@ -15,14 +14,7 @@ void Scope::give(Value value, Cotangent term) {
   if (!varying.contains(value))
     return;
   Cotangent &sum = cotangents[value];
-  term.isUsed = isUsed ? isUsed : term.isUsed;
-  if (sum && sum.isUsed != term.isUsed) {
-    Value either =
-        sum.isUsed && term.isUsed ? b.either(sum.isUsed, term.isUsed) : Value();
-    for (Cotangent *each : {&sum, &term})
-      if (each->isUsed)
-        *each = {each->apply(b), {}, {}, either};
-  }
+  bool mayBeUnused = term.mayBeUnused && (!sum || sum.mayBeUnused);
   if (sum && sum.mask != term.mask) {
     sum = sum.applyMask(b);
     term = term.applyMask(b);
@@ -33,8 +25,8 @@ void Scope::give(Value value, Cotangent term) {
   sum = !sum ? term
         : sum.factor == term.factor
             ? sum.with(b.plus(sum.value, term.value))
-            : Cotangent{
-                  b.plus(scaled(sum), scaled(term)), sum.mask, {}, sum.isUsed};
+            : Cotangent{b.plus(scaled(sum), scaled(term)), sum.mask};
+  sum.mayBeUnused = mayBeUnused;
 }
 
 namespace {
@@ -50,7 +42,14 @@ private:
   Value operand(unsigned i) { return scope.get(op->getOperand(i)); }
   Value result() { return scope.get(op->getResult(0)); }
   void give(unsigned i, function_ref<Cotangent()> makeTerm) {
-    scope.give(op->getOperand(i), makeTerm);
+    give(op->getOperand(i), makeTerm);
+  }
+  void give(Value value, function_ref<Cotangent()> makeTerm) {
+    scope.give(value, [&] {
+      Cotangent term = makeTerm();
+      term.mayBeUnused = d.mayBeUnused || isa<BroadcastOp>(op);
+      return term;
+    });
   }
   void pass(unsigned i) { scope.give(op->getOperand(i), d); }
   /// Gives an operand `d` times its slope.
@@ -80,13 +79,25 @@ private:
 };
 } // namespace
 
+static bool mayHavePole(Value slope) {
+  return llvm::any_of(getSources(slope), [](Value source) {
+    Operation *op = source.getDefiningOp();
+    return isa_and_nonnull<math::LogOp, math::Log2Op, math::RsqrtOp>(op) ||
+           (isa_and_nonnull<arith::DivFOp>(op) &&
+            !getConstantNumber(op->getOperand(1)));
+  });
+}
+
 Cotangent Rules::times(Value slope) {
+  if (d.mayBeUnused && mayHavePole(slope))
+    return d.with(b.where(b.equal(d.value, 0.0), 0.0, b.times(d.value, slope)));
   Value scalar = getRepeated(b, slope);
   if (!scalar)
     return d.with(b.times(d.value, slope));
   return {d.value, d.mask,
           d.factor ? b.times(d.factor, scalar)
-                   : b.convert(scalar, b.getF32Type())};
+                   : b.convert(scalar, b.getF32Type()),
+          d.mayBeUnused};
 }
 
 void Rules::reverseSelect() {
@@ -135,7 +146,7 @@ void Rules::reverseDot() {
   auto giveProduct = [&](Value to, Value x, Value y) {
     // Transposing the operands is free, and transposing the product is not.
     auto flipped = to.getDefiningOp<TransposeOp>();
-    scope.give(flipped ? flipped.getSource() : to, [&] {
+    give(flipped ? flipped.getSource() : to, [&] {
       return Cotangent{flipped
                            ? DotOp::create(b, b.transposed(y), b.transposed(x))
                            : DotOp::create(b, x, y),
@@ -368,6 +379,5 @@ bool Rules::apply() {
 }
 
 bool gradient::applyRule(Scope &scope, Operation *op, Cotangent result) {
-  llvm::SaveAndRestore during(scope.isUsed, std::exchange(result.isUsed, {}));
   return Rules(scope, op, result).apply();
 }

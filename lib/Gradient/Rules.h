@@ -13,22 +13,24 @@ namespace mlir::attn::gradient {
 ///
 /// The mask is applied as late as possible: so the blocks that it hides can be
 /// skipped, and an infinite slope at a hidden place does no harm. The factor
-/// can pass through dots and sums. `isUsed` is a scalar, or null for true. It
-/// passes through everything, so that no slope can spoil the zero gradient of
-/// what only an empty loop or a branch not taken uses.
+/// can pass through dots and sums.
 struct Cotangent {
   explicit operator bool() const { return !!value; }
   /// The same mask and factor on another value.
-  Cotangent with(Value other) const { return {other, mask, factor, isUsed}; }
+  Cotangent with(Value other) const {
+    return {other, mask, factor, mayBeUnused};
+  }
   Cotangent applyMask(TileBuilder &b) const {
-    return {mask ? b.where(mask, value, 0.0) : value, {}, factor, isUsed};
+    return {mask ? b.where(mask, value, 0.0) : value, {}, factor, mayBeUnused};
   }
   Value apply(TileBuilder &b) const {
-    Value x = factor ? b.times(applyMask(b).value, factor) : applyMask(b).value;
-    return isUsed ? b.where(isUsed, x, 0.0) : x;
+    return factor ? b.times(applyMask(b).value, factor) : applyMask(b).value;
   }
 
-  Value value, mask, factor, isUsed;
+  Value value, mask, factor;
+  /// It comes from a loop, a branch or a sum, which may have had no terms. Its
+  /// zeros then stay zero at an infinite slope.
+  bool mayBeUnused = false;
 };
 
 /// One run through a block in reverse.
@@ -47,8 +49,6 @@ struct Scope {
   const ValueSet &varying;
   IRMapping primal;
   llvm::MapVector<Value, Cotangent> cotangents;
-  /// That of the gradient which a rule is passing on.
-  Value isUsed;
 };
 
 /// Passes the gradient of an op's one result on to its operands. False if it

@@ -97,15 +97,6 @@ Value TileBuilder::wholeRange(Value first, int64_t size) {
                          add(first, size), nullptr);
 }
 
-Value gradient::runsAtAll(TileBuilder &b, ForOp loop) {
-  Value runs;
-  for (Value each : loop.getDomains()) {
-    auto domain = each.getDefiningOp<DomainOp>();
-    runs = b.meet(runs, b.lt(domain.getStart(), domain.getStop()));
-  }
-  return runs;
-}
-
 LoopBuilder::LoopBuilder(TileBuilder &b, ValueRange domains)
     : loop(ForOp::create(b, TypeRange(), domains, ValueRange(), nullptr)),
       items(join(createLoopBody(b, loop)->getArguments())), b(b) {}

@@ -75,9 +75,6 @@ private:
 /// is 1 x 1.
 Type getGradientType(Type type);
 
-/// Whether `loop` has any iteration.
-Value runsAtAll(TileBuilder &b, ForOp loop);
-
 /// Builds an `attn.for` whose carried values are found as its body is built.
 class LoopBuilder {
 public:

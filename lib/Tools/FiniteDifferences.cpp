@@ -71,8 +71,9 @@ static void widenFloats(KernelOp kernel) {
   });
 }
 
-/// Nothing for a kernel that has steps, which its gradient rightly leaves out.
-static std::optional<Description> compileInF32(CompileRequest request) {
+/// `hasSteps` says whether the kernel jumps, which its gradient rightly leaves
+/// out.
+static Description compileInF32(CompileRequest request, bool &hasSteps) {
   request.gradient.reset();
   request.schedule = getForwardOptions(request.schedule);
   CompileResult plain = compile(request);
@@ -82,8 +83,8 @@ static std::optional<Description> compileInF32(CompileRequest request) {
   context.loadDialect<AttnDialect>();
   OwningOpRef<ModuleOp> module = parseSourceString<ModuleOp>(
       Description::parse(plain.description).program, &context);
-  if (containsOp<math::FloorOp, math::RoundEvenOp, arith::FPToSIOp>(*module))
-    return std::nullopt;
+  hasSteps =
+      !!containsOp<math::FloorOp, math::RoundEvenOp, arith::FPToSIOp>(*module);
   widenFloats(getKernels(*module)[0]);
   std::string text;
   llvm::raw_string_ostream(text) << *module;
@@ -110,6 +111,7 @@ private:
   Workload &gradients, wide;
   /// The size of the loss's terms, to which its rounding is proportional.
   double lossSize = 0;
+  double loss = 0;
 };
 } // namespace
 
@@ -131,6 +133,9 @@ Prober::Prober(const Description &kernel, Workload &gradients)
     else if (given)
       llvm::copy(given->bytes, own.bytes.begin());
   }
+  // The gradient of a NaN may well be finite.
+  Expectation(wide).interpret();
+  loss = getLoss();
 }
 
 Array *Prober::findGradient(const Array &array) {
@@ -145,16 +150,16 @@ double Prober::getLoss() {
   Call call(wide.description, arguments);
   if (call.complete())
     unwrap(interpret(call, {}));
-  double loss = 0, squares = 0;
+  double sum = 0, squares = 0;
   for (Array &output : wide.arrays)
     if (Array *given = wide.isOutput(output) ? findGradient(output) : nullptr) {
       Numbers terms = readAll(output);
       for (auto [term, weight] : llvm::zip(terms, readAll(*given)))
-        loss += term = std::isfinite(term) ? term * weight : 0;
+        sum += term = std::isfinite(term) ? term * weight : 0;
       squares += dot(terms, terms);
     }
   lossSize = std::sqrt(squares);
-  return loss;
+  return sum;
 }
 
 /// False if the differences do not settle as the step shrinks. The errors of
@@ -167,17 +172,21 @@ bool Prober::probe(Array &input, const Numbers &gradient,
   double rounding = gradients.getRounding(), claimed = dot(gradient, direction);
   std::optional<double> before;
   for (double step : {0x1p-8, 0x1p-11, 0x1p-14}) {
-    double measured = 0;
+    double measured = 0, bend = 0;
     for (double move : {step * size, -step * size}) {
       writeAll(input, [&](int64_t i) { return x[i] + move * direction[i]; });
-      measured += getLoss() / (2 * move);
+      double slope = (getLoss() - loss) / move;
+      measured += slope / 2;
+      bend = slope - bend;
     }
     writeAll(input, [&](int64_t i) { return x[i]; });
     double allowed = std::min(8 * rounding, 0.25) * spread *
                      (std::sqrt(dot(gradient, gradient)) + lossSize / size / 8);
     if (std::abs(measured - claimed) <= allowed)
       return true;
-    if (before && std::abs(measured - *before) <= allowed / 2)
+    // At a kink, such as a tie, the slopes on the two sides differ.
+    if (before && std::abs(measured - *before) <= allowed / 2 &&
+        std::abs(bend) <= std::abs(measured - claimed))
       fail("check failed: by its gradient, moving '", input.layout.name,
            "' changes the loss at a rate of ", claimed,
            ", but finite differences give ", measured);
@@ -211,10 +220,14 @@ SmallVector<StringRef> Prober::run() {
 
 std::string tools::checkByDifferences(const CompileRequest &request,
                                       Workload &gradients) {
-  std::optional<Description> kernel = compileInF32(request);
-  if (kernel)
-    return llvm::join(Prober(*kernel, gradients).run(), ", ");
-  llvm::errs() << "warning: this kernel rounds to whole numbers, so finite "
-                  "differences cannot check its gradients\n";
+  bool hasSteps = false;
+  Description kernel = compileInF32(request, hasSteps);
+  Prober prober(kernel, gradients);
+  if (!hasSteps)
+    return llvm::join(prober.run(), ", ");
+  llvm::errs()
+      << "warning: this kernel has steps, from floor, round, argmax or "
+         "a cast to an integer, so finite differences cannot check "
+         "its gradients\n";
   return "";
 }

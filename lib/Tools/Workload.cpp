@@ -146,9 +146,9 @@ static void fillRandomly(Array &array, std::mt19937_64 &generator,
     });
   }
   float x = 0, y = 0;
-  if (!isClosed || !llvm::to_float(first.trim(), x) ||
-      !llvm::to_float(second.trim(), y) || !std::isfinite(y - x) ||
-      y < (isUniform ? x : 0))
+  if (!isClosed || first.trim().empty() || second.trim().empty() ||
+      !llvm::to_float(first.trim(), x) || !llvm::to_float(second.trim(), y) ||
+      !std::isfinite(y - x) || y < (isUniform ? x : 0))
     fail("'", array.layout.name,
          "' takes uniform(LOW,HIGH) with LOW <= HIGH, "
          "or normal(MEAN,DEVIATION) with DEVIATION >= 0, not '",

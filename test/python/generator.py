@@ -314,6 +314,12 @@ class Program:
                 f"{name} = {name}{decay} + dot(T({scores}), {self.operand(block, cols, 0)}) * 0.1"
             )
 
+    def look_at(self, carried):
+        """Stores a running sum in each block, so that only the last store counts."""
+        name, kind, rows, cols = carried
+        if self.is_wide and kind == "dot" and self.names % 4 == 0:
+            self.emit(f"{self.place(self.outputs, 'f32', rows, cols)} = {name}")
+
     def make_condition(self, rows, block):
         ways = ["step > 20", "step < 20", *["b == 1"] * len(self.batch[:1])]
         if block.is_known:
@@ -346,6 +352,7 @@ class Program:
                     else contextlib.nullcontext()
                 ):
                     self.update(carried, block)
+                self.look_at(carried)
             kind = draw.random()
             if kind < 0.15 and len(self.ranges) == 2:
                 self.store(self.tile(rows, block, 1), rows, block, adds=True)

@@ -65,6 +65,7 @@ def test_an_input_is_drawn_from_a_range(write, tmp_path, dtype, given, mean, dev
         ("f32", "uniform(0,inf)"),
         ("f32", "normal(0,-1)"),
         ("f32", "normal(0"),
+        ("f32", "uniform(,)"),
         ("i32", "uniform(3,3)"),
         ("i32", "normal(0,1)"),
     ],
@@ -84,3 +85,12 @@ def test_finite_differences_notice_a_wrong_gradient(write):
     """The cast saturates, and its gradient passes through, so the slope of sin is taken there."""
     run = *write("sin(f32(e4m3(x)))"), "--grad", "--arg=x=uniform(450,456)", *RUN
     assert "but finite differences give" in tool("run", *run, fails=True)
+
+
+def test_a_finite_gradient_of_a_nan(write):
+    assert "is NaN" in tool("run", *write("log(x)"), "--grad", *RUN, fails=True)
+
+
+def test_a_tie_is_no_fault():
+    run = EXAMPLES / "max_logit.attn", "--grad", "-DD=16", "--shape=B=1,H=1,N=70", "--arg=q=0"
+    assert "check passed" in tool("run", *run, *RUN)

@@ -144,6 +144,42 @@ kernel f(q: f16[B, M, 32], k: f16[B, N, 32], lengths: i32[B]) -> (o: f32[B, M, 3
     assert_gradients(lambda q, k: kernel(q, k, ints(device, 0, 16)), formula, *tensors)
 
 
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "for j in range(N):; if j < n[b]:;  total += x[b, j] * f",
+        "for j in range(n[b]):; total += x[b, j] * f; f *= 0.5",
+        "total = sum(x[b, tile(0, n[b], size=64)] * f, axis=0)",
+    ],
+)
+def test_an_infinite_factor_that_nothing_uses(device, lines):
+    lines = lines.replace("; ", "\n            ")
+    kernel = attn.compile(f"""
+kernel f(x: f32[B, N], w: f32[B], n: i32[B]) -> (y: f32[B]):
+    for b in parallel(B):
+        f, total = w[b] / f32(n[b]), zeros(1, 1)
+        {lines}
+        y[b] = total
+""")
+    x, w = torch.ones(2, 4, device=device), torch.ones(2, device=device)
+    d_x, d_w = differentiate(lambda *xw: kernel(*xw, ints(device, 0, 1)), [x, w], ones_for(w))
+    assert d_w.tolist() == [0, 1] and d_x.tolist() == [[0, 0, 0, 0], [1, 0, 0, 0]]
+
+
+def test_infinite_ties(device):
+    kernel = attn.compile("""
+kernel f(x: f32[M, N]) -> (y: f32[M]):
+    for rows in parallel(tiles(M)):
+        top = full(rows, 1, -inf)
+        for cols in tiles(N):
+            top = maximum(top, max(x[rows, cols], axis=1))
+        y[rows] = top
+""")
+    x = torch.tensor([[1, math.inf, math.inf, 3], [-2, -1, -1, -1]], device=device)
+    (gradient,) = differentiate(kernel, [x], ones_for(x[:, 0]))
+    torch.testing.assert_close(gradient.cpu(), torch.tensor([[0, 3, 3, 0], [0, 2, 2, 2]]) / 6)
+
+
 @pytest.mark.parametrize("has_ties", [False, True])
 def test_a_running_maximum(device, has_ties):
     """The kernels of its gradient round the scores differently."""
@@ -204,6 +240,9 @@ kernel f(x: f32[L, M, 8], start: f32[M]) -> (y: f32[M]):
         "total += part * count; count += 1",
         "total += sum(cumsum(x[rows, cols], axis=1), axis=1)",
         "total += part * sum(x[rows, 0], axis=0)",
+        "total += sum(sin((cumsum(t, axis=1) + count) / 20), axis=1); count += part",
+        "total += sum(sin((cumsum(t, axis=1) - count) / 20), axis=1); count += part",
+        "total += sum(sin((cumsum(t, axis=1, reverse=True) + count) / 20), axis=1); count += part",
     ],
 )
 @pytest.mark.parametrize("schedule", [{}, {"block": 48, "consumers": 1}], ids=["default", "own"])
@@ -215,12 +254,15 @@ kernel f(x: f32[M, N]) -> (y: f32[M]):
     for rows in parallel(tiles(M)):
         total, count = zeros(rows, 1), zeros(rows, 1)
         for cols in tiles(N):
-            part = sum(x[rows, cols], axis=1)
+            t = x[rows, cols]
+            part = sum(t, axis=1)
             {update}
         y[rows] = total
 """
     kernel = attn.compile(source, schedule=schedule)
-    x, direction = torch.randn(2, 250, 300, device=place)
+    # No step reaches a kink, since the elements of a row lie well apart.
+    x = (torch.rand(250, 300).argsort(1) / 50 - 3).to(place)
+    direction = torch.randn(250, 300).to(place)
     assert torch.equal(kernel(x), kernel(x.clone().requires_grad_()))
     weights = []
     (gradient,) = differentiate(kernel, [x], weights)

@@ -148,6 +148,11 @@ def test_no_role_seems_to_diverge(flags):
     assert "BRA.DIV" not in code
 
 
+def test_a_carried_scan_leaves_the_gradient_its_own_tiles():
+    said = tool("translate", EXAMPLES / "stick_breaking.attn", "--grad")
+    assert "!attn.range<64, cols>" in said
+
+
 def test_machine_code_names_source_lines():
     listing = tool("translate", ATTENTION, "-DD=64", "--emit=sass")
     assert (

@@ -3,6 +3,7 @@
 // A reduction or a dot along a range gives a part of a whole. The cuts stay
 // unseen as long as parts are only joined, in their own way, into a carried
 // total or by add-stores, and nothing looks at a total before the loop ends.
+// The exception is a scan that the total of the blocks before it completes.
 //
 //===----------------------------------------------------------------------===//
 
@@ -10,6 +11,7 @@
 
 #include "attn/Dialect/Attn/IR/Flow.h"
 #include "attn/Dialect/Attn/Transforms/Axes.h"
+#include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;
 using namespace mlir::attn;
@@ -23,6 +25,12 @@ struct Part {
   std::optional<Combiner> combiner;
   /// For a total, the carried value that it continues.
   Value total;
+};
+
+/// A block's scan, or the total that completes it, perhaps joined with more.
+struct Half {
+  Value total;
+  bool isScan = false;
 };
 
 class Tracer {
@@ -41,17 +49,29 @@ private:
   bool visitStore(StoreOp store);
   bool visitWhole(Operation *op);
   bool visitParts(Operation *op);
+  bool visitScan(ScanOp scan);
+  bool visitHalves(Operation *op);
   bool unite(Value result, ValueRange choices);
   bool join(Operation *op, Combiner combiner);
 
   Operation *loop;
   StringAttr axis;
   DenseMap<Value, Part> parts;
+  DenseMap<Value, Half> halves;
   /// How parts join each total.
   DenseMap<Value, Combiner> combiners;
   SetVector<Operation *> observers;
 };
 } // namespace
+
+static std::optional<Combiner> getCombiner(Operation *op) {
+  return llvm::TypeSwitch<Operation *, std::optional<Combiner>>(op)
+      .Case<arith::AddFOp, arith::SubFOp>([](auto) { return Combiner::Sum; })
+      .Case([](arith::MulFOp) { return Combiner::Product; })
+      .Case([](arith::MaximumFOp) { return Combiner::Max; })
+      .Case([](arith::MinimumFOp) { return Combiner::Min; })
+      .Default(std::nullopt);
+}
 
 /// `result` is one of `choices`, or lies beside them.
 bool Tracer::unite(Value result, ValueRange choices) {
@@ -94,6 +114,11 @@ bool Tracer::visitParts(Operation *op) {
       op->getOperands(), [&](Value value) { return parts.contains(value); });
   Part first = parts[own[0]];
   bool isOnlyFirst = own.size() == 1 && own[0] == op->getOperand(0);
+  if (isa<BroadcastOp>(op) && own[0] == first.total &&
+      runsAlong(op->getResult(0))) {
+    halves[op->getResult(0)] = {first.total};
+    return true;
+  }
   if (op->getNumResults() == 0 || hasAxis(op->getResult(0).getType(), axis))
     return isa<PrintOp>(op);
   Value result = op->getResult(0);
@@ -103,12 +128,8 @@ bool Tracer::visitParts(Operation *op) {
     return isOnlyFirst && first.total &&
            (isa<SoftmaxRescaleOp>(op) || runsAlong(op->getOperand(1)));
   }
-  if (isa<arith::AddFOp, arith::SubFOp>(op))
-    return join(op, Combiner::Sum);
-  if (isa<arith::MaximumFOp, arith::MinimumFOp>(op))
-    return join(op, isa<arith::MaximumFOp>(op) ? Combiner::Max : Combiner::Min);
-  if (isa<arith::MulFOp>(op) && own.size() == 2)
-    return join(op, Combiner::Product);
+  if (getCombiner(op) && (!isa<arith::MulFOp>(op) || own.size() == 2))
+    return join(op, *getCombiner(op));
   if (isa<arith::SelectOp>(op))
     return unite(result, op->getOperands().drop_front());
   if (isa<ConcatOp>(op))
@@ -133,10 +154,49 @@ bool Tracer::visitWhole(Operation *op) {
     return !runsAlong(op->getOperand(1));
   if (!isa<ScanOp, ReduceOp, DotOp>(op) || !runsAlong(op->getOperand(0)))
     return true;
+  if (auto scan = dyn_cast<ScanOp>(op))
+    return visitScan(scan);
   auto reduce = dyn_cast<ReduceOp>(op);
-  if (!isa<ScanOp>(op))
-    parts[op->getResult(0)] = {reduce ? reduce.getCombiner() : Combiner::Sum};
-  return !isa<ScanOp>(op);
+  parts[op->getResult(0)] = {reduce ? reduce.getCombiner() : Combiner::Sum};
+  return true;
+}
+
+bool Tracer::visitScan(ScanOp scan) {
+  auto inOrder = dyn_cast<ForOp>(scan->getParentOp());
+  if (inOrder != loop || inOrder.getItems().size() != 1 ||
+      getDomain(inOrder.getItems()[0]).getReversed() != scan.getReverse())
+    return false;
+  auto isOwnTotal = [&](Value value) {
+    auto reduce = value.getDefiningOp<ReduceOp>();
+    return reduce && reduce.getSource() == scan.getSource() &&
+           reduce.getCombiner() == scan.getCombiner();
+  };
+  for (auto [total, next] :
+       llvm::zip(inOrder.getCarried(), inOrder.getYielded()))
+    if (Operation *update = next.getDefiningOp();
+        update && !isa<arith::SubFOp>(update) &&
+        getCombiner(update) == scan.getCombiner() &&
+        llvm::is_contained(update->getOperands(), total) &&
+        llvm::any_of(update->getOperands(), isOwnTotal))
+      halves[scan] = {total, /*isScan=*/true};
+  return halves.contains(scan);
+}
+
+bool Tracer::visitHalves(Operation *op) {
+  if (!getCombiner(op))
+    return false;
+  Half left = halves.lookup(op->getOperand(0)),
+       right = halves.lookup(op->getOperand(1));
+  Half own = left.total ? left : right;
+  // What completes a scan is the op that updates its total.
+  if (getCombiner(getOwner(getIncomingValues(own.total)[1])) !=
+          getCombiner(op) ||
+      (right.total && isa<arith::SubFOp>(op)))
+    return false;
+  if (left.total && right.total)
+    return left.total == right.total && left.isScan != right.isScan;
+  halves[op->getResult(0)] = own;
+  return true;
 }
 
 bool Tracer::visitStore(StoreOp store) {
@@ -173,13 +233,17 @@ bool Tracer::visitRegions(Operation *op) {
 }
 
 void Tracer::visit(Block &block) {
-  for (Operation &op : block.without_terminator()) {
-    bool hasPart = llvm::any_of(
-        op.getOperands(), [&](Value value) { return parts.contains(value); });
-    if (op.getNumRegions() > 0 ? visitRegions(&op)
-        : isa<StoreOp>(op)     ? visitStore(cast<StoreOp>(op))
-        : hasPart              ? visitParts(&op)
-                               : visitWhole(&op))
+  for (Operation &op : block) {
+    auto takes = [&](const auto &values) {
+      return llvm::any_of(op.getOperands(),
+                          [&](Value value) { return values.contains(value); });
+    };
+    if (takes(halves)            ? visitHalves(&op)
+        : &op == &block.back()   ? true
+        : op.getNumRegions() > 0 ? visitRegions(&op)
+        : isa<StoreOp>(op)       ? visitStore(cast<StoreOp>(op))
+        : takes(parts)           ? visitParts(&op)
+                                 : visitWhole(&op))
       continue;
     observers.insert(&op);
   }
