@@ -2,6 +2,9 @@
 
 TOOLCHAIN := $(CURDIR)/.toolchain
 export PATH := $(TOOLCHAIN)/python/bin:$(TOOLCHAIN)/conda/bin:/usr/lib/llvm-22/bin:$(PATH)
+# Many tests start Python, and without bytecode each start takes ten seconds to parse PyTorch.
+export PYTHONDONTWRITEBYTECODE :=
+export PYTHONPYCACHEPREFIX := $(TOOLCHAIN)/bytecode
 SHELL := bash
 .SHELLFLAGS := -o pipefail -ec
 CONFIGURE = cmake -S . -G Ninja -DCMAKE_C_COMPILER=clang -DCMAKE_CXX_COMPILER=clang++ \
@@ -34,7 +37,7 @@ lint: build test-tools
 	ruff check && ruff format --check
 	mypy
 	cmake --build build --target attn-gnu-ld
-	run-clang-tidy -p build -quiet -hide-progress '$(CURDIR)/(lib|tools|test|examples)/'
+	run-clang-tidy -p build -quiet -hide-progress '$(CURDIR)/(lib|tools|test|examples|build/.*/Unity)/'
 
 format: test-tools
 	@clang-format -i $(CXX_FILES)

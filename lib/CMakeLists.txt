@@ -7,23 +7,33 @@ add_dependencies(AttnHeaders attn-generated)
 target_precompile_headers(AttnHeaders PRIVATE Precompiled.h)
 
 # attn_library(<name> <folder> <libraries>...)
+# The files of a folder compile as one, so that the compiler and clang-tidy go through MLIR's
+# templates once for all of them. Their private names must therefore differ.
 function(attn_library name folder)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  foreach(source IN LISTS sources)
+    cmake_path(GET source PARENT_PATH parent)
+    cmake_path(GET parent FILENAME group)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+  endforeach()
   add_library(${name} STATIC ${sources})
+  set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
   target_precompile_headers(${name} REUSE_FROM AttnHeaders)
   target_link_libraries(${name} PUBLIC ${ARGN})
 endfunction()
 
 attn_library(AttnIR Dialect/Attn/IR MLIRMathDialect MLIRSCFDialect MLIRTransformUtils LLVMCore LLVMSupport)
 attn_library(HopperIR Dialect/Hopper/IR AttnIR)
-attn_library(AttnTransforms Dialect/Attn/Transforms AttnIR MLIRTransforms)
+attn_library(AttnAnalysis Dialect/Attn/Analysis AttnIR)
+attn_library(AttnTransforms Dialect/Attn/Transforms AttnAnalysis MLIRTransforms)
 attn_library(HopperTransforms Dialect/Hopper/Transforms HopperIR MLIRTransforms)
+attn_library(AttnFormats Formats HopperIR MLIRParser)
 attn_library(AttnFrontend Frontend AttnIR)
 attn_library(AttnGradient Gradient AttnTransforms)
 attn_library(AttnConversion Conversion AttnTransforms HopperTransforms
   MLIRArithToLLVM MLIRControlFlowToLLVM MLIRNVVMToLLVM MLIRSCFToControlFlow)
-attn_library(AttnInterpreter Interpreter AttnTransforms HopperIR)
-attn_library(AttnTarget Target AttnConversion AttnFrontend AttnGradient
+attn_library(AttnInterpreter Interpreter AttnTransforms AttnFormats)
+attn_library(AttnTarget Target AttnConversion AttnFormats AttnFrontend AttnGradient
   MLIRBuiltinToLLVMIRTranslation MLIRLLVMIRTransforms MLIRLLVMToLLVMIRTranslation
   MLIRNVVMToLLVMIRTranslation
   LLVMFrontendOpenMP LLVMNVPTXCodeGen LLVMNVPTXDesc LLVMNVPTXInfo LLVMObject LLVMPasses)

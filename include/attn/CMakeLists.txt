@@ -18,10 +18,11 @@ endforeach()
 
 attn_tablegen(Dialect/Attn/IR/AttnOps.td Dialect/Attn/IR/AttnAttrs.h.inc -gen-attrdef-decls -attrdefs-dialect=attn)
 attn_tablegen(Dialect/Attn/IR/AttnOps.td Dialect/Attn/IR/AttnAttrs.cpp.inc -gen-attrdef-defs -attrdefs-dialect=attn)
-attn_tablegen(Conversion/Passes.td Conversion/Passes.h.inc -gen-pass-decls -name AttnConversion)
-attn_tablegen(Conversion/Passes.td docs/conversion-passes.md -gen-pass-doc)
 
-attn_tablegen(Gradient/Passes.td Gradient/Passes.h.inc -gen-pass-decls -name AttnGradient)
-attn_tablegen(Gradient/Passes.td docs/gradient-passes.md -gen-pass-doc)
+foreach(Name Conversion Gradient Target)
+  string(TOLOWER ${Name} name)
+  attn_tablegen(${Name}/Passes.td ${Name}/Passes.h.inc -gen-pass-decls -name Attn${Name})
+  attn_tablegen(${Name}/Passes.td docs/${name}-passes.md -gen-pass-doc)
+endforeach()
 
 add_custom_target(attn-generated DEPENDS ${generated})

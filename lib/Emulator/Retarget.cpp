@@ -18,6 +18,7 @@
 #include "llvm/Support/TargetSelect.h"
 
 #include <cstring>
+#include <deque>
 
 using namespace llvm;
 using attnemu::Block;
@@ -281,17 +282,21 @@ Program::Entry *Program::find(const std::string &entry) {
 }
 
 void attnEmulate(const attnemu::Launch &launch, std::string &problem) {
-  // Tests run one kernel on many inputs, and compiling takes longer than a
-  // small run.
+  // Tests run a kernel and its gradient in turn on many inputs, and compiling
+  // takes longer than a small run.
+  constexpr size_t kRememberedPrograms = 6;
   static std::mutex mutex;
-  static auto *recent = new std::unique_ptr<Program>;
+  static auto *recent = new std::deque<Program>;
   std::scoped_lock lock(mutex);
   try {
-    if (!*recent || (*recent)->llvmIr != launch.llvmIr)
-      *recent = std::make_unique<Program>(launch.llvmIr);
+    if (recent->size() > kRememberedPrograms)
+      recent->pop_front();
+    auto known = std::ranges::find(*recent, launch.llvmIr, &Program::llvmIr);
+    Program &program =
+        known == recent->end() ? recent->emplace_back(launch.llvmIr) : *known;
     problem =
         attnemu::Grid{launch, StringRef(launch.llvmIr).contains("st.release")}
-            .run((*recent)->find(launch.description.entry));
+            .run(program.find(launch.description.entry));
   } catch (const std::exception &error) {
     problem = error.what();
   }

@@ -2,6 +2,7 @@
 
 #include "Translator.h"
 
+#include "attn/Dialect/Attn/IR/Flow.h"
 #include "llvm/ADT/StringSwitch.h"
 
 #include <cmath>
@@ -300,12 +301,31 @@ Object Translator::emitPower(const Object &base, const Object &exponent) {
   return withSlopes(power, {{x, inBase}, {y, inExponent}});
 }
 
+/// What is computed before the launch has no gradient, and the host could not
+/// evaluate an `attn.detach`.
+static bool mayHaveGradient(const Object &object) {
+  return object.kind == Object::Data && isFloat(object.dtype) &&
+         (object.isTile() ||
+          llvm::any_of(getSources(object.value),
+                       [](Value source) {
+                         return source.getDefiningOp<LoadOp>() ||
+                                isTile(source.getType());
+                       }) ||
+          Value(object.value).getParentRegion()->getParentOfType<ForallOp>());
+}
+
+Object Translator::stopGradient(const Object &value) {
+  if (!value.isNumeric())
+    return toData(value);
+  return mayHaveGradient(value)
+             ? withValue(value, DetachOp::create(b, value.value, nullptr),
+                         value.dtype)
+             : value;
+}
+
 Object Translator::withSlopes(const Object &value,
                               ArrayRef<std::pair<Object, Object>> slopes) {
-  // What the host computes has no gradient.
-  if (value.kind != Object::Data ||
-      (!value.isTile() &&
-       !b.getInsertionBlock()->getParent()->getParentOfType<ForallOp>()))
+  if (!mayHaveGradient(value))
     return value;
   Object linear = Object::ofReal(0);
   for (auto [x, slope] : slopes)
@@ -316,10 +336,10 @@ Object Translator::withSlopes(const Object &value,
                  withValue(slope, DetachOp::create(b, slope.value, nullptr),
                            DType::F32)),
           linear);
-  Object both[] = {value, linear};
-  return unifyShapes(both)
+  Object pair[] = {value, linear};
+  return unifyShapes(pair)
              ? withValue(value,
-                         DetachOp::create(b, both[0].value, both[1].value),
+                         DetachOp::create(b, pair[0].value, pair[1].value),
                          DType::F32)
              : Object();
 }
@@ -511,6 +531,17 @@ Object Translator::applyMath(StringRef name, const Object &operand) {
                ? operand
                : binary("max", operand, unary("-", operand));
   Object x = convert(operand, DType::F32);
+  if (name == "ceil")
+    return unary("-", applyMath("floor", unary("-", x)));
+  if (name == "silu")
+    return binary("*", x, applyMath("sigmoid", x));
+  if (name == "softplus") {
+    // log(1 + exp(x)) would overflow.
+    Object rest =
+        applyMath("log1p", applyMath("exp", unary("-", applyMath("abs", x))));
+    return withSlopes(binary("+", binary("max", x, Object::ofReal(0)), rest),
+                      {{x, applyMath("sigmoid", x)}});
+  }
   if (name == "sigmoid") {
     Object power = applyMath(
         "exp2", binary("*", x, Object::ofReal(-llvm::numbers::log2e)));

@@ -20,10 +20,11 @@ struct Signature {
 constexpr unsigned kMany = 64;
 static constexpr Signature kSignatures[] = {
     {"abs exp exp2 log log2 log1p sin cos erf tanh sigmoid sqrt rsqrt floor "
-     "round",
+     "ceil round silu softplus stop_gradient",
      1, 1, "", "x"},
     {"maximum minimum solve_unit_lower", 2, 2, "", "a, b"},
     {"dot", 2, 2, "fast_accumulation", "a, b, fast_accumulation=False"},
+    {"clamp", 1, 3, "min max", "x, min=..., max=..."},
     {"where", 3, 3, "", "condition, a, b"},
     {"sum prod max min argmax argmin any all", 1, 2, "axis", "tile, axis=1"},
     {"gather", 2, 2, "axis", "tile, index, axis=1"},
@@ -378,6 +379,21 @@ Object Translator::callBuiltin(const Object &callee, Arguments arguments) {
     return callAlongAxis(name, arguments);
   if (name == "maximum" || name == "minimum")
     return binary(name.take_front(3), args[0], args[1]);
+  if (name == "stop_gradient")
+    return stopGradient(args[0]);
+  if (name == "clamp") {
+    for (auto [i, side] : {std::pair(1U, "min"), {2U, "max"}})
+      if (i < args.size() && !arguments.keywords.insert({side, args[i]}).second)
+        return fail("clamp() has two values for '" + Twine(side) + "'");
+    if (arguments.keywords.empty())
+      return fail("clamp() needs min=, max= or both");
+    for (const auto &[side, op] : {std::pair("min", "max"), {"max", "min"}})
+      if (auto bound = arguments.keywords.find(side);
+          bound != arguments.keywords.end() &&
+          bound->second.kind != Object::Nothing)
+        args[0] = binary(op, args[0], bound->second);
+    return args[0];
+  }
   if (name == "dot")
     return dot(args[0], args[1], getFlag(arguments, "fast_accumulation"));
   if (name == "solve_unit_lower")

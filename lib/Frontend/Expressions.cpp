@@ -113,7 +113,8 @@ Object Translator::find(StringRef name) {
 }
 
 /// The candidate that is most like `name`, or that other libraries call so.
-static StringRef findNearest(StringRef name, ArrayRef<StringRef> candidates) {
+/// The end of a message that names the nearest candidate, if one is near.
+static std::string suggest(StringRef name, ArrayRef<StringRef> candidates) {
   StringRef meant =
       llvm::StringSwitch<StringRef>(name.lower())
           .Cases({"half", "float16"}, "f16")
@@ -127,12 +128,18 @@ static StringRef findNearest(StringRef name, ArrayRef<StringRef> candidates) {
           .Cases({"fp8", "f8", "float8"}, "e4m3")
           .Case("softmax", "online_softmax")
           .Cases({"matmul", "mm", "einsum"}, "dot")
-          .Cases({"relu", "clamp", "clip"}, "maximum")
+          .Case("relu", "maximum")
+          .Case("clip", "clamp")
+          .Case("swish", "silu")
+          .Case("detach", "stop_gradient")
           .Default(name);
-  return *llvm::min_element(candidates, [&](StringRef x, StringRef y) {
-    return meant.edit_distance_insensitive(x) <
-           meant.edit_distance_insensitive(y);
-  });
+  auto getDistance = [&](StringRef x) {
+    return meant.edit_distance_insensitive(x);
+  };
+  StringRef nearest = *std::ranges::min_element(candidates, {}, getDistance);
+  if (getDistance(nearest) > (meant.size() + 1) / 3)
+    return "; they are " + llvm::join(candidates, ", ");
+  return "; the nearest is '" + nearest.str() + "'";
 }
 
 Object Translator::lookUp(StringRef name, Expected expected) {
@@ -142,15 +149,14 @@ Object Translator::lookUp(StringRef name, Expected expected) {
   for (int type = 0; type <= static_cast<int>(DType::F32); ++type)
     candidates.push_back(getName(static_cast<DType>(type)));
   if (expected == Expected::Type)
-    return fail("there is no type '" + name + "'; the nearest is '" +
-                findNearest(name, candidates) + "'");
+    return fail("there is no type '" + name + "'" + suggest(name, candidates));
   if (expected == Expected::Function) {
     candidates.append(listBuiltins());
     for (const auto &[known, object] : *globals)
       if (object.kind == Object::Function && object.node->kind == Node::Def)
         candidates.push_back(known);
-    return fail("there is no function '" + name + "'; the nearest is '" +
-                findNearest(name, candidates) + "'");
+    return fail("there is no function '" + name + "'" +
+                suggest(name, candidates));
   }
 
   if (name == "true" || name == "false")

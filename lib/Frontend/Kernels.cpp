@@ -270,9 +270,7 @@ void Translator::translateKernel(const Node &kernel) {
       unsignedNames.push_back(object.text);
   kernelOp = KernelOp::create(
       b, kernel.text, b.getStrArrayAttr(names), kernel[1].children.size(),
-      nullptr,
-      unsignedNames.empty() ? nullptr : b.getStrArrayAttr(unsignedNames),
-      nullptr, nullptr);
+      unsignedNames.empty() ? nullptr : b.getStrArrayAttr(unsignedNames));
   b.createBlock(&kernelOp.getRegion(), {}, types,
                 SmallVector<Location>(types.size(), kernel.loc));
   b.setInsertionPoint(YieldOp::create(b));

@@ -2,6 +2,7 @@
 
 #include "Translator.h"
 
+#include "attn/Dialect/Attn/IR/Flow.h"
 #include "llvm/Support/SaveAndRestore.h"
 
 using namespace mlir;
@@ -57,6 +58,19 @@ void Translator::run(const Node &node) {
   }
 }
 
+/// Remarks call the ops of an expression by the variable that it is for.
+static void nameOps(Value value, StringRef name) {
+  auto isNamed = [](Value source) {
+    Operation *op = source.getDefiningOp();
+    return !op || op->getNumRegions() > 0 || !isTile(source.getType()) ||
+           isa<NameLoc>(op->getLoc());
+  };
+  for (Value source :
+       llvm::filter_to_vector(getSources(value, isNamed), std::not_fn(isNamed)))
+    source.setLoc(NameLoc::get(StringAttr::get(value.getContext(), name),
+                               source.getLoc()));
+}
+
 void Translator::assign(const Node &target, const Object &value) {
   if (hasFailed)
     return;
@@ -69,6 +83,8 @@ void Translator::assign(const Node &target, const Object &value) {
       fail("'" + target.text + "' is a tensor; write to its elements, as in " +
            target.text + "[rows, :] = ...");
     locals[target.text] = value;
+    if (value.kind == Object::Data)
+      nameOps(value.value, target.text);
   } else if (target.kind != Node::Tuple) {
     fail("only a name or an element of an output can be assigned");
   } else if (value.kind != Object::Tuple ||
@@ -172,6 +188,8 @@ SmallVector<Value> Translator::getCarriedValues(ArrayRef<StringRef> names,
 void Translator::setCarriedValues(ArrayRef<StringRef> names,
                                   const Scope &expected, ValueRange values) {
   for (auto [name, value] : llvm::zip(names, values)) {
+    if (isa<BlockArgument>(value))
+      value.setLoc(NameLoc::get(b.getStringAttr(name), value.getLoc()));
     locals[name] = expected.lookup(name);
     locals[name].value = value;
   }
@@ -257,7 +275,7 @@ Value Translator::makeDomain(const Object &iterable, const Node &target) {
           ? OpenSizeAttr::get(b.getContext(), order.openSize)
           : nullptr);
   if (order.multiple)
-    domain->setAttr(kDividesAttribute, b.getI64IntegerAttr(*order.multiple));
+    domain.setDivides(*order.multiple);
   return domain;
 }
 
@@ -365,10 +383,10 @@ void Translator::runParallel(const Node &node, Object loop) {
   if (hasFailed)
     return;
   if (!isShared) {
-    emitRemark(node.loc,
-               "this parallel loop runs in order: only a loop that ends the "
-               "outermost one, "
-               "after nothing but scalar work, is spread over the GPU");
+    emitRemark(node.loc, Cost::Multiple)
+        << "this parallel loop runs in order: only a loop that ends the "
+           "outermost one, after nothing but scalar work, is spread over the "
+           "GPU";
     std::function<void(size_t)> nest = [&](size_t i) {
       if (i == targets.size())
         return run(node[2]);

@@ -103,6 +103,7 @@ private:
   Object foldBinary(StringRef op, const Object &left, const Object &right);
   Object emitPower(const Object &base, const Object &exponent);
   Object raise(const Object &x, const Object &y);
+  Object stopGradient(const Object &value);
   /// `value`, whose gradient is given by pairs of an operand and the slope in
   /// it.
   Object withSlopes(const Object &value,

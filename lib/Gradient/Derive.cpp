@@ -1,7 +1,7 @@
 //===- Derive.cpp - Derives the backward pass of a kernel -----------------===//
 //
-// No step knows attention. Steps.h lists them, and docs/compiler.md follows one
-// kernel through.
+// No step knows attention. Steps.h describes them, and docs/compiler.md follows
+// one kernel through.
 //
 //===----------------------------------------------------------------------===//
 
@@ -20,30 +20,80 @@ using namespace mlir::attn;
 using namespace mlir::attn::gradient;
 
 namespace {
-class Derivation {
-public:
+struct Derivation {
   Derivation(KernelOp source, const GradientOptions &options)
       : source(source), options(options), draft(source) {}
 
   OwningOpRef<ModuleOp> run();
-
-private:
-  LogicalResult nameGradients();
-  LogicalResult buildBackward(KernelOp backward);
-  void remarkOnRecords();
-  OwningOpRef<ModuleOp> finish(KernelOp forward);
+  OwningOpRef<ModuleOp> runStep(StringRef name);
+  LogicalResult nameGradients(bool mayExist);
+  OwningOpRef<ModuleOp> finish();
 
   KernelOp source;
   const GradientOptions &options;
   Draft draft;
+  KernelOp forward, backward;
   SmallVector<StringRef> inputs, outputs, saved;
   Gradients wanted, given;
+  bool hasFailed = false;
+};
+
+struct Step {
+  StringLiteral name;
+  void (*run)(Derivation &);
 };
 } // namespace
 
+static void polishBackwardLoops(Derivation &d) {
+  llvm::for_each(llvm::drop_begin(d.draft.getKernels()), polishLoops);
+}
+
+/// The first two work on the forward kernel, and leave a backward one.
+static constexpr Step kSteps[] = {
+    {"pin-cuts", [](Derivation &d) { pinCuts(d.forward); }},
+    {"save-results",
+     [](Derivation &d) {
+       d.backward = saveResults(d.draft, d.forward, d.saved);
+     }},
+    {"normalize", [](Derivation &d) { normalize(d.backward); }},
+    {"freeze-extremes",
+     [](Derivation &d) {
+       freezeExtremes(d.draft, d.backward, d.wanted);
+       tidy(d.backward);
+     }},
+    {"freeze-softmax",
+     [](Derivation &d) {
+       freezeSoftmax(d.backward, d.wanted, d.options.mergesLoops);
+       eraseWrites(d.backward, [&](Operation *write) {
+         return llvm::is_contained(d.saved, getTarget(write));
+       });
+       tidy(d.backward);
+     }},
+    {"record", [](Derivation &d) { record(d.draft, d.backward, d.wanted); }},
+    {"reverse",
+     [](Derivation &d) {
+       d.hasFailed = failed(reverse(d.draft, d.backward, d.wanted, d.given));
+     }},
+    {"polish-loops", polishBackwardLoops},
+    {"interchange",
+     [](Derivation &d) {
+       if (getWork(d.backward))
+         interchange(d.draft, d.backward, d.options);
+     }},
+    {"polish-loops", polishBackwardLoops},
+    {"settle-stores",
+     [](Derivation &d) {
+       settleStores(d.draft, d.wanted, d.options.isDeterministic);
+     }},
+};
+
 /// Every tensor of floats takes its name, so that the names do not depend on
 /// which are asked for.
-LogicalResult Derivation::nameGradients() {
+LogicalResult Derivation::nameGradients(bool mayExist) {
+  if (!isOpen(source) || !getWork(source))
+    return emitError(source.getLoc(),
+                     "a gradient is derived from .attn source, or "
+                     "from IR whose tile sizes are still open");
   for (BlockArgument argument : source.getBody()->getArguments()) {
     StringRef name = source.getArgumentName(argument);
     bool isOutput = source.isOutput(argument);
@@ -53,9 +103,14 @@ LogicalResult Derivation::nameGradients() {
       continue;
     Type element =
         isOutput ? view.getElementType() : Float32Type::get(view.getContext());
+    Value existing =
+        mayExist ? source.findArgument(("d_" + name).str()) : Value();
     StringRef own =
-        draft.addTensor("d_" + name, ViewType::get(view.getContext(), element,
-                                                   view.getExtents()));
+        existing && isa<ViewType>(existing.getType())
+            ? source.getArgumentName(existing)
+            : draft.addTensor(
+                  "d_" + name,
+                  ViewType::get(view.getContext(), element, view.getExtents()));
     ArrayRef<std::string> chosen = isOutput ? options.outputs : options.inputs;
     if (chosen.empty() || llvm::is_contained(chosen, name) ||
         (isOutput && options.part == Part::Forward))
@@ -77,59 +132,7 @@ LogicalResult Derivation::nameGradients() {
   return success();
 }
 
-static void dropStandIns(KernelOp kernel) {
-  for (DetachOp detach : listOps<DetachOp>(kernel)) {
-    detach.replaceAllUsesWith(detach.getValue());
-    detach.erase();
-  }
-}
-
-LogicalResult Derivation::buildBackward(KernelOp backward) {
-  normalize(backward);
-  freezeExtremes(draft, backward, wanted);
-  tidy(backward);
-  freezeSoftmax(backward, wanted, options.mergesLoops);
-  eraseWrites(backward, [&](Operation *write) {
-    return llvm::is_contained(saved, getTarget(write));
-  });
-  tidy(backward);
-  record(draft, backward, wanted);
-  if (failed(reverse(draft, backward, wanted, given)))
-    return failure();
-  for (KernelOp kernel : draft.getKernels())
-    dropStandIns(kernel);
-  polishLoops(backward);
-  if (getWork(backward))
-    interchange(draft, backward, options);
-  llvm::for_each(llvm::drop_begin(draft.getKernels()), polishLoops);
-  settleStores(draft, wanted, options.isDeterministic);
-  return success();
-}
-
-void Derivation::remarkOnRecords() {
-  llvm::MapVector<Operation *, int64_t> bytes;
-  for (KernelOp kernel : draft.getKernels())
-    kernel.walk([&](Operation *op) {
-      if (auto own =
-              dyn_cast_or_null<IntegerAttr>(op->removeAttr(kTapeAttribute)))
-        bytes[op->getParentOp()] += own.getInt();
-      op->removeAttr(kLenderAttribute);
-      op->removeAttr(kDisjointAttribute);
-      op->removeAttr(kDivisibleAttribute);
-      if (op->removeAttr(kReplayAttribute))
-        emitRemark(op->getLoc(), "the gradient of this loop runs it again up "
-                                 "to each block, which takes quadratic time, "
-                                 "because its order matters and its bounds are "
-                                 "not known before the launch");
-    });
-  for (auto [loop, count] : bytes)
-    emitRemark(loop->getLoc(),
-               "the order of this loop matters, so its gradient keeps what it "
-               "carries in a temporary: ")
-        << count << " bytes for each block of each parallel iteration";
-}
-
-OwningOpRef<ModuleOp> Derivation::finish(KernelOp forward) {
+OwningOpRef<ModuleOp> Derivation::finish() {
   SmallVector<StringRef> results =
       llvm::to_vector(llvm::make_second_range(wanted));
   if (options.part != Part::Whole)
@@ -149,7 +152,15 @@ OwningOpRef<ModuleOp> Derivation::finish(KernelOp forward) {
     getProgram(*module).setSavedAttr(Builder(source).getStrArrayAttr(saved));
     return module;
   }
-  remarkOnRecords();
+  remarkOnTapes(draft);
+  // What only the steps read would keep equal ops from merging.
+  for (KernelOp kernel : draft.getKernels()) {
+    kernel.walk([](LoadOp load) { load.setLender(false); });
+    kernel.walk([](DomainOp domain) {
+      domain.setDisjoint(false);
+      domain.setDivisible(false);
+    });
+  }
   llvm::append_range(inputs, llvm::make_second_range(given));
   if (options.part == Part::Backward)
     for (ArrayRef<StringRef> names : {outputs, saved})
@@ -157,22 +168,44 @@ OwningOpRef<ModuleOp> Derivation::finish(KernelOp forward) {
   return draft.finish(inputs, results, options.part == Part::Whole ? 1 : 0);
 }
 
-OwningOpRef<ModuleOp> Derivation::run() {
-  if (!isOpen(source) || !getWork(source)) {
-    emitError(source.getLoc(), "a gradient is derived from .attn source, or "
-                               "from IR whose tile sizes are still open");
+/// Keeps every store, so that the step's own effect shows.
+OwningOpRef<ModuleOp> Derivation::runStep(StringRef name) {
+  const Step *step =
+      llvm::find_if(kSteps, [&](const Step &s) { return s.name == name; });
+  if (step == std::end(kSteps)) {
+    SetVector<StringRef> names;
+    for (const Step &each : kSteps)
+      names.insert(each.name);
+    emitError(source.getLoc(), "there is no step '")
+        << name << "'; the steps are " << names;
     return nullptr;
   }
-  if (failed(nameGradients()))
+  if (failed(nameGradients(/*mayExist=*/true)))
     return nullptr;
-  KernelOp forward = draft.addKernel(source, "forward");
-  pinCuts(forward);
-  KernelOp backward = saveResults(draft, forward, saved);
-  backward.removeScheduleAttr();
-  if (failed(buildBackward(backward)))
+  forward = draft.addKernel(source, "forward");
+  bool isBackward = step >= kSteps + 2;
+  if (isBackward)
+    backward = draft.addKernel(source, "backward");
+  if (step->run(*this); hasFailed)
     return nullptr;
-  OwningOpRef<ModuleOp> module = finish(forward);
+  if (isBackward)
+    forward.erase();
+  return draft.finishAsItIs(inputs);
+}
 
+OwningOpRef<ModuleOp> Derivation::run() {
+  // The backward part is compiled too, and its remarks would come twice.
+  ScopedDiagnosticHandler quiet(source.getContext(), [&](Diagnostic &said) {
+    return success(options.part == Part::Forward &&
+                   said.getSeverity() == DiagnosticSeverity::Remark);
+  });
+  if (failed(nameGradients(/*mayExist=*/false)))
+    return nullptr;
+  forward = draft.addKernel(source, "forward");
+  for (const Step &step : kSteps)
+    if (step.run(*this); hasFailed)
+      return nullptr;
+  OwningOpRef<ModuleOp> module = finish();
   if (succeeded(verify(*module)))
     return module;
   emitError(source.getLoc(), "internal error: the derived program is not "
@@ -196,9 +229,11 @@ struct Derive : attn::impl::DerivePassBase<Derive> {
                 "a gradient is derived from one kernel");
       return signalPassFailure();
     }
+    GradientOptions options{inputs, outputs, Part::Whole, isDeterministic,
+                            mergesLoops};
+    Derivation derivation(kernels[0], options);
     OwningOpRef<ModuleOp> derived =
-        derive(kernels[0],
-               {inputs, outputs, Part::Whole, isDeterministic, mergesLoops});
+        step.empty() ? derivation.run() : derivation.runStep(step);
     if (!derived)
       return signalPassFailure();
     getOperation().getBodyRegion().takeBody(derived->getBodyRegion());

@@ -9,7 +9,9 @@ using namespace mlir::attn;
 using namespace mlir::attn::gradient;
 
 Draft::Draft(KernelOp source)
-    : source(source), module(ModuleOp::create(source.getLoc())) {
+    : source(source),
+      module(source->getParentOfType<ModuleOp>().cloneWithoutRegions()) {
+  module->getBodyRegion().emplaceBlock();
   for (BlockArgument argument : source.getBody()->getArguments()) {
     types[source.getArgumentName(argument)] = argument.getType();
     if (source.isZeroed(argument))
@@ -23,7 +25,7 @@ KernelOp Draft::addKernel(KernelOp like, const Twine &job, KernelOp next) {
     name = stem + std::to_string(copy);
   KernelOp kernel = like.clone();
   kernel.setSymName(name);
-  kernel->setDiscardableAttrs(ArrayRef<NamedAttribute>());
+  kernel.setMerged(false);
   module->insert(next ? next->getIterator() : module->getBody()->end(), kernel);
   return kernel;
 }
@@ -78,8 +80,7 @@ Attribute Draft::getExtent(Value value) {
 void Draft::pin(Value item) {
   std::optional<OpenSize> open = getDomain(item).getOpen();
   SmallVector<KernelOp> kernels = getKernels();
-  bool isSmall =
-      open == OpenSize::Block || getDomain(item)->hasAttr(kDividesAttribute);
+  bool isSmall = open == OpenSize::Block || getDomain(item).getDivides();
   if (StringAttr axis = getAxis(item); axis && open)
     for (KernelOp kernel : llvm::drop_begin(kernels))
       pinAxis(kernel, axis, isSmall ? kGradientBlock : 128);
@@ -190,4 +191,23 @@ OwningOpRef<ModuleOp> Draft::finish(ArrayRef<StringRef> inputs,
                     b.getStrArrayAttr(inputs), b.getStrArrayAttr(outputs),
                     b.getArrayAttr(names), replays, nullptr);
   return std::move(module);
+}
+
+OwningOpRef<ModuleOp> Draft::finishAsItIs(ArrayRef<StringRef> givenInputs) {
+  SetVector<StringRef> inputs(llvm::from_range, givenInputs), outputs;
+  for (KernelOp kernel : getKernels()) {
+    for (StringRef name : kernel.getNames().getAsValueRange<StringAttr>())
+      if (!outputs.contains(name) && isReadIn(kernel, name))
+        inputs.insert(name);
+    for (Operation *write : listWrites(kernel)) {
+      // No finished kernel may store to what it loads.
+      if (StringRef name = getTarget(write); isReadIn(kernel, name))
+        write->setOperand(1, getTensorLike(write->getOperand(1),
+                                           addTensor(name, getType(name))));
+      outputs.insert(getTarget(write));
+      if (!isa<StoreOp>(write) || cast<StoreOp>(write).getAdds())
+        zeroed.insert(getTarget(write));
+    }
+  }
+  return finish(inputs.getArrayRef(), outputs.getArrayRef(), 0);
 }

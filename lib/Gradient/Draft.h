@@ -44,6 +44,9 @@ public:
   /// Makes a program of the kernels.
   OwningOpRef<ModuleOp> finish(ArrayRef<StringRef> inputs,
                                ArrayRef<StringRef> outputs, unsigned replays);
+  /// The same between two steps. Whatever is read before it is written becomes
+  /// an input too, and whatever is written an output.
+  OwningOpRef<ModuleOp> finishAsItIs(ArrayRef<StringRef> inputs);
 
   /// The tensors that start at zero.
   llvm::StringSet<> zeroed;
@@ -67,8 +70,6 @@ Value getOrdinal(TileBuilder &b, Value item);
 
 /// Whether the place of `store` can also address what its iteration stashes.
 bool canLend(StoreOp store);
-/// Marks the load of such a store's gradient.
-constexpr StringLiteral kLenderAttribute = "attn.lender";
 
 /// Stores `value`, where `b` stands, in a new tensor with a place for each run
 /// of that code. Gives null if no shape for that is known before the launch.

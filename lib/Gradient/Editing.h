@@ -4,10 +4,10 @@
 #define ATTN_LIB_GRADIENT_EDITING_H
 
 #include "TileBuilder.h"
+#include "attn/Dialect/Attn/Analysis/Axes.h"
+#include "attn/Dialect/Attn/Analysis/Overlap.h"
 #include "attn/Dialect/Attn/IR/Flow.h"
-#include "attn/Dialect/Attn/Transforms/Axes.h"
 #include "attn/Dialect/Attn/Transforms/LazyCopy.h"
-#include "attn/Dialect/Attn/Transforms/Overlap.h"
 
 namespace mlir::attn::gradient {
 
@@ -17,6 +17,9 @@ ForallOp getWork(KernelOp kernel);
 /// Stores and scatters have the value, the view and the indices as their
 /// operands.
 inline bool isWrite(Operation *op) { return isa<StoreOp, ScatterOp>(op); }
+inline bool isTape(Operation *op) {
+  return isa<StoreOp>(op) && cast<StoreOp>(op).getTape();
+}
 inline ValueRange getIndicesOf(Operation *write) {
   return write->getOperands().drop_front(2);
 }

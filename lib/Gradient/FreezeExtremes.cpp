@@ -151,7 +151,7 @@ static void freeze(Draft &draft, ForOp loop, size_t carried) {
                              x, b.spread(limit, x.getType()));
     Value isFirst =
         b.eq(b.spread(positions, x.getType()), b.spread(first, x.getType()));
-    return b.where(b.either(isFirst, isTie), x, 0.0);
+    return b.where(b.ori(isFirst, isTie), x, 0.0);
   };
   loop.getInitsMutable()[carried].set(
       pick(loop.getInits()[carried], b.i64(kBeforeAll)));

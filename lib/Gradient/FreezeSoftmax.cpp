@@ -344,9 +344,9 @@ void Freezer::examine(SoftmaxStepOp step, const ValueSet &varying) {
         isMatrix(source.getType()) &&
         llvm::any_of(op->getOperands(), isLearned) &&
         balanced.insert(lastStates[step]).second)
-      emitRemark(op->getLoc(),
-                 "the gradient of this factor needs the softmax's result "
-                 "unrounded, so the backward pass runs its loop once more");
+      emitRemark(op->getLoc(), Cost::Fraction)
+          << "the gradient of this factor needs the softmax's result "
+             "unrounded, so the backward pass runs its loop once more";
 }
 
 void Freezer::freeze() {

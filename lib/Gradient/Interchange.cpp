@@ -2,12 +2,11 @@
 //
 //   forall %rows {                  forall %rows { store %p, %kept[%rows] }
 //     %p = ...                      forall %cols {
-//     %dq = for %cols {               %dk = for %rows { sum of f(%kept[%rows])
-//     }
+//     %dq = for %cols {               %dk = for %rows { sum f(%kept[%rows]) }
 //       %d_k[%cols] += f(%p)   =>     %d_k[%cols] += %dk
-//       sum of g(%p) }              }
+//       sum g(%p) }                 }
 //     %d_q[%rows] += %dq            forall %rows {
-//   }                                 %dq = for %cols { sum of g(...) } ... }
+//   }                                 %dq = for %cols { sum g(...) } ... }
 //
 // Merged, the second kernel also adds each g to a temporary, which the third
 // loads in place of its loop. A store whose place cannot be inverted stays an
@@ -79,9 +78,9 @@ static std::optional<Ownership> findOwnership(ForOp loop, StoreOp store) {
   return own;
 }
 
-/// Collects the tiles behind `value` that are too dear to compute again in each
-/// block.
-static void findDear(Value value, ValueSet &dear) {
+/// Collects the tiles behind `value` that are too expensive to compute again in
+/// each block.
+static void findExpensive(Value value, ValueSet &expensive) {
   auto isFree = [](Value source) {
     return !isTile(source.getType()) ||
            isa_and_nonnull<LoadOp, IotaOp, arith::ConstantOp>(
@@ -91,7 +90,7 @@ static void findDear(Value value, ValueSet &dear) {
   if (isFree(value))
     return;
   if (isa<BroadcastOp, TransposeOp, SliceOp, arith::ExtFOp>(op))
-    return findDear(op->getOperand(0), dear);
+    return findExpensive(op->getOperand(0), expensive);
   auto work =
       llvm::filter_to_vector(getSources(value, isFree), [&](Value source) {
         return !isFree(source) && !isa_and_nonnull<BroadcastOp, TransposeOp>(
@@ -100,18 +99,18 @@ static void findDear(Value value, ValueSet &dear) {
   if (work.size() > kMostRepeatedOps || llvm::any_of(work, [](Value source) {
         return isReal(source) && !source.getDefiningOp<GatherOp>();
       }))
-    dear.insert(value);
+    expensive.insert(value);
 }
 
 /// Has what `loop` needs from before it stashed. False if a whole loop would
 /// have to run again.
 static bool stashInputs(Draft &draft, ForOp loop,
                         SmallVectorImpl<StoreOp> &stashes) {
-  ValueSet dear;
+  ValueSet expensive;
   for (Value input : getInputs(loop))
-    findDear(input, dear);
+    findExpensive(input, expensive);
   TileBuilder b(loop.getLoc(), loop);
-  return llvm::all_of(dear, [&](Value value) {
+  return llvm::all_of(expensive, [&](Value value) {
     if (!isDefinedIn(value, loop->getParentOp()) ||
         llvm::any_of(stashes,
                      [&](StoreOp known) { return known.getValue() == value; }))

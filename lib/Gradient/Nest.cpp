@@ -103,8 +103,7 @@ Value NestBuilder::copyOwnerDomain(Value item) {
                              getExtentAt(b, store, item), false, false,
                              OpenSizeAttr::get(b.getContext(), open))
           : copyDomain(item, open);
-  if (Attribute multiple = getDomain(item)->getAttr(kDividesAttribute))
-    domain->setAttr(kDividesAttribute, multiple);
+  domain.setDivides(getDomain(item).getDivides());
   // Under a causal mask the first keys have the most work, and the last items
   // start first.
   if (item == block)
@@ -168,7 +167,7 @@ Value NestBuilder::getTerm(Value value) {
     return b.spread(copy.get(limit), positions.getType());
   };
   return hideOutside(
-      term, b.both(b.ge(positions, bound(getDomain(block).getStart())),
+      term, b.andi(b.ge(positions, bound(getDomain(block).getStart())),
                    b.lt(positions, bound(getDomain(block).getStop()))));
 }
 
@@ -265,7 +264,7 @@ void NestBuilder::run(bool isDeterministic) {
   orient(kernel);
   divideCuts(kernel);
   if (!nest.spills.empty())
-    kernel->setAttr(kMergedAttribute, b.getUnitAttr());
+    kernel.setMerged(true);
 }
 
 void gradient::buildNest(Draft &draft, KernelOp source, const Nest &nest,

@@ -47,6 +47,13 @@ inline Values getBoundItems(ForOp loop) {
 void buildNest(Draft &draft, KernelOp source, const Nest &nest,
                bool isDeterministic);
 
+/// Transposes the tiles of a kernel, so that their rows are those of its
+/// parallel loop.
+void orient(KernelOp kernel);
+/// Cuts further the ranges of each `divisible` domain that has become an inner
+/// one. They keep their ends.
+void divideCuts(KernelOp kernel);
+
 } // namespace mlir::attn::gradient
 
 #endif // ATTN_LIB_GRADIENT_NEST_H

@@ -79,7 +79,7 @@ static void markDisjoint(ForallOp work) {
                        : nullptr;
     for (DomainOp domain : listOps<DomainOp>(outer))
       if (own && domain->getOperands() == own->getOperands())
-        domain->setAttr(kDisjointAttribute, UnitAttr::get(work.getContext()));
+        domain.setDisjoint(true);
   }
 }
 

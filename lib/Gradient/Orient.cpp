@@ -9,7 +9,7 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "Steps.h"
+#include "Nest.h"
 
 using namespace mlir;
 using namespace mlir::attn;
@@ -29,7 +29,7 @@ static bool liesWrongly(Operation *op) {
           isa<BroadcastOp, GatherOp, DotOp, scf::IfOp>(op));
 }
 
-static void flip(Operation *op) {
+static void transposeOp(Operation *op) {
   TileBuilder b(op->getLoc(), op);
   auto flipOperands = [&](Operation *user) {
     b.setInsertionPoint(user);
@@ -44,7 +44,7 @@ static void flip(Operation *op) {
     Value left = dot.getLhs();
     dot.getLhsMutable().assign(dot.getRhs());
     dot.getRhsMutable().assign(left);
-    dot->setAttr(kSwappedAttribute, b.getUnitAttr());
+    dot.setSwapped(true);
   }
   Value result = op->getResult(0);
   result.setType(getTransposedType(result.getType()));
@@ -73,7 +73,7 @@ static void swapSums(ReduceOp second) {
 void gradient::orient(KernelOp kernel) {
   for (Operation *op :
        llvm::filter_to_vector(listOps<Operation *>(kernel), liesWrongly))
-    flip(op);
+    transposeOp(op);
   tidy(kernel);
   llvm::for_each(listOps<ReduceOp>(kernel), swapSums);
 }

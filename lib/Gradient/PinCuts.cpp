@@ -6,10 +6,10 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "Steps.h"
+#include "Nest.h"
 
+#include "attn/Dialect/Attn/Analysis/Cuts.h"
 #include "attn/Dialect/Attn/IR/Schedule.h"
-#include "attn/Dialect/Attn/Transforms/Cuts.h"
 
 #include <numeric>
 
@@ -30,20 +30,19 @@ void gradient::pinCuts(KernelOp kernel) {
         llvm::all_of(observers, isOwnEnd))
       for (DomainOp each : listOps<DomainOp>(kernel))
         if (each.getType() == domain.getType())
-          each->setAttr(kDivisibleAttribute,
-                        UnitAttr::get(kernel.getContext()));
+          each.setDivisible(true);
     int64_t size = getOpenSize(Schedule::of(kernel), *domain.getOpen());
     pinAxis(kernel, getAxis(item), size);
-    emitRemark(observers[0]->getLoc(),
-               "this can see where its tiles are cut, so the gradient keeps "
-               "the size that they have in the forward pass, ")
-        << size;
+    emitRemark(observers[0]->getLoc(), Cost::Fraction)
+        << "this can see where its tiles are cut, so the gradient keeps the "
+           "size that they have in the forward pass, "
+        << size << "; size=64 on that range makes both passes use smaller ones";
   }
 }
 
 void gradient::divideCuts(KernelOp kernel) {
   for (DomainOp domain : listOps<DomainOp>(kernel)) {
-    if (!domain->removeAttr(kDivisibleAttribute) ||
+    if (!domain.removeDivisibleAttr() ||
         !llvm::all_of(domain->getUsers(), llvm::IsaPred<ForOp>))
       continue;
     RangeType range = domain.getRangeType();

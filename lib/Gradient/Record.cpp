@@ -1,8 +1,7 @@
 //===- Record.cpp - Notes in a first run what the reverse run must know ---===//
 //
 //   for %cols carrying %left {         for %cols carrying %left {
-//     ...                        =>      store %left, %tape[..., ordinal,
-//     %rows]
+//     ...                        =>      store %left, %tape[ordinal, %rows]
 //   }                                    ... }
 //
 // A loop that only adds needs no such tape, and most kernels need none of this.
@@ -14,12 +13,6 @@
 using namespace mlir;
 using namespace mlir::attn;
 using namespace mlir::attn::gradient;
-
-static int64_t countBytes(Type type) {
-  return getRows(type) * getCols(type) *
-         llvm::divideCeilSigned(
-             getElementTypeOrSelf(type).getIntOrFloatBitWidth(), 8);
-}
 
 /// Whether `user` only scales a carried value or adds to it, for the next
 /// block.
@@ -67,8 +60,7 @@ static void recordCarried(Draft &draft, ForOp loop, const ValueSet &varying) {
     if (!isReal(carried) || !isSum(loop, i))
       if (StoreOp store = stash(draft, b, narrowForTape(b, loop, i),
                                 "attn_tape", /*mayPin=*/true))
-        store->setAttr(kTapeAttribute, b.getI64IntegerAttr(countBytes(
-                                           store.getValue().getType())));
+        store.setTape(true);
 }
 
 /// A number that grows with each op that an iteration runs, and is never 0.
@@ -172,9 +164,10 @@ static void recordStores(Draft &draft, ArrayRef<StoreOp> stores) {
     stamp(draft, stores, items.empty() ? stores : adding, getTime);
   if (items.empty())
     return;
-  emitRemark(plain[0].getLoc(),
-             "two parallel iterations might store to one place here, so the "
-             "gradient first finds out which of them counts");
+  emitRemark(plain[0].getLoc(), Cost::Multiple)
+      << "two parallel iterations might store to one place here, so the "
+         "gradient first finds out which of them counts; index it by "
+         "each parallel index itself";
   // One stamp must name both, or each could stay from a different iteration.
   stamp(draft, plain, plain, [&](TileBuilder &b, StoreOp store) {
     return sign(draft, b, getTime(b, store), items);
@@ -197,6 +190,6 @@ void gradient::record(Draft &draft, KernelOp kernel, const Gradients &wanted) {
   };
   eraseWrites(draft.addKernel(kernel, "record", kernel), isOutput);
   eraseWrites(kernel, [&](Operation *write) {
-    return !isOutput(write) && !write->hasAttr(kTapeAttribute);
+    return !isOutput(write) && !isTape(write);
   });
 }

@@ -59,7 +59,7 @@ bool Reverser::hasGradient(Scope &scope, Operation *op) {
 /// Computes a block's values again. What no rule asks for is deleted later.
 void Reverser::copyBlock(Scope &scope, Block &block) {
   for (Operation &op : block.without_terminator())
-    if (op.hasAttr(kTapeAttribute)) {
+    if (isTape(&op)) {
       Value kept = reload(b, cast<StoreOp>(op), scope.primal);
       auto narrowed = op.getOperand(0).getDefiningOp<arith::TruncFOp>();
       scope.primal.map(op.getOperand(0), kept);
@@ -78,7 +78,7 @@ void Reverser::reverseStore(Scope &scope, StoreOp store) {
       llvm::map_to_vector(store.getIndices(),
                           [&](Value index) { return scope.get(index); }));
   if (lenders.contains(store))
-    d.getDefiningOp()->setAttr(kLenderAttribute, b.getUnitAttr());
+    d.getDefiningOp<LoadOp>().setLender(true);
   scope.give(value, Cotangent{b.spread(b.convert(d, b.getF32Type()),
                                        getGradientType(value.getType()))});
 }
@@ -155,7 +155,7 @@ void Reverser::replayCarried(Scope &body, ForOp loop) {
   mapping.map(loop.getDomains()[0], domain.getResult());
   Operation *earlier = b.clone(*loop, mapping);
   eraseWrites(earlier, [](Operation *) { return true; });
-  earlier->setAttr(kReplayAttribute, b.getUnitAttr());
+  cast<ForOp>(earlier).setReplays(true);
   body.primal.map(loop.getCarried(), earlier->getResults());
 }
 
@@ -252,5 +252,12 @@ LogicalResult Reverser::run() {
 LogicalResult gradient::reverse(Draft &draft, KernelOp kernel,
                                 const Gradients &wanted,
                                 const Gradients &given) {
-  return Reverser(draft, kernel, wanted, given).run();
+  if (failed(Reverser(draft, kernel, wanted, given).run()))
+    return failure();
+  for (KernelOp each : draft.getKernels())
+    for (DetachOp detach : listOps<DetachOp>(each)) {
+      detach.replaceAllUsesWith(detach.getValue());
+      detach.erase();
+    }
+  return success();
 }

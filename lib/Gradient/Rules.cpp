@@ -242,9 +242,9 @@ Value Rules::reversePick(Value g) {
   Value columns =
       IotaOp::create(b, makeTileType({}, getSide(type, 1), b.getI64Type()),
                      b.wholeRange(b.i64(0), getCols(type)));
-  emitRemark(
-      op->getLoc(),
-      "the gradient of this gather goes through the tile once for each of its ")
+  emitRemark(op->getLoc(), Cost::Multiple)
+      << "the gradient of this gather goes through the tile once for each of "
+         "its "
       << getCols(type) << " choices";
   LoopBuilder loop(b, b.numbers(b.i64(0), b.i64(getCols(type))));
   auto isChosen = [&](Value index) {

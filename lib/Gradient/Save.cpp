@@ -1,8 +1,7 @@
 //===- Save.cpp - Keeps the results of loops for the backward pass --------===//
 //
-//   %acc, %state = for ...            forward:  store %n, %saved
-//   %n = normalize %state, %acc  =>   backward: %n = detach (load %saved) like
-//   %n
+//   %acc, %state = for ...           forward:  store %n, %saved
+//   %n = normalize %state, %acc  =>  backward: detach (load %saved) like %n
 //
 // Everything that could be saved is, and what the backward pass turns out not
 // to read is dropped later. A value that has no place in a tensor is computed
@@ -128,6 +127,7 @@ KernelOp gradient::saveResults(Draft &draft, KernelOp forward,
       store->setAttr(kMark, b.getBoolAttr(isOutput));
   }
   KernelOp backward = draft.addKernel(forward, "backward");
+  backward.removeScheduleAttr();
   for (StoreOp store : listOps<StoreOp>(backward))
     if (auto isOutput = dyn_cast_or_null<BoolAttr>(store->removeAttr(kMark))) {
       auto rounded = store.getValue().getDefiningOp<arith::TruncFOp>();

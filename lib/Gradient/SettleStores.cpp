@@ -33,7 +33,7 @@ static bool isOwnStretch(Value index, Value item, bool trustsOffsets) {
     return false;
   LoadOp start = findOffset(domain.getStart()),
          stop = findOffset(domain.getStop());
-  return domain->hasAttr(kDisjointAttribute) ||
+  return domain.getDisjoint() ||
          (trustsOffsets && start && stop && start.getView() == stop.getView());
 }
 
@@ -120,9 +120,8 @@ static void fixOrder(Draft &draft, KernelOp kernel, StringRef tensor) {
       write->setAttr("ordered", UnitAttr::get(kernel.getContext()));
   if (!isRacing)
     return;
-  emitRemark(
-      writes[0]->getLoc(),
-      "for bits that repeat, this gradient is summed in order, on few SMs");
+  emitRemark(writes[0]->getLoc(), Cost::Multiple)
+      << "for bits that repeat, this gradient is summed in order, on few SMs";
   KernelOp own = draft.addKernel(kernel, tensor, kernel);
   eraseWrites(kernel,
               [&](Operation *write) { return getTarget(write) == tensor; });

@@ -206,8 +206,7 @@ bool gradient::canLend(StoreOp store) {
 /// A store that can lend its shape, or the load of its gradient.
 static std::pair<Value, Values> findLender(ForallOp work) {
   for (Operation &op : *work.getBody()) {
-    if (auto load = dyn_cast<LoadOp>(op);
-        load && load->hasAttr(kLenderAttribute))
+    if (auto load = dyn_cast<LoadOp>(op); load && load.getLender())
       return {load.getView(), join(load.getIndices())};
     if (auto store = dyn_cast<StoreOp>(op); store && canLend(store))
       return {store.getView(), join(store.getIndices())};

@@ -15,11 +15,6 @@ using Gradients = llvm::MapVector<StringRef, StringRef>;
 /// Gives each open range on whose cuts the results may depend the size that the
 /// kernel's schedule has for it.
 void pinCuts(KernelOp kernel);
-/// Marks such a domain if only the ends of its ranges are read. Once an
-/// interchange has made it an inner one, `divideCuts` divides its ranges, which
-/// keep those ends.
-constexpr StringLiteral kDivisibleAttribute = "attn.divisible";
-void divideCuts(KernelOp kernel);
 
 /// Brings a kernel into the shape that the later steps assume: all floats are
 /// computed inside the parallel loop, each sequential loop has one domain, and
@@ -42,9 +37,6 @@ void freezeExtremes(Draft &draft, KernelOp kernel, const Gradients &wanted);
 /// With `holdsRounded`, the slope of weights is taken from their cast, which
 /// saves registers.
 void freezeSoftmax(KernelOp kernel, const Gradients &wanted, bool holdsRounded);
-/// Marks a cast of softmax weights to 8 bits. Normalised weights would not
-/// survive it.
-constexpr StringLiteral kUnroundedAttribute = "attn.unrounded";
 
 /// The parallel items in which two iterations may differ that reach one place
 /// with these stores to one view. Offsets that cut it into stretches, from
@@ -57,10 +49,8 @@ LoadOp findOffset(Value bound);
 /// store to each place counts, and the carried values of loops whose order
 /// matters.
 void record(Draft &draft, KernelOp kernel, const Gradients &wanted);
-/// Marks a store of a carried value, which the reversed loop loads.
-constexpr StringLiteral kTapeAttribute = "attn.tape";
-/// Marks a loop that finds carried values again, for lack of a tape.
-constexpr StringLiteral kReplayAttribute = "attn.replay";
+/// Tells the user what the finished kernels keep, or compute again, for that.
+void remarkOnTapes(Draft &draft);
 
 /// Turns `kernel` into one that adds to the gradients of `wanted`, given those
 /// of the outputs in `given`.
@@ -71,9 +61,6 @@ LogicalResult reverse(Draft &draft, KernelOp kernel, const Gradients &wanted,
 /// `mergesLoops`, a loop runs only once where it can, and adds to memory what
 /// it does not own.
 void interchange(Draft &draft, KernelOp kernel, const GradientOptions &options);
-/// Transposes the tiles of a kernel, so that their rows are those of its
-/// parallel loop.
-void orient(KernelOp kernel);
 /// Moves linear work out of sums, and puts each loop's dots in the order that
 /// overlaps best.
 void polishLoops(KernelOp kernel);
@@ -82,9 +69,6 @@ void polishLoops(KernelOp kernel);
 /// iteration owns each place. With `isDeterministic`, the other sums get a
 /// fixed order.
 void settleStores(Draft &draft, const Gradients &wanted, bool isDeterministic);
-/// Marks a domain whose ranges are known to differ between the iterations
-/// around it.
-constexpr StringLiteral kDisjointAttribute = "attn.disjoint";
 
 } // namespace mlir::attn::gradient
 

@@ -8,6 +8,8 @@
 #include "Machine.h"
 
 #include "attn/Dialect/Attn/Transforms/Passes.h"
+#include "mlir/Pass/PassManager.h"
+#include "mlir/Transforms/Passes.h"
 #include "llvm/Support/SaveAndRestore.h"
 
 using namespace mlir;
@@ -196,7 +198,12 @@ static FailureOr<double> countKernel(attnrt::Call &call, KernelOp kernel) {
   schedule.skip = 1;
   kernel.setScheduleAttr(ScheduleAttr::get(kernel.getContext(), schedule));
   auto pm = PassManager::on<KernelOp>(kernel.getContext());
-  addMaskAnalysis(pm);
+  pm.addPass(createFuseTilesPass());
+  pm.addPass(createSeparateIndicesPass());
+  pm.addPass(createLoopInvariantCodeMotionPass());
+  pm.addPass(createCanonicalizerPass());
+  pm.addPass(createCSEPass());
+  pm.addPass(createSkipBlocksPass());
   if (failed(pm.run(kernel)))
     return failure();
   Counter counter(call, kernel);

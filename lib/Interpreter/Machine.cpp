@@ -2,9 +2,10 @@
 
 #include "Machine.h"
 
-#include "attn/Dialect/Attn/Transforms/Closing.h"
-#include "attn/Dialect/Attn/Transforms/Describe.h"
-#include "mlir/Parser/Parser.h"
+#include "attn/Dialect/Attn/Analysis/Describe.h"
+#include "attn/Dialect/Attn/Transforms/Passes.h"
+#include "attn/Formats/StoredIr.h"
+#include "mlir/Pass/PassManager.h"
 #include "llvm/Support/Format.h"
 
 using namespace mlir;
@@ -119,7 +120,7 @@ void Machine::runFindOwner(FindOwnerOp op) {
 
 /// Here the parts of a loop come in order.
 void Machine::runJoin(JoinOp op) {
-  Tiles &merged = parts[getInteger(op.getSlot())];
+  Tiles &merged = parts[getInteger(op.getRecord())];
   if (merged.empty())
     merged = getAll(op.getValues());
   else
@@ -128,7 +129,7 @@ void Machine::runJoin(JoinOp op) {
   set(op.getIsLast(), makeInteger(isLast));
   set(op.getMerged(), merged);
   if (isLast)
-    parts.erase(getInteger(op.getSlot()));
+    parts.erase(getInteger(op.getRecord()));
 }
 
 void Machine::runColumns(hopper::ColumnsOp op) {
@@ -315,11 +316,14 @@ interpreter::withProgram(attnrt::Call &call,
     if (diagnostic.getSeverity() == DiagnosticSeverity::Error)
       problem = diagnostic.str();
   });
+  llvm::SourceMgr sources;
   OwningOpRef<ModuleOp> module =
-      parseSourceString<ModuleOp>(call.description.program, &context);
+      parseStoredIr(call.description.program, "program.mlir", sources, context);
+  auto sizing = PassManager::on<KernelOp>(&context);
+  sizing.addPass(createSizeTilesPass());
   bool isReady = module && !getKernels(*module).empty() &&
-                 llvm::all_of(getKernels(*module), [](KernelOp kernel) {
-                   return succeeded(sizeTiles(kernel));
+                 llvm::all_of(getKernels(*module), [&](KernelOp kernel) {
+                   return !isOpen(kernel) || succeeded(sizing.run(kernel));
                  });
   return isReady && succeeded(body(*module)) ? llvm::Error::success()
                                              : llvm::createStringError(problem);

@@ -117,10 +117,11 @@ static Description parseJson(const Json &json) {
     fail("this cubin's launch description has version ", version,
          ", but this runtime reads up to version ", kDescriptionVersion,
          "; upgrade attn, or compile the kernel again");
-  if (version > 1 && json.at("architecture") != kArchitecture)
-    fail("this cubin is for ", json["architecture"].get<std::string>(),
-         ", but this runtime launches ", kArchitecture, " alone");
   Description description;
+  if (version > 1 && !(description.chip = findChip(
+                           json.at("architecture").get<std::string>())))
+    fail("this cubin is for ", json["architecture"].get<std::string>(),
+         ", which this runtime does not know; upgrade attn");
   description.name = json.at("name").get<std::string>();
   description.program = json.at("program").get<std::string>();
   for (const Json &step : json.at("code")) {

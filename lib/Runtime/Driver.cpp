@@ -84,8 +84,13 @@ DeviceInfo::DeviceInfo(int device) {
   driver.getDeviceAttribute(&minor, Minor, device);
   driver.getDeviceAttribute(&multiprocessors, Multiprocessors, device);
   name = text;
-  if (major != 9 || minor != 0)
+  std::string known;
+  for (const Chip &each : kChips) {
+    if (each.major == major && each.minor == minor)
+      chip = &each;
+    known.append(known.empty() ? "" : ", or ").append(each.cards);
+  }
+  if (!chip)
     fail("GPU ", device, " is a ", name, " with compute capability ", major,
-         ".", minor,
-         ", but a kernel needs a Hopper GPU (9.0), such as an H100 or H200");
+         ".", minor, ", but a kernel needs ", known);
 }

@@ -6,15 +6,18 @@ using namespace attnrt;
 
 const Kernel::Loaded &Kernel::load(int device, unsigned long long contextId) {
   constexpr int kMaxDynamicSharedBytes = 8;
-  // The parts of a split loop have room for so many.
-  constexpr uint32_t kMaxBlocks = 144;
   std::scoped_lock lock(mutex);
   if (auto found = loaded.find(contextId); found != loaded.end())
     return found->second;
 
   const Driver &driver = Driver::get();
-  Loaded fresh{.blocks = std::min<uint32_t>(DeviceInfo(device).multiprocessors,
-                                            kMaxBlocks)};
+  DeviceInfo info(device);
+  if (info.chip != description.chip)
+    fail("this kernel is for ", description.chip->name, ", but GPU ", device,
+         " is a ", info.name, ", which is ", info.chip->name);
+  // The parts of a split loop have room for the chip's most SMs.
+  Loaded fresh{.blocks =
+                   std::min<uint32_t>(info.multiprocessors, info.chip->maxSms)};
   RelaxedCapture relaxed;
   if (!library)
     driver.loadLibrary(&library, cubin.data(), nullptr, nullptr, 0, nullptr,

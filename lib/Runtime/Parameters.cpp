@@ -38,7 +38,7 @@ static TensorMapFields describeMap(const Description::TensorMap &recipe,
 }
 
 size_t Parameters::countCounters(const Call &call) {
-  // Two for claiming tiles, then one for each warp and slot of a join.
+  // Two for claiming tiles, then one for each warp and record of a join.
   size_t most = 0;
   for (const Description::Launch &launch : call.description.launches)
     if (launch.parts >= 0)

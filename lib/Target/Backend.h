@@ -3,20 +3,20 @@
 #ifndef ATTN_LIB_TARGET_BACKEND_H
 #define ATTN_LIB_TARGET_BACKEND_H
 
-#include "attn/Target/Target.h"
+#include "attn/Dialect/Attn/IR/AttnDialect.h"
 
 #include <atomic>
 
 namespace mlir::attn {
 
-/// Optimised LLVM IR as text, or the PTX that it becomes.
-FailureOr<std::string> translateNvvm(ModuleOp module, const Target &target,
-                                     bool toPtx);
+/// Optimised LLVM IR as text, or the PTX that it becomes. It uses `module` up.
+FailureOr<std::string> translateNvvm(ModuleOp module, bool toPtx);
 
 struct Assembly {
   /// A warning for each way in which ptxas made this function slow: spills, and
-  /// serialised dots.
-  SmallVector<std::string> findProblems(StringRef entry,
+  /// serialised dots. They call it `subject`.
+  SmallVector<std::string> findProblems(StringRef entry, StringRef subject,
+                                        StringRef liveTiles,
                                         int64_t harmlessBytes) const;
   int64_t countSpilledBytes(StringRef entry) const;
 
@@ -24,7 +24,7 @@ struct Assembly {
 };
 
 /// Runs ptxas, and stops it if `isCancelled` is set meanwhile.
-llvm::Expected<Assembly> assemble(StringRef ptx, const Target &target,
+llvm::Expected<Assembly> assemble(StringRef ptx, const attnrt::Chip &chip,
                                   const std::atomic<bool> *isCancelled);
 llvm::Expected<std::string> disassemble(StringRef cubin);
 

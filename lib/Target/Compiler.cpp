@@ -2,21 +2,24 @@
 
 #include "attn/Target/Compiler.h"
 
+#include "Backend.h"
+#include "Explain.h"
 #include "Gradients.h"
-#include "Hopper.h"
+#include "Messages.h"
 #include "ScheduleSearch.h"
 #include "Tuning.h"
-#include "attn/Dialect/Attn/Transforms/Cuts.h"
-#include "attn/Dialect/Attn/Transforms/Describe.h"
+#include "attn/Dialect/Attn/Analysis/Cuts.h"
+#include "attn/Dialect/Attn/Analysis/Describe.h"
 #include "attn/Dialect/Attn/Transforms/Passes.h"
-#include "attn/Dialect/Hopper/IR/HopperDialect.h"
+#include "attn/Formats/StoredIr.h"
 #include "attn/Frontend/Frontend.h"
 #include "attn/Target/Pipeline.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
-#include "mlir/Parser/Parser.h"
-#include "llvm/ADT/StringSet.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/JSON.h"
+#include "llvm/Support/Process.h"
+
+#include <future>
 
 using namespace mlir;
 using namespace mlir::attn;
@@ -55,12 +58,25 @@ namespace {
 /// What one pass through the backend gave.
 struct Attempt {
   std::string output, description;
-  /// Remarks, warnings and errors.
-  std::string diagnostics;
+  Messages messages;
+  /// The functions that might do much work on single elements, and their cubin.
+  SmallVector<std::string> suspects;
+  std::string cubin;
   /// For each kernel, whether ptxas made it slow.
   SmallVector<bool> isSlow;
   std::string schedule;
   bool succeeded = false;
+};
+
+/// What the later steps must know of one kernel.
+struct Entry {
+  std::string name;
+  Location loc;
+  /// How messages call it.
+  std::string subject = "this kernel";
+  int64_t harmlessBytes = 0;
+  bool isHelper = false;
+  std::string explanation, liveTiles;
 };
 
 class Compilation {
@@ -76,8 +92,6 @@ private:
   LogicalResult fail(llvm::Error error) {
     return emitError(UnknownLoc::get(&context), toString(std::move(error)));
   }
-  /// Runs `body`, and appends what it reports to `text`.
-  bool capture(std::string &text, function_ref<LogicalResult()> body);
   LogicalResult runPasses(Operation *op,
                           function_ref<void(OpPassManager &)> addPasses);
 
@@ -88,10 +102,17 @@ private:
   LogicalResult derive(KernelOp kernel, bool isObserved);
   LogicalResult chooseSchedules();
   LogicalResult lowerKernel(KernelOp kernel, const ScheduleSearch *search,
-                            std::string &explanation);
-  /// Whoever chose a kernel's options hears of every spill.
+                            Entry &entry, Attempt &attempt);
+  LogicalResult lower(ModuleOp copy, Attempt &attempt,
+                      SmallVectorImpl<Entry> &entries);
+  /// Whoever chose a kernel's options hears of every spill. Otherwise a small
+  /// one costs less than the next schedule, which without a guard or rotation
+  /// to give up has smaller tiles.
   int64_t getHarmlessSpill(KernelOp kernel) const {
-    return isLeftOpen(kernel) ? target.getHarmlessSpill(kernel) : 0;
+    Schedule schedule = Schedule::of(kernel);
+    return !isLeftOpen(kernel)                 ? 0
+           : schedule.guard && schedule.rotate ? 128
+                                               : 256;
   }
   /// Whether the user has fixed nothing that could make its tiles not fit.
   bool isLeftOpen(KernelOp kernel) const {
@@ -99,15 +120,16 @@ private:
     return options.empty() || options == "prepare=1";
   }
   LogicalResult finish(Attempt &attempt);
+  void finishBest();
   Attempt attempt();
   bool rescheduleSlowKernels(const Attempt &last);
 
   CompileRequest request;
   CompileResult result;
-  const Target &target = getHopperTarget();
   llvm::SourceMgr sources;
   MLIRContext context;
   Tuning tuning;
+  Messages messages;
   /// What `--explain` says about a gradient.
   std::string derivation;
   /// The schedule that the kernel gets without a gradient, where that matters.
@@ -118,22 +140,6 @@ private:
   std::vector<std::optional<ScheduleSearch>> searches;
 };
 } // namespace
-
-bool Compilation::capture(std::string &text,
-                          function_ref<LogicalResult()> body) {
-  llvm::raw_string_ostream stream(text);
-  SourceMgrDiagnosticHandler printer(sources, &context, stream);
-  // Passes copy code, and each copy would repeat its remark.
-  llvm::StringSet<> said;
-  ScopedDiagnosticHandler once(&context, [&](Diagnostic &diagnostic) {
-    return success(
-        !said.insert(llvm::formatv("{0}{1}", diagnostic.getLocation(),
-                                   diagnostic.str())
-                         .str())
-             .second);
-  });
-  return succeeded(body());
-}
 
 LogicalResult
 Compilation::runPasses(Operation *op,
@@ -154,8 +160,10 @@ llvm::Error Compilation::readSource() {
     return text.takeError();
   StringRef contents = *text;
   contents.consume_front("\xEF\xBB\xBF");
-  sources.AddNewSourceBuffer(
-      llvm::MemoryBuffer::getMemBufferCopy(contents, request.path), SMLoc());
+  request.text = contents.str();
+  if (!isIr() || request.stage == Stage::Signature)
+    sources.AddNewSourceBuffer(
+        llvm::MemoryBuffer::getMemBufferCopy(contents, request.path), SMLoc());
   if (!request.tuning.empty())
     if (llvm::Error error =
             Tuning::read(request.tuning, request.files).moveInto(tuning))
@@ -192,7 +200,7 @@ LogicalResult Compilation::load() {
         "-D sets a parameter of .attn source; IR has none"));
   module =
       isIr()
-          ? parseSourceFile<ModuleOp>(sources, &context)
+          ? parseStoredIr(*request.text, request.path, sources, context)
           : translateSource(sources, context,
                             {request.kernel, request.defines, request.files});
   if (!module)
@@ -224,7 +232,7 @@ LogicalResult Compilation::load() {
     return emitError(kernels[0].getLoc())
            << request.tuning << " holds the schedule of another kernel, '"
            << tuning.kernel << "'";
-  bool isObserved = !program && markObserved(kernels[0]);
+  bool isObserved = !program && isOpen(kernels[0]) && markObserved(kernels[0]);
   if (request.gradient && failed(derive(kernels[0], isObserved)))
     return failure();
   kernels = getKernels(*module);
@@ -241,7 +249,6 @@ LogicalResult Compilation::load() {
 LogicalResult Compilation::findPlainSchedule() {
   CompileRequest alone = request;
   alone.gradient.reset();
-  alone.text = sources.getMemoryBuffer(1)->getBuffer();
   alone.schedule = getForwardOptions(request.schedule);
   // What ptxas says may change the schedule.
   alone.stage = request.stage < Stage::Ptx ? Stage::Description : Stage::Ptx;
@@ -262,7 +269,7 @@ LogicalResult Compilation::derive(KernelOp kernel, bool isObserved) {
       return failure();
     kernel.setScheduleAttr(ScheduleAttr::get(&context, *plain));
   }
-  module = deriveFor(target, kernel, *request.gradient, derivation);
+  module = deriveToFit(kernel, *request.gradient, derivation);
   if (module && plain)
     module->walk([](KernelOp each) { each.removeScheduleAttr(); });
   return success(!!module);
@@ -272,7 +279,7 @@ LogicalResult Compilation::chooseSchedules() {
   for (KernelOp kernel : getKernels(*module)) {
     std::string options = getOptionsFor(kernel, request.schedule);
     if (isOpen(kernel) && !kernel.getSchedule()) {
-      ScheduleSearch search(kernel, target, options);
+      ScheduleSearch search(kernel, options);
       if (plain && request.gradient->part == Part::Forward)
         search.keepTo(*plain);
       if (failed(searches.emplace_back(std::move(search))->advance()))
@@ -298,71 +305,79 @@ static bool hasLoopWithTwoDots(KernelOp kernel) {
 
 LogicalResult Compilation::lowerKernel(KernelOp kernel,
                                        const ScheduleSearch *search,
-                                       std::string &explanation) {
-  if (containsOp<hopper::RoleOp>(kernel))
-    return success();
+                                       Entry &entry, Attempt &attempt) {
   if (search && search->lackedRoomToRotate && !Schedule::of(kernel).rotate &&
       hasLoopWithTwoDots(kernel))
     emitRemark(kernel.getLoc(),
-               "this kernel's dots do not overlap from block to block, because "
-               "the tiles for that do not fit an SM");
+               request.gradient ? Cost::Slight : Cost::Fraction)
+        << "the dots of " << entry.subject
+        << " do not overlap from block to block, because the tiles for that do "
+           "not fit an SM"
+        << (request.gradient ? "" : "; hold fewer or narrower ones");
   // A valid program compiles even if it spills, unless the user's own options
   // are the cause.
-  bool allowSpills = request.allowSpills ||
-                     kernel->hasAttr(kSummarizesAttribute) ||
+  bool allowSpills = request.allowSpills || kernel.getSummarizes() ||
                      (search && isLeftOpen(kernel));
-  if (failed(runPasses(kernel, [&](OpPassManager &pm) {
-        target.addSequentialPasses(pm, kernel);
-      })))
+  KernelStage from = *kernel.getStage();
+  if (failed(runPasses(
+          kernel, [&](OpPassManager &pm) { addSequentialPasses(pm, from); })))
     return failure();
-  if (request.stage == Stage::Explanation)
-    explanation = explainSchedule(kernel);
-  return runPasses(kernel, [&](OpPassManager &pm) {
-    target.addParallelPasses(pm, allowSpills);
-  });
+  if (from != KernelStage::Roles) {
+    entry.liveTiles = listLiveTiles(kernel);
+    if (request.stage == Stage::Explanation)
+      entry.explanation = explainSchedule(kernel);
+    if (hasMuchElementwiseWork(kernel))
+      attempt.suspects.push_back(entry.name);
+  }
+  return runPasses(
+      kernel, [&](OpPassManager &pm) { addRolePasses(pm, from, allowSpills); });
+}
+
+/// Takes a copy of the module to NVVM, or only as far as its description.
+LogicalResult Compilation::lower(ModuleOp copy, Attempt &attempt,
+                                 SmallVectorImpl<Entry> &entries) {
+  if (llvm::none_of(getKernels(copy), [](KernelOp kernel) {
+        return kernel.getStage() == KernelStage::Roles;
+      }))
+    copy->setAttr(
+        kProgramAttribute,
+        StringAttr::get(&context, print(copy, /*withLocations=*/true)));
+  if (llvm::all_of(getKernels(copy), isOpen) &&
+      failed(runPasses(copy, addFirstKernels)))
+    return failure();
+  if (request.stage == Stage::Description) {
+    FailureOr<std::string> description = describe(copy);
+    attempt.description = description.value_or("");
+    return description;
+  }
+  auto search = searches.begin();
+  for (KernelOp kernel : getKernels(copy)) {
+    bool isNew = !module->lookupSymbol(kernel.getSymName());
+    const ScheduleSearch *own = !isNew && *search ? &**search : nullptr;
+    search += isNew ? 0 : 1;
+    Entry &entry = entries.emplace_back(
+        getEntryName(kernel), kernel.getLoc(),
+        getProgram(*module) ? "the kernel '" + kernel.getSymName().str() + "'"
+                            : "this kernel",
+        isNew ? INT64_MAX : getHarmlessSpill(kernel), isNew);
+    if (failed(lowerKernel(kernel, own, entry, attempt)))
+      return failure();
+  }
+  LogicalResult lowered = runPasses(copy, addLowering);
+  copy->removeAttr(kProgramAttribute);
+  return lowered;
 }
 
 LogicalResult Compilation::finish(Attempt &attempt) {
   OwningOpRef<ModuleOp> copy = module->clone();
-  struct Entry {
-    std::string name;
-    Location loc;
-    int64_t harmlessBytes = 0;
-    bool isHelper = false;
-    std::string explanation;
-  };
   SmallVector<Entry> entries;
-  if (!findDescription(*copy)) {
-    if (!containsOp<hopper::RoleOp>(*copy))
-      copy.get()->setAttr(
-          kProgramAttribute,
-          StringAttr::get(&context, print(*copy, /*withLocations=*/true)));
-    if (failed(runPasses(*copy, addFirstKernels)))
-      return failure();
-    if (request.stage == Stage::Description) {
-      FailureOr<std::string> description = describe(*copy);
-      attempt.description = description.value_or("");
-      return description;
-    }
-    auto search = searches.begin();
-    for (KernelOp kernel : getKernels(*copy)) {
-      bool isNew = !module->lookupSymbol(kernel.getSymName());
-      const ScheduleSearch *own = !isNew && *search ? &**search : nullptr;
-      search += isNew ? 0 : 1;
-      Entry &entry = entries.emplace_back(
-          getEntryName(kernel), kernel.getLoc(),
-          isNew ? INT64_MAX : getHarmlessSpill(kernel), isNew);
-      if (failed(lowerKernel(kernel, own, entry.explanation)))
-        return failure();
-    }
-    if (failed(runPasses(*copy,
-                         [&](OpPassManager &pm) { target.addLowering(pm); })))
-      return failure();
-    copy.get()->removeAttr(kProgramAttribute);
-  } else {
+  if (findDescription(*copy))
     for (auto function : copy->getOps<LLVM::LLVMFuncOp>())
       entries.emplace_back(function.getSymName().str(), function.getLoc());
-  }
+  else if (failed(lower(*copy, attempt, entries)))
+    return failure();
+  else if (request.stage == Stage::Description)
+    return success();
   if (auto description =
           dyn_cast_or_null<StringAttr>(findDescription(*copy).getValueOrNull()))
     attempt.description = description.str();
@@ -372,46 +387,48 @@ LogicalResult Compilation::finish(Attempt &attempt) {
     return success();
 
   FailureOr<std::string> text =
-      translateNvvm(*copy, target, request.stage > Stage::Llvm);
+      translateNvvm(*copy, request.stage > Stage::Llvm);
   attempt.output = text.value_or("");
   if (failed(text) || request.stage == Stage::Llvm)
     return text;
   llvm::Expected<Assembly> assembly =
-      assemble(*text, target, request.isCancelled);
+      assemble(*text, getChip(*module), request.isCancelled);
   if (!assembly)
     return fail(assembly.takeError());
   for (const Entry &entry : entries) {
-    SmallVector<std::string> problems =
-        assembly->findProblems(entry.name, entry.harmlessBytes);
+    SmallVector<std::string> problems = assembly->findProblems(
+        entry.name, entry.subject, entry.liveTiles, entry.harmlessBytes);
     for (StringRef problem : problems)
       emitWarning(entry.loc, problem);
     if (!entry.isHelper)
       attempt.isSlow.push_back(!problems.empty());
   }
 
-  if (request.stage > Stage::Ptx)
-    attempt.output =
-        request.stage == Stage::Cubin ? assembly->cubin : derivation;
-  if (request.stage == Stage::Explanation)
-    for (const Entry &entry : entries)
-      attempt.output +=
-          entry.explanation +
-          llvm::formatv("spills: {0} bytes of registers\n",
-                        assembly->countSpilledBytes(entry.name))
-              .str() +
-          (entry.isHelper ? ""
-                          : explainMachineCode(assembly->cubin, entry.name));
-  if (request.stage == Stage::Sass)
-    if (llvm::Error error =
-            disassemble(assembly->cubin).moveInto(attempt.output))
+  attempt.cubin = assembly->cubin;
+  if (request.stage == Stage::Sass) {
+    if (llvm::Error error = disassemble(attempt.cubin).moveInto(attempt.output))
       return fail(std::move(error));
+  } else if (request.stage == Stage::Explanation) {
+    std::string listing,
+        problem = toString(disassemble(attempt.cubin).moveInto(listing));
+    attempt.output = derivation;
+    for (const Entry &entry : entries)
+      attempt.output += llvm::formatv(
+          "{0}spills: {1} bytes of registers\n{2}", entry.explanation,
+          assembly->countSpilledBytes(entry.name),
+          entry.isHelper    ? ""
+          : problem.empty() ? explainMachineCode(listing, entry.name)
+                            : "inner loop: unknown, since " + problem + "\n");
+  } else if (request.stage == Stage::Cubin) {
+    attempt.output = attempt.cubin;
+  }
   return success();
 }
 
 Attempt Compilation::attempt() {
   Attempt attempt;
-  attempt.succeeded =
-      capture(attempt.diagnostics, [&] { return finish(attempt); });
+  attempt.succeeded = succeeded(
+      attempt.messages.capture(context, [&] { return finish(attempt); }));
   SmallVector<std::string> options;
   for (KernelOp kernel : getKernels(*module)) {
     std::string own = Schedule::of(kernel).str();
@@ -431,12 +448,36 @@ bool Compilation::rescheduleSlowKernels(const Attempt &last) {
   for (auto [kernel, search, isSlow] :
        llvm::zip(getKernels(*module), searches, last.isSlow))
     if (isSlow && search && isLeftOpen(kernel))
-      capture(result.diagnostics, [&, &search = search] {
+      (void)messages.capture(context, [&, &search = search] {
         FailureOr<bool> advanced = search->advance();
         isChanged |= advanced.value_or(false);
         return advanced;
       });
   return isChanged;
+}
+
+/// Tries further schedules while ptxas makes a kernel slow.
+void Compilation::finishBest() {
+  Attempt best = attempt(), last = best;
+  for (unsigned retry = 0; retry < kMaxRetries && rescheduleSlowKernels(last);
+       ++retry)
+    if (last = attempt(); last.succeeded && llvm::count(last.isSlow, true) <
+                                                llvm::count(best.isSlow, true))
+      best = last;
+  messages.append(best.messages);
+  if (!best.suspects.empty() && !best.cubin.empty())
+    (void)messages.capture(context, [&] {
+      remarkOnElementwiseWork(
+          context,
+          llvm::expectedToOptional(disassemble(best.cubin)).value_or(""),
+          best.suspects);
+      return success();
+    });
+  result = {best.succeeded, best.output, "", best.description, best.schedule};
+  if (ProgramOp program = getProgram(*module))
+    for (auto [i, kernel] : llvm::enumerate(getKernels(*module)))
+      if (i >= program.getReplays() && containsOp<DotOp>(kernel))
+        result.tunable.push_back(kernel.getSymName().str());
 }
 
 CompileResult Compilation::run() {
@@ -445,39 +486,34 @@ CompileResult Compilation::run() {
   context.appendDialectRegistry(registry);
   context.printOpOnDiagnostic(false);
 
-  result.succeeded = capture(result.diagnostics, [&] {
+  result.succeeded = succeeded(messages.capture(context, [&] {
     if (llvm::Error error = readSource())
       return fail(std::move(error));
     return request.stage == Stage::Signature
                ? describeSignature()
                : failure(failed(load()) || failed(chooseSchedules()));
-  });
+  }));
   if (result.succeeded && request.stage == Stage::Mlir)
     result.output = print(*module, /*withLocations=*/false);
-  if (!result.succeeded || request.stage == Stage::Signature ||
-      request.stage == Stage::Mlir)
-    return result;
-
-  Attempt best = attempt(), last = best;
-  for (unsigned retry = 0; retry < kMaxRetries && rescheduleSlowKernels(last);
-       ++retry)
-    if (last = attempt(); last.succeeded && llvm::count(last.isSlow, true) <
-                                                llvm::count(best.isSlow, true))
-      best = last;
-  result = {best.succeeded, best.output, result.diagnostics + best.diagnostics,
-            best.description, best.schedule};
-  if (ProgramOp program = getProgram(*module))
-    for (auto [i, kernel] : llvm::enumerate(getKernels(*module)))
-      if (i >= program.getReplays() && containsOp<DotOp>(kernel))
-        result.tunable.push_back(kernel.getSymName().str());
+  else if (result.succeeded && request.stage != Stage::Signature)
+    finishBest();
+  result.diagnostics += messages.print(
+      sources, context,
+      request.stage == Stage::Explanation ? Cost::Slight : Cost::Fraction);
   return result;
 }
 
 CompileResult attn::compile(const CompileRequest &request) {
+  std::promise<void> done;
+  std::future<void> notice;
+  if (request.saysIfSlow && llvm::sys::Process::StandardErrIsDisplayed())
+    notice = std::async(std::launch::async, [&, end = done.get_future()] {
+      if (end.wait_for(std::chrono::seconds(2)) == std::future_status::timeout)
+        llvm::errs() << "attn: still compiling "
+                     << (request.gradient ? "the gradient of " : "")
+                     << request.path << "\n";
+    });
   CompileResult result = Compilation(request).run();
-  // MLIR prints a missing location as "<unknown>:0: ".
-  for (size_t at = 0; (at = result.diagnostics.find("<unknown>:0: ", at)) !=
-                      std::string::npos;)
-    result.diagnostics.erase(at, strlen("<unknown>:0: "));
+  done.set_value();
   return result;
 }

@@ -2,7 +2,6 @@
 
 #include "attn/Target/Emulation.h"
 
-#include "attn/Dialect/Attn/IR/AttnDialect.h"
 #include "attn/Emulator/Emulator.h"
 
 #include <dlfcn.h>
@@ -72,7 +71,8 @@ void attn::emulate(attnrt::Call &call, const std::string &llvmIr,
     std::string problem;
     reinterpret_cast<decltype(&attnEmulate)>(entry)(
         {llvmIr, launch, own, regions,
-         blocks ? std::min<unsigned>(blocks, kMaxWorkers) : 2, seed},
+         blocks ? std::min<unsigned>(blocks, call.description.chip->maxSms) : 2,
+         seed},
         problem);
     if (problem.empty() &&
         llvm::any_of(counters, [](uint32_t count) { return count != 0; }))

@@ -1,10 +1,11 @@
 //===- Explain.cpp - Tells a user what the compiler did -------------------===//
 
-#include "Hopper.h"
+#include "Explain.h"
 
 #include "attn/Dialect/Hopper/Transforms/Resources.h"
 #include "llvm/Support/FormatVariadic.h"
 
+#include <map>
 #include <set>
 
 using namespace mlir;
@@ -46,6 +47,8 @@ static std::string describeOp(Operation *op) {
         ring.getOverlaid() ? ", which it shares with all others"
         : llvm::any_of(ring->getUsers(), llvm::IsaPred<hopper::VoteOp>)
             ? ", in which the warps vote"
+        : llvm::any_of(ring->getUsers(), hopper::isExchange)
+            ? ", in which the warps exchange rows"
         : ring.getVectors()
             ? ", which a helper warp computes once for each column"
         : ring.getReadOnce()   ? ", read once, so the first to leave L2"
@@ -95,12 +98,47 @@ static std::string describeOp(Operation *op) {
   return "";
 }
 
+std::string attn::listLiveTiles(KernelOp kernel) {
+  std::map<std::string, int64_t> tiles;
+  for (auto [value, registers] : hopper::Resources(kernel).peakTiles) {
+    auto loc = value.getLoc()->findInstanceOf<FileLineColLoc>();
+    tiles[nameValue(value, loc ? formatv("line {0}", loc.getLine()).str()
+                               : "others")] += registers;
+  }
+  SmallVector<std::pair<std::string, int64_t>> sorted(tiles.begin(),
+                                                      tiles.end());
+  llvm::sort(sorted, [](const auto &x, const auto &y) {
+    return std::tie(y.second, x.first) < std::tie(x.second, y.first);
+  });
+  return llvm::join(
+      llvm::map_to_vector(
+          ArrayRef(sorted).take_front(6),
+          [](const auto &tile) {
+            return formatv("{0} for {1}", tile.second, tile.first).str();
+          }),
+      ", ");
+}
+
+bool attn::hasMuchElementwiseWork(KernelOp kernel) {
+  auto isWork = [](Operation &op) {
+    return (op.hasTrait<OpTrait::Elementwise>() ||
+            isa<GatherOp, hopper::PickOp>(op)) &&
+           isMatrix(op.getResult(0).getType());
+  };
+  WalkResult result = kernel.walk([&](scf::ForOp loop) {
+    int64_t dots = llvm::range_size(loop.getOps<hopper::MmaOp>());
+    return WalkResult(failure(
+        dots > 0 && llvm::count_if(*loop.getBody(), isWork) > 4 * dots));
+  });
+  return result.wasInterrupted();
+}
+
 std::string attn::explainSchedule(KernelOp kernel) {
   Schedule schedule = Schedule::of(kernel);
   hopper::Resources resources(kernel);
   std::string text = formatv("kernel {0}\n  schedule: {1}\n",
                              kernel.getSymName(), schedule.str());
-  if (kernel->hasAttr(kSummarizesAttribute))
+  if (kernel.getSummarizes())
     return formatv("kernel {0}\n  it finds the empty and full blocks of a mask "
                    "for the next kernel, unless the call is small\n",
                    kernel.getSymName());

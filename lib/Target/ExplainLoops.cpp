@@ -1,6 +1,6 @@
 //===- ExplainLoops.cpp - Counts the inner loops' instructions ------------===//
 
-#include "Hopper.h"
+#include "Explain.h"
 
 #include "llvm/Support/FormatVariadic.h"
 
@@ -16,14 +16,25 @@ struct Instruction {
   /// The index that a branch goes to.
   std::optional<size_t> target;
   bool isConditional;
+  /// The source that it comes from.
+  std::pair<StringRef, unsigned> line;
 };
 } // namespace
 
-static std::vector<Instruction> parseListing(StringRef listing) {
+static std::vector<Instruction> parseListing(StringRef listing,
+                                             StringRef entry) {
+  listing = listing.split(("\n.text." + entry + ":").str())
+                .second.split("\t.section")
+                .first;
   std::vector<Instruction> code;
   llvm::StringMap<size_t> labels;
+  std::pair<StringRef, unsigned> source;
   for (StringRef line : llvm::split(listing, '\n')) {
     line = line.trim();
+    if (line.consume_front("//## File \"")) {
+      std::tie(source.first, line) = line.rsplit("\", line ");
+      line.consumeInteger(10, source.second);
+    }
     if (line.starts_with(".L") && line.consume_back(":"))
       labels[line] = code.size();
     if (!line.starts_with("/*") || !line.ends_with(";"))
@@ -32,7 +43,7 @@ static std::vector<Instruction> parseListing(StringRef listing) {
     bool isConditional = line.starts_with("@");
     StringRef text = isConditional ? line.split(' ').second : line;
     code.push_back({text.take_while(llvm::isAlnum), text, std::nullopt,
-                    isConditional || text.contains(',')});
+                    isConditional || text.contains(','), source});
   }
   for (Instruction &instruction : code)
     if (instruction.name == "BRA")
@@ -106,13 +117,11 @@ static size_t countPieces(ArrayRef<Instruction> code, ArrayRef<size_t> loop) {
   return count;
 }
 
-static std::string describeLoop(StringRef title, ArrayRef<Instruction> code,
-                                ArrayRef<size_t> loop) {
-  // Cycles of one SM partition, which runs one warp of each consumer.
-  std::map<StringRef, size_t> counts,
-      cycles{{"instruction issue", loop.size()}};
+/// The cycles of one SM partition, which runs one warp of each consumer.
+static std::map<StringRef, size_t> countCycles(ArrayRef<Instruction> code,
+                                               ArrayRef<size_t> loop) {
+  std::map<StringRef, size_t> cycles{{"instruction issue", loop.size()}};
   for (size_t i : loop) {
-    ++counts[code[i].name];
     size_t cols = 0;
     if (code[i].name.ends_with("GMMA") &&
         !code[i].text.split('x').second.split('x').first.getAsInteger(10, cols))
@@ -120,6 +129,14 @@ static std::string describeLoop(StringRef title, ArrayRef<Instruction> code,
     if (code[i].name == "MUFU")
       cycles["special functions"] += 8;
   }
+  return cycles;
+}
+
+static std::string describeLoop(StringRef title, ArrayRef<Instruction> code,
+                                ArrayRef<size_t> loop) {
+  std::map<StringRef, size_t> counts, cycles = countCycles(code, loop);
+  for (size_t i : loop)
+    ++counts[code[i].name];
   auto list = [](const std::map<StringRef, size_t> &numbers) {
     SmallVector<std::pair<StringRef, size_t>> sorted(numbers.begin(),
                                                      numbers.end());
@@ -142,23 +159,58 @@ static std::string describeLoop(StringRef title, ArrayRef<Instruction> code,
       StringRef(list(cycles).front()).rsplit(' ').first);
 }
 
-std::string attn::explainMachineCode(StringRef cubin, StringRef entry) {
-  llvm::Expected<std::string> listing = disassemble(cubin);
-  if (!listing)
-    return "inner loop: unknown, since " + toString(listing.takeError()) + "\n";
-  std::vector<Instruction> code =
-      parseListing(StringRef(*listing)
-                       .split(("\n.text." + entry + ":").str())
-                       .second.split("\t.section")
-                       .first);
+/// The loops that a common block takes, shortest first.
+static std::vector<std::vector<size_t>>
+findInnerLoops(ArrayRef<Instruction> code) {
   bool packs = llvm::any_of(code, [](const Instruction &i) {
     return i.name.ends_with("GMMA") &&
            i.text.split(", ").second.starts_with("R");
   });
   std::vector<std::vector<size_t>> loops = findLoops(code, packs ? 1 : 0);
+  return loops.empty() ? loops
+                       : findLoops(code, countOps(code, loops[0], "F2FP"));
+}
+
+void attn::remarkOnElementwiseWork(MLIRContext &context, StringRef listing,
+                                   ArrayRef<std::string> entries) {
+  double worst = 0;
+  std::map<std::pair<StringRef, unsigned>, size_t> lines;
+  for (StringRef entry : entries) {
+    std::vector<Instruction> code = parseListing(listing, entry);
+    std::vector<std::vector<size_t>> loops = findInnerLoops(code);
+    if (loops.empty())
+      continue;
+    std::map<StringRef, size_t> cycles = countCycles(code, loops[0]);
+    double ratio =
+        1.0 *
+        std::max(cycles["instruction issue"], cycles["special functions"]) /
+        std::max<size_t>(cycles["tensor cores"], 1);
+    if (ratio <= worst)
+      continue;
+    worst = ratio;
+    lines.clear();
+    for (size_t i : loops[0])
+      ++lines[code[i].line];
+  }
+  if (worst < 2.5)
+    return;
+  auto [place, count] = *llvm::max_element(lines, llvm::less_second());
+  emitRemark(FileLineColLoc::get(&context, place.first, place.second, 1),
+             Cost::Multiple)
+      << formatv(
+             "the work on single elements takes {0:f1} times as long as this "
+             "loop's dots, and {1}% of its instructions come from this line; "
+             "terms that depend only on the row, only on the column or only on "
+             "their distance cost far less than those that need both",
+             worst, 100 * count / llvm::sum_of(llvm::make_second_range(lines)))
+             .str();
+}
+
+std::string attn::explainMachineCode(StringRef listing, StringRef entry) {
+  std::vector<Instruction> code = parseListing(listing, entry);
+  std::vector<std::vector<size_t>> loops = findInnerLoops(code);
   if (loops.empty())
     return "inner loop: there is none with a dot\n";
-  loops = findLoops(code, countOps(code, loops[0], "F2FP"));
   // Its twin has the same dots elsewhere. So has the loop over tiles, which
   // stores too.
   auto countStores = [&](ArrayRef<size_t> loop) {

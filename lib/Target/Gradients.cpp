@@ -1,8 +1,9 @@
-//===- Gradients.cpp - Derives the backward pass that suits a target ------===//
+//===- Gradients.cpp - Derives the backward pass that suits the chip ------===//
 
 #include "Gradients.h"
 
 #include "ScheduleSearch.h"
+#include "Schedules.h"
 #include "attn/Gradient/Derive.h"
 #include "llvm/Support/FormatVariadic.h"
 
@@ -10,9 +11,9 @@ using namespace mlir;
 using namespace mlir::attn;
 
 /// Failure is a bug in a pass, and is reported.
-static FailureOr<bool> fits(const Target &target, KernelOp kernel) {
-  FailureOr<bool> isFound = ScheduleSearch(kernel, target, "").advance();
-  bool isGood = isFound.value_or(false) && target.fillsSm(kernel);
+static FailureOr<bool> fits(KernelOp kernel) {
+  FailureOr<bool> isFound = ScheduleSearch(kernel, "").advance();
+  bool isGood = isFound.value_or(false) && fillsSm(kernel);
   kernel.removeScheduleAttr();
   return failed(isFound) ? isFound : isGood;
 }
@@ -37,18 +38,18 @@ static std::string explainSums(ModuleOp module) {
   return text;
 }
 
-OwningOpRef<ModuleOp> attn::deriveFor(const Target &target, KernelOp kernel,
-                                      GradientOptions options,
-                                      std::string &explanation) {
+OwningOpRef<ModuleOp> attn::deriveToFit(KernelOp kernel,
+                                        GradientOptions options,
+                                        std::string &explanation) {
   OwningOpRef<ModuleOp> module = derive(kernel, options);
   if (!module)
     return nullptr;
   StringRef how = "each sum has a loop of its own, since no loop has products "
                   "of a kind and width that one kernel could share";
   for (KernelOp merged : getKernels(*module)) {
-    if (!merged->removeAttr(kMergedAttribute))
+    if (!merged.removeMergedAttr())
       continue;
-    FailureOr<bool> isGood = fits(target, merged);
+    FailureOr<bool> isGood = fits(merged);
     if (failed(isGood))
       return nullptr;
     how = !*isGood ? "each sum has a loop of its own, since the tiles of one "

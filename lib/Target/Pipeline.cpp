@@ -1,19 +1,98 @@
 //===- Pipeline.cpp - The passes, in order --------------------------------===//
+//
+// Tiles become persistent before loops rotate, so that tiles can overlap. Loops
+// rotate before they split, or the pipeline would drain at each split. Roles
+// split last, so that everything before is one program that can be interpreted.
+//
+//===----------------------------------------------------------------------===//
 
 #include "attn/Target/Pipeline.h"
-#include "attn/Gradient/Derive.h"
 
 #include "ScheduleSearch.h"
 #include "attn/Conversion/Passes.h"
+#include "attn/Dialect/Attn/Analysis/Describe.h"
 #include "attn/Dialect/Attn/Transforms/Passes.h"
 #include "attn/Dialect/Hopper/Transforms/Passes.h"
+#include "attn/Formats/StoredIr.h"
+#include "attn/Gradient/Derive.h"
 #include "mlir/Target/LLVMIR/Dialect/Builtin/BuiltinToLLVMIRTranslation.h"
 #include "mlir/Target/LLVMIR/Dialect/LLVMIR/LLVMToLLVMIRTranslation.h"
 #include "mlir/Target/LLVMIR/Dialect/NVVM/NVVMToLLVMIRTranslation.h"
 #include "mlir/Transforms/Passes.h"
 
+namespace mlir::attn {
+#define GEN_PASS_DECL
+#define GEN_PASS_DEF_CHOOSESCHEDULEPASS
+#define GEN_PASS_DEF_PIPELINEPASS
+#define GEN_PASS_REGISTRATION
+#include "attn/Target/Passes.h.inc"
+} // namespace mlir::attn
+
 using namespace mlir;
 using namespace mlir::attn;
+
+static void addCleanUp(OpPassManager &pm) {
+  pm.addPass(createCanonicalizerPass());
+  pm.addPass(createCSEPass());
+}
+
+void attn::addFirstKernels(OpPassManager &pm) {
+  pm.addPass(createSummarizeMasksPass());
+  pm.addPass(createPrepareOperandsPass());
+}
+
+void attn::addSequentialPasses(OpPassManager &pm, KernelStage from) {
+  if (from <= KernelStage::Open)
+    pm.addPass(createSizeTilesPass());
+  if (from <= KernelStage::Sized) {
+    pm.addPass(createSplitF32DotsPass());
+    pm.addPass(createCSEPass());
+    pm.addPass(createOrderStoresPass());
+    addCleanUp(pm);
+    pm.addPass(createLoadRowsPass());
+    pm.addPass(createHalveDotsPass());
+    pm.addPass(createFuseTilesPass());
+    pm.addPass(createSeparateIndicesPass());
+    pm.addPass(createRelaxMathPass());
+    pm.addPass(createLoopInvariantCodeMotionPass());
+    addCleanUp(pm);
+    pm.addPass(createSkipBlocksPass());
+    addCleanUp(pm);
+    pm.addPass(createOrderWorkPass());
+    pm.addPass(createMarkReadOncePass());
+    pm.addPass(createNumberStreamsPass());
+    pm.addPass(createSplitLoopsPass());
+    pm.addPass(createMakePersistentPass());
+    pm.addPass(createRotateLoopsPass());
+    pm.addPass(createSplitMaskedPass());
+    addCleanUp(pm);
+    pm.addPass(createAttnToHopperPass());
+  }
+  if (from <= KernelStage::Async) {
+    pm.addPass(hopper::createGatherProductsPass());
+    pm.addPass(hopper::createShareColumnsPass());
+    pm.addPass(hopper::createScheduleAsyncPass());
+    pm.addPass(hopper::createSizeRingsPass());
+    pm.addPass(hopper::createSplitColumnsPass());
+    pm.addPass(hopper::createShareBuffersPass());
+    pm.addPass(hopper::createVerifyOwnershipPass());
+  }
+}
+
+void attn::addRolePasses(OpPassManager &pm, KernelStage from,
+                         bool allowSpills) {
+  if (from <= KernelStage::Async) {
+    pm.addPass(hopper::createCheckResourcesPass({allowSpills}));
+    pm.addPass(hopper::createSplitRolesPass());
+  }
+  pm.addPass(hopper::createShareDiagonalsPass());
+  pm.addPass(hopper::createRollMasksPass());
+  pm.addPass(hopper::createSteerPtxasPass());
+}
+
+void attn::addLowering(OpPassManager &pm) {
+  pm.addPass(createHopperToNVVMPass());
+}
 
 void attn::registerDialects(DialectRegistry &registry) {
   registry.insert<AttnDialect, hopper::HopperDialect, arith::ArithDialect,
@@ -24,42 +103,56 @@ void attn::registerDialects(DialectRegistry &registry) {
 }
 
 namespace {
-struct ChooseSchedule : PassWrapper<ChooseSchedule, OperationPass<KernelOp>> {
-  MLIR_DEFINE_EXPLICIT_INTERNAL_INLINE_TYPE_ID(ChooseSchedule)
-
-  StringRef getArgument() const override { return "attn-choose-schedule"; }
-  StringRef getDescription() const override {
-    return "Gives an open kernel that has no schedule the first that fits";
-  }
-  void getDependentDialects(DialectRegistry &registry) const override {
-    registry.insert<hopper::HopperDialect>();
-  }
-  void runOnOperation() override {
-    KernelOp kernel = getOperation();
-    if (isOpen(kernel) && !kernel.getSchedule() &&
-        failed(ScheduleSearch(kernel, getHopperTarget(), "").advance()))
+struct ChooseSchedule : attn::impl::ChooseSchedulePassBase<ChooseSchedule> {
+  void runOnKernel(KernelOp kernel) override {
+    if (!kernel.getSchedule() && failed(ScheduleSearch(kernel, "").advance()))
       signalPassFailure();
   }
 };
+
+struct Pipeline : attn::impl::PipelinePassBase<Pipeline> {
+  void runOnOperation() override {
+    if (failed(lower(getOperation())))
+      signalPassFailure();
+  }
+  LogicalResult run(Operation *op, function_ref<void(OpPassManager &)> add) {
+    OpPassManager pm(op->getName());
+    add(pm);
+    return runPipeline(pm, op);
+  }
+  LogicalResult lower(ModuleOp module);
+};
 } // namespace
+
+LogicalResult Pipeline::lower(ModuleOp module) {
+  if (module.lookupSymbol(kDescriptionSymbol))
+    return success();
+  if (failed(upgradeStoredIr(module)))
+    return failure();
+  for (KernelOp kernel : getKernels(module))
+    if (isOpen(kernel) && failed(run(kernel, [](OpPassManager &pm) {
+          pm.addPass(createChooseSchedulePass());
+        })))
+      return failure();
+  if (llvm::all_of(getKernels(module), isOpen) &&
+      failed(run(module, addFirstKernels)))
+    return failure();
+  for (KernelOp kernel : getKernels(module))
+    if (failed(run(kernel, [&](OpPassManager &pm) {
+          addSequentialPasses(pm, *kernel.getStage());
+          addRolePasses(pm, *kernel.getStage(), /*allowSpills=*/true);
+        })))
+      return failure();
+  return run(module, addLowering);
+}
 
 void attn::registerPasses() {
   registerAttnPasses();
   registerAttnGradientPasses();
-  PassRegistration<ChooseSchedule>();
+  registerAttnTargetPasses();
   hopper::registerHopperPasses();
   registerAttnConversionPasses();
   registerCanonicalizerPass();
   registerCSEPass();
   registerLoopInvariantCodeMotionPass();
-  PassPipelineRegistration<>(
-      "attn-pipeline", "Lowers the attn dialect all the way to NVVM",
-      [](OpPassManager &pm) {
-        pm.addNestedPass<KernelOp>(std::make_unique<ChooseSchedule>());
-        addFirstKernels(pm);
-        OpPassManager &kernel = pm.nest<KernelOp>();
-        getHopperTarget().addSequentialPasses(kernel, nullptr);
-        getHopperTarget().addParallelPasses(kernel, /*allowSpills=*/false);
-        getHopperTarget().addLowering(pm);
-      });
 }

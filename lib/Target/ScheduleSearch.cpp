@@ -2,8 +2,10 @@
 
 #include "ScheduleSearch.h"
 
-#include "attn/Dialect/Attn/Transforms/Passes.h"
+#include "Schedules.h"
+#include "attn/Dialect/Hopper/Transforms/Resources.h"
 #include "attn/Target/Compiler.h"
+#include "attn/Target/Pipeline.h"
 #include "llvm/ADT/StringExtras.h"
 
 using namespace mlir;
@@ -70,18 +72,16 @@ std::string attn::shareOutOptions(StringRef options, ArrayRef<KernelOp> kernels,
 /// Whether each open size is one that the source allows.
 static bool isAllowed(KernelOp kernel, const Schedule &schedule) {
   WalkResult result = kernel.walk([&](DomainOp domain) {
-    auto multiple = domain->getAttrOfType<IntegerAttr>(kDividesAttribute);
     return WalkResult(failure(
-        multiple && domain.getOpen() &&
-        multiple.getInt() % getOpenSize(schedule, *domain.getOpen()) != 0));
+        domain.getDivides() && domain.getOpen() &&
+        *domain.getDivides() % getOpenSize(schedule, *domain.getOpen()) != 0));
   });
   return !result.wasInterrupted();
 }
 
-ScheduleSearch::ScheduleSearch(KernelOp kernel, const Target &target,
-                               StringRef options)
-    : kernel(kernel), target(target) {
-  for (Schedule schedule : target.listSchedules(kernel)) {
+ScheduleSearch::ScheduleSearch(KernelOp kernel, StringRef options)
+    : kernel(kernel) {
+  for (Schedule schedule : listSchedules(kernel)) {
     bool sharesSm = schedule.residents > 1;
     llvm::cantFail(schedule.apply(options));
     // Tiles that are meant for half an SM would leave a whole one idle.
@@ -95,6 +95,8 @@ ScheduleSearch::ScheduleSearch(KernelOp kernel, const Target &target,
 FailureOr<Fit> ScheduleSearch::measure(const Schedule &schedule) {
   MLIRContext *context = kernel.getContext();
   OwningOpRef<ModuleOp> scratch = ModuleOp::create(kernel.getLoc());
+  scratch.get()->setAttr(kChipAttribute,
+                         StringAttr::get(context, getChip(kernel).name));
   KernelOp copy = kernel.clone();
   scratch->push_back(copy);
   copy.setScheduleAttr(ScheduleAttr::get(context, schedule));
@@ -111,9 +113,12 @@ FailureOr<Fit> ScheduleSearch::measure(const Schedule &schedule) {
     onModule.enableVerifier(false);
     addFirstKernels(onModule);
     auto pm = PassManager::on<KernelOp>(context);
-    target.addSequentialPasses(pm, copy);
-    if (succeeded(onModule.run(*scratch)) && succeeded(pm.run(copy)))
-      return target.measure(copy);
+    addSequentialPasses(pm, KernelStage::Open);
+    if (succeeded(onModule.run(*scratch)) && succeeded(pm.run(copy))) {
+      hopper::Resources needs(copy);
+      return Fit{needs.fitsShared(), needs.tileRegisters,
+                 needs.availableRegisters};
+    }
   }
   InFlightDiagnostic error =
       emitError(problem ? problem->getLocation() : kernel.getLoc(),

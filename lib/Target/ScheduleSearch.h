@@ -3,7 +3,7 @@
 #ifndef ATTN_LIB_TARGET_SCHEDULESEARCH_H
 #define ATTN_LIB_TARGET_SCHEDULESEARCH_H
 
-#include "attn/Target/Target.h"
+#include "attn/Dialect/Attn/IR/AttnDialect.h"
 
 #include <deque>
 
@@ -22,11 +22,19 @@ std::string getOptionsFor(KernelOp kernel, StringRef options);
 std::string shareOutOptions(StringRef options, ArrayRef<KernelOp> kernels,
                             bool isGradient);
 
-/// Goes through a target's schedules for one kernel in the open form, with some
-/// options fixed.
+/// How a kernel's tiles compare with what an SM has.
+struct Fit {
+  bool fitsRegisters() const { return tileRegisters <= availableRegisters; }
+
+  bool fitsShared;
+  int64_t tileRegisters, availableRegisters;
+};
+
+/// Goes through the default schedules for one kernel in the open form, with
+/// some options fixed.
 class ScheduleSearch {
 public:
-  ScheduleSearch(KernelOp kernel, const Target &target, StringRef options);
+  ScheduleSearch(KernelOp kernel, StringRef options);
 
   /// Leaves only `schedule`, and the same with other buffers, which all round
   /// alike.
@@ -47,7 +55,6 @@ private:
   LogicalResult settleForSpills(std::deque<Schedule> schedules);
 
   KernelOp kernel;
-  const Target &target;
   std::deque<Schedule> waiting;
   /// The registers that each schedule given so far took, and had.
   SmallVector<std::pair<int64_t, int64_t>> given;

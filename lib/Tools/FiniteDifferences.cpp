@@ -71,8 +71,22 @@ static void widenFloats(KernelOp kernel) {
   });
 }
 
-/// `hasSteps` says whether the kernel jumps, which its gradient rightly leaves
-/// out.
+/// Whether the source has a `stop_gradient`. Other detached values only serve a
+/// stand-in.
+static bool stopsGradient(KernelOp kernel) {
+  kernel.walk([](DetachOp detach) {
+    if (detach->getNumOperands() > 1)
+      detach.replaceAllUsesWith(detach.getValue());
+  });
+  SmallVector<Value> stored;
+  kernel.walk([&](StoreOp store) { stored.push_back(store.getValue()); });
+  return llvm::any_of(getSources(stored), [](Value source) {
+    return source.getDefiningOp<DetachOp>();
+  });
+}
+
+/// `hasSteps` says whether the kernel changes in ways that its gradient rightly
+/// leaves out.
 static Description compileInF32(CompileRequest request, bool &hasSteps) {
   request.gradient.reset();
   request.schedule = getForwardOptions(request.schedule);
@@ -83,8 +97,9 @@ static Description compileInF32(CompileRequest request, bool &hasSteps) {
   context.loadDialect<AttnDialect>();
   OwningOpRef<ModuleOp> module = parseSourceString<ModuleOp>(
       Description::parse(plain.description).program, &context);
-  hasSteps =
-      !!containsOp<math::FloorOp, math::RoundEvenOp, arith::FPToSIOp>(*module);
+  hasSteps = !!containsOp<math::FloorOp, math::RoundEvenOp, arith::FPToSIOp>(
+                 *module) ||
+             stopsGradient(getKernels(*module)[0]);
   widenFloats(getKernels(*module)[0]);
   std::string text;
   llvm::raw_string_ostream(text) << *module;
@@ -225,9 +240,8 @@ std::string tools::checkByDifferences(const CompileRequest &request,
   Prober prober(kernel, gradients);
   if (!hasSteps)
     return llvm::join(prober.run(), ", ");
-  llvm::errs()
-      << "warning: this kernel has steps, from floor, round, argmax or "
-         "a cast to an integer, so finite differences cannot check "
-         "its gradients\n";
+  llvm::errs() << "warning: this kernel has steps, from floor, ceil, round, "
+                  "argmax or a cast to an integer, or a stop_gradient, so "
+                  "finite differences cannot check its gradients\n";
   return "";
 }

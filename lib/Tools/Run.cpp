@@ -173,18 +173,23 @@ void Runner::print() {
                             number("spread"), number("tflops"), number("gbps"));
   llvm::outs() << "\n";
   if (std::optional<StringRef> checked = report.getString("checked"))
-    llvm::outs() << formatv(
-        "check passed against {0}: largest difference {1:e1}\n", *checked,
-        number("largest_difference"));
+    llvm::outs() << "check passed against " << *checked
+                 << (report.get("largest_difference")
+                         ? formatv(": largest difference {0:e1}\n",
+                                   number("largest_difference"))
+                               .str()
+                         : "\n");
 }
 
 void Runner::run() {
   if (launches > 100000 || flops < 0 || !std::isfinite(flops))
     fail("--launches takes up to 100000, and --flops a number that is not "
          "negative");
-  if (shouldTune ? device != Device::Gpu : !output.empty())
-    fail("--tune runs on the GPU, and -o names its file; to save an output, "
-         "use --save NAME=FILE.npy");
+  if (shouldTune && device != Device::Gpu)
+    fail("--tune runs on the GPU, so it takes no other --device");
+  if (!shouldTune && !output.empty())
+    fail("-o names the file that --tune writes; to save an output, use --save "
+         "NAME=FILE.npy");
   load();
   Workload workload(loaded->description, shape, arguments, seed);
   for (StringRef save : saves)
@@ -206,7 +211,8 @@ void Runner::run() {
   std::deque<Expectation> expectations;
   SmallVector<std::string> sources;
   if (check)
-    sources.push_back("the interpreter on " +
+    sources.push_back((device == Device::Interpreter ? "races and NaN on "
+                                                     : "the interpreter on ") +
                       expectations.emplace_back(checked).interpret());
   for (StringRef expect : expects) {
     auto [name, path] = splitAssignment(expect, "--expect");
@@ -226,6 +232,9 @@ void Runner::run() {
         expectation.check(check && &expectation == &expectations.front()
                               ? checked
                               : workload));
+  // The interpreter cannot differ from itself.
+  if (device == Device::Interpreter && expects.empty())
+    report.erase("largest_difference");
   CompileRequest request = getRequest(getStage());
   if (check && request.gradient)
     if (std::string inputs = checkByDifferences(request, checked);

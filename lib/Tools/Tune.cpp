@@ -69,6 +69,7 @@ static std::vector<Candidate> compileCandidates(const CompileRequest &request,
       CompileRequest variant = request;
       variant.schedule =
           i == 0 ? request.schedule : choices[i] + "," + request.schedule;
+      variant.saysIfSlow = false;
       if (CompileResult result = compile(variant); result.succeeded)
         compiled[i] = {result.schedule, result.output};
       std::scoped_lock lock(mutex);

@@ -1,4 +1,4 @@
-// RUN: attn-opt %s --attn-make-persistent --convert-attn-to-hopper | FileCheck %s
+// RUN: attn-opt %s --attn-number-streams --attn-make-persistent --convert-attn-to-hopper | FileCheck %s
 
 !r = !attn.range<64>
 !half = tensor<64x64xf16>
@@ -6,7 +6,7 @@
 !x = !attn.view<f16[N, 64]>
 
 // CHECK-DAG: %[[RING:.*]] = hopper.ring "k" : <3, tensor<64x64xf16>>
-attn.kernel @k(%q: !x, %k: !x, %count: i32) -> (%y: !x) attributes {schedule = #attn.schedule<consumers=1,stages=3>} {
+attn.kernel @k(%q: !x, %k: !x, %count: i32) -> (%y: !x) stage(sized) attributes {schedule = #attn.schedule<consumers=1,stages=3>} {
   %zero = arith.constant 0 : i64
   %n = attn.size "N"
   %r = attn.range %zero to %n : <64>

@@ -5,7 +5,7 @@
 !y = !attn.view<f32[N, 64]>
 
 // expected-error-re @+1 {{this schedule needs {{[0-9]+}} bytes of shared memory, and an SM has 232448}}
-attn.kernel @shared(%x: !x) -> (%y: !y) {
+attn.kernel @shared(%x: !x) -> (%y: !y) stage(async) {
   // expected-note @+1 {{'x'}}
   %ring = hopper.ring "x" : <8, tensor<256x64xf16>>
 }
@@ -13,7 +13,7 @@ attn.kernel @shared(%x: !x) -> (%y: !y) {
 !wide = tensor<64x512xf32>
 
 // expected-error @+1 {{this schedule needs 256 registers a thread for tiles}}
-attn.kernel @registers(%x: !attn.view<f32[N, 512]>) -> (%y: !attn.view<f32[N, 512]>) attributes {schedule = #attn.schedule<consumers=1>} {
+attn.kernel @registers(%x: !attn.view<f32[N, 512]>) -> (%y: !attn.view<f32[N, 512]>) stage(async) attributes {schedule = #attn.schedule<consumers=1>} {
   %zero = arith.constant 0 : i64
   %n = attn.size "N"
   %r = attn.range %zero to %n : <64>

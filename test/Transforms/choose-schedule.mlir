@@ -3,7 +3,7 @@
 !rows = !attn.range<128, rows>
 
 // CHECK: @open({{.*}} #attn.schedule<consumers=3,block=128,
-attn.kernel @open(%x: !attn.view<f32[N]>) -> (%y: !attn.view<f32[N]>) {
+attn.kernel @open(%x: !attn.view<f32[N]>) -> (%y: !attn.view<f32[N]>) stage(open) {
   %zero = arith.constant 0 : i64
   %n = attn.size "N"
   %all = attn.domain %zero to %n open rows : <!rows>
@@ -16,5 +16,5 @@ attn.kernel @open(%x: !attn.view<f32[N]>) -> (%y: !attn.view<f32[N]>) {
 }
 
 // CHECK: @given({{.*}} #attn.schedule<consumers=1,block=16,
-attn.kernel @given(%x: f32) -> (%y: !attn.view<f32[N]>) attributes {schedule = #attn.schedule<consumers=1,block=16>} {
+attn.kernel @given(%x: f32) -> (%y: !attn.view<f32[N]>) stage(open) attributes {schedule = #attn.schedule<consumers=1,block=16>} {
 }

@@ -1,5 +1,5 @@
-// RUN: attn-opt %s --attn-make-persistent --attn-rotate-loops | FileCheck %s
-// RUN: attn-opt %s --attn-make-persistent --attn-rotate-loops --attn-split-masked --canonicalize \
+// RUN: attn-opt %s --attn-number-streams --attn-make-persistent --attn-rotate-loops | FileCheck %s
+// RUN: attn-opt %s --attn-number-streams --attn-make-persistent --attn-rotate-loops --attn-split-masked --canonicalize \
 // RUN:   --convert-attn-to-hopper --hopper-gather-products --hopper-split-roles > %t
 // RUN: FileCheck %s --check-prefix=ROLES < %t
 // RUN: attn-opt %t --convert-hopper-to-nvvm | FileCheck %s --check-prefix=NVVM
@@ -39,7 +39,7 @@
 // NVVM: ld.acquire.gpu
 // NVVM: st.release.gpu
 // NVVM: nvvm.setmaxregister{{ +}}increase 208
-attn.kernel @k(%x: !x, %count: i32) -> (%y: !y, %turns: !turns)
+attn.kernel @k(%x: !x, %count: i32) -> (%y: !y, %turns: !turns) stage(sized)
     attributes {schedule = #attn.schedule<gatherer=1>, zeroed = ["y", "turns"]} {
   %zero = arith.constant 0 : i64
   %width = arith.constant 64 : i64

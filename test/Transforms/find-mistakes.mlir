@@ -1,6 +1,6 @@
 // RUN: attn-opt %s --attn-find-mistakes --verify-diagnostics -o /dev/null
 
-attn.kernel @race(%x: !attn.view<f32[N]>) -> (%y: !attn.view<f32[N]>, %z: !attn.view<f32[N]>) {
+attn.kernel @race(%x: !attn.view<f32[N]>) -> (%y: !attn.view<f32[N]>, %z: !attn.view<f32[N]>) stage(open) {
   %zero = arith.constant 0 : i64
   %n = attn.size "N"
   %all = attn.domain %zero to %n : <i64>

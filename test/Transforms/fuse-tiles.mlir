@@ -7,7 +7,7 @@
 !x = !attn.view<f16[N, 64]>
 !y = !attn.view<f32[N, 64]>
 
-attn.kernel @k(%x: !x, %z: !x, %visible: !attn.view<i1[N, 64]>, %scale: f32) -> (%y: !y) {
+attn.kernel @k(%x: !x, %z: !x, %visible: !attn.view<i1[N, 64]>, %scale: f32) -> (%y: !y) stage(sized) {
   %zero = arith.constant 0 : i64
   %n = attn.size "N"
   %r = attn.range %zero to %n : <64>
@@ -35,7 +35,7 @@ attn.kernel @k(%x: !x, %z: !x, %visible: !attn.view<i1[N, 64]>, %scale: f32) -> 
 }
 
 // CHECK-LABEL: @quotients
-attn.kernel @quotients(%block: i64) -> (%y: !attn.view<si64[N]>, %z: !attn.view<si64[N]>) {
+attn.kernel @quotients(%block: i64) -> (%y: !attn.view<si64[N]>, %z: !attn.view<si64[N]>) stage(sized) {
   %size = arith.constant 64 : i64
   %divisor = arith.constant dense<128> : tensor<64x1xi64>
   %n = attn.size "N"

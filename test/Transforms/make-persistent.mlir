@@ -1,6 +1,6 @@
 // RUN: attn-opt %s --attn-make-persistent | FileCheck %s
 
-attn.kernel @k(%x: f32, %count: i32) -> (%y: !attn.view<f32[N]>) {
+attn.kernel @k(%x: f32, %count: i32) -> (%y: !attn.view<f32[N]>) stage(sized) {
   // CHECK-NOT: attn.parallel
   // CHECK: attn.plan {
   // CHECK: attn.claim first

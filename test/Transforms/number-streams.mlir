@@ -6,7 +6,7 @@
 !x = !attn.view<f16[N, 64]>
 !y = !attn.view<f32[N, 64]>
 
-attn.kernel @k(%x: !x) -> (%y: !y) {
+attn.kernel @k(%x: !x) -> (%y: !y) stage(sized) {
   %zero = arith.constant 0 : i64
   %n = attn.size "N"
   %r = attn.range %zero to %n : <64>

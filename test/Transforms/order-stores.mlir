@@ -1,6 +1,6 @@
 // RUN: attn-opt %s --attn-order-stores | FileCheck %s
 
-attn.kernel @k(%x: f32, %count: i32) -> (%y: !attn.view<f32[N]>, %z: !attn.view<f32[N]>) {
+attn.kernel @k(%x: f32, %count: i32) -> (%y: !attn.view<f32[N]>, %z: !attn.view<f32[N]>) stage(sized) {
   %zero = arith.constant 0 : i64
   %one = arith.constant 1 : i64
   attn.parallel %i in %count {

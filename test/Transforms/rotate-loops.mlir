@@ -23,7 +23,7 @@
 // OFF: %[[W:.*]] = arith.truncf
 // OFF: attn.dot %[[W]]
 // OFF-NOT: attn.dot
-attn.kernel @k(%x: !x, %v: !x, %count: i32) -> (%y: !y) attributes {schedule = #attn.schedule<rotate=1>} {
+attn.kernel @k(%x: !x, %v: !x, %count: i32) -> (%y: !y) stage(sized) attributes {schedule = #attn.schedule<rotate=1>} {
   %zero = arith.constant 0 : i64
   %n = attn.size "N"
   %r = attn.range %zero to %n : <64>

@@ -18,7 +18,7 @@
 // EARLY-COUNT-2: hopper.mma
 // EARLY-COUNT-2: hopper.await
 // EARLY: math.exp
-attn.kernel @k(%x: !x) -> (%y: !y) attributes {schedule = #attn.schedule<overlap=1>} {
+attn.kernel @k(%x: !x) -> (%y: !y) stage(async) attributes {schedule = #attn.schedule<overlap=1>} {
   %ring = hopper.ring "x" : <2, !half>
   %zero = arith.constant 0 : i64
   %n = attn.size "N"

@@ -8,7 +8,7 @@
 !slot = !hopper.slot<tensor<64x64xf16>>
 
 // CHECK: %[[RING:.*]] = hopper.ring "{{.*}}" vectors : <{{[0-9]}}, tensor<1x64xi32>>
-attn.kernel @k(%x: !x, %bias: !attn.view<f32[N]>, %count: i32) -> (%y: !y) {
+attn.kernel @k(%x: !x, %bias: !attn.view<f32[N]>, %count: i32) -> (%y: !y) stage(async) {
   %ring = hopper.ring "x" : <2, !half>
   %zero = arith.constant 0 : i64
   %n = attn.size "N"

@@ -5,7 +5,7 @@
 !x = !attn.view<f16[N, 64]>
 !y = !attn.view<f32[N, 64]>
 
-attn.kernel @k(%x: !x) -> (%y: !y) {
+attn.kernel @k(%x: !x) -> (%y: !y) stage(async) {
   // CHECK: hopper.ring "x" : <3,
   %ring = hopper.ring "x" : <2, !half>
   %zero = arith.constant 0 : i64

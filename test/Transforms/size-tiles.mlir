@@ -7,7 +7,7 @@
 !sum = tensor<1x1xf32>
 
 // CHECK-LABEL: @sum
-attn.kernel @sum(%x: !attn.view<f32[N]>) -> (%y: !attn.view<f32[N]>) attributes {schedule = #attn.schedule<consumers=1,block=32>} {
+attn.kernel @sum(%x: !attn.view<f32[N]>) -> (%y: !attn.view<f32[N]>) stage(open) attributes {schedule = #attn.schedule<consumers=1,block=32>} {
   %zero = arith.constant 0 : i64
   %n = attn.size "N"
   %all = attn.domain %zero to %n open rows : <!rows>

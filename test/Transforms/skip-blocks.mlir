@@ -23,7 +23,7 @@
 // OFF-NOT: attn.yield %{{[0-9]+}}, %{{.*}} : i1, i1
 // OFF: attn.store
 
-attn.kernel @k(%x: !x, %count: i32, %limit: i64) -> (%y: !y) attributes {schedule = #attn.schedule<skip=1>} {
+attn.kernel @k(%x: !x, %count: i32, %limit: i64) -> (%y: !y) stage(sized) attributes {schedule = #attn.schedule<skip=1>} {
   %zero = arith.constant 0 : i64
   %n = attn.size "N"
   %r = attn.range %zero to %n : <64>

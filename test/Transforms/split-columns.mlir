@@ -8,7 +8,7 @@
 !y = !attn.view<f32[N, 64]>
 !slot = !hopper.slot<tensor<64x64xf16>>
 
-attn.kernel @k(%x: !x) -> (%y: !y) attributes {schedule = #attn.schedule<consumers=2>} {
+attn.kernel @k(%x: !x) -> (%y: !y) stage(async) attributes {schedule = #attn.schedule<consumers=2>} {
   %ring = hopper.ring "x" : <2, !half>
   %zero = arith.constant 0 : i64
   %n = attn.size "N"

@@ -4,7 +4,7 @@
 !tile = tensor<64x64xf32>
 !y = !attn.view<f32[N, 64]>
 
-attn.kernel @k(%x: !y) -> (%y: !y) {
+attn.kernel @k(%x: !y) -> (%y: !y) stage(sized) {
   %zero = arith.constant 0 : i64
   %n = attn.size "N"
   %r = attn.range %zero to %n : <64>

@@ -5,7 +5,7 @@
 !y = !attn.view<f32[N, 64]>
 
 // CHECK: attn.kernel @k({{.*}} -> (%y: {{.*}}, %[[PARTS:[a-z_]+]]: !attn.view<f32[
-attn.kernel @k(%x: !y, %count: i32) -> (%y: !y) attributes {schedule = #attn.schedule<consumers=1>} {
+attn.kernel @k(%x: !y, %count: i32) -> (%y: !y) stage(sized) attributes {schedule = #attn.schedule<consumers=1>} {
   %zero = arith.constant 0 : i64
   %n = attn.size "N"
   %r = attn.range %zero to %n : <64>

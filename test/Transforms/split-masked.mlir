@@ -10,7 +10,7 @@
 // CHECK-NEXT: math.exp
 // CHECK: scf.for %{{.*}} = %[[MIDDLE]] to
 // CHECK-NEXT: math.sqrt
-attn.kernel @k(%count: i32) -> (%y: !y) {
+attn.kernel @k(%count: i32) -> (%y: !y) stage(sized) {
   %zero = arith.constant 0 : i64
   %n = attn.size "N"
   %r = attn.range %zero to %n : <64>

@@ -21,7 +21,7 @@
 // CHECK: hopper.take_turn
 // CHECK-COUNT-2: hopper.mma %[[SLOT]]
 // CHECK-NEXT: hopper.pass_turn
-attn.kernel @k(%x: !x) -> (%y: !y) attributes {schedule = #attn.schedule<consumers=2,ping_pong=1>} {
+attn.kernel @k(%x: !x) -> (%y: !y) stage(async) attributes {schedule = #attn.schedule<consumers=2,ping_pong=1>} {
   %ring = hopper.ring "x" : <2, !half>
   %zero = arith.constant 0 : i64
   %n = attn.size "N"

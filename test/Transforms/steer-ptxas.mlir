@@ -7,7 +7,7 @@
 
 !wide = tensor<64x128xf32>
 
-attn.kernel @k(%count: i32) -> (%y: !y) {
+attn.kernel @k(%count: i32) -> (%y: !y) stage(roles) {
   %ring = hopper.ring "x" : <2, !half>
   hopper.role consumer first_warp 4 warps 4 {
     %c0 = arith.constant 0 : i32
@@ -22,13 +22,13 @@ attn.kernel @k(%count: i32) -> (%y: !y) {
     %next = arith.truncf %s : !tile to !half
     // CHECK-NEXT: hopper.await {{.*}}maxima_first
     %t = hopper.await %g : <!tile>
-    // CHECK-NEXT: %[[FRESH:.*]] = hopper.renew %[[NEXT]]
+    // CHECK-NEXT: %[[FRESH:.*]] = hopper.copy_registers %[[NEXT]]
     %after, %w, %factor = attn.softmax.step %state, %s : <64>, !tile -> !half
     // CHECK: hopper.mma %[[FRESH]]
     %later = hopper.mma %next, %a : !half, <!half> -> <!tile>
     %scores = arith.constant dense<1.0> : !wide
     scf.for %j = %c0 to %count step %c1 : i32 {
-      // CHECK: attn.softmax.step {{.*}}hopper.forks
+      // CHECK: attn.softmax.step {{.*}}{forks}
       %last:3 = attn.softmax.step %state, %scores : <64>, !wide -> tensor<64x128xf16>
     }
   }

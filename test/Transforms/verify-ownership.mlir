@@ -1,6 +1,6 @@
 // RUN: attn-opt %s --hopper-verify-ownership --split-input-file --verify-diagnostics
 
-attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
+attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) stage(async) {
   %zero = arith.constant 0 : i64
   %r = attn.range %zero to %zero : <64>
   %h = arith.constant dense<0.0> : tensor<64x64xf16>
@@ -13,7 +13,7 @@ attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
 
 // -----
 
-attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
+attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) stage(async) {
   %zero = arith.constant 0 : i64
   %r = attn.range %zero to %zero : <64>
   %ring = hopper.ring "x" : <2, tensor<64x64xf16>>
@@ -23,7 +23,7 @@ attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
 
 // -----
 
-attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
+attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) stage(async) {
   %zero = arith.constant 0 : i64
   %r = attn.range %zero to %zero : <64>
   %ring = hopper.ring "x" : <2, tensor<64x64xf16>>
@@ -35,7 +35,7 @@ attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
 
 // -----
 
-attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
+attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) stage(async) {
   %zero = arith.constant 0 : i64
   %r = attn.range %zero to %zero : <64>
   %h = arith.constant dense<0.0> : tensor<64x64xf16>
@@ -49,7 +49,7 @@ attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
 
 // -----
 
-attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
+attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) stage(async) {
   %zero = arith.constant 0 : i64
   %r = attn.range %zero to %zero : <64>
   %h = arith.constant dense<0.0> : tensor<64x64xf16>
@@ -61,7 +61,7 @@ attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
 
 // -----
 
-attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
+attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) stage(async) {
   %zero = arith.constant 0 : i64
   %r = attn.range %zero to %zero : <64>
   %h = arith.constant dense<0.0> : tensor<64x64xf16>
@@ -75,7 +75,7 @@ attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
 
 // -----
 
-attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
+attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) stage(async) {
   %zero = arith.constant 0 : i64
   %r = attn.range %zero to %zero : <64>
   %ring = hopper.ring "x" : <2, tensor<64x64xf16>>
@@ -87,7 +87,7 @@ attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
 
 // -----
 
-attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
+attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) stage(async) {
   %zero = arith.constant 0 : i64
   %r = attn.range %zero to %zero : <64>
   %ring = hopper.ring "x" : <2, tensor<64x64xf16>>
@@ -99,7 +99,7 @@ attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
 
 // -----
 
-attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
+attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) stage(async) {
   %zero = arith.constant 0 : i64
   %true = arith.constant true
   %r = attn.range %zero to %zero : <64>
@@ -115,7 +115,7 @@ attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
 
 // -----
 
-attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
+attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) stage(async) {
   %zero = arith.constant 0 : i64
   %true = arith.constant true
   %r = attn.range %zero to %zero : <64>

@@ -3,10 +3,10 @@
 #ifndef ATTN_CONVERSION_PASSES_H
 #define ATTN_CONVERSION_PASSES_H
 
+#include "attn/Dialect/Attn/IR/KernelPass.h"
 #include "attn/Dialect/Hopper/IR/HopperDialect.h"
 #include "mlir/Dialect/ControlFlow/IR/ControlFlow.h"
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
-#include "mlir/Pass/Pass.h"
 
 namespace mlir::attn {
 

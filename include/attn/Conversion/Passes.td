@@ -1,8 +1,8 @@
 //===- Passes.td - Conversions between dialects ------------*- tablegen -*-===//
 
-include "mlir/Pass/PassBase.td"
+include "attn/Dialect/Attn/IR/KernelPass.td"
 
-def AttnToHopperPass : Pass<"convert-attn-to-hopper", "::mlir::attn::KernelOp"> {
+def AttnToHopperPass : KernelPass<"convert-attn-to-hopper", "Sized", "Async"> {
   let summary = "Puts loads into TMA rings and dots onto the tensor cores";
   let description = [{
     Each stream of loads gets a ring, as deep as the schedule asks. Every dot is

@@ -13,9 +13,6 @@ namespace mlir::attn {
 #define GEN_PASS_REGISTRATION
 #include "attn/Gradient/Passes.h.inc"
 
-/// Marks a kernel whose loop was merged so.
-constexpr StringLiteral kMergedAttribute = "attn.merged";
-
 /// A program whose outputs are the gradients of `kernel`'s inputs. The gradient
 /// of `x` is named `d_x`, or `d_x_2` if that is taken. Null after
 /// an error.

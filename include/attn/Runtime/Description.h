@@ -3,6 +3,7 @@
 #ifndef ATTN_RUNTIME_DESCRIPTION_H
 #define ATTN_RUNTIME_DESCRIPTION_H
 
+#include "attn/Runtime/Chip.h"
 #include "attn/Runtime/Element.h"
 
 #include <cstring>
@@ -11,7 +12,6 @@
 namespace attnrt {
 
 constexpr int kDescriptionVersion = 2;
-constexpr const char *kArchitecture = "sm_90a";
 /// The output from which a launch takes its temporaries, in units of so many
 /// floats.
 constexpr const char *kWorkspaceName = ATTN_WORKSPACE;
@@ -93,6 +93,7 @@ struct Description {
   bool isCopiedByTma(size_t parameter) const;
 
   std::string json, name, program;
+  const Chip *chip = &kChips[0];
   /// The arguments, then the temporaries.
   std::vector<Parameter> parameters;
   std::vector<Size> sizes;

@@ -3,6 +3,7 @@
 #ifndef ATTN_RUNTIME_DRIVER_H
 #define ATTN_RUNTIME_DRIVER_H
 
+#include "attn/Runtime/Chip.h"
 #include "attn/Runtime/Element.h"
 
 #include <bit>
@@ -127,10 +128,11 @@ private:
 };
 
 struct DeviceInfo {
-  /// Throws unless it is a Hopper GPU.
+  /// Throws unless its chip is in the table.
   explicit DeviceInfo(int device);
 
   std::string name;
+  const Chip *chip = nullptr;
   int multiprocessors = 0;
 };
 

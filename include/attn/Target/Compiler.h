@@ -45,6 +45,8 @@ struct CompileRequest {
   std::optional<GradientOptions> gradient;
   Stage stage = Stage::Cubin;
   bool allowSpills = false;
+  /// Whether to tell a terminal that the compilation takes long.
+  bool saysIfSlow = true;
   /// Another thread may set this to end the compilation early.
   const std::atomic<bool> *isCancelled = nullptr;
 };

@@ -10,9 +10,8 @@
 #include "Accesses.h"
 #include "DownColumns.h"
 #include "attn/Conversion/Passes.h"
+#include "attn/Dialect/Attn/Analysis/Masks.h"
 #include "attn/Dialect/Attn/IR/Schedule.h"
-#include "attn/Dialect/Attn/Transforms/Closing.h"
-#include "attn/Dialect/Attn/Transforms/Masks.h"
 
 #include "mlir/Transforms/RegionUtils.h"
 #include "llvm/ADT/SetVector.h"
@@ -75,7 +74,7 @@ private:
   KernelOp kernel;
   Schedule schedule;
   /// Whether shared memory holds one tile at a time, while an op reads it.
-  bool isFrugal = schedule.stages == 0;
+  bool hasOneBuffer = schedule.stages == 0;
   ImplicitLocOpBuilder b;
   Value staging;
 
@@ -89,10 +88,10 @@ private:
 } // namespace
 
 Value Converter::getScratch(StringRef label, Type tile, int64_t owner) {
-  Value &ring = scratchRings[{label, tile, isFrugal ? 0 : owner}];
+  Value &ring = scratchRings[{label, tile, hasOneBuffer ? 0 : owner}];
   if (!ring) {
     ring = createRing(b, b.getLoc(), label, 1, tile);
-    ring.getDefiningOp<RingOp>().setOverlaid(isFrugal);
+    ring.getDefiningOp<RingOp>().setOverlaid(hasOneBuffer);
   }
   return ring;
 }
@@ -254,9 +253,8 @@ void Converter::convertLoads() {
          llvm::all_of(load->getUses(), startsLoop)))
       return;
     if (StringRef reason = whyNotFetch(load); !reason.empty()) {
-      emitRemark(load.getLoc(),
-                 "this tile is loaded slowly, without TMA, because ")
-          << reason;
+      emitRemark(load.getLoc(), Cost::Multiple)
+          << "this tile is loaded slowly, without TMA, because " << reason;
       return;
     }
     loads.push_back(load);
@@ -267,11 +265,13 @@ void Converter::convertLoads() {
     bool isInLoop = load.getStream()
                         ? streamsInLoops.contains(*load.getStream())
                         : !!load->getParentOfType<scf::ForOp>();
-    if (!isFrugal && (schedule.tileStages > 0 || isRightOperand(load)))
+    if (!hasOneBuffer && (schedule.tileStages > 0 || isRightOperand(load)))
       slots[load] = {fetch(load, isInLoop), load};
     else
-      emitRemark(load.getLoc(), "this tile is loaded slowly, without TMA, "
-                                "because the schedule has no buffer for it");
+      emitRemark(load.getLoc(), Cost::Fraction)
+          << "this tile is loaded slowly, without TMA, because the schedule "
+             "has no "
+             "buffer for it; smaller tiles would leave room for one";
   }
   for (LoadOp load : loads)
     if (slots.contains(load))
@@ -311,10 +311,10 @@ bool Converter::fitsEightBitCores(DotOp dot) {
 }
 
 void Converter::widenOperands(DotOp dot) {
-  emitRemark(dot.getLoc(),
-             "this dot runs in f16: the 8-bit tensor cores take a loaded tile "
-             "times a loaded tile's transpose, or any tile times a loaded one "
-             "with a multiple of 32 rows and no other use");
+  emitRemark(dot.getLoc(), Cost::Multiple)
+      << "this dot runs in f16: the 8-bit tensor cores take a loaded tile "
+         "times a loaded tile's transpose, or any tile times a loaded one with "
+         "a multiple of 32 rows and no other use";
   auto widen = [&](Value tile) -> Value {
     return arith::ExtFOp::create(
         b, cast<ShapedType>(tile.getType()).clone(b.getF16Type()), tile);
@@ -338,20 +338,20 @@ static bool isFilledBetween(Value ring, Operation *from, DotOp dot) {
 /// One ring serves all the copies of a dot.
 Value Converter::stage(DotOp dot, unsigned operand, Value tile) {
   Value &slot = staged[{tile, dot->getBlock()}];
-  if (slot && !isFrugal &&
+  if (slot && !hasOneBuffer &&
       !isFilledBetween(getRingOf(slot), slot.getDefiningOp(), dot))
     return slot;
   // A left operand of a deferred product is there long before it is needed.
   if (!schedule.gatherer || operand != 0)
-    emitRemark(dot.getLoc(),
-               "an operand of this dot goes from registers through shared "
-               "memory, where the consumers wait for each other's rows");
+    emitRemark(dot.getLoc(), Cost::Slight)
+        << "an operand of this dot goes from registers through shared memory, "
+           "where the consumers wait for each other's rows";
   Value ring =
       getScratch("operand", tile.getType(), 2 * *dot.getStream() + operand);
   // The sooner a consumer writes its part, the less the others wait for it.
   OpBuilder::InsertionGuard guard(b);
   auto follow = [&](Operation *op) {
-    if (!isFrugal && op->getBlock() == dot->getBlock() &&
+    if (!hasOneBuffer && op->getBlock() == dot->getBlock() &&
         !isFilledBetween(ring, op, dot))
       b.setInsertionPointAfter(op);
   };
@@ -385,7 +385,7 @@ bool Converter::isWorthSharing(DotOp dot) const {
 /// can be read transposed.
 Value Converter::getLeftOperand(DotOp dot) {
   Value tile = dot.getLhs();
-  if (!hasWholeGroups(tile) || isFrugal)
+  if (!hasWholeGroups(tile) || hasOneBuffer)
     return tile;
   auto transpose = tile.getDefiningOp<TransposeOp>();
   if (!transpose || isEightBit(tile.getType()))
@@ -432,10 +432,11 @@ void Converter::convertTranspose(TransposeOp transpose) {
     Value tile = transpose.getSource();
     Value slot = slots.lookup(tile).first;
     if (!slot) {
-      emitRemark(
-          transpose.getLoc(),
-          "this goes through shared memory, and all warps wait for it, because "
-          "it transposes a computed tile");
+      emitRemark(transpose.getLoc(), Cost::Fraction)
+          << "transposing " << nameValue(tile)
+          << " takes it through shared memory, and all warps wait for it; "
+             "compute it transposed, or transpose the loaded tiles that it "
+             "comes from";
       slot = StageOp::create(b, getScratch("transpose", tile.getType()), tile);
     }
     transpose.replaceAllUsesWith(
@@ -448,7 +449,7 @@ void Converter::convertTranspose(TransposeOp transpose) {
 void Converter::convertPick(attn::PickOp pick) {
   moveTo(pick);
   Value tile = pick.getSource(), slot = slots.lookup(tile).first;
-  if (!slot && (isFrugal || tile.getParentBlock() == pick->getBlock())) {
+  if (!slot && (hasOneBuffer || tile.getParentBlock() == pick->getBlock())) {
     slot = StageOp::create(b, getScratch("choices", tile.getType()), tile);
   } else if (!slot) {
     Value &kept = staged[{tile, nullptr}];
@@ -478,8 +479,8 @@ void Converter::convertStore(attn::StoreOp store) {
     return;
   int64_t panelCols = SharedLayout(cast<RankedTensorType>(type)).panelCols;
   if (StringRef reason = whyNotStore(store); !reason.empty()) {
-    emitRemark(store.getLoc(), "this tile is stored without TMA, because ")
-        << reason;
+    emitRemark(store.getLoc(), Cost::Fraction)
+        << "this tile is stored without TMA, because " << reason;
     return;
   }
 
@@ -552,11 +553,9 @@ static void releaseInOrder(Block *block) {
 }
 
 void Converter::run() {
-  numberStreams(kernel);
-
   convertLoads();
   kernel.walk([&](DotOp dot) { convertDot(dot); });
-  if (!isFrugal)
+  if (!hasOneBuffer)
     convertWorkDownColumns(kernel);
   kernel.walk([&](TransposeOp transpose) { convertTranspose(transpose); });
   kernel.walk([&](attn::PickOp pick) { convertPick(pick); });
@@ -608,17 +607,18 @@ static LogicalResult verifyInterleaved(KernelOp kernel) {
 
 namespace {
 struct AttnToHopper : attn::impl::AttnToHopperPassBase<AttnToHopper> {
-  void runOnOperation() override {
-    if (failed(ensureClosed(getOperation())))
-      return signalPassFailure();
-    WalkResult result = getOperation().walk([](Operation *op) {
+  void runOnKernel(KernelOp kernel) override {
+    WalkResult result = kernel.walk([](Operation *op) {
       if (auto dot = dyn_cast<DotOp>(op);
           dot && dot.getLhs().getType().getElementType().isF32())
         return WalkResult(
             op->emitOpError("must be split first, by attn-split-f32-dots"));
+      if (auto dot = dyn_cast<DotOp>(op); dot && !dot.getStream())
+        return WalkResult(
+            op->emitOpError("must be numbered first, by attn-number-streams"));
       if (isa<HopperDialect>(op->getDialect()))
         return WalkResult(
-            op->emitOpError("shows that this kernel is converted already"));
+            op->emitOpError("cannot be in a kernel at stage 'sized'"));
       if (isa<ParallelOp, SweepOp>(op))
         return WalkResult(
             op->emitOpError("must be expanded first, by attn-make-persistent "
@@ -627,8 +627,8 @@ struct AttnToHopper : attn::impl::AttnToHopperPassBase<AttnToHopper> {
     });
     if (result.wasInterrupted())
       return signalPassFailure();
-    Converter(getOperation()).run();
-    if (failed(verifyInterleaved(getOperation())))
+    Converter(kernel).run();
+    if (failed(verifyInterleaved(kernel)))
       signalPassFailure();
   }
 };

@@ -48,9 +48,12 @@ void ControlFlowLowering::lower(scf::ForOp op) {
   OpBuilder::InsertionGuard guard(b);
   b.setInsertionPointToStart(loop.getBody());
   auto steps = op.getOps<attn::SoftmaxStepOp>();
-  if (auto step = llvm::find_if(
-          steps,
-          [](Operation *inner) { return inner->hasAttr(kForksAttribute); });
+  if (auto step =
+          llvm::find_if(steps,
+                        [](Operation *inner) {
+                          return isa<attn::SoftmaxStepOp>(inner) &&
+                                 cast<attn::SoftmaxStepOp>(inner).getForks();
+                        });
       step != steps.end()) {
     unflatten(op.getBody()->getArguments(), loop.getBody()->getArguments());
     lowerForked(op, *step);
@@ -87,8 +90,8 @@ void ControlFlowLowering::lower(scf::IfOp op) {
 void ControlFlowLowering::lower(PiecesOp op) {
   Fragment mask{.form = Fragment::Bits,
                 .element = b.getI1Type(),
-                .rows = b.holding.rowSlots,
-                .cols = b.holding.colSlots};
+                .rows = b.holding.ownRows,
+                .cols = b.holding.ownCols};
   int64_t count = attn::getCols(op.getType()) / PiecesOp::kCols;
   mask.values = b.repeat(
       b.i32(0), b.i32(count), Values(mask.rows, b.i32(0)),
@@ -103,7 +106,7 @@ void ControlFlowLowering::lower(PiecesOp op) {
               piece.cols > 1
                   ? b.registerAt(piece, row, 0)
                   : b.emit<arith::ExtSIOp>(b.getI32Type(), b.at(piece, row, 0));
-          return b.either(b.mul(words[row], 256), b.both(bits, 255));
+          return b.ori(b.mul(words[row], 256), b.andi(bits, 255));
         });
       });
   set(op, mask);

@@ -33,7 +33,7 @@ static void emitRoles(Lowering &lowering) {
 
   // The shuffle tells ptxas that the index is uniform, so descriptors stay in
   // uniform registers.
-  Value warp = b.both(b.shuffle(b.udiv(thread, 32), b.i32(0)), 15);
+  Value warp = b.andi(b.shuffle(b.udiv(thread, 32), b.i32(0)), 15);
   b.when(b.eq(thread, 0), [&] { lowering.shared.initBarriers(); });
   b.when(b.eq(thread, 32), [&] { lowering.abi.prefetchTensorMaps(); });
   b.syncThreads(b.i32(0), lowering.abi.launch.threads);
@@ -86,7 +86,7 @@ static void emitRoles(Lowering &lowering) {
   setRegisters(getConsumerRegisters(kernel),
                NVVM::SetMaxRegisterAction::increase);
   b.lane = b.urem(thread, 32);
-  b.warp = b.both(b.sub(warp, 4), 15);
+  b.warp = b.andi(b.sub(warp, 4), 15);
 
   if (attn::containsOp<TakeTurnOp>(kernel))
     b.when(b.eq(b.getConsumer(), b.consumers - 1), [&] { passTurn(b); });
@@ -132,13 +132,16 @@ static LogicalResult verifyInRole(Operation *op, RoleOp role) {
 
 /// Checks what the lowering assumes, so that it cannot fail halfway.
 static LogicalResult verifyLowerable(attn::KernelOp kernel) {
+  if (failed(kernel.expectStage(attn::KernelStage::Roles,
+                                "convert-hopper-to-nvvm")))
+    return failure();
   auto isConsumers = [&](RoleOp role) {
     return role.getKind() == RoleKind::Consumer && role.getFirstWarp() == 4 &&
            role.getWarps() == 4U * attn::Schedule::of(kernel).consumers;
   };
   if (llvm::count_if(kernel.getOps<RoleOp>(), isConsumers) != 1)
     return kernel.emitOpError("needs one consumer role with the schedule's "
-                              "warps; run hopper-split-roles first");
+                              "warps");
   for (RoleOp role : kernel.getOps<RoleOp>())
     if (role.getRegion()
             .walk([&](Operation *op) {
@@ -158,10 +161,11 @@ static FailureOr<attn::LaunchRecipe> lowerKernel(attn::KernelOp kernel) {
   b.consumers = schedule.consumers;
   KernelAbi abi(b, kernel);
   SharedPlan shared(b, kernel);
-  if (shared.bytes > kSharedBytes)
+  if (int64_t limit = attn::getChip(kernel).getSharedBytes();
+      shared.bytes > limit)
     return emitError(kernel.getLoc(), "this kernel needs ")
            << shared.bytes << " bytes of shared memory, and an SM has "
-           << kSharedBytes;
+           << limit;
   abi.launch.sharedBytes = shared.bytes;
 
   LoweredValues lowered;

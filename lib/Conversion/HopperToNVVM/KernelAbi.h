@@ -3,8 +3,8 @@
 #ifndef ATTN_LIB_CONVERSION_HOPPERTONVVM_KERNELABI_H
 #define ATTN_LIB_CONVERSION_HOPPERTONVVM_KERNELABI_H
 
-#include "ThreadBuilder.h"
-#include "attn/Dialect/Attn/Transforms/Describe.h"
+#include "Builders/ThreadBuilder.h"
+#include "attn/Dialect/Attn/Analysis/Describe.h"
 #include "attn/Dialect/Hopper/IR/HopperDialect.h"
 
 namespace mlir::hopper {
@@ -40,7 +40,7 @@ public:
   llvm::StringMap<Value> sizes;
   DenseMap<Value, Value> scalars;
   /// In global memory: tiles claimed, blocks retired, then the arrivals at each
-  /// slot of a join, for each consumer warp.
+  /// record of a join, for each consumer warp.
   Value counters;
 
 private:

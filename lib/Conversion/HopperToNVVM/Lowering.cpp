@@ -39,18 +39,18 @@ static void finishNow(Lowering &lowering, Operation *op) {
     return;
   Value all = b.i32(0);
   for (Value word : words)
-    all = b.either(all, b.bitcast(b.getI32Type(), word));
-  lowering.shared.endBasicBlock(b.both(all, lowering.abi.getHiddenZero()));
+    all = b.ori(all, b.bitcast(b.getI32Type(), word));
+  lowering.shared.endBasicBlock(b.andi(all, lowering.abi.getHiddenZero()));
 }
 
 void Lowering::lowerBlock(Block &block) {
-  bool isCrowded = block.getParentOp()->hasAttr(kCrowdedAttribute);
+  bool hasHighPressure = block.getParentOp()->hasAttr(kHighPressureAttribute);
   // No address can then be found before the loop.
   llvm::SaveAndRestore ownLane(
-      b.lane, isCrowded ? b.urem(b.shuffle(b.lane, b.lane), 32) : b.lane);
+      b.lane, hasHighPressure ? b.urem(b.shuffle(b.lane, b.lane), 32) : b.lane);
   for (Operation &op : block.without_terminator()) {
     lowerOp(&op);
-    if (isCrowded &&
+    if (hasHighPressure &&
         (op.hasTrait<OpTrait::Elementwise>() || isa<attn::ReduceOp>(op)) &&
         attn::isTile(op.getResult(0).getType()) &&
         isa<FloatType>(getElementTypeOrSelf(op.getResult(0))) &&

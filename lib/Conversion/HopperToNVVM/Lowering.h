@@ -3,7 +3,7 @@
 #ifndef ATTN_LIB_CONVERSION_HOPPERTONVVM_LOWERING_H
 #define ATTN_LIB_CONVERSION_HOPPERTONVVM_LOWERING_H
 
-#include "FragmentBuilder.h"
+#include "Builders/FragmentBuilder.h"
 #include "KernelAbi.h"
 #include "SharedPlan.h"
 #include "attn/Dialect/Attn/IR/IntegerRanges.h"
@@ -15,7 +15,7 @@ namespace mlir::hopper {
 struct LoweredValues {
   DenseMap<Value, Fragment> fragments;
   attn::IntegerRanges ranges;
-  /// The slots of a pending 8-bit dot to which its await must add the
+  /// The elements of a pending 8-bit dot to which its await must add the
   /// accumulator.
   DenseMap<Value, SmallVector<size_t>> unadded;
   /// For a softmax step, the maxima that were taken ahead of it.

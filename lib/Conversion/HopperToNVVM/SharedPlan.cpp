@@ -14,7 +14,7 @@ using namespace mlir;
 using namespace mlir::hopper;
 
 constexpr int64_t kBarrierBytes = 8;
-constexpr int64_t kMailDepth = 4;
+constexpr int64_t kMessageDepth = 4;
 constexpr size_t kMostLoneCounters = 6;
 
 SharedPlan::SharedPlan(ThreadBuilder &b, attn::KernelOp kernel)
@@ -45,15 +45,15 @@ SharedPlan::SharedPlan(ThreadBuilder &b, attn::KernelOp kernel)
       channel->counter = lone[0]->counter;
       channel->phaseBit = bit;
     }
-  mail = createChannel(kMailDepth, 4 * kMessageWords);
-  mail.barriers = allocate(2 * kMailDepth * kBarrierBytes);
+  messages = createChannel(kMessageDepth, 4 * kMessageWords);
+  messages.barriers = allocate(2 * kMessageDepth * kBarrierBytes);
   for (auto &[ring, channel] : rings)
     channel.barriers = allocate(2 * channel.depth * kBarrierBytes);
   idleBarrier = allocate(kBarrierBytes);
   progressOffset = allocate(4);
   for (Value *variable : {&fetchCount, &clearUntil, &finishedAhead, &nextStep})
     *variable = b.createVariable();
-  kernel.walk([&](AnticipateOp op) { pace = op; });
+  kernel.walk([&](ExpectFetchOp op) { pace = op; });
 }
 
 Value SharedPlan::getFullBarrier(const Channel &channel, Value index) {
@@ -86,19 +86,20 @@ void SharedPlan::initBarriers() {
       b.initBarrier(getEmptyBarrier(channel, b.i32(i)), readers);
     }
   };
-  init(mail, countWarps(llvm::IsaPred<SendOp>),
+  init(messages, countWarps(llvm::IsaPred<SendOp>),
        countWarps(llvm::IsaPred<ReceiveOp>));
   for (auto &entry : rings) {
     Value ring = entry.first;
     auto writes = [&](Operation *op) {
-      return isa<ProduceOp, CopyRowsOp, RelayOp, PublishOp, InscribeOp, VoteOp>(
-                 op) &&
+      return isa<ProduceOp, CopyRowsOp, RelayOp, PublishOp, ProduceColumnsOp,
+                 VoteOp>(op) &&
              op->getOperand(0) == ring;
     };
     auto reads = [&](Operation *op) {
       if (auto relay = dyn_cast<RelayOp>(op))
         return relay.getRing().getDefiningOp<RingOp>().getSource() == ring;
-      return isa<ConsumeOp, VoteOp, TallyOp>(op) && op->getOperand(0) == ring;
+      return isa<ConsumeOp, VoteOp, ReadVoteOp>(op) &&
+             op->getOperand(0) == ring;
     };
     // Each lane's copies of rows arrive by themselves.
     int64_t lanes =
@@ -115,7 +116,7 @@ void SharedPlan::initBarriers() {
 Place SharedPlan::peek(const Channel &channel) {
   Value count = b.get(channel.counter);
   if (channel.phaseBit)
-    return {b.i32(0), b.both(b.shr(count, *channel.phaseBit), 1)};
+    return {b.i32(0), b.andi(b.shr(count, *channel.phaseBit), 1)};
   if (llvm::isPowerOf2_64(channel.depth))
     return {b.urem(count, channel.depth),
             b.urem(b.udiv(count, channel.depth), 2)};
@@ -127,7 +128,7 @@ Place SharedPlan::peek(const Channel &channel) {
 Place SharedPlan::advance(const Channel &channel) {
   Place place = peek(channel);
   Value count = b.get(channel.counter);
-  Value next = channel.phaseBit ? b.flip(count, int64_t{1} << *channel.phaseBit)
+  Value next = channel.phaseBit ? b.xori(count, int64_t{1} << *channel.phaseBit)
                                 : b.add(count, 1);
   b.set(channel.counter,
         llvm::isPowerOf2_64(channel.depth)
@@ -145,7 +146,7 @@ void SharedPlan::endBasicBlock(Value zero) {
 Value SharedPlan::getSwizzledOffset(int64_t panelBytes, Value row,
                                     Value colBytes) {
   Value within =
-      b.flip(b.urem(colBytes, kPanelBytes), b.mul(b.urem(row, 8), 16));
+      b.xori(b.urem(colBytes, kPanelBytes), b.mul(b.urem(row, 8), 16));
   return b.add(b.add(b.mul(row, kPanelBytes), within),
                b.mul(b.udiv(colBytes, kPanelBytes), panelBytes));
 }
@@ -154,6 +155,6 @@ Value SharedPlan::getSwizzledOffset(int64_t panelBytes, Value row,
 /// changes keeps ptxas from holding them all in registers.
 Value SharedPlan::moveRight(const SharedLayout &layout, Value offset,
                             int64_t bytes) {
-  return b.add(b.flip(offset, bytes % kPanelBytes),
+  return b.add(b.xori(offset, bytes % kPanelBytes),
                bytes / kPanelBytes * layout.getPanelBytes());
 }

@@ -3,7 +3,7 @@
 #ifndef ATTN_LIB_CONVERSION_HOPPERTONVVM_SHAREDPLAN_H
 #define ATTN_LIB_CONVERSION_HOPPERTONVVM_SHAREDPLAN_H
 
-#include "ThreadBuilder.h"
+#include "Builders/ThreadBuilder.h"
 #include "attn/Dialect/Hopper/IR/HopperDialect.h"
 
 namespace mlir::hopper {
@@ -44,7 +44,7 @@ public:
   }
   void waitUntilEmpty(const Channel &channel, Place place) {
     b.waitBarrier(getEmptyBarrier(channel, place.index),
-                  b.flip(place.phase, 1));
+                  b.xori(place.phase, 1));
   }
   /// `zero` may be a zero that depends on what must be computed before.
   void endBasicBlock(Value zero = {});
@@ -53,10 +53,10 @@ public:
   Value moveRight(const SharedLayout &layout, Value offset, int64_t bytes);
 
   int64_t bytes = 0;
-  Channel mail;
+  Channel messages;
   /// The ring that the planner follows, where its loader says how far it is,
   /// and each role's own count of its fetches.
-  AnticipateOp pace;
+  ExpectFetchOp pace;
   int64_t progressOffset = 0;
   Value fetchCount;
   /// In a queue: the first step that a warp may not take yet, how many tiles it

@@ -12,7 +12,7 @@ from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .._core.errors import Error
-from .flex_rules import RULES, cast, compute, convert_operand, get_operand_type, stop_gradient
+from .flex_rules import RULES, cast, compute, convert_operand, get_operand_type
 from .flex_symbols import LEARNED, Symbol, refuse
 from .flex_tensors import Axis, Memory, Part, make_part
 
@@ -162,7 +162,7 @@ class Translator(TorchDispatchMode):
         cells = self.memory.read(tensor)
         if not any(x.uses & LEARNED for x in cells):
             return tensor.detach()
-        stopped = [replace(stop_gradient(x), is_rough=x.is_rough) for x in cells]
+        stopped = [replace(x.apply("stop_gradient"), is_rough=x.is_rough) for x in cells]
         stopped = [replace(x, uses=x.uses & ~LEARNED) for x in stopped]
         self.memory.freeze(tensor)
         return self.memory.freeze(self.memory.make(stopped, tensor.shape, tensor.dtype))

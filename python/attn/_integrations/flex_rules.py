@@ -41,7 +41,7 @@ def _floor(x: Symbol) -> Symbol:
 
 
 def _ceil(x: Symbol) -> Symbol:
-    return -_floor(-x) if x.kind is float else x
+    return x.apply("ceil") if x.kind is float else x
 
 
 def _trunc(x: Symbol) -> Symbol:
@@ -133,11 +133,6 @@ def _gelu(x: Symbol, approximate: str = "none") -> Symbol:
 
 def _sign(x: Symbol) -> Symbol:
     return x if x.kind is bool else (x > 0).as_kind(x.kind) - (x < 0).as_kind(x.kind)
-
-
-def stop_gradient(x: Symbol) -> Symbol:
-    """`floor` has no gradient, and at this scale it changes nothing above 2⁻³⁶."""
-    return (abs(x) < 2**24).choose(_floor(x * 2**60) * 2**-60, _floor(x))
 
 
 _COMPARISONS: dict[str, Rule] = {

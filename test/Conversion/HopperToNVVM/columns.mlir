@@ -5,7 +5,7 @@
 !column = tensor<64x1xf32>
 !y = !attn.view<f32[N, 64]>
 
-attn.kernel @k(%x: !y) -> (%y: !attn.view<f32[N]>) attributes {schedule = #attn.schedule<consumers=1>} {
+attn.kernel @k(%x: !y) -> (%y: !attn.view<f32[N]>) stage(roles) attributes {schedule = #attn.schedule<consumers=1>} {
   hopper.role consumer first_warp 4 warps 4 {
     %zero = arith.constant 0 : i64
     %n = attn.size "N"

@@ -1,6 +1,6 @@
 // RUN: attn-opt %s --convert-hopper-to-nvvm | FileCheck %s
 
-attn.kernel @k(%x: f32, %count: i32, %is_on: i1) -> (%y: !attn.view<f32[N]>) attributes {schedule = #attn.schedule<consumers=1>} {
+attn.kernel @k(%x: f32, %count: i32, %is_on: i1) -> (%y: !attn.view<f32[N]>) stage(roles) attributes {schedule = #attn.schedule<consumers=1>} {
   hopper.role consumer first_warp 4 warps 4 {
     %zero = arith.constant 0 : i64
     %n = attn.size "N"

@@ -3,7 +3,7 @@
 !r = !attn.range<64>
 !column = tensor<64x1xf32>
 
-attn.kernel @k(%x: !attn.view<f32[N]>, %part: i32, %parts: i32) -> (%y: !attn.view<f32[N]>, %room: !attn.view<f32[S, R, 16]>) attributes {schedule = #attn.schedule<consumers=1>} {
+attn.kernel @k(%x: !attn.view<f32[N]>, %part: i32, %parts: i32) -> (%y: !attn.view<f32[N]>, %room: !attn.view<f32[S, R, 16]>) stage(roles) attributes {schedule = #attn.schedule<consumers=1>} {
   hopper.role consumer first_warp 4 warps 4 {
     %zero = arith.constant 0 : i64
     %n = attn.size "N"

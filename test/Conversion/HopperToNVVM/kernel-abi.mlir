@@ -2,7 +2,7 @@
 
 !x = !attn.view<f16[N, 64]>
 
-attn.kernel @k(%x: !x, %by: f32) -> (%y: !attn.view<f32[N]>) attributes {schedule = #attn.schedule<consumers=1>} {
+attn.kernel @k(%x: !x, %by: f32) -> (%y: !attn.view<f32[N]>) stage(roles) attributes {schedule = #attn.schedule<consumers=1>} {
   hopper.role consumer first_warp 4 warps 4 {
     %zero = arith.constant 0 : i64
     %n = attn.size "N"

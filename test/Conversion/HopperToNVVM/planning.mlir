@@ -2,7 +2,7 @@
 
 !y = !attn.view<f32[N, 64]>
 
-attn.kernel @k(%x: f32) -> (%y: !y) attributes {schedule = #attn.schedule<consumers=1>} {
+attn.kernel @k(%x: f32) -> (%y: !y) stage(roles) attributes {schedule = #attn.schedule<consumers=1>} {
   hopper.role consumer first_warp 4 warps 4 {
   }
   hopper.role planner first_warp 0 warps 1 {

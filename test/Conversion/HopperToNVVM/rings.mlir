@@ -4,7 +4,7 @@
 !half = tensor<64x64xf16>
 !x = !attn.view<f16[N, 64]>
 
-attn.kernel @k(%x: !x) -> (%y: !x) attributes {schedule = #attn.schedule<consumers=1>} {
+attn.kernel @k(%x: !x) -> (%y: !x) stage(roles) attributes {schedule = #attn.schedule<consumers=1>} {
   %ring = hopper.ring "x" : <2, !half>
   hopper.role loader first_warp 1 warps 1 {
     %zero = arith.constant 0 : i64

@@ -4,7 +4,7 @@
 !x = !attn.view<f16[N, 64]>
 !y = !attn.view<f32[N, 64]>
 
-attn.kernel @k(%x: !x) -> (%y: !y) attributes {schedule = #attn.schedule<consumers=1>} {
+attn.kernel @k(%x: !x) -> (%y: !y) stage(roles) attributes {schedule = #attn.schedule<consumers=1>} {
   %ring = hopper.ring "x" : <2, !half>
   hopper.role consumer first_warp 4 warps 4 {
     // Two buffers of 8 KiB, and a full and an empty barrier for each.

@@ -6,7 +6,7 @@
 !x = !attn.view<f16[N, 64]>
 !y = !attn.view<f32[N, 64]>
 
-attn.kernel @k(%x: !y, %scale: f32) -> (%y: !x) attributes {schedule = #attn.schedule<consumers=1>} {
+attn.kernel @k(%x: !y, %scale: f32) -> (%y: !x) stage(roles) attributes {schedule = #attn.schedule<consumers=1>} {
   hopper.role consumer first_warp 4 warps 4 {
     %zero = arith.constant 0 : i64
     %n = attn.size "N"

@@ -4,7 +4,7 @@
 !half = tensor<64x64xf16>
 !x = !attn.view<f16[N, 64]>
 
-attn.kernel @k(%x: f32) -> (%y: !x) attributes {schedule = #attn.schedule<consumers=1>} {
+attn.kernel @k(%x: f32) -> (%y: !x) stage(roles) attributes {schedule = #attn.schedule<consumers=1>} {
   %ring = hopper.ring "x" : <1, !half>
   hopper.role consumer first_warp 4 warps 4 {
     %zero = arith.constant 0 : i64

@@ -6,7 +6,7 @@
 !y = !attn.view<f32[N, 64]>
 !slot = !hopper.slot<tensor<64x64xf16>>
 
-attn.kernel @k(%x: !x) -> (%y: !y) attributes {schedule = #attn.schedule<consumers=1>} {
+attn.kernel @k(%x: !x) -> (%y: !y) stage(roles) attributes {schedule = #attn.schedule<consumers=1>} {
   %ring = hopper.ring "x" : <2, !half>
   hopper.role consumer first_warp 4 warps 4 {
     %a = hopper.consume %ring : <2, !half>

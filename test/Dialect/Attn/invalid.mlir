@@ -15,7 +15,7 @@ attn.kernel @k() -> (%y: f32) {}
 
 // -----
 
-// expected-error @+1 {{has an invalid schedule}}
+// expected-error @+1 {{'schedule' failed to satisfy constraint}}
 attn.kernel @k() -> (%y: !attn.view<f32[N]>) attributes {schedule = "block=7"} {}
 
 // -----
@@ -136,12 +136,16 @@ attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
 
 // -----
 
-attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
+// expected-error @+1 {{has ops of the open form, so its stage must be 'open'}}
+attn.kernel @k() -> (%y: !attn.view<f16[N, 64]>) stage(sized) {
   %zero = arith.constant 0 : i64
-  %r = attn.range %zero to %zero : <64>
-  // expected-error @+1 {{needs a page size, and a page table}}
-  %a = attn.load %x[%r, %r] {page_table = "x"} : <f16[N, 64]>[!attn.range<64>, !attn.range<64>] -> tensor<64x64xf16>
+  %none = attn.domain %zero to %zero : <i64>
 }
+
+// -----
+
+// expected-error @+1 {{there is no chip "sm_1"; the chips are sm_90a}}
+module attributes {attn.chip = "sm_1"} {}
 
 // -----
 

@@ -34,8 +34,8 @@ attn.kernel @roles(%x: !attn.view<f8E4M3FN[N, 64]>) -> (%y: !attn.view<f16[N, 64
   %ring = hopper.ring "wide" from %landing : !hopper.ring<2, tensor<64x64xf8E4M3FN>> : <2, !half>
   // CHECK: hopper.role planner first_warp 0 warps 1 {
   hopper.role planner first_warp 0 warps 1 {
-    // CHECK: hopper.anticipate %[[RING]] lead 1
-    hopper.anticipate %ring lead 1 : <2, !half>
+    // CHECK: hopper.expect_fetch %[[RING]] lead 1
+    hopper.expect_fetch %ring lead 1 : <2, !half>
     %claim = attn.claim
     // CHECK: hopper.send %
     hopper.send %claim

@@ -232,3 +232,21 @@ std::optional<int64_t> ViewType::getStaticExtent(unsigned axis) const {
     return number.getInt();
   return std::nullopt;
 }
+
+LogicalResult AttnDialect::verifyOperationAttribute(Operation *op,
+                                                    NamedAttribute attribute) {
+  auto name = dyn_cast<StringAttr>(attribute.getValue());
+  if (attribute.getName() == kChipAttribute &&
+      !(name && attnrt::findChip(name.strref())))
+    return op->emitError("there is no chip ")
+           << attribute.getValue() << "; the chips are "
+           << llvm::map_range(attnrt::kChips, std::mem_fn(&attnrt::Chip::name));
+  return success();
+}
+
+const attnrt::Chip &attn::getChip(Operation *op) {
+  for (; op; op = op->getParentOp())
+    if (auto name = op->getAttrOfType<StringAttr>(kChipAttribute))
+      return *attnrt::findChip(name.strref());
+  return attnrt::kChips[0];
+}

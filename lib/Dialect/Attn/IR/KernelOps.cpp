@@ -2,52 +2,23 @@
 
 #include "attn/Dialect/Attn/IR/AttnDialect.h"
 
+#include "mlir/IR/DialectImplementation.h"
 #include "llvm/ADT/SetVector.h"
 #include "llvm/ADT/StringSet.h"
 
 using namespace mlir;
 using namespace mlir::attn;
 
-/// Earlier text gave the schedule as a string.
-static ParseResult upgradeSchedule(OpAsmParser &parser, OperationState &state) {
-  StringAttr key = KernelOp::getScheduleAttrName(state.name);
-  auto text = dyn_cast_or_null<StringAttr>(state.attributes.get(key));
-  if (!text)
+static ParseResult parseStage(OpAsmParser &parser, OperationState &state) {
+  if (failed(parser.parseOptionalKeyword("stage")))
     return success();
-  Schedule schedule;
-  if (llvm::Error error = schedule.apply(text))
-    return parser.emitError(parser.getNameLoc(), "has an invalid schedule: ")
-           << toString(std::move(error));
-  state.attributes.set(key, ScheduleAttr::get(parser.getContext(), schedule));
-  return success();
-}
-
-/// Earlier text named a page table in the attributes of each access.
-static ParseResult upgradePaging(Region &region, ArrayAttr names) {
-  WalkResult result = region.walk([&](Operation *op) -> WalkResult {
-    Attribute name = op->getDiscardableAttr("page_table");
-    auto size =
-        dyn_cast_or_null<IntegerAttr>(op->getDiscardableAttr("page_size"));
-    if (!name && !size)
-      return success();
-    size_t table = llvm::find(names, name) - names.begin();
-    auto *view = llvm::find_if(op->getOpOperands(), [](OpOperand &operand) {
-      return isa<ViewType>(operand.get().getType()) &&
-             isa<BlockArgument>(operand.get());
-    });
-    if (!size || table >= region.getNumArguments() ||
-        view == op->getOpOperands().end())
-      return op->emitOpError(
-          "needs a page size, and a page table of si32 with two axes");
-    OpBuilder builder(op->getContext());
-    builder.setInsertionPointToStart(&region.front());
-    view->set(PagedOp::create(builder, op->getLoc(), view->get(),
-                              region.getArgument(table), size));
-    op->removeDiscardableAttr("page_table");
-    op->removeDiscardableAttr("page_size");
-    return success();
-  });
-  return failure(result.wasInterrupted());
+  FailureOr<KernelStage> stage = failure();
+  if (parser.parseLParen() ||
+      failed(stage = FieldParser<KernelStage>::parse(parser)))
+    return failure();
+  state.addAttribute(KernelOp::getStageAttrName(state.name),
+                     KernelStageAttr::get(parser.getContext(), *stage));
+  return parser.parseRParen();
 }
 
 ParseResult KernelOp::parse(OpAsmParser &parser, OperationState &state) {
@@ -66,8 +37,10 @@ ParseResult KernelOp::parse(OpAsmParser &parser, OperationState &state) {
       getInputCountAttrName(state.name),
       builder.getI32IntegerAttr(static_cast<int32_t>(arguments.size())));
   Region *region = state.addRegion();
-  if (parser.parseArrow() || parseList() ||
+  auto emitError = [&] { return parser.emitError(parser.getNameLoc()); };
+  if (parser.parseArrow() || parseList() || parseStage(parser, state) ||
       parser.parseOptionalAttrDictWithKeyword(state.attributes) ||
+      failed(verifyInherentAttrs(state.name, state.attributes, emitError)) ||
       parser.parseRegion(*region, arguments))
     return failure();
   auto names =
@@ -78,8 +51,7 @@ ParseResult KernelOp::parse(OpAsmParser &parser, OperationState &state) {
     state.addAttribute(getNamesAttrName(state.name),
                        builder.getStrArrayAttr(names));
   ensureTerminator(*region, builder, state.location);
-  return failure(upgradeSchedule(parser, state) ||
-                 upgradePaging(*region, builder.getStrArrayAttr(names)));
+  return success();
 }
 
 void KernelOp::print(OpAsmPrinter &printer) {
@@ -95,9 +67,11 @@ void KernelOp::print(OpAsmPrinter &printer) {
   printList(getBody()->getArguments().take_front(getInputCount()));
   printer << " -> ";
   printList(getBody()->getArguments().drop_front(getInputCount()));
+  if (getStage())
+    printer << " stage(" << *getStage() << ")";
   printer.printOptionalAttrDictWithKeyword(
-      (*this)->getAttrs(),
-      {getSymNameAttrName(), getNamesAttrName(), getInputCountAttrName()});
+      (*this)->getAttrs(), {getSymNameAttrName(), getNamesAttrName(),
+                            getInputCountAttrName(), getStageAttrName()});
   printer << ' ';
   printer.printRegion(getRegion(), /*printEntryBlockArgs=*/false,
                       /*printBlockTerminators=*/false);
@@ -108,6 +82,24 @@ void KernelOp::getAsmBlockArgumentNames(Region &region,
   for (auto [argument, name] : llvm::zip(
            region.getArguments(), getNames().getAsValueRange<StringAttr>()))
     setName(argument, name);
+}
+
+LogicalResult KernelOp::expectStage(KernelStage expected, StringRef pass) {
+  if (getStage() == expected)
+    return success();
+  InFlightDiagnostic error = mlir::emitError(getLoc(), pass)
+                             << " takes a kernel at stage '"
+                             << stringifyEnum(expected) << "', but '"
+                             << getSymName() << "' ";
+  if (!getStage())
+    return error << "states none; attn-translate adds it";
+  error << "is at '" << stringifyEnum(*getStage()) << "'";
+  constexpr StringLiteral kExits[] = {
+      "attn-size-tiles", "convert-attn-to-hopper", "hopper-split-roles"};
+  if (*getStage() < expected)
+    error << "; " << kExits[static_cast<size_t>(*getStage())]
+          << " takes it to the next";
+  return error;
 }
 
 StringRef KernelOp::getArgumentName(Value argument) {
@@ -214,7 +206,8 @@ static LogicalResult verifyValue(KernelOp kernel, Value value) {
 }
 
 LogicalResult KernelOp::verify() {
-
+  if (getStage() > KernelStage::Open && hasOpenOps(*this))
+    return emitOpError("has ops of the open form, so its stage must be 'open'");
   if (getNames().size() != getBody()->getNumArguments() ||
       getInputCount() > getNames().size())
     return emitOpError("needs one name for each argument");

@@ -5,7 +5,7 @@
 using namespace mlir;
 using namespace mlir::attn;
 
-bool attn::isOpen(KernelOp kernel) {
+bool attn::hasOpenOps(KernelOp kernel) {
   return containsOp<DomainOp, SpanOp, ShiftOp, EndsOp, DetachOp, AnywhereOp>(
       kernel);
 }

@@ -74,7 +74,7 @@ LogicalResult JoinOp::verify() {
   ViewType workspace = getWorkspace().getType();
   if (workspace.getRank() != 3 || !workspace.getElementType().isF32() ||
       workspace.getStaticExtent(2) < getRowFloats(getValues().getTypes()))
-    return emitOpError("needs a workspace of f32[slots, rows, ")
+    return emitOpError("needs a workspace of f32[records, rows, ")
            << getRowFloats(getValues().getTypes()) << "]";
   auto isSoftmax = [&](unsigned i) {
     return i < getValues().size() && isa<SoftmaxType>(getValues()[i].getType());

@@ -63,8 +63,8 @@ Holding::Holding(Type type, int64_t consumers) {
   cols =
       tile ? llvm::divideCeilSigned(getCols(tile), isByColumns ? consumers : 1)
            : 1;
-  rowSlots = rows == 1 ? 1 : 2 * llvm::divideCeilSigned(rows, slabRows);
-  colSlots = cols == 1 ? 1 : 2 * llvm::divideCeilSigned(cols, 8);
+  ownRows = rows == 1 ? 1 : 2 * llvm::divideCeilSigned(rows, slabRows);
+  ownCols = cols == 1 ? 1 : 2 * llvm::divideCeilSigned(cols, 8);
 }
 
 LogicalResult RingType::verify(function_ref<InFlightDiagnostic()> emitError,
@@ -346,7 +346,7 @@ static LogicalResult verifyColumnWork(Op op) {
 }
 
 LogicalResult ColumnsOp::verify() { return verifyColumnWork(*this); }
-LogicalResult InscribeOp::verify() { return verifyColumnWork(*this); }
+LogicalResult ProduceColumnsOp::verify() { return verifyColumnWork(*this); }
 
 LogicalResult ReadVectorOp::verify() {
   Type held = getSlot().getType().getTile();
@@ -399,7 +399,7 @@ LogicalResult DiagonalsOp::verify() {
 
 attn::SoftmaxStepOp AwaitOp::getWaitingStep() {
   Operation *next = (*this)->getNextNode();
-  while (isa_and_nonnull<ReleaseOp, RenewOp>(next))
+  while (isa_and_nonnull<ReleaseOp, CopyRegistersOp>(next))
     next = next->getNextNode();
   auto step = dyn_cast_or_null<attn::SoftmaxStepOp>(next);
   return step && !step.getMask() && step.getScores() != getTile() ? step

@@ -33,9 +33,8 @@ static std::string advise(ArrayRef<std::pair<StringRef, bool>> options) {
 
 namespace {
 struct CheckResources : hopper::impl::CheckResourcesPassBase<CheckResources> {
-  void runOnOperation() override {
+  void runOnKernel(attn::KernelOp kernel) override {
     markAllAnalysesPreserved();
-    attn::KernelOp kernel = getOperation();
     Resources resources(kernel);
     attn::Schedule schedule = attn::Schedule::of(kernel);
     // Fewer buffers cannot cure the registers, so those are reported first.

@@ -14,12 +14,12 @@ static Value restateRange(attn::ScalarBuilder &b, Value value,
                           const llvm::ConstantRange &range) {
   return range.getMinSignedBits() > 32 ? value
          : range.isAllNonNegative()
-             ? b.both(value, INT32_MAX)
+             ? b.andi(value, INT32_MAX)
              : b.emit<arith::ExtSIOp>(b.getI64Type(), b.narrow(value));
 }
 
 Value ElementBuilder::exists(attn::RangeOp range, Value position) {
-  return b.both(b.lt(position, range.getStop()),
+  return b.andi(b.lt(position, range.getStop()),
                 b.ge(position, range.getStart() ? range.getStart() : position));
 }
 
@@ -33,7 +33,7 @@ Value ElementBuilder::computeLoad(attn::LoadOp load) {
                       : range ? range.getFirst()
                               : compute(index));
     if (range)
-      isReal = b.both(isReal, exists(range, indices.back()));
+      isReal = b.andi(isReal, exists(range, indices.back()));
   }
   // An index outside the view reads zero, and touches no memory.
   indices.back() = b.select(isReal, indices.back(), -1);

@@ -1,9 +1,8 @@
 //===- GatherProducts.cpp - Gives stored products to the gatherer ---------===//
 //
-//   %x = stage %ring, %ds                   %x = stage %ring, %ds
-//   %f = mma %x transpose, %k         =>    %f = mma %x transpose, %k
-//   {gathered} store (await %f) adds, %output          store (await %f) adds,
-//   %sum
+//   %x = stage %ring, %ds                %x = stage %ring, %ds
+//   %f = mma %x transpose, %k       =>   %f = mma %x transpose, %k {gathered}
+//   store (await %f) adds, %output       store (await %f) adds, %sum
 //
 // Consumers are bound by the latency of their own steps. A further warpgroup
 // takes the longest off them, and needs its own buffer to store through.
@@ -71,8 +70,7 @@ static int64_t countPanels(StoreOp store) {
 
 namespace {
 struct GatherProducts : hopper::impl::GatherProductsPassBase<GatherProducts> {
-  void runOnOperation() override {
-    attn::KernelOp kernel = getOperation();
+  void runOnKernel(attn::KernelOp kernel) override {
     attn::Schedule schedule = attn::Schedule::of(kernel);
     SmallVector<StoreOp> stores;
     DenseSet<Operation *> stages;

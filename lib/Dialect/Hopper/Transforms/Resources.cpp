@@ -29,7 +29,7 @@ int hopper::getHelperRegisters(attn::KernelOp kernel) {
     bool relays = isa<RingOp>(op) && op->getNumOperands() > 0;
     bool divides = isa<attn::DivOp, attn::ModOp>(op) &&
                    !attn::getConstantNumber(op->getOperand(1)) &&
-                   isa<ColumnsOp, InscribeOp>(op->getParentOp());
+                   isa<ColumnsOp, ProduceColumnsOp>(op->getParentOp());
     bool copiesRows =
         isa<CopyRowsOp, attn::PagedOp>(op) ||
         (isa<FetchOp>(op) && attn::gathersRows(op->getOperands()));
@@ -41,13 +41,17 @@ int hopper::getHelperRegisters(attn::KernelOp kernel) {
 }
 
 int hopper::getConsumerRegisters(attn::KernelOp kernel) {
+  const attnrt::Chip &chip = attn::getChip(kernel);
   int consumers = attn::Schedule::of(kernel).consumers;
-  return countResidents(kernel) > 1 ? 256 - getHelperRegisters(kernel)
-         : consumers == 1           ? 255
-         : hasGatherer(kernel)
-             ? (512 - getHelperRegisters(kernel) - kGathererRegisters) / 2
-         : consumers == 2 ? (504 - getHelperRegisters(kernel)) / 2
-                          : 160;
+  int warpgroups = 1 + consumers + (hasGatherer(kernel) ? 1 : 0);
+  // A launch gives all threads as many, in steps of 8. The roles then trade.
+  int atLaunch =
+      chip.smRegisters / countResidents(kernel) / (128 * warpgroups) / 8 * 8;
+  if (atLaunch >= chip.threadRegisters)
+    return chip.threadRegisters;
+  return (atLaunch * warpgroups - getHelperRegisters(kernel) -
+          (hasGatherer(kernel) ? kGathererRegisters : 0)) /
+         consumers;
 }
 
 /// A mask takes a bit for each element, and frees what it was made from.
@@ -92,7 +96,7 @@ static int64_t countRegisters(Value value, int64_t consumers) {
     return 0;
   RankedTensorType tile = getTileType(value.getType());
   Holding holding(tile, consumers);
-  int64_t rows = holding.rowSlots, cols = holding.colSlots;
+  int64_t rows = holding.ownRows, cols = holding.ownCols;
   if (auto dot = value.getDefiningOp<MmaOp>(); dot && dot.addsAfterwards())
     return rows * cols + std::min(rows * cols, kMaxPartialCols / 2);
   return llvm::divideCeilSigned(
@@ -159,8 +163,7 @@ int64_t hopper::getOverlayBytes(attn::KernelOp kernel) {
 }
 
 Resources::Resources(attn::KernelOp kernel) {
-  // The system keeps a kilobyte for each thread block.
-  availableBytes = (kSharedBytes + 1024) / countResidents(kernel) - 1024;
+  availableBytes = attn::getChip(kernel).getSharedBytes(countResidents(kernel));
   sharedBytes += getOverlayBytes(kernel);
   int64_t buffers = 0;
   for (RingOp ring : kernel.getOps<RingOp>()) {

@@ -1,4 +1,4 @@
-//===- RollMasks.cpp - Makes dear masks in a loop -------------------------===//
+//===- RollMasks.cpp - Makes expensive masks in a loop --------------------===//
 //
 //   %ids = read_vector %slot             %m = pieces (%first) {
 //   %m = %ids == %own : 128 x 128   =>     %ids = read_vector %slot from %first
@@ -32,7 +32,7 @@ enum class Work : uint8_t {
   /// Positions, and sums of them.
   Linear,
   /// Something for each column or element.
-  Dear,
+  Expensive,
   /// A mask that is made a word at a time, or what no loop could make.
   Other
 };
@@ -85,7 +85,7 @@ Work Roller::classify(Operation *op) {
   if (isa<attn::IotaOp>(op))
     return Work::Linear;
   if (isa<ReadVectorOp>(op))
-    return Work::Dear;
+    return Work::Expensive;
   if (!op->hasTrait<OpTrait::Elementwise>() &&
       !isa<attn::BroadcastOp, attn::GatherOp>(op))
     return Work::Other;
@@ -97,7 +97,7 @@ Work Roller::classify(Operation *op) {
   auto comparison = dyn_cast<arith::CmpIOp>(op);
   return comparison && comparison.getPredicate() > arith::CmpIPredicate::ne
              ? Work::Other
-             : Work::Dear;
+             : Work::Expensive;
 }
 
 /// The 32 columns from `first`.
@@ -150,7 +150,7 @@ void Roller::run() {
     auto type = dyn_cast<RankedTensorType>(value.getType());
     return type && attn::isMatrix(type) && type.getElementType().isInteger(1) &&
            !type.getEncoding() && PiecesOp::canMake(type) &&
-           get(value) == Work::Dear && canKeepSlots(value);
+           get(value) == Work::Expensive && canKeepSlots(value);
   };
   for (Operation &op : llvm::make_early_inc_range(llvm::reverse(block))) {
     if (op.getNumResults() != 1 || !attn::isTile(op.getResult(0).getType()))
@@ -161,7 +161,7 @@ void Roller::run() {
     } else if (isDearMask(tile) && !isa<attn::BroadcastOp>(op) &&
                llvm::none_of(op.getUsers(), [&](Operation *user) {
                  return user->getNumResults() == 1 &&
-                        get(user->getResult(0)) == Work::Dear;
+                        get(user->getResult(0)) == Work::Expensive;
                })) {
       roll(tile);
       op.erase();
@@ -171,9 +171,9 @@ void Roller::run() {
 
 namespace {
 struct RollMasks : hopper::impl::RollMasksPassBase<RollMasks> {
-  void runOnOperation() override {
+  void runOnKernel(attn::KernelOp kernel) override {
     SmallVector<Block *> blocks;
-    for (RoleOp role : getOperation().getOps<RoleOp>())
+    for (RoleOp role : kernel.getOps<RoleOp>())
       role.walk([&](Block *block) {
         if (llvm::any_of(*block, llvm::IsaPred<MmaOp, VoteOp>))
           blocks.push_back(block);

@@ -65,9 +65,9 @@ static void delayAwaits(Block &block, bool overlap) {
 
 namespace {
 struct ScheduleAsync : hopper::impl::ScheduleAsyncPassBase<ScheduleAsync> {
-  void runOnOperation() override {
-    bool overlap = attn::Schedule::of(getOperation()).overlap;
-    getOperation().walk([&](Block *block) { delayAwaits(*block, overlap); });
+  void runOnKernel(attn::KernelOp kernel) override {
+    bool overlap = attn::Schedule::of(kernel).overlap;
+    kernel.walk([&](Block *block) { delayAwaits(*block, overlap); });
   }
 };
 } // namespace

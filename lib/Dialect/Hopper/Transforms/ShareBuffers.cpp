@@ -49,8 +49,7 @@ static bool isHeldAcross(RingOp held, RingOp filled) {
 
 namespace {
 struct ShareBuffers : hopper::impl::ShareBuffersPassBase<ShareBuffers> {
-  void runOnOperation() override {
-    attn::KernelOp kernel = getOperation();
+  void runOnKernel(attn::KernelOp kernel) override {
     Resources resources(kernel);
     int64_t excess = resources.sharedBytes - resources.availableBytes;
     // In the order of their first use, which needs the fewest rings.

@@ -36,9 +36,9 @@ namespace {
 using RingCache = DenseMap<std::pair<Location, Type>, RingOp>;
 
 /// Shares the rows of one width in one block.
-class Sharing {
+class ColumnSharing {
 public:
-  Sharing(Block &block, int64_t cols, RingCache &rings)
+  ColumnSharing(Block &block, int64_t cols, RingCache &rings)
       : block(block), cols(cols), rings(rings),
         b(block.front().getLoc(), &block.front()) {}
 
@@ -78,7 +78,7 @@ private:
 
 /// Whether a helper warp can compute an element of `value` at the start of the
 /// block.
-bool Sharing::isComputable(Value value) {
+bool ColumnSharing::isComputable(Value value) {
   if (auto found = computable.find(value); found != computable.end())
     return found->second;
   Operation *op = value.getDefiningOp();
@@ -105,7 +105,7 @@ bool Sharing::isComputable(Value value) {
   return computable[value] = result;
 }
 
-bool Sharing::isDear(Value row) {
+bool ColumnSharing::isDear(Value row) {
   bool loads = false, computes = false;
   int64_t ops = 0;
   for (Value source : attn::getSources(row, std::not_fn(isRow))) {
@@ -129,7 +129,7 @@ bool Sharing::isDear(Value row) {
 }
 
 /// The rows that other kinds of tiles are made from.
-Values Sharing::findRows() {
+Values ColumnSharing::findRows() {
   Values rows;
   for (Operation &op : block) {
     if (op.getNumResults() != 1)
@@ -150,7 +150,7 @@ Values Sharing::findRows() {
   return rows;
 }
 
-Values Sharing::toWords(Value row, Value element) {
+Values ColumnSharing::toWords(Value row, Value element) {
   if (takesTwoWords(row))
     return {b.narrow(element), b.narrow(b.shr(element, 32))};
   Type type = element.getType();
@@ -160,12 +160,12 @@ Values Sharing::toWords(Value row, Value element) {
                                : element};
 }
 
-Value Sharing::fromWords(Value slot, Value row, int64_t first) {
+Value ColumnSharing::fromWords(Value slot, Value row, int64_t first) {
   Type type = row.getType(), element = getElementTypeOrSelf(type),
        words = attn::withElement(type, b.getI32Type());
   Value word = ReadVectorOp::create(b, words, slot, first, nullptr);
   if (takesTwoWords(row))
-    return b.either(
+    return b.ori(
         b.emit<arith::ExtUIOp>(type, word),
         b.emit<arith::ShLIOp>(
             b.emit<arith::ExtUIOp>(
@@ -178,7 +178,7 @@ Value Sharing::fromWords(Value slot, Value row, int64_t first) {
              : word;
 }
 
-void Sharing::run() {
+void ColumnSharing::run() {
   Values rows = findRows();
   if (rows.empty())
     return;
@@ -236,12 +236,10 @@ void Sharing::run() {
 
 namespace {
 struct ShareColumns : hopper::impl::ShareColumnsPassBase<ShareColumns> {
-  void runOnOperation() override {
-    if (attn::containsOp<RoleOp, attn::DomainOp>(getOperation()))
-      return;
+  void runOnKernel(attn::KernelOp kernel) override {
     RingCache rings;
     SmallVector<Block *> blocks;
-    getOperation().walk([&](Block *block) {
+    kernel.walk([&](Block *block) {
       if (llvm::any_of(*block, llvm::IsaPred<MmaOp, VoteOp>))
         blocks.push_back(block);
     });
@@ -251,13 +249,12 @@ struct ShareColumns : hopper::impl::ShareColumnsPassBase<ShareColumns> {
         if (op.getNumResults() == 1 && isRow(op.getResult(0)))
           widths.insert(getCols(op.getResult(0).getType()));
       for (int64_t cols : widths)
-        Sharing(*block, cols, rings).run();
+        ColumnSharing(*block, cols, rings).run();
     }
-    getOperation().walk<WalkOrder::PostOrder, ReverseIterator>(
-        [](Operation *op) {
-          if (!isa<RingOp>(op) && isOpTriviallyDead(op))
-            op->erase();
-        });
+    kernel.walk<WalkOrder::PostOrder, ReverseIterator>([](Operation *op) {
+      if (!isa<RingOp>(op) && isOpTriviallyDead(op))
+        op->erase();
+    });
   }
 };
 } // namespace

@@ -41,7 +41,7 @@ struct Variation {
   int64_t cost = 0;
 };
 
-class Sharing {
+class DiagonalSharing {
 public:
   void run(RoleOp role);
 
@@ -58,7 +58,7 @@ private:
 };
 } // namespace
 
-std::optional<Variation> Sharing::get(Value value) {
+std::optional<Variation> DiagonalSharing::get(Value value) {
   if (!attn::isTile(value.getType()) || attn::getConstantNumber(value))
     return Variation();
   if (auto found = variations.find(value); found != variations.end())
@@ -68,8 +68,8 @@ std::optional<Variation> Sharing::get(Value value) {
   return variations[value] = variation;
 }
 
-std::optional<Variation> Sharing::combineLinear(Operation *op, Variation x,
-                                                Variation y) {
+std::optional<Variation>
+DiagonalSharing::combineLinear(Operation *op, Variation x, Variation y) {
   if (!getElementTypeOrSelf(op->getOperand(0)).isInteger(64) || !x.isLinear ||
       !y.isLinear)
     return std::nullopt;
@@ -96,7 +96,7 @@ std::optional<Variation> Sharing::combineLinear(Operation *op, Variation x,
   return Variation{sum.byRow, sum.byCol, false, isBound ? 1 : kSharingCost};
 }
 
-std::optional<Variation> Sharing::classify(Operation *op) {
+std::optional<Variation> DiagonalSharing::classify(Operation *op) {
   Type type = op->getResult(0).getType();
   if (isa<attn::IotaOp>(op))
     return Variation{attn::getRows(type) > 1, attn::getCols(type) > 1};
@@ -133,7 +133,7 @@ std::optional<Variation> Sharing::classify(Operation *op) {
 }
 
 /// Along the columns alone, a lane needs 32 shuffles for its 32 numbers.
-bool Sharing::isWorthSharing(Value tile) {
+bool DiagonalSharing::isWorthSharing(Value tile) {
   std::optional<Variation> variation = get(tile);
   return variation && variation->cost >= kSharingCost &&
          !tile.getDefiningOp<attn::BroadcastOp>() &&
@@ -141,7 +141,7 @@ bool Sharing::isWorthSharing(Value tile) {
           getElementTypeOrSelf(tile).isInteger(1));
 }
 
-Value Sharing::share(Value tile) {
+Value DiagonalSharing::share(Value tile) {
   int slope = *get(tile)->getSlope();
   attn::ScalarBuilder b(tile.getLoc(), tile.getDefiningOp());
   bool narrows =
@@ -164,7 +164,7 @@ Value Sharing::share(Value tile) {
   return narrows ? b.emit<arith::ExtSIOp>(tile.getType(), work) : work;
 }
 
-void Sharing::run(RoleOp role) {
+void DiagonalSharing::run(RoleOp role) {
   // Users come first, so that only the largest expressions are left with any.
   SmallVector<Operation *> ops;
   role.getRegion().walk([&](Operation *op) { ops.push_back(op); });
@@ -192,9 +192,9 @@ void Sharing::run(RoleOp role) {
 
 namespace {
 struct ShareDiagonals : hopper::impl::ShareDiagonalsPassBase<ShareDiagonals> {
-  void runOnOperation() override {
-    for (RoleOp role : getOperation().getOps<RoleOp>())
-      Sharing().run(role);
+  void runOnKernel(attn::KernelOp kernel) override {
+    for (RoleOp role : kernel.getOps<RoleOp>())
+      DiagonalSharing().run(role);
   }
 };
 } // namespace

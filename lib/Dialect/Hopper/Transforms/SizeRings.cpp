@@ -22,7 +22,7 @@ using namespace mlir::hopper;
 
 namespace {
 struct SizeRings : hopper::impl::SizeRingsPassBase<SizeRings> {
-  void runOnOperation() override {
+  void runOnKernel(attn::KernelOp kernel) override {
     auto deepen = [](Operation *, RingOp ring, int64_t held) {
       if (held > ring.getType().getDepth() && held <= kMaxRingDepth &&
           !ring.getOverlaid())
@@ -30,7 +30,7 @@ struct SizeRings : hopper::impl::SizeRingsPassBase<SizeRings> {
             RingType::get(ring.getContext(), held, ring.getType().getTile()));
       return success();
     };
-    if (failed(traceOwnership(getOperation(), deepen)))
+    if (failed(traceOwnership(kernel, deepen)))
       signalPassFailure();
   }
 };

@@ -189,11 +189,10 @@ void Inference::run() {
 
 namespace {
 struct SplitColumns : hopper::impl::SplitColumnsPassBase<SplitColumns> {
-  void runOnOperation() override {
-    attn::KernelOp kernel = getOperation();
+  void runOnKernel(attn::KernelOp kernel) override {
     if (attn::Schedule::of(kernel).consumers > 1 &&
-        !attn::containsOp<attn::DotOp, attn::TransposeOp, attn::SweepOp,
-                          attn::DomainOp, PublishOp, RenewOp>(kernel))
+        !attn::containsOp<attn::DotOp, attn::TransposeOp, attn::SweepOp>(
+            kernel))
       Inference(kernel).run();
   }
 };

@@ -3,7 +3,7 @@
 //                       planner            loader               consumers
 //   %n = plan { f }     %n = f; send %n    %n = receive         %n = receive
 //   for %j in %n {      for %j in %n {     for %j in %n {       for %j in %n {
-//     %k = fetch %j       anticipate         produce %j           %k = consume
+//     %k = fetch %j       expect_fetch       produce %j           %k = consume
 //     mma %q, %k                                                  mma %q, %k
 //   }                   }                  }                    }
 //
@@ -123,7 +123,7 @@ void Role::keep(Operation *op) {
   } else if (isControlFlow(op)) {
     inputs.insert_range(op->getOperands().take_front(3));
   } else if ((!isa<FetchOp, ColumnsOp>(op) || job.kind == RoleKind::Loader ||
-              job.kind == RoleKind::Scribe) &&
+              job.kind == RoleKind::ColumnProducer) &&
              (!isa<attn::PlanOp>(op) || job.kind == RoleKind::Planner) &&
              (!isa<StageOp, VoteOp>(op) || job.kind == RoleKind::Consumer)) {
     inputs.insert_range(op->getOperands());
@@ -262,8 +262,8 @@ void Role::emitFetch(FetchOp fetch) {
                       fetch.getClipAttr());
   } else {
     // A plan that reads a mask's data takes several blocks' time.
-    AnticipateOp::create(b, landing,
-                         attn::containsOp<attn::BoundsOp>(kernel) ? 16 : 1);
+    ExpectFetchOp::create(b, landing,
+                          attn::containsOp<attn::BoundsOp>(kernel) ? 16 : 1);
   }
 }
 
@@ -271,8 +271,8 @@ void Role::emitColumns(ColumnsOp work) {
   if (job.kind == RoleKind::Consumer)
     return mapping.map(work.getSlot(),
                        ConsumeOp::create(b, work.getRing()).getSlot());
-  work.getRegion().cloneInto(&InscribeOp::create(b, work.getRing()).getRegion(),
-                             mapping);
+  work.getRegion().cloneInto(
+      &ProduceColumnsOp::create(b, work.getRing()).getRegion(), mapping);
 }
 
 void Role::emitPlan(attn::PlanOp plan) {
@@ -313,7 +313,7 @@ void Role::emitBlock(Block &block) {
     else if (auto vote = dyn_cast<VoteOp>(op);
              vote && job.kind != RoleKind::Consumer)
       mapping.map(vote.getResult(),
-                  TallyOp::create(b, vote.getRing()).getResult());
+                  ReadVoteOp::create(b, vote.getRing()).getResult());
     else if (isForGatherer(&op))
       emitHandOver(cast<StageOp>(op));
     else
@@ -423,7 +423,8 @@ static SmallVector<Job> listJobs(attn::KernelOp kernel) {
     fetched.set_subtract(byRows);
   }
   if (!written.empty() && end > 2)
-    others.push_back({RoleKind::Scribe, --end, 1, llvm::to_vector(written)});
+    others.push_back(
+        {RoleKind::ColumnProducer, --end, 1, llvm::to_vector(written)});
   else
     fetched.insert_range(written);
 
@@ -463,8 +464,7 @@ static LogicalResult verifySplittable(attn::KernelOp kernel) {
 
 namespace {
 struct SplitRoles : hopper::impl::SplitRolesPassBase<SplitRoles> {
-  void runOnOperation() override {
-    attn::KernelOp kernel = getOperation();
+  void runOnKernel(attn::KernelOp kernel) override {
     if (failed(verifySplittable(kernel)))
       return signalPassFailure();
     kernel.walk([](attn::PrintOp print) {

@@ -28,17 +28,17 @@ static void forkClosingStep(scf::ForOp loop) {
     if (auto step = dyn_cast<attn::SoftmaxStepOp>(op);
         step && !step.getMask() &&
         attn::getCols(step.getScores().getType()) > 64)
-      step->setAttr(kForksAttribute, UnitAttr::get(loop.getContext()));
+      step.setForks(true);
     if (!attn::isScalarWork(&op) &&
-        !isa<AwaitOp, ReleaseOp, RenewOp, attn::SoftmaxRescaleOp>(op))
+        !isa<AwaitOp, ReleaseOp, CopyRegistersOp, attn::SoftmaxRescaleOp>(op))
       return;
   }
 }
 
 /// A recurrence stages many more tiles than attention or its gradient does.
-static void markCrowded(scf::ForOp loop) {
+static void markHighPressure(scf::ForOp loop) {
   if (llvm::hasNItemsOrMore(loop.getOps<PublishOp>(), 3))
-    loop->setAttr(kCrowdedAttribute, UnitAttr::get(loop.getContext()));
+    loop->setAttr(kHighPressureAttribute, UnitAttr::get(loop.getContext()));
 }
 
 /// A maximum takes no registers, so it can run under the dot that the
@@ -99,7 +99,7 @@ static void fuseRescale(MmaOp dot) {
 /// If the next left operand was computed while a dot ran, ptxas would build it
 /// in the registers that the dot reads, and then serialise. A real instruction
 /// after the wait keeps them apart.
-static void renewOperands(AwaitOp await) {
+static void copyOperands(AwaitOp await) {
   auto dot = await.getPending().getDefiningOp<MmaOp>();
   if (!dot || dot->getBlock() != await->getBlock() ||
       !attn::isTile(dot.getLhs().getType()))
@@ -108,31 +108,31 @@ static void renewOperands(AwaitOp await) {
   auto isLater = [&](OpOperand &use) {
     return await->isBeforeInBlock(
                await->getBlock()->findAncestorOpInBlock(*use.getOwner())) &&
-           !isa<RenewOp>(use.getOwner());
+           !isa<CopyRegistersOp>(use.getOwner());
   };
   for (Operation &other :
        llvm::make_range(std::next(dot->getIterator()), await->getIterator()))
     for (Value value : other.getResults())
       if (value.getType() == dot.getLhs().getType() &&
           llvm::any_of(value.getUses(), isLater))
-        value.replaceUsesWithIf(RenewOp::create(b, await.getLoc(), value),
-                                isLater);
+        value.replaceUsesWithIf(
+            CopyRegistersOp::create(b, await.getLoc(), value), isLater);
 }
 
 namespace {
 struct SteerPtxas : hopper::impl::SteerPtxasPassBase<SteerPtxas> {
-  void runOnOperation() override {
-    for (RoleOp role : getOperation().getOps<RoleOp>()) {
+  void runOnKernel(attn::KernelOp kernel) override {
+    for (RoleOp role : kernel.getOps<RoleOp>()) {
       role.walk(forkClosingStep);
-      role.walk(markCrowded);
+      role.walk(markHighPressure);
       SmallVector<MmaOp> dots;
       role.walk([&](MmaOp dot) { dots.push_back(dot); });
       // A gatherer leaves no registers for that.
-      if (!attn::Schedule::of(getOperation()).gatherer)
+      if (!attn::Schedule::of(kernel).gatherer)
         llvm::for_each(dots, finishMasksFirst);
       role.walk(takeMaximaFirst);
       role.walk(fuseRescale);
-      role.walk(renewOperands);
+      role.walk(copyOperands);
     }
   }
 };

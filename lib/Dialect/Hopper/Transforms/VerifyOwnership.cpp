@@ -186,9 +186,9 @@ static LogicalResult checkDepth(Operation *op, RingOp ring, int64_t held) {
 namespace {
 struct VerifyOwnership
     : hopper::impl::VerifyOwnershipPassBase<VerifyOwnership> {
-  void runOnOperation() override {
+  void runOnKernel(attn::KernelOp kernel) override {
     markAllAnalysesPreserved();
-    if (failed(traceOwnership(getOperation(), checkDepth)))
+    if (failed(traceOwnership(kernel, checkDepth)))
       signalPassFailure();
   }
 };

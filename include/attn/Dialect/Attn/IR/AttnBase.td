@@ -24,10 +24,22 @@ def Attn_Dialect : Dialect {
     A kernel starts in the *open* form, with `attn.forall` and `attn.for`. There a
     tile's type names the ranges that its sides run over, positions outside them
     do not exist, and a size may be a placeholder. `attn-size-tiles` closes it.
+
+    The dialect puts four attributes on other dialects' ops:
+
+    | Attribute | On | Meaning |
+    | --- | --- | --- |
+    | `attn.chip` | A module | The chip to compile for. The default is `sm_90a`. |
+    | `attn.program` | A module | The IR that goes into the cubin, for the interpreter. |
+    | `attn.rounded` | `arith.mulf` | The product is rounded before it is added, so it never joins an FMA. |
+    | `attn.unrounded` | `arith.truncf` | A gradient uses the softmax weights from before this cast to 8 bits. |
   }];
   let useDefaultTypePrinterParser = 1;
   let useDefaultAttributePrinterParser = 1;
   let hasConstantMaterializer = 1;
+  let hasOperationAttrVerify = 1;
+  let discardableAttrs = (ins "::mlir::StringAttr":$chip, "::mlir::StringAttr":$program,
+                              "::mlir::UnitAttr":$rounded, "::mlir::UnitAttr":$unrounded);
   let dependentDialects = ["::mlir::arith::ArithDialect",
                            "::mlir::math::MathDialect",
                            "::mlir::scf::SCFDialect"];

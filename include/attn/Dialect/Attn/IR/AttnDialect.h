@@ -3,7 +3,9 @@
 #ifndef ATTN_DIALECT_ATTN_IR_ATTNDIALECT_H
 #define ATTN_DIALECT_ATTN_IR_ATTNDIALECT_H
 
+#include "attn/Dialect/Attn/IR/Remarks.h"
 #include "attn/Dialect/Attn/IR/Schedule.h"
+#include "attn/Runtime/Chip.h"
 #include "mlir/Bytecode/BytecodeOpInterface.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -18,8 +20,6 @@ namespace mlir::attn {
 /// The longest side of a tile. It bounds the code that one op can expand to.
 constexpr int64_t kMaxTileSide = 1024;
 constexpr unsigned kMaxViewRank = 8;
-/// The SMs of the largest Hopper chip.
-constexpr int64_t kMaxWorkers = 144;
 
 /// The sides of a tile. A scalar counts as 1 x 1.
 int64_t getRows(Type type);
@@ -90,26 +90,29 @@ SmallVector<KernelOp> getKernels(ModuleOp module);
 /// Null for a lone kernel.
 ProgramOp getProgram(ModuleOp module);
 
-/// Whether `kernel` is in the open form.
-bool isOpen(KernelOp kernel);
+inline bool isOpen(KernelOp kernel) {
+  return kernel.getStage() == KernelStage::Open;
+}
+/// Whether `kernel` has ops that only the open form may have.
+bool hasOpenOps(KernelOp kernel);
+
+/// The chip that the module around `op` names.
+const attnrt::Chip &getChip(Operation *op);
 
 int64_t getOpenSize(const Schedule &schedule, OpenSize size);
-/// On an open domain, a number that the size of its ranges must divide.
-constexpr StringLiteral kDividesAttribute = "attn.divides";
 
 /// Gives an `attn.for` or `attn.forall` its block, and moves `b` into it.
 Block *createLoopBody(OpBuilder &b, Operation *loop);
 
-/// Marks a product that is rounded before it is added, and so never becomes
-/// part of an FMA.
-constexpr StringLiteral kRoundedAttribute = "attn.rounded";
-/// Marks a dot whose operands were swapped and transposed, and which must give
-/// the same bits.
-constexpr StringLiteral kSwappedAttribute = "attn.swapped";
-
-/// Marks a kernel that only sums up masks. A lone kernel stays one to its users
-/// when it gets such a helper.
-constexpr StringLiteral kSummarizesAttribute = "attn.summarizes";
+/// The attributes that the dialect declares for other dialects' ops.
+constexpr StringLiteral kChipAttribute =
+                            AttnDialect::ChipAttrHelper::getNameStr(),
+                        kProgramAttribute =
+                            AttnDialect::ProgramAttrHelper::getNameStr(),
+                        kRoundedAttribute =
+                            AttnDialect::RoundedAttrHelper::getNameStr(),
+                        kUnroundedAttribute =
+                            AttnDialect::UnroundedAttrHelper::getNameStr();
 
 /// Ends the name of an 8-bit temporary whose columns lie as a dot sums them: of
 /// each 16, first 0, 1, 8 and 9, then 2, 3, 10 and 11, and so on. That is how

@@ -20,4 +20,12 @@ def Attn_OpenSize : I32EnumAttr<"OpenSize", "the schedule option that sizes a ra
   let cppNamespace = "::mlir::attn";
 }
 
+def Attn_KernelStage : I32EnumAttr<"KernelStage", "how far a kernel is compiled", [
+    I32EnumAttrCase<"Open", 0, "open">,
+    I32EnumAttrCase<"Sized", 1, "sized">,
+    I32EnumAttrCase<"Async", 2, "async">,
+    I32EnumAttrCase<"Roles", 3, "roles">]> {
+  let cppNamespace = "::mlir::attn";
+}
+
 #endif // ATTN_DIALECT_ATTN_IR_ATTNENUMS_TD

@@ -78,6 +78,8 @@ def Attn_LoadOp : Attn_Op<"load", [Pure]> {
     the view reads zero. A position that does not exist holds any value, unless
     `zero_rows` or `zero_cols` asks for zero, as a dot over that axis must.
     Copies of one load have the same `stream`, and so share a ring of buffers.
+    They differ in `copy` where CSE must not merge them. A derivation marks as a `lender` the load
+    of an output's gradient whose indices can also address what the iteration saves.
     `read_once` is a hint that no cache should keep the tile.
     8-bit numbers may be loaded as 16-bit floats, and integers in their own width.
     In the closed form, columns of indices may give the rows, if the last index is the only range.
@@ -88,10 +90,11 @@ def Attn_LoadOp : Attn_Op<"load", [Pure]> {
   }];
   let arguments = (ins Attn_View:$view, Variadic<Attn_ReadIndex>:$indices,
                        UnitAttr:$zero_rows, UnitAttr:$zero_cols,
-                       OptionalAttr<I32Attr>:$stream, UnitAttr:$read_once);
+                       OptionalAttr<I32Attr>:$stream, UnitAttr:$read_once,
+                       OptionalAttr<I32Attr>:$copy, UnitAttr:$lender);
   let results = (outs Attn_Value:$result);
   let builders = [OpBuilder<(ins "Type":$type, "Value":$view, "ValueRange":$indices), [{
-    build($_builder, $_state, type, view, indices, false, false, nullptr);
+    build($_builder, $_state, type, view, indices, false, false, nullptr, false, nullptr);
   }]>];
   let assemblyFormat = [{
     $view `[` $indices `]` attr-dict `:` type($view) `` `[` type($indices) `]` `->` type($result)
@@ -122,13 +125,15 @@ def Attn_StoreOp : Attn_Op<"store", [MemoryEffects<[MemWrite]>]> {
     With `adds`, it adds to an f32 output that is `zeroed`, and other iterations may
     too. `ordered` says that an earlier store of its iteration may touch the same
     place, and so must land first. With `steps`, it writes only every so many rows and columns.
+    A store to a `tape` keeps a loop's carried value for the reversed loop.
 
     ```mlir
     attn.store %t adds, %y[%rows, %all] : tensor<64x8xf32>, <f32[N, 8]>[!attn.range<64>, !attn.range<8>]
     ```
   }];
   let arguments = (ins Attn_Value:$value, Attn_View:$view, Variadic<Attn_Index>:$indices,
-                       UnitAttr:$adds, UnitAttr:$ordered, OptionalAttr<DenseI64ArrayAttr>:$steps);
+                       UnitAttr:$adds, UnitAttr:$ordered, OptionalAttr<DenseI64ArrayAttr>:$steps,
+                       UnitAttr:$tape);
   let builders = [OpBuilder<(ins "Value":$value, "Value":$view, "ValueRange":$indices,
                                  CArg<"bool", "false">:$adds), [{
     build($_builder, $_state, value, view, indices, adds, false, nullptr);
@@ -346,13 +351,14 @@ def Attn_DotOp : Attn_Op<"dot", [Pure,
   let description = [{
     Copies of one dot have the same `stream`, and so share the buffers of its operands.
     With `fast_accumulation`, a sum of 8-bit products and `acc` may keep only about 13 bits.
+    A `swapped` dot is the transpose of another kernel's, and must give the same bits.
 
     ```mlir
     %s = attn.dot %q, %kt : tensor<128x64xf16>, tensor<64x128xf16> -> tensor<128x128xf32>
     ```
   }];
   let arguments = (ins Attn_FloatTile:$lhs, Attn_FloatTile:$rhs, Optional<Attn_F32Tile>:$acc,
-                       OptionalAttr<I32Attr>:$stream, UnitAttr:$fast_accumulation);
+                       OptionalAttr<I32Attr>:$stream, UnitAttr:$fast_accumulation, UnitAttr:$swapped);
   let builders = [OpBuilder<(ins "Value":$lhs, "Value":$rhs, CArg<"Value", "{}">:$acc,
                                  CArg<"bool", "false">:$fastAccumulation), [{
     build($_builder, $_state, getProductType(lhs.getType(), rhs.getType()), lhs, rhs, acc, nullptr,
@@ -409,7 +415,8 @@ def Attn_SoftmaxStepOp : Attn_Op<"softmax.step", [
     With `x = mask ? scores * scale : -inf`, the weights are `exp(x - r)` for a
     per-row reference `r` chosen so that they fit their type. `factor` is
     `exp(old r - r)`. Weights of type f32 are at most 1, and those of
-    type e4m3 reach 256, so that small ones do not vanish.
+    type e4m3 reach 256, so that small ones do not vanish. With `forks`, the rest of the loop's body
+    is emitted once for each common path of the step.
 
     ```mlir
     %next, %w, %f = attn.softmax.step %state, %s scale %c mask %m
@@ -417,7 +424,7 @@ def Attn_SoftmaxStepOp : Attn_Op<"softmax.step", [
     ```
   }];
   let arguments = (ins Attn_Softmax:$state, Attn_F32Tile:$scores,
-                       Optional<F32>:$scale, Optional<Attn_Mask>:$mask);
+                       Optional<F32>:$scale, Optional<Attn_Mask>:$mask, UnitAttr:$forks);
   let results = (outs Attn_Softmax:$next, Attn_FloatTile:$weights, Attn_F32Tile:$factor);
   let assemblyFormat = [{
     $state `,` $scores (`scale` $scale^)? (`mask` $mask^)? attr-dict `:`

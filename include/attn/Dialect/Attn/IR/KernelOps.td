@@ -16,20 +16,36 @@ def Attn_KernelOp : Attn_Op<"kernel", [
     `unsigned_names` lists it. The outputs in `zeroed` start at zero. `sizes`
     names run-time sizes that only other kernels of its program have views with.
 
+    The `stage` says which passes may run on the kernel. At `open`, its tile sizes are not chosen
+    yet. At `sized`, its loops count. At `async`, it has the rings and asynchronous dots of the
+    `hopper` dialect, and is still one sequential program. At `roles`, it is split among warps.
+
+    A kernel that `summarizes` only fills a mask's summary for the next one. In a `merged` one, a
+    single loop computes several gradients.
+
     ```mlir
-    attn.kernel @scale(%x: !attn.view<f32[N]>, %by: f32) -> (%y: !attn.view<f32[N]>) {
+    attn.kernel @scale(%x: !attn.view<f32[N]>, %by: f32) -> (%y: !attn.view<f32[N]>) stage(open) {
       ...
     }
     ```
   }];
   let arguments = (ins SymbolNameAttr:$sym_name, StrArrayAttr:$names,
-                       I32Attr:$input_count, OptionalAttr<Attn_Schedule>:$schedule,
+                       I32Attr:$input_count, OptionalAttr<Attn_KernelStage>:$stage,
+                       OptionalAttr<Attn_Schedule>:$schedule,
                        OptionalAttr<StrArrayAttr>:$unsigned_names,
-                       OptionalAttr<StrArrayAttr>:$zeroed, OptionalAttr<StrArrayAttr>:$sizes);
+                       OptionalAttr<StrArrayAttr>:$zeroed, OptionalAttr<StrArrayAttr>:$sizes,
+                       UnitAttr:$summarizes, UnitAttr:$merged);
+  let builders = [OpBuilder<(ins "StringRef":$name, "ArrayAttr":$names, "unsigned":$inputCount,
+                                 "ArrayAttr":$unsignedNames), [{
+    build($_builder, $_state, name, names, inputCount,
+          KernelStageAttr::get($_builder.getContext(), KernelStage::Open), nullptr, unsignedNames, nullptr, nullptr);
+  }]>];
   let regions = (region SizedRegion<1>:$region);
   let hasCustomAssemblyFormat = 1;
   let hasVerifier = 1;
   let extraClassDeclaration = [{
+    /// Fails with an error that names `pass`, unless the kernel is at that stage.
+    LogicalResult expectStage(KernelStage expected, StringRef pass);
     /// These three also take a paged view of an argument.
     StringRef getArgumentName(Value argument);
     bool isOutput(Value argument);

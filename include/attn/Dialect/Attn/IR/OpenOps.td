@@ -9,14 +9,25 @@ def Attn_DomainOp : Attn_Op<"domain", [Pure]> {
   let summary = "The numbers from `start` up to `stop`, one by one or cut into ranges";
   let description = [{
     With `open`, the size in the type is a placeholder for the schedule's. With
-    `aligned`, the cuts fall on multiples of the size.
+    `aligned`, the cuts fall on multiples of the size. The schedule must pick a size that
+    `divides` that number.
+
+    The other flags are facts that the compiler has found. A domain is `observed` if the program's
+    results depend on where it is cut. It is `divisible` if only the ends of its ranges are read, so
+    that a gradient may cut them further. Its ranges are `disjoint` if they differ between the
+    iterations around it.
 
     ```mlir
     %keys = attn.domain %zero to %n reversed open block : <!attn.range<128, cols>>
     ```
   }];
   let arguments = (ins I64:$start, I64:$stop, UnitAttr:$reversed, UnitAttr:$aligned,
-                       OptionalAttr<Attn_OpenSize>:$open);
+                       OptionalAttr<Attn_OpenSize>:$open, OptionalAttr<I64Attr>:$divides,
+                       UnitAttr:$observed, UnitAttr:$divisible, UnitAttr:$disjoint);
+  let builders = [OpBuilder<(ins "Type":$type, "Value":$start, "Value":$stop, "bool":$reversed,
+                                 "bool":$aligned, "OpenSizeAttr":$open), [{
+    build($_builder, $_state, type, start, stop, reversed, aligned, open, nullptr);
+  }]>];
   let results = (outs Attn_Domain:$result);
   let assemblyFormat = [{
     $start `to` $stop oilist(`reversed` $reversed | `aligned` $aligned | `open` $open)
@@ -51,7 +62,8 @@ def Attn_ForOp : Attn_Op<"for", [RecursiveMemoryEffects, SingleBlock, AttrSizedO
   let summary = "Iterations over domains in order, the last one fastest";
   let description = [{
     The body takes an item of each domain, then the carried values. `split` lets the loop be
-    spread over the GPU, in parts of so many positions, or for 0 of any size.
+    spread over the GPU, in parts of so many positions, or for 0 of any size. A gradient has a
+    loop that `replays` the blocks before the current one, if it has no tape of the carried values.
 
     ```mlir
     %sum = attn.for %keys : !attn.domain<!attn.range<128, cols>> carrying(%none : f32) -> f32 {
@@ -61,7 +73,7 @@ def Attn_ForOp : Attn_Op<"for", [RecursiveMemoryEffects, SingleBlock, AttrSizedO
     ```
   }];
   let arguments = (ins Variadic<Attn_Domain>:$domains, Variadic<AnyType>:$inits,
-                       OptionalAttr<I32Attr>:$split);
+                       OptionalAttr<I32Attr>:$split, UnitAttr:$replays);
   let results = (outs Variadic<AnyType>:$results);
   let regions = (region SizedRegion<1>:$region);
   let assemblyFormat = [{

@@ -9,7 +9,7 @@ def Attn_PlanOp : Attn_Op<"plan", [RecursiveMemoryEffects, SingleBlock]> {
   let summary = "Scalars that steer the kernel, computed once for all its threads";
   let description = [{
     In a sequential program this just runs its body. On the GPU one warp runs
-    it, ahead of the others, and mails them the results.
+    it, ahead of the others, and sends them the results.
 
     ```mlir
     %tile = attn.plan {
@@ -130,7 +130,7 @@ def Attn_FindOwnerOp : Attn_Op<"find_owner", [RecursiveMemoryEffects, SingleBloc
 }
 
 def Attn_WorkersOp : Attn_Op<"workers", [Pure]> {
-  let summary = "The number of thread blocks, which is at most 144";
+  let summary = "The number of thread blocks, which the chip's SMs bound";
   let description = [{
     ```mlir
     %blocks = attn.workers
@@ -158,20 +158,20 @@ def Attn_SplitOp : Attn_Op<"split", [Pure]> {
 def Attn_JoinOp : Attn_Op<"join", [MemoryEffects<[MemRead, MemWrite]>]> {
   let summary = "Hands in one part's results; the last part to do so gets them all, merged";
   let description = [{
-    The `parts` of a loop use the workspace from `slot` on. Only their first `rows`
+    The `parts` of a loop use the workspace from `record` on. Only their first `rows`
     rows count. Each value has a rule: "softmax", "sum", "max", "min", or the
     position of the softmax whose accumulator it is. The order of merging is fixed.
 
     ```mlir
-    %is_last, %all = attn.join %workspace[%slot] part %p of %parts rows %n (%sum) ["sum"]
+    %is_last, %all = attn.join %workspace[%record] part %p of %parts rows %n (%sum) ["sum"]
         : <f32[S, R, 16]>, (tensor<64x8xf32>) -> tensor<64x8xf32>
     ```
   }];
-  let arguments = (ins Attn_View:$workspace, I32:$slot, I32:$part, I32:$parts, I32:$rows,
+  let arguments = (ins Attn_View:$workspace, I32:$record, I32:$part, I32:$parts, I32:$rows,
                        Variadic<AnyTypeOf<[Attn_F32Tile, Attn_Softmax]>>:$values, ArrayAttr:$rules);
   let results = (outs I1:$is_last, Variadic<AnyType>:$merged);
   let assemblyFormat = [{
-    $workspace `[` $slot `]` `part` $part `of` $parts `rows` $rows `(` $values `)` $rules attr-dict
+    $workspace `[` $record `]` `part` $part `of` $parts `rows` $rows `(` $values `)` $rules attr-dict
     `:` type($workspace) `,` `(` type($values) `)` `->` type($merged)
   }];
   let hasVerifier = 1;

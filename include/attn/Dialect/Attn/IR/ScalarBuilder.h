@@ -53,11 +53,10 @@ public:
   Value clamp(Value x, Operand low, Operand high) {
     return min(max(x, low), high);
   }
-  Value both(Value x, Operand y) { return emit<arith::AndIOp>(x, like(x, y)); }
-  Value either(Value x, Operand y) { return emit<arith::OrIOp>(x, like(x, y)); }
-  Value flip(Value x, Operand y = -1) {
-    return emit<arith::XOrIOp>(x, like(x, y));
-  }
+  Value andi(Value x, Operand y) { return emit<arith::AndIOp>(x, like(x, y)); }
+  Value ori(Value x, Operand y) { return emit<arith::OrIOp>(x, like(x, y)); }
+  Value xori(Value x, Operand y) { return emit<arith::XOrIOp>(x, like(x, y)); }
+  Value invert(Value x) { return xori(x, -1); }
   Value shr(Value x, Operand y) { return emit<arith::ShRUIOp>(x, like(x, y)); }
   Value compare(Predicate p, Value x, Operand y) {
     return emit<arith::CmpIOp>(p, x, like(x, y));

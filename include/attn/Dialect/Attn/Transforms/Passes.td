@@ -1,8 +1,8 @@
 //===- Passes.td - Passes on the attn dialect --------------*- tablegen -*-===//
 
-include "mlir/Pass/PassBase.td"
+include "attn/Dialect/Attn/IR/KernelPass.td"
 
-def FindMistakesPass : Pass<"attn-find-mistakes", "::mlir::attn::KernelOp"> {
+def FindMistakesPass : KernelPass<"attn-find-mistakes", "Open"> {
   let summary = "Warns of programs that are right only on small inputs";
   let description = [{
     It looks, in the open form, for accumulators that miss a softmax's rescaling, stores
@@ -24,54 +24,53 @@ def PrepareOperandsPass : Pass<"attn-prepare-operands", "::mlir::ModuleOp"> {
   }];
 }
 
-def SizeTilesPass : Pass<"attn-size-tiles", "::mlir::attn::KernelOp"> {
+def SizeTilesPass : KernelPass<"attn-size-tiles", "Open", "Sized"> {
   let summary = "Closes the open form with the schedule's sizes";
   let description = [{
     Loops become `attn.parallel` and `scf.for` over counts, with arithmetic for their
     ranges. Each op that mixes positions gets a mask for those that do not exist.
-    The later passes start by doing this, and the next two, if it was not done.
   }];
 }
 
-def SplitF32DotsPass : Pass<"attn-split-f32-dots", "::mlir::attn::KernelOp"> {
+def SplitF32DotsPass : KernelPass<"attn-split-f32-dots", "Sized"> {
   let summary = "Turns a dot of f32 tiles into six of bf16 tiles";
 }
 
-def OrderStoresPass : Pass<"attn-order-stores", "::mlir::attn::KernelOp"> {
+def OrderStoresPass : KernelPass<"attn-order-stores", "Sized"> {
   let summary = "Marks the stores that must wait for earlier ones of their iteration";
 }
 
-def RelaxMathPass : Pass<"attn-relax-math", "::mlir::attn::KernelOp"> {
+def RelaxMathPass : KernelPass<"attn-relax-math", "Sized"> {
   let summary = "Lets divisions and roots of whole tiles be approximate";
   let description = [{
     One stays correctly rounded if its result is compared, floored or cast to an integer.
   }];
 }
 
-def OrderWorkPass : Pass<"attn-order-work", "::mlir::attn::KernelOp"> {
+def OrderWorkPass : KernelPass<"attn-order-work", "Sized"> {
   let summary = "Reorders the body of a recurrence that holds too many tiles at once";
 }
 
-def MarkReadOncePass : Pass<"attn-mark-read-once", "::mlir::attn::KernelOp"> {
+def MarkReadOncePass : KernelPass<"attn-mark-read-once", "Sized"> {
   let summary = "Marks the loads whose tiles no other iteration or later kernel reads";
 }
 
-def NumberStreamsPass : Pass<"attn-number-streams", "::mlir::attn::KernelOp"> {
+def NumberStreamsPass : KernelPass<"attn-number-streams", "Sized"> {
   let summary = "Numbers the loads and dots, so that their copies can share buffers";
   let description = [{
-    The passes that copy code start by doing this, if it was not done.
+    It must come before the passes that copy a loop's body.
   }];
 }
 
-def HalveDotsPass : Pass<"attn-halve-dots", "::mlir::attn::KernelOp"> {
+def HalveDotsPass : KernelPass<"attn-halve-dots", "Sized"> {
   let summary = "Cuts a dot of wide loaded tiles in two, if they have single buffers";
 }
 
-def LoadRowsPass : Pass<"attn-load-rows", "::mlir::attn::KernelOp"> {
+def LoadRowsPass : KernelPass<"attn-load-rows", "Sized"> {
   let summary = "Turns a gather of whole rows into a load, which can go through a ring";
 }
 
-def FuseTilesPass : Pass<"attn-fuse-tiles", "::mlir::attn::KernelOp"> {
+def FuseTilesPass : KernelPass<"attn-fuse-tiles", "Sized"> {
   let summary = "Folds scales, masks, casts and sums into the ops that do them for free";
   let description = [{
     A softmax step takes in the scale and mask of its scores and the cast of its
@@ -80,11 +79,11 @@ def FuseTilesPass : Pass<"attn-fuse-tiles", "::mlir::attn::KernelOp"> {
   }];
 }
 
-def SeparateIndicesPass : Pass<"attn-separate-indices", "::mlir::attn::KernelOp"> {
+def SeparateIndicesPass : KernelPass<"attn-separate-indices", "Sized"> {
   let summary = "Makes comparisons of indices have the row on one side and the column on the other";
 }
 
-def SkipBlocksPass : Pass<"attn-skip-blocks", "::mlir::attn::KernelOp"> {
+def SkipBlocksPass : KernelPass<"attn-skip-blocks", "Sized"> {
   let summary = "Derives from a loop's masks which blocks are empty and which are full";
   let description = [{
     Turns an `scf.for` into an `attn.sweep` whose classifier evaluates the masks
@@ -93,7 +92,7 @@ def SkipBlocksPass : Pass<"attn-skip-blocks", "::mlir::attn::KernelOp"> {
   }];
 }
 
-def SplitLoopsPass : Pass<"attn-split-loops", "::mlir::attn::KernelOp"> {
+def SplitLoopsPass : KernelPass<"attn-split-loops", "Sized"> {
   let summary = "Deals the blocks of a loop that allows it to all thread blocks";
   let description = [{
     The blocks of all tiles form one row, of which each thread block takes an
@@ -103,7 +102,7 @@ def SplitLoopsPass : Pass<"attn-split-loops", "::mlir::attn::KernelOp"> {
   }];
 }
 
-def MakePersistentPass : Pass<"attn-make-persistent", "::mlir::attn::KernelOp"> {
+def MakePersistentPass : KernelPass<"attn-make-persistent", "Sized"> {
   let summary = "Turns the parallel loop into a loop that claims one tile after another";
   let description = [{
     Tiles that share leading indices stay together, so that they share the cache.
@@ -112,7 +111,7 @@ def MakePersistentPass : Pass<"attn-make-persistent", "::mlir::attn::KernelOp"> 
   }];
 }
 
-def RotateLoopsPass : Pass<"attn-rotate-loops", "::mlir::attn::KernelOp"> {
+def RotateLoopsPass : KernelPass<"attn-rotate-loops", "Sized"> {
   let summary = "Starts each block's first dots together with the last dots of the block before";
   let description = [{
     The back of a loop is each dot that feeds only a carried accumulator. A step
@@ -121,6 +120,6 @@ def RotateLoopsPass : Pass<"attn-rotate-loops", "::mlir::attn::KernelOp"> {
   }];
 }
 
-def SplitMaskedPass : Pass<"attn-split-masked", "::mlir::attn::KernelOp"> {
+def SplitMaskedPass : KernelPass<"attn-split-masked", "Sized"> {
   let summary = "Expands each sweep into a loop with masks and a loop without";
 }

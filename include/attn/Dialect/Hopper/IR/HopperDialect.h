@@ -7,8 +7,7 @@
 
 namespace mlir::hopper {
 
-constexpr int64_t kSharedBytes = 232448;
-/// Shared memory kept for barriers and the planner's mail.
+/// Shared memory kept for barriers and the planner's messages.
 constexpr int64_t kControlBytes = 1024;
 constexpr int64_t kPanelBytes = 128;
 constexpr int64_t kWarpgroupRows = attn::kConsumerRows;
@@ -53,10 +52,6 @@ struct SharedLayout {
   int64_t panels;
 };
 
-/// A step with this attribute ends its loop's body once for each of its common
-/// paths.
-constexpr StringLiteral kForksAttribute = "hopper.forks";
-
 /// How the consumers share a tile, by the encoding in its type.
 struct Holding {
   /// `type` may be a tile, a pending one, a softmax or a scalar.
@@ -64,12 +59,12 @@ struct Holding {
 
   /// Whether each consumer holds all rows.
   bool hasAllRows = false, isByColumns = false;
-  /// The rows that are held at once. A taller tile takes further slots.
+  /// The rows that are held at once. A taller tile takes further slabs.
   int64_t slabRows;
   /// The columns that one consumer holds.
   int64_t cols;
   /// How many rows and columns one thread holds.
-  int64_t rowSlots, colSlots;
+  int64_t ownRows, ownCols;
 };
 
 /// The ring that `slot` comes from, through any loops that carry it. Null if

@@ -10,7 +10,7 @@ def Hopper_RoleKind : I32EnumAttr<"RoleKind", "what a group of warps does", [
     I32EnumAttrCase<"Loader", 1, "loader">,
     I32EnumAttrCase<"Consumer", 2, "consumer">,
     I32EnumAttrCase<"Copier", 3, "copier">,
-    I32EnumAttrCase<"Scribe", 4, "scribe">,
+    I32EnumAttrCase<"ColumnProducer", 4, "column_producer">,
     I32EnumAttrCase<"Gatherer", 5, "gatherer">]> {
   let cppNamespace = "::mlir::hopper";
 }

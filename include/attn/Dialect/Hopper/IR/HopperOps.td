@@ -436,11 +436,11 @@ def Hopper_PublishOp : Hopper_Op<"publish"> {
   let hasVerifier = 1;
 }
 
-def Hopper_InscribeOp : Hopper_ColumnWorkOp<"inscribe"> {
-  let summary = "The scribe's half of `hopper.columns`: computes the vectors and writes them";
+def Hopper_ProduceColumnsOp : Hopper_ColumnWorkOp<"produce_columns"> {
+  let summary = "The column producer's half of `hopper.columns`: computes the vectors and writes them";
   let description = [{
     ```mlir
-    hopper.inscribe %ring : <2, tensor<1x64xi32>> {
+    hopper.produce_columns %ring : <2, tensor<1x64xi32>> {
     ^bb0(%column: i64):
       attn.yield %word : i32
     }
@@ -448,11 +448,11 @@ def Hopper_InscribeOp : Hopper_ColumnWorkOp<"inscribe"> {
   }];
 }
 
-def Hopper_TallyOp : Hopper_Op<"tally"> {
+def Hopper_ReadVoteOp : Hopper_Op<"read_vote"> {
   let summary = "Another role's half of a vote: waits for its result";
   let description = [{
     ```mlir
-    %matters = hopper.tally %ring : <2, tensor<1x32xi32>>
+    %matters = hopper.read_vote %ring : <2, tensor<1x32xi32>>
     ```
   }];
   let arguments = (ins Hopper_Ring:$ring);
@@ -501,11 +501,11 @@ def Hopper_PiecesOp : Hopper_Op<"pieces", [RecursiveMemoryEffects, SingleBlock]>
   let hasVerifier = 1;
 }
 
-def Hopper_RenewOp : Hopper_Op<"renew", [AllTypesMatch<["source", "result"]>]> {
+def Hopper_CopyRegistersOp : Hopper_Op<"copy_registers", [AllTypesMatch<["source", "result"]>]> {
   let summary = "Copies a tile into other registers, in a way that ptxas cannot undo";
   let description = [{
     ```mlir
-    %fresh = hopper.renew %weights : tensor<64x64xf16>
+    %fresh = hopper.copy_registers %weights : tensor<64x64xf16>
     ```
   }];
   let arguments = (ins Attn_NarrowTile:$source);
@@ -525,14 +525,14 @@ def Hopper_ConsumeOp : Hopper_Op<"consume", [Hopper_GivesSlot]> {
   let assemblyFormat = "$ring attr-dict `:` type($ring)";
 }
 
-def Hopper_AnticipateOp : Hopper_Op<"anticipate"> {
+def Hopper_ExpectFetchOp : Hopper_Op<"expect_fetch"> {
   let summary = "Tells the planner that a fetch will happen here";
   let description = [{
     A claim waits until the ring's loader is at most `lead` fetches behind. Work
     that is claimed too early cannot go to whichever block is free first.
 
     ```mlir
-    hopper.anticipate %ring lead 1 : <2, tensor<64x64xf16>>
+    hopper.expect_fetch %ring lead 1 : <2, tensor<64x64xf16>>
     ```
   }];
   let arguments = (ins Hopper_Ring:$ring, I32Attr:$lead);
@@ -540,7 +540,7 @@ def Hopper_AnticipateOp : Hopper_Op<"anticipate"> {
 }
 
 def Hopper_SendOp : Hopper_Op<"send"> {
-  let summary = "Mails the results of a plan to every other role";
+  let summary = "Sends the results of a plan to every other role";
   let description = [{
     ```mlir
     hopper.send %more, %tile

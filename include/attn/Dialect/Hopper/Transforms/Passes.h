@@ -3,8 +3,8 @@
 #ifndef ATTN_DIALECT_HOPPER_TRANSFORMS_PASSES_H
 #define ATTN_DIALECT_HOPPER_TRANSFORMS_PASSES_H
 
+#include "attn/Dialect/Attn/IR/KernelPass.h"
 #include "attn/Dialect/Hopper/IR/HopperDialect.h"
-#include "mlir/Pass/Pass.h"
 
 namespace mlir::hopper {
 

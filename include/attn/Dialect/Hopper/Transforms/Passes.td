@@ -1,8 +1,8 @@
 //===- Passes.td - Passes on the hopper dialect ------------*- tablegen -*-===//
 
-include "mlir/Pass/PassBase.td"
+include "attn/Dialect/Attn/IR/KernelPass.td"
 
-def GatherProductsPass : Pass<"hopper-gather-products", "::mlir::attn::KernelOp"> {
+def GatherProductsPass : KernelPass<"hopper-gather-products", "Async"> {
   let summary = "Gives the products that are only added to memory to a further warpgroup";
   let description = [{
     With the schedule's `gatherer` and two consumers, it marks each dot whose left operand is
@@ -10,41 +10,41 @@ def GatherProductsPass : Pass<"hopper-gather-products", "::mlir::attn::KernelOp"
   }];
 }
 
-def ShareColumnsPass : Pass<"hopper-share-columns", "::mlir::attn::KernelOp"> {
+def ShareColumnsPass : KernelPass<"hopper-share-columns", "Async"> {
   let summary = "Has a helper warp compute, once a block, what depends on the column alone";
   let description = [{
-    Beside dots, a row that is loaded or is dear to compute goes through a ring of vectors.
+    Beside dots, a row that is loaded or is expensive to compute goes through a ring of vectors.
     Otherwise each thread would load or compute a quarter of it.
   }];
 }
 
-def ShareDiagonalsPass : Pass<"hopper-share-diagonals", "::mlir::attn::KernelOp"> {
+def ShareDiagonalsPass : KernelPass<"hopper-share-diagonals", "Roles"> {
   let summary = "Has each warp compute once what depends only on the distance of row and column";
   let description = [{
     The same goes for their sum, and for a mask of the column alone. It follows the split into roles.
   }];
 }
 
-def RollMasksPass : Pass<"hopper-roll-masks", "::mlir::attn::KernelOp"> {
+def RollMasksPass : KernelPass<"hopper-roll-masks", "Roles"> {
   let summary = "Computes in a loop the masks that take work for each element";
   let description = [{
     It follows `hopper-share-diagonals`.
   }];
 }
 
-def SizeRingsPass : Pass<"hopper-size-rings", "::mlir::attn::KernelOp"> {
+def SizeRingsPass : KernelPass<"hopper-size-rings", "Async"> {
   let summary = "Deepens each ring that has fewer buffers than the program holds at once";
 }
 
-def ShareBuffersPass : Pass<"hopper-share-buffers", "::mlir::attn::KernelOp"> {
+def ShareBuffersPass : KernelPass<"hopper-share-buffers", "Async"> {
   let summary = "Lets staged tiles that are never held together share a ring, if shared memory is short";
 }
 
-def ScheduleAsyncPass : Pass<"hopper-schedule-async", "::mlir::attn::KernelOp"> {
+def ScheduleAsyncPass : KernelPass<"hopper-schedule-async", "Async"> {
   let summary = "Delays each await, so that dots run while other work goes on";
 }
 
-def VerifyOwnershipPass : Pass<"hopper-verify-ownership", "::mlir::attn::KernelOp"> {
+def VerifyOwnershipPass : KernelPass<"hopper-verify-ownership", "Async"> {
   let summary = "Proves that the program can be split into roles without a deadlock or a race";
   let description = [{
     On every path, each slot is released once and each dot is awaited once; a
@@ -55,7 +55,7 @@ def VerifyOwnershipPass : Pass<"hopper-verify-ownership", "::mlir::attn::KernelO
   }];
 }
 
-def SplitColumnsPass : Pass<"hopper-split-columns", "::mlir::attn::KernelOp"> {
+def SplitColumnsPass : KernelPass<"hopper-split-columns", "Async"> {
   let summary = "Deals the columns of short dots to the consumers, in place of their rows";
   let description = [{
     A dot of at most 64 rows would leave all consumers but one with padding. If its
@@ -63,13 +63,13 @@ def SplitColumnsPass : Pass<"hopper-split-columns", "::mlir::attn::KernelOp"> {
   }];
 }
 
-def CheckResourcesPass : Pass<"hopper-check-resources", "::mlir::attn::KernelOp"> {
+def CheckResourcesPass : KernelPass<"hopper-check-resources", "Async"> {
   let summary = "Refuses a schedule whose tiles overflow shared memory or registers";
   let options = [Option<"allowSpills", "allow-spills", "bool", "false",
                         "Accept tiles that overflow the registers">];
 }
 
-def SteerPtxasPass : Pass<"hopper-steer-ptxas", "::mlir::attn::KernelOp"> {
+def SteerPtxasPass : KernelPass<"hopper-steer-ptxas", "Roles"> {
   let summary = "Shapes the consumers' loops for the machine code that ptxas makes of them";
   let description = [{
     It forks a loop's end after a softmax step, takes maxima under a dot in flight, folds
@@ -78,7 +78,7 @@ def SteerPtxasPass : Pass<"hopper-steer-ptxas", "::mlir::attn::KernelOp"> {
   }];
 }
 
-def SplitRolesPass : Pass<"hopper-split-roles", "::mlir::attn::KernelOp"> {
+def SplitRolesPass : KernelPass<"hopper-split-roles", "Async", "Roles"> {
   let dependentDialects = ["::mlir::hopper::HopperDialect"];
   let summary = "Splits the program among a planner, helpers and consumers";
   let description = [{

@@ -19,7 +19,7 @@ int getHelperRegisters(attn::KernelOp kernel);
 constexpr int kGathererRegisters = 64;
 
 /// Marks a loop whose tiles leave no registers for work that LLVM would move.
-constexpr StringLiteral kCrowdedAttribute = "hopper.crowded";
+constexpr StringLiteral kHighPressureAttribute = "hopper.high_pressure";
 
 /// The buffers whose barriers `kControlBytes` has room for.
 constexpr int64_t kControlledBuffers = 27;

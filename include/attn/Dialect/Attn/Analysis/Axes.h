@@ -1,0 +1,50 @@
+//===- Axes.h - From the name of an axis to its range -----------*- C++ -*-===//
+
+#ifndef ATTN_DIALECT_ATTN_ANALYSIS_AXES_H
+#define ATTN_DIALECT_ATTN_ANALYSIS_AXES_H
+
+#include "attn/Dialect/Attn/IR/AttnDialect.h"
+
+namespace mlir::attn {
+
+/// The name of a range, or null.
+inline StringAttr getAxis(Value item) {
+  auto range = dyn_cast<RangeType>(item.getType());
+  return range ? range.getAxis() : nullptr;
+}
+
+/// The nearest range of that name at `op`, in the open form. Null if there is
+/// none.
+inline Value findRange(Operation *op, StringAttr axis) {
+  auto isNamed = [&](Value value) {
+    auto range = dyn_cast<RangeType>(value.getType());
+    return range && range.getAxis() == axis;
+  };
+  for (; !isa<KernelOp>(op); op = op->getParentOp()) {
+    for (Operation *before = op; (before = before->getPrevNode());)
+      if (isa<SpanOp>(before) && isNamed(before->getResult(0)))
+        return before->getResult(0);
+    for (Value item : op->getBlock()->getArguments())
+      if (isNamed(item))
+        return item;
+  }
+  return {};
+}
+
+/// The domain that a loop's item comes from. Null for any other value.
+inline DomainOp getDomain(Value item) {
+  auto argument = dyn_cast<BlockArgument>(item);
+  Operation *loop = argument ? argument.getOwner()->getParentOp() : nullptr;
+  return isa_and_nonnull<ForOp, ForallOp>(loop)
+             ? loop->getOperand(argument.getArgNumber())
+                   .getDefiningOp<DomainOp>()
+             : DomainOp();
+}
+
+bool hasAxis(Type type, StringAttr axis);
+/// Gives the ranges of this name a size that the schedule cannot change.
+void pinAxis(KernelOp kernel, StringAttr axis, int64_t size);
+
+} // namespace mlir::attn
+
+#endif // ATTN_DIALECT_ATTN_ANALYSIS_AXES_H

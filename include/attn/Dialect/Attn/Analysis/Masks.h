@@ -1,0 +1,41 @@
+//===- Masks.h - What counts as a mask --------------------------*- C++ -*-===//
+
+#ifndef ATTN_DIALECT_ATTN_ANALYSIS_MASKS_H
+#define ATTN_DIALECT_ATTN_ANALYSIS_MASKS_H
+
+#include "attn/Dialect/Attn/IR/Flow.h"
+
+namespace mlir::attn {
+
+/// Whether a tile of truth values chooses between floats.
+inline bool isMasking(arith::SelectOp select) {
+  return isTile(select.getCondition().getType()) &&
+         isa<FloatType>(getElementTypeOrSelf(select.getType()));
+}
+
+/// Whether its first choice is the fill: the only constant, or of two the one
+/// that is -inf, or else 0.
+inline bool hidesWhereTrue(arith::SelectOp select) {
+  auto rank = [](Value choice) {
+    std::optional<double> fill = getConstantNumber(choice);
+    return fill == -INFINITY ? 3 : fill == 0 ? 2 : fill ? 1 : 0;
+  };
+  return rank(select.getTrueValue()) > rank(select.getFalseValue());
+}
+
+/// Whether `op` is a branch that depends on a tile of its own block.
+inline bool isVoted(Operation *op) {
+  auto isOutside = [&](Value value) {
+    return value.getParentBlock() != op->getBlock() ||
+           isa<BlockArgument>(value);
+  };
+  return isa<scf::IfOp>(op) &&
+         llvm::any_of(
+             getSources(op->getOperand(0), isOutside), [&](Value source) {
+               return !isOutside(source) && source.getDefiningOp<AnyOp>();
+             });
+}
+
+} // namespace mlir::attn
+
+#endif // ATTN_DIALECT_ATTN_ANALYSIS_MASKS_H

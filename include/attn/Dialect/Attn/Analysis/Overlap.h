@@ -1,0 +1,31 @@
+//===- Overlap.h - Whether two accesses can touch one element ---*- C++ -*-===//
+
+#ifndef ATTN_DIALECT_ATTN_ANALYSIS_OVERLAP_H
+#define ATTN_DIALECT_ATTN_ANALYSIS_OVERLAP_H
+
+#include "attn/Dialect/Attn/IR/AttnDialect.h"
+
+namespace mlir::attn {
+
+/// The indices of the loops around `op`, outermost first: of the parallel ones,
+/// or of the others.
+SmallVector<Value> getLoopIndices(Operation *op, bool parallel);
+
+/// Whether `index` selects different positions for each value of a loop's
+/// `item`, while the loops outside that one stand still.
+bool separates(Value index, Value item);
+
+/// Whether two stores to one view, or two runs of one store, may touch the same
+/// element while only `varying` loop indices differ.
+bool mayOverlap(StoreOp first, StoreOp second, ValueRange varying);
+
+/// The same, within one parallel iteration, and only where `first` can run
+/// before `second`.
+bool mayOverwrite(StoreOp first, StoreOp second);
+
+/// Whether an open loop surely has at most one value of `item`.
+bool runsOnce(Value item);
+
+} // namespace mlir::attn
+
+#endif // ATTN_DIALECT_ATTN_ANALYSIS_OVERLAP_H

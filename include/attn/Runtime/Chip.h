@@ -1,0 +1,59 @@
+//===- Chip.h - The GPUs that attn knows ------------------------*- C++ -*-===//
+//
+// The compiler and the runtime read a GPU's limits from this table alone.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef ATTN_RUNTIME_CHIP_H
+#define ATTN_RUNTIME_CHIP_H
+
+#include <cstdint>
+#include <string_view>
+
+namespace attnrt {
+
+struct Chip {
+  /// As ptxas takes it.
+  const char *name;
+  /// The cards that have it, for messages.
+  const char *cards;
+  /// Its compute capability.
+  int major, minor;
+  /// The SMs of the largest such card.
+  int64_t maxSms;
+  /// The shared memory of an SM, and what the system keeps of that for each
+  /// thread block.
+  int64_t smSharedBytes, reservedSharedBytes;
+  /// The 32-bit registers of an SM, and the most that one thread can have.
+  int smRegisters, threadRegisters;
+
+  /// The shared memory that each of so many thread blocks on an SM can have.
+  constexpr int64_t getSharedBytes(int residents = 1) const {
+    return smSharedBytes / residents - reservedSharedBytes;
+  }
+};
+
+/// The first one is the default.
+inline constexpr Chip kChips[] = {
+    {.name = "sm_90a",
+     .cards = "a Hopper GPU (9.0), such as an H100 or H200",
+     .major = 9,
+     .minor = 0,
+     .maxSms = 144,
+     .smSharedBytes = 228 << 10,
+     .reservedSharedBytes = 1 << 10,
+     .smRegisters = 64 << 10,
+     .threadRegisters = 255},
+};
+
+/// Null if there is none of that name.
+inline const Chip *findChip(std::string_view name) {
+  for (const Chip &chip : kChips)
+    if (name == chip.name)
+      return &chip;
+  return nullptr;
+}
+
+} // namespace attnrt
+
+#endif // ATTN_RUNTIME_CHIP_H

@@ -1,0 +1,359 @@
+//===- ThreadBuilder.cpp - Single NVVM and PTX instructions ---------------===//
+//
+// Inline PTX is kept for what NVVM lacks: predicates, which keep a basic block
+// whole, a wait loop that does not sleep, and wgmma from registers.
+//
+//===----------------------------------------------------------------------===//
+
+#include "ThreadBuilder.h"
+
+#include "mlir/IR/Matchers.h"
+
+using namespace mlir;
+using namespace mlir::hopper;
+
+Value ThreadBuilder::intrinsic(StringRef name, Type result,
+                               ValueRange operands) {
+  return LLVM::CallIntrinsicOp::create(*this, result, getStringAttr(name),
+                                       operands)
+      .getResult(0);
+}
+
+Values ThreadBuilder::inlinePtx(const Twine &text, const Twine &constraints,
+                                TypeRange results, ValueRange operands,
+                                bool hasEffects) {
+  SmallVector<Type> types(results);
+  if (types.size() > 1)
+    types = {LLVM::LLVMStructType::getLiteral(getContext(), types)};
+  auto op = LLVM::InlineAsmOp::create(
+      *this, TypeRange(types), operands, text.str(), constraints.str(),
+      hasEffects, false, LLVM::TailCallKind::None, nullptr, nullptr);
+  if (results.size() <= 1)
+    return op->getResults();
+  return llvm::map_to_vector<6>(
+      llvm::seq<int64_t>(static_cast<int64_t>(results.size())),
+      [&](int64_t i) -> Value {
+        return LLVM::ExtractValueOp::create(*this, op.getRes(), i);
+      });
+}
+
+Values ThreadBuilder::choose(Value condition, function_ref<Values()> then,
+                             function_ref<Values()> otherwise) {
+  // The result types are known only once a branch is built.
+  auto draft = scf::IfOp::create(*this, TypeRange(), condition, false, false);
+  for (auto [region, build] :
+       llvm::zip(draft->getRegions(), std::array{then, otherwise})) {
+    createBlock(&region);
+    scf::YieldOp::create(*this, build());
+  }
+  setInsertionPointAfter(draft);
+  auto branch = scf::IfOp::create(*this, draft.thenYield().getOperandTypes(),
+                                  condition, false, false);
+  for (auto [from, to] : llvm::zip(draft->getRegions(), branch->getRegions()))
+    to.takeBody(from);
+  draft.erase();
+  return branch.getResults();
+}
+
+Value ThreadBuilder::pin(Value value) {
+  return inlinePtx("", value.getType().isF32() ? "=f,0" : "=r,0",
+                   value.getType(), value)[0];
+}
+
+Value ThreadBuilder::combine(attn::Combiner combiner, Value x, Value y) {
+  switch (combiner) {
+  case attn::Combiner::Sum:
+    return fadd(x, y);
+  case attn::Combiner::Product:
+    return fmul(x, y);
+  case attn::Combiner::Max:
+    return emit<arith::MaximumFOp>(x, y);
+  case attn::Combiner::Min:
+    return emit<arith::MinimumFOp>(x, y);
+  }
+  llvm_unreachable("unknown combiner");
+}
+
+Value ThreadBuilder::combineQuad(attn::Combiner combiner, Value value) {
+  value = combine(combiner, value, shuffleXor(value, 1));
+  return combine(combiner, value, shuffleXor(value, 2));
+}
+
+/// Divides the sizes. A negative quotient is the complement of one whose
+/// dividend is smaller by 1.
+Value ThreadBuilder::divideDown(bool isRemainder, Value x, Value y,
+                                bool isNarrow, bool isFrequent) {
+  APInt constant;
+  bool isConstant = matchPattern(y, m_ConstantInt(&constant));
+  if (isConstant && constant.isStrictlyPositive() && constant.isPowerOf2())
+    return isRemainder ? andi(x, sub(y, 1))
+                       : emit<arith::ShRSIOp>(x, i64(constant.logBase2()));
+  Type type = isNarrow ? getI32Type() : getI64Type();
+  auto toType = [&](Value value) { return isNarrow ? narrow(value) : value; };
+  auto getSize = [&](Value value) {
+    return select(lt(value, 0), sub(i64(0), value), value);
+  };
+  auto multiplyHigh = [&](Value u, Value v) {
+    return arith::MulUIExtendedOp::create(*this, u, v).getHigh();
+  };
+  Value divisor, inverse;
+  {
+    // All who divide by it share this.
+    InsertionGuard guard(*this);
+    if (isFrequent && !isConstant)
+      setInsertionPointAfterValue(y);
+    divisor =
+        toType(emit<arith::MinUIOp>(select(eq(y, 0), i64(-1), getSize(y)),
+                                    i64(isNarrow ? int64_t{UINT32_MAX} : -1)));
+    if (isFrequent && !isConstant)
+      inverse = udiv(integer(type, -1), divisor);
+  }
+  Value isNegative = ori(andi(gt(y, 0), lt(x, 0)), andi(lt(y, 0), gt(x, 0)));
+  Value size = sub(toType(getSize(x)), emit<arith::ExtUIOp>(type, isNegative));
+  Value quotient = inverse ? multiplyHigh(size, inverse) : udiv(size, divisor);
+  // That product may be too small by 1.
+  if (inverse)
+    quotient = select(below(sub(size, mul(quotient, divisor)), divisor),
+                      quotient, add(quotient, 1));
+  quotient = xori(isNarrow ? widen(quotient) : quotient,
+                  emit<arith::ExtSIOp>(getI64Type(), isNegative));
+  return isRemainder ? select(eq(y, 0), y, sub(x, mul(quotient, y))) : quotient;
+}
+
+Value ThreadBuilder::permuteBytes(Value low, Value high, int64_t selector) {
+  return intrinsic("llvm.nvvm.prmt", getI32Type(), {low, high, i32(selector)});
+}
+
+/// A byte becomes the last bits of a float, from which the rest is subtracted.
+Value ThreadBuilder::widenIntegers(bool isSigned, Type to, Value packed,
+                                   int64_t which) {
+  Value bytes = isSigned ? xori(packed, 0x80808080) : packed;
+  if (to.isF16()) {
+    auto pair = VectorType::get(2, to);
+    return bitcast(getI32Type(),
+                   LLVM::FSubOp::create(
+                       *this,
+                       bitcast(pair, permuteBytes(bytes, i32(0x64),
+                                                  0x4140 + which * 0x0202)),
+                       bitcast(pair, i32(isSigned ? 0x64806480 : 0x64006400))));
+  }
+  auto widen = [&](int64_t byte) {
+    Value real =
+        bitcast(getF32Type(), permuteBytes(bytes, i32(0x4B00), 0x5440 + byte));
+    return bitcast(getI32Type(),
+                   fsub(real, f32(0x1p23F + (isSigned ? 128 : 0))));
+  };
+  return permuteBytes(widen(2 * which), widen(2 * which + 1), 0x7632);
+}
+
+Value ThreadBuilder::pack(Type element, ValueRange reals) {
+  if (llvm::all_of(
+          reals, [](Value real) { return attn::getConstantNumber(real) == 0; }))
+    return i32(0);
+  std::string name = attn::getFloatName(element).str();
+  if (!attn::isEightBit(element))
+    return bitcast(getI32Type(), intrinsic("llvm.nvvm.ff2" + name + "x2.rn",
+                                           VectorType::get(2, element),
+                                           {reals[1], reals[0]}));
+  Value pairs = poison(VectorType::get(2, getI16Type()));
+  for (int i : {0, 1})
+    pairs = LLVM::InsertElementOp::create(
+        *this, pairs,
+        intrinsic("llvm.nvvm.ff.to." + name + "x2.rn", getI16Type(),
+                  {reals[2 * i + 1], reals[2 * i]}),
+        i32(i));
+  return bitcast(getI32Type(), pairs);
+}
+
+Value ThreadBuilder::widenPair(Type from, Type to, Value packed,
+                               int64_t which) {
+  if (from.isInteger())
+    return widenIntegers(from.isSignedInteger(), to, packed, which);
+  Value pair = LLVM::ExtractElementOp::create(
+      *this, bitcast(VectorType::get(2, getI16Type()), packed), i32(which));
+  Value halves = bitcast(
+      getI32Type(),
+      intrinsic(
+          ("llvm.nvvm." + attn::getFloatName(from) + "x2.to.f16x2.rn").str(),
+          VectorType::get(2, getF16Type()), pair));
+  return to.isF16() ? halves
+                    : pack(to, {unpack(getF16Type(), halves, 0),
+                                unpack(getF16Type(), halves, 1)});
+}
+
+Value ThreadBuilder::unpack(Type element, Value packed, int64_t which) {
+  if (attn::isEightBit(element))
+    return unpack(getF16Type(),
+                  widenPair(element, getF16Type(), packed, which / 2),
+                  which % 2);
+  if (element.isBF16())
+    return bitcast(getF32Type(),
+                   which ? andi(packed, 0xFFFF0000) : mul(packed, 0x10000));
+  Value half = LLVM::ExtractElementOp::create(
+      *this, bitcast(VectorType::get(2, element), packed), i32(which));
+  return emit<arith::ExtFOp>(getF32Type(), half);
+}
+
+Value ThreadBuilder::shuffle(Value value, Value fromLane) {
+  Type type = value.getType();
+  if (type.isInteger(64)) {
+    Value low = widen(shuffle(narrow(value), fromLane));
+    return ori(
+        mul(widen(shuffle(narrow(shr(value, 32)), fromLane)), int64_t{1} << 32),
+        low);
+  }
+  if (type.isInteger(1))
+    return ne(shuffle(emit<arith::ExtUIOp>(getI32Type(), value), fromLane), 0);
+  return NVVM::ShflOp::create(*this, type, i32(-1), value, fromLane, i32(31),
+                              NVVM::ShflKind::idx, nullptr);
+}
+
+Value ThreadBuilder::shuffleXor(Value value, int mask) {
+  return NVVM::ShflOp::create(*this, value.getType(), i32(-1), value, i32(mask),
+                              i32(31), NVVM::ShflKind::bfly, nullptr);
+}
+
+Value ThreadBuilder::any(Value condition) {
+  return NVVM::VoteSyncOp::create(*this, getI1Type(), i32(-1), condition,
+                                  NVVM::VoteSyncKind::any);
+}
+
+Value ThreadBuilder::ballot(Value condition) {
+  return NVVM::VoteSyncOp::create(*this, getI32Type(), i32(-1), condition,
+                                  NVVM::VoteSyncKind::ballot);
+}
+
+void ThreadBuilder::syncThreads(Value barrier, int64_t threads) {
+  LLVM::CallIntrinsicOp::create(
+      *this, getStringAttr("llvm.nvvm.barrier.cta.sync.aligned.count"),
+      ValueRange{barrier, i32(threads)});
+}
+
+void ThreadBuilder::fenceAsyncProxy() {
+  NVVM::FenceProxyOp::create(
+      *this, NVVM::ProxyKind::async_shared,
+      NVVM::SharedSpaceAttr::get(getContext(), NVVM::SharedSpace::shared_cta));
+}
+
+Value ThreadBuilder::sharedPointer(Value offset) {
+  return LLVM::GEPOp::create(*this, shared.getType(), getI8Type(), shared,
+                             offset);
+}
+
+Value ThreadBuilder::sharedAddress(Value offset) {
+  return add(LLVM::PtrToIntOp::create(*this, getI32Type(), shared), offset);
+}
+
+Value ThreadBuilder::loadShared(Type type, Value offset, bool isVolatile) {
+  return LLVM::LoadOp::create(*this, type, sharedPointer(offset), 0,
+                              isVolatile);
+}
+
+void ThreadBuilder::storeShared(Value value, Value offset, bool isVolatile) {
+  LLVM::StoreOp::create(*this, value, sharedPointer(offset), 0, isVolatile);
+}
+
+Value ThreadBuilder::loadGlobal(Value address, unsigned bytes,
+                                Value condition) {
+  bool isWide = bytes == 8;
+  return inlinePtx(
+      "mov.b" + Twine(isWide ? 64 : 32) + " $0, 0; @$2 ld.global.nc.u" +
+          Twine(8 * bytes) + " $0, [$1];",
+      isWide ? "=&l,l,b" : "=&r,l,b", isWide ? getI64Type() : getI32Type(),
+      {address, condition}, false)[0];
+}
+
+void ThreadBuilder::storeGlobal(Value bits, Value address, unsigned bytes,
+                                Value condition) {
+  inlinePtx("@$2 st.global.u" + Twine(8 * bytes) + " [$0], $1;",
+            bytes == 8 ? "l,l,b" : "l,r,b", {}, {address, bits, condition});
+}
+
+void ThreadBuilder::addGlobal(Value real, Value address, Value condition) {
+  inlinePtx("@$2 red.relaxed.gpu.global.add.f32 [$0], $1;", "l,f,b", {},
+            {address, real, condition});
+}
+
+Values ThreadBuilder::loadGlobalFloats(Value address, Value condition) {
+  return inlinePtx("mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, "
+                   "0; @$5 ld.global.cg.v4.f32 {$0, $1, $2, $3}, [$4];",
+                   "=&f,=&f,=&f,=&f,l,b", SmallVector<Type>(4, getF32Type()),
+                   {address, condition});
+}
+
+void ThreadBuilder::storeGlobalFloats(ValueRange floats, Value address,
+                                      Value condition) {
+  inlinePtx("@$5 st.global.v4.f32 [$4], {$0, $1, $2, $3};", "f,f,f,f,l,b", {},
+            attn::join(floats, address, condition));
+}
+
+Values ThreadBuilder::loadSharedWords(Value offset) {
+  return inlinePtx("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];",
+                   "=r,=r,=r,=r,r,~{memory}",
+                   SmallVector<Type>(4, getI32Type()), sharedAddress(offset));
+}
+
+void ThreadBuilder::storeSharedWords(ValueRange words, Value offset) {
+  inlinePtx("st.shared.v4.b32 [$4], {$0, $1, $2, $3};", "r,r,r,r,r,~{memory}",
+            {}, attn::join(words, sharedAddress(offset)));
+}
+
+void ThreadBuilder::storeSharedPair(Value first, Value second, Value offset) {
+  inlinePtx("st.shared.v2.f32 [$2], {$0, $1};", "f,f,r,~{memory}", {},
+            {first, second, sharedAddress(offset)});
+}
+
+Values ThreadBuilder::loadMatricesTransposed(Value offset) {
+  Type four = LLVM::LLVMStructType::getLiteral(
+      getContext(), SmallVector<Type>(4, getI32Type()));
+  Value matrices = NVVM::LdMatrixOp::create(
+      *this, four, sharedPointer(offset), 4, NVVM::MMALayout::col,
+      NVVM::LdStMatrixShapeAttr::get(getContext(), 8, 8),
+      NVVM::LdStMatrixEltType::B16);
+  return llvm::map_to_vector<6>(llvm::seq<int64_t>(4), [&](int64_t i) -> Value {
+    return LLVM::ExtractValueOp::create(*this, matrices, i);
+  });
+}
+
+void ThreadBuilder::storeMatrices(ValueRange matrices, Value offset) {
+  NVVM::StMatrixOp::create(*this, sharedPointer(offset), matrices,
+                           NVVM::MMALayout::row,
+                           NVVM::LdStMatrixShapeAttr::get(getContext(), 8, 8),
+                           NVVM::LdStMatrixEltType::B16);
+}
+
+Value ThreadBuilder::increment(Value counter) {
+  Values old = when(eq(lane, 0), i32(0), [&]() -> Values {
+    return {LLVM::AtomicRMWOp::create(*this, LLVM::AtomicBinOp::add, counter,
+                                      i32(1), LLVM::AtomicOrdering::monotonic)};
+  });
+  return shuffle(old[0], i32(0));
+}
+
+void ThreadBuilder::initBarrier(Value offset, int64_t arrivals) {
+  NVVM::MBarrierInitOp::create(*this, sharedPointer(offset), i32(arrivals),
+                               Value());
+}
+
+void ThreadBuilder::waitBarrier(Value offset, Value phase) {
+  inlinePtx(
+      "{ .reg .pred done; retry: mbarrier.try_wait.parity.shared::cta.b64 "
+      "done, [$0], $1; @!done bra retry; }",
+      "r,r,~{memory}", {}, {sharedAddress(offset), phase});
+}
+
+void ThreadBuilder::arrive(Value offset, bool meets) {
+  inlinePtx("@$1 mbarrier.arrive.shared::cta.b64 _, [$0];", "r,b,~{memory}", {},
+            {sharedAddress(offset), eq(lane, 0)});
+  if (meets)
+    syncWarp();
+}
+
+Value ThreadBuilder::createVariable() {
+  InsertionGuard guard(*this);
+  setInsertionPointToStart(entry);
+  Value variable = LLVM::AllocaOp::create(
+      *this, LLVM::LLVMPointerType::get(getContext()), getI32Type(), i32(1));
+  set(variable, i32(0));
+  return variable;
+}

@@ -1,0 +1,132 @@
+//===- ThreadBuilder.h - Builds the code of one GPU thread ------*- C++ -*-===//
+
+#ifndef ATTN_LIB_CONVERSION_HOPPERTONVVM_BUILDERS_THREADBUILDER_H
+#define ATTN_LIB_CONVERSION_HOPPERTONVVM_BUILDERS_THREADBUILDER_H
+
+#include "attn/Dialect/Attn/IR/ScalarBuilder.h"
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+
+namespace mlir::hopper {
+
+using attn::Values;
+
+/// Single instructions.
+class ThreadBuilder : public attn::ScalarBuilder {
+public:
+  using ScalarBuilder::ScalarBuilder;
+
+  Value intrinsic(StringRef name, Type result, ValueRange operands);
+  Values inlinePtx(const Twine &text, const Twine &constraints,
+                   TypeRange results, ValueRange operands,
+                   bool hasEffects = true);
+  /// The same value, which LLVM cannot compute or use on the other side of this
+  /// point.
+  Value pin(Value value);
+  Value unlikely(Value condition) {
+    return attn::getConstantNumber(condition)
+               ? condition
+               : LLVM::ExpectOp::create(*this, condition, i1(false));
+  }
+  /// What `then` returns if `condition` holds, and what `otherwise` returns if
+  /// not.
+  Values choose(Value condition, function_ref<Values()> then,
+                function_ref<Values()> otherwise);
+  Value poison(Type type) { return LLVM::PoisonOp::create(*this, type); }
+  Value bitcast(Type type, Value value) {
+    return emit<LLVM::BitcastOp>(type, value);
+  }
+  Value fma(Value x, Value y, Value z) {
+    return LLVM::FMAOp::create(*this, x, y, z);
+  }
+  Value fabs(Value x) { return LLVM::FAbsOp::create(*this, x); }
+  Value exp2(Value x) {
+    return intrinsic("llvm.nvvm.ex2.approx.ftz.f32", getF32Type(), x);
+  }
+  Value log2(Value x) {
+    return intrinsic("llvm.nvvm.lg2.approx.f", getF32Type(), x);
+  }
+  Value reciprocal(Value x) {
+    return intrinsic("llvm.nvvm.rcp.approx.ftz.f", getF32Type(), x);
+  }
+  Value combine(attn::Combiner combiner, Value x, Value y);
+  /// Combines the values of four neighbouring lanes.
+  Value combineQuad(attn::Combiner combiner, Value value);
+  /// `attn.div` or `attn.mod`. A narrow `x` is below 2^32 - 1 in size. A
+  /// frequent division multiplies by an inverse, which is found where `y` is.
+  Value divideDown(bool isRemainder, Value x, Value y, bool isNarrow = false,
+                   bool isFrequent = false);
+  /// Each digit of `selector` picks one of eight bytes.
+  Value permuteBytes(Value low, Value high, int64_t selector);
+  /// Rounds two or four f32s into one register, and gives one of them back.
+  Value pack(Type element, ValueRange reals);
+  Value unpack(Type element, Value packed, int64_t which);
+  /// Two of a register's four 8-bit numbers, as 16-bit floats.
+  Value widenPair(Type from, Type to, Value packed, int64_t which);
+  Value widenIntegers(bool isSigned, Type to, Value packed, int64_t which);
+
+  Value shuffle(Value value, Value fromLane);
+  Value shuffleXor(Value value, int mask);
+  Value any(Value condition);
+  Value ballot(Value condition);
+  Value elect() {
+    return NVVM::ElectSyncOp::create(*this, getI1Type(), Value());
+  }
+  void syncWarp() { NVVM::SyncWarpOp::create(*this, i32(-1)); }
+  void syncThreads(Value barrier, int64_t threads);
+  /// Orders this thread's accesses to shared memory before later ones by TMA
+  /// and wgmma.
+  void fenceAsyncProxy();
+  /// These order its accesses to global memory, as other SMs see them. Only a
+  /// release waits for memory.
+  void fenceRelease() { inlinePtx("fence.release.gpu;", "~{memory}", {}, {}); }
+  void fenceAcquire() { inlinePtx("fence.acquire.gpu;", "~{memory}", {}, {}); }
+
+  Value sharedPointer(Value offset);
+  Value sharedAddress(Value offset);
+  Value loadShared(Type type, Value offset, bool isVolatile = false);
+  void storeShared(Value value, Value offset, bool isVolatile = false);
+  /// These move the bits of 1, 2, 4 or 8 bytes, in an i32 or i64, if
+  /// `condition` holds.
+  Value loadGlobal(Value address, unsigned bytes, Value condition);
+  void storeGlobal(Value bits, Value address, unsigned bytes, Value condition);
+
+  void addGlobal(Value real, Value address, Value condition);
+  /// These move four words. The global ones see what other SMs have written.
+  Values loadGlobalFloats(Value address, Value condition);
+  void storeGlobalFloats(ValueRange floats, Value address, Value condition);
+  Values loadSharedWords(Value offset);
+  void storeSharedWords(ValueRange words, Value offset);
+  void storeSharedPair(Value first, Value second, Value offset);
+  /// Four 8 x 8 matrices of 16-bit words. Each lane gives one row's offset.
+  Values loadMatricesTransposed(Value offset);
+  void storeMatrices(ValueRange matrices, Value offset);
+  /// Adds one to a counter in global memory, and gives every lane its old
+  /// value.
+  Value increment(Value counter);
+
+  void initBarrier(Value offset, int64_t arrivals);
+  void waitBarrier(Value offset, Value phase);
+  /// One arrival for the whole warp. Unless the lanes then meet, one that ends
+  /// a loop's body makes ptxas take the loop to diverge. But it moves no work
+  /// across a meeting.
+  void arrive(Value offset, bool meets = true);
+
+  /// A variable that starts at zero. LLVM promotes it to a register.
+  Value createVariable();
+  Value get(Value variable) {
+    return LLVM::LoadOp::create(*this, getI32Type(), variable);
+  }
+  void set(Value variable, Value value) {
+    LLVM::StoreOp::create(*this, value, variable);
+  }
+
+  Value lane;
+  /// This thread's warp within its role.
+  Value warp;
+  Value shared;
+  Block *entry = nullptr;
+};
+
+} // namespace mlir::hopper
+
+#endif // ATTN_LIB_CONVERSION_HOPPERTONVVM_BUILDERS_THREADBUILDER_H

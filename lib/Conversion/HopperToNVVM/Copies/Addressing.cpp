@@ -1,0 +1,120 @@
+//===- Addressing.cpp - From indices to addresses in global memory --------===//
+
+#include "Addressing.h"
+
+using namespace mlir;
+using namespace mlir::hopper;
+
+using attn::getCols;
+using Predicate = arith::CmpIPredicate;
+
+Fragment Addressing::getExists(attn::RangeOp range, const Fragment &positions) {
+  Fragment exists =
+      b.compareIndices(Predicate::slt, positions, get(range.getStop()));
+  return range.getStart()
+             ? b.intersect(exists, b.compareIndices(Predicate::sge, positions,
+                                                    get(range.getStart())))
+             : exists;
+}
+
+/// Where a tile starts, axis by axis, in 64 bits.
+Values Addressing::getCoordinates(ValueRange indices) {
+  return llvm::map_to_vector<6>(indices, [&](Value index) {
+    auto range = index.getDefiningOp<attn::RangeOp>();
+    return getScalar(range ? range.getFirst() : index);
+  });
+}
+
+Value Addressing::isAlignedTo(Value view, int64_t bytes) {
+  const View &tensor = abi.getView(view);
+  Value bits = tensor.address;
+  for (auto [stride, extent] :
+       llvm::zip(ArrayRef(tensor.strides).drop_back(), tensor.extents))
+    bits = b.ori(bits, b.select(b.gt(extent, 1), stride, 0));
+  return b.eq(b.andi(b.narrow(bits), bytes - 1), 0);
+}
+
+Access Addressing::locate(Value view, ArrayRef<Fragment> indices) {
+  const View &tensor = abi.getView(view);
+  Access access{Fragment::ofScalar(tensor.address),
+                Fragment::ofScalar(b.i1(true))};
+  for (auto [index, stride, extent] :
+       llvm::zip(indices, tensor.strides, tensor.extents)) {
+    access.addresses = b.addIndices(
+        access.addresses, b.multiplyIndices(index, Fragment::ofScalar(stride)));
+    if (index.form == Fragment::Affine)
+      access.isValid = b.intersect(
+          access.isValid, b.compareIndices(Predicate::sge, index,
+                                           Fragment::ofScalar(b.i64(0))));
+    Predicate inside =
+        index.form == Fragment::Affine ? Predicate::slt : Predicate::ult;
+    access.isValid = b.intersect(
+        access.isValid,
+        b.compareIndices(inside, index, Fragment::ofScalar(extent)));
+  }
+  return access;
+}
+
+/// Replaces a row of the table by the page of `position`, or by -1 if there is
+/// none, and the position by its row in that page.
+void Addressing::followPageTable(attn::PagedOp paging, Fragment &page,
+                                 Fragment &position) {
+  auto divide = [&](bool isRemainder) {
+    return b.map(b.getI64Type(), position, [&](ValueRange v) {
+      return b.divideDown(isRemainder, v[0],
+                          b.i64(static_cast<int64_t>(paging.getPageSize())));
+    });
+  };
+  Access entry = locate(paging.getTable(), {page, divide(false)});
+  page = b.map(
+      b.getI64Type(),
+      {entry.isValid, loadElements(paging.getTable(), entry, b.getI64Type())},
+      [&](ValueRange v) { return b.select(v[0], v[1], -1); });
+  position = divide(true);
+}
+
+Access Addressing::locate(Value view, ValueRange indices, Type type) {
+  SmallVector<unsigned, 2> axes = attn::getRangeAxes(indices);
+  SmallVector<Fragment, 4> positions;
+  Fragment exists = Fragment::ofScalar(b.i1(true));
+  for (auto [axis, index] : llvm::enumerate(indices)) {
+    auto range = index.getDefiningOp<attn::RangeOp>();
+    bool alongCols = axes.size() == 2 ? axis == axes[1] : getCols(type) > 1;
+    positions.push_back(
+        range ? b.iota(getScalar(range.getFirst()), type, alongCols)
+              : get(index));
+    if (range)
+      exists = b.intersect(exists, getExists(range, positions.back()));
+  }
+  if (auto paging = view.getDefiningOp<attn::PagedOp>())
+    followPageTable(paging, positions.front(), positions.end()[-2]);
+  Access access = locate(view, positions);
+  access.isValid = b.intersect(access.isValid, exists);
+  return access;
+}
+
+Fragment Addressing::loadElements(Value view, const Access &access,
+                                  Type result) {
+  auto type = cast<attn::ViewType>(view.getType());
+  Type stored = type.getElementType();
+  return b.map(getElementTypeOrSelf(result), {access.addresses, access.isValid},
+               [&](ValueRange v) {
+                 Value bits = b.loadGlobal(v[0], type.getElementBytes(), v[1]);
+                 if (isa<FloatType>(stored))
+                   return stored.isF32() ? b.bitcast(stored, bits)
+                                         : b.unpack(stored, bits, 0);
+                 if (stored.isInteger(1))
+                   return b.ne(bits, 0);
+                 Type element = getElementTypeOrSelf(result);
+                 if (stored.isInteger(8))
+                   bits = b.emit<arith::TruncIOp>(b.getI8Type(), bits);
+                 if (isa<FloatType>(element))
+                   return stored.isSignedInteger()
+                              ? b.emit<arith::SIToFPOp>(b.getF32Type(), bits)
+                              : b.emit<arith::UIToFPOp>(b.getF32Type(), bits);
+                 return bits.getType() == element ? bits
+                        : stored.isSignedInteger()
+                            ? b.emit<arith::ExtSIOp>(element, bits)
+                            : b.emit<arith::ExtUIOp>(element, bits);
+               });
+}

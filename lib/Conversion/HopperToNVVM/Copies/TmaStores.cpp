@@ -1,0 +1,219 @@
+//===- TmaStores.cpp - Copies from shared to global memory ----------------===//
+//
+// Each warp stages its own 16 rows and starts its own copies, so warps need not
+// meet. Where TMA would write more than the tile's range and the view allow,
+// the threads copy the staged elements instead.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Addressing.h"
+
+using namespace mlir;
+using namespace mlir::hopper;
+
+namespace {
+/// Some columns of a warp's 16 rows, which pass through its part of the staging
+/// buffer together.
+struct Chunk {
+  Value staging;
+  /// Where it goes in the view.
+  Values coordinates;
+  /// Where it starts in this consumer's share of the tile.
+  int64_t firstCol, cols;
+};
+} // namespace
+
+constexpr int64_t kStagedPanelBytes = kWarpRows * kPanelBytes;
+
+namespace {
+struct TmaStoresLowering : Addressing {
+  void stagePacked(const Fragment &tile, const Chunk &chunk);
+  void stageFloats(const Fragment &tile, const Chunk &chunk);
+  void copyAtOnce(StoreOp op, const Chunk &chunk);
+  void copyByElement(StoreOp op, const Chunk &chunk);
+  std::pair<Value, Value> classifyRows(StoreOp op, ValueRange coordinates);
+  void lower(StoreOp op);
+  void lower(DrainOp);
+};
+} // namespace
+
+/// A quad's four registers become 16 bytes, which interleaves 8-bit columns.
+void TmaStoresLowering::stagePacked(const Fragment &tile, const Chunk &chunk) {
+  int64_t packing = getPacking(tile.element);
+  for (int64_t col = 0; col < chunk.cols; col += 8 * packing) {
+    Values matrices;
+    for (int64_t i = 0, word = (chunk.firstCol + col) / (4 * packing); i < 4;
+         ++i)
+      matrices.push_back(word + i / 2 < b.holding.ownCols / packing
+                             ? b.registerAt(tile, i % 2, word + i / 2)
+                             : b.i32(0));
+    int64_t bytes = col * 4 / packing;
+    Value colBytes = b.add(b.andi(b.lane, 16), bytes % kPanelBytes);
+    Value to = b.add(shared.getSwizzledOffset(0, b.urem(b.lane, 16), colBytes),
+                     bytes / kPanelBytes * kStagedPanelBytes);
+    b.storeMatrices(matrices, b.add(chunk.staging, to));
+  }
+}
+
+/// The swizzle would give two neighbouring rows the same banks. So odd rows
+/// write the halves of a panel in the other order.
+void TmaStoresLowering::stageFloats(const Fragment &tile, const Chunk &chunk) {
+  Value oddCols = b.mul(b.andi(b.lane, 4), 4), isOdd = b.ne(oddCols, 0);
+  Value own =
+      b.add(chunk.staging,
+            shared.getSwizzledOffset(0, b.udiv(b.lane, 4),
+                                     b.mul(b.add(b.getCol(0), oddCols), 4)));
+  for (int64_t col = 0; col < chunk.cols; col += 8)
+    for (int64_t row : {0, 1}) {
+      int64_t ownCol = (chunk.firstCol + col) / 4;
+      auto at = [&](int64_t i) {
+        return i < b.holding.ownCols ? b.at(tile, row, i) : b.f32(0);
+      };
+      auto pick = [&](int64_t i) { return b.select(isOdd, at(i ^ 4), at(i)); };
+      b.storeSharedPair(
+          pick(ownCol), pick(ownCol + 1),
+          b.add(b.xori(own, col % 32 * 4),
+                col / 32 * kStagedPanelBytes + row * 8 * kPanelBytes));
+    }
+}
+
+void TmaStoresLowering::copyAtOnce(StoreOp op, const Chunk &chunk) {
+  int64_t panelCols = SharedLayout(op.getTile().getType()).panelCols;
+  Value map =
+      abi.getTensorMap(op.getView(), op.getIndices(), kWarpRows, op.getAdds());
+  for (int64_t col = 0; col < chunk.cols; col += panelCols) {
+    Values to = llvm::map_to_vector<6>(llvm::reverse(chunk.coordinates),
+                                       [&](Value c) { return b.narrow(c); });
+    to.front() = b.add(to.front(), col);
+    Value from = b.sharedPointer(
+        b.add(chunk.staging, col / panelCols * kStagedPanelBytes));
+    if (op.getAdds())
+      NVVM::CpAsyncBulkTensorReduceOp::create(
+          b, map, from, NVVM::TMAReduxKind::ADD, NVVM::TMAStoreMode::TILE, to,
+          Value());
+    else
+      NVVM::CpAsyncBulkTensorSharedCTAToGlobalOp::create(
+          b, map, from, to, Value(), NVVM::TMAStoreMode::TILE, Value());
+  }
+  NVVM::CpAsyncBulkCommitGroupOp::create(b);
+}
+
+/// For a chunk of which only some elements may be written.
+void TmaStoresLowering::copyByElement(StoreOp op, const Chunk &chunk) {
+  unsigned rowAxis = attn::getRangeAxes(op.getIndices())[0];
+  int64_t bytes = op.getView().getType().getElementBytes();
+  b.repeat(
+      b.i32(0), b.i32(kWarpRows * chunk.cols / 32), {},
+      [&](Value step, ValueRange) {
+        Value row = b.urem(step, kWarpRows),
+              col = b.add(b.mul(b.udiv(step, kWarpRows), 32), b.lane);
+        Values position = chunk.coordinates;
+        position[rowAxis] = b.add(position[rowAxis], b.widen(row));
+        position.back() = b.add(position.back(), b.widen(col));
+        auto indices = llvm::map_to_vector<4>(position, Fragment::ofScalar);
+        Access access = locate(op.getView(), indices);
+        Fragment exists =
+            getExists(op.getIndices()[rowAxis].getDefiningOp<attn::RangeOp>(),
+                      indices[rowAxis]);
+        Value from = b.add(chunk.staging,
+                           shared.getSwizzledOffset(kStagedPanelBytes, row,
+                                                    b.mul(col, bytes)));
+        Value to = access.addresses.values[0],
+              isValid = b.andi(access.isValid.values[0], exists.values[0]);
+        if (op.getAdds())
+          b.addGlobal(b.loadShared(b.getF32Type(), from), to, isValid);
+        else
+          b.storeGlobal(b.emit<arith::ExtUIOp>(
+                            b.getI32Type(),
+                            b.loadShared(b.getIntegerType(8 * bytes), from)),
+                        to, bytes, isValid);
+        return Values();
+      });
+  b.syncWarp();
+}
+
+/// Whether TMA can write this warp's rows, and whether otherwise some of them
+/// may exist.
+std::pair<Value, Value>
+TmaStoresLowering::classifyRows(StoreOp op, ValueRange coordinates) {
+  unsigned rowAxis = attn::getRangeAxes(op.getIndices())[0];
+  auto rows = op.getIndices()[rowAxis].getDefiningOp<attn::RangeOp>();
+  Value firstRow = coordinates[rowAxis], endRow = b.add(firstRow, kWarpRows);
+  Value start = rows.getStart() ? getScalar(rows.getStart()) : firstRow,
+        stop = getScalar(rows.getStop());
+  Value isSome = b.andi(b.gt(endRow, start), b.lt(firstRow, stop));
+
+  // TMA clips at the tensor's end by itself, but cannot store to negative
+  // coordinates.
+  Value isWhole = b.ge(firstRow, start);
+  bool hasFixedCols =
+      op.getView().getType().getStaticExtent(coordinates.size() - 1) &&
+      attn::getConstantNumber(
+          op.getIndices().back().getDefiningOp<attn::RangeOp>().getFirst()) >=
+          0;
+  if (!stopsAtExtent(op.getView(), op.getIndices(), rowAxis))
+    isWhole = b.andi(isWhole, b.le(endRow, stop));
+  else if (hasFixedCols && attn::isMultipleOf(rows.getFirst(), kWarpRows) &&
+           (!rows.getStart() || attn::isMultipleOf(rows.getStart(), kWarpRows)))
+    // A warp's rows are then all stored by TMA, or none at all.
+    isSome = b.i1(false);
+  for (auto [coordinate, extent] :
+       llvm::zip(coordinates, abi.getView(op.getView()).extents))
+    isWhole = b.andi(isWhole, b.below(coordinate, extent));
+
+  Value isOwn = b.isFirstHolder();
+  if (rows.getSize() < b.holding.slabRows)
+    isOwn = b.andi(isOwn, b.below(b.getRowWarp(), rows.getSize() / kWarpRows));
+  return {b.andi(isWhole, isOwn), b.andi(isSome, isOwn)};
+}
+
+void TmaStoresLowering::lower(StoreOp op) {
+  SharedLayout layout(op.getTile().getType());
+  int64_t panels = SharedLayout(op.getRing().getType().getTile()).panels;
+  Fragment tile = get(op.getTile());
+  Value staging = b.add(b.mul(b.warp, panels * kStagedPanelBytes),
+                        shared.getRing(op.getRing()).data);
+  Values coordinates = getCoordinates(op.getIndices());
+  Value &firstRow = coordinates[attn::getRangeAxes(op.getIndices())[0]];
+  firstRow = b.add(firstRow, b.widen(b.mul(b.getRowWarp(), kWarpRows)));
+  coordinates.back() = b.add(coordinates.back(), b.widen(b.getFirstCol()));
+  auto [isWhole, isSome] = classifyRows(op, coordinates);
+  Value extent = abi.getView(op.getView()).extents.back();
+  Value endsWithPiece =
+      b.eq(b.andi(extent, kPieceBytes / layout.elementBytes - 1), 0);
+
+  int64_t cols = llvm::divideCeilSigned(b.holding.cols, layout.panelCols) *
+                 layout.panelCols,
+          most = panels * layout.panelCols;
+  for (int64_t firstCol = 0; firstCol < cols; firstCol += most) {
+    Chunk chunk{staging, coordinates, firstCol,
+                std::min(cols - firstCol, most)};
+    chunk.coordinates.back() = b.add(coordinates.back(), firstCol);
+    NVVM::CpAsyncBulkWaitGroupOp::create(b, 0, b.getUnitAttr());
+    b.syncWarp();
+    op.getAdds() ? stageFloats(tile, chunk) : stagePacked(tile, chunk);
+    b.fenceAsyncProxy();
+    b.syncWarp();
+
+    Value fits =
+        b.andi(isWhole,
+               b.ori(b.le(b.add(chunk.coordinates.back(), chunk.cols), extent),
+                     endsWithPiece));
+    b.when(b.andi(fits, b.elect()), [&] { copyAtOnce(op, chunk); });
+    b.when(b.unlikely(b.andi(b.invert(fits), isSome)),
+           [&] { copyByElement(op, chunk); });
+  }
+  // If the branches above lead straight into a loop's next round, ptxas takes
+  // that whole loop to be divergent.
+  b.syncWarp();
+}
+
+void TmaStoresLowering::lower(DrainOp) {
+  NVVM::CpAsyncBulkWaitGroupOp::create(b, 0, UnitAttr());
+  NVVM::FenceProxyOp::create(b, NVVM::ProxyKind::async_global, nullptr);
+  meetConsumers(b);
+}
+
+bool hopper::lowerTmaStores(const Lowering &lowering, Operation *op) {
+  return lowerAs<TmaStoresLowering, StoreOp, DrainOp>(lowering, op);
+}

@@ -1,0 +1,162 @@
+//===- Columns.cpp - Reductions, scans, and moving columns ----------------===//
+//
+// A row lies in the four lanes of a quad, so all of these need only shuffles.
+//
+//===----------------------------------------------------------------------===//
+
+#include "../Lowering.h"
+
+using namespace mlir;
+using namespace mlir::hopper;
+using attn::getCols;
+
+namespace {
+struct ColumnsLowering : Lowering {
+  Value reduceRow(attn::Combiner combiner, const Fragment &tile, int64_t row,
+                  int64_t cols);
+  void lower(attn::ReduceOp op);
+  void lower(attn::ScanOp op);
+  Value getShifted(const Fragment &tile, int64_t row, int64_t col,
+                   int64_t shift);
+  void lower(attn::SliceOp op);
+  void lower(attn::ConcatOp op);
+  void lower(attn::PermuteOp op);
+};
+} // namespace
+
+Value ColumnsLowering::reduceRow(attn::Combiner combiner, const Fragment &tile,
+                                 int64_t row, int64_t cols) {
+  // Two chains hide each other's latency.
+  Value chains[2];
+  for (int64_t col = 0; col < cols; ++col)
+    chains[col % 2] =
+        col < 2 ? b.at(tile, row, col)
+                : b.combine(combiner, chains[col % 2], b.at(tile, row, col));
+  return cols == 1 ? chains[0] : b.combine(combiner, chains[0], chains[1]);
+}
+
+void ColumnsLowering::lower(attn::ReduceOp op) {
+  Type type = op.getSource().getType();
+  Fragment tile = b.fillPadding(get(op.getSource()), type,
+                                b.f32(getIdentity(op.getCombiner())));
+  if (getCols(type) == 1)
+    return set(op, tile);
+  set(op, b.generate(tile.element, tile.rows, 1, [&](int64_t row, int64_t) {
+    return b.combineQuad(op.getCombiner(), reduceRow(op.getCombiner(), tile,
+                                                     row, b.getOwnCols(type)));
+  }));
+}
+
+void ColumnsLowering::lower(attn::ScanOp op) {
+  Fragment tile = b.fillPadding(get(op.getSource()), op.getType(),
+                                b.f32(getIdentity(op.getCombiner())));
+  int64_t cols = b.getOwnCols(op.getType());
+  if (cols == 1)
+    return set(op, tile);
+  auto combine = [&](Value x, Value y) {
+    return b.combine(op.getCombiner(), x, y);
+  };
+  auto isLater = [&](int bit) {
+    return b.eq(b.andi(b.lane, bit), op.getReverse() ? 0 : bit);
+  };
+  Fragment result{.element = tile.element,
+                  .rows = tile.rows,
+                  .cols = cols,
+                  .values = Values(tile.rows * cols)};
+  for (int64_t row = 0; row < tile.rows; ++row) {
+    Value carry = b.f32(getIdentity(op.getCombiner()));
+    for (int64_t i = 0; i < cols; i += 2) {
+      int64_t first = op.getReverse() ? cols - 1 - i : i, second = first ^ 1;
+      Value own = combine(b.at(tile, row, first), b.at(tile, row, second));
+      Value neighbour = b.shuffleXor(own, 1);
+      Value half = combine(own, neighbour);
+      Value otherHalf = b.shuffleXor(half, 2);
+      Value before = b.select(isLater(2), combine(carry, otherHalf), carry);
+      before = b.select(isLater(1), combine(before, neighbour), before);
+      result.values[row * cols + first] =
+          combine(before, b.at(tile, row, first));
+      result.values[row * cols + second] = combine(before, own);
+      carry = combine(carry, combine(half, otherHalf));
+    }
+  }
+  set(op, result);
+}
+
+/// The element `shift` columns to the right of an own column, or any value if
+/// there is none.
+Value ColumnsLowering::getShifted(const Fragment &tile, int64_t row,
+                                  int64_t col, int64_t shift) {
+  if (tile.cols == 1)
+    return b.at(tile, row, 0);
+  int64_t offset = getColumnOffset(col) + shift;
+  int64_t group = llvm::divideFloorSigned(offset, 8),
+          within = llvm::mod(offset, 8);
+  auto inGroup = [&](int64_t g) {
+    return b.at(tile, row,
+                2 * std::clamp<int64_t>(g, 0, tile.cols / 2 - 1) + within % 2);
+  };
+  if (within < 2)
+    return inGroup(group);
+  // The lanes that wrap around the quad serve the next group of 8.
+  Value offered = b.select(b.lt(b.urem(b.lane, 4), within / 2),
+                           inGroup(group + 1), inGroup(group));
+  return b.shuffle(
+      offered, b.ori(b.andi(b.lane, 28), b.urem(b.add(b.lane, within / 2), 4)));
+}
+
+void ColumnsLowering::lower(attn::SliceOp op) {
+  Fragment tile = get(op.getSource());
+  set(op, b.generate(op.getType(), [&](int64_t row, int64_t col) {
+    Value element =
+        getShifted(tile, row, col, static_cast<int64_t>(op.getOffset()));
+    return getCols(op.getType()) == 1 ? b.shuffle(element, b.andi(b.lane, 28))
+                                      : element;
+  }));
+}
+
+void ColumnsLowering::lower(attn::ConcatOp op) {
+  Fragment left = get(op.getLeft()), right = get(op.getRight());
+  int64_t seam = getCols(op.getLeft().getType());
+  set(op, b.generate(op.getType(), [&](int64_t row, int64_t col) {
+    if (col / 2 < seam / 8)
+      return b.at(left, row, col);
+    Value element = getShifted(right, row, col, -seam);
+    return col / 2 * 8 >= seam ? element
+                               : b.select(b.lt(b.getCol(col), seam),
+                                          b.at(left, row, col), element);
+  }));
+}
+
+/// The four lanes of a quad need at most four registers of each other.
+void ColumnsLowering::lower(attn::PermuteOp op) {
+  Fragment tile = get(op.getSource());
+  ArrayRef<int64_t> columns = op.getColumns();
+  Value own = b.urem(b.lane, 4);
+  set(op, b.generate(op.getType(), [&](int64_t row, int64_t col) {
+    // For each own column, the lanes that want it. For each lane, two bits say
+    // from whom.
+    llvm::SmallMapVector<int64_t, int64_t, 4> takers;
+    int64_t givers = 0;
+    for (int64_t lane = 0; lane < 4; ++lane) {
+      int64_t to = columns.size() == 1 ? 0 : getColumnOffset(col) + 2 * lane;
+      if (int64_t from = to < std::ssize(columns) ? columns[to] : -1;
+          from >= 0) {
+        takers[from / 8 * 2 + from % 2] |= 1 << lane;
+        givers |= from % 8 / 2 << 2 * lane;
+      }
+    }
+    Value giver = b.ori(b.andi(b.lane, 28),
+                        b.andi(b.shr(b.i32(givers), b.mul(own, 2)), 3));
+    Value element = arith::ConstantOp::create(
+        b, b.getZeroAttr(b.at(tile, row, 0).getType()));
+    for (auto [ownCol, lanes] : takers)
+      element = b.select(b.ne(b.andi(b.shr(b.i32(lanes), own), 1), 0),
+                         b.shuffle(b.at(tile, row, ownCol), giver), element);
+    return element;
+  }));
+}
+
+bool hopper::lowerColumns(const Lowering &lowering, Operation *op) {
+  return lowerAs<ColumnsLowering, attn::ReduceOp, attn::ScanOp, attn::SliceOp,
+                 attn::ConcatOp, attn::PermuteOp>(lowering, op);
+}

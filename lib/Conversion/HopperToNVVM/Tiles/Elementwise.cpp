@@ -1,0 +1,327 @@
+//===- Elementwise.cpp - Lowers arith and math ops on tiles and scalars ---===//
+
+#include "../Lowering.h"
+
+#include "mlir/IR/Matchers.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+using namespace mlir;
+using namespace mlir::hopper;
+
+bool hopper::isLowerableElementwise(Operation *op) {
+  if (auto constant = dyn_cast<arith::ConstantOp>(op))
+    return attn::getConstantNumber(constant).has_value();
+  if (isa<math::AbsFOp, math::ExpOp, math::Exp2Op, math::LogOp, math::Log2Op,
+          math::TanhOp, math::SqrtOp, math::RsqrtOp, math::FloorOp,
+          math::RoundEvenOp, math::Log1pOp, math::SinOp, math::CosOp,
+          math::ErfOp, math::FmaOp>(op))
+    return true;
+  return isa<arith::ArithDialect>(op->getDialect()) &&
+         op->hasTrait<OpTrait::Elementwise>() && op->getNumResults() == 1 &&
+         (!isa<arith::BitcastOp>(op) ||
+          getElementTypeOrSelf(op->getResult(0)).getIntOrFloatBitWidth() ==
+              32) &&
+         !isa<arith::CeilDivSIOp, arith::CeilDivUIOp, arith::FloorDivSIOp,
+              arith::RemFOp>(op);
+}
+
+namespace {
+struct ElementwiseLowering : Lowering {
+  void lower(arith::ConstantOp op);
+  void lower(arith::SelectOp op);
+  void lower(attn::BroadcastOp op);
+  void lower(attn::SizeOp op);
+  Value divide(arith::DivFOp op, Value x, Value y);
+  Value lowerIn32Bits(Operation *op, ValueRange operands);
+  Value lowerElement(Operation *op, ValueRange operands);
+  std::optional<Fragment> lowerCompactly(Operation *op,
+                                         ArrayRef<Fragment> operands);
+  std::optional<Fragment> lowerAsFma(Operation *op,
+                                     ArrayRef<Fragment> operands);
+  void lowerOther(Operation *op);
+};
+} // namespace
+
+void ElementwiseLowering::lower(arith::ConstantOp op) {
+  Type element = getElementTypeOrSelf(op.getType());
+  APInt integer;
+  Value value = matchPattern(op.getValue(), m_ConstantInt(&integer))
+                    ? b.integer(element, integer.getSExtValue())
+                    : b.f32(static_cast<float>(*attn::getConstantNumber(op)));
+  set(op, b.generate(element, 1, 1, [&](int64_t, int64_t) { return value; }));
+}
+
+void ElementwiseLowering::lower(arith::SelectOp op) {
+  Fragment condition = get(op.getCondition());
+  Fragment x = get(op.getTrueValue());
+  if (condition.rows * condition.cols > 1 ||
+      (!x.isPacked() && x.element.isIntOrFloat()))
+    return lowerOther(op);
+  // One condition picks whole registers, whatever they hold.
+  Values chosen;
+  for (auto [a, c] :
+       llvm::zip(flatten(op.getTrueValue()), flatten(op.getFalseValue())))
+    chosen.push_back(b.select(condition.values[0], a, c));
+  unflatten(op.getResult(), chosen);
+}
+
+/// A row is the same in all consumers, so each takes its share of one that
+/// meets a tile held by columns.
+void ElementwiseLowering::lower(attn::BroadcastOp op) {
+  Fragment source = get(op.getSource());
+  if (!b.holding.isByColumns || source.cols <= b.holding.ownCols)
+    return set(op, source);
+  set(op, b.generate(
+              source.element, 1, b.holding.ownCols, [&](int64_t, int64_t col) {
+                Value element = b.at(source, 0, col);
+                for (int64_t consumer = 1; consumer < b.consumers; ++consumer)
+                  element = b.select(
+                      b.eq(b.getConsumer(), consumer),
+                      b.at(source, 0, consumer * b.holding.ownCols + col),
+                      element);
+                return element;
+              }));
+}
+
+void ElementwiseLowering::lower(attn::SizeOp op) {
+  set(op, abi.sizes[op.getSizeName()]);
+}
+
+bool hopper::isRelaxed(Operation *op) {
+  return arith::bitEnumContainsAll(
+      cast<arith::ArithFastMathInterface>(op).getFastMathFlagsAttr().getValue(),
+      arith::FastMathFlags::afn);
+}
+
+/// Whether all of a row, or all of a column, has one value.
+static bool isShared(const Fragment &x) { return x.rows == 1 || x.cols == 1; }
+
+/// A relaxed quotient is within 2 units in the last place, or 8 for a divisor
+/// beyond 2^126.
+Value ElementwiseLowering::divide(arith::DivFOp op, Value x, Value y) {
+  if (!isRelaxed(op))
+    return b.emit<arith::DivFOp>(x, y);
+  if (std::optional<double> divisor = attn::getConstantNumber(y);
+      divisor && std::isnormal(static_cast<float>(1 / *divisor)))
+    return b.fmul(x, b.f32(static_cast<float>(1 / *divisor)));
+  if (isShared(get(op.getRhs())))
+    return b.fmul(x, b.inlinePtx("rcp.approx.f32 $0, $1;", "=f,f",
+                                 b.getF32Type(), y, /*hasEffects=*/false)[0]);
+  return attn::getConstantNumber(x) == 1
+             ? b.reciprocal(y)
+             : b.intrinsic("llvm.nvvm.div.full", b.getF32Type(), {x, y});
+}
+
+/// Null unless the ranges prove that 32 bits give the same.
+Value ElementwiseLowering::lowerIn32Bits(Operation *op, ValueRange operands) {
+  auto isWide = [](Value value) {
+    return getElementTypeOrSelf(value).isInteger(64);
+  };
+  auto fits = [&](Value value) {
+    return !isWide(value) || lowered.ranges.fitsI32(value);
+  };
+  Value result = op->getResult(0);
+  if (!isWide(op->getOperands().back()) || !fits(result))
+    return {};
+  Values narrowed = operands;
+  auto comparison = dyn_cast<arith::CmpIOp>(op);
+  bool isExact = isa<arith::AddIOp, arith::SubIOp, arith::MulIOp, arith::AndIOp,
+                     arith::OrIOp, arith::XOrIOp, arith::SelectOp>(op) ||
+                 (isa<arith::MinSIOp, arith::MaxSIOp, arith::MinUIOp,
+                      arith::CmpIOp, arith::SIToFPOp>(op) &&
+                  llvm::all_of(op->getOperands(), fits));
+  if (isa<arith::ShRSIOp>(op) && llvm::all_of(op->getOperands(), fits)) {
+    narrowed[1] = b.min(operands[1], 31);
+    isExact = true;
+  }
+  // A bound that many elements share can be clamped.
+  for (unsigned i : {0, 1})
+    if (!isExact && comparison &&
+        comparison.getPredicate() <= arith::CmpIPredicate::sge &&
+        isShared(get(op->getOperand(i))) &&
+        llvm::ConstantRange(APInt(64, INT32_MIN + 1, true),
+                            APInt(64, INT32_MAX))
+            .contains(lowered.ranges.get(op->getOperand(1 - i)))) {
+      narrowed[i] = b.clamp(operands[i], INT32_MIN, INT32_MAX);
+      isExact = true;
+    }
+  if (!isExact)
+    return {};
+  for (Value &operand : narrowed)
+    operand = isWide(operand) ? b.narrow(operand) : operand;
+  Operation *scalar = b.clone(*op);
+  scalar->setOperands(narrowed);
+  scalar->getResult(0).setType(isWide(result) ? b.getI32Type()
+                               : comparison   ? b.getI1Type()
+                                              : Type(b.getF32Type()));
+  return isWide(result)
+             ? b.emit<arith::ExtSIOp>(b.getI64Type(), scalar->getResult(0))
+             : scalar->getResult(0);
+}
+
+Value ElementwiseLowering::lowerElement(Operation *op, ValueRange operands) {
+  Value x = operands[0], result = op->getResult(0);
+  Type element = getElementTypeOrSelf(result);
+  Type type = isa<FloatType>(element) ? b.getF32Type() : element;
+  bool isFrequent =
+      attn::isTile(result.getType()) ||
+      isa<ProduceColumnsOp, DiagonalsOp, attn::FindRunOp>(op->getParentOp());
+  if (Value special = operands.size() == 1 ? applyFunction(b, op, x) : Value())
+    return special;
+  if (Value narrow = isFrequent ? lowerIn32Bits(op, operands) : Value())
+    return narrow;
+  Value general =
+      llvm::TypeSwitch<Operation *, Value>(op)
+          .Case<arith::ExtFOp, arith::TruncFOp>([&](auto) { return x; })
+          .Case<attn::DivOp, attn::ModOp>([&](auto) {
+            bool isNarrow = lowered.ranges.get(op->getOperand(0))
+                                .abs()
+                                .getUnsignedMax()
+                                .ult(UINT32_MAX);
+            return b.divideDown(isa<attn::ModOp>(op), x, operands[1], isNarrow,
+                                isFrequent);
+          })
+          .Case([&](arith::FPToSIOp) {
+            return b.intrinsic("llvm.fptosi.sat", type, x);
+          })
+          .Case([&](arith::DivFOp quotient) {
+            return divide(quotient, x, operands[1]);
+          })
+          .Case([&](math::FmaOp) { return b.fma(x, operands[1], operands[2]); })
+          .Default([&](Operation *) {
+            Operation *scalar = b.clone(*op);
+            scalar->setOperands(operands);
+            scalar->getResult(0).setType(type);
+            return scalar->getResult(0);
+          });
+  bool fits =
+      isFrequent && type.isInteger(64) && lowered.ranges.fitsI32(result);
+  return fits ? b.emit<arith::ExtSIOp>(type, b.narrow(general)) : general;
+}
+
+/// A bitwise function for an op on truth values, or null.
+static std::function<Value(Value, Value)> getLogic(FragmentBuilder &b,
+                                                   Operation *op) {
+  auto comparison = dyn_cast<arith::CmpIOp>(op);
+  auto compares = [&](arith::CmpIPredicate predicate) {
+    return comparison && comparison.getPredicate() == predicate;
+  };
+  if (isa<arith::AndIOp>(op))
+    return [&](Value u, Value v) { return b.andi(u, v); };
+  if (isa<arith::OrIOp>(op))
+    return [&](Value u, Value v) { return b.ori(u, v); };
+  if (isa<arith::XOrIOp>(op) || compares(arith::CmpIPredicate::ne))
+    return [&](Value u, Value v) { return b.xori(u, v); };
+  if (compares(arith::CmpIPredicate::ult))
+    return [&](Value u, Value v) { return b.andi(b.invert(u), v); };
+  return nullptr;
+}
+
+/// Whether a mask that indices make is kept for later. As predicates, it would
+/// overflow their few registers.
+static bool isKeptMask(Value mask) {
+  Operation *op = mask.getDefiningOp();
+  return getElementTypeOrSelf(mask).isInteger(1) && !isa<arith::CmpFOp>(op) &&
+         llvm::any_of(mask.getUsers(), [](Operation *user) {
+           return isa<attn::SoftmaxStepOp, attn::BroadcastOp, VoteOp>(user) ||
+                  (isa<arith::SelectOp>(user) &&
+                   isa<FloatType>(getElementTypeOrSelf(user->getResult(0))));
+         });
+}
+
+/// Keeps indices, masks and narrow floats in their compact forms, where that is
+/// exact.
+std::optional<Fragment>
+ElementwiseLowering::lowerCompactly(Operation *op,
+                                    ArrayRef<Fragment> operands) {
+  const Fragment &x = operands.front(), &y = operands.back();
+  if (isa<arith::SelectOp>(op) && y.isPacked())
+    return b.selectPacked(x, operands[1], y);
+  if (x.element.isInteger(64)) {
+    // Others are better off in 32 bits.
+    bool isLinear = x.isLinear() && y.isLinear();
+    if (isa<arith::AddIOp, arith::SubIOp>(op) && isLinear &&
+        lowered.ranges.neverWraps(op))
+      return b.addIndices(x, y, isa<arith::AddIOp>(op) ? 1 : -1);
+    if (isa<arith::MulIOp>(op) && x.form == Fragment::Affine &&
+        lowered.ranges.neverWraps(op))
+      return b.multiplyIndices(x, y);
+    auto isNarrow = [&](Value side) {
+      return lowered.ranges.fitsI32(side) &&
+             lowered.ranges.get(side).getSignedMin().sgt(INT32_MIN / 2);
+    };
+    if (auto comparison = dyn_cast<arith::CmpIOp>(op);
+        comparison && isLinear && x.step != y.step)
+      return b.compareIndices(comparison.getPredicate(), x, y,
+                              llvm::all_of(op->getOperands(), isNarrow));
+  }
+  if (auto logic = x.element.isInteger(1) ? getLogic(b, op) : nullptr) {
+    bool hasBits = x.form == Fragment::Bits || y.form == Fragment::Bits;
+    return hasBits ? b.combineMasks(b.packMask(x), b.packMask(y), logic)
+                   : b.combineMasks(x, y, logic);
+  }
+  // One conversion for each row, since conversions are slow. With short steps
+  // it is exact below 2^23.
+  if (!isa<arith::SIToFPOp>(op) || x.form != Fragment::Affine ||
+      std::abs(x.step) > 1024)
+    return std::nullopt;
+  return b.generate(
+      getElementTypeOrSelf(op->getResult(0)), x.rows, x.cols,
+      [&](int64_t row, int64_t col) {
+        Value first = b.emit<arith::SIToFPOp>(b.getF32Type(), b.at(x, row, 0));
+        return b.fadd(first,
+                      b.f32(static_cast<float>(x.step * getColumnOffset(col))));
+      });
+}
+
+/// A product that nothing else sees need not be rounded before it is added.
+std::optional<Fragment>
+ElementwiseLowering::lowerAsFma(Operation *op, ArrayRef<Fragment> operands) {
+  if (!isa<arith::AddFOp, arith::SubFOp>(op) || !operands[0].element.isF32() ||
+      !attn::isMatrix(op->getResult(0).getType()))
+    return std::nullopt;
+  for (unsigned i : {0, 1}) {
+    auto product = op->getOperand(i).getDefiningOp<arith::MulFOp>();
+    if (!product || !product->hasOneUse() ||
+        product->hasAttr(attn::kRoundedAttribute) || isShared(operands[i]))
+      continue;
+    auto negatedIf = [&](bool negate, Value x) {
+      return negate && isa<arith::SubFOp>(op) ? b.emit<arith::NegFOp>(x) : x;
+    };
+    return b.map(
+        b.getF32Type(),
+        {get(product.getLhs()), get(product.getRhs()), operands[1 - i]},
+        [&](ValueRange v) {
+          return b.fma(negatedIf(i == 1, v[0]), v[1], negatedIf(i == 0, v[2]));
+        });
+  }
+  return std::nullopt;
+}
+
+void ElementwiseLowering::lowerOther(Operation *op) {
+  Value result = op->getResult(0);
+  auto operands = llvm::map_to_vector<3>(
+      op->getOperands(), [&](Value operand) { return get(operand); });
+  // LLVM would test each bit of a mask before the loop, and keep all results.
+  if (isa<arith::SelectOp>(op) && operands[0].form == Fragment::Bits &&
+      isa<scf::ForOp>(op->getParentOp()) &&
+      op->getOperand(0).getParentBlock() != op->getBlock())
+    for (Value &word : operands[0].values)
+      word = b.pin(word);
+  std::optional<Fragment> special = lowerCompactly(op, operands);
+  if (!special && !(special = lowerAsFma(op, operands)))
+    special =
+        b.map(getElementTypeOrSelf(result), operands,
+              [&](ValueRange values) { return lowerElement(op, values); });
+  set(result, isKeptMask(result) ? b.packMask(*special) : *special);
+}
+
+bool hopper::lowerElementwise(const Lowering &lowering, Operation *op) {
+  if (lowerAs<ElementwiseLowering, arith::ConstantOp, arith::SelectOp,
+              attn::BroadcastOp, attn::SizeOp>(lowering, op))
+    return true;
+  if (!op->hasTrait<OpTrait::Elementwise>())
+    return false;
+  ElementwiseLowering{lowering}.lowerOther(op);
+  return true;
+}

@@ -1,0 +1,263 @@
+//===- Exchanges.cpp - Work across rows, warps and consumers --------------===//
+//
+// Within a warp, the rows of a column lie in every fourth lane, which shuffles
+// reach. Then each warp leaves one vector in shared memory, all meet, and each
+// reads what it needs. Two buffers take turns, so nobody can overwrite one
+// before all have met again.
+//
+//===----------------------------------------------------------------------===//
+
+#include "../Lowering.h"
+
+using namespace mlir;
+using namespace mlir::hopper;
+using attn::getCols;
+using attn::getRows;
+
+namespace {
+struct ExchangesLowering : Lowering {
+  Value takeBuffer(Value ring) {
+    const Channel &channel = shared.getRing(ring);
+    return shared.getBuffer(channel, shared.advance(channel).index);
+  }
+  Value locateColumn(Value col);
+  Value readWord(Value offset) { return b.loadShared(b.getF32Type(), offset); }
+  Values readRow(Value vector);
+  Value getOrIdentity(Value tile, attn::Combiner combiner, int64_t row,
+                      int64_t col);
+  void writeTotals(ReduceDownOp op, Value vector);
+  Values scanWithinWarp(ScanDownOp op, Values &totals);
+  void lower(ToColumnOp op);
+  void lower(ToRowOp op);
+  void lower(ReduceDownOp op);
+  void lower(ScanDownOp op);
+  void lower(MergeSharesOp op);
+};
+} // namespace
+
+/// The offset of a column in a vector, which has the order of Vectors.cpp.
+Value ExchangesLowering::locateColumn(Value col) {
+  return b.mul(b.add(b.add(b.andi(col, ~14), b.mul(b.andi(col, 6), 2)),
+                     b.udiv(b.andi(col, 8), 4)),
+               4);
+}
+
+/// This thread's own columns of a vector.
+Values ExchangesLowering::readRow(Value vector) {
+  Value own = b.add(vector, b.mul(b.getFirstCol(), 4));
+  if (b.holding.ownCols == 1)
+    return {readWord(own)};
+  own = b.add(own, b.mul(b.urem(b.lane, 4), 16));
+  Values row;
+  for (int64_t col = 0; col < b.holding.ownCols; col += 4)
+    for (Value word : b.loadSharedWords(b.add(own, 16 * col)))
+      row.push_back(b.bitcast(b.getF32Type(), word));
+  row.resize(b.holding.ownCols);
+  return row;
+}
+
+Value ExchangesLowering::getOrIdentity(Value tile, attn::Combiner combiner,
+                                       int64_t row, int64_t col) {
+  int64_t rows = getRows(tile.getType());
+  Value element = b.at(lowered.fragments.at(tile), row, col);
+  // Warps that hold only padding write nothing.
+  bool isReal = (row / 2 + 1) * b.holding.slabRows <= rows ||
+                (row < 2 && rows % kWarpRows == 0);
+  return isReal ? element
+                : b.select(b.lt(b.getRow(row), rows), element,
+                           b.f32(getIdentity(combiner)));
+}
+
+/// The lanes of a quad want one element, and each offers the one that it has.
+void ExchangesLowering::lower(ToColumnOp op) {
+  Fragment row = get(op.getSource());
+  Value isOdd = b.ne(b.andi(b.lane, 4), 0),
+        giver = b.ori(b.andi(b.lane, 28), b.udiv(b.lane, 8));
+  set(op, b.generate(op.getType(), [&](int64_t ownRow, int64_t) {
+    if (row.cols == 1)
+      return b.at(row, 0, 0);
+    auto offer = [&](int64_t parity) {
+      int64_t first =
+          ownRow / 2 * b.holding.slabRows / 4 + ownRow % 2 * 2 + parity;
+      Value own = b.at(row, 0, std::min(first, row.cols - 1));
+      for (int64_t warp = 1;
+           warp < b.holding.slabRows / kWarpRows && first + 4 * warp < row.cols;
+           ++warp)
+        own = b.select(b.eq(b.getRowWarp(), warp),
+                       b.at(row, 0, first + 4 * warp), own);
+      return own;
+    };
+    return b.shuffle(b.select(isOdd, offer(1), offer(0)), giver);
+  }));
+}
+
+void ExchangesLowering::lower(ToRowOp op) {
+  Value buffer = takeBuffer(op.getRing());
+  Type type = op.getSource().getType();
+  b.hold(type);
+  for (int64_t ownRow = 0; ownRow < b.holding.ownRows; ++ownRow)
+    b.when(b.andi(b.lt(b.getRow(ownRow), getExchangeStride(getRows(type))),
+                  b.isFirstHolder()),
+           [&] {
+             b.storeShared(b.at(get(op.getSource()), ownRow, 0),
+                           b.add(buffer, locateColumn(b.getRow(ownRow))));
+           });
+  meetConsumers(b);
+  b.hold(op.getType());
+  set(op, Fragment{.element = b.getF32Type(),
+                   .cols = b.holding.ownCols,
+                   .values = readRow(buffer)});
+}
+
+/// In each round, two lanes swap halves of their columns, if those halve.
+void ExchangesLowering::writeTotals(ReduceDownOp op, Value vector) {
+  attn::Combiner combiner = op.getCombiner();
+  Values totals;
+  for (int64_t col = 0; col < b.holding.ownCols; ++col) {
+    totals.push_back(getOrIdentity(op.getSource(), combiner, 0, col));
+    for (int64_t row = 1; row < b.holding.ownRows; ++row)
+      totals.back() =
+          b.combine(combiner, totals.back(),
+                    getOrIdentity(op.getSource(), combiner, row, col));
+  }
+  // The padding of a vector is read too.
+  if (totals.size() > 1)
+    totals.resize(llvm::alignTo(totals.size(), 4), b.f32(0));
+  Value firstOwnCol = b.i32(0);
+  for (int bit : {16, 8, 4}) {
+    Value isUpper = b.ne(b.andi(b.lane, bit), 0);
+    int64_t half = totals.size() % 2 == 0 ? std::ssize(totals) / 2 : 0;
+    totals.assign(llvm::map_to_vector(
+        llvm::seq(std::ssize(totals) - half), [&](int64_t i) {
+          Value low = totals[i], high = totals[i + half];
+          return b.combine(combiner, b.select(isUpper, high, low),
+                           b.shuffleXor(b.select(isUpper, low, high), bit));
+        }));
+    firstOwnCol = b.add(firstOwnCol, b.select(isUpper, b.i32(half), 0));
+  }
+  Value own = b.add(b.getFirstCol(), b.mul(b.urem(b.lane, 4), 4));
+  Value hasRows =
+      b.lt(b.getRowWarp(), countRowWarps(op, op.getSource().getType()));
+  b.when(b.andi(hasRows, b.isFirstHolder()), [&] {
+    for (auto [i, total] : llvm::enumerate(totals)) {
+      Value ownCol = b.add(firstOwnCol, static_cast<int64_t>(i));
+      Value word =
+          b.add(own, b.add(b.mul(b.udiv(ownCol, 4), 16), b.urem(ownCol, 4)));
+      b.storeShared(total, b.add(vector, b.mul(word, 4)));
+    }
+  });
+}
+
+void ExchangesLowering::lower(ReduceDownOp op) {
+  Type source = op.getSource().getType();
+  Value buffer = takeBuffer(op.getRing());
+  int64_t stride = 4 * getExchangeStride(getCols(source));
+  b.hold(source);
+  writeTotals(op, b.add(buffer, b.mul(b.getRowWarp(), stride)));
+  meetConsumers(b);
+  b.hold(op.getType());
+  Fragment result{.element = b.getF32Type(),
+                  .rows = b.holding.ownRows,
+                  .cols = b.holding.ownCols};
+  for (int64_t warp = 0; warp < countRowWarps(op, source); ++warp) {
+    Value vector = b.add(buffer, warp * stride);
+    Values part = result.rows == 1 ? readRow(vector) : Values();
+    while (std::ssize(part) < result.rows)
+      part.push_back(
+          readWord(b.add(vector, locateColumn(b.min(b.getRow(std::ssize(part)),
+                                                    getCols(source) - 1)))));
+    for (auto [own, total] : llvm::zip(part, result.values))
+      own = b.combine(op.getCombiner(), total, own);
+    result.values = part;
+  }
+  set(op, result);
+}
+
+/// Gives the two own rows one after the other. `totals` gets what the whole
+/// warp adds to each column, which is right in the quad that comes last.
+Values ExchangesLowering::scanWithinWarp(ScanDownOp op, Values &totals) {
+  bool isReverse = op.getReverse();
+  int64_t cols = b.holding.ownCols;
+  Values scanned(2 * cols);
+  Value place = isReverse ? b.xori(b.udiv(b.lane, 4), 7) : b.udiv(b.lane, 4);
+  for (int64_t col = 0; col < cols; ++col) {
+    Value own[2];
+    for (int64_t i : {0, 1}) {
+      own[i] =
+          getOrIdentity(op.getSource(), op.getCombiner(), i ^ isReverse, col);
+      for (int64_t step : {1, 2, 4}) {
+        Value before =
+            b.shuffle(own[i], b.add(b.lane, isReverse ? 4 * step : -4 * step));
+        own[i] = b.select(b.ge(place, step),
+                          b.combine(op.getCombiner(), before, own[i]), own[i]);
+      }
+    }
+    Value firstHalf =
+        b.shuffle(own[0], b.ori(b.urem(b.lane, 4), isReverse ? 0 : 28));
+    scanned[isReverse * cols + col] = own[0];
+    totals.push_back(scanned[!isReverse * cols + col] =
+                         b.combine(op.getCombiner(), firstHalf, own[1]));
+  }
+  return scanned;
+}
+
+void ExchangesLowering::lower(ScanDownOp op) {
+  Values totals, scanned = scanWithinWarp(op, totals);
+  Value buffer = takeBuffer(op.getRing());
+  int64_t stride = 4 * getExchangeStride(getCols(op.getType())),
+          warps = countRowWarps(op, op.getType()), cols = b.holding.ownCols;
+  Value isLastQuad = b.eq(b.udiv(b.lane, 4), op.getReverse() ? 0 : 7);
+  totals.resize(llvm::alignTo(cols, 4), b.f32(0));
+  for (Value &total : totals)
+    total = b.bitcast(b.getI32Type(), total);
+  Value own =
+      b.add(b.add(buffer, b.mul(b.getRowWarp(), stride)),
+            b.mul(b.add(b.getFirstCol(), b.mul(b.urem(b.lane, 4), 4)), 4));
+  b.when(b.andi(b.andi(b.lt(b.getRowWarp(), warps), b.isFirstHolder()),
+                isLastQuad),
+         [&] {
+           for (int64_t col = 0; col < cols; col += 4)
+             b.storeSharedWords(ArrayRef(totals).slice(col, 4),
+                                b.add(own, 16 * col));
+         });
+  meetConsumers(b);
+  Value warp = b.min(b.getRowWarp(), warps - 1);
+  Values before = b.repeat(op.getReverse() ? b.add(warp, 1) : b.i32(0),
+                           op.getReverse() ? b.i32(warps) : warp,
+                           Values(cols, b.f32(getIdentity(op.getCombiner()))),
+                           [&](Value other, ValueRange sums) {
+                             Values next =
+                                 readRow(b.add(buffer, b.mul(other, stride)));
+                             for (auto [word, sum] : llvm::zip(next, sums))
+                               word = b.combine(op.getCombiner(), sum, word);
+                             return next;
+                           });
+  set(op, b.generate(op.getType(), [&](int64_t row, int64_t col) {
+    return b.combine(op.getCombiner(), before[col], scanned[row * cols + col]);
+  }));
+}
+
+void ExchangesLowering::lower(MergeSharesOp op) {
+  Value buffer = takeBuffer(op.getRing());
+  auto locate = [&](Value consumer, int64_t ownRow) {
+    return b.add(buffer, b.mul(b.add(b.mul(consumer, kWarpgroupRows),
+                                     b.urem(b.getRow(ownRow), kWarpgroupRows)),
+                               4));
+  };
+  for (int64_t ownRow : {0, 1})
+    b.storeShared(b.at(get(op.getSource()), ownRow, 0),
+                  locate(b.getConsumer(), ownRow));
+  meetConsumers(b);
+  set(op, b.generate(op.getType(), [&](int64_t ownRow, int64_t) {
+    Value total = readWord(locate(b.i32(0), ownRow));
+    for (int64_t consumer = 1; consumer < b.consumers; ++consumer)
+      total = b.combine(op.getCombiner(), total,
+                        readWord(locate(b.i32(consumer), ownRow)));
+    return total;
+  }));
+}
+
+bool hopper::lowerExchanges(const Lowering &lowering, Operation *op) {
+  return lowerAs<ExchangesLowering, ToColumnOp, ToRowOp, ReduceDownOp,
+                 ScanDownOp, MergeSharesOp>(lowering, op);
+}

@@ -1,0 +1,204 @@
+//===- PrepareOperands.cpp - Converts 8-bit operands in a first kernel ----===//
+//
+//                                  forall %keys, %all {
+//   forall %rows { for %cols {       %t[%all, %keys] = %v[%keys, %all].T
+//     dot %w, %v[%cols, %all]  =>  }
+//   } }                            forall %rows { for %cols {
+//                                    dot %w, %t[%all, %cols].T
+//                                  } }
+//
+// The tensor cores need an 8-bit right operand transposed, or else widened.
+// Copier warps would do either again for each parallel tile, with the shared
+// memory's scarce bandwidth. Here it is done once, for the whole tensor.
+//
+//===----------------------------------------------------------------------===//
+
+#include "FirstKernels.h"
+#include "attn/Dialect/Attn/Analysis/Axes.h"
+#include "attn/Dialect/Attn/IR/ScalarBuilder.h"
+#include "attn/Dialect/Attn/Transforms/Passes.h"
+
+namespace mlir::attn {
+#define GEN_PASS_DEF_PREPAREOPERANDSPASS
+#include "attn/Dialect/Attn/Transforms/Passes.h.inc"
+} // namespace mlir::attn
+
+using namespace mlir;
+using namespace mlir::attn;
+
+/// The first kernel moves square tiles, a few for each claim.
+constexpr int64_t kSide = 128, kTilesInClaim = 4;
+/// What TMA can copy.
+constexpr int64_t kMostAxes = 5, kLongestSide = 256;
+
+namespace {
+/// What a load needs of its tensor.
+struct Conversion {
+  bool operator==(const Conversion &) const = default;
+
+  Value view;
+  unsigned rowAxis;
+  Type element;
+
+  ViewType getType() const { return cast<ViewType>(view.getType()); }
+  bool transposes() const { return isEightBit(element); }
+  /// Puts a list with an entry for each axis in the temporary's order.
+  template <typename List>
+  List arrange(List list) const {
+    if (transposes())
+      std::rotate(list.begin() + rowAxis, list.begin() + rowAxis + 1,
+                  list.end());
+    return list;
+  }
+};
+} // namespace
+
+static int64_t getSize(Value range, const Schedule &schedule) {
+  Side side{cast<RangeType>(range.getType()).getSize(),
+            cast<RangeType>(range.getType()).getAxis()};
+  range.getParentRegion()->getParentOfType<KernelOp>().walk([&](DomainOp op) {
+    if (op.getOpen() && op.getRangeType() &&
+        op.getRangeType().getAxis() == side.axis)
+      side.size = getOpenSize(schedule, *op.getOpen());
+  });
+  return side.size;
+}
+
+/// A transposed temporary is interleaved, so a range cannot be cut short.
+static bool coversAxis(Value range, ViewType view, unsigned axis) {
+  DomainOp domain = getDomain(range);
+  if (!domain || getConstantNumber(domain.getStart()) != 0)
+    return false;
+  if (auto size = domain.getStop().getDefiningOp<SizeOp>())
+    return size.getSizeNameAttr() == view.getExtents()[axis];
+  return view.getStaticExtent(axis) &&
+         getConstantNumber(domain.getStop()) == view.getStaticExtent(axis);
+}
+
+static std::optional<Conversion> findConversion(LoadOp load) {
+  ViewType view = load.getView().getType();
+  ValueRange indices = load.getIndices();
+  SmallVector<unsigned, 2> axes = getRangeAxes(indices);
+  if (!isEightBit(view.getElementType()) || load.getView().getDefiningOp() ||
+      !isMatrix(load.getType()) || axes.size() != 2 ||
+      axes[1] + 1 != view.getRank() || view.getRank() > kMostAxes ||
+      load->use_empty() || !load->getParentOfType<ForOp>())
+    return {};
+  Conversion conversion{load.getView(), axes[0],
+                        getElementTypeOrSelf(load.getType())};
+  if (!conversion.transposes())
+    return conversion;
+  Schedule schedule = Schedule::of(load);
+  int64_t rows = getSize(indices[axes[0]], schedule);
+  bool isRightOperand = llvm::all_of(load->getUses(), [&](OpOperand &use) {
+    return isa<DotOp>(use.getOwner()) && use.getOperandNumber() == 1 &&
+           use.getOwner()->getBlock() == load->getBlock();
+  });
+  if (!isRightOperand || schedule.stages == 0 || rows % 32 != 0 ||
+      std::max(rows, getSize(indices.back(), schedule)) > kLongestSide ||
+      !coversAxis(indices[axes[0]], view, axes[0]))
+    return {};
+  return conversion;
+}
+
+/// Fills the empty kernel `first`, and gives its output.
+static Value convertTensor(KernelOp first, const Conversion &conversion,
+                           StringRef name) {
+  ScalarBuilder b(first.getLoc(), first.getBody()->getTerminator());
+  ViewType type = conversion.getType();
+  Value source = first.addArgument(name, type, /*isOutput=*/false);
+  SmallVector<Attribute> extents(type.getExtents());
+  Values counts = llvm::map_to_vector<6>(extents, [&](Attribute extent) {
+    auto size = dyn_cast<StringAttr>(extent);
+    return size ? SizeOp::create(b, size).getResult()
+                : b.i64(cast<IntegerAttr>(extent).getInt());
+  });
+  Value tiles = b.udiv(b.add(counts[conversion.rowAxis], kSide - 1), kSide);
+  counts[conversion.rowAxis] =
+      b.udiv(b.add(tiles, kTilesInClaim - 1), kTilesInClaim);
+  // Whole tiles, which end in zeros.
+  StringAttr padded = b.getStringAttr("rows of " + first.getSymName());
+  DefineOp::create(b, padded, b.mul(tiles, kSide));
+  extents[conversion.rowAxis] = padded;
+  Value target = first.addArgument(
+      (first.getSymName() +
+       (conversion.transposes() ? kInterleavedSuffix : ".widened"))
+          .str(),
+      ViewType::get(b.getContext(), conversion.element,
+                    conversion.arrange(extents)),
+      /*isOutput=*/true);
+
+  auto makeDomain = [&](Type item, Value start, Value stop) -> Value {
+    return DomainOp::create(b, DomainType::get(b.getContext(), item), start,
+                            stop, false, false, nullptr);
+  };
+  Side cols{kSide, b.getStringAttr("cols")};
+  Values domains;
+  for (Value count : llvm::drop_end(counts))
+    domains.push_back(makeDomain(b.getI64Type(), b.i64(0), count));
+  domains.push_back(makeDomain(RangeType::get(b.getContext(), kSide, cols.axis),
+                               b.i64(0), counts.back()));
+  Values place(createLoopBody(b, ForallOp::create(b, domains))->getArguments());
+  b.setInsertionPoint(YieldOp::create(b));
+  Value &rows = place[conversion.rowAxis], start = b.mul(rows, kTilesInClaim);
+  Value claimed = makeDomain(b.getI64Type(), start,
+                             b.min(b.add(start, kTilesInClaim), tiles));
+  Block *body = createLoopBody(
+      b, ForOp::create(b, TypeRange(), claimed, ValueRange(), nullptr));
+  rows = RangeOp::create(b, RangeType::get(b.getContext(), kSide, nullptr),
+                         b.mul(body->getArgument(0), kSide),
+                         SizeOp::create(b, padded), Value());
+  Value tile = LoadOp::create(
+      b, makeTileType({kSide}, cols, conversion.element), source, place);
+  StoreOp::create(b, conversion.transposes() ? b.emit<TransposeOp>(tile) : tile,
+                  target, conversion.arrange(place), /*adds=*/false);
+  YieldOp::create(b);
+  return target;
+}
+
+static void prepareOperands(KernelOp kernel) {
+  FirstKernels helpers(kernel);
+  SmallVector<Conversion> done;
+  Values temporaries;
+  kernel.walk([&](LoadOp load) {
+    std::optional<Conversion> conversion = findConversion(load);
+    if (!conversion)
+      return;
+    size_t i = llvm::find(done, *conversion) - done.begin();
+    if (i == done.size()) {
+      StringRef name = kernel.getArgumentName(load.getView());
+      KernelOp first = helpers.add(load.getLoc(), ("_prepares_" + name).str(),
+                                   {.stages = 4,
+                                    .storeCols = kSide,
+                                    .rotate = 0,
+                                    .pingPong = 0,
+                                    .guard = 0});
+      Value target = convertTensor(first, *conversion, name);
+      temporaries.push_back(kernel.addArgument(
+          first.getArgumentName(target), target.getType(), /*isOutput=*/false));
+      done.push_back(*conversion);
+    }
+    ScalarBuilder b(load.getLoc(), load);
+    Value tile = LoadOp::create(
+        b,
+        conversion->transposes() ? getTransposedType(load.getType())
+                                 : load.getType(),
+        temporaries[i], conversion->arrange(Values(load.getIndices())));
+    load.replaceAllUsesWith(conversion->transposes() ? b.emit<TransposeOp>(tile)
+                                                     : tile);
+    load.erase();
+  });
+}
+
+namespace {
+struct PrepareOperands : attn::impl::PrepareOperandsPassBase<PrepareOperands> {
+  void runOnOperation() override {
+    for (KernelOp kernel : FirstKernels::listCandidates(getOperation())) {
+      if (failed(kernel.expectStage(KernelStage::Open, getArgument())))
+        return signalPassFailure();
+      if (Schedule::of(kernel).prepare)
+        prepareOperands(kernel);
+    }
+  }
+};
+} // namespace

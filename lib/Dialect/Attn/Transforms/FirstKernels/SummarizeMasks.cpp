@@ -1,0 +1,449 @@
+//===- SummarizeMasks.cpp - Sums up masks in a first kernel ---------------===//
+//
+//                                  forall %b, %rows { for %cols {
+//   forall %b, %h, %rows {           %cells[%b, ...] = any(%m) + all(%m)
+//     for %cols {             =>   } }
+//       select %m, %s, -inf        forall %b, %h, %rows { for %cols {
+//   } }                              select (summary %m, %cells[%b]), %s, -inf
+//
+// Intervals cannot bound a mask that is read as a matrix, and they bound one
+// with remainders, bits or loaded ids loosely or slowly. But such a mask is
+// usually the same for many heads, so evaluating it once costs little.
+//
+// The table is empty, and the kernel is not launched, if the call is too small.
+//
+//===----------------------------------------------------------------------===//
+
+#include "FirstKernels.h"
+#include "attn/Dialect/Attn/Analysis/Axes.h"
+#include "attn/Dialect/Attn/Analysis/HostBounds.h"
+#include "attn/Dialect/Attn/Analysis/Masks.h"
+#include "attn/Dialect/Attn/Transforms/LazyCopy.h"
+#include "attn/Dialect/Attn/Transforms/Passes.h"
+#include "llvm/ADT/SetOperations.h"
+
+namespace mlir::attn {
+#define GEN_PASS_DEF_SUMMARIZEMASKSPASS
+#include "attn/Dialect/Attn/Transforms/Passes.h.inc"
+} // namespace mlir::attn
+
+using namespace mlir;
+using namespace mlir::attn;
+
+constexpr int64_t kCellSide = SummaryOp::kCellSide;
+/// A launch takes as long as an SM needs for a few cells, and computing a mask
+/// a third as long as using it.
+constexpr int64_t kFewestCells = 64, kFewestCopies = 8;
+constexpr size_t kMostIndices = kMaxViewRank - 2;
+
+namespace {
+/// What a tile of truth values is made from.
+struct Makeup {
+  explicit Makeup(Value mask);
+
+  /// Whether another kernel could compute it from the positions and `indices`.
+  bool isPortable = true;
+  /// Whether intervals do badly on it, and whether it has a table of its own.
+  bool isHard = false, readsMatrix = false, hasTable = false;
+  ValueSet sources, indices;
+};
+
+/// The conjunction of `terms`, or with `isNegated` the opposite of one.
+struct Mask {
+  Values terms;
+  bool isNegated;
+  SmallVector<arith::SelectOp> users;
+};
+
+class Summarizer {
+public:
+  explicit Summarizer(ForOp loop)
+      : loop(loop), kernel(loop->getParentOfType<KernelOp>()),
+        b(loop.getLoc(), loop.getContext()) {}
+
+  /// Adds the first kernel, if there is a use for one.
+  void run(FirstKernels &helpers);
+
+private:
+  void addMask(arith::SelectOp select);
+  Value getBound(Value item) {
+    return emitBound(b, getDomain(item).getStop(), true);
+  }
+  Value isRepeated(Value index, LazyCopy &copy);
+  Value conjoin(const Mask &mask, function_ref<Value(Value)> get);
+  Value addTable(KernelOp to, size_t mask);
+  Value countCopies();
+  Values defineTable();
+  void fillTable(KernelOp first);
+  void readTable();
+
+  ForOp loop;
+  KernelOp kernel;
+  std::string name;
+  ScalarBuilder b;
+  SmallVector<Mask> masks;
+  /// The masks' two ranges, and the numbers of other loops that they depend on.
+  Value rows, cols;
+  ValueSet indices, sources;
+  bool readsMatrix = false;
+};
+} // namespace
+
+static bool hasRowsAndColumns(Value tile) {
+  return isMatrix(getUnrepeated(tile).getType());
+}
+
+/// Whether a gather has an entry for every so many rows and columns.
+static bool isCoarse(GatherOp gather) {
+  return llvm::all_of(gather.getIndices(), [](Value index) {
+    Value own = getUnrepeated(index);
+    if (auto flipped = own.getDefiningOp<TransposeOp>())
+      own = flipped.getSource();
+    auto quotient = own.getDefiningOp<DivOp>();
+    return !isTile(own.getType()) || getConstantNumber(own) ||
+           (quotient && getConstantNumber(quotient.getRhs()) >= kCellSide / 2);
+  });
+}
+
+Makeup::Makeup(Value mask)
+    : sources(getSources(mask, llvm::IsaPred<BlockArgument>)) {
+  for (Value source : sources) {
+    Operation *op = source.getDefiningOp();
+    if (auto range = dyn_cast<RangeType>(source.getType());
+        range && range.getAxis())
+      isPortable &= llvm::is_contained(
+          {getSide(mask.getType(), 0).axis, getSide(mask.getType(), 1).axis},
+          range.getAxis());
+    if (!op && getDomain(source) && source.getType().isInteger())
+      indices.insert(source);
+    if (!op) {
+      isPortable &= getDomain(source) || isa<KernelOp>(getOwner(source));
+      continue;
+    }
+    isPortable &= op->hasTrait<OpTrait::Elementwise>() ||
+                  isa<arith::ConstantOp, SizeOp, RangeOp, ShiftOp, IotaOp,
+                      PagedOp, LoadOp, GatherOp, BroadcastOp, TransposeOp>(op);
+    if (!isTile(source.getType()))
+      continue;
+    auto gather = dyn_cast<GatherOp>(op);
+    hasTable |= gather && isMatrix(source.getType()) && isCoarse(gather);
+    readsMatrix |= isa<LoadOp>(op) && isMatrix(source.getType());
+    bool isLogic = getElementTypeOrSelf(source).isInteger(1) &&
+                   !isa<arith::CmpFOp, GatherOp>(op);
+    // A column is bounded once for each tile, which is cheap enough.
+    auto load = dyn_cast<LoadOp>(op);
+    bool isOnce =
+        load && !isMatrix(source.getType()) &&
+        getSide(source.getType(), 0).axis == getSide(mask.getType(), 0).axis;
+    isHard |= !isLogic && !isOnce &&
+              !isa<arith::ConstantOp, IotaOp, BroadcastOp, TransposeOp, DivOp,
+                   arith::AddIOp, arith::SubIOp, arith::MulIOp, arith::MinSIOp,
+                   arith::MaxSIOp, arith::ExtUIOp, arith::SelectOp>(op);
+  }
+  isHard = (isHard || readsMatrix) && hasRowsAndColumns(mask);
+}
+
+static Values listTerms(Value mask) {
+  Values terms, waiting{mask};
+  for (DenseSet<Value> seen; !waiting.empty();) {
+    if (!seen.insert(mask = waiting.pop_back_val()).second)
+      continue;
+    if (auto conjunction = mask.getDefiningOp<arith::AndIOp>())
+      waiting.append({conjunction.getRhs(), conjunction.getLhs()});
+    else
+      terms.push_back(mask);
+  }
+  return terms;
+}
+
+/// Whether a tile of zeros would make a dot's operand zero.
+static bool weighsDot(Value tile) {
+  return llvm::any_of(
+      getUsersThrough(
+          tile, llvm::IsaPred<arith::MulFOp, arith::DivFOp, arith::TruncFOp,
+                              arith::ExtFOp, arith::SelectOp, TransposeOp>),
+      llvm::IsaPred<DotOp>);
+}
+
+/// The numbers of all loops around `op`.
+static Values listIndices(Operation *op) {
+  Values items;
+  for (; !isa<KernelOp>(op); op = op->getParentOp())
+    if (isa<ForOp, ForallOp>(op))
+      for (Value item : op->getRegion(0).getArguments())
+        if (getDomain(item) && item.getType().isInteger())
+          items.push_back(item);
+  return items;
+}
+
+void Summarizer::addMask(arith::SelectOp select) {
+  Mask mask{{}, hidesWhereTrue(select), {select}};
+  Values all = mask.isNegated ? Values{select.getCondition()}
+                              : listTerms(select.getCondition()),
+         sides;
+  for (unsigned side : {0, 1})
+    if (StringAttr axis = getSide(select.getType(), side).axis)
+      if (Value range = findRange(select, axis);
+          range && getDomain(range) && getBound(range))
+        sides.push_back(range);
+  if (sides.size() < 2 || sides[0] == sides[1] || getOwner(sides[1]) != loop ||
+      (rows && rows != sides[0]))
+    return;
+
+  std::optional<double> fill =
+      getConstantNumber(select->getOperand(mask.isNegated ? 1 : 2));
+  bool fills = fill == -INFINITY || (fill == 0 && weighsDot(select));
+  if (fill && !fills)
+    return;
+  ValueSet own = indices;
+  bool isWanted = false;
+  for (Value term : all) {
+    Makeup makeup(term);
+    if (makeup.hasTable)
+      return;
+    bool isShared = llvm::any_of(listIndices(loop), [&](Value index) {
+      return !makeup.indices.contains(index);
+    });
+    bool readsTruths =
+        makeup.readsMatrix && llvm::none_of(makeup.sources, [](Value source) {
+          return isa<FloatType>(getElementTypeOrSelf(source));
+        });
+    if (makeup.isPortable && makeup.isHard && (fills || makeup.readsMatrix) &&
+        (isShared || (fills && readsTruths)) &&
+        llvm::all_of(makeup.indices,
+                     [&](Value index) { return getBound(index); })) {
+      isWanted = true;
+      own.insert_range(makeup.indices);
+    }
+  }
+  if (!isWanted || own.size() > kMostIndices)
+    return;
+  for (Value term : all)
+    if (Makeup makeup(term);
+        makeup.isPortable && llvm::set_is_subset(makeup.indices, own)) {
+      mask.terms.push_back(term);
+      sources.insert_range(makeup.sources);
+      readsMatrix |= makeup.readsMatrix;
+    }
+  std::tie(rows, cols, indices) = std::tie(sides[0], sides[1], own);
+  auto *same = llvm::find_if(masks, [&](const Mask &other) {
+    return other.terms == mask.terms && other.isNegated == mask.isNegated;
+  });
+  same == masks.end() ? masks.push_back(mask) : same->users.push_back(select);
+}
+
+/// Whether `index` changes nothing, since it only moves along axes of stride 0.
+Value Summarizer::isRepeated(Value index, LazyCopy &copy) {
+  Value repeats = b.i1(getConstantNumber(getDomain(index).getStart()) == 0);
+  for (OpOperand &use : index.getUses()) {
+    Operation *user = use.getOwner();
+    if (user->getNumResults() == 0 || !sources.contains(user->getResult(0)))
+      continue;
+    auto load = dyn_cast<LoadOp>(user);
+    if (!load || load.getView().getDefiningOp())
+      return b.i1(false);
+    unsigned axis = use.getOperandNumber() - 1;
+    auto extent =
+        dyn_cast<StringAttr>(load.getView().getType().getExtents()[axis]);
+    Value size = extent
+                     ? SizeOp::create(b, extent)
+                     : b.i64(*load.getView().getType().getStaticExtent(axis));
+    repeats = b.andi(b.andi(repeats, b.le(getBound(index), size)),
+                     RepeatsOp::create(b, copy.get(load.getView()), axis));
+  }
+  return repeats;
+}
+
+Value Summarizer::conjoin(const Mask &mask, function_ref<Value(Value)> get) {
+  Value all = get(mask.terms[0]);
+  for (Value term : llvm::drop_begin(mask.terms))
+    all = b.andi(all, get(term));
+  return mask.isNegated
+             ? b.xori(all, b.emit<BroadcastOp>(all.getType(), b.i1(true)))
+             : all;
+}
+
+Value Summarizer::addTable(KernelOp to, size_t mask) {
+  auto extents = llvm::map_to_vector(
+      llvm::seq(indices.size() + 2), [&](size_t axis) -> Attribute {
+        return b.getStringAttr("axis " + Twine(axis) + " of " + name);
+      });
+  return to.addArgument("attn_cells" + std::to_string(mask) + "_of_" + name,
+                        ViewType::get(b.getContext(), b.getF32Type(), extents),
+                        /*isOutput=*/to != kernel);
+}
+
+/// How many iterations share each cell, as far as that is known.
+Value Summarizer::countCopies() {
+  Value copies = b.i64(1);
+  for (Value index : listIndices(loop))
+    if (Value bound = indices.contains(index) ? Value() : getBound(index))
+      copies =
+          b.min(b.mul(copies, b.clamp(bound, 0, kFewestCopies)), kFewestCopies);
+  return copies;
+}
+
+/// Gives the table's extents.
+Values Summarizer::defineTable() {
+  Values extents = llvm::map_to_vector<6>(
+      join(indices.getArrayRef(), rows, cols), [&](Value item) {
+        Value bound = b.clamp(getBound(item), 0, INT32_MAX);
+        return isa<RangeType>(item.getType())
+                   ? b.udiv(b.add(bound, kCellSide - 1), kCellSide)
+                   : bound;
+      });
+  Value isWorthwhile =
+      b.andi(b.ge(b.mul(extents.end()[-2], extents.back()), kFewestCells),
+             readsMatrix ? b.i1(true) : b.ge(countCopies(), kFewestCopies));
+  extents.back() = b.select(isWorthwhile, extents.back(), 0);
+  for (auto [axis, extent] : llvm::enumerate(extents))
+    DefineOp::create(b, b.getStringAttr("axis " + Twine(axis) + " of " + name),
+                     extent);
+  return extents;
+}
+
+void Summarizer::fillTable(KernelOp first) {
+  LazyCopy copy{b, [](Operation *op) { return !isa<PagedOp>(op); }};
+  b.setInsertionPoint(first.getBody()->getTerminator());
+  for (Value source : sources)
+    if (getOwner(source) == kernel)
+      copy.mapping.map(source,
+                       first.addArgument(kernel.getArgumentName(source),
+                                         source.getType(), /*isOutput=*/false));
+  for (PagedOp paged : kernel.getOps<PagedOp>())
+    if (sources.contains(paged))
+      b.clone(*paged, copy.mapping);
+  auto makeDomain = [&](Type item, Value start, Value stop) -> Value {
+    return DomainOp::create(b, DomainType::get(b.getContext(), item), start,
+                            stop, false, false, nullptr);
+  };
+  Values extents = defineTable(), domains;
+  for (auto [index, extent] : llvm::zip(indices, extents))
+    domains.push_back(makeDomain(
+        b.getI64Type(), b.i64(0),
+        b.select(isRepeated(index, copy), b.min(extent, 1), extent)));
+  // Pieces of a row of cells, short enough to give each SM one.
+  Value piece =
+      b.clamp(b.udiv(b.mul(extents.end()[-2], extents.back()), 128), 4, 32);
+  domains.push_back(
+      makeDomain(b.getI64Type(), b.i64(0),
+                 b.udiv(b.add(extents.back(), b.sub(piece, 1)), piece)));
+  domains.push_back(makeDomain(rows.getType(), b.i64(0), getBound(rows)));
+  Value stop = getBound(cols), length = b.mul(piece, kCellSide);
+
+  ValueRange items =
+      createLoopBody(b, ForallOp::create(b, domains))->getArguments();
+  b.setInsertionPoint(YieldOp::create(b));
+  Value start = b.mul(items[indices.size()], length);
+  Value own =
+      createLoopBody(
+          b, ForOp::create(b, TypeRange(),
+                           makeDomain(cols.getType(), start,
+                                      b.min(b.add(start, length), stop)),
+                           ValueRange(), nullptr))
+          ->getArgument(0);
+  Values place = join(items.take_front(indices.size()), items.back(), own);
+  copy.mapping.map(join(indices.getArrayRef(), rows, cols), place);
+  for (Value &range : MutableArrayRef(place).take_back(2))
+    range =
+        b.emit<DivOp>(EndsOp::create(b, range).getStart(), b.i64(kCellSide));
+  for (auto [i, mask] : llvm::enumerate(masks)) {
+    Value holds = conjoin(mask, [&](Value term) { return copy.get(term); });
+    Value fails =
+        b.xori(holds, b.emit<BroadcastOp>(holds.getType(), b.i1(true)));
+    Value some = AnyOp::create(b, holds), notAll = AnyOp::create(b, fails),
+          table = addTable(first, i);
+    first.markZeroed(table);
+    StoreOp::create(
+        b, b.select(some, b.select(notAll, b.f32(1), b.f32(2)), b.f32(0)),
+        table, place, /*adds=*/true);
+  }
+  YieldOp::create(b);
+  for (Value range : {rows, cols})
+    pinAxis(first, cast<RangeType>(range.getType()).getAxis(), kCellSide);
+}
+
+void Summarizer::readTable() {
+  LazyCopy same{b, [](Operation *) { return false; }};
+  b.setInsertionPointToStart(loop.getBody());
+  Values place = llvm::map_to_vector<6>(indices, [&](Value index) {
+    return b.select(isRepeated(index, same), b.i64(0), index);
+  });
+  for (auto [i, mask] : llvm::enumerate(masks)) {
+    b.setInsertionPoint(mask.users.front());
+    b.setLoc(mask.terms.back().getLoc());
+    Value summary = SummaryOp::create(b, conjoin(mask, std::identity()),
+                                      addTable(kernel, i), place, rows, cols);
+    for (arith::SelectOp select : mask.users) {
+      b.setInsertionPoint(select);
+      Values terms;
+      if (mask.isNegated)
+        select->setOperands(
+            {summary, select.getFalseValue(), select.getTrueValue()});
+      else
+        terms = listTerms(select.getCondition());
+      select.getConditionMutable().assign(summary);
+      for (Value term : terms)
+        if (!llvm::is_contained(mask.terms, term))
+          select.getConditionMutable().assign(
+              b.andi(select.getCondition(), term));
+    }
+  }
+}
+
+void Summarizer::run(FirstKernels &helpers) {
+  // Bounds are tried out in here.
+  Block scratch;
+  b.setInsertionPointToEnd(&scratch);
+  for (arith::SelectOp select : loop.getOps<arith::SelectOp>())
+    if (isMasking(select))
+      addMask(select);
+  if (masks.empty())
+    return;
+  int64_t bytes = 0;
+  for (Value source : sources) {
+    if (!isMatrix(source.getType()))
+      continue;
+    if (auto load = source.getDefiningOp<LoadOp>())
+      bytes +=
+          kCellSide * kCellSide * load.getView().getType().getElementBytes();
+    else if (source.getDefiningOp<TransposeOp>())
+      bytes += kCellSide * kCellSide * sizeof(int64_t);
+  }
+  // An eighth of shared memory is left for all else.
+  int64_t room = getChip(loop).getSharedBytes() * 7 / 8;
+  auto stages = static_cast<int>(room / std::max(bytes, room / 4));
+  Schedule schedule{.stages = stages,
+                    .tileStages = std::min(stages, 1),
+                    .rotate = 0,
+                    .pingPong = 0,
+                    .guard = 0};
+  KernelOp first = helpers.add(loop.getLoc(), "_summary", schedule);
+  name = first.getSymName();
+  first.setSummarizes(true);
+  fillTable(first);
+  readTable();
+
+  SetVector<StringRef> sizes;
+  first.walk([&](SizeOp size) { sizes.insert(size.getSizeName()); });
+  sizes.set_subtract(first.getSizeNames());
+  first.setSizesAttr(b.getStrArrayAttr(sizes.getArrayRef()));
+}
+
+namespace {
+struct SummarizeMasks : attn::impl::SummarizeMasksPassBase<SummarizeMasks> {
+  void runOnOperation() override {
+    if (containsOp<SummaryOp>(getOperation()))
+      return;
+    for (KernelOp kernel : FirstKernels::listCandidates(getOperation())) {
+      if (failed(kernel.expectStage(KernelStage::Open, getArgument())))
+        return signalPassFailure();
+      FirstKernels helpers(kernel);
+      kernel.walk([&](ForOp loop) {
+        if (Schedule::of(kernel).skip && containsOp<DotOp>(loop))
+          Summarizer(loop).run(helpers);
+      });
+    }
+  }
+};
+} // namespace

@@ -1,0 +1,180 @@
+//===- MakePersistent.cpp - One thread block takes tile after tile --------===//
+//
+//   parallel %h, %i in %H, %T {        %more, %h, %i = plan { claim first }
+//     body                             while %more {
+//   }                             =>     body
+//                                        %more, %h, %i = plan { claim }
+//                                      }
+//                                      retire
+//
+// A nested parallel loop has a different length in each outer iteration. Claims
+// only grow, so the plan keeps its place in the outer loop and walks forward.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Claims.h"
+#include "attn/Dialect/Attn/Transforms/Passes.h"
+
+#include "mlir/IR/IRMapping.h"
+
+namespace mlir::attn {
+#define GEN_PASS_DEF_MAKEPERSISTENTPASS
+#include "attn/Dialect/Attn/Transforms/Passes.h.inc"
+} // namespace mlir::attn
+
+using namespace mlir;
+using namespace mlir::attn;
+
+/// The last tiles are sorted by cost: up to four for each SM. Short sequences
+/// are bound by memory and balance easily, so there fewer are, whose keys and
+/// values still fit in the L2 cache.
+static Value countSortedTiles(ScalarBuilder &b, Value tilesInGroup) {
+  return b.add(b.mul(b.min(tilesInGroup, 24), 16), 128);
+}
+
+/// A group is all tiles with the same leading indices. Within a bundle of
+/// groups, tiles go in order of their last index, highest first.
+static Values toIndices(ScalarBuilder &b, Value number, ValueRange counts,
+                        int64_t bundle) {
+  Value groups = b.max(multiply(b, counts.drop_back()), 1);
+  Value tiles = b.max(counts.back(), 1);
+  Value sortedGroups = b.min(
+      groups, b.add(b.udiv(b.sub(countSortedTiles(b, tiles), 1), tiles), 1));
+  Value bundles = b.udiv(b.sub(groups, sortedGroups), bundle);
+  // The last bundle takes all the groups that are left.
+  Value own = b.min(b.udiv(b.udiv(number, bundle), tiles), bundles);
+  Value firstGroup = b.mul(own, bundle);
+  Value size = b.select(b.eq(own, bundles), b.sub(groups, firstGroup), bundle);
+  Value within = b.sub(number, b.mul(firstGroup, tiles));
+  Values indices =
+      toDigits(b, b.add(firstGroup, b.urem(within, size)), counts.drop_back());
+  indices.push_back(b.sub(b.sub(tiles, 1), b.udiv(within, size)));
+  return indices;
+}
+
+/// Groups may share what an inner loop loads at a tile's own rows, as heads
+/// share a bias. Running them together then keeps it in the L2 cache.
+static int64_t chooseBundle(ParallelOp loop) {
+
+  // In a queue, a tile then starts well after the one that it waits for.
+  if (containsOp<QueueOp>(loop))
+    return 32;
+
+  Block *body = loop.getBody();
+  WalkResult result = loop.walk([&](LoadOp load) {
+    auto isOwnRange = [&](Value index) {
+      auto range = index.getDefiningOp<RangeOp>();
+      return range && range->getBlock() == body &&
+             !getConstantNumber(range.getFirst());
+    };
+    return WalkResult(failure(isMatrix(load.getType()) &&
+                              load->getBlock() != body &&
+                              llvm::any_of(load.getIndices(), isOwnRange)));
+  });
+  return result.wasInterrupted() ? 8 : 1;
+}
+
+/// Clones the work that `outer` does before its nested loop.
+static void cloneLeadIn(ScalarBuilder &b, ParallelOp outer, ParallelOp inner,
+                        ValueRange indices, IRMapping &mapping) {
+  mapping.map(outer.getBody()->getArguments(), indices);
+  for (Operation &op :
+       llvm::make_range(outer.getBody()->begin(), inner->getIterator()))
+    b.clone(op, mapping);
+}
+
+/// Yields whether there is a tile, then its indices. For nested loops there
+/// follows the `place`: the outer iteration, and the claims that came before
+/// it.
+static Values planTile(ScalarBuilder &b, ParallelOp outer, ParallelOp inner,
+                       bool isFirst, ValueRange place) {
+  return b.plan([&]() -> Values {
+    Value claim = ClaimOp::create(b, isFirst);
+    Value total = multiply(b, outer.getCounts());
+    auto toFlag = [&](Value truth) {
+      return b.emit<arith::ExtUIOp>(b.getI32Type(), truth);
+    };
+    if (!inner)
+      return join(toFlag(b.below(claim, total)),
+                  toIndices(b, claim, outer.getCounts(), chooseBundle(outer)));
+
+    auto getCounts = [&](Value iteration) {
+      IRMapping mapping;
+      cloneLeadIn(b, outer, inner, toDigits(b, iteration, outer.getCounts()),
+                  mapping);
+      return llvm::map_to_vector<6>(inner.getCounts(), [&](Value v) {
+        return mapping.lookupOrDefault(v);
+      });
+    };
+    Values found = findOwner(b, claim, place, total, [&](Value iteration) {
+      return multiply(b, getCounts(iteration));
+    });
+    Value flag = toFlag(b.below(found[0], total));
+    Values outerIndices = toDigits(b, found[0], outer.getCounts());
+    // Past the end, the lead-in must still not read outside its inputs.
+    Values counts = getCounts(b.max(b.min(found[0], b.sub(total, 1)), 0));
+    return join(
+        flag, outerIndices,
+        toIndices(b, b.sub(claim, found[1]), counts, chooseBundle(inner)),
+        found);
+  });
+}
+
+static void assertTilesAreCountable(ScalarBuilder &b, ParallelOp loop) {
+  bool dependsOnMemory =
+      llvm::any_of(*loop->getBlock(),
+                   llvm::IsaPred<LoadOp, RepeatsOp, scf::ForOp, scf::IfOp>);
+  if (dependsOnMemory || loop.getCounts().size() == 1)
+    return;
+  AssertOp::create(b, b.lt(multiplyWide(b, loop.getCounts()), INT32_MAX),
+                   "the parallel loop must have fewer than 2^31 iterations");
+}
+
+static LogicalResult makePersistent(ParallelOp outer) {
+  ParallelOp inner;
+  if (auto nested = outer.getOps<ParallelOp>(); !nested.empty()) {
+    inner = *nested.begin();
+    auto leadIn =
+        llvm::make_range(outer.getBody()->begin(), inner->getIterator());
+    if (!isa<YieldOp>(inner->getNextNode()) ||
+        !inner.getOps<ParallelOp>().empty() ||
+        !llvm::all_of(leadIn,
+                      [](Operation &op) { return isMemoryEffectFree(&op); }))
+      return inner.emitError("a nested parallel loop must be the only part of "
+                             "its parent that writes, and cannot nest further");
+  }
+  ScalarBuilder b(outer.getLoc(), outer);
+  assertTilesAreCountable(b, outer);
+  Values first = planTile(b, outer, inner, true,
+                          inner ? Values{b.i32(0), b.i32(0)} : Values());
+  loopOverTiles(b, first, [&](ValueRange indices) {
+    IRMapping mapping;
+    if (inner) {
+      cloneLeadIn(b, outer, inner, indices.take_front(outer.getNumOperands()),
+                  mapping);
+      indices = indices.drop_front(outer.getNumOperands());
+    }
+    Block *body = inner ? inner.getBody() : outer.getBody();
+    mapping.map(body->getArguments(), indices);
+    for (Operation &op : body->without_terminator())
+      b.clone(op, mapping);
+    return planTile(b, outer, inner, false,
+                    indices.drop_front(body->getNumArguments()));
+  });
+
+  outer.erase();
+  return success();
+}
+
+namespace {
+struct MakePersistent : attn::impl::MakePersistentPassBase<MakePersistent> {
+  void runOnKernel(KernelOp kernel) override {
+    auto loops = llvm::to_vector(kernel.getOps<ParallelOp>());
+    if (loops.size() > 1)
+      loops[1].emitError("a kernel has one outermost parallel loop");
+    if (loops.size() > 1 ||
+        (loops.size() == 1 && failed(makePersistent(loops[0]))))
+      signalPassFailure();
+  }
+};
+} // namespace

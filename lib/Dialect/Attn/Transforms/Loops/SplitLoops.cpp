@@ -1,0 +1,405 @@
+//===- SplitLoops.cpp - Deals the blocks of a loop to all thread blocks ---===//
+//
+//   parallel %h in %H {           while %more {
+//     %r = sweep 0 to split %n      %r = sweep %begin to %end
+//     store f(%r)           =>      %last, %all = join part %p of %parts (%r)
+//   }                               if %last { store f(%all) }
+//                                   %more, %h, %begin, ... = plan { ... }
+//                                 }
+//
+// The units of all tiles form one row, and each claim is an equal share of it:
+//
+//   tiles    |---- 0 ----|- 1 -|-------------- 2 --------------|
+//   shares   |--- 0 ---|--- 1 ---|--- 2 ---|--- 3 ---|--- 4 ---|
+//
+// A unit is a block, and a part is where a tile and a share overlap. With a
+// fixed size, a unit is that many blocks and also a part, whoever runs it.
+//
+// Several loops in a row count as one, with one join after the last.
+//
+// Tiles whose indices give the loop the same count form a group, so that
+// finding a tile does not visit every head.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Claims.h"
+#include "Splittable.h"
+#include "attn/Dialect/Attn/Analysis/HostBounds.h"
+#include "attn/Dialect/Attn/IR/Schedule.h"
+#include "attn/Dialect/Attn/Transforms/Passes.h"
+
+#include "attn/Runtime/Description.h"
+#include "mlir/IR/IRMapping.h"
+
+namespace mlir::attn {
+#define GEN_PASS_DEF_SPLITLOOPSPASS
+#include "attn/Dialect/Attn/Transforms/Passes.h.inc"
+} // namespace mlir::attn
+
+using namespace mlir;
+using namespace mlir::attn;
+
+/// A smaller share saves less time than merging it takes.
+constexpr int64_t kSmallestShare = 2;
+/// Aligning may add one unit for so many of a share.
+constexpr int64_t kUnitsForOneMore = 24;
+
+namespace {
+/// What a plan yields after its flag and before the tile's indices. From `Unit`
+/// on, it is the planner's own place.
+enum Field : uint8_t {
+  Offset,
+  Taken,
+  Record,
+  Part,
+  Parts,
+  Unit,
+  ShareEnd,
+  Group,
+  Before,
+  Share,
+  Total,
+  FieldCount
+};
+
+class Splitter {
+public:
+  Splitter(ArrayRef<SplitOp> splits, ArrayRef<SweepOp> sweeps)
+      : splits(splits), sweeps(sweeps), split(splits.front()),
+        sweep(sweeps.back()), tiles(dyn_cast<ParallelOp>(sweep->getParentOp())),
+        kernel(split->getParentOfType<KernelOp>()), b(split.getLoc(), split) {}
+
+  /// Returns why the loop cannot be split, or nothing.
+  StringRef analyze();
+  void rewrite();
+
+private:
+  Values getCounts(bool steering);
+  Value toUnits(Value count) {
+    int64_t blocks = split.getBlocks().value_or(1);
+    return b.udiv(b.add(b.max(count, 0), blocks - 1), blocks);
+  }
+  Value countUnits(Value group);
+  Value alignShare(Value share);
+  Values planPart(ValueRange previous);
+  Value addWorkspace();
+  int64_t getCarriedRows();
+  void narrow(ValueRange fields);
+  void joinParts(ValueRange fields, Value workspace);
+
+  ArrayRef<SplitOp> splits;
+  ArrayRef<SweepOp> sweeps;
+  /// The first split, and the last loop.
+  SplitOp split;
+  SweepOp sweep;
+  ParallelOp tiles;
+  KernelOp kernel;
+  ScalarBuilder b;
+  Merging merging;
+  /// Everything that the loop's count depends on.
+  llvm::SetVector<Value> countInputs;
+  /// For a fixed size, how many records the workspace needs.
+  Value records;
+};
+} // namespace
+
+StringRef Splitter::analyze() {
+  if (!tiles || tiles->getParentOp() != kernel ||
+      !tiles.getOps<ParallelOp>().empty() ||
+      llvm::any_of(sweeps,
+                   [&](SweepOp each) { return each->getParentOp() != tiles; }))
+    return "it is not directly inside the outermost parallel loop";
+  if (llvm::any_of(splits, [&](SplitOp each) {
+        return each.getBlocks() != split.getBlocks();
+      }))
+    return "another loop is split in parts of another size";
+  if (StringRef reason = merging.analyze(sweeps); !reason.empty())
+    return reason;
+  // Each part runs what comes before the loop, and each warp decides for itself
+  // whether it is the last.
+  WalkResult writes = tiles.walk([&](Operation *op) {
+    auto store = dyn_cast<StoreOp>(op);
+    bool adds = isa<ScatterOp>(op) || (store && store.getAdds());
+    return WalkResult(failure(
+        op->hasAttr("ordered") ||
+        (adds &&
+         tiles.getBody()->findAncestorOpInBlock(*op)->isBeforeInBlock(sweep))));
+  });
+  if (writes.wasInterrupted())
+    return "its tile adds to an output before it, or has stores that must keep "
+           "their order";
+  for (SplitOp each : splits)
+    countInputs.insert(each.getCount());
+  for (size_t i = 0; i < countInputs.size(); ++i)
+    if (Operation *op = countInputs[i].getDefiningOp();
+        op && tiles->isAncestor(op)) {
+      if (op->getNumRegions() > 0 || isa<AnyOp>(op))
+        return "its bounds come from another loop, a branch or a tile";
+      countInputs.insert_range(op->getOperands());
+    }
+
+  b.setInsertionPoint(tiles);
+  auto boundCount = [&](Value count) {
+    auto narrowed = count.getDefiningOp<arith::TruncIOp>();
+    Value bound = emitBound(b, narrowed ? narrowed.getIn() : count, true);
+    return bound && narrowed ? b.narrow(b.clamp(bound, 0, INT32_MAX)) : bound;
+  };
+  Values bounds = llvm::map_to_vector<6>(tiles.getCounts(), boundCount);
+  Values lengths = llvm::map_to_vector<6>(
+      splits, [&](SplitOp each) { return boundCount(each.getCount()); });
+  if (llvm::is_contained(join(bounds, lengths), Value()))
+    return split.getBlocks() ? "a fixed size needs bounds that sizes limit, as "
+                               "in minimum(lengths[b], N)"
+                             : "";
+  Value units = b.i64(0);
+  for (Value length : lengths)
+    units = b.add(units, b.widen(toUnits(length)));
+  records =
+      multiplyWide(b, join(b.narrow(b.clamp(units, 1, INT32_MAX)), bounds));
+  AssertOp::create(
+      b, b.lt(records, INT32_MAX / 2),
+      "the loop that is split must have fewer than 2^30 blocks in all");
+  return {};
+}
+
+Values Splitter::getCounts(bool steering) {
+  Values counts;
+  for (auto [index, count] :
+       llvm::zip(tiles.getBody()->getArguments(), tiles.getCounts()))
+    if (countInputs.contains(index) == steering)
+      counts.push_back(count);
+  return counts;
+}
+
+/// An empty tile counts one unit, so that it is still written.
+Value Splitter::countUnits(Value group) {
+  IRMapping mapping;
+  mapping.map(llvm::filter_to_vector(
+                  tiles.getBody()->getArguments(),
+                  [&](Value index) { return countInputs.contains(index); }),
+              toDigits(b, group, getCounts(true)));
+  for (Operation &op : *tiles.getBody())
+    if (op.getNumResults() == 1 && countInputs.contains(op.getResult(0)))
+      b.clone(op, mapping);
+  Value units = b.i32(0);
+  for (SplitOp each : splits)
+    units = b.add(units, toUnits(mapping.lookupOrDefault(each.getCount())));
+  return b.max(units, 1);
+}
+
+/// Tiles of one length need fewer joins if shares begin and end with them. That
+/// is worth a few idle SMs, since the others can keep the memory busy.
+Value Splitter::alignShare(Value share) {
+  Value units = countUnits(b.i32(0));
+  Value whole = b.mul(b.udiv(b.add(share, b.sub(units, 1)), units), units),
+        fraction = b.udiv(units, b.max(b.udiv(units, share), 1));
+  Value aligned = b.select(b.ge(share, units), whole, fraction);
+  return b.select(b.le(b.sub(aligned, share), b.udiv(share, kUnitsForOneMore)),
+                  aligned, share);
+}
+
+Values Splitter::planPart(ValueRange previous) {
+  bool isFixed = split.getBlocks().has_value();
+  Value groups = multiply(b, getCounts(true)),
+        copies = multiply(b, getCounts(false));
+  auto find = [&](Value unit, ValueRange place) {
+    return findOwner(b, unit, place, groups, [&](Value group) {
+      return b.mul(countUnits(group), copies);
+    });
+  };
+  Values f = previous.empty() ? Values(FieldCount, b.i32(0))
+                              : join(previous.take_front(FieldCount));
+  if (previous.empty()) {
+    f[Total] = find(b.i32(-1), {f[Group], f[Before]})[1];
+    Value workers = WorkersOp::create(b);
+    f[Share] = b.max(b.udiv(b.add(f[Total], b.sub(workers, 1)), workers),
+                     isFixed ? 1 : kSmallestShare);
+    if (!isFixed && getCounts(true).empty())
+      f[Share] = alignShare(f[Share]);
+  }
+  Value isUsedUp = previous.empty() ? b.i1(true) : b.ge(f[Unit], f[ShareEnd]);
+  Values share = b.when(isUsedUp, {f[Unit], f[ShareEnd]}, [&] {
+    Value begin =
+        b.min(b.mul(ClaimOp::create(b, previous.empty()), f[Share]), f[Total]);
+    return Values{begin, b.min(b.add(begin, f[Share]), f[Total])};
+  });
+  Value unit = share[0];
+  Values place = find(unit, {f[Group], f[Before]});
+  f[ShareEnd] = share[1];
+  f[Group] = place[0];
+  f[Before] = place[1];
+
+  Value units = countUnits(b.max(b.min(f[Group], b.sub(groups, 1)), 0));
+  Value copy = b.udiv(b.sub(unit, f[Before]), units);
+  Value firstUnit = b.add(f[Before], b.mul(copy, units));
+  f[Offset] = b.sub(unit, firstUnit);
+  if (isFixed) {
+    f[Taken] = b.i32(1);
+    f[Record] = firstUnit;
+    f[Part] = f[Offset];
+    f[Parts] = units;
+  } else {
+    // Two tiles have at most one share in common, so two records a share
+    // suffice.
+    Value firstShare = b.udiv(firstUnit, f[Share]);
+    f[Taken] = b.min(b.sub(units, f[Offset]), b.sub(f[ShareEnd], unit));
+    f[Record] = b.mul(firstShare, 2);
+    f[Part] = b.sub(b.udiv(unit, f[Share]), firstShare);
+    f[Parts] = b.sub(b.udiv(b.add(firstUnit, b.sub(units, 1)), f[Share]),
+                     b.sub(firstShare, 1));
+  }
+  f[Unit] = b.add(unit, f[Taken]);
+
+  Values digits[] = {toDigits(b, copy, getCounts(false)),
+                     toDigits(b, f[Group], getCounts(true))};
+  size_t used[2] = {};
+  for (Value index : tiles.getBody()->getArguments()) {
+    bool steers = countInputs.contains(index);
+    f.push_back(digits[steers][used[steers]++]);
+  }
+  return join(b.emit<arith::ExtUIOp>(b.getI32Type(), b.lt(unit, f[Total])), f);
+}
+
+int64_t Splitter::getCarriedRows() {
+  Type type = merging.results.front().getType();
+  return isa<SoftmaxType>(type) ? cast<SoftmaxType>(type).getRows()
+                                : getRows(type);
+}
+
+Value Splitter::addWorkspace() {
+  Value rows = b.i64(getCarriedRows());
+  if (auto range = split.getRows() ? split.getRows().getDefiningOp<RangeOp>()
+                                   : RangeOp()) {
+    Value stop = emitBound(b, range.getStop(), true),
+          first = emitBound(b, range.getFirst(), false);
+    if (stop && first)
+      rows = b.clamp(b.sub(stop, first), 1, rows);
+  }
+  // The kernels of a program share their names.
+  std::string name = attnrt::kPartsPrefix + kernel.getSymName().str();
+  StringAttr recordsName = b.getStringAttr(name + " records"),
+             rowsName = b.getStringAttr(name + " rows");
+  // Consumers that all hold a short tile's rows each merge their own copy.
+  int64_t copies =
+      getCarriedRows() <= kConsumerRows ? Schedule::of(kernel).consumers : 1;
+  Attribute extents[] = {
+      recordsName, rowsName,
+      b.getI64IntegerAttr(copies *
+                          JoinOp::getRowFloats(ValueRange(merging.results)))};
+  DefineOp::create(b, recordsName,
+                   split.getBlocks() ? records
+                                     : b.i64(2 * getChip(kernel).maxSms *
+                                             Schedule::of(kernel).residents));
+  DefineOp::create(b, rowsName, rows);
+  return kernel.addArgument(
+      name, ViewType::get(b.getContext(), b.getF32Type(), extents),
+      /*isOutput=*/true);
+}
+
+/// Gives each loop its share of a part, and all but the first part nothing to
+/// start from.
+void Splitter::narrow(ValueRange fields) {
+  b.setInsertionPoint(sweeps.front());
+  Value from = fields[Offset], to = b.add(from, fields[Taken]);
+  for (auto [own, loop] : llvm::zip(splits, sweeps)) {
+    b.setInsertionPoint(loop);
+    Value count = SplitOp(own).getCount(), units = toUnits(count);
+    auto toBlock = [&](Value unit) {
+      return b.emit<arith::MinUIOp>(
+          b.mul(b.clamp(unit, 0, units), split.getBlocks().value_or(1)), count);
+    };
+    SweepOp(loop).getBeginMutable().assign(toBlock(from));
+    SweepOp(loop).getCountMutable().assign(toBlock(to));
+    from = b.sub(from, units);
+    to = b.sub(to, units);
+  }
+  for (auto [init, rule] : llvm::zip(merging.inits, merging.rules)) {
+    b.setInsertionPoint(init->getOwner());
+    Type type = init->get().getType();
+    auto name = dyn_cast<StringAttr>(rule);
+    Value nothing =
+        isa<SoftmaxType>(type)
+            ? b.emit<SoftmaxInitOp>(type)
+            : b.emit<BroadcastOp>(
+                  type,
+                  b.f32(name ? getIdentity(*symbolizeCombiner(name)) : 0));
+    init->set(b.select(b.eq(fields[Part], 0), init->get(), nothing));
+  }
+}
+
+void Splitter::joinParts(ValueRange fields, Value workspace) {
+  b.setInsertionPointAfter(sweep);
+  Value rows = b.i32(getCarriedRows());
+  if (auto range = split.getRows() ? split.getRows().getDefiningOp<RangeOp>()
+                                   : RangeOp())
+    rows = b.narrow(
+        b.clamp(b.sub(range.getStop(), range.getFirst()), 0, b.widen(rows)));
+  auto merge =
+      JoinOp::create(b, b.getI1Type(), ValueRange(merging.results).getTypes(),
+                     workspace, fields[Record], fields[Part], fields[Parts],
+                     rows, merging.results, b.getArrayAttr(merging.rules));
+  for (auto [own, merged] : llvm::zip(merging.results, merge.getMerged()))
+    own.replaceAllUsesExcept(merged, merge);
+  // Only the writes are conditional, so no other role needs to know who is
+  // last.
+  SmallVector<Operation *> writes;
+  for (Operation *op = merge->getNextNode(); op; op = op->getNextNode())
+    op->walk([&](Operation *inner) {
+      if (isa<StoreOp, ScatterOp, PrintOp>(inner))
+        writes.push_back(inner);
+    });
+  for (Operation *write : writes) {
+    b.setInsertionPoint(write);
+    b.when(merge.getIsLast(), [&] { b.clone(*write); });
+    write->erase();
+  }
+}
+
+void Splitter::rewrite() {
+  b.setInsertionPoint(tiles);
+  Value workspace = addWorkspace();
+  loopOverTiles(
+      b, b.plan([&] { return planPart({}); }), [&](ValueRange fields) {
+        Values next = b.plan([&] { return planPart(fields); });
+        OpBuilder::InsertionGuard guard(b);
+        narrow(fields);
+        joinParts(fields, workspace);
+        IRRewriter rewriter(b.getContext());
+        tiles.getBody()->getTerminator()->erase();
+        rewriter.inlineBlockBefore(tiles.getBody(), next[0].getDefiningOp(),
+                                   fields.drop_front(FieldCount));
+        return next;
+      });
+  tiles.erase();
+}
+
+namespace {
+struct SplitLoops : attn::impl::SplitLoopsPassBase<SplitLoops> {
+  void runOnKernel(KernelOp kernel) override {
+    SmallVector<SplitOp> splits;
+    kernel.walk([&](SplitOp split) { splits.push_back(split); });
+    SmallVector<SweepOp> sweeps;
+    for (SplitOp split : splits)
+      if (auto sweep = split->hasOneUse()
+                           ? dyn_cast<SweepOp>(*split->user_begin())
+                           : SweepOp();
+          sweep && getConstantNumber(sweep.getBegin()) == 0 &&
+          sweep.getRun().empty())
+        sweeps.push_back(sweep);
+    StringRef reason =
+        "only a sweep that starts at its first block can be split";
+    if (!splits.empty() && sweeps.size() == splits.size()) {
+      Splitter splitter(splits, sweeps);
+      if (reason = splitter.analyze(); reason.empty())
+        splitter.rewrite();
+    }
+    for (SplitOp split : splits) {
+      if (!reason.empty())
+        emitRemark(split.getLoc(), Cost::Multiple)
+            << "this loop runs unsplit, because " << reason;
+      split.replaceAllUsesWith(split.getCount());
+      split.erase();
+    }
+  }
+};
+} // namespace

@@ -1,0 +1,269 @@
+//===- SeparateIndices.cpp - Parts comparisons into row and column --------===//
+//
+//   abs(%y - %x) <= %reach     =>     %x >= %y - %reach  &  %x <= %y + %reach
+//   %cols // %size <= %y       =>     %cols < (%y + 1) * %size
+//   %cols % %n == %rows % %n   =>     (%cols - %rows) % %n == 0
+//
+// With %y a column and %x a row, the first leaves two instructions for each
+// element. The lowering does the second a word at a time, and the third once
+// for each diagonal.
+//
+//===----------------------------------------------------------------------===//
+
+#include "attn/Dialect/Attn/IR/Flow.h"
+#include "attn/Dialect/Attn/IR/IntegerRanges.h"
+#include "attn/Dialect/Attn/IR/ScalarBuilder.h"
+#include "attn/Dialect/Attn/Transforms/Passes.h"
+
+#include "mlir/Dialect/Utils/StaticValueUtils.h"
+#include "mlir/IR/Matchers.h"
+
+namespace mlir::attn {
+#define GEN_PASS_DEF_SEPARATEINDICESPASS
+#include "attn/Dialect/Attn/Transforms/Passes.h.inc"
+} // namespace mlir::attn
+
+using namespace mlir;
+using namespace mlir::attn;
+using Predicate = arith::CmpIPredicate;
+
+/// Within these, no sum of terms can wrap, in whatever order.
+constexpr size_t kMostTerms = 16;
+constexpr unsigned kMostBits = 58;
+constexpr int kMostComparisons = 4;
+
+namespace {
+struct Term {
+  Value value;
+  int64_t factor;
+};
+using Sum = SmallVector<Term>;
+
+class Separator {
+public:
+  Separator(arith::CmpIOp op, IntegerRanges &ranges)
+      : op(op), ranges(ranges), b(op.getLoc(), op) {}
+
+  /// Null if the comparison cannot be separated, or is best as it is.
+  Value run();
+
+private:
+  bool add(Sum &sum, Value value, int64_t factor);
+  Value emitSum(ArrayRef<Term> terms, Type type);
+  Value compareWithZero(Predicate predicate, Sum sum);
+  Value compareSides(Predicate predicate, Value ofCols, Value ofRows);
+  Value isAtMost(DivOp quotient, Value bound, bool isStrict);
+  Value compareRemainders();
+  bool isPlain(Value value);
+  Value spread(Value value, Type like) {
+    return b.emit<BroadcastOp>(withElement(like, getElementTypeOrSelf(value)),
+                               value);
+  }
+  Value toMatrix(Value value) { return spread(value, op.getType()); }
+  Value negate(Value mask) { return b.xori(mask, toMatrix(b.i1(true))); }
+
+  arith::CmpIOp op;
+  IntegerRanges &ranges;
+  ScalarBuilder b;
+  int comparisons = 1;
+};
+} // namespace
+
+bool Separator::add(Sum &sum, Value value, int64_t factor) {
+  value = getUnrepeated(value);
+  Operation *source = value.getDefiningOp();
+  if (sum.size() == kMostTerms || std::abs(factor) > INT32_MAX ||
+      ranges.get(value).getMinSignedBits() +
+              llvm::Log2_64_Ceil(std::abs(factor)) >
+          kMostBits)
+    return false;
+  if (isTile(value.getType()) &&
+      isa_and_nonnull<arith::AddIOp, arith::SubIOp>(source))
+    return add(sum, source->getOperand(0), factor) &&
+           add(sum, source->getOperand(1),
+               isa<arith::SubIOp>(source) ? -factor : factor);
+  if (isMatrix(value.getType()) && isa_and_nonnull<arith::MulIOp>(source))
+    if (double times = getConstantNumber(source->getOperand(1)).value_or(0);
+        times != 0 && std::abs(times) <= INT32_MAX)
+      return add(sum, source->getOperand(0),
+                 factor * static_cast<int64_t>(times));
+  if (APInt constant; matchPattern(value, m_ConstantInt(&constant)))
+    value = b.i64(constant.getSExtValue());
+  sum.push_back({value, factor});
+  return true;
+}
+
+/// Whether it is a sum of positions and scalars.
+bool Separator::isPlain(Value value) {
+  Sum sum;
+  return add(sum, value, 1) && llvm::all_of(sum, [](Term term) {
+           return !isTile(term.value.getType()) ||
+                  term.value.getDefiningOp<IotaOp>();
+         });
+}
+
+/// The scalars are summed apart, since they cost a thread least.
+Value Separator::emitSum(ArrayRef<Term> terms, Type type) {
+  Value scalars = b.i64(0), tiles = spread(scalars, type);
+  for (auto [value, factor] : terms)
+    if (!isTile(value.getType()))
+      scalars = b.add(scalars, b.mul(value, factor));
+    else
+      tiles =
+          b.add(tiles, b.mul(spread(value, type), spread(b.i64(factor), type)));
+  return b.add(tiles, spread(scalars, type));
+}
+
+/// An op's right operand as a scalar, or null if it varies.
+static Value getRightScalar(ScalarBuilder &b, Operation *op) {
+  Value right = getUnrepeated(op->getOperand(1));
+  if (APInt constant; matchPattern(right, m_ConstantInt(&constant)))
+    return b.i64(constant.getSExtValue());
+  return isTile(right.getType()) ? Value() : right;
+}
+
+/// Whether a row of quotients is at most a column of bounds. For a negative
+/// divisor it gives the opposite.
+Value Separator::isAtMost(DivOp quotient, Value bound, bool isStrict) {
+  auto column = [&](Value scalar) { return spread(scalar, bound.getType()); };
+  auto clamp = [&](Value x, const llvm::ConstantRange &range) {
+    return b.min(b.max(x, column(b.i64(range.getSignedMin().getSExtValue()))),
+                 column(b.i64(range.getSignedMax().getSExtValue() + 1)));
+  };
+  Value divisor = getRightScalar(b, quotient);
+  Value next = clamp(b.add(bound, column(b.i64(isStrict ? 0 : 1))),
+                     ranges.get(quotient));
+  Value step = b.select(b.eq(divisor, 0), b.i64(INT32_MAX), divisor);
+  Value stop =
+      b.add(b.mul(next, column(step)), column(b.widen(b.lt(divisor, 0))));
+  return compareSides(Predicate::slt, quotient.getLhs(),
+                      clamp(stop, ranges.get(quotient.getLhs())));
+}
+
+/// Takes the row's divisions to the column's side, if positions are what is
+/// left.
+Value Separator::compareSides(Predicate predicate, Value ofCols, Value ofRows) {
+  std::function<bool(Value)> isInvertible = [&](Value value) {
+    auto quotient = value.getDefiningOp<DivOp>();
+    if (auto sum = value.getDefiningOp<arith::AddIOp>();
+        sum && getRightScalar(b, sum))
+      return ranges.neverWraps(sum) && isInvertible(sum.getLhs());
+    if (!quotient)
+      return isPlain(value);
+    Value divisor = getRightScalar(b, quotient);
+    // The products must not wrap, and for a divisor of 0 must clear all
+    // dividends.
+    return divisor && ranges.fitsI32(divisor) &&
+           ranges.get(quotient.getLhs()).getMinSignedBits() <= 33 &&
+           ranges.get(quotient).getMinSignedBits() +
+                   ranges.get(divisor).getMinSignedBits() <=
+               64 &&
+           (ranges.get(divisor).getSignedMin().isStrictlyPositive() ||
+            ranges.get(quotient.getLhs()).getUnsignedMax().ult(INT32_MAX)) &&
+           isInvertible(quotient.getLhs());
+  };
+  if (isPlain(ofCols) || !isInvertible(ofCols))
+    return b.compare(predicate, toMatrix(ofCols), toMatrix(ofRows));
+  if (auto sum = ofCols.getDefiningOp<arith::AddIOp>())
+    return compareSides(
+        predicate, sum.getLhs(),
+        b.sub(ofRows, spread(getRightScalar(b, sum), ofRows.getType())));
+  auto quotient = ofCols.getDefiningOp<DivOp>();
+  if (predicate == Predicate::eq || predicate == Predicate::ne) {
+    Value isEqual = b.xori(isAtMost(quotient, ofRows, false),
+                           isAtMost(quotient, ofRows, true));
+    return predicate == Predicate::eq ? isEqual : negate(isEqual);
+  }
+  Value isOpposite =
+      b.xori(b.lt(getRightScalar(b, quotient), 0),
+             predicate == Predicate::sgt || predicate == Predicate::sge);
+  return b.xori(
+      isAtMost(quotient, ofRows,
+               predicate == Predicate::slt || predicate == Predicate::sge),
+      toMatrix(isOpposite));
+}
+
+/// The predicate that holds with the operands swapped.
+static Predicate mirror(Predicate predicate) {
+  return predicate == Predicate::slt   ? Predicate::sgt
+         : predicate == Predicate::sgt ? Predicate::slt
+         : predicate == Predicate::sle ? Predicate::sge
+         : predicate == Predicate::sge ? Predicate::sle
+                                       : predicate;
+}
+
+Value Separator::compareWithZero(Predicate predicate, Sum sum) {
+  auto *whole = llvm::find_if(
+      sum, [](Term term) { return isMatrix(term.value.getType()); });
+  if (whole != sum.end()) {
+    // A maximum is small enough if both its operands are.
+    auto [value, factor] = *whole;
+    Operation *extreme = value.getDefiningOp();
+    if (!isa_and_nonnull<arith::MaxSIOp, arith::MinSIOp>(extreme) ||
+        predicate == Predicate::eq || predicate == Predicate::ne ||
+        ++comparisons > kMostComparisons)
+      return {};
+    sum.erase(whole);
+    Values parts;
+    for (Value operand : extreme->getOperands())
+      if (Sum own = sum; !add(own, operand, factor) ||
+                         !parts.emplace_back(compareWithZero(predicate, own)))
+        return {};
+    bool isBelow = predicate == Predicate::slt || predicate == Predicate::sle;
+    return (isa<arith::MaxSIOp>(extreme) == (factor > 0)) == isBelow
+               ? b.andi(parts[0], parts[1])
+               : b.ori(parts[0], parts[1]);
+  }
+  Sum ofCols, ofRows;
+  for (Term term : sum)
+    (getCols(term.value.getType()) > 1 ? ofCols : ofRows).push_back(term);
+  if (ofCols.empty())
+    return {};
+  bool isFlipped = ofCols[0].factor < 0;
+  for (Term &term : isFlipped ? ofCols : ofRows)
+    term.factor = -term.factor;
+  return compareSides(isFlipped ? mirror(predicate) : predicate,
+                      emitSum(ofCols, ofCols[0].value.getType()),
+                      emitSum(ofRows, getColumnType(op.getLhs().getType())));
+}
+
+Value Separator::compareRemainders() {
+  auto x = getUnrepeated(op.getLhs()).getDefiningOp<ModOp>(),
+       y = getUnrepeated(op.getRhs()).getDefiningOp<ModOp>();
+  if (!x || !y || op.getPredicate() > Predicate::ne || !isPlain(x.getLhs()) ||
+      !isPlain(y.getLhs()))
+    return {};
+  Value divisor = getRightScalar(b, x), other = getRightScalar(b, y);
+  if (!divisor || !other || !isEqualConstantIntOrValue(divisor, other))
+    return {};
+  Value rest = b.emit<ModOp>(b.sub(toMatrix(x.getLhs()), toMatrix(y.getLhs())),
+                             toMatrix(divisor));
+  return b.compare(op.getPredicate(), rest, toMatrix(b.i64(0)));
+}
+
+Value Separator::run() {
+  if (!isMatrix(op.getType()) ||
+      !getElementTypeOrSelf(op.getLhs()).isInteger(64) ||
+      op.getPredicate() > Predicate::sge)
+    return {};
+  if (Value diagonal = compareRemainders())
+    return diagonal;
+  // The lowering compares positions a word at a time, however they are summed.
+  Sum sum;
+  if ((isPlain(op.getLhs()) && isPlain(op.getRhs())) ||
+      !add(sum, op.getLhs(), 1) || !add(sum, op.getRhs(), -1))
+    return {};
+  return compareWithZero(op.getPredicate(), sum);
+}
+
+namespace {
+struct SeparateIndices : attn::impl::SeparateIndicesPassBase<SeparateIndices> {
+  void runOnKernel(KernelOp kernel) override {
+    IntegerRanges ranges;
+    kernel.walk([&](arith::CmpIOp comparison) {
+      if (Value separated = Separator(comparison, ranges).run())
+        comparison.replaceAllUsesWith(separated);
+    });
+  }
+};
+} // namespace

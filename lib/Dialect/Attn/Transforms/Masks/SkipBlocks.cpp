@@ -1,0 +1,232 @@
+//===- SkipBlocks.cpp - Derives empty and full blocks from masks ----------===//
+//
+//   for %j in 0 to %n {                  sweep 0 to %n classify (%lo, %hi) {
+//     %m = %cols <= %rows                  yield lowest col <= highest row,
+//     ... select %m, %x, 0 ...      =>           highest col <= lowest row
+//   }                                    } do (%j, %full) {
+//                                          ... select (%m | %full), %x, 0 ...
+//                                        }
+//
+//===----------------------------------------------------------------------===//
+
+#include "FalseMask.h"
+#include "Intervals.h"
+#include "attn/Dialect/Attn/Analysis/Masks.h"
+#include "attn/Dialect/Attn/IR/Flow.h"
+#include "attn/Dialect/Attn/IR/Schedule.h"
+#include "attn/Dialect/Attn/Transforms/Passes.h"
+
+#include "mlir/Transforms/LoopInvariantCodeMotionUtils.h"
+#include "llvm/ADT/SetVector.h"
+
+namespace mlir::attn {
+#define GEN_PASS_DEF_SKIPBLOCKSPASS
+#include "attn/Dialect/Attn/Transforms/Passes.h.inc"
+} // namespace mlir::attn
+
+using namespace mlir;
+using namespace mlir::attn;
+
+/// Collects the uses of the terms whose conjunction is the mask in `use`.
+static void collectTerms(OpOperand &use, scf::ForOp loop,
+                         llvm::SetVector<OpOperand *> &terms) {
+  SmallVector<OpOperand *> waiting{&use};
+  for (DenseSet<Operation *> seen; !waiting.empty();) {
+    OpOperand *term = waiting.pop_back_val();
+    auto conjunction = term->get().getDefiningOp<arith::AndIOp>();
+    if (!conjunction || loop.isDefinedOutsideOfLoop(conjunction))
+      terms.insert(term);
+    else if (seen.insert(conjunction).second)
+      waiting.append(
+          {&conjunction.getRhsMutable(), &conjunction.getLhsMutable()});
+  }
+}
+
+/// The ops of `block`, and of the branches by which it skips work.
+static SmallVector<Operation *> listWork(Block &block) {
+  SmallVector<Operation *> ops;
+  for (Operation &op : block) {
+    ops.push_back(&op);
+    if (isVoted(&op))
+      for (Region &region : op.getRegions())
+        for (Block &side : region)
+          ops.append(listWork(side));
+  }
+  return ops;
+}
+
+static bool isInSummary(Operation *op) {
+  return op->getParentOfType<KernelOp>().getSummarizes();
+}
+
+static bool isTail(Value mask) {
+  return !!getUnrepeated(mask).getDefiningOp<ExistsOp>();
+}
+
+/// Such a choice, as within a power, is arithmetic and not meant to hide
+/// blocks.
+static bool comparesFloats(Value mask) {
+  return llvm::any_of(getSources(mask, llvm::IsaPred<BlockArgument>),
+                      [](Value source) {
+                        return isMatrix(source.getType()) &&
+                               source.getDefiningOp<arith::CmpFOp>();
+                      });
+}
+
+/// Whether `mask` relates the positions of one range to each other, and so is
+/// alike in all blocks.
+static bool staysWithinBlock(Value mask) {
+  ValueSet ranges[2];
+  for (Value source : getSources(mask, llvm::IsaPred<BlockArgument>))
+    if (auto iota = source.getDefiningOp<IotaOp>())
+      ranges[getCols(iota.getType()) > 1].insert(iota.getRange());
+  return ranges[0].size() == 1 && ranges[0] == ranges[1];
+}
+
+static llvm::SetVector<OpOperand *> findMaskTerms(scf::ForOp loop) {
+  llvm::SetVector<OpOperand *> terms;
+  for (Operation *op : listWork(*loop.getBody())) {
+    if (auto step = dyn_cast<SoftmaxStepOp>(op); step && step.getMask())
+      collectTerms(*step.getMaskMutable().begin(), loop, terms);
+    if (auto any = dyn_cast<AnyOp>(op); any && isInSummary(loop))
+      collectTerms(any.getMaskMutable(), loop, terms);
+    if (auto select = dyn_cast<arith::SelectOp>(op);
+        select && isMasking(select) &&
+        (getConstantNumber(select.getFalseValue()) ||
+         select.getCondition().getDefiningOp<SummaryOp>()))
+      collectTerms(select.getConditionMutable(), loop, terms);
+  }
+  terms.remove_if(
+      [](OpOperand *term) { return staysWithinBlock(term->get()); });
+  // A recurrence is too long to be copied for masks that skip nothing.
+  if (llvm::any_of(loop.getOps<DotOp>(), multipliesState) &&
+      llvm::all_of(terms, [&](OpOperand *term) {
+        return isTail(term->get()) || !proveHiddenBlocksIdle(loop, term->get());
+      }))
+    terms.clear();
+  return terms;
+}
+
+/// Whether `value` depends on memory that `loop` reads.
+static bool readsMemoryIn(scf::ForOp loop, Value value) {
+  ValueSet sources = getSources(
+      value, [&](Value source) { return !isDefinedIn(source, loop); });
+  return llvm::any_of(sources, [&](Value source) {
+    return isDefinedIn(source, loop) &&
+           isa_and_nonnull<LoadOp, GatherOp>(source.getDefiningOp());
+  });
+}
+
+/// Fills `sweep`'s classifier, and returns the terms that hold in a full block.
+static SmallVector<OpOperand *> buildClassifier(ScalarBuilder &b, SweepOp sweep,
+                                                scf::ForOp loop) {
+  llvm::SetVector<OpOperand *> terms;
+  if (Schedule::of(loop).skip)
+    terms = findMaskTerms(loop);
+  Block *block =
+      b.createBlock(&sweep.getClassify(), {}, {b.getI32Type(), b.getI32Type()},
+                    {b.getLoc(), b.getLoc()});
+  auto readsMemory = [&](OpOperand *term) {
+    return readsMemoryIn(loop, term->get());
+  };
+  bool isPerBlock = llvm::any_of(terms, readsMemory);
+  IntervalEvaluator evaluator(
+      b, loop, {block->getArgument(0), block->getArgument(isPerBlock ? 0 : 1)});
+
+  SmallVector<OpOperand *> folded;
+  Value visible = b.i1(true), full = b.i1(true);
+  // Memory is read last, and only for blocks that are still in question.
+  SmallVector<OpOperand *> inOrder =
+      llvm::filter_to_vector(terms, std::not_fn(readsMemory));
+  llvm::append_range(inOrder, llvm::make_filter_range(terms, readsMemory));
+  for (OpOperand *term : inOrder) {
+    Value mask = term->get();
+    b.setLoc(mask.getLoc());
+    evaluator.isNeeded = visible;
+    Interval interval = evaluator.evaluate(mask);
+    std::optional<Values> positives = proveHiddenBlocksIdle(loop, mask);
+    auto select = dyn_cast<arith::SelectOp>(term->getOwner());
+    bool hides = !isTail(mask) && !isInSummary(loop) &&
+                 (!select || getConstantNumber(select.getFalseValue()));
+    if (hides && !interval && positives)
+      emitRemark(mask.getLoc(), Cost::Multiple)
+          << "this mask is computed for every block, and skips none: it cannot "
+             "be bounded from indices, scalars and loaded vectors, and is not "
+             "one that a first kernel can sum up; narrow the loop's bounds to "
+             "skip blocks";
+    if (!interval)
+      continue;
+    // No block of a loop lies wholly beyond its end, but a range from loaded
+    // bounds may.
+    if (positives && (!isTail(mask) || isPerBlock)) {
+      Value matters = interval.high;
+      for (Value factor : *positives)
+        matters = b.ori(
+            matters, b.fcompare(arith::CmpFPredicate::ULE, factor, b.f32(0)));
+      visible = b.andi(visible, matters);
+    } else if (hides && !comparesFloats(mask)) {
+      emitRemark(mask.getLoc(), Cost::Multiple)
+          << "blocks that this mask hides are still computed, because they "
+             "might change a carried value or an output; narrow the loop's "
+             "bounds to skip them";
+    }
+    full = b.andi(full, interval.low);
+    folded.push_back(term);
+  }
+  YieldOp::create(b, ValueRange{visible, b.andi(full, visible)});
+  return folded;
+}
+
+static void convertToSweep(scf::ForOp loop) {
+  ScalarBuilder b(loop.getLoc(), loop);
+  auto sweep =
+      SweepOp::create(b, loop.getResultTypes(), loop.getLowerBound(),
+                      loop.getUpperBound(), ValueRange(), loop.getInitArgs());
+  SmallVector<OpOperand *> folded = buildClassifier(b, sweep, loop);
+  Region &classify = sweep.getClassify();
+  moveLoopInvariantCode(
+      &classify,
+      [&](Value value, Region *) {
+        return !classify.isAncestor(value.getParentRegion());
+      },
+      [](Operation *op, Region *) { return isPure(op); },
+      [&](Operation *op, Region *) { op->moveBefore(sweep); });
+
+  sweep.getBody().takeBody(loop.getRegion());
+  Value isFull =
+      sweep.getBody().insertArgument(1, b.getI1Type(), loop.getLoc());
+  for (OpOperand *term : folded) {
+    b.setInsertionPoint(term->getOwner());
+    b.setLoc(term->get().getLoc());
+    term->set(
+        b.ori(term->get(), b.emit<BroadcastOp>(term->get().getType(), isFull)));
+  }
+  Operation *yield = sweep.getBody().front().getTerminator();
+  b.setInsertionPoint(yield);
+  YieldOp::create(b, yield->getLoc(), yield->getOperands());
+  yield->erase();
+  loop.replaceAllUsesWith(sweep.getResults());
+  loop.erase();
+}
+
+namespace {
+struct SkipBlocks : attn::impl::SkipBlocksPassBase<SkipBlocks> {
+  void runOnKernel(KernelOp kernel) override {
+    kernel.walk([](scf::ForOp loop) {
+      bool countsBlocks = loop.getInductionVar().getType().isInteger(32) &&
+                          getConstantNumber(loop.getStep()) == 1 &&
+                          getConstantNumber(loop.getLowerBound()) == 0;
+      bool worksOnTiles = isInSummary(loop) ||
+                          llvm::any_of(listWork(*loop.getBody()),
+                                       llvm::IsaPred<DotOp, SoftmaxStepOp>);
+      if (countsBlocks &&
+          (worksOnTiles || loop.getUpperBound().getDefiningOp<SplitOp>()))
+        convertToSweep(loop);
+    });
+    kernel.walk([](SummaryOp summary) {
+      summary.replaceAllUsesWith(summary.getMask());
+      summary.erase();
+    });
+  }
+};
+} // namespace

@@ -1,0 +1,272 @@
+//===- FuseTiles.cpp - Folds work into the ops that do it for free --------===//
+//
+//   %x = select %mask, (%s * %scale), -inf       %w = softmax.step %s
+//   %p = softmax.step %x                    =>        scale %scale mask %mask
+//   %w = truncf %p                               %o = dot %w, %v plus %acc
+//   %o = %acc + dot %w, %v
+//
+//===----------------------------------------------------------------------===//
+
+#include "attn/Dialect/Attn/Analysis/Masks.h"
+#include "attn/Dialect/Attn/IR/IntegerRanges.h"
+#include "attn/Dialect/Attn/IR/ScalarBuilder.h"
+#include "attn/Dialect/Attn/Transforms/Passes.h"
+
+#include "mlir/IR/Dominance.h"
+#include "mlir/Transforms/CSE.h"
+#include "mlir/Transforms/GreedyPatternRewriteDriver.h"
+
+namespace mlir::attn {
+#define GEN_PASS_DEF_FUSETILESPASS
+#include "attn/Dialect/Attn/Transforms/Passes.h.inc"
+} // namespace mlir::attn
+
+using namespace mlir;
+using namespace mlir::attn;
+
+/// Puts the constant of a select last, so that its condition reads as a mask.
+static LogicalResult putFillLast(arith::SelectOp op,
+                                 PatternRewriter &rewriter) {
+  if (!isMasking(op) || !hidesWhereTrue(op))
+    return failure();
+  ScalarBuilder b(op.getLoc(), rewriter);
+  Value ones = b.emit<BroadcastOp>(op.getCondition().getType(), b.i1(true));
+  // Written as a comparison, since the canonicalizer would swap an xor back.
+  Value negated = arith::CmpIOp::create(b, arith::CmpIPredicate::ult,
+                                        op.getCondition(), ones);
+  rewriter.replaceOpWithNewOp<arith::SelectOp>(op, negated, op.getFalseValue(),
+                                               op.getTrueValue());
+  return success();
+}
+
+/// A mask that is added as 0 or -inf, or multiplied as 1 or 0, becomes a
+/// select.
+template <typename Op>
+static LogicalResult selectByMask(Op op, PatternRewriter &rewriter) {
+  constexpr bool kAdds = std::is_same_v<Op, arith::AddFOp>;
+  for (unsigned i : {0, 1}) {
+    Operation *source = getUnrepeated(op->getOperand(i)).getDefiningOp();
+    auto select = dyn_cast_or_null<arith::SelectOp>(source);
+    bool isMask =
+        select ? getConstantNumber(select.getTrueValue()) == (kAdds ? 0 : 1) &&
+                     getConstantNumber(select.getFalseValue()) ==
+                         (kAdds ? -INFINITY : 0)
+               : !kAdds && isa_and_nonnull<arith::UIToFPOp>(source);
+    if (!isMask ||
+        source->getOperand(0).getType() !=
+            getMaskType(source->getResult(0).getType()) ||
+        !isTile(source->getOperand(0).getType()))
+      continue;
+    ScalarBuilder b(op.getLoc(), rewriter);
+    rewriter.replaceOp(op,
+                       b.select(b.emit<BroadcastOp>(getMaskType(op.getType()),
+                                                    source->getOperand(0)),
+                                op->getOperand(1 - i),
+                                b.splat(op.getType(), kAdds ? -INFINITY : 0)));
+    return success();
+  }
+  return failure();
+}
+
+static LogicalResult mergeFills(arith::SelectOp op, PatternRewriter &rewriter) {
+  auto inner = op.getTrueValue().getDefiningOp<arith::SelectOp>();
+  std::optional<double> fill = getConstantNumber(op.getFalseValue());
+  if (!inner || !fill || !inner->hasOneUse() ||
+      !isa<FloatType>(getElementTypeOrSelf(op.getType())) ||
+      !isTile(op.getCondition().getType()) ||
+      !isTile(inner.getCondition().getType()) ||
+      getConstantNumber(inner.getFalseValue()) != fill)
+    return failure();
+  Value both = arith::AndIOp::create(rewriter, op.getLoc(),
+                                     inner.getCondition(), op.getCondition());
+  rewriter.replaceOpWithNewOp<arith::SelectOp>(op, both, inner.getTrueValue(),
+                                               op.getFalseValue());
+  return success();
+}
+
+/// An FMA could negate a row for free, but LLVM spends an instruction on each
+/// element of one that was loaded. Whoever computes the row can negate it once.
+static LogicalResult negateRowFirst(arith::SubFOp op,
+                                    PatternRewriter &rewriter) {
+  auto repeated = op.getRhs().getDefiningOp<BroadcastOp>();
+  if (!repeated || !op.getLhs().getDefiningOp<arith::MulFOp>() ||
+      !isMatrix(op.getType()) || getCols(repeated.getSource().getType()) == 1 ||
+      repeated.getSource().getDefiningOp<arith::SIToFPOp>())
+    return failure();
+  ScalarBuilder b(op.getLoc(), rewriter);
+  rewriter.replaceOpWithNewOp<arith::AddFOp>(
+      op, op.getLhs(),
+      b.emit<BroadcastOp>(op.getType(),
+                          b.emit<arith::NegFOp>(repeated.getSource())));
+  return success();
+}
+
+static LogicalResult fuseMask(SoftmaxStepOp op, PatternRewriter &rewriter) {
+  auto select = op.getScores().getDefiningOp<arith::SelectOp>();
+  if (!select || op.getScale() || !isTile(select.getCondition().getType()) ||
+      getConstantNumber(select.getFalseValue()) != -INFINITY)
+    return failure();
+  Value mask = select.getCondition();
+  if (op.getMask())
+    mask = arith::AndIOp::create(rewriter, select.getLoc(), mask, op.getMask());
+  rewriter.modifyOpInPlace(op, [&] {
+    op.getScoresMutable().assign(select.getTrueValue());
+    op.getMaskMutable().assign(mask);
+  });
+  return success();
+}
+
+static LogicalResult fuseScale(SoftmaxStepOp op, PatternRewriter &rewriter) {
+  auto product = op.getScores().getDefiningOp<arith::MulFOp>();
+  if (!product || op.getScale())
+    return failure();
+  for (unsigned i : {0, 1}) {
+    Value scale;
+    auto repeated = product.getOperand(i).getDefiningOp<BroadcastOp>();
+    if (std::optional<double> constant =
+            getConstantNumber(product.getOperand(i)))
+      scale = ScalarBuilder(op.getLoc(), rewriter)
+                  .f32(static_cast<float>(*constant));
+    else if (repeated && !isTile(repeated.getSource().getType()))
+      scale = repeated.getSource();
+    else
+      continue;
+    rewriter.modifyOpInPlace(op, [&] {
+      op.getScoresMutable().assign(product.getOperand(1 - i));
+      op.getScaleMutable().assign(scale);
+    });
+    return success();
+  }
+  return failure();
+}
+
+/// Weights that are only cast need not be at most 1.
+static LogicalResult fuseCast(arith::TruncFOp op, PatternRewriter &rewriter) {
+  auto step = op.getIn().getDefiningOp<SoftmaxStepOp>();
+  if (!step || op.getIn() != step.getWeights() || !op.getIn().hasOneUse())
+    return failure();
+  rewriter.modifyOpInPlace(step, [&] {
+    step.getWeights().setType(cast<RankedTensorType>(op.getType()));
+  });
+  rewriter.replaceOp(op, step.getWeights());
+  return success();
+}
+
+/// Adding a bias afterwards is cheaper than holding it while the dot runs. But
+/// a recurrence has no registers for the term and the product side by side.
+static bool mayStartSum(Value term, Block &block) {
+  Operation *op = term.getDefiningOp();
+  if (!op || isa<SoftmaxRescaleOp, DotOp>(op) ||
+      (isa<arith::MulFOp>(op) &&
+       llvm::any_of(op->getOperands(), llvm::IsaPred<BlockArgument>)))
+    return true;
+  return isa<arith::MulFOp, arith::AddFOp>(op) && term.hasOneUse() &&
+         llvm::any_of(block.getOps<DotOp>(), multipliesState);
+}
+
+static LogicalResult fuseSum(arith::AddFOp op, PatternRewriter &rewriter) {
+  for (unsigned i : {1, 0}) {
+    auto dot = op.getOperand(i).getDefiningOp<DotOp>();
+    Value other = op.getOperand(1 - i);
+    if (!dot || dot.getAcc() || !dot->hasOneUse() ||
+        dot->getBlock() != op->getBlock() ||
+        !mayStartSum(other, *op->getBlock()))
+      continue;
+    Value acc = getConstantNumber(other) == 0 ? Value() : other;
+    rewriter.replaceOp(op, DotOp::create(rewriter, dot.getLoc(), dot.getLhs(),
+                                         dot.getRhs(), acc,
+                                         dot.getFastAccumulation()));
+    return success();
+  }
+  return failure();
+}
+
+/// Whether the transpose of `value` can be computed without moving data between
+/// threads.
+static bool isFreeToTranspose(Value value, unsigned depth = 0) {
+  Operation *op = value.getDefiningOp();
+  if (!isTile(value.getType()) || getConstantNumber(value) ||
+      isa_and_nonnull<IotaOp, ExistsOp, TransposeOp>(op))
+    return true;
+  if (isa_and_nonnull<LoadOp>(op))
+    return getRangeAxes(cast<LoadOp>(op).getIndices()).size() == 1 &&
+           !isMatrix(value.getType());
+  // A scan runs down the columns as well as along the rows, and a vector is
+  // cheaper to transpose than its copies.
+  if (isa_and_nonnull<ScanOp>(op))
+    return depth > 0 && isMatrix(value.getType()) &&
+           op->getOperand(0).getDefiningOp<TransposeOp>();
+  if (isa_and_nonnull<BroadcastOp>(op) && isMatrix(value.getType()))
+    return true;
+  return op && depth < 12 &&
+         (isa<BroadcastOp, GatherOp>(op) ||
+          op->hasTrait<OpTrait::Elementwise>()) &&
+         llvm::all_of(
+             op->getOperands(),
+             [&](Value operand) {
+               return isFreeToTranspose(operand, depth + 1);
+             });
+}
+
+static LogicalResult transposeAtSource(TransposeOp op,
+                                       PatternRewriter &rewriter) {
+  Operation *source = op.getSource().getDefiningOp();
+  if (!isFreeToTranspose(op.getSource()) ||
+      isa<TransposeOp, arith::ConstantOp>(source))
+    return failure();
+  // What a branch only uses stays outside it, where one warp can do it for all.
+  if (isa<scf::IfOp>(op->getParentOp()) && source->getBlock() != op->getBlock())
+    rewriter.setInsertionPoint(source);
+  auto operands =
+      llvm::map_to_vector(source->getOperands(), [&](Value operand) {
+        return isTile(operand.getType())
+                   ? rewriter.createOrFold<TransposeOp>(op.getLoc(), operand)
+                   : operand;
+      });
+  Operation *flipped = rewriter.clone(*source);
+  flipped->setOperands(operands);
+  flipped->getResult(0).setType(op.getType());
+  rewriter.replaceOp(op, flipped);
+  return success();
+}
+
+/// The positions of an aligned range all lie in one larger block.
+static LogicalResult divideOnce(DivOp op, PatternRewriter &rewriter) {
+  auto iota = op.getLhs().getDefiningOp<IotaOp>();
+  auto range = iota ? iota.getRange().getDefiningOp<RangeOp>() : nullptr;
+  double divisor = getConstantNumber(op.getRhs()).value_or(0);
+  if (!range || divisor <= 0 || divisor > INT32_MAX ||
+      static_cast<int64_t>(divisor) % range.getSize() != 0 ||
+      !isMultipleOf(range.getFirst(), range.getSize()))
+    return failure();
+  ScalarBuilder b(op.getLoc(), rewriter);
+  rewriter.replaceOpWithNewOp<BroadcastOp>(
+      op, op.getType(),
+      b.emit<DivOp>(range.getFirst(), b.i64(static_cast<int64_t>(divisor))));
+  return success();
+}
+
+namespace {
+struct FuseTiles : attn::impl::FuseTilesPassBase<FuseTiles> {
+  void runOnKernel(KernelOp kernel) override {
+    IRRewriter rewriter(&getContext());
+    DominanceInfo dominance;
+    eliminateCommonSubExpressions(rewriter, dominance, kernel);
+
+    RewritePatternSet patterns(&getContext());
+    patterns.add(putFillLast)
+        .add(selectByMask<arith::AddFOp>)
+        .add(selectByMask<arith::MulFOp>)
+        .add(mergeFills)
+        .add(negateRowFirst)
+        .add(fuseMask)
+        .add(fuseScale)
+        .add(fuseCast)
+        .add(fuseSum)
+        .add(transposeAtSource)
+        .add(divideOnce);
+    if (failed(applyPatternsGreedily(kernel, std::move(patterns))))
+      return signalPassFailure();
+  }
+};
+} // namespace

@@ -1,0 +1,201 @@
+//===- MaskTails.cpp - Positions outside a range do not exist -------------===//
+//
+// Every op that mixes positions along an axis first fills those outside its
+// range with a value that changes nothing:
+//
+//   reduce max %s     =>     reduce max (select (exists %cols), %s, -inf)
+//
+//===----------------------------------------------------------------------===//
+
+#include "SizeTiles.h"
+
+#include "attn/Dialect/Attn/Analysis/Axes.h"
+#include "attn/Dialect/Attn/IR/Flow.h"
+#include "attn/Dialect/Attn/IR/ScalarBuilder.h"
+
+using namespace mlir;
+using namespace mlir::attn;
+
+/// Marks, while this runs, the sides of a tile whose tails are zero.
+constexpr StringLiteral kCleared = "attn.cleared";
+
+namespace {
+class TailMasker {
+public:
+  explicit TailMasker(Operation *user) : b(user->getLoc(), user), user(user) {}
+
+  LogicalResult run();
+  void clearSides(Value tile, unsigned sides);
+
+private:
+  Value getExists(Type tile, unsigned side);
+  bool emptyRows(Value tile);
+  /// `tile`, with `fill` at the positions of one side that do not exist.
+  Value fillOutside(Value tile, unsigned side, float fill);
+
+  ScalarBuilder b;
+  Operation *user;
+  bool hasFailed = false;
+};
+} // namespace
+
+/// Softmax weights are, since their scores get -inf there.
+static bool isZeroOutside(Value tile, unsigned side) {
+  Operation *op = tile.getDefiningOp();
+  if (isa_and_nonnull<arith::ExtFOp, arith::TruncFOp, TransposeOp>(op))
+    return isZeroOutside(op->getOperand(0),
+                         isa<TransposeOp>(op) ? 1 - side : side);
+  if (auto sides = op ? op->getAttrOfType<IntegerAttr>(kCleared) : nullptr)
+    return sides.getInt() >> side & 1;
+  auto step = dyn_cast_or_null<SoftmaxStepOp>(op);
+
+  return step && tile == step.getWeights() && side == 1;
+}
+
+Value TailMasker::getExists(Type tile, unsigned side) {
+  Side sides[2];
+  sides[side] = getSide(tile, side);
+  Value range = findRange(user, sides[side].axis);
+  if (!range) {
+    hasFailed = true;
+    user->emitOpError("is outside the range ") << sides[side].axis;
+    return b.emit<BroadcastOp>(getMaskType(tile), b.i1(true));
+  }
+  return b.emit<BroadcastOp>(
+      getMaskType(tile),
+      b.emit<ExistsOp>(makeTileType(sides[0], sides[1], b.getI1Type()), range));
+}
+
+/// If `tile` is gathered, moves the rows that do not exist outside the view.
+bool TailMasker::emptyRows(Value tile) {
+  while (isa_and_nonnull<arith::ExtFOp, arith::TruncFOp, arith::SIToFPOp>(
+      tile.getDefiningOp()))
+    tile = tile.getDefiningOp()->getOperand(0);
+  auto gather = tile.getDefiningOp<GatherOp>();
+  if (!gather)
+    return false;
+  OpBuilder::InsertionGuard guard(b);
+  b.setInsertionPoint(gather);
+  for (OpOperand &index : gather.getIndicesMutable()) {
+    Value own = getUnrepeated(index.get());
+    Type type = own.getType();
+    if (getRows(type) == 1 || getCols(type) > 1)
+      continue;
+    own =
+        b.select(getExists(type, 0), own, b.emit<BroadcastOp>(type, b.i64(-1)));
+    index.set(b.emit<BroadcastOp>(index.get().getType(), own));
+    return true;
+  }
+  return false;
+}
+
+Value TailMasker::fillOutside(Value tile, unsigned side, float fill) {
+  if (!getSide(tile.getType(), side).axis ||
+      (fill == 0 && isZeroOutside(tile, side)))
+    return tile;
+  // Dots, reductions and scans take in a transpose, so fill what lies beneath.
+  if (auto flipped = tile.getDefiningOp<TransposeOp>();
+      flipped && !isa<SoftmaxStepOp>(user))
+    return b.emit<TransposeOp>(
+        fillOutside(flipped.getSource(), 1 - side, fill));
+  auto slice = side == 1 ? SliceOp() : tile.getDefiningOp<SliceOp>();
+  if (auto load = (slice ? slice.getSource() : tile).getDefiningOp<LoadOp>();
+      load && fill == 0) {
+    side == 1 ? load.setZeroCols(true) : load.setZeroRows(true);
+    return tile;
+  }
+  if (fill == 0 && side == 0 && emptyRows(slice ? slice.getSource() : tile))
+    return tile;
+  // Before the cast, the mask can merge with the user's own.
+  if (auto narrowed = tile.getDefiningOp<arith::TruncFOp>())
+    return b.emit<arith::TruncFOp>(tile.getType(),
+                                   fillOutside(narrowed.getIn(), side, fill));
+  return b.select(getExists(tile.getType(), side), tile,
+                  b.splat(tile.getType(), fill));
+}
+
+/// Zeroes the tails of `tile` for all its users, which may: those positions do
+/// not exist.
+void TailMasker::clearSides(Value tile, unsigned sides) {
+  b.setInsertionPointAfterValue(tile);
+  Value exists;
+  for (unsigned side : {0, 1})
+    if (sides >> side & 1)
+      exists = exists ? b.andi(exists, getExists(tile.getType(), side))
+                      : getExists(tile.getType(), side);
+  Value cleared = b.select(exists, tile, b.splat(tile.getType(), 0));
+  cleared.getDefiningOp()->setAttr(
+      kCleared, b.getI32IntegerAttr(static_cast<int32_t>(sides)));
+  tile.replaceAllUsesExcept(cleared, cleared.getDefiningOp());
+}
+
+LogicalResult TailMasker::run() {
+  auto mask = [&](OpOperand &operand, unsigned side, float fill) {
+    operand.set(fillOutside(operand.get(), side, fill));
+  };
+  if (auto dot = dyn_cast<DotOp>(user)) {
+    mask(dot.getLhsMutable(), 1, 0);
+    mask(dot.getRhsMutable(), 0, 0);
+  } else if (auto solve = dyn_cast<SolveOp>(user)) {
+    mask(solve.getMatrixMutable(), 0, 0);
+    mask(solve.getMatrixMutable(), 1, 0);
+    mask(solve.getRhsMutable(), 0, 0);
+  } else if (auto reduce = dyn_cast<ReduceOp>(user)) {
+    mask(reduce.getSourceMutable(), 1, getIdentity(reduce.getCombiner()));
+  } else if (auto scan = dyn_cast<ScanOp>(user)) {
+    mask(scan.getSourceMutable(), 1, getIdentity(scan.getCombiner()));
+  } else if (auto any = dyn_cast<AnyOp>(user)) {
+    Type type = any.getMask().getType();
+    for (unsigned side : {0, 1})
+      if (getSide(type, side).axis)
+        any.getMaskMutable().assign(
+            b.andi(any.getMask(), getExists(type, side)));
+  } else if (auto scatter = dyn_cast<ScatterOp>(user)) {
+    mask(scatter.getValueMutable(), 0, 0);
+    mask(scatter.getValueMutable(), 1, 0);
+  } else if (auto step = dyn_cast<SoftmaxStepOp>(user)) {
+    Type type = step.getScores().getType();
+    if (!step.getScale() && !step.getMask()) {
+      mask(step.getScoresMutable(), 1, -INFINITY);
+    } else if (getSide(type, 1).axis) {
+      Value exists = getExists(type, 1);
+      step.getMaskMutable().assign(
+          step.getMask() ? b.andi(step.getMask(), exists) : exists);
+    }
+  }
+  return failure(hasFailed);
+}
+
+/// A computed tile that a dot shares with other users is masked once for all of
+/// them. Otherwise each would hold a copy.
+static void clearSharedOperands(KernelOp kernel) {
+  llvm::MapVector<Value, unsigned> sides;
+  kernel.walk([&](DotOp dot) {
+    for (auto [tile, side] :
+         {std::pair<Value, unsigned>(dot.getLhs(), 1), {dot.getRhs(), 0}}) {
+      bool isShared = !tile.hasOneUse();
+      while (
+          isa_and_nonnull<TransposeOp, arith::TruncFOp>(tile.getDefiningOp())) {
+        side ^= isa<TransposeOp>(tile.getDefiningOp());
+        tile = tile.getDefiningOp()->getOperand(0);
+        isShared |= !tile.hasOneUse();
+      }
+      Operation *op = tile.getDefiningOp();
+      StringAttr axis = getSide(tile.getType(), side).axis;
+      if (isShared && axis && op &&
+          (op->hasTrait<OpTrait::Elementwise>() || isa<scf::IfOp>(op)) &&
+          findRange(op, axis))
+        sides[tile] |= 1 << side;
+    }
+  });
+  for (auto [tile, summed] : sides)
+    TailMasker(tile.getDefiningOp()).clearSides(tile, summed);
+}
+
+LogicalResult attn::maskTails(KernelOp kernel) {
+  clearSharedOperands(kernel);
+  WalkResult result = kernel.getRegion().walk(
+      [](Operation *op) { return WalkResult(TailMasker(op).run()); });
+  kernel.walk([](Operation *op) { op->removeAttr(kCleared); });
+  return failure(result.wasInterrupted());
+}

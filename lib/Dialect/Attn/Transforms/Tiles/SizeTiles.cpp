@@ -1,0 +1,301 @@
+//===- SizeTiles.cpp - Closes the open form -------------------------------===//
+//
+//   %d = domain 0 to %n open block       scf.for %j in 0 to ceil(%n / 64) {
+//   for %cols in %d {              =>      %cols = range %j * 64 to %n
+//     ... tensor<128x128, _, cols>         ... tensor<128x64>
+//   }                                    }
+//
+//===----------------------------------------------------------------------===//
+
+#include "SizeTiles.h"
+
+#include "../Loops/Claims.h"
+#include "attn/Dialect/Attn/Analysis/Axes.h"
+#include "attn/Dialect/Attn/Analysis/Cuts.h"
+#include "attn/Dialect/Attn/IR/Flow.h"
+#include "attn/Dialect/Attn/Transforms/Passes.h"
+#include "mlir/IR/Iterators.h"
+#include "mlir/IR/Verifier.h"
+#include "llvm/ADT/TypeSwitch.h"
+#include <numeric>
+
+namespace mlir::attn {
+#define GEN_PASS_DEF_SIZETILESPASS
+#include "attn/Dialect/Attn/Transforms/Passes.h.inc"
+} // namespace mlir::attn
+
+using namespace mlir;
+using namespace mlir::attn;
+
+namespace {
+/// The arithmetic of one domain.
+class Tiling {
+public:
+  Tiling(ScalarBuilder &b, DomainOp domain, int64_t size);
+
+  /// With a `granule`, the ragged range may come first.
+  Value getItem(Value index, int64_t granule = 0);
+
+  Value count;
+
+private:
+  ScalarBuilder &b;
+  DomainOp domain;
+  int64_t size;
+  /// Where the first range begins, which for aligned ones may be before the
+  /// start.
+  Value origin;
+};
+
+class Sizer {
+public:
+  explicit Sizer(KernelOp kernel)
+      : kernel(kernel), schedule(Schedule::of(kernel)),
+        b(kernel.getLoc(), kernel) {}
+
+  LogicalResult run();
+
+private:
+  int64_t getSize(Side side) const {
+    return sizes.lookup_or(side.axis, side.size);
+  }
+  Type close(Type type) const;
+  Tiling getTiling(Value domain);
+  Value allowSplit(ForOp loop, Value count);
+  void moveBody(Operation *loop, ValueRange arguments);
+  void expand(ForOp loop);
+  void expand(ForallOp loop);
+  void expandRangeOp(Operation *op);
+
+  KernelOp kernel;
+  Schedule schedule;
+  ScalarBuilder b;
+  DenseMap<StringAttr, int64_t> sizes;
+  /// For a loop that may be split, the range that its carried tiles lie along.
+  DenseMap<Operation *, Operation *> carriedRows;
+};
+} // namespace
+
+Tiling::Tiling(ScalarBuilder &b, DomainOp domain, int64_t size)
+    : b(b), domain(domain), size(size), origin(domain.getStart()) {
+  if (domain.getAligned() && getConstantNumber(origin) != 0)
+    origin = b.mul(b.emit<DivOp>(origin, b.i64(size)), size);
+  Value length = b.clamp(b.sub(domain.getStop(), origin), 0, INT32_MAX);
+  count = b.narrow(b.udiv(b.add(length, size - 1), size));
+}
+
+Value Tiling::getItem(Value index, int64_t granule) {
+  Value start = domain.getStart(), stop = domain.getStop();
+  Value offset = b.widen(index);
+  // The maximum shows that no position lies before the origin.
+  if (domain.getReversed())
+    offset = b.max(b.sub(b.sub(b.widen(count), 1), offset), 0);
+  Value first = b.add(origin, b.mul(offset, size));
+  if (!domain.getRangeType())
+    return first;
+
+  // Under a causal mask the first tile is the cheapest, so let it be the ragged
+  // one. Shifting by whole granules keeps the diagonal on the key blocks' grid.
+  // Tiles of a power of two divide the usual lengths, and need no shift.
+  auto type = RangeType::get(b.getContext(), size);
+  if (!granule || granule % 16 != 0 || domain.getAligned() ||
+      domain.getReversed() || domain.getObserved() || domain.getDivides() ||
+      llvm::isPowerOf2_64(size))
+    return RangeOp::create(b, type, first, stop,
+                           origin == start ? nullptr : start);
+  Value covered = b.mul(b.widen(count), size);
+  Value spare = b.narrow(b.sub(covered, b.sub(stop, start)));
+  first = b.sub(first, b.mul(b.widen(b.udiv(spare, granule)), granule));
+  return RangeOp::create(b, type, first, stop, start);
+}
+
+Type Sizer::close(Type type) const {
+  if (auto range = dyn_cast<RangeType>(type))
+    return RangeType::get(type.getContext(),
+                          getSize({range.getSize(), range.getAxis()}));
+  if (auto softmax = dyn_cast<SoftmaxType>(type))
+    return SoftmaxType::getFor(close(softmax.getColumn()));
+  if (!isTile(type))
+    return type;
+  return makeTileType({getSize(getSide(type, 0))}, {getSize(getSide(type, 1))},
+                      getElementTypeOrSelf(type));
+}
+
+Tiling Sizer::getTiling(Value domain) {
+  auto op = domain.getDefiningOp<DomainOp>();
+  RangeType range = op.getRangeType();
+  return {b, op, range ? getSize({range.getSize(), range.getAxis()}) : 1};
+}
+
+/// The range along which all the tiles that `loop` carries lie, if there is
+/// one.
+static Value findCarriedRows(ForOp loop) {
+  SmallVector<StringAttr> axes;
+  for (Type type : loop.getResultTypes())
+    axes.push_back(getSide(isa<SoftmaxType>(type)
+                               ? cast<SoftmaxType>(type).getColumn()
+                               : type,
+                           0)
+                       .axis);
+  return !axes.empty() && axes[0] && llvm::all_equal(axes)
+             ? findRange(loop, axes[0])
+             : Value();
+}
+
+Value Sizer::allowSplit(ForOp loop, Value count) {
+  auto range = dyn_cast<RangeType>(loop.getItems().back().getType());
+  auto blocks = static_cast<int32_t>(
+      llvm::divideCeil(*loop.getSplit(), range ? range.getSize() : 1));
+  Operation *rows = carriedRows.lookup(loop);
+  return SplitOp::create(b, count, rows ? rows->getOperand(0) : Value(),
+                         blocks ? b.getI32IntegerAttr(blocks) : nullptr);
+}
+
+void Sizer::moveBody(Operation *loop, ValueRange arguments) {
+  IRRewriter(b.getContext())
+      .mergeBlocks(&loop->getRegion(0).front(), b.getInsertionBlock(),
+                   arguments);
+}
+
+void Sizer::expand(ForOp loop) {
+  auto tilings = llvm::map_to_vector(
+      loop.getDomains(), [&](Value domain) { return getTiling(domain); });
+  auto counts = llvm::map_to_vector<6>(tilings, std::mem_fn(&Tiling::count));
+  Value count = counts.size() == 1
+                    ? counts[0]
+                    : b.narrow(b.min(multiplyWide(b, counts), INT32_MAX));
+  if (loop.getSplit())
+    count = allowSplit(loop, count);
+  Value zero = b.i32(0), one = b.i32(1);
+  auto closed =
+      scf::ForOp::create(b, zero, count, one, loop.getInits(),
+                         [](OpBuilder &, Location, Value, ValueRange) {});
+
+  b.setInsertionPointToStart(closed.getBody());
+  Values items;
+  for (auto [tiling, index] :
+       llvm::zip(tilings, toDigits(b, closed.getInductionVar(), counts)))
+    items.push_back(tiling.getItem(index));
+  for (QueueOp queue : loop.getOps<QueueOp>())
+    queue.getStepMutable().assign(closed.getInductionVar());
+  moveBody(loop, join(items, closed.getRegionIterArgs()));
+  Operation *yield = &closed.getBody()->back();
+  scf::YieldOp::create(b, yield->getOperands());
+  yield->erase();
+  loop.replaceAllUsesWith(closed.getResults());
+}
+
+void Sizer::expand(ForallOp loop) {
+  auto tilings = llvm::map_to_vector(
+      loop.getDomains(), [&](Value domain) { return getTiling(domain); });
+  auto closed = ParallelOp::create(
+      b, llvm::map_to_vector(tilings, std::mem_fn(&Tiling::count)));
+  Block *body = b.createBlock(&closed.getRegion());
+  Values items;
+  for (auto [tiling, domain, item] :
+       llvm::zip(tilings, loop.getDomains(), loop.getBody()->getArguments())) {
+    auto range = dyn_cast<RangeType>(item.getType());
+    bool isRows = range && domain == loop.getDomains().back() &&
+                  domain.getDefiningOp<DomainOp>().getOpen() == OpenSize::Rows;
+    items.push_back(tiling.getItem(
+        body->addArgument(b.getI32Type(), b.getLoc()),
+        isRows ? std::gcd<int64_t>(range.getSize(), schedule.block) : 0));
+  }
+  moveBody(loop, items);
+}
+
+/// The range that `op` takes, if any, is an `attn.range` by now.
+void Sizer::expandRangeOp(Operation *op) {
+  auto range = op->getOperand(0).getDefiningOp<RangeOp>();
+  Values results;
+  if (auto span = dyn_cast<SpanOp>(op)) {
+    results = {RangeOp::create(b, span.getType(), span.getStart(),
+                               span.getStop(), nullptr)};
+  } else if (auto shift = dyn_cast<ShiftOp>(op)) {
+    auto bounds = llvm::map_to_vector(range->getOperands(), [&](Value bound) {
+      return b.add(bound, shift.getDistance());
+    });
+    results = {RangeOp::create(b, TypeRange(range.getType()), bounds)};
+  } else {
+    results = {
+        range.getStart() ? b.max(range.getFirst(), range.getStart())
+                         : range.getFirst(),
+        b.min(b.add(range.getFirst(), range.getSize()), range.getStop())};
+  }
+  op->replaceAllUsesWith(results);
+}
+
+/// Drops what only a derivation reads.
+static void dropHints(KernelOp kernel) {
+  ValueSet unused;
+  kernel.walk([&](Operation *op) {
+    if (!isa<DetachOp, AnywhereOp>(op))
+      return;
+    op->getResult(0).replaceAllUsesWith(
+        isa<DetachOp>(op) ? op->getOperand(0)
+                          : ScalarBuilder(op->getLoc(), op).i1(true));
+    unused.insert_range(getSources(op->getOperands()));
+    unused.remove(op->getResult(0));
+    op->erase();
+  });
+  kernel.walk<WalkOrder::PostOrder, ReverseIterator>([&](Operation *op) {
+    if (op->getNumResults() == 1 && unused.contains(op->getResult(0)) &&
+        isOpTriviallyDead(op))
+      op->erase();
+  });
+}
+
+LogicalResult Sizer::run() {
+  dropHints(kernel);
+
+  if (failed(maskTails(kernel)))
+    return failure();
+  SmallVector<Operation *> open;
+  kernel.walk<WalkOrder::PreOrder>([&](Operation *op) {
+    if (auto domain = dyn_cast<DomainOp>(op);
+        domain && domain.getOpen() && domain.getRangeType())
+      sizes[domain.getRangeType().getAxis()] =
+          getOpenSize(schedule, *domain.getOpen());
+    // A use of the range follows it when it is replaced.
+    if (auto loop = dyn_cast<ForOp>(op);
+        loop && loop.getSplit() && findCarriedRows(loop)) {
+      b.setInsertionPoint(loop);
+      open.push_back(carriedRows[loop] =
+                         EndsOp::create(b, findCarriedRows(loop)));
+    }
+    if (isa<ForOp, ForallOp, SpanOp, ShiftOp, EndsOp>(op))
+      open.push_back(op);
+  });
+
+  for (Value value : listValues(kernel)) {
+    value.setType(close(value.getType()));
+    if (auto constant = value.getDefiningOp<arith::ConstantOp>())
+      if (auto splat = dyn_cast<SplatElementsAttr>(constant.getValue()))
+        constant.setValueAttr(
+            splat.resizeSplat(cast<ShapedType>(value.getType())));
+  }
+  for (Operation *op : open) {
+    b.setInsertionPoint(op);
+    b.setLoc(op->getLoc());
+    llvm::TypeSwitch<Operation *>(op)
+        .Case<ForOp, ForallOp>([&](auto loop) { expand(loop); })
+
+        .Default([&](Operation *) { expandRangeOp(op); });
+  }
+  llvm::for_each(llvm::reverse(open), std::mem_fn(&Operation::erase));
+  kernel.walk([](DomainOp domain) {
+    if (domain->use_empty())
+      domain.erase();
+  });
+  expandSolves(kernel);
+  return success();
+}
+
+namespace {
+struct SizeTiles : attn::impl::SizeTilesPassBase<SizeTiles> {
+  void runOnKernel(KernelOp kernel) override {
+    if (failed(Sizer(kernel).run()))
+      signalPassFailure();
+  }
+};
+} // namespace

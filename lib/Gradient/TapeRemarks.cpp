@@ -1,0 +1,76 @@
+//===- TapeRemarks.cpp - Tells a user what a loop's order costs -----------===//
+
+#include "Steps.h"
+
+#include "llvm/ADT/TypeSwitch.h"
+
+using namespace mlir;
+using namespace mlir::attn;
+using namespace mlir::attn::gradient;
+
+/// Writes arithmetic on sizes as the language does.
+static std::string spell(Value value, bool isOperand) {
+  Operation *op = value.getDefiningOp();
+  if (!op)
+    return cast<KernelOp>(getOwner(value)).getArgumentName(value).str();
+  if (auto size = dyn_cast<SizeOp>(op))
+    return size.getSizeName().str();
+  if (std::optional<double> number = getConstantNumber(value))
+    return std::to_string(static_cast<int64_t>(*number));
+  if (op->getNumOperands() == 1 ||
+      (isa<arith::MaxSIOp>(op) && getConstantNumber(op->getOperand(1)) == 0))
+    return spell(op->getOperand(0), isOperand);
+  StringRef sign = llvm::TypeSwitch<Operation *, StringRef>(op)
+                       .Case([](arith::AddIOp) { return " + "; })
+                       .Case([](arith::SubIOp) { return " - "; })
+                       .Case([](arith::MulIOp) { return " * "; })
+                       .Case([](DivOp) { return " // "; })
+                       .Default(StringRef());
+  // Shared operands could make the whole text exponentially long.
+  if (sign.empty() || getSources(value).size() > 16)
+    return "...";
+  std::string text = spell(op->getOperand(0), true) + sign.str() +
+                     spell(op->getOperand(1), true);
+  return isOperand ? "(" + text + ")" : text;
+}
+
+static std::string spellBytes(Draft &draft, ViewType tape) {
+  llvm::StringMap<Value> derived;
+  for (KernelOp kernel : draft.getKernels())
+    for (DefineOp define : kernel.getOps<DefineOp>())
+      derived[define.getTarget()] = define.getValue();
+  std::string text;
+  int64_t bytes = tape.getElementBytes();
+  for (Attribute extent : tape.getExtents()) {
+    if (auto name = dyn_cast<StringAttr>(extent))
+      text +=
+          (derived.contains(name) ? spell(derived[name], true) : name.str()) +
+          " * ";
+    else
+      bytes *= cast<IntegerAttr>(extent).getInt();
+  }
+  return text + std::to_string(bytes);
+}
+
+void gradient::remarkOnTapes(Draft &draft) {
+  for (KernelOp kernel : draft.getKernels())
+    for (ForOp loop : listOps<ForOp>(kernel)) {
+      SmallVector<std::string> tapes;
+      for (StoreOp store : loop.getOps<StoreOp>())
+        if (store.removeTapeAttr())
+          tapes.push_back(
+              nameValue(store.getValue(), "a carried value") + " in " +
+              spellBytes(draft, store.getView().getType()) + " bytes");
+      if (!tapes.empty())
+        emitRemark(loop.getLoc(), Cost::Multiple)
+            << "the order of this loop matters, so its gradient keeps a tape "
+               "of what it carries into each block: "
+            << llvm::join(tapes, ", ")
+            << "; a loop that only adds to what it carries needs none";
+      if (loop.removeReplaysAttr())
+        emitRemark(loop.getLoc(), Cost::Asymptotic)
+            << "the gradient of this loop runs it again up to each block, "
+               "which takes quadratic time, because its order matters and its "
+               "bounds are not known before the launch";
+    }
+}
