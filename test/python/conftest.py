@@ -38,7 +38,7 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a Hopper GPU")
 
 
-@pytest.fixture(autouse=True, scope="package")
+@pytest.fixture(autouse=True, scope="session")
 def own_cache(tmp_path_factory):
     os.environ["ATTN_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 

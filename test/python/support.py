@@ -129,7 +129,7 @@ def measure_gradients(function, formula, tensors):
         step = 1e-4 if x.dtype == torch.float32 else torch.finfo(x.dtype).eps
         pairs = [[error.abs().max(), (error.norm(dim=-1) / size).max()] for error in errors]
         measures[i] = torch.tensor([*pairs, [step * truth.abs().max().clamp_min(least), step]])
-        sizes = torch.stack([ours.double(), truth, errors[1]]).square().sum(-1)
+        sizes = torch.stack(torch.atleast_1d(ours.double(), truth, errors[1])).square().sum(-1)
         rows.append(sizes.reshape(3, -1).cpu())
     return measures, torch.cat(rows, 1)
 

@@ -93,4 +93,13 @@ def test_a_finite_gradient_of_a_nan(write):
 
 def test_a_tie_is_no_fault():
     run = EXAMPLES / "max_logit.attn", "--grad", "-DD=16", "--shape=B=1,H=1,N=70", "--arg=q=0"
-    assert "check passed" in tool("run", *run, *RUN)
+    said = tool("run", *run, *RUN)
+    assert "check passed against races and NaN" in said and "largest difference" not in said
+
+
+@pytest.mark.parametrize(
+    ("value", "is_checked"), [("silu(x)", True), ("x * stop_gradient(x)", False)]
+)
+def test_a_stopped_gradient_is_no_fault(write, value, is_checked):
+    said = tool("run", *write(value), "--grad", *RUN)
+    assert "check passed" in said and ("finite differences in x" in said) == is_checked

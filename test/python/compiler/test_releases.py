@@ -8,14 +8,9 @@ from support import ATTENTION, EXAMPLES, ROOT, assert_attention, distances, norm
 
 FORMATS = ROOT / "test" / "Formats"
 FIRST = FORMATS / "d18cf07"
+SECOND = FORMATS / "86a05f7"
 CUBIN = FORMATS / "attention.v1.cubin"
 SHAPE = "--shape=B=1,H=2,G=1,M=70,N=90"
-# The passes of the first release, in its order.
-PASSES = """--canonicalize --cse --attn-fuse-tiles --loop-invariant-code-motion --canonicalize --cse
-    --attn-skip-blocks --canonicalize --cse --attn-split-loops --attn-make-persistent
-    --attn-rotate-loops --attn-split-masked --canonicalize --cse --convert-attn-to-hopper
-    --hopper-schedule-async --hopper-verify-ownership --hopper-split-columns
-    --hopper-check-resources --hopper-split-roles --convert-hopper-to-nvvm"""
 
 
 def test_stored_cubins_still_run(device):
@@ -28,6 +23,33 @@ def test_stored_cubins_still_run(device):
     assert_attention(
         attn.load(FORMATS / "decode.v1.cubin")(q[:, :, :4], k, v, lengths), q[:, :, :4], k, v
     )
+
+
+def test_a_stored_split_kernel_still_runs(place):
+    q, k, v = (normal(1, 2, length, 64, device=place) for length in (4, 900, 900))
+    lengths = torch.tensor([900], dtype=torch.int32, device=place)
+    assert_attention(attn.load(SECOND / "decode.cubin")(q, k, v, lengths), q, k, v)
+
+
+@pytest.mark.parametrize("name", ["gradient.cubin", "gradient.mlir"])
+def test_a_stored_gradient_still_runs(place, name):
+    *qkv, d_o = (normal(1, 2, 300, 64, device=place) for _ in range(4))
+    ours = attn.load(SECOND / name)(*qkv, d_o=d_o)
+    exact = [x.double().requires_grad_() for x in qkv]
+    o = torch.nn.functional.scaled_dot_product_attention(*exact, is_causal=True)
+    for got, wanted in zip(ours, torch.autograd.grad(o, exact, d_o.double()), strict=True):
+        torch.testing.assert_close(got.double(), wanted, atol=5e-3, rtol=2e-3)
+
+
+def test_a_stored_graph_still_runs_and_trains():
+    """PyTorch reads only the archives of its own and earlier versions."""
+    pytest.importorskip("torch", minversion="2.16")
+    model = torch.export.load(SECOND / "graph.pt2").module()
+    q, k, v = (normal(1, 2, 40, 16) for _ in range(3))
+    o, squares = model(q, k, v)
+    assert_attention(o, q, k, v, visible=distances(q, k) >= 0)
+    assert torch.equal(squares, q.flatten().float() ** 2)
+    assert torch.equal(torch.autograd.grad(model(q.requires_grad_(), k, v)[1].sum(), q)[0], 2 * q)
 
 
 def test_stored_tuning_still_applies(tmp_path):
@@ -63,12 +85,9 @@ def test_dialect_text_with_pages_and_side_by_side(device):
     assert_attention(o, q, cache, cache[..., :512], scale=0.04)
 
 
-@pytest.mark.parametrize(
-    "source", [*sorted(FIRST.glob("*.mlir")), ATTENTION], ids=lambda path: path.name
-)
-def test_pass_names(source):
-    text = tool("translate", source)
-    assert "wgmma.mma_async" in tool("opt", *PASSES.split(), input=text)
+@pytest.mark.parametrize("source", sorted(FORMATS.rglob("*.mlir")), ids=lambda path: path.name)
+def test_stored_text_goes_through_the_pipeline(source):
+    assert "wgmma.mma_async" in tool("opt", "--attn-pipeline", input=tool("translate", source))
 
 
 def test_source_with_flags_for_its_optional_inputs(device):

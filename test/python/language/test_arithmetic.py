@@ -60,6 +60,8 @@ APPROXIMATE = {
     "erf(x)": (lambda x, _: x.erf(), 1e-5),
     "tanh(x)": (lambda x, _: x.tanh(), 1e-5),
     "sigmoid(x)": (lambda x, _: x.sigmoid(), 1e-5),
+    "silu(x)": (lambda x, _: x * x.sigmoid(), 1e-5),
+    "softplus(x)": (lambda x, _: x.logaddexp(torch.zeros(())), 1e-5),
     "x ** y": (torch.pow, 1e-4),
     "x ** 3": (lambda x, _: x**3, 3e-7),
     "x ** -2": (lambda x, _: x**-2, 5e-7),
@@ -91,6 +93,9 @@ EXACT = {
     "x * y": torch.mul,
     "-abs(x)": lambda x, _: -x.abs(),
     "floor(x)": lambda x, _: x.floor(),
+    "ceil(x)": lambda x, _: x.ceil(),
+    "clamp(x, y, 2.5)": lambda x, y: x.clamp(y, torch.tensor(2.5)),
+    "clamp(x, None, max=y) + stop_gradient(x)": lambda x, y: x.clamp(max=y) + x,
     "round(x)": lambda x, _: x.round(),
     "f32(i8(x)) + f32(u8(y))": lambda x, y: (
         x.nan_to_num(0).clamp(-128, 127).trunc() + y.nan_to_num(0).clamp(0, 255).trunc()
@@ -132,6 +137,7 @@ def wrap(value):
 ON_INTEGERS = {
     "x + y": lambda x, y: x + y,
     "x * y": lambda x, y: x * y,
+    "clamp(x, -3, y)": lambda x, y: min(max(x, -3), y),
     "abs(x) - y": lambda x, y: abs(x) - y,
     "x // y": lambda x, y: x // y if y else 0,
     "x % y": lambda x, y: x % y if y else 0,

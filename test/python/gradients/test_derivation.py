@@ -296,6 +296,14 @@ RULES = {
     "sqrt(y) * x + rsqrt(y)": lambda x, y: y.sqrt() * x + y.rsqrt(),
     "y ** x + x ** 3": lambda x, y: y**x + x**3,
     "floor(y) * x + x % y": lambda x, y: y.floor() * x + x % y,
+    "silu(x) * softplus(y * x * 99) + ceil(x) * y": lambda x, y: (
+        x * x.sigmoid() * (y * x * 99).logaddexp(x * 0) + x.ceil() * y
+    ),
+    "clamp(x, -0.5, 1) + clamp(x, min=y) * 2": lambda x, y: (
+        x.maximum(torch.tensor(-0.5)).minimum(torch.tensor(1)) + x.maximum(y) * 2
+    ),
+    "x * stop_gradient(x * y) + y": lambda x, y: x * (x * y).detach() + y,
+    "x * stop_gradient(ys[b, 0, 0]) * y": lambda x, y: x * y[0, 0].detach() * y,
     "maximum(x, y) + 2 * minimum(x, y)": lambda x, y: x.maximum(y) + 2 * x.minimum(y),
     "where(x > 0, log(x), y)": lambda x, y: torch.where(x > 0, x.clamp(min=0.1).log(), y),
     "f32(e4m3(x)) * y": lambda x, y: x * y,
@@ -335,3 +343,28 @@ def test_a_softmax_that_is_read_in_a_branch(device, result):
         f"        y = zeros(rows, D)\n        if h > 0:\n            y = {result}\n        o[h,",
     )
     check(device, source, lambda *x: pad(attend(*x)[1:], (0, 0, 0, 0, 1, 0)), *QKV)
+
+
+def test_a_stopped_gradient_outside_the_loop_and_beside_a_softmax(device):
+    source = ATTEND.format(
+        inputs="",
+        before="",
+        edit="",
+        after="softmax.normalize(acc) * gain * stop_gradient(softmax.lse())",
+    ).replace("    for h", "    gain = stop_gradient(v[0, 0, 0])\n    for h", 1)
+
+    def formula(q, k, v):
+        lse = (q @ k.mT * 0.2).masked_fill(far(q) < 0, -math.inf).logsumexp(-1, keepdim=True)
+        return attend(q, k, v) * (v[0, 0, 0] * lse).detach()
+
+    check(device, source, formula, *QKV)
+
+
+def test_a_training_step_says_each_remark_once():
+    source = ATTEND.format(
+        inputs=", gain: f32[H]", before="", edit="s = s * gain[h]", after="softmax.normalize(acc)"
+    )
+    inputs = [x.requires_grad_() for x in (*(normal(*shape) for shape in QKV), torch.ones(2))]
+    with pytest.warns(attn.CompileWarning) as said:
+        attn.compile(source + "# once")(*inputs).sum().backward()
+    assert "".join(str(each.message) for each in said).count("runs its loop once more") == 1

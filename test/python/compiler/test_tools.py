@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import pty
 import re
 import shutil
 import subprocess
@@ -28,6 +29,24 @@ def test_every_stage_compiles_on(tmp_path):
         assert "wgmma.mma_async" in tool("translate", path, "--emit=ptx")
     assert "llvm.nvvm.cp.async.bulk" in tool("translate", ATTENTION, *small, "--emit=llvm")
     assert "llvm.func @attention_kernel" in tool("opt", tmp_path / "mlir.mlir", "--attn-pipeline")
+
+
+@pytest.mark.parametrize(("seconds", "is_said"), [(0, False), (3, True)])
+def test_a_long_compile_says_so_on_a_terminal(seconds, is_said, tmp_path):
+    (ptxas := tmp_path / "ptxas").write_text(f"#!/bin/sh\nsleep {seconds}\n")
+    ptxas.chmod(0o755)
+    (source := tmp_path / "copy.attn").write_text(
+        "kernel k(x: f32[N]) -> (y: f32[N]):\n    for i in parallel(N):\n        y[i] = x[i]\n"
+    )
+    screen, terminal = pty.openpty()
+    subprocess.run(
+        [native.NATIVE / "bin" / "attn-translate", source, "--emit=ptx", "-o", os.devnull],
+        stderr=terminal,
+        env=os.environ | {"ATTN_PTXAS": str(ptxas)},
+        check=True,
+    )
+    os.write(terminal, b"end")
+    assert (b"attn: still compiling" in os.read(screen, 1000)) == is_said
 
 
 @pytest.mark.parametrize(

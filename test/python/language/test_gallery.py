@@ -1,27 +1,13 @@
 """Every example, on every device and after every sequential pass."""
 
+import re
+
 import attn
 import pytest
 import torch
 from gallery import NAMES, make_cases
 from harness import describe, emulating
 from support import AWKWARD_LENGTHS, EXAMPLES, normal, tool
-
-SEQUENTIAL_PASSES = [
-    "attn-size-tiles",
-    "attn-split-f32-dots,cse,attn-order-stores",
-    "canonicalize,cse,attn-load-rows,attn-halve-dots",
-    "attn-fuse-tiles,attn-separate-indices,attn-relax-math",
-    "loop-invariant-code-motion,canonicalize,cse,attn-skip-blocks",
-    "canonicalize,cse,attn-order-work,attn-mark-read-once,attn-number-streams,attn-split-loops",
-    "attn-make-persistent",
-    "attn-rotate-loops",
-    "attn-split-masked",
-    "canonicalize,cse,convert-attn-to-hopper",
-    "hopper-gather-products,hopper-share-columns",
-    "hopper-schedule-async,hopper-size-rings,hopper-verify-ownership",
-    "hopper-split-columns,hopper-share-buffers",
-]
 
 
 def source(name):
@@ -69,8 +55,13 @@ def test_example_after_each_pass(name, tmp_path):
     kernel = attn.load(source(name))
     path = tmp_path / "program.mlir"
     path.write_text(describe(kernel, case.arguments)["program"])
-    for passes in SEQUENTIAL_PASSES:
-        path.write_text(tool("opt", path, f"--pass-pipeline=builtin.module(attn.kernel({passes}))"))
+    flags = ["after-all", "after-change", "module-scope", f"tree-dir={tmp_path / 'dumps'}"]
+    flags = [f"--mlir-print-ir-{flag}" for flag in flags]
+    tool("opt", path, "--attn-pipeline", "--mlir-disable-threading", *flags)
+    dumps = {path: path.read_text() for path in (tmp_path / "dumps").rglob("*.mlir")}
+    sequential = [path for path, text in dumps.items() if not re.search(r"stage\(roles|llvm", text)]
+    assert any("hopper.mma" in dumps[path] for path in sequential)
+    for path in sequential:
         case.check(attn.load(path)(**case.arguments))
 
 
