@@ -137,12 +137,16 @@ LogicalResult Pipeline::lower(ModuleOp module) {
   if (llvm::all_of(getKernels(module), isOpen) &&
       failed(run(module, addFirstKernels)))
     return failure();
-  for (KernelOp kernel : getKernels(module))
-    if (failed(run(kernel, [&](OpPassManager &pm) {
-          addSequentialPasses(pm, *kernel.getStage());
-          addRolePasses(pm, *kernel.getStage(), /*allowSpills=*/true);
-        })))
-      return failure();
+  // The whole program can be interpreted until its first kernel is split.
+  for (bool isSplit : {false, true})
+    for (KernelOp kernel : getKernels(module))
+      if (failed(run(kernel, [&](OpPassManager &pm) {
+            if (isSplit)
+              addRolePasses(pm, *kernel.getStage(), /*allowSpills=*/true);
+            else
+              addSequentialPasses(pm, *kernel.getStage());
+          })))
+        return failure();
   return run(module, addLowering);
 }
 

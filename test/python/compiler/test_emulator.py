@@ -119,7 +119,7 @@ def test_a_copy_writes_whole_pieces():
 
 
 def test_early_release(tmp_path):
-    passes = "attn-fuse-tiles,attn-skip-blocks,attn-make-persistent,attn-split-masked,canonicalize,convert-attn-to-hopper,hopper-split-roles"
+    passes = "attn-size-tiles,attn-fuse-tiles,attn-skip-blocks,attn-number-streams,attn-make-persistent,attn-split-masked,canonicalize,convert-attn-to-hopper,hopper-split-roles"
     source = tool(
         "translate", ATTENTION, "-DD=64", "--schedule", SCHEDULE + ",stages=1,ping_pong=0"
     )

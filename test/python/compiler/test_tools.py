@@ -350,7 +350,7 @@ def test_each_pass_takes_any_stage_without_aborting():
     for group in [
         "--attn-size-tiles",
         "--attn-fuse-tiles --attn-skip-blocks",
-        "--attn-make-persistent",
+        "--attn-number-streams --attn-make-persistent",
         "--attn-rotate-loops --attn-split-masked --canonicalize",
         "--convert-attn-to-hopper",
         "--hopper-schedule-async --hopper-split-roles",

@@ -49,6 +49,8 @@ def test_gradients_that_cancel_keep_only_the_outputs_rounding(device):
     torch.testing.assert_close(torch.autograd.grad(o, q, d_o)[0].double(), left, atol=2e-5, rtol=0)
 
 
+# A small call leaves the table of a mask's summary empty.
+@pytest.mark.filterwarnings("ignore:.*is outside 'attn_cells")
 @pytest.mark.parametrize("name", NAMES)
 def test_example_after_each_pass(name, tmp_path):
     case = make_cases(300, 420, "cpu")[name]
