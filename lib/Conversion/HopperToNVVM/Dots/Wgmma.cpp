@@ -39,6 +39,7 @@ struct Piece {
 namespace {
 struct WgmmaLowering : Lowering {
   Value getDescriptor(Value base, int64_t offset, int64_t leadingBytes);
+  void protectInvariants(ValueRange registers);
   Values getLeftRegisters(MmaOp op);
   Value addAccumulator(MmaOp op, Value product, int64_t row, int64_t col);
   Value getStepDescriptor(Value base, Value slot, bool runsAlongK, int64_t row,
@@ -61,11 +62,57 @@ Value WgmmaLowering::getDescriptor(Value base, int64_t offset,
 }
 
 /// Four registers for each slab and each instruction, padded with zeros.
+/// Whether LLVM or ptxas might compute `value` only once, before `loop`.
+static bool isInvariant(Value value, Operation *loop) {
+  attn::ValueSet sources;
+  sources.insert(value);
+  for (size_t i = 0; i < sources.size(); ++i) {
+    if (!attn::isDefinedIn(sources[i], loop))
+      continue;
+    Operation *op = sources[i].getDefiningOp();
+    auto text = dyn_cast_or_null<LLVM::InlineAsmOp>(op);
+    bool isPin = text && text.getAsmString().empty();
+    // Our intrinsics are arithmetic, though MLIR does not know that.
+    if (!op ||
+        !(isMemoryEffectFree(op) || isa<LLVM::CallIntrinsicOp>(op) || isPin))
+      return false;
+    sources.insert_range(attn::getInputs(op));
+  }
+  return true;
+}
+
+/// ptxas before 13.3 gives the left operands of a loop's dots the same
+/// registers, even if one of them is set before the loop. The second iteration
+/// then multiplies by the other's. It does so only to a value with a single
+/// use, so each invariant gets a further one: a store that never runs.
+void WgmmaLowering::protectInvariants(ValueRange registers) {
+  auto getLoop = [](Block *block) {
+    return block->getParent()->getParentOfType<LoopLikeOpInterface>();
+  };
+  LoopLikeOpInterface loop = getLoop(b.getInsertionBlock());
+  Values invariants = llvm::filter_to_vector<6>(registers, [&](Value value) {
+    return loop && !attn::getConstantNumber(value) && isInvariant(value, loop);
+  });
+  if (invariants.empty())
+    return;
+  OpBuilder::InsertionGuard guard(b);
+  for (; loop && llvm::none_of(invariants,
+                               [&](Value value) {
+                                 return attn::isDefinedIn(value, loop);
+                               });
+       loop = getLoop(loop->getBlock()))
+    b.setInsertionPoint(loop);
+  b.when(b.ne(abi.getHiddenZero(), 0), [&] {
+    for (Value value : invariants)
+      b.storeShared(value, b.i32(0), /*isVolatile=*/true);
+  });
+}
+
 Values WgmmaLowering::getLeftRegisters(MmaOp op) {
   Type type = op.getLhs().getType();
   Fragment tile = b.fillPadding(get(op.getLhs()), type, b.f32(0));
   int64_t depth = getDepth(tile.element);
-  Values registers;
+  Values registers, pinned;
   for (int64_t slab = 0; slab < (b.getOwnRows(type) + 1) / 2; ++slab)
     for (int64_t i = 0; i < 2 * llvm::divideCeilSigned(getCols(type), depth);
          ++i)
@@ -74,9 +121,11 @@ Values WgmmaLowering::getLeftRegisters(MmaOp op) {
                                                     : b.i32(0);
         if (getCols(type) == 1)
           value = b.select(b.eq(b.getCol(0), 0), b.andi(value, 0xFFFF), 0);
-        registers.push_back(b.pin(value));
+        registers.push_back(value);
+        pinned.push_back(b.pin(value));
       }
-  return registers;
+  protectInvariants(registers);
+  return pinned;
 }
 
 /// One instruction. `left` is a descriptor or four registers; without `sums` it
