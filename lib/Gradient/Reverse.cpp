@@ -56,6 +56,18 @@ bool Reverser::hasGradient(Scope &scope, Operation *op) {
          });
 }
 
+/// Clones `op` without its stores. A copy of a loop around it may have mapped
+/// its inner values already, and MLIR would then leave out those block
+/// arguments.
+static Operation *computeAgain(OpBuilder &b, Operation *op,
+                               IRMapping &mapping) {
+  for (Value inner : listValues(op))
+    mapping.erase(inner);
+  Operation *copy = b.clone(*op, mapping);
+  eraseWrites(copy, [](Operation *) { return true; });
+  return copy;
+}
+
 /// Computes a block's values again. What no rule asks for is deleted later.
 void Reverser::copyBlock(Scope &scope, Block &block) {
   for (Operation &op : block.without_terminator())
@@ -66,7 +78,7 @@ void Reverser::copyBlock(Scope &scope, Block &block) {
       if (narrowed)
         scope.primal.map(narrowed.getIn(), b.convert(kept, b.getF32Type()));
     } else if (!isWrite(&op)) {
-      eraseWrites(b.clone(op, scope.primal), [](Operation *) { return true; });
+      computeAgain(b, &op, scope.primal);
     }
 }
 
@@ -150,11 +162,8 @@ void Reverser::replayCarried(Scope &body, ForOp loop) {
                        : domain.getStopMutable().assign(ends[0]);
   b.setInsertionPointAfter(domain);
   IRMapping mapping = body.primal;
-  for (Value inner : listValues(loop))
-    mapping.erase(inner);
   mapping.map(loop.getDomains()[0], domain.getResult());
-  Operation *earlier = b.clone(*loop, mapping);
-  eraseWrites(earlier, [](Operation *) { return true; });
+  Operation *earlier = computeAgain(b, loop, mapping);
   cast<ForOp>(earlier).setReplays(true);
   body.primal.map(loop.getCarried(), earlier->getResults());
 }

@@ -30,8 +30,8 @@ def pytest_generate_tests(metafunc):
         if metafunc.function.__name__ == "test_any_gradient":
             # An empty loop within another, a branch that uses a transpose from outside.
             seeds |= {63, 184, 1176}
-            # A left operand that ptxas overwrote.
-            seeds |= {182}
+            # A left operand that ptxas overwrote, a maximum three loops deep.
+            seeds |= {182, 2707}
         metafunc.parametrize("program_seed", sorted(seeds))
 
 

@@ -334,3 +334,22 @@ kernel f(x: f16[N, 64], ids: i32[N], i: i32) -> (y: f32[N, 64], z: f32[N, 64]):
 """)
     command = [native.NATIVE / "bin" / "attn-translate", tmp_path / "f.attn", "--grad"]
     subprocess.run([*command, "--emit=mlir"], capture_output=True, check=True, timeout=120)
+
+
+@pytest.mark.parametrize("middle", ["for j in range(2):", "if step > 0:"])
+def test_the_result_of_a_loop_three_deep(device, middle):
+    kernel = attn.compile(f"""
+kernel f(x: f32[N, 3], step: i32) -> (y: f32[N]):
+    for rows in parallel(tiles(N)):
+        total = zeros(rows, 1)
+        for i in range(2):
+            {middle}
+                inner = zeros(rows, 1)
+                for k in range(3):
+                    inner += x[rows, k] * f32(i + 1)
+                total += inner * inner
+        y[rows] = total
+""")
+    times = 2 if "range" in middle else 1
+    x = normal(70, 3, dtype=torch.float, device=device)
+    assert_gradients(lambda x: kernel(x, 1), lambda x: 5 * times * x.sum(1) ** 2, x)
