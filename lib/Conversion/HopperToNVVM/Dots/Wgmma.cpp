@@ -81,10 +81,10 @@ static bool isInvariant(Value value, Operation *loop) {
   return true;
 }
 
-/// ptxas before 13.3 gives the left operands of a loop's dots the same
-/// registers, even if one of them is set before the loop. The second iteration
-/// then multiplies by the other's. It does so only to a value with a single
-/// use, so each invariant gets a further one: a store that never runs.
+/// ptxas 13.0 can give the left operands of a loop's dots the same registers,
+/// even if one of them is set before the loop. The second iteration then
+/// multiplies by the other's. That was seen only for a value with a single use,
+/// so each invariant gets a further one: a store that never runs.
 void WgmmaLowering::protectInvariants(ValueRange registers) {
   auto getLoop = [](Block *block) {
     return block->getParent()->getParentOfType<LoopLikeOpInterface>();
