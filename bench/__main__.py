@@ -4,6 +4,7 @@ import argparse
 import functools
 import importlib.util
 import json
+import subprocess
 from pathlib import Path
 from typing import Any
 
@@ -67,11 +68,14 @@ def main() -> None:
     parser.add_argument(
         "-o", "--output", type=Path, default=Path("build/bench"), help="the folder for the results"
     )
+    parser.add_argument("--commit", help="what the reports name as the commit (default: git's)")
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"there is no suite {', '.join(unknown)}; there are {', '.join(SUITES)}")
     if not torch.cuda.is_available():
         parser.error("the benchmark needs a Hopper GPU")
+    describe = ["git", "describe", "--always", "--dirty"]
+    commit = options.commit or subprocess.run(describe, capture_output=True, text=True).stdout
     options.output.mkdir(parents=True, exist_ok=True)
     # The default stream cannot be captured in a graph.
     torch.cuda.set_stream(torch.cuda.Stream())
@@ -89,6 +93,7 @@ def main() -> None:
                 )
         report: dict[str, Any] = {
             "card": torch.cuda.get_device_name(),
+            "commit": commit.strip() or "unknown",
             "versions": versions,
             "sustained": options.sustained,
             "races": [],

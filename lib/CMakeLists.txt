@@ -26,7 +26,7 @@ attn_library(AttnIR Dialect/Attn/IR MLIRMathDialect MLIRSCFDialect MLIRTransform
 attn_library(HopperIR Dialect/Hopper/IR AttnIR)
 attn_library(AttnAnalysis Dialect/Attn/Analysis AttnIR)
 attn_library(AttnTransforms Dialect/Attn/Transforms AttnAnalysis MLIRTransforms)
-attn_library(HopperTransforms Dialect/Hopper/Transforms HopperIR MLIRTransforms)
+attn_library(HopperTransforms Dialect/Hopper/Transforms HopperIR AttnTransforms)
 attn_library(AttnFormats Formats HopperIR MLIRParser)
 attn_library(AttnFrontend Frontend AttnIR)
 attn_library(AttnGradient Gradient AttnTransforms)

@@ -4,6 +4,7 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "attn/Dialect/Attn/IR/Schedule.h"
 #include "attn/Interpreter/Interpreter.h"
 #include "attn/Runtime/Kernel.h"
 #include "attn/Target/Compiler.h"
@@ -103,6 +104,24 @@ ATTN_API int attnEmulateKernel(attn_kernel *kernel,
     if (call.complete())
       emulate(call, llvmIr, kernel->blockLimit, seed);
   });
+}
+
+/// The rows of a tile that has as many as it can of `rows` queries, which have
+/// `depth` columns of so many bytes, and sums of `cols` columns.
+ATTN_API int attnFitRows(int rows, int depth, int cols, int bytes) {
+  const attnrt::Chip &chip = attnrt::kChips[0];
+  // A short tile spares the softmax its padding, but holds the queries in
+  // registers.
+  if (rows <= 16 && bytes == 2 && 2 * depth <= chip.widestDot)
+    return rows <= 8 ? 8 : 16;
+  constexpr int kBesideSums = 96;
+  int consumers = 1;
+  while (consumers * kConsumerRows < rows && consumers < chip.mostConsumers &&
+         bytes <= 2 && cols <= chip.widestDot &&
+         (cols + 1) / 2 + kBesideSums <=
+             chip.getConsumerRegisters(consumers + 1))
+    ++consumers;
+  return consumers * kConsumerRows;
 }
 
 } // extern "C"

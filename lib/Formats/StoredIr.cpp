@@ -58,11 +58,10 @@ static LogicalResult upgradeKernel(KernelOp kernel) {
                    ? StringAttr::get(name.getContext(), attnrt::kPartsPrefix)
                    : name;
       })));
-  WalkResult result = kernel.walk([&](Operation *op) {
-    upgradeFlags(op);
-    return WalkResult(upgradePaging(kernel, op));
-  });
-  return failure(result.wasInterrupted());
+  for (Operation *op : listOps(kernel))
+    if (upgradeFlags(op); failed(upgradePaging(kernel, op)))
+      return failure();
+  return success();
 }
 
 LogicalResult attn::upgradeStoredIr(ModuleOp module) {

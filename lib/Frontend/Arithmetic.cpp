@@ -44,21 +44,15 @@ Object Translator::toData(const Object &object) {
       getType(object.dtype, object.rows, {}, object.kind == Object::Range);
   if (object.kind == Object::Range)
     return {.kind = Object::Data,
-            .value = emit<IotaOp>(type, object.value),
+            .value = b.emit<IotaOp>(type, object.value),
             .rows = object.rows};
   if (object.kind != Object::Constant)
     return fail("expected a number or a tile, not " + object.describe() +
                 (object.kind == Object::View ? "; index it first" : ""));
-  TypedAttr constant;
-  if (isFloat(object.dtype))
-    constant = b.getFloatAttr(type, object.real);
-  else
-    constant = b.getIntegerAttr(
-        type,
-        APInt(64, object.integer).zextOrTrunc(type.getIntOrFloatBitWidth()));
   return {.kind = Object::Data,
           .dtype = object.dtype,
-          .value = emit<arith::ConstantOp>(constant)};
+          .value = isFloat(object.dtype) ? b.splat(type, object.real)
+                                         : b.integer(type, object.integer)};
 }
 
 Object Translator::convert(const Object &object, DType to) {
@@ -117,11 +111,11 @@ Object Translator::convert(const Object &object, DType to) {
   };
   Value value = data.value;
   if (isFloat(from) && isFloat(to)) {
-    value = to == DType::F32 ? emit<arith::ExtFOp>(typeOf(to), value)
-                             : emit<arith::TruncFOp>(typeOf(to), value);
+    value = to == DType::F32 ? b.emit<arith::ExtFOp>(typeOf(to), value)
+                             : b.emit<arith::TruncFOp>(typeOf(to), value);
   } else if (isFloat(to)) {
-    value = isSigned(from) ? emit<arith::SIToFPOp>(typeOf(to), value)
-                           : emit<arith::UIToFPOp>(typeOf(to), value);
+    value = isSigned(from) ? b.emit<arith::SIToFPOp>(typeOf(to), value)
+                           : b.emit<arith::UIToFPOp>(typeOf(to), value);
   } else if (isFloat(from)) {
     // Not folded: the folder would make a value out of range poison, where ours
     // saturates.
@@ -129,11 +123,11 @@ Object Translator::convert(const Object &object, DType to) {
     return convert(withValue(data, value, DType::I64), to);
   } else {
     if (!isSigned(from))
-      value = emit<arith::ExtUIOp>(typeOf(DType::I64), value);
+      value = b.emit<arith::ExtUIOp>(typeOf(DType::I64), value);
     if (to != DType::I64)
-      value = emit<arith::TruncIOp>(typeOf(DType::U32), value);
+      value = b.emit<arith::TruncIOp>(typeOf(DType::U32), value);
     if (to == DType::I32)
-      value = emit<arith::ExtSIOp>(typeOf(to), value);
+      value = b.emit<arith::ExtSIOp>(typeOf(to), value);
   }
   data.value = value;
   data.dtype = to;
@@ -149,7 +143,7 @@ Object Translator::broadcast(const Object &data, const Axis &rows,
   tile.cols = cols;
   return withValue(
       tile,
-      emit<BroadcastOp>(getType(data.dtype, rows, cols, true), data.value),
+      b.emit<BroadcastOp>(getType(data.dtype, rows, cols, true), data.value),
       data.dtype);
 }
 
@@ -415,31 +409,27 @@ Value Translator::emitIntegerOp(StringRef op, DType dtype, Value left,
   bool isWide = isSigned(dtype);
   Type type = left.getType();
   auto constant = [&](int64_t value) {
-    Value scalar =
-        emit<arith::ConstantIntOp>(getElementTypeOrSelf(type), value);
-    return isTile(type) ? emit<BroadcastOp>(type, scalar) : scalar;
+    return b.spread(b.integer(getElementTypeOrSelf(type), value), type);
   };
   if (op == "//" || op == "%") {
     if (isWide)
-      return op == "//" ? emit<DivOp>(left, right) : emit<ModOp>(left, right);
-    Type wide = isTile(type)
-                    ? Type(cast<ShapedType>(type).clone(b.getI64Type()))
-                    : b.getI64Type();
-    return emit<arith::TruncIOp>(
-        type, emitIntegerOp(op, DType::I64, emit<arith::ExtUIOp>(wide, left),
-                            emit<arith::ExtUIOp>(wide, right)));
+      return op == "//" ? b.emit<DivOp>(left, right)
+                        : b.emit<ModOp>(left, right);
+    Type wide = withElement(type, b.getI64Type());
+    return b.emit<arith::TruncIOp>(
+        type, emitIntegerOp(op, DType::I64, b.emit<arith::ExtUIOp>(wide, left),
+                            b.emit<arith::ExtUIOp>(wide, right)));
   }
   if (op == "<<" || op == ">>") {
     // A shift by the whole width or more moves every bit out.
     Value most = constant(isWide ? 63 : 31);
-    Value amount = emit<arith::MinUIOp>(right, most);
+    Value amount = b.emit<arith::MinUIOp>(right, most);
     if (op == ">>" && isWide)
-      return emit<arith::ShRSIOp>(left, amount);
-    Value shifted = op == "<<" ? emit<arith::ShLIOp>(left, amount)
-                               : emit<arith::ShRUIOp>(left, amount);
-    return emit<arith::SelectOp>(
-        emit<arith::CmpIOp>(arith::CmpIPredicate::ule, right, most), shifted,
-        constant(0));
+      return b.emit<arith::ShRSIOp>(left, amount);
+    Value shifted = op == "<<" ? b.emit<arith::ShLIOp>(left, amount)
+                               : b.emit<arith::ShRUIOp>(left, amount);
+    return b.select(b.compare(arith::CmpIPredicate::ule, right, most), shifted,
+                    constant(0));
   }
   StringRef name = llvm::StringSwitch<StringRef>(op)
                        .Case("+", "arith.addi")
@@ -495,9 +485,9 @@ Object Translator::binary(StringRef op, Object left, Object right) {
     return {};
   Value x = operands[0].value, y = operands[1].value, result;
   if (isComparison && isFloat(dtype)) {
-    result = emit<arith::CmpFOp>(getFloatPredicate(op), x, y);
+    result = b.emit<arith::CmpFOp>(getFloatPredicate(op), x, y);
   } else if (isComparison) {
-    result = emit<arith::CmpIOp>(*getPredicate(op, isSigned(dtype)), x, y);
+    result = b.emit<arith::CmpIOp>(*getPredicate(op, isSigned(dtype)), x, y);
   } else if (isFloat(dtype)) {
     StringRef name = llvm::StringSwitch<StringRef>(op)
                          .Case("+", "arith.addf")
@@ -607,8 +597,8 @@ Object Translator::select(Object condition, Object left, Object right) {
   Object operands[] = {std::move(condition), left, right};
   if (!unifyShapes(operands))
     return {};
-  return withValue(operands[1],
-                   emit<arith::SelectOp>(operands[0].value, operands[1].value,
-                                         operands[2].value),
-                   left.dtype);
+  return withValue(
+      operands[1],
+      b.select(operands[0].value, operands[1].value, operands[2].value),
+      left.dtype);
 }

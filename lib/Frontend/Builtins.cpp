@@ -2,6 +2,7 @@
 
 #include "Translator.h"
 
+#include "attn/Dialect/Attn/Analysis/Axes.h"
 #include "llvm/ADT/StringSwitch.h"
 
 using namespace mlir;
@@ -90,7 +91,7 @@ Object Translator::transpose(const Object &object) {
     return object;
   Object tile = toData(object);
   std::swap(tile.rows, tile.cols);
-  tile.value = emit<TransposeOp>(tile.value);
+  tile.value = b.emit<TransposeOp>(tile.value);
   return tile;
 }
 
@@ -149,16 +150,11 @@ Object Translator::solve(const Object &matrix, const Object &right) {
   if (lhs.rows != lhs.cols || lhs.rows != rhs.rows)
     return fail(name + "() needs both sides of " + lhs.describe() +
                 " to be the rows of " + rhs.describe());
-  if (auto item =
-          dyn_cast_or_null<BlockArgument>(rangesByAxis.lookup(lhs.rows.id)))
-    if (item.getOwner()
-            ->getParentOp()
-            ->getOperand(item.getArgNumber())
-            .getDefiningOp<DomainOp>()
-            .getOpen())
-      return fail("the result of " + name + "() depends on the size of " +
-                  lhs.rows.describe() +
-                  ", so pin that with tiles(..., size=...)");
+  if (Value item = rangesByAxis.lookup(lhs.rows.id);
+      item && getDomain(item) && getDomain(item).getOpen())
+    return fail("the result of " + name + "() depends on the size of " +
+                lhs.rows.describe() +
+                ", so pin that with tiles(..., size=...)");
   rhs.dtype = DType::F32;
   rhs.value =
       SolveOp::create(b, withElement(rhs.value.getType(), b.getF32Type()),
@@ -171,8 +167,8 @@ Object Translator::emitCombiner(Combiner combiner, const Object &source) {
   if (!tile)
     return {};
   tile.cols = {};
-  tile.value =
-      emit<ReduceOp>(getColumnType(tile.value.getType()), combiner, tile.value);
+  tile.value = b.emit<ReduceOp>(getColumnType(tile.value.getType()), combiner,
+                                tile.value);
   return tile;
 }
 
@@ -205,7 +201,7 @@ Object Translator::callAlongAxis(StringRef name, Arguments &all) {
   if (!(tile = orient(tile)))
     return {};
   if (isScan)
-    tile.value = emit<ScanOp>(combiner, tile.value, isReverse);
+    tile.value = b.emit<ScanOp>(combiner, tile.value, isReverse);
   return orient(isScan             ? tile
                 : isTruth          ? findTruth(name == "all", tile)
                 : isSearch         ? findExtreme(combiner, tile)
@@ -228,8 +224,8 @@ Object Translator::concat(ArrayRef<Object> parts) {
     whole.cols = {.size = whole.cols.size + next.cols.size};
 
     whole.value =
-        emit<ConcatOp>(getType(whole.dtype, whole.rows, whole.cols, true),
-                       whole.value, next.value);
+        b.emit<ConcatOp>(getType(whole.dtype, whole.rows, whole.cols, true),
+                         whole.value, next.value);
   }
   return whole;
 }
@@ -331,15 +327,15 @@ Object Translator::callSoftmaxMethod(StringRef name, const Object &softmax,
     return {};
   Value &state = states[softmax.state];
   if (name == "lse") {
-    Value lse =
-        emit<SoftmaxLseOp>(getType(DType::F32, softmax.rows, {}, true), state);
+    Value lse = b.emit<SoftmaxLseOp>(
+        getType(DType::F32, softmax.rows, {}, true), state);
     return {.kind = Object::Data,
             .dtype = DType::F32,
             .value = lse,
             .rows = softmax.rows};
   }
   if (name == "normalize") {
-    args[0].value = emit<SoftmaxNormalizeOp>(state, args[0].value);
+    args[0].value = b.emit<SoftmaxNormalizeOp>(state, args[0].value);
     return args[0];
   }
   Value scores = args[0].value;
@@ -351,7 +347,7 @@ Object Translator::callSoftmaxMethod(StringRef name, const Object &softmax,
 
   for (Object &accumulator : llvm::drop_begin(args))
     accumulator.value =
-        emit<SoftmaxRescaleOp>(accumulator.value, step.getFactor());
+        b.emit<SoftmaxRescaleOp>(accumulator.value, step.getFactor());
   return args.size() == 1 ? args[0]
                           : Object{.kind = Object::Tuple, .items = args};
 }
@@ -417,9 +413,8 @@ Object Translator::callBuiltin(const Object &callee, Arguments arguments) {
     if (!axis)
       return {};
     if (name == "arange")
-      return args[0].isTile() ? args[0]
-                              : makeWholeRange(getIndex(0), axis->size);
-    states.push_back(emit<SoftmaxInitOp>(
+      return args[0].isTile() ? args[0] : makeWholeRange(b.i64(0), axis->size);
+    states.push_back(b.emit<SoftmaxInitOp>(
         SoftmaxType::getFor(getType(DType::F32, *axis, {}, true))));
     return {.kind = Object::Softmax, .state = states.size() - 1, .rows = *axis};
   }

@@ -15,7 +15,7 @@ RangeType Translator::nameRange(int64_t size, StringRef name) {
 }
 
 Object Translator::makeWholeRange(Value first, int64_t size) {
-  Value stop = emit<arith::AddIOp>(first, getIndex(size));
+  Value stop = b.emit<arith::AddIOp>(first, b.i64(size));
   return {.kind = Object::Range,
           .value = RangeOp::create(b, RangeType::get(b.getContext(), size),
                                    first, stop, nullptr),
@@ -27,7 +27,7 @@ Object Translator::getExtent(const Object &view, unsigned axis) {
   if (std::optional<int64_t> extent = type.getStaticExtent(axis))
     return Object::ofInteger(*extent);
   return {.kind = Object::Data,
-          .value = emit<SizeOp>(
+          .value = b.emit<SizeOp>(
               cast<StringAttr>(type.getExtents()[axis]).getValue())};
 }
 
@@ -110,7 +110,7 @@ Subscript Translator::evaluateIndices(const Node &subscript, const Object &view,
       for (int64_t position : positions)
         taken[axis].push_back(position - start);
     }
-    indices.push_back(makeWholeRange(getIndex(start), stop - start));
+    indices.push_back(makeWholeRange(b.i64(start), stop - start));
   }
   b.setLoc(subscript.loc);
   if (llvm::count_if(indices, [](const Object &index) {
@@ -128,8 +128,8 @@ Object Translator::permute(Object tile, bool alongRows,
   if (alongRows)
     return transpose(permute(transpose(tile), false, positions));
   tile.cols = {.size = std::ssize(positions)};
-  tile.value = emit<PermuteOp>(getType(tile.dtype, tile.rows, tile.cols, true),
-                               tile.value, positions);
+  tile.value = b.emit<PermuteOp>(
+      getType(tile.dtype, tile.rows, tile.cols, true), tile.value, positions);
   return tile;
 }
 
@@ -211,14 +211,13 @@ Object Translator::load(const Node &subscript, const Object &view) {
       bool liesAcross = index.kind == Object::Range &&
                         (seen++ == 1 || (axes.size() == 1 && !index.rows.id));
       if (!taken.empty())
-        index =
-            binary("+",
-                   binary("*", makeWholeRange(getIndex(0), std::ssize(taken)),
-                          Object::ofInteger(taken[1] - taken[0])),
-                   {.kind = Object::Data,
-                    .value = emit<arith::AddIOp>(
-                        index.value.getDefiningOp<RangeOp>().getFirst(),
-                        getIndex(taken[0]))});
+        index = binary("+",
+                       binary("*", makeWholeRange(b.i64(0), std::ssize(taken)),
+                              Object::ofInteger(taken[1] - taken[0])),
+                       {.kind = Object::Data,
+                        .value = b.emit<arith::AddIOp>(
+                            index.value.getDefiningOp<RangeOp>().getFirst(),
+                            b.i64(taken[0]))});
       if (liesAcross)
         index = transpose(index);
     }
@@ -228,8 +227,8 @@ Object Translator::load(const Node &subscript, const Object &view) {
     result.cols = indices[0].cols;
 
     result.value =
-        emit<GatherOp>(getType(view.dtype, result.rows, result.cols, true),
-                       view.value, getValues(indices));
+        b.emit<GatherOp>(getType(view.dtype, result.rows, result.cols, true),
+                         view.value, getValues(indices));
     return result;
   }
   bool isTile = !axes.empty();
@@ -267,8 +266,8 @@ Object Translator::sliceTile(const Node &subscript, const Object &object) {
     if (isConsecutive(positions)) {
       tile.cols = {.size = std::ssize(positions)};
       tile.value =
-          emit<SliceOp>(getType(tile.dtype, tile.rows, tile.cols, true),
-                        tile.value, positions[0]);
+          b.emit<SliceOp>(getType(tile.dtype, tile.rows, tile.cols, true),
+                          tile.value, positions[0]);
     } else {
       tile = permute(tile, false, positions);
     }

@@ -30,7 +30,7 @@ Object Translator::getPositions(const Axis &axis) {
   return transpose(axis.id ? Object{.kind = Object::Range,
                                     .value = rangesByAxis[axis.id],
                                     .rows = axis}
-                           : makeWholeRange(getIndex(0), axis.size));
+                           : makeWholeRange(b.i64(0), axis.size));
 }
 
 /// Where each row has its extreme, which a NaN is.

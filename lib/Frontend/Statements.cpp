@@ -246,12 +246,8 @@ void Translator::runIf(const Node &node) {
   locals = before;
   if (hasFailed)
     return;
-  auto branch = scf::IfOp::create(b, pending.thenYield().getOperandTypes(),
-                                  condition.value, false, false);
-  for (int i : {0, 1})
-    branch->getRegion(i).takeBody(pending->getRegion(i));
-  pending.erase();
-  setCarriedValues(names, expected, branch.getResults());
+  Operation *branch = b.finish(pending, pending.thenYield().getOperands());
+  setCarriedValues(names, expected, branch->getResults());
 }
 
 //===----------------------------------------------------------------------===//
@@ -285,9 +281,7 @@ void Translator::assignItem(const Node &target, Value item,
   if (range)
     rangesByAxis[range.getAxis()] = item;
   if (iterable.items.size() > 2)
-    item =
-        emit<arith::AddIOp>(iterable.items[2].value,
-                            emit<arith::MulIOp>(item, iterable.items[3].value));
+    item = b.add(iterable.items[2].value, b.mul(item, iterable.items[3].value));
   assign(target,
          {.kind = range ? Object::Range : Object::Data,
           .value = item,

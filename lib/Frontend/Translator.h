@@ -12,6 +12,7 @@
 #include "Object.h"
 #include "attn/Frontend/Frontend.h"
 
+#include "attn/Dialect/Attn/IR/ScalarBuilder.h"
 #include "llvm/ADT/StringSet.h"
 
 #include <deque>
@@ -45,10 +46,6 @@ public:
 
 private:
   Object fail(const Twine &message);
-  template <typename Op, typename... Args>
-  Value emit(Args &&...args) {
-    return b.createOrFold<Op>(std::forward<Args>(args)...);
-  }
 
   // Kernels.cpp: files, imports and signatures.
   Scope *loadFile(unsigned buffer);
@@ -92,9 +89,6 @@ private:
 
   // Arithmetic.cpp: types, broadcasting and operators.
   Type getType(DType dtype, const Axis &rows, const Axis &cols, bool isTile);
-  Value getIndex(int64_t value) {
-    return emit<arith::ConstantIntOp>(value, 64);
-  }
   Object toData(const Object &object);
   Object convert(const Object &object, DType to);
   Object broadcast(const Object &data, const Axis &rows, const Axis &cols);
@@ -158,7 +152,7 @@ private:
 
   llvm::SourceMgr &sources;
   const FrontendOptions &options;
-  ImplicitLocOpBuilder b;
+  ScalarBuilder b;
   bool hasFailed = false;
   unsigned steps = 0;
 

@@ -7,25 +7,17 @@ using namespace mlir::attn;
 using namespace mlir::attn::gradient;
 
 ValueSet gradient::findVarying(KernelOp kernel, const Gradients &wanted) {
-  ValueSet varying;
-  kernel.walk([&](Operation *op) {
+  Values loaded;
+  for (Operation *op : listOps(kernel))
     if (isa<LoadOp, GatherOp>(op) &&
         wanted.contains(kernel.getArgumentName(op->getOperand(0))))
-      varying.insert(op->getResult(0));
+      loaded.push_back(op->getResult(0));
+  return getDependents(loaded, [](OpOperand &use) {
+    Operation *user = use.getOwner();
+    return !isa<math::FloorOp, math::RoundEvenOp, SoftmaxPartsOp>(user) &&
+           !(isa<DetachOp>(user) && use.getOperandNumber() == 0) &&
+           llvm::any_of(user->getResults(), isReal);
   });
-  for (size_t i = 0; i < varying.size(); ++i)
-    for (OpOperand &use : Value(varying[i]).getUses()) {
-      Operation *user = use.getOwner();
-      varying.insert_range(getReceivingValues(use));
-      if (user->getNumRegions() > 0 ||
-          isa<math::FloorOp, math::RoundEvenOp, SoftmaxPartsOp>(user) ||
-          (isa<DetachOp>(user) && use.getOperandNumber() == 0))
-        continue;
-      for (Value result : user->getResults())
-        if (isReal(result) || isa<SoftmaxType>(result.getType()))
-          varying.insert(result);
-    }
-  return varying;
 }
 
 namespace {
@@ -64,6 +56,15 @@ bool Chain::passesOn(Value value) {
            follows(branch.elseYield()->getOpOperand(result));
   auto loop = dyn_cast<ForOp>(op);
   return loop && isSum(loop, result) && follows(loop.getInitsMutable()[result]);
+}
+
+arith::AddFOp gradient::findPlainSum(ForOp loop, size_t carried) {
+  Value own = loop.getCarried()[carried];
+  auto next = loop.getYielded()[carried].getDefiningOp<arith::AddFOp>();
+  return next && next.getLhs() == own && own.hasOneUse() && next->hasOneUse() &&
+                 getConstantNumber(loop.getInits()[carried]) == 0
+             ? next
+             : nullptr;
 }
 
 bool gradient::isSum(ForOp loop, size_t carried) {

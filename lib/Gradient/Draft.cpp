@@ -87,11 +87,9 @@ void Draft::pin(Value item) {
 }
 
 static bool isReadIn(KernelOp kernel, StringRef name) {
-  auto isLoaded = [](Value view) {
-    return llvm::any_of(view.getUsers(), llvm::IsaPred<LoadOp, GatherOp>);
-  };
   Value argument = kernel.findArgument(name);
-  return argument && isLoaded(argument);
+  return argument &&
+         llvm::any_of(argument.getUsers(), llvm::IsaPred<LoadOp, GatherOp>);
 }
 
 bool Draft::isRead(StringRef name) {
@@ -139,18 +137,7 @@ void Draft::declareArguments(KernelOp kernel, ArrayRef<StringRef> inputs,
         zeroed.contains(kernel.getArgumentName(argument)))
       kernel.markZeroed(argument);
 
-  SetVector<StringRef> sizes;
-  kernel.removeSizesAttr();
-  kernel.walk([&](Operation *op) {
-    if (auto size = dyn_cast<SizeOp>(op))
-      sizes.insert(size.getSizeName());
-    if (auto define = dyn_cast<DefineOp>(op);
-        define && !kernel.findArgument(define.getTarget()))
-      sizes.insert(define.getTarget());
-  });
-  sizes.set_subtract(kernel.getSizeNames());
-  if (!sizes.empty())
-    kernel.setSizesAttr(Builder(kernel).getStrArrayAttr(sizes.getArrayRef()));
+  kernel.declareSizes();
 }
 
 OwningOpRef<ModuleOp> Draft::finish(ArrayRef<StringRef> inputs,
@@ -205,7 +192,7 @@ OwningOpRef<ModuleOp> Draft::finishAsItIs(ArrayRef<StringRef> givenInputs) {
         write->setOperand(1, getTensorLike(write->getOperand(1),
                                            addTensor(name, getType(name))));
       outputs.insert(getTarget(write));
-      if (!isa<StoreOp>(write) || cast<StoreOp>(write).getAdds())
+      if (isAdding(write))
         zeroed.insert(getTarget(write));
     }
   }

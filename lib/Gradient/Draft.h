@@ -61,9 +61,6 @@ private:
   unsigned extents = 0;
 };
 
-/// What is known on the host before a launch, cloned to the top of its kernel.
-/// Null otherwise.
-Value moveToHost(Value value);
 /// How many items of its loop come before this one, as if the loop were not
 /// reversed.
 Value getOrdinal(TileBuilder &b, Value item);

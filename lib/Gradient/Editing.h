@@ -3,20 +3,17 @@
 #ifndef ATTN_LIB_GRADIENT_EDITING_H
 #define ATTN_LIB_GRADIENT_EDITING_H
 
-#include "TileBuilder.h"
 #include "attn/Dialect/Attn/Analysis/Axes.h"
 #include "attn/Dialect/Attn/Analysis/Overlap.h"
 #include "attn/Dialect/Attn/IR/Flow.h"
-#include "attn/Dialect/Attn/Transforms/LazyCopy.h"
+#include "attn/Dialect/Attn/Transforms/TileBuilder.h"
+#include "attn/Dialect/Attn/Transforms/Utils.h"
 
 namespace mlir::attn::gradient {
 
 /// The innermost parallel loop, which holds all stores. Null if none is left.
 ForallOp getWork(KernelOp kernel);
 
-/// Stores and scatters have the value, the view and the indices as their
-/// operands.
-inline bool isWrite(Operation *op) { return isa<StoreOp, ScatterOp>(op); }
 inline bool isTape(Operation *op) {
   return isa<StoreOp>(op) && cast<StoreOp>(op).getTape();
 }
@@ -25,17 +22,6 @@ inline ValueRange getIndicesOf(Operation *write) {
 }
 StringRef getTarget(Operation *write);
 SmallVector<Operation *> listWrites(Operation *root);
-void eraseWrites(Operation *root, function_ref<bool(Operation *)> isDoomed);
-template <typename Op>
-SmallVector<Op> listOps(Operation *root) {
-  SmallVector<Op> ops;
-  root->walk([&](Op op) { ops.push_back(op); });
-  return ops;
-}
-
-inline bool isReal(Value value) {
-  return isa<FloatType>(getElementTypeOrSelf(value));
-}
 /// The scalar that a tile repeats, or a scalar itself. Null for any other
 /// value.
 Value getRepeated(OpBuilder &b, Value value);

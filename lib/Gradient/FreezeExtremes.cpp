@@ -77,7 +77,7 @@ std::pair<Value, Value> Candidates::getPositions(TileBuilder &b) const {
   Side side = isReduced ? getSide(values.getType(), 1) : Side();
   Value range = side.axis ? findRange(update, side.axis)
                           : b.wholeRange(b.i64(0), side.size);
-  Value row = IotaOp::create(b, makeTileType({}, side, b.getI64Type()), range);
+  Value row = b.positions(range, /*isRow=*/true);
   Value start = side.axis ? EndsOp::create(b, range).getStart() : b.i64(0);
   if (isAlongItem)
     return {row, start};
@@ -89,22 +89,17 @@ std::pair<Value, Value> Candidates::getPositions(TileBuilder &b) const {
 /// often it occurs.
 static Values search(TileBuilder &b, ForOp loop, size_t carried) {
   auto original = cast<ForOp>(b.clone(*loop));
-  eraseWrites(original, [](Operation *) { return true; });
+  eraseWrites(original);
   Candidates candidates(original, carried);
   Value top = original.getCarried()[carried];
-  Values inits = original.getInits();
-  inits.append(
-      {b.spread(b.i64(kBeforeAll), top.getType()), b.splat(top.getType(), 1)});
-  Value first = original.getBody()->addArgument(inits.end()[-2].getType(),
-                                                loop.getLoc()),
-        ties = original.getBody()->addArgument(top.getType(), loop.getLoc());
-  auto wider = ForOp::create(b, ValueRange(inits).getTypes(), loop.getDomains(),
-                             inits, nullptr);
-  wider.getRegion().takeBody(original.getRegion());
-  original.erase();
-
-  OpBuilder::InsertionGuard guard(b);
-  Operation *yield = wider.getBody()->getTerminator();
+  b.setInsertionPoint(original);
+  auto carry = [&](Value init) -> Value {
+    original.getInitsMutable().append(init);
+    return original.getBody()->addArgument(init.getType(), loop.getLoc());
+  };
+  Value first = carry(b.spread(b.i64(kBeforeAll), top.getType())),
+        ties = carry(b.splat(top.getType(), 1));
+  Operation *yield = original.getBody()->getTerminator();
   b.setInsertionPoint(yield);
   Value next = candidates.update->getResult(0);
   Value wins = candidates.isMaximum ? b.above(next, top) : b.above(top, next);
@@ -127,8 +122,8 @@ static Values search(TileBuilder &b, ForOp loop, size_t carried) {
   yield->insertOperands(yield->getNumOperands(),
                         {b.select(wins, position, first),
                          b.plus(b.where(wins, 0.0, ties), count)});
-  return {wider.getResult(carried), wider.getResults().end()[-2],
-          wider.getResults().back()};
+  ValueRange results = b.finish(original, yield->getOperands())->getResults();
+  return join(results[carried], results.take_back(2));
 }
 
 static void freeze(Draft &draft, ForOp loop, size_t carried) {

@@ -49,6 +49,13 @@ struct Ending {
 struct Scores {
   Scores(TileBuilder &b, SoftmaxStepOp step);
 
+  Value getScaled(TileBuilder &b) const {
+    return scale ? b.times(x, scale) : x;
+  }
+  Value hide(TileBuilder &b, Value y, double fill = 0) const {
+    return mask ? b.where(mask, y, fill) : y;
+  }
+
   Value x, scale, mask;
 };
 
@@ -194,7 +201,7 @@ void Freezer::computeEnding(Value state) {
 /// Each score's share of its row, before the mask.
 Value Freezer::getWeights(const Scores &scores, const Ending &ending) {
   auto getLessReference = [&](Form form) {
-    Value x = scores.scale ? b.times(scores.x, scores.scale) : scores.x;
+    Value x = scores.getScaled(b);
     // The forward pass took its reference from the rounded product.
     if (auto product = x.getDefiningOp<arith::MulFOp>())
       product->setAttr(kRoundedAttribute, b.getUnitAttr());
@@ -206,15 +213,11 @@ Value Freezer::getWeights(const Scores &scores, const Ending &ending) {
 
   // The usual path only jumps over a branch, and shares all that follows.
   Value factor = b.times(b.where(ending.hasLarge, 1.0, scores.scale), log2e);
-  auto branch =
-      scf::IfOp::create(b, scores.x.getType(), ending.hasLarge, true, true);
-  b.setInsertionPointToStart(branch.thenBlock());
-  scf::YieldOp::create(b, getLessReference(ending.folded));
-  b.setInsertionPointToStart(branch.elseBlock());
-  scf::YieldOp::create(b, scores.x);
-  b.setInsertionPointAfter(branch);
+  Values x = b.choose(
+      ending.hasLarge, [&] { return Values{getLessReference(ending.folded)}; },
+      [&] { return Values{scores.x}; });
   return b.emit<math::Exp2Op>(
-      b.plus(b.times(branch.getResult(0), factor), ending.folded.offset));
+      b.plus(b.times(x[0], factor), ending.folded.offset));
 }
 
 /// A state is now the sum of the weights so far, which ends as 1.
@@ -223,20 +226,17 @@ void Freezer::freeze(Operation *op) {
   Values results;
   if (auto step = dyn_cast<SoftmaxStepOp>(op)) {
     Scores scores(b, step);
-    auto hide = [&](Value x) {
-      return scores.mask ? b.where(scores.mask, x, 0.0) : x;
-    };
     Value share = b.detach(getWeights(scores, endings.at(lastStates[op])));
     auto [narrow, isOnlyCast] = casts.lookup(op);
     bool isBalanced = balanced.contains(lastStates[op]);
     Value held = narrow && (isBalanced || (isOnlyCast && holdsRounded))
-                     ? b.convert(hide(share), narrow)
+                     ? b.convert(scores.hide(b, share), narrow)
                      : share;
-    Value slope = b.times(held, scores.scale ? b.times(scores.x, scores.scale)
-                                             : scores.x);
-    Value weights = b.detach(
-        narrow && isBalanced ? b.convert(held, b.getF32Type()) : hide(share),
-        hide(slope));
+    Value slope = b.times(held, scores.getScaled(b));
+    Value weights =
+        b.detach(narrow && isBalanced ? b.convert(held, b.getF32Type())
+                                      : scores.hide(b, share),
+                 scores.hide(b, slope));
     results = {b.plus(state, b.reduce(Combiner::Sum, weights)),
                b.convert(weights, step.getWeights().getType().getElementType()),
                b.splat(step.getFactor().getType(), 1)};
@@ -265,14 +265,12 @@ void Freezer::spellOut(Operation *op) {
   Values results{top, sum};
   if (auto step = dyn_cast<SoftmaxStepOp>(op)) {
     Scores scores(b, step);
-    Value x = scores.scale ? b.times(scores.x, scores.scale) : scores.x;
-    auto hide = [&](Value y, double fill) {
-      return scores.mask ? b.where(scores.mask, y, fill) : y;
-    };
-    Value next =
-        b.detach(b.larger(top, b.reduce(Combiner::Max, hide(x, -HUGE_VAL))));
+    Value x = scores.getScaled(b);
+    Value next = b.detach(
+        b.larger(top, b.reduce(Combiner::Max, scores.hide(b, x, -HUGE_VAL))));
     Value reference = b.where(b.equal(next, -HUGE_VAL), 0.0, next);
-    Value weights = hide(b.emit<math::ExpOp>(b.minus(x, reference)), 0);
+    Value weights =
+        scores.hide(b, b.emit<math::ExpOp>(b.minus(x, reference)), 0);
     Value factor = b.emit<math::ExpOp>(b.minus(top, reference));
     results = {b.sideBySide(next, b.plus(b.times(sum, factor),
                                          b.reduce(Combiner::Sum, weights))),
@@ -369,8 +367,7 @@ void Freezer::freeze() {
          llvm::make_range(starts[block]->getIterator(),
                           block->getTerminator()->getIterator()))
       if (isNew && !isWrite(&op))
-        eraseWrites(b.clone(op, truths[block]),
-                    [](Operation *) { return true; });
+        eraseWrites(b.clone(op, truths[block]));
     b.setLoc(last.getLoc());
     computeEnding(last);
   }

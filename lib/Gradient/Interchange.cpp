@@ -20,23 +20,9 @@ using namespace mlir;
 using namespace mlir::attn;
 using namespace mlir::attn::gradient;
 
-/// The columns of sums that one consumer has registers for, beside a block's
-/// tiles.
-constexpr int64_t kMostSummedCols = 256;
 /// A value that takes more ops than this is computed once, and loaded by each
 /// block.
 constexpr unsigned kMostRepeatedOps = 6;
-
-static bool hasOnlyPlainSums(ForOp loop) {
-  return llvm::all_of(llvm::seq(loop.getNumResults()), [&](size_t i) {
-    return loop.getCarried()[i].hasOneUse() &&
-           loop.getYielded()[i].hasOneUse() &&
-           getConstantNumber(loop.getInits()[i]) == 0 &&
-           loop.getYielded()[i].getDefiningOp<arith::AddFOp>() &&
-           loop.getYielded()[i].getDefiningOp()->getOperand(0) ==
-               loop.getCarried()[i];
-  });
-}
 
 /// Nothing, unless the loop's own range picks the place, and a parallel range
 /// does not.
@@ -51,7 +37,7 @@ static std::optional<Ownership> findOwnership(ForOp loop, StoreOp store) {
     if (auto group = index.getDefiningOp<DivOp>();
         group && getDomain(group.getLhs()) &&
         getOwner(group.getLhs()) == loop->getParentOp() &&
-        moveToHost(group.getRhs()) &&
+        isKnownToHost(group.getRhs()) &&
         getConstantNumber(getDomain(group.getLhs()).getStart()) == 0 &&
         !llvm::is_contained(
             join(findItems(store.getIndices(), items, group), bounding),
@@ -125,7 +111,8 @@ static bool stashInputs(Draft &draft, ForOp loop,
   });
 }
 
-static int64_t countCols(StoreOp store) {
+/// The registers that a consumer needs to sum what `store` adds.
+static int64_t countSums(StoreOp store) {
   Type type = store.getValue().getType();
   bool hasF32Dot =
       llvm::any_of(store->getBlock()->getOps<DotOp>(), [](DotOp dot) {
@@ -136,8 +123,11 @@ static int64_t countCols(StoreOp store) {
   bool hasFactors = terms && llvm::any_of(terms->getOperands(), [](Value term) {
                       return term.getDefiningOp<arith::MulFOp>();
                     });
-  return !isMatrix(type) ? 0
-                         : getCols(type) * (hasF32Dot || hasFactors ? 2 : 1);
+  Type rows = makeTileType({kConsumerRows}, {getCols(type)},
+                           getElementTypeOrSelf(type));
+  return !isMatrix(type)
+             ? 0
+             : countRegisters(rows, 1) * (hasF32Dot || hasFactors ? 2 : 1);
 }
 
 static SmallVector<Nest> findNests(ForOp loop) {
@@ -145,17 +135,21 @@ static SmallVector<Nest> findNests(ForOp loop) {
   bool hasOtherRanges = containsOp<SpanOp>(loop->getParentOfType<KernelOp>()) ||
                         containsOp<ScanOp, SolveOp>(loop) ||
                         listOps<ForOp>(loop).size() > 1;
-  if (hasOtherRanges || !getAxis(loop.getItems()[0]) || !hasOnlyPlainSums(loop))
+  if (hasOtherRanges || !getAxis(loop.getItems()[0]) ||
+      !llvm::all_of(llvm::seq(loop.getNumResults()),
+                    [&](size_t i) { return findPlainSum(loop, i); }))
     return nests;
+  // A block's tiles need the other half.
+  int64_t available = llvm::divideCeil(getChip(loop).threadRegisters, 2);
   for (StoreOp store : loop.getOps<StoreOp>()) {
     std::optional<Ownership> ownership = findOwnership(loop, store);
     if (!ownership)
       continue;
     auto *nest = llvm::find_if(nests, [&](const Nest &other) {
       return other.ownership == ownership &&
-             llvm::sum_of(llvm::map_range(other.stores, countCols)) +
-                     countCols(store) <=
-                 kMostSummedCols;
+             llvm::sum_of(llvm::map_range(other.stores, countSums)) +
+                     countSums(store) <=
+                 available;
     });
     (nest == nests.end() ? nests.emplace_back(loop, *ownership) : *nest)
         .stores.push_back(store);
@@ -170,7 +164,7 @@ static bool canQueue(Nest &nest) {
   return !nest.loop->getParentOp()->getParentOfType<ForallOp>() &&
          llvm::count_if(nest.ownership.owners, getAxis) == 1 &&
          blocks.getOpen() && !blocks.getAligned() &&
-         moveToHost(blocks.getStart()) && moveToHost(blocks.getStop());
+         isKnownToHost(blocks.getStart()) && isKnownToHost(blocks.getStop());
 }
 
 /// Lets one nest do all of its loop's work, if the loop's own sums are products

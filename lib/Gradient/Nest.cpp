@@ -41,7 +41,7 @@ private:
 static Value getExtentAt(TileBuilder &b, StoreOp store, Value index) {
   size_t axis =
       llvm::find(store.getIndices(), index) - store.getIndices().begin();
-  return b.getExtent(store.getView().getType(), axis);
+  return b.getExtent(store.getView().getType().getExtents()[axis]);
 }
 
 static std::string getName(const Nest &nest) {
@@ -54,7 +54,7 @@ static std::string getName(const Nest &nest) {
 NestBuilder::NestBuilder(Draft &draft, KernelOp source, const Nest &nest)
     : draft(draft), nest(nest), loop(nest.loop), block(loop.getItems()[0]),
       kernel(draft.addKernel(source, getName(nest), source)),
-      b(loop.getLoc(), kernel), copy{b, [](Operation *) { return true; }},
+      b(loop.getLoc(), kernel), copy{b},
       needsHull(llvm::any_of(getBoundItems(loop), getAxis)) {
   copy.mapping.map(source.getBody()->getArguments(),
                    kernel.getBody()->getArguments());
@@ -68,9 +68,7 @@ NestBuilder::NestBuilder(Draft &draft, KernelOp source, const Nest &nest)
 void NestBuilder::enterParallel(ArrayRef<Value> items, ValueRange domains) {
   if (items.empty())
     return;
-  Block *body = createLoopBody(b, ForallOp::create(b, domains));
-  b.setInsertionPoint(YieldOp::create(b));
-  for (auto [item, own] : llvm::zip(items, body->getArguments())) {
+  for (auto [item, own] : llvm::zip(items, b.enterParallel(domains))) {
     DivOp group = nest.ownership.group;
     copy.mapping.map(group && group.getLhs() == item ? group.getResult() : item,
                      own);
@@ -78,9 +76,7 @@ void NestBuilder::enterParallel(ArrayRef<Value> items, ValueRange domains) {
 }
 
 DomainOp NestBuilder::copyDomain(Value item, std::optional<OpenSize> open) {
-  DomainOp old = getDomain(item);
-  copy.get(old->getOperands());
-  auto domain = cast<DomainOp>(b.clone(*old, copy.mapping));
+  auto domain = cast<DomainOp>(copy.clone(getDomain(item)));
   if (domain.getOpen())
     domain.setOpen(open);
   return domain;
@@ -92,16 +88,15 @@ Value NestBuilder::copyOwnerDomain(Value item) {
     Value size = copy.get(group.getRhs()),
           count = copy.get(getDomain(item).getStop());
     Value groups = b.add(b.emit<DivOp>(b.sub(count, 1), size), 1);
-    return b.numbers(b.i64(0), b.max(getExtentAt(b, store, group), groups));
+    return b.domain(b.i64(0), b.max(getExtentAt(b, store, group), groups));
   }
   bool isSecond = llvm::count_if(nest.ownership.owners, getAxis) > 1 &&
                   getSide(store.getValue().getType(), 1).axis == getAxis(item);
   OpenSize open = isSecond ? OpenSize::Width : OpenSize::Rows;
   DomainOp domain =
       item == block && needsHull
-          ? DomainOp::create(b, getDomain(item).getType(), b.i64(0),
-                             getExtentAt(b, store, item), false, false,
-                             OpenSizeAttr::get(b.getContext(), open))
+          ? b.domain(b.i64(0), getExtentAt(b, store, item), getSide(item), open)
+                .getDefiningOp<DomainOp>()
           : copyDomain(item, open);
   domain.setDivides(getDomain(item).getDivides());
   // Under a causal mask the first keys have the most work, and the last items
@@ -118,7 +113,7 @@ Value NestBuilder::copyInnerDomain(Value item) {
     Value first = b.mul(copy.get(group.getResult()), size);
     // A divisor of 0 puts everything in group 0.
     Value all = b.select(b.eq(copy.get(group.getResult()), 0), count, 0);
-    return b.numbers(
+    return b.domain(
         first, b.select(b.eq(size, 0), all, b.min(b.add(first, size), count)));
   }
   DomainOp domain = copyDomain(item, OpenSize::Block);
@@ -139,7 +134,7 @@ Value NestBuilder::hideOutside(Value term, Value mask) {
                      ? getRepeated(b, op->getOperand(1))
                      : Value();
   if (isa_and_nonnull<DotOp, TransposeOp, ReduceOp, arith::TruncFOp>(op) ||
-      (factor && moveToHost(factor)))
+      (factor && isKnownToHost(factor)))
     for (OpOperand &operand : op->getOpOperands().take_front(2))
       if (hasAxis(operand.get().getType(), axis) &&
           (!isa<ReduceOp>(op) ||
@@ -159,10 +154,7 @@ Value NestBuilder::getTerm(Value value) {
   Value term = copy.get(value), range = copy.get(block);
   if (!needsHull)
     return term;
-  auto type = cast<RangeType>(range.getType());
-  Value positions = IotaOp::create(
-      b, makeTileType({type.getSize(), type.getAxis()}, {}, b.getI64Type()),
-      range);
+  Value positions = b.positions(range);
   auto bound = [&](Value limit) {
     return b.spread(copy.get(limit), positions.getType());
   };
@@ -173,12 +165,10 @@ Value NestBuilder::getTerm(Value value) {
 
 QueueOp NestBuilder::joinQueue() {
   Value range = copy.get(block);
-  auto type = cast<RangeType>(range.getType());
-  StoreOp place =
-      stash(draft, b,
-            b.spread(b.i32(0), makeTileType({type.getSize(), type.getAxis()},
-                                            {}, b.getI32Type())),
-            "attn_turns");
+  StoreOp place = stash(
+      draft, b,
+      b.spread(b.i32(0), makeTileType(getSide(range), {}, b.getI32Type())),
+      "attn_turns");
   draft.zeroed.insert(getTarget(place));
   auto queue = QueueOp::create(
       b, place.getView(), place.getIndices(),

@@ -36,7 +36,7 @@ static void sinkIntoWork(ForallOp work) {
               return isReal(result) || isa<SoftmaxType>(result.getType());
             }));
   };
-  SmallVector<Operation *> users = listOps<Operation *>(work);
+  SmallVector<Operation *> users = listOps(work);
   LazyCopy copy{b, mustSink};
   for (Operation *user : users)
     if (user != work)

@@ -71,8 +71,7 @@ static void swapSums(ReduceOp second) {
 }
 
 void gradient::orient(KernelOp kernel) {
-  for (Operation *op :
-       llvm::filter_to_vector(listOps<Operation *>(kernel), liesWrongly))
+  for (Operation *op : llvm::filter_to_vector(listOps(kernel), liesWrongly))
     transposeOp(op);
   tidy(kernel);
   llvm::for_each(listOps<ReduceOp>(kernel), swapSums);

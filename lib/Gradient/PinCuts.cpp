@@ -8,7 +8,7 @@
 
 #include "Nest.h"
 
-#include "attn/Dialect/Attn/Analysis/Cuts.h"
+#include "attn/Dialect/Attn/Analysis/Axes.h"
 #include "attn/Dialect/Attn/IR/Schedule.h"
 
 #include <numeric>

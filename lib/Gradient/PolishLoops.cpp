@@ -49,12 +49,9 @@ static Value runsAtAll(TileBuilder &b, ForOp loop) {
 
 /// The sum of f(x) becomes f of the sum of x.
 static bool hoistLinear(ForOp loop, size_t i) {
-  auto next = loop.getYielded()[i].getDefiningOp<arith::AddFOp>();
+  arith::AddFOp next = findPlainSum(loop, i);
   Value carried = loop.getCarried()[i], result = loop.getResult(i);
-  if (!next || next.getLhs() != carried || !carried.hasOneUse() ||
-      !next->hasOneUse() || getConstantNumber(loop.getInits()[i]) != 0)
-    return false;
-  OpOperand *inner = findLinearOperand(next.getRhs(), loop);
+  OpOperand *inner = next ? findLinearOperand(next.getRhs(), loop) : nullptr;
   if (!inner)
     return false;
   Type type = inner->get().getType();
@@ -105,11 +102,7 @@ static int countDotsBefore(Operation *op, DenseMap<Operation *, int> &known) {
 
 static int64_t countDotsInto(Operation *op) {
   return llvm::count_if(
-      getSources(op->getOperands(),
-                 [&](Value value) {
-                   return value.getParentBlock() != op->getBlock() ||
-                          isa<BlockArgument>(value);
-                 }),
+      getSourcesIn(op->getBlock(), op->getOperands()),
       [](Value value) { return !!value.getDefiningOp<DotOp>(); });
 }
 

@@ -7,40 +7,17 @@
 //===----------------------------------------------------------------------===//
 
 #include "Steps.h"
-
-#include <map>
+#include "attn/Dialect/Attn/Analysis/Polynomial.h"
 
 using namespace mlir;
 using namespace mlir::attn;
 using namespace mlir::attn::gradient;
 
 namespace {
-/// A product of atoms, by their sorted numbers. A range stands for any one of
-/// its positions.
-using Monomial = SmallVector<unsigned, 2>;
-
-/// Doubles hold the coefficients that matter exactly, and cannot overflow.
-struct Polynomial : std::map<Monomial, double> {
-  Polynomial &add(const Polynomial &other, double factor = 1,
-                  const Monomial &times = {}) {
-    for (const auto &[own, coefficient] : other) {
-      Monomial product = own;
-      product.append(times);
-      llvm::sort(product);
-      if (((*this)[product] += factor * coefficient) == 0)
-        erase(product);
-    }
-    return *this;
-  }
-  Polynomial plus(double number) const {
-    Polynomial one;
-    one[{}] = 1;
-    return Polynomial(*this).add(one, number);
-  }
-};
 using Polynomials = SmallVector<Polynomial>;
 
-class Prover {
+/// As an atom, a range stands for any one of its positions.
+class Prover : Expander {
 public:
   Prover(StoreOp first, StoreOp second);
 
@@ -49,7 +26,6 @@ public:
   void assume(Value value) { known.insert(value); }
 
 private:
-  Polynomial expand(Value value);
   void addCondition(Value condition);
   bool isKnown(Value value);
   bool isEqual(Value atom) {
@@ -64,46 +40,14 @@ private:
   bool fixes(const Polynomial &index, Value unknown);
   void learn(Value atom);
 
-  ValueSet atoms;
-  DenseMap<Value, Polynomial> expansions;
   /// What is equal in both runs.
   Polynomials indices;
   DenseSet<Value> known, positions;
 };
 } // namespace
 
-/// Beyond these, an index is given up on.
-constexpr size_t kMostTerms = 16, kMostSteps = 64;
-
-Polynomial Prover::expand(Value value) {
-  if (expansions.contains(value))
-    return expansions[value];
-  Polynomial result;
-  Operation *op = value.getDefiningOp();
-  std::optional<double> number = getConstantNumber(value);
-  bool isExact = true;
-  if (number) {
-    result = result.plus(*number);
-  } else if (isa_and_nonnull<arith::AddIOp, arith::SubIOp, ShiftOp>(op)) {
-    result = expand(op->getOperand(0));
-    result.add(expand(op->getOperand(1)), isa<arith::SubIOp>(op) ? -1 : 1);
-  } else if (isa_and_nonnull<arith::MulIOp>(op)) {
-    for (const auto &[times, factor] : expand(op->getOperand(0)))
-      result.add(expand(op->getOperand(1)), factor, times);
-  } else {
-    isExact = false;
-  }
-  if (!isExact || result.size() > kMostTerms ||
-      llvm::any_of(result, [](const auto &term) {
-        return term.first.size() > 4 || std::abs(term.second) > INT32_MAX;
-      })) {
-    atoms.insert(value);
-    result.clear();
-    result[{static_cast<unsigned>(llvm::find(atoms, value) - atoms.begin())}] =
-        1;
-  }
-  return expansions[value] = result;
-}
+/// Beyond this, an index is given up on.
+constexpr size_t kMostSteps = 64;
 
 void Prover::addCondition(Value condition) {
   for (Value term : getSources(condition, [](Value value) {

@@ -64,7 +64,7 @@ static Operation *computeAgain(OpBuilder &b, Operation *op,
   for (Value inner : listValues(op))
     mapping.erase(inner);
   Operation *copy = b.clone(*op, mapping);
-  eraseWrites(copy, [](Operation *) { return true; });
+  eraseWrites(copy);
   return copy;
 }
 
@@ -87,8 +87,7 @@ void Reverser::reverseStore(Scope &scope, StoreOp store) {
   Value d = LoadOp::create(
       b, value.getType(),
       draft.getTensorLike(store.getView(), given.lookup(getTarget(store))),
-      llvm::map_to_vector(store.getIndices(),
-                          [&](Value index) { return scope.get(index); }));
+      scope.getAll(store.getIndices()));
   if (lenders.contains(store))
     d.getDefiningOp<LoadOp>().setLender(true);
   scope.give(value, Cotangent{b.spread(b.convert(d, b.getF32Type()),
@@ -100,9 +99,7 @@ void Reverser::reverseStore(Scope &scope, StoreOp store) {
 void Reverser::reverseLoad(Scope &scope, Operation *load, Cotangent d) {
   Value view = load->getOperand(0);
   view = draft.getTensorLike(view, wanted.lookup(kernel.getArgumentName(view)));
-  Values indices =
-      llvm::map_to_vector<6>(load->getOperands().drop_front(),
-                             [&](Value index) { return scope.get(index); });
+  Values indices = scope.getAll(load->getOperands().drop_front());
   if (isa<GatherOp>(load)) {
     ScatterOp::create(b, d.apply(b), view, indices);
     return;

@@ -171,9 +171,8 @@ void Rules::reverseSolve(SolveOp solve) {
       std::swap(x, y);
     Value product = DotOp::create(b, x, b.transposed(y));
     Side side = getSide(product.getType(), 0);
-    Value row = IotaOp::create(b, makeTileType(side, {}, b.getI64Type()),
-                               side.axis ? scope.get(findRange(op, side.axis))
-                                         : b.wholeRange(b.i64(0), side.size));
+    Value row = b.positions(side.axis ? scope.get(findRange(op, side.axis))
+                                      : b.wholeRange(b.i64(0), side.size));
     return Cotangent{b.emit<arith::NegFOp>(product),
                      b.lt(b.spread(b.transposed(row), product.getType()),
                           b.spread(row, product.getType())),
@@ -240,13 +239,12 @@ Value Rules::reversePermute(PermuteOp permute, Value g) {
 Value Rules::reversePick(Value g) {
   Type type = getGradientType(op->getOperand(0).getType());
   Value columns =
-      IotaOp::create(b, makeTileType({}, getSide(type, 1), b.getI64Type()),
-                     b.wholeRange(b.i64(0), getCols(type)));
+      b.positions(b.wholeRange(b.i64(0), getCols(type)), /*isRow=*/true);
   emitRemark(op->getLoc(), Cost::Multiple)
       << "the gradient of this gather goes through the tile once for each of "
          "its "
       << getCols(type) << " choices";
-  LoopBuilder loop(b, b.numbers(b.i64(0), b.i64(getCols(type))));
+  LoopBuilder loop(b, b.domain(b.i64(0), b.i64(getCols(type))));
   auto isChosen = [&](Value index) {
     return b.eq(index, b.spread(loop.items[0], index.getType()));
   };

@@ -37,6 +37,10 @@ struct Cotangent {
 struct Scope {
   /// This run's copy of a value of the forward pass.
   Value get(Value value) const { return primal.lookupOrDefault(value); }
+  Values getAll(ValueRange values) const {
+    return llvm::map_to_vector<6>(values,
+                                  [&](Value value) { return get(value); });
+  }
   /// Adds to the gradient of `value`.
   void give(Value value, Cotangent term);
   /// The same, but computes the term only if `value` has a gradient.

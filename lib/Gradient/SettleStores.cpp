@@ -94,18 +94,13 @@ static void sequentialize(ForallOp loop,
   if (items[1].empty())
     return;
   if (items[0].empty() && isa<KernelOp>(loop->getParentOp()))
-    domains[0].push_back(b.numbers(b.i64(0), b.i64(1)));
+    domains[0].push_back(b.domain(b.i64(0), b.i64(1)));
   IRMapping mapping;
-  if (!domains[0].empty()) {
-    mapping.map(
-        items[0],
-        createLoopBody(b, ForallOp::create(b, domains[0]))->getArguments());
-    b.setInsertionPoint(YieldOp::create(b));
-  }
+  if (!domains[0].empty())
+    mapping.map(items[0], b.enterParallel(domains[0]));
   LoopBuilder inOrder(b, domains[1]);
   mapping.map(items[1], inOrder.items);
-  for (Operation &op : loop.getBody()->without_terminator())
-    b.clone(op, mapping);
+  cloneBody(b, *loop.getBody(), {}, mapping);
   inOrder.finish();
   loop.erase();
 }
@@ -186,7 +181,7 @@ static bool canStorePlainly(const Writes &writes) {
 static void addConversion(Draft &draft, StringRef from, StringRef to,
                           unsigned rowAxis) {
   KernelOp kernel = draft.addKernel(draft.getKernels().back(), "round_" + to);
-  eraseWrites(kernel, [](Operation *) { return true; });
+  eraseWrites(kernel);
   TileBuilder b(kernel.getLoc(), kernel.getBody()->getTerminator());
   ViewType type = draft.getType(to);
   unsigned rank = type.getRank();
@@ -199,26 +194,18 @@ static void addConversion(Draft &draft, StringRef from, StringRef to,
   Values domains;
   Side sides[2];
   for (unsigned axis : axes) {
-    Value stop = b.getExtent(type, axis);
-    if (axis != rowAxis && axis + 1 < rank) {
-      domains.push_back(b.numbers(b.i64(0), stop));
-      continue;
-    }
-    bool isCols = axis != rowAxis;
-    Side side = sides[isCols] = {
-        128, b.getStringAttr(isCols ? "rounded_cols" : "rounded_rows")};
-    domains.push_back(DomainOp::create(
-        b,
-        DomainType::get(b.getContext(),
-                        RangeType::get(b.getContext(), side.size, side.axis)),
-        b.i64(0), stop, false, false,
-        OpenSizeAttr::get(b.getContext(),
-                          isCols ? OpenSize::Width : OpenSize::Rows)));
+    bool isCols = axis != rowAxis, isRange = !isCols || axis + 1 == rank;
+    if (isRange)
+      sides[isCols] = {
+          128, b.getStringAttr(isCols ? "rounded_cols" : "rounded_rows")};
+    Value stop = b.getExtent(type.getExtents()[axis]);
+    domains.push_back(isRange
+                          ? b.domain(b.i64(0), stop, sides[isCols],
+                                     isCols ? OpenSize::Width : OpenSize::Rows)
+                          : b.domain(b.i64(0), stop));
   }
   Values indices(rank);
-  for (auto [axis, item] : llvm::zip(
-           axes,
-           createLoopBody(b, ForallOp::create(b, domains))->getArguments()))
+  for (auto [axis, item] : llvm::zip(axes, b.enterParallel(domains)))
     indices[axis] = item;
   if (isNarrow)
     indices.back() =
@@ -228,7 +215,6 @@ static void addConversion(Draft &draft, StringRef from, StringRef to,
                      draft.getTensor(kernel, from), indices);
   StoreOp::create(b, b.convert(sum, type.getElementType()),
                   draft.getTensor(kernel, to), indices);
-  YieldOp::create(b);
 }
 
 static llvm::EquivalenceClasses<StringRef> findEqualSizes(KernelOp kernel) {

@@ -15,39 +15,6 @@ using namespace mlir;
 using namespace mlir::attn;
 using namespace mlir::attn::gradient;
 
-Value gradient::moveToHost(Value value) {
-  auto kernel = value.getParentRegion()->getParentOfType<KernelOp>();
-  bool isKnown = llvm::all_of(getSources(value), [&](Value source) {
-    Operation *op = source.getDefiningOp();
-    return op ? isScalarWork(op) && (isa<SizeOp, arith::ConstantOp>(op) ||
-                                     op->hasTrait<OpTrait::Elementwise>())
-              : getOwner(source) == kernel;
-  });
-  auto b = OpBuilder::atBlockBegin(kernel.getBody());
-  return isKnown ? LazyCopy{b, [](Operation *) { return true; }}.get(value)
-                 : Value();
-}
-
-/// A value on the host that `value` never exceeds, or never falls below. Null
-/// if none is known.
-static Value findBound(Value value, bool isUpper) {
-  SmallVector<Value> waiting{value};
-  for (DenseSet<Value> seen; !waiting.empty();) {
-    if (!seen.insert(value = waiting.pop_back_val()).second)
-      continue;
-    if (Value known = moveToHost(value))
-      return known;
-    Operation *op = value.getDefiningOp();
-    if (DomainOp domain =
-            getDomain(isa_and_nonnull<EndsOp>(op) ? op->getOperand(0) : value))
-      waiting.push_back(isUpper ? domain.getStop() : domain.getStart());
-    else if (op &&
-             (isUpper ? isa<arith::MinSIOp>(op) : isa<arith::MaxSIOp>(op)))
-      waiting.append({op->getOperand(1), op->getOperand(0)});
-  }
-  return {};
-}
-
 Value gradient::getOrdinal(TileBuilder &b, Value item) {
   DomainOp domain = getDomain(item);
   if (!domain.getRangeType())
@@ -95,13 +62,13 @@ private:
 bool Addresser::addItem(Value item, bool mayPin) {
   DomainOp domain = getDomain(item);
   Place *side = findSide(item);
-  Value low = findBound(domain.getStart(), false),
-        high = findBound(domain.getStop(), true);
-  if (!low || !high || (domain.getOpen() && !side && !mayPin))
-    return false;
   ScalarBuilder host(
       b.getLoc(),
       *domain->getParentOfType<KernelOp>().getOps<ForallOp>().begin());
+  Value low = emitBound(host, domain.getStart(), false, /*takesScalars=*/true),
+        high = emitBound(host, domain.getStop(), true, /*takesScalars=*/true);
+  if (!low || !high || (domain.getOpen() && !side && !mayPin))
+    return false;
   Value length = host.sub(high, low);
   if (side) {
     Value index = getConstantNumber(low) == 0
@@ -147,7 +114,7 @@ bool Addresser::borrowFrom(Value view, ValueRange indices) {
 StoreOp Addresser::finish(const Twine &name) {
   Type type = value.getType();
   for (unsigned i : {0, 1}) {
-    Side side = isTile(type) ? getSide(type, i) : Side();
+    Side side = getSide(type, i);
     if (side.axis && !sides[i].index)
       return {};
     bool isLone = i == 1 && (isTile(type) ? !sides[0].index : leading.empty());

@@ -30,6 +30,8 @@ KernelOp saveResults(Draft &draft, KernelOp forward,
 ValueSet findVarying(KernelOp kernel, const Gradients &wanted);
 /// Whether a loop only adds to this carried value, and never looks at it.
 bool isSum(ForOp loop, size_t carried);
+/// The one op that adds to it, if it is also zero at first. Null otherwise.
+arith::AddFOp findPlainSum(ForOp loop, size_t carried);
 
 /// Each leaves a kernel with the same values and gradients, but whose loops
 /// carry sums in place of maxima and minima, or of softmax states.

@@ -3,6 +3,7 @@
 #include "attn/Runtime/Description.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 using namespace attnrt;
@@ -195,4 +196,39 @@ bool Call::complete() {
     if (evaluate(assertion.condition).integer == 0)
       fail(description.name, ": ", assertion.message);
   return true;
+}
+
+Number Call::evaluate(int index) {
+  if (results[index])
+    return *results[index];
+  if (++depth > 1000)
+    fail("the defaults and sizes of '", description.name,
+         "' depend on themselves");
+  const Description::Instruction &instruction = description.code[index];
+  Number values[3];
+  Operands operands{&values[0].integer, &values[1].integer, &values[0].real,
+                    &values[1].real};
+  for (size_t i = 0; i < std::min<size_t>(instruction.operands.size(), 3);
+       ++i) {
+    values[i] = evaluate(instruction.operands[i]);
+    operands.bits = description.code[instruction.operands[i]].bits;
+  }
+  Number result = instruction.constant;
+  std::string_view op = instruction.op;
+  if (op == "size")
+    result = {.integer = getSize(instruction.constant.integer)};
+  else if (op == "scalar")
+    result = getScalar(instruction.constant.integer);
+  else if (op == "select")
+    result = values[values[0].integer ? 1 : 2];
+  else if (op == "fma")
+    result = {.real = std::fma(values[0].real, values[1].real, values[2].real)};
+  else if (Rule rule = findRule(op))
+    rule(operands, {&result.integer, 1}, {&result.real, 1});
+  else if (op != "constant")
+    fail("an assertion or default uses '", op,
+         "', which cannot be computed before launch");
+  result.integer &= static_cast<int64_t>(UINT64_MAX >> (64 - instruction.bits));
+  --depth;
+  return *(results[index] = result);
 }

@@ -8,7 +8,7 @@
 #include "Messages.h"
 #include "ScheduleSearch.h"
 #include "Tuning.h"
-#include "attn/Dialect/Attn/Analysis/Cuts.h"
+#include "attn/Dialect/Attn/Analysis/Axes.h"
 #include "attn/Dialect/Attn/Analysis/Describe.h"
 #include "attn/Dialect/Attn/Transforms/Passes.h"
 #include "attn/Formats/StoredIr.h"
@@ -295,18 +295,15 @@ LogicalResult Compilation::chooseSchedules() {
 }
 
 static bool hasLoopWithTwoDots(KernelOp kernel) {
-  return kernel
-      .walk([](ForOp loop) {
-        return WalkResult(
-            failure(llvm::hasNItemsOrMore(loop.getOps<DotOp>(), 2)));
-      })
-      .wasInterrupted();
+  return llvm::any_of(listOps<ForOp>(kernel), [](ForOp loop) {
+    return llvm::hasNItemsOrMore(loop.getOps<DotOp>(), 2);
+  });
 }
 
 LogicalResult Compilation::lowerKernel(KernelOp kernel,
                                        const ScheduleSearch *search,
                                        Entry &entry, Attempt &attempt) {
-  if (search && search->lackedRoomToRotate && !Schedule::of(kernel).rotate &&
+  if (search && search->lackedRoomToRotate() && !Schedule::of(kernel).rotate &&
       hasLoopWithTwoDots(kernel))
     emitRemark(kernel.getLoc(),
                request.gradient ? Cost::Slight : Cost::Fraction)
@@ -325,7 +322,8 @@ LogicalResult Compilation::lowerKernel(KernelOp kernel,
   if (from != KernelStage::Roles) {
     entry.liveTiles = listLiveTiles(kernel);
     if (request.stage == Stage::Explanation)
-      entry.explanation = explainSchedule(kernel);
+      entry.explanation =
+          explainSchedule(kernel, search ? search->explain() : "");
     if (hasMuchElementwiseWork(kernel))
       attempt.suspects.push_back(entry.name);
   }
@@ -474,10 +472,13 @@ void Compilation::finishBest() {
       return success();
     });
   result = {best.succeeded, best.output, "", best.description, best.schedule};
-  if (ProgramOp program = getProgram(*module))
-    for (auto [i, kernel] : llvm::enumerate(getKernels(*module)))
-      if (i >= program.getReplays() && containsOp<DotOp>(kernel))
-        result.tunable.push_back(kernel.getSymName().str());
+  ProgramOp program = getProgram(*module);
+  for (auto [i, kernel] : llvm::enumerate(getKernels(*module)))
+    if (request.listsAlternatives && isOpen(kernel) &&
+        (!program || (i >= program.getReplays() && containsOp<DotOp>(kernel))))
+      result.alternatives.emplace_back(program ? kernel.getSymName().str() + "."
+                                               : "",
+                                       listAlternatives(kernel));
 }
 
 CompileResult Compilation::run() {

@@ -27,7 +27,7 @@ static std::string describeBuffer(hopper::RingOp ring) {
 }
 
 static std::string describeHolders(hopper::MmaOp dot) {
-  hopper::Holding holding(dot.getType(), Schedule::of(dot).consumers);
+  Holding holding(dot.getType().getTile(), Schedule::of(dot).consumers);
   int64_t rows = getRows(dot.getType().getTile());
   int64_t padding =
       llvm::divideCeilSigned(rows, holding.slabRows) * holding.slabRows - rows;
@@ -125,19 +125,17 @@ bool attn::hasMuchElementwiseWork(KernelOp kernel) {
             isa<GatherOp, hopper::PickOp>(op)) &&
            isMatrix(op.getResult(0).getType());
   };
-  WalkResult result = kernel.walk([&](scf::ForOp loop) {
+  return llvm::any_of(listOps<scf::ForOp>(kernel), [&](scf::ForOp loop) {
     int64_t dots = llvm::range_size(loop.getOps<hopper::MmaOp>());
-    return WalkResult(failure(
-        dots > 0 && llvm::count_if(*loop.getBody(), isWork) > 4 * dots));
+    return dots > 0 && llvm::count_if(*loop.getBody(), isWork) > 4 * dots;
   });
-  return result.wasInterrupted();
 }
 
-std::string attn::explainSchedule(KernelOp kernel) {
+std::string attn::explainSchedule(KernelOp kernel, StringRef why) {
   Schedule schedule = Schedule::of(kernel);
   hopper::Resources resources(kernel);
-  std::string text = formatv("kernel {0}\n  schedule: {1}\n",
-                             kernel.getSymName(), schedule.str());
+  std::string text = formatv("kernel {0}\n  schedule: {1}\n{2}",
+                             kernel.getSymName(), schedule.str(), why);
   if (kernel.getSummarizes())
     return formatv("kernel {0}\n  it finds the empty and full blocks of a mask "
                    "for the next kernel, unless the call is small\n",

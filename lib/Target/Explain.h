@@ -8,7 +8,7 @@
 namespace mlir::attn {
 
 /// The part of `--explain` that comes from a kernel at stage `async`.
-std::string explainSchedule(KernelOp kernel);
+std::string explainSchedule(KernelOp kernel, StringRef why);
 /// The largest tiles that such a kernel holds at once, by the user's names.
 std::string listLiveTiles(KernelOp kernel);
 

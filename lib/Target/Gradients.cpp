@@ -10,6 +10,18 @@
 using namespace mlir;
 using namespace mlir::attn;
 
+/// Whether the kernel's schedule can keep an SM busy with useful work.
+static bool fillsSm(KernelOp kernel) {
+  Schedule schedule = Schedule::of(kernel);
+  // Waiting in a queue pays only off the consumers' path, and in a loop of many
+  // steps.
+  if (containsOp<QueueOp>(kernel) &&
+      (!schedule.gatherer || schedule.block > kConsumerRows))
+    return false;
+  return schedule.consumers > 1 && schedule.stages > 1 &&
+         !schedule.sideBySide && !Profile(kernel).padsDot(schedule);
+}
+
 /// Failure is a bug in a pass, and is reported.
 static FailureOr<bool> fits(KernelOp kernel) {
   FailureOr<bool> isFound = ScheduleSearch(kernel, "").advance();
@@ -18,15 +30,18 @@ static FailureOr<bool> fits(KernelOp kernel) {
   return failed(isFound) ? isFound : isGood;
 }
 
-static std::string explainSums(ModuleOp module) {
+static std::string explainSums(KernelOp source, ModuleOp module) {
+  auto results = getProgram(module).getOutputs().getAsValueRange<StringAttr>();
   std::string text;
   for (KernelOp kernel : getKernels(module)) {
     SetVector<StringRef> stored, added;
-    kernel.walk([&](Operation *op) {
-      if (isa<StoreOp, ScatterOp>(op))
-        (isa<ScatterOp>(op) || cast<StoreOp>(op).getAdds() ? added : stored)
-            .insert(kernel.getArgumentName(op->getOperand(1)));
-    });
+    for (Operation *op : listOps(kernel))
+      if (isWrite(op)) {
+        StringRef name = kernel.getArgumentName(op->getOperand(1));
+        bool isPublic =
+            source.findArgument(name) || llvm::is_contained(results, name);
+        (isAdding(op) ? added : stored).insert(isPublic ? name : "temporaries");
+      }
     text += llvm::formatv("  {0}{1}{2}{3}{4}\n", kernel.getSymName(),
                           stored.empty() ? "" : " stores ",
                           llvm::join(stored, ", "),
@@ -67,6 +82,6 @@ OwningOpRef<ModuleOp> attn::deriveToFit(KernelOp kernel,
     break;
   }
   explanation = llvm::formatv("gradient of {0}: {1}\n{2}", kernel.getSymName(),
-                              how, explainSums(*module));
+                              how, explainSums(kernel, *module));
   return module;
 }

@@ -59,7 +59,6 @@ void attn::addSequentialPasses(OpPassManager &pm, KernelStage from) {
     pm.addPass(createSkipBlocksPass());
     addCleanUp(pm);
     pm.addPass(createOrderWorkPass());
-    pm.addPass(createMarkReadOncePass());
     pm.addPass(createNumberStreamsPass());
     pm.addPass(createSplitLoopsPass());
     pm.addPass(createMakePersistentPass());
@@ -72,9 +71,8 @@ void attn::addSequentialPasses(OpPassManager &pm, KernelStage from) {
     pm.addPass(hopper::createGatherProductsPass());
     pm.addPass(hopper::createShareColumnsPass());
     pm.addPass(hopper::createScheduleAsyncPass());
-    pm.addPass(hopper::createSizeRingsPass());
     pm.addPass(hopper::createSplitColumnsPass());
-    pm.addPass(hopper::createShareBuffersPass());
+    pm.addPass(hopper::createSizeRingsPass());
     pm.addPass(hopper::createVerifyOwnershipPass());
   }
 }

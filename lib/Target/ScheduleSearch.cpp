@@ -3,10 +3,12 @@
 #include "ScheduleSearch.h"
 
 #include "Schedules.h"
-#include "attn/Dialect/Hopper/Transforms/Resources.h"
 #include "attn/Target/Compiler.h"
 #include "attn/Target/Pipeline.h"
 #include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/FormatVariadic.h"
+
+#include <set>
 
 using namespace mlir;
 using namespace mlir::attn;
@@ -71,28 +73,26 @@ std::string attn::shareOutOptions(StringRef options, ArrayRef<KernelOp> kernels,
 
 /// Whether each open size is one that the source allows.
 static bool isAllowed(KernelOp kernel, const Schedule &schedule) {
-  WalkResult result = kernel.walk([&](DomainOp domain) {
-    return WalkResult(failure(
-        domain.getDivides() && domain.getOpen() &&
-        *domain.getDivides() % getOpenSize(schedule, *domain.getOpen()) != 0));
+  return llvm::all_of(listOps<DomainOp>(kernel), [&](DomainOp domain) {
+    return !domain.getDivides() || !domain.getOpen() ||
+           *domain.getDivides() % getOpenSize(schedule, *domain.getOpen()) == 0;
   });
-  return !result.wasInterrupted();
 }
 
 ScheduleSearch::ScheduleSearch(KernelOp kernel, StringRef options)
     : kernel(kernel) {
-  for (Schedule schedule : listSchedules(kernel)) {
+  for (Schedule schedule : Profile(kernel).listSchedules()) {
     bool sharesSm = schedule.residents > 1;
     llvm::cantFail(schedule.apply(options));
     // Tiles that are meant for half an SM would leave a whole one idle.
     if (sharesSm && (schedule.residents == 1 || schedule.consumers > 1))
       continue;
-    if (isAllowed(kernel, schedule) && !llvm::is_contained(waiting, schedule))
+    if (!llvm::is_contained(waiting, schedule) && isAllowed(kernel, schedule))
       waiting.push_back(schedule);
   }
 }
 
-FailureOr<Fit> ScheduleSearch::measure(const Schedule &schedule) {
+FailureOr<hopper::Resources> ScheduleSearch::measure(const Schedule &schedule) {
   MLIRContext *context = kernel.getContext();
   OwningOpRef<ModuleOp> scratch = ModuleOp::create(kernel.getLoc());
   scratch.get()->setAttr(kChipAttribute,
@@ -116,8 +116,8 @@ FailureOr<Fit> ScheduleSearch::measure(const Schedule &schedule) {
     addSequentialPasses(pm, KernelStage::Open);
     if (succeeded(onModule.run(*scratch)) && succeeded(pm.run(copy))) {
       hopper::Resources needs(copy);
-      return Fit{needs.fitsShared(), needs.tileRegisters,
-                 needs.availableRegisters};
+      needs.peakTiles.clear();
+      return needs;
     }
   }
   InFlightDiagnostic error =
@@ -151,9 +151,15 @@ void ScheduleSearch::give(const Schedule &schedule) {
   kernel.setScheduleAttr(ScheduleAttr::get(kernel.getContext(), schedule));
 }
 
-static void dropOtherBuffers(std::deque<Schedule> &schedules, Schedule like) {
+/// Drops the schedules with the tiles of `like`, and at least the buffers of
+/// `least`.
+static void dropBuffers(std::deque<Schedule> &schedules, Schedule like,
+                        Schedule least) {
   llvm::erase_if(schedules, [&](const Schedule &other) {
-    return withoutBuffers(other) == withoutBuffers(like);
+    return withoutBuffers(other) == withoutBuffers(like) &&
+           other.stages >= least.stages &&
+           other.tileStages >= least.tileStages &&
+           other.storeCols >= least.storeCols;
   });
 }
 
@@ -167,12 +173,13 @@ LogicalResult ScheduleSearch::settleForSpills(std::deque<Schedule> schedules) {
   for (int64_t worthwhile = INT64_MAX; !schedules.empty();) {
     Schedule schedule = schedules.front();
     schedules.pop_front();
-    FailureOr<Fit> fit = measure(schedule);
+    FailureOr<hopper::Resources> fit = measure(schedule);
     if (failed(fit))
       return failure();
-    if (!fit->fitsShared)
+    dropBuffers(schedules, schedule,
+                fit->fitsShared() ? withoutBuffers(schedule) : schedule);
+    if (!fit->fitsShared())
       continue;
-    dropOtherBuffers(schedules, schedule);
     if (int64_t excess = fit->tileRegisters - fit->availableRegisters;
         excess < worthwhile) {
       give(schedule);
@@ -187,27 +194,95 @@ FailureOr<bool> ScheduleSearch::advance() {
     return emitError(kernel.getLoc(),
                      "the schedule's options give tiles a size that does not "
                      "divide what their 'divides' says");
+  if (given)
+    passedOver.emplace_back(Schedule::of(kernel), "is made slow by ptxas");
   std::deque<Schedule> all = waiting;
   while (!waiting.empty()) {
     Schedule schedule = waiting.front();
     waiting.pop_front();
-    FailureOr<Fit> fit = measure(schedule);
+    FailureOr<hopper::Resources> fit = measure(schedule);
     if (failed(fit))
       return failure();
     // Fewer buffers free no registers.
-    if (!fit->fitsRegisters() || fit->fitsShared)
-      dropOtherBuffers(waiting, schedule);
-    // Options that this kernel does not use make no new schedule.
-    std::pair footprint(fit->tileRegisters, fit->availableRegisters);
-    if (fit->fitsRegisters() && fit->fitsShared &&
-        !llvm::is_contained(given, footprint)) {
+    bool lacksOnlyMemory = fit->fitsRegisters() && !fit->fitsShared();
+    dropBuffers(waiting, schedule,
+                lacksOnlyMemory ? schedule : withoutBuffers(schedule));
+    int64_t spare = fit->availableRegisters - fit->tileRegisters;
+    if (fit->fitsRegisters() && fit->fitsShared() &&
+        spare > given.value_or(-1)) {
       give(schedule);
-      given.push_back(footprint);
+      given = spare;
       return true;
     }
-    lackedRoomToRotate |= schedule.rotate != 0;
+    if (lacksOnlyMemory)
+      passedOver.emplace_back(
+          schedule,
+          llvm::formatv("needs {0} bytes of shared memory, and has {1}",
+                        fit->sharedBytes, fit->availableBytes));
+    else if (!fit->fitsRegisters())
+      passedOver.emplace_back(
+          schedule, llvm::formatv("needs {0} registers for tiles, and has {1}",
+                                  fit->tileRegisters, fit->availableRegisters));
   }
-  if (given.empty() && !all.empty() && failed(settleForSpills(all)))
+  if (!given && !all.empty() && failed(settleForSpills(all)))
     return failure();
   return false;
+}
+
+/// The options in which `schedule` differs from `other`.
+static std::string listDifferences(const Schedule &schedule,
+                                   const Schedule &other) {
+  std::string own = schedule.str(), others = other.str();
+  auto known = llvm::to_vector(llvm::split(others, ','));
+  auto isNew = [&](StringRef option) {
+    return !llvm::is_contained(known, option);
+  };
+  return llvm::join(
+      llvm::filter_to_vector(llvm::to_vector(llvm::split(own, ',')), isNew),
+      ",");
+}
+
+std::string ScheduleSearch::explain() const {
+  constexpr size_t kMostRivals = 4;
+  Profile profile(kernel);
+  Schedule chosen = Schedule::of(kernel);
+  std::string text =
+      llvm::formatv("  why: {0}. It costs {1:f0}\n",
+                    !given ? "no schedule fits, and this one comes close"
+                           : "it is the cheapest schedule that fits",
+                    profile.getCost(chosen));
+  for (auto [cause, cost] : profile.listCosts(chosen))
+    if (cost >= 0.5)
+      text += llvm::formatv("    {0:f0} for {1}\n", cost, cause);
+  for (const auto &[rival, reason] :
+       ArrayRef(passedOver).take_front(kMostRivals))
+    text += llvm::formatv("  not {0}: that costs {1:f0}, but {2}\n",
+                          listDifferences(rival, chosen),
+                          profile.getCost(rival), reason);
+  if (passedOver.size() > kMostRivals)
+    text += llvm::formatv("  nor {0} more that were tried\n",
+                          passedOver.size() - kMostRivals);
+  return text;
+}
+
+std::vector<std::string> attn::listAlternatives(KernelOp kernel) {
+  Schedule chosen = Schedule::of(kernel);
+  SetVector<std::string, std::vector<std::string>, std::set<std::string>>
+      options;
+  for (const Schedule &schedule : Profile(kernel).listSchedules()) {
+    bool isOwn = withoutBuffers(schedule) == withoutBuffers(chosen);
+    std::string text = schedule.str();
+    auto isNamed = [&](StringRef option) {
+      return isOwn ||
+             !(option.contains("stages") || option.starts_with("store_cols"));
+    };
+    std::string tiling =
+        llvm::join(llvm::filter_to_vector(
+                       llvm::to_vector(llvm::split(text, ',')), isNamed),
+                   ",");
+    options.insert(tiling);
+    if (schedule.pingPong && schedule.consumers > 1)
+      options.insert(tiling + ",ping_pong=0");
+  }
+  return options.takeVector();
 }

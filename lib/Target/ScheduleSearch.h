@@ -3,7 +3,7 @@
 #ifndef ATTN_LIB_TARGET_SCHEDULESEARCH_H
 #define ATTN_LIB_TARGET_SCHEDULESEARCH_H
 
-#include "attn/Dialect/Attn/IR/AttnDialect.h"
+#include "attn/Dialect/Hopper/Transforms/Resources.h"
 
 #include <deque>
 
@@ -22,13 +22,9 @@ std::string getOptionsFor(KernelOp kernel, StringRef options);
 std::string shareOutOptions(StringRef options, ArrayRef<KernelOp> kernels,
                             bool isGradient);
 
-/// How a kernel's tiles compare with what an SM has.
-struct Fit {
-  bool fitsRegisters() const { return tileRegisters <= availableRegisters; }
-
-  bool fitsShared;
-  int64_t tileRegisters, availableRegisters;
-};
+/// Options for the tuner, cheapest first: each tiling with its buffers left
+/// open, and the kernel's own with all buffers.
+std::vector<std::string> listAlternatives(KernelOp kernel);
 
 /// Goes through the default schedules for one kernel in the open form, with
 /// some options fixed.
@@ -40,24 +36,32 @@ public:
   /// alike.
   void keepTo(const Schedule &schedule);
 
-  /// Gives the kernel the next schedule that fits, and that differs from the
-  /// earlier ones in its use of registers. False if there is none. The first
+  /// Gives the kernel the next schedule that fits, and that leaves more
+  /// registers spare than the earlier ones. False if there is none. The first
   /// call then gives it one that comes close. Failure is a bug in a pass, and
   /// is reported.
   FailureOr<bool> advance();
 
-  /// Whether a schedule that rotates was passed over for lack of room.
-  bool lackedRoomToRotate = false;
+  /// Says for `--explain` what the kernel's schedule costs, and why no cheaper
+  /// one was taken.
+  std::string explain() const;
+  /// Whether a schedule that rotates was passed over.
+  bool lackedRoomToRotate() const {
+    return llvm::any_of(passedOver,
+                        [](const auto &entry) { return entry.first.rotate; });
+  }
 
 private:
-  FailureOr<Fit> measure(const Schedule &schedule);
+  FailureOr<hopper::Resources> measure(const Schedule &schedule);
   void give(const Schedule &schedule);
   LogicalResult settleForSpills(std::deque<Schedule> schedules);
 
   KernelOp kernel;
   std::deque<Schedule> waiting;
-  /// The registers that each schedule given so far took, and had.
-  SmallVector<std::pair<int64_t, int64_t>> given;
+  /// The tilings that were tried in vain, each with the reason.
+  SmallVector<std::pair<Schedule, std::string>> passedOver;
+  /// The registers that the last schedule given leaves spare.
+  std::optional<int64_t> given;
 };
 
 } // namespace mlir::attn

@@ -1,7 +1,7 @@
-//===- Schedules.cpp - The schedules that are tried by default ------------===//
+//===- Schedules.cpp - The schedules of a kernel, and their cost ----------===//
 //
-// The compiler takes the first one whose tiles fit an SM. So the program's own
-// shape decides: narrow accumulators leave room for a third consumer, which
+// The compiler takes the cheapest one whose tiles fit an SM. So the program's
+// own shape decides: narrow accumulators leave room for a third consumer, which
 // hides more elementwise work, and wide ones force narrower blocks.
 //
 //===----------------------------------------------------------------------===//
@@ -10,142 +10,40 @@
 
 #include "attn/Dialect/Attn/IR/Flow.h"
 
+#include <map>
+
 using namespace mlir;
 using namespace mlir::attn;
 
-namespace {
-struct Tiling {
-  int consumers, block, rotate, guard, sideBySide = 0, gatherer = 0,
-                                       residents = 1;
-};
-struct Buffering {
-  int stages, tileStages, storeCols;
-};
-} // namespace
-
-static constexpr Tiling kTilings[] = {{3, 128, 1, 1}, {2, 128, 1, 1},
-                                      {2, 64, 1, 1},  {2, 64, 1, 0},
-                                      {2, 128, 0, 0}, {2, 64, 0, 0}};
-static constexpr Tiling kSmallTilings[] = {
-    {2, 48, 0, 0},    {2, 32, 1, 1},    {2, 32, 0, 0},
-    {2, 64, 0, 0, 1}, {2, 32, 0, 0, 1}, {1, 64, 1, 1},
-    {1, 64, 0, 0},    {1, 32, 0, 0},    {1, 16, 0, 0},
-};
-static constexpr Buffering kBufferings[] = {
-    {4, 2, 256}, {2, 2, 256}, {2, 2, 64}, {2, 1, 128}, {2, 1, 64}, {2, 1, 0}};
-
-// An exact sum of 8-bit products needs registers beside its accumulator.
-// Consumers that take turns with one set of them beat a rotated loop with two.
-static constexpr Tiling kFlushingTilings[] = {
-    {3, 128, 0, 1}, {3, 96, 0, 1}, {2, 128, 0, 1}};
-static constexpr Tiling kEightBitTilings[] = {{3, 128, 1, 1},
-                                              {3, 96, 1, 1},
-                                              {3, 64, 1, 1},
-                                              {2, 128, 1, 1},
-                                              {2, 96, 1, 1}};
-static constexpr Buffering kEightBitBufferings[] = {
-    {4, 2, 256}, {3, 2, 128}, {3, 2, 64}, {2, 2, 64}, {2, 1, 128}, {2, 1, 64}};
-
-// A loop is split because it is bound by memory. Overlapping dots gains
-// nothing there, and deeper rings only make some SMs finish before others.
-static constexpr Tiling kSplitTilings[] = {
-    {3, 64, 0, 0},    {2, 128, 0, 0}, {2, 64, 0, 0},
-    {1, 128, 0, 0},   {1, 64, 0, 0},  {2, 64, 0, 0, 1},
-    {2, 32, 0, 0, 1}, {1, 32, 0, 0},  {1, 16, 0, 0},
-};
-static constexpr Buffering kSplitBufferings[] = {{2, 1, 64}};
-// With few rows, a second thread block keeps loading while the first changes
-// tiles or merges parts.
-static constexpr Tiling kShortSplitTilings[] = {{1, 128, 0, 0, 0, 0, 2},
-                                                {1, 96, 0, 0, 0, 0, 2},
-                                                {1, 64, 0, 0, 0, 0, 2},
-                                                {1, 32, 0, 0, 0, 0, 2}};
-// Four blocks of so many bytes, in flight on each SM, saturate the memory.
+/// Four blocks of so many bytes, in flight on each SM, saturate the memory.
 constexpr int64_t kSaturatingBytes = 16 << 10;
 
-// A loop that adds a product to memory has registers for two consumers at most.
-static constexpr Tiling kAddingTilings[] = {
-    {2, 128, 1, 0, 0, 1}, {2, 128, 0, 0}, {2, 64, 1, 0, 0, 1}, {2, 64, 0, 0}};
-static constexpr Buffering kAddingBufferings[] = {
-    {4, 2, 64}, {3, 2, 64}, {3, 1, 64}, {2, 2, 64}, {2, 1, 64}};
-// Single buffers hide no load, so they are for tiles that cannot shrink.
-static constexpr Tiling kCrampedTilings[] = {{2, 128, 0, 0}};
-static constexpr Buffering kCrampedBufferings[] = {{1, 1, 64}};
-
-// Tiles of few rows keep one consumer busy, whose dots and softmax wait for
-// each other. A second thread block on the SM fills the gaps.
-static constexpr Tiling kShortTilings[] = {{1, 64, 1, 1, 0, 0, 2}};
-static constexpr Buffering kShortBufferings[] = {
-    {4, 2, 64}, {3, 2, 64}, {3, 1, 64}};
-
-// Beside very wide queries, blocks of 64 in single buffers beat blocks of 32,
-// whose dots wait for shared memory.
-static constexpr Tiling kDeepTilings[] = {{2, 64, 0, 1}};
-static constexpr Buffering kDeepBufferings[] = {{1, 1, 64}, {1, 1, 0}};
-
-// Where each block's dots need the state that the block before left, there is
-// nothing to rotate, and the consumers meet too often to take turns.
-static constexpr Tiling kRecurrentTilings[] = {
-    {2, 128, 0, 0}, {2, 64, 0, 0}, {1, 128, 0, 0}};
-static constexpr Buffering kRecurrentBufferings[] = {
-    {2, 1, 64}, {1, 1, 64}, {1, 1, 0}};
-
-namespace {
-/// What decides which schedules can suit a kernel.
-struct Profile {
-  explicit Profile(KernelOp kernel);
-
-  int64_t getSize(Side side, const Schedule &schedule) const;
-  bool leavesConsumerIdle(const Schedule &schedule) const;
-  bool padsDot(const Schedule &schedule) const;
-  bool hasOnlyShortDots() const;
-  bool streamsWell(int64_t block) const;
-  void measureStream(ForOp loop);
-
-  DenseMap<StringAttr, OpenSize> openSizes;
-  SmallVector<Type> products;
-  /// What a split loop loads for each row of a block, and whether warps must
-  /// copy or convert that.
-  int64_t rowBytes = 0;
-  bool handlesRows = false;
-  bool splits = false, hasEightBitDot = false, flushes = false,
-       hasWidth = false, hasBlock = false, hasDeepDot = false,
-       addsInLoop = false, hasSoftmax = false, isRecurrent = false;
-};
-} // namespace
-
-Profile::Profile(KernelOp kernel) {
+Profile::Profile(KernelOp kernel) : chip(getChip(kernel)) {
   ValueSet scores;
-  kernel.walk([&](SoftmaxStepOp step) {
-    scores.insert_range(getSources(step.getScores(), [](Value value) {
-      return isa<BlockArgument>(value) || value.getDefiningOp<DotOp>();
-    }));
-  });
-  kernel.walk([&](Operation *op) {
-    if (auto domain = dyn_cast<DomainOp>(op);
-        domain && domain.getOpen() && domain.getRangeType()) {
+  for (Operation *op : listOps(kernel))
+    if (isa<SoftmaxStepOp, math::Exp2Op>(op))
+      scores.insert_range(
+          getSources(op->getOperand(isa<SoftmaxStepOp>(op)), [](Value value) {
+            return isa<BlockArgument>(value) || value.getDefiningOp<DotOp>();
+          }));
+  for (DomainOp domain : listOps<DomainOp>(kernel))
+    if (domain.getOpen() && domain.getRangeType())
       openSizes[domain.getRangeType().getAxis()] = *domain.getOpen();
-      hasWidth |= domain.getOpen() == OpenSize::Width;
-      hasBlock |= domain.getOpen() == OpenSize::Block;
-    } else if (auto dot = dyn_cast<DotOp>(op)) {
-      products.push_back(dot.getType());
-      hasEightBitDot |= isEightBit(dot.getLhs().getType());
-      flushes |= isEightBit(dot.getLhs().getType()) &&
-                 !dot.getFastAccumulation() && !scores.contains(dot);
-      isRecurrent |= multipliesState(dot);
-      hasDeepDot |= !getSide(dot.getLhs().getType(), 1).axis &&
-                    getCols(dot.getLhs().getType()) >= 384;
-    } else if (auto loop = dyn_cast<ForOp>(op)) {
-      if (loop.getSplit())
-        measureStream(loop);
-      hasSoftmax |= !!containsOp<SoftmaxStepOp>(loop);
-      addsInLoop |=
-          containsOp<DotOp>(loop) &&
-          llvm::any_of(loop.getOps<StoreOp>(), [](StoreOp store) {
-            return store.getAdds() && isMatrix(store.getValue().getType());
-          });
-    }
-  });
+  for (DotOp dot : listOps<DotOp>(kernel)) {
+    products.push_back(dot.getType());
+    hasEightBitDot |= isEightBit(dot.getLhs().getType());
+    flushes |= isEightBit(dot.getLhs().getType()) &&
+               !dot.getFastAccumulation() && !scores.contains(dot);
+    isRecurrent |= multipliesState(dot);
+  }
+  for (ForOp loop : listOps<ForOp>(kernel)) {
+    if (loop.getSplit())
+      measureStream(loop);
+    hasSoftmax |= containsOp<SoftmaxStepOp>(loop);
+    for (StoreOp store : loop.getOps<StoreOp>())
+      addsInLoop |= containsOp<DotOp>(loop) && store.getAdds() &&
+                    isMatrix(store.getValue().getType());
+  }
 }
 
 void Profile::measureStream(ForOp loop) {
@@ -163,11 +61,6 @@ void Profile::measureStream(ForOp loop) {
   rowBytes = std::max(rowBytes, bytes);
 }
 
-/// Warps work best on large blocks. TMA does on the least that saturates.
-bool Profile::streamsWell(int64_t block) const {
-  return handlesRows ? block > 32 : (block - 32) * rowBytes < kSaturatingBytes;
-}
-
 int64_t Profile::getSize(Side side, const Schedule &schedule) const {
   auto open = openSizes.find(side.axis);
   return open == openSizes.end() ? side.size
@@ -179,7 +72,7 @@ int64_t Profile::getSize(Side side, const Schedule &schedule) const {
 bool Profile::leavesConsumerIdle(const Schedule &schedule) const {
   if (schedule.sideBySide)
     return llvm::none_of(products, [&](Type type) {
-      return getSize(getSide(type, 1), schedule) > 256;
+      return getSize(getSide(type, 1), schedule) > chip.widestDot;
     });
   return !products.empty() && llvm::all_of(products, [&](Type type) {
     return getSize(getSide(type, 0), schedule) <=
@@ -187,13 +80,6 @@ bool Profile::leavesConsumerIdle(const Schedule &schedule) const {
   });
 }
 
-bool Profile::hasOnlyShortDots() const {
-  return hasSoftmax && leavesConsumerIdle({.consumers = 2}) &&
-         leavesConsumerIdle({.sideBySide = 1});
-}
-
-/// Whether a dot whose rows are a block's fills neither the consumers' rows nor
-/// their columns.
 bool Profile::padsDot(const Schedule &schedule) const {
   int64_t all = int64_t{kConsumerRows} * schedule.consumers;
   return llvm::any_of(products, [&](Type type) {
@@ -205,102 +91,132 @@ bool Profile::padsDot(const Schedule &schedule) const {
   });
 }
 
-bool attn::fillsSm(KernelOp kernel) {
-  Schedule schedule = Schedule::of(kernel);
-  // Waiting in a queue pays only off the consumers' path, and in a loop of many
-  // steps.
-  if (containsOp<QueueOp>(kernel) &&
-      (!schedule.gatherer || schedule.block > kConsumerRows))
+/// Leaves out the options that could do nothing for this kernel.
+bool Profile::makesSense(const Schedule &schedule) const {
+  // A split loop waits for memory, a recurrence for its own state, and an exact
+  // 8-bit sum needs the registers.
+  if (schedule.rotate &&
+      (splits || isRecurrent || flushes || schedule.sideBySide))
     return false;
-  return schedule.consumers > 1 && schedule.stages > 1 &&
-         !schedule.sideBySide && !Profile(kernel).padsDot(schedule);
+  if (schedule.guard &&
+      (!hasSoftmax || splits || isRecurrent || schedule.sideBySide))
+    return false;
+  // With three consumers, two others fill the tensor cores while one waits.
+  if (schedule.overlap && !(schedule.rotate && schedule.consumers == 2 &&
+                            (schedule.block > 64 || addsInLoop)))
+    return false;
+  if ((schedule.sideBySide && schedule.consumers != 2) ||
+      ((addsInLoop || isRecurrent) && schedule.consumers > 2))
+    return false;
+  // Masks and 8-bit dots take 32 columns at a time.
+  if (schedule.block == 48 && (hasSoftmax || hasEightBitDot))
+    return false;
+  // A second thread block fills the gaps of a lone consumer. In a split loop,
+  // warps copy best in large blocks, and TMA in the least that saturates.
+  bool hasOnlyShortDots = hasSoftmax && leavesConsumerIdle({.consumers = 2}) &&
+                          leavesConsumerIdle({.sideBySide = 1});
+  bool streamsWell = handlesRows
+                         ? schedule.block > 32
+                         : (schedule.block - 32) * rowBytes < kSaturatingBytes;
+  if (schedule.residents > 1 &&
+      !(hasOnlyShortDots && streamsWell && schedule.consumers == 1))
+    return false;
+  auto isOpen = [&](OpenSize size) {
+    return llvm::is_contained(llvm::make_second_range(openSizes), size);
+  };
+  return !leavesConsumerIdle(schedule) &&
+         (schedule.width == chip.widestDot || isOpen(OpenSize::Width)) &&
+         (schedule.block == 128 || isOpen(OpenSize::Block));
 }
 
-std::vector<Schedule> attn::listSchedules(KernelOp kernel) {
-  Profile profile(kernel);
-  std::vector<Schedule> schedules;
-  auto add = [&](ArrayRef<Tiling> tilings, ArrayRef<Buffering> bufferings) {
-    for (auto [consumers, block, rotate, guard, sideBySide, gatherer,
-               residents] : tilings)
-      for (int width = 256; width >= (profile.hasWidth ? 128 : 256); width /= 2)
-        // With three consumers, two others fill the tensor cores while one
-        // waits.
-        for (int overlap =
-                 rotate && consumers < 3 && (block > 64 || profile.addsInLoop)
-                     ? 1
-                     : 0;
-             overlap >= 0; --overlap)
-          for (auto [stages, tileStages, storeCols] : bufferings)
-            schedules.push_back(
-                {.consumers = consumers,
-                 .block = block,
-                 .width = width,
-                 .stages = stages,
-                 .tileStages = tileStages,
-                 .storeCols = storeCols,
-                 .rotate = rotate,
-                 .pingPong = rotate || (sideBySide && !profile.splits),
-                 .overlap = overlap,
-                 .guard = guard,
-                 .sideBySide = sideBySide,
-                 .gatherer = gatherer,
-                 .residents = residents});
-  };
-  if (profile.splits) {
-    if (profile.hasOnlyShortDots())
-      for (const Tiling &tiling : kShortSplitTilings)
-        if (profile.streamsWell(tiling.block))
-          add(tiling, kSplitBufferings);
-    add(kSplitTilings, kSplitBufferings);
-  } else if (profile.isRecurrent) {
-    add(kRecurrentTilings, kRecurrentBufferings);
-  } else if (profile.flushes) {
-    add(kFlushingTilings, kEightBitBufferings);
-  } else if (profile.hasEightBitDot && !profile.addsInLoop) {
-    add(kEightBitTilings, kEightBitBufferings);
-  } else if (profile.addsInLoop) {
-    add(kAddingTilings, kAddingBufferings);
-    add(kCrampedTilings, kCrampedBufferings);
-  }
-  if (!profile.splits && profile.hasOnlyShortDots())
-    add(kShortTilings, kShortBufferings);
-  add(kTilings, kBufferings);
-  if (profile.hasSoftmax && profile.hasDeepDot)
-    add(kDeepTilings, kDeepBufferings);
-  add(kSmallTilings, kBufferings);
-  // Without a softmax's chain of steps, consumers do well to take turns even if
-  // nothing rotates.
-  for (Schedule &schedule : schedules) {
-    schedule.guard &= profile.hasSoftmax;
-    if (!profile.hasSoftmax && !schedule.rotate && schedule.block > 32) {
-      schedule.overlap = 1;
-      schedule.pingPong = !profile.isRecurrent;
+SmallVector<std::pair<StringRef, double>>
+Profile::listCosts(const Schedule &schedule) const {
+  // By the consumers on an SM: without rotation, and with it.
+  constexpr double kExposed[][2] = {{310, 300}, {30, 10}, {26, 0}};
+  int consumers = std::min(schedule.consumers * schedule.residents, 3);
+  double exposed = kExposed[consumers - 1][schedule.rotate] -
+                   (schedule.rotate && schedule.overlap);
+  double ragged = llvm::isPowerOf2_32(schedule.block) ? 0
+                  : hasEightBitDot || splits          ? 5
+                  : schedule.rotate                   ? 40
+                                                      : 10;
+  double stage = addsInLoop || schedule.residents > 1 ? 2 : hasEightBitDot;
+  double directStores = addsInLoop || isRecurrent             ? 200
+                        : hasSoftmax && schedule.block == 128 ? 3
+                                                              : 25;
+  return {
+      {"the barriers of each block", 640.0 * consumers / schedule.block},
+      {"blocks that do not divide the usual lengths", ragged},
+      {"narrow dots", (schedule.block <= 32 ? 120 : 0) +
+                          (schedule.width < chip.widestDot ? 2.5 : 0)},
+      {"elementwise work that no dot hides", exposed * (addsInLoop       ? 0.4
+                                                        : hasEightBitDot ? 4
+                                                                         : 1)},
+      {"a maximum in every block", hasSoftmax && !schedule.guard ? 11 : 0},
+      {"work that both consumers do", schedule.sideBySide ? 130 : 0},
+      {"waiting for loads",
+       schedule.stages < 2 ? 55 : stage * std::max(4 - schedule.stages, 0)},
+      {"changing tiles",
+       (schedule.tileStages < 2 ? 1.5 : 0) +
+           (schedule.storeCols ? (256 - schedule.storeCols) / 320.0
+                               : directStores)},
+      {"padded dots", padsDot(schedule) ? 1000 : 0}};
+}
+
+/// Replaces each schedule by one for each of the `values` of an option.
+static void vary(std::vector<Schedule> &schedules, int Schedule::*option,
+                 ArrayRef<int> values) {
+  for (const Schedule &schedule : std::exchange(schedules, {}))
+    for (int value : values)
+      schedules.emplace_back(schedule).*option = value;
+}
+
+std::vector<Schedule> Profile::listSchedules() const {
+  std::vector<Schedule> tilings(1);
+  std::multimap<double, Schedule> byCost;
+  vary(tilings, &Schedule::consumers,
+       llvm::to_vector(llvm::seq_inclusive(1, chip.mostConsumers)));
+  vary(tilings, &Schedule::block, {128, 192, 96, 64, 48, 32, 16});
+  vary(tilings, &Schedule::width, {chip.widestDot, chip.widestDot / 2});
+  vary(tilings, &Schedule::residents, {2, 1});
+  for (auto flag : {&Schedule::rotate, &Schedule::guard, &Schedule::overlap,
+                    &Schedule::sideBySide})
+    vary(tilings, flag, {1, 0});
+  llvm::erase_if(tilings,
+                 [&](const Schedule &tiling) { return !makesSense(tiling); });
+
+  // Stages, tile stages and columns of stores.
+  constexpr std::array<int, 3> kBuffers[] = {
+      {4, 2, 256}, {2, 2, 256}, {3, 2, 128}, {2, 2, 64},
+      {3, 2, 64},  {2, 1, 128}, {2, 1, 64},  {3, 1, 64},
+      {2, 1, 0},   {1, 1, 64},  {1, 1, 0}};
+  for (Schedule schedule : tilings) {
+    // Without a softmax's chain of steps, consumers do well to take turns even
+    // if nothing rotates.
+    bool isLoose = !hasSoftmax && !schedule.rotate && schedule.block > 32;
+    schedule.overlap |= isLoose;
+    schedule.pingPong =
+        isLoose ? !isRecurrent
+                : schedule.rotate || (schedule.sideBySide && !splits);
+    schedule.gatherer =
+        addsInLoop && schedule.rotate && schedule.consumers == 2;
+    // Where loads or a state set the pace, deeper rings only make some SMs
+    // finish before others.
+    bool isPaced = splits || isRecurrent;
+    for (auto [stages, tileStages, storeCols] : kBuffers) {
+      schedule.stages = std::min(stages, isPaced ? 2 : 4);
+      schedule.tileStages = std::min(tileStages, isPaced ? 1 : 2);
+      schedule.storeCols =
+          std::min(storeCols,
+                   isPaced || addsInLoop || schedule.residents > 1 ? 64 : 256);
+      // A rotated loop holds one block while it loads the next.
+      if (stages > 1 || !schedule.rotate)
+        byCost.emplace(getCost(schedule), schedule);
     }
   }
-
-  llvm::erase_if(schedules, [&](const Schedule &schedule) {
-    // Two stationary tiles of 256 columns leave room for blocks of 48 only, and
-    // none for stores.
-    bool isTight = schedule.block == 48;
-    // A bias of 128 x 128, or a wider block, gains more than a buffer for
-    // stores.
-    bool mayStoreDirectly =
-        profile.hasSoftmax && schedule.consumers == 2 &&
-        ((schedule.block == 128 && schedule.rotate) || schedule.stages == 1);
-    return profile.leavesConsumerIdle(schedule) ||
-           (profile.isRecurrent &&
-            (schedule.rotate ||
-             (!profile.hasBlock && schedule.block != 128))) ||
-           (isTight ? profile.hasSoftmax
-                    : !schedule.storeCols && !mayStoreDirectly &&
-                          !profile.isRecurrent);
-  });
-  auto pads = [&](const Schedule &schedule) {
-    return profile.padsDot(schedule);
-  };
-  auto lastResorts = llvm::filter_to_vector(schedules, pads);
-  llvm::erase_if(schedules, pads);
-  llvm::append_range(schedules, lastResorts);
+  std::vector<Schedule> schedules;
+  llvm::append_range(schedules, llvm::make_second_range(byCost));
+  // The last resorts hold less and less in shared memory.
   for (auto [stages, tileStages] : {std::pair(1, 1), {1, 0}, {0, 0}})
     schedules.push_back({.consumers = 1,
                          .block = 16,

@@ -1,4 +1,4 @@
-//===- Schedules.h - The schedules that are tried by default ----*- C++ -*-===//
+//===- Schedules.h - The schedules of a kernel, and their cost --*- C++ -*-===//
 
 #ifndef ATTN_LIB_TARGET_SCHEDULES_H
 #define ATTN_LIB_TARGET_SCHEDULES_H
@@ -7,11 +7,40 @@
 
 namespace mlir::attn {
 
-/// The schedules worth trying for a kernel in the open form, best first.
-std::vector<Schedule> listSchedules(KernelOp kernel);
+/// What a kernel in the open form does, as far as schedules care.
+class Profile {
+public:
+  explicit Profile(KernelOp kernel);
 
-/// Whether the kernel's schedule can keep an SM busy with useful work.
-bool fillsSm(KernelOp kernel);
+  /// All that are worth trying, cheapest first.
+  std::vector<Schedule> listSchedules() const;
+  /// The time that a schedule loses, in percent of the dots' own, by cause.
+  /// docs/rationale.md explains each.
+  SmallVector<std::pair<StringRef, double>>
+  listCosts(const Schedule &schedule) const;
+  double getCost(const Schedule &schedule) const {
+    return llvm::sum_of(llvm::make_second_range(listCosts(schedule)));
+  }
+  /// Whether a dot whose rows are a block's fills neither the consumers' rows
+  /// nor their columns.
+  bool padsDot(const Schedule &schedule) const;
+
+private:
+  void measureStream(ForOp loop);
+  int64_t getSize(Side side, const Schedule &schedule) const;
+  bool leavesConsumerIdle(const Schedule &schedule) const;
+  bool makesSense(const Schedule &schedule) const;
+
+  const attnrt::Chip &chip;
+  DenseMap<StringAttr, OpenSize> openSizes;
+  SmallVector<Type> products;
+  /// What a split loop loads for each row of a block, and whether warps must
+  /// copy or convert that.
+  int64_t rowBytes = 0;
+  bool handlesRows = false;
+  bool splits = false, hasEightBitDot = false, flushes = false,
+       addsInLoop = false, hasSoftmax = false, isRecurrent = false;
+};
 
 } // namespace mlir::attn
 

@@ -85,7 +85,6 @@ private:
 
   std::unique_ptr<attnrt::Kernel> loaded;
   std::string llvmIr;
-  std::vector<std::string> tunable;
   llvm::json::Object report;
 };
 } // namespace
@@ -102,7 +101,6 @@ void Runner::load() {
         attnrt::Description::parse(result.description),
         device == Device::Gpu ? result.output : "");
     llvmIr = std::move(result.output);
-    tunable = std::move(result.tunable);
     return;
   }
   if (!defines.empty() || !schedule.empty() || !tuning.empty() ||
@@ -202,7 +200,7 @@ void Runner::run() {
       check || shouldTune ? shrinkForChecking(workload, seed) : std::nullopt;
   Workload &checked = small ? *small : workload;
   if (shouldTune)
-    return tune(getRequest(Stage::Cubin), tunable, workload, checked,
+    return tune(getRequest(Stage::Cubin), workload, checked,
                 output.empty() ? loaded->description.name + ".tuning.json"
                                : output.getValue());
   report["kernel"] = loaded->description.name;

@@ -21,6 +21,9 @@ using namespace mlir::attn;
 using namespace mlir::attn::tools;
 using llvm::formatv;
 
+/// The tuner tries so many of the cheapest schedules.
+constexpr size_t kMostAlternatives = 128;
+
 namespace {
 struct Candidate {
   std::string schedule, cubin;
@@ -28,12 +31,11 @@ struct Candidate {
 
 /// What the children report, in memory that they share with the parent.
 struct Board {
-  static constexpr size_t kCapacity = 256;
   size_t next = 0;
   bool hasDevice = false;
   char card[128] = {};
   /// Zero for a candidate that failed.
-  double milliseconds[kCapacity] = {};
+  double milliseconds[1 + kMostAlternatives] = {};
 };
 } // namespace
 
@@ -49,17 +51,15 @@ static void showProgress(StringRef verb, size_t done, size_t total) {
 
 /// The default comes first. What a candidate leaves open is chosen as usual,
 /// and the user's options stay.
-static std::vector<Candidate> compileCandidates(const CompileRequest &request,
-                                                StringRef prefix) {
+static std::vector<Candidate>
+compileCandidates(const CompileRequest &request, StringRef prefix,
+                  ArrayRef<std::string> alternatives) {
   std::vector<std::string> choices{""};
-  for (int consumers : {2, 3})
-    for (int block : {64, 96, 128, 192})
-      for (int stages : {2, 3, 4})
-        for (StringRef overlap :
-             {"{0}overlap=0", "{0}overlap=1", "{0}overlap=1,{0}ping_pong=0"})
-          choices.push_back(formatv(
-              "{0}consumers={1},{0}block={2},{0}stages={3},{4}", prefix,
-              consumers, block, stages, formatv(overlap.data(), prefix)));
+  for (StringRef options : alternatives.take_front(kMostAlternatives)) {
+    std::string &choice = choices.emplace_back();
+    for (StringRef option : llvm::split(options, ','))
+      choice += (prefix + option + ",").str();
+  }
   std::vector<Candidate> compiled(choices.size());
   std::mutex mutex;
   size_t done = 0;
@@ -67,8 +67,7 @@ static std::vector<Candidate> compileCandidates(const CompileRequest &request,
   for (size_t i = 0; i < choices.size(); ++i)
     pool.async([&, i] {
       CompileRequest variant = request;
-      variant.schedule =
-          i == 0 ? request.schedule : choices[i] + "," + request.schedule;
+      variant.schedule = choices[i] + request.schedule;
       variant.saysIfSlow = false;
       if (CompileResult result = compile(variant); result.succeeded)
         compiled[i] = {result.schedule, result.output};
@@ -127,17 +126,20 @@ static const Board &race(ArrayRef<Candidate> candidates,
   return board;
 }
 
-void tools::tune(const CompileRequest &request, ArrayRef<std::string> kernels,
-                 Workload &workload, Workload &checked, StringRef path) {
+void tools::tune(const CompileRequest &request, Workload &workload,
+                 Workload &checked, StringRef path) {
   Expectation expectation(checked);
   std::string how = expectation.interpret(), schedule, card;
   double fastest = INFINITY, byDefault = 0;
   size_t tried = 0;
   // Each kernel of a program is tuned in turn, and then keeps its schedule.
-  CompileRequest settled = request;
-  for (size_t round = 0; round < std::max<size_t>(kernels.size(), 1); ++round) {
-    std::string prefix = kernels.empty() ? "" : kernels[round] + ".";
-    std::vector<Candidate> candidates = compileCandidates(settled, prefix);
+  CompileRequest settled = request, listing = request;
+  listing.listsAlternatives = true;
+  auto rounds = compile(listing).alternatives;
+  rounds.resize(std::max<size_t>(rounds.size(), 1));
+  for (auto &[prefix, alternatives] : rounds) {
+    std::vector<Candidate> candidates =
+        compileCandidates(settled, prefix, alternatives);
     const Board &board = race(candidates, [&](Board &own) {
       timeCandidates(candidates, workload, checked, expectation, own);
     });
@@ -147,7 +149,7 @@ void tools::tune(const CompileRequest &request, ArrayRef<std::string> kernels,
     for (StringRef option : llvm::split(schedule, ','))
       if (option.starts_with(prefix))
         settled.schedule += ("," + option).str();
-    byDefault = round == 0 ? board.milliseconds[0] : byDefault;
+    byDefault = tried == 0 ? board.milliseconds[0] : byDefault;
     tried += candidates.size();
     card = board.card;
   }

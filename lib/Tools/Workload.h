@@ -115,10 +115,10 @@ private:
   std::span<float> workspace;
 };
 
-/// Times the schedules that fit each of `kernels`, checks them on `checked`,
+/// Times the schedules that fit each kernel, checks them on `checked`,
 /// and writes the best to `path`.
-void tune(const CompileRequest &request, ArrayRef<std::string> kernels,
-          Workload &workload, Workload &checked, StringRef path);
+void tune(const CompileRequest &request, Workload &workload, Workload &checked,
+          StringRef path);
 
 } // namespace mlir::attn::tools
 

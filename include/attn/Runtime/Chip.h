@@ -8,6 +8,8 @@
 #define ATTN_RUNTIME_CHIP_H
 
 #include <cstdint>
+#include <numeric>
+#include <span>
 #include <string_view>
 
 namespace attnrt {
@@ -24,12 +26,32 @@ struct Chip {
   /// The shared memory of an SM, and what the system keeps of that for each
   /// thread block.
   int64_t smSharedBytes, reservedSharedBytes;
-  /// The 32-bit registers of an SM, and the most that one thread can have.
-  int smRegisters, threadRegisters;
+  /// The 32-bit registers of an SM, and the most and the fewest that one thread
+  /// can have.
+  int smRegisters, threadRegisters, fewestRegisters;
+  /// The most consumers of a thread block, and the most columns of one dot.
+  int mostConsumers, widestDot;
 
   /// The shared memory that each of so many thread blocks on an SM can have.
   constexpr int64_t getSharedBytes(int residents = 1) const {
     return smSharedBytes / residents - reservedSharedBytes;
+  }
+
+  /// The registers of a consumer's thread. Each of the block's `others`
+  /// warpgroups needs only so many.
+  constexpr int getConsumerRegisters(int consumers, std::span<const int> others,
+                                     int residents = 1) const {
+    // A launch gives all threads as many, in steps of 8. The roles then trade.
+    int warpgroups = consumers + static_cast<int>(others.size()),
+        atLaunch = smRegisters / residents / (128 * warpgroups) / 8 * 8;
+    if (atLaunch >= threadRegisters)
+      return threadRegisters;
+    return (atLaunch * warpgroups - std::reduce(others.begin(), others.end())) /
+           consumers;
+  }
+  /// The same, beside helpers that need the least.
+  constexpr int getConsumerRegisters(int consumers) const {
+    return getConsumerRegisters(consumers, {&fewestRegisters, 1}) / 8 * 8;
   }
 };
 
@@ -43,7 +65,10 @@ inline constexpr Chip kChips[] = {
      .smSharedBytes = 228 << 10,
      .reservedSharedBytes = 1 << 10,
      .smRegisters = 64 << 10,
-     .threadRegisters = 255},
+     .threadRegisters = 255,
+     .fewestRegisters = 24,
+     .mostConsumers = 3,
+     .widestDot = 256},
 };
 
 /// Null if there is none of that name.

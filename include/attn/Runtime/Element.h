@@ -44,6 +44,19 @@ int64_t readInteger(int32_t type, const void *element);
 void writeReal(int32_t type, void *element, float value);
 void writeInteger(int32_t type, void *element, int64_t value);
 
+/// The elements of an op's first and last operands, as integers of so many bits
+/// or as floats. The other kind may be null.
+struct Operands {
+  const int64_t *x, *y;
+  const float *a, *b;
+  int bits = 64;
+};
+/// Fills the kind of results that its op has. Integers are not cut to their
+/// width.
+using Rule = void (*)(const Operands &, std::span<int64_t>, std::span<float>);
+/// By the names that docs/formats.md gives the ops. Null for any other.
+Rule findRule(std::string_view op);
+
 int64_t countElements(const attn_argument &tensor);
 std::string formatShape(std::span<const int64_t> shape);
 

@@ -44,7 +44,7 @@ struct CompileRequest {
   /// Asks for the program that computes gradients.
   std::optional<GradientOptions> gradient;
   Stage stage = Stage::Cubin;
-  bool allowSpills = false;
+  bool allowSpills = false, listsAlternatives = false;
   /// Whether to tell a terminal that the compilation takes long.
   bool saysIfSlow = true;
   /// Another thread may set this to end the compilation early.
@@ -60,8 +60,9 @@ struct CompileResult {
   std::string description;
   /// Every option of the schedule that was used.
   std::string schedule;
-  /// In a program of several kernels, those whose schedules are worth tuning.
-  std::vector<std::string> tunable;
+  /// For each kernel that is worth tuning, the prefix of its options, and the
+  /// other schedules that it could have.
+  std::vector<std::pair<std::string, std::vector<std::string>>> alternatives;
   /// For Stage::Signature, the files that the source imports.
   std::vector<std::string> imports;
 };

@@ -569,7 +569,7 @@ void Converter::run() {
   });
   kernel.walk([&](Operation *op) {
     moveTo(op);
-    if (isa<attn::StoreOp, ScatterOp>(op) && op->hasAttr("ordered"))
+    if (isWrite(op) && op->hasAttr("ordered"))
       DrainOp::create(b);
     if (auto store = dyn_cast<attn::StoreOp>(op))
       convertStore(store);
@@ -593,10 +593,9 @@ static LogicalResult verifyInterleaved(KernelOp kernel) {
     for (Operation *user : view.getUsers()) {
       auto fetch = dyn_cast<FetchOp>(user);
       auto isRead = [&](ReadOp read) {
-        return WalkResult(
-            failure(getRingOf(read.getSlot()) == getRingOf(fetch.getSlot())));
+        return getRingOf(read.getSlot()) == getRingOf(fetch.getSlot());
       };
-      if (fetch ? kernel.walk(isRead).wasInterrupted()
+      if (fetch ? llvm::any_of(listOps<ReadOp>(kernel), isRead)
                 : !isa<hopper::StoreOp>(user))
         return user->emitError(
             "only TMA and dots can use an interleaved tensor");
@@ -605,28 +604,26 @@ static LogicalResult verifyInterleaved(KernelOp kernel) {
   return success();
 }
 
+static LogicalResult verifyConvertible(Operation *op) {
+  auto dot = dyn_cast<DotOp>(op);
+  if (dot && dot.getLhs().getType().getElementType().isF32())
+    return op->emitOpError("must be split first, by attn-split-f32-dots");
+  if (dot && !dot.getStream())
+    return op->emitOpError("must be numbered first, by attn-number-streams");
+  if (isa<HopperDialect>(op->getDialect()))
+    return op->emitOpError("cannot be in a kernel at stage 'sized'");
+  if (isa<ParallelOp, SweepOp>(op))
+    return op->emitOpError("must be expanded first, by attn-make-persistent "
+                           "and attn-split-masked");
+  return success();
+}
+
 namespace {
 struct AttnToHopper : attn::impl::AttnToHopperPassBase<AttnToHopper> {
   void runOnKernel(KernelOp kernel) override {
-    WalkResult result = kernel.walk([](Operation *op) {
-      if (auto dot = dyn_cast<DotOp>(op);
-          dot && dot.getLhs().getType().getElementType().isF32())
-        return WalkResult(
-            op->emitOpError("must be split first, by attn-split-f32-dots"));
-      if (auto dot = dyn_cast<DotOp>(op); dot && !dot.getStream())
-        return WalkResult(
-            op->emitOpError("must be numbered first, by attn-number-streams"));
-      if (isa<HopperDialect>(op->getDialect()))
-        return WalkResult(
-            op->emitOpError("cannot be in a kernel at stage 'sized'"));
-      if (isa<ParallelOp, SweepOp>(op))
-        return WalkResult(
-            op->emitOpError("must be expanded first, by attn-make-persistent "
-                            "and attn-split-masked"));
-      return WalkResult::advance();
-    });
-    if (result.wasInterrupted())
-      return signalPassFailure();
+    for (Operation *op : listOps(kernel))
+      if (failed(verifyConvertible(op)))
+        return signalPassFailure();
     Converter(kernel).run();
     if (failed(verifyInterleaved(kernel)))
       signalPassFailure();

@@ -99,8 +99,7 @@ void hopper::convertWorkDownColumns(KernelOp kernel) {
     else if (auto scan = dyn_cast<ScanOp>(op))
       convertScan(scan);
   });
-  SmallVector<TransposeOp> transposes;
-  kernel.walk([&](TransposeOp transpose) { transposes.push_back(transpose); });
+  SmallVector<TransposeOp> transposes = listOps<TransposeOp>(kernel);
   for (TransposeOp transpose : llvm::reverse(transposes))
     transpose->use_empty() ? transpose.erase() : convertVector(transpose);
 }

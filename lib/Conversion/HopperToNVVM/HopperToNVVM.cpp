@@ -143,12 +143,9 @@ static LogicalResult verifyLowerable(attn::KernelOp kernel) {
     return kernel.emitOpError("needs one consumer role with the schedule's "
                               "warps");
   for (RoleOp role : kernel.getOps<RoleOp>())
-    if (role.getRegion()
-            .walk([&](Operation *op) {
-              return WalkResult(verifyInRole(op, role));
-            })
-            .wasInterrupted())
-      return failure();
+    for (Operation *op : attn::listOps(role))
+      if (op != role && failed(verifyInRole(op, role)))
+        return failure();
   return success();
 }
 

@@ -53,8 +53,7 @@ void Lowering::lowerBlock(Block &block) {
     if (hasHighPressure &&
         (op.hasTrait<OpTrait::Elementwise>() || isa<attn::ReduceOp>(op)) &&
         attn::isTile(op.getResult(0).getType()) &&
-        isa<FloatType>(getElementTypeOrSelf(op.getResult(0))) &&
-        outwaitsDot(op.getResult(0)))
+        attn::isReal(op.getResult(0)) && outwaitsDot(op.getResult(0)))
       finishNow(*this, &op);
   }
 }

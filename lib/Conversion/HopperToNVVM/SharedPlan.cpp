@@ -73,10 +73,7 @@ void SharedPlan::initBarriers() {
   auto countWarps = [&](function_ref<bool(Operation *)> arrives) {
     int64_t warps = 0;
     for (RoleOp role : kernel.getOps<RoleOp>())
-      if (role.walk([&](Operation *op) {
-                return WalkResult(failure(arrives(op)));
-              })
-              .wasInterrupted())
+      if (llvm::any_of(attn::listOps(role), arrives))
         warps += role.getWarps();
     return std::max<int64_t>(warps, 1);
   };
@@ -120,8 +117,7 @@ Place SharedPlan::peek(const Channel &channel) {
   if (llvm::isPowerOf2_64(channel.depth))
     return {b.urem(count, channel.depth),
             b.urem(b.udiv(count, channel.depth), 2)};
-  Value phase =
-      b.emit<arith::ExtUIOp>(b.getI32Type(), b.ge(count, channel.depth));
+  Value phase = b.toWord(b.ge(count, channel.depth));
   return {b.sub(count, b.mul(phase, channel.depth)), phase};
 }
 

@@ -68,6 +68,11 @@ def library() -> ctypes.CDLL:
     return loaded
 
 
+def fit_rows(rows: int, depth: int, cols: int, itemsize: int) -> int:
+    """The height of a tile that takes as many of the rows as the registers have room for."""
+    return int(library().attnFitRows(rows, depth, cols, itemsize))
+
+
 def check(status: int) -> None:
     if status:
         raise Error(library().attn_last_error().decode(errors="replace"))

@@ -1,5 +1,6 @@
 """Few queries on many keys: a key head's query heads become the rows of a tile."""
 
+from .._core import native
 from .._core.errors import Error
 from .._core.tensors import Tensor, get_framework
 from . import shipped
@@ -17,11 +18,7 @@ def _group_heads(options: Options, queries: int) -> tuple[int, int, int]:
         raise Error(f"query heads must be a multiple of key heads, not {heads} of {groups}")
     rows = heads // groups * queries
     options.arguments["q"] = q.reshape(q.shape[0], groups, rows, d)
-    # A tile takes all rows of a key head if its accumulators fit the registers.
-    most_rows = 64 if e > 256 or q.itemsize > 2 else 128 if e > 128 else 192
-    # A shorter one spares the softmax its padding, but holds the queries in registers.
-    sizes = (8, 16, 64, 128) if d <= 128 and q.itemsize == 2 else (64, 128)
-    options.settings["ROWS"] = min(next((size for size in sizes if rows <= size), 192), most_rows)
+    options.settings["ROWS"] = native.fit_rows(int(rows), int(d), int(e), q.itemsize)
     options.settings["LATENT"] = bool(e <= d) and get_framework("k_cache", k).start_alike(k, v)
     return q.shape[0], groups, rows
 

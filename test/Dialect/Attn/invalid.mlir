@@ -252,7 +252,7 @@ attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
 
 attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
   %zero = arith.constant 0 : i64
-  // expected-error @+1 {{body}}
+  // expected-error @+1 {{needs a region that takes () and yields ('i32')}}
   %a = attn.plan {
     attn.yield %zero : i64
   } : i32
@@ -262,7 +262,7 @@ attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
 
 attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
   %i = arith.constant 0 : i32
-  // expected-error @+1 {{classify}}
+  // expected-error @+1 {{takes ('i32', 'i32') and yields ('i1', 'i1')}}
   %a:4 = attn.find_run %i to %i {
     attn.yield
   }
@@ -272,7 +272,7 @@ attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
 
 attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
   %i = arith.constant 0 : i32
-  // expected-error @+1 {{size}}
+  // expected-error @+1 {{takes ('i32') and yields ('i32')}}
   %a:2 = attn.find_owner %i from %i after %i to %i {
     attn.yield
   }

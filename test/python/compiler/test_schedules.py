@@ -4,6 +4,8 @@ import os
 import re
 from pathlib import Path
 
+import pytest
+from attn._core import native
 from support import ATTENTION, EXAMPLES, tool
 
 GOLDEN = Path(__file__).with_name("default_schedules.txt")
@@ -24,3 +26,32 @@ def test_each_example_keeps_its_schedule():
     if os.environ.get("ATTN_UPDATE_GOLDEN"):
         GOLDEN.write_text("\n".join(lines) + "\n")
     assert lines == GOLDEN.read_text().splitlines()
+
+
+def test_explain_says_why_the_winner_won():
+    said = tool("translate", ATTENTION, "-DD=256", "--explain")
+    (cost,) = map(int, re.findall(r"cheapest schedule that fits. It costs (\d+)", said))
+    terms = [*map(int, re.findall(r"^    (\d+) for \w", said, re.MULTILINE))]
+    assert abs(sum(terms) - cost) <= 1
+    rivals = re.findall(r"not \S+: that costs (\d+), but needs (\d+) .*, and has (\d+)", said)
+    assert rivals
+    for own, needs, has in rivals:
+        assert int(own) <= cost
+        assert int(needs) > int(has)
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "cols", "itemsize", "expected"),
+    [
+        (4, 128, 128, 2, 8),
+        (9, 128, 128, 2, 16),
+        (4, 256, 256, 2, 64),
+        (100, 128, 128, 2, 128),
+        (500, 128, 128, 2, 192),
+        (500, 160, 160, 2, 128),
+        (500, 576, 512, 2, 64),
+        (500, 64, 64, 4, 64),
+    ],
+)
+def test_a_decode_tile_is_as_tall_as_its_sums_allow(rows, depth, cols, itemsize, expected):
+    assert native.fit_rows(rows, depth, cols, itemsize) == expected

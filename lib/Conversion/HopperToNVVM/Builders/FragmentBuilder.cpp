@@ -19,10 +19,8 @@ static Value ofRow(const Values &perRow, int64_t row) {
 Value FragmentBuilder::at(const Fragment &fragment, int64_t row, int64_t col) {
   int64_t offset = getColumnOffset(col);
   if (fragment.origin)
-    return add(
-        add(fragment.origin,
-            emit<arith::ExtSIOp>(getI64Type(), ofRow(fragment.values, row))),
-        fragment.step * offset);
+    return add(add(fragment.origin, widenSigned(ofRow(fragment.values, row))),
+               fragment.step * offset);
   if (fragment.form == Fragment::Affine)
     return add(ofRow(fragment.values, row), fragment.step * offset);
   if (fragment.form == Fragment::Bits)
@@ -305,7 +303,7 @@ Fragment FragmentBuilder::selectPacked(const Fragment &mask, const Fragment &x,
         Value keeps =
             mask.form == Fragment::Bits
                 ? andi(registerAt(mask, row, col / 32), int64_t{1} << col % 32)
-                : emit<arith::ExtUIOp>(getI32Type(), at(mask, row, col));
+                : toWord(at(mask, row, col));
         word = inlinePtx("{.reg .pred p; setp.eq.u32 p, $2, 0; "
                          "@p prmt.b32 $0, $0, $3, $4;}",
                          "=r,0,r,r,n", getI32Type(),

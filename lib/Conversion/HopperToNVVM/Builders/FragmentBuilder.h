@@ -18,7 +18,9 @@ public:
   /// Makes `getRow`, `getCol` and their like speak of tiles that are held as
   /// `type` is.
   void hold(Type type) { holding = getHolding(type); }
-  Holding getHolding(Type type) const { return {type, consumers}; }
+  attn::Holding getHolding(Type type) const {
+    return hopper::getHolding(type, consumers);
+  }
   Value getConsumer() { return udiv(warp, 4); }
   /// The warp whose 16 rows this thread has a part of.
   Value getRowWarp() { return holding.hasAllRows ? urem(warp, 4) : warp; }
@@ -82,7 +84,7 @@ public:
   Fragment fillPadding(const Fragment &fragment, Type type, Value fill);
 
   int64_t consumers = 1;
-  Holding holding{getI32Type(), 1};
+  attn::Holding holding{getI32Type(), 1};
 };
 
 } // namespace mlir::hopper

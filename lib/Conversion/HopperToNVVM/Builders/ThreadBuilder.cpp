@@ -37,24 +37,6 @@ Values ThreadBuilder::inlinePtx(const Twine &text, const Twine &constraints,
       });
 }
 
-Values ThreadBuilder::choose(Value condition, function_ref<Values()> then,
-                             function_ref<Values()> otherwise) {
-  // The result types are known only once a branch is built.
-  auto draft = scf::IfOp::create(*this, TypeRange(), condition, false, false);
-  for (auto [region, build] :
-       llvm::zip(draft->getRegions(), std::array{then, otherwise})) {
-    createBlock(&region);
-    scf::YieldOp::create(*this, build());
-  }
-  setInsertionPointAfter(draft);
-  auto branch = scf::IfOp::create(*this, draft.thenYield().getOperandTypes(),
-                                  condition, false, false);
-  for (auto [from, to] : llvm::zip(draft->getRegions(), branch->getRegions()))
-    to.takeBody(from);
-  draft.erase();
-  return branch.getResults();
-}
-
 Value ThreadBuilder::pin(Value value) {
   return inlinePtx("", value.getType().isF32() ? "=f,0" : "=r,0",
                    value.getType(), value)[0];
@@ -115,8 +97,8 @@ Value ThreadBuilder::divideDown(bool isRemainder, Value x, Value y,
   if (inverse)
     quotient = select(below(sub(size, mul(quotient, divisor)), divisor),
                       quotient, add(quotient, 1));
-  quotient = xori(isNarrow ? widen(quotient) : quotient,
-                  emit<arith::ExtSIOp>(getI64Type(), isNegative));
+  quotient =
+      xori(isNarrow ? widen(quotient) : quotient, widenSigned(isNegative));
   return isRemainder ? select(eq(y, 0), y, sub(x, mul(quotient, y))) : quotient;
 }
 
@@ -203,7 +185,7 @@ Value ThreadBuilder::shuffle(Value value, Value fromLane) {
         low);
   }
   if (type.isInteger(1))
-    return ne(shuffle(emit<arith::ExtUIOp>(getI32Type(), value), fromLane), 0);
+    return ne(shuffle(toWord(value), fromLane), 0);
   return NVVM::ShflOp::create(*this, type, i32(-1), value, fromLane, i32(31),
                               NVVM::ShflKind::idx, nullptr);
 }

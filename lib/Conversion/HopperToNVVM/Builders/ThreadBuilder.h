@@ -27,10 +27,6 @@ public:
                ? condition
                : LLVM::ExpectOp::create(*this, condition, i1(false));
   }
-  /// What `then` returns if `condition` holds, and what `otherwise` returns if
-  /// not.
-  Values choose(Value condition, function_ref<Values()> then,
-                function_ref<Values()> otherwise);
   Value poison(Type type) { return LLVM::PoisonOp::create(*this, type); }
   Value bitcast(Type type, Value value) {
     return emit<LLVM::BitcastOp>(type, value);

@@ -151,7 +151,7 @@ void GlobalMemoryLowering::storeElements(attn::StoreOp op) {
       if (value.element.isF32())
         bits = b.bitcast(b.getI32Type(), bits);
       else if (value.element.isInteger(1))
-        bits = b.emit<arith::ExtUIOp>(b.getI32Type(), bits);
+        bits = b.toWord(bits);
       else if (value.element.isInteger(64) && bytes < 8)
         bits = b.narrow(bits);
       b.storeGlobal(bits, b.at(access.addresses, row, col), bytes,

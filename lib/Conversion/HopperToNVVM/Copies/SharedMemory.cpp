@@ -154,7 +154,7 @@ Value SharedMemoryLowering::getRowToRead(Type type, int64_t ownRow) {
 
 static Value toElement(FragmentBuilder &b, Type element, Value bits) {
   if (getPacking(element) > 1)
-    return b.unpack(element, b.emit<arith::ExtUIOp>(b.getI32Type(), bits), 0);
+    return b.unpack(element, b.toWord(bits), 0);
   return element.isInteger(1) ? b.ne(bits, 0) : b.bitcast(element, bits);
 }
 
@@ -186,8 +186,7 @@ Fragment SharedMemoryLowering::readElements(ReadOp op) {
     for (int64_t col = 0; col < tile.cols; col += packing) {
       Value &word = tile.values.emplace_back(b.i32(0));
       for (int64_t i = 0; i < packing; ++i) {
-        Value bits = b.emit<arith::ExtUIOp>(
-            b.getI32Type(), read(row, std::min(col + i, tile.cols - 1)));
+        Value bits = b.toWord(read(row, std::min(col + i, tile.cols - 1)));
         word = b.ori(word, b.mul(bits, int64_t{1} << 32 / packing * i));
       }
     }
@@ -241,11 +240,11 @@ Fragment SharedMemoryLowering::readPairs(ReadOp op) {
           shared.moveRight(layout, origins[row],
                            getColumnOffset(col) * layout.elementBytes));
       if (element.isInteger(1)) {
-        tile.values.push_back(b.emit<arith::ExtUIOp>(b.getI32Type(), pair));
+        tile.values.push_back(b.toWord(pair));
         continue;
       }
       if (attn::isEightBit(element)) {
-        pair = b.emit<arith::ExtUIOp>(b.getI32Type(), pair);
+        pair = b.toWord(pair);
         if (col % 4 != 0)
           pair = b.ori(tile.values.pop_back_val(), b.mul(pair, 0x10000));
       }

@@ -20,8 +20,7 @@ static Values toTmaCoordinates(ThreadBuilder &b, Values coordinates,
   for (Value coordinate : llvm::reverse(coordinates)) {
     Value low = b.narrow(coordinate);
     narrowed.push_back(
-        b.select(b.eq(b.emit<arith::ExtSIOp>(b.getI64Type(), low), coordinate),
-                 low, -(1 << 30)));
+        b.select(b.eq(b.widenSigned(low), coordinate), low, -(1 << 30)));
   }
 
   return narrowed;
@@ -168,8 +167,7 @@ void TmaLoadsLowering::lower(ProduceOp op) {
     return;
   b.repeat(b.i32(0), b.i32(layout.rows / boxRows), {},
            [&](Value box, ValueRange) {
-             coordinates[0] =
-                 b.emit<arith::ExtSIOp>(b.getI64Type(), b.shuffle(pages, box));
+             coordinates[0] = b.widenSigned(b.shuffle(pages, box));
              coordinates[rowAxis] = b.widen(b.shuffle(rowsInPages, box));
              Value shift = b.sub(b.add(first, b.widen(b.mul(box, boxRows))),
                                  coordinates[rowAxis]);

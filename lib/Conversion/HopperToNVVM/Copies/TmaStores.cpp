@@ -102,33 +102,32 @@ void TmaStoresLowering::copyAtOnce(StoreOp op, const Chunk &chunk) {
 void TmaStoresLowering::copyByElement(StoreOp op, const Chunk &chunk) {
   unsigned rowAxis = attn::getRangeAxes(op.getIndices())[0];
   int64_t bytes = op.getView().getType().getElementBytes();
-  b.repeat(
-      b.i32(0), b.i32(kWarpRows * chunk.cols / 32), {},
-      [&](Value step, ValueRange) {
-        Value row = b.urem(step, kWarpRows),
-              col = b.add(b.mul(b.udiv(step, kWarpRows), 32), b.lane);
-        Values position = chunk.coordinates;
-        position[rowAxis] = b.add(position[rowAxis], b.widen(row));
-        position.back() = b.add(position.back(), b.widen(col));
-        auto indices = llvm::map_to_vector<4>(position, Fragment::ofScalar);
-        Access access = locate(op.getView(), indices);
-        Fragment exists =
-            getExists(op.getIndices()[rowAxis].getDefiningOp<attn::RangeOp>(),
-                      indices[rowAxis]);
-        Value from = b.add(chunk.staging,
-                           shared.getSwizzledOffset(kStagedPanelBytes, row,
-                                                    b.mul(col, bytes)));
-        Value to = access.addresses.values[0],
-              isValid = b.andi(access.isValid.values[0], exists.values[0]);
-        if (op.getAdds())
-          b.addGlobal(b.loadShared(b.getF32Type(), from), to, isValid);
-        else
-          b.storeGlobal(b.emit<arith::ExtUIOp>(
-                            b.getI32Type(),
-                            b.loadShared(b.getIntegerType(8 * bytes), from)),
-                        to, bytes, isValid);
-        return Values();
-      });
+  b.repeat(b.i32(0), b.i32(kWarpRows * chunk.cols / 32), {},
+           [&](Value step, ValueRange) {
+             Value row = b.urem(step, kWarpRows),
+                   col = b.add(b.mul(b.udiv(step, kWarpRows), 32), b.lane);
+             Values position = chunk.coordinates;
+             position[rowAxis] = b.add(position[rowAxis], b.widen(row));
+             position.back() = b.add(position.back(), b.widen(col));
+             auto indices =
+                 llvm::map_to_vector<4>(position, Fragment::ofScalar);
+             Access access = locate(op.getView(), indices);
+             Fragment exists = getExists(
+                 op.getIndices()[rowAxis].getDefiningOp<attn::RangeOp>(),
+                 indices[rowAxis]);
+             Value from = b.add(chunk.staging,
+                                shared.getSwizzledOffset(kStagedPanelBytes, row,
+                                                         b.mul(col, bytes)));
+             Value to = access.addresses.values[0],
+                   isValid = b.andi(access.isValid.values[0], exists.values[0]);
+             if (op.getAdds())
+               b.addGlobal(b.loadShared(b.getF32Type(), from), to, isValid);
+             else
+               b.storeGlobal(
+                   b.toWord(b.loadShared(b.getIntegerType(8 * bytes), from)),
+                   to, bytes, isValid);
+             return Values();
+           });
   b.syncWarp();
 }
 

@@ -34,9 +34,7 @@ struct Piece {
 
   int64_t slab, firstCol, cols;
 };
-} // namespace
 
-namespace {
 struct WgmmaLowering : Lowering {
   Value getDescriptor(Value base, int64_t offset, int64_t leadingBytes);
   void protectInvariants(ValueRange registers);
@@ -61,7 +59,6 @@ Value WgmmaLowering::getDescriptor(Value base, int64_t offset,
                kSwizzledRows);
 }
 
-/// Four registers for each slab and each instruction, padded with zeros.
 /// Whether LLVM or ptxas might compute `value` only once, before `loop`.
 static bool isInvariant(Value value, Operation *loop) {
   attn::ValueSet sources;
@@ -108,6 +105,7 @@ void WgmmaLowering::protectInvariants(ValueRange registers) {
   });
 }
 
+/// Four registers for each slab and each instruction, padded with zeros.
 Values WgmmaLowering::getLeftRegisters(MmaOp op) {
   Type type = op.getLhs().getType();
   Fragment tile = b.fillPadding(get(op.getLhs()), type, b.f32(0));

@@ -282,7 +282,7 @@ void PlanningLowering::lower(attn::BoundsOp op) {
                           {bounds[1], b.i32(-1)})};
   // A clamped bound stands for all that lies beyond it.
   auto widen = [&](Value bound, int64_t clamped, int64_t farthest) {
-    Value wide = b.emit<arith::ExtSIOp>(b.getI64Type(), bound);
+    Value wide = b.widenSigned(bound);
     return bytes == 8 ? b.select(b.ne(bound, clamped), wide, farthest) : wide;
   };
   set(op.getLow(), widen(b.select(seesZero, b.min(bounds[0], 0), bounds[0]),

@@ -32,13 +32,13 @@ void RingsLowering::lower(ConsumeOp op) {
 
 void RingsLowering::lower(ReleaseOp op) {
   RingOp ring = getRingOf(op.getSlot());
-  WalkResult reads = kernel.walk([&](Operation *read) {
-    return WalkResult(failure(isa<ReadOp, ReadVectorOp, PickOp>(read) &&
-                              getRingOf(read->getOperand(0)) == ring));
-  });
+  auto reads = [&](Operation *read) {
+    return isa<ReadOp, ReadVectorOp, PickOp>(read) &&
+           getRingOf(read->getOperand(0)) == ring;
+  };
   // The wait for a dot brings a warp's lanes together, but their own reads do
   // not. Nor are those ordered before a copy's writes.
-  if (reads.wasInterrupted()) {
+  if (llvm::any_of(attn::listOps(kernel), reads)) {
     if (llvm::any_of(ring->getUsers(), llvm::IsaPred<ProduceOp>))
       b.fenceAsyncProxy();
     b.syncWarp();

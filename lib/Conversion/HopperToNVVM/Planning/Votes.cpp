@@ -50,8 +50,7 @@ Value VotesLowering::count(const Channel &ring, Place place) {
 
 void VotesLowering::lower(VoteOp op) {
   const Channel &ring = shared.getRing(op.getRing());
-  Value own =
-      b.emit<arith::ExtUIOp>(b.getI32Type(), b.any(holdsInLane(op.getMask())));
+  Value own = b.toWord(b.any(holdsInLane(op.getMask())));
   Place place = shared.advance(ring);
   shared.waitUntilEmpty(ring, place);
   b.storeShared(own,

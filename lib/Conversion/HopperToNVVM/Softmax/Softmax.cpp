@@ -65,7 +65,6 @@ void SoftmaxLowering::bind(attn::SoftmaxStepOp op, StepResult result) {
 }
 
 void SoftmaxLowering::lower(attn::SoftmaxStepOp op) {
-  // The result types are known only once the paths are built.
   auto draft = scf::ExecuteRegionOp::create(b, TypeRange());
   b.createBlock(&draft.getRegion());
   scf::YieldOp yield;
@@ -74,11 +73,7 @@ void SoftmaxLowering::lower(attn::SoftmaxStepOp op) {
             [&](const StepResult &result) {
               yield = scf::YieldOp::create(b, result.flatten());
             });
-  b.setInsertionPointAfter(draft);
-  auto paths = scf::ExecuteRegionOp::create(b, yield.getOperandTypes());
-  paths.getRegion().takeBody(draft.getRegion());
-  draft.erase();
-  bind(op, step.takeResult(paths.getResults()));
+  bind(op, step.takeResult(b.finish(draft, yield.getOperands())->getResults()));
 }
 
 void hopper::lowerForkedStep(const Lowering &lowering, attn::SoftmaxStepOp step,

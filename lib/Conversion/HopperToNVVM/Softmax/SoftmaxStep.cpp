@@ -43,13 +43,12 @@ constexpr int kCarefulBlocks = 32;
 /// Weights of another type could not follow a reference that lies above their
 /// scores.
 static bool hasOnlyBf16Weights(Operation *op) {
-  WalkResult result =
-      op->getParentOfType<attn::KernelOp>().walk([](attn::SoftmaxStepOp step) {
-        return WalkResult(
-            success(step.getWeights().use_empty() ||
-                    step.getWeights().getType().getElementType().isBF16()));
-      });
-  return !result.wasInterrupted();
+  auto steps =
+      attn::listOps<attn::SoftmaxStepOp>(op->getParentOfType<attn::KernelOp>());
+  return llvm::all_of(steps, [](attn::SoftmaxStepOp step) {
+    return step.getWeights().use_empty() ||
+           step.getWeights().getType().getElementType().isBF16();
+  });
 }
 
 Step::Step(FragmentBuilder &b, attn::SoftmaxStepOp op, const Fragment &given,

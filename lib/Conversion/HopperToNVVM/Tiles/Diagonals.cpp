@@ -36,8 +36,7 @@ Values DiagonalsLowering::computeShare(DiagonalsOp op, int64_t slab) {
   Value own = b.add(b.add(b.getFirstCol(), b.mul(row, slope)), b.lane);
   Values share;
   for (int64_t first = 0; first < count; first += 32) {
-    lowerRegion(op.getRegion(),
-                b.emit<arith::ExtSIOp>(b.getI64Type(), b.add(own, first)));
+    lowerRegion(op.getRegion(), b.widenSigned(b.add(own, first)));
     share.push_back(
         b.at(get(op.getBody()->getTerminator()->getOperand(0)), 0, 0));
   }

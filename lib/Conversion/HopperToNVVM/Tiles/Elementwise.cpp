@@ -149,14 +149,10 @@ Value ElementwiseLowering::lowerIn32Bits(Operation *op, ValueRange operands) {
     return {};
   for (Value &operand : narrowed)
     operand = isWide(operand) ? b.narrow(operand) : operand;
-  Operation *scalar = b.clone(*op);
-  scalar->setOperands(narrowed);
-  scalar->getResult(0).setType(isWide(result) ? b.getI32Type()
-                               : comparison   ? b.getI1Type()
-                                              : Type(b.getF32Type()));
-  return isWide(result)
-             ? b.emit<arith::ExtSIOp>(b.getI64Type(), scalar->getResult(0))
-             : scalar->getResult(0);
+  if (isWide(result))
+    return b.widenSigned(b.reapply(op, narrowed, b.getI32Type()));
+  return b.reapply(op, narrowed,
+                   comparison ? b.getI1Type() : Type(b.getF32Type()));
 }
 
 Value ElementwiseLowering::lowerElement(Operation *op, ValueRange operands) {
@@ -188,12 +184,7 @@ Value ElementwiseLowering::lowerElement(Operation *op, ValueRange operands) {
             return divide(quotient, x, operands[1]);
           })
           .Case([&](math::FmaOp) { return b.fma(x, operands[1], operands[2]); })
-          .Default([&](Operation *) {
-            Operation *scalar = b.clone(*op);
-            scalar->setOperands(operands);
-            scalar->getResult(0).setType(type);
-            return scalar->getResult(0);
-          });
+          .Default([&](Operation *) { return b.reapply(op, operands, type); });
   bool fits =
       isFrequent && type.isInteger(64) && lowered.ranges.fitsI32(result);
   return fits ? b.emit<arith::ExtSIOp>(type, b.narrow(general)) : general;
@@ -225,7 +216,7 @@ static bool isKeptMask(Value mask) {
          llvm::any_of(mask.getUsers(), [](Operation *user) {
            return isa<attn::SoftmaxStepOp, attn::BroadcastOp, VoteOp>(user) ||
                   (isa<arith::SelectOp>(user) &&
-                   isa<FloatType>(getElementTypeOrSelf(user->getResult(0))));
+                   attn::isReal(user->getResult(0)));
          });
 }
 

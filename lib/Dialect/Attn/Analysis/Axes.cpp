@@ -8,39 +8,51 @@ using namespace mlir;
 using namespace mlir::attn;
 
 bool attn::hasAxis(Type type, StringAttr axis) {
-  if (auto softmax = dyn_cast<SoftmaxType>(type))
-    type = softmax.getColumn();
-  return axis && isTile(type) &&
+  type = getShapeOf(type);
+  return axis &&
          (getSide(type, 0).axis == axis || getSide(type, 1).axis == axis);
 }
 
-static Type resize(Type type, StringAttr axis, int64_t size) {
+static Type resize(Type type, function_ref<Side(Side)> change) {
   if (auto domain = dyn_cast<DomainType>(type))
-    return DomainType::get(type.getContext(),
-                           resize(domain.getItem(), axis, size));
-  if (auto range = dyn_cast<RangeType>(type); range && range.getAxis() == axis)
-    return RangeType::get(type.getContext(), size, axis);
-  if (!hasAxis(type, axis))
-    return type;
-  if (auto softmax = dyn_cast<SoftmaxType>(type))
-    return SoftmaxType::getFor(resize(softmax.getColumn(), axis, size));
-  auto get = [&](unsigned side) {
-    return getSide(type, side).axis == axis ? Side{size, axis}
-                                            : getSide(type, side);
-  };
-  return makeTileType(get(0), get(1), getElementTypeOrSelf(type));
+    if (auto range = dyn_cast<RangeType>(domain.getItem()))
+      return DomainType::get(
+          type.getContext(),
+          RangeType::get(type.getContext(),
+                         change({range.getSize(), range.getAxis()}).size,
+                         range.getAxis()));
+  if (auto range = dyn_cast<RangeType>(type)) {
+    Side side = change({range.getSize(), range.getAxis()});
+    return RangeType::get(type.getContext(), side.size, side.axis);
+  }
+  if (isa<SoftmaxType>(type))
+    return SoftmaxType::getFor(resize(getShapeOf(type), change));
+  return isTile(type)
+             ? makeTileType(change(getSide(type, 0)), change(getSide(type, 1)),
+                            getElementTypeOrSelf(type))
+             : type;
+}
+
+void attn::changeSides(KernelOp kernel, function_ref<Side(Side)> change) {
+  for (Value value : listValues(kernel))
+    retype(value, resize(value.getType(), change));
+}
+
+DenseMap<StringAttr, int64_t> attn::getOpenSizes(KernelOp kernel,
+                                                 const Schedule &schedule) {
+  DenseMap<StringAttr, int64_t> sizes;
+  for (DomainOp domain : listOps<DomainOp>(kernel))
+    if (domain.getOpen() && domain.getRangeType())
+      sizes[domain.getRangeType().getAxis()] =
+          getOpenSize(schedule, *domain.getOpen());
+  return sizes;
 }
 
 void attn::pinAxis(KernelOp kernel, StringAttr axis, int64_t size) {
-  for (Value value : listValues(kernel)) {
-    value.setType(resize(value.getType(), axis, size));
-    if (auto domain = value.getDefiningOp<DomainOp>();
-        domain && domain.getRangeType() &&
-        domain.getRangeType().getAxis() == axis)
+  changeSides(kernel, [&](Side side) {
+    return side.axis == axis ? Side{size, axis} : side;
+  });
+  for (DomainOp domain : listOps<DomainOp>(kernel))
+    if (domain.getRangeType() && domain.getRangeType().getAxis() == axis)
       domain.setOpen(std::nullopt);
-    if (auto constant = value.getDefiningOp<arith::ConstantOp>())
-      if (auto splat = dyn_cast<SplatElementsAttr>(constant.getValue()))
-        constant.setValueAttr(
-            splat.resizeSplat(cast<ShapedType>(value.getType())));
-  }
 }

@@ -7,7 +7,7 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "attn/Dialect/Attn/Analysis/Cuts.h"
+#include "attn/Dialect/Attn/Analysis/Axes.h"
 
 #include "attn/Dialect/Attn/Analysis/Axes.h"
 #include "attn/Dialect/Attn/IR/Flow.h"

@@ -55,7 +55,7 @@ FailureOr<int64_t> Describer::add(Value value) {
   if (auto found = indices.find(value); found != indices.end())
     return found->second;
   Operation *op = value.getDefiningOp();
-  std::string name = op ? op->getName().stripDialect().str() : "scalar";
+  std::string name = op ? getRuleName(op) : "scalar";
   int64_t immediate = 0;
   if (!op)
     immediate = getIndex(value);
@@ -72,10 +72,6 @@ FailureOr<int64_t> Describer::add(Value value) {
     immediate = integer.getSExtValue();
   else if (APFloat real(0.0F); matchPattern(value, m_ConstantFloat(&real)))
     immediate = real.bitcastToAPInt().getSExtValue();
-  else if (auto comparison = dyn_cast<arith::CmpIOp>(op))
-    name = stringifyEnum(comparison.getPredicate());
-  else if (auto comparison = dyn_cast<arith::CmpFOp>(op))
-    name = "f." + stringifyEnum(comparison.getPredicate()).str();
 
   json::Array operands;
   for (Value operand : op ? ValueRange(op->getOperands()) : ValueRange()) {
@@ -180,6 +176,15 @@ json::Object Describer::describeLaunch(size_t index,
       program && index < program.getReplays())
     object["replay"] = true;
   return object;
+}
+
+std::string attn::getRuleName(Operation *op) {
+  if (auto comparison = dyn_cast<arith::CmpFOp>(op))
+    return "f." + stringifyEnum(comparison.getPredicate()).str();
+  auto comparison = dyn_cast<arith::CmpIOp>(op);
+  return (comparison ? stringifyEnum(comparison.getPredicate())
+                     : op->getName().stripDialect())
+      .str();
 }
 
 bool attn::holdsParts(StringRef name) {

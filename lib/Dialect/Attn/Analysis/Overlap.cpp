@@ -1,6 +1,6 @@
 //===- Overlap.cpp - Whether two accesses can touch one element -----------===//
 //
-// An index is taken as a sum of multiples of values. Two accesses are apart if
+// An index is taken as a polynomial. Two accesses are apart if
 // on some axis they differ by a constant, or move by their whole length with
 // each iteration.
 //
@@ -9,29 +9,13 @@
 #include "attn/Dialect/Attn/Analysis/Overlap.h"
 
 #include "attn/Dialect/Attn/Analysis/Axes.h"
+#include "attn/Dialect/Attn/Analysis/Polynomial.h"
 #include "attn/Dialect/Attn/IR/Flow.h"
 #include "mlir/Dialect/Utils/StaticValueUtils.h"
 #include "mlir/IR/Matchers.h"
 
 using namespace mlir;
 using namespace mlir::attn;
-
-namespace {
-/// `length` positions from a sum of multiples of values.
-struct Footprint {
-  Footprint() = default;
-  explicit Footprint(Value index);
-
-  void add(Value value, int64_t factor, unsigned depth = 0);
-  /// False if the division may leave a remainder.
-  bool addQuotient(Value dividend, int64_t divisor, int64_t factor,
-                   unsigned depth);
-  bool operator==(const Footprint &) const = default;
-
-  DenseMap<Value, int64_t> terms;
-  int64_t offset = 0, length = 1;
-};
-} // namespace
 
 /// Whether `op` is `max(count - 1 - block, 0)`, with which a loop counts down.
 /// No block that runs reaches that floor.
@@ -49,63 +33,20 @@ static bool isCountdown(Operation *op) {
   return loop && loop.getUpperBound() == count;
 }
 
-Footprint::Footprint(Value index) {
-  if (auto range = dyn_cast<RangeType>(index.getType()))
-    length = range.getSize();
-  add(index, 1);
-  for (auto term = terms.begin(); term != terms.end(); ++term)
-    if (term->second == 0)
-      terms.erase(term);
+/// Makes a range stand for its first position, and a loop's counter for itself
+/// in any width.
+static Value getFirstPosition(Value value) {
+  Operation *op = value.getDefiningOp();
+  bool widensCounter = isa_and_nonnull<arith::ExtUIOp>(op) &&
+                       isa<BlockArgument>(op->getOperand(0));
+  return isa_and_nonnull<RangeOp, SpanOp>(op) || isCountdown(op) ||
+                 widensCounter
+             ? op->getOperand(0)
+             : value;
 }
 
-void Footprint::add(Value value, int64_t factor, unsigned depth) {
-  auto getSmall = [](Value number) {
-    std::optional<int64_t> constant = getConstantIntValue(number);
-    return constant && llvm::isInt<32>(*constant) ? constant : std::nullopt;
-  };
-  Operation *op =
-      depth < 12 && llvm::isInt<20>(factor) ? value.getDefiningOp() : nullptr;
-  if (op && getSmall(value)) {
-    offset += factor * *getSmall(value);
-  } else if (isa_and_nonnull<RangeOp, SpanOp>(op) || isCountdown(op) ||
-             (isa_and_nonnull<arith::ExtUIOp>(op) &&
-              isa<BlockArgument>(op->getOperand(0)))) {
-    add(op->getOperand(0), factor, depth + 1);
-  } else if (isa_and_nonnull<arith::AddIOp, arith::SubIOp, ShiftOp>(op)) {
-    add(op->getOperand(0), factor, depth + 1);
-    add(op->getOperand(1), isa<arith::SubIOp>(op) ? -factor : factor,
-        depth + 1);
-  } else if (isa_and_nonnull<arith::MulIOp>(op) &&
-             (getSmall(op->getOperand(0)) || getSmall(op->getOperand(1)))) {
-    unsigned constant = getSmall(op->getOperand(1)) ? 1 : 0;
-    add(op->getOperand(1 - constant),
-        factor * *getSmall(op->getOperand(constant)), depth + 1);
-  } else if (!isa_and_nonnull<DivOp>(op) || !getSmall(op->getOperand(1)) ||
-             !addQuotient(op->getOperand(0), *getSmall(op->getOperand(1)),
-                          factor, depth + 1)) {
-    // A loop's ranges lie a whole size apart.
-    auto range = dyn_cast<RangeType>(value.getType());
-    terms[value] += factor * (range ? range.getSize() : 1);
-  }
-}
-
-bool Footprint::addQuotient(Value dividend, int64_t divisor, int64_t factor,
-                            unsigned depth) {
-  Footprint whole;
-  whole.add(dividend, 1, depth);
-  auto divides = [&](int64_t x) {
-    return x % divisor == 0 && llvm::isInt<32>(x);
-  };
-  // The multiples of a range stand for whole sizes, not for positions.
-  if (divisor <= 0 || !divides(whole.offset) ||
-      !llvm::all_of(whole.terms, [&](auto term) {
-        return divides(term.second) && !isa<RangeType>(term.first.getType());
-      }))
-    return false;
-  offset += whole.offset / divisor * factor;
-  for (auto [value, multiple] : whole.terms)
-    terms[value] += multiple / divisor * factor;
-  return true;
+static double getLength(Value index) {
+  return isa<RangeType>(index.getType()) ? getSide(index).size : 1;
 }
 
 SmallVector<Value> attn::getLoopIndices(Operation *op, bool parallel) {
@@ -124,16 +65,19 @@ SmallVector<Value> attn::getLoopIndices(Operation *op, bool parallel) {
 }
 
 bool attn::separates(Value index, Value item) {
-  Footprint footprint(index);
+  Expander expander{getFirstPosition};
+  Polynomial first = expander.expand(index);
   Operation *loop = getOwner(item);
-  auto standsStill = [&](Value value) {
-    return llvm::none_of(getSources(value), [&](Value source) {
+  auto standsStill = [&](unsigned atom) {
+    return llvm::none_of(getSources(expander.atoms[atom]), [&](Value source) {
       return isa<BlockArgument>(source) && isDefinedIn(source, loop);
     });
   };
-  return std::abs(footprint.terms.lookup(item)) >= footprint.length &&
-         llvm::all_of(footprint.terms, [&](auto term) {
-           return term.first == item || standsStill(term.first);
+  // A loop's ranges lie a whole size apart.
+  Monomial own{expander.getNumber(item)};
+  return std::abs(first.getFactor(own)) * getLength(item) >= getLength(index) &&
+         llvm::all_of(llvm::make_first_range(first), [&](const Monomial &term) {
+           return term == own || llvm::all_of(term, standsStill);
          });
 }
 
@@ -148,18 +92,21 @@ bool attn::mayOverlap(StoreOp first, StoreOp second, ValueRange varying) {
   bool areApartAtOnce = first == second;
   ValueSet separated;
   for (auto [x, y] : llvm::zip(first.getIndices(), second.getIndices())) {
-    Footprint low(x), high(y);
-    if (low == high)
+    Expander expander{getFirstPosition};
+    Polynomial start = expander.expand(x),
+               distance = expander.expand(y).add(start, -1);
+    if (distance.empty() && getLength(x) == getLength(y))
       separated.insert_range(llvm::make_filter_range(
           varying, [&, x = x](Value item) { return separates(x, item); }));
-    if (low.offset > high.offset)
-      std::swap(low, high);
-    auto values = llvm::make_first_range(low.terms);
+    SmallVector<Value> values;
+    for (const Monomial &term : llvm::make_first_range(start))
+      for (unsigned atom : term)
+        values.push_back(expander.atoms[atom]);
+    double offset = distance.getFactor({});
     // The length of a loop's range may be a placeholder.
-    if (low.terms != high.terms || low.offset + low.length > high.offset ||
-        llvm::any_of(values, [](Value value) {
-          return isa<RangeType>(value.getType());
-        }))
+    if (distance.size() != 1 ||
+        std::abs(offset) < getLength(offset > 0 ? x : y) ||
+        llvm::any_of(ValueRange(values).getTypes(), llvm::IsaPred<RangeType>))
       continue;
     if (llvm::none_of(values, varies))
       return false;

@@ -57,6 +57,11 @@ Side attn::getSide(Type type, unsigned side) {
                                              : axes.getCols()};
 }
 
+Side attn::getSide(Value range) {
+  auto type = cast<RangeType>(range.getType());
+  return {type.getSize(), type.getAxis()};
+}
+
 int64_t attn::getRows(Type type) { return getSide(type, 0).size; }
 int64_t attn::getCols(Type type) { return getSide(type, 1).size; }
 
@@ -81,6 +86,10 @@ Type attn::withElement(Type type, Type element) {
   return tile ? tile.clone(element) : element;
 }
 
+Type attn::getShapeOf(Type type) {
+  return isa<SoftmaxType>(type) ? cast<SoftmaxType>(type).getColumn() : type;
+}
+
 Type attn::getTransposedType(Type tile) {
   return makeTileType(getSide(tile, 1), getSide(tile, 0),
                       getElementTypeOrSelf(tile));
@@ -101,6 +110,32 @@ Type attn::getMaskType(Type tile) {
 Type attn::getProductType(Type lhs, Type rhs) {
   return makeTileType(getSide(lhs, 0), getSide(rhs, 1),
                       Float32Type::get(lhs.getContext()));
+}
+
+Holding::Holding(Type type, int64_t consumers) {
+  auto tile = dyn_cast<RankedTensorType>(getShapeOf(type));
+  auto held = tile ? dyn_cast_or_null<HeldAttr>(tile.getEncoding()) : nullptr;
+  hasAllRows = static_cast<bool>(held);
+  isByColumns = held && held.getIsByColumns();
+  slabRows = kConsumerRows * (held ? 1 : consumers);
+  int64_t rows = tile ? getRows(tile) : 1;
+  cols =
+      tile ? llvm::divideCeilSigned(getCols(tile), isByColumns ? consumers : 1)
+           : 1;
+  ownRows = rows == 1 ? 1 : 2 * llvm::divideCeilSigned(rows, slabRows);
+  ownCols = cols == 1 ? 1 : 2 * llvm::divideCeilSigned(cols, 8);
+}
+
+int64_t attn::countRegisters(Type tile, int64_t consumers) {
+  Holding holding(tile, consumers);
+  unsigned bits = getElementTypeOrSelf(tile).getIntOrFloatBitWidth();
+  return llvm::divideCeilSigned(
+      holding.ownRows * holding.ownCols * std::min(bits, 32U), 32);
+}
+
+int64_t attn::countBytes(Type tile) {
+  return getRows(tile) * getCols(tile) *
+         getElementTypeOrSelf(tile).getIntOrFloatBitWidth() / 8;
 }
 
 LogicalResult RangeType::verify(function_ref<InFlightDiagnostic()> emitError,
@@ -127,22 +162,6 @@ SoftmaxType SoftmaxType::getFor(Type tile) {
 RankedTensorType SoftmaxType::getColumn() const {
   return RankedTensorType::get({getRows(), 1}, Float32Type::get(getContext()),
                                getEncoding());
-}
-
-Attribute AxesAttr::parse(AsmParser &parser, Type) {
-  StringAttr rows, cols;
-  if (parser.parseLess() || parseAxis(parser, rows) || parser.parseComma() ||
-      parseAxis(parser, cols) || parser.parseGreater())
-    return {};
-  return get(parser.getContext(), rows, cols);
-}
-
-void AxesAttr::print(AsmPrinter &printer) const {
-  printer << '<';
-  printAxis(printer, getRows());
-  printer << ", ";
-  printAxis(printer, getCols());
-  printer << '>';
 }
 
 Attribute HeldAttr::parse(AsmParser &parser, Type) {

@@ -43,6 +43,26 @@ std::optional<double> attn::getConstantNumber(Value value) {
   return std::nullopt;
 }
 
+void attn::retype(Value value, Type type) {
+  value.setType(type);
+  if (auto constant = value.getDefiningOp<arith::ConstantOp>())
+    if (auto elements = dyn_cast<DenseElementsAttr>(constant.getValue()))
+      constant.setValueAttr(elements.isSplat()
+                                ? elements.resizeSplat(cast<ShapedType>(type))
+                                : elements.reshape(cast<ShapedType>(type)));
+}
+
+LogicalResult attn::verifyRegion(Region &region, TypeRange takes,
+                                 TypeRange yields) {
+  Block &block = region.front();
+  auto yield = block.empty() ? YieldOp() : dyn_cast<YieldOp>(block.back());
+  if (!yield || block.getArgumentTypes() != takes ||
+      yield.getOperandTypes() != yields)
+    return region.getParentOp()->emitOpError("needs a region that takes (")
+           << takes << ") and yields (" << yields << ")";
+  return success();
+}
+
 bool attn::isWhole(RangeOp range) {
   std::optional<int64_t> first = getConstantIntValue(range.getFirst());
   std::optional<int64_t> stop = getConstantIntValue(range.getStop());

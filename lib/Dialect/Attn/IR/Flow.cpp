@@ -12,56 +12,41 @@ Operation *attn::getOwner(Value value) {
   return op ? op : value.getParentBlock()->getParentOp();
 }
 
+/// Null for any other op, and for a loop or a branch that is still being built.
+static RegionBranchOpInterface asControlFlow(Operation *op) {
+  auto isBuilt = [](Region &region) {
+    return region.empty() || region.front().mightHaveTerminator();
+  };
+  return op->getNumRegions() > 0 && llvm::all_of(op->getRegions(), isBuilt)
+             ? dyn_cast<RegionBranchOpInterface>(op)
+             : nullptr;
+}
+
+SmallVector<OpOperand *> attn::getIncoming(Value value) {
+  SmallVector<OpOperand *> incoming;
+  if (auto op = asControlFlow(getOwner(value)))
+    for (RegionBranchPoint point : op.getAllRegionBranchPoints()) {
+      RegionBranchSuccessorMapping edges;
+      op.getSuccessorOperandInputMapping(edges, point);
+      for (auto &[use, receivers] : edges)
+        if (llvm::is_contained(receivers, value))
+          incoming.push_back(use);
+    }
+  return incoming;
+}
+
 SmallVector<Value> attn::getIncomingValues(Value value) {
-  auto argument = dyn_cast<BlockArgument>(value);
-  Operation *op = getOwner(value);
-  unsigned index = argument ? argument.getArgNumber()
-                            : cast<OpResult>(value).getResultNumber();
-  if (auto loop = dyn_cast<scf::ForOp>(op);
-      loop && value != loop.getInductionVar()) {
-    index -= argument ? 1 : 0;
-    return {loop.getInitArgs()[index], loop.getYieldedValues()[index]};
-  }
-  if (auto loop = dyn_cast<ForOp>(op);
-      loop && !llvm::is_contained(loop.getItems(), value)) {
-    index -= argument ? loop.getDomains().size() : 0;
-    return {loop.getInits()[index], loop.getYielded()[index]};
-  }
-  if (auto loop = dyn_cast<scf::WhileOp>(op)) {
-    if (argument && argument.getOwner() == loop.getBeforeBody())
-      return {loop.getInits()[index], loop.getYieldOp().getOperand(index)};
-    return {loop.getConditionOp().getArgs()[index]};
-  }
-  if (auto branch = dyn_cast<scf::IfOp>(op))
-    return {branch.thenYield().getOperand(index),
-            branch.elseYield().getOperand(index)};
-  return {};
+  return llvm::map_to_vector(getIncoming(value),
+                             [](OpOperand *use) { return use->get(); });
 }
 
 SmallVector<Value> attn::getReceivingValues(OpOperand &use) {
   Operation *user = use.getOwner();
-  Operation *op =
-      user->hasTrait<OpTrait::IsTerminator>() ? user->getParentOp() : user;
-  unsigned index = use.getOperandNumber();
-  if (auto loop = dyn_cast<scf::ForOp>(op)) {
-    unsigned skipped = user == op ? loop.getNumControlOperands() : 0;
-    if (index >= skipped)
-      return {loop.getRegionIterArg(index - skipped),
-              loop.getResult(index - skipped)};
-  } else if (auto loop = dyn_cast<ForOp>(op)) {
-    unsigned skipped = user == op ? loop.getDomains().size() : 0;
-    if (index >= skipped)
-      return {loop.getCarried()[index - skipped],
-              loop.getResult(index - skipped)};
-  } else if (auto loop = dyn_cast<scf::WhileOp>(op)) {
-    if (!isa<scf::ConditionOp>(user))
-      return {loop.getBeforeArguments()[index]};
-    if (index > 0)
-      return {loop.getAfterArguments()[index - 1], loop.getResult(index - 1)};
-  } else if (isa<scf::IfOp>(op) && user != op) {
-    return {op->getResult(index)};
-  }
-  return {};
+  RegionBranchSuccessorMapping edges;
+  if (auto op = asControlFlow(
+          user->hasTrait<OpTrait::IsTerminator>() ? user->getParentOp() : user))
+    op.getSuccessorOperandInputMapping(edges);
+  return edges.lookup(&use);
 }
 
 ValueSet attn::getInputs(Operation *op) {
@@ -90,6 +75,36 @@ ValueSet attn::getSources(ValueRange roots, function_ref<bool(Value)> stopsAt) {
       sources.insert_range(getInputs(op));
   }
   return sources;
+}
+
+ValueSet attn::getSourcesIn(Block *block, ValueRange roots,
+                            function_ref<bool(Operation *)> goesOn) {
+  ValueSet sources(roots.begin(), roots.end());
+  for (size_t i = 0; i < sources.size(); ++i)
+    if (Operation *op = sources[i].getDefiningOp();
+        op && op->getBlock() == block && (!goesOn || goesOn(op)))
+      sources.insert_range(getInputs(op));
+  return sources;
+}
+
+SmallVector<Value> attn::getOrigins(Value value) {
+  ValueSet web(&value, &value + 1);
+  for (size_t i = 0; i < web.size(); ++i)
+    web.insert_range(getIncomingValues(web[i]));
+  return llvm::filter_to_vector(
+      web, [](Value each) { return getIncoming(each).empty(); });
+}
+
+ValueSet attn::getDependents(ValueRange roots,
+                             function_ref<bool(OpOperand &)> passesOn) {
+  ValueSet reached(roots.begin(), roots.end());
+  for (size_t i = 0; i < reached.size(); ++i)
+    for (OpOperand &use : Value(reached[i]).getUses()) {
+      if (use.getOwner()->getNumRegions() == 0 && passesOn(use))
+        reached.insert_range(use.getOwner()->getResults());
+      reached.insert_range(getReceivingValues(use));
+    }
+  return reached;
 }
 
 SetVector<Operation *>

@@ -139,14 +139,8 @@ ConstantRange IntegerRanges::computeCarried(Value value, unsigned bits) {
   // What depends on itself may be anything.
   known.try_emplace(value, ConstantRange::getFull(bits));
   ConstantRange range = ConstantRange::getEmpty(bits);
-  ValueSet web;
-  web.insert(value);
-  for (size_t i = 0; i < web.size(); ++i)
-    if (SmallVector<Value> incoming = getIncomingValues(web[i]);
-        incoming.empty())
-      range = range.unionWith(get(web[i]), ConstantRange::Signed);
-    else
-      web.insert_range(incoming);
+  for (Value origin : getOrigins(value))
+    range = range.unionWith(get(origin), ConstantRange::Signed);
   return range;
 }
 

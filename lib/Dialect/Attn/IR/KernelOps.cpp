@@ -2,6 +2,7 @@
 
 #include "attn/Dialect/Attn/IR/AttnDialect.h"
 
+#include "attn/Dialect/Attn/IR/Flow.h"
 #include "mlir/IR/DialectImplementation.h"
 #include "llvm/ADT/SetVector.h"
 #include "llvm/ADT/StringSet.h"
@@ -167,6 +168,20 @@ SmallVector<StringRef> KernelOp::getSizeNames() {
   return SmallVector<StringRef>(names.getArrayRef());
 }
 
+void KernelOp::declareSizes() {
+  SetVector<StringRef> sizes;
+  removeSizesAttr();
+  for (Operation *op : listOps(*this))
+    if (auto size = dyn_cast<SizeOp>(op))
+      sizes.insert(size.getSizeName());
+    else if (auto define = dyn_cast<DefineOp>(op);
+             define && !findArgument(define.getTarget()))
+      sizes.insert(define.getTarget());
+  sizes.set_subtract(getSizeNames());
+  if (!sizes.empty())
+    setSizesAttr(Builder(*this).getStrArrayAttr(sizes.getArrayRef()));
+}
+
 /// Checks what the rest of the compiler assumes about the values in a kernel.
 static LogicalResult verifyValue(KernelOp kernel, Value value) {
   Type type = value.getType();
@@ -219,17 +234,10 @@ LogicalResult KernelOp::verify() {
              << getArgumentName(argument) << "' must be a view"
              << (isOutput(argument) ? "" : ", an integer or an f32");
   }
-  WalkResult result = walk([&](Block *block) {
-    SmallVector<Value> values(block->getArguments());
-    for (Operation &op : *block)
-      llvm::append_range(values, op.getResults());
-    return WalkResult(success(llvm::all_of(
-        values, [&](Value v) { return succeeded(verifyValue(*this, v)); })));
-  });
-  return failure(result.wasInterrupted());
+  return success(llvm::all_of(listValues(*this), [&](Value value) {
+    return succeeded(verifyValue(*this, value));
+  }));
 }
-
-void YieldOp::build(OpBuilder &, OperationState &) {}
 
 LogicalResult SizeOp::verify() {
   auto kernel = (*this)->getParentOfType<KernelOp>();
@@ -244,11 +252,10 @@ LogicalResult DefineOp::verify() {
   if (llvm::is_contained(kernel.getSizeNames(), getTarget()) &&
       getValue().getType().isInteger(64))
     return success();
-  for (BlockArgument argument : kernel.getBody()->getArguments())
-    if (kernel.getArgumentName(argument) == getTarget() &&
-        argument.getType().isIntOrFloat() &&
-        argument.getType().isF32() == getValue().getType().isF32())
-      return success();
+  if (Value argument = kernel.findArgument(getTarget());
+      argument && argument.getType().isIntOrFloat() &&
+      argument.getType().isF32() == getValue().getType().isF32())
+    return success();
   return emitOpError("finds no size or scalar '")
          << getTarget() << "' of type " << getValue().getType();
 }

@@ -31,17 +31,22 @@ static LogicalResult verifyLoop(Operation *op, ValueRange domains,
     return cast<DomainType>(type).getItem();
   });
   llvm::append_range(takes, carried);
-  Block &body = op->getRegion(0).front();
-  auto yield = body.empty() ? YieldOp() : dyn_cast<YieldOp>(body.back());
-  if (domains.empty() || !yield ||
-      body.getArgumentTypes() != TypeRange(takes) ||
-      yield.getOperandTypes() != carried || op->getResultTypes() != carried)
-    return op->emitOpError("needs a domain, and a body that takes (")
-           << takes << ") and yields (" << carried << ")";
-  return success();
+  if (domains.empty() || op->getResultTypes() != carried)
+    return op->emitOpError(
+        "needs a domain, and gives the types that it carries");
+  return verifyRegion(op->getRegion(0), takes, carried);
 }
 
 LogicalResult ForallOp::verify() { return verifyLoop(*this, getDomains(), {}); }
+
+OperandRange ForOp::getEntrySuccessorOperands(RegionSuccessor) {
+  return getInits();
+}
+
+void ForOp::getSuccessorRegions(RegionBranchPoint,
+                                SmallVectorImpl<RegionSuccessor> &next) {
+  next.append({{&getRegion(), getCarried()}, {getOperation(), getResults()}});
+}
 
 LogicalResult ForOp::verify() {
   return verifyLoop(*this, getDomains(), getInits().getTypes());

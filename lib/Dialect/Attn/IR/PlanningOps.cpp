@@ -5,26 +5,14 @@
 using namespace mlir;
 using namespace mlir::attn;
 
-static LogicalResult verifyRegionTypes(Region &region, StringRef name,
-                                       TypeRange takes, TypeRange yields) {
-  Block &block = region.front();
-  auto yield = block.empty() ? YieldOp() : dyn_cast<YieldOp>(block.back());
-  if (!yield || block.getArgumentTypes() != takes ||
-      yield.getOperandTypes() != yields)
-    return region.getParentOp()->emitOpError(name)
-           << " must take (" << takes << ") and yield (" << yields << ")";
-  return success();
-}
-
 static LogicalResult verifyClassifier(Region &region) {
   Builder builder(region.getContext());
-  return verifyRegionTypes(region, "classify",
-                           SmallVector<Type>(2, builder.getI32Type()),
-                           SmallVector<Type>(2, builder.getI1Type()));
+  return verifyRegion(region, SmallVector<Type>(2, builder.getI32Type()),
+                      SmallVector<Type>(2, builder.getI1Type()));
 }
 
 LogicalResult PlanOp::verify() {
-  return verifyRegionTypes(getRegion(), "body", {}, getResultTypes());
+  return verifyRegion(getRegion(), {}, getResultTypes());
 }
 
 LogicalResult FindRunOp::verify() { return verifyClassifier(getClassify()); }
@@ -37,14 +25,13 @@ LogicalResult SweepOp::verify() {
   SmallVector<Type> takes{getBegin().getType(),
                           IntegerType::get(getContext(), 1)};
   llvm::append_range(takes, getResultTypes());
-  return success(
-      succeeded(verifyClassifier(getClassify())) &&
-      succeeded(verifyRegionTypes(getBody(), "body", takes, getResultTypes())));
+  return success(succeeded(verifyClassifier(getClassify())) &&
+                 succeeded(verifyRegion(getBody(), takes, getResultTypes())));
 }
 
 LogicalResult FindOwnerOp::verify() {
   Type i32 = getItem().getType();
-  return verifyRegionTypes(getSize(), "size", i32, i32);
+  return verifyRegion(getSize(), i32, i32);
 }
 
 std::optional<unsigned> JoinOp::getSoftmaxOf(unsigned position) {

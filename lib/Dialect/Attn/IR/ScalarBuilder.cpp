@@ -43,34 +43,45 @@ Values ScalarBuilder::repeat(Value begin, Value end, ValueRange carried,
 Values ScalarBuilder::loop(ValueRange carried,
                            function_ref<Values(ValueRange)> before,
                            function_ref<Values(ValueRange)> after) {
-  auto startBlock = [&](Region &region, ValueRange like) {
-    return createBlock(&region, {}, like.getTypes(),
-                       SmallVector<Location>(like.size(), getLoc()))
-        ->getArguments();
-  };
-  // The result types are known only once the first region is built.
   auto draft = scf::WhileOp::create(*this, TypeRange(), carried);
-  Values tested = before(startBlock(draft.getBefore(), carried));
+  Values tested = before(enter(draft.getBefore(), carried));
   ValueRange passed = ValueRange(tested).drop_front();
   scf::ConditionOp::create(*this, tested.front(), passed);
-  ValueRange received = startBlock(draft.getAfter(), passed);
+  ValueRange received = enter(draft.getAfter(), passed);
   scf::YieldOp::create(*this, after ? after(received) : Values(received));
-
-  setInsertionPointAfter(draft);
-  auto loop = scf::WhileOp::create(*this, passed.getTypes(), carried);
-  loop.getBefore().takeBody(draft.getBefore());
-  loop.getAfter().takeBody(draft.getAfter());
-  draft.erase();
-  return loop.getResults();
+  return finish(draft, passed)->getResults();
 }
 
 Values ScalarBuilder::plan(function_ref<Values()> body) {
   auto draft = PlanOp::create(*this, TypeRange());
-  createBlock(&draft.getRegion());
-  auto yield = YieldOp::create(*this, body());
+  enter(draft.getRegion());
+  return finish(draft, YieldOp::create(*this, body()).getOperands())
+      ->getResults();
+}
+
+Values ScalarBuilder::choose(Value condition, function_ref<Values()> then,
+                             function_ref<Values()> otherwise) {
+  auto draft = scf::IfOp::create(*this, TypeRange(), condition, false, false);
+  enter(draft.getThenRegion());
+  scf::YieldOp::create(*this, then());
+  enter(draft.getElseRegion());
+  return finish(draft, scf::YieldOp::create(*this, otherwise()).getOperands())
+      ->getResults();
+}
+
+Operation *ScalarBuilder::finish(Operation *draft, ValueRange like) {
+  OperationState state(draft->getLoc(), draft->getName(), draft->getOperands(),
+                       like.getTypes(), draft->getAttrs());
+  for (Region &region : draft->getRegions())
+    state.addRegion()->takeBody(region);
   setInsertionPointAfter(draft);
-  auto plan = PlanOp::create(*this, yield.getOperandTypes());
-  plan.getRegion().takeBody(draft.getRegion());
-  draft.erase();
-  return plan.getResults();
+  draft->erase();
+  return OpBuilder::create(state);
+}
+
+Value ScalarBuilder::reapply(Operation *op, ValueRange operands, Type type) {
+  Operation *copy = clone(*op);
+  copy->setOperands(operands);
+  copy->getResult(0).setType(type);
+  return copy->getResult(0);
 }

@@ -51,22 +51,6 @@ RankedTensorType hopper::getPlainType(Type holder) {
   return getTileType(holder).dropEncoding();
 }
 
-Holding::Holding(Type type, int64_t consumers) {
-  auto softmax = dyn_cast<attn::SoftmaxType>(type);
-  RankedTensorType tile = softmax ? softmax.getColumn() : getTileType(type);
-  auto held =
-      tile ? dyn_cast_or_null<attn::HeldAttr>(tile.getEncoding()) : nullptr;
-  hasAllRows = static_cast<bool>(held);
-  isByColumns = held && held.getIsByColumns();
-  slabRows = kWarpgroupRows * (held ? 1 : consumers);
-  int64_t rows = tile ? getRows(tile) : 1;
-  cols =
-      tile ? llvm::divideCeilSigned(getCols(tile), isByColumns ? consumers : 1)
-           : 1;
-  ownRows = rows == 1 ? 1 : 2 * llvm::divideCeilSigned(rows, slabRows);
-  ownCols = cols == 1 ? 1 : 2 * llvm::divideCeilSigned(cols, 8);
-}
-
 LogicalResult RingType::verify(function_ref<InFlightDiagnostic()> emitError,
                                int64_t depth, RankedTensorType tile) {
   if (depth < 1 || depth > kMaxRingDepth)
@@ -83,13 +67,21 @@ LogicalResult RingType::verify(function_ref<InFlightDiagnostic()> emitError,
 
 bool hopper::isQuietBranch(Operation *op) {
   auto isQuiet = [](Operation *inner) {
-    return WalkResult(
-        success(isa<scf::IfOp, ReadOp, ReadVectorOp, PickOp>(inner) ||
-                (inner->getNumRegions() == 0 && isPure(inner))));
+    return isa<scf::IfOp, ReadOp, ReadVectorOp, PickOp>(inner) ||
+           (inner->getNumRegions() == 0 && isPure(inner));
   };
-  return isa<scf::IfOp>(op) && !op->walk(isQuiet).wasInterrupted() &&
+  return isa<scf::IfOp>(op) && llvm::all_of(attn::listOps(op), isQuiet) &&
          llvm::none_of(op->getResultTypes(),
                        llvm::IsaPred<SlotType, PendingType>);
+}
+
+SmallVector<Block *> hopper::listBlocksWithDots(attn::KernelOp kernel) {
+  SmallVector<Block *> blocks;
+  kernel.walk([&](Block *block) {
+    if (llvm::any_of(*block, llvm::IsaPred<MmaOp, VoteOp>))
+      blocks.push_back(block);
+  });
+  return blocks;
 }
 
 bool hopper::isGathered(Operation *op) {
@@ -99,21 +91,15 @@ bool hopper::isGathered(Operation *op) {
 }
 
 bool hopper::hasGatherer(attn::KernelOp kernel) {
-  return kernel
-      .walk([](MmaOp dot) { return WalkResult(failure(dot.getGathered())); })
-      .wasInterrupted();
+  return llvm::any_of(attn::listOps<MmaOp>(kernel), isGathered);
 }
 
 RingOp hopper::getRingOf(Value slot) {
   RingOp found;
-  llvm::SetVector<Value> web;
-  web.insert(slot);
-  for (size_t i = 0; i < web.size(); ++i) {
-    Operation *source = web[i].getDefiningOp();
-    if (!isa_and_nonnull<FetchOp, StageOp, ColumnsOp, ConsumeOp>(source)) {
-      web.insert_range(attn::getIncomingValues(web[i]));
+  for (Value origin : attn::getOrigins(slot)) {
+    Operation *source = origin.getDefiningOp();
+    if (!isa_and_nonnull<FetchOp, StageOp, ColumnsOp, ConsumeOp>(source))
       continue;
-    }
     auto ring = source->getOperand(0).getDefiningOp<RingOp>();
     if (found && found != ring)
       return {};
@@ -227,20 +213,15 @@ LogicalResult FetchOp::verify() { return verifyFetch(*this); }
 LogicalResult ProduceOp::verify() { return verifyFetch(*this); }
 
 LogicalResult CopyRowsOp::verify() {
-  Type index = Builder(*this).getI64Type();
-  Block *body = getBody();
-  auto yield =
-      body->empty() ? attn::YieldOp() : dyn_cast<attn::YieldOp>(body->back());
-  SmallVector<Type> indices(getView().getType().getRank(), index);
   SharedLayout layout(getRing().getType().getTile());
-  if (!yield || yield.getOperandTypes() != TypeRange(indices) ||
-      body->getArgumentTypes() != TypeRange(index) ||
-      !attn::getStorage(getView()) || layout.rows > kMaxBoxSide ||
+  if (!attn::getStorage(getView()) || layout.rows > kMaxBoxSide ||
       layout.elementBytes > 4 ||
       layout.elementBytes != getView().getType().getElementBytes())
-    return emitOpError("needs a ring of the view's elements, and a body that "
-                       "takes an i64 and yields one for each axis");
-  return success();
+    return emitOpError("needs a ring of the view's elements");
+  Type index = Builder(*this).getI64Type();
+  return attn::verifyRegion(
+      getRegion(), index,
+      SmallVector<Type>(getView().getType().getRank(), index));
 }
 
 LogicalResult ToColumnOp::verify() {
@@ -331,18 +312,12 @@ LogicalResult PublishOp::verify() { return verifyStaging(*this); }
 template <typename Op>
 static LogicalResult verifyColumnWork(Op op) {
   auto ring = op.getRing().template getDefiningOp<RingOp>();
-  Builder builder(op.getContext());
-  Block *body = op.getBody();
-  auto yield =
-      body->empty() ? attn::YieldOp() : dyn_cast<attn::YieldOp>(body->back());
-  SmallVector<Type> words(getRows(op.getRing().getType().getTile()),
-                          builder.getI32Type());
-  if (!ring || !ring.getVectors() || !yield ||
-      yield.getOperandTypes() != TypeRange(words) ||
-      body->getArgumentTypes() != TypeRange(builder.getI64Type()))
-    return op.emitOpError("needs a ring of vectors, and a body that takes an "
-                          "i64 and yields an i32 for each");
-  return success();
+  if (!ring || !ring.getVectors())
+    return op.emitOpError("needs a ring of vectors");
+  RankedTensorType words = ring.getType().getTile();
+  return attn::verifyRegion(
+      op.getRegion(), Builder(op).getI64Type(),
+      SmallVector<Type>(getRows(words), words.getElementType()));
 }
 
 LogicalResult ColumnsOp::verify() { return verifyColumnWork(*this); }
@@ -373,28 +348,17 @@ LogicalResult PickOp::verify() {
 }
 
 LogicalResult PiecesOp::verify() {
-  Block *body = getBody();
-  auto yield =
-      body->empty() ? attn::YieldOp() : dyn_cast<attn::YieldOp>(body->back());
-  if (!canMake(getType()) || getType().getEncoding() || !yield ||
-      yield.getOperandTypes() !=
-          TypeRange(getType().clone({getRows(getType()), kCols})) ||
-      body->getArgumentTypes() != TypeRange(Builder(*this).getI32Type()))
-    return emitOpError(
-        "needs up to four pieces, and a body that takes an i32 and yields one");
-  return success();
+  if (!canMake(getType()) || getType().getEncoding())
+    return emitOpError("needs up to four pieces");
+  return attn::verifyRegion(getRegion(), Builder(*this).getI32Type(),
+                            getType().clone({getRows(getType()), kCols}));
 }
 
 LogicalResult DiagonalsOp::verify() {
-  Block *body = getBody();
-  auto yield =
-      body->empty() ? attn::YieldOp() : dyn_cast<attn::YieldOp>(body->back());
-  if (std::abs(getSlope()) > 1 || !yield ||
-      yield.getOperandTypes() != TypeRange(getType().getElementType()) ||
-      body->getArgumentTypes() != TypeRange(Builder(*this).getI64Type()))
-    return emitOpError("needs a slope from -1 to 1, and a body that takes an "
-                       "i64 and yields an element");
-  return success();
+  if (std::abs(getSlope()) > 1)
+    return emitOpError("needs a slope from -1 to 1");
+  return attn::verifyRegion(getRegion(), Builder(*this).getI64Type(),
+                            getType().getElementType());
 }
 
 attn::SoftmaxStepOp AwaitOp::getWaitingStep() {

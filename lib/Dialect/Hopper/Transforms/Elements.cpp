@@ -13,9 +13,8 @@ using attn::Values;
 static Value restateRange(attn::ScalarBuilder &b, Value value,
                           const llvm::ConstantRange &range) {
   return range.getMinSignedBits() > 32 ? value
-         : range.isAllNonNegative()
-             ? b.andi(value, INT32_MAX)
-             : b.emit<arith::ExtSIOp>(b.getI64Type(), b.narrow(value));
+         : range.isAllNonNegative()    ? b.andi(value, INT32_MAX)
+                                       : b.widenSigned(b.narrow(value));
 }
 
 Value ElementBuilder::exists(attn::RangeOp range, Value position) {

@@ -49,14 +49,12 @@ static bool canGatherAll(attn::KernelOp kernel,
   auto sharesRing = [&](Operation *stage) {
     return !llvm::all_of(stage->getOperand(0).getUsers(), isListed);
   };
-  WalkResult strays = kernel.walk([](attn::QueueOp queue) {
-    return WalkResult(failure(
-        queue.getStep() && llvm::any_of(*queue->getBlock(), [](Operation &op) {
-          return op.getParentOfType<scf::ForOp>() &&
-                 isa<attn::StoreOp, StoreOp>(op) && !findGatherable(&op);
-        })));
-  });
-  return llvm::none_of(stages, sharesRing) && !strays.wasInterrupted() &&
+  for (attn::QueueOp queue : attn::listOps<attn::QueueOp>(kernel))
+    for (Operation &op : *queue->getBlock())
+      if (queue.getStep() && op.getParentOfType<scf::ForOp>() &&
+          isa<attn::StoreOp, StoreOp>(op) && !findGatherable(&op))
+        return false;
+  return llvm::none_of(stages, sharesRing) &&
          !attn::containsOp<DrainOp>(kernel);
 }
 

@@ -22,7 +22,7 @@ int hopper::countResidents(attn::KernelOp kernel) {
 
 int hopper::getHelperRegisters(attn::KernelOp kernel) {
   // Reading indices, relaying tiles and dividing take more than the least.
-  WalkResult result = kernel.walk([](Operation *op) {
+  auto needsMore = [](Operation *op) {
     bool readsIndex =
         isa<attn::BoundsOp, attn::LoadOp, attn::FindOwnerOp>(op) &&
         op->getResult(0).getType().isInteger();
@@ -33,25 +33,21 @@ int hopper::getHelperRegisters(attn::KernelOp kernel) {
     bool copiesRows =
         isa<CopyRowsOp, attn::PagedOp>(op) ||
         (isa<FetchOp>(op) && attn::gathersRows(op->getOperands()));
-    return WalkResult(failure(readsIndex || relays || divides || copiesRows));
-  });
-  return attn::Schedule::of(kernel).consumers == 3 || hasGatherer(kernel) ? 32
-         : result.wasInterrupted()                                        ? 40
-                                                                          : 24;
+    return readsIndex || relays || divides || copiesRows;
+  };
+  if (attn::Schedule::of(kernel).consumers == 3 || hasGatherer(kernel))
+    return 32;
+  return llvm::any_of(attn::listOps(kernel), needsMore)
+             ? 40
+             : attn::getChip(kernel).fewestRegisters;
 }
 
 int hopper::getConsumerRegisters(attn::KernelOp kernel) {
-  const attnrt::Chip &chip = attn::getChip(kernel);
-  int consumers = attn::Schedule::of(kernel).consumers;
-  int warpgroups = 1 + consumers + (hasGatherer(kernel) ? 1 : 0);
-  // A launch gives all threads as many, in steps of 8. The roles then trade.
-  int atLaunch =
-      chip.smRegisters / countResidents(kernel) / (128 * warpgroups) / 8 * 8;
-  if (atLaunch >= chip.threadRegisters)
-    return chip.threadRegisters;
-  return (atLaunch * warpgroups - getHelperRegisters(kernel) -
-          (hasGatherer(kernel) ? kGathererRegisters : 0)) /
-         consumers;
+  SmallVector<int> others{getHelperRegisters(kernel)};
+  if (hasGatherer(kernel))
+    others.push_back(kGathererRegisters);
+  return attn::getChip(kernel).getConsumerRegisters(
+      attn::Schedule::of(kernel).consumers, others, countResidents(kernel));
 }
 
 /// A mask takes a bit for each element, and frees what it was made from.
@@ -86,7 +82,7 @@ static void addLive(Value value, ValueSet &live) {
       addLive(operand, live);
 }
 
-static int64_t countRegisters(Value value, int64_t consumers) {
+static int64_t countHeld(Value value, int64_t consumers) {
   if (Operation *op = value.getDefiningOp();
       op && (isVirtual(op) || isGathered(op)))
     return 0;
@@ -94,13 +90,11 @@ static int64_t countRegisters(Value value, int64_t consumers) {
     return 4;
   if (!isa<RankedTensorType, PendingType>(value.getType()))
     return 0;
-  RankedTensorType tile = getTileType(value.getType());
-  Holding holding(tile, consumers);
-  int64_t rows = holding.ownRows, cols = holding.ownCols;
+  int64_t registers =
+      attn::countRegisters(getTileType(value.getType()), consumers);
   if (auto dot = value.getDefiningOp<MmaOp>(); dot && dot.addsAfterwards())
-    return rows * cols + std::min(rows * cols, kMaxPartialCols / 2);
-  return llvm::divideCeilSigned(
-      rows * cols * std::min(tile.getElementTypeBitWidth(), 32U), 32);
+    return registers + std::min(registers, kMaxPartialCols / 2);
+  return registers;
 }
 
 /// Walks `block` backwards. `live` is what outlives it.
@@ -110,7 +104,7 @@ static void measure(Block &block, ValueSet live, const attn::Schedule &schedule,
     SmallVector<std::pair<Value, int64_t>> tiles;
     int64_t total = 0;
     for (Value value : values)
-      if (int64_t registers = countRegisters(value, schedule.consumers)) {
+      if (int64_t registers = countHeld(value, schedule.consumers)) {
         tiles.emplace_back(value, registers);
         total += registers;
       }
@@ -128,8 +122,8 @@ static void measure(Block &block, ValueSet live, const attn::Schedule &schedule,
       live.insert(step.getScores());
     }
     // Integers from a table go into a mask one by one.
-    bool gathersFloats = isa<attn::GatherOp>(op) &&
-                         isa<FloatType>(getElementTypeOrSelf(op.getResult(0)));
+    bool gathersFloats =
+        isa<attn::GatherOp>(op) && attn::isReal(op.getResult(0));
     if (isa<MmaOp, attn::SoftmaxStepOp, attn::ScanOp, ScanDownOp>(op) ||
         ((isa<attn::LoadOp>(op) || gathersFloats) &&
          attn::getCols(op.getResult(0).getType()) > 1))

@@ -110,10 +110,7 @@ Value Roller::cut(Value value, Value first, IRMapping &pieces) {
   auto type = cast<RankedTensorType>(value.getType())
                   .clone({attn::getRows(value.getType()), PiecesOp::kCols});
   Operation *piece = b.clone(*op, pieces);
-  piece->getResult(0).setType(type);
-  if (auto constant = dyn_cast<arith::ConstantOp>(piece))
-    constant.setValueAttr(
-        cast<SplatElementsAttr>(constant.getValue()).resizeSplat(type));
+  attn::retype(piece->getResult(0), type);
   if (auto read = dyn_cast<ReadVectorOp>(piece))
     read.getFirstMutable().assign(first);
   if (auto iota = dyn_cast<attn::IotaOp>(piece)) {
@@ -134,8 +131,7 @@ void Roller::roll(Value mask) {
   b.setInsertionPointAfterValue(mask);
   b.setLoc(mask.getLoc());
   auto loop = PiecesOp::create(b, mask.getType());
-  Value first = b.createBlock(&loop.getRegion(), {}, b.getI32Type(), b.getLoc())
-                    ->getArgument(0);
+  Value first = b.enter(loop.getRegion(), b.getI32Type())[0];
   IRMapping pieces;
   attn::YieldOp::create(b, cut(mask, first, pieces));
   mask.replaceAllUsesWith(loop);
@@ -146,7 +142,7 @@ void Roller::roll(Value mask) {
 }
 
 void Roller::run() {
-  auto isDearMask = [&](Value value) {
+  auto isExpensiveMask = [&](Value value) {
     auto type = dyn_cast<RankedTensorType>(value.getType());
     return type && attn::isMatrix(type) && type.getElementType().isInteger(1) &&
            !type.getEncoding() && PiecesOp::canMake(type) &&
@@ -158,7 +154,7 @@ void Roller::run() {
     Value tile = op.getResult(0);
     if (tile.use_empty() && (isPure(&op) || isa<ReadVectorOp>(op))) {
       op.erase();
-    } else if (isDearMask(tile) && !isa<attn::BroadcastOp>(op) &&
+    } else if (isExpensiveMask(tile) && !isa<attn::BroadcastOp>(op) &&
                llvm::none_of(op.getUsers(), [&](Operation *user) {
                  return user->getNumResults() == 1 &&
                         get(user->getResult(0)) == Work::Expensive;
@@ -172,13 +168,7 @@ void Roller::run() {
 namespace {
 struct RollMasks : hopper::impl::RollMasksPassBase<RollMasks> {
   void runOnKernel(attn::KernelOp kernel) override {
-    SmallVector<Block *> blocks;
-    for (RoleOp role : kernel.getOps<RoleOp>())
-      role.walk([&](Block *block) {
-        if (llvm::any_of(*block, llvm::IsaPred<MmaOp, VoteOp>))
-          blocks.push_back(block);
-      });
-    for (Block *block : blocks)
+    for (Block *block : listBlocksWithDots(kernel))
       Roller(*block).run();
   }
 };

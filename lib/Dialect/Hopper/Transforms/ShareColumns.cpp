@@ -46,7 +46,7 @@ public:
 
 private:
   bool isComputable(Value value);
-  bool isDear(Value row);
+  bool isExpensive(Value row);
   Operation *getUser(OpOperand &use) {
     return block.findAncestorOpInBlock(*use.getOwner());
   }
@@ -105,7 +105,7 @@ bool ColumnSharing::isComputable(Value value) {
   return computable[value] = result;
 }
 
-bool ColumnSharing::isDear(Value row) {
+bool ColumnSharing::isExpensive(Value row) {
   bool loads = false, computes = false;
   int64_t ops = 0;
   for (Value source : attn::getSources(row, std::not_fn(isRow))) {
@@ -136,7 +136,7 @@ Values ColumnSharing::findRows() {
       continue;
     Value row = op.getResult(0);
     if (!isRow(row) || getCols(row.getType()) != cols || !isShareable(row) ||
-        !isComputable(row) || !isDear(row))
+        !isComputable(row) || !isExpensive(row))
       continue;
 
     auto isNear = [&](OpOperand &use) {
@@ -156,7 +156,7 @@ Values ColumnSharing::toWords(Value row, Value element) {
   Type type = element.getType();
   return {type.isF32() ? b.emit<arith::BitcastOp>(b.getI32Type(), element)
           : type.isInteger(64) ? b.narrow(element)
-          : type.isInteger(1)  ? b.emit<arith::ExtUIOp>(b.getI32Type(), element)
+          : type.isInteger(1)  ? b.toWord(element)
                                : element};
 }
 
@@ -170,12 +170,11 @@ Value ColumnSharing::fromWords(Value slot, Value row, int64_t first) {
         b.emit<arith::ShLIOp>(
             b.emit<arith::ExtUIOp>(
                 type, ReadVectorOp::create(b, words, slot, first + 1, nullptr)),
-            b.emit<attn::BroadcastOp>(type, b.i64(32))));
+            b.spread(b.i64(32), type)));
   return element.isF32()         ? b.emit<arith::BitcastOp>(type, word)
          : element.isInteger(64) ? b.emit<arith::ExtSIOp>(type, word)
-         : element.isInteger(1)
-             ? b.ne(word, b.emit<attn::BroadcastOp>(words, b.i32(0)))
-             : word;
+         : element.isInteger(1)  ? b.ne(word, b.spread(b.i32(0), words))
+                                 : word;
 }
 
 void ColumnSharing::run() {
@@ -210,8 +209,7 @@ void ColumnSharing::run() {
   }
   b.setInsertionPoint(firstUser);
   auto work = ColumnsOp::create(b, loc, ring);
-  Value column =
-      b.createBlock(&work.getRegion(), {}, b.getI64Type(), loc)->getArgument(0);
+  Value column = b.enter(work.getRegion(), b.getI64Type())[0];
   auto isPosition = [](Value tile) {
     return !!tile.getDefiningOp<attn::IotaOp>();
   };
@@ -238,12 +236,7 @@ namespace {
 struct ShareColumns : hopper::impl::ShareColumnsPassBase<ShareColumns> {
   void runOnKernel(attn::KernelOp kernel) override {
     RingCache rings;
-    SmallVector<Block *> blocks;
-    kernel.walk([&](Block *block) {
-      if (llvm::any_of(*block, llvm::IsaPred<MmaOp, VoteOp>))
-        blocks.push_back(block);
-    });
-    for (Block *block : blocks) {
+    for (Block *block : listBlocksWithDots(kernel)) {
       llvm::SetVector<int64_t> widths;
       for (Operation &op : *block)
         if (op.getNumResults() == 1 && isRow(op.getResult(0)))

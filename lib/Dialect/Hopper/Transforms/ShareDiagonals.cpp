@@ -151,9 +151,7 @@ Value DiagonalSharing::share(Value tile) {
       narrows ? attn::withElement(tile.getType(), b.getI32Type())
               : tile.getType(),
       slope);
-  Value diagonal =
-      b.createBlock(&work.getRegion(), {}, b.getI64Type(), b.getLoc())
-          ->getArgument(0);
+  Value diagonal = b.enter(work.getRegion(), b.getI64Type())[0];
   // The first row stands for all, so a position alone may be out of its range.
   auto isReal = [&](Value part) {
     return get(part)->isLinear && get(part)->getSlope() == slope;
@@ -166,8 +164,7 @@ Value DiagonalSharing::share(Value tile) {
 
 void DiagonalSharing::run(RoleOp role) {
   // Users come first, so that only the largest expressions are left with any.
-  SmallVector<Operation *> ops;
-  role.getRegion().walk([&](Operation *op) { ops.push_back(op); });
+  SmallVector<Operation *> ops = attn::listOps(role);
   DenseSet<Operation *> dead;
   for (Operation *op : llvm::reverse(ops)) {
     if (op->getNumResults() != 1 || op->getNumRegions() > 0 ||

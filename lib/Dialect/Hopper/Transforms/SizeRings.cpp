@@ -7,10 +7,18 @@
 // A rotated loop may hold one block's tile while it fetches the next, whatever
 // `stages` says.
 //
+//   %a = stage %first, %x              %a = stage %first, %x
+//   release %a                 =>      release %a
+//   %b = stage %second, %y             %b = stage %first, %y
+//
+// A consumer must then wait until all have read the tile before, so this is
+// done only as far as shared memory is short.
+//
 //===----------------------------------------------------------------------===//
 
 #include "Ownership.h"
 #include "attn/Dialect/Hopper/Transforms/Passes.h"
+#include "attn/Dialect/Hopper/Transforms/Resources.h"
 
 namespace mlir::hopper {
 #define GEN_PASS_DEF_SIZERINGSPASS
@@ -19,6 +27,59 @@ namespace mlir::hopper {
 
 using namespace mlir;
 using namespace mlir::hopper;
+
+/// Whether only the consumers use `ring`, and release each slot in its block.
+static bool isPrivate(RingOp ring) {
+  return !ring.getOverlaid() && !ring->use_empty() &&
+         llvm::all_of(ring->getUsers(), [](Operation *stage) {
+           return isa<StageOp>(stage) &&
+                  llvm::none_of(stage->getUsers(), isGathered) &&
+                  llvm::count_if(stage->getUsers(), [&](Operation *user) {
+                    return isa<ReleaseOp>(user) &&
+                           user->getBlock() == stage->getBlock();
+                  }) == 1;
+         });
+}
+
+/// Whether a slot of `held` is out when one of `filled` is taken.
+static bool isHeldAcross(RingOp held, RingOp filled) {
+  for (Operation *stage : held->getUsers()) {
+    Operation *release =
+        *llvm::find_if(stage->getUsers(), llvm::IsaPred<ReleaseOp>);
+    for (Operation *other : filled->getUsers())
+      if (Operation *place = stage->getBlock()->findAncestorOpInBlock(*other);
+          place && stage->isBeforeInBlock(place) &&
+          place->isBeforeInBlock(release))
+        return true;
+  }
+  return false;
+}
+
+static void shareBuffers(attn::KernelOp kernel) {
+  Resources resources(kernel);
+  int64_t excess = resources.sharedBytes - resources.availableBytes;
+  // In the order of their first use, which needs the fewest rings.
+  llvm::SetVector<RingOp> rings;
+  kernel.walk([&](StageOp stage) {
+    if (auto ring = stage.getRing().getDefiningOp<RingOp>();
+        ring && isPrivate(ring))
+      rings.insert(ring);
+  });
+  SmallVector<RingOp> kept;
+  for (RingOp ring : rings) {
+    auto *host = llvm::find_if(kept, [&](RingOp other) {
+      return excess > 0 && other.getType() == ring.getType() &&
+             !isHeldAcross(ring, other) && !isHeldAcross(other, ring);
+    });
+    if (host == kept.end()) {
+      kept.push_back(ring);
+      continue;
+    }
+    excess -= ring.getBytes();
+    ring.replaceAllUsesWith(host->getResult());
+    ring.erase();
+  }
+}
 
 namespace {
 struct SizeRings : hopper::impl::SizeRingsPassBase<SizeRings> {
@@ -31,7 +92,8 @@ struct SizeRings : hopper::impl::SizeRingsPassBase<SizeRings> {
       return success();
     };
     if (failed(traceOwnership(kernel, deepen)))
-      signalPassFailure();
+      return signalPassFailure();
+    shareBuffers(kernel);
   }
 };
 } // namespace

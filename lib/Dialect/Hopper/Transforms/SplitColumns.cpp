@@ -30,12 +30,9 @@ using attn::Values;
 /// The tile that a value has in registers, or null. A row is the same in every
 /// warp, and does not count.
 static RankedTensorType getHeldTile(Value value) {
-  Type type = value.getType();
-  auto softmax = dyn_cast<attn::SoftmaxType>(type);
-  RankedTensorType tile = softmax ? softmax.getColumn()
-                          : isa<RankedTensorType, PendingType>(type)
-                              ? getTileType(type)
-                              : nullptr;
+  Type type = attn::getShapeOf(value.getType());
+  RankedTensorType tile =
+      isa<RankedTensorType, PendingType>(type) ? getTileType(type) : nullptr;
   return tile && getRows(tile) > 1 ? tile : nullptr;
 }
 
@@ -116,18 +113,15 @@ static void setHolders(Value value, bool isByColumns) {
   MLIRContext *context = value.getContext();
   RankedTensorType tile = getHeldTile(value).cloneWithEncoding(
       attn::HeldAttr::get(context, isByColumns));
-  value.setType(isa<PendingType>(value.getType())
-                    ? Type(PendingType::get(context, tile))
-                : isa<attn::SoftmaxType>(value.getType())
-                    ? Type(attn::SoftmaxType::getFor(tile))
-                    : tile);
-  if (auto constant = value.getDefiningOp<arith::ConstantOp>())
-    constant.setValueAttr(
-        cast<DenseElementsAttr>(constant.getValue()).reshape(tile));
+  attn::retype(value, isa<PendingType>(value.getType())
+                          ? Type(PendingType::get(context, tile))
+                      : isa<attn::SoftmaxType>(value.getType())
+                          ? Type(attn::SoftmaxType::getFor(tile))
+                          : tile);
 }
 
 void Inference::mergeShares(attn::ReduceOp reduce) const {
-  if (!Holding(reduce.getSource().getType(), consumers).isByColumns ||
+  if (!attn::Holding(reduce.getSource().getType(), consumers).isByColumns ||
       llvm::any_of(reduce->getUsers(), llvm::IsaPred<MergeSharesOp>))
     return;
   ImplicitLocOpBuilder b(reduce.getLoc(), reduce->getNextNode());

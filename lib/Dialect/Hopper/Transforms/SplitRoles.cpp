@@ -17,6 +17,7 @@
 #include "attn/Dialect/Attn/IR/Schedule.h"
 #include "attn/Dialect/Hopper/Transforms/Passes.h"
 
+#include "attn/Dialect/Attn/Transforms/Utils.h"
 #include "mlir/IR/IRMapping.h"
 #include "mlir/Transforms/RegionUtils.h"
 
@@ -52,30 +53,23 @@ public:
 
 private:
   bool owns(Operation *op) const;
-  void keep(Operation *op);
-  void keep(Value value);
-  Values getKept(ValueRange values, ValueRange receivers);
-  void mapKept(ValueRange values, ValueRange copies);
-  void emitBlock(Block &block);
-  void emitControlFlow(Operation *op);
-  void emitFetch(FetchOp fetch);
-  void emitRowCopies(FetchOp fetch, RingOp landing);
-  void emitColumns(ColumnsOp work);
-  void emitPlan(attn::PlanOp plan);
-  void emitHandOver(StageOp stage);
+  Operation *specialize(Operation *op);
+  Operation *emitFetch(FetchOp fetch);
+  Operation *emitRowCopies(FetchOp fetch, RingOp landing);
+  Operation *emitPlan(attn::PlanOp plan);
+  Operation *consume(Operation *op) {
+    return replace(op, ConsumeOp::create(b, op->getOperand(0)));
+  }
+  static Operation *replace(Operation *op, Operation *with) {
+    op->replaceAllUsesWith(with);
+    return with;
+  }
 
   attn::KernelOp kernel;
   const Job &job;
   attn::ScalarBuilder b;
-  DenseSet<Operation *> keptOps;
-  DenseSet<Value> keptValues;
-  IRMapping mapping;
 };
 } // namespace
-
-static bool isControlFlow(Operation *op) {
-  return isa<scf::ForOp, scf::WhileOp, scf::IfOp>(op);
-}
 
 /// Whether `op` stays where it is, outside the roles.
 static bool isShared(Operation *op) {
@@ -113,123 +107,13 @@ bool Role::owns(Operation *op) const {
           isa<HopperDialect>(op->getDialect()));
 }
 
-void Role::keep(Operation *op) {
-  if (op == kernel || isShared(op) || !keptOps.insert(op).second)
-    return;
-  keep(op->getParentOp());
-  llvm::SetVector<Value> inputs;
-  if (auto loop = dyn_cast<scf::WhileOp>(op)) {
-    inputs.insert(loop.getConditionOp().getCondition());
-  } else if (isControlFlow(op)) {
-    inputs.insert_range(op->getOperands().take_front(3));
-  } else if ((!isa<FetchOp, ColumnsOp>(op) || job.kind == RoleKind::Loader ||
-              job.kind == RoleKind::ColumnProducer) &&
-             (!isa<attn::PlanOp>(op) || job.kind == RoleKind::Planner) &&
-             (!isa<StageOp, VoteOp>(op) || job.kind == RoleKind::Consumer)) {
-    inputs.insert_range(op->getOperands());
-    getUsedValuesDefinedAbove(op->getRegions(), inputs);
-  }
-  // A loader computes its indices lane by lane, from what is not a tile.
-  auto isScalar = [](Value value) { return !attn::isTile(value.getType()); };
-  if (isa<FetchOp>(op)) {
-    inputs = attn::getSources(inputs.getArrayRef(), isScalar);
-    inputs.remove_if(std::not_fn(isScalar));
-  }
-  for (Value input : inputs)
-    keep(input);
-}
-
-void Role::keep(Value value) {
-  if (!keptValues.insert(value).second)
-    return;
-  Operation *op = value.getDefiningOp() ? value.getDefiningOp()
-                                        : value.getParentBlock()->getParentOp();
-  keep(op);
-  // The values that one operand flows into stay or go together.
-  auto index = isa<OpResult>(value) ? cast<OpResult>(value).getResultNumber()
-                                    : cast<BlockArgument>(value).getArgNumber();
-  if (auto loop = dyn_cast<scf::ForOp>(op);
-      loop && value != loop.getInductionVar())
-    keep(isa<OpResult>(value) ? Value(loop.getRegionIterArg(index))
-                              : loop.getResult(index - 1));
-  if (auto loop = dyn_cast<scf::WhileOp>(op);
-      loop && value.getParentBlock() != loop.getBeforeBody())
-    keep(isa<OpResult>(value) ? Value(loop.getAfterArguments()[index])
-                              : loop.getResult(index));
-  for (Value incoming : attn::getIncomingValues(value))
-    keep(incoming);
-}
-
-/// The copies of those `values` whose receiver is kept.
-Values Role::getKept(ValueRange values, ValueRange receivers) {
-  Values kept;
-  for (auto [value, receiver] : llvm::zip(values, receivers))
-    if (keptValues.contains(receiver))
-      kept.push_back(mapping.lookupOrDefault(value));
-  return kept;
-}
-
-void Role::mapKept(ValueRange values, ValueRange copies) {
-  mapping.map(
-      llvm::filter_to_vector(
-          values, [&](Value value) { return keptValues.contains(value); }),
-      copies);
-}
-
-void Role::emitControlFlow(Operation *op) {
-  auto follow = [&](Block &block, ValueRange receivers) {
-    emitBlock(block);
-    Operation *end = block.getTerminator();
-    return getKept(end->getOperands().take_back(receivers.size()), receivers);
-  };
-  auto get = [&](Value value) { return mapping.lookupOrDefault(value); };
-  if (auto loop = dyn_cast<scf::ForOp>(op)) {
-    auto copy = scf::ForOp::create(
-        b, get(loop.getLowerBound()), get(loop.getUpperBound()),
-        get(loop.getStep()), getKept(loop.getInitArgs(), loop.getResults()),
-        [](OpBuilder &, Location, Value, ValueRange) {});
-    OpBuilder::InsertionGuard guard(b);
-    b.setInsertionPointToStart(copy.getBody());
-    mapping.map(loop.getInductionVar(), copy.getInductionVar());
-    mapKept(loop.getRegionIterArgs(), copy.getRegionIterArgs());
-    scf::YieldOp::create(b, follow(*loop.getBody(), loop.getResults()));
-    mapKept(loop.getResults(), copy.getResults());
-  } else if (auto loop = dyn_cast<scf::WhileOp>(op)) {
-    auto before = [&](ValueRange copies) {
-      mapKept(loop.getBeforeArguments(), copies);
-      Values passed = follow(*loop.getBeforeBody(), loop.getResults());
-      return attn::join(get(loop.getConditionOp().getCondition()), passed);
-    };
-    auto after = [&](ValueRange copies) {
-      mapKept(loop.getAfterArguments(), copies);
-      return follow(*loop.getAfterBody(), loop.getBeforeArguments());
-    };
-    mapKept(loop.getResults(),
-            b.loop(getKept(loop.getInits(), loop.getBeforeArguments()), before,
-                   after));
-  } else {
-    Values like = getKept(op->getResults(), op->getResults());
-    auto copy = scf::IfOp::create(b, ValueRange(like).getTypes(),
-                                  get(op->getOperand(0)), false, false);
-    OpBuilder::InsertionGuard guard(b);
-    for (auto [region, regionCopy] :
-         llvm::zip(op->getRegions(), copy->getRegions()))
-      if (!region.empty()) {
-        b.createBlock(&regionCopy);
-        scf::YieldOp::create(b, follow(region.front(), op->getResults()));
-      }
-    mapKept(op->getResults(), copy.getResults());
-  }
-}
-
-void Role::emitRowCopies(FetchOp fetch, RingOp landing) {
+Operation *Role::emitRowCopies(FetchOp fetch, RingOp landing) {
   auto copy = CopyRowsOp::create(b, landing, fetch.getView());
   OpBuilder::InsertionGuard guard(b);
-  Value row = b.createBlock(&copy.getRegion(), {}, b.getI64Type(), b.getLoc())
-                  ->getArgument(0);
+  Value row = b.enter(copy.getRegion(), b.getI64Type())[0];
   attn::IntegerRanges ranges;
   auto keepsRange = [](Value) { return false; };
-  ElementBuilder builder{b, ranges, row, keepsRange, nullptr, true, mapping};
+  ElementBuilder builder{b, ranges, row, keepsRange, nullptr, true};
   Values indices;
   for (Value index : fetch.getIndices().drop_back()) {
     indices.push_back(builder.compute(index));
@@ -238,100 +122,75 @@ void Role::emitRowCopies(FetchOp fetch, RingOp landing) {
       indices.back() = b.select(builder.exists(range, position), position, -1);
     }
   }
-  indices.push_back(mapping.lookupOrDefault(fetch.getIndices().back())
-                        .getDefiningOp<attn::RangeOp>()
-                        .getFirst());
+  indices.push_back(
+      fetch.getIndices().back().getDefiningOp<attn::RangeOp>().getFirst());
   b.setLoc(fetch.getLoc());
   attn::YieldOp::create(b, indices);
+  return copy;
 }
 
-void Role::emitFetch(FetchOp fetch) {
+Operation *Role::emitFetch(FetchOp fetch) {
   RingOp landing = fetch.getRing().getDefiningOp<RingOp>().getLanding();
-  if (job.kind == RoleKind::Consumer || job.kind == RoleKind::Gatherer) {
-    mapping.map(fetch.getSlot(),
-                ConsumeOp::create(b, fetch.getRing()).getSlot());
-  } else if (job.kind == RoleKind::Copier) {
-    RelayOp::create(b, fetch.getRing());
-  } else if (job.kind == RoleKind::Loader && goesByRows(fetch)) {
-    emitRowCopies(fetch, landing);
-  } else if (job.kind == RoleKind::Loader) {
-    auto indices = llvm::map_to_vector(fetch.getIndices(), [&](Value index) {
-      return mapping.lookupOrDefault(index);
-    });
-    ProduceOp::create(b, landing, fetch.getView(), indices,
-                      fetch.getClipAttr());
-  } else {
-    // A plan that reads a mask's data takes several blocks' time.
-    ExpectFetchOp::create(b, landing,
-                          attn::containsOp<attn::BoundsOp>(kernel) ? 16 : 1);
-  }
+  if (job.kind == RoleKind::Copier)
+    return RelayOp::create(b, fetch.getRing());
+  // A plan that reads a mask's data takes several blocks' time.
+  if (job.kind == RoleKind::Planner)
+    return ExpectFetchOp::create(
+        b, landing, attn::containsOp<attn::BoundsOp>(kernel) ? 16 : 1);
+  if (job.kind != RoleKind::Loader)
+    return consume(fetch);
+  if (goesByRows(fetch))
+    return emitRowCopies(fetch, landing);
+  return ProduceOp::create(b, landing, fetch.getView(), fetch.getIndices(),
+                           fetch.getClipAttr());
 }
 
-void Role::emitColumns(ColumnsOp work) {
-  if (job.kind == RoleKind::Consumer)
-    return mapping.map(work.getSlot(),
-                       ConsumeOp::create(b, work.getRing()).getSlot());
-  work.getRegion().cloneInto(
-      &ProduceColumnsOp::create(b, work.getRing()).getRegion(), mapping);
-}
-
-void Role::emitPlan(attn::PlanOp plan) {
+Operation *Role::emitPlan(attn::PlanOp plan) {
   if (job.kind != RoleKind::Planner)
-    return mapping.map(
-        plan.getResults(),
-        ReceiveOp::create(b, plan.getResultTypes()).getResults());
-  for (Operation &op : plan.getBody()->without_terminator())
-    b.clone(op, mapping);
-  auto results =
-      llvm::map_to_vector(plan.getBody()->back().getOperands(),
-                          [&](Value v) { return mapping.lookupOrDefault(v); });
-  SendOp::create(b, results);
-  mapping.map(plan.getResults(), results);
+    return replace(plan, ReceiveOp::create(b, plan.getResultTypes()));
+  Values results = attn::cloneBody(b, *plan.getBody(), {});
+  plan.replaceAllUsesWith(results);
+  return SendOp::create(b, results);
 }
 
-void Role::emitHandOver(StageOp stage) {
-  if (job.kind == RoleKind::Consumer)
-    PublishOp::create(b, stage.getRing(), mapping.lookup(stage.getTile()));
-  else
-    mapping.map(stage.getSlot(),
-                ConsumeOp::create(b, stage.getRing()).getSlot());
-}
-
-void Role::emitBlock(Block &block) {
-  for (Operation &op : block) {
-    if (!keptOps.contains(&op))
-      continue;
-    b.setLoc(op.getLoc());
-    if (isControlFlow(&op))
-      emitControlFlow(&op);
-    else if (auto fetch = dyn_cast<FetchOp>(op))
-      emitFetch(fetch);
-    else if (auto work = dyn_cast<ColumnsOp>(op))
-      emitColumns(work);
-    else if (auto plan = dyn_cast<attn::PlanOp>(op))
-      emitPlan(plan);
-    else if (auto vote = dyn_cast<VoteOp>(op);
-             vote && job.kind != RoleKind::Consumer)
-      mapping.map(vote.getResult(),
-                  ReadVoteOp::create(b, vote.getRing()).getResult());
-    else if (isForGatherer(&op))
-      emitHandOver(cast<StageOp>(op));
-    else
-      b.clone(op, mapping);
+/// This role's part of an op that it owns. That may be the op itself.
+Operation *Role::specialize(Operation *op) {
+  b.setInsertionPoint(op);
+  b.setLoc(op->getLoc());
+  bool isConsumer = job.kind == RoleKind::Consumer;
+  if (auto fetch = dyn_cast<FetchOp>(op))
+    return emitFetch(fetch);
+  if (auto plan = dyn_cast<attn::PlanOp>(op))
+    return emitPlan(plan);
+  if (isa<ColumnsOp>(op) && !isConsumer) {
+    Operation *work = ProduceColumnsOp::create(b, op->getOperand(0));
+    IRMapping mapping;
+    op->getRegion(0).cloneInto(&work->getRegion(0), mapping);
+    return work;
   }
+  if (isForGatherer(op) && isConsumer)
+    return PublishOp::create(b, op->getOperand(0), op->getOperand(1));
+  return isa<ColumnsOp>(op) || isForGatherer(op) ? consume(op) : op;
 }
 
 RoleOp Role::build() {
-  kernel.walk<WalkOrder::PreOrder>([&](Operation *op) {
-    if (owns(op))
-      keep(op);
-    return isa<RoleOp, attn::PlanOp, ColumnsOp>(op) ? WalkResult::skip()
-                                                    : WalkResult::advance();
-  });
   auto role = RoleOp::create(b, job.kind, job.firstWarp, job.warps);
-  b.createBlock(&role.getRegion());
-  emitBlock(*kernel.getBody());
-  attn::YieldOp::create(b);
+  b.enter(role.getRegion());
+  IRMapping mapping;
+  for (Operation &op : *kernel.getBody())
+    if (!isShared(&op))
+      b.clone(op, mapping);
+
+  auto owned = llvm::filter_to_vector(attn::listOps(role), [&](Operation *op) {
+    return op != role && owns(op);
+  });
+  DenseSet<Operation *> roots;
+  for (Operation *op : owned)
+    roots.insert(specialize(op));
+  for (VoteOp vote : attn::listOps<VoteOp>(role))
+    if (b.setInsertionPoint(vote); job.kind != RoleKind::Consumer)
+      replace(vote, ReadVoteOp::create(b, vote.getLoc(), vote.getRing()));
+  attn::keepOnly(role, [&](Operation *op) { return roots.contains(op); });
   return role;
 }
 
@@ -454,7 +313,8 @@ static LogicalResult verifySplittable(attn::KernelOp kernel) {
   WalkResult result = kernel.walk<WalkOrder::PreOrder>([&](Operation *op) {
     if (isa<attn::PlanOp, ColumnsOp>(op))
       return WalkResult::skip();
-    if (op != kernel && op->getNumRegions() > 0 && !isControlFlow(op))
+    if (op != kernel && op->getNumRegions() > 0 &&
+        !isa<scf::ForOp, scf::WhileOp, scf::IfOp>(op))
       return WalkResult(op->emitOpError("cannot be split into roles; this pass "
                                         "follows convert-attn-to-hopper"));
     return WalkResult::advance();
@@ -477,11 +337,9 @@ struct SplitRoles : hopper::impl::SplitRolesPassBase<SplitRoles> {
     for (const Job &job : listJobs(kernel))
       consumers = Role(kernel, job).build();
     consumers.walk(splitStage);
-    SmallVector<StoreOp> gathered;
     for (RoleOp role : kernel.getOps<RoleOp>())
       if (role.getKind() == RoleKind::Gatherer)
-        role.walk([&](StoreOp store) { gathered.push_back(store); });
-    llvm::for_each(gathered, repeatForSecondShare);
+        llvm::for_each(attn::listOps<StoreOp>(role), repeatForSecondShare);
     attn::Schedule schedule = attn::Schedule::of(kernel);
     if (schedule.pingPong && schedule.consumers > 1)
       consumers.walk(takeTurns);

@@ -125,11 +125,9 @@ struct SteerPtxas : hopper::impl::SteerPtxasPassBase<SteerPtxas> {
     for (RoleOp role : kernel.getOps<RoleOp>()) {
       role.walk(forkClosingStep);
       role.walk(markHighPressure);
-      SmallVector<MmaOp> dots;
-      role.walk([&](MmaOp dot) { dots.push_back(dot); });
       // A gatherer leaves no registers for that.
       if (!attn::Schedule::of(kernel).gatherer)
-        llvm::for_each(dots, finishMasksFirst);
+        llvm::for_each(attn::listOps<MmaOp>(role), finishMasksFirst);
       role.walk(takeMaximaFirst);
       role.walk(fuseRescale);
       role.walk(copyOperands);

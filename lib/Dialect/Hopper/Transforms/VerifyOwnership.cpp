@@ -114,11 +114,9 @@ LogicalResult Holdings::verifyRegions(Operation *op) {
          failed(follow(other, *branch.elseBlock(), branch.getResults()))) ||
         failed(expect(other, op)));
   }
-  WalkResult result = op->walk([&](Operation *inner) {
-    return WalkResult(
-        failure(inner != op && isa<HopperDialect>(inner->getDialect())));
-  });
-  if (result.wasInterrupted())
+  if (llvm::any_of(llvm::drop_end(attn::listOps(op)), [](Operation *inner) {
+        return isa<HopperDialect>(inner->getDialect());
+      }))
     return op->emitOpError("cannot hold hopper ops in a sequential program");
   return success();
 }

@@ -42,8 +42,23 @@ inline DomainOp getDomain(Value item) {
 }
 
 bool hasAxis(Type type, StringAttr axis);
+/// Changes the sides of all tiles and ranges. Domains keep their names.
+void changeSides(KernelOp kernel, function_ref<Side(Side)> change);
+
+/// By name, the size that `schedule` gives each open range.
+DenseMap<StringAttr, int64_t> getOpenSizes(KernelOp kernel,
+                                           const Schedule &schedule);
+
 /// Gives the ranges of this name a size that the schedule cannot change.
 void pinAxis(KernelOp kernel, StringAttr axis, int64_t size);
+
+/// The ops through which results may depend, beyond rounding, on where a loop
+/// cuts its ranges. Empty for anything but the item of an open range.
+SmallVector<Operation *> findObservers(Value item);
+
+/// Marks the domains that have observers, which are then cut from their start,
+/// as pinned ones are. False if there are none.
+bool markObserved(KernelOp kernel);
 
 } // namespace mlir::attn
 

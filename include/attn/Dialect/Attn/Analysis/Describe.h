@@ -36,6 +36,9 @@ struct LaunchRecipe {
 /// The name of the kernel's function, which no name in PTX can clash with.
 std::string getEntryName(KernelOp kernel);
 
+/// The name under which the runtime evaluates `op`.
+std::string getRuleName(Operation *op);
+
 /// Whether an argument of this name serves only to merge a split loop.
 bool holdsParts(StringRef name);
 

@@ -9,8 +9,7 @@ namespace mlir::attn {
 
 /// Whether a tile of truth values chooses between floats.
 inline bool isMasking(arith::SelectOp select) {
-  return isTile(select.getCondition().getType()) &&
-         isa<FloatType>(getElementTypeOrSelf(select.getType()));
+  return isTile(select.getCondition().getType()) && isReal(select);
 }
 
 /// Whether its first choice is the fill: the only constant, or of two the one
@@ -25,15 +24,12 @@ inline bool hidesWhereTrue(arith::SelectOp select) {
 
 /// Whether `op` is a branch that depends on a tile of its own block.
 inline bool isVoted(Operation *op) {
-  auto isOutside = [&](Value value) {
-    return value.getParentBlock() != op->getBlock() ||
-           isa<BlockArgument>(value);
+  auto isVote = [&](Value source) {
+    return source.getParentBlock() == op->getBlock() &&
+           source.getDefiningOp<AnyOp>();
   };
   return isa<scf::IfOp>(op) &&
-         llvm::any_of(
-             getSources(op->getOperand(0), isOutside), [&](Value source) {
-               return !isOutside(source) && source.getDefiningOp<AnyOp>();
-             });
+         llvm::any_of(getSourcesIn(op->getBlock(), op->getOperand(0)), isVote);
 }
 
 } // namespace mlir::attn

@@ -8,6 +8,7 @@ include "mlir/IR/AttrTypeBase.td"
 include "mlir/IR/OpAsmInterface.td"
 include "mlir/IR/OpBase.td"
 include "mlir/IR/SymbolInterfaces.td"
+include "mlir/Interfaces/ControlFlowInterfaces.td"
 include "mlir/Interfaces/InferTypeOpInterface.td"
 include "mlir/Interfaces/SideEffectInterfaces.td"
 
@@ -61,7 +62,7 @@ def Attn_Axes : Attn_Attr<"Axes", "axes"> {
   }];
   let parameters = (ins OptionalParameter<"::mlir::StringAttr">:$rows,
                         OptionalParameter<"::mlir::StringAttr">:$cols);
-  let hasCustomAssemblyFormat = 1;
+  let assemblyFormat = "`<` custom<Axis>($rows) `,` custom<Axis>($cols) `>`";
 }
 
 def Attn_Held : Attn_Attr<"Held", "held"> {

@@ -52,14 +52,37 @@ struct Side {
 
 /// Side 0 is the rows, and 1 the columns.
 Side getSide(Type tile, unsigned side);
+/// The side that the positions of a range make.
+Side getSide(Value range);
 RankedTensorType makeTileType(Side rows, Side cols, Type element);
 
 /// The same shape, or a scalar again, with other elements.
 Type withElement(Type type, Type element);
+/// A softmax counts as its column, and any other type as itself.
+Type getShapeOf(Type type);
 Type getTransposedType(Type tile);
 Type getColumnType(Type tile);
 Type getMaskType(Type tile);
 Type getProductType(Type lhs, Type rhs);
+
+/// How the consumers share a tile, by the encoding in its type.
+struct Holding {
+  /// `type` may be a tile, a softmax or a scalar.
+  Holding(Type type, int64_t consumers);
+
+  /// Whether each consumer holds all rows.
+  bool hasAllRows = false, isByColumns = false;
+  /// The rows that are held at once. A taller tile takes further slabs.
+  int64_t slabRows;
+  /// The columns that one consumer holds.
+  int64_t cols;
+  /// How many rows and columns one thread holds.
+  int64_t ownRows, ownCols;
+};
+
+/// The registers that a tile takes in each thread that holds it.
+int64_t countRegisters(Type tile, int64_t consumers);
+int64_t countBytes(Type tile);
 
 } // namespace mlir::attn
 
@@ -129,6 +152,9 @@ inline bool isInterleaved(Value view) {
 LogicalResult verifyAccess(Operation *op, Value view, ValueRange indices,
                            Type accessed, bool isWrite);
 
+/// Checks the types that a region of one block takes and yields.
+LogicalResult verifyRegion(Region &region, TypeRange takes, TypeRange yields);
+
 /// Checks the shapes of `source[index] = result`.
 LogicalResult verifyPick(Operation *op, Type source, Type index, Type result);
 
@@ -141,12 +167,36 @@ float getIdentity(Combiner combiner);
 /// The value of a constant scalar or of a constant tile that repeats one value.
 std::optional<double> getConstantNumber(Value value);
 
+/// `root` and the ops within it that are an `Op`, inner ones first.
+template <typename Op = Operation *>
+SmallVector<Op> listOps(Operation *root) {
+  SmallVector<Op> ops;
+  root->walk([&](Op op) { ops.push_back(op); });
+  return ops;
+}
+
 template <typename... Ops>
 bool containsOp(Operation *root) {
   return root
       ->walk([](Operation *op) { return WalkResult(failure(isa<Ops...>(op))); })
       .wasInterrupted();
 }
+
+/// Stores and scatters have the value, the view and the indices as their
+/// operands.
+inline bool isWrite(Operation *op) { return isa<StoreOp, ScatterOp>(op); }
+
+/// Whether `op` adds to memory.
+inline bool isAdding(Operation *op) {
+  return isa<StoreOp>(op) ? cast<StoreOp>(op).getAdds() : isa<ScatterOp>(op);
+}
+
+inline bool isReal(Value value) {
+  return isa<FloatType>(getElementTypeOrSelf(value));
+}
+
+/// Gives `value` another shape or encoding. A constant's elements follow.
+void retype(Value value, Type type);
 
 /// Whether `op` only computes scalars.
 inline bool isScalarWork(Operation *op) {

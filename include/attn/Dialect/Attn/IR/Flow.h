@@ -10,8 +10,9 @@ namespace mlir::attn {
 
 using ValueSet = llvm::SetVector<Value>;
 
-/// The values that a loop or branch passes into `value`, which is one of its
-/// results or block arguments.
+/// The operands that a loop or branch passes into `value`, which is one of its
+/// results or block arguments. A loop's initial value comes first.
+SmallVector<OpOperand *> getIncoming(Value value);
 SmallVector<Value> getIncomingValues(Value value);
 /// The results and block arguments that a loop or branch passes `use` into.
 SmallVector<Value> getReceivingValues(OpOperand &use);
@@ -23,6 +24,20 @@ ValueSet getInputs(Operation *op);
 /// goes no further from a value for which `stopsAt` holds.
 ValueSet getSources(ValueRange roots,
                     function_ref<bool(Value)> stopsAt = nullptr);
+
+/// `roots`, and the inputs of the ops of `block` that they come from. It goes
+/// no further than an op for which `goesOn` fails.
+ValueSet getSourcesIn(Block *block, ValueRange roots,
+                      function_ref<bool(Operation *)> goesOn = nullptr);
+
+/// What loops and branches may pass into `value`, in any number of steps, or
+/// else `value` itself.
+SmallVector<Value> getOrigins(Value value);
+
+/// `roots` and all that depends on them: through loops and branches, and
+/// through the other uses for which `passesOn` holds.
+ValueSet getDependents(ValueRange roots,
+                       function_ref<bool(OpOperand &)> passesOn);
 
 /// The users of `value`, and in turn those of each user for which `passesOn`
 /// holds.

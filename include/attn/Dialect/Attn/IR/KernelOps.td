@@ -58,6 +58,8 @@ def Attn_KernelOp : Attn_Op<"kernel", [
     void eraseArgument(BlockArgument argument);
     /// The names of the run-time sizes, in order of first appearance.
     SmallVector<StringRef> getSizeNames();
+    /// Lists in `sizes` those that the body names and no argument has.
+    void declareSizes();
   }];
 }
 
@@ -81,7 +83,7 @@ def Attn_ProgramOp : Attn_Op<"program", [HasParent<"::mlir::ModuleOp">]> {
   let hasVerifier = 1;
 }
 
-def Attn_YieldOp : Attn_Op<"yield", [Pure, Terminator]> {
+def Attn_YieldOp : Attn_Op<"yield", [Pure, ReturnLike, Terminator]> {
   let summary = "Ends a region";
   let description = [{
     ```mlir
@@ -90,7 +92,7 @@ def Attn_YieldOp : Attn_Op<"yield", [Pure, Terminator]> {
   }];
   let arguments = (ins Variadic<AnyType>:$values);
   let assemblyFormat = "attr-dict ($values^ `:` type($values))?";
-  let builders = [OpBuilder<(ins), [{}]>];
+  let builders = [OpBuilder<(ins), [{ /* It yields nothing. */ }]>];
 }
 
 def Attn_SizeOp : Attn_Op<"size", [Pure]> {

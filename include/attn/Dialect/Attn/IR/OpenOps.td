@@ -58,7 +58,9 @@ def Attn_ForallOp : Attn_Op<"forall", [
   let hasVerifier = 1;
 }
 
-def Attn_ForOp : Attn_Op<"for", [RecursiveMemoryEffects, SingleBlock, AttrSizedOperandSegments]> {
+def Attn_ForOp : Attn_Op<"for", [
+    RecursiveMemoryEffects, SingleBlock, AttrSizedOperandSegments,
+    DeclareOpInterfaceMethods<RegionBranchOpInterface, ["getEntrySuccessorOperands"]>]> {
   let summary = "Iterations over domains in order, the last one fastest";
   let description = [{
     The body takes an item of each domain, then the carried values. `split` lets the loop be

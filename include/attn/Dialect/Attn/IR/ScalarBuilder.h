@@ -36,11 +36,17 @@ public:
     return arith::ConstantOp::create(*this, getF32FloatAttr(value));
   }
 
+  /// `x` in the shape of `like`.
+  Value spread(Value x, Type like) {
+    return isTile(like) ? emit<BroadcastOp>(
+                              withElement(like, getElementTypeOrSelf(x)), x)
+                        : x;
+  }
   /// A scalar or a tile of any float type, with one value everywhere.
   Value splat(Type type, double value) {
-    Value scalar = arith::ConstantOp::create(
-        *this, getFloatAttr(getElementTypeOrSelf(type), value));
-    return isTile(type) ? emit<BroadcastOp>(type, scalar) : scalar;
+    return spread(arith::ConstantOp::create(
+                      *this, getFloatAttr(getElementTypeOrSelf(type), value)),
+                  type);
   }
 
   Value add(Value x, Operand y) { return emit<arith::AddIOp>(x, like(x, y)); }
@@ -71,8 +77,11 @@ public:
   Value select(Value c, Value x, Operand y) {
     return emit<arith::SelectOp>(c, x, like(x, y));
   }
-  /// Extends with zeros.
+  /// Between i32 and i64, or from fewer bits. They extend with zeros unless
+  /// they say so.
   Value widen(Value x) { return emit<arith::ExtUIOp>(getI64Type(), x); }
+  Value widenSigned(Value x) { return emit<arith::ExtSIOp>(getI64Type(), x); }
+  Value toWord(Value x) { return emit<arith::ExtUIOp>(getI32Type(), x); }
   Value narrow(Value x) { return emit<arith::TruncIOp>(getI32Type(), x); }
 
   Value fadd(Value x, Value y) { return arith::AddFOp::create(*this, x, y); }
@@ -87,6 +96,10 @@ public:
   /// What `body` returns if `condition` holds, and `otherwise` if not.
   Values when(Value condition, ValueRange otherwise,
               function_ref<Values()> body);
+  /// What `then` returns if `condition` holds, and what `otherwise` returns if
+  /// not.
+  Values choose(Value condition, function_ref<Values()> then,
+                function_ref<Values()> otherwise);
   /// A loop from `begin` to `end` that passes `carried` through `body`.
   Values repeat(Value begin, Value end, ValueRange carried,
                 function_ref<Values(Value, ValueRange)> body);
@@ -96,6 +109,18 @@ public:
               function_ref<Values(ValueRange)> after = nullptr);
   /// An `attn.plan` of what `body` returns.
   Values plan(function_ref<Values()> body);
+
+  /// Gives `region` a block that takes `types`, and moves into that.
+  ValueRange enter(Region &region, TypeRange types = {}) {
+    return createBlock(&region, {}, types,
+                       SmallVector<Location>(types.size(), getLoc()))
+        ->getArguments();
+  }
+  /// Gives an op results `like` those that its finished regions yield, and
+  /// moves past it.
+  Operation *finish(Operation *draft, ValueRange like);
+  /// `op` again, with other operands and another type.
+  Value reapply(Operation *op, ValueRange operands, Type type);
 
 private:
   Value like(Value x, Operand y) {

@@ -51,14 +51,11 @@ def OrderWorkPass : KernelPass<"attn-order-work", "Sized"> {
   let summary = "Reorders the body of a recurrence that holds too many tiles at once";
 }
 
-def MarkReadOncePass : KernelPass<"attn-mark-read-once", "Sized"> {
-  let summary = "Marks the loads whose tiles no other iteration or later kernel reads";
-}
-
 def NumberStreamsPass : KernelPass<"attn-number-streams", "Sized"> {
   let summary = "Numbers the loads and dots, so that their copies can share buffers";
   let description = [{
-    It must come before the passes that copy a loop's body.
+    It also marks the loads whose tiles no other iteration or later kernel reads. It must come
+    before the passes that copy a loop's body.
   }];
 }
 

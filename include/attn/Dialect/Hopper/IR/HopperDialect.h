@@ -52,20 +52,10 @@ struct SharedLayout {
   int64_t panels;
 };
 
-/// How the consumers share a tile, by the encoding in its type.
-struct Holding {
-  /// `type` may be a tile, a pending one, a softmax or a scalar.
-  Holding(Type type, int64_t consumers);
-
-  /// Whether each consumer holds all rows.
-  bool hasAllRows = false, isByColumns = false;
-  /// The rows that are held at once. A taller tile takes further slabs.
-  int64_t slabRows;
-  /// The columns that one consumer holds.
-  int64_t cols;
-  /// How many rows and columns one thread holds.
-  int64_t ownRows, ownCols;
-};
+/// `type` may also be a pending tile.
+inline attn::Holding getHolding(Type type, int64_t consumers) {
+  return {getTileType(type) ? getTileType(type) : type, consumers};
+}
 
 /// The ring that `slot` comes from, through any loops that carry it. Null if
 /// there are several.
@@ -74,6 +64,9 @@ RingOp getRingOf(Value slot);
 /// Whether `op` is a branch that neither waits for anything nor hands anything
 /// over, so that dots may run across it.
 bool isQuietBranch(Operation *op);
+/// The blocks that start a dot or take a vote.
+SmallVector<Block *> listBlocksWithDots(attn::KernelOp kernel);
+
 /// Whether `op` is a gathered dot, or its await or store.
 bool isGathered(Operation *op);
 bool hasGatherer(attn::KernelOp kernel);

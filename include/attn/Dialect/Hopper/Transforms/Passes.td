@@ -33,11 +33,11 @@ def RollMasksPass : KernelPass<"hopper-roll-masks", "Roles"> {
 }
 
 def SizeRingsPass : KernelPass<"hopper-size-rings", "Async"> {
-  let summary = "Deepens each ring that has fewer buffers than the program holds at once";
-}
-
-def ShareBuffersPass : KernelPass<"hopper-share-buffers", "Async"> {
-  let summary = "Lets staged tiles that are never held together share a ring, if shared memory is short";
+  let summary = "Gives the rings as many buffers as the program needs and the SM has";
+  let description = [{
+    It deepens each ring that has fewer buffers than the program holds at once. If shared memory
+    is short, staged tiles that are never held together then share a ring.
+  }];
 }
 
 def ScheduleAsyncPass : KernelPass<"hopper-schedule-async", "Async"> {

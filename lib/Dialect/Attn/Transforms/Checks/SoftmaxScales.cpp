@@ -179,8 +179,7 @@ void ScaleChecker::checkArithmetic(Operation *op) {
     auto isZero = [&](Value value) { return fits(value); };
     bool isProduct = isa<arith::MulFOp, DotOp>(op);
     bool staysZero =
-        op->getNumOperands() > 0 &&
-        isa<FloatType>(getElementTypeOrSelf(result)) &&
+        op->getNumOperands() > 0 && isReal(result) &&
         (isProduct ? llvm::any_of(op->getOperands(), isZero)
          : isa<arith::DivFOp, arith::NegFOp, arith::ExtFOp, arith::TruncFOp,
                BroadcastOp, TransposeOp, SliceOp, PermuteOp, ReduceOp>(op)

@@ -17,6 +17,7 @@
 #include "attn/Dialect/Attn/Analysis/Axes.h"
 #include "attn/Dialect/Attn/IR/ScalarBuilder.h"
 #include "attn/Dialect/Attn/Transforms/Passes.h"
+#include "attn/Dialect/Attn/Transforms/TileBuilder.h"
 
 namespace mlir::attn {
 #define GEN_PASS_DEF_PREPAREOPERANDSPASS
@@ -53,17 +54,6 @@ struct Conversion {
 };
 } // namespace
 
-static int64_t getSize(Value range, const Schedule &schedule) {
-  Side side{cast<RangeType>(range.getType()).getSize(),
-            cast<RangeType>(range.getType()).getAxis()};
-  range.getParentRegion()->getParentOfType<KernelOp>().walk([&](DomainOp op) {
-    if (op.getOpen() && op.getRangeType() &&
-        op.getRangeType().getAxis() == side.axis)
-      side.size = getOpenSize(schedule, *op.getOpen());
-  });
-  return side.size;
-}
-
 /// A transposed temporary is interleaved, so a range cannot be cut short.
 static bool coversAxis(Value range, ViewType view, unsigned axis) {
   DomainOp domain = getDomain(range);
@@ -89,13 +79,17 @@ static std::optional<Conversion> findConversion(LoadOp load) {
   if (!conversion.transposes())
     return conversion;
   Schedule schedule = Schedule::of(load);
-  int64_t rows = getSize(indices[axes[0]], schedule);
+  auto sizes = getOpenSizes(load->getParentOfType<KernelOp>(), schedule);
+  auto getSize = [&](Value range) {
+    return sizes.lookup_or(getAxis(range), getSide(range).size);
+  };
+  int64_t rows = getSize(indices[axes[0]]);
   bool isRightOperand = llvm::all_of(load->getUses(), [&](OpOperand &use) {
     return isa<DotOp>(use.getOwner()) && use.getOperandNumber() == 1 &&
            use.getOwner()->getBlock() == load->getBlock();
   });
   if (!isRightOperand || schedule.stages == 0 || rows % 32 != 0 ||
-      std::max(rows, getSize(indices.back(), schedule)) > kLongestSide ||
+      std::max(rows, getSize(indices.back())) > kLongestSide ||
       !coversAxis(indices[axes[0]], view, axes[0]))
     return {};
   return conversion;
@@ -104,15 +98,12 @@ static std::optional<Conversion> findConversion(LoadOp load) {
 /// Fills the empty kernel `first`, and gives its output.
 static Value convertTensor(KernelOp first, const Conversion &conversion,
                            StringRef name) {
-  ScalarBuilder b(first.getLoc(), first.getBody()->getTerminator());
+  TileBuilder b(first.getLoc(), first.getBody()->getTerminator());
   ViewType type = conversion.getType();
   Value source = first.addArgument(name, type, /*isOutput=*/false);
   SmallVector<Attribute> extents(type.getExtents());
-  Values counts = llvm::map_to_vector<6>(extents, [&](Attribute extent) {
-    auto size = dyn_cast<StringAttr>(extent);
-    return size ? SizeOp::create(b, size).getResult()
-                : b.i64(cast<IntegerAttr>(extent).getInt());
-  });
+  Values counts = llvm::map_to_vector<6>(
+      extents, [&](Attribute extent) { return b.getExtent(extent); });
   Value tiles = b.udiv(b.add(counts[conversion.rowAxis], kSide - 1), kSide);
   counts[conversion.rowAxis] =
       b.udiv(b.add(tiles, kTilesInClaim - 1), kTilesInClaim);
@@ -128,31 +119,23 @@ static Value convertTensor(KernelOp first, const Conversion &conversion,
                     conversion.arrange(extents)),
       /*isOutput=*/true);
 
-  auto makeDomain = [&](Type item, Value start, Value stop) -> Value {
-    return DomainOp::create(b, DomainType::get(b.getContext(), item), start,
-                            stop, false, false, nullptr);
-  };
   Side cols{kSide, b.getStringAttr("cols")};
   Values domains;
   for (Value count : llvm::drop_end(counts))
-    domains.push_back(makeDomain(b.getI64Type(), b.i64(0), count));
-  domains.push_back(makeDomain(RangeType::get(b.getContext(), kSide, cols.axis),
-                               b.i64(0), counts.back()));
-  Values place(createLoopBody(b, ForallOp::create(b, domains))->getArguments());
-  b.setInsertionPoint(YieldOp::create(b));
+    domains.push_back(b.domain(b.i64(0), count));
+  domains.push_back(b.domain(b.i64(0), counts.back(), cols));
+  Values place = b.enterParallel(domains);
   Value &rows = place[conversion.rowAxis], start = b.mul(rows, kTilesInClaim);
-  Value claimed = makeDomain(b.getI64Type(), start,
-                             b.min(b.add(start, kTilesInClaim), tiles));
-  Block *body = createLoopBody(
-      b, ForOp::create(b, TypeRange(), claimed, ValueRange(), nullptr));
+  LoopBuilder claimed(
+      b, b.domain(start, b.min(b.add(start, kTilesInClaim), tiles)));
   rows = RangeOp::create(b, RangeType::get(b.getContext(), kSide, nullptr),
-                         b.mul(body->getArgument(0), kSide),
+                         b.mul(claimed.items[0], kSide),
                          SizeOp::create(b, padded), Value());
   Value tile = LoadOp::create(
       b, makeTileType({kSide}, cols, conversion.element), source, place);
   StoreOp::create(b, conversion.transposes() ? b.emit<TransposeOp>(tile) : tile,
                   target, conversion.arrange(place), /*adds=*/false);
-  YieldOp::create(b);
+  claimed.finish();
   return target;
 }
 

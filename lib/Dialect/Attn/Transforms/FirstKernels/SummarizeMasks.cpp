@@ -16,10 +16,10 @@
 
 #include "FirstKernels.h"
 #include "attn/Dialect/Attn/Analysis/Axes.h"
-#include "attn/Dialect/Attn/Analysis/HostBounds.h"
 #include "attn/Dialect/Attn/Analysis/Masks.h"
-#include "attn/Dialect/Attn/Transforms/LazyCopy.h"
 #include "attn/Dialect/Attn/Transforms/Passes.h"
+#include "attn/Dialect/Attn/Transforms/TileBuilder.h"
+#include "attn/Dialect/Attn/Transforms/Utils.h"
 #include "llvm/ADT/SetOperations.h"
 
 namespace mlir::attn {
@@ -80,7 +80,7 @@ private:
   ForOp loop;
   KernelOp kernel;
   std::string name;
-  ScalarBuilder b;
+  TileBuilder b;
   SmallVector<Mask> masks;
   /// The masks' two ranges, and the numbers of other loops that they depend on.
   Value rows, cols;
@@ -205,9 +205,7 @@ void Summarizer::addMask(arith::SelectOp select) {
       return !makeup.indices.contains(index);
     });
     bool readsTruths =
-        makeup.readsMatrix && llvm::none_of(makeup.sources, [](Value source) {
-          return isa<FloatType>(getElementTypeOrSelf(source));
-        });
+        makeup.readsMatrix && llvm::none_of(makeup.sources, isReal);
     if (makeup.isPortable && makeup.isHard && (fills || makeup.readsMatrix) &&
         (isShared || (fills && readsTruths)) &&
         llvm::all_of(makeup.indices,
@@ -243,11 +241,7 @@ Value Summarizer::isRepeated(Value index, LazyCopy &copy) {
     if (!load || load.getView().getDefiningOp())
       return b.i1(false);
     unsigned axis = use.getOperandNumber() - 1;
-    auto extent =
-        dyn_cast<StringAttr>(load.getView().getType().getExtents()[axis]);
-    Value size = extent
-                     ? SizeOp::create(b, extent)
-                     : b.i64(*load.getView().getType().getStaticExtent(axis));
+    Value size = b.getExtent(load.getView().getType().getExtents()[axis]);
     repeats = b.andi(b.andi(repeats, b.le(getBound(index), size)),
                      RepeatsOp::create(b, copy.get(load.getView()), axis));
   }
@@ -258,9 +252,8 @@ Value Summarizer::conjoin(const Mask &mask, function_ref<Value(Value)> get) {
   Value all = get(mask.terms[0]);
   for (Value term : llvm::drop_begin(mask.terms))
     all = b.andi(all, get(term));
-  return mask.isNegated
-             ? b.xori(all, b.emit<BroadcastOp>(all.getType(), b.i1(true)))
-             : all;
+  return mask.isNegated ? b.xori(all, b.spread(b.i1(true), all.getType()))
+                        : all;
 }
 
 Value Summarizer::addTable(KernelOp to, size_t mask) {
@@ -313,44 +306,31 @@ void Summarizer::fillTable(KernelOp first) {
   for (PagedOp paged : kernel.getOps<PagedOp>())
     if (sources.contains(paged))
       b.clone(*paged, copy.mapping);
-  auto makeDomain = [&](Type item, Value start, Value stop) -> Value {
-    return DomainOp::create(b, DomainType::get(b.getContext(), item), start,
-                            stop, false, false, nullptr);
-  };
   Values extents = defineTable(), domains;
   for (auto [index, extent] : llvm::zip(indices, extents))
-    domains.push_back(makeDomain(
-        b.getI64Type(), b.i64(0),
-        b.select(isRepeated(index, copy), b.min(extent, 1), extent)));
+    domains.push_back(b.domain(
+        b.i64(0), b.select(isRepeated(index, copy), b.min(extent, 1), extent)));
   // Pieces of a row of cells, short enough to give each SM one.
   Value piece =
       b.clamp(b.udiv(b.mul(extents.end()[-2], extents.back()), 128), 4, 32);
-  domains.push_back(
-      makeDomain(b.getI64Type(), b.i64(0),
-                 b.udiv(b.add(extents.back(), b.sub(piece, 1)), piece)));
-  domains.push_back(makeDomain(rows.getType(), b.i64(0), getBound(rows)));
+  domains.push_back(b.domain(
+      b.i64(0), b.udiv(b.add(extents.back(), b.sub(piece, 1)), piece)));
+  domains.push_back(b.domain(b.i64(0), getBound(rows), getSide(rows)));
   Value stop = getBound(cols), length = b.mul(piece, kCellSide);
 
-  ValueRange items =
-      createLoopBody(b, ForallOp::create(b, domains))->getArguments();
-  b.setInsertionPoint(YieldOp::create(b));
+  Values items = b.enterParallel(domains);
   Value start = b.mul(items[indices.size()], length);
-  Value own =
-      createLoopBody(
-          b, ForOp::create(b, TypeRange(),
-                           makeDomain(cols.getType(), start,
-                                      b.min(b.add(start, length), stop)),
-                           ValueRange(), nullptr))
-          ->getArgument(0);
-  Values place = join(items.take_front(indices.size()), items.back(), own);
+  LoopBuilder cells(
+      b, b.domain(start, b.min(b.add(start, length), stop), getSide(cols)));
+  Values place = join(ArrayRef(items).take_front(indices.size()), items.back(),
+                      cells.items);
   copy.mapping.map(join(indices.getArrayRef(), rows, cols), place);
   for (Value &range : MutableArrayRef(place).take_back(2))
     range =
         b.emit<DivOp>(EndsOp::create(b, range).getStart(), b.i64(kCellSide));
   for (auto [i, mask] : llvm::enumerate(masks)) {
     Value holds = conjoin(mask, [&](Value term) { return copy.get(term); });
-    Value fails =
-        b.xori(holds, b.emit<BroadcastOp>(holds.getType(), b.i1(true)));
+    Value fails = b.xori(holds, b.spread(b.i1(true), holds.getType()));
     Value some = AnyOp::create(b, holds), notAll = AnyOp::create(b, fails),
           table = addTable(first, i);
     first.markZeroed(table);
@@ -358,9 +338,9 @@ void Summarizer::fillTable(KernelOp first) {
         b, b.select(some, b.select(notAll, b.f32(1), b.f32(2)), b.f32(0)),
         table, place, /*adds=*/true);
   }
-  YieldOp::create(b);
+  cells.finish();
   for (Value range : {rows, cols})
-    pinAxis(first, cast<RangeType>(range.getType()).getAxis(), kCellSide);
+    pinAxis(first, getAxis(range), kCellSide);
 }
 
 void Summarizer::readTable() {
@@ -424,10 +404,7 @@ void Summarizer::run(FirstKernels &helpers) {
   fillTable(first);
   readTable();
 
-  SetVector<StringRef> sizes;
-  first.walk([&](SizeOp size) { sizes.insert(size.getSizeName()); });
-  sizes.set_subtract(first.getSizeNames());
-  first.setSizesAttr(b.getStrArrayAttr(sizes.getArrayRef()));
+  first.declareSizes();
 }
 
 namespace {

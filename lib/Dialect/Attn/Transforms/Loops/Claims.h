@@ -43,9 +43,7 @@ inline Values findOwner(ScalarBuilder &b, Value item, ValueRange place,
   }
   auto search = FindOwnerOp::create(b, item, place[0], place[1], count);
   OpBuilder::InsertionGuard guard(b);
-  Block *block =
-      b.createBlock(&search.getSize(), {}, item.getType(), b.getLoc());
-  YieldOp::create(b, getSize(block->getArgument(0)));
+  YieldOp::create(b, getSize(b.enter(search.getSize(), item.getType())[0]));
   return search.getResults();
 }
 

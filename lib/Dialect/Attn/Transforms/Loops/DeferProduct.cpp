@@ -23,20 +23,20 @@ class Deferral {
 public:
   explicit Deferral(SweepOp sweep)
       : b(sweep.getLoc(), sweep), sweep(sweep), body(&sweep.getBody().front()),
-        blank{&b, &sweep.getBody(), {}} {}
+        blank(copyLazily(b, sweep.getBody())) {}
 
   bool analyze();
   void rewrite();
 
 private:
   Values emitStep(ValueRange arguments, ValueRange pending);
-  Values addSums(Copy &back, ValueRange carried);
-  void emitStore(Copy &back);
+  Values addSums(LazyCopy &back, ValueRange carried);
+  void emitStore(LazyCopy &back);
 
   ScalarBuilder b;
   SweepOp sweep;
   Block *body;
-  Copy blank;
+  LazyCopy blank;
   Operation *queue = nullptr;
   StoreOp store;
   DotOp product;
@@ -82,14 +82,14 @@ bool Deferral::analyze() {
     if (isSum)
       inputs.insert_range(Values{dot.getLhs(), dot.getRhs()});
   }
-  handed = join(findKept(body, inputs, [&](Operation *op) {
-                  return isCheap(op) || op == product ||
-                         op == store.getValue().getDefiningOp();
-                }).getArrayRef());
+  handed = findKept(body, inputs, [&](Operation *op) {
+    return isCheap(op) || op == product ||
+           op == store.getValue().getDefiningOp();
+  });
   return !others.empty();
 }
 
-Values Deferral::addSums(Copy &back, ValueRange carried) {
+Values Deferral::addSums(LazyCopy &back, ValueRange carried) {
   Values results = carried;
   back.mapping.map(sweep.getCarried(), carried);
   for (DotOp dot : sums)
@@ -97,7 +97,7 @@ Values Deferral::addSums(Copy &back, ValueRange carried) {
   return results;
 }
 
-void Deferral::emitStore(Copy &back) {
+void Deferral::emitStore(LazyCopy &back) {
   back.get(product.getResult());
   if (queue)
     back.clone(queue);
@@ -107,23 +107,17 @@ void Deferral::emitStore(Copy &back) {
 /// `arguments` are those of the sweep's body. The first step has nothing
 /// `pending`.
 Values Deferral::emitStep(ValueRange arguments, ValueRange pending) {
-  Copy front = blank.with(body->getArguments(), arguments),
-       back = blank.with(handed, pending);
+  LazyCopy front = blank.with(body->getArguments(), arguments),
+           back = blank.with(handed, pending);
   front.get(others.front().getResult());
   Values carried = arguments.take_back(sweep.getNumResults());
   if (!pending.empty())
     carried = addSums(back, carried);
   auto followsFirstAlone = [&](Value value) {
-    return llvm::all_of(getSources(value,
-                                   [&](Value source) {
-                                     return source.getParentBlock() != body ||
-                                            isa<BlockArgument>(source);
-                                   }),
-                        [&](Value source) {
-                          auto dot = source.getDefiningOp<DotOp>();
-                          return !dot || dot == others.front() ||
-                                 dot->getBlock() != body;
-                        });
+    return llvm::all_of(getSourcesIn(body, value), [&](Value source) {
+      auto dot = source.getDefiningOp<DotOp>();
+      return !dot || dot == others.front() || dot->getBlock() != body;
+    });
   };
 
   for (DotOp dot : others)
@@ -158,7 +152,7 @@ void Deferral::rewrite() {
                                     arguments.take_back(handed.size())));
 
         b.setInsertionPointAfter(rest);
-        Copy back =
+        LazyCopy back =
             blank.with(handed, rest.getResults().take_back(handed.size()));
         Values results =
             addSums(back, rest.getResults().drop_back(handed.size()));

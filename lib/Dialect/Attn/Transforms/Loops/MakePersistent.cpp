@@ -15,6 +15,7 @@
 #include "Claims.h"
 #include "attn/Dialect/Attn/Transforms/Passes.h"
 
+#include "attn/Dialect/Attn/Transforms/Utils.h"
 #include "mlir/IR/IRMapping.h"
 
 namespace mlir::attn {
@@ -61,17 +62,16 @@ static int64_t chooseBundle(ParallelOp loop) {
     return 32;
 
   Block *body = loop.getBody();
-  WalkResult result = loop.walk([&](LoadOp load) {
-    auto isOwnRange = [&](Value index) {
-      auto range = index.getDefiningOp<RangeOp>();
-      return range && range->getBlock() == body &&
-             !getConstantNumber(range.getFirst());
-    };
-    return WalkResult(failure(isMatrix(load.getType()) &&
-                              load->getBlock() != body &&
-                              llvm::any_of(load.getIndices(), isOwnRange)));
-  });
-  return result.wasInterrupted() ? 8 : 1;
+  auto isOwnRange = [&](Value index) {
+    auto range = index.getDefiningOp<RangeOp>();
+    return range && range->getBlock() == body &&
+           !getConstantNumber(range.getFirst());
+  };
+  for (LoadOp load : listOps<LoadOp>(loop))
+    if (isMatrix(load.getType()) && load->getBlock() != body &&
+        llvm::any_of(load.getIndices(), isOwnRange))
+      return 8;
+  return 1;
 }
 
 /// Clones the work that `outer` does before its nested loop.
@@ -91,11 +91,8 @@ static Values planTile(ScalarBuilder &b, ParallelOp outer, ParallelOp inner,
   return b.plan([&]() -> Values {
     Value claim = ClaimOp::create(b, isFirst);
     Value total = multiply(b, outer.getCounts());
-    auto toFlag = [&](Value truth) {
-      return b.emit<arith::ExtUIOp>(b.getI32Type(), truth);
-    };
     if (!inner)
-      return join(toFlag(b.below(claim, total)),
+      return join(b.toWord(b.below(claim, total)),
                   toIndices(b, claim, outer.getCounts(), chooseBundle(outer)));
 
     auto getCounts = [&](Value iteration) {
@@ -109,7 +106,7 @@ static Values planTile(ScalarBuilder &b, ParallelOp outer, ParallelOp inner,
     Values found = findOwner(b, claim, place, total, [&](Value iteration) {
       return multiply(b, getCounts(iteration));
     });
-    Value flag = toFlag(b.below(found[0], total));
+    Value flag = b.toWord(b.below(found[0], total));
     Values outerIndices = toDigits(b, found[0], outer.getCounts());
     // Past the end, the lead-in must still not read outside its inputs.
     Values counts = getCounts(b.max(b.min(found[0], b.sub(total, 1)), 0));
@@ -155,9 +152,7 @@ static LogicalResult makePersistent(ParallelOp outer) {
       indices = indices.drop_front(outer.getNumOperands());
     }
     Block *body = inner ? inner.getBody() : outer.getBody();
-    mapping.map(body->getArguments(), indices);
-    for (Operation &op : body->without_terminator())
-      b.clone(op, mapping);
+    cloneBody(b, *body, indices, mapping);
     return planTile(b, outer, inner, false,
                     indices.drop_front(body->getNumArguments()));
   });

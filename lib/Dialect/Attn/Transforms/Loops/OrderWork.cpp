@@ -21,10 +21,9 @@ namespace mlir::attn {
 using namespace mlir;
 using namespace mlir::attn;
 
-/// Up to so many registers, the source's own order stays.
-constexpr int64_t kEnough = 144;
-/// Beyond so many, a dot is repeated where that lets its result go.
-constexpr int64_t kTooMany = 200;
+/// Shares of a consumer's registers. Up to the first, the source's own order
+/// stays. Beyond the second, a dot is repeated where that lets its result go.
+constexpr double kEnough = 0.6, kTooMany = 0.835;
 /// The shared memory that stores, exchanges and barriers are expected to take.
 constexpr int64_t kOtherBytes = 19 << 10;
 constexpr size_t kBeamWidth = 48, kMostSteps = 600;
@@ -41,8 +40,8 @@ struct Step {
 
 /// The start of an order.
 struct Order {
-  auto getCost() const {
-    return std::tuple(overdraft, std::max(peak, kEnough), strain);
+  auto getCost(int64_t enough) const {
+    return std::tuple(overdraft, std::max(peak, enough), strain);
   }
 
   llvm::BitVector isDone;
@@ -57,8 +56,8 @@ struct Order {
 class Orderer {
 public:
   explicit Orderer(Block &body);
-  /// Gives the most registers that the body then holds.
-  int64_t run();
+  /// False if the body still holds too much.
+  bool run();
 
 private:
   bool isReady(const Order &order, unsigned step) const;
@@ -72,6 +71,8 @@ private:
   std::vector<Step> steps;
   /// The shared memory that one buffer for each load leaves.
   int64_t spare = getChip(body.getParentOp()).getSharedBytes() - kOtherBytes;
+  int64_t registers = getChip(body.getParentOp()).getConsumerRegisters(2),
+          enough = std::lround(kEnough * registers);
 };
 } // namespace
 
@@ -97,21 +98,16 @@ static bool isStaged(Value tile) {
          });
 }
 
-static int64_t countBytes(Type type) {
-  return getRows(type) * getCols(type) *
-         getElementTypeOrSelf(type).getIntOrFloatBitWidth() / 8;
-}
-
 /// Two consumers share a tile by its rows or by 64 columns each, if they can.
-static int64_t countRegisters(Type type) {
+static int64_t countHeld(Type type) {
   if (!isTile(type))
     return 0;
-  int64_t rows = getRows(type), cols = getCols(type),
-          bits = getElementTypeOrSelf(type).getIntOrFloatBitWidth();
   if (!isMatrix(type))
-    return std::max<int64_t>(cols / 4, 2);
-  int64_t holders = rows > kConsumerRows || cols % 128 == 0 ? 256 : 128;
-  return std::max<int64_t>(rows, kConsumerRows) * cols * bits / 32 / holders;
+    return std::max<int64_t>(Holding(type, 2).ownCols, 2);
+  if (getRows(type) <= kConsumerRows && getCols(type) % 128 == 0)
+    type = cast<RankedTensorType>(type).cloneWithEncoding(
+        HeldAttr::get(type.getContext(), /*isByColumns=*/true));
+  return countRegisters(type, 2);
 }
 
 Orderer::Orderer(Block &body) : body(body) {
@@ -119,7 +115,7 @@ Orderer::Orderer(Block &body) : body(body) {
   DenseMap<Value, SetVector<unsigned>> needs;
   for (Value carried : body.getArguments()) {
     needs[carried].insert(steps.size());
-    steps.push_back({.registers = countRegisters(carried.getType())});
+    steps.push_back({.registers = countHeld(carried.getType())});
   }
   int lastEffect = -1;
   for (Operation &op : body) {
@@ -134,9 +130,9 @@ Orderer::Orderer(Block &body) : body(body) {
     }
     Step step{.op = &op, .inputs = llvm::to_vector(inputs)};
     for (Value result : op.getResults()) {
-      int64_t registers = countRegisters(result.getType());
+      int64_t held = countHeld(result.getType());
       // Buffers count a little too, or the search would hoard them.
-      step.registers += isStaged(result) ? registers / 4 : registers;
+      step.registers += isStaged(result) ? held / 4 : held;
       step.bytes += isStaged(result) ? countBytes(result.getType()) : 0;
       needs[result].insert(steps.size());
     }
@@ -197,9 +193,10 @@ Order Orderer::search() const {
   std::vector<std::vector<Order>> byLength(steps.size());
   byLength[start.steps.size()].push_back(start);
   for (std::vector<Order> &orders : byLength) {
-    llvm::sort(orders, [](const Order &x, const Order &y) {
-      return x.getCost() != y.getCost() ? x.getCost() < y.getCost()
-                                        : x.steps < y.steps;
+    llvm::sort(orders, [&](const Order &x, const Order &y) {
+      return x.getCost(enough) != y.getCost(enough)
+                 ? x.getCost(enough) < y.getCost(enough)
+                 : x.steps < y.steps;
     });
     DenseSet<llvm::BitVector> seen;
     for (const Order &order : orders) {
@@ -221,15 +218,15 @@ Order Orderer::search() const {
   return byLength.back().front();
 }
 
-int64_t Orderer::run() {
+bool Orderer::run() {
   Order own{.isDone = llvm::BitVector(steps.size()), .spare = spare};
   for (unsigned step = 0; step + 1 < steps.size(); ++step)
     take(own, step);
-  if (own.peak <= kEnough || steps.size() > kMostSteps)
-    return own.peak;
+  if (own.peak <= enough || steps.size() > kMostSteps)
+    return own.peak <= kTooMany * registers;
   Order best = search();
   if (std::tie(best.overdraft, best.peak) >= std::tie(own.overdraft, own.peak))
-    return own.peak;
+    return own.peak <= kTooMany * registers;
   DenseSet<Operation *> placed;
   std::function<void(Operation *)> place = [&](Operation *op) {
     if (!op || op->getBlock() != &body || !placed.insert(op).second)
@@ -242,7 +239,7 @@ int64_t Orderer::run() {
     place(steps[step].op);
   for (Operation *op : llvm::to_vector(llvm::make_pointer_range(body)))
     place(op);
-  return best.peak;
+  return best.peak <= kTooMany * registers;
 }
 
 /// Whether `value` is a dot of loaded tiles, perhaps combined with further
@@ -281,7 +278,7 @@ struct OrderWork : attn::impl::OrderWorkPassBase<OrderWork> {
     kernel.walk([](SweepOp sweep) {
       Block &body = sweep.getBody().front();
       if (llvm::none_of(body.getOps<DotOp>(), multipliesState) ||
-          Orderer(body).run() <= kTooMany)
+          Orderer(body).run())
         return;
       repeatDots(body);
       Orderer(body).run();

@@ -32,16 +32,11 @@ using namespace mlir;
 using namespace mlir::attn;
 
 static bool dependsOn(Value value, function_ref<bool(Value)> isSource) {
-  ValueSet slice;
-  slice.insert(value);
-  for (size_t i = 0; i < slice.size(); ++i) {
-    if (isSource(slice[i]))
-      return true;
-    if (Operation *op = slice[i].getDefiningOp();
-        op && op->getBlock() == value.getParentBlock())
-      slice.insert_range(getInputs(op));
-  }
-  return false;
+  return llvm::any_of(getSourcesIn(value.getParentBlock(), value), isSource);
+}
+
+static bool isCarriedMatrix(Value value) {
+  return isa<BlockArgument>(value) && isMatrix(value.getType());
 }
 
 namespace {
@@ -65,7 +60,8 @@ class Rotation {
 public:
   Rotation(scf::WhileOp tiles, SweepOp sweep)
       : b(sweep.getLoc(), tiles), tiles(tiles), sweep(sweep),
-        body(&sweep.getBody().front()), blank{&b, &tiles.getAfter(), {}} {}
+        body(&sweep.getBody().front()), blank(copyLazily(b, tiles.getAfter())) {
+  }
 
   /// Returns why the loop cannot be rotated, or nothing.
   StringRef analyze();
@@ -74,14 +70,14 @@ public:
 private:
   void emptyBackLoadsPastTheEnd();
   void findCarriedValues();
-  void startFront(Copy &front);
-  Values finishBack(const Copy &tile, ValueRange pending);
-  void emitStores(Copy &front);
+  void startFront(LazyCopy &front);
+  Values finishBack(const LazyCopy &tile, ValueRange pending);
+  void emitStores(LazyCopy &front);
   Started startTile(
       ValueRange indices, function_ref<void()> afterDots = [] {},
       function_ref<void()> afterFront = [] {});
-  Values sweepTheRest(Copy &tile, Run run, ValueRange pending);
-  void emitEpilogue(const Copy &tile, ValueRange results);
+  Values sweepTheRest(LazyCopy &tile, Run run, ValueRange pending);
+  void emitEpilogue(const LazyCopy &tile, ValueRange results);
   Started takeStarted(ValueRange &values) const;
   Ending takeEnding(ValueRange &values) const;
   void finishTile(const Ending &ending);
@@ -92,7 +88,7 @@ private:
   scf::WhileOp tiles;
   SweepOp sweep;
   Block *body;
-  Copy blank;
+  LazyCopy blank;
   SmallVector<DotOp> frontDots, backDots;
   /// What a front hands to the next step. The first ones stand for the sweep's
   /// carried values: in place of a back dot's result is its accumulator.
@@ -110,7 +106,7 @@ StringRef Rotation::analyze() {
     (isBack ? backDots : frontDots).push_back(dot);
   }
   if (llvm::any_of(*body, [](Operation &op) {
-        return !isMemoryEffectFree(&op) && !isa<StoreOp, ScatterOp>(op);
+        return !isMemoryEffectFree(&op) && !isWrite(&op);
       }))
     return "it prints, or writes inside a branch";
   if (frontDots.empty())
@@ -142,9 +138,8 @@ void Rotation::emptyBackLoadsPastTheEnd() {
       Value isReal = b.lt(sweep.getBlockIndex(), sweep.getCount());
       auto range = index.get().getDefiningOp<RangeOp>();
       if (!range) {
-        index.set(
-            b.select(isReal, index.get(),
-                     b.emit<BroadcastOp>(index.get().getType(), b.i64(-1))));
+        index.set(b.select(isReal, index.get(),
+                           b.spread(b.i64(-1), index.get().getType())));
         continue;
       }
       Value first = b.select(isReal, range.getFirst(), int64_t{1} << 31);
@@ -182,11 +177,7 @@ void Rotation::findCarriedValues() {
   ValueSet sweepInputs, endInputs;
   getUsedValuesDefinedAbove(sweep->getRegions(), sweepInputs);
   sweepInputs.insert(sweep.getCount());
-  for (size_t i = 0; i < backInputs.size(); ++i)
-    if (Operation *op = backInputs[i].getDefiningOp();
-        op && op->getBlock() == body && isPartOfBack(op))
-      backInputs.insert_range(op->getOperands());
-  endInputs = backInputs;
+  endInputs = getSourcesIn(body, backInputs.getArrayRef(), isPartOfBack);
   for (Operation *op = sweep->getNextNode(); op; op = op->getNextNode())
     endInputs.insert_range(getInputs(op));
   endInputs.remove_if([&](Value value) {
@@ -194,21 +185,16 @@ void Rotation::findCarriedValues() {
     return op && op->getBlock() == sweep->getBlock() &&
            !op->isBeforeInBlock(sweep);
   });
-  keptForSweep =
-      join(findKept(sweep->getBlock(), sweepInputs, isCheap).getArrayRef());
-  keptForEnd =
-      join(findKept(sweep->getBlock(), endInputs, isCheap).getArrayRef());
+  keptForSweep = findKept(sweep->getBlock(), sweepInputs, isCheap);
+  keptForEnd = findKept(sweep->getBlock(), endInputs, isCheap);
 }
 
 /// Emits the dots that wait for no other dot.
-void Rotation::startFront(Copy &front) {
+void Rotation::startFront(LazyCopy &front) {
   for (DotOp dot : frontDots) {
     auto isLate = [&](Value value) {
-      auto carried = dyn_cast<BlockArgument>(value);
-      return (value.getDefiningOp<DotOp>() && value.getParentBlock() == body &&
-              value != dot.getResult()) ||
-             (carried && carried.getOwner() == body &&
-              isMatrix(value.getType()));
+      return value.getParentBlock() == body && value != dot.getResult() &&
+             (value.getDefiningOp<DotOp>() || isCarriedMatrix(value));
     };
     if (!dependsOn(dot, isLate))
       front.get(dot.getResult());
@@ -216,8 +202,8 @@ void Rotation::startFront(Copy &front) {
 }
 
 /// Emits a back, and returns the sweep's carried values after it.
-Values Rotation::finishBack(const Copy &tile, ValueRange pending) {
-  Copy back = tile.with(handed, pending);
+Values Rotation::finishBack(const LazyCopy &tile, ValueRange pending) {
+  LazyCopy back = tile.with(handed, pending);
   Values results = pending.take_front(sweep.getNumResults());
   for (DotOp dot : backDots) {
     Value &result = results[dot->use_begin()->getOperandNumber()];
@@ -229,18 +215,16 @@ Values Rotation::finishBack(const Copy &tile, ValueRange pending) {
 }
 
 /// Emits the vector loads of a front, so that they fly while its dots run.
-static void prefetchVectors(Copy &front, Block *body) {
+static void prefetchVectors(LazyCopy &front, Block *body) {
   for (LoadOp load : body->getOps<LoadOp>())
-    if (isTile(load.getType()) && !isMatrix(load.getType()))
-      if (!dependsOn(load, [&](Value value) {
-            return isa<BlockArgument>(value) && isMatrix(value.getType());
-          }))
-        front.get(load.getResult());
+    if (isTile(load.getType()) && !isMatrix(load.getType()) &&
+        !dependsOn(load, isCarriedMatrix))
+      front.get(load.getResult());
 }
 
 /// A loop's stores belong to its front, since nothing but the loop's end uses a
 /// back dot.
-void Rotation::emitStores(Copy &front) {
+void Rotation::emitStores(LazyCopy &front) {
   for (Operation &op : *body)
     if (isa<StoreOp, ScatterOp>(op))
       front.clone(&op);
@@ -249,13 +233,13 @@ void Rotation::emitStores(Copy &front) {
 /// Emits a prologue and a first front.
 Started Rotation::startTile(ValueRange indices, function_ref<void()> afterDots,
                             function_ref<void()> afterFront) {
-  Copy tile = blank.with(tiles.getAfterArguments(), indices);
+  LazyCopy tile = blank.with(tiles.getAfterArguments(), indices);
   for (Operation &op :
        llvm::make_range(sweep->getBlock()->begin(), sweep->getIterator()))
     tile.clone(&op);
   Run run = planRun(b, sweep, tile.get(sweep.getBegin()), tile.mapping);
   Values inits = tile.get(join(sweep.getInits()));
-  Copy front =
+  LazyCopy front =
       tile.with(body->getArguments(), join(run.begin, b.i1(false), inits));
   startFront(front);
   afterDots();
@@ -293,31 +277,30 @@ Started Rotation::startTile(ValueRange indices, function_ref<void()> afterDots,
   return {tile.get(keptForEnd), tile.get(keptForSweep), run, pending};
 }
 
-Values Rotation::sweepTheRest(Copy &tile, Run run, ValueRange pending) {
+Values Rotation::sweepTheRest(LazyCopy &tile, Run run, ValueRange pending) {
   ValueSet captured;
   getUsedValuesDefinedAbove(sweep->getRegions(), captured);
   tile.get(captured.getArrayRef());
   OpBuilder::InsertionGuard guard(b);
   SweepOp rest = enterRest(b, sweep, run, tile.get(sweep.getCount()), pending,
                            tile.mapping);
-  Copy front = tile.with(body->getArguments(), rest.getBody().getArguments());
+  LazyCopy front =
+      tile.with(body->getArguments(), rest.getBody().getArguments());
   startFront(front);
   front.mapping.map(sweep.getCarried(), finishBack(tile, rest.getCarried()));
   prefetchVectors(front, body);
   // Whatever needs the back's results comes last, so that the rest can overlap
   // it.
   for (Value value : handed)
-    if (!dependsOn(value, [&](Value v) {
-          return isa<BlockArgument>(v) && isMatrix(v.getType());
-        }))
+    if (!dependsOn(value, isCarriedMatrix))
       front.get(value);
   emitStores(front);
   YieldOp::create(b, front.get(handed));
   return rest.getResults();
 }
 
-void Rotation::emitEpilogue(const Copy &tile, ValueRange results) {
-  Copy end = tile.with(sweep.getResults(), results);
+void Rotation::emitEpilogue(const LazyCopy &tile, ValueRange results) {
+  LazyCopy end = tile.with(sweep.getResults(), results);
   Operation *nextTile = tiles.getYieldOp()->getPrevNode();
   for (Operation *op = sweep->getNextNode(); op != nextTile;
        op = op->getNextNode())
@@ -336,15 +319,15 @@ Ending Rotation::takeEnding(ValueRange &values) const {
 }
 
 void Rotation::finishTile(const Ending &ending) {
-  Copy tile = blank.with(keptForEnd, ending.kept);
+  LazyCopy tile = blank.with(keptForEnd, ending.kept);
   emitEpilogue(tile, finishBack(tile, ending.pending));
 }
 
 /// Gives whether there is a next tile, this one's `Ending`, and the next one's
 /// indices.
 Values Rotation::continueTile(const Started &started) {
-  Copy tile = blank.with(keptForEnd, started.keptForEnd)
-                  .with(keptForSweep, started.keptForSweep);
+  LazyCopy tile = blank.with(keptForEnd, started.keptForEnd)
+                      .with(keptForSweep, started.keptForSweep);
   Values pending = sweepTheRest(tile, started.run, started.pending);
   Values next = tile.get(join(tiles.getYieldOp().getOperands()));
   return join(b.ne(next[0], 0), started.keptForEnd, pending,
@@ -357,7 +340,7 @@ Started Rotation::changeTile(const Ending &ending, ValueRange indices) {
     finishTile(ending);
     return startTile(indices);
   }
-  Copy previous = blank.with(keptForEnd, ending.kept);
+  LazyCopy previous = blank.with(keptForEnd, ending.kept);
   Values results;
   return startTile(
       indices, [&] { results = finishBack(previous, ending.pending); },
@@ -404,11 +387,10 @@ struct RotateLoops : attn::impl::RotateLoopsPassBase<RotateLoops> {
     if (!Schedule::of(kernel).rotate)
       return;
     // A loop with one dot keeps the tensor cores busy as it is.
-    SmallVector<SweepOp> sweeps;
-    kernel.walk([&](SweepOp sweep) {
-      if (llvm::hasNItemsOrMore(sweep.getBody().getOps<DotOp>(), 2))
-        sweeps.push_back(sweep);
-    });
+    auto sweeps =
+        llvm::filter_to_vector(listOps<SweepOp>(kernel), [](SweepOp sweep) {
+          return llvm::hasNItemsOrMore(sweep.getBody().getOps<DotOp>(), 2);
+        });
     for (SweepOp sweep : sweeps) {
       if (deferProduct(sweep))
         continue;

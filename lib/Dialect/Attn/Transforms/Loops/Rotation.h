@@ -5,6 +5,7 @@
 
 #include "Sweeps.h"
 #include "attn/Dialect/Attn/IR/Flow.h"
+#include "attn/Dialect/Attn/Transforms/Utils.h"
 
 namespace mlir::attn {
 
@@ -23,47 +24,22 @@ inline bool isCheap(Operation *op) {
 
 /// The values of `block` from which `needed` can be computed by ops that
 /// `recompute` allows.
-inline ValueSet findKept(Block *block, ValueSet needed,
-                         function_ref<bool(Operation *)> recompute) {
-  ValueSet kept;
-  for (size_t i = 0; i < needed.size(); ++i) {
-    Value value = needed[i];
-    if (value.getParentBlock() != block)
-      continue;
-    if (Operation *op = value.getDefiningOp(); op && recompute(op))
-      needed.insert_range(op->getOperands());
-    else
-      kept.insert(value);
-  }
-  return kept;
+inline Values findKept(Block *block, const ValueSet &needed,
+                       function_ref<bool(Operation *)> recompute) {
+  return llvm::filter_to_vector<6>(
+      getSourcesIn(block, needed.getArrayRef(), recompute), [&](Value value) {
+        return value.getParentBlock() == block &&
+               !(value.getDefiningOp() && recompute(value.getDefiningOp()));
+      });
 }
 
-/// One copy of the tile's code, in which each op is cloned when first needed.
-struct Copy {
-  Value get(Value value) {
-    if (!mapping.contains(value) &&
-        tileRegion->isAncestor(value.getParentRegion()))
-      clone(value.getDefiningOp());
-    return mapping.lookupOrDefault(value);
-  }
-  Values get(ArrayRef<Value> values) {
-    return llvm::map_to_vector<6>(values,
-                                  [&](Value value) { return get(value); });
-  }
-  void clone(Operation *op) {
-    get(getInputs(op).getArrayRef());
-    b->clone(*op, mapping);
-  }
-  Copy with(ValueRange from, ValueRange to) const {
-    Copy copy = *this;
-    copy.mapping.map(from, to);
-    return copy;
-  }
-
-  ScalarBuilder *b;
-  Region *tileRegion;
-  IRMapping mapping;
-};
+/// A copy of the code in `region`, in which each op is cloned when first
+/// needed.
+inline LazyCopy copyLazily(OpBuilder &b, Region &region) {
+  return {b, [&](Operation *op) {
+            return region.isAncestor(op->getParentRegion());
+          }};
+}
 
 /// A ring frees its buffers in order, so no load may outlive later copies of
 /// itself. One would, if CSE merged two copies that read the same tile.
@@ -88,8 +64,7 @@ inline SweepOp enterRest(ScalarBuilder &b, SweepOp sweep, Run run, Value count,
   sweep.getClassify().cloneInto(&rest.getClassify(), mapping);
 
   Values like = join(sweep.getBlockIndex(), sweep.getIsFull(), pending);
-  b.createBlock(&rest.getBody(), {}, ValueRange(like).getTypes(),
-                SmallVector<Location>(like.size(), b.getLoc()));
+  b.enter(rest.getBody(), ValueRange(like));
   return rest;
 }
 

@@ -24,9 +24,9 @@
 
 #include "Claims.h"
 #include "Splittable.h"
-#include "attn/Dialect/Attn/Analysis/HostBounds.h"
 #include "attn/Dialect/Attn/IR/Schedule.h"
 #include "attn/Dialect/Attn/Transforms/Passes.h"
+#include "attn/Dialect/Attn/Transforms/Utils.h"
 
 #include "attn/Runtime/Description.h"
 #include "mlir/IR/IRMapping.h"
@@ -83,7 +83,12 @@ private:
   Value alignShare(Value share);
   Values planPart(ValueRange previous);
   Value addWorkspace();
-  int64_t getCarriedRows();
+  int64_t getCarriedRows() {
+    return getRows(getShapeOf(merging.results.front().getType()));
+  }
+  RangeOp getRowRange() {
+    return split.getRows() ? split.getRows().getDefiningOp<RangeOp>() : nullptr;
+  }
   void narrow(ValueRange fields);
   void joinParts(ValueRange fields, Value workspace);
 
@@ -117,26 +122,23 @@ StringRef Splitter::analyze() {
     return reason;
   // Each part runs what comes before the loop, and each warp decides for itself
   // whether it is the last.
-  WalkResult writes = tiles.walk([&](Operation *op) {
-    auto store = dyn_cast<StoreOp>(op);
-    bool adds = isa<ScatterOp>(op) || (store && store.getAdds());
-    return WalkResult(failure(
-        op->hasAttr("ordered") ||
-        (adds &&
-         tiles.getBody()->findAncestorOpInBlock(*op)->isBeforeInBlock(sweep))));
-  });
-  if (writes.wasInterrupted())
+  auto isInTheWay = [&](Operation *op) {
+    return op->hasAttr("ordered") ||
+           (isAdding(op) &&
+            tiles.getBody()->findAncestorOpInBlock(*op)->isBeforeInBlock(
+                sweep));
+  };
+  if (llvm::any_of(listOps(tiles), isInTheWay))
     return "its tile adds to an output before it, or has stores that must keep "
            "their order";
   for (SplitOp each : splits)
     countInputs.insert(each.getCount());
-  for (size_t i = 0; i < countInputs.size(); ++i)
-    if (Operation *op = countInputs[i].getDefiningOp();
-        op && tiles->isAncestor(op)) {
-      if (op->getNumRegions() > 0 || isa<AnyOp>(op))
-        return "its bounds come from another loop, a branch or a tile";
-      countInputs.insert_range(op->getOperands());
-    }
+  countInputs = getSourcesIn(tiles.getBody(), countInputs.getArrayRef());
+  for (Value input : countInputs)
+    if (Operation *op = input.getDefiningOp();
+        op && tiles->isAncestor(op) &&
+        (op->getNumRegions() > 0 || isa<AnyOp>(op)))
+      return "its bounds come from another loop, a branch or a tile";
 
   b.setInsertionPoint(tiles);
   auto boundCount = [&](Value count) {
@@ -257,19 +259,12 @@ Values Splitter::planPart(ValueRange previous) {
     bool steers = countInputs.contains(index);
     f.push_back(digits[steers][used[steers]++]);
   }
-  return join(b.emit<arith::ExtUIOp>(b.getI32Type(), b.lt(unit, f[Total])), f);
-}
-
-int64_t Splitter::getCarriedRows() {
-  Type type = merging.results.front().getType();
-  return isa<SoftmaxType>(type) ? cast<SoftmaxType>(type).getRows()
-                                : getRows(type);
+  return join(b.toWord(b.lt(unit, f[Total])), f);
 }
 
 Value Splitter::addWorkspace() {
   Value rows = b.i64(getCarriedRows());
-  if (auto range = split.getRows() ? split.getRows().getDefiningOp<RangeOp>()
-                                   : RangeOp()) {
+  if (RangeOp range = getRowRange()) {
     Value stop = emitBound(b, range.getStop(), true),
           first = emitBound(b, range.getFirst(), false);
     if (stop && first)
@@ -320,9 +315,7 @@ void Splitter::narrow(ValueRange fields) {
     Value nothing =
         isa<SoftmaxType>(type)
             ? b.emit<SoftmaxInitOp>(type)
-            : b.emit<BroadcastOp>(
-                  type,
-                  b.f32(name ? getIdentity(*symbolizeCombiner(name)) : 0));
+            : b.splat(type, name ? getIdentity(*symbolizeCombiner(name)) : 0);
     init->set(b.select(b.eq(fields[Part], 0), init->get(), nothing));
   }
 }
@@ -330,8 +323,7 @@ void Splitter::narrow(ValueRange fields) {
 void Splitter::joinParts(ValueRange fields, Value workspace) {
   b.setInsertionPointAfter(sweep);
   Value rows = b.i32(getCarriedRows());
-  if (auto range = split.getRows() ? split.getRows().getDefiningOp<RangeOp>()
-                                   : RangeOp())
+  if (RangeOp range = getRowRange())
     rows = b.narrow(
         b.clamp(b.sub(range.getStop(), range.getFirst()), 0, b.widen(rows)));
   auto merge =
@@ -344,10 +336,8 @@ void Splitter::joinParts(ValueRange fields, Value workspace) {
   // last.
   SmallVector<Operation *> writes;
   for (Operation *op = merge->getNextNode(); op; op = op->getNextNode())
-    op->walk([&](Operation *inner) {
-      if (isa<StoreOp, ScatterOp, PrintOp>(inner))
-        writes.push_back(inner);
-    });
+    llvm::copy_if(listOps(op), std::back_inserter(writes),
+                  llvm::IsaPred<StoreOp, ScatterOp, PrintOp>);
   for (Operation *write : writes) {
     b.setInsertionPoint(write);
     b.when(merge.getIsLast(), [&] { b.clone(*write); });
@@ -376,8 +366,7 @@ void Splitter::rewrite() {
 namespace {
 struct SplitLoops : attn::impl::SplitLoopsPassBase<SplitLoops> {
   void runOnKernel(KernelOp kernel) override {
-    SmallVector<SplitOp> splits;
-    kernel.walk([&](SplitOp split) { splits.push_back(split); });
+    SmallVector<SplitOp> splits = listOps<SplitOp>(kernel);
     SmallVector<SweepOp> sweeps;
     for (SplitOp split : splits)
       if (auto sweep = split->hasOneUse()

@@ -10,6 +10,7 @@
 
 #include "Sweeps.h"
 #include "attn/Dialect/Attn/Transforms/Passes.h"
+#include "attn/Dialect/Attn/Transforms/Utils.h"
 
 namespace mlir::attn {
 #define GEN_PASS_DEF_SPLITMASKEDPASS
@@ -22,14 +23,8 @@ using namespace mlir::attn;
 static Values emitLoop(ScalarBuilder &b, SweepOp sweep, Value begin, Value end,
                        bool isFull, ValueRange carried) {
   return b.repeat(begin, end, carried, [&](Value block, ValueRange values) {
-    IRMapping mapping;
-    mapping.map(sweep.getBody().getArguments(),
-                join(block, b.i1(isFull), values));
-    for (Operation &op : sweep.getBody().front().without_terminator())
-      b.clone(op, mapping);
-    return llvm::map_to_vector<6>(
-        sweep.getBody().front().back().getOperands(),
-        [&](Value value) { return mapping.lookupOrDefault(value); });
+    return cloneBody(b, sweep.getBody().front(),
+                     join(block, b.i1(isFull), values));
   });
 }
 

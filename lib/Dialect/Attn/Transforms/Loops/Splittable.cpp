@@ -8,6 +8,7 @@
 
 #include "Splittable.h"
 
+#include "attn/Dialect/Attn/IR/Flow.h"
 #include "mlir/Transforms/RegionUtils.h"
 
 using namespace mlir;
@@ -15,13 +16,7 @@ using namespace mlir::attn;
 
 /// The carried values that `values` depend on.
 static Values findCarriedSources(SweepOp sweep, ValueRange values) {
-  llvm::SetVector<Value> slice(values.begin(), values.end());
-  for (size_t i = 0; i < slice.size(); ++i)
-    if (Operation *op = slice[i].getDefiningOp();
-        op && sweep->isProperAncestor(op)) {
-      slice.insert_range(op->getOperands());
-      getUsedValuesDefinedAbove(op->getRegions(), slice);
-    }
+  ValueSet slice = getSourcesIn(&sweep.getBody().front(), values);
   return llvm::filter_to_vector<6>(
       join(sweep.getCarried()),
       [&](Value carried) { return slice.contains(carried); });
@@ -97,19 +92,11 @@ static Attribute findRule(SweepOp sweep, unsigned position) {
 /// Whether what follows the loop mixes different rows of its results. Each warp
 /// merges only its own rows.
 static bool mixesRows(ValueRange results) {
-  llvm::SetVector<Value> derived(results.begin(), results.end());
-  for (size_t i = 0; i < derived.size(); ++i)
-    for (OpOperand &use : derived[i].getUses()) {
-      Operation *user = use.getOwner();
-      if (isa<TransposeOp, AnyOp>(user) ||
-          (isa<DotOp>(user) && use.getOperandNumber() == 1))
+  for (Value derived : getDependents(results, [](OpOperand &) { return true; }))
+    for (OpOperand &use : derived.getUses())
+      if (isa<TransposeOp, AnyOp>(use.getOwner()) ||
+          (isa<DotOp>(use.getOwner()) && use.getOperandNumber() == 1))
         return true;
-      if (user->hasTrait<OpTrait::IsTerminator>())
-        user = user->getParentOp();
-      derived.insert_range(user->getResults());
-      for (Region &region : user->getRegions())
-        derived.insert_range(region.getArguments());
-    }
   return false;
 }
 
@@ -165,8 +152,7 @@ StringRef Merging::analyze(ArrayRef<SweepOp> sweeps) {
               last->getBlock()->findAncestorOpInBlock(*user)))
         return "a result is used before the last such loop ends";
   auto rows = llvm::map_to_vector(results, [](Value result) {
-    auto softmax = dyn_cast<SoftmaxType>(result.getType());
-    return softmax ? softmax.getRows() : getRows(result.getType());
+    return getRows(getShapeOf(result.getType()));
   });
   if (rows.empty() || rows[0] == 1 || !llvm::all_equal(rows))
     return "what it carries are not tiles with the same rows, two or more";

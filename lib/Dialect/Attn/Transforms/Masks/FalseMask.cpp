@@ -165,15 +165,12 @@ void FalseMask::visitBinary(Operation *op) {
 
 std::optional<Values> attn::proveHiddenBlocksIdle(scf::ForOp loop, Value mask) {
   FalseMask empty(loop, mask);
-  WalkResult effects =
-      loop.getRegion().walk<WalkOrder::PreOrder>([&](Operation *op) {
-        auto store = dyn_cast<StoreOp>(op);
-        bool adds = isa<ScatterOp>(op) || (store && store.getAdds());
-        return WalkResult(success(adds ? empty.getNumber(op->getOperand(0)) == 0
-                                       : isa<QueueOp, scf::IfOp>(op) ||
-                                             isMemoryEffectFree(op)));
-      });
-  if (effects.wasInterrupted())
+  auto isHarmless = [&](Operation *op) {
+    return isAdding(op) ? empty.getNumber(op->getOperand(0)) == 0
+                        : op == loop || isa<QueueOp, scf::IfOp>(op) ||
+                              isMemoryEffectFree(op);
+  };
+  if (!llvm::all_of(listOps(loop), isHarmless))
     return std::nullopt;
   for (auto [next, carried] :
        llvm::zip(loop.getYieldedValues(), loop.getRegionIterArgs()))

@@ -49,11 +49,10 @@ Interval IntervalEvaluator::evaluateOp(Operation *op) {
       op->getOperands(), [&](Value operand) { return evaluate(operand); });
   if (llvm::all_of(operands, std::mem_fn(&Interval::isPoint)) &&
       (!operands.empty() || op->getResult(0).getType() == element)) {
-    Operation *scalar = b.clone(*op);
-    scalar->setOperands(llvm::map_to_vector(
-        operands, [](Interval operand) { return operand.low; }));
-    scalar->getResult(0).setType(element);
-    return {scalar->getResult(0), scalar->getResult(0)};
+    Value scalar = b.reapply(
+        op, llvm::map_to_vector(operands, std::mem_fn(&Interval::low)),
+        element);
+    return {scalar, scalar};
   }
   if (element.isInteger(1) &&
       isa<arith::AndIOp, arith::OrIOp, arith::XOrIOp>(op))

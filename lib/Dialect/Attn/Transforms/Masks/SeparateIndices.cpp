@@ -15,6 +15,7 @@
 #include "attn/Dialect/Attn/IR/ScalarBuilder.h"
 #include "attn/Dialect/Attn/Transforms/Passes.h"
 
+#include "attn/Dialect/Attn/Analysis/Polynomial.h"
 #include "mlir/Dialect/Utils/StaticValueUtils.h"
 #include "mlir/IR/Matchers.h"
 
@@ -55,11 +56,7 @@ private:
   Value isAtMost(DivOp quotient, Value bound, bool isStrict);
   Value compareRemainders();
   bool isPlain(Value value);
-  Value spread(Value value, Type like) {
-    return b.emit<BroadcastOp>(withElement(like, getElementTypeOrSelf(value)),
-                               value);
-  }
-  Value toMatrix(Value value) { return spread(value, op.getType()); }
+  Value toMatrix(Value value) { return b.spread(value, op.getType()); }
   Value negate(Value mask) { return b.xori(mask, toMatrix(b.i1(true))); }
 
   arith::CmpIOp op;
@@ -69,27 +66,37 @@ private:
 };
 } // namespace
 
+/// Scalars stay whole, and so do the products of a vector, which cost little.
+static Value lookIntoTile(Value value) {
+  if (value.getDefiningOp<BroadcastOp>())
+    return getUnrepeated(value);
+  auto product = value.getDefiningOp<arith::MulIOp>();
+  bool isScaled = product && isMatrix(value.getType()) &&
+                  getConstantNumber(product.getRhs());
+  bool isSum =
+      isTile(value.getType()) &&
+      isa_and_nonnull<arith::AddIOp, arith::SubIOp>(value.getDefiningOp());
+  return isScaled || isSum ? value : Value();
+}
+
 bool Separator::add(Sum &sum, Value value, int64_t factor) {
-  value = getUnrepeated(value);
-  Operation *source = value.getDefiningOp();
-  if (sum.size() == kMostTerms || std::abs(factor) > INT32_MAX ||
-      ranges.get(value).getMinSignedBits() +
-              llvm::Log2_64_Ceil(std::abs(factor)) >
-          kMostBits)
-    return false;
-  if (isTile(value.getType()) &&
-      isa_and_nonnull<arith::AddIOp, arith::SubIOp>(source))
-    return add(sum, source->getOperand(0), factor) &&
-           add(sum, source->getOperand(1),
-               isa<arith::SubIOp>(source) ? -factor : factor);
-  if (isMatrix(value.getType()) && isa_and_nonnull<arith::MulIOp>(source))
-    if (double times = getConstantNumber(source->getOperand(1)).value_or(0);
-        times != 0 && std::abs(times) <= INT32_MAX)
-      return add(sum, source->getOperand(0),
-                 factor * static_cast<int64_t>(times));
-  if (APInt constant; matchPattern(value, m_ConstantInt(&constant)))
-    value = b.i64(constant.getSExtValue());
-  sum.push_back({value, factor});
+  Expander expander{lookIntoTile};
+  Polynomial terms;
+  terms.add(expander.expand(value), static_cast<double>(factor));
+  for (auto &[atoms, times] : terms) {
+    if (atoms.size() > 1 || std::abs(times) > INT32_MAX ||
+        sum.size() == kMostTerms)
+      return false;
+    Term term{atoms.empty() ? b.i64(1) : expander.atoms[atoms[0]],
+              static_cast<int64_t>(times)};
+    if (ranges.get(term.value).getMinSignedBits() +
+            llvm::Log2_64_Ceil(std::abs(term.factor)) >
+        kMostBits)
+      return false;
+    if (APInt constant; matchPattern(term.value, m_ConstantInt(&constant)))
+      term.value = b.i64(constant.getSExtValue());
+    sum.push_back(term);
+  }
   return true;
 }
 
@@ -104,14 +111,14 @@ bool Separator::isPlain(Value value) {
 
 /// The scalars are summed apart, since they cost a thread least.
 Value Separator::emitSum(ArrayRef<Term> terms, Type type) {
-  Value scalars = b.i64(0), tiles = spread(scalars, type);
+  Value scalars = b.i64(0), tiles = b.spread(scalars, type);
   for (auto [value, factor] : terms)
     if (!isTile(value.getType()))
       scalars = b.add(scalars, b.mul(value, factor));
     else
-      tiles =
-          b.add(tiles, b.mul(spread(value, type), spread(b.i64(factor), type)));
-  return b.add(tiles, spread(scalars, type));
+      tiles = b.add(
+          tiles, b.mul(b.spread(value, type), b.spread(b.i64(factor), type)));
+  return b.add(tiles, b.spread(scalars, type));
 }
 
 /// An op's right operand as a scalar, or null if it varies.
@@ -125,7 +132,7 @@ static Value getRightScalar(ScalarBuilder &b, Operation *op) {
 /// Whether a row of quotients is at most a column of bounds. For a negative
 /// divisor it gives the opposite.
 Value Separator::isAtMost(DivOp quotient, Value bound, bool isStrict) {
-  auto column = [&](Value scalar) { return spread(scalar, bound.getType()); };
+  auto column = [&](Value scalar) { return b.spread(scalar, bound.getType()); };
   auto clamp = [&](Value x, const llvm::ConstantRange &range) {
     return b.min(b.max(x, column(b.i64(range.getSignedMin().getSExtValue()))),
                  column(b.i64(range.getSignedMax().getSExtValue() + 1)));
@@ -167,7 +174,7 @@ Value Separator::compareSides(Predicate predicate, Value ofCols, Value ofRows) {
   if (auto sum = ofCols.getDefiningOp<arith::AddIOp>())
     return compareSides(
         predicate, sum.getLhs(),
-        b.sub(ofRows, spread(getRightScalar(b, sum), ofRows.getType())));
+        b.sub(ofRows, b.spread(getRightScalar(b, sum), ofRows.getType())));
   auto quotient = ofCols.getDefiningOp<DivOp>();
   if (predicate == Predicate::eq || predicate == Predicate::ne) {
     Value isEqual = b.xori(isAtMost(quotient, ofRows, false),

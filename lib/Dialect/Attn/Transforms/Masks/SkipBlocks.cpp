@@ -123,15 +123,13 @@ static SmallVector<OpOperand *> buildClassifier(ScalarBuilder &b, SweepOp sweep,
   llvm::SetVector<OpOperand *> terms;
   if (Schedule::of(loop).skip)
     terms = findMaskTerms(loop);
-  Block *block =
-      b.createBlock(&sweep.getClassify(), {}, {b.getI32Type(), b.getI32Type()},
-                    {b.getLoc(), b.getLoc()});
+  ValueRange span =
+      b.enter(sweep.getClassify(), {b.getI32Type(), b.getI32Type()});
   auto readsMemory = [&](OpOperand *term) {
     return readsMemoryIn(loop, term->get());
   };
   bool isPerBlock = llvm::any_of(terms, readsMemory);
-  IntervalEvaluator evaluator(
-      b, loop, {block->getArgument(0), block->getArgument(isPerBlock ? 0 : 1)});
+  IntervalEvaluator evaluator(b, loop, {span[0], span[isPerBlock ? 0 : 1]});
 
   SmallVector<OpOperand *> folded;
   Value visible = b.i1(true), full = b.i1(true);
@@ -183,14 +181,12 @@ static void convertToSweep(scf::ForOp loop) {
       SweepOp::create(b, loop.getResultTypes(), loop.getLowerBound(),
                       loop.getUpperBound(), ValueRange(), loop.getInitArgs());
   SmallVector<OpOperand *> folded = buildClassifier(b, sweep, loop);
-  Region &classify = sweep.getClassify();
-  moveLoopInvariantCode(
-      &classify,
-      [&](Value value, Region *) {
-        return !classify.isAncestor(value.getParentRegion());
-      },
-      [](Operation *op, Region *) { return isPure(op); },
-      [&](Operation *op, Region *) { op->moveBefore(sweep); });
+  for (Operation &op : llvm::make_early_inc_range(
+           sweep.getClassify().front().without_terminator()))
+    if (isPure(&op) && llvm::none_of(op.getOperands(), [&](Value operand) {
+          return isDefinedIn(operand, sweep);
+        }))
+      op.moveBefore(sweep);
 
   sweep.getBody().takeBody(loop.getRegion());
   Value isFull =
@@ -198,8 +194,7 @@ static void convertToSweep(scf::ForOp loop) {
   for (OpOperand *term : folded) {
     b.setInsertionPoint(term->getOwner());
     b.setLoc(term->get().getLoc());
-    term->set(
-        b.ori(term->get(), b.emit<BroadcastOp>(term->get().getType(), isFull)));
+    term->set(b.ori(term->get(), b.spread(isFull, term->get().getType())));
   }
   Operation *yield = sweep.getBody().front().getTerminator();
   b.setInsertionPoint(yield);

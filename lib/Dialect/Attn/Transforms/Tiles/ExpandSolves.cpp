@@ -14,50 +14,36 @@
 #include "SizeTiles.h"
 
 #include "attn/Dialect/Attn/IR/ScalarBuilder.h"
+#include "attn/Dialect/Attn/Transforms/TileBuilder.h"
 
 using namespace mlir;
 using namespace mlir::attn;
 
-static Value invert(ScalarBuilder &b, Value matrix) {
-  Type narrow = matrix.getType(), wide = withElement(narrow, b.getF32Type()),
-       indices = withElement(narrow, b.getI64Type());
+static Value invert(TileBuilder &b, Value matrix) {
+  Type narrow = matrix.getType(), wide = withElement(narrow, b.getF32Type());
   auto convert = [&](Value tile, Type type) {
-    return tile.getType() == type ? tile
-           : type == wide         ? b.emit<arith::ExtFOp>(type, tile)
-                                  : b.emit<arith::TruncFOp>(type, tile);
+    return b.convert(tile, getElementTypeOrSelf(type));
   };
   int64_t size = getRows(narrow);
-  Value range = RangeOp::create(b, RangeType::get(b.getContext(), size),
-                                b.i64(0), b.i64(size), nullptr);
-  auto getPositions = [&](Side rows, Side cols) {
-    return b.emit<BroadcastOp>(
-        indices,
-        IotaOp::create(b, makeTileType(rows, cols, b.getI64Type()), range));
-  };
+  Value range = b.wholeRange(b.i64(0), size);
   // Whether the row and the column lie in the two halves of one block.
   auto isCorner = [&](int64_t half) {
-    auto getHalf = [&](Side rows, Side cols, int64_t other) {
-      Type type = makeTileType(rows, cols, b.getI64Type());
-      auto repeat = [&](int64_t x) {
-        return b.emit<BroadcastOp>(type, b.i64(x));
-      };
-      Value own = b.andi(IotaOp::create(b, type, range), repeat(-half));
-      return b.emit<BroadcastOp>(indices, b.xori(own, repeat(other)));
+    auto getHalf = [&](bool isRow, int64_t other) {
+      Value own = b.positions(range, isRow);
+      own = b.andi(own, b.spread(b.i64(-half), own.getType()));
+      return b.spread(b.xori(own, b.spread(b.i64(other), own.getType())), wide);
     };
-    return b.eq(getHalf({size}, {}, half), getHalf({}, {size}, 0));
+    return b.eq(getHalf(false, half), getHalf(true, 0));
   };
   auto negateCorners = [&](Value tile, int64_t half) {
-    return b.select(isCorner(half), b.emit<arith::NegFOp>(tile),
-                    b.splat(wide, 0));
+    return b.where(isCorner(half), b.emit<arith::NegFOp>(tile), 0.0);
   };
-  Value row = getPositions({size}, {}), col = getPositions({}, {size});
+  Value row = b.spread(b.positions(range), wide),
+        col = b.spread(b.positions(range, /*isRow=*/true), wide);
   // Before a cast, the mask can merge with the user's own.
   auto cast = matrix.getDefiningOp<arith::TruncFOp>();
-  Value lower =
-      b.select(b.lt(col, row), cast ? cast.getIn() : convert(matrix, wide),
-               b.splat(wide, 0));
-  Value inverse =
-      b.select(b.eq(row, col), b.splat(wide, 1), negateCorners(lower, 1));
+  Value lower = b.where(b.lt(col, row), cast ? cast.getIn() : matrix, 0.0);
+  Value inverse = b.where(b.eq(row, col), 1.0, negateCorners(lower, 1));
   lower = convert(lower, narrow);
   for (int64_t half = 2; half < size; half *= 2) {
     Value blocks = convert(inverse, narrow);
@@ -70,7 +56,7 @@ static Value invert(ScalarBuilder &b, Value matrix) {
 
 void attn::expandSolves(KernelOp kernel) {
   kernel.walk([](SolveOp solve) {
-    ScalarBuilder b(solve.getLoc(), solve);
+    TileBuilder b(solve.getLoc(), solve);
     Value inverse = invert(b, solve.getMatrix());
     if (solve.getTransposed())
       inverse = b.emit<TransposeOp>(inverse);

@@ -12,6 +12,7 @@
 #include "attn/Dialect/Attn/IR/ScalarBuilder.h"
 #include "attn/Dialect/Attn/Transforms/Passes.h"
 
+#include "attn/Dialect/Attn/Transforms/TileBuilder.h"
 #include "mlir/IR/Dominance.h"
 #include "mlir/Transforms/CSE.h"
 #include "mlir/Transforms/GreedyPatternRewriteDriver.h"
@@ -29,11 +30,7 @@ static LogicalResult putFillLast(arith::SelectOp op,
                                  PatternRewriter &rewriter) {
   if (!isMasking(op) || !hidesWhereTrue(op))
     return failure();
-  ScalarBuilder b(op.getLoc(), rewriter);
-  Value ones = b.emit<BroadcastOp>(op.getCondition().getType(), b.i1(true));
-  // Written as a comparison, since the canonicalizer would swap an xor back.
-  Value negated = arith::CmpIOp::create(b, arith::CmpIPredicate::ult,
-                                        op.getCondition(), ones);
+  Value negated = TileBuilder(op.getLoc(), rewriter).negate(op.getCondition());
   rewriter.replaceOpWithNewOp<arith::SelectOp>(op, negated, op.getFalseValue(),
                                                op.getTrueValue());
   return success();
@@ -59,8 +56,7 @@ static LogicalResult selectByMask(Op op, PatternRewriter &rewriter) {
       continue;
     ScalarBuilder b(op.getLoc(), rewriter);
     rewriter.replaceOp(op,
-                       b.select(b.emit<BroadcastOp>(getMaskType(op.getType()),
-                                                    source->getOperand(0)),
+                       b.select(b.spread(source->getOperand(0), op.getType()),
                                 op->getOperand(1 - i),
                                 b.splat(op.getType(), kAdds ? -INFINITY : 0)));
     return success();
@@ -71,8 +67,7 @@ static LogicalResult selectByMask(Op op, PatternRewriter &rewriter) {
 static LogicalResult mergeFills(arith::SelectOp op, PatternRewriter &rewriter) {
   auto inner = op.getTrueValue().getDefiningOp<arith::SelectOp>();
   std::optional<double> fill = getConstantNumber(op.getFalseValue());
-  if (!inner || !fill || !inner->hasOneUse() ||
-      !isa<FloatType>(getElementTypeOrSelf(op.getType())) ||
+  if (!inner || !fill || !inner->hasOneUse() || !isReal(op) ||
       !isTile(op.getCondition().getType()) ||
       !isTile(inner.getCondition().getType()) ||
       getConstantNumber(inner.getFalseValue()) != fill)
@@ -96,8 +91,7 @@ static LogicalResult negateRowFirst(arith::SubFOp op,
   ScalarBuilder b(op.getLoc(), rewriter);
   rewriter.replaceOpWithNewOp<arith::AddFOp>(
       op, op.getLhs(),
-      b.emit<BroadcastOp>(op.getType(),
-                          b.emit<arith::NegFOp>(repeated.getSource())));
+      b.spread(b.emit<arith::NegFOp>(repeated.getSource()), op.getType()));
   return success();
 }
 
@@ -223,10 +217,8 @@ static LogicalResult transposeAtSource(TransposeOp op,
                    ? rewriter.createOrFold<TransposeOp>(op.getLoc(), operand)
                    : operand;
       });
-  Operation *flipped = rewriter.clone(*source);
-  flipped->setOperands(operands);
-  flipped->getResult(0).setType(op.getType());
-  rewriter.replaceOp(op, flipped);
+  rewriter.replaceOp(op, ScalarBuilder(op.getLoc(), rewriter)
+                             .reapply(source, operands, op.getType()));
   return success();
 }
 

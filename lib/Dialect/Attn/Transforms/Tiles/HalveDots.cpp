@@ -12,6 +12,7 @@
 
 #include "attn/Dialect/Attn/IR/ScalarBuilder.h"
 #include "attn/Dialect/Attn/Transforms/Passes.h"
+#include "attn/Dialect/Attn/Transforms/TileBuilder.h"
 
 namespace mlir::attn {
 #define GEN_PASS_DEF_HALVEDOTSPASS
@@ -37,17 +38,13 @@ static LoadOp findHalvable(Value tile) {
 }
 
 static Value loadHalf(LoadOp load, int64_t which) {
-  ScalarBuilder b(load.getLoc(), load);
+  TileBuilder b(load.getLoc(), load);
   auto cols = load.getIndices().back().getDefiningOp<RangeOp>();
   int64_t size = cols.getSize() / 2;
-  Value first = b.add(cols.getFirst(), which * size);
-  Value range = RangeOp::create(b, RangeType::get(b.getContext(), size), first,
-                                b.add(first, size), nullptr);
-  Operation *half = b.clone(*load);
-  half->setOperand(half->getNumOperands() - 1, range);
-  half->getResult(0).setType(makeTileType(
-      {getRows(load.getType())}, {size}, getElementTypeOrSelf(load.getType())));
-  return half->getResult(0);
+  Value range = b.wholeRange(b.add(cols.getFirst(), which * size), size);
+  return b.reapply(
+      load, join(load->getOperands().drop_back(), range),
+      cast<ShapedType>(load.getType()).clone({getRows(load.getType()), size}));
 }
 
 static void halve(DotOp dot) {

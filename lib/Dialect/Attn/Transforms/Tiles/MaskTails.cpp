@@ -59,11 +59,11 @@ Value TailMasker::getExists(Type tile, unsigned side) {
   if (!range) {
     hasFailed = true;
     user->emitOpError("is outside the range ") << sides[side].axis;
-    return b.emit<BroadcastOp>(getMaskType(tile), b.i1(true));
+    return b.spread(b.i1(true), tile);
   }
-  return b.emit<BroadcastOp>(
-      getMaskType(tile),
-      b.emit<ExistsOp>(makeTileType(sides[0], sides[1], b.getI1Type()), range));
+  return b.spread(
+      b.emit<ExistsOp>(makeTileType(sides[0], sides[1], b.getI1Type()), range),
+      tile);
 }
 
 /// If `tile` is gathered, moves the rows that do not exist outside the view.
@@ -81,9 +81,8 @@ bool TailMasker::emptyRows(Value tile) {
     Type type = own.getType();
     if (getRows(type) == 1 || getCols(type) > 1)
       continue;
-    own =
-        b.select(getExists(type, 0), own, b.emit<BroadcastOp>(type, b.i64(-1)));
-    index.set(b.emit<BroadcastOp>(index.get().getType(), own));
+    own = b.select(getExists(type, 0), own, b.spread(b.i64(-1), type));
+    index.set(b.spread(own, index.get().getType()));
     return true;
   }
   return false;

@@ -22,8 +22,7 @@ using namespace mlir::attn;
 namespace {
 struct OrderStores : attn::impl::OrderStoresPassBase<OrderStores> {
   void runOnKernel(KernelOp kernel) override {
-    SmallVector<StoreOp> stores;
-    kernel.walk([&](StoreOp store) { stores.push_back(store); });
+    SmallVector<StoreOp> stores = listOps<StoreOp>(kernel);
     for (StoreOp store : stores) {
       if (llvm::none_of(stores, [&](StoreOp earlier) {
             return !(earlier.getAdds() && store.getAdds()) &&

@@ -21,19 +21,14 @@ using namespace mlir::attn;
 
 /// Whether a change in the last bit of `value` can become a jump.
 static bool reachesJump(Value value) {
-  ValueSet reached;
-  reached.insert(value);
-  for (size_t i = 0; i < reached.size(); ++i)
-    for (OpOperand &use : reached[i].getUses()) {
-      Operation *user = use.getOwner();
-      if (isa<math::FloorOp, math::RoundEvenOp, arith::FPToSIOp, arith::CmpFOp>(
-              user))
-        return true;
-      if (!isa<DotOp, SoftmaxStepOp>(user) && user->getNumRegions() == 0)
-        reached.insert_range(user->getResults());
-      reached.insert_range(getReceivingValues(use));
-    }
-  return false;
+  auto passesOn = [](OpOperand &use) {
+    return !isa<DotOp, SoftmaxStepOp>(use.getOwner());
+  };
+  return llvm::any_of(getDependents(value, passesOn), [](Value reached) {
+    return llvm::any_of(reached.getUsers(),
+                        llvm::IsaPred<math::FloorOp, math::RoundEvenOp,
+                                      arith::FPToSIOp, arith::CmpFOp>);
+  });
 }
 
 /// Whether `op` runs for each element of a matrix, or for each row of each

@@ -11,9 +11,9 @@
 
 #include "../Loops/Claims.h"
 #include "attn/Dialect/Attn/Analysis/Axes.h"
-#include "attn/Dialect/Attn/Analysis/Cuts.h"
 #include "attn/Dialect/Attn/IR/Flow.h"
 #include "attn/Dialect/Attn/Transforms/Passes.h"
+#include "attn/Dialect/Attn/Transforms/Utils.h"
 #include "mlir/IR/Iterators.h"
 #include "mlir/IR/Verifier.h"
 #include "llvm/ADT/TypeSwitch.h"
@@ -31,8 +31,7 @@ namespace {
 /// The arithmetic of one domain.
 class Tiling {
 public:
-  Tiling(ScalarBuilder &b, DomainOp domain, int64_t size);
-
+  Tiling(ScalarBuilder &b, DomainOp domain);
   /// With a `granule`, the ragged range may come first.
   Value getItem(Value index, int64_t granule = 0);
 
@@ -56,11 +55,11 @@ public:
   LogicalResult run();
 
 private:
-  int64_t getSize(Side side) const {
-    return sizes.lookup_or(side.axis, side.size);
+  SmallVector<Tiling> getTilings(ValueRange domains) {
+    return llvm::map_to_vector(domains, [&](Value domain) {
+      return Tiling(b, domain.getDefiningOp<DomainOp>());
+    });
   }
-  Type close(Type type) const;
-  Tiling getTiling(Value domain);
   Value allowSplit(ForOp loop, Value count);
   void moveBody(Operation *loop, ValueRange arguments);
   void expand(ForOp loop);
@@ -70,14 +69,15 @@ private:
   KernelOp kernel;
   Schedule schedule;
   ScalarBuilder b;
-  DenseMap<StringAttr, int64_t> sizes;
   /// For a loop that may be split, the range that its carried tiles lie along.
   DenseMap<Operation *, Operation *> carriedRows;
 };
 } // namespace
 
-Tiling::Tiling(ScalarBuilder &b, DomainOp domain, int64_t size)
-    : b(b), domain(domain), size(size), origin(domain.getStart()) {
+Tiling::Tiling(ScalarBuilder &b, DomainOp domain)
+    : b(b), domain(domain),
+      size(domain.getRangeType() ? domain.getRangeType().getSize() : 1),
+      origin(domain.getStart()) {
   if (domain.getAligned() && getConstantNumber(origin) != 0)
     origin = b.mul(b.emit<DivOp>(origin, b.i64(size)), size);
   Value length = b.clamp(b.sub(domain.getStop(), origin), 0, INT32_MAX);
@@ -109,34 +109,12 @@ Value Tiling::getItem(Value index, int64_t granule) {
   return RangeOp::create(b, type, first, stop, start);
 }
 
-Type Sizer::close(Type type) const {
-  if (auto range = dyn_cast<RangeType>(type))
-    return RangeType::get(type.getContext(),
-                          getSize({range.getSize(), range.getAxis()}));
-  if (auto softmax = dyn_cast<SoftmaxType>(type))
-    return SoftmaxType::getFor(close(softmax.getColumn()));
-  if (!isTile(type))
-    return type;
-  return makeTileType({getSize(getSide(type, 0))}, {getSize(getSide(type, 1))},
-                      getElementTypeOrSelf(type));
-}
-
-Tiling Sizer::getTiling(Value domain) {
-  auto op = domain.getDefiningOp<DomainOp>();
-  RangeType range = op.getRangeType();
-  return {b, op, range ? getSize({range.getSize(), range.getAxis()}) : 1};
-}
-
 /// The range along which all the tiles that `loop` carries lie, if there is
 /// one.
 static Value findCarriedRows(ForOp loop) {
   SmallVector<StringAttr> axes;
   for (Type type : loop.getResultTypes())
-    axes.push_back(getSide(isa<SoftmaxType>(type)
-                               ? cast<SoftmaxType>(type).getColumn()
-                               : type,
-                           0)
-                       .axis);
+    axes.push_back(getSide(getShapeOf(type), 0).axis);
   return !axes.empty() && axes[0] && llvm::all_equal(axes)
              ? findRange(loop, axes[0])
              : Value();
@@ -158,8 +136,7 @@ void Sizer::moveBody(Operation *loop, ValueRange arguments) {
 }
 
 void Sizer::expand(ForOp loop) {
-  auto tilings = llvm::map_to_vector(
-      loop.getDomains(), [&](Value domain) { return getTiling(domain); });
+  SmallVector<Tiling> tilings = getTilings(loop.getDomains());
   auto counts = llvm::map_to_vector<6>(tilings, std::mem_fn(&Tiling::count));
   Value count = counts.size() == 1
                     ? counts[0]
@@ -186,8 +163,7 @@ void Sizer::expand(ForOp loop) {
 }
 
 void Sizer::expand(ForallOp loop) {
-  auto tilings = llvm::map_to_vector(
-      loop.getDomains(), [&](Value domain) { return getTiling(domain); });
+  SmallVector<Tiling> tilings = getTilings(loop.getDomains());
   auto closed = ParallelOp::create(
       b, llvm::map_to_vector(tilings, std::mem_fn(&Tiling::count)));
   Block *body = b.createBlock(&closed.getRegion());
@@ -227,21 +203,15 @@ void Sizer::expandRangeOp(Operation *op) {
 
 /// Drops what only a derivation reads.
 static void dropHints(KernelOp kernel) {
-  ValueSet unused;
-  kernel.walk([&](Operation *op) {
-    if (!isa<DetachOp, AnywhereOp>(op))
-      return;
-    op->getResult(0).replaceAllUsesWith(
-        isa<DetachOp>(op) ? op->getOperand(0)
-                          : ScalarBuilder(op->getLoc(), op).i1(true));
-    unused.insert_range(getSources(op->getOperands()));
-    unused.remove(op->getResult(0));
-    op->erase();
-  });
-  kernel.walk<WalkOrder::PostOrder, ReverseIterator>([&](Operation *op) {
-    if (op->getNumResults() == 1 && unused.contains(op->getResult(0)) &&
-        isOpTriviallyDead(op))
-      op->erase();
+  if (!containsOp<DetachOp, AnywhereOp>(kernel))
+    return;
+  for (DetachOp detach : listOps<DetachOp>(kernel))
+    detach.replaceAllUsesWith(detach.getValue());
+  for (AnywhereOp question : listOps<AnywhereOp>(kernel))
+    question.replaceAllUsesWith(
+        ScalarBuilder(question.getLoc(), question).i1(true));
+  keepOnly(kernel, [](Operation *op) {
+    return op->getNumRegions() == 0 && !isMemoryEffectFree(op);
   });
 }
 
@@ -252,10 +222,6 @@ LogicalResult Sizer::run() {
     return failure();
   SmallVector<Operation *> open;
   kernel.walk<WalkOrder::PreOrder>([&](Operation *op) {
-    if (auto domain = dyn_cast<DomainOp>(op);
-        domain && domain.getOpen() && domain.getRangeType())
-      sizes[domain.getRangeType().getAxis()] =
-          getOpenSize(schedule, *domain.getOpen());
     // A use of the range follows it when it is replaced.
     if (auto loop = dyn_cast<ForOp>(op);
         loop && loop.getSplit() && findCarriedRows(loop)) {
@@ -267,13 +233,10 @@ LogicalResult Sizer::run() {
       open.push_back(op);
   });
 
-  for (Value value : listValues(kernel)) {
-    value.setType(close(value.getType()));
-    if (auto constant = value.getDefiningOp<arith::ConstantOp>())
-      if (auto splat = dyn_cast<SplatElementsAttr>(constant.getValue()))
-        constant.setValueAttr(
-            splat.resizeSplat(cast<ShapedType>(value.getType())));
-  }
+  DenseMap<StringAttr, int64_t> sizes = getOpenSizes(kernel, schedule);
+  changeSides(kernel, [&](Side side) {
+    return Side{sizes.lookup_or(side.axis, side.size)};
+  });
   for (Operation *op : open) {
     b.setInsertionPoint(op);
     b.setLoc(op->getLoc());

@@ -1,41 +1,36 @@
 //===- HostBounds.cpp - Bounds that are known before a launch -------------===//
 
-#include "attn/Dialect/Attn/Analysis/HostBounds.h"
+#include "attn/Dialect/Attn/Transforms/Utils.h"
 
 #include "attn/Dialect/Attn/Analysis/Axes.h"
-#include "attn/Dialect/Attn/Transforms/LazyCopy.h"
+#include "attn/Dialect/Attn/Transforms/Utils.h"
 
 using namespace mlir;
 using namespace mlir::attn;
 
 namespace {
-class Bounder {
-public:
-  explicit Bounder(ScalarBuilder &b)
-      : b(b), copy{b, [](Operation *) { return true; }} {}
-
+struct Bounder {
   Value get(Value value, bool isUpper) {
-    if (!bounds[isUpper].contains(value)) {
-      Value bound = emit(value, isUpper);
-      bounds[isUpper][value] = bound;
-    }
-    return bounds[isUpper][value];
+    if (auto known = bounds.find({value, isUpper}); known != bounds.end())
+      return known->second;
+    Value bound = emit(value, isUpper);
+    return bounds[{value, isUpper}] = bound;
   }
-
-private:
   Value emit(Value value, bool isUpper);
 
   ScalarBuilder &b;
-  LazyCopy copy;
-  DenseMap<Value, Value> bounds[2];
+  bool takesScalars;
+  LazyCopy copy{b};
+  llvm::MapVector<std::pair<Value, int>, Value> bounds;
 };
 } // namespace
 
-static bool isMadeOfSizes(Value value) {
-  return llvm::all_of(getSources(value), [](Value source) {
-    Operation *op = source.getDefiningOp();
-    return op && (isa<SizeOp, arith::ConstantOp>(op) ||
-                  op->hasTrait<OpTrait::Elementwise>());
+bool attn::isKnownToHost(Value value, bool takesScalars) {
+  return llvm::all_of(getSources(value), [&](Value source) {
+    Operation *op = getOwner(source);
+    return !isTile(source.getType()) && (isa<SizeOp, arith::ConstantOp>(op) ||
+                                         op->hasTrait<OpTrait::Elementwise>() ||
+                                         (takesScalars && isa<KernelOp>(op)));
   });
 }
 
@@ -43,7 +38,7 @@ Value Bounder::emit(Value value, bool isUpper) {
   // Every count is capped at this, which says nothing.
   if (getConstantNumber(value) == INT32_MAX)
     return {};
-  if (isMadeOfSizes(value))
+  if (isKnownToHost(value, takesScalars))
     return copy.get(value);
   Operation *op = value.getDefiningOp();
   if (DomainOp domain =
@@ -62,11 +57,10 @@ Value Bounder::emit(Value value, bool isUpper) {
     return (isUpper ? isa<arith::MinSIOp>(op) : isa<arith::MaxSIOp>(op))
                ? (x ? x : y)
                : Value();
-  Operation *bound = b.clone(*op);
-  bound->setOperands({x, y});
-  return bound->getResult(0);
+  return b.reapply(op, {x, y}, x.getType());
 }
 
-Value attn::emitBound(ScalarBuilder &b, Value value, bool isUpper) {
-  return Bounder(b).get(value, isUpper);
+Value attn::emitBound(ScalarBuilder &b, Value value, bool isUpper,
+                      bool takesScalars) {
+  return Bounder{b, takesScalars}.get(value, isUpper);
 }

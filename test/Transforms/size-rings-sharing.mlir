@@ -1,5 +1,5 @@
-// RUN: attn-opt %s --hopper-share-buffers | FileCheck %s
-// RUN: sed s/128x512/128x64/ %s | attn-opt --hopper-share-buffers | FileCheck %s --check-prefix=ROOMY
+// RUN: attn-opt %s --hopper-size-rings | FileCheck %s
+// RUN: sed s/128x512/128x64/ %s | attn-opt --hopper-size-rings | FileCheck %s --check-prefix=ROOMY
 
 !half = tensor<128x512xf16>
 

@@ -1,4 +1,4 @@
-// RUN: attn-opt %s --attn-mark-read-once | FileCheck %s
+// RUN: attn-opt %s --attn-number-streams | FileCheck %s
 
 !r = !attn.range<64>
 !half = tensor<64x64xf16>
@@ -13,9 +13,9 @@ attn.kernel @k(%x: !x, %shared: !x, %count: i32) -> (%y: !x) stage(sized) {
     %wide = arith.extui %i : i32 to i64
     %first = arith.muli %wide, %size : i64
     %rows = attn.range %first to %n : <64>
-    // CHECK: attn.load %x{{.*}} {read_once}
+    // CHECK: attn.load %x{{.*}} {read_once, stream = 0 : i32}
     %own = attn.load %x[%rows, %all] : !x[!r, !r] -> !half
-    // CHECK: attn.load %shared[{{[^]]*}}] :
+    // CHECK: attn.load %shared[{{[^]]*}}] {stream = 1 : i32} :
     %common = attn.load %shared[%all, %all] : !x[!r, !r] -> !half
     %sum = arith.addf %own, %common : !half
     attn.store %sum, %y[%rows, %all] : !half, !x[!r, !r]

@@ -1,24 +1,13 @@
 //===- TileBuilder.cpp - Short names for code on open tiles ---------------===//
 
-#include "TileBuilder.h"
+#include "attn/Dialect/Attn/Transforms/TileBuilder.h"
 
 using namespace mlir;
 using namespace mlir::attn;
-using namespace mlir::attn::gradient;
 
-static Side getSideOrOne(Type type, unsigned side) {
-  return isTile(type) ? getSide(type, side) : Side();
-}
-
-Type gradient::getGradientType(Type type) {
-  return makeTileType(getSideOrOne(type, 0), getSideOrOne(type, 1),
+Type attn::getGradientType(Type type) {
+  return makeTileType(getSide(type, 0), getSide(type, 1),
                       Float32Type::get(type.getContext()));
-}
-
-Value TileBuilder::spread(Value x, Type like) {
-  return isTile(like)
-             ? emit<BroadcastOp>(withElement(like, getElementTypeOrSelf(x)), x)
-             : x;
 }
 
 Values TileBuilder::unify(ArrayRef<Real> operands) {
@@ -29,12 +18,12 @@ Values TileBuilder::unify(ArrayRef<Real> operands) {
     const auto *number = std::get_if<double>(&operand);
     Value value =
         number ? f32(static_cast<float>(*number)) : std::get<Value>(operand);
-    if (isa<FloatType>(getElementTypeOrSelf(value)))
+    if (isReal(value))
       value = convert(value, getF32Type());
     hasTile |= isTile(value.getType());
     for (unsigned side : {0, 1})
       if (sides[side] == Side())
-        sides[side] = getSideOrOne(value.getType(), side);
+        sides[side] = getSide(value.getType(), side);
     values.push_back(value);
   }
   for (Value &value : values)
@@ -70,9 +59,9 @@ Value TileBuilder::convert(Value x, Type element) {
 }
 
 Value TileBuilder::sumTo(Value x, Type like) {
-  if (getSide(x.getType(), 1) != getSideOrOne(like, 1))
+  if (getSide(x.getType(), 1) != getSide(like, 1))
     x = reduce(Combiner::Sum, x);
-  if (getSide(x.getType(), 0) != getSideOrOne(like, 0))
+  if (getSide(x.getType(), 0) != getSide(like, 0))
     x = transposed(reduce(Combiner::Sum, transposed(x)));
   return x;
 }
@@ -97,12 +86,36 @@ Value TileBuilder::wholeRange(Value first, int64_t size) {
                          add(first, size), nullptr);
 }
 
+Value TileBuilder::domain(Value start, Value stop, Side side,
+                          std::optional<OpenSize> open) {
+  Type item = side.axis
+                  ? Type(RangeType::get(getContext(), side.size, side.axis))
+                  : getI64Type();
+  return DomainOp::create(
+      *this, DomainType::get(getContext(), item), start, stop, false, false,
+      open ? OpenSizeAttr::get(getContext(), *open) : nullptr);
+}
+
+Values TileBuilder::enterParallel(ValueRange domains) {
+  Block *body = createLoopBody(*this, ForallOp::create(*this, domains));
+  setInsertionPoint(YieldOp::create(*this));
+  return join(body->getArguments());
+}
+
+Value TileBuilder::positions(Value range, bool isRow) {
+  Side side = getSide(range);
+  return IotaOp::create(
+      *this,
+      makeTileType(isRow ? Side() : side, isRow ? side : Side(), getI64Type()),
+      range);
+}
+
 LoopBuilder::LoopBuilder(TileBuilder &b, ValueRange domains)
     : loop(ForOp::create(b, TypeRange(), domains, ValueRange(), nullptr)),
       items(join(createLoopBody(b, loop)->getArguments())), b(b) {}
 
 Value LoopBuilder::carry(Value init) {
-  inits.push_back(init);
+  loop.getInitsMutable().append(init);
   return nexts.emplace_back(
       loop.getBody()->addArgument(init.getType(), loop.getLoc()));
 }
@@ -118,12 +131,7 @@ void LoopBuilder::setNext(Value carried, Value value) {
 ForOp LoopBuilder::finish() {
   b.setInsertionPointToEnd(loop.getBody());
   YieldOp::create(b, nexts);
-  b.setInsertionPointAfter(loop);
-  auto whole = ForOp::create(b, loop.getLoc(), ValueRange(inits).getTypes(),
-                             loop.getDomains(), inits, nullptr);
-  whole.getRegion().takeBody(loop.getRegion());
-  std::exchange(loop, whole).erase();
-  return loop;
+  return loop = cast<ForOp>(b.finish(loop, nexts));
 }
 
 Value LoopBuilder::getResult(Value carried) {

@@ -1,11 +1,11 @@
 //===- TileBuilder.h - Short names for code on open tiles -------*- C++ -*-===//
 
-#ifndef ATTN_LIB_GRADIENT_TILEBUILDER_H
-#define ATTN_LIB_GRADIENT_TILEBUILDER_H
+#ifndef ATTN_DIALECT_ATTN_TRANSFORMS_TILEBUILDER_H
+#define ATTN_DIALECT_ATTN_TRANSFORMS_TILEBUILDER_H
 
 #include "attn/Dialect/Attn/IR/ScalarBuilder.h"
 
-namespace mlir::attn::gradient {
+namespace mlir::attn {
 
 /// Operands broadcast to a common shape, and a number stands for an f32.
 class TileBuilder : public ScalarBuilder {
@@ -13,8 +13,6 @@ public:
   using ScalarBuilder::ScalarBuilder;
   using Real = std::variant<double, Value>;
 
-  /// `x` in the shape of `like`.
-  Value spread(Value x, Type like);
   Value plus(Real x, Real y) { return apply<arith::AddFOp>(x, y); }
   Value minus(Real x, Real y) { return apply<arith::SubFOp>(x, y); }
   Value times(Real x, Real y) { return apply<arith::MulFOp>(x, y); }
@@ -45,17 +43,18 @@ public:
   Value sideBySide(Value left, Value right);
   /// The range from `first` in which all `size` positions exist.
   Value wholeRange(Value first, int64_t size);
-  Value getExtent(ViewType view, size_t axis) {
-    Attribute extent = view.getExtents()[axis];
+  Value getExtent(Attribute extent) {
     return isa<StringAttr>(extent)
                ? SizeOp::create(*this, cast<StringAttr>(extent))
                : i64(cast<IntegerAttr>(extent).getInt());
   }
-  /// The numbers from `start` up to `stop`.
-  Value numbers(Value start, Value stop) {
-    return DomainOp::create(*this, DomainType::get(getContext(), getI64Type()),
-                            start, stop, false, false, nullptr);
-  }
+  /// The numbers from `start` up to `stop`, or with `side` its ranges.
+  Value domain(Value start, Value stop, Side side = {},
+               std::optional<OpenSize> open = {});
+  /// Moves into a new parallel loop, and gives its items.
+  Values enterParallel(ValueRange domains);
+  /// The positions of `range`, as a column or as a row.
+  Value positions(Value range, bool isRow = false);
   /// Gives `value`, and passes its gradient to `standIn`, or to nothing.
   Value detach(Value value, Value standIn = {}) {
     return DetachOp::create(*this, value, standIn);
@@ -95,9 +94,9 @@ public:
 
 private:
   TileBuilder &b;
-  Values inits, nexts;
+  Values nexts;
 };
 
-} // namespace mlir::attn::gradient
+} // namespace mlir::attn
 
-#endif // ATTN_LIB_GRADIENT_TILEBUILDER_H
+#endif // ATTN_DIALECT_ATTN_TRANSFORMS_TILEBUILDER_H
