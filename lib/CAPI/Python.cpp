@@ -106,22 +106,26 @@ ATTN_API int attnEmulateKernel(attn_kernel *kernel,
   });
 }
 
-/// The rows of a tile that has as many as it can of `rows` queries, which have
-/// `depth` columns of so many bytes, and sums of `cols` columns.
-ATTN_API int attnFitRows(int rows, int depth, int cols, int bytes) {
-  const attnrt::Chip &chip = attnrt::kChips[0];
-  // A short tile spares the softmax its padding, but holds the queries in
-  // registers.
-  if (rows <= 16 && bytes == 2 && 2 * depth <= chip.widestDot)
-    return rows <= 8 ? 8 : 16;
-  constexpr int kBesideSums = 96;
-  int consumers = 1;
-  while (consumers * kConsumerRows < rows && consumers < chip.mostConsumers &&
-         bytes <= 2 && cols <= chip.widestDot &&
-         (cols + 1) / 2 + kBesideSums <=
-             chip.getConsumerRegisters(consumers + 1))
-    ++consumers;
-  return consumers * kConsumerRows;
+/// Gives JSON with the heights that a tile of queries can have. Each comes with
+/// the most columns of the queries, of their sums, and bytes of an element.
+ATTN_API const char *attnListTileHeights() {
+  static const std::string text = [] {
+    const attnrt::Chip &chip = attnrt::kChips[0];
+    constexpr int kAny = INT32_MAX, kBesideSums = 96;
+    json::Array heights;
+    // A short tile spares the softmax its padding, but holds the queries in
+    // registers.
+    for (int rows : {8, 16})
+      heights.push_back({rows, chip.widestDot / 2, kAny, 2});
+    heights.push_back({kConsumerRows, kAny, kAny, kAny});
+    for (int consumers = 2; consumers <= chip.mostConsumers; ++consumers) {
+      int cols = 2 * (chip.getConsumerRegisters(consumers) - kBesideSums);
+      heights.push_back(
+          {consumers * kConsumerRows, kAny, std::min(cols, chip.widestDot), 2});
+    }
+    return llvm::formatv("{0}", json::Value(std::move(heights))).str();
+  }();
+  return text.c_str();
 }
 
 } // extern "C"

@@ -108,8 +108,7 @@ Polynomials Prover::boundAtom(Value atom, bool isUpper) {
     Polynomials bounds = between(op->getOperand(0), op->getOperand(1));
     if (isUpper)
       bounds.push_back(expand(op->getOperand(0))
-                           .plus(static_cast<double>(
-                               cast<RangeType>(atom.getType()).getSize() - 1)));
+                           .plus(static_cast<double>(getSide(atom).size - 1)));
     return bounds;
   }
   if (isa_and_nonnull<ModOp>(op) &&

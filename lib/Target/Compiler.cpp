@@ -4,10 +4,8 @@
 
 #include "Backend.h"
 #include "Explain.h"
-#include "Gradients.h"
 #include "Messages.h"
 #include "ScheduleSearch.h"
-#include "Tuning.h"
 #include "attn/Dialect/Attn/Analysis/Axes.h"
 #include "attn/Dialect/Attn/Analysis/Describe.h"
 #include "attn/Dialect/Attn/Transforms/Passes.h"

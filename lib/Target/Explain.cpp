@@ -146,9 +146,10 @@ std::string attn::explainSchedule(KernelOp kernel, StringRef why) {
                   hopper::hasGatherer(kernel) ? "a gatherer, " : "");
   text += formatv("  shared memory: {0} of {1} bytes\n", resources.sharedBytes,
                   resources.availableBytes);
-  text +=
-      formatv("  registers: tiles take {0} of a consumer thread's {1}\n",
-              resources.tileRegisters, hopper::getConsumerRegisters(kernel));
+  text += formatv("  registers: tiles take {0} of the {1} that a consumer "
+                  "thread's {2} leave for them\n",
+                  resources.tileRegisters, resources.availableRegisters,
+                  hopper::getConsumerRegisters(kernel));
   std::set<std::tuple<std::string, unsigned, std::string>> notes;
   kernel.walk([&](Operation *inner) {
     auto loc = inner->getLoc()->findInstanceOf<FileLineColLoc>();

@@ -1,8 +1,7 @@
 //===- Gradients.cpp - Derives the backward pass that suits the chip ------===//
 
-#include "Gradients.h"
-
 #include "ScheduleSearch.h"
+
 #include "Schedules.h"
 #include "attn/Gradient/Derive.h"
 #include "llvm/Support/FormatVariadic.h"

@@ -247,16 +247,16 @@ std::string ScheduleSearch::explain() const {
   Profile profile(kernel);
   Schedule chosen = Schedule::of(kernel);
   std::string text =
-      llvm::formatv("  why: {0}. It costs {1:f0}\n",
-                    !given ? "no schedule fits, and this one comes close"
-                           : "it is the cheapest schedule that fits",
+      llvm::formatv("  why: {0}. It costs {1:f1}\n",
+                    !given ? "no candidate fits, and this one comes close"
+                           : "it is the cheapest candidate that fits",
                     profile.getCost(chosen));
   for (auto [cause, cost] : profile.listCosts(chosen))
-    if (cost >= 0.5)
-      text += llvm::formatv("    {0:f0} for {1}\n", cost, cause);
+    if (cost != 0)
+      text += llvm::formatv("    {0:f1} for {1}\n", cost, cause);
   for (const auto &[rival, reason] :
        ArrayRef(passedOver).take_front(kMostRivals))
-    text += llvm::formatv("  not {0}: that costs {1:f0}, but {2}\n",
+    text += llvm::formatv("  not with {0}: that costs {1:f1}, but {2}\n",
                           listDifferences(rival, chosen),
                           profile.getCost(rival), reason);
   if (passedOver.size() > kMostRivals)

@@ -4,6 +4,9 @@
 #define ATTN_LIB_TARGET_SCHEDULESEARCH_H
 
 #include "attn/Dialect/Hopper/Transforms/Resources.h"
+#include "attn/Gradient/Options.h"
+#include "llvm/Support/Error.h"
+#include <map>
 
 #include <deque>
 
@@ -62,6 +65,20 @@ private:
   SmallVector<std::pair<Schedule, std::string>> passedOver;
   /// The registers that the last schedule given leaves spare.
   std::optional<int64_t> given;
+};
+
+/// Merges loops only if the result fits an SM. `explanation` says how each
+/// gradient is summed.
+OwningOpRef<ModuleOp> deriveToFit(KernelOp kernel, GradientOptions options,
+                                  std::string &explanation);
+
+/// docs/formats.md defines the file.
+struct Tuning {
+  /// `files` may have its contents.
+  static llvm::Expected<Tuning>
+  read(llvm::StringRef path, const std::map<std::string, std::string> &files);
+
+  std::string kernel, schedule;
 };
 
 } // namespace mlir::attn

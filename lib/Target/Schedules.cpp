@@ -91,7 +91,8 @@ bool Profile::padsDot(const Schedule &schedule) const {
   });
 }
 
-/// Leaves out the options that could do nothing for this kernel.
+/// Leaves out the options that can do nothing for this kernel, or are known not
+/// to pay.
 bool Profile::makesSense(const Schedule &schedule) const {
   // A split loop waits for memory, a recurrence for its own state, and an exact
   // 8-bit sum needs the registers.

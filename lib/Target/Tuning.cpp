@@ -1,8 +1,7 @@
 //===- Tuning.cpp - Reads tuning files ------------------------------------===//
 
-#include "Tuning.h"
-
 #include "ScheduleSearch.h"
+
 #include "attn/Target/Compiler.h"
 #include "llvm/Support/JSON.h"
 #include "llvm/Support/Regex.h"

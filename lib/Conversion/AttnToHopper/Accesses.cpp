@@ -1,6 +1,6 @@
 //===- Accesses.cpp - Which loads and stores need no threads --------------===//
 
-#include "Accesses.h"
+#include "AttnToHopper.h"
 
 using namespace mlir;
 using namespace mlir::attn;

@@ -7,8 +7,7 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "Accesses.h"
-#include "DownColumns.h"
+#include "AttnToHopper.h"
 #include "attn/Conversion/Passes.h"
 #include "attn/Dialect/Attn/Analysis/Masks.h"
 #include "attn/Dialect/Attn/IR/Schedule.h"
@@ -477,7 +476,7 @@ void Converter::convertStore(attn::StoreOp store) {
       !(store.getAdds() || isa<Float16Type, BFloat16Type>(element) ||
         isInterleaved(store.getView())))
     return;
-  int64_t panelCols = SharedLayout(cast<RankedTensorType>(type)).panelCols;
+  int64_t panelCols = SharedLayout(type).panelCols;
   if (StringRef reason = whyNotStore(store); !reason.empty()) {
     emitRemark(store.getLoc(), Cost::Fraction)
         << "this tile is stored without TMA, because " << reason;

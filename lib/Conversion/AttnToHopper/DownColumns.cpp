@@ -8,7 +8,7 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "DownColumns.h"
+#include "AttnToHopper.h"
 
 #include "attn/Dialect/Hopper/IR/HopperDialect.h"
 

@@ -88,10 +88,7 @@ void ControlFlowLowering::lower(scf::IfOp op) {
 
 /// A piece gives each row eight bits, so the last piece comes first.
 void ControlFlowLowering::lower(PiecesOp op) {
-  Fragment mask{.form = Fragment::Bits,
-                .element = b.getI1Type(),
-                .rows = b.holding.ownRows,
-                .cols = b.holding.ownCols};
+  Fragment mask = b.makeBits(b.holding.ownRows, b.holding.ownCols);
   int64_t count = attn::getCols(op.getType()) / PiecesOp::kCols;
   mask.values = b.repeat(
       b.i32(0), b.i32(count), Values(mask.rows, b.i32(0)),

@@ -13,8 +13,8 @@ constexpr int64_t kSharedBase = 1024;
 
 static attn::TensorMapRecipe getRecipe(Value view, ValueRange indices,
                                        int64_t boxRows, bool adds = false) {
-  return {attn::getStorage(view).getArgNumber(), attn::getRangeAxes(indices)[0],
-          boxRows, adds};
+  return {attn::getStorage(view).getArgNumber(), getRowAxis(indices), boxRows,
+          adds};
 }
 
 void KernelAbi::collectTensorMaps() {

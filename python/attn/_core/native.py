@@ -57,6 +57,7 @@ def library() -> ctypes.CDLL:
     pointer, size = ctypes.c_void_p, ctypes.c_size_t
     loaded.attn_last_error.restype = ctypes.c_char_p
     loaded.attn_kernel_description.restype = ctypes.c_char_p
+    loaded.attnListTileHeights.restype = ctypes.c_char_p
     loaded.attn_kernel_load.argtypes = [pointer, size, pointer]
     loaded.attn_kernel_describe_output.argtypes = [pointer, pointer, size, pointer]
     loaded.attn_kernel_launch.argtypes = [pointer, pointer, size, pointer]
@@ -68,9 +69,18 @@ def library() -> ctypes.CDLL:
     return loaded
 
 
-def fit_rows(rows: int, depth: int, cols: int, itemsize: int) -> int:
-    """The height of a tile that takes as many of the rows as the registers have room for."""
-    return int(library().attnFitRows(rows, depth, cols, itemsize))
+@functools.cache
+def _read_tile_heights() -> tuple[tuple[int, ...], ...]:
+    return tuple(map(tuple, json.loads(library().attnListTileHeights())))
+
+
+def list_tile_heights() -> tuple[tuple[int, ...], ...]:
+    """Each height of a tile of queries, with its most columns of queries and sums, and itemsize."""
+    return _read_tile_heights()
+
+
+# torch.compile must call this, and not trace it.
+vars(list_tile_heights)["_dynamo_marked_constant"] = True
 
 
 def check(status: int) -> None:

@@ -10,6 +10,16 @@ from .options import Options
 MOST_DECODE_QUERIES = 16
 
 
+def fit_rows(rows: int, d: int, e: int, itemsize: int) -> int:
+    """The least height of a tile that takes all rows, or else the most that the chip allows."""
+    heights = [
+        height
+        for height, most_d, most_e, most_bytes in native.list_tile_heights()
+        if d <= most_d and e <= most_e and itemsize <= most_bytes
+    ]
+    return next((height for height in heights if rows <= height), heights[-1])
+
+
 def _group_heads(options: Options, queries: int) -> tuple[int, int, int]:
     """Shapes the queries and the tile for a split loop, and gives the queries' first axes."""
     q, k, v = options.q, options.k, options.v
@@ -18,7 +28,7 @@ def _group_heads(options: Options, queries: int) -> tuple[int, int, int]:
         raise Error(f"query heads must be a multiple of key heads, not {heads} of {groups}")
     rows = heads // groups * queries
     options.arguments["q"] = q.reshape(q.shape[0], groups, rows, d)
-    options.settings["ROWS"] = native.fit_rows(int(rows), int(d), int(e), q.itemsize)
+    options.settings["ROWS"] = fit_rows(rows, d, e, q.itemsize)
     options.settings["LATENT"] = bool(e <= d) and get_framework("k_cache", k).start_alike(k, v)
     return q.shape[0], groups, rows
 

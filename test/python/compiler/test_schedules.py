@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
-from attn._core import native
+from attn._functions.splitting import fit_rows
 from support import ATTENTION, EXAMPLES, tool
 
 GOLDEN = Path(__file__).with_name("default_schedules.txt")
@@ -30,13 +30,13 @@ def test_each_example_keeps_its_schedule():
 
 def test_explain_says_why_the_winner_won():
     said = tool("translate", ATTENTION, "-DD=256", "--explain")
-    (cost,) = map(int, re.findall(r"cheapest schedule that fits. It costs (\d+)", said))
-    terms = [*map(int, re.findall(r"^    (\d+) for \w", said, re.MULTILINE))]
-    assert abs(sum(terms) - cost) <= 1
-    rivals = re.findall(r"not \S+: that costs (\d+), but needs (\d+) .*, and has (\d+)", said)
+    (cost,) = map(float, re.findall(r"cheapest candidate that fits. It costs (\S+)", said))
+    terms = [*map(float, re.findall(r"^    (\S+) for \w", said, re.MULTILINE))]
+    assert abs(sum(terms) - cost) <= 0.2
+    rivals = re.findall(r"not with \S+: that costs (\S+), but needs (\d+) .*, and has (\d+)", said)
     assert rivals
     for own, needs, has in rivals:
-        assert int(own) <= cost
+        assert float(own) <= cost
         assert int(needs) > int(has)
 
 
@@ -54,4 +54,4 @@ def test_explain_says_why_the_winner_won():
     ],
 )
 def test_a_decode_tile_is_as_tall_as_its_sums_allow(rows, depth, cols, itemsize, expected):
-    assert native.fit_rows(rows, depth, cols, itemsize) == expected
+    assert fit_rows(rows, depth, cols, itemsize) == expected

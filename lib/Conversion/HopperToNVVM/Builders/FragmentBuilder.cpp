@@ -97,9 +97,7 @@ Fragment FragmentBuilder::unflatten(Type type, ValueRange &registers) {
   if (isa<SlotType>(type))
     return Fragment::ofScalar(attn::takeFront(registers, 1).front());
 
-  Fragment fragment{.element = getElementTypeOrSelf(type),
-                    .rows = getOwnRows(type),
-                    .cols = getOwnCols(type)};
+  Fragment fragment = makeEmpty(type);
   int64_t count = fragment.rows * fragment.getRegistersInRow();
   // A softmax holds a reference and a sum for each own row, and one counter.
   if (auto softmax = dyn_cast<attn::SoftmaxType>(type))
@@ -223,10 +221,7 @@ Fragment FragmentBuilder::compareIndices(Predicate predicate, const Fragment &x,
     return add(getGap(from->origin, to->origin),
                sub(ofRow(to->values, row), ofRow(from->values, row)));
   });
-  Fragment mask{.form = Fragment::Bits,
-                .element = getI1Type(),
-                .rows = bounds.rows,
-                .cols = bounds.cols};
+  Fragment mask = makeBits(bounds.rows, bounds.cols);
   for (Value bound : bounds.values) {
     // Each 8 columns hold two of this lane's elements.
     Value ownBelow = add(mul(emit<arith::ShRSIOp>(bound, i32(3)), 2),
@@ -243,10 +238,7 @@ Fragment FragmentBuilder::compareIndices(Predicate predicate, const Fragment &x,
 Fragment FragmentBuilder::packMask(const Fragment &mask) {
   if (mask.form == Fragment::Bits || mask.cols == 1)
     return mask;
-  Fragment bits{.form = Fragment::Bits,
-                .element = mask.element,
-                .rows = mask.rows,
-                .cols = mask.cols};
+  Fragment bits = makeBits(mask.rows, mask.cols);
   for (int64_t row = 0; row < mask.rows; ++row)
     for (int64_t col = 0; col < mask.cols; ++col) {
       // LLVM would make two instructions of this.
@@ -272,10 +264,7 @@ FragmentBuilder::combineMasks(const Fragment &x, const Fragment &y,
     return mask.cols > 1 ? registerAt(mask, row, word)
                          : emit<arith::ExtSIOp>(getI32Type(), at(mask, row, 0));
   };
-  Fragment mask{.form = Fragment::Bits,
-                .element = getI1Type(),
-                .rows = std::max(x.rows, y.rows),
-                .cols = std::max(x.cols, y.cols)};
+  Fragment mask = makeBits(std::max(x.rows, y.rows), std::max(x.cols, y.cols));
   for (int64_t row = 0; row < mask.rows; ++row)
     for (int64_t word = 0; word < mask.getRegistersInRow(); ++word)
       mask.values.push_back(

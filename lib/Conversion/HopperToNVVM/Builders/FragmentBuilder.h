@@ -48,6 +48,16 @@ public:
   Value registerAt(const Fragment &fragment, int64_t row, int64_t index);
   /// The register of a narrow float, shifted so that it is in the low bits.
   Value bitsAt(const Fragment &fragment, int64_t row, int64_t col);
+  /// With no values yet: a tile that is held as `type` is, and a mask of bits.
+  Fragment makeEmpty(Type type) const {
+    return {.element = getElementTypeOrSelf(type),
+            .rows = getOwnRows(type),
+            .cols = getOwnCols(type)};
+  }
+  Fragment makeBits(int64_t rows, int64_t cols) {
+    return {Fragment::Bits, getI1Type(), rows, cols};
+  }
+
   Fragment generate(Type element, int64_t rows, int64_t cols,
                     Generator generator);
   Fragment generate(Type type, Generator generator);

@@ -64,6 +64,14 @@ public:
   Value shuffleXor(Value value, int mask);
   Value any(Value condition);
   Value ballot(Value condition);
+  /// The least or the greatest i32 of the warp.
+  Value reduceLanes(StringRef extreme, Value value) {
+    return intrinsic("llvm.nvvm.redux.sync." + extreme.str(), getI32Type(),
+                     {value, i32(-1)});
+  }
+  Value countTrailingZeros(Value bits) {
+    return intrinsic("llvm.cttz", getI32Type(), {bits, i1(false)});
+  }
   Value elect() {
     return NVVM::ElectSyncOp::create(*this, getI1Type(), Value());
   }

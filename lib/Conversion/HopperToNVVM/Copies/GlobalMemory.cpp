@@ -117,17 +117,12 @@ void GlobalMemoryLowering::storePairs(attn::StoreOp op) {
 void GlobalMemoryLowering::lower(attn::StoreOp op) {
   if (!comesInPairs(op))
     return storeElements(op);
+  Value isAligned =
+      isAlignedTo(op.getView(), 2 * op.getView().getType().getElementBytes());
   b.choose(
-      b.unlikely(b.invert(isAlignedTo(
-          op.getView(), 2 * op.getView().getType().getElementBytes()))),
-      [&] {
-        storeElements(op);
-        return Values();
-      },
-      [&] {
-        storePairs(op);
-        return Values();
-      });
+      b.unlikely(b.invert(isAligned)),
+      [&] { return storeElements(op), Values(); },
+      [&] { return storePairs(op), Values(); });
 }
 
 void GlobalMemoryLowering::storeElements(attn::StoreOp op) {
@@ -167,14 +162,12 @@ void GlobalMemoryLowering::lower(attn::ScatterOp op) {
     return addElements(op.getValue(), access, b.i1(true));
   // One thread at a time. A barrier orders the additions of the threads that
   // meet at it.
-  b.repeat(
-      b.i32(0), b.i32(128 * b.consumers), {}, [&](Value thread, ValueRange) {
-        b.when(b.eq(b.warp, b.udiv(thread, 32)), [&] {
-          addElements(op.getValue(), access, b.eq(b.lane, b.urem(thread, 32)));
-        });
-        meetConsumers(b);
-        return Values();
-      });
+  b.repeat(128 * b.consumers, [&](Value thread) {
+    b.when(b.eq(b.warp, b.udiv(thread, 32)), [&] {
+      addElements(op.getValue(), access, b.eq(b.lane, b.urem(thread, 32)));
+    });
+    meetConsumers(b);
+  });
 }
 
 bool hopper::lowerGlobalMemory(const Lowering &lowering, Operation *op) {

@@ -37,7 +37,7 @@ Access QueueLowering::locateWord(attn::QueueOp op, Value distance) {
   Value zero = b.widen(b.andi(b.get(shared.nextStep), abi.getHiddenZero()));
   for (Value &coordinate : position)
     coordinate = b.widen(b.narrow(b.add(coordinate, zero)));
-  Value &along = position[attn::getRangeAxes(op.getIndices())[0]];
+  Value &along = position[getRowAxis(op.getIndices())];
   along = b.add(b.sub(along, distance), b.widen(b.warp));
   return locate(op.getView(),
                 llvm::map_to_vector<4>(position, Fragment::ofScalar));
@@ -45,15 +45,10 @@ Access QueueLowering::locateWord(attn::QueueOp op, Value distance) {
 
 void QueueLowering::waitForEarlierTiles(attn::QueueOp op, Value step) {
   int64_t size =
-      cast<attn::RangeType>(
-          op.getIndices()[attn::getRangeAxes(op.getIndices())[0]].getType())
-          .getSize();
-  b.loop(
-      {},
-      [&](ValueRange) {
-        return Values{b.unlikely(b.any(b.ge(step, b.get(shared.clearUntil))))};
-      },
-      [&](ValueRange) {
+      attn::getSide(op.getIndices()[getRowAxis(op.getIndices())]).size;
+  b.repeatWhile(
+      [&] { return b.unlikely(b.any(b.ge(step, b.get(shared.clearUntil)))); },
+      [&] {
         Value distance =
             b.mul(b.widen(b.add(b.get(shared.finishedAhead), 1)), size);
         Value word = b.inlinePtx(
@@ -66,7 +61,6 @@ void QueueLowering::waitForEarlierTiles(attn::QueueOp op, Value step) {
         b.set(shared.finishedAhead,
               b.add(b.get(shared.finishedAhead), b.shr(word, 31)));
         NVVM::FenceProxyOp::create(b, NVVM::ProxyKind::async_global, nullptr);
-        return Values();
       });
 }
 

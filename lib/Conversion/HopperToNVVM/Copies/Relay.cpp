@@ -41,8 +41,7 @@ void RelayLowering::stream(int64_t steps, function_ref<Values(int64_t)> load,
 /// a lane gets two rows of two columns, which a byte permutation then parts.
 void RelayLowering::transposeBytes(RankedTensorType tile, Value from,
                                    Value to) {
-  SharedLayout source(tile),
-      target(cast<RankedTensorType>(attn::getTransposedType(tile)));
+  SharedLayout source(tile), target(attn::getTransposedType(tile));
   // Half the rows of a matrix take the odd column first, or its eight rows
   // would fall on four banks.
   Value takesOddFirst = b.ge(b.lane, 16);

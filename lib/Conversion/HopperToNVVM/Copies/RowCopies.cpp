@@ -53,7 +53,7 @@ Value RowCopiesLowering::findRow(CopyRowsOp op, Value row, Value &firstByte) {
 
 void RowCopiesLowering::copyPieces(CopyRowsOp op, const Batch &batch,
                                    Value firstByte, Value buffer) {
-  SharedLayout layout(op.getRing().getType().getTile());
+  SharedLayout layout(op.getRing().getType());
   Value inPanel = b.mul(b.urem(b.lane, 8), kPieceBytes),
         quarter = b.udiv(b.lane, 8);
   Value own = b.add(firstByte, b.widen(inPanel));
@@ -84,33 +84,29 @@ void RowCopiesLowering::copyPieces(CopyRowsOp op, const Batch &batch,
 /// For a tensor whose rows do not start at multiples of 16 bytes.
 void RowCopiesLowering::copyBytes(CopyRowsOp op, const Batch &batch,
                                   Value firstByte, Value buffer) {
-  SharedLayout layout(op.getRing().getType().getTile());
+  SharedLayout layout(op.getRing().getType());
   int64_t width = layout.elementBytes,
           steps = layout.panels * layout.panelCols / 32;
-  b.repeat(
-      b.i32(0), b.i32(batch.rows * steps), {}, [&](Value step, ValueRange) {
-        Value row = b.udiv(step, steps),
-              inTile =
-                  b.mul(b.add(b.mul(b.urem(step, steps), 32), b.lane), width);
-        Value start = b.shuffle(batch.address, row),
-              byte = b.add(firstByte, b.widen(inTile));
-        Value bits = b.loadGlobal(
-            b.add(start, byte), width,
-            b.andi(b.ne(start, 0), b.below(byte, getRowBytes(op))));
-        b.storeShared(
-            width == 4
-                ? bits
-                : b.emit<arith::TruncIOp>(b.getIntegerType(8 * width), bits),
-            b.add(buffer, shared.getSwizzledOffset(layout.getPanelBytes(),
-                                                   b.add(batch.firstRow, row),
-                                                   inTile)));
-        return Values();
-      });
+  b.repeat(batch.rows * steps, [&](Value step) {
+    Value row = b.udiv(step, steps),
+          inTile = b.mul(b.add(b.mul(b.urem(step, steps), 32), b.lane), width);
+    Value start = b.shuffle(batch.address, row),
+          byte = b.add(firstByte, b.widen(inTile));
+    Value bits =
+        b.loadGlobal(b.add(start, byte), width,
+                     b.andi(b.ne(start, 0), b.below(byte, getRowBytes(op))));
+    b.storeShared(
+        width == 4 ? bits
+                   : b.emit<arith::TruncIOp>(b.getIntegerType(8 * width), bits),
+        b.add(buffer,
+              shared.getSwizzledOffset(layout.getPanelBytes(),
+                                       b.add(batch.firstRow, row), inTile)));
+  });
 }
 
 void RowCopiesLowering::lower(CopyRowsOp op) {
   const Channel &ring = shared.getRing(op.getRing());
-  int64_t share = SharedLayout(op.getRing().getType().getTile()).rows /
+  int64_t share = SharedLayout(op.getRing().getType()).rows /
                   op->getParentOfType<RoleOp>().getWarps();
   Value firstByte;
   SmallVector<Batch> batches;

@@ -37,7 +37,7 @@ Value SharedMemoryLowering::getShare(Value buffer, const SharedLayout &layout) {
 
 void SharedMemoryLowering::writeMatrices(Value value, Value buffer,
                                          int64_t slab) {
-  SharedLayout layout(cast<RankedTensorType>(value.getType()));
+  SharedLayout layout(value.getType());
   Fragment tile = get(value);
   Value row = b.add(b.mul(b.getRowWarp(), kWarpRows),
                     b.add(b.urem(b.lane, 16), slab * b.holding.slabRows));
@@ -120,10 +120,7 @@ void SharedMemoryLowering::lower(PublishOp op) {
 
 /// Turns pairs of bytes into a mask of bits, four at a time.
 static Fragment packTruths(FragmentBuilder &b, const Fragment &pairs) {
-  Fragment mask{.form = Fragment::Bits,
-                .element = pairs.element,
-                .rows = pairs.rows,
-                .cols = pairs.cols};
+  Fragment mask = b.makeBits(pairs.rows, pairs.cols);
   for (int64_t row = 0; row < pairs.rows; ++row)
     for (int64_t col = 0; col < pairs.cols; col += 4) {
       const Value *pair = &pairs.values[(row * pairs.cols + col) / 2];
@@ -160,7 +157,7 @@ static Value toElement(FragmentBuilder &b, Type element, Value bits) {
 
 Fragment SharedMemoryLowering::readElements(ReadOp op) {
   RankedTensorType type = op.getType();
-  SharedLayout layout(op.getSlot().getType().getTile());
+  SharedLayout layout(op.getSlot().getType());
   Value buffer = getSlotOffset(op.getSlot());
   auto read = [&](int64_t ownRow, int64_t ownCol) {
     Value row = getRowToRead(type, ownRow),
@@ -173,9 +170,7 @@ Fragment SharedMemoryLowering::readElements(ReadOp op) {
     return b.loadShared(b.getIntegerType(8 * layout.elementBytes),
                         b.add(buffer, offset));
   };
-  Fragment tile{.element = type.getElementType(),
-                .rows = b.getOwnRows(type),
-                .cols = b.getOwnCols(type)};
+  Fragment tile = b.makeEmpty(type);
   int64_t packing = getPacking(tile.element);
   if (packing == 1)
     return b.generate(type, [&](int64_t row, int64_t col) {
@@ -195,10 +190,8 @@ Fragment SharedMemoryLowering::readElements(ReadOp op) {
 
 Fragment SharedMemoryLowering::readMatricesTransposed(ReadOp op) {
   RankedTensorType type = op.getType();
-  SharedLayout layout(op.getSlot().getType().getTile());
-  Fragment tile{.element = type.getElementType(),
-                .rows = b.holding.ownRows,
-                .cols = b.holding.ownCols};
+  SharedLayout layout(op.getSlot().getType());
+  Fragment tile = b.makeEmpty(type);
   int64_t pairs = tile.cols / 2;
   tile.values.resize(tile.rows * pairs);
   Value row = b.add(b.add(b.urem(b.lane, 8), b.mul(b.udiv(b.lane, 16), 8)),
@@ -223,11 +216,9 @@ Fragment SharedMemoryLowering::readMatricesTransposed(ReadOp op) {
 Fragment SharedMemoryLowering::readPairs(ReadOp op) {
   RankedTensorType type = op.getType();
   Type element = type.getElementType();
-  SharedLayout layout(op.getSlot().getType().getTile());
+  SharedLayout layout(op.getSlot().getType());
   Value buffer = getShare(getSlotOffset(op.getSlot()), layout);
-  Fragment tile{.element = element,
-                .rows = b.getOwnRows(type),
-                .cols = b.getOwnCols(type)};
+  Fragment tile = b.makeEmpty(type);
   auto origins = llvm::map_to_vector(llvm::seq(tile.rows), [&](int64_t row) {
     return b.pin(b.add(buffer, shared.getSwizzledOffset(
                                    0, getRowToRead(type, row),

@@ -56,8 +56,8 @@ Value TmaLoadsLowering::getCachePolicy(ProduceOp op) {
 /// lies `shift` before the position that it has in its range.
 void TmaLoadsLowering::copyBox(ProduceOp op, Values coordinates, Value shift,
                                Value to, Value full) {
-  SharedLayout layout(op.getRing().getType().getTile());
-  unsigned rowAxis = attn::getRangeAxes(op.getIndices())[0];
+  SharedLayout layout(op.getRing().getType());
+  unsigned rowAxis = getRowAxis(op.getIndices());
   int64_t boxRows = getBoxRows(op.getView(), op.getIndices());
   Value first = coordinates[rowAxis];
   Value policy = getCachePolicy(op);
@@ -75,7 +75,7 @@ void TmaLoadsLowering::copyBox(ProduceOp op, Values coordinates, Value shift,
     return copy(boxRows, to, first);
 
   // The rows of the box that exist are those from `start` up to `stop`.
-  auto range = op.getIndices()[rowAxis].getDefiningOp<attn::RangeOp>();
+  auto range = getRowRange(op.getIndices());
   auto placeInBox = [&](Value position) {
     return b.narrow(
         b.clamp(b.sub(b.sub(getScalar(position), shift), first), 0, boxRows));
@@ -98,12 +98,10 @@ void TmaLoadsLowering::copyBox(ProduceOp op, Values coordinates, Value shift,
                              b.andi(b.lt(row, stop), b.gt(end, start)));
         b.when(b.invert(isCut), copyAtOnce);
         b.when(b.unlikely(isCut), [&] {
-          b.repeat(b.i32(0), b.i32(rows / smaller[0]), {},
-                   [&](Value part, ValueRange) {
-                     copyClipped(b.add(row, b.mul(part, smaller[0])),
-                                 smaller[0], smaller);
-                     return Values();
-                   });
+          b.repeat(rows / smaller[0], [&](Value part) {
+            copyClipped(b.add(row, b.mul(part, smaller[0])), smaller[0],
+                        smaller);
+          });
         });
       };
   copyClipped(b.i32(0), boxRows, kClipRows);
@@ -111,9 +109,9 @@ void TmaLoadsLowering::copyBox(ProduceOp op, Values coordinates, Value shift,
 
 void TmaLoadsLowering::lower(ProduceOp op) {
   const Channel &ring = shared.getRing(op.getRing());
-  SharedLayout layout(op.getRing().getType().getTile());
+  SharedLayout layout(op.getRing().getType());
   Values coordinates = getCoordinates(op.getIndices());
-  unsigned rowAxis = attn::getRangeAxes(op.getIndices())[0];
+  unsigned rowAxis = getRowAxis(op.getIndices());
   int64_t boxRows = getBoxRows(op.getView(), op.getIndices());
   Value first = coordinates[rowAxis];
   Place place = shared.advance(ring);
@@ -128,8 +126,7 @@ void TmaLoadsLowering::lower(ProduceOp op) {
     Fragment page = Fragment::ofScalar(coordinates[0]),
              row = Fragment::ofScalar(own);
     followPageTable(paging, page, row);
-    Value stop = getScalar(
-        op.getIndices()[rowAxis].getDefiningOp<attn::RangeOp>().getStop());
+    Value stop = getScalar(getRowRange(op.getIndices()).getStop());
     Value isNeeded =
         b.andi(b.lt(own, stop),
                b.below(page.values[0], abi.getView(op.getView()).extents[0]));
@@ -165,19 +162,17 @@ void TmaLoadsLowering::lower(ProduceOp op) {
   b.syncWarp();
   if (!paging)
     return;
-  b.repeat(b.i32(0), b.i32(layout.rows / boxRows), {},
-           [&](Value box, ValueRange) {
-             coordinates[0] = b.widenSigned(b.shuffle(pages, box));
-             coordinates[rowAxis] = b.widen(b.shuffle(rowsInPages, box));
-             Value shift = b.sub(b.add(first, b.widen(b.mul(box, boxRows))),
-                                 coordinates[rowAxis]);
-             b.when(b.elect(), [&] {
-               copyBox(op, coordinates, shift,
-                       b.add(buffer, b.mul(box, boxRows * kPanelBytes)), full);
-             });
-             b.syncWarp();
-             return Values();
-           });
+  b.repeat(layout.rows / boxRows, [&](Value box) {
+    coordinates[0] = b.widenSigned(b.shuffle(pages, box));
+    coordinates[rowAxis] = b.widen(b.shuffle(rowsInPages, box));
+    Value shift =
+        b.sub(b.add(first, b.widen(b.mul(box, boxRows))), coordinates[rowAxis]);
+    b.when(b.elect(), [&] {
+      copyBox(op, coordinates, shift,
+              b.add(buffer, b.mul(box, boxRows * kPanelBytes)), full);
+    });
+    b.syncWarp();
+  });
 }
 
 bool hopper::lowerTmaLoads(const Lowering &lowering, Operation *op) {

@@ -100,34 +100,28 @@ void TmaStoresLowering::copyAtOnce(StoreOp op, const Chunk &chunk) {
 
 /// For a chunk of which only some elements may be written.
 void TmaStoresLowering::copyByElement(StoreOp op, const Chunk &chunk) {
-  unsigned rowAxis = attn::getRangeAxes(op.getIndices())[0];
+  unsigned rowAxis = getRowAxis(op.getIndices());
   int64_t bytes = op.getView().getType().getElementBytes();
-  b.repeat(b.i32(0), b.i32(kWarpRows * chunk.cols / 32), {},
-           [&](Value step, ValueRange) {
-             Value row = b.urem(step, kWarpRows),
-                   col = b.add(b.mul(b.udiv(step, kWarpRows), 32), b.lane);
-             Values position = chunk.coordinates;
-             position[rowAxis] = b.add(position[rowAxis], b.widen(row));
-             position.back() = b.add(position.back(), b.widen(col));
-             auto indices =
-                 llvm::map_to_vector<4>(position, Fragment::ofScalar);
-             Access access = locate(op.getView(), indices);
-             Fragment exists = getExists(
-                 op.getIndices()[rowAxis].getDefiningOp<attn::RangeOp>(),
-                 indices[rowAxis]);
-             Value from = b.add(chunk.staging,
-                                shared.getSwizzledOffset(kStagedPanelBytes, row,
-                                                         b.mul(col, bytes)));
-             Value to = access.addresses.values[0],
-                   isValid = b.andi(access.isValid.values[0], exists.values[0]);
-             if (op.getAdds())
-               b.addGlobal(b.loadShared(b.getF32Type(), from), to, isValid);
-             else
-               b.storeGlobal(
-                   b.toWord(b.loadShared(b.getIntegerType(8 * bytes), from)),
-                   to, bytes, isValid);
-             return Values();
-           });
+  b.repeat(kWarpRows * chunk.cols / 32, [&](Value step) {
+    Value row = b.urem(step, kWarpRows),
+          col = b.add(b.mul(b.udiv(step, kWarpRows), 32), b.lane);
+    Values position = chunk.coordinates;
+    position[rowAxis] = b.add(position[rowAxis], b.widen(row));
+    position.back() = b.add(position.back(), b.widen(col));
+    auto indices = llvm::map_to_vector<4>(position, Fragment::ofScalar);
+    Access access = locate(op.getView(), indices);
+    Fragment exists = getExists(getRowRange(op.getIndices()), indices[rowAxis]);
+    Value from =
+        b.add(chunk.staging, shared.getSwizzledOffset(kStagedPanelBytes, row,
+                                                      b.mul(col, bytes)));
+    Value to = access.addresses.values[0],
+          isValid = b.andi(access.isValid.values[0], exists.values[0]);
+    if (op.getAdds())
+      b.addGlobal(b.loadShared(b.getF32Type(), from), to, isValid);
+    else
+      b.storeGlobal(b.toWord(b.loadShared(b.getIntegerType(8 * bytes), from)),
+                    to, bytes, isValid);
+  });
   b.syncWarp();
 }
 
@@ -135,8 +129,8 @@ void TmaStoresLowering::copyByElement(StoreOp op, const Chunk &chunk) {
 /// may exist.
 std::pair<Value, Value>
 TmaStoresLowering::classifyRows(StoreOp op, ValueRange coordinates) {
-  unsigned rowAxis = attn::getRangeAxes(op.getIndices())[0];
-  auto rows = op.getIndices()[rowAxis].getDefiningOp<attn::RangeOp>();
+  unsigned rowAxis = getRowAxis(op.getIndices());
+  auto rows = getRowRange(op.getIndices());
   Value firstRow = coordinates[rowAxis], endRow = b.add(firstRow, kWarpRows);
   Value start = rows.getStart() ? getScalar(rows.getStart()) : firstRow,
         stop = getScalar(rows.getStop());
@@ -168,12 +162,12 @@ TmaStoresLowering::classifyRows(StoreOp op, ValueRange coordinates) {
 
 void TmaStoresLowering::lower(StoreOp op) {
   SharedLayout layout(op.getTile().getType());
-  int64_t panels = SharedLayout(op.getRing().getType().getTile()).panels;
+  int64_t panels = SharedLayout(op.getRing().getType()).panels;
   Fragment tile = get(op.getTile());
   Value staging = b.add(b.mul(b.warp, panels * kStagedPanelBytes),
                         shared.getRing(op.getRing()).data);
   Values coordinates = getCoordinates(op.getIndices());
-  Value &firstRow = coordinates[attn::getRangeAxes(op.getIndices())[0]];
+  Value &firstRow = coordinates[getRowAxis(op.getIndices())];
   firstRow = b.add(firstRow, b.widen(b.mul(b.getRowWarp(), kWarpRows)));
   coordinates.back() = b.add(coordinates.back(), b.widen(b.getFirstCol()));
   auto [isWhole, isSome] = classifyRows(op, coordinates);

@@ -187,7 +187,7 @@ static int64_t getOffsetOfRow(const SharedLayout &layout, bool runsAlongK,
 
 Value WgmmaLowering::getStepDescriptor(Value base, Value slot, bool runsAlongK,
                                        int64_t row, int64_t step) {
-  SharedLayout layout(getTileType(slot.getType()));
+  SharedLayout layout(slot.getType());
   int64_t offset = getOffsetOfRow(layout, runsAlongK, row);
   // Along a row, four steps cross a panel.
   return runsAlongK ? getDescriptor(base,
@@ -202,7 +202,7 @@ Operands WgmmaLowering::findOperands(MmaOp op, Values registers) {
   auto getBase = [&](Value offset) {
     return b.shr(b.sharedAddress(offset), 4);
   };
-  SharedLayout rightLayout(op.getRhs().getType().getTile());
+  SharedLayout rightLayout(op.getRhs().getType());
   Value right =
       b.add(getSlotOffset(op.getRhs()),
             getOffsetOfRow(rightLayout, op.getTranspose(),
@@ -220,7 +220,7 @@ Operands WgmmaLowering::findOperands(MmaOp op, Values registers) {
   Value group = b.udiv(b.getRowWarp(), 4);
   if (groups * kWarpgroupRows < b.holding.slabRows)
     group = b.min(group, groups - 1);
-  SharedLayout leftLayout(getTileType(op.getLhs().getType()));
+  SharedLayout leftLayout(op.getLhs().getType());
   operands.leftBase = getBase(
       b.add(getSlotOffset(op.getLhs()),
             b.mul(group, getOffsetOfRow(leftLayout, !op.getTransposeLhs(),

@@ -46,19 +46,15 @@ void PlanningLowering::lower(attn::ClaimOp op) {
   if (op.getFirst() && startsByIndex)
     return set(op, NVVM::BlockIdXOp::create(b, b.getI32Type()).getResult());
   if (shared.pace)
-    b.loop(
-        {},
-        [&](ValueRange) {
+    b.repeatWhile(
+        [&] {
           Value fetched =
               b.loadShared(b.getI32Type(), b.i32(shared.progressOffset),
                            /*isVolatile=*/true);
-          return Values{b.any(b.gt(b.sub(b.get(shared.fetchCount), fetched),
-                                   shared.pace.getLead()))};
+          return b.any(b.gt(b.sub(b.get(shared.fetchCount), fetched),
+                            shared.pace.getLead()));
         },
-        [&](ValueRange) {
-          NVVM::NanosleepOp::create(b, b.i32(256));
-          return Values();
-        });
+        [&] { NVVM::NanosleepOp::create(b, b.i32(256)); });
   Value claim = b.increment(abi.counters);
   set(op, startsByIndex
               ? b.add(claim,
@@ -104,8 +100,7 @@ void PlanningLowering::lower(attn::FindOwnerOp op) {
         sum = b.add(sum, place[1]);
         Value hits = b.ballot(
             b.ori(b.below(getScalar(op.getItem()), sum), b.invert(isReal)));
-        Value passed =
-            b.intrinsic("llvm.cttz", b.getI32Type(), {hits, b.i1(false)});
+        Value passed = b.countTrailingZeros(hits);
         Value before = b.shuffle(b.select(b.eq(hits, 0), sum, b.sub(sum, size)),
                                  b.min(passed, 31));
         return Values{b.eq(hits, 0), b.add(place[0], passed), before};
@@ -130,9 +125,6 @@ std::pair<Value, Value> PlanningLowering::classify(attn::FindRunOp op,
 Values PlanningLowering::searchRun(attn::FindRunOp op, Value from) {
   enum Search : uint8_t { Begin, Middle, End, Next, Done };
   Value count = getScalar(op.getCount());
-  auto countTrailingZeros = [&](Value bits) {
-    return b.intrinsic("llvm.cttz", b.getI32Type(), {bits, b.i1(false)});
-  };
   auto getHits = [&](Value search, Value visible, Value full) {
     Value notPartial = b.ori(b.invert(visible), full);
     return b.select(b.eq(search, Middle), notPartial,
@@ -161,35 +153,37 @@ Values PlanningLowering::searchRun(attn::FindRunOp op, Value from) {
         },
         [&](ValueRange window) {
           Value passed =
-              countTrailingZeros(getHits(search, window[1], window[2]));
+              b.countTrailingZeros(getHits(search, window[1], window[2]));
           return Values{moveOn(window[0], b.mul(widest, passed)), b.i32(1)};
         });
   };
 
   Value zero = b.i32(0);
-  Values results = b.loop(
-      Values{b.i32(Begin), from, b.sub(from, 32), zero, zero, zero},
-      [&](ValueRange state) {
-        Value search = state[0];
-        Value isOutside =
-            b.andi(b.invert(b.below(b.sub(state[1], state[2]), 32)),
-                   b.lt(state[1], count));
-        Values window = b.when(isOutside, state.slice(1, 4), [&] {
-          Values found = findWindow(search, state[1]);
-          return join(found[0], found);
-        });
-        Value block = window[0], base = window[1];
-        Value hits = b.shr(getHits(search, window[2], window[3]),
-                           b.urem(b.sub(block, base), 32));
-        Value isFound = b.ori(b.ne(hits, 0), b.eq(block, count));
-        block = moveOn(block, b.select(b.ne(hits, 0), countTrailingZeros(hits),
-                                       b.sub(b.add(base, 32), block)));
-        // Registers are scarce in this warp, so lane i keeps the i-th answer.
-        Value answer = b.select(b.eq(b.lane, search), block, state[5]);
-        search = b.select(isFound, b.add(search, 1), search);
-        return join(b.ne(search, Done), search, block,
-                    ValueRange(window).drop_front(), answer);
-      });
+  Values results =
+      b.loop(Values{b.i32(Begin), from, b.sub(from, 32), zero, zero, zero},
+             [&](ValueRange state) {
+               Value search = state[0];
+               Value isOutside =
+                   b.andi(b.invert(b.below(b.sub(state[1], state[2]), 32)),
+                          b.lt(state[1], count));
+               Values window = b.when(isOutside, state.slice(1, 4), [&] {
+                 Values found = findWindow(search, state[1]);
+                 return join(found[0], found);
+               });
+               Value block = window[0], base = window[1];
+               Value hits = b.shr(getHits(search, window[2], window[3]),
+                                  b.urem(b.sub(block, base), 32));
+               Value isFound = b.ori(b.ne(hits, 0), b.eq(block, count));
+               block = moveOn(block, b.select(b.ne(hits, 0),
+                                              b.countTrailingZeros(hits),
+                                              b.sub(b.add(base, 32), block)));
+               // Registers are scarce in this warp, so lane i keeps the i-th
+               // answer.
+               Value answer = b.select(b.eq(b.lane, search), block, state[5]);
+               search = b.select(isFound, b.add(search, 1), search);
+               return join(b.ne(search, Done), search, block,
+                           ValueRange(window).drop_front(), answer);
+             });
   return llvm::map_to_vector<6>(llvm::seq<int>(Done), [&](int search) {
     return b.shuffle(results.back(), b.i32(search));
   });
@@ -212,9 +206,8 @@ Values PlanningLowering::widenBounds(ValueRange bounds, const Series &series) {
   constexpr int64_t kAllTrue = 0x0101010101010101;
   int64_t inFlight = series.bytes == 8 ? 4 : 8,
           perRound = inFlight * (series.isShared ? 32 : 1);
-  Value rounds = b.intrinsic(
-      "llvm.nvvm.redux.sync.max", b.getI32Type(),
-      {b.udiv(b.add(series.count, perRound - 1), perRound), b.i32(-1)});
+  Value rounds =
+      b.reduceLanes("max", b.udiv(b.add(series.count, perRound - 1), perRound));
   return b.repeat(b.i32(0), rounds, bounds, [&](Value round, ValueRange soFar) {
     Value own = b.add(b.mul(round, perRound),
                       series.isShared ? b.mul(b.lane, inFlight) : b.i32(0));
@@ -276,10 +269,7 @@ void PlanningLowering::lower(attn::BoundsOp op) {
                                   b.sub(length, done), 1});
   }
   if (isShared)
-    bounds = {b.intrinsic("llvm.nvvm.redux.sync.min", b.getI32Type(),
-                          {bounds[0], b.i32(-1)}),
-              b.intrinsic("llvm.nvvm.redux.sync.max", b.getI32Type(),
-                          {bounds[1], b.i32(-1)})};
+    bounds = {b.reduceLanes("min", bounds[0]), b.reduceLanes("max", bounds[1])};
   // A clamped bound stands for all that lies beyond it.
   auto widen = [&](Value bound, int64_t clamped, int64_t farthest) {
     Value wide = b.widenSigned(bound);

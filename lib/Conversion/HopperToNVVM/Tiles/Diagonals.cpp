@@ -95,8 +95,7 @@ void DiagonalsLowering::lower(DiagonalsOp op) {
   Type element = op.getType().getElementType();
   int64_t rows = op.getSlope() ? b.holding.ownRows : 1,
           cols = b.holding.ownCols;
-  Fragment mask{
-      .form = Fragment::Bits, .element = element, .rows = rows, .cols = cols};
+  Fragment mask = b.makeBits(rows, cols);
   Values elements;
   for (int64_t slab = 0; 2 * slab < rows; ++slab)
     element.isInteger(1)

@@ -156,9 +156,7 @@ void ExchangesLowering::lower(ReduceDownOp op) {
   writeTotals(op, b.add(buffer, b.mul(b.getRowWarp(), stride)));
   meetConsumers(b);
   b.hold(op.getType());
-  Fragment result{.element = b.getF32Type(),
-                  .rows = b.holding.ownRows,
-                  .cols = b.holding.ownCols};
+  Fragment result = b.makeEmpty(op.getType());
   for (int64_t warp = 0; warp < countRowWarps(op, source); ++warp) {
     Value vector = b.add(buffer, warp * stride);
     Values part = result.rows == 1 ? readRow(vector) : Values();

@@ -42,23 +42,20 @@ void VectorsLowering::lower(ProduceColumnsOp op) {
 
   while (rounds % together != 0)
     --together;
-  b.repeat(
-      b.i32(0), b.i32(rounds / together), {}, [&](Value batch, ValueRange) {
-        SmallVector<Values> columns;
-        for (int64_t i = 0; i < together; ++i)
-          columns.push_back(lowerRegion(
-              op.getRegion(),
-              b.widen(
-                  b.add(b.mul(b.add(b.mul(batch, together), i), 32), b.lane))));
-        b.setLoc(op.getLoc());
-        shared.waitUntilEmpty(ring, place);
-        for (auto [i, words] : llvm::enumerate(columns))
-          for (auto [row, value] : llvm::enumerate(words))
-            b.storeShared(
-                value, b.add(b.add(own, b.mul(batch, 128 * together)),
-                             static_cast<int64_t>(row * rowBytes + 128 * i)));
-        return Values();
-      });
+  b.repeat(rounds / together, [&](Value batch) {
+    SmallVector<Values> columns;
+    for (int64_t i = 0; i < together; ++i)
+      columns.push_back(lowerRegion(
+          op.getRegion(),
+          b.widen(b.add(b.mul(b.add(b.mul(batch, together), i), 32), b.lane))));
+    b.setLoc(op.getLoc());
+    shared.waitUntilEmpty(ring, place);
+    for (auto [i, words] : llvm::enumerate(columns))
+      for (auto [row, value] : llvm::enumerate(words))
+        b.storeShared(value,
+                      b.add(b.add(own, b.mul(batch, 128 * together)),
+                            static_cast<int64_t>(row * rowBytes + 128 * i)));
+  });
   b.syncWarp();
   b.arrive(shared.getFullBarrier(ring, place.index));
 }

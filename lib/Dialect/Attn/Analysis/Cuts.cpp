@@ -9,7 +9,6 @@
 
 #include "attn/Dialect/Attn/Analysis/Axes.h"
 
-#include "attn/Dialect/Attn/Analysis/Axes.h"
 #include "attn/Dialect/Attn/IR/Flow.h"
 #include "llvm/ADT/TypeSwitch.h"
 

@@ -75,7 +75,7 @@ bool attn::isWhole(RangeOp range) {
 //===----------------------------------------------------------------------===//
 
 static LogicalResult verifyVector(Operation *op, Value range, Type vector) {
-  int64_t size = cast<RangeType>(range.getType()).getSize();
+  int64_t size = getSide(range).size;
   if (isMatrix(vector) || getRows(vector) * getCols(vector) != size)
     return op->emitOpError("through one range gives a column or a row of ")
            << size;
@@ -156,9 +156,7 @@ LogicalResult attn::verifyAccess(Operation *op, Value view, ValueRange indices,
         "accesses a scalar through no range, and a tile through one or two");
   if (axes.size() == 1)
     return verifyVector(op, indices[axes[0]], accessed);
-  auto size = [&](unsigned i) {
-    return cast<RangeType>(indices[axes[i]].getType()).getSize();
-  };
+  auto size = [&](unsigned i) { return getSide(indices[axes[i]]).size; };
   if (axes.size() == 2 &&
       (size(0) != getRows(accessed) || size(1) != getCols(accessed)))
     return op->emitOpError("through these ranges needs a tile of ")
@@ -195,8 +193,7 @@ LogicalResult QueueOp::verify() {
       !(*this)->getParentOfType<KernelOp>().isZeroed(getView()))
     return emitOpError("needs an output that is zeroed");
   SmallVector<unsigned, 2> axes = getRangeAxes(getIndices());
-  if (axes.size() != 1 ||
-      cast<RangeType>(getIndices()[axes[0]].getType()).getSize() < 16)
+  if (axes.size() != 1 || getSide(getIndices()[axes[0]]).size < 16)
     return emitOpError("needs one range, of at least 16 positions");
   return success();
 }

@@ -40,6 +40,18 @@ Values ScalarBuilder::repeat(Value begin, Value end, ValueRange carried,
   return loop.getResults();
 }
 
+void ScalarBuilder::repeat(int64_t count, function_ref<void(Value)> body) {
+  repeat(i32(0), i32(count), {},
+         [&](Value i, ValueRange) { return body(i), Values(); });
+}
+
+void ScalarBuilder::repeatWhile(function_ref<Value()> condition,
+                                function_ref<void()> body) {
+  loop(
+      {}, [&](ValueRange) { return Values{condition()}; },
+      [&](ValueRange) { return body(), Values(); });
+}
+
 Values ScalarBuilder::loop(ValueRange carried,
                            function_ref<Values(ValueRange)> before,
                            function_ref<Values(ValueRange)> after) {

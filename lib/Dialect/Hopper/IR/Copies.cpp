@@ -9,8 +9,7 @@ using namespace mlir;
 using namespace mlir::hopper;
 
 int64_t hopper::getBoxRows(Value view, ValueRange indices) {
-  auto range =
-      indices[attn::getRangeAxes(indices)[0]].getDefiningOp<attn::RangeOp>();
+  auto range = getRowRange(indices);
   int64_t rows = llvm::divideCeilSigned(range.getSize(), 16) * 16;
   auto paging = view.getDefiningOp<attn::PagedOp>();
   if (!paging)

@@ -41,11 +41,13 @@ Type hopper::getSlotType(Type ring) {
   return SlotType::get(ring.getContext(), getTileType(ring));
 }
 
-SharedLayout::SharedLayout(RankedTensorType tile)
-    : elementBytes(llvm::divideCeilSigned(tile.getElementTypeBitWidth(), 8)),
-      rows(llvm::divideCeilSigned(getRows(tile), 16) * 16),
-      panelCols(kPanelBytes / elementBytes),
-      panels(llvm::divideCeilSigned(getCols(tile), panelCols)) {}
+SharedLayout::SharedLayout(Type holder) {
+  RankedTensorType tile = getTileType(holder);
+  elementBytes = llvm::divideCeilSigned(tile.getElementTypeBitWidth(), 8);
+  rows = llvm::divideCeilSigned(getRows(tile), 16) * 16;
+  panelCols = kPanelBytes / elementBytes;
+  panels = llvm::divideCeilSigned(getCols(tile), panelCols);
+}
 
 RankedTensorType hopper::getPlainType(Type holder) {
   return getTileType(holder).dropEncoding();
@@ -213,7 +215,7 @@ LogicalResult FetchOp::verify() { return verifyFetch(*this); }
 LogicalResult ProduceOp::verify() { return verifyFetch(*this); }
 
 LogicalResult CopyRowsOp::verify() {
-  SharedLayout layout(getRing().getType().getTile());
+  SharedLayout layout(getRing().getType());
   if (!attn::getStorage(getView()) || layout.rows > kMaxBoxSide ||
       layout.elementBytes > 4 ||
       layout.elementBytes != getView().getType().getElementBytes())

@@ -103,6 +103,9 @@ public:
   /// A loop from `begin` to `end` that passes `carried` through `body`.
   Values repeat(Value begin, Value end, ValueRange carried,
                 function_ref<Values(Value, ValueRange)> body);
+  void repeat(int64_t count, function_ref<void(Value)> body);
+  /// Runs `body` for as long as `condition` holds.
+  void repeatWhile(function_ref<Value()> condition, function_ref<void()> body);
   /// An `scf.while`. `before` returns the condition, then the values that go
   /// on.
   Values loop(ValueRange carried, function_ref<Values(ValueRange)> before,

@@ -40,7 +40,8 @@ namespace mlir::hopper {
 /// How a tile lies in shared memory: panels of `rows` x 128 bytes, one after
 /// another. The 16-byte pieces of row r are permuted by xor with r % 8.
 struct SharedLayout {
-  explicit SharedLayout(RankedTensorType tile);
+  /// Of a tile, or of what a ring or a slot holds.
+  explicit SharedLayout(Type holder);
 
   int64_t getPanelBytes() const { return rows * kPanelBytes; }
   int64_t getBytes() const { return panels * getPanelBytes(); }
@@ -93,6 +94,14 @@ inline int64_t getExchangeStride(int64_t length) {
 }
 /// That ring, with room for at least so many words in each buffer.
 RingOp getExchangeRing(OpBuilder &b, Location loc, int64_t words);
+
+/// The axis and the range of the rows that such indices select.
+inline unsigned getRowAxis(ValueRange indices) {
+  return attn::getRangeAxes(indices)[0];
+}
+inline attn::RangeOp getRowRange(ValueRange indices) {
+  return indices[getRowAxis(indices)].getDefiningOp<attn::RangeOp>();
+}
 
 /// Why TMA cannot copy this access, or empty if it can.
 StringRef whyNotTma(Value view, ValueRange indices);

@@ -395,8 +395,10 @@ struct RotateLoops : attn::impl::RotateLoopsPassBase<RotateLoops> {
       if (deferProduct(sweep))
         continue;
       auto tiles = dyn_cast<scf::WhileOp>(sweep->getParentOp());
-      StringRef reason = "it is nested in another loop or branch, or shares "
-                         "its tile with another such loop";
+      StringRef reason = sweep->getParentOfType<ParallelOp>()
+                             ? "attn-make-persistent has not run yet"
+                             : "it is nested in another loop or branch, or "
+                               "shares its tile with another such loop";
       if (tiles && sweeps.size() == 1 &&
           sweep->getParentRegion() == &tiles.getAfter() && isTileLoop(tiles)) {
         Rotation rotation(tiles, sweep);

@@ -3,7 +3,7 @@
 #ifndef ATTN_LIB_DIALECT_ATTN_TRANSFORMS_LOOPS_ROTATION_H
 #define ATTN_LIB_DIALECT_ATTN_TRANSFORMS_LOOPS_ROTATION_H
 
-#include "Sweeps.h"
+#include "Loops.h"
 #include "attn/Dialect/Attn/IR/Flow.h"
 #include "attn/Dialect/Attn/Transforms/Utils.h"
 

@@ -22,8 +22,7 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "Claims.h"
-#include "Splittable.h"
+#include "Loops.h"
 #include "attn/Dialect/Attn/IR/Schedule.h"
 #include "attn/Dialect/Attn/Transforms/Passes.h"
 #include "attn/Dialect/Attn/Transforms/Utils.h"

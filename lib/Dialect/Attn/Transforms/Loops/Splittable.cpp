@@ -6,7 +6,7 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "Splittable.h"
+#include "Loops.h"
 
 #include "attn/Dialect/Attn/IR/Flow.h"
 #include "mlir/Transforms/RegionUtils.h"

@@ -5,7 +5,7 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "FalseMask.h"
+#include "SkipBlocks.h"
 
 #include "attn/Dialect/Attn/IR/Flow.h"
 

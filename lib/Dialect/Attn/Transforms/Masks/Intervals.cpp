@@ -1,6 +1,6 @@
 //===- Intervals.cpp - Evaluating tile code on intervals ------------------===//
 
-#include "Intervals.h"
+#include "SkipBlocks.h"
 
 #include "mlir/IR/IRMapping.h"
 #include "mlir/IR/Matchers.h"

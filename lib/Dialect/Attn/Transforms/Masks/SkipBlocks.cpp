@@ -9,8 +9,7 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "FalseMask.h"
-#include "Intervals.h"
+#include "SkipBlocks.h"
 #include "attn/Dialect/Attn/Analysis/Masks.h"
 #include "attn/Dialect/Attn/IR/Flow.h"
 #include "attn/Dialect/Attn/IR/Schedule.h"

@@ -9,7 +9,7 @@
 
 #include "SizeTiles.h"
 
-#include "../Loops/Claims.h"
+#include "../Loops/Loops.h"
 #include "attn/Dialect/Attn/Analysis/Axes.h"
 #include "attn/Dialect/Attn/IR/Flow.h"
 #include "attn/Dialect/Attn/Transforms/Passes.h"

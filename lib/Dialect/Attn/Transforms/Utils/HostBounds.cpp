@@ -3,7 +3,6 @@
 #include "attn/Dialect/Attn/Transforms/Utils.h"
 
 #include "attn/Dialect/Attn/Analysis/Axes.h"
-#include "attn/Dialect/Attn/Transforms/Utils.h"
 
 using namespace mlir;
 using namespace mlir::attn;

@@ -1,7 +1,7 @@
-//===- Accesses.h - Which loads and stores need no threads ------*- C++ -*-===//
+//===- AttnToHopper.h - The parts of the conversion -------------*- C++ -*-===//
 
-#ifndef ATTN_LIB_CONVERSION_ATTNTOHOPPER_ACCESSES_H
-#define ATTN_LIB_CONVERSION_ATTNTOHOPPER_ACCESSES_H
+#ifndef ATTN_LIB_CONVERSION_ATTNTOHOPPER_ATTNTOHOPPER_H
+#define ATTN_LIB_CONVERSION_ATTNTOHOPPER_ATTNTOHOPPER_H
 
 #include "attn/Dialect/Hopper/IR/HopperDialect.h"
 
@@ -18,6 +18,10 @@ bool needsClip(attn::LoadOp load);
 StringRef whyNotFetch(attn::LoadOp load);
 StringRef whyNotStore(attn::StoreOp store);
 
+/// Takes transposes into the reductions and scans that follow them, and
+/// converts those of vectors.
+void convertWorkDownColumns(attn::KernelOp kernel);
+
 } // namespace mlir::hopper
 
-#endif // ATTN_LIB_CONVERSION_ATTNTOHOPPER_ACCESSES_H
+#endif // ATTN_LIB_CONVERSION_ATTNTOHOPPER_ATTNTOHOPPER_H

@@ -1,11 +1,38 @@
-//===- Claims.h - For the passes that deal out tiles ------------*- C++ -*-===//
+//===- Loops.h - What the passes on loops share -----------------*- C++ -*-===//
 
-#ifndef ATTN_LIB_DIALECT_ATTN_TRANSFORMS_LOOPS_CLAIMS_H
-#define ATTN_LIB_DIALECT_ATTN_TRANSFORMS_LOOPS_CLAIMS_H
+#ifndef ATTN_LIB_DIALECT_ATTN_TRANSFORMS_LOOPS_LOOPS_H
+#define ATTN_LIB_DIALECT_ATTN_TRANSFORMS_LOOPS_LOOPS_H
 
 #include "attn/Dialect/Attn/IR/ScalarBuilder.h"
 
+#include "mlir/IR/IRMapping.h"
+
 namespace mlir::attn {
+
+/// The results of `attn.find_run`.
+struct Run {
+  static Run take(ValueRange &values) {
+    ValueRange four = takeFront(values, 4);
+    return {four[0], four[1], four[2], four[3]};
+  }
+  Values flatten() const { return {begin, middle, end, next}; }
+
+  Value begin, middle, end, next;
+};
+
+/// Plans an `attn.find_run` with `sweep`'s classifier.
+inline Run planRun(ScalarBuilder &b, SweepOp sweep, Value from,
+                   IRMapping mapping) {
+  Values planned = b.plan([&] {
+    bool takesSpans = !sweep.getClassify().getArgument(1).use_empty();
+    auto search = FindRunOp::create(
+        b, from, mapping.lookupOrDefault(sweep.getCount()), takesSpans);
+    sweep.getClassify().cloneInto(&search.getClassify(), mapping);
+    return Values(search.getResults());
+  });
+  ValueRange values = planned;
+  return Run::take(values);
+}
 
 inline Value multiply(ScalarBuilder &b, ValueRange counts) {
   Value product = b.i32(1);
@@ -60,6 +87,21 @@ inline void loopOverTiles(ScalarBuilder &b, ValueRange firstPlan,
   RetireOp::create(b);
 }
 
+/// The values that some loops in a row carry, each from one loop into the next.
+struct Merging {
+  /// Returns why the parts of these loops cannot be merged, or nothing.
+  StringRef analyze(ArrayRef<SweepOp> sweeps);
+
+  /// For each: where it enters, what it is at the end, and its rule in an
+  /// `attn.join`.
+  SmallVector<OpOperand *> inits;
+  Values results;
+  SmallVector<Attribute> rules;
+
+private:
+  bool add(SweepOp sweep);
+};
+
 } // namespace mlir::attn
 
-#endif // ATTN_LIB_DIALECT_ATTN_TRANSFORMS_LOOPS_CLAIMS_H
+#endif // ATTN_LIB_DIALECT_ATTN_TRANSFORMS_LOOPS_LOOPS_H

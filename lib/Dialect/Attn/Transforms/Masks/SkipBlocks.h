@@ -1,7 +1,7 @@
-//===- Intervals.h - Evaluating tile code on intervals ----------*- C++ -*-===//
+//===- SkipBlocks.h - What tells which blocks a mask hides ------*- C++ -*-===//
 
-#ifndef ATTN_LIB_DIALECT_ATTN_TRANSFORMS_MASKS_INTERVALS_H
-#define ATTN_LIB_DIALECT_ATTN_TRANSFORMS_MASKS_INTERVALS_H
+#ifndef ATTN_LIB_DIALECT_ATTN_TRANSFORMS_MASKS_SKIPBLOCKS_H
+#define ATTN_LIB_DIALECT_ATTN_TRANSFORMS_MASKS_SKIPBLOCKS_H
 
 #include "attn/Dialect/Attn/IR/IntegerRanges.h"
 #include "attn/Dialect/Attn/IR/ScalarBuilder.h"
@@ -58,6 +58,11 @@ private:
   bool hasUsedNeed = false;
 };
 
+/// Whether a block in which `mask` is false everywhere leaves all that `loop`
+/// carries and writes as it is. If so, gives the scalars from outside the loop
+/// that must be positive for that.
+std::optional<Values> proveHiddenBlocksIdle(scf::ForOp loop, Value mask);
+
 } // namespace mlir::attn
 
-#endif // ATTN_LIB_DIALECT_ATTN_TRANSFORMS_MASKS_INTERVALS_H
+#endif // ATTN_LIB_DIALECT_ATTN_TRANSFORMS_MASKS_SKIPBLOCKS_H
