@@ -131,6 +131,13 @@ struct Object {
   Scope *scope = nullptr;
 };
 
+inline Object withValue(Object object, Value value, DType dtype) {
+  object.value = value;
+  object.dtype = dtype;
+  object.isNone = false;
+  return object;
+}
+
 } // namespace mlir::attn::frontend
 
 #endif // ATTN_LIB_FRONTEND_OBJECT_H

@@ -87,13 +87,15 @@ private:
   Object evaluateCall(const Node &node);
   Object callFunction(const Object &function, Arguments arguments);
 
-  // Arithmetic.cpp: types, broadcasting and operators.
+  // Conversions.cpp: casts, promotion and broadcasting.
   Type getType(DType dtype, const Axis &rows, const Axis &cols, bool isTile);
   Object toData(const Object &object);
   Object convert(const Object &object, DType to);
   Object broadcast(const Object &data, const Axis &rows, const Axis &cols);
   bool unifyShapes(MutableArrayRef<Object> operands);
   bool unifyTypes(Object &left, Object &right);
+
+  // Arithmetic.cpp: operators and elementwise functions.
   Object foldBinary(StringRef op, const Object &left, const Object &right);
   Object emitPower(const Object &base, const Object &exponent);
   Object raise(const Object &x, const Object &y);
