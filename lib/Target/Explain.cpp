@@ -38,11 +38,18 @@ static std::string describeHolders(hopper::MmaOp dot) {
                  : text;
 }
 
+/// The names of the compiler's own tensors would mean nothing to a user.
+static std::string nameRing(hopper::RingOp ring) {
+  return ring.getLabel().starts_with("attn_")
+             ? "a tile from the workspace"
+             : "'" + ring.getLabel().str() + "'";
+}
+
 static std::string describeOp(Operation *op) {
   if (auto ring = dyn_cast<hopper::RingOp>(op))
     return formatv(
-        "'{0}' has {1} buffer(s) of {2} in shared memory, {3} KiB{4}",
-        ring.getLabel(), ring.getType().getDepth(), describeBuffer(ring),
+        "{0} has {1} buffer(s) of {2} in shared memory, {3} KiB{4}",
+        nameRing(ring), ring.getType().getDepth(), describeBuffer(ring),
         llvm::divideCeil(ring.getBytes(), 1024),
         ring.getOverlaid() ? ", which it shares with all others"
         : llvm::any_of(ring->getUsers(), llvm::IsaPred<hopper::VoteOp>)

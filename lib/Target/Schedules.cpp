@@ -39,11 +39,28 @@ Profile::Profile(KernelOp kernel) : chip(getChip(kernel)) {
   for (ForOp loop : listOps<ForOp>(kernel)) {
     if (loop.getSplit())
       measureStream(loop);
+    measureDots(loop);
     hasSoftmax |= containsOp<SoftmaxStepOp>(loop);
     for (StoreOp store : loop.getOps<StoreOp>())
       addsInLoop |= containsOp<DotOp>(loop) && store.getAdds() &&
                     isMatrix(store.getValue().getType());
   }
+}
+
+/// Scores are the products from which another dot's operand is computed.
+void Profile::measureDots(ForOp loop) {
+  SmallVector<Value> operands;
+  for (DotOp dot : loop.getOps<DotOp>())
+    operands.append({dot.getLhs(), dot.getRhs()});
+  ValueSet sources = getSourcesIn(loop.getBody(), operands);
+  int64_t scores = 0, work = 0;
+  for (DotOp dot : loop.getOps<DotOp>()) {
+    scores += sources.contains(dot);
+    work +=
+        getCols(sources.contains(dot) ? dot.getLhs().getType() : dot.getType());
+  }
+  hasSeveralScores |= scores > 1;
+  workPerScore = std::max(workPerScore, work);
 }
 
 void Profile::measureStream(ForOp loop) {
@@ -103,8 +120,9 @@ bool Profile::makesSense(const Schedule &schedule) const {
       (!hasSoftmax || splits || isRecurrent || schedule.sideBySide))
     return false;
   // With three consumers, two others fill the tensor cores while one waits.
-  if (schedule.overlap && !(schedule.rotate && schedule.consumers == 2 &&
-                            (schedule.block > 64 || addsInLoop)))
+  if (schedule.overlap && !isLoose(schedule) &&
+      !(schedule.rotate && schedule.consumers == 2 &&
+        (schedule.block > 64 || addsInLoop)))
     return false;
   if ((schedule.sideBySide && schedule.consumers != 2) ||
       ((addsInLoop || isRecurrent) && schedule.consumers > 2))
@@ -135,8 +153,12 @@ Profile::listCosts(const Schedule &schedule) const {
   // By the consumers on an SM: without rotation, and with it.
   constexpr double kExposed[][2] = {{310, 300}, {30, 10}, {26, 0}};
   int consumers = std::min(schedule.consumers * schedule.residents, 3);
-  double exposed = kExposed[consumers - 1][schedule.rotate] -
-                   (schedule.rotate && schedule.overlap);
+  double exposed = kExposed[consumers - 1][schedule.rotate] - schedule.overlap;
+  // A softmax takes about as long as dots with 256 products for each score.
+  if (hasSoftmax && schedule.rotate && schedule.consumers == 2)
+    exposed += std::max<int64_t>(256 - workPerScore, 0) / 4.0;
+  bool groupsTooMuch = schedule.rotate && hasSeveralScores && !hasSoftmax &&
+                       !(addsInLoop && schedule.block == kConsumerRows);
   double ragged = llvm::isPowerOf2_32(schedule.block) ? 0
                   : hasEightBitDot || splits          ? 5
                   : schedule.rotate                   ? 40
@@ -150,9 +172,10 @@ Profile::listCosts(const Schedule &schedule) const {
       {"blocks that do not divide the usual lengths", ragged},
       {"narrow dots", (schedule.block <= 32 ? 120 : 0) +
                           (schedule.width < chip.widestDot ? 2.5 : 0)},
-      {"elementwise work that no dot hides", exposed * (addsInLoop       ? 0.4
+      {"elementwise work that no dot hides", exposed * (addsInLoop       ? 0.25
                                                         : hasEightBitDot ? 4
                                                                          : 1)},
+      {"waiting for several dots at once", groupsTooMuch ? 25 : 0},
       {"a maximum in every block", hasSoftmax && !schedule.guard ? 11 : 0},
       {"work that both consumers do", schedule.sideBySide ? 130 : 0},
       {"waiting for loads",
@@ -192,13 +215,9 @@ std::vector<Schedule> Profile::listSchedules() const {
       {3, 2, 64},  {2, 1, 128}, {2, 1, 64},  {3, 1, 64},
       {2, 1, 0},   {1, 1, 64},  {1, 1, 0}};
   for (Schedule schedule : tilings) {
-    // Without a softmax's chain of steps, consumers do well to take turns even
-    // if nothing rotates.
-    bool isLoose = !hasSoftmax && !schedule.rotate && schedule.block > 32;
-    schedule.overlap |= isLoose;
     schedule.pingPong =
-        isLoose ? !isRecurrent
-                : schedule.rotate || (schedule.sideBySide && !splits);
+        isLoose(schedule) ? !isRecurrent
+                          : schedule.rotate || (schedule.sideBySide && !splits);
     schedule.gatherer =
         addsInLoop && schedule.rotate && schedule.consumers == 2;
     // Where loads or a state set the pace, deeper rings only make some SMs

@@ -26,8 +26,14 @@ public:
   bool padsDot(const Schedule &schedule) const;
 
 private:
+  void measureDots(ForOp loop);
   void measureStream(ForOp loop);
   int64_t getSize(Side side, const Schedule &schedule) const;
+  /// Without a softmax's chain of steps, a loop that does not rotate still
+  /// gains from taking turns and from overlap.
+  bool isLoose(const Schedule &schedule) const {
+    return !hasSoftmax && !schedule.rotate && schedule.block > 32;
+  }
   bool leavesConsumerIdle(const Schedule &schedule) const;
   bool makesSense(const Schedule &schedule) const;
 
@@ -38,6 +44,10 @@ private:
   /// copy or convert that.
   int64_t rowBytes = 0;
   bool handlesRows = false;
+  /// The products that a loop's dots make for each score, and whether several
+  /// of them make scores, as in a gradient.
+  int64_t workPerScore = 0;
+  bool hasSeveralScores = false;
   bool splits = false, hasEightBitDot = false, flushes = false,
        addsInLoop = false, hasSoftmax = false, isRecurrent = false;
 };

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 
 import pytest
@@ -33,6 +34,11 @@ def pytest_generate_tests(metafunc):
             # A left operand that ptxas overwrote, a maximum three loops deep.
             seeds |= {182, 2707}
         metafunc.parametrize("program_seed", sorted(seeds))
+
+
+def pytest_collection_finish():
+    # Each collection would otherwise go through all that the imports have made.
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -131,8 +131,12 @@ def test_the_backward_pass_has_one_loop(d):
     command = [native.NATIVE / "bin" / "attn-translate", KERNELS / "attention.attn", f"-DD={d}"]
     flags = ["-DCAUSAL=True", "--grad=q,k,v", "--grad-of=o", "--explain"]
     result = subprocess.run(command + flags, capture_output=True, text=True, check=True)
-    assert result.stderr == ""
-    assert "one loop computes several sums" in result.stdout and "a gatherer" in result.stdout
+    # With no gatherer, the consumers exchange the left operand of d_q's dot themselves.
+    said = re.findall(r": (?:remark|warning): (.*?),", result.stderr)
+    assert said == ["an operand of this dot goes from registers through shared memory"] * (d == 64)
+    assert "one loop computes several sums" in result.stdout
+    assert ("a gatherer" in result.stdout) == (d == 128)
+    assert "'attn_" not in result.stdout
     assert d > 64 or "LDL" not in result.stdout
 
 

@@ -21,7 +21,7 @@ def test_each_example_keeps_its_schedule():
     """With ATTN_UPDATE_GOLDEN=1, this writes the file instead."""
     paths = sorted(path for path in EXAMPLES.rglob("*.attn") if "\nkernel " in path.read_text())
     lines = [line for path in paths for line in list_choices(path)]
-    for width in (64, 128, 256):
+    for width in (64, 96, 128, 256):
         lines += list_choices(ATTENTION, f"-DD={width}", "--grad=q,k,v", "--grad-of=o")
     if os.environ.get("ATTN_UPDATE_GOLDEN"):
         GOLDEN.write_text("\n".join(lines) + "\n")
