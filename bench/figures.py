@@ -7,6 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+INTRODUCTION = """\
+Each section is one run of a benchmark suite, by [this method](performance.md#method). Higher is
+faster. A cell is empty if that kernel cannot run the case, or is not part of it.
+`python -m bench.figures bench/results > docs/figures.md` writes this page."""
+
 
 def _write_row(cells: list[str]) -> str:
     return f"| {' | '.join(cells)} |"
@@ -23,7 +28,7 @@ def _write_table(unit: str, races: list[dict[str, Any]]) -> Iterator[str]:
 
 
 def write_page(folder: Path) -> str:
-    lines = ["# Figures", "", "`python -m bench.figures` writes this page. Higher is faster."]
+    lines = ["# Figures", "", INTRODUCTION]
     for path in sorted(folder.glob("*.json")):
         report = json.loads(path.read_text())
         versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())

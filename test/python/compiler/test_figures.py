@@ -1,5 +1,7 @@
 import json
 
+from support import EXAMPLES
+
 from bench.figures import write_page
 
 
@@ -20,3 +22,8 @@ def test_each_run_has_its_own_table_with_card_and_commit(tmp_path):
     assert "| TFLOP/s | attn | peer |\n| --- | --- | --- |\n| p | 2 | 1 |\n| q | 3 |  |" in one
     assert "Card B" in two
     assert "| r, in CUDA graphs | 40 |" in two
+
+
+def test_the_page_is_that_of_the_committed_reports():
+    page = (EXAMPLES.parent / "docs" / "figures.md").read_text()
+    assert page == write_page(EXAMPLES.parent / "bench" / "results") + "\n"
