@@ -1,5 +1,6 @@
 // RUN: attn-opt %s --attn-make-persistent --attn-rotate-loops | FileCheck %s
 // RUN: sed s/rotate=1/rotate=0/ %s | attn-opt --attn-make-persistent --attn-rotate-loops | FileCheck %s --check-prefix=OFF
+// RUN: attn-opt %s --attn-rotate-loops | FileCheck %s --check-prefix=ALONE
 
 !r = !attn.range<64>
 !half = tensor<64x64xf16>
@@ -19,6 +20,17 @@
 // CHECK: attn.dot
 // CHECK: attn.dot {{.*}} plus
 // CHECK: attn.store
+
+// Outside a loop over tiles, the first front and the last back run only if there is a block.
+// ALONE: %[[SUM:.*]] = scf.if
+// ALONE: attn.dot
+// ALONE-NOT: attn.dot
+// ALONE: %[[LAST:.*]]:{{[0-9]}} = attn.sweep
+// ALONE: attn.dot
+// ALONE: attn.dot %arg{{[0-9]+}}, %{{.*}} plus %arg
+// ALONE: attn.dot %[[LAST]]#{{[0-9]}}, %{{.*}} plus %[[LAST]]#0
+// ALONE: } else {
+// ALONE: attn.store %[[SUM]]
 
 // OFF: %[[W:.*]] = arith.truncf
 // OFF: attn.dot %[[W]]

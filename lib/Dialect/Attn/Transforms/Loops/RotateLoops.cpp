@@ -13,12 +13,11 @@
 //
 // A tile with no visible block still runs one, so that there is no branch
 // around a dot. Its results are discarded, and its back's operands are zero.
+// Any loop but a tile's only one is rotated where it stands.
 //
 //===----------------------------------------------------------------------===//
 
 #include "Rotation.h"
-#include "attn/Dialect/Attn/IR/Flow.h"
-#include "attn/Dialect/Attn/IR/Schedule.h"
 #include "attn/Dialect/Attn/Transforms/Passes.h"
 
 #include "mlir/Transforms/RegionUtils.h"
@@ -30,14 +29,6 @@ namespace mlir::attn {
 
 using namespace mlir;
 using namespace mlir::attn;
-
-static bool dependsOn(Value value, function_ref<bool(Value)> isSource) {
-  return llvm::any_of(getSourcesIn(value.getParentBlock(), value), isSource);
-}
-
-static bool isCarriedMatrix(Value value) {
-  return isa<BlockArgument>(value) && isMatrix(value.getType());
-}
 
 namespace {
 /// A tile whose first front has run.
@@ -56,27 +47,18 @@ struct Ending {
   Values kept, pending;
 };
 
-class Rotation {
+/// Carries a rotation on from each tile into the next.
+class TileRotation : Rotation {
 public:
-  Rotation(scf::WhileOp tiles, SweepOp sweep)
-      : b(sweep.getLoc(), tiles), tiles(tiles), sweep(sweep),
-        body(&sweep.getBody().front()), blank(copyLazily(b, tiles.getAfter())) {
-  }
-
-  /// Returns why the loop cannot be rotated, or nothing.
-  StringRef analyze();
+  explicit TileRotation(const Rotation &rotation) : Rotation(rotation) {}
   void rewrite();
 
 private:
   void emptyBackLoadsPastTheEnd();
-  void findCarriedValues();
-  void startFront(LazyCopy &front);
-  Values finishBack(const LazyCopy &tile, ValueRange pending);
-  void emitStores(LazyCopy &front);
+  void findKeptValues();
   Started startTile(
       ValueRange indices, function_ref<void()> afterDots = [] {},
       function_ref<void()> afterFront = [] {});
-  Values sweepTheRest(LazyCopy &tile, Run run, ValueRange pending);
   void emitEpilogue(const LazyCopy &tile, ValueRange results);
   Started takeStarted(ValueRange &values) const;
   Ending takeEnding(ValueRange &values) const;
@@ -84,45 +66,17 @@ private:
   Values continueTile(const Started &started);
   Started changeTile(const Ending &ending, ValueRange indices);
 
-  ScalarBuilder b;
-  scf::WhileOp tiles;
-  SweepOp sweep;
-  Block *body;
-  LazyCopy blank;
-  SmallVector<DotOp> frontDots, backDots;
-  /// What a front hands to the next step. The first ones stand for the sweep's
-  /// carried values: in place of a back dot's result is its accumulator.
-  Values handed;
+  scf::WhileOp tiles = cast<scf::WhileOp>(sweep->getParentOp());
+  LazyCopy blank{b, [this](Operation *op) {
+                   return tiles.getAfter().isAncestor(op->getParentRegion());
+                 }};
   /// The prologue's values that the later blocks need, and those that the last
   /// back and the epilogue need.
   Values keptForSweep, keptForEnd;
 };
 } // namespace
 
-StringRef Rotation::analyze() {
-  for (DotOp dot : body->getOps<DotOp>()) {
-    bool isBack = dot.getAcc() && dot->hasOneUse() &&
-                  *dot->user_begin() == body->getTerminator();
-    (isBack ? backDots : frontDots).push_back(dot);
-  }
-  if (llvm::any_of(*body, [](Operation &op) {
-        return !isMemoryEffectFree(&op) && !isWrite(&op);
-      }))
-    return "it prints, or writes inside a branch";
-  if (frontDots.empty())
-    return "none of them waits for another";
-  if (backDots.empty())
-    return "no dot in it only adds to a carried accumulator";
-  if (llvm::any_of(*body, llvm::IsaPred<scf::ForOp, SweepOp>))
-    return "it holds another loop";
-  for (DotOp dot : backDots)
-    for (Value operand : {dot.getLhs(), dot.getRhs()})
-      if (operand.getParentBlock() != body)
-        return "an operand of its last dot is the same in every block";
-  return {};
-}
-
-void Rotation::emptyBackLoadsPastTheEnd() {
+void TileRotation::emptyBackLoadsPastTheEnd() {
   OpBuilder::InsertionGuard guard(b);
   for (DotOp dot : backDots)
     for (Value operand :
@@ -148,36 +102,10 @@ void Rotation::emptyBackLoadsPastTheEnd() {
     }
 }
 
-void Rotation::findCarriedValues() {
-  ValueSet backInputs;
-  for (Value value : body->getTerminator()->getOperands()) {
-    auto dot = value.getDefiningOp<DotOp>();
-    bool isBack = llvm::is_contained(backDots, dot);
-    handed.push_back(isBack ? dot.getAcc() : value);
-    if (isBack)
-      backInputs.insert_range(Values{dot.getLhs(), dot.getRhs()});
-  }
-  std::function<bool(Operation *)> servesOnlyBack = [&](Operation *op) {
-    return llvm::all_of(op->getUsers(), [&](Operation *user) {
-      return isa<TransposeOp, SliceOp>(user)
-                 ? servesOnlyBack(user)
-                 : llvm::is_contained(backDots, dyn_cast<DotOp>(user));
-    });
-  };
-  auto isPartOfBack = [&](Operation *op) {
-    // A loader cannot take the indices of rows from the consumers' registers.
-    bool readsIndices = isa<LoadOp, GatherOp>(op) &&
-                        getElementTypeOrSelf(op->getResult(0)).isInteger() &&
-                        getCols(op->getResult(0).getType()) == 1;
-    return isCheap(op) || readsIndices ||
-           (isa<LoadOp>(op) && servesOnlyBack(op));
-  };
-  llvm::append_range(handed, findKept(body, backInputs, isPartOfBack));
-
-  ValueSet sweepInputs, endInputs;
+void TileRotation::findKeptValues() {
+  ValueSet sweepInputs, endInputs = backValues;
   getUsedValuesDefinedAbove(sweep->getRegions(), sweepInputs);
   sweepInputs.insert(sweep.getCount());
-  endInputs = getSourcesIn(body, backInputs.getArrayRef(), isPartOfBack);
   for (Operation *op = sweep->getNextNode(); op; op = op->getNextNode())
     endInputs.insert_range(getInputs(op));
   endInputs.remove_if([&](Value value) {
@@ -189,50 +117,10 @@ void Rotation::findCarriedValues() {
   keptForEnd = findKept(sweep->getBlock(), endInputs, isCheap);
 }
 
-/// Emits the dots that wait for no other dot.
-void Rotation::startFront(LazyCopy &front) {
-  for (DotOp dot : frontDots) {
-    auto isLate = [&](Value value) {
-      return value.getParentBlock() == body && value != dot.getResult() &&
-             (value.getDefiningOp<DotOp>() || isCarriedMatrix(value));
-    };
-    if (!dependsOn(dot, isLate))
-      front.get(dot.getResult());
-  }
-}
-
-/// Emits a back, and returns the sweep's carried values after it.
-Values Rotation::finishBack(const LazyCopy &tile, ValueRange pending) {
-  LazyCopy back = tile.with(handed, pending);
-  Values results = pending.take_front(sweep.getNumResults());
-  for (DotOp dot : backDots) {
-    Value &result = results[dot->use_begin()->getOperandNumber()];
-    Value lhs = back.get(dot.getLhs()), rhs = back.get(dot.getRhs());
-    result = DotOp::create(b, dot.getLoc(), dot.getType(), lhs, rhs, result,
-                           dot.getStreamAttr(), dot.getFastAccumulationAttr());
-  }
-  return results;
-}
-
-/// Emits the vector loads of a front, so that they fly while its dots run.
-static void prefetchVectors(LazyCopy &front, Block *body) {
-  for (LoadOp load : body->getOps<LoadOp>())
-    if (isTile(load.getType()) && !isMatrix(load.getType()) &&
-        !dependsOn(load, isCarriedMatrix))
-      front.get(load.getResult());
-}
-
-/// A loop's stores belong to its front, since nothing but the loop's end uses a
-/// back dot.
-void Rotation::emitStores(LazyCopy &front) {
-  for (Operation &op : *body)
-    if (isa<StoreOp, ScatterOp>(op))
-      front.clone(&op);
-}
-
 /// Emits a prologue and a first front.
-Started Rotation::startTile(ValueRange indices, function_ref<void()> afterDots,
-                            function_ref<void()> afterFront) {
+Started TileRotation::startTile(ValueRange indices,
+                                function_ref<void()> afterDots,
+                                function_ref<void()> afterFront) {
   LazyCopy tile = blank.with(tiles.getAfterArguments(), indices);
   for (Operation &op :
        llvm::make_range(sweep->getBlock()->begin(), sweep->getIterator()))
@@ -243,7 +131,7 @@ Started Rotation::startTile(ValueRange indices, function_ref<void()> afterDots,
       tile.with(body->getArguments(), join(run.begin, b.i1(false), inits));
   startFront(front);
   afterDots();
-  prefetchVectors(front, body);
+  prefetchVectors(front);
 
   Value isReal = b.lt(run.begin, tile.get(sweep.getCount()));
   Values pending(handed.size());
@@ -266,7 +154,7 @@ Started Rotation::startTile(ValueRange indices, function_ref<void()> afterDots,
       hand(i);
   if (!isMemoryEffectFree(sweep)) {
     for (Operation &op : *body)
-      if (isa<StoreOp, ScatterOp>(op))
+      if (isWrite(&op))
         front.get(join(op.getOperands()));
     b.when(isReal, [&] { emitStores(front); });
   }
@@ -277,29 +165,7 @@ Started Rotation::startTile(ValueRange indices, function_ref<void()> afterDots,
   return {tile.get(keptForEnd), tile.get(keptForSweep), run, pending};
 }
 
-Values Rotation::sweepTheRest(LazyCopy &tile, Run run, ValueRange pending) {
-  ValueSet captured;
-  getUsedValuesDefinedAbove(sweep->getRegions(), captured);
-  tile.get(captured.getArrayRef());
-  OpBuilder::InsertionGuard guard(b);
-  SweepOp rest = enterRest(b, sweep, run, tile.get(sweep.getCount()), pending,
-                           tile.mapping);
-  LazyCopy front =
-      tile.with(body->getArguments(), rest.getBody().getArguments());
-  startFront(front);
-  front.mapping.map(sweep.getCarried(), finishBack(tile, rest.getCarried()));
-  prefetchVectors(front, body);
-  // Whatever needs the back's results comes last, so that the rest can overlap
-  // it.
-  for (Value value : handed)
-    if (!dependsOn(value, isCarriedMatrix))
-      front.get(value);
-  emitStores(front);
-  YieldOp::create(b, front.get(handed));
-  return rest.getResults();
-}
-
-void Rotation::emitEpilogue(const LazyCopy &tile, ValueRange results) {
+void TileRotation::emitEpilogue(const LazyCopy &tile, ValueRange results) {
   LazyCopy end = tile.with(sweep.getResults(), results);
   Operation *nextTile = tiles.getYieldOp()->getPrevNode();
   for (Operation *op = sweep->getNextNode(); op != nextTile;
@@ -307,25 +173,25 @@ void Rotation::emitEpilogue(const LazyCopy &tile, ValueRange results) {
     end.clone(op);
 }
 
-Started Rotation::takeStarted(ValueRange &values) const {
+Started TileRotation::takeStarted(ValueRange &values) const {
   return {takeFront(values, keptForEnd.size()),
           takeFront(values, keptForSweep.size()), Run::take(values),
           takeFront(values, handed.size())};
 }
 
-Ending Rotation::takeEnding(ValueRange &values) const {
+Ending TileRotation::takeEnding(ValueRange &values) const {
   return {takeFront(values, keptForEnd.size()),
           takeFront(values, handed.size())};
 }
 
-void Rotation::finishTile(const Ending &ending) {
+void TileRotation::finishTile(const Ending &ending) {
   LazyCopy tile = blank.with(keptForEnd, ending.kept);
   emitEpilogue(tile, finishBack(tile, ending.pending));
 }
 
 /// Gives whether there is a next tile, this one's `Ending`, and the next one's
 /// indices.
-Values Rotation::continueTile(const Started &started) {
+Values TileRotation::continueTile(const Started &started) {
   LazyCopy tile = blank.with(keptForEnd, started.keptForEnd)
                       .with(keptForSweep, started.keptForSweep);
   Values pending = sweepTheRest(tile, started.run, started.pending);
@@ -334,7 +200,7 @@ Values Rotation::continueTile(const Started &started) {
               ValueRange(next).drop_front());
 }
 
-Started Rotation::changeTile(const Ending &ending, ValueRange indices) {
+Started TileRotation::changeTile(const Ending &ending, ValueRange indices) {
   if (Schedule::of(sweep).tileStages < 2) {
     // A lone buffer is refilled only now, so finish this tile meanwhile.
     finishTile(ending);
@@ -347,10 +213,11 @@ Started Rotation::changeTile(const Ending &ending, ValueRange indices) {
       [&] { emitEpilogue(previous, results); });
 }
 
-void Rotation::rewrite() {
-
+void TileRotation::rewrite() {
+  b.setInsertionPoint(tiles);
   emptyBackLoadsPastTheEnd();
-  findCarriedValues();
+  findHandedValues();
+  findKeptValues();
   ValueRange first = tiles.getInits();
   b.when(b.ne(first[0], 0), [&] {
     Values last = b.loop(
@@ -363,7 +230,6 @@ void Rotation::rewrite() {
     ValueRange values = last;
     finishTile(takeEnding(values));
   });
-  keepCopiesApart(tiles->getParentOfType<KernelOp>());
   tiles.erase();
 }
 
@@ -381,6 +247,18 @@ static bool isTileLoop(scf::WhileOp loop) {
                      loop.getBeforeArguments().drop_front());
 }
 
+/// The back of a tile with no blocks must do nothing, so it has no effects, and
+/// each block makes its own operands.
+static bool canCrossTiles(const Rotation &rotation) {
+  auto tiles = dyn_cast<scf::WhileOp>(rotation.sweep->getParentOp());
+  return tiles && rotation.sweep->getBlock() == tiles.getAfterBody() &&
+         isTileLoop(tiles) && !rotation.product &&
+         llvm::all_of(rotation.backDots, [&](DotOp dot) {
+           return dot.getLhs().getParentBlock() == rotation.body &&
+                  dot.getRhs().getParentBlock() == rotation.body;
+         });
+}
+
 namespace {
 struct RotateLoops : attn::impl::RotateLoopsPassBase<RotateLoops> {
   void runOnKernel(KernelOp kernel) override {
@@ -392,23 +270,22 @@ struct RotateLoops : attn::impl::RotateLoopsPassBase<RotateLoops> {
           return llvm::hasNItemsOrMore(sweep.getBody().getOps<DotOp>(), 2);
         });
     for (SweepOp sweep : sweeps) {
-      if (deferProduct(sweep))
-        continue;
-      auto tiles = dyn_cast<scf::WhileOp>(sweep->getParentOp());
-      StringRef reason = sweep->getParentOfType<ParallelOp>()
-                             ? "attn-make-persistent has not run yet"
-                             : "it is nested in another loop or branch, or "
-                               "shares its tile with another such loop";
-      if (tiles && sweeps.size() == 1 &&
-          sweep->getParentRegion() == &tiles.getAfter() && isTileLoop(tiles)) {
-        Rotation rotation(tiles, sweep);
-        if (reason = rotation.analyze(); reason.empty())
-          return rotation.rewrite();
-      }
-      emitRemark(sweep.getLoc(), Cost::Fraction)
-          << "this loop's dots do not overlap from block to block, because "
-          << reason;
+      ScalarBuilder b(sweep.getLoc(), sweep);
+      Rotation rotation(b, sweep);
+      if (StringRef reason = rotation.analyze(); !reason.empty())
+        emitRemark(sweep.getLoc(), Cost::Fraction)
+            << "this loop's dots do not overlap from block to block, because "
+            << reason;
+      else if (sweeps.size() == 1 && canCrossTiles(rotation))
+        TileRotation(rotation).rewrite();
+      else
+        rotation.rewrite();
     }
+    // A ring frees its buffers in order, so no load may outlive later copies of
+    // itself. One would, if CSE merged two copies that read the same tile.
+    for (auto [copy, load] : llvm::enumerate(listOps<LoadOp>(kernel)))
+      if (!sweeps.empty() && load.getStream())
+        load.setCopy(copy);
   }
 };
 } // namespace
