@@ -10,13 +10,8 @@
 
 using namespace mlir;
 using namespace mlir::attn;
+using hopper::describeTile;
 using llvm::formatv;
-
-static std::string describeTile(Type holder) {
-  RankedTensorType tile = hopper::getTileType(holder);
-  return formatv("{0} x {1} {2}", getRows(tile), getCols(tile),
-                 tile.getElementType());
-}
 
 /// Stores of all types share one buffer, so its own type means nothing.
 static std::string describeBuffer(hopper::RingOp ring) {

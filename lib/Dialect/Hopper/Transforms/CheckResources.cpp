@@ -12,11 +12,6 @@ namespace mlir::hopper {
 using namespace mlir;
 using namespace mlir::hopper;
 
-static std::string describe(RankedTensorType tile) {
-  return llvm::formatv("{0} x {1} {2}", attn::getRows(tile),
-                       attn::getCols(tile), tile.getElementType());
-}
-
 /// Names the options that are not at their least.
 static std::string advise(ArrayRef<std::pair<StringRef, bool>> options) {
   SmallVector<StringRef> names;
@@ -38,7 +33,6 @@ struct CheckResources : hopper::impl::CheckResourcesPassBase<CheckResources> {
     Resources resources(kernel);
     attn::Schedule schedule = attn::Schedule::of(kernel);
     // Fewer buffers cannot cure the registers, so those are reported first.
-    int64_t available = resources.availableRegisters;
     bool fitsRegisters = resources.fitsRegisters() || allowSpills;
     if (fitsRegisters && !resources.fitsShared()) {
       InFlightDiagnostic error =
@@ -56,7 +50,7 @@ struct CheckResources : hopper::impl::CheckResourcesPassBase<CheckResources> {
         error.attachNote(ring.getLoc())
             << "'" << ring.getLabel() << "' takes " << ring.getBytes()
             << " bytes: " << ring.getType().getDepth() << " of "
-            << describe(ring.getType().getTile());
+            << describeTile(ring.getType());
       return signalPassFailure();
     }
     if (fitsRegisters)
@@ -64,7 +58,7 @@ struct CheckResources : hopper::impl::CheckResourcesPassBase<CheckResources> {
     InFlightDiagnostic error =
         emitError(kernel.getLoc(), "this schedule needs ")
         << resources.tileRegisters << " registers a thread for tiles, and has "
-        << available
+        << resources.availableRegisters
         << advise({{"block", schedule.block > 16},
                    {"consumers", schedule.consumers > 1},
                    {"overlap", schedule.overlap},
@@ -73,8 +67,8 @@ struct CheckResources : hopper::impl::CheckResourcesPassBase<CheckResources> {
     for (auto [value, registers] : resources.peakTiles)
       if (registers >= 8)
         error.attachNote(value.getLoc())
-            << "this tile of " << describe(getTileType(value.getType()))
-            << " takes " << registers;
+            << "this tile of " << describeTile(value.getType()) << " takes "
+            << registers;
     signalPassFailure();
   }
   using CheckResourcesPassBase::CheckResourcesPassBase;

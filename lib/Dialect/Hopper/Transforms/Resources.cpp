@@ -149,6 +149,12 @@ static void measure(Block &block, ValueSet live, const attn::Schedule &schedule,
   }
 }
 
+std::string hopper::describeTile(Type holder) {
+  RankedTensorType tile = getTileType(holder);
+  return llvm::formatv("{0} x {1} {2}", attn::getRows(tile),
+                       attn::getCols(tile), tile.getElementType());
+}
+
 int64_t hopper::getOverlayBytes(attn::KernelOp kernel) {
   int64_t bytes = 0;
   for (RingOp ring : kernel.getOps<RingOp>())

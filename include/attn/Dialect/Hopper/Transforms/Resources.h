@@ -40,6 +40,9 @@ struct Resources {
   int64_t availableRegisters = 0;
 };
 
+/// The shape and element of the tile in `holder`, for messages.
+std::string describeTile(Type holder);
+
 /// The size of the buffer that the overlaid rings share.
 int64_t getOverlayBytes(attn::KernelOp kernel);
 

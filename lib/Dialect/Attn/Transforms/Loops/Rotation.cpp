@@ -93,6 +93,10 @@ StringRef Rotation::analyze() {
   if (llvm::any_of(llvm::make_pointer_range(*body),
                    containsOp<scf::ForOp, SweepOp>))
     return "it holds another loop";
+  // Such loops tend to have a block or two, and rotation then costs up to 17%.
+  if (!product && (sweep->getParentOfType<scf::ForOp>() ||
+                   sweep->getParentOfType<SweepOp>()))
+    return "it is nested in another loop";
   return {};
 }
 
