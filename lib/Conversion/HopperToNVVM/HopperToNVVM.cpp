@@ -26,83 +26,73 @@ static bool holdsTiles(RoleOp role) {
          role.getKind() == RoleKind::Gatherer;
 }
 
-static void emitRoles(Lowering &lowering) {
-  FragmentBuilder &b = lowering.b;
-  attn::KernelOp kernel = lowering.kernel;
+static void emitRoles(Emitter &b) {
   Value thread = NVVM::ThreadIdXOp::create(b, b.getI32Type());
-
   // The shuffle tells ptxas that the index is uniform, so descriptors stay in
   // uniform registers.
   Value warp = b.andi(b.shuffle(b.udiv(thread, 32), b.i32(0)), 15);
-  b.when(b.eq(thread, 0), [&] { lowering.shared.initBarriers(); });
-  b.when(b.eq(thread, 32), [&] { lowering.abi.prefetchTensorMaps(); });
-  b.syncThreads(b.i32(0), lowering.abi.launch.threads);
+  b.when(b.eq(thread, 0), [&] { b.shared.initBarriers(); });
+  auto prefetcher = scf::IfOp::create(b, b.eq(thread, 32));
+  b.syncThreads(b.i32(0), b.abi.launch.threads);
 
   auto setRegisters = [&](int count, NVVM::SetMaxRegisterAction action) {
-    if (b.consumers > 1 || lowering.abi.launch.residents > 1)
+    if (b.consumers > 1 || b.abi.launch.residents > 1)
       NVVM::SetMaxRegisterOp::create(b, count, action);
   };
-  auto branch = scf::IfOp::create(b, b.below(warp, 4), /*withElseRegion=*/true);
-  OpBuilder::InsertionGuard guard(b);
-  b.setInsertionPointToStart(branch.thenBlock());
-  setRegisters(getHelperRegisters(kernel),
-               NVVM::SetMaxRegisterAction::decrease);
   // No role's code may lead into another's, or ptxas takes the warp to have
-  // diverged there.
-  for (RoleOp role : kernel.getOps<RoleOp>()) {
-    if (holdsTiles(role))
-      continue;
-    auto own = scf::IfOp::create(
-        b, b.below(b.sub(warp, role.getFirstWarp()), role.getWarps()),
-        /*withElseRegion=*/true);
-    b.setInsertionPointToStart(own.thenBlock());
-    b.lane = b.urem(thread, 32);
-    b.warp = b.sub(warp, role.getFirstWarp());
-    lowering.lowerBlock(*role.getBody());
-    if (attn::containsOp<CopyRowsOp>(role))
-      b.inlinePtx("cp.async.wait_all;", "~{memory}", {}, {});
-    b.setInsertionPointToStart(own.elseBlock());
-  }
-
-  b.setInsertionPointToStart(branch.elseBlock());
+  // diverged there. So all that follows a branch is on its other side.
+  auto branchOff = [&](Value condition, function_ref<void()> emit) {
+    auto branch = scf::IfOp::create(b, condition, /*withElseRegion=*/true);
+    b.setInsertionPointToStart(branch.thenBlock());
+    emit();
+    b.setInsertionPointToStart(branch.elseBlock());
+  };
+  auto emitHelper = [&](RoleOp role) {
+    Value own = b.sub(warp, role.getFirstWarp());
+    branchOff(b.below(own, role.getWarps()), [&] {
+      b.lane = b.urem(thread, 32);
+      b.warp = own;
+      b.lowerBlock(*role.getBody());
+      if (attn::containsOp<CopyRowsOp>(role))
+        b.inlinePtx("cp.async.wait_all;", "~{memory}", {}, {});
+    });
+  };
   auto emitKind = [&](RoleKind kind) {
-    for (RoleOp role : kernel.getOps<RoleOp>())
+    for (RoleOp role : b.kernel.getOps<RoleOp>())
       if (role.getKind() == kind)
-        lowering.lowerBlock(*role.getBody());
+        b.lowerBlock(*role.getBody());
     // Shared memory must outlive the stores that read it.
-    if (attn::containsOp<StoreOp>(kernel))
+    if (attn::containsOp<StoreOp>(b.kernel))
       NVVM::CpAsyncBulkWaitGroupOp::create(b, 0, b.getUnitAttr());
   };
-  if (hasGatherer(kernel)) {
-    auto own = scf::IfOp::create(b, b.ge(warp, 4 + 4 * b.consumers),
-                                 /*withElseRegion=*/true);
-    b.setInsertionPointToStart(own.thenBlock());
-    setRegisters(kGathererRegisters, NVVM::SetMaxRegisterAction::decrease);
-    b.lane = b.urem(thread, 32);
-    b.warp = b.urem(warp, 4);
-    emitKind(RoleKind::Gatherer);
-    b.setInsertionPointToStart(own.elseBlock());
-  }
-  setRegisters(getConsumerRegisters(kernel),
+
+  OpBuilder::InsertionGuard guard(b);
+  branchOff(b.below(warp, 4), [&] {
+    setRegisters(getHelperRegisters(b.kernel),
+                 NVVM::SetMaxRegisterAction::decrease);
+    for (RoleOp role : b.kernel.getOps<RoleOp>())
+      if (!holdsTiles(role))
+        emitHelper(role);
+  });
+  if (hasGatherer(b.kernel))
+    branchOff(b.ge(warp, 4 + 4 * b.consumers), [&] {
+      setRegisters(kGathererRegisters, NVVM::SetMaxRegisterAction::decrease);
+      b.lane = b.urem(thread, 32);
+      b.warp = b.urem(warp, 4);
+      emitKind(RoleKind::Gatherer);
+    });
+  setRegisters(getConsumerRegisters(b.kernel),
                NVVM::SetMaxRegisterAction::increase);
   b.lane = b.urem(thread, 32);
   b.warp = b.andi(b.sub(warp, 4), 15);
-
-  if (attn::containsOp<TakeTurnOp>(kernel))
+  if (attn::containsOp<TakeTurnOp>(b.kernel))
     b.when(b.eq(b.getConsumer(), b.consumers - 1), [&] { passTurn(b); });
   emitKind(RoleKind::Consumer);
-}
 
-static bool hasLowering(Operation *op) {
-  using namespace attn;
-  if (isa<DotOp, TransposeOp, SweepOp, PlanOp, PrintOp, ParallelOp, DomainOp,
-          ForOp, ForallOp, SpanOp, ShiftOp, EndsOp, DetachOp, AnyOp,
-          attn::PickOp, SummaryOp, FetchOp, StageOp, ColumnsOp>(op))
-    return false;
-  return isa<AttnDialect, HopperDialect>(op->getDialect()) ||
-         isLowerableElementwise(op) ||
-         isa<scf::ForOp, scf::WhileOp, scf::IfOp, scf::YieldOp,
-             scf::ConditionOp>(op);
+  // Only now are the maps known.
+  b.setLoc(b.kernel.getLoc());
+  b.setInsertionPointToStart(prefetcher.thenBlock());
+  b.abi.prefetchTensorMaps();
 }
 
 static LogicalResult verifyInRole(Operation *op, RoleOp role) {
@@ -153,25 +143,16 @@ static LogicalResult verifyLowerable(attn::KernelOp kernel) {
 static FailureOr<attn::LaunchRecipe> lowerKernel(attn::KernelOp kernel) {
   if (failed(verifyLowerable(kernel)))
     return failure();
-  attn::Schedule schedule = attn::Schedule::of(kernel);
-  FragmentBuilder b(kernel.getLoc(), kernel);
-  b.consumers = schedule.consumers;
-  KernelAbi abi(b, kernel);
-  SharedPlan shared(b, kernel);
+  Emitter b(kernel);
   if (int64_t limit = attn::getChip(kernel).getSharedBytes();
-      shared.bytes > limit)
+      b.shared.bytes > limit)
     return emitError(kernel.getLoc(), "this kernel needs ")
-           << shared.bytes << " bytes of shared memory, and an SM has "
+           << b.shared.bytes << " bytes of shared memory, and an SM has "
            << limit;
-  abi.launch.sharedBytes = shared.bytes;
-
-  LoweredValues lowered;
-  Lowering lowering{kernel, schedule, b, abi, shared, lowered};
-  for (auto [argument, scalar] : abi.scalars)
-    lowering.set(argument, scalar);
-  emitRoles(lowering);
-  LLVM::ReturnOp::create(b, kernel.getLoc(), ValueRange());
-  return abi.launch;
+  b.abi.launch.sharedBytes = b.shared.bytes;
+  emitRoles(b);
+  b.abi.finish();
+  return b.abi.launch;
 }
 
 /// Replaces the kernels by their functions and the launch description.

@@ -11,35 +11,10 @@ constexpr StringLiteral kSharedSymbol = "attn_shared";
 /// Dynamic shared memory follows the kilobyte that the system reserves.
 constexpr int64_t kSharedBase = 1024;
 
-static attn::TensorMapRecipe getRecipe(Value view, ValueRange indices,
-                                       int64_t boxRows, bool adds = false) {
-  return {attn::getStorage(view).getArgNumber(), getRowAxis(indices), boxRows,
-          adds};
-}
-
-void KernelAbi::collectTensorMaps() {
-  auto add = [&](const attn::TensorMapRecipe &recipe) {
-    if (!llvm::is_contained(launch.maps, recipe))
-      launch.maps.push_back(recipe);
-  };
-  kernel.walk([&](ProduceOp op) {
-    add(getRecipe(op.getView(), op.getIndices(),
-                  getBoxRows(op.getView(), op.getIndices())));
-    if (op.getClip())
-      for (int64_t rows : kClipRows)
-        add(getRecipe(op.getView(), op.getIndices(), rows));
-  });
-  kernel.walk([&](StoreOp op) {
-    add(getRecipe(op.getView(), op.getIndices(), kWarpRows, op.getAdds()));
-  });
-}
-
 void KernelAbi::addParameters() {
   auto addParameter = [&](Type type) {
     return b.entry->addArgument(type, kernel.getLoc());
   };
-  for ([[maybe_unused]] const attn::TensorMapRecipe &map : launch.maps)
-    addParameter(LLVM::LLVMPointerType::get(b.getContext()));
   for (StringRef name : kernel.getSizeNames())
     sizes[name] = b.widen(addParameter(b.getI32Type()));
   for (Value argument : kernel.getBody()->getArguments()) {
@@ -64,8 +39,11 @@ void KernelAbi::addParameters() {
   counters = addParameter(LLVM::LLVMPointerType::get(b.getContext(), 1));
 }
 
-void KernelAbi::setAttributes() {
-  MLIRContext *context = b.getContext();
+void KernelAbi::finish() {
+  LLVM::ReturnOp::create(b, ValueRange());
+  function.setFunctionType(LLVM::LLVMFunctionType::get(
+      function.getFunctionType().getReturnType(),
+      llvm::to_vector(b.entry->getArgumentTypes())));
   for (unsigned i = 0; i < launch.maps.size(); ++i) {
     function.setArgAttr(
         i, "llvm.byval",
@@ -76,7 +54,7 @@ void KernelAbi::setAttributes() {
   for (unsigned i = 0; i < sizes.size(); ++i)
     function.setArgAttr(
         launch.maps.size() + i, "llvm.range",
-        LLVM::ConstantRangeAttr::get(context, APInt(32, 0),
+        LLVM::ConstantRangeAttr::get(b.getContext(), APInt(32, 0),
                                      APInt::getSignedMinValue(32)));
   function->setAttr("nvvm.kernel", b.getUnitAttr());
   // Without these two, ptxas ignores setmaxnreg.
@@ -99,7 +77,8 @@ void KernelAbi::findSharedMemory() {
   b.when(b.unlikely(b.ne(LLVM::PtrToIntOp::create(b, b.getI32Type(), address),
                          kSharedBase)),
          [&] { LLVM::Trap::create(b); });
-  b.shared = LLVM::IntToPtrOp::create(b, address.getType(), b.i32(kSharedBase));
+  b.sharedBase =
+      LLVM::IntToPtrOp::create(b, address.getType(), b.i32(kSharedBase));
 }
 
 KernelAbi::KernelAbi(ThreadBuilder &b, attn::KernelOp kernel)
@@ -114,29 +93,30 @@ KernelAbi::KernelAbi(ThreadBuilder &b, attn::KernelOp kernel)
     launch.parts = attn::getStorage(merge.getWorkspace()).getArgNumber();
   });
   launch.residents = countResidents(kernel);
-  collectTensorMaps();
   Type nothing = LLVM::LLVMVoidType::get(b.getContext());
   function = LLVM::LLVMFuncOp::create(b, attn::getEntryName(kernel),
                                       LLVM::LLVMFunctionType::get(nothing, {}));
   b.entry = b.createBlock(&function.getBody());
   addParameters();
-  function.setFunctionType(LLVM::LLVMFunctionType::get(
-      nothing, llvm::to_vector(b.entry->getArgumentTypes())));
-  setAttributes();
   findSharedMemory();
 }
 
 /// The first copy through a map would otherwise wait for memory twice.
 void KernelAbi::prefetchTensorMaps() {
-  for (Value map : function.getArguments().take_front(launch.maps.size()))
+  for (Value map : b.entry->getArguments().take_front(launch.maps.size()))
     b.inlinePtx("prefetch.tensormap [$0];", "l", {}, map);
 }
 
 Value KernelAbi::getTensorMap(Value view, ValueRange indices, int64_t boxRows,
                               bool adds) {
-  return function.getArgument(
-      llvm::find(launch.maps, getRecipe(view, indices, boxRows, adds)) -
-      launch.maps.begin());
+  attn::TensorMapRecipe recipe{attn::getStorage(view).getArgNumber(),
+                               getRowAxis(indices), boxRows, adds};
+  size_t index = llvm::find(launch.maps, recipe) - launch.maps.begin();
+  if (index < launch.maps.size())
+    return b.entry->getArgument(index);
+  launch.maps.push_back(recipe);
+  return b.entry->insertArgument(
+      index, LLVM::LLVMPointerType::get(b.getContext()), kernel.getLoc());
 }
 
 Value KernelAbi::getHiddenZero() {

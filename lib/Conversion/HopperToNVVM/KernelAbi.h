@@ -9,9 +9,6 @@
 
 namespace mlir::hopper {
 
-/// The heights of the boxes that a box falls into where a range cuts it.
-constexpr int64_t kClipRows[] = {8, 1};
-
 struct View {
   Value address;
   /// In bytes, for all axes.
@@ -28,14 +25,16 @@ public:
   const View &getView(Value view) const {
     return views.at(attn::getStorage(view));
   }
-  /// The copy must be one of the kernel's.
+  /// Adds the parameter, if no earlier copy has the same map.
   Value getTensorMap(Value view, ValueRange indices, int64_t boxRows,
                      bool adds = false);
+  /// Only those that the copies so far have added.
   void prefetchTensorMaps();
   /// A zero that neither LLVM nor ptxas can see.
   Value getHiddenZero();
+  /// Ends the function, and gives it its type and attributes.
+  void finish();
 
-  LLVM::LLVMFuncOp function;
   attn::LaunchRecipe launch;
   llvm::StringMap<Value> sizes;
   DenseMap<Value, Value> scalars;
@@ -44,13 +43,12 @@ public:
   Value counters;
 
 private:
-  void collectTensorMaps();
   void addParameters();
-  void setAttributes();
   void findSharedMemory();
 
   ThreadBuilder &b;
   attn::KernelOp kernel;
+  LLVM::LLVMFuncOp function;
   DenseMap<Value, View> views;
 };
 

@@ -8,16 +8,55 @@
 using namespace mlir;
 using namespace mlir::hopper;
 
-Values Lowering::flatten(ValueRange values) {
+static const LoweringTable &getTable() {
+  static const LoweringTable table = [] {
+    LoweringTable all;
+    for (auto add :
+         {addControlFlow, addGlobalMemory, addQueue, addRelay, addRowCopies,
+          addSharedMemory, addTmaLoads, addTmaStores, addWgmma, addPlanning,
+          addRings, addVotes, addJoin, addSoftmax, addColumns, addDiagonals,
+          addElementwise, addExchanges, addVectors})
+      add(all);
+    return all;
+  }();
+  return table;
+}
+
+bool hopper::hasLowering(Operation *op) {
+  if (auto constant = dyn_cast<arith::ConstantOp>(op))
+    return attn::getConstantNumber(constant).has_value();
+  // The users of a range or a paged view read its operands.
+  return getTable().functions.contains(op->getName().getTypeID()) ||
+         isLowerableElementwise(op) ||
+         isa<attn::RangeOp, attn::PagedOp, attn::YieldOp, scf::YieldOp,
+             scf::ConditionOp>(op);
+}
+
+Emitter::Emitter(attn::KernelOp kernel)
+    : FragmentBuilder(kernel.getLoc(), kernel), kernel(kernel),
+      abi(*this, kernel), shared(*this, kernel) {
+  consumers = attn::Schedule::of(kernel).consumers;
+  for (auto [argument, scalar] : abi.scalars)
+    set(argument, scalar);
+}
+
+Values Emitter::flatten(ValueRange values) {
   Values registers;
   for (Value value : values)
-    llvm::append_range(registers, b.flatten(get(value), value.getType()));
+    llvm::append_range(registers, flatten(get(value), value.getType()));
   return registers;
 }
 
-void Lowering::unflatten(ValueRange values, ValueRange registers) {
-  for (Value value : values)
-    set(value, b.unflatten(value.getType(), registers));
+void Emitter::unflatten(ValueRange values, ValueRange registers) {
+  for (Value value : values) {
+    Type type = value.getType();
+    Fragment fragment = makeEmpty(isa<SlotType>(type) ? getI32Type() : type);
+    fragment.values = takeFront(
+        registers, isa<attn::SoftmaxType>(type)
+                       ? SoftmaxState::countRegisters(fragment.rows)
+                       : fragment.rows * fragment.getRegistersInRow());
+    set(value, fragment);
+  }
 }
 
 /// Whether a dot starts before the first use of `value`.
@@ -30,24 +69,22 @@ static bool outwaitsDot(Value value) {
 }
 
 /// LLVM and ptxas would put a tile off until its use, and keep its operands.
-static void finishNow(Lowering &lowering, Operation *op) {
-  FragmentBuilder &b = lowering.b;
-  Values &words = lowering.lowered.fragments[op->getResult(0)].values;
-  for (Value &word : words)
-    word = b.pin(word);
+static void finishNow(Emitter &b, Operation *op) {
+  Values &words = b.fragments[op->getResult(0)].values;
+  b.pinAll(words);
   if (!isa<arith::TruncFOp, attn::ReduceOp>(op))
     return;
   Value all = b.i32(0);
   for (Value word : words)
     all = b.ori(all, b.bitcast(b.getI32Type(), word));
-  lowering.shared.endBasicBlock(b.andi(all, lowering.abi.getHiddenZero()));
+  b.shared.endBasicBlock(b.andi(all, b.abi.getHiddenZero()));
 }
 
-void Lowering::lowerBlock(Block &block) {
+void Emitter::lowerBlock(Block &block) {
   bool hasHighPressure = block.getParentOp()->hasAttr(kHighPressureAttribute);
   // No address can then be found before the loop.
   llvm::SaveAndRestore ownLane(
-      b.lane, hasHighPressure ? b.urem(b.shuffle(b.lane, b.lane), 32) : b.lane);
+      lane, hasHighPressure ? urem(shuffle(lane, lane), 32) : lane);
   for (Operation &op : block.without_terminator()) {
     lowerOp(&op);
     if (hasHighPressure &&
@@ -58,7 +95,7 @@ void Lowering::lowerBlock(Block &block) {
   }
 }
 
-Values Lowering::lowerRegion(Region &region, ValueRange arguments) {
+Values Emitter::lowerRegion(Region &region, ValueRange arguments) {
   unflatten(region.getArguments(), arguments);
   lowerBlock(region.front());
   return flatten(region.front().getTerminator()->getOperands());
@@ -66,32 +103,26 @@ Values Lowering::lowerRegion(Region &region, ValueRange arguments) {
 
 /// The type whose holders do `op`'s work.
 static Type getMainType(Operation *op) {
-  for (Value value : attn::join(op->getResults(), op->getOperands()))
+  for (Value value : join(op->getResults(), op->getOperands()))
     if (isa<RankedTensorType, PendingType, attn::SoftmaxType>(value.getType()))
       return value.getType();
   return NoneType::get(op->getContext());
 }
 
-void Lowering::lowerOp(Operation *op) {
-  b.setLoc(op->getLoc());
+void Emitter::lowerOp(Operation *op) {
+  setLoc(op->getLoc());
   // ptxas would compute addresses and indices before the tile loop, and then
   // spill them. It cannot hoist a shuffle.
   bool usesLane = isa<attn::StoreOp, StoreOp, attn::IotaOp, attn::JoinOp,
                       DiagonalsOp, ToColumnOp>(op) ||
                   isExchange(op);
-  llvm::SaveAndRestore ownLane(
-      b.lane, usesLane ? b.urem(b.shuffle(b.lane, b.lane), 32) : b.lane);
+  llvm::SaveAndRestore ownLane(lane,
+                               usesLane ? urem(shuffle(lane, lane), 32) : lane);
   llvm::SaveAndRestore ownWarp(
-      b.warp, op->hasAttr(kSecondShareAttribute) ? b.add(b.warp, 4) : b.warp);
-  llvm::SaveAndRestore ownHolding(b.holding, b.getHolding(getMainType(op)));
-  for (auto lower : {lowerControlFlow, lowerColumns, lowerDiagonals, lowerVotes,
-                     lowerSoftmax, lowerGlobalMemory, lowerJoin, lowerQueue,
-                     lowerRings, lowerTmaLoads, lowerRowCopies, lowerExchanges,
-                     lowerTmaStores, lowerSharedMemory, lowerVectors,
-                     lowerRelay, lowerWgmma, lowerPlanning, lowerElementwise})
-    if (lower(*this, op))
-      return;
-  // The users of a range or a paged view read its operands.
-  assert((isa<attn::RangeOp, attn::PagedOp>(op)) &&
-         "verifyLowerable let an unknown op through");
+      warp, op->hasAttr(kSecondShareAttribute) ? add(warp, 4) : warp);
+  llvm::SaveAndRestore ownHolding(holding, getHolding(getMainType(op)));
+  if (auto lower = getTable().functions.lookup(op->getName().getTypeID()))
+    lower(*this, op);
+  else if (op->hasTrait<OpTrait::Elementwise>())
+    lowerElementwise(*this, op);
 }

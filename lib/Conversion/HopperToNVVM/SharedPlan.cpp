@@ -13,7 +13,6 @@
 using namespace mlir;
 using namespace mlir::hopper;
 
-constexpr int64_t kBarrierBytes = 8;
 constexpr int64_t kMessageDepth = 4;
 constexpr size_t kMostLoneCounters = 6;
 
@@ -56,18 +55,6 @@ SharedPlan::SharedPlan(ThreadBuilder &b, attn::KernelOp kernel)
   kernel.walk([&](ExpectFetchOp op) { pace = op; });
 }
 
-Value SharedPlan::getFullBarrier(const Channel &channel, Value index) {
-  return b.add(b.mul(index, kBarrierBytes), channel.barriers);
-}
-
-Value SharedPlan::getEmptyBarrier(const Channel &channel, Value index) {
-  return b.add(getFullBarrier(channel, index), channel.depth * kBarrierBytes);
-}
-
-Value SharedPlan::getBuffer(const Channel &channel, Value index) {
-  return b.add(b.mul(index, channel.bytes), channel.data);
-}
-
 void SharedPlan::initBarriers() {
   // Each warp of a role that has such an op arrives once.
   auto countWarps = [&](function_ref<bool(Operation *)> arrives) {
@@ -79,8 +66,9 @@ void SharedPlan::initBarriers() {
   };
   auto init = [&](const Channel &channel, int64_t writers, int64_t readers) {
     for (int64_t i = 0; i < channel.depth; ++i) {
-      b.initBarrier(getFullBarrier(channel, b.i32(i)), writers);
-      b.initBarrier(getEmptyBarrier(channel, b.i32(i)), readers);
+      Place place{b, channel, b.i32(i)};
+      b.initBarrier(place.getFullBarrier(), writers);
+      b.initBarrier(place.getEmptyBarrier(), readers);
     }
   };
   init(messages, countWarps(llvm::IsaPred<SendOp>),
@@ -111,25 +99,25 @@ void SharedPlan::initBarriers() {
 /// One counter holds both the index and the phase, since uniform registers are
 /// scarce.
 Place SharedPlan::peek(const Channel &channel) {
-  Value count = b.get(channel.counter);
+  Value count = b.read(channel.counter);
   if (channel.phaseBit)
-    return {b.i32(0), b.andi(b.shr(count, *channel.phaseBit), 1)};
+    return {b, channel, b.i32(0), b.andi(b.shr(count, *channel.phaseBit), 1)};
   if (llvm::isPowerOf2_64(channel.depth))
-    return {b.urem(count, channel.depth),
+    return {b, channel, b.urem(count, channel.depth),
             b.urem(b.udiv(count, channel.depth), 2)};
   Value phase = b.toWord(b.ge(count, channel.depth));
-  return {b.sub(count, b.mul(phase, channel.depth)), phase};
+  return {b, channel, b.sub(count, b.mul(phase, channel.depth)), phase};
 }
 
 Place SharedPlan::advance(const Channel &channel) {
   Place place = peek(channel);
-  Value count = b.get(channel.counter);
+  Value count = b.read(channel.counter);
   Value next = channel.phaseBit ? b.xori(count, int64_t{1} << *channel.phaseBit)
                                 : b.add(count, 1);
-  b.set(channel.counter,
-        llvm::isPowerOf2_64(channel.depth)
-            ? next
-            : b.select(b.eq(next, 2 * channel.depth), b.i32(0), next));
+  b.write(channel.counter,
+          llvm::isPowerOf2_64(channel.depth)
+              ? next
+              : b.select(b.eq(next, 2 * channel.depth), b.i32(0), next));
   return place;
 }
 
@@ -137,20 +125,4 @@ Place SharedPlan::advance(const Channel &channel) {
 /// work across.
 void SharedPlan::endBasicBlock(Value zero) {
   b.waitBarrier(b.add(zero ? zero : b.i32(0), idleBarrier), b.i32(1));
-}
-
-Value SharedPlan::getSwizzledOffset(int64_t panelBytes, Value row,
-                                    Value colBytes) {
-  Value within =
-      b.xori(b.urem(colBytes, kPanelBytes), b.mul(b.urem(row, 8), 16));
-  return b.add(b.add(b.mul(row, kPanelBytes), within),
-               b.mul(b.udiv(colBytes, kPanelBytes), panelBytes));
-}
-
-/// Moves a swizzled offset along its row. Deriving each offset from one that
-/// changes keeps ptxas from holding them all in registers.
-Value SharedPlan::moveRight(const SharedLayout &layout, Value offset,
-                            int64_t bytes) {
-  return b.add(b.xori(offset, bytes % kPanelBytes),
-               bytes / kPanelBytes * layout.getPanelBytes());
 }

@@ -4,12 +4,12 @@
 #define ATTN_LIB_CONVERSION_HOPPERTONVVM_SHAREDPLAN_H
 
 #include "Builders/ThreadBuilder.h"
-#include "attn/Dialect/Hopper/IR/HopperDialect.h"
 
 namespace mlir::hopper {
 
 /// A message has a word for each lane.
 constexpr int64_t kMessageWords = 32;
+constexpr int64_t kBarrierBytes = 8;
 
 /// Buffers in shared memory with a full and an empty barrier each. Every role
 /// keeps its own place in them.
@@ -22,7 +22,20 @@ struct Channel {
   std::optional<int64_t> phaseBit;
 };
 
+/// One buffer of a channel, in one round.
 struct Place {
+  Value getBuffer() { return b.add(b.mul(index, channel.bytes), channel.data); }
+  Value getFullBarrier() {
+    return b.add(b.mul(index, kBarrierBytes), channel.barriers);
+  }
+  Value getEmptyBarrier() {
+    return b.add(getFullBarrier(), channel.depth * kBarrierBytes);
+  }
+  void waitUntilFull() { b.waitBarrier(getFullBarrier(), phase); }
+  void waitUntilEmpty() { b.waitBarrier(getEmptyBarrier(), b.xori(phase, 1)); }
+
+  ThreadBuilder &b;
+  const Channel &channel;
   Value index, phase;
 };
 
@@ -36,21 +49,9 @@ public:
   /// This role's next place in `channel`. `advance` also moves on.
   Place peek(const Channel &channel);
   Place advance(const Channel &channel);
-  Value getFullBarrier(const Channel &channel, Value index);
-  Value getEmptyBarrier(const Channel &channel, Value index);
-  Value getBuffer(const Channel &channel, Value index);
-  void waitUntilFull(const Channel &channel, Place place) {
-    b.waitBarrier(getFullBarrier(channel, place.index), place.phase);
-  }
-  void waitUntilEmpty(const Channel &channel, Place place) {
-    b.waitBarrier(getEmptyBarrier(channel, place.index),
-                  b.xori(place.phase, 1));
-  }
+  Place advance(Value ring) { return advance(getRing(ring)); }
   /// `zero` may be a zero that depends on what must be computed before.
   void endBasicBlock(Value zero = {});
-
-  Value getSwizzledOffset(int64_t panelBytes, Value row, Value colBytes);
-  Value moveRight(const SharedLayout &layout, Value offset, int64_t bytes);
 
   int64_t bytes = 0;
   Channel messages;

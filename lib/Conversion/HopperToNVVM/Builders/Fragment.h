@@ -19,11 +19,9 @@
 #ifndef ATTN_LIB_CONVERSION_HOPPERTONVVM_BUILDERS_FRAGMENT_H
 #define ATTN_LIB_CONVERSION_HOPPERTONVVM_BUILDERS_FRAGMENT_H
 
-#include "attn/Dialect/Attn/IR/ScalarBuilder.h"
+#include "ThreadBuilder.h"
 
 namespace mlir::hopper {
-
-using attn::Values;
 
 /// How far an own column lies from the thread's first column.
 inline int64_t getColumnOffset(int64_t col) { return col / 2 * 8 + col % 2; }
@@ -70,6 +68,28 @@ struct Fragment {
 
   /// For a softmax factor: false if the whole warp's factors are 1.
   Value isChanged;
+};
+
+/// A softmax's registers: a reference and this lane's sum for each own row.
+struct SoftmaxState {
+  static int64_t countRegisters(int64_t rows) { return 2 * rows + 1; }
+  static SoftmaxState take(ValueRange &registers, int64_t rows) {
+    return {takeFront(registers, rows), takeFront(registers, rows),
+            takeFront(registers, 1)[0]};
+  }
+  static SoftmaxState of(const Fragment &fragment) {
+    ValueRange registers = fragment.values;
+    return take(registers, fragment.rows);
+  }
+  Values flatten() const { return join(references, sums, carefulBlocks); }
+  /// Drops the last own rows, or adds copies of the first.
+  void resize(int64_t rows) {
+    for (Values *each : {&references, &sums})
+      each->resize(rows, each->front());
+  }
+
+  Values references, sums;
+  Value carefulBlocks;
 };
 
 } // namespace mlir::hopper

@@ -4,11 +4,9 @@
 
 using namespace mlir;
 using namespace mlir::hopper;
-using attn::getCols;
-using attn::getRows;
 
 Value FragmentBuilder::getRow(int64_t own) {
-  return add(add(mul(getRowWarp(), 16), udiv(lane, 4)),
+  return add(add(getFirstRow(), udiv(lane, 4)),
              own / 2 * holding.slabRows + own % 2 * 8);
 }
 
@@ -29,8 +27,7 @@ Value FragmentBuilder::at(const Fragment &fragment, int64_t row, int64_t col) {
   if (int64_t packing = getPacking(fragment.element); packing > 1)
     return unpack(fragment.element, registerAt(fragment, row, col / packing),
                   fragment.cols == 1 ? 0 : col % packing);
-  return fragment.values[(fragment.rows == 1 ? 0 : row) * fragment.cols +
-                         (fragment.cols == 1 ? 0 : col)];
+  return registerAt(fragment, row, col);
 }
 
 Value FragmentBuilder::registerAt(const Fragment &fragment, int64_t row,
@@ -40,11 +37,23 @@ Value FragmentBuilder::registerAt(const Fragment &fragment, int64_t row,
               (fragment.cols == 1 ? 0 : index)];
 }
 
+Value FragmentBuilder::wordAt(const Fragment &mask, int64_t row, int64_t word) {
+  return mask.cols > 1 ? registerAt(mask, row, word)
+                       : emit<arith::ExtSIOp>(getI32Type(), at(mask, row, 0));
+}
+
 Value FragmentBuilder::bitsAt(const Fragment &fragment, int64_t row,
                               int64_t col) {
   int64_t packing = getPacking(fragment.element);
   return shr(registerAt(fragment, row, col / packing),
              col % packing * 32 / packing);
+}
+
+Value FragmentBuilder::fromBits(Type element, Value bits) {
+  if (getPacking(element) > 1)
+    return unpack(element, bits.getType().isInteger(32) ? bits : toWord(bits),
+                  0);
+  return element.isInteger(1) ? ne(bits, 0) : bitcast(element, bits);
 }
 
 Fragment FragmentBuilder::generate(Type element, int64_t rows, int64_t cols,
@@ -93,28 +102,25 @@ Values FragmentBuilder::flatten(const Fragment &fragment, Type type) {
   return registers;
 }
 
-Fragment FragmentBuilder::unflatten(Type type, ValueRange &registers) {
-  if (isa<SlotType>(type))
-    return Fragment::ofScalar(attn::takeFront(registers, 1).front());
-
-  Fragment fragment = makeEmpty(type);
-  int64_t count = fragment.rows * fragment.getRegistersInRow();
-  // A softmax holds a reference and a sum for each own row, and one counter.
-  if (auto softmax = dyn_cast<attn::SoftmaxType>(type))
-    count = 2 * getOwnRows(softmax) + 1;
-  fragment.values = registers.take_front(count);
-  registers = registers.drop_front(count);
-  return fragment;
+Value FragmentBuilder::reduceRow(const Fragment &tile, int64_t row,
+                                 int64_t cols,
+                                 function_ref<Value(Value, Value)> operation) {
+  // Two chains hide each other's latency.
+  Value chains[2];
+  for (int64_t col = 0; col < cols; ++col)
+    chains[col % 2] = col < 2 ? at(tile, row, col)
+                              : operation(chains[col % 2], at(tile, row, col));
+  return cols == 1 ? chains[0] : operation(chains[0], chains[1]);
 }
 
 Fragment FragmentBuilder::iota(Value first, Type type, bool alongCols) {
   if ((alongCols ? getCols(type) : getRows(type)) == 1)
     return Fragment::ofScalar(first);
   Fragment positions{.element = getI64Type(),
-                     .origin =
-                         alongCols ? add(first, widen(getFirstCol())) : first,
+                     .origin = first,
                      .reach = 2 * attn::kMaxTileSide};
   if (alongCols) {
+    positions.origin = add(first, widen(getFirstCol()));
     positions.form = Fragment::Affine;
     positions.cols = getOwnCols(type);
     positions.step = 1;
@@ -260,15 +266,11 @@ FragmentBuilder::combineMasks(const Fragment &x, const Fragment &y,
   if (!hasWords(x) || !hasWords(y) || x.cols * y.cols == 1)
     return map(getI1Type(), {x, y},
                [&](ValueRange v) { return operation(v[0], v[1]); });
-  auto getWord = [&](const Fragment &mask, int64_t row, int64_t word) {
-    return mask.cols > 1 ? registerAt(mask, row, word)
-                         : emit<arith::ExtSIOp>(getI32Type(), at(mask, row, 0));
-  };
   Fragment mask = makeBits(std::max(x.rows, y.rows), std::max(x.cols, y.cols));
   for (int64_t row = 0; row < mask.rows; ++row)
     for (int64_t word = 0; word < mask.getRegistersInRow(); ++word)
       mask.values.push_back(
-          operation(getWord(x, row, word), getWord(y, row, word)));
+          operation(wordAt(x, row, word), wordAt(y, row, word)));
   return mask;
 }
 
@@ -325,7 +327,6 @@ Fragment FragmentBuilder::fillPadding(const Fragment &fragment, Type type,
     return fragment;
   return generate(type, [&](int64_t row, int64_t col) {
     Value element = at(fragment, row, col);
-    return col / 2 < cols / 8 ? element
-                              : select(lt(getCol(col), cols), element, fill);
+    return select(isColBelow(col, cols), element, fill);
   });
 }

@@ -4,8 +4,6 @@
 #define ATTN_LIB_CONVERSION_HOPPERTONVVM_BUILDERS_FRAGMENTBUILDER_H
 
 #include "Fragment.h"
-#include "ThreadBuilder.h"
-#include "attn/Dialect/Hopper/IR/HopperDialect.h"
 
 namespace mlir::hopper {
 
@@ -24,6 +22,8 @@ public:
   Value getConsumer() { return udiv(warp, 4); }
   /// The warp whose 16 rows this thread has a part of.
   Value getRowWarp() { return holding.hasAllRows ? urem(warp, 4) : warp; }
+  /// The first of those rows.
+  Value getFirstRow() { return mul(getRowWarp(), kWarpRows); }
   /// The column of the tile at which this consumer's share begins.
   Value getFirstCol() {
     return holding.isByColumns ? mul(getConsumer(), holding.cols) : i32(0);
@@ -43,11 +43,20 @@ public:
     return add(mul(urem(lane, 4), 2), getColumnOffset(own));
   }
 
+  /// Whether an own column is among the first `count`.
+  Value isColBelow(int64_t own, int64_t count) {
+    return own / 2 < count / 8 ? i1(true) : lt(getCol(own), count);
+  }
+
   /// An element. Narrow floats come and go as f32.
   Value at(const Fragment &fragment, int64_t row, int64_t col);
   Value registerAt(const Fragment &fragment, int64_t row, int64_t index);
+  /// 32 elements of a mask that is made of bits or has one column.
+  Value wordAt(const Fragment &mask, int64_t row, int64_t word);
   /// The register of a narrow float, shifted so that it is in the low bits.
   Value bitsAt(const Fragment &fragment, int64_t row, int64_t col);
+  /// An element, from the integer that memory holds it in.
+  Value fromBits(Type element, Value bits);
   /// With no values yet: a tile that is held as `type` is, and a mask of bits.
   Fragment makeEmpty(Type type) const {
     return {.element = getElementTypeOrSelf(type),
@@ -63,10 +72,11 @@ public:
   Fragment generate(Type type, Generator generator);
   Fragment map(Type element, ArrayRef<Fragment> operands,
                function_ref<Value(ValueRange)> function);
-  /// The registers of a value of `type`, with nothing left implicit, and the
-  /// way back.
+  /// Combines the first `cols` elements of an own row.
+  Value reduceRow(const Fragment &tile, int64_t row, int64_t cols,
+                  function_ref<Value(Value, Value)> operation);
+  /// The registers of a value of `type`, with nothing left implicit.
   Values flatten(const Fragment &fragment, Type type);
-  Fragment unflatten(Type type, ValueRange &registers);
 
   /// The positions from `first` along the rows or the columns of `type`.
   Fragment iota(Value first, Type type, bool alongCols);

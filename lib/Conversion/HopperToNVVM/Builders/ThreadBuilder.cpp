@@ -19,6 +19,14 @@ Value ThreadBuilder::intrinsic(StringRef name, Type result,
       .getResult(0);
 }
 
+static Values extractFields(ThreadBuilder &b, Value structure) {
+  Values fields;
+  auto type = cast<LLVM::LLVMStructType>(structure.getType());
+  for (int64_t i : llvm::seq(std::ssize(type.getBody())))
+    fields.push_back(LLVM::ExtractValueOp::create(b, structure, i));
+  return fields;
+}
+
 Values ThreadBuilder::inlinePtx(const Twine &text, const Twine &constraints,
                                 TypeRange results, ValueRange operands,
                                 bool hasEffects) {
@@ -28,13 +36,9 @@ Values ThreadBuilder::inlinePtx(const Twine &text, const Twine &constraints,
   auto op = LLVM::InlineAsmOp::create(
       *this, TypeRange(types), operands, text.str(), constraints.str(),
       hasEffects, false, LLVM::TailCallKind::None, nullptr, nullptr);
-  if (results.size() <= 1)
-    return op->getResults();
-  return llvm::map_to_vector<6>(
-      llvm::seq<int64_t>(static_cast<int64_t>(results.size())),
-      [&](int64_t i) -> Value {
-        return LLVM::ExtractValueOp::create(*this, op.getRes(), i);
-      });
+  if (results.size() > 1)
+    return extractFields(*this, op.getRes());
+  return op->getResults();
 }
 
 Value ThreadBuilder::pin(Value value) {
@@ -107,25 +111,24 @@ Value ThreadBuilder::permuteBytes(Value low, Value high, int64_t selector) {
 }
 
 /// A byte becomes the last bits of a float, from which the rest is subtracted.
-Value ThreadBuilder::widenIntegers(bool isSigned, Type to, Value packed,
-                                   int64_t which) {
-  Value bytes = isSigned ? xori(packed, 0x80808080) : packed;
+static Value widenIntegers(ThreadBuilder &b, bool isSigned, Type to,
+                           Value packed, int64_t which) {
+  Value bytes = isSigned ? b.xori(packed, 0x80808080) : packed;
   if (to.isF16()) {
     auto pair = VectorType::get(2, to);
-    return bitcast(getI32Type(),
-                   LLVM::FSubOp::create(
-                       *this,
-                       bitcast(pair, permuteBytes(bytes, i32(0x64),
-                                                  0x4140 + which * 0x0202)),
-                       bitcast(pair, i32(isSigned ? 0x64806480 : 0x64006400))));
+    Value halves = b.permuteBytes(bytes, b.i32(0x64), 0x4140 + which * 0x0202);
+    Value rest = b.i32(isSigned ? 0x64806480 : 0x64006400);
+    return b.bitcast(b.getI32Type(),
+                     LLVM::FSubOp::create(b, b.bitcast(pair, halves),
+                                          b.bitcast(pair, rest)));
   }
   auto widen = [&](int64_t byte) {
-    Value real =
-        bitcast(getF32Type(), permuteBytes(bytes, i32(0x4B00), 0x5440 + byte));
-    return bitcast(getI32Type(),
-                   fsub(real, f32(0x1p23F + (isSigned ? 128 : 0))));
+    Value real = b.bitcast(b.getF32Type(),
+                           b.permuteBytes(bytes, b.i32(0x4B00), 0x5440 + byte));
+    return b.bitcast(b.getI32Type(),
+                     b.fsub(real, b.f32(0x1p23F + (isSigned ? 128 : 0))));
   };
-  return permuteBytes(widen(2 * which), widen(2 * which + 1), 0x7632);
+  return b.permuteBytes(widen(2 * which), widen(2 * which + 1), 0x7632);
 }
 
 Value ThreadBuilder::pack(Type element, ValueRange reals) {
@@ -137,7 +140,7 @@ Value ThreadBuilder::pack(Type element, ValueRange reals) {
     return bitcast(getI32Type(), intrinsic("llvm.nvvm.ff2" + name + "x2.rn",
                                            VectorType::get(2, element),
                                            {reals[1], reals[0]}));
-  Value pairs = poison(VectorType::get(2, getI16Type()));
+  Value pairs = LLVM::PoisonOp::create(*this, VectorType::get(2, getI16Type()));
   for (int i : {0, 1})
     pairs = LLVM::InsertElementOp::create(
         *this, pairs,
@@ -150,7 +153,7 @@ Value ThreadBuilder::pack(Type element, ValueRange reals) {
 Value ThreadBuilder::widenPair(Type from, Type to, Value packed,
                                int64_t which) {
   if (from.isInteger())
-    return widenIntegers(from.isSignedInteger(), to, packed, which);
+    return widenIntegers(*this, from.isSignedInteger(), to, packed, which);
   Value pair = LLVM::ExtractElementOp::create(
       *this, bitcast(VectorType::get(2, getI16Type()), packed), i32(which));
   Value halves = bitcast(
@@ -205,10 +208,11 @@ Value ThreadBuilder::ballot(Value condition) {
                                   NVVM::VoteSyncKind::ballot);
 }
 
-void ThreadBuilder::syncThreads(Value barrier, int64_t threads) {
-  LLVM::CallIntrinsicOp::create(
-      *this, getStringAttr("llvm.nvvm.barrier.cta.sync.aligned.count"),
-      ValueRange{barrier, i32(threads)});
+void ThreadBuilder::syncThreads(Value barrier, int64_t threads, bool waits) {
+  StringRef name = waits ? "llvm.nvvm.barrier.cta.sync.aligned.count"
+                         : "llvm.nvvm.barrier.cta.arrive.aligned.count";
+  LLVM::CallIntrinsicOp::create(*this, getStringAttr(name),
+                                ValueRange{barrier, i32(threads)});
 }
 
 void ThreadBuilder::fenceAsyncProxy() {
@@ -218,12 +222,28 @@ void ThreadBuilder::fenceAsyncProxy() {
 }
 
 Value ThreadBuilder::sharedPointer(Value offset) {
-  return LLVM::GEPOp::create(*this, shared.getType(), getI8Type(), shared,
-                             offset);
+  return LLVM::GEPOp::create(*this, sharedBase.getType(), getI8Type(),
+                             sharedBase, offset);
 }
 
 Value ThreadBuilder::sharedAddress(Value offset) {
-  return add(LLVM::PtrToIntOp::create(*this, getI32Type(), shared), offset);
+  return add(LLVM::PtrToIntOp::create(*this, getI32Type(), sharedBase), offset);
+}
+
+Value ThreadBuilder::swizzle(Value buffer, Value row, Value colBytes,
+                             int64_t panelBytes) {
+  Value within = xori(urem(colBytes, kPanelBytes), mul(urem(row, 8), 16));
+  Value inPanel = add(mul(row, kPanelBytes), within);
+  return add(buffer,
+             add(inPanel, mul(udiv(colBytes, kPanelBytes), panelBytes)));
+}
+
+/// Moves a swizzled offset along its row. Deriving each offset from one that
+/// changes keeps ptxas from holding them all in registers.
+Value ThreadBuilder::moveRight(const SharedLayout &layout, Value offset,
+                               int64_t bytes) {
+  return add(xori(offset, bytes % kPanelBytes),
+             bytes / kPanelBytes * layout.getPanelBytes());
 }
 
 Value ThreadBuilder::loadShared(Type type, Value offset, bool isVolatile) {
@@ -256,19 +276,6 @@ void ThreadBuilder::addGlobal(Value real, Value address, Value condition) {
             {address, real, condition});
 }
 
-Values ThreadBuilder::loadGlobalFloats(Value address, Value condition) {
-  return inlinePtx("mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, "
-                   "0; @$5 ld.global.cg.v4.f32 {$0, $1, $2, $3}, [$4];",
-                   "=&f,=&f,=&f,=&f,l,b", SmallVector<Type>(4, getF32Type()),
-                   {address, condition});
-}
-
-void ThreadBuilder::storeGlobalFloats(ValueRange floats, Value address,
-                                      Value condition) {
-  inlinePtx("@$5 st.global.v4.f32 [$4], {$0, $1, $2, $3};", "f,f,f,f,l,b", {},
-            attn::join(floats, address, condition));
-}
-
 Values ThreadBuilder::loadSharedWords(Value offset) {
   return inlinePtx("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];",
                    "=r,=r,=r,=r,r,~{memory}",
@@ -277,12 +284,7 @@ Values ThreadBuilder::loadSharedWords(Value offset) {
 
 void ThreadBuilder::storeSharedWords(ValueRange words, Value offset) {
   inlinePtx("st.shared.v4.b32 [$4], {$0, $1, $2, $3};", "r,r,r,r,r,~{memory}",
-            {}, attn::join(words, sharedAddress(offset)));
-}
-
-void ThreadBuilder::storeSharedPair(Value first, Value second, Value offset) {
-  inlinePtx("st.shared.v2.f32 [$2], {$0, $1};", "f,f,r,~{memory}", {},
-            {first, second, sharedAddress(offset)});
+            {}, join(words, sharedAddress(offset)));
 }
 
 Values ThreadBuilder::loadMatricesTransposed(Value offset) {
@@ -292,9 +294,7 @@ Values ThreadBuilder::loadMatricesTransposed(Value offset) {
       *this, four, sharedPointer(offset), 4, NVVM::MMALayout::col,
       NVVM::LdStMatrixShapeAttr::get(getContext(), 8, 8),
       NVVM::LdStMatrixEltType::B16);
-  return llvm::map_to_vector<6>(llvm::seq<int64_t>(4), [&](int64_t i) -> Value {
-    return LLVM::ExtractValueOp::create(*this, matrices, i);
-  });
+  return extractFields(*this, matrices);
 }
 
 void ThreadBuilder::storeMatrices(ValueRange matrices, Value offset) {
@@ -336,6 +336,6 @@ Value ThreadBuilder::createVariable() {
   setInsertionPointToStart(entry);
   Value variable = LLVM::AllocaOp::create(
       *this, LLVM::LLVMPointerType::get(getContext()), getI32Type(), i32(1));
-  set(variable, i32(0));
+  write(variable, i32(0));
   return variable;
 }

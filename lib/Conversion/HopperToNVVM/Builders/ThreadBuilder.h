@@ -4,10 +4,15 @@
 #define ATTN_LIB_CONVERSION_HOPPERTONVVM_BUILDERS_THREADBUILDER_H
 
 #include "attn/Dialect/Attn/IR/ScalarBuilder.h"
+#include "attn/Dialect/Hopper/IR/HopperDialect.h"
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 
 namespace mlir::hopper {
 
+using attn::getCols;
+using attn::getRows;
+using attn::join;
+using attn::takeFront;
 using attn::Values;
 
 /// Single instructions.
@@ -22,14 +27,22 @@ public:
   /// The same value, which LLVM cannot compute or use on the other side of this
   /// point.
   Value pin(Value value);
+  void pinAll(Values &values) {
+    for (Value &value : values)
+      value = pin(value);
+  }
   Value unlikely(Value condition) {
     return attn::getConstantNumber(condition)
                ? condition
                : LLVM::ExpectOp::create(*this, condition, i1(false));
   }
-  Value poison(Type type) { return LLVM::PoisonOp::create(*this, type); }
   Value bitcast(Type type, Value value) {
     return emit<LLVM::BitcastOp>(type, value);
+  }
+  /// The low bytes of an integer, which may be all of them.
+  Value truncate(Value x, int64_t bytes) {
+    Type type = getIntegerType(8 * bytes);
+    return x.getType() == type ? x : emit<arith::TruncIOp>(type, x);
   }
   Value fma(Value x, Value y, Value z) {
     return LLVM::FMAOp::create(*this, x, y, z);
@@ -58,7 +71,6 @@ public:
   Value unpack(Type element, Value packed, int64_t which);
   /// Two of a register's four 8-bit numbers, as 16-bit floats.
   Value widenPair(Type from, Type to, Value packed, int64_t which);
-  Value widenIntegers(bool isSigned, Type to, Value packed, int64_t which);
 
   Value shuffle(Value value, Value fromLane);
   Value shuffleXor(Value value, int mask);
@@ -76,7 +88,8 @@ public:
     return NVVM::ElectSyncOp::create(*this, getI1Type(), Value());
   }
   void syncWarp() { NVVM::SyncWarpOp::create(*this, i32(-1)); }
-  void syncThreads(Value barrier, int64_t threads);
+  /// Arrives at a named barrier.
+  void syncThreads(Value barrier, int64_t threads, bool waits = true);
   /// Orders this thread's accesses to shared memory before later ones by TMA
   /// and wgmma.
   void fenceAsyncProxy();
@@ -87,6 +100,11 @@ public:
 
   Value sharedPointer(Value offset);
   Value sharedAddress(Value offset);
+  /// The offset of a byte of a row, in the panels of a swizzled buffer. Within
+  /// the first panel, their size does not matter.
+  Value swizzle(Value buffer, Value row, Value colBytes,
+                int64_t panelBytes = 0);
+  Value moveRight(const SharedLayout &layout, Value offset, int64_t bytes);
   Value loadShared(Type type, Value offset, bool isVolatile = false);
   void storeShared(Value value, Value offset, bool isVolatile = false);
   /// These move the bits of 1, 2, 4 or 8 bytes, in an i32 or i64, if
@@ -95,12 +113,9 @@ public:
   void storeGlobal(Value bits, Value address, unsigned bytes, Value condition);
 
   void addGlobal(Value real, Value address, Value condition);
-  /// These move four words. The global ones see what other SMs have written.
-  Values loadGlobalFloats(Value address, Value condition);
-  void storeGlobalFloats(ValueRange floats, Value address, Value condition);
+  /// These move four words.
   Values loadSharedWords(Value offset);
   void storeSharedWords(ValueRange words, Value offset);
-  void storeSharedPair(Value first, Value second, Value offset);
   /// Four 8 x 8 matrices of 16-bit words. Each lane gives one row's offset.
   Values loadMatricesTransposed(Value offset);
   void storeMatrices(ValueRange matrices, Value offset);
@@ -117,17 +132,17 @@ public:
 
   /// A variable that starts at zero. LLVM promotes it to a register.
   Value createVariable();
-  Value get(Value variable) {
+  Value read(Value variable) {
     return LLVM::LoadOp::create(*this, getI32Type(), variable);
   }
-  void set(Value variable, Value value) {
+  void write(Value variable, Value value) {
     LLVM::StoreOp::create(*this, value, variable);
   }
 
   Value lane;
   /// This thread's warp within its role.
   Value warp;
-  Value shared;
+  Value sharedBase;
   Block *entry = nullptr;
 };
 

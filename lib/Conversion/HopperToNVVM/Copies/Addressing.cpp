@@ -2,31 +2,33 @@
 
 #include "Addressing.h"
 
+#include "mlir/Dialect/Arith/Utils/Utils.h"
+
 using namespace mlir;
 using namespace mlir::hopper;
 
-using attn::getCols;
 using Predicate = arith::CmpIPredicate;
 
-Fragment Addressing::getExists(attn::RangeOp range, const Fragment &positions) {
+Fragment hopper::getExists(Emitter &b, attn::RangeOp range,
+                           const Fragment &positions) {
   Fragment exists =
-      b.compareIndices(Predicate::slt, positions, get(range.getStop()));
+      b.compareIndices(Predicate::slt, positions, b.get(range.getStop()));
   return range.getStart()
              ? b.intersect(exists, b.compareIndices(Predicate::sge, positions,
-                                                    get(range.getStart())))
+                                                    b.get(range.getStart())))
              : exists;
 }
 
 /// Where a tile starts, axis by axis, in 64 bits.
-Values Addressing::getCoordinates(ValueRange indices) {
+Values hopper::getCoordinates(Emitter &b, ValueRange indices) {
   return llvm::map_to_vector<6>(indices, [&](Value index) {
     auto range = index.getDefiningOp<attn::RangeOp>();
-    return getScalar(range ? range.getFirst() : index);
+    return b.getScalar(range ? range.getFirst() : index);
   });
 }
 
-Value Addressing::isAlignedTo(Value view, int64_t bytes) {
-  const View &tensor = abi.getView(view);
+Value hopper::isAlignedTo(Emitter &b, Value view, int64_t bytes) {
+  const View &tensor = b.abi.getView(view);
   Value bits = tensor.address;
   for (auto [stride, extent] :
        llvm::zip(ArrayRef(tensor.strides).drop_back(), tensor.extents))
@@ -34,8 +36,8 @@ Value Addressing::isAlignedTo(Value view, int64_t bytes) {
   return b.eq(b.andi(b.narrow(bits), bytes - 1), 0);
 }
 
-Access Addressing::locate(Value view, ArrayRef<Fragment> indices) {
-  const View &tensor = abi.getView(view);
+Access hopper::locate(Emitter &b, Value view, ArrayRef<Fragment> indices) {
+  const View &tensor = b.abi.getView(view);
   Access access{Fragment::ofScalar(tensor.address),
                 Fragment::ofScalar(b.i1(true))};
   for (auto [index, stride, extent] :
@@ -57,23 +59,23 @@ Access Addressing::locate(Value view, ArrayRef<Fragment> indices) {
 
 /// Replaces a row of the table by the page of `position`, or by -1 if there is
 /// none, and the position by its row in that page.
-void Addressing::followPageTable(attn::PagedOp paging, Fragment &page,
-                                 Fragment &position) {
+void hopper::followPageTable(Emitter &b, attn::PagedOp paging, Fragment &page,
+                             Fragment &position) {
   auto divide = [&](bool isRemainder) {
     return b.map(b.getI64Type(), position, [&](ValueRange v) {
       return b.divideDown(isRemainder, v[0],
                           b.i64(static_cast<int64_t>(paging.getPageSize())));
     });
   };
-  Access entry = locate(paging.getTable(), {page, divide(false)});
-  page = b.map(
-      b.getI64Type(),
-      {entry.isValid, loadElements(paging.getTable(), entry, b.getI64Type())},
-      [&](ValueRange v) { return b.select(v[0], v[1], -1); });
+  Access entry = locate(b, paging.getTable(), {page, divide(false)});
+  page = b.map(b.getI64Type(),
+               {entry.isValid,
+                loadElements(b, paging.getTable(), entry, b.getI64Type())},
+               [&](ValueRange v) { return b.select(v[0], v[1], -1); });
   position = divide(true);
 }
 
-Access Addressing::locate(Value view, ValueRange indices, Type type) {
+Access hopper::locate(Emitter &b, Value view, ValueRange indices, Type type) {
   SmallVector<unsigned, 2> axes = attn::getRangeAxes(indices);
   SmallVector<Fragment, 4> positions;
   Fragment exists = Fragment::ofScalar(b.i1(true));
@@ -81,40 +83,30 @@ Access Addressing::locate(Value view, ValueRange indices, Type type) {
     auto range = index.getDefiningOp<attn::RangeOp>();
     bool alongCols = axes.size() == 2 ? axis == axes[1] : getCols(type) > 1;
     positions.push_back(
-        range ? b.iota(getScalar(range.getFirst()), type, alongCols)
-              : get(index));
+        range ? b.iota(b.getScalar(range.getFirst()), type, alongCols)
+              : b.get(index));
     if (range)
-      exists = b.intersect(exists, getExists(range, positions.back()));
+      exists = b.intersect(exists, getExists(b, range, positions.back()));
   }
   if (auto paging = view.getDefiningOp<attn::PagedOp>())
-    followPageTable(paging, positions.front(), positions.end()[-2]);
-  Access access = locate(view, positions);
+    followPageTable(b, paging, positions.front(), positions.end()[-2]);
+  Access access = locate(b, view, positions);
   access.isValid = b.intersect(access.isValid, exists);
   return access;
 }
 
-Fragment Addressing::loadElements(Value view, const Access &access,
-                                  Type result) {
+Fragment hopper::loadElements(Emitter &b, Value view, const Access &access,
+                              Type result) {
   auto type = cast<attn::ViewType>(view.getType());
-  Type stored = type.getElementType();
-  return b.map(getElementTypeOrSelf(result), {access.addresses, access.isValid},
-               [&](ValueRange v) {
-                 Value bits = b.loadGlobal(v[0], type.getElementBytes(), v[1]);
-                 if (isa<FloatType>(stored))
-                   return stored.isF32() ? b.bitcast(stored, bits)
-                                         : b.unpack(stored, bits, 0);
-                 if (stored.isInteger(1))
-                   return b.ne(bits, 0);
-                 Type element = getElementTypeOrSelf(result);
-                 if (stored.isInteger(8))
-                   bits = b.emit<arith::TruncIOp>(b.getI8Type(), bits);
-                 if (isa<FloatType>(element))
-                   return stored.isSignedInteger()
-                              ? b.emit<arith::SIToFPOp>(b.getF32Type(), bits)
-                              : b.emit<arith::UIToFPOp>(b.getF32Type(), bits);
-                 return bits.getType() == element ? bits
-                        : stored.isSignedInteger()
-                            ? b.emit<arith::ExtSIOp>(element, bits)
-                            : b.emit<arith::ExtUIOp>(element, bits);
-               });
+  Type stored = type.getElementType(), element = getElementTypeOrSelf(result);
+  return b.map(element, {access.addresses, access.isValid}, [&](ValueRange v) {
+    Value bits = b.loadGlobal(v[0], type.getElementBytes(), v[1]);
+    if (isa<FloatType>(stored) || stored.isInteger(1))
+      return b.fromBits(stored, bits);
+    if (stored.isInteger(8))
+      bits = b.truncate(bits, 1);
+    return convertScalarToDtype(
+        b, b.getLoc(), bits, isa<FloatType>(element) ? b.getF32Type() : element,
+        /*isUnsignedCast=*/!stored.isSignedInteger());
+  });
 }

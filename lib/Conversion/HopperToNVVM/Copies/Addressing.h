@@ -16,20 +16,18 @@ struct Access {
   Fragment addresses, isValid;
 };
 
-/// The base of the families that access global memory.
-struct Addressing : Lowering {
-  Fragment getExists(attn::RangeOp range, const Fragment &positions);
-  Values getCoordinates(ValueRange indices);
-  /// Whether all rows of a view start at multiples of `bytes`.
-  Value isAlignedTo(Value view, int64_t bytes);
-  /// These indices are those of the view's storage.
-  Access locate(Value view, ArrayRef<Fragment> indices);
-  /// These are ranges and scalars, which select a value of `type`.
-  Access locate(Value view, ValueRange indices, Type type);
-  void followPageTable(attn::PagedOp paging, Fragment &page,
-                       Fragment &position);
-  Fragment loadElements(Value view, const Access &access, Type result);
-};
+Fragment getExists(Emitter &b, attn::RangeOp range, const Fragment &positions);
+Values getCoordinates(Emitter &b, ValueRange indices);
+/// Whether all rows of a view start at multiples of `bytes`.
+Value isAlignedTo(Emitter &b, Value view, int64_t bytes);
+/// These indices are those of the view's storage.
+Access locate(Emitter &b, Value view, ArrayRef<Fragment> indices);
+/// These are ranges and scalars, which select a value of `type`.
+Access locate(Emitter &b, Value view, ValueRange indices, Type type);
+void followPageTable(Emitter &b, attn::PagedOp paging, Fragment &page,
+                     Fragment &position);
+Fragment loadElements(Emitter &b, Value view, const Access &access,
+                      Type result);
 
 } // namespace mlir::hopper
 

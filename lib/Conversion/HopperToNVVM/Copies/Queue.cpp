@@ -19,53 +19,48 @@ constexpr int64_t kFinished = int64_t{1} << 31;
 /// this.
 constexpr int64_t kStepsBetweenNews = 2;
 
-namespace {
-struct QueueLowering : Addressing {
-  Access locateWord(attn::QueueOp op, Value distance);
-  void waitForEarlierTiles(attn::QueueOp op, Value step);
-  void tell(attn::QueueOp op, Value progress);
-  void lower(attn::QueueOp op);
-};
-} // namespace
-
 /// This warp's word in the tile that starts `distance` positions earlier. Only
 /// a last tile, which nobody follows, can lack one.
-Access QueueLowering::locateWord(attn::QueueOp op, Value distance) {
-  Values position = getCoordinates(op.getIndices());
+static Access locateWord(Emitter &b, attn::QueueOp op, Value distance) {
+  Values position = getCoordinates(b, op.getIndices());
   // Or ptxas would hold the parts of this address in registers, throughout the
   // loop.
-  Value zero = b.widen(b.andi(b.get(shared.nextStep), abi.getHiddenZero()));
+  Value zero =
+      b.widen(b.andi(b.read(b.shared.nextStep), b.abi.getHiddenZero()));
   for (Value &coordinate : position)
     coordinate = b.widen(b.narrow(b.add(coordinate, zero)));
   Value &along = position[getRowAxis(op.getIndices())];
   along = b.add(b.sub(along, distance), b.widen(b.warp));
-  return locate(op.getView(),
+  return locate(b, op.getView(),
                 llvm::map_to_vector<4>(position, Fragment::ofScalar));
 }
 
-void QueueLowering::waitForEarlierTiles(attn::QueueOp op, Value step) {
+static void waitForEarlierTiles(Emitter &b, attn::QueueOp op, Value step) {
   int64_t size =
       attn::getSide(op.getIndices()[getRowAxis(op.getIndices())]).size;
   b.repeatWhile(
-      [&] { return b.unlikely(b.any(b.ge(step, b.get(shared.clearUntil)))); },
+      [&] {
+        return b.unlikely(b.any(b.ge(step, b.read(b.shared.clearUntil))));
+      },
       [&] {
         Value distance =
-            b.mul(b.widen(b.add(b.get(shared.finishedAhead), 1)), size);
+            b.mul(b.widen(b.add(b.read(b.shared.finishedAhead), 1)), size);
         Value word = b.inlinePtx(
             "mov.b32 $0, 0x7FFFFFFF; @$2 ld.acquire.gpu.global.u32 $0, [$1];",
             "=&r,l,b,~{memory}", b.getI32Type(),
-            {locateWord(op, distance).addresses.values[0],
-             b.le(b.narrow(distance), b.narrow(getScalar(op.getAhead())))})[0];
+            {locateWord(b, op, distance).addresses.values[0],
+             b.le(b.narrow(distance),
+                  b.narrow(b.getScalar(op.getAhead())))})[0];
         word = b.shuffle(word, b.i32(0));
-        b.set(shared.clearUntil, b.andi(word, kFinished - 1));
-        b.set(shared.finishedAhead,
-              b.add(b.get(shared.finishedAhead), b.shr(word, 31)));
+        b.write(b.shared.clearUntil, b.andi(word, kFinished - 1));
+        b.write(b.shared.finishedAhead,
+                b.add(b.read(b.shared.finishedAhead), b.shr(word, 31)));
         NVVM::FenceProxyOp::create(b, NVVM::ProxyKind::async_global, nullptr);
       });
 }
 
-void QueueLowering::tell(attn::QueueOp op, Value progress) {
-  Access own = locateWord(op, b.i64(0));
+static void tell(Emitter &b, attn::QueueOp op, Value progress) {
+  Access own = locateWord(b, op, b.i64(0));
   NVVM::CpAsyncBulkWaitGroupOp::create(b, 0, UnitAttr());
   b.syncWarp();
   b.inlinePtx("@$2 st.release.gpu.global.u32 [$0], $1;", "l,r,b,~{memory}", {},
@@ -73,20 +68,18 @@ void QueueLowering::tell(attn::QueueOp op, Value progress) {
                b.andi(own.isValid.values[0], b.eq(b.lane, 0))});
 }
 
-void QueueLowering::lower(attn::QueueOp op) {
+static void lowerQueue(Emitter &b, attn::QueueOp op) {
   if (!op.getStep()) {
-    tell(op, b.ori(b.get(shared.nextStep), kFinished));
+    tell(b, op, b.ori(b.read(b.shared.nextStep), kFinished));
     for (Value variable :
-         {shared.clearUntil, shared.finishedAhead, shared.nextStep})
-      b.set(variable, b.i32(0));
+         {b.shared.clearUntil, b.shared.finishedAhead, b.shared.nextStep})
+      b.write(variable, b.i32(0));
     return;
   }
-  Value step = getScalar(op.getStep());
-  waitForEarlierTiles(op, step);
-  b.when(b.eq(b.urem(step, kStepsBetweenNews), 0), [&] { tell(op, step); });
-  b.set(shared.nextStep, b.add(step, 1));
+  Value step = b.getScalar(op.getStep());
+  waitForEarlierTiles(b, op, step);
+  b.when(b.eq(b.urem(step, kStepsBetweenNews), 0), [&] { tell(b, op, step); });
+  b.write(b.shared.nextStep, b.add(step, 1));
 }
 
-bool hopper::lowerQueue(const Lowering &lowering, Operation *op) {
-  return lowerAs<QueueLowering, attn::QueueOp>(lowering, op);
-}
+void hopper::addQueue(LoweringTable &table) { table.add(lowerQueue); }

@@ -12,23 +12,13 @@
 
 using namespace mlir;
 using namespace mlir::hopper;
-using attn::getCols;
-
-namespace {
-struct RelayLowering : Lowering {
-  void stream(int64_t steps, function_ref<Values(int64_t)> load,
-              function_ref<void(int64_t, ValueRange)> store);
-  void transposeBytes(RankedTensorType tile, Value from, Value to);
-  void widenBytes(RankedTensorType tile, Type wide, Value from, Value to);
-  void lower(RelayOp op);
-};
-} // namespace
 
 /// Dots starve loads from shared memory, and ptxas moves none above a store. So
 /// each starts as many steps ahead as the registers allow.
-void RelayLowering::stream(int64_t steps, function_ref<Values(int64_t)> load,
-                           function_ref<void(int64_t, ValueRange)> store) {
-  int64_t ahead = getHelperRegisters(kernel) < 40 ? 2 : 4;
+static void stream(Emitter &b, int64_t steps,
+                   function_ref<Values(int64_t)> load,
+                   function_ref<void(int64_t, ValueRange)> store) {
+  int64_t ahead = getHelperRegisters(b.kernel) < 40 ? 2 : 4;
   SmallVector<Values> loaded;
   for (int64_t step = 0; step < steps; ++step) {
     while (std::ssize(loaded) < std::min(step + ahead, steps))
@@ -39,8 +29,8 @@ void RelayLowering::stream(int64_t steps, function_ref<Values(int64_t)> load,
 
 /// Moves 32 rows of 16 bytes at a time. ldmatrix transposes pairs of bytes, so
 /// a lane gets two rows of two columns, which a byte permutation then parts.
-void RelayLowering::transposeBytes(RankedTensorType tile, Value from,
-                                   Value to) {
+static void transposeBytes(Emitter &b, RankedTensorType tile, Value from,
+                           Value to) {
   SharedLayout source(tile), target(attn::getTransposedType(tile));
   // Half the rows of a matrix take the odd column first, or its eight rows
   // would fall on four banks.
@@ -51,16 +41,14 @@ void RelayLowering::transposeBytes(RankedTensorType tile, Value from,
                        b.urem(b.xori(b.udiv(b.lane, 8), b.udiv(b.lane, 4)), 2));
   // Pinned, or LLVM keeps each term of these in a register of its own.
   Value ownCol = b.mul(b.warp, 16);
-  from = b.pin(b.add(from, shared.getSwizzledOffset(0, b.lane, ownCol)));
-  to = b.pin(b.add(to, shared.getSwizzledOffset(0, b.add(ownCol, ownRow),
-                                                b.andi(b.lane, 16))));
+  from = b.pin(b.swizzle(from, b.lane, ownCol));
+  to = b.pin(b.swizzle(to, b.add(ownCol, ownRow), b.andi(b.lane, 16)));
   int64_t pieces = source.rows / 32, strips = target.rows / 16;
   auto getCol = [&](int64_t step) { return step / pieces * 16 * kCopierWarps; };
   auto getRow = [&](int64_t step) { return step % pieces * 32; };
   auto load = [&](int64_t step) {
-    return b.loadMatricesTransposed(
-        b.add(shared.moveRight(source, from, getCol(step)),
-              getRow(step) * kPanelBytes));
+    return b.loadMatricesTransposed(b.add(
+        b.moveRight(source, from, getCol(step)), getRow(step) * kPanelBytes));
   };
   auto store = [&](int64_t step, ValueRange words) {
     Values parted;
@@ -68,7 +56,7 @@ void RelayLowering::transposeBytes(RankedTensorType tile, Value from,
       parted.push_back(b.intrinsic(
           "llvm.nvvm.prmt", b.getI32Type(),
           {words[matrix & 2], words[matrix | 1], selectors[matrix % 2]}));
-    Value place = b.add(shared.moveRight(target, to, getRow(step)),
+    Value place = b.add(b.moveRight(target, to, getRow(step)),
                         getCol(step) * kPanelBytes);
     int64_t left = strips - getCol(step) / 16;
     if (left >= kCopierWarps)
@@ -76,21 +64,21 @@ void RelayLowering::transposeBytes(RankedTensorType tile, Value from,
     else
       b.when(b.lt(b.warp, left), [&] { b.storeMatrices(parted, place); });
   };
-  stream(llvm::divideCeilSigned(strips, kCopierWarps) * pieces, load, store);
+  stream(b, llvm::divideCeilSigned(strips, kCopierWarps) * pieces, load, store);
 }
 
 /// Moves 8 rows of 64 bytes at a time, with the warps on alternate rows.
-void RelayLowering::widenBytes(RankedTensorType tile, Type wide, Value from,
-                               Value to) {
+static void widenBytes(Emitter &b, RankedTensorType tile, Type wide, Value from,
+                       Value to) {
   static_assert(8 * kCopierWarps == 16, "rows are padded to multiples of 16");
   SharedLayout source(tile);
   int64_t pieces = llvm::divideCeilSigned(getCols(tile), 64);
   Value row = b.add(b.mul(b.warp, 8), b.urem(b.lane, 8)),
         col = b.mul(b.udiv(b.lane, 8), 16);
-  from = b.pin(b.add(from, shared.getSwizzledOffset(0, row, col)));
-  to = b.pin(b.add(to, shared.getSwizzledOffset(0, row, b.mul(col, 2))));
+  from = b.pin(b.swizzle(from, row, col));
+  to = b.pin(b.swizzle(to, row, b.mul(col, 2)));
   auto locate = [&](Value origin, int64_t step, int64_t bytes, int64_t more) {
-    return b.add(shared.moveRight(source, origin, step % pieces * bytes + more),
+    return b.add(b.moveRight(source, origin, step % pieces * bytes + more),
                  step / pieces * 16 * kPanelBytes);
   };
   auto load = [&](int64_t step) {
@@ -105,32 +93,26 @@ void RelayLowering::widenBytes(RankedTensorType tile, Type wide, Value from,
       b.storeSharedWords(pairs, locate(to, step, 128, 16 * half));
     }
   };
-  stream(source.rows / 16 * pieces, load, store);
+  stream(b, source.rows / 16 * pieces, load, store);
 }
 
-void RelayLowering::lower(RelayOp op) {
+static void lowerRelay(Emitter &b, RelayOp op) {
   auto ring = op.getRing().getDefiningOp<RingOp>();
-  const Channel &source = shared.getRing(ring.getSource()),
-                &target = shared.getRing(ring);
-  Place from = shared.advance(source), to = shared.advance(target);
-  shared.waitUntilFull(source, from);
-  shared.waitUntilEmpty(target, to);
+  Place from = b.shared.advance(ring.getSource()), to = b.shared.advance(ring);
+  from.waitUntilFull();
+  to.waitUntilEmpty();
   RankedTensorType tile = ring.getSource().getType().getTile();
   if (ring.isTransposing())
-    transposeBytes(tile, shared.getBuffer(source, from.index),
-                   shared.getBuffer(target, to.index));
+    transposeBytes(b, tile, from.getBuffer(), to.getBuffer());
   else
-    widenBytes(tile, ring.getType().getTile().getElementType(),
-               shared.getBuffer(source, from.index),
-               shared.getBuffer(target, to.index));
+    widenBytes(b, tile, ring.getType().getTile().getElementType(),
+               from.getBuffer(), to.getBuffer());
   // One fence serves both: TMA will overwrite what was read, and a dot will
   // read what was written.
   b.fenceAsyncProxy();
   b.syncWarp();
-  b.arrive(shared.getEmptyBarrier(source, from.index));
-  b.arrive(shared.getFullBarrier(target, to.index));
+  b.arrive(from.getEmptyBarrier());
+  b.arrive(to.getFullBarrier());
 }
 
-bool hopper::lowerRelay(const Lowering &lowering, Operation *op) {
-  return lowerAs<RelayLowering, RelayOp>(lowering, op);
-}
+void hopper::addRelay(LoweringTable &table) { table.add(lowerRelay); }

@@ -21,45 +21,35 @@ struct Batch {
   /// Where the tensor's row starts, or 0 if there is none.
   Value address;
 };
-
-struct RowCopiesLowering : Addressing {
-  Value findRow(CopyRowsOp op, Value row, Value &firstByte);
-  void copyPieces(CopyRowsOp op, const Batch &batch, Value firstByte,
-                  Value buffer);
-  void copyBytes(CopyRowsOp op, const Batch &batch, Value firstByte,
-                 Value buffer);
-  Value getRowBytes(CopyRowsOp op) {
-    return b.mul(abi.getView(op.getView()).extents.back(),
-                 op.getView().getType().getElementBytes());
-  }
-  void lower(CopyRowsOp op);
-};
 } // namespace
 
-Value RowCopiesLowering::findRow(CopyRowsOp op, Value row, Value &firstByte) {
+static Value getRowBytes(Emitter &b, CopyRowsOp op) {
+  return b.mul(b.abi.getView(op.getView()).extents.back(),
+               op.getView().getType().getElementBytes());
+}
+
+static Value findRow(Emitter &b, CopyRowsOp op, Value row, Value &firstByte) {
   auto indices = llvm::map_to_vector<4>(
-      lowerRegion(op.getRegion(), b.widen(row)), Fragment::ofScalar);
+      b.lowerRegion(op.getRegion(), b.widen(row)), Fragment::ofScalar);
   b.setLoc(op.getLoc());
   firstByte = b.mul(std::exchange(indices.back().values[0], b.i64(0)),
                     op.getView().getType().getElementBytes());
   if (auto paging = op.getView().getDefiningOp<attn::PagedOp>())
-    followPageTable(paging, indices.front(), indices.end()[-2]);
-  Access access = locate(op.getView(), indices);
-  Value isReal =
-      b.andi(access.isValid.values[0],
-             b.lt(row, attn::getRows(op.getRing().getType().getTile())));
+    followPageTable(b, paging, indices.front(), indices.end()[-2]);
+  Access access = locate(b, op.getView(), indices);
+  Value isReal = b.andi(access.isValid.values[0],
+                        b.lt(row, getRows(op.getRing().getType().getTile())));
   return b.select(isReal, access.addresses.values[0], 0);
 }
 
-void RowCopiesLowering::copyPieces(CopyRowsOp op, const Batch &batch,
-                                   Value firstByte, Value buffer) {
+static void copyPieces(Emitter &b, CopyRowsOp op, const Batch &batch,
+                       Value firstByte, Value buffer) {
   SharedLayout layout(op.getRing().getType());
   Value inPanel = b.mul(b.urem(b.lane, 8), kPieceBytes),
         quarter = b.udiv(b.lane, 8);
   Value own = b.add(firstByte, b.widen(inPanel));
   Value target = b.pin(b.sharedAddress(
-      b.add(buffer, shared.getSwizzledOffset(0, b.add(batch.firstRow, quarter),
-                                             inPanel))));
+      b.swizzle(buffer, b.add(batch.firstRow, quarter), inPanel)));
   for (int64_t row = 0; row < batch.rows; row += kRowsAtOnce) {
     Value start = b.shuffle(batch.address, b.add(quarter, row));
     // Four rows further on, the swizzle is that of the other half of a panel.
@@ -68,11 +58,11 @@ void RowCopiesLowering::copyPieces(CopyRowsOp op, const Batch &batch,
       Value byte = b.add(own, panel * kPanelBytes);
       // Rows of a fixed width are made of whole pieces.
       Value bytes =
-          attn::getConstantNumber(getRowBytes(op))
+          attn::getConstantNumber(getRowBytes(b, op))
               ? b.i32(kPieceBytes)
-              : b.narrow(b.min(b.sub(getRowBytes(op), byte), kPieceBytes));
+              : b.narrow(b.min(b.sub(getRowBytes(b, op), byte), kPieceBytes));
       Value size = b.select(
-          b.andi(b.ne(start, 0), b.below(byte, getRowBytes(op))), bytes, 0);
+          b.andi(b.ne(start, 0), b.below(byte, getRowBytes(b, op))), bytes, 0);
       b.inlinePtx("cp.async.cg.shared.global.L2::128B [$0], [$1+$3], 16, $2;",
                   "r,l,r,n,~{memory}", {},
                   {b.add(to, panel * layout.getPanelBytes()), b.add(start, own),
@@ -82,8 +72,8 @@ void RowCopiesLowering::copyPieces(CopyRowsOp op, const Batch &batch,
 }
 
 /// For a tensor whose rows do not start at multiples of 16 bytes.
-void RowCopiesLowering::copyBytes(CopyRowsOp op, const Batch &batch,
-                                  Value firstByte, Value buffer) {
+static void copyBytes(Emitter &b, CopyRowsOp op, const Batch &batch,
+                      Value firstByte, Value buffer) {
   SharedLayout layout(op.getRing().getType());
   int64_t width = layout.elementBytes,
           steps = layout.panels * layout.panelCols / 32;
@@ -94,18 +84,14 @@ void RowCopiesLowering::copyBytes(CopyRowsOp op, const Batch &batch,
           byte = b.add(firstByte, b.widen(inTile));
     Value bits =
         b.loadGlobal(b.add(start, byte), width,
-                     b.andi(b.ne(start, 0), b.below(byte, getRowBytes(op))));
-    b.storeShared(
-        width == 4 ? bits
-                   : b.emit<arith::TruncIOp>(b.getIntegerType(8 * width), bits),
-        b.add(buffer,
-              shared.getSwizzledOffset(layout.getPanelBytes(),
-                                       b.add(batch.firstRow, row), inTile)));
+                     b.andi(b.ne(start, 0), b.below(byte, getRowBytes(b, op))));
+    b.storeShared(b.truncate(bits, width),
+                  b.swizzle(buffer, b.add(batch.firstRow, row), inTile,
+                            layout.getPanelBytes()));
   });
 }
 
-void RowCopiesLowering::lower(CopyRowsOp op) {
-  const Channel &ring = shared.getRing(op.getRing());
+static void lowerCopyRows(Emitter &b, CopyRowsOp op) {
   int64_t share = SharedLayout(op.getRing().getType()).rows /
                   op->getParentOfType<RoleOp>().getWarps();
   Value firstByte;
@@ -113,36 +99,33 @@ void RowCopiesLowering::lower(CopyRowsOp op) {
   for (int64_t done = 0; done < share; done += 32) {
     Value first = b.add(b.mul(b.warp, share), done);
     batches.push_back({first, std::min<int64_t>(share - done, 32),
-                       findRow(op, b.add(first, b.lane), firstByte)});
+                       findRow(b, op, b.add(first, b.lane), firstByte)});
   }
-  Place place = shared.advance(ring);
-  shared.waitUntilEmpty(ring, place);
-  if (shared.pace && shared.pace.getRing() == op.getRing()) {
-    b.set(shared.fetchCount, b.add(b.get(shared.fetchCount), 1));
+  Place place = b.shared.advance(op.getRing());
+  place.waitUntilEmpty();
+  if (b.shared.pace && b.shared.pace.getRing() == op.getRing()) {
+    b.write(b.shared.fetchCount, b.add(b.read(b.shared.fetchCount), 1));
     b.when(b.eq(b.ori(b.warp, b.lane), 0), [&] {
-      b.storeShared(b.get(shared.fetchCount), b.i32(shared.progressOffset),
+      b.storeShared(b.read(b.shared.fetchCount), b.i32(b.shared.progressOffset),
                     /*isVolatile=*/true);
     });
     b.syncWarp();
   }
 
-  Value buffer = shared.getBuffer(ring, place.index);
-  Value isAligned = isAlignedTo(op.getView(), kPieceBytes);
+  Value buffer = place.getBuffer();
+  Value isAligned = isAlignedTo(b, op.getView(), kPieceBytes);
   b.when(isAligned, [&] {
     for (const Batch &batch : batches)
-      copyPieces(op, batch, firstByte, buffer);
+      copyPieces(b, op, batch, firstByte, buffer);
   });
   b.when(b.unlikely(b.invert(isAligned)), [&] {
     for (const Batch &batch : batches)
-      copyBytes(op, batch, firstByte, buffer);
+      copyBytes(b, op, batch, firstByte, buffer);
     b.fenceAsyncProxy();
     b.fenceRelease();
   });
   b.inlinePtx("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];",
-              "r,~{memory}", {},
-              b.sharedAddress(shared.getFullBarrier(ring, place.index)));
+              "r,~{memory}", {}, b.sharedAddress(place.getFullBarrier()));
 }
 
-bool hopper::lowerRowCopies(const Lowering &lowering, Operation *op) {
-  return lowerAs<RowCopiesLowering, CopyRowsOp>(lowering, op);
-}
+void hopper::addRowCopies(LoweringTable &table) { table.add(lowerCopyRows); }

@@ -11,6 +11,9 @@
 using namespace mlir;
 using namespace mlir::hopper;
 
+/// The heights of the boxes that a box falls into where a range cuts it.
+constexpr int64_t kClipRows[] = {8, 1};
+
 /// TMA takes 32-bit coordinates, innermost first. One that does not fit is
 /// outside anyway.
 static Values toTmaCoordinates(ThreadBuilder &b, Values coordinates,
@@ -26,18 +29,9 @@ static Values toTmaCoordinates(ThreadBuilder &b, Values coordinates,
   return narrowed;
 }
 
-namespace {
-struct TmaLoadsLowering : Addressing {
-  Value getCachePolicy(ProduceOp op);
-  void copyBox(ProduceOp op, Values coordinates, Value shift, Value to,
-               Value full);
-  void lower(ProduceOp op);
-};
-} // namespace
-
 /// Null for the usual one. A tensor that repeats along an axis is read again,
 /// whatever its indices say.
-Value TmaLoadsLowering::getCachePolicy(ProduceOp op) {
+static Value getCachePolicy(Emitter &b, ProduceOp op) {
   if (!op.getRing().getDefiningOp<RingOp>().getReadOnce())
     return {};
   auto create = [&](StringRef eviction) {
@@ -45,7 +39,7 @@ Value TmaLoadsLowering::getCachePolicy(ProduceOp op) {
                            ".b64 $0, 1.0;",
                        "=l", b.getI64Type(), {}, /*hasEffects=*/false)[0];
   };
-  const View &view = abi.getView(op.getView());
+  const View &view = b.abi.getView(op.getView());
   Value repeats = b.i1(false);
   for (auto [extent, stride] : llvm::zip(view.extents, view.strides))
     repeats = b.ori(repeats, b.andi(b.gt(extent, 1), b.eq(stride, 0)));
@@ -54,19 +48,19 @@ Value TmaLoadsLowering::getCachePolicy(ProduceOp op) {
 
 /// Starts the copy of one box into every panel. The row among `coordinates`
 /// lies `shift` before the position that it has in its range.
-void TmaLoadsLowering::copyBox(ProduceOp op, Values coordinates, Value shift,
-                               Value to, Value full) {
+static void copyBox(Emitter &b, ProduceOp op, Values coordinates, Value shift,
+                    Value to, Value full) {
   SharedLayout layout(op.getRing().getType());
   unsigned rowAxis = getRowAxis(op.getIndices());
   int64_t boxRows = getBoxRows(op.getView(), op.getIndices());
   Value first = coordinates[rowAxis];
-  Value policy = getCachePolicy(op);
+  Value policy = getCachePolicy(b, op);
   auto copy = [&](int64_t rows, Value into, Value row) {
     coordinates[rowAxis] = row;
     for (int64_t panel = 0; panel < layout.panels; ++panel)
       NVVM::CpAsyncBulkTensorGlobalToSharedClusterOp::create(
           b, b.sharedPointer(b.add(into, panel * layout.getPanelBytes())),
-          abi.getTensorMap(op.getView(), op.getIndices(), rows),
+          b.abi.getTensorMap(op.getView(), op.getIndices(), rows),
           toTmaCoordinates(b, coordinates, panel * layout.panelCols), full,
           ValueRange(), Value(), policy, NVVM::TMALoadMode::TILE,
           /*isCTAOnly=*/true, nullptr, Value());
@@ -78,7 +72,7 @@ void TmaLoadsLowering::copyBox(ProduceOp op, Values coordinates, Value shift,
   auto range = getRowRange(op.getIndices());
   auto placeInBox = [&](Value position) {
     return b.narrow(
-        b.clamp(b.sub(b.sub(getScalar(position), shift), first), 0, boxRows));
+        b.clamp(b.sub(b.sub(b.getScalar(position), shift), first), 0, boxRows));
   };
   Value start = range.getStart() ? placeInBox(range.getStart()) : b.i32(0),
         stop = placeInBox(range.getStop());
@@ -107,16 +101,15 @@ void TmaLoadsLowering::copyBox(ProduceOp op, Values coordinates, Value shift,
   copyClipped(b.i32(0), boxRows, kClipRows);
 }
 
-void TmaLoadsLowering::lower(ProduceOp op) {
-  const Channel &ring = shared.getRing(op.getRing());
+static void lowerProduce(Emitter &b, ProduceOp op) {
   SharedLayout layout(op.getRing().getType());
-  Values coordinates = getCoordinates(op.getIndices());
+  Values coordinates = getCoordinates(b, op.getIndices());
   unsigned rowAxis = getRowAxis(op.getIndices());
   int64_t boxRows = getBoxRows(op.getView(), op.getIndices());
   Value first = coordinates[rowAxis];
-  Place place = shared.advance(ring);
-  Value full = b.sharedPointer(shared.getFullBarrier(ring, place.index));
-  Value buffer = shared.getBuffer(ring, place.index);
+  Place place = b.shared.advance(op.getRing());
+  Value full = b.sharedPointer(place.getFullBarrier());
+  Value buffer = place.getBuffer();
 
   auto paging = op.getView().getDefiningOp<attn::PagedOp>();
   Value pages, rowsInPages;
@@ -125,39 +118,36 @@ void TmaLoadsLowering::lower(ProduceOp op) {
     Value own = b.add(first, b.widen(b.mul(b.lane, boxRows)));
     Fragment page = Fragment::ofScalar(coordinates[0]),
              row = Fragment::ofScalar(own);
-    followPageTable(paging, page, row);
-    Value stop = getScalar(getRowRange(op.getIndices()).getStop());
+    followPageTable(b, paging, page, row);
+    Value stop = b.getScalar(getRowRange(op.getIndices()).getStop());
     Value isNeeded =
         b.andi(b.lt(own, stop),
-               b.below(page.values[0], abi.getView(op.getView()).extents[0]));
+               b.below(page.values[0], b.abi.getView(op.getView()).extents[0]));
     pages = b.select(isNeeded, b.narrow(page.values[0]), -1);
     rowsInPages = b.narrow(row.values[0]);
-  } else if (ring.depth == 1 && !op.getClip()) {
+  } else if (place.channel.depth == 1 && !op.getClip()) {
     // A lone buffer frees up only when its tile is needed, so bring the tile
     // into L2 meanwhile.
     b.when(b.elect(), [&] {
       for (int64_t panel = 0; panel < layout.panels; ++panel)
         NVVM::CpAsyncBulkTensorPrefetchOp::create(
-            b, abi.getTensorMap(op.getView(), op.getIndices(), layout.rows),
+            b, b.abi.getTensorMap(op.getView(), op.getIndices(), layout.rows),
             toTmaCoordinates(b, coordinates, panel * layout.panelCols),
             ValueRange(), NVVM::TMALoadMode::TILE, Value());
     });
   }
-  shared.waitUntilEmpty(ring, place);
-  bool setsPace = shared.pace && shared.pace.getRing() == op.getRing();
+  place.waitUntilEmpty();
+  bool setsPace = b.shared.pace && b.shared.pace.getRing() == op.getRing();
   if (setsPace)
-    b.set(shared.fetchCount, b.add(b.get(shared.fetchCount), 1));
+    b.write(b.shared.fetchCount, b.add(b.read(b.shared.fetchCount), 1));
   b.when(b.elect(), [&] {
-    LLVM::CallIntrinsicOp::create(
-        b, b.getI64Type(),
-        b.getStringAttr(
-            "llvm.nvvm.mbarrier.arrive.expect.tx.scope.cta.space.cta"),
-        ValueRange{full, b.i32(layout.getBytes())});
+    b.intrinsic("llvm.nvvm.mbarrier.arrive.expect.tx.scope.cta.space.cta",
+                b.getI64Type(), {full, b.i32(layout.getBytes())});
     if (setsPace)
-      b.storeShared(b.get(shared.fetchCount), b.i32(shared.progressOffset),
+      b.storeShared(b.read(b.shared.fetchCount), b.i32(b.shared.progressOffset),
                     /*isVolatile=*/true);
     if (!paging)
-      copyBox(op, coordinates, b.i64(0), buffer, full);
+      copyBox(b, op, coordinates, b.i64(0), buffer, full);
   });
   b.syncWarp();
   if (!paging)
@@ -168,13 +158,11 @@ void TmaLoadsLowering::lower(ProduceOp op) {
     Value shift =
         b.sub(b.add(first, b.widen(b.mul(box, boxRows))), coordinates[rowAxis]);
     b.when(b.elect(), [&] {
-      copyBox(op, coordinates, shift,
+      copyBox(b, op, coordinates, shift,
               b.add(buffer, b.mul(box, boxRows * kPanelBytes)), full);
     });
     b.syncWarp();
   });
 }
 
-bool hopper::lowerTmaLoads(const Lowering &lowering, Operation *op) {
-  return lowerAs<TmaLoadsLowering, ProduceOp>(lowering, op);
-}
+void hopper::addTmaLoads(LoweringTable &table) { table.add(lowerProduce); }

@@ -25,20 +25,8 @@ struct Chunk {
 
 constexpr int64_t kStagedPanelBytes = kWarpRows * kPanelBytes;
 
-namespace {
-struct TmaStoresLowering : Addressing {
-  void stagePacked(const Fragment &tile, const Chunk &chunk);
-  void stageFloats(const Fragment &tile, const Chunk &chunk);
-  void copyAtOnce(StoreOp op, const Chunk &chunk);
-  void copyByElement(StoreOp op, const Chunk &chunk);
-  std::pair<Value, Value> classifyRows(StoreOp op, ValueRange coordinates);
-  void lower(StoreOp op);
-  void lower(DrainOp);
-};
-} // namespace
-
 /// A quad's four registers become 16 bytes, which interleaves 8-bit columns.
-void TmaStoresLowering::stagePacked(const Fragment &tile, const Chunk &chunk) {
+static void stagePacked(Emitter &b, const Fragment &tile, const Chunk &chunk) {
   int64_t packing = getPacking(tile.element);
   for (int64_t col = 0; col < chunk.cols; col += 8 * packing) {
     Values matrices;
@@ -49,7 +37,7 @@ void TmaStoresLowering::stagePacked(const Fragment &tile, const Chunk &chunk) {
                              : b.i32(0));
     int64_t bytes = col * 4 / packing;
     Value colBytes = b.add(b.andi(b.lane, 16), bytes % kPanelBytes);
-    Value to = b.add(shared.getSwizzledOffset(0, b.urem(b.lane, 16), colBytes),
+    Value to = b.add(b.swizzle(b.i32(0), b.urem(b.lane, 16), colBytes),
                      bytes / kPanelBytes * kStagedPanelBytes);
     b.storeMatrices(matrices, b.add(chunk.staging, to));
   }
@@ -57,12 +45,10 @@ void TmaStoresLowering::stagePacked(const Fragment &tile, const Chunk &chunk) {
 
 /// The swizzle would give two neighbouring rows the same banks. So odd rows
 /// write the halves of a panel in the other order.
-void TmaStoresLowering::stageFloats(const Fragment &tile, const Chunk &chunk) {
+static void stageFloats(Emitter &b, const Fragment &tile, const Chunk &chunk) {
   Value oddCols = b.mul(b.andi(b.lane, 4), 4), isOdd = b.ne(oddCols, 0);
-  Value own =
-      b.add(chunk.staging,
-            shared.getSwizzledOffset(0, b.udiv(b.lane, 4),
-                                     b.mul(b.add(b.getCol(0), oddCols), 4)));
+  Value own = b.swizzle(chunk.staging, b.udiv(b.lane, 4),
+                        b.mul(b.add(b.getCol(0), oddCols), 4));
   for (int64_t col = 0; col < chunk.cols; col += 8)
     for (int64_t row : {0, 1}) {
       int64_t ownCol = (chunk.firstCol + col) / 4;
@@ -70,17 +56,18 @@ void TmaStoresLowering::stageFloats(const Fragment &tile, const Chunk &chunk) {
         return i < b.holding.ownCols ? b.at(tile, row, i) : b.f32(0);
       };
       auto pick = [&](int64_t i) { return b.select(isOdd, at(i ^ 4), at(i)); };
-      b.storeSharedPair(
-          pick(ownCol), pick(ownCol + 1),
-          b.add(b.xori(own, col % 32 * 4),
-                col / 32 * kStagedPanelBytes + row * 8 * kPanelBytes));
+      Value first = pick(ownCol), second = pick(ownCol + 1);
+      Value to = b.add(b.xori(own, col % 32 * 4),
+                       col / 32 * kStagedPanelBytes + row * 8 * kPanelBytes);
+      b.inlinePtx("st.shared.v2.f32 [$2], {$0, $1};", "f,f,r,~{memory}", {},
+                  {first, second, b.sharedAddress(to)});
     }
 }
 
-void TmaStoresLowering::copyAtOnce(StoreOp op, const Chunk &chunk) {
+static void copyAtOnce(Emitter &b, StoreOp op, const Chunk &chunk) {
   int64_t panelCols = SharedLayout(op.getTile().getType()).panelCols;
-  Value map =
-      abi.getTensorMap(op.getView(), op.getIndices(), kWarpRows, op.getAdds());
+  Value map = b.abi.getTensorMap(op.getView(), op.getIndices(), kWarpRows,
+                                 op.getAdds());
   for (int64_t col = 0; col < chunk.cols; col += panelCols) {
     Values to = llvm::map_to_vector<6>(llvm::reverse(chunk.coordinates),
                                        [&](Value c) { return b.narrow(c); });
@@ -99,7 +86,7 @@ void TmaStoresLowering::copyAtOnce(StoreOp op, const Chunk &chunk) {
 }
 
 /// For a chunk of which only some elements may be written.
-void TmaStoresLowering::copyByElement(StoreOp op, const Chunk &chunk) {
+static void copyByElement(Emitter &b, StoreOp op, const Chunk &chunk) {
   unsigned rowAxis = getRowAxis(op.getIndices());
   int64_t bytes = op.getView().getType().getElementBytes();
   b.repeat(kWarpRows * chunk.cols / 32, [&](Value step) {
@@ -109,11 +96,11 @@ void TmaStoresLowering::copyByElement(StoreOp op, const Chunk &chunk) {
     position[rowAxis] = b.add(position[rowAxis], b.widen(row));
     position.back() = b.add(position.back(), b.widen(col));
     auto indices = llvm::map_to_vector<4>(position, Fragment::ofScalar);
-    Access access = locate(op.getView(), indices);
-    Fragment exists = getExists(getRowRange(op.getIndices()), indices[rowAxis]);
+    Access access = locate(b, op.getView(), indices);
+    Fragment exists =
+        getExists(b, getRowRange(op.getIndices()), indices[rowAxis]);
     Value from =
-        b.add(chunk.staging, shared.getSwizzledOffset(kStagedPanelBytes, row,
-                                                      b.mul(col, bytes)));
+        b.swizzle(chunk.staging, row, b.mul(col, bytes), kStagedPanelBytes);
     Value to = access.addresses.values[0],
           isValid = b.andi(access.isValid.values[0], exists.values[0]);
     if (op.getAdds())
@@ -127,13 +114,13 @@ void TmaStoresLowering::copyByElement(StoreOp op, const Chunk &chunk) {
 
 /// Whether TMA can write this warp's rows, and whether otherwise some of them
 /// may exist.
-std::pair<Value, Value>
-TmaStoresLowering::classifyRows(StoreOp op, ValueRange coordinates) {
+static std::pair<Value, Value> classifyRows(Emitter &b, StoreOp op,
+                                            ValueRange coordinates) {
   unsigned rowAxis = getRowAxis(op.getIndices());
   auto rows = getRowRange(op.getIndices());
   Value firstRow = coordinates[rowAxis], endRow = b.add(firstRow, kWarpRows);
-  Value start = rows.getStart() ? getScalar(rows.getStart()) : firstRow,
-        stop = getScalar(rows.getStop());
+  Value start = rows.getStart() ? b.getScalar(rows.getStart()) : firstRow,
+        stop = b.getScalar(rows.getStop());
   Value isSome = b.andi(b.gt(endRow, start), b.lt(firstRow, stop));
 
   // TMA clips at the tensor's end by itself, but cannot store to negative
@@ -151,7 +138,7 @@ TmaStoresLowering::classifyRows(StoreOp op, ValueRange coordinates) {
     // A warp's rows are then all stored by TMA, or none at all.
     isSome = b.i1(false);
   for (auto [coordinate, extent] :
-       llvm::zip(coordinates, abi.getView(op.getView()).extents))
+       llvm::zip(coordinates, b.abi.getView(op.getView()).extents))
     isWhole = b.andi(isWhole, b.below(coordinate, extent));
 
   Value isOwn = b.isFirstHolder();
@@ -160,18 +147,18 @@ TmaStoresLowering::classifyRows(StoreOp op, ValueRange coordinates) {
   return {b.andi(isWhole, isOwn), b.andi(isSome, isOwn)};
 }
 
-void TmaStoresLowering::lower(StoreOp op) {
+static void lowerTmaStore(Emitter &b, StoreOp op) {
   SharedLayout layout(op.getTile().getType());
   int64_t panels = SharedLayout(op.getRing().getType()).panels;
-  Fragment tile = get(op.getTile());
+  Fragment tile = b.get(op.getTile());
   Value staging = b.add(b.mul(b.warp, panels * kStagedPanelBytes),
-                        shared.getRing(op.getRing()).data);
-  Values coordinates = getCoordinates(op.getIndices());
+                        b.shared.getRing(op.getRing()).data);
+  Values coordinates = getCoordinates(b, op.getIndices());
   Value &firstRow = coordinates[getRowAxis(op.getIndices())];
-  firstRow = b.add(firstRow, b.widen(b.mul(b.getRowWarp(), kWarpRows)));
+  firstRow = b.add(firstRow, b.widen(b.getFirstRow()));
   coordinates.back() = b.add(coordinates.back(), b.widen(b.getFirstCol()));
-  auto [isWhole, isSome] = classifyRows(op, coordinates);
-  Value extent = abi.getView(op.getView()).extents.back();
+  auto [isWhole, isSome] = classifyRows(b, op, coordinates);
+  Value extent = b.abi.getView(op.getView()).extents.back();
   Value endsWithPiece =
       b.eq(b.andi(extent, kPieceBytes / layout.elementBytes - 1), 0);
 
@@ -184,7 +171,7 @@ void TmaStoresLowering::lower(StoreOp op) {
     chunk.coordinates.back() = b.add(coordinates.back(), firstCol);
     NVVM::CpAsyncBulkWaitGroupOp::create(b, 0, b.getUnitAttr());
     b.syncWarp();
-    op.getAdds() ? stageFloats(tile, chunk) : stagePacked(tile, chunk);
+    op.getAdds() ? stageFloats(b, tile, chunk) : stagePacked(b, tile, chunk);
     b.fenceAsyncProxy();
     b.syncWarp();
 
@@ -192,21 +179,21 @@ void TmaStoresLowering::lower(StoreOp op) {
         b.andi(isWhole,
                b.ori(b.le(b.add(chunk.coordinates.back(), chunk.cols), extent),
                      endsWithPiece));
-    b.when(b.andi(fits, b.elect()), [&] { copyAtOnce(op, chunk); });
+    b.when(b.andi(fits, b.elect()), [&] { copyAtOnce(b, op, chunk); });
     b.when(b.unlikely(b.andi(b.invert(fits), isSome)),
-           [&] { copyByElement(op, chunk); });
+           [&] { copyByElement(b, op, chunk); });
   }
   // If the branches above lead straight into a loop's next round, ptxas takes
   // that whole loop to be divergent.
   b.syncWarp();
 }
 
-void TmaStoresLowering::lower(DrainOp) {
+static void lowerDrain(Emitter &b, DrainOp) {
   NVVM::CpAsyncBulkWaitGroupOp::create(b, 0, UnitAttr());
   NVVM::FenceProxyOp::create(b, NVVM::ProxyKind::async_global, nullptr);
   meetConsumers(b);
 }
 
-bool hopper::lowerTmaStores(const Lowering &lowering, Operation *op) {
-  return lowerAs<TmaStoresLowering, StoreOp, DrainOp>(lowering, op);
+void hopper::addTmaStores(LoweringTable &table) {
+  table.add(lowerTmaStore, lowerDrain);
 }

@@ -4,7 +4,6 @@
 
 using namespace mlir;
 using namespace mlir::hopper;
-using attn::getCols;
 
 /// The columns of the left operand that one instruction sums over.
 static int64_t getDepth(Type element) { return 8 * getPacking(element); }
@@ -14,11 +13,24 @@ static int64_t getDepth(Type element) { return 8 * getPacking(element); }
 constexpr int64_t kSwizzledRows = (int64_t{1} << 30 | 1024 >> 4) << 32;
 
 namespace {
-/// Where a dot finds its operands. A base is an address in units of 16 bytes.
+/// An operand in shared memory.
+struct SlotOperand {
+  /// How far apart two rows of M or N lie, if each is a multiple of 64.
+  int64_t getOffset(int64_t row) const {
+    return runsAlongK ? row * kPanelBytes : row / 64 * layout.getPanelBytes();
+  }
+
+  SharedLayout layout;
+  /// For the hardware, rows that run along K are the plain way.
+  bool runsAlongK;
+  /// An address in units of 16 bytes.
+  Value base;
+};
+
+/// Where a dot finds its operands. The left one is in registers or in a slot.
 struct Operands {
-  /// Empty if the left one is a slot.
   Values registers;
-  Value leftBase, rightBase;
+  SlotOperand left, right;
 };
 
 /// What one chain of instructions computes: some columns of 64 rows.
@@ -34,29 +46,18 @@ struct Piece {
 
   int64_t slab, firstCol, cols;
 };
-
-struct WgmmaLowering : Lowering {
-  Value getDescriptor(Value base, int64_t offset, int64_t leadingBytes);
-  void protectInvariants(ValueRange registers);
-  Values getLeftRegisters(MmaOp op);
-  Value addAccumulator(MmaOp op, Value product, int64_t row, int64_t col);
-  Value getStepDescriptor(Value base, Value slot, bool runsAlongK, int64_t row,
-                          int64_t step);
-  Operands findOperands(MmaOp op, Values registers);
-  SmallVector<Piece> listPieces(MmaOp op, const Fragment &result);
-  void multiply(MmaOp op, const Operands &operands, const Piece &piece,
-                bool replaces, Fragment &result);
-  void multiplyThenAdd(MmaOp op, const Operands &operands, Fragment &result);
-  void lower(MmaOp op);
-  void lower(AwaitOp op);
-  void lower(CopyRegistersOp op);
-};
 } // namespace
 
-Value WgmmaLowering::getDescriptor(Value base, int64_t offset,
-                                   int64_t leadingBytes) {
-  return b.ori(b.widen(b.add(base, (offset >> 4) + (leadingBytes >> 4 << 16))),
-               kSwizzledRows);
+static Value getDescriptor(Emitter &b, const SlotOperand &operand, int64_t row,
+                           int64_t step) {
+  int64_t panelBytes = operand.layout.getPanelBytes();
+  // Along a row, four steps cross a panel.
+  int64_t offset = operand.getOffset(row) +
+                   (operand.runsAlongK ? step / 4 * panelBytes + step % 4 * 32
+                                       : step * 16 * kPanelBytes);
+  int64_t leadingBytes = operand.runsAlongK ? 16 : panelBytes;
+  Value low = b.add(operand.base, (offset >> 4) + (leadingBytes >> 4 << 16));
+  return b.ori(b.widen(low), kSwizzledRows);
 }
 
 /// Whether LLVM or ptxas might compute `value` only once, before `loop`.
@@ -82,7 +83,7 @@ static bool isInvariant(Value value, Operation *loop) {
 /// even if one of them is set before the loop. The second iteration then
 /// multiplies by the other's. That was seen only for a value with a single use,
 /// so each invariant gets a further one: a store that never runs.
-void WgmmaLowering::protectInvariants(ValueRange registers) {
+static void protectInvariants(Emitter &b, ValueRange registers) {
   auto getLoop = [](Block *block) {
     return block->getParent()->getParentOfType<LoopLikeOpInterface>();
   };
@@ -99,16 +100,16 @@ void WgmmaLowering::protectInvariants(ValueRange registers) {
                                });
        loop = getLoop(loop->getBlock()))
     b.setInsertionPoint(loop);
-  b.when(b.ne(abi.getHiddenZero(), 0), [&] {
+  b.when(b.ne(b.abi.getHiddenZero(), 0), [&] {
     for (Value value : invariants)
       b.storeShared(value, b.i32(0), /*isVolatile=*/true);
   });
 }
 
 /// Four registers for each slab and each instruction, padded with zeros.
-Values WgmmaLowering::getLeftRegisters(MmaOp op) {
+static Values getLeftRegisters(Emitter &b, MmaOp op) {
   Type type = op.getLhs().getType();
-  Fragment tile = b.fillPadding(get(op.getLhs()), type, b.f32(0));
+  Fragment tile = b.fillPadding(b.get(op.getLhs()), type, b.f32(0));
   int64_t depth = getDepth(tile.element);
   Values registers, pinned;
   for (int64_t slab = 0; slab < (b.getOwnRows(type) + 1) / 2; ++slab)
@@ -122,7 +123,7 @@ Values WgmmaLowering::getLeftRegisters(MmaOp op) {
         registers.push_back(value);
         pinned.push_back(b.pin(value));
       }
-  protectInvariants(registers);
+  protectInvariants(b, registers);
   return pinned;
 }
 
@@ -145,14 +146,12 @@ static Values emitWgmma(ThreadBuilder &b, MmaOp op, int64_t cols,
   // operand is N x K, which is our transposed one.
   Type leftElement = op.getLeftTile().getElementType();
   Type rightElement = op.getRhs().getType().getTile().getElementType();
-  std::string transposes = attn::isEightBit(leftElement)
-                               ? ""
-                               : llvm::formatv(", {0}{1}",
-                                               isInRegisters          ? ""
-                                               : op.getTransposeLhs() ? "1, "
-                                                                      : "0, ",
-                                               op.getTranspose() ? 0 : 1)
-                                     .str();
+  std::string transposes;
+  if (!attn::isEightBit(leftElement)) {
+    if (!isInRegisters)
+      transposes = op.getTransposeLhs() ? ", 1" : ", 0";
+    transposes += op.getTranspose() ? ", 0" : ", 1";
+  }
   std::string text = llvm::formatv(
       "wgmma.mma_async.sync.aligned.m64n{0}k{1}.f32.{2}.{3} {{{4}}, {5}, {6}, "
       "1, 1{7};",
@@ -166,84 +165,57 @@ static Values emitWgmma(ThreadBuilder &b, MmaOp op, int64_t cols,
     constraints += "," + list(0, count, "");
   return b.inlinePtx(text, constraints,
                      SmallVector<Type>(count, b.getF32Type()),
-                     attn::join(left, right, sums));
+                     join(left, right, sums));
 }
 
-Value WgmmaLowering::addAccumulator(MmaOp op, Value product, int64_t row,
-                                    int64_t col) {
-  auto at = [&](Value tile) {
-    return b.at(lowered.fragments.at(tile), row, col);
-  };
+static Value addAccumulator(Emitter &b, MmaOp op, Value product, int64_t row,
+                            int64_t col) {
+  auto at = [&](Value tile) { return b.at(b.fragments.at(tile), row, col); };
   return op.getFactor() ? b.fma(at(op.getAcc()), at(op.getFactor()), product)
                         : b.fadd(at(op.getAcc()), product);
 }
 
-/// How far apart two rows of M or N lie, if each is a multiple of 64. For the
-/// hardware, rows that run along K are the plain way.
-static int64_t getOffsetOfRow(const SharedLayout &layout, bool runsAlongK,
-                              int64_t row) {
-  return runsAlongK ? row * kPanelBytes : row / 64 * layout.getPanelBytes();
-}
-
-Value WgmmaLowering::getStepDescriptor(Value base, Value slot, bool runsAlongK,
-                                       int64_t row, int64_t step) {
-  SharedLayout layout(slot.getType());
-  int64_t offset = getOffsetOfRow(layout, runsAlongK, row);
-  // Along a row, four steps cross a panel.
-  return runsAlongK ? getDescriptor(base,
-                                    offset + step / 4 * layout.getPanelBytes() +
-                                        step % 4 * 32,
-                                    16)
-                    : getDescriptor(base, offset + step * 16 * kPanelBytes,
-                                    layout.getPanelBytes());
-}
-
-Operands WgmmaLowering::findOperands(MmaOp op, Values registers) {
+static Operands findOperands(Emitter &b, MmaOp op, Values registers) {
   auto getBase = [&](Value offset) {
     return b.shr(b.sharedAddress(offset), 4);
   };
-  SharedLayout rightLayout(op.getRhs().getType());
-  Value right =
-      b.add(getSlotOffset(op.getRhs()),
-            getOffsetOfRow(rightLayout, op.getTranspose(),
-                           static_cast<int64_t>(op.getFirstCol().value_or(0))));
+  SlotOperand left{SharedLayout(op.getLhs().getType()), !op.getTransposeLhs()},
+      right{SharedLayout(op.getRhs().getType()), op.getTranspose()};
+  Place rightPlace = b.getPlace(op.getRhs());
+  Value offset = b.add(rightPlace.getBuffer(),
+                       right.getOffset(op.getFirstCol().value_or(0)));
   if (b.holding.isByColumns)
-    right = b.add(right, b.mul(b.getConsumer(),
-                               getOffsetOfRow(rightLayout, op.getTranspose(),
-                                              b.holding.cols)));
-  Operands operands{std::move(registers), {}, getBase(right)};
-  if (!operands.registers.empty())
-    return operands;
+    offset =
+        b.add(offset, b.mul(b.getConsumer(), right.getOffset(b.holding.cols)));
+  right.base = getBase(offset);
+  if (!registers.empty())
+    return {std::move(registers), left, right};
 
   // A consumer that holds only padding reads the last one's rows.
-  int64_t groups = attn::getRows(op.getLeftTile()) / kWarpgroupRows;
+  int64_t groups = getRows(op.getLeftTile()) / kWarpgroupRows;
   Value group = b.udiv(b.getRowWarp(), 4);
   if (groups * kWarpgroupRows < b.holding.slabRows)
     group = b.min(group, groups - 1);
-  SharedLayout leftLayout(op.getLhs().getType());
-  operands.leftBase = getBase(
-      b.add(getSlotOffset(op.getLhs()),
-            b.mul(group, getOffsetOfRow(leftLayout, !op.getTransposeLhs(),
-                                        kWarpgroupRows))));
+  Place leftPlace = b.getPlace(op.getLhs());
+  left.base = getBase(b.add(leftPlace.getBuffer(),
+                            b.mul(group, left.getOffset(kWarpgroupRows))));
   // ptxas would keep a lone buffer's descriptors in registers that tiles need.
-  Value &left = operands.leftBase;
-  bool isLeftLone = shared.getRing(getRingOf(op.getLhs())).depth == 1,
-       isRightLone = shared.getRing(getRingOf(op.getRhs())).depth == 1;
-  if (isLeftLone && isRightLone) {
-    Value zero = b.andi(b.get(shared.getRing(getRingOf(op.getLhs())).counter),
-                        abi.getHiddenZero());
-    left = b.add(left, zero);
-    operands.rightBase = b.add(operands.rightBase, zero);
-  } else if (isLeftLone) {
-    left = b.add(left, b.andi(operands.rightBase, abi.getHiddenZero()));
+  if (leftPlace.channel.depth == 1 && rightPlace.channel.depth == 1) {
+    Value zero =
+        b.andi(b.read(leftPlace.channel.counter), b.abi.getHiddenZero());
+    left.base = b.add(left.base, zero);
+    right.base = b.add(right.base, zero);
+  } else if (leftPlace.channel.depth == 1) {
+    left.base = b.add(left.base, b.andi(right.base, b.abi.getHiddenZero()));
   }
-  return operands;
+  return {{}, left, right};
 }
 
-SmallVector<Piece> WgmmaLowering::listPieces(MmaOp op, const Fragment &result) {
+static SmallVector<Piece> listPieces(Emitter &b, MmaOp op,
+                                     const Fragment &result) {
   // An instruction must fit the registers that a thread has at launch, before
   // setmaxnreg.
-  int64_t widest = abi.launch.threads * abi.launch.residents == 512
+  int64_t widest = b.abi.launch.threads * b.abi.launch.residents == 512
                        ? kMaxBoxSide / 2
                        : kMaxBoxSide;
   // If they do not fit beside the accumulator, two pieces are in flight at a
@@ -260,9 +232,8 @@ SmallVector<Piece> WgmmaLowering::listPieces(MmaOp op, const Fragment &result) {
 
 /// Adds the piece's product to its elements of `result`, or with `replaces`
 /// puts it there.
-void WgmmaLowering::multiply(MmaOp op, const Operands &operands,
-                             const Piece &piece, bool replaces,
-                             Fragment &result) {
+static void multiply(Emitter &b, MmaOp op, const Operands &operands,
+                     const Piece &piece, bool replaces, Fragment &result) {
   RankedTensorType leftType = op.getLeftTile();
   int64_t steps = llvm::divideCeilSigned(getCols(leftType),
                                          getDepth(leftType.getElementType()));
@@ -272,17 +243,15 @@ void WgmmaLowering::multiply(MmaOp op, const Operands &operands,
     sums = llvm::map_to_vector<6>(
         elements, [&](size_t element) { return result.values[element]; });
   for (int64_t step = 0; step < steps; ++step) {
-    Values left =
-        operands.leftBase
-            ? Values{getStepDescriptor(operands.leftBase, op.getLhs(),
-                                       !op.getTransposeLhs(),
-                                       piece.slab * b.holding.slabRows, step)}
-            : Values(ValueRange(operands.registers)
-                         .slice(4 * (piece.slab * steps + step), 4));
-    sums =
-        emitWgmma(b, op, piece.cols, sums, left,
-                  getStepDescriptor(operands.rightBase, op.getRhs(),
-                                    op.getTranspose(), piece.firstCol, step));
+    Values left;
+    if (operands.registers.empty())
+      left = {getDescriptor(b, operands.left, piece.slab * b.holding.slabRows,
+                            step)};
+    else
+      left = ValueRange(operands.registers)
+                 .slice(4 * (piece.slab * steps + step), 4);
+    sums = emitWgmma(b, op, piece.cols, sums, left,
+                     getDescriptor(b, operands.right, piece.firstCol, step));
   }
   for (auto [element, sum] : llvm::zip(elements, sums))
     result.values[element] = sum;
@@ -291,70 +260,70 @@ void WgmmaLowering::multiply(MmaOp op, const Operands &operands,
 /// 8-bit tensor cores keep 13 bits of a sum, and a long one would lose its new
 /// terms. So each piece starts from zero, and is added while the next one runs.
 /// The await adds the last.
-void WgmmaLowering::multiplyThenAdd(MmaOp op, const Operands &operands,
-                                    Fragment &result) {
+static void multiplyThenAdd(Emitter &b, MmaOp op, const Operands &operands,
+                            Fragment &result) {
   SmallVector<size_t> inFlight;
-  for (auto [i, piece] : llvm::enumerate(listPieces(op, result))) {
+  for (auto [i, piece] : llvm::enumerate(listPieces(b, op, result))) {
     // ptxas would start this piece before it has added the last but one, and so
     // need registers for three.
     if (i >= 2)
-      shared.endBasicBlock();
+      b.shared.endBasicBlock();
     NVVM::WgmmaFenceAlignedOp::create(b);
-    multiply(op, operands, piece, /*replaces=*/true, result);
+    multiply(b, op, operands, piece, /*replaces=*/true, result);
     NVVM::WgmmaGroupSyncAlignedOp::create(b);
     if (!inFlight.empty())
       NVVM::WgmmaWaitGroupSyncOp::create(b, 1);
     for (size_t element : std::exchange(inFlight, piece.getElements(result)))
       result.values[element] =
-          b.pin(addAccumulator(op, b.pin(result.values[element]),
+          b.pin(addAccumulator(b, op, b.pin(result.values[element]),
                                element / result.cols, element % result.cols));
   }
-  lowered.unadded[op] = inFlight;
+  b.unadded[op] = inFlight;
 }
 
-void WgmmaLowering::lower(MmaOp op) {
+static void lowerMma(Emitter &b, MmaOp op) {
   Fragment result{.element = b.getF32Type(),
                   .rows = std::max<int64_t>(b.holding.ownRows, 2),
                   .cols = std::max<int64_t>(b.holding.ownCols, 2)};
   result.values.resize(result.rows * result.cols);
   // Whatever a dot reads from registers must be there before the fence.
   Values registers =
-      isa<SlotType>(op.getLhs().getType()) ? Values() : getLeftRegisters(op);
+      isa<SlotType>(op.getLhs().getType()) ? Values() : getLeftRegisters(b, op);
   if (op.getAcc() && !op.addsAfterwards())
-    result = b.generate(result.element, result.rows, result.cols,
-                        [&, sums = get(op.getAcc())](int64_t row, int64_t col) {
-                          return b.pin(b.at(sums, row, col));
-                        });
-  Operands operands = findOperands(op, std::move(registers));
+    result =
+        b.generate(result.element, result.rows, result.cols,
+                   [&, sums = b.get(op.getAcc())](int64_t row, int64_t col) {
+                     return b.pin(b.at(sums, row, col));
+                   });
+  Operands operands = findOperands(b, op, std::move(registers));
   if (op.addsAfterwards()) {
-    multiplyThenAdd(op, operands, result);
+    multiplyThenAdd(b, op, operands, result);
   } else {
     NVVM::WgmmaFenceAlignedOp::create(b);
-    for (const Piece &piece : listPieces(op, result))
-      multiply(op, operands, piece, /*replaces=*/!op.getAcc(), result);
+    for (const Piece &piece : listPieces(b, op, result))
+      multiply(b, op, operands, piece, /*replaces=*/!op.getAcc(), result);
     NVVM::WgmmaGroupSyncAlignedOp::create(b);
   }
-  set(op, result);
+  b.set(op, result);
 }
 
-void WgmmaLowering::lower(AwaitOp op) {
+static void lowerAwait(Emitter &b, AwaitOp op) {
   if (attn::SoftmaxStepOp step =
           op.getMaximaFirst() ? op.getWaitingStep() : nullptr)
-    findMaximaEarly(*this, step);
+    findMaximaEarly(b, step);
   if (op.getMasksFirst()) {
     for (Operation *earlier = op->getPrevNode();
          earlier && !isa<MmaOp>(earlier); earlier = earlier->getPrevNode())
       for (Value result : earlier->getResults())
-        if (auto found = lowered.fragments.find(result);
-            found != lowered.fragments.end() &&
+        if (auto found = b.fragments.find(result);
+            found != b.fragments.end() &&
             found->second.form == Fragment::Bits &&
             llvm::any_of(result.getUsers(), [&](Operation *user) {
               return op->isBeforeInBlock(
                   op->getBlock()->findAncestorOpInBlock(*user));
             }))
-          for (Value &word : found->second.values)
-            word = b.pin(word);
-    shared.endBasicBlock();
+          b.pinAll(found->second.values);
+    b.shared.endBasicBlock();
   }
   auto dot = op.getPending().getDefiningOp<MmaOp>();
   auto between =
@@ -364,14 +333,12 @@ void WgmmaLowering::lower(AwaitOp op) {
       b, llvm::count_if(between, llvm::IsaPred<MmaOp>));
   // LLVM would move uses above the wait, and ptxas would then serialise every
   // wgmma.
-  Fragment pending = get(dot);
-  Fragment tile = b.generate(
-      pending.element, pending.rows, pending.cols,
-      [&](int64_t row, int64_t col) { return b.pin(b.at(pending, row, col)); });
-  for (size_t element : lowered.unadded[dot])
+  Fragment tile = b.get(dot);
+  b.pinAll(tile.values);
+  for (size_t element : b.unadded[dot])
     tile.values[element] = addAccumulator(
-        dot, tile.values[element], element / tile.cols, element % tile.cols);
-  set(op, b.generate(op.getType(), [&](int64_t row, int64_t col) {
+        b, dot, tile.values[element], element / tile.cols, element % tile.cols);
+  b.set(op, b.generate(op.getType(), [&](int64_t row, int64_t col) {
     return getCols(op.getType()) == 1
                ? b.shuffle(b.at(tile, row, 0), b.andi(b.lane, 28))
                : b.at(tile, row, col);
@@ -379,14 +346,14 @@ void WgmmaLowering::lower(AwaitOp op) {
 }
 
 /// An xor with zero.
-void WgmmaLowering::lower(CopyRegistersOp op) {
-  Fragment tile = get(op.getSource());
-  Value zero = abi.getHiddenZero();
+static void lowerCopyRegisters(Emitter &b, CopyRegistersOp op) {
+  Fragment tile = b.get(op.getSource());
+  Value zero = b.abi.getHiddenZero();
   for (Value &pair : tile.values)
     pair = b.xori(pair, zero);
-  set(op, tile);
+  b.set(op, tile);
 }
 
-bool hopper::lowerWgmma(const Lowering &lowering, Operation *op) {
-  return lowerAs<WgmmaLowering, MmaOp, AwaitOp, CopyRegistersOp>(lowering, op);
+void hopper::addWgmma(LoweringTable &table) {
+  table.add(lowerMma, lowerAwait, lowerCopyRegisters);
 }

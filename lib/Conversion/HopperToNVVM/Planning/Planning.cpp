@@ -8,7 +8,6 @@
 
 using namespace mlir;
 using namespace mlir::hopper;
-using attn::join;
 
 namespace {
 /// Integers in global memory, which each lane reads for itself unless they are
@@ -20,76 +19,65 @@ struct Series {
   /// Whether each is eight truth values.
   bool holdsFlags = false;
 };
-
-struct PlanningLowering : Addressing {
-  void lower(ExpectFetchOp);
-  void lower(attn::ClaimOp op);
-  void lower(attn::WorkersOp op);
-  void lower(attn::SplitOp op);
-  void lower(attn::RetireOp);
-  void lower(attn::FindOwnerOp op);
-  std::pair<Value, Value> classify(attn::FindRunOp op, Value first, Value last);
-  Values searchRun(attn::FindRunOp op, Value from);
-  void lower(attn::FindRunOp op);
-  Values widenBounds(ValueRange bounds, const Series &series);
-  void lower(attn::BoundsOp op);
-};
 } // namespace
 
-void PlanningLowering::lower(ExpectFetchOp) {
-  b.set(shared.fetchCount, b.add(b.get(shared.fetchCount), 1));
+static Value countWorkers(Emitter &b) {
+  return NVVM::GridDimXOp::create(b, b.getI32Type());
 }
 
-void PlanningLowering::lower(attn::ClaimOp op) {
+static void lowerExpectFetch(Emitter &b, ExpectFetchOp) {
+  b.write(b.shared.fetchCount, b.add(b.read(b.shared.fetchCount), 1));
+}
+
+static void lowerClaim(Emitter &b, attn::ClaimOp op) {
   // Nobody may wait for a tile whose thread block has not started.
-  bool startsByIndex = !attn::containsOp<attn::QueueOp>(kernel);
+  bool startsByIndex = !attn::containsOp<attn::QueueOp>(b.kernel);
   if (op.getFirst() && startsByIndex)
-    return set(op, NVVM::BlockIdXOp::create(b, b.getI32Type()).getResult());
-  if (shared.pace)
+    return b.set(op, NVVM::BlockIdXOp::create(b, b.getI32Type()).getResult());
+  if (b.shared.pace)
     b.repeatWhile(
         [&] {
           Value fetched =
-              b.loadShared(b.getI32Type(), b.i32(shared.progressOffset),
+              b.loadShared(b.getI32Type(), b.i32(b.shared.progressOffset),
                            /*isVolatile=*/true);
-          return b.any(b.gt(b.sub(b.get(shared.fetchCount), fetched),
-                            shared.pace.getLead()));
+          return b.any(b.gt(b.sub(b.read(b.shared.fetchCount), fetched),
+                            b.shared.pace.getLead()));
         },
         [&] { NVVM::NanosleepOp::create(b, b.i32(256)); });
-  Value claim = b.increment(abi.counters);
-  set(op, startsByIndex
-              ? b.add(claim,
-                      NVVM::GridDimXOp::create(b, b.getI32Type()).getResult())
-              : claim);
+  Value claim = b.increment(b.abi.counters);
+  b.set(op, startsByIndex ? b.add(claim, countWorkers(b)) : claim);
 }
 
-void PlanningLowering::lower(attn::WorkersOp op) {
-  set(op, NVVM::GridDimXOp::create(b, b.getI32Type()).getResult());
+static void lowerWorkers(Emitter &b, attn::WorkersOp op) {
+  b.set(op, countWorkers(b));
 }
 
-void PlanningLowering::lower(attn::SplitOp op) { set(op, get(op.getCount())); }
+static void lowerSplit(Emitter &b, attn::SplitOp op) {
+  b.set(op, b.get(op.getCount()));
+}
 
 /// The fences put every block's claims before the last block's reset.
-void PlanningLowering::lower(attn::RetireOp) {
+static void lowerRetire(Emitter &b, attn::RetireOp) {
   b.fenceRelease();
-  Value retired = LLVM::GEPOp::create(b, abi.counters.getType(), b.getI32Type(),
-                                      abi.counters, b.i32(1));
-  Value isLast = b.eq(b.add(b.increment(retired), 1),
-                      NVVM::GridDimXOp::create(b, b.getI32Type()).getResult());
+  Value retired = LLVM::GEPOp::create(b, b.abi.counters.getType(),
+                                      b.getI32Type(), b.abi.counters, b.i32(1));
+  Value isLast = b.eq(b.add(b.increment(retired), 1), countWorkers(b));
   b.fenceAcquire();
   b.storeGlobal(b.i64(0),
-                LLVM::PtrToIntOp::create(b, b.getI64Type(), abi.counters), 8,
+                LLVM::PtrToIntOp::create(b, b.getI64Type(), b.abi.counters), 8,
                 b.andi(isLast, b.eq(b.lane, 0)));
 }
 
 /// Each lane sizes one of the next 32 groups.
-void PlanningLowering::lower(attn::FindOwnerOp op) {
-  Value count = getScalar(op.getCount());
+static void lowerFindOwner(Emitter &b, attn::FindOwnerOp op) {
+  Value count = b.getScalar(op.getCount());
   Values found = b.loop(
-      {getScalar(op.getFrom()), getScalar(op.getSkipped())},
+      {b.getScalar(op.getFrom()), b.getScalar(op.getSkipped())},
       [&](ValueRange place) {
         Value own = b.add(place[0], b.lane), isReal = b.below(own, count);
         Value size = b.select(
-            isReal, lowerRegion(op.getSize(), b.select(isReal, own, 0))[0], 0);
+            isReal, b.lowerRegion(op.getSize(), b.select(isReal, own, 0))[0],
+            0);
         b.setLoc(op.getLoc());
         Value sum = size;
         for (int64_t reach = 1; reach < 32; reach *= 2)
@@ -99,21 +87,21 @@ void PlanningLowering::lower(attn::FindOwnerOp op) {
                                0));
         sum = b.add(sum, place[1]);
         Value hits = b.ballot(
-            b.ori(b.below(getScalar(op.getItem()), sum), b.invert(isReal)));
+            b.ori(b.below(b.getScalar(op.getItem()), sum), b.invert(isReal)));
         Value passed = b.countTrailingZeros(hits);
         Value before = b.shuffle(b.select(b.eq(hits, 0), sum, b.sub(sum, size)),
                                  b.min(passed, 31));
         return Values{b.eq(hits, 0), b.add(place[0], passed), before};
       });
-  unflatten(op.getResults(), found);
+  b.unflatten(op.getResults(), found);
 }
 
 /// For each lane's span of blocks, one bit: some may be visible, and all are
 /// full.
-std::pair<Value, Value> PlanningLowering::classify(attn::FindRunOp op,
-                                                   Value first, Value last) {
-  Value count = getScalar(op.getCount());
-  Values flags = lowerRegion(op.getClassify(), {first, last});
+static std::pair<Value, Value> classify(Emitter &b, attn::FindRunOp op,
+                                        Value first, Value last) {
+  Value count = b.getScalar(op.getCount());
+  Values flags = b.lowerRegion(op.getClassify(), {first, last});
   b.setLoc(op.getLoc());
   Value isReal = b.below(first, count);
   return {b.ballot(b.andi(flags[0], isReal)),
@@ -122,9 +110,9 @@ std::pair<Value, Value> PlanningLowering::classify(attn::FindRunOp op,
 
 /// Four searches in a row, over a window of 32 blocks that is classified at
 /// once.
-Values PlanningLowering::searchRun(attn::FindRunOp op, Value from) {
+static Values searchRun(Emitter &b, attn::FindRunOp op, Value from) {
   enum Search : uint8_t { Begin, Middle, End, Next, Done };
-  Value count = getScalar(op.getCount());
+  Value count = b.getScalar(op.getCount());
   auto getHits = [&](Value search, Value visible, Value full) {
     Value notPartial = b.ori(b.invert(visible), full);
     return b.select(b.eq(search, Middle), notPartial,
@@ -147,7 +135,7 @@ Values PlanningLowering::searchRun(attn::FindRunOp op, Value from) {
           Value stride = op.getSpans() ? state[1] : widest,
                 first = moveOn(state[0], b.mul(stride, b.lane));
           auto [visible, full] =
-              classify(op, first,
+              classify(b, op, first,
                        op.getSpans() ? b.sub(moveOn(first, stride), 1) : first);
           return Values{b.ne(stride, 1), state[0], visible, full};
         },
@@ -191,18 +179,18 @@ Values PlanningLowering::searchRun(attn::FindRunOp op, Value from) {
 
 /// The first load waits for this. A part of a split loop is mostly full, which
 /// one question can show.
-void PlanningLowering::lower(attn::FindRunOp op) {
-  Value count = getScalar(op.getCount()),
-        from = b.min(getScalar(op.getFrom()), count);
+static void lowerFindRun(Emitter &b, attn::FindRunOp op) {
+  Value count = b.getScalar(op.getCount()),
+        from = b.min(b.getScalar(op.getFrom()), count);
   Value needsSearch = b.i1(true);
-  if (op.getSpans() && attn::containsOp<attn::JoinOp>(kernel) &&
+  if (op.getSpans() && attn::containsOp<attn::JoinOp>(b.kernel) &&
       !attn::containsOp<attn::BoundsOp>(op))
-    needsSearch = b.eq(classify(op, from, b.sub(count, 1)).second, 0);
-  unflatten(op.getResults(), b.when(needsSearch, {from, from, count, count},
-                                    [&] { return searchRun(op, from); }));
+    needsSearch = b.eq(classify(b, op, from, b.sub(count, 1)).second, 0);
+  b.unflatten(op.getResults(), b.when(needsSearch, {from, from, count, count},
+                                      [&] { return searchRun(b, op, from); }));
 }
 
-Values PlanningLowering::widenBounds(ValueRange bounds, const Series &series) {
+static Values widenBounds(Emitter &b, ValueRange bounds, const Series &series) {
   constexpr int64_t kAllTrue = 0x0101010101010101;
   int64_t inFlight = series.bytes == 8 ? 4 : 8,
           perRound = inFlight * (series.isShared ? 32 : 1);
@@ -231,22 +219,22 @@ Values PlanningLowering::widenBounds(ValueRange bounds, const Series &series) {
   });
 }
 
-void PlanningLowering::lower(attn::BoundsOp op) {
+static void lowerBounds(Emitter &b, attn::BoundsOp op) {
   int64_t bytes = op.getView().getType().getElementBytes();
-  const View &view = abi.getView(op.getView());
+  const View &view = b.abi.getView(op.getView());
   auto indices = llvm::map_to_vector<4>(
-      op.getIndices(), [&](Value index) { return get(index); });
+      op.getIndices(), [&](Value index) { return b.get(index); });
   Value first = indices[op.getAxis()].values[0],
-        end = b.add(first, getScalar(op.getLength()));
+        end = b.add(first, b.getScalar(op.getLength()));
   Value extent = view.extents[op.getAxis()];
   Value insideFirst = b.clamp(first, 0, extent),
         insideEnd = b.clamp(end, insideFirst, extent);
   indices[op.getAxis()] = Fragment::ofScalar(insideFirst);
-  Access access = locate(op.getView(), indices);
+  Access access = locate(b, op.getView(), indices);
   Value length = b.select(access.isValid.values[0],
                           b.narrow(b.sub(insideEnd, insideFirst)), 0);
-  Value seesZero =
-      b.ori(b.eq(length, 0), b.ne(b.widen(length), getScalar(op.getLength())));
+  Value seesZero = b.ori(b.eq(length, 0),
+                         b.ne(b.widen(length), b.getScalar(op.getLength())));
 
   // In a classifier each lane has its own block. Elsewhere the lanes share one
   // request.
@@ -255,18 +243,21 @@ void PlanningLowering::lower(attn::BoundsOp op) {
   Values bounds{b.i32(INT32_MAX), b.i32(INT32_MIN)};
   if (bytes > 1 || isShared || op.getAxis() + 1 < indices.size()) {
     bounds = widenBounds(
-        bounds, {address, view.strides[op.getAxis()], length, bytes, isShared});
+        b, bounds,
+        {address, view.strides[op.getAxis()], length, bytes, isShared});
   } else {
     // Each load of each lane takes a cycle from shared memory, so flags are
     // read eight at a time.
     Value head = b.min(length, b.andi(b.sub(b.i32(0), b.narrow(address)), 7)),
           words = b.udiv(b.sub(length, head), 8),
           done = b.add(head, b.mul(words, 8));
-    bounds = widenBounds(bounds, {address, b.i64(1), head, 1});
-    bounds = widenBounds(bounds, {b.add(address, b.widen(head)), b.i64(8),
-                                  words, 8, false, true});
-    bounds = widenBounds(bounds, {b.add(address, b.widen(done)), b.i64(1),
-                                  b.sub(length, done), 1});
+    bounds = widenBounds(b, bounds, {address, b.i64(1), head, 1});
+    bounds = widenBounds(
+        b, bounds,
+        {b.add(address, b.widen(head)), b.i64(8), words, 8, false, true});
+    bounds = widenBounds(
+        b, bounds,
+        {b.add(address, b.widen(done)), b.i64(1), b.sub(length, done), 1});
   }
   if (isShared)
     bounds = {b.reduceLanes("min", bounds[0]), b.reduceLanes("max", bounds[1])};
@@ -275,15 +266,13 @@ void PlanningLowering::lower(attn::BoundsOp op) {
     Value wide = b.widenSigned(bound);
     return bytes == 8 ? b.select(b.ne(bound, clamped), wide, farthest) : wide;
   };
-  set(op.getLow(), widen(b.select(seesZero, b.min(bounds[0], 0), bounds[0]),
-                         INT32_MIN, INT64_MIN));
-  set(op.getHigh(), widen(b.select(seesZero, b.max(bounds[1], 0), bounds[1]),
-                          INT32_MAX, INT64_MAX));
+  b.set(op.getLow(), widen(b.select(seesZero, b.min(bounds[0], 0), bounds[0]),
+                           INT32_MIN, INT64_MIN));
+  b.set(op.getHigh(), widen(b.select(seesZero, b.max(bounds[1], 0), bounds[1]),
+                            INT32_MAX, INT64_MAX));
 }
 
-bool hopper::lowerPlanning(const Lowering &lowering, Operation *op) {
-  return lowerAs<PlanningLowering, ExpectFetchOp, attn::ClaimOp,
-                 attn::WorkersOp, attn::SplitOp, attn::RetireOp,
-                 attn::FindOwnerOp, attn::FindRunOp, attn::BoundsOp>(lowering,
-                                                                     op);
+void hopper::addPlanning(LoweringTable &table) {
+  table.add(lowerExpectFetch, lowerClaim, lowerWorkers, lowerSplit, lowerRetire,
+            lowerFindOwner, lowerFindRun, lowerBounds);
 }

@@ -14,20 +14,16 @@
 
 using namespace mlir;
 using namespace mlir::hopper;
-using attn::join;
 
 /// The parts that a lane reads. A further level costs as much as a dozen more.
 constexpr int64_t kPartsInLane = 24;
 
 namespace {
-/// One own row of every value. A softmax is its reference and its sum.
-using Row = SmallVector<Values>;
-
+/// Works on one own row at a time, as a list of registers with a field for each
+/// value. A softmax's field is its reference and its sum.
 class Merger {
 public:
-  Merger(FragmentBuilder &b, attn::JoinOp op, Value origin, ValueRange strides,
-         Value rows)
-      : b(b), op(op), origin(origin), strides(strides), rows(rows) {}
+  Merger(Emitter &b, attn::JoinOp op);
 
   void write(ValueRange registers, Value record);
   /// Merges `count` records that lie `stride` apart, `batch` loads at a time.
@@ -42,38 +38,46 @@ private:
     Value teams, teamLanes, team, row;
   };
   Spread spread(int64_t row);
-  int64_t getOwnRows() const { return b.holding.ownRows; }
-  /// Where each value's part of an own row lies among the registers.
-  SmallVector<SmallVector<size_t>> getPositions(int64_t row) const;
   Value locate(Value record, Value row, unsigned value, size_t first);
-  float getIdentity(unsigned value, size_t i);
-  Row load(Value record, Value row, Value isReal);
-  Row unflatten(ValueRange registers);
-  Values merge(ArrayRef<Row> parts);
+  Values load(Value record, Value row, Value isReal);
+  Values merge(ArrayRef<Values> parts);
 
-  FragmentBuilder &b;
-  mutable attn::JoinOp op;
-  Value origin;
-  Values strides;
-  Value rows;
+  Emitter &b;
+  attn::JoinOp op;
+  Value origin, rows;
+  SmallVector<llvm::iota_range<size_t>> fields;
+  SmallVector<float> identities;
+  /// For each own row, where its list lies among the registers of all values.
+  SmallVector<SmallVector<size_t>> positions;
 };
 } // namespace
 
-SmallVector<SmallVector<size_t>> Merger::getPositions(int64_t row) const {
-  SmallVector<SmallVector<size_t>> positions;
-  size_t base = 0, ownRows = getOwnRows();
-  for (Type type : op.getValues().getTypes()) {
+Merger::Merger(Emitter &b, attn::JoinOp op)
+    : b(b), op(op), origin(b.abi.getView(op.getWorkspace()).address),
+      rows(b.getScalar(op.getRows())), positions(b.holding.ownRows) {
+  TypeRange types = op.getValues().getTypes();
+  if (b.holding.hasAllRows)
+    origin = b.add(origin, b.mul(b.widen(b.getConsumer()),
+                                 4 * attn::JoinOp::getRowFloats(types)));
+  size_t next = 0;
+  for (auto [value, type] : llvm::enumerate(types)) {
+    size_t first = identities.size();
     if (isa<attn::SoftmaxType>(type)) {
-      positions.push_back({base + row, base + ownRows + row});
-      base += 2 * ownRows + 1;
-      continue;
+      identities.append({-INFINITY, 0});
+      for (auto [row, own] : llvm::enumerate(positions))
+        own.append({next + row, next + positions.size() + row});
+      next += SoftmaxState::countRegisters(b.holding.ownRows);
+    } else {
+      int64_t cols = b.getOwnCols(type);
+      identities.append(cols, op.getSoftmaxOf(value)
+                                  ? 0
+                                  : getIdentity(op.getCombiner(value)));
+      for (SmallVector<size_t> &own : positions)
+        for (int64_t col = 0; col < cols; ++col)
+          own.push_back(next++);
     }
-    size_t cols = b.getOwnCols(type);
-    positions.push_back(
-        llvm::to_vector(llvm::seq(base + row * cols, base + (row + 1) * cols)));
-    base += ownRows * cols;
+    fields.push_back(llvm::seq(first, identities.size()));
   }
-  return positions;
 }
 
 Merger::Spread Merger::spread(int64_t row) {
@@ -89,6 +93,7 @@ Merger::Spread Merger::spread(int64_t row) {
 
 /// The address of four of a value's registers, from `first` on.
 Value Merger::locate(Value record, Value row, unsigned value, size_t first) {
+  ValueRange strides = b.abi.getView(op.getWorkspace()).strides;
   int64_t floats =
       attn::JoinOp::getRowFloats(op.getValues().take_front(value).getTypes()) +
       4 * static_cast<int64_t>(first);
@@ -98,89 +103,76 @@ Value Merger::locate(Value record, Value row, unsigned value, size_t first) {
                4 * floats);
 }
 
-float Merger::getIdentity(unsigned value, size_t i) {
-  if (std::optional<unsigned> softmax = op.getSoftmaxOf(value))
-    return softmax == value && i == 0 ? -INFINITY : 0;
-  return attn::getIdentity(op.getCombiner(value));
-}
-
 void Merger::write(ValueRange registers, Value record) {
-  for (int64_t row = 0; row < getOwnRows(); ++row)
-    for (auto [value, positions] : llvm::enumerate(getPositions(row)))
-      for (size_t first = 0; first < positions.size(); first += 4) {
-        auto four =
-            llvm::map_to_vector(llvm::seq(first, first + 4), [&](size_t i) {
-              return registers[positions[std::min(i, positions.size() - 1)]];
-            });
-        b.storeGlobalFloats(four, locate(record, b.getRow(row), value, first),
-                            b.lt(b.getRow(row), rows));
+  for (auto [row, own] : llvm::enumerate(positions))
+    for (auto [value, field] : llvm::enumerate(fields))
+      for (size_t first = 0; first < field.size(); first += 4) {
+        Values four;
+        for (size_t i = first; i < first + 4; ++i)
+          four.push_back(
+              registers[own[*field.begin() + std::min(i, field.size() - 1)]]);
+        Value address = locate(record, b.getRow(row), value, first);
+        b.inlinePtx("@$5 st.global.v4.f32 [$4], {$0, $1, $2, $3};",
+                    "f,f,f,f,l,b", {},
+                    join(four, address, b.lt(b.getRow(row), rows)));
       }
 }
 
-/// Gives identities unless `isReal`.
-Row Merger::load(Value record, Value row, Value isReal) {
-  Row part;
-  for (auto [value, own] : llvm::enumerate(getPositions(0))) {
-    Values &loaded = part.emplace_back();
-    while (loaded.size() < own.size())
-      loaded.append(b.loadGlobalFloats(
-          locate(record, row, value, loaded.size()), isReal));
-    loaded.resize(own.size());
-    for (auto [at, real] : llvm::enumerate(loaded))
-      if (float identity = getIdentity(value, at); identity != 0)
-        real = b.select(isReal, real, b.f32(identity));
+/// Sees what other SMs have written. Gives identities unless `isReal`.
+Values Merger::load(Value record, Value row, Value isReal) {
+  Values part;
+  for (auto [value, field] : llvm::enumerate(fields)) {
+    for (size_t first = 0; first < field.size(); first += 4)
+      part.append(b.inlinePtx(
+          "mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0; "
+          "@$5 ld.global.cg.v4.f32 {$0, $1, $2, $3}, [$4];",
+          "=&f,=&f,=&f,=&f,l,b", SmallVector<Type>(4, b.getF32Type()),
+          {locate(record, row, value, first), isReal}));
+    part.resize(*field.begin() + field.size());
+    for (size_t i : field)
+      if (identities[i] != 0)
+        part[i] = b.select(isReal, part[i], b.f32(identities[i]));
   }
   return part;
 }
 
-Row Merger::unflatten(ValueRange registers) {
-  Row part;
-  for (ArrayRef<size_t> own : getPositions(0))
-    part.push_back(attn::takeFront(registers, std::ssize(own)));
-  return part;
-}
-
-Values Merger::merge(ArrayRef<Row> parts) {
-  Row merged = parts[0];
-  for (auto [value, registers] : llvm::enumerate(merged)) {
+Values Merger::merge(ArrayRef<Values> parts) {
+  Values merged = parts[0];
+  for (auto [value, field] : llvm::enumerate(fields)) {
     std::optional<unsigned> softmax = op.getSoftmaxOf(value);
     if (!softmax) {
-      for (const Row &part : parts.drop_front())
-        for (auto [own, other] : llvm::zip(registers, part[value]))
-          own = b.combine(op.getCombiner(value), own, other);
+      for (const Values &part : parts.drop_front())
+        for (size_t i : field)
+          merged[i] = b.combine(op.getCombiner(value), merged[i], part[i]);
       continue;
     }
-    Value top = parts[0][*softmax][0];
-    for (const Row &part : parts.drop_front())
-      top = b.emit<arith::MaxNumFOp>(top, part[*softmax][0]);
-    for (auto [i, part] : llvm::enumerate(parts)) {
-      Value reference = part[*softmax][0];
+    size_t reference = *fields[*softmax].begin();
+    Value top = parts[0][reference];
+    for (const Values &part : parts.drop_front())
+      top = b.emit<arith::MaxNumFOp>(top, part[reference]);
+    for (auto [number, part] : llvm::enumerate(parts)) {
       Value factor = b.select(
-          b.fcompare(arith::CmpFPredicate::OEQ, reference, top), b.f32(1),
-          b.exp2(b.fmul(b.fsub(reference, top), b.f32(llvm::numbers::log2ef))));
-      for (auto [own, other] : llvm::zip(registers, part[value]))
-        own = i == 0 ? b.fmul(other, factor) : b.fma(other, factor, own);
+          b.fcompare(arith::CmpFPredicate::OEQ, part[reference], top), b.f32(1),
+          b.exp2(b.fmul(b.fsub(part[reference], top),
+                        b.f32(llvm::numbers::log2ef))));
+      for (size_t i : field)
+        merged[i] = number == 0 ? b.fmul(part[i], factor)
+                                : b.fma(part[i], factor, merged[i]);
     }
     if (softmax == value)
-      registers[0] = top;
+      merged[reference] = top;
   }
-  Values flat;
-  for (const Values &own : merged)
-    flat.append(own);
-  return flat;
+  return merged;
 }
 
 Values Merger::read(Values registers, Value record, Value stride, Value count,
                     int64_t batch) {
-  for (int64_t row = 0; row < getOwnRows(); ++row) {
-    SmallVector<SmallVector<size_t>> positions = getPositions(row);
-    Values nothing;
-    for (auto [value, own] : llvm::enumerate(positions))
-      for (size_t i = 0; i < own.size(); ++i)
-        nothing.push_back(b.f32(getIdentity(value, i)));
+  auto nothing = llvm::map_to_vector(
+      identities, [&](float identity) { return b.f32(identity); });
+  for (int64_t row = 0; row < b.holding.ownRows; ++row) {
     // The registers of the later own rows are free until those are read.
     int64_t together = std::clamp<int64_t>(
-        batch / std::ssize(nothing) + getOwnRows() - 1 - row, 1, 8);
+        batch / std::ssize(nothing) + b.holding.ownRows - 1 - row, 1, 8);
     Spread own = spread(row);
     Value exists = b.lt(own.row, rows),
           wanted = b.select(b.any(exists), count, 0);
@@ -191,7 +183,7 @@ Values Merger::read(Values registers, Value record, Value stride, Value count,
           return join(b.any(b.lt(state[0], wanted)), state);
         },
         [&](ValueRange state) {
-          SmallVector<Row> parts{unflatten(state.drop_front())};
+          SmallVector<Values> parts{Values(state.drop_front())};
           Value done = state[0];
           for (int64_t i = 0; i < together;
                ++i, done = b.add(done, own.teams)) {
@@ -213,44 +205,28 @@ Values Merger::read(Values registers, Value record, Value stride, Value count,
               llvm::map_to_vector<6>(state.drop_front(), [&](Value real) {
                 return b.shuffle(real, partner);
               });
-          return join(b.mul(state[0], 2), merge({unflatten(state.drop_front()),
-                                                 unflatten(theirs)}));
+          return join(b.mul(state[0], 2), merge({state.drop_front(), theirs}));
         });
-    const Value *next = merged.begin() + 1;
-    for (ArrayRef<size_t> places : positions)
-      for (size_t position : places)
-        registers[position] = *next++;
+    for (auto [i, position] : llvm::enumerate(positions[row]))
+      registers[position] = merged[i + 1];
   }
   return registers;
 }
 
-namespace {
-struct JoinLowering : Lowering {
-  void lower(attn::JoinOp op);
-};
-} // namespace
-
-void JoinLowering::lower(attn::JoinOp op) {
-  const View &view = abi.getView(op.getWorkspace());
-  Value origin = view.address;
-  if (b.holding.hasAllRows)
-    origin =
-        b.add(origin,
-              b.mul(b.widen(b.getConsumer()),
-                    4 * attn::JoinOp::getRowFloats(op.getValues().getTypes())));
-  Value record = getScalar(op.getRecord()), part = getScalar(op.getPart()),
-        parts = getScalar(op.getParts()), rows = getScalar(op.getRows());
-  Merger merger(b, op, origin, view.strides, rows);
+static void lowerJoin(Emitter &b, attn::JoinOp op) {
+  Value record = b.getScalar(op.getRecord()), part = b.getScalar(op.getPart()),
+        parts = b.getScalar(op.getParts()), rows = b.getScalar(op.getRows());
+  Merger merger(b, op);
 
   // The shuffle tells ptxas that all lanes agree.
   Value fanIn = b.shuffle(merger.getFanIn(), b.i32(0));
-  Values inits = flatten(op.getValues());
+  Values inits = b.flatten(op.getValues());
   int64_t spareRegisters =
-      getConsumerRegisters(kernel) - std::ssize(inits) - 40;
+      getConsumerRegisters(b.kernel) - std::ssize(inits) - 40;
 
   // The level's stride, whether this part is the last so far, and the values.
   // A warp with no rows merges nothing, but may have other rows to store.
-  Value hasRows = b.lt(b.mul(b.getRowWarp(), kWarpRows), rows);
+  Value hasRows = b.lt(b.getFirstRow(), rows);
   Values results = b.loop(
       join(b.i32(1), b.ori(hasRows, b.eq(part, 0)), inits),
       [&](ValueRange state) {
@@ -272,10 +248,11 @@ void JoinLowering::lower(attn::JoinOp op) {
           b.fenceRelease();
           // A record is the second of at most one group, on any level.
           Value word = b.add(b.mul(b.widen(b.add(b.add(record, first), stride)),
-                                   4 * int64_t{schedule.consumers}),
+                                   4 * b.consumers),
                              b.widen(b.add(b.warp, 2)));
-          Value counter = LLVM::GEPOp::create(
-              b, abi.counters.getType(), b.getI32Type(), abi.counters, word);
+          Value counter =
+              LLVM::GEPOp::create(b, b.abi.counters.getType(), b.getI32Type(),
+                                  b.abi.counters, word);
           Value isLast = b.eq(b.add(b.increment(counter), 1), count);
           return join(isLast, b.when(isLast, registers, [&] {
             b.fenceAcquire();
@@ -288,9 +265,7 @@ void JoinLowering::lower(attn::JoinOp op) {
           }));
         }));
       });
-  unflatten(op.getResults(), ValueRange(results).drop_front());
+  b.unflatten(op.getResults(), ValueRange(results).drop_front());
 }
 
-bool hopper::lowerJoin(const Lowering &lowering, Operation *op) {
-  return lowerAs<JoinLowering, attn::JoinOp>(lowering, op);
-}
+void hopper::addJoin(LoweringTable &table) { table.add(lowerJoin); }

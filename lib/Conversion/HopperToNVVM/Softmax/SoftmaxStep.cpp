@@ -17,9 +17,10 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "SoftmaxStep.h"
+#include "../Lowering.h"
 
 #include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
+#include "llvm/Support/SaveAndRestore.h"
 
 #include <cfloat>
 
@@ -27,8 +28,6 @@ using namespace mlir;
 using namespace mlir::hopper;
 
 using arith::CmpFPredicate;
-using attn::join;
-using attn::takeFront;
 
 constexpr float kLog2e = llvm::numbers::log2ef;
 /// Up to this size, rounding the reference is harmless, and `score * scale - r`
@@ -39,6 +38,91 @@ constexpr float kLargestFusedReference = 1024;
 /// one, a pretrained model's scores make too many careful.
 constexpr float kSharpReference = 12;
 constexpr int kCarefulBlocks = 32;
+
+namespace {
+/// One step, on the own rows that `state` has. No branch in it changes the
+/// scores, since ptxas would then copy them all.
+///
+/// Its blocks pass each other lists of values:
+///
+///   weights    The block's weights as their type packs them, then this lane's
+///              sum of each row.
+///   rescaling  The state before those sums are added, the factors that led to
+///              it, and whether any of them differs from 1.
+///   raised     What to subtract from each row's scores, then a rescaling.
+///   result     Weights, then a rescaling.
+class Step {
+public:
+  /// With `goOn`, the common paths do not meet the others, but fork.
+  Step(Emitter &b, attn::SoftmaxStepOp op, function_ref<void()> goOn = nullptr);
+
+  /// The tops, if this block is going to need them whatever its sums are.
+  Values findEarlyTops();
+  /// Moves to the block where the paths meet, and gives the result there.
+  ValueRange emit();
+  void bind(ValueRange result);
+  /// Ends a path with its own copy of what follows the step.
+  void fork(ValueRange result);
+
+private:
+  Block *addBlock(ValueRange like = {});
+  void leaveIf(Value isRare, Block *rare, ValueRange operands = {});
+  void emitGuarded(Block *otherwise, ValueRange earlyTops);
+  void emitChecking();
+  void emitRising(ValueRange tops);
+  Value getReference(Value top);
+  Value getOffset(Value reference);
+  void setScores(const Fragment &all);
+  void applyMask();
+  Value rises(Value top, Value reference);
+  Value exceeds(Value value, float size) {
+    return b.fcompare(CmpFPredicate::OGT, b.fabs(value), b.f32(size));
+  }
+  template <typename Op>
+  Values findTops();
+  Values findRisingTops();
+  /// A row that has seen nothing subtracts nothing.
+  Value toFinite(Value reference) {
+    return b.select(b.fcompare(CmpFPredicate::OEQ, reference, b.f32(-INFINITY)),
+                    b.f32(0), reference);
+  }
+  Value failsGuard(ValueRange sums);
+  Values raise(ValueRange tops);
+  Values sumPowers(FragmentBuilder::Generator getPower);
+  /// With `masks`, the scores do not have their mask yet.
+  Values exponentiate(ValueRange references, bool masks = false);
+  Values exponentiateHuge(ValueRange references);
+  /// The rescaling that changes nothing.
+  Values getUnchanged() {
+    return join(state.flatten(), Values(scores.rows, b.f32(1)), b.i1(false));
+  }
+  int64_t countWeightRegisters() const {
+    return scores.rows *
+           llvm::divideCeilSigned(scores.cols, getPacking(weightType));
+  }
+  Value getZeroWeights() { return weightType.isF32() ? b.f32(0) : b.i32(0); }
+
+  Emitter &b;
+  attn::SoftmaxStepOp op;
+  function_ref<void()> goOn;
+  Type weightType;
+  Fragment scores, mask;
+  /// `slope` is the scale in powers of two.
+  Value scale, slope, isNegative;
+  /// If known, whether some row of the warp sees the second half of the
+  /// columns.
+  Value seesFarHalf;
+  SoftmaxState state;
+  /// In powers of two: where a row's largest weight is put when its reference
+  /// moves, and how large a weight may get before that.
+  float lift = 0, headroom = 15;
+  /// Whether the state is fresh from `attn.softmax.init`.
+  bool isFirst;
+  bool isGuarded;
+  /// The blocks of the picture at `emit`.
+  Block *careful, *checking, *rising, *general, *plain, *done;
+};
+} // namespace
 
 /// Weights of another type could not follow a reference that lies above their
 /// scores.
@@ -51,14 +135,20 @@ static bool hasOnlyBf16Weights(Operation *op) {
   });
 }
 
-Step::Step(FragmentBuilder &b, attn::SoftmaxStepOp op, const Fragment &given,
-           const Fragment &mask, Value givenScale, SoftmaxState state,
-           bool mayGuard)
-    : b(b), op(op), weightType(op.getWeights().getType().getElementType()),
-      mask(mask), state(std::move(state)),
-      isGuarded(mayGuard && op.hasHeadroom() &&
-                !op.getState().getDefiningOp<attn::SoftmaxInitOp>()) {
-  setScores(given);
+Step::Step(Emitter &b, attn::SoftmaxStepOp op, function_ref<void()> goOn)
+    : b(b), op(op), goOn(goOn),
+      weightType(op.getWeights().getType().getElementType()),
+      state(SoftmaxState::of(b.get(op.getState()))),
+      isFirst(op.getState().getDefiningOp<attn::SoftmaxInitOp>()),
+      isGuarded(attn::Schedule::of(b.kernel).guard && op.hasHeadroom() &&
+                !isFirst) {
+  b.setLoc(op.getLoc());
+  b.hold(op.getScores().getType());
+  mask = op.getMask() ? b.get(op.getMask()) : Fragment::ofScalar(b.i1(true));
+  // The second own row of a tile this short is padding in every lane.
+  if (getRows(op.getScores().getType()) <= kWarpRows / 2)
+    state.resize(1);
+  setScores(b.get(op.getScores()));
   if (isa<Float8E4M3FNType>(weightType)) {
     // It has so little range that small weights would vanish.
     lift = 8;
@@ -74,6 +164,7 @@ Step::Step(FragmentBuilder &b, attn::SoftmaxStepOp op, const Fragment &given,
 
   // Hidden scores are whichever infinity the scale makes -inf. A scale of zero
   // would make that NaN, and the smallest float does the same to finite scores.
+  Value givenScale = op.getScale() ? b.getScalar(op.getScale()) : b.f32(1);
   isNegative = b.fcompare(CmpFPredicate::OLT, givenScale, b.f32(0));
   Value isZero = b.fcompare(CmpFPredicate::OEQ, givenScale, b.f32(0));
   scale = b.select(isZero, b.f32(std::numeric_limits<float>::denorm_min()),
@@ -113,7 +204,7 @@ Value Step::rises(Value top, Value reference) {
 }
 
 /// `getPower` gives a weight's logarithm.
-Weights Step::sumPowers(FragmentBuilder::Generator getPower) {
+Values Step::sumPowers(FragmentBuilder::Generator getPower) {
   // Each row has two chains of sums, then its registers.
   auto addColumns = [&](int64_t first, int64_t count, Values sums) {
     Fragment weights = b.generate(
@@ -133,22 +224,21 @@ Weights Step::sumPowers(FragmentBuilder::Generator getPower) {
          far = ValueRange(near).take_front(chains);
   if (seesFarHalf) {
     Values nothing = far;
-    nothing.resize(near.size(), weightType.isF32() ? b.f32(0) : b.i32(0));
+    nothing.resize(near.size(), getZeroWeights());
     far = b.when(seesFarHalf, nothing,
                  [&] { return addColumns(seen, seen, far); });
   }
 
-  Weights results;
+  Values results;
   for (int64_t row = 0; row < scores.rows; ++row)
     for (ValueRange half : {ValueRange(near), ValueRange(far)}) {
       size_t count = (half.size() - chains) / scores.rows;
-      llvm::append_range(results.registers,
-                         half.slice(chains + row * count, count));
+      llvm::append_range(results, half.slice(chains + row * count, count));
     }
   // All four lanes of a quad hold a lone column.
   for (int64_t row = 0; row < scores.rows; ++row)
-    results.sums.push_back(b.fmul(b.fadd(far[2 * row], far[2 * row + 1]),
-                                  b.f32(scores.cols == 1 ? 0.25F : 1)));
+    results.push_back(b.fmul(b.fadd(far[2 * row], far[2 * row + 1]),
+                             b.f32(scores.cols == 1 ? 0.25F : 1)));
   return results;
 }
 
@@ -156,7 +246,7 @@ Value Step::getOffset(Value reference) {
   return b.fmul(reference, b.f32(-kLog2e));
 }
 
-Weights Step::exponentiate(ValueRange references, bool masks) {
+Values Step::exponentiate(ValueRange references, bool masks) {
   auto offsets = llvm::map_to_vector(
       references, [&](Value reference) { return getOffset(reference); });
   return sumPowers([&](int64_t row, int64_t col) {
@@ -168,7 +258,7 @@ Weights Step::exponentiate(ValueRange references, bool masks) {
 
 /// Rows with a huge reference scale and subtract first. The others get the same
 /// bits as ever.
-Weights Step::exponentiateHuge(ValueRange references) {
+Values Step::exponentiateHuge(ValueRange references) {
   SmallVector<std::array<Value, 4>> terms;
   for (Value reference : references) {
     Value isHuge = exceeds(reference, kLargestFusedReference);
@@ -187,27 +277,17 @@ Weights Step::exponentiateHuge(ValueRange references) {
 /// This lane's extreme score in each row, scaled.
 template <typename Op>
 Values Step::findTops() {
-  return b
-      .generate(b.getF32Type(), scores.rows, 1,
-                [&](int64_t row, int64_t) {
-                  Values chains = ValueRange(scores.values)
-                                      .slice(row * scores.cols,
-                                             std::min<int64_t>(scores.cols, 2));
-                  for (int64_t col = 2; col < scores.cols; ++col)
-                    chains[col % 2] =
-                        b.emit<Op>(chains[col % 2], b.at(scores, row, col));
-                  return b.fmul(b.emit<Op>(chains.front(), chains.back()),
-                                scale);
-                })
-      .values;
+  auto pick = [&](Value x, Value y) { return b.emit<Op>(x, y); };
+  return llvm::map_to_vector<6>(llvm::seq(scores.rows), [&](int64_t row) {
+    return b.fmul(b.reduceRow(scores, row, scores.cols, pick), scale);
+  });
 }
 
 /// Like the maxima, but a top that cannot make its row rise may come out lower.
 /// Integers have a maximum of three, which orders all floats but negative ones.
 Values Step::findRisingTops() {
   auto findExactly = [&] { return findTops<arith::MaxNumFOp>(); };
-  if (op.getMask() || scores.cols < 16 ||
-      op.getState().getDefiningOp<attn::SoftmaxInitOp>())
+  if (op.getMask() || scores.cols < 16 || isFirst)
     return findExactly();
   Values tops;
   Value needsNegatives = b.i1(false);
@@ -235,7 +315,7 @@ Values Step::findEarlyTops() {
 }
 
 /// Applies the rule.
-Step::Raised Step::raise(ValueRange tops) {
+Values Step::raise(ValueRange tops) {
   SoftmaxState next = state;
   Values factors, subtracted;
   Value isSharp = b.i1(false);
@@ -258,36 +338,42 @@ Step::Raised Step::raise(ValueRange tops) {
   }
   next.carefulBlocks =
       b.select(b.any(isSharp), b.i32(kCarefulBlocks), state.carefulBlocks);
-  return {subtracted, {next, factors, b.i1(true)}};
+  return join(subtracted, next.flatten(), factors, b.i1(true));
 }
 
 /// Whether a lane's sums are too large for the weights to be trusted.
-Value Step::failsGuard(const Weights &weights) {
-  Value total = weights.sums.back();
-  for (Value sum : llvm::drop_end(weights.sums))
+Value Step::failsGuard(ValueRange sums) {
+  Value total = sums.back();
+  for (Value sum : llvm::drop_end(sums))
     total = b.fadd(total, sum);
   // The margin covers rounding. A NaN, as from a reference of -inf, fails too.
   float limit = (scores.cols == 1 ? 0.24F : 0.99F) * std::exp2(headroom);
   return b.fcompare(CmpFPredicate::UGT, total, b.f32(limit));
 }
 
-Weights Step::getNoWeights() {
-  int64_t count =
-      scores.rows * llvm::divideCeilSigned(scores.cols, getPacking(weightType));
-  return {Values(count, weightType.isF32() ? b.f32(0) : b.i32(0)),
-          Values(scores.rows, b.f32(0))};
+void Step::bind(ValueRange result) {
+  Values weights = takeFront(result, countWeightRegisters());
+  ValueRange blockSums = takeFront(result, scores.rows);
+  SoftmaxState next = SoftmaxState::take(result, scores.rows);
+  Values factors = takeFront(result, scores.rows);
+  for (auto [sum, blockSum] : llvm::zip(next.sums, blockSums))
+    sum = b.fadd(sum, blockSum);
+  if (int64_t rows = b.getOwnRows(op.getScores().getType());
+      rows > scores.rows) {
+    weights.resize(rows * weights.size(), getZeroWeights());
+    factors.resize(rows, b.f32(1));
+    next.resize(rows);
+  }
+  b.unflatten(op.getWeights(), weights);
+  b.unflatten(op.getNext(), next.flatten());
+  b.unflatten(op.getFactor(), factors);
+  b.fragments[op.getFactor()].isChanged = result.front();
 }
 
-Rescaling Step::takeRescaling(ValueRange &values) const {
-  return {SoftmaxState::take(values, scores.rows),
-          takeFront(values, scores.rows), takeFront(values, 1)[0]};
-}
-
-StepResult Step::takeResult(ValueRange values) const {
-  int64_t count =
-      scores.rows * llvm::divideCeilSigned(scores.cols, getPacking(weightType));
-  return {{takeFront(values, count), takeFront(values, scores.rows)},
-          takeRescaling(values)};
+void Step::fork(ValueRange result) {
+  llvm::SaveAndRestore ownCopy(b.fragments);
+  bind(result);
+  goOn();
 }
 
 Block *Step::addBlock(ValueRange like) {
@@ -305,8 +391,7 @@ void Step::leaveIf(Value isRare, Block *rare, ValueRange operands) {
   b.setInsertionPointToEnd(usual);
 }
 
-void Step::emitGuarded(const Paths &paths, Block *otherwise,
-                       ValueRange earlyTops) {
+void Step::emitGuarded(Block *otherwise, ValueRange earlyTops) {
   Value isRisky = b.ne(state.carefulBlocks, 0);
   if (op.getMask()) {
     // A row's first visible score needs a reference.
@@ -320,38 +405,35 @@ void Step::emitGuarded(const Paths &paths, Block *otherwise,
     isRisky = b.any(isRisky);
   }
   leaveIf(isRisky, otherwise, earlyTops);
-  StepResult result{exponentiate(state.references, /*masks=*/!!op.getMask()),
-                    getUnchanged()};
-  Value fails = b.any(failsGuard(result.weights));
+  Values weights = exponentiate(state.references, /*masks=*/!!op.getMask());
+  Value fails = b.any(failsGuard(ValueRange(weights).take_back(scores.rows)));
   // Without the pins, LLVM would pack after the branch, and need twice the
   // registers until then.
-  for (Value &weight : result.weights.registers)
+  for (Value &weight : llvm::drop_end(weights, scores.rows))
     weight = b.pin(weight);
-  leaveIf(fails, paths.careful);
-  if (paths.forks)
-    paths.goOn(result);
+  leaveIf(fails, careful);
+  if (goOn)
+    fork(join(weights, getUnchanged()));
   else
-    cf::BranchOp::create(b, paths.done, result.flatten());
+    cf::BranchOp::create(b, done, join(weights, getUnchanged()));
 }
 
-void Step::emitChecking(const Paths &paths) {
+void Step::emitChecking() {
   Value mustLook = isNegative;
   for (auto [top, reference] :
-       llvm::zip(paths.checking->getArguments(), state.references))
+       llvm::zip(checking->getArguments(), state.references))
     mustLook =
         b.ori(mustLook, b.ori(rises(top, reference),
                               exceeds(reference, kLargestFusedReference)));
   state.carefulBlocks = b.max(b.sub(state.carefulBlocks, 1), 0);
-  bool isFirst = op.getState().getDefiningOp<attn::SoftmaxInitOp>();
-  leaveIf(isFirst ? b.i1(true) : b.any(mustLook), paths.rising);
-  if (paths.forks)
-    paths.goOn({exponentiate(state.references), getUnchanged()});
+  leaveIf(isFirst ? b.i1(true) : b.any(mustLook), rising);
+  if (goOn)
+    fork(join(exponentiate(state.references), getUnchanged()));
   else
-    cf::BranchOp::create(b, paths.plain,
-                         Raised{state.references, getUnchanged()}.flatten());
+    cf::BranchOp::create(b, plain, join(state.references, getUnchanged()));
 }
 
-void Step::emitRising(const Paths &paths, ValueRange tops) {
+void Step::emitRising(ValueRange tops) {
   // Raising first and asking afterwards hides the vote behind the shuffles.
   Value isUnusual = isNegative;
   for (auto [top, reference] : llvm::zip(tops, state.references))
@@ -360,23 +442,21 @@ void Step::emitRising(const Paths &paths, ValueRange tops) {
           b.ori(isUnusual, exceeds(toFinite(size), kLargestFusedReference -
                                                        std::max(8.0F, -lift)));
   isUnusual = b.unlikely(b.any(isUnusual));
-  cf::CondBranchOp::create(b, isUnusual, paths.general, ValueRange(),
-                           paths.plain, raise(tops).flatten());
+  cf::CondBranchOp::create(b, isUnusual, general, ValueRange(), plain,
+                           raise(tops));
 
-  b.setInsertionPointToEnd(paths.plain);
-  ValueRange values = paths.plain->getArguments();
-  StepResult result{exponentiate(takeFront(values, scores.rows)),
-                    takeRescaling(values)};
-  cf::BranchOp::create(b, paths.done, result.flatten());
+  b.setInsertionPointToEnd(plain);
+  ValueRange passed = plain->getArguments();
+  Values weights = exponentiate(takeFront(passed, scores.rows));
+  cf::BranchOp::create(b, done, join(weights, passed));
 
-  b.setInsertionPointToEnd(paths.general);
+  b.setInsertionPointToEnd(general);
   seesFarHalf = {};
-  Raised raised = raise(
+  Values raised = raise(
       b.when(isNegative, tops, [&] { return findTops<arith::MinNumFOp>(); }));
-  cf::BranchOp::create(
-      b, paths.done,
-      StepResult{exponentiateHuge(raised.subtracted), raised.rescaling}
-          .flatten());
+  passed = raised;
+  weights = exponentiateHuge(takeFront(passed, scores.rows));
+  cf::BranchOp::create(b, done, join(weights, passed));
 }
 
 // Branches are expensive here, so the paths are blocks that jump straight to
@@ -386,43 +466,39 @@ void Step::emitRising(const Paths &paths, ValueRange tops) {
 //      `--> careful ----------> exponentiate ---^
 //              `--> raise ----------^           |
 //                     `--> huge or negative ----'
-void Step::emit(ValueRange earlyTops, bool forks,
-                function_ref<void(const StepResult &)> goOn) {
-  StepResult nothing{getNoWeights(), getUnchanged()};
-  Paths paths{
-      .careful = addBlock(),
-      .checking = addBlock(state.references),
-      .rising = addBlock(),
-      .general = addBlock(),
-      .plain = addBlock(Raised{state.references, nothing.rescaling}.flatten()),
-      .done = addBlock(nothing.flatten()),
-      .forks = forks,
-      .goOn = goOn};
+ValueRange Step::emit() {
+  Values nothing = join(Values(countWeightRegisters(), getZeroWeights()),
+                        Values(scores.rows, b.f32(0)), getUnchanged());
+  careful = addBlock();
+  checking = addBlock(state.references);
+  rising = addBlock();
+  general = addBlock();
+  plain = addBlock(join(state.references, getUnchanged()));
+  done = addBlock(nothing);
 
   auto skipUnless = [&](Value hasWork) {
     Block *working = addBlock();
-    cf::CondBranchOp::create(b, hasWork, working, ValueRange(), paths.done,
-                             nothing.flatten());
+    cf::CondBranchOp::create(b, hasWork, working, ValueRange(), done, nothing);
     b.setInsertionPointToEnd(working);
   };
   // Of a short tile, some warps hold only padding. A lone row is held by all.
-  if (int64_t rows = attn::getRows(op.getScores().getType());
+  if (int64_t rows = getRows(op.getScores().getType());
       rows > 1 && rows <= b.holding.slabRows - kWarpRows)
-    skipUnless(b.lt(b.mul(b.getRowWarp(), kWarpRows), rows));
+    skipUnless(b.lt(b.getFirstRow(), rows));
 
   // Beside a diagonal, whole warps see nothing, half or all of a masked block.
   // Narrow blocks gain little from that, and go with scarce registers.
-  int64_t width = attn::getCols(op.getScores().getType());
+  int64_t width = getCols(op.getScores().getType());
   bool hasBits = mask.form == Fragment::Bits && width > 64 && width % 32 == 0;
   if (hasBits) {
     // Steps that share a mask would share its unpacked bits, a register each.
-    for (Value &word : mask.values)
-      word = b.pin(word);
+    b.pinAll(mask.values);
     skipUnless(b.any(b.findBit(mask, 0, true)));
   }
-  Block *entry = earlyTops.empty() ? paths.careful : paths.checking;
+  Values earlyTops = b.earlyTops.lookup(op);
+  Block *entry = earlyTops.empty() ? careful : checking;
   if (isGuarded && (!op.getMask() || hasBits))
-    emitGuarded(paths, entry, earlyTops);
+    emitGuarded(entry, earlyTops);
   else
     cf::BranchOp::create(b, entry, earlyTops);
 
@@ -430,23 +506,43 @@ void Step::emit(ValueRange earlyTops, bool forks,
     b.setInsertionPointToEnd(block);
     b.setLoc(op.getLoc());
   };
-  moveTo(paths.careful);
+  moveTo(careful);
   // Or the bits that the guarded path unpacked would be kept until here.
   if (hasBits)
-    for (Value &word : mask.values)
-      word = b.pin(word);
+    b.pinAll(mask.values);
   if (op.getMask())
     applyMask();
   if (hasBits)
     seesFarHalf = b.any(b.findBit(mask, scores.cols / 2, true));
-  if (paths.careful->hasNoPredecessors())
-    paths.careful->erase();
+  if (careful->hasNoPredecessors())
+    careful->erase();
   else
-    cf::BranchOp::create(b, paths.checking, findRisingTops());
-  moveTo(paths.checking);
-  emitChecking(paths);
-  moveTo(paths.rising);
-  emitRising(paths, paths.checking->getArguments());
-  moveTo(paths.done);
-  goOn(takeResult(paths.done->getArguments()));
+    cf::BranchOp::create(b, checking, findRisingTops());
+  moveTo(checking);
+  emitChecking();
+  moveTo(rising);
+  emitRising(checking->getArguments());
+  moveTo(done);
+  return done->getArguments();
+}
+
+void hopper::lowerSoftmaxStep(Emitter &b, attn::SoftmaxStepOp op) {
+  auto draft = scf::ExecuteRegionOp::create(b, TypeRange());
+  b.createBlock(&draft.getRegion());
+  Step step(b, op);
+  auto yield = scf::YieldOp::create(b, step.emit());
+  step.bind(b.finish(draft, yield.getOperands())->getResults());
+}
+
+void hopper::lowerForkedStep(Emitter &b, attn::SoftmaxStepOp op,
+                             function_ref<void()> goOn) {
+  Step step(b, op, goOn);
+  step.fork(step.emit());
+}
+
+void hopper::findMaximaEarly(Emitter &b, attn::SoftmaxStepOp op) {
+  llvm::SaveAndRestore ownHolding(b.holding);
+  Location loc = b.getLoc();
+  b.earlyTops[op] = Step(b, op).findEarlyTops();
+  b.setLoc(loc);
 }

@@ -8,51 +8,28 @@
 
 using namespace mlir;
 using namespace mlir::hopper;
-using attn::getCols;
 
-namespace {
-struct ColumnsLowering : Lowering {
-  Value reduceRow(attn::Combiner combiner, const Fragment &tile, int64_t row,
-                  int64_t cols);
-  void lower(attn::ReduceOp op);
-  void lower(attn::ScanOp op);
-  Value getShifted(const Fragment &tile, int64_t row, int64_t col,
-                   int64_t shift);
-  void lower(attn::SliceOp op);
-  void lower(attn::ConcatOp op);
-  void lower(attn::PermuteOp op);
-};
-} // namespace
-
-Value ColumnsLowering::reduceRow(attn::Combiner combiner, const Fragment &tile,
-                                 int64_t row, int64_t cols) {
-  // Two chains hide each other's latency.
-  Value chains[2];
-  for (int64_t col = 0; col < cols; ++col)
-    chains[col % 2] =
-        col < 2 ? b.at(tile, row, col)
-                : b.combine(combiner, chains[col % 2], b.at(tile, row, col));
-  return cols == 1 ? chains[0] : b.combine(combiner, chains[0], chains[1]);
-}
-
-void ColumnsLowering::lower(attn::ReduceOp op) {
+static void lowerReduce(Emitter &b, attn::ReduceOp op) {
   Type type = op.getSource().getType();
-  Fragment tile = b.fillPadding(get(op.getSource()), type,
+  Fragment tile = b.fillPadding(b.get(op.getSource()), type,
                                 b.f32(getIdentity(op.getCombiner())));
   if (getCols(type) == 1)
-    return set(op, tile);
-  set(op, b.generate(tile.element, tile.rows, 1, [&](int64_t row, int64_t) {
-    return b.combineQuad(op.getCombiner(), reduceRow(op.getCombiner(), tile,
-                                                     row, b.getOwnCols(type)));
+    return b.set(op, tile);
+  auto combine = [&](Value x, Value y) {
+    return b.combine(op.getCombiner(), x, y);
+  };
+  b.set(op, b.generate(tile.element, tile.rows, 1, [&](int64_t row, int64_t) {
+    return b.combineQuad(op.getCombiner(),
+                         b.reduceRow(tile, row, b.getOwnCols(type), combine));
   }));
 }
 
-void ColumnsLowering::lower(attn::ScanOp op) {
-  Fragment tile = b.fillPadding(get(op.getSource()), op.getType(),
+static void lowerScan(Emitter &b, attn::ScanOp op) {
+  Fragment tile = b.fillPadding(b.get(op.getSource()), op.getType(),
                                 b.f32(getIdentity(op.getCombiner())));
   int64_t cols = b.getOwnCols(op.getType());
   if (cols == 1)
-    return set(op, tile);
+    return b.set(op, tile);
   auto combine = [&](Value x, Value y) {
     return b.combine(op.getCombiner(), x, y);
   };
@@ -79,13 +56,13 @@ void ColumnsLowering::lower(attn::ScanOp op) {
       carry = combine(carry, combine(half, otherHalf));
     }
   }
-  set(op, result);
+  b.set(op, result);
 }
 
 /// The element `shift` columns to the right of an own column, or any value if
 /// there is none.
-Value ColumnsLowering::getShifted(const Fragment &tile, int64_t row,
-                                  int64_t col, int64_t shift) {
+static Value getShifted(Emitter &b, const Fragment &tile, int64_t row,
+                        int64_t col, int64_t shift) {
   if (tile.cols == 1)
     return b.at(tile, row, 0);
   int64_t offset = getColumnOffset(col) + shift;
@@ -104,23 +81,23 @@ Value ColumnsLowering::getShifted(const Fragment &tile, int64_t row,
       offered, b.ori(b.andi(b.lane, 28), b.urem(b.add(b.lane, within / 2), 4)));
 }
 
-void ColumnsLowering::lower(attn::SliceOp op) {
-  Fragment tile = get(op.getSource());
-  set(op, b.generate(op.getType(), [&](int64_t row, int64_t col) {
+static void lowerSlice(Emitter &b, attn::SliceOp op) {
+  Fragment tile = b.get(op.getSource());
+  b.set(op, b.generate(op.getType(), [&](int64_t row, int64_t col) {
     Value element =
-        getShifted(tile, row, col, static_cast<int64_t>(op.getOffset()));
+        getShifted(b, tile, row, col, static_cast<int64_t>(op.getOffset()));
     return getCols(op.getType()) == 1 ? b.shuffle(element, b.andi(b.lane, 28))
                                       : element;
   }));
 }
 
-void ColumnsLowering::lower(attn::ConcatOp op) {
-  Fragment left = get(op.getLeft()), right = get(op.getRight());
+static void lowerConcat(Emitter &b, attn::ConcatOp op) {
+  Fragment left = b.get(op.getLeft()), right = b.get(op.getRight());
   int64_t seam = getCols(op.getLeft().getType());
-  set(op, b.generate(op.getType(), [&](int64_t row, int64_t col) {
+  b.set(op, b.generate(op.getType(), [&](int64_t row, int64_t col) {
     if (col / 2 < seam / 8)
       return b.at(left, row, col);
-    Value element = getShifted(right, row, col, -seam);
+    Value element = getShifted(b, right, row, col, -seam);
     return col / 2 * 8 >= seam ? element
                                : b.select(b.lt(b.getCol(col), seam),
                                           b.at(left, row, col), element);
@@ -128,11 +105,11 @@ void ColumnsLowering::lower(attn::ConcatOp op) {
 }
 
 /// The four lanes of a quad need at most four registers of each other.
-void ColumnsLowering::lower(attn::PermuteOp op) {
-  Fragment tile = get(op.getSource());
+static void lowerPermute(Emitter &b, attn::PermuteOp op) {
+  Fragment tile = b.get(op.getSource());
   ArrayRef<int64_t> columns = op.getColumns();
   Value own = b.urem(b.lane, 4);
-  set(op, b.generate(op.getType(), [&](int64_t row, int64_t col) {
+  b.set(op, b.generate(op.getType(), [&](int64_t row, int64_t col) {
     // For each own column, the lanes that want it. For each lane, two bits say
     // from whom.
     llvm::SmallMapVector<int64_t, int64_t, 4> takers;
@@ -156,7 +133,6 @@ void ColumnsLowering::lower(attn::PermuteOp op) {
   }));
 }
 
-bool hopper::lowerColumns(const Lowering &lowering, Operation *op) {
-  return lowerAs<ColumnsLowering, attn::ReduceOp, attn::ScanOp, attn::SliceOp,
-                 attn::ConcatOp, attn::PermuteOp>(lowering, op);
+void hopper::addColumns(LoweringTable &table) {
+  table.add(lowerReduce, lowerScan, lowerSlice, lowerConcat, lowerPermute);
 }

@@ -3,18 +3,15 @@
 #include "../Lowering.h"
 
 #include "mlir/IR/Matchers.h"
-#include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;
 using namespace mlir::hopper;
 
 bool hopper::isLowerableElementwise(Operation *op) {
-  if (auto constant = dyn_cast<arith::ConstantOp>(op))
-    return attn::getConstantNumber(constant).has_value();
-  if (isa<math::AbsFOp, math::ExpOp, math::Exp2Op, math::LogOp, math::Log2Op,
-          math::TanhOp, math::SqrtOp, math::RsqrtOp, math::FloorOp,
-          math::RoundEvenOp, math::Log1pOp, math::SinOp, math::CosOp,
-          math::ErfOp, math::FmaOp>(op))
+  if (isa<attn::DivOp, attn::ModOp, math::AbsFOp, math::ExpOp, math::Exp2Op,
+          math::LogOp, math::Log2Op, math::TanhOp, math::SqrtOp, math::RsqrtOp,
+          math::FloorOp, math::RoundEvenOp, math::Log1pOp, math::SinOp,
+          math::CosOp, math::ErfOp, math::FmaOp>(op))
     return true;
   return isa<arith::ArithDialect>(op->getDialect()) &&
          op->hasTrait<OpTrait::Elementwise>() && op->getNumResults() == 1 &&
@@ -25,66 +22,47 @@ bool hopper::isLowerableElementwise(Operation *op) {
               arith::RemFOp>(op);
 }
 
-namespace {
-struct ElementwiseLowering : Lowering {
-  void lower(arith::ConstantOp op);
-  void lower(arith::SelectOp op);
-  void lower(attn::BroadcastOp op);
-  void lower(attn::SizeOp op);
-  Value divide(arith::DivFOp op, Value x, Value y);
-  Value lowerIn32Bits(Operation *op, ValueRange operands);
-  Value lowerElement(Operation *op, ValueRange operands);
-  std::optional<Fragment> lowerCompactly(Operation *op,
-                                         ArrayRef<Fragment> operands);
-  std::optional<Fragment> lowerAsFma(Operation *op,
-                                     ArrayRef<Fragment> operands);
-  void lowerOther(Operation *op);
-};
-} // namespace
-
-void ElementwiseLowering::lower(arith::ConstantOp op) {
+static void lowerConstant(Emitter &b, arith::ConstantOp op) {
   Type element = getElementTypeOrSelf(op.getType());
   APInt integer;
   Value value = matchPattern(op.getValue(), m_ConstantInt(&integer))
                     ? b.integer(element, integer.getSExtValue())
                     : b.f32(static_cast<float>(*attn::getConstantNumber(op)));
-  set(op, b.generate(element, 1, 1, [&](int64_t, int64_t) { return value; }));
+  b.set(op, b.generate(element, 1, 1, [&](int64_t, int64_t) { return value; }));
 }
 
-void ElementwiseLowering::lower(arith::SelectOp op) {
-  Fragment condition = get(op.getCondition());
-  Fragment x = get(op.getTrueValue());
+static void lowerSelect(Emitter &b, arith::SelectOp op) {
+  Fragment condition = b.get(op.getCondition());
+  Fragment x = b.get(op.getTrueValue());
   if (condition.rows * condition.cols > 1 ||
       (!x.isPacked() && x.element.isIntOrFloat()))
-    return lowerOther(op);
+    return lowerElementwise(b, op);
   // One condition picks whole registers, whatever they hold.
   Values chosen;
   for (auto [a, c] :
-       llvm::zip(flatten(op.getTrueValue()), flatten(op.getFalseValue())))
+       llvm::zip(b.flatten(op.getTrueValue()), b.flatten(op.getFalseValue())))
     chosen.push_back(b.select(condition.values[0], a, c));
-  unflatten(op.getResult(), chosen);
+  b.unflatten(op.getResult(), chosen);
 }
 
 /// A row is the same in all consumers, so each takes its share of one that
 /// meets a tile held by columns.
-void ElementwiseLowering::lower(attn::BroadcastOp op) {
-  Fragment source = get(op.getSource());
+static void lowerBroadcast(Emitter &b, attn::BroadcastOp op) {
+  Fragment source = b.get(op.getSource());
   if (!b.holding.isByColumns || source.cols <= b.holding.ownCols)
-    return set(op, source);
-  set(op, b.generate(
-              source.element, 1, b.holding.ownCols, [&](int64_t, int64_t col) {
-                Value element = b.at(source, 0, col);
-                for (int64_t consumer = 1; consumer < b.consumers; ++consumer)
-                  element = b.select(
-                      b.eq(b.getConsumer(), consumer),
-                      b.at(source, 0, consumer * b.holding.ownCols + col),
-                      element);
-                return element;
-              }));
+    return b.set(op, source);
+  int64_t cols = b.holding.ownCols;
+  b.set(op, b.generate(source.element, 1, cols, [&](int64_t, int64_t col) {
+    Value element = b.at(source, 0, col);
+    for (int64_t consumer = 1; consumer < b.consumers; ++consumer)
+      element = b.select(b.eq(b.getConsumer(), consumer),
+                         b.at(source, 0, consumer * cols + col), element);
+    return element;
+  }));
 }
 
-void ElementwiseLowering::lower(attn::SizeOp op) {
-  set(op, abi.sizes[op.getSizeName()]);
+static void lowerSize(Emitter &b, attn::SizeOp op) {
+  b.set(op, b.abi.sizes[op.getSizeName()]);
 }
 
 bool hopper::isRelaxed(Operation *op) {
@@ -98,13 +76,13 @@ static bool isShared(const Fragment &x) { return x.rows == 1 || x.cols == 1; }
 
 /// A relaxed quotient is within 2 units in the last place, or 8 for a divisor
 /// beyond 2^126.
-Value ElementwiseLowering::divide(arith::DivFOp op, Value x, Value y) {
+static Value divide(Emitter &b, arith::DivFOp op, Value x, Value y) {
   if (!isRelaxed(op))
     return b.emit<arith::DivFOp>(x, y);
   if (std::optional<double> divisor = attn::getConstantNumber(y);
       divisor && std::isnormal(static_cast<float>(1 / *divisor)))
     return b.fmul(x, b.f32(static_cast<float>(1 / *divisor)));
-  if (isShared(get(op.getRhs())))
+  if (isShared(b.get(op.getRhs())))
     return b.fmul(x, b.inlinePtx("rcp.approx.f32 $0, $1;", "=f,f",
                                  b.getF32Type(), y, /*hasEffects=*/false)[0]);
   return attn::getConstantNumber(x) == 1
@@ -113,12 +91,12 @@ Value ElementwiseLowering::divide(arith::DivFOp op, Value x, Value y) {
 }
 
 /// Null unless the ranges prove that 32 bits give the same.
-Value ElementwiseLowering::lowerIn32Bits(Operation *op, ValueRange operands) {
+static Value lowerIn32Bits(Emitter &b, Operation *op, ValueRange operands) {
   auto isWide = [](Value value) {
     return getElementTypeOrSelf(value).isInteger(64);
   };
   auto fits = [&](Value value) {
-    return !isWide(value) || lowered.ranges.fitsI32(value);
+    return !isWide(value) || b.ranges.fitsI32(value);
   };
   Value result = op->getResult(0);
   if (!isWide(op->getOperands().back()) || !fits(result))
@@ -138,10 +116,10 @@ Value ElementwiseLowering::lowerIn32Bits(Operation *op, ValueRange operands) {
   for (unsigned i : {0, 1})
     if (!isExact && comparison &&
         comparison.getPredicate() <= arith::CmpIPredicate::sge &&
-        isShared(get(op->getOperand(i))) &&
+        isShared(b.get(op->getOperand(i))) &&
         llvm::ConstantRange(APInt(64, INT32_MIN + 1, true),
                             APInt(64, INT32_MAX))
-            .contains(lowered.ranges.get(op->getOperand(1 - i)))) {
+            .contains(b.ranges.get(op->getOperand(1 - i)))) {
       narrowed[i] = b.clamp(operands[i], INT32_MIN, INT32_MAX);
       isExact = true;
     }
@@ -155,7 +133,7 @@ Value ElementwiseLowering::lowerIn32Bits(Operation *op, ValueRange operands) {
                    comparison ? b.getI1Type() : Type(b.getF32Type()));
 }
 
-Value ElementwiseLowering::lowerElement(Operation *op, ValueRange operands) {
+static Value lowerElement(Emitter &b, Operation *op, ValueRange operands) {
   Value x = operands[0], result = op->getResult(0);
   Type element = getElementTypeOrSelf(result);
   Type type = isa<FloatType>(element) ? b.getF32Type() : element;
@@ -164,13 +142,13 @@ Value ElementwiseLowering::lowerElement(Operation *op, ValueRange operands) {
       isa<ProduceColumnsOp, DiagonalsOp, attn::FindRunOp>(op->getParentOp());
   if (Value special = operands.size() == 1 ? applyFunction(b, op, x) : Value())
     return special;
-  if (Value narrow = isFrequent ? lowerIn32Bits(op, operands) : Value())
+  if (Value narrow = isFrequent ? lowerIn32Bits(b, op, operands) : Value())
     return narrow;
   Value general =
       llvm::TypeSwitch<Operation *, Value>(op)
           .Case<arith::ExtFOp, arith::TruncFOp>([&](auto) { return x; })
           .Case<attn::DivOp, attn::ModOp>([&](auto) {
-            bool isNarrow = lowered.ranges.get(op->getOperand(0))
+            bool isNarrow = b.ranges.get(op->getOperand(0))
                                 .abs()
                                 .getUnsignedMax()
                                 .ult(UINT32_MAX);
@@ -181,12 +159,11 @@ Value ElementwiseLowering::lowerElement(Operation *op, ValueRange operands) {
             return b.intrinsic("llvm.fptosi.sat", type, x);
           })
           .Case([&](arith::DivFOp quotient) {
-            return divide(quotient, x, operands[1]);
+            return divide(b, quotient, x, operands[1]);
           })
           .Case([&](math::FmaOp) { return b.fma(x, operands[1], operands[2]); })
           .Default([&](Operation *) { return b.reapply(op, operands, type); });
-  bool fits =
-      isFrequent && type.isInteger(64) && lowered.ranges.fitsI32(result);
+  bool fits = isFrequent && type.isInteger(64) && b.ranges.fitsI32(result);
   return fits ? b.emit<arith::ExtSIOp>(type, b.narrow(general)) : general;
 }
 
@@ -222,9 +199,8 @@ static bool isKeptMask(Value mask) {
 
 /// Keeps indices, masks and narrow floats in their compact forms, where that is
 /// exact.
-std::optional<Fragment>
-ElementwiseLowering::lowerCompactly(Operation *op,
-                                    ArrayRef<Fragment> operands) {
+static std::optional<Fragment> lowerCompactly(Emitter &b, Operation *op,
+                                              ArrayRef<Fragment> operands) {
   const Fragment &x = operands.front(), &y = operands.back();
   if (isa<arith::SelectOp>(op) && y.isPacked())
     return b.selectPacked(x, operands[1], y);
@@ -232,14 +208,14 @@ ElementwiseLowering::lowerCompactly(Operation *op,
     // Others are better off in 32 bits.
     bool isLinear = x.isLinear() && y.isLinear();
     if (isa<arith::AddIOp, arith::SubIOp>(op) && isLinear &&
-        lowered.ranges.neverWraps(op))
+        b.ranges.neverWraps(op))
       return b.addIndices(x, y, isa<arith::AddIOp>(op) ? 1 : -1);
     if (isa<arith::MulIOp>(op) && x.form == Fragment::Affine &&
-        lowered.ranges.neverWraps(op))
+        b.ranges.neverWraps(op))
       return b.multiplyIndices(x, y);
     auto isNarrow = [&](Value side) {
-      return lowered.ranges.fitsI32(side) &&
-             lowered.ranges.get(side).getSignedMin().sgt(INT32_MIN / 2);
+      return b.ranges.fitsI32(side) &&
+             b.ranges.get(side).getSignedMin().sgt(INT32_MIN / 2);
     };
     if (auto comparison = dyn_cast<arith::CmpIOp>(op);
         comparison && isLinear && x.step != y.step)
@@ -266,8 +242,8 @@ ElementwiseLowering::lowerCompactly(Operation *op,
 }
 
 /// A product that nothing else sees need not be rounded before it is added.
-std::optional<Fragment>
-ElementwiseLowering::lowerAsFma(Operation *op, ArrayRef<Fragment> operands) {
+static std::optional<Fragment> lowerAsFma(Emitter &b, Operation *op,
+                                          ArrayRef<Fragment> operands) {
   if (!isa<arith::AddFOp, arith::SubFOp>(op) || !operands[0].element.isF32() ||
       !attn::isMatrix(op->getResult(0).getType()))
     return std::nullopt;
@@ -281,7 +257,7 @@ ElementwiseLowering::lowerAsFma(Operation *op, ArrayRef<Fragment> operands) {
     };
     return b.map(
         b.getF32Type(),
-        {get(product.getLhs()), get(product.getRhs()), operands[1 - i]},
+        {b.get(product.getLhs()), b.get(product.getRhs()), operands[1 - i]},
         [&](ValueRange v) {
           return b.fma(negatedIf(i == 1, v[0]), v[1], negatedIf(i == 0, v[2]));
         });
@@ -289,30 +265,24 @@ ElementwiseLowering::lowerAsFma(Operation *op, ArrayRef<Fragment> operands) {
   return std::nullopt;
 }
 
-void ElementwiseLowering::lowerOther(Operation *op) {
+void hopper::lowerElementwise(Emitter &b, Operation *op) {
   Value result = op->getResult(0);
   auto operands = llvm::map_to_vector<3>(
-      op->getOperands(), [&](Value operand) { return get(operand); });
+      op->getOperands(), [&](Value operand) { return b.get(operand); });
   // LLVM would test each bit of a mask before the loop, and keep all results.
   if (isa<arith::SelectOp>(op) && operands[0].form == Fragment::Bits &&
       isa<scf::ForOp>(op->getParentOp()) &&
       op->getOperand(0).getParentBlock() != op->getBlock())
-    for (Value &word : operands[0].values)
-      word = b.pin(word);
-  std::optional<Fragment> special = lowerCompactly(op, operands);
-  if (!special && !(special = lowerAsFma(op, operands)))
-    special =
-        b.map(getElementTypeOrSelf(result), operands,
-              [&](ValueRange values) { return lowerElement(op, values); });
-  set(result, isKeptMask(result) ? b.packMask(*special) : *special);
+    b.pinAll(operands[0].values);
+  std::optional<Fragment> special = lowerCompactly(b, op, operands);
+  if (!special)
+    special = lowerAsFma(b, op, operands);
+  if (!special)
+    special = b.map(getElementTypeOrSelf(result), operands,
+                    [&](ValueRange v) { return lowerElement(b, op, v); });
+  b.set(result, isKeptMask(result) ? b.packMask(*special) : *special);
 }
 
-bool hopper::lowerElementwise(const Lowering &lowering, Operation *op) {
-  if (lowerAs<ElementwiseLowering, arith::ConstantOp, arith::SelectOp,
-              attn::BroadcastOp, attn::SizeOp>(lowering, op))
-    return true;
-  if (!op->hasTrait<OpTrait::Elementwise>())
-    return false;
-  ElementwiseLowering{lowering}.lowerOther(op);
-  return true;
+void hopper::addElementwise(LoweringTable &table) {
+  table.add(lowerConstant, lowerSelect, lowerBroadcast, lowerSize);
 }

@@ -11,42 +11,23 @@
 
 using namespace mlir;
 using namespace mlir::hopper;
-using attn::getCols;
-using attn::getRows;
 
-namespace {
-struct ExchangesLowering : Lowering {
-  Value takeBuffer(Value ring) {
-    const Channel &channel = shared.getRing(ring);
-    return shared.getBuffer(channel, shared.advance(channel).index);
-  }
-  Value locateColumn(Value col);
-  Value readWord(Value offset) { return b.loadShared(b.getF32Type(), offset); }
-  Values readRow(Value vector);
-  Value getOrIdentity(Value tile, attn::Combiner combiner, int64_t row,
-                      int64_t col);
-  void writeTotals(ReduceDownOp op, Value vector);
-  Values scanWithinWarp(ScanDownOp op, Values &totals);
-  void lower(ToColumnOp op);
-  void lower(ToRowOp op);
-  void lower(ReduceDownOp op);
-  void lower(ScanDownOp op);
-  void lower(MergeSharesOp op);
-};
-} // namespace
+static Value readWord(Emitter &b, Value offset) {
+  return b.loadShared(b.getF32Type(), offset);
+}
 
 /// The offset of a column in a vector, which has the order of Vectors.cpp.
-Value ExchangesLowering::locateColumn(Value col) {
+static Value locateColumn(Emitter &b, Value col) {
   return b.mul(b.add(b.add(b.andi(col, ~14), b.mul(b.andi(col, 6), 2)),
                      b.udiv(b.andi(col, 8), 4)),
                4);
 }
 
 /// This thread's own columns of a vector.
-Values ExchangesLowering::readRow(Value vector) {
+static Values readRow(Emitter &b, Value vector) {
   Value own = b.add(vector, b.mul(b.getFirstCol(), 4));
   if (b.holding.ownCols == 1)
-    return {readWord(own)};
+    return {readWord(b, own)};
   own = b.add(own, b.mul(b.urem(b.lane, 4), 16));
   Values row;
   for (int64_t col = 0; col < b.holding.ownCols; col += 4)
@@ -56,10 +37,10 @@ Values ExchangesLowering::readRow(Value vector) {
   return row;
 }
 
-Value ExchangesLowering::getOrIdentity(Value tile, attn::Combiner combiner,
-                                       int64_t row, int64_t col) {
+static Value getOrIdentity(Emitter &b, Value tile, attn::Combiner combiner,
+                           int64_t row, int64_t col) {
   int64_t rows = getRows(tile.getType());
-  Value element = b.at(lowered.fragments.at(tile), row, col);
+  Value element = b.at(b.fragments.at(tile), row, col);
   // Warps that hold only padding write nothing.
   bool isReal = (row / 2 + 1) * b.holding.slabRows <= rows ||
                 (row < 2 && rows % kWarpRows == 0);
@@ -69,11 +50,11 @@ Value ExchangesLowering::getOrIdentity(Value tile, attn::Combiner combiner,
 }
 
 /// The lanes of a quad want one element, and each offers the one that it has.
-void ExchangesLowering::lower(ToColumnOp op) {
-  Fragment row = get(op.getSource());
+static void lowerToColumn(Emitter &b, ToColumnOp op) {
+  Fragment row = b.get(op.getSource());
   Value isOdd = b.ne(b.andi(b.lane, 4), 0),
         giver = b.ori(b.andi(b.lane, 28), b.udiv(b.lane, 8));
-  set(op, b.generate(op.getType(), [&](int64_t ownRow, int64_t) {
+  b.set(op, b.generate(op.getType(), [&](int64_t ownRow, int64_t) {
     if (row.cols == 1)
       return b.at(row, 0, 0);
     auto offer = [&](int64_t parity) {
@@ -91,34 +72,32 @@ void ExchangesLowering::lower(ToColumnOp op) {
   }));
 }
 
-void ExchangesLowering::lower(ToRowOp op) {
-  Value buffer = takeBuffer(op.getRing());
+static void lowerToRow(Emitter &b, ToRowOp op) {
+  Value buffer = b.shared.advance(op.getRing()).getBuffer();
   Type type = op.getSource().getType();
   b.hold(type);
   for (int64_t ownRow = 0; ownRow < b.holding.ownRows; ++ownRow)
     b.when(b.andi(b.lt(b.getRow(ownRow), getExchangeStride(getRows(type))),
                   b.isFirstHolder()),
            [&] {
-             b.storeShared(b.at(get(op.getSource()), ownRow, 0),
-                           b.add(buffer, locateColumn(b.getRow(ownRow))));
+             b.storeShared(b.at(b.get(op.getSource()), ownRow, 0),
+                           b.add(buffer, locateColumn(b, b.getRow(ownRow))));
            });
   meetConsumers(b);
   b.hold(op.getType());
-  set(op, Fragment{.element = b.getF32Type(),
-                   .cols = b.holding.ownCols,
-                   .values = readRow(buffer)});
+  b.unflatten(op.getResult(), readRow(b, buffer));
 }
 
 /// In each round, two lanes swap halves of their columns, if those halve.
-void ExchangesLowering::writeTotals(ReduceDownOp op, Value vector) {
+static void writeTotals(Emitter &b, ReduceDownOp op, Value vector) {
   attn::Combiner combiner = op.getCombiner();
   Values totals;
   for (int64_t col = 0; col < b.holding.ownCols; ++col) {
-    totals.push_back(getOrIdentity(op.getSource(), combiner, 0, col));
+    totals.push_back(getOrIdentity(b, op.getSource(), combiner, 0, col));
     for (int64_t row = 1; row < b.holding.ownRows; ++row)
       totals.back() =
           b.combine(combiner, totals.back(),
-                    getOrIdentity(op.getSource(), combiner, row, col));
+                    getOrIdentity(b, op.getSource(), combiner, row, col));
   }
   // The padding of a vector is read too.
   if (totals.size() > 1)
@@ -148,32 +127,32 @@ void ExchangesLowering::writeTotals(ReduceDownOp op, Value vector) {
   });
 }
 
-void ExchangesLowering::lower(ReduceDownOp op) {
+static void lowerReduceDown(Emitter &b, ReduceDownOp op) {
   Type source = op.getSource().getType();
-  Value buffer = takeBuffer(op.getRing());
+  Value buffer = b.shared.advance(op.getRing()).getBuffer();
   int64_t stride = 4 * getExchangeStride(getCols(source));
   b.hold(source);
-  writeTotals(op, b.add(buffer, b.mul(b.getRowWarp(), stride)));
+  writeTotals(b, op, b.add(buffer, b.mul(b.getRowWarp(), stride)));
   meetConsumers(b);
   b.hold(op.getType());
   Fragment result = b.makeEmpty(op.getType());
   for (int64_t warp = 0; warp < countRowWarps(op, source); ++warp) {
     Value vector = b.add(buffer, warp * stride);
-    Values part = result.rows == 1 ? readRow(vector) : Values();
+    Values part = result.rows == 1 ? readRow(b, vector) : Values();
     while (std::ssize(part) < result.rows)
-      part.push_back(
-          readWord(b.add(vector, locateColumn(b.min(b.getRow(std::ssize(part)),
-                                                    getCols(source) - 1)))));
+      part.push_back(readWord(
+          b, b.add(vector, locateColumn(b, b.min(b.getRow(std::ssize(part)),
+                                                 getCols(source) - 1)))));
     for (auto [own, total] : llvm::zip(part, result.values))
       own = b.combine(op.getCombiner(), total, own);
     result.values = part;
   }
-  set(op, result);
+  b.set(op, result);
 }
 
 /// Gives the two own rows one after the other. `totals` gets what the whole
 /// warp adds to each column, which is right in the quad that comes last.
-Values ExchangesLowering::scanWithinWarp(ScanDownOp op, Values &totals) {
+static Values scanWithinWarp(Emitter &b, ScanDownOp op, Values &totals) {
   bool isReverse = op.getReverse();
   int64_t cols = b.holding.ownCols;
   Values scanned(2 * cols);
@@ -181,8 +160,8 @@ Values ExchangesLowering::scanWithinWarp(ScanDownOp op, Values &totals) {
   for (int64_t col = 0; col < cols; ++col) {
     Value own[2];
     for (int64_t i : {0, 1}) {
-      own[i] =
-          getOrIdentity(op.getSource(), op.getCombiner(), i ^ isReverse, col);
+      own[i] = getOrIdentity(b, op.getSource(), op.getCombiner(), i ^ isReverse,
+                             col);
       for (int64_t step : {1, 2, 4}) {
         Value before =
             b.shuffle(own[i], b.add(b.lane, isReverse ? 4 * step : -4 * step));
@@ -199,9 +178,9 @@ Values ExchangesLowering::scanWithinWarp(ScanDownOp op, Values &totals) {
   return scanned;
 }
 
-void ExchangesLowering::lower(ScanDownOp op) {
-  Values totals, scanned = scanWithinWarp(op, totals);
-  Value buffer = takeBuffer(op.getRing());
+static void lowerScanDown(Emitter &b, ScanDownOp op) {
+  Values totals, scanned = scanWithinWarp(b, op, totals);
+  Value buffer = b.shared.advance(op.getRing()).getBuffer();
   int64_t stride = 4 * getExchangeStride(getCols(op.getType())),
           warps = countRowWarps(op, op.getType()), cols = b.holding.ownCols;
   Value isLastQuad = b.eq(b.udiv(b.lane, 4), op.getReverse() ? 0 : 7);
@@ -220,42 +199,42 @@ void ExchangesLowering::lower(ScanDownOp op) {
          });
   meetConsumers(b);
   Value warp = b.min(b.getRowWarp(), warps - 1);
-  Values before = b.repeat(op.getReverse() ? b.add(warp, 1) : b.i32(0),
-                           op.getReverse() ? b.i32(warps) : warp,
-                           Values(cols, b.f32(getIdentity(op.getCombiner()))),
-                           [&](Value other, ValueRange sums) {
-                             Values next =
-                                 readRow(b.add(buffer, b.mul(other, stride)));
-                             for (auto [word, sum] : llvm::zip(next, sums))
-                               word = b.combine(op.getCombiner(), sum, word);
-                             return next;
-                           });
-  set(op, b.generate(op.getType(), [&](int64_t row, int64_t col) {
+  auto addWarp = [&](Value other, ValueRange sums) {
+    Values next = readRow(b, b.add(buffer, b.mul(other, stride)));
+    for (auto [word, sum] : llvm::zip(next, sums))
+      word = b.combine(op.getCombiner(), sum, word);
+    return next;
+  };
+  Values before =
+      b.repeat(op.getReverse() ? b.add(warp, 1) : b.i32(0),
+               op.getReverse() ? b.i32(warps) : warp,
+               Values(cols, b.f32(getIdentity(op.getCombiner()))), addWarp);
+  b.set(op, b.generate(op.getType(), [&](int64_t row, int64_t col) {
     return b.combine(op.getCombiner(), before[col], scanned[row * cols + col]);
   }));
 }
 
-void ExchangesLowering::lower(MergeSharesOp op) {
-  Value buffer = takeBuffer(op.getRing());
+static void lowerMergeShares(Emitter &b, MergeSharesOp op) {
+  Value buffer = b.shared.advance(op.getRing()).getBuffer();
   auto locate = [&](Value consumer, int64_t ownRow) {
     return b.add(buffer, b.mul(b.add(b.mul(consumer, kWarpgroupRows),
                                      b.urem(b.getRow(ownRow), kWarpgroupRows)),
                                4));
   };
   for (int64_t ownRow : {0, 1})
-    b.storeShared(b.at(get(op.getSource()), ownRow, 0),
+    b.storeShared(b.at(b.get(op.getSource()), ownRow, 0),
                   locate(b.getConsumer(), ownRow));
   meetConsumers(b);
-  set(op, b.generate(op.getType(), [&](int64_t ownRow, int64_t) {
-    Value total = readWord(locate(b.i32(0), ownRow));
+  b.set(op, b.generate(op.getType(), [&](int64_t ownRow, int64_t) {
+    Value total = readWord(b, locate(b.i32(0), ownRow));
     for (int64_t consumer = 1; consumer < b.consumers; ++consumer)
       total = b.combine(op.getCombiner(), total,
-                        readWord(locate(b.i32(consumer), ownRow)));
+                        readWord(b, locate(b.i32(consumer), ownRow)));
     return total;
   }));
 }
 
-bool hopper::lowerExchanges(const Lowering &lowering, Operation *op) {
-  return lowerAs<ExchangesLowering, ToColumnOp, ToRowOp, ReduceDownOp,
-                 ScanDownOp, MergeSharesOp>(lowering, op);
+void hopper::addExchanges(LoweringTable &table) {
+  table.add(lowerToColumn, lowerToRow, lowerReduceDown, lowerScanDown,
+            lowerMergeShares);
 }

@@ -15,41 +15,33 @@ using namespace mlir;
 using namespace mlir::hopper;
 
 static int64_t getRowBytes(RingOp ring) {
-  return ring.getBufferBytes() / attn::getRows(ring.getType().getTile());
+  return ring.getBufferBytes() / getRows(ring.getType().getTile());
 }
 
-namespace {
-struct VectorsLowering : Lowering {
-  void lower(ProduceColumnsOp op);
-  void lower(ReadVectorOp op);
-};
-} // namespace
-
-void VectorsLowering::lower(ProduceColumnsOp op) {
+static void lowerProduceColumns(Emitter &b, ProduceColumnsOp op) {
   RankedTensorType type = op.getRing().getType().getTile();
-  const Channel &ring = shared.getRing(op.getRing());
   int64_t rowBytes = getRowBytes(op.getRing().getDefiningOp<RingOp>());
-  Place place = shared.advance(ring);
+  Place place = b.shared.advance(op.getRing());
   Value word = b.add(b.add(b.andi(b.lane, 17), b.mul(b.andi(b.lane, 6), 2)),
                      b.udiv(b.andi(b.lane, 8), 4));
-  Value own = b.add(shared.getBuffer(ring, place.index), b.mul(word, 4));
+  Value own = b.add(place.getBuffer(), b.mul(word, 4));
 
   // As many loads as the registers allow are in flight together, while the
   // buffer may still be in use.
   int64_t rounds = rowBytes / 128;
   int64_t together = std::clamp<int64_t>(
-      (getHelperRegisters(kernel) - 16) / attn::getRows(type), 1, rounds);
+      (getHelperRegisters(b.kernel) - 16) / getRows(type), 1, rounds);
 
   while (rounds % together != 0)
     --together;
   b.repeat(rounds / together, [&](Value batch) {
     SmallVector<Values> columns;
     for (int64_t i = 0; i < together; ++i)
-      columns.push_back(lowerRegion(
+      columns.push_back(b.lowerRegion(
           op.getRegion(),
           b.widen(b.add(b.mul(b.add(b.mul(batch, together), i), 32), b.lane))));
     b.setLoc(op.getLoc());
-    shared.waitUntilEmpty(ring, place);
+    place.waitUntilEmpty();
     for (auto [i, words] : llvm::enumerate(columns))
       for (auto [row, value] : llvm::enumerate(words))
         b.storeShared(value,
@@ -57,22 +49,21 @@ void VectorsLowering::lower(ProduceColumnsOp op) {
                             static_cast<int64_t>(row * rowBytes + 128 * i)));
   });
   b.syncWarp();
-  b.arrive(shared.getFullBarrier(ring, place.index));
+  b.arrive(place.getFullBarrier());
 }
 
-void VectorsLowering::lower(ReadVectorOp op) {
+static void lowerReadVector(Emitter &b, ReadVectorOp op) {
   Value own = b.add(
-      b.add(getSlotOffset(op.getSlot()), b.mul(b.urem(b.lane, 4), 16)),
+      b.add(b.getPlace(op.getSlot()).getBuffer(), b.mul(b.urem(b.lane, 4), 16)),
       static_cast<int64_t>(op.getRow()) * getRowBytes(getRingOf(op.getSlot())));
   if (op.getFirst())
-    own = b.add(own, b.mul(getScalar(op.getFirst()), 4));
-  Fragment row{.element = b.getI32Type(), .cols = b.holding.ownCols};
-  for (int64_t col = 0; col < row.cols; col += 4)
-    row.values.append(b.loadSharedWords(b.add(own, 16 * col)));
-  row.values.resize(row.cols);
-  set(op, row);
+    own = b.add(own, b.mul(b.getScalar(op.getFirst()), 4));
+  Values words;
+  for (int64_t col = 0; col < b.holding.ownCols; col += 4)
+    words.append(b.loadSharedWords(b.add(own, 16 * col)));
+  b.unflatten(op.getTile(), words);
 }
 
-bool hopper::lowerVectors(const Lowering &lowering, Operation *op) {
-  return lowerAs<VectorsLowering, ProduceColumnsOp, ReadVectorOp>(lowering, op);
+void hopper::addVectors(LoweringTable &table) {
+  table.add(lowerProduceColumns, lowerReadVector);
 }
