@@ -11,37 +11,48 @@ using namespace mlir;
 using namespace mlir::attn;
 using namespace mlir::attn::frontend;
 
-static std::optional<arith::CmpIPredicate> getPredicate(StringRef op,
-                                                        bool isSigned) {
-  using P = arith::CmpIPredicate;
-  return llvm::StringSwitch<std::optional<P>>(op)
-      .Case("==", P::eq)
-      .Case("!=", P::ne)
-      .Case("<", isSigned ? P::slt : P::ult)
-      .Case("<=", isSigned ? P::sle : P::ule)
-      .Case(">", isSigned ? P::sgt : P::ugt)
-      .Case(">=", isSigned ? P::sge : P::uge)
-      .Default(std::nullopt);
+/// What `arith` calls an operator, or the predicate of a comparison.
+static StringRef getArithName(StringRef op, DType dtype) {
+  static constexpr struct {
+    StringRef op, ofSigned, ofUnsigned, ofFloats;
+  } kNames[] = {{"+", "addi", "addi", "addf"},
+                {"-", "subi", "subi", "subf"},
+                {"*", "muli", "muli", "mulf"},
+                {"/", "", "", "divf"},
+                {"&", "andi", "andi", ""},
+                {"|", "ori", "ori", ""},
+                {"^", "xori", "xori", ""},
+                {"max", "maxsi", "maxui", "maximumf"},
+                {"min", "minsi", "minui", "minimumf"},
+                {"==", "eq", "eq", "oeq"},
+                {"!=", "ne", "ne", "une"},
+                {"<", "slt", "ult", "olt"},
+                {"<=", "sle", "ule", "ole"},
+                {">", "sgt", "ugt", "ogt"},
+                {">=", "sge", "uge", "oge"}};
+  for (auto [known, ofSigned, ofUnsigned, ofFloats] : kNames) {
+    StringRef ofIntegers = isSigned(dtype) ? ofSigned : ofUnsigned;
+    if (known == op)
+      return isFloat(dtype) ? ofFloats : ofIntegers;
+  }
+  return "";
 }
 
-static arith::CmpFPredicate getFloatPredicate(StringRef op) {
-  using P = arith::CmpFPredicate;
-  return llvm::StringSwitch<P>(op)
-      .Case("==", P::OEQ)
-      .Case("!=", P::UNE)
-      .Case("<", P::OLT)
-      .Case("<=", P::OLE)
-      .Case(">", P::OGT)
-      .Default(P::OGE);
+/// Emits an elementwise op, whose result has the type of its operands.
+static Value emitNamed(ScalarBuilder &b, const Twine &name,
+                       ValueRange operands) {
+  OperationState state(b.getLoc(), name.str(), operands, operands[0].getType());
+  return b.OpBuilder::create(state)->getResult(0);
 }
 
 Object Translator::foldBinary(StringRef op, const Object &left,
                               const Object &right) {
+  StringRef name = getArithName(op, left.dtype);
   if (isFloat(left.dtype)) {
     double x = left.real, y = right.real;
-    if (getPredicate(op, true))
-      return Object::ofBool(arith::applyCmpPredicate(getFloatPredicate(op),
-                                                     APFloat(x), APFloat(y)));
+    if (auto predicate = arith::symbolizeCmpFPredicate(name))
+      return Object::ofBool(
+          arith::applyCmpPredicate(*predicate, APFloat(x), APFloat(y)));
     if (op == "max" || op == "min")
       return Object::ofReal(
           (op == "max" ? llvm::maximum : llvm::minimum)(APFloat(x), APFloat(y))
@@ -53,10 +64,10 @@ Object Translator::foldBinary(StringRef op, const Object &left,
   }
   // Wide enough that nothing overflows before the check below.
   APInt x(128, left.integer, true), y(128, right.integer, true);
-  if (std::optional<arith::CmpIPredicate> predicate = getPredicate(op, true))
+  if (auto predicate = arith::symbolizeCmpIPredicate(name))
     return Object::ofBool(arith::applyCmpPredicate(*predicate, x, y));
   if (y.isZero() && (op == "//" || op == "%"))
-    return fail("division by zero");
+    fail("division by zero");
   APInt quotient =
       y.isZero() ? y
                  : llvm::APIntOps::RoundingSDiv(x, y, APInt::Rounding::DOWN);
@@ -77,15 +88,14 @@ Object Translator::foldBinary(StringRef op, const Object &left,
   if (left.dtype == DType::U32)
     result = result.getLoBits(32);
   if (!result.isSignedIntN(64))
-    return fail("this constant does not fit 64 bits");
+    fail("this constant does not fit 64 bits");
   return {.kind = Object::Constant,
           .dtype = left.dtype,
           .integer = result.getSExtValue()};
 }
 
 Object Translator::emitPower(const Object &base, const Object &exponent) {
-  if (exponent.isConstantInteger() && exponent.integer >= 0 &&
-      exponent.integer <= 64) {
+  if (exponent.isConstantIn(0, 64)) {
     Object product = Object::ofInteger(1);
     for (int64_t i = 0; i < exponent.integer; ++i)
       product = binary("*", product, base);
@@ -110,10 +120,9 @@ Object Translator::emitPower(const Object &base, const Object &exponent) {
   if (x.kind == Object::Constant && x.real > 0)
     return power;
   // Differentiated as written, it would multiply 0 by infinity at 0.
-  Object inBase =
-      select(binary("==", y, zero), zero,
-             binary("*", y, raise(x, binary("-", y, Object::ofReal(1)))));
-  Object inExponent = select(binary("==", x, zero), zero,
+  Object inBase = select(binary("==", y, 0.0), zero,
+                         binary("*", y, raise(x, binary("-", y, 1.0))));
+  Object inExponent = select(binary("==", x, 0.0), zero,
                              binary("*", power, applyMath("log", x)));
   return withSlopes(power, {{x, inBase}, {y, inExponent}});
 }
@@ -121,23 +130,21 @@ Object Translator::emitPower(const Object &base, const Object &exponent) {
 /// What is computed before the launch has no gradient, and the host could not
 /// evaluate an `attn.detach`.
 static bool mayHaveGradient(const Object &object) {
-  return object.kind == Object::Data && isFloat(object.dtype) &&
-         (object.isTile() ||
-          llvm::any_of(getSources(object.value),
-                       [](Value source) {
-                         return source.getDefiningOp<LoadOp>() ||
-                                isTile(source.getType());
-                       }) ||
-          Value(object.value).getParentRegion()->getParentOfType<ForallOp>());
+  if (object.kind != Object::Data || !isFloat(object.dtype))
+    return false;
+  auto isFromTensor = [](Value source) {
+    return source.getDefiningOp<LoadOp>() || isTile(source.getType());
+  };
+  return object.isTile() ||
+         llvm::any_of(getSources(object.value), isFromTensor) ||
+         Value(object.value).getParentRegion()->getParentOfType<ForallOp>();
 }
 
 Object Translator::stopGradient(const Object &value) {
-  if (!value.isNumeric())
-    return toData(value);
-  return mayHaveGradient(value)
-             ? withValue(value, DetachOp::create(b, value.value, nullptr),
-                         value.dtype)
-             : value;
+  if (!mayHaveGradient(value))
+    return value.isNumeric() ? value : toData(value);
+  return Object::ofValue(DetachOp::create(b, value.value, nullptr),
+                         value.dtype);
 }
 
 Object Translator::withSlopes(const Object &value,
@@ -145,20 +152,15 @@ Object Translator::withSlopes(const Object &value,
   if (!mayHaveGradient(value))
     return value;
   Object linear = Object::ofReal(0);
-  for (auto [x, slope] : slopes)
-    if (x.kind == Object::Data && (slope = toData(slope)))
-      linear = binary(
-          "+",
-          binary("*", x,
-                 withValue(slope, DetachOp::create(b, slope.value, nullptr),
-                           DType::F32)),
-          linear);
-  Object pair[] = {value, linear};
-  return unifyShapes(pair)
-             ? withValue(value,
-                         DetachOp::create(b, pair[0].value, pair[1].value),
-                         DType::F32)
-             : Object();
+  for (const auto &[x, slope] : slopes) {
+    if (x.kind != Object::Data)
+      continue;
+    Value fixed = DetachOp::create(b, toData(slope).value, nullptr);
+    linear =
+        binary("+", binary("*", x, Object::ofValue(fixed, DType::F32)), linear);
+  }
+  Values pair = unifyShapes({value, linear});
+  return Object::ofValue(DetachOp::create(b, pair[0], pair[1]), DType::F32);
 }
 
 /// `x` to the power of `y`, as C has it.
@@ -167,25 +169,21 @@ Object Translator::raise(const Object &x, const Object &y) {
       applyMath("exp2", binary("*", y, applyMath("log2", applyMath("abs", x))));
   if (x.kind == Object::Constant && x.real > 0 && x.real != 1)
     return size;
-  auto equals = [&](const Object &value, double number) {
-    return binary("==", value, Object::ofReal(number));
-  };
   auto isWhole = [&](const Object &value) {
     return binary("==", applyMath("floor", value), value);
   };
-  Object zero = Object::ofReal(0), one = Object::ofReal(1);
+  Object one = Object::ofReal(1);
   Object isOdd =
-      binary("&", isWhole(y),
-             unary("~", isWhole(binary("*", y, Object::ofReal(0.5)))));
+      binary("&", isWhole(y), unary("~", isWhole(binary("*", y, 0.5))));
   // The reciprocal shows the sign of a zero.
-  Object isNegative = binary("<", binary("+", x, binary("/", one, x)), zero);
+  Object isNegative = binary("<", binary("+", x, binary("/", one, x)), 0.0);
   Object isReal =
       binary("|", isWhole(y),
-             binary("|", binary(">=", x, zero), equals(x, -INFINITY)));
-  size = select(binary("|", equals(y, 0),
-                       binary("&", equals(applyMath("abs", x), 1),
-                              binary("|", equals(x, 1), isReal))),
-                one, select(isReal, size, Object::ofReal(NAN)));
+             binary("|", binary(">=", x, 0.0), binary("==", x, -INFINITY)));
+  Object isOne = binary("|", binary("==", y, 0.0),
+                        binary("&", binary("==", applyMath("abs", x), one),
+                               binary("|", binary("==", x, one), isReal)));
+  size = select(isOne, one, select(isReal, size, Object::ofReal(NAN)));
   return select(binary("&", isNegative, isOdd), unary("-", size), size);
 }
 
@@ -196,7 +194,7 @@ Object Translator::divideReals(bool isRemainder, const Object &x,
   Object zero = Object::ofReal(0);
   if (x.kind == Object::Constant && y.kind == Object::Constant) {
     if (y.real == 0)
-      return fail("division by zero");
+      fail("division by zero");
     double rest = std::fmod(x.real, y.real);
     rest += rest != 0 && (rest < 0) != (y.real < 0) ? y.real : 0;
     return Object::ofReal(isRemainder ? rest
@@ -208,13 +206,10 @@ Object Translator::divideReals(bool isRemainder, const Object &x,
     Object ratio = binary("/", rest, y);
     Object whole = applyMath("floor", applyMath("abs", ratio));
     whole = select(binary("<", ratio, zero), unary("-", whole), whole);
-    Object terms[] = {unary("-", whole), y, rest};
-    if (!unifyShapes(terms))
-      return {};
     Value fused =
-        math::FmaOp::create(b, terms[0].value, terms[1].value, terms[2].value);
+        emitNamed(b, "math.fma", unifyShapes({unary("-", whole), y, rest}));
     rest = select(binary("==", whole, zero), rest,
-                  withValue(terms[0], fused, DType::F32));
+                  Object::ofValue(fused, DType::F32));
     quotient = binary("+", quotient, whole);
   }
   Object isOpposite =
@@ -222,13 +217,12 @@ Object Translator::divideReals(bool isRemainder, const Object &x,
              binary("^", binary("<", rest, zero), binary("<", y, zero)));
   Object result =
       isRemainder ? select(isOpposite, binary("+", rest, y), rest)
-                  : select(isOpposite, binary("-", quotient, Object::ofReal(1)),
-                           quotient);
+                  : select(isOpposite, binary("-", quotient, 1.0), quotient);
   return select(binary("==", y, zero), zero, result);
 }
 
-Value Translator::emitIntegerOp(StringRef op, DType dtype, Value left,
-                                Value right) {
+Value Translator::emitOperator(StringRef op, DType dtype, Value left,
+                               Value right) {
   bool isWide = isSigned(dtype);
   Type type = left.getType();
   auto constant = [&](int64_t value) {
@@ -240,8 +234,8 @@ Value Translator::emitIntegerOp(StringRef op, DType dtype, Value left,
                         : b.emit<ModOp>(left, right);
     Type wide = withElement(type, b.getI64Type());
     return b.emit<arith::TruncIOp>(
-        type, emitIntegerOp(op, DType::I64, b.emit<arith::ExtUIOp>(wide, left),
-                            b.emit<arith::ExtUIOp>(wide, right)));
+        type, emitOperator(op, DType::I64, b.emit<arith::ExtUIOp>(wide, left),
+                           b.emit<arith::ExtUIOp>(wide, right)));
   }
   if (op == "<<" || op == ">>") {
     // A shift by the whole width or more moves every bit out.
@@ -254,23 +248,16 @@ Value Translator::emitIntegerOp(StringRef op, DType dtype, Value left,
     return b.select(b.compare(arith::CmpIPredicate::ule, right, most), shifted,
                     constant(0));
   }
-  StringRef name = llvm::StringSwitch<StringRef>(op)
-                       .Case("+", "arith.addi")
-                       .Case("-", "arith.subi")
-                       .Case("*", "arith.muli")
-                       .Case("&", "arith.andi")
-                       .Case("|", "arith.ori")
-                       .Case("^", "arith.xori")
-                       .Case("max", isWide ? "arith.maxsi" : "arith.maxui")
-                       .Default(isWide ? "arith.minsi" : "arith.minui");
-  return b
-      .OpBuilder::create(b.getLoc(), b.getStringAttr(name), {left, right}, type)
-      ->getResult(0);
+  StringRef name = getArithName(op, dtype);
+  if (auto predicate = arith::symbolizeCmpFPredicate(name);
+      predicate && isFloat(dtype))
+    return b.fcompare(*predicate, left, right);
+  if (auto predicate = arith::symbolizeCmpIPredicate(name))
+    return b.compare(*predicate, left, right);
+  return emitNamed(b, "arith." + name, {left, right});
 }
 
 Object Translator::binary(StringRef op, Object left, Object right) {
-  if (hasFailed)
-    return {};
   if (left.kind == Object::Type && right.kind == Object::Type &&
       (op == "==" || op == "!="))
     return Object::ofBool((left.dtype == right.dtype) == (op == "=="));
@@ -280,52 +267,30 @@ Object Translator::binary(StringRef op, Object left, Object right) {
     std::swap(left, right);
   if ((op == "+" || op == "-") && left.kind == Object::Range &&
       right.isSignedScalar()) {
-    left.value = ShiftOp::create(
-        b, left.value, toData(op == "+" ? right : unary("-", right)).value);
-    return left;
+    Object distance = toData(op == "+" ? right : unary("-", right));
+    return Object::ofValue(ShiftOp::create(b, left.value, distance.value));
   }
 
   bool isBitwise = llvm::is_contained({"&", "|", "^"}, op);
-  bool isComparison = getPredicate(op, true).has_value();
   if (op == "/")
     left = convert(left, DType::F32);
   if (!isBitwise && left.dtype == DType::Bool && right.dtype == DType::Bool)
     left = convert(left, DType::I64);
-  if (!unifyTypes(left, right))
-    return {};
+  unifyTypes(left, right);
   DType dtype = left.dtype;
   if (isFloat(dtype) && (isBitwise || op == "<<" || op == ">>"))
-    return fail("'" + op +
-                "' takes integers or truth values; put brackets around "
-                "comparisons, as in (a < b) & (c < d)");
+    fail("'" + op +
+         "' takes integers or truth values; put brackets around "
+         "comparisons, as in (a < b) & (c < d)");
   if (isFloat(dtype) && (op == "//" || op == "%"))
     return divideReals(op == "%", left, right);
   if (left.kind == Object::Constant && right.kind == Object::Constant)
     return foldBinary(op, left, right);
 
-  Object operands[] = {left, right};
-  if (!unifyShapes(operands))
-    return {};
-  Value x = operands[0].value, y = operands[1].value, result;
-  if (isComparison && isFloat(dtype)) {
-    result = b.emit<arith::CmpFOp>(getFloatPredicate(op), x, y);
-  } else if (isComparison) {
-    result = b.emit<arith::CmpIOp>(*getPredicate(op, isSigned(dtype)), x, y);
-  } else if (isFloat(dtype)) {
-    StringRef name = llvm::StringSwitch<StringRef>(op)
-                         .Case("+", "arith.addf")
-                         .Case("-", "arith.subf")
-                         .Case("*", "arith.mulf")
-                         .Case("/", "arith.divf")
-                         .Case("max", "arith.maximumf")
-                         .Default("arith.minimumf");
-    result = b.OpBuilder::create(b.getLoc(), b.getStringAttr(name), {x, y},
-                                 x.getType())
-                 ->getResult(0);
-  } else {
-    result = emitIntegerOp(op, dtype, x, y);
-  }
-  return withValue(operands[0], result, isComparison ? DType::Bool : dtype);
+  Values operands = unifyShapes({left, right});
+  Value result = emitOperator(op, dtype, operands[0], operands[1]);
+  bool isTruth = getElementTypeOrSelf(result).isInteger(1);
+  return Object::ofValue(result, isTruth ? DType::Bool : dtype);
 }
 
 Object Translator::unary(StringRef op, const Object &operand) {
@@ -334,7 +299,7 @@ Object Translator::unary(StringRef op, const Object &operand) {
   if (op == "~")
     return binary("^", operand, Object::ofInteger(-1));
   if (op == "-" && isFloat(operand.dtype))
-    return binary("*", operand, Object::ofReal(-1));
+    return binary("*", operand, -1.0);
   return binary(op, Object::ofInteger(0), operand);
 }
 
@@ -352,19 +317,17 @@ Object Translator::applyMath(StringRef name, const Object &operand) {
     // log(1 + exp(x)) would overflow.
     Object rest =
         applyMath("log1p", applyMath("exp", unary("-", applyMath("abs", x))));
-    return withSlopes(binary("+", binary("max", x, Object::ofReal(0)), rest),
+    return withSlopes(binary("+", binary("max", x, 0.0), rest),
                       {{x, applyMath("sigmoid", x)}});
   }
   if (name == "sigmoid") {
-    Object power = applyMath(
-        "exp2", binary("*", x, Object::ofReal(-llvm::numbers::log2e)));
-    Object share =
-        binary("/", Object::ofReal(1), binary("+", power, Object::ofReal(1)));
+    Object one = Object::ofReal(1);
+    Object power = applyMath("exp2", binary("*", x, -llvm::numbers::log2e));
+    Object share = binary("/", one, binary("+", power, one));
     // Differentiated as written, it would multiply 0 by infinity far to the
     // left.
-    return withSlopes(
-        share,
-        {{x, binary("*", share, binary("-", Object::ofReal(1), share))}});
+    return withSlopes(share,
+                      {{x, binary("*", share, binary("-", one, share))}});
   }
   if (x.kind == Object::Constant) {
     double r = x.real;
@@ -384,23 +347,14 @@ Object Translator::applyMath(StringRef name, const Object &operand) {
                               .Case("rsqrt", 1 / std::sqrt(r))
                               .Default(std::floor(r)));
   }
-  if (!x)
-    return {};
-  StringAttr opName = b.getStringAttr("math." + name +
-                                      (name == "abs"     ? "f"
-                                       : name == "round" ? "even"
-                                                         : ""));
-  return withValue(
-      x,
-      b.OpBuilder::create(b.getLoc(), opName, x.value, x.value.getType())
-          ->getResult(0),
-      DType::F32);
+  name = name == "abs" ? "absf" : name == "round" ? "roundeven" : name;
+  return Object::ofValue(emitNamed(b, "math." + name, x.value), DType::F32);
 }
 
-Object Translator::select(Object condition, Object left, Object right) {
+Object Translator::select(const Object &condition, Object left, Object right) {
   if (condition.dtype != DType::Bool)
-    return fail("the condition must be a comparison or a truth value, not " +
-                condition.describe());
+    fail("the condition must be a comparison or a truth value, not " +
+         describe(condition));
   // Choosing does not round, so a 16-bit value keeps its type beside a zero or
   // an infinity.
   auto keepsType = [&](const Object &data, Object &other) {
@@ -412,16 +366,12 @@ Object Translator::select(Object condition, Object left, Object right) {
   };
   keepsType(left, right);
   keepsType(right, left);
-  if (left.dtype != right.dtype && !unifyTypes(left, right))
-    return {};
+  if (left.dtype != right.dtype)
+    unifyTypes(left, right);
   if (condition.kind == Object::Constant && left.kind == Object::Constant &&
       right.kind == Object::Constant)
     return condition.integer ? left : right;
-  Object operands[] = {std::move(condition), left, right};
-  if (!unifyShapes(operands))
-    return {};
-  return withValue(
-      operands[1],
-      b.select(operands[0].value, operands[1].value, operands[2].value),
-      left.dtype);
+  Values operands = unifyShapes({condition, left, right});
+  return Object::ofValue(b.select(operands[0], operands[1], operands[2]),
+                         left.dtype);
 }

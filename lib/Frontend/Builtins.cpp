@@ -3,7 +3,6 @@
 #include "Translator.h"
 
 #include "attn/Dialect/Attn/Analysis/Axes.h"
-#include "llvm/ADT/StringSwitch.h"
 
 using namespace mlir;
 using namespace mlir::attn;
@@ -55,13 +54,6 @@ static bool hasWord(StringRef words, StringRef word) {
   return llvm::is_contained(llvm::split(words, ' '), word);
 }
 
-static const Signature *findSignature(ArrayRef<Signature> signatures,
-                                      StringRef name) {
-  const auto *found = llvm::find_if(
-      signatures, [&](const Signature &s) { return hasWord(s.names, name); });
-  return found == signatures.end() ? nullptr : found;
-}
-
 SmallVector<StringRef> Translator::listBuiltins() {
   SmallVector<StringRef> names;
   for (const Signature &signature : kSignatures)
@@ -69,107 +61,82 @@ SmallVector<StringRef> Translator::listBuiltins() {
   return names;
 }
 
-std::optional<Axis> Translator::toAxis(const Object &side) {
+Side Translator::toSide(const Object &side) {
   if (side.kind == Object::Range)
-    return side.rows;
-  if (side.isConstantInteger() && side.integer >= 1 &&
-      side.integer <= kMaxTileSide)
-    return Axis{.size = side.integer};
-  fail("a tile's side is a range, or a number from 1 to " +
-       Twine(kMaxTileSide) + " that is known at compile time");
-  return std::nullopt;
+    return side.rows();
+  if (!side.isConstantIn(1, kMaxTileSide))
+    fail("a tile's side is a range, or a number from 1 to " +
+         Twine(kMaxTileSide) + " that is known at compile time");
+  return {side.integer};
 }
 
 Object Translator::toTile(const Object &object, StringRef user) {
-  return object.isTile()
-             ? toData(object)
-             : fail(user + "() takes a tile, not " + object.describe());
+  if (!object.isTile())
+    fail(user + "() takes a tile, not " + describe(object));
+  return toData(object);
 }
 
 Object Translator::transpose(const Object &object) {
   if (!object.isTile())
     return object;
-  Object tile = toData(object);
-  std::swap(tile.rows, tile.cols);
-  tile.value = b.emit<TransposeOp>(tile.value);
-  return tile;
+  return Object::ofValue(b.emit<TransposeOp>(toData(object).value),
+                         object.dtype);
 }
 
 Object Translator::fill(const Object &rows, const Object &cols,
                         const Object &value) {
-  std::optional<Axis> rowAxis = toAxis(rows), colAxis = toAxis(cols);
+  Side rowSide = toSide(rows), colSide = toSide(cols);
   Object data = toData(convert(value, DType::F32));
-  if (!rowAxis || !colAxis || !data)
-    return {};
-  if ((data.rows != Axis() && data.rows != *rowAxis) ||
-      (data.cols != Axis() && data.cols != *colAxis))
-    return fail(data.describe() + " cannot fill [" + rowAxis->describe() +
-                ", " + colAxis->describe() + "]");
-  return broadcast(data, *rowAxis, *colAxis);
+  if (!data.broadcastsTo(rowSide, colSide))
+    fail(describe(data) + " cannot fill " + describe(rowSide, colSide));
+  return broadcast(data, rowSide, colSide);
 }
 
 bool Translator::getFlag(const Arguments &arguments, StringRef name) {
-  auto found = arguments.keywords.find(name);
-  if (found == arguments.keywords.end())
-    return false;
-  if (found->second.kind == Object::Constant)
-    return found->second.getNumber() != 0;
-  fail("'" + name + "' must be known at compile time");
-  return false;
+  Object flag = arguments.keywords.lookup(name);
+  if (flag && flag.kind != Object::Constant)
+    fail("'" + name + "' must be known at compile time");
+  return flag && flag.getNumber() != 0;
 }
 
 Object Translator::dot(const Object &left, const Object &right, bool isFast) {
   Object lhs = toTile(left, "dot"), rhs = toTile(right, "dot");
-  if (hasFailed)
-    return {};
   if ((lhs.dtype != rhs.dtype || !isFloat(lhs.dtype)) &&
       !(isEightBit(lhs.dtype) && isEightBit(rhs.dtype)))
-    return fail("dot() takes two tiles of one float type, not " +
-                getName(lhs.dtype) + " and " + getName(rhs.dtype) +
-                "; narrowing is explicit, so cast with f16(...) or bf16(...)");
-  if (lhs.cols != rhs.rows)
-    return fail("dot() needs the columns of " + lhs.describe() +
-                " to be the rows of " + rhs.describe() +
-                (lhs.cols == rhs.cols ? "; transpose the second with .T" : ""));
-  return {.kind = Object::Data,
-          .dtype = DType::F32,
-          .value = DotOp::create(b, lhs.value, rhs.value, Value(),
-                                 isFast && isEightBit(lhs.dtype)),
-          .rows = lhs.rows,
-          .cols = rhs.cols};
+    fail("dot() takes two tiles of one float type, not " + getName(lhs.dtype) +
+         " and " + getName(rhs.dtype) +
+         "; narrowing is explicit, so cast with f16(...) or bf16(...)");
+  if (lhs.cols() != rhs.rows())
+    fail("dot() needs the columns of " + describe(lhs) + " to be the rows of " +
+         describe(rhs) +
+         (lhs.cols() == rhs.cols() ? "; transpose the second with .T" : ""));
+  Value product = DotOp::create(b, lhs.value, rhs.value, Value(),
+                                isFast && isEightBit(lhs.dtype));
+  return Object::ofValue(product, DType::F32);
 }
 
 Object Translator::solve(const Object &matrix, const Object &right) {
   StringRef name = "solve_unit_lower";
   Object lhs = toTile(matrix, name), rhs = toTile(right, name);
-  if (hasFailed)
-    return {};
   if (lhs.dtype != rhs.dtype || !isFloat(lhs.dtype) || isEightBit(lhs.dtype))
-    return fail(name + "() takes two tiles of f16, of bf16 or of f32, not " +
-                getName(lhs.dtype) + " and " + getName(rhs.dtype));
-  if (lhs.rows != lhs.cols || lhs.rows != rhs.rows)
-    return fail(name + "() needs both sides of " + lhs.describe() +
-                " to be the rows of " + rhs.describe());
-  if (Value item = rangesByAxis.lookup(lhs.rows.id);
+    fail(name + "() takes two tiles of f16, of bf16 or of f32, not " +
+         getName(lhs.dtype) + " and " + getName(rhs.dtype));
+  if (lhs.rows() != lhs.cols() || lhs.rows() != rhs.rows())
+    fail(name + "() needs both sides of " + describe(lhs) +
+         " to be the rows of " + describe(rhs));
+  if (Value item = axes.lookup(lhs.rows().axis).range;
       item && getDomain(item) && getDomain(item).getOpen())
-    return fail("the result of " + name + "() depends on the size of " +
-                lhs.rows.describe() +
-                ", so pin that with tiles(..., size=...)");
-  rhs.dtype = DType::F32;
-  rhs.value =
-      SolveOp::create(b, withElement(rhs.value.getType(), b.getF32Type()),
-                      lhs.value, rhs.value);
-  return rhs;
+    fail("the result of " + name + "() depends on the size of " +
+         describe(lhs.rows()) + ", so pin that with tiles(..., size=...)");
+  Type type = withElement(rhs.value.getType(), b.getF32Type());
+  return Object::ofValue(SolveOp::create(b, type, lhs.value, rhs.value),
+                         DType::F32);
 }
 
-Object Translator::emitCombiner(Combiner combiner, const Object &source) {
-  Object tile = convert(source, DType::F32);
-  if (!tile)
-    return {};
-  tile.cols = {};
-  tile.value = b.emit<ReduceOp>(getColumnType(tile.value.getType()), combiner,
-                                tile.value);
-  return tile;
+Object Translator::emitCombiner(Combiner combiner, const Object &tile) {
+  Value source = convert(tile, DType::F32).value;
+  Type type = getColumnType(source.getType());
+  return Object::ofValue(b.emit<ReduceOp>(type, combiner, source), DType::F32);
 }
 
 /// Reductions, scans and searches.
@@ -180,16 +147,14 @@ Object Translator::callAlongAxis(StringRef name, Arguments &all) {
   bool isTruth = name == "any" || name == "all";
   if (isTruth && !axis)
     return holdsAnywhere(name == "all", all.positional[0]);
-  if (!axis.isConstantInteger() || axis.integer < -2 || axis.integer > 1)
-    return fail(name +
-                "() needs axis=1 to run along each row, or axis=0 to run down "
-                "each column" +
-                (name == "max" || name == "min"
-                     ? "; to compare two values, use " + name + "imum()"
-                     : Twine()));
+  if (!axis.isConstantIn(-2, 1))
+    fail(name +
+         "() needs axis=1 to run along each row, or axis=0 to run down "
+         "each column" +
+         (name == "max" || name == "min"
+              ? "; to compare two values, use " + name + "imum()"
+              : Twine()));
   bool isReverse = getFlag(all, "reverse");
-  if (hasFailed)
-    return {};
   Object tile = toTile(all.positional[0], name);
   bool isScan = name.consume_front("cum"), isSearch = name.consume_front("arg");
   if (!isTruth && name != "gather" && (!isSearch || isFloat(tile.dtype)))
@@ -198,8 +163,7 @@ Object Translator::callAlongAxis(StringRef name, Arguments &all) {
   auto orient = [&](const Object &object) {
     return axis.integer % 2 == 0 ? transpose(object) : object;
   };
-  if (!(tile = orient(tile)))
-    return {};
+  tile = orient(tile);
   if (isScan)
     tile.value = b.emit<ScanOp>(combiner, tile.value, isReverse);
   return orient(isScan             ? tile
@@ -213,135 +177,112 @@ Object Translator::concat(ArrayRef<Object> parts) {
   Object whole = toTile(parts.front(), "concat");
   for (const Object &part : parts.drop_front()) {
     Object next = toTile(part, "concat");
-    if (hasFailed || (whole.dtype != next.dtype && !unifyTypes(whole, next)))
-      return {};
-    if (whole.rows != next.rows || whole.cols.id || next.cols.id ||
-        whole.cols.size + next.cols.size > kMaxTileSide)
-      return fail("concat() joins tiles along an axis of fixed size, up to " +
-                  Twine(kMaxTileSide) +
-                  ", and their other axes must be the same; it got " +
-                  whole.describe() + " and " + next.describe());
-    whole.cols = {.size = whole.cols.size + next.cols.size};
-
-    whole.value =
-        b.emit<ConcatOp>(getType(whole.dtype, whole.rows, whole.cols, true),
-                         whole.value, next.value);
+    if (whole.dtype != next.dtype)
+      unifyTypes(whole, next);
+    Side cols{whole.cols().size + next.cols().size};
+    if (whole.rows() != next.rows() || whole.cols().axis || next.cols().axis ||
+        cols.size > kMaxTileSide)
+      fail("concat() joins tiles along an axis of fixed size, up to " +
+           Twine(kMaxTileSide) +
+           ", and their other axes must be the same; it got " +
+           describe(whole) + " and " + describe(next));
+    Type type = makeTileType(whole.rows(), cols, getType(whole.dtype));
+    whole.value = b.emit<ConcatOp>(type, whole.value, next.value);
   }
   return whole;
 }
 
-Object Translator::callLoopBuiltin(StringRef name, std::vector<Object> &args,
-                                   Arguments &all) {
+Object Translator::callLoopBuiltin(StringRef name, Arguments &all) {
+  std::vector<Object> &args = all.positional;
   auto interval = [&](Object::Kind kind, ArrayRef<Object> bounds) {
-    Object loop{.kind = kind};
-    for (const Object &bound :
-         {bounds.size() == 2 ? bounds[0] : Object::ofInteger(0), bounds.back()})
-      loop.items.push_back(
-          bound.isSignedScalar()
-              ? toData(bound)
-              : fail(name + "() takes whole numbers, not " + bound.describe()));
+    Object loop{.kind = kind, .items = bounds};
+    if (bounds.size() == 1)
+      loop.items.insert(loop.items.begin(), Object::ofInteger(0));
+    for (Object &bound : loop.items) {
+      if (!bound.isSignedScalar())
+        fail(name + "() takes whole numbers, not " + describe(bound));
+      bound = toData(bound);
+    }
     return loop;
   };
   auto isLoop = [](const Object &object) {
     return object.kind == Object::Tiles || object.kind == Object::Count;
   };
   if (name == "reversed") {
+    if (!isLoop(args[0]))
+      fail("reversed() takes tiles() or range()");
     args[0].order.isReversed = !args[0].order.isReversed;
-    return isLoop(args[0]) ? args[0]
-                           : fail("reversed() takes tiles() or range()");
+    return args[0];
   }
+  Object size = all.keywords.lookup("size");
   if (name == "split") {
-    Object size = all.keywords.contains("size") ? all.keywords["size"]
-                                                : Object::ofInteger(0);
-    if (!isLoop(args[0]) || !size.isConstantInteger() ||
-        !llvm::isUInt<31>(size.integer))
-      return fail("split() takes tiles() or range(), and a size of 0 or more "
-                  "that is known at compile time");
-    args[0].order.partSize = size.integer;
+    if (!isLoop(args[0]) || (size && !size.isConstantIn(0, INT32_MAX)))
+      fail("split() takes tiles() or range(), and a size of 0 or more "
+           "that is known at compile time");
+    args[0].order.partSize = size ? size.integer : 0;
     return args[0];
   }
   if (name == "parallel") {
-    if (llvm::any_of(args, [](const Object &item) {
-          return item.order.partSize.has_value();
-        }))
-      return fail("a parallel loop is spread over the GPU already; split() is "
-                  "for a loop inside it");
-    Object loop{.kind = Object::Parallel};
-    for (const Object &argument : args)
-      loop.items.push_back(
-          isLoop(argument) ? argument : interval(Object::Count, argument));
-    return loop;
-  }
-  if (args.size() == 3) {
-    Object loop = interval(Object::Count, ArrayRef(args).take_front(2));
-    Object step = interval(Object::Count, args[2]).items[1],
-           start = loop.items[0];
-    if (args[2].kind == Object::Constant && args[2].integer == 0)
-      return fail("the step of range() must not be 0");
-    Object count =
-        unary("-", binary("//", binary("-", start, loop.items[1]), step));
-    loop.items = {toData(Object::ofInteger(0)), count, start, step};
-    return loop;
+    for (Object &item : args) {
+      if (item.order.partSize)
+        fail("a parallel loop is spread over the GPU already; split() is "
+             "for a loop inside it");
+      if (!isLoop(item))
+        item = interval(Object::Count, item);
+    }
+    return {.kind = Object::Parallel, .items = args};
   }
   Object loop = interval(name == "tiles" ? Object::Tiles : Object::Count, args);
-  if (Object size = all.keywords.lookup("size")) {
-    if (!size.isConstantInteger() || size.integer < 1 ||
-        size.integer > kMaxTileSide)
-      return fail("'size' is a number from 1 to " + Twine(kMaxTileSide) +
-                  " that is known at compile time");
+  if (args.size() == 3) {
+    if (args[2].isConstantIn(0, 0))
+      fail("the step of range() must not be 0");
+    Object start = loop.items[0], stop = loop.items[1], step = loop.items[2];
+    Object count = unary("-", binary("//", binary("-", start, stop), step));
+    loop.items = {toData(Object::ofInteger(0)), count, start, step};
+  }
+  if (size) {
+    if (!size.isConstantIn(1, kMaxTileSide))
+      fail("'size' is a number from 1 to " + Twine(kMaxTileSide) +
+           " that is known at compile time");
     loop.order.tileSize = size.integer;
   }
   if (Object multiple = all.keywords.lookup("divides")) {
-    if (!multiple.isConstantInteger() || multiple.integer < 1 ||
-        multiple.integer % 64 != 0 || loop.order.tileSize)
-      return fail("'divides' takes the place of 'size', and is a multiple of "
-                  "64 that is known at compile time");
+    if (!multiple.isConstantIn(1, INT64_MAX) || multiple.integer % 64 != 0 ||
+        size)
+      fail("'divides' takes the place of 'size', and is a multiple of "
+           "64 that is known at compile time");
     loop.order.multiple = multiple.integer;
   }
-  if (Object aligned = all.keywords.lookup("aligned")) {
-    if (aligned.kind != Object::Constant)
-      return fail("'aligned' must be known at compile time");
-    loop.order.isAligned = aligned.getNumber() != 0;
-  }
-  if (name != "tile" || hasFailed)
+  loop.order.isAligned = getFlag(all, "aligned");
+  if (name != "tile")
     return loop;
-  if (!loop.order.tileSize)
-    return fail("call this as tile(start, stop, size=...)");
-  RangeType type = nameRange(*loop.order.tileSize, "tile");
-  Value span = rangesByAxis[type.getAxis()] =
+  if (!size)
+    fail("call this as tile(start, stop, size=...)");
+  RangeType type = nameRange(size.integer, "tile");
+  Value span = axes[type.getAxis()].range =
       SpanOp::create(b, type, loop.items[0].value, loop.items[1].value);
-  return {.kind = Object::Range,
-          .value = span,
-          .rows = {type.getSize(), type.getAxis(), "tile"}};
+  return Object::ofValue(span);
 }
 
 Object Translator::callSoftmaxMethod(StringRef name, const Object &softmax,
                                      std::vector<Object> &args) {
   for (Object &argument : args) {
     argument = convert(toTile(argument, name), DType::F32);
-    if (argument && argument.rows != softmax.rows)
-      fail("this softmax has the rows " + softmax.rows.describe() +
-           ", unlike " + argument.describe());
+    if (argument.rows() != softmax.rows())
+      fail("this softmax has the rows " + describe(softmax.rows()) +
+           ", unlike " + describe(argument));
   }
-  if (hasFailed)
-    return {};
   Value &state = states[softmax.state];
-  if (name == "lse") {
-    Value lse = b.emit<SoftmaxLseOp>(
-        getType(DType::F32, softmax.rows, {}, true), state);
-    return {.kind = Object::Data,
-            .dtype = DType::F32,
-            .value = lse,
-            .rows = softmax.rows};
-  }
+  Type column = makeTileType(softmax.rows(), {}, b.getF32Type());
+  if (name == "lse")
+    return Object::ofValue(b.emit<SoftmaxLseOp>(column, state), DType::F32);
   if (name == "normalize") {
     args[0].value = b.emit<SoftmaxNormalizeOp>(state, args[0].value);
     return args[0];
   }
   Value scores = args[0].value;
   auto step = SoftmaxStepOp::create(b, state.getType(), scores.getType(),
-                                    getColumnType(scores.getType()), state,
-                                    scores, nullptr, nullptr);
+                                    column, state, scores, nullptr, nullptr);
   state = step.getNext();
   args[0].value = step.getWeights();
 
@@ -355,22 +296,22 @@ Object Translator::callSoftmaxMethod(StringRef name, const Object &softmax,
 Object Translator::callBuiltin(const Object &callee, Arguments arguments) {
   StringRef name = callee.text;
   std::vector<Object> &args = arguments.positional;
-  bool isMethod = !callee.items.empty();
-  const Signature &signature = *(isMethod ? findSignature(kMethods, name)
-                                          : findSignature(kSignatures, name));
+  const Signature &signature = *llvm::find_if(
+      llvm::concat<const Signature>(kSignatures, kMethods),
+      [&](const Signature &known) { return hasWord(known.names, name); });
   auto isKnown = [&](const auto &keyword) {
     return hasWord(signature.keywords, keyword.first);
   };
   if (args.size() < signature.fewest || args.size() > signature.most ||
       !llvm::all_of(arguments.keywords, isKnown))
-    return fail("call this as " + name + "(" + signature.usage + ")");
+    fail("call this as " + name + "(" + signature.usage + ")");
 
-  if (isMethod)
+  if (!callee.items.empty())
     return callSoftmaxMethod(name, callee.items[0], args);
   if (name == "paged")
     return addPages(args[0], args[1], arguments.keywords.lookup("size"));
   if (hasWord("tile tiles range reversed split parallel", name))
-    return callLoopBuiltin(name, args, arguments);
+    return callLoopBuiltin(name, arguments);
   if (hasWord(signature.keywords, "axis") && name != "concat")
     return callAlongAxis(name, arguments);
   if (name == "maximum" || name == "minimum")
@@ -380,14 +321,13 @@ Object Translator::callBuiltin(const Object &callee, Arguments arguments) {
   if (name == "clamp") {
     for (auto [i, side] : {std::pair(1U, "min"), {2U, "max"}})
       if (i < args.size() && !arguments.keywords.insert({side, args[i]}).second)
-        return fail("clamp() has two values for '" + Twine(side) + "'");
+        fail("clamp() has two values for '" + Twine(side) + "'");
     if (arguments.keywords.empty())
-      return fail("clamp() needs min=, max= or both");
+      fail("clamp() needs min=, max= or both");
     for (const auto &[side, op] : {std::pair("min", "max"), {"max", "min"}})
-      if (auto bound = arguments.keywords.find(side);
-          bound != arguments.keywords.end() &&
-          bound->second.kind != Object::Nothing)
-        args[0] = binary(op, args[0], bound->second);
+      if (Object bound = arguments.keywords.lookup(side);
+          bound && bound.kind != Object::Nothing)
+        args[0] = binary(op, args[0], bound);
     return args[0];
   }
   if (name == "dot")
@@ -400,23 +340,24 @@ Object Translator::callBuiltin(const Object &callee, Arguments arguments) {
     return fill(args[0], args[1], name == "full" ? args[2] : Object::ofReal(0));
   if (name == "concat") {
     Object axis = arguments.keywords.lookup("axis");
-    if (!axis.isConstantInteger() || axis.integer < -2 || axis.integer > 1)
-      return fail("concat() needs axis=1 to join tiles side by side, or axis=0 "
-                  "to stack them");
+    if (!axis.isConstantIn(-2, 1))
+      fail("concat() needs axis=1 to join tiles side by side, or axis=0 "
+           "to stack them");
     if (axis.integer % 2 != 0)
       return concat(args);
     return transpose(concat(llvm::map_to_vector<2>(
         args, [&](const Object &part) { return transpose(part); })));
   }
-  if (name == "arange" || name == "online_softmax") {
-    std::optional<Axis> axis = toAxis(args[0]);
-    if (!axis)
-      return {};
-    if (name == "arange")
-      return args[0].isTile() ? args[0] : makeWholeRange(b.i64(0), axis->size);
-    states.push_back(b.emit<SoftmaxInitOp>(
-        SoftmaxType::getFor(getType(DType::F32, *axis, {}, true))));
-    return {.kind = Object::Softmax, .state = states.size() - 1, .rows = *axis};
+  if (name == "arange")
+    return args[0].kind == Object::Range
+               ? args[0]
+               : makeWholeRange(b.i64(0), toSide(args[0]).size);
+  if (name == "online_softmax") {
+    auto column = makeTileType(toSide(args[0]), {}, b.getF32Type());
+    states.push_back(b.emit<SoftmaxInitOp>(SoftmaxType::getFor(column)));
+    return {.kind = Object::Softmax,
+            .state = states.size() - 1,
+            .value = states.back()};
   }
   if (name != "print")
     return applyMath(name, args[0]);
@@ -424,9 +365,10 @@ Object Translator::callBuiltin(const Object &callee, Arguments arguments) {
   for (const Object &argument : args) {
     if (argument.kind == Object::String)
       label = argument.text;
-    else if (Object data = toData(argument))
-      PrintOp::create(b, std::exchange(label, ""), data.value);
+    else
+      PrintOp::create(b, std::exchange(label, ""), toData(argument).value);
   }
-  return label.empty() ? Object{Object::Nothing}
-                       : fail("print() takes a value after each label");
+  if (!label.empty())
+    fail("print() takes a value after each label");
+  return {Object::Nothing};
 }

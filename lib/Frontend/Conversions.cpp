@@ -6,41 +6,28 @@ using namespace mlir;
 using namespace mlir::attn;
 using namespace mlir::attn::frontend;
 
-Type Translator::getType(DType dtype, const Axis &rows, const Axis &cols,
-                         bool isTile) {
+Type Translator::getType(DType dtype) {
   // An i32 is held in 64 bits, so that index arithmetic gives the true value.
-  Type types[] = {b.getI1Type(),
-                  b.getI64Type(),
-                  b.getI64Type(),
-                  b.getI64Type(),
-                  b.getI64Type(),
-                  b.getI32Type(),
-                  b.getType<Float8E4M3FNType>(),
-                  b.getType<Float8E5M2Type>(),
-                  b.getF16Type(),
-                  b.getBF16Type(),
-                  b.getF32Type()};
-  Type element = types[static_cast<int>(dtype)];
-  return isTile ? makeTileType(rows.getSide(), cols.getSide(), element)
-                : element;
+  if (!isFloat(dtype))
+    return b.getIntegerType(isSigned(dtype) ? 64 : getBits(dtype));
+  Type floats[] = {b.getType<Float8E4M3FNType>(), b.getType<Float8E5M2Type>(),
+                   b.getF16Type(), b.getBF16Type(), b.getF32Type()};
+  return floats[static_cast<int>(dtype) - static_cast<int>(DType::E4M3)];
 }
 
 Object Translator::toData(const Object &object) {
   if (object.kind == Object::Data)
     return object;
-  Type type =
-      getType(object.dtype, object.rows, {}, object.kind == Object::Range);
+  Type type = getType(object.dtype);
   if (object.kind == Object::Range)
-    return {.kind = Object::Data,
-            .value = b.emit<IotaOp>(type, object.value),
-            .rows = object.rows};
+    return Object::ofValue(
+        b.emit<IotaOp>(makeTileType(object.rows(), {}, type), object.value));
   if (object.kind != Object::Constant)
-    return fail("expected a number or a tile, not " + object.describe() +
-                (object.kind == Object::View ? "; index it first" : ""));
-  return {.kind = Object::Data,
-          .dtype = object.dtype,
-          .value = isFloat(object.dtype) ? b.splat(type, object.real)
-                                         : b.integer(type, object.integer)};
+    fail("expected a number or a tile, not " + describe(object) +
+         (object.kind == Object::View ? "; index it first" : ""));
+  Value constant = isFloat(object.dtype) ? b.splat(type, object.real)
+                                         : b.integer(type, object.integer);
+  return Object::ofValue(constant, object.dtype);
 }
 
 Object Translator::convert(const Object &object, DType to) {
@@ -71,97 +58,79 @@ Object Translator::convert(const Object &object, DType to) {
   }
   Object data = toData(object);
   DType from = data.dtype;
-  if (!data || from == to)
+  if (from == to)
     return data;
   if (to == DType::Bool)
     return binary("!=", data, Object::ofInteger(0));
-  if ((isEightBit(from) || isByte(from)) &&
-      (to == DType::F16 || to == DType::BF16) &&
-      isMatrix(data.value.getType())) {
+  Value value = data.value;
+  Type type = withElement(value.getType(), getType(to));
+  if (getBits(from) == 8 && getBits(to) == 16 && isMatrix(type)) {
     // A load that widens needs no registers on its way to a dot.
-    if (auto flipped = data.value.getDefiningOp<TransposeOp>();
+    if (auto flipped = value.getDefiningOp<TransposeOp>();
         flipped && flipped.getSource().getDefiningOp<LoadOp>())
       return transpose(convert(transpose(data), to));
-    if (auto load = data.value.getDefiningOp<LoadOp>();
-        load && isWidenable(load.getView().getType().getElementType())) {
-      data.dtype = to;
-      data.value = b.clone(*load)->getResult(0);
-      data.value.setType(getType(to, data.rows, data.cols, true));
-      return data;
-    }
+    if (auto load = value.getDefiningOp<LoadOp>();
+        load && isWidenable(load.getView().getType().getElementType()))
+      return Object::ofValue(b.reapply(load, load->getOperands(), type), to);
   }
-  if (isFloat(from) != isFloat(to) || isFloat(to))
-    if (from != DType::F32 && to != DType::F32)
-      return convert(convert(data, DType::F32), to);
+  if ((isFloat(from) || isFloat(to)) && from != DType::F32 && to != DType::F32)
+    return convert(convert(data, DType::F32), to);
 
-  auto typeOf = [&](DType dtype) {
-    return getType(dtype, data.rows, data.cols, data.isTile());
-  };
-  Value value = data.value;
+  Type wide = withElement(type, b.getI64Type());
   if (isFloat(from) && isFloat(to)) {
-    value = to == DType::F32 ? b.emit<arith::ExtFOp>(typeOf(to), value)
-                             : b.emit<arith::TruncFOp>(typeOf(to), value);
+    value = to == DType::F32 ? b.emit<arith::ExtFOp>(type, value)
+                             : b.emit<arith::TruncFOp>(type, value);
   } else if (isFloat(to)) {
-    value = isSigned(from) ? b.emit<arith::SIToFPOp>(typeOf(to), value)
-                           : b.emit<arith::UIToFPOp>(typeOf(to), value);
+    value = isSigned(from) ? b.emit<arith::SIToFPOp>(type, value)
+                           : b.emit<arith::UIToFPOp>(type, value);
   } else if (isFloat(from)) {
     // Not folded: the folder would make a value out of range poison, where ours
     // saturates.
-    value = arith::FPToSIOp::create(b, typeOf(DType::I64), value);
-    return convert(withValue(data, value, DType::I64), to);
+    value = arith::FPToSIOp::create(b, wide, value);
+    return convert(Object::ofValue(value), to);
   } else {
     if (!isSigned(from))
-      value = b.emit<arith::ExtUIOp>(typeOf(DType::I64), value);
+      value = b.emit<arith::ExtUIOp>(wide, value);
     if (to != DType::I64)
-      value = b.emit<arith::TruncIOp>(typeOf(DType::U32), value);
+      value = b.emit<arith::TruncIOp>(withElement(type, b.getI32Type()), value);
     if (to == DType::I32)
-      value = b.emit<arith::ExtSIOp>(typeOf(to), value);
+      value = b.emit<arith::ExtSIOp>(wide, value);
   }
   data.value = value;
   data.dtype = to;
   return data;
 }
 
-Object Translator::broadcast(const Object &data, const Axis &rows,
-                             const Axis &cols) {
-  if (data.isTile() && data.rows == rows && data.cols == cols)
+Object Translator::broadcast(const Object &data, Side rows, Side cols) {
+  Type type = makeTileType(rows, cols, getType(data.dtype));
+  if (data.value.getType() == type)
     return data;
-  Object tile = data;
-  tile.rows = rows;
-  tile.cols = cols;
-  return withValue(
-      tile,
-      b.emit<BroadcastOp>(getType(data.dtype, rows, cols, true), data.value),
-      data.dtype);
+  return Object::ofValue(b.emit<BroadcastOp>(type, data.value), data.dtype);
 }
 
-bool Translator::unifyShapes(MutableArrayRef<Object> operands) {
-  Object shape;
-  bool hasTile = false;
-  for (Object &operand : operands) {
-    if (!(operand = toData(operand)))
-      return false;
-    for (Axis Object::*side : {&Object::rows, &Object::cols}) {
-      if (shape.*side == Axis()) {
-        shape.*side = operand.*side;
-      } else if (operand.*side != Axis() && operand.*side != shape.*side) {
-        bool isRows = side == &Object::rows;
-        fail(Twine("cannot combine ") + (isRows ? "rows" : "columns") +
-             " that run over " + (shape.*side).describe() +
-             " with ones that run over " + (operand.*side).describe() +
-             (isRows ? "; to lay a column along the columns, use .T" : ""));
-        return false;
-      }
-    }
-    hasTile |= operand.isTile();
+Values Translator::unifyShapes(ArrayRef<Object> operands) {
+  Side rows, cols;
+  auto unify = [&](Side &common, Side side, StringRef what, StringRef hint) {
+    if (common == Side())
+      common = side;
+    else if (side != Side() && side != common)
+      fail("cannot combine " + what + " that run over " + describe(common) +
+           " with ones that run over " + describe(side) + hint);
+  };
+  std::vector<Object> all;
+  for (const Object &operand : operands) {
+    const Object &data = all.emplace_back(toData(operand));
+    unify(rows, data.rows(), "rows",
+          "; to lay a column along the columns, use .T");
+    unify(cols, data.cols(), "columns", "");
   }
-  if (hasTile)
-    for (Object &operand : operands)
-      operand = broadcast(operand, shape.rows, shape.cols);
-  return true;
+  bool hasTile = llvm::any_of(all, std::mem_fn(&Object::isTile));
+  return llvm::map_to_vector(all, [&](const Object &data) {
+    return hasTile ? broadcast(data, rows, cols).value : data.value;
+  });
 }
 
-bool Translator::unifyTypes(Object &left, Object &right) {
+void Translator::unifyTypes(Object &left, Object &right) {
   DType common = std::max(left.dtype, right.dtype);
   common = isFloat(common)    ? DType::F32
            : isSigned(common) ? DType::I64
@@ -173,5 +142,4 @@ bool Translator::unifyTypes(Object &left, Object &right) {
            "i64()");
     *operand = convert(*operand, common);
   }
-  return !hasFailed;
 }

@@ -13,38 +13,34 @@ using namespace mlir::attn::frontend;
 constexpr unsigned kMaxSteps = 50000;
 constexpr unsigned kMaxCallDepth = 16;
 
-Object Translator::evaluate(const Node &node) {
-  if (hasFailed)
-    return {};
+Object Translator::evaluate(const Node &node, Expected expected) {
   Location outer = b.getLoc();
   b.setLoc(node.loc);
   if (++steps > kMaxSteps)
-    return fail("with its functions inlined, this kernel has more than " +
-                Twine(kMaxSteps) + " expressions");
-  Object result = evaluateNode(node);
+    fail("with its functions inlined, this kernel has more than " +
+         Twine(kMaxSteps) + " expressions");
+  Object result = node.kind == Node::Name ? lookUp(node.text, expected)
+                                          : evaluateNode(node);
   b.setLoc(outer);
-  return hasFailed ? Object() : result;
+  return result;
 }
 
 Object Translator::evaluateNode(const Node &node) {
   std::string digits = node.text.str();
   llvm::erase(digits, '_');
   switch (node.kind) {
-  case Node::Name:
-    return lookUp(node.text, Expected::Value);
   case Node::Integer: {
     int64_t integer = 0;
     if (StringRef(digits).getAsInteger(
             llvm::all_of(digits, llvm::isDigit) ? 10 : 0, integer))
-      return fail("'" + node.text +
-                  "' is not a whole number that fits 64 bits");
+      fail("'" + node.text + "' is not a whole number that fits 64 bits");
     return Object::ofInteger(integer);
   }
   case Node::Real: {
     double real = 0;
-    return llvm::to_float(digits, real)
-               ? Object::ofReal(real)
-               : fail("'" + node.text + "' is not a number");
+    if (!llvm::to_float(digits, real))
+      fail("'" + node.text + "' is not a number");
+    return Object::ofReal(real);
   }
   case Node::String:
     return {.kind = Object::String, .text = node.text};
@@ -57,7 +53,7 @@ Object Translator::evaluateNode(const Node &node) {
     if (!node.text.starts_with("is"))
       return binary(node.text, left, evaluate(node[1]));
     if (node[1].kind != Node::Name || node[1].text != "None")
-      return fail("'is' compares only with None; for values, use '=='");
+      fail("'is' compares only with None; for values, use '=='");
     return Object::ofBool((left.isNone || left.kind == Object::Nothing) ==
                           (node.text == "is"));
   }
@@ -81,15 +77,15 @@ Object Translator::evaluateNode(const Node &node) {
     Object tuple{Object::Tuple};
     for (const Node &item : node.children)
       if (tuple.items.emplace_back(evaluate(item)).kind == Object::Tuple)
-        return fail("tuples do not nest");
+        fail("tuples do not nest");
     return tuple;
   }
   default:
-    return fail("expected a value here");
+    fail("expected a value here");
   }
 }
 
-Object Translator::find(StringRef name) {
+Object Translator::lookUp(StringRef name, Expected expected) {
   for (const Scope *scope : {&locals, globals})
     if (const auto *found = scope->find(name); found != scope->end())
       return found->second;
@@ -109,11 +105,11 @@ Object Translator::find(StringRef name) {
   for (auto [known, real] : kConstants)
     if (name == known)
       return Object::ofReal(real);
-  return {};
+  failUnknown(name, expected);
 }
 
-/// The candidate that is most like `name`, or that other libraries call so.
-/// The end of a message that names the nearest candidate, if one is near.
+/// The end of a message that names the candidate that is most like `name`, or
+/// that other libraries call so.
 static std::string suggest(StringRef name, ArrayRef<StringRef> candidates) {
   StringRef meant =
       llvm::StringSwitch<StringRef>(name.lower())
@@ -142,39 +138,28 @@ static std::string suggest(StringRef name, ArrayRef<StringRef> candidates) {
   return "; the nearest is '" + nearest.str() + "'";
 }
 
-Object Translator::lookUp(StringRef name, Expected expected) {
-  if (Object found = find(name))
-    return found;
+void Translator::failUnknown(StringRef name, Expected expected) {
   SmallVector<StringRef> candidates;
   for (int type = 0; type <= static_cast<int>(DType::F32); ++type)
     candidates.push_back(getName(static_cast<DType>(type)));
   if (expected == Expected::Type)
-    return fail("there is no type '" + name + "'" + suggest(name, candidates));
+    fail("there is no type '" + name + "'" + suggest(name, candidates));
   if (expected == Expected::Function) {
     candidates.append(listBuiltins());
     for (const auto &[known, object] : *globals)
       if (object.kind == Object::Function && object.node->kind == Node::Def)
         candidates.push_back(known);
-    return fail("there is no function '" + name + "'" +
-                suggest(name, candidates));
+    fail("there is no function '" + name + "'" + suggest(name, candidates));
   }
 
   if (name == "true" || name == "false")
-    return fail("'" + name + "' is not defined; write True or False");
+    fail("'" + name + "' is not defined; write True or False");
   for (const auto &[known, object] : locals)
     if (name.size() > 2 && known.edit_distance(name) <= name.size() / 3)
-      return fail("'" + name + "' is not defined; did you mean '" + known +
-                  "'?");
-  return fail("'" + name +
-              "' is not defined; assign it first, and outside any loop or "
-              "branch that it must outlive");
-}
-
-Object Translator::evaluateAs(const Node &node, Expected expected) {
-  if (node.kind != Node::Name || hasFailed || find(node.text))
-    return evaluate(node);
-  b.setLoc(node.loc);
-  return lookUp(node.text, expected);
+      fail("'" + name + "' is not defined; did you mean '" + known + "'?");
+  fail("'" + name +
+       "' is not defined; assign it first, and outside any loop or "
+       "branch that it must outlive");
 }
 
 Object Translator::evaluateLogical(const Node &node) {
@@ -188,65 +173,62 @@ Object Translator::evaluateLogical(const Node &node) {
 
 Object Translator::getMember(const Object &object, StringRef name) {
   if (object.kind == Object::Module) {
-    Object member = object.scope->lookup(name);
-    return member ? member
-                  : fail("'" + object.text + "' defines no '" + name + "'");
+    if (Object member = object.scope->lookup(name))
+      return member;
+    fail("'" + object.text + "' defines no '" + name + "'");
   }
   if (object.kind == Object::Softmax) {
     if (!llvm::is_contained({"step", "normalize", "lse"}, name))
-      return fail("a softmax has step(), normalize() and lse(), but no '" +
-                  name + "'");
+      fail("a softmax has step(), normalize() and lse(), but no '" + name +
+           "'");
     return {.kind = Object::Builtin, .text = name, .items = {object}};
   }
   if (object.isNumeric() && name == "T")
     return transpose(object);
   if (object.kind == Object::Range && (name == "start" || name == "stop")) {
     auto ends = EndsOp::create(b, object.value);
-    return {.kind = Object::Data,
-            .value = name == "start" ? ends.getStart() : ends.getStop()};
+    return Object::ofValue(name == "start" ? ends.getStart() : ends.getStop());
   }
   if ((object.kind == Object::View || object.kind == Object::Data) &&
       name == "dtype")
     return {.kind = Object::Type, .dtype = object.dtype};
-  return fail(object.describe() + " has no '" + name + "'");
+  fail(describe(object) + " has no '" + name + "'");
 }
 
 Object Translator::evaluateCall(const Node &node) {
-  Object callee = evaluateAs(node[0], Expected::Function);
+  Object callee = evaluate(node[0], Expected::Function);
   Arguments arguments;
   for (const Node &argument : llvm::drop_begin(node.children)) {
     if (argument.kind != Node::Keyword && !arguments.keywords.empty())
-      return fail("put arguments without a name before those with one");
+      fail("put arguments without a name before those with one");
     if (argument.kind != Node::Keyword)
       arguments.positional.push_back(evaluate(argument));
     else if (!arguments.keywords.insert({argument.text, evaluate(argument[0])})
                   .second)
-      return fail("'" + argument.text + "' is given twice");
+      fail("'" + argument.text + "' is given twice");
   }
-  if (hasFailed)
-    return {};
   if (callee.kind == Object::Builtin)
     return callBuiltin(callee, std::move(arguments));
   if (callee.kind == Object::Function)
     return callFunction(callee, std::move(arguments));
   if (callee.kind != Object::Type)
-    return fail("cannot call " + callee.describe());
+    fail("cannot call " + describe(callee));
   if (arguments.positional.size() != 1 || !arguments.keywords.empty())
-    return fail("a cast takes one value");
+    fail("a cast takes one value");
   return convert(arguments.positional[0], callee.dtype);
 }
 
 Object Translator::callFunction(const Object &function, Arguments arguments) {
   const Node &def = *function.node;
   if (def.kind == Node::Kernel)
-    return fail("a kernel cannot be called; put the shared code in a 'def'");
+    fail("a kernel cannot be called; put the shared code in a 'def'");
   if (callDepth == kMaxCallDepth)
-    return fail("calls are nested more than " + Twine(kMaxCallDepth) +
-                " deep; functions are inlined, so recursion must end");
+    fail("calls are nested more than " + Twine(kMaxCallDepth) +
+         " deep; functions are inlined, so recursion must end");
   ArrayRef<Node> parameters = def[0].children;
   if (arguments.positional.size() > parameters.size())
-    return fail("'" + def.text + "' takes " + Twine(parameters.size()) +
-                " arguments, not " + Twine(arguments.positional.size()));
+    fail("'" + def.text + "' takes " + Twine(parameters.size()) +
+         " arguments, not " + Twine(arguments.positional.size()));
 
   llvm::SaveAndRestore ownLocals(locals, Scope());
   llvm::SaveAndRestore ownGlobals(globals, function.scope);
@@ -259,15 +241,14 @@ Object Translator::callFunction(const Object &function, Arguments arguments) {
     if (i >= arguments.positional.size())
       arguments.keywords.erase(parameter.text);
     if (!value && !parameter[1])
-      return fail("'" + def.text + "' needs the argument '" + parameter.text +
-                  "'");
+      fail("'" + def.text + "' needs the argument '" + parameter.text + "'");
     if (!value)
       value = evaluate(parameter[1]);
     locals[parameter.text] = value;
   }
   if (!arguments.keywords.empty())
-    return fail("'" + def.text + "' has no further argument '" +
-                arguments.keywords.front().first + "'");
+    fail("'" + def.text + "' has no further argument '" +
+         arguments.keywords.front().first + "'");
   run(def[1]);
   return std::exchange(returned, std::nullopt)
       .value_or(Object{Object::Nothing});

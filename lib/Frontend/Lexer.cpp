@@ -4,7 +4,6 @@
 #include "attn/Frontend/Frontend.h"
 
 #include "llvm/ADT/StringExtras.h"
-#include "llvm/Support/ConvertUTF.h"
 
 using namespace mlir;
 using namespace mlir::attn::frontend;
@@ -15,8 +14,7 @@ public:
   Lexer(StringRef source, StringAttr file)
       : rest(source), lineStart(source.data()), file(file) {}
 
-  LogicalResult run();
-  std::vector<Token> tokens;
+  std::vector<Token> run();
 
 private:
   Location here() const {
@@ -32,11 +30,12 @@ private:
   }
   void skipBlanks();
   void skipLineEnd();
-  LogicalResult lexIndentation();
-  LogicalResult lexToken();
-  LogicalResult lexString();
+  void lexIndentation();
+  void lexToken();
+  void lexString();
   void lexNumber();
 
+  std::vector<Token> tokens;
   StringRef rest;
   const char *lineStart;
   StringAttr file;
@@ -59,13 +58,13 @@ void Lexer::skipLineEnd() {
   ++line;
 }
 
-LogicalResult Lexer::lexIndentation() {
+void Lexer::lexIndentation() {
   unsigned width = 0;
   for (char c : rest.take_while([](char c) { return c == ' ' || c == '\t'; }))
     width = c == '\t' ? width / 8 * 8 + 8 : width + 1;
   skipBlanks();
   if (atLineEnd())
-    return success();
+    return;
   if (width > indents.back()) {
     indents.push_back(width);
     take(Token::Indent, 0);
@@ -73,10 +72,8 @@ LogicalResult Lexer::lexIndentation() {
   for (; width < indents.back(); indents.pop_back())
     take(Token::Dedent, 0);
   if (width != indents.back())
-    return emitError(
-        here(),
-        "this indentation matches no enclosing block; line it up with one");
-  return success();
+    reject(here(),
+           "this indentation matches no enclosing block; line it up with one");
 }
 
 void Lexer::lexNumber() {
@@ -94,83 +91,70 @@ void Lexer::lexNumber() {
   take(isReal ? Token::Real : Token::Integer, length);
 }
 
-LogicalResult Lexer::lexString() {
+void Lexer::lexString() {
   bool isLong = rest.starts_with("\"\"\"") || rest.starts_with("'''");
   StringRef quote = rest.take_front(isLong ? 3 : 1);
   size_t end = rest.find(quote, quote.size());
   StringRef text = rest.slice(quote.size(), end);
   if (end == StringRef::npos ||
       (!isLong && text.find_first_of("\r\n") != StringRef::npos))
-    return emitError(here(), "this string never ends; close it with ") << quote;
+    reject(here(), "this string never ends; close it with " + quote);
   tokens.push_back({Token::String, text, here()});
   rest = rest.drop_front(end + quote.size());
   line += text.count('\n');
   if (size_t last = text.rfind('\n'); last != StringRef::npos)
     lineStart = text.data() + last + 1;
-  return success();
 }
 
-LogicalResult Lexer::lexToken() {
+void Lexer::lexToken() {
   char first = rest[0];
   if (first == '"' || first == '\'')
     return lexString();
   if (llvm::isDigit(first) ||
-      (first == '.' && rest.size() > 1 && llvm::isDigit(rest[1]))) {
-    lexNumber();
-    return success();
-  }
-  if (llvm::isAlpha(first) || first == '_') {
-    take(Token::Name,
-         rest.take_while([](char c) { return llvm::isAlnum(c) || c == '_'; })
-             .size());
-    return success();
-  }
+      (first == '.' && rest.size() > 1 && llvm::isDigit(rest[1])))
+    return lexNumber();
+  auto isInName = [](char c) { return llvm::isAlnum(c) || c == '_'; };
+  if (isInName(first))
+    return take(Token::Name, rest.take_while(isInName).size());
   for (StringRef symbol :
        {"**=", "//=", "<<=", ">>=", "**", "//", "<<", ">>", "<=", ">=", "==",
         "!=",  "->",  "+=",  "-=",  "*=", "/=", "%=", "&=", "|=", "^="})
-    if (rest.starts_with(symbol)) {
-      take(Token::Symbol, symbol.size());
-      return success();
-    }
+    if (rest.starts_with(symbol))
+      return take(Token::Symbol, symbol.size());
   if (first == '@')
-    return emitError(here(),
-                     "there is no '@'; write a matrix product as dot(a, b)");
-  if (!StringRef("()[]+-*/%&|^~<>=,.:").contains(first)) {
-    if (llvm::isPrint(first))
-      return emitError(here(), "unexpected character '")
-             << StringRef(&first, 1) << "'";
-    return emitError(
+    reject(here(), "there is no '@'; write a matrix product as dot(a, b)");
+  if (!llvm::isPrint(first))
+    reject(
         here(),
         "unexpected character; outside comments and strings, use plain ASCII");
-  }
+  if (!StringRef("()[]+-*/%&|^~<>=,.:").contains(first))
+    reject(here(), "unexpected character '" + Twine(first) + "'");
   if (first == '(' || first == '[')
     openBrackets.push_back(here());
   else if ((first == ')' || first == ']') && !openBrackets.empty())
     openBrackets.pop_back();
   take(Token::Symbol, 1);
-  return success();
 }
 
-LogicalResult Lexer::run() {
+std::vector<Token> Lexer::run() {
+  Location nowhere = UnknownLoc::get(file.getContext());
   if (rest.size() > attn::kMaxSourceBytes)
-    return emitError(UnknownLoc::get(file.getContext()))
-           << file.getValue() << " is larger than "
-           << attn::kMaxSourceBytes / 1024 << " KiB";
+    reject(nowhere, file.getValue() + " is larger than " +
+                        Twine(attn::kMaxSourceBytes / 1024) + " KiB");
   if (rest.starts_with("\xFF\xFE") || rest.starts_with("\xFE\xFF"))
-    return emitError(UnknownLoc::get(file.getContext()))
-           << file.getValue() << " is UTF-16; save it as UTF-8";
+    reject(nowhere, file.getValue() + " is UTF-16; save it as UTF-8");
   rest.consume_front("\xEF\xBB\xBF");
   lineStart = rest.data();
   while (!rest.empty()) {
-    if (openBrackets.empty() && failed(lexIndentation()))
-      return failure();
+    if (openBrackets.empty())
+      lexIndentation();
     for (skipBlanks(); !atLineEnd(); skipBlanks()) {
       if (rest[0] == '\\' &&
           rest.drop_front().ltrim(" \t").find_first_of("\r\n") == 0) {
         rest = rest.drop_front().ltrim(" \t");
         skipLineEnd();
-      } else if (failed(lexToken())) {
-        return failure();
+      } else {
+        lexToken();
       }
     }
     if (openBrackets.empty() && !tokens.empty() &&
@@ -180,17 +164,13 @@ LogicalResult Lexer::run() {
       skipLineEnd();
   }
   if (!openBrackets.empty())
-    return emitError(openBrackets.back(), "this bracket is never closed");
+    reject(openBrackets.back(), "this bracket is never closed");
   for (; indents.size() > 1; indents.pop_back())
     take(Token::Dedent, 0);
   take(Token::End, 0);
-  return success();
+  return std::move(tokens);
 }
 
-FailureOr<std::vector<Token>> attn::frontend::tokenize(StringRef source,
-                                                       StringAttr file) {
-  Lexer lexer(source, file);
-  if (failed(lexer.run()))
-    return failure();
-  return std::move(lexer.tokens);
+std::vector<Token> attn::frontend::tokenize(StringRef source, StringAttr file) {
+  return Lexer(source, file).run();
 }

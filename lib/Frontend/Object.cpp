@@ -1,50 +1,67 @@
 //===- Object.cpp - Types, and how messages name objects ------------------===//
 
-#include "Object.h"
+#include "Translator.h"
 
 using namespace mlir;
 using namespace mlir::attn;
 using namespace mlir::attn::frontend;
 
-static constexpr StringLiteral kTypeNames[] = {"bool", "i8",   "u8",   "i32",
-                                               "i64",  "u32",  "e4m3", "e5m2",
-                                               "f16",  "bf16", "f32"};
+static constexpr std::pair<StringLiteral, unsigned> kTypes[] = {
+    {"bool", 1}, {"i8", 8},    {"u8", 8},   {"i32", 32},
+    {"i64", 64}, {"u32", 32},  {"e4m3", 8}, {"e5m2", 8},
+    {"f16", 16}, {"bf16", 16}, {"f32", 32}};
 
 StringRef frontend::getName(DType type) {
-  return kTypeNames[static_cast<int>(type)];
+  return kTypes[static_cast<int>(type)].first;
+}
+
+unsigned frontend::getBits(DType type) {
+  return kTypes[static_cast<int>(type)].second;
 }
 
 std::optional<DType> frontend::parseDType(StringRef name) {
-  const auto *found = llvm::find(kTypeNames, name);
-  if (found == std::end(kTypeNames))
-    return std::nullopt;
-  return static_cast<DType>(found - kTypeNames);
+  for (auto [i, type] : llvm::enumerate(kTypes))
+    if (type.first == name)
+      return static_cast<DType>(i);
+  return std::nullopt;
 }
 
-std::string Axis::describe() const {
-  return id ? name.str() : std::to_string(size);
+Side Object::rows() const {
+  if (kind == Range)
+    return getSide(value);
+  return value ? getSide(getShapeOf(value.getType()), 0) : Side();
 }
 
-std::string Object::describe() const {
-  switch (kind) {
+std::string Translator::describe(Side side) const {
+  return side.axis ? axes.lookup(side.axis).name.str()
+                   : std::to_string(side.size);
+}
+
+std::string Translator::describe(Side rows, Side cols) const {
+  return "[" + describe(rows) + ", " + describe(cols) + "]";
+}
+
+std::string Translator::describe(const Object &object) const {
+  using enum Object::Kind;
+  std::string type = getName(object.dtype).str();
+  switch (object.kind) {
   case Constant:
   case Data:
-    if (isTile())
-      return "a tile " + getName(dtype).str() + "[" + rows.describe() + ", " +
-             cols.describe() + "]";
-    return "a scalar " + getName(dtype).str();
+    if (object.isTile())
+      return "a tile " + type + describe(object.rows(), object.cols());
+    return "a scalar " + type;
   case Range:
-    return "the range " + rows.describe();
+    return "the range " + describe(object.rows());
   case View:
-    return "the whole tensor '" + text.str() + "'";
+    return "the whole tensor '" + object.text.str() + "'";
   case Softmax:
     return "a softmax";
   case Type:
-    return "the type " + getName(dtype).str();
+    return "the type " + type;
   case String:
     return "a string";
   case Tuple:
-    return std::to_string(items.size()) + " values";
+    return std::to_string(object.items.size()) + " values";
   case Tiles:
   case Count:
   case Parallel:

@@ -35,21 +35,9 @@ inline bool isSigned(DType type) {
   return type >= DType::I8 && type <= DType::I64;
 }
 StringRef getName(DType type);
+/// The width of an element in memory.
+unsigned getBits(DType type);
 std::optional<DType> parseDType(StringRef name);
-
-/// One side of a tile. Sides that come from one loop share its `id`.
-struct Axis {
-  bool operator==(const Axis &other) const {
-    return getSide() == other.getSide();
-  }
-  Side getSide() const { return {size, id}; }
-  std::string describe() const;
-
-  int64_t size = 1;
-  StringAttr id;
-  /// What the source calls it.
-  StringRef name;
-};
 
 /// How a loop goes through its interval.
 struct Order {
@@ -69,13 +57,13 @@ using Scope = llvm::MapVector<StringRef, Object>;
 /// Whatever an expression can stand for.
 struct Object {
   enum Kind : uint8_t {
-    Invalid,
+    Absent, // what a search gives if it finds nothing
     Nothing,
     Constant, // dtype, and integer or real
-    Data,     // dtype, value, and for a tile rows and cols
-    Range,    // value, rows
+    Data,     // dtype, value
+    Range,    // value
     View,     // dtype, value, text
-    Softmax,  // state, rows
+    Softmax,  // state, and as its value the first state
     Type,     // dtype
     String,   // text
     Tuple,    // items
@@ -96,8 +84,13 @@ struct Object {
   static Object ofReal(double real) {
     return {.kind = Constant, .dtype = DType::F32, .real = real};
   }
+  /// A scalar, a tile or a range.
+  static Object ofValue(Value value, DType dtype = DType::I64) {
+    Kind kind = isa<RangeType>(value.getType()) ? Range : Data;
+    return {.kind = kind, .dtype = dtype, .value = value};
+  }
 
-  explicit operator bool() const { return kind != Invalid; }
+  explicit operator bool() const { return kind != Absent; }
   bool isNumeric() const {
     return kind == Constant || kind == Data || kind == Range;
   }
@@ -108,12 +101,21 @@ struct Object {
     return isNumeric() && !isTile() && isSigned(dtype);
   }
   bool isConstantInteger() const { return kind == Constant && isSigned(dtype); }
+  bool isConstantIn(int64_t least, int64_t most) const {
+    return isConstantInteger() && integer >= least && integer <= most;
+  }
   double getNumber() const {
     return isFloat(dtype) ? real : static_cast<double>(integer);
   }
-  std::string describe() const;
+  /// A range counts as a column, and a scalar as 1 x 1.
+  Side rows() const;
+  Side cols() const { return value ? getSide(value.getType(), 1) : Side(); }
+  bool broadcastsTo(Side toRows, Side toCols) const {
+    return (rows() == toRows || rows() == Side()) &&
+           (cols() == toCols || cols() == Side());
+  }
 
-  Kind kind = Invalid;
+  Kind kind = Absent;
   DType dtype = DType::I64;
   /// An optional input that is not given. It is no argument, unless it is read
   /// after all.
@@ -124,19 +126,11 @@ struct Object {
   int64_t integer = 0;
   double real = 0;
   Value value;
-  Axis rows, cols;
   StringRef text;
   std::vector<Object> items;
   const Node *node = nullptr;
   Scope *scope = nullptr;
 };
-
-inline Object withValue(Object object, Value value, DType dtype) {
-  object.value = value;
-  object.dtype = dtype;
-  object.isNone = false;
-  return object;
-}
 
 } // namespace mlir::attn::frontend
 

@@ -7,10 +7,8 @@ using namespace mlir::attn;
 using namespace mlir::attn::frontend;
 
 Object Translator::findTruth(bool isAll, const Object &tile) {
-  return binary(">",
-                emitCombiner(isAll ? Combiner::Min : Combiner::Max,
-                             convert(tile, DType::Bool)),
-                Object::ofReal(0));
+  Combiner combiner = isAll ? Combiner::Min : Combiner::Max;
+  return binary(">", emitCombiner(combiner, convert(tile, DType::Bool)), 0.0);
 }
 
 /// Over the whole tile, as a scalar.
@@ -20,17 +18,13 @@ Object Translator::holdsAnywhere(bool isAll, const Object &tile) {
     return mask;
   if (isAll)
     return unary("not", holdsAnywhere(false, unary("not", mask)));
-  return {.kind = Object::Data,
-          .dtype = DType::Bool,
-          .value = AnyOp::create(b, mask.value)};
+  return Object::ofValue(AnyOp::create(b, mask.value), DType::Bool);
 }
 
 /// As a row. Those of a range are its own, and the others count from 0.
-Object Translator::getPositions(const Axis &axis) {
-  return transpose(axis.id ? Object{.kind = Object::Range,
-                                    .value = rangesByAxis[axis.id],
-                                    .rows = axis}
-                           : makeWholeRange(b.i64(0), axis.size));
+Object Translator::getPositions(Side side) {
+  return transpose(side.axis ? Object::ofValue(axes[side.axis].range)
+                             : makeWholeRange(b.i64(0), side.size));
 }
 
 /// Where each row has its extreme, which a NaN is.
@@ -41,9 +35,8 @@ Object Translator::markExtremes(Combiner combiner, const Object &tile) {
   // Reductions are in f32, so integers are compared by digits that it holds.
   constexpr int64_t kDigitBits = 22;
   Object whole = convert(tile, DType::I64), isExtreme;
-  int64_t digits = tile.dtype == DType::I64  ? 3
-                   : tile.dtype < DType::I32 ? 1
-                                             : 2;
+  int64_t digits =
+      llvm::divideCeilSigned(int64_t{getBits(tile.dtype)}, kDigitBits);
   for (int64_t place = digits - 1; place >= 0; --place) {
     Object digit = binary(">>", whole, Object::ofInteger(place * kDigitBits));
     if (isExtreme)
@@ -62,11 +55,10 @@ Object Translator::findExtreme(Combiner combiner, const Object &tile) {
   Object isExtreme = markExtremes(combiner, tile);
   // An f32 holds the distance from the start exactly.
   Object start = Object::ofInteger(0);
-  if (tile.cols.id)
-    start = {.kind = Object::Data,
-             .value = EndsOp::create(b, rangesByAxis[tile.cols.id]).getStart()};
+  if (StringAttr axis = tile.cols().axis)
+    start = getMember(Object::ofValue(axes[axis].range), "start");
   Object distance =
-      select(isExtreme, binary("-", getPositions(tile.cols), start),
+      select(isExtreme, binary("-", getPositions(tile.cols()), start),
              Object::ofInteger(kMaxTileSide));
   return binary("+", convert(emitCombiner(Combiner::Min, distance), DType::I32),
                 start);
@@ -74,28 +66,23 @@ Object Translator::findExtreme(Combiner combiner, const Object &tile) {
 
 Object Translator::gather(const Object &tile, const Object &given) {
   if (!given.isNumeric() || isFloat(given.dtype) || given.dtype == DType::Bool)
-    return fail("gather() takes whole numbers as its index, not " +
-                given.describe());
+    fail("gather() takes whole numbers as its index, not " + describe(given));
   Object index = toData(convert(given, DType::I64));
-  if (tile.cols.id && (index.cols != Axis() || !isFloat(tile.dtype)))
-    return fail("along the range " + tile.cols.describe() +
-                ", gather() takes one float from each row or column; to take "
-                "more, give that axis a fixed size");
-  if (index.cols == Axis() && isFloat(tile.dtype))
-    return convert(
-        emitCombiner(Combiner::Sum,
-                     select(binary("==", getPositions(tile.cols), index), tile,
-                            Object::ofReal(0))),
-        tile.dtype);
-
-  Axis rows = tile.rows == Axis() ? index.rows : tile.rows;
-  if (index.rows != Axis() && index.rows != rows)
-    return fail("gather() needs an index that runs over " + rows.describe() +
-                " as its tile does, unlike " + index.describe());
-  Object result = index = broadcast(index, rows, index.cols);
-  result.dtype = tile.dtype;
-  result.value =
-      PickOp::create(b, getType(tile.dtype, rows, index.cols, true),
-                     broadcast(tile, rows, tile.cols).value, index.value);
-  return result;
+  if (index.cols() == Side() && isFloat(tile.dtype)) {
+    Object isTaken = binary("==", getPositions(tile.cols()), index);
+    Object taken = select(isTaken, tile, Object::ofReal(0));
+    return convert(emitCombiner(Combiner::Sum, taken), tile.dtype);
+  }
+  if (tile.cols().axis)
+    fail("along the range " + describe(tile.cols()) +
+         ", gather() takes one float from each row or column; to take "
+         "more, give that axis a fixed size");
+  Side rows = tile.rows() == Side() ? index.rows() : tile.rows();
+  if (!index.broadcastsTo(rows, index.cols()))
+    fail("gather() needs an index that runs over " + describe(rows) +
+         " as its tile does, unlike " + describe(index));
+  Value indices = broadcast(index, rows, index.cols()).value;
+  Value source = broadcast(tile, rows, tile.cols()).value;
+  Type type = withElement(indices.getType(), getType(tile.dtype));
+  return Object::ofValue(PickOp::create(b, type, source, indices), tile.dtype);
 }

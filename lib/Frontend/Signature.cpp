@@ -6,19 +6,13 @@ using namespace mlir;
 using namespace mlir::attn;
 using namespace mlir::attn::frontend;
 
-std::optional<SourceSignature> Translator::readSignature() {
-  OwningOpRef<ModuleOp> scratch = ModuleOp::create(b.getLoc());
-  b.setInsertionPointToStart(scratch->getBody());
-  globals = loadFile(sources.getMainFileID());
-  const Node *kernel = globals ? chooseKernel(*globals) : nullptr;
-  if (!kernel)
-    return std::nullopt;
-  SourceSignature signature{.text = (*kernel)[4].text.rtrim().str()};
-  for (const Node &parameter : (*kernel)[0].children)
+static SourceSignature getSignature(const Node &kernel) {
+  SourceSignature signature{.text = kernel[4].text.rtrim().str()};
+  for (const Node &parameter : kernel[0].children)
     signature.parameters.push_back(parameter.text.str());
-  for (const Node &output : (*kernel)[2].children)
+  for (const Node &output : kernel[2].children)
     signature.outputs.push_back(output.text.str());
-  for (const Node &input : (*kernel)[1].children) {
+  for (const Node &input : kernel[1].children) {
     if (isOptional(input))
       signature.optional.push_back(input.text.str());
     std::vector<std::string> &names =
@@ -34,6 +28,9 @@ std::optional<SourceSignature> Translator::readSignature() {
 std::optional<SourceSignature>
 attn::readSignature(llvm::SourceMgr &sources, MLIRContext &context,
                     const FrontendOptions &options) {
-  context.loadDialect<AttnDialect>();
-  return Translator(sources, context, options).readSignature();
+  try {
+    return getSignature(Translator(sources, context, options).chooseKernel());
+  } catch (const Rejected &) {
+    return std::nullopt;
+  }
 }

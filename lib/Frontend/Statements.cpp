@@ -10,7 +10,7 @@ using namespace mlir::attn;
 using namespace mlir::attn::frontend;
 
 void Translator::run(const Node &node) {
-  if (hasFailed || returned)
+  if (returned)
     return;
   b.setLoc(node.loc);
   switch (node.kind) {
@@ -41,7 +41,7 @@ void Translator::run(const Node &node) {
   case Node::Return:
     if (callDepth == 0)
       fail("a kernel does not return; it writes its outputs");
-    else if (b.getInsertionBlock() != callBlock)
+    if (b.getInsertionBlock() != callBlock)
       fail("'return' cannot be inside a loop or a run-time 'if'; assign a "
            "variable and return it at the end");
     returned = node[0] ? evaluate(node[0]) : Object{Object::Nothing};
@@ -50,7 +50,6 @@ void Translator::run(const Node &node) {
   case Node::Kernel:
   case Node::Import:
     fail("this belongs at the top level of the file");
-    return;
   default:
     if (Object value = evaluate(node);
         value.kind != Object::Nothing && value.kind != Object::String)
@@ -72,14 +71,11 @@ static void nameOps(Value value, StringRef name) {
 }
 
 void Translator::assign(const Node &target, const Object &value) {
-  if (hasFailed)
-    return;
   b.setLoc(target.loc);
   if (target.kind == Node::Subscript) {
     store(target, value);
   } else if (target.kind == Node::Name) {
-    const auto *old = locals.find(target.text);
-    if (old != locals.end() && old->second.kind == Object::View)
+    if (locals.lookup(target.text).kind == Object::View)
       fail("'" + target.text + "' is a tensor; write to its elements, as in " +
            target.text + "[rows, :] = ...");
     locals[target.text] = value;
@@ -89,7 +85,7 @@ void Translator::assign(const Node &target, const Object &value) {
     fail("only a name or an element of an output can be assigned");
   } else if (value.kind != Object::Tuple ||
              value.items.size() != target.children.size()) {
-    fail("cannot assign " + value.describe() + " to " +
+    fail("cannot assign " + describe(value) + " to " +
          Twine(target.children.size()) + " names");
   } else {
     for (auto [name, item] : llvm::zip(target.children, value.items))
@@ -105,18 +101,16 @@ void Translator::runAssert(const Node &node) {
   if (text.empty())
     text = "the assertion on line " +
            std::to_string(cast<FileLineColLoc>(node.loc).getLine()) + " failed";
-  if (!condition || message.kind != Object::String)
+  if (message.kind != Object::String)
     fail("an assertion's message is a string");
-  else if (condition.kind == Object::Constant && !condition.integer)
+  if (condition.kind == Object::Constant && !condition.integer)
     fail(text);
-  else if (condition.kind == Object::Constant)
+  if (condition.kind == Object::Constant)
     return;
-  else if (!kernelOp || b.getInsertionBlock() != kernelOp.getBody() ||
-           condition.isTile())
+  if (!isa<KernelOp>(getEnclosingOp()) || condition.isTile())
     fail("an assertion is checked before launch; put it outside loops and "
          "branches, on sizes and scalars");
-  else
-    AssertOp::create(b, condition.value, text);
+  AssertOp::create(b, condition.value, text);
 }
 
 //===----------------------------------------------------------------------===//
@@ -134,90 +128,75 @@ static void collectAssigned(const Node &node, bool isTarget,
                     names);
 }
 
-/// The existing variables that `block` may assign, made into run-time values.
-SmallVector<StringRef> Translator::findCarried(const Node &block,
-                                               const Node &target) {
-  llvm::SetVector<StringRef> assigned, targets;
-  collectAssigned(block, false, assigned);
-  collectAssigned(target, true, targets);
-  SmallVector<StringRef> names;
-  for (StringRef name : assigned) {
-    auto *variable = locals.find(name);
-    if (variable == locals.end() || targets.contains(name) ||
-        variable->second.kind == Object::View)
-      continue;
-    if (!variable->second.isNumeric())
-      fail("'" + name + "' is " + variable->second.describe() +
-           ", which cannot change in a loop or a run-time 'if'");
-    variable->second = toData(variable->second);
-
-    names.push_back(name);
-  }
-  return names;
+/// The existing variables that `statement` may assign, except a loop's own.
+SmallVector<StringRef> Translator::findChanged(const Node &statement) {
+  llvm::SetVector<StringRef> assigned, own;
+  collectAssigned(statement, false, assigned);
+  if (statement.kind == Node::For)
+    collectAssigned(statement[0], true, own);
+  return llvm::filter_to_vector(assigned, [&](StringRef name) {
+    Object variable = locals.lookup(name);
+    return variable && variable.kind != Object::View && !own.contains(name);
+  });
 }
 
-SmallVector<Value> Translator::getCarriedValues(ArrayRef<StringRef> names,
-                                                const Scope &expected,
-                                                size_t stateCount) {
-  SmallVector<Value> values;
-  for (StringRef name : names) {
-    Object before = expected.lookup(name);
+/// Makes those variables into run-time values, and gives them as they start.
+Scope Translator::findCarried(const Node &statement) {
+  Scope carried;
+  for (StringRef name : findChanged(statement)) {
+    Object &variable = locals[name];
+    if (!variable.isNumeric())
+      fail("'" + name + "' is " + describe(variable) +
+           ", which cannot change in a loop or a run-time 'if'");
+    carried[name] = variable = toData(variable);
+  }
+  return carried;
+}
+
+Values Translator::getCarriedValues(const Scope &carried, size_t stateCount) {
+  Values values;
+  for (const auto &[name, before] : carried) {
     Object now = locals.lookup(name);
     if (now.kind == Object::Constant &&
         (isFloat(before.dtype) || !isFloat(now.dtype)))
       now = convert(now, before.dtype);
     now = toData(now);
-    if (hasFailed)
-      return {};
-    auto fits = [](const Axis &from, const Axis &to) {
-      return from == to || from == Axis();
-    };
-    if (before.isTile() && fits(now.rows, before.rows) &&
-        fits(now.cols, before.cols))
-      now = broadcast(now, before.rows, before.cols);
-    if (now.value.getType() != before.value.getType() ||
-        now.rows != before.rows || now.cols != before.cols)
-      fail("'" + name + "' starts as " + before.describe() + " but becomes " +
-           now.describe() + "; give it that type and shape from the start");
+    if (before.isTile() && now.broadcastsTo(before.rows(), before.cols()))
+      now = broadcast(now, before.rows(), before.cols());
+    if (now.value.getType() != before.value.getType())
+      fail("'" + name + "' starts as " + describe(before) + " but becomes " +
+           describe(now) + "; give it that type and shape from the start");
     values.push_back(now.value);
   }
-  llvm::append_range(values, ArrayRef(states).take_front(stateCount));
-  return values;
+  return join(values, ArrayRef(states).take_front(stateCount));
 }
 
-void Translator::setCarriedValues(ArrayRef<StringRef> names,
-                                  const Scope &expected, ValueRange values) {
-  for (auto [name, value] : llvm::zip(names, values)) {
+void Translator::setCarriedValues(const Scope &carried, ValueRange values) {
+  for (auto [variable, value] : llvm::zip(carried, values)) {
+    const auto &[name, before] = variable;
     if (isa<BlockArgument>(value))
       value.setLoc(NameLoc::get(b.getStringAttr(name), value.getLoc()));
-    locals[name] = expected.lookup(name);
+    locals[name] = before;
     locals[name].value = value;
   }
-  states = values.drop_front(names.size());
+  states = values.drop_front(carried.size());
 }
 
 void Translator::runIf(const Node &node) {
   Object condition = evaluate(node[0]);
   b.setLoc(node.loc);
-  if (condition.isTile() &&
-      (condition.rows != Axis() || condition.cols != Axis()))
+  if (condition.isTile() && !condition.broadcastsTo({}, {}))
     fail("'if' takes a scalar; reduce a tile with any() or all(), or choose "
-         "for each element with "
-         "where(condition, a, b)");
-  if (condition.isTile())
-    condition = holdsAnywhere(/*isAll=*/false, condition);
-  condition = convert(condition, DType::Bool);
+         "for each element with where(condition, a, b)");
+  condition = holdsAnywhere(/*isAll=*/false, condition);
   if (condition.kind != Object::Data)
     return run(node[condition.integer ? 1 : 2]);
 
-  SmallVector<StringRef> names =
-      findCarried(node, Node{Node::Absent, "", node.loc});
-  Scope before = locals, expected = locals;
+  Scope carried = findCarried(node), before = locals;
   SmallVector<Value> statesBefore = states;
   // Both branches run before the op exists, since they decide its result types.
   Scope scopes[2];
   SmallVector<Value> branchStates[2];
-  OpBuilder::InsertPoint outside = b.saveInsertionPoint();
   auto pending =
       scf::IfOp::create(b, TypeRange(), condition.value, false, false);
   for (int i : {0, 1}) {
@@ -230,24 +209,18 @@ void Translator::runIf(const Node &node) {
     if (!before.contains(name) && scopes[1].contains(name) &&
         object.isNumeric()) {
       b.setInsertionPointToEnd(pending.thenBlock());
-      expected[name] = object = toData(object);
-
-      names.push_back(name);
+      carried[name] = object = toData(object);
     }
   b.setLoc(node.loc);
   for (int i : {0, 1}) {
     b.setInsertionPointToEnd(&pending->getRegion(i).front());
     locals = scopes[i];
     states = branchStates[i];
-    scf::YieldOp::create(
-        b, getCarriedValues(names, expected, statesBefore.size()));
+    scf::YieldOp::create(b, getCarriedValues(carried, statesBefore.size()));
   }
-  b.restoreInsertionPoint(outside);
   locals = before;
-  if (hasFailed)
-    return;
   Operation *branch = b.finish(pending, pending.thenYield().getOperands());
-  setCarriedValues(names, expected, branch->getResults());
+  setCarriedValues(carried, branch->getResults());
 }
 
 //===----------------------------------------------------------------------===//
@@ -277,52 +250,42 @@ Value Translator::makeDomain(const Object &iterable, const Node &target) {
 
 void Translator::assignItem(const Node &target, Value item,
                             const Object &iterable) {
-  auto range = dyn_cast<RangeType>(item.getType());
-  if (range)
-    rangesByAxis[range.getAxis()] = item;
+  if (auto range = dyn_cast<RangeType>(item.getType()))
+    axes[range.getAxis()].range = item;
   if (iterable.items.size() > 2)
     item = b.add(iterable.items[2].value, b.mul(item, iterable.items[3].value));
-  assign(target,
-         {.kind = range ? Object::Range : Object::Data,
-          .value = item,
-          .rows = range ? Axis{range.getSize(), range.getAxis(), target.text}
-                        : Axis()});
+  assign(target, Object::ofValue(item));
 }
 
 void Translator::runLoop(const Node &target, const Object &iterable,
                          function_ref<void()> runBody) {
-  if (iterable.kind != Object::Tiles && iterable.kind != Object::Count) {
+  if (iterable.kind != Object::Tiles && iterable.kind != Object::Count)
     fail("a loop runs over tiles(), range() or parallel(), not " +
-         iterable.describe());
-    return;
-  }
+         describe(iterable));
 
   const Node &loopNode = *loopNodes.back();
-  SmallVector<StringRef> names = findCarried(loopNode[2], loopNode[0]);
-  Scope before = locals;
+  Scope carried = findCarried(loopNode), before = locals;
   size_t stateCount = states.size();
-  SmallVector<Value> inits = getCarriedValues(names, before, stateCount);
-  if (hasFailed)
-    return;
+  Values inits = getCarriedValues(carried, stateCount);
   b.setLoc(loopNode.loc);
   auto loop = ForOp::create(b, ValueRange(inits).getTypes(),
                             makeDomain(iterable, target), inits, nullptr);
   loop.setSplit(iterable.order.partSize);
   createLoopBody(b, loop);
-  setCarriedValues(names, before, loop.getCarried());
+  setCarriedValues(carried, loop.getCarried());
   assignItem(target, loop.getItems()[0], iterable);
   runBody();
   b.setLoc(loopNode.loc);
-  YieldOp::create(b, getCarriedValues(names, before, stateCount));
+  YieldOp::create(b, getCarriedValues(carried, stateCount));
 
   b.setInsertionPointAfter(loop);
   locals = before;
-  setCarriedValues(names, before, loop.getResults());
+  setCarriedValues(carried, loop.getResults());
 }
 
 /// A parallel loop that follows other work of its iteration just runs in order.
 bool Translator::isSpread(const Node &loop) {
-  Operation *parent = b.getInsertionBlock()->getParentOp();
+  Operation *parent = getEnclosingOp();
   auto isScalarWork = [](Operation &op) {
     return isPure(&op) && llvm::all_of(op.getResultTypes(), [](Type type) {
              return type.isIntOrFloat();
@@ -339,43 +302,29 @@ void Translator::runParallel(const Node &node, Object loop) {
                                ? ArrayRef(node[0].children)
                                : ArrayRef(node[0]);
   b.setLoc(node.loc);
-  if (targets.size() != loop.items.size()) {
+  if (targets.size() != loop.items.size())
     fail("this loop has " + Twine(loop.items.size()) + " indices but names " +
          Twine(targets.size()));
-    return;
-  }
-  // Tiles of rows go last, where neighbouring iterations differ.
-  SmallVector<size_t> order;
-  std::optional<size_t> rowsIndex;
   llvm::SaveAndRestore ranges(parallelRanges);
+  auto order = llvm::to_vector(llvm::seq(targets.size()));
   for (auto [i, item] : llvm::enumerate(loop.items)) {
     bool isRows = item.kind == Object::Tiles && parallelRanges++ == 0;
     item.order.openSize = isRows ? OpenSize::Rows : OpenSize::Width;
+    // Tiles of rows go last, where neighbouring iterations differ.
     if (isRows)
-      rowsIndex = i;
-    else
-      order.push_back(i);
+      std::rotate(order.begin() + i, order.begin() + i + 1, order.end());
   }
-  if (rowsIndex)
-    order.push_back(*rowsIndex);
 
-  Operation *parent = b.getInsertionBlock()->getParentOp();
+  if (SmallVector<StringRef> changed = findChanged(node[2]); !changed.empty())
+    fail("parallel iterations are independent, so they cannot change '" +
+         changed.front() + "'; use a new name");
   bool isShared = isSpread(node);
-  llvm::SetVector<StringRef> assigned;
-  collectAssigned(node[2], false, assigned);
-  for (StringRef name : assigned)
-    if (locals.contains(name) && locals[name].kind != Object::View)
-      fail("parallel iterations are independent, so they cannot change '" +
-           name + "'; use a new name");
-  if (!isShared && !parent->getParentOfType<ForallOp>() &&
-      !isa<ForallOp>(parent))
+  if (!isShared && !isInParallelLoop())
     fail("the outermost parallel loop cannot be inside another loop or a "
          "run-time 'if'; move it outwards");
-  if (isa<KernelOp>(parent) && !kernelOp.getOps<ForallOp>().empty())
+  if (isa<KernelOp>(getEnclosingOp()) && !kernelOp.getOps<ForallOp>().empty())
     fail("a kernel has one outermost parallel loop; merge the two, or write "
          "two kernels");
-  if (hasFailed)
-    return;
   if (!isShared) {
     emitRemark(node.loc, Cost::Multiple)
         << "this parallel loop runs in order: only a loop that ends the "

@@ -3,14 +3,19 @@
 #ifndef ATTN_LIB_FRONTEND_SYNTAX_H
 #define ATTN_LIB_FRONTEND_SYNTAX_H
 
-#include "mlir/IR/Location.h"
+#include "mlir/IR/Diagnostics.h"
 
 #include <vector>
 
 namespace mlir::attn::frontend {
 
-/// The deepest nesting of blocks, brackets and operators.
-constexpr unsigned kMaxDepth = 100;
+/// The first error ends the frontend's work. Its entry points catch this.
+struct Rejected {};
+
+[[noreturn]] inline void reject(Location loc, const Twine &message) {
+  emitError(loc, message);
+  throw Rejected();
+}
 
 struct Token {
   enum Kind : uint8_t {
@@ -58,6 +63,13 @@ struct Node {
     Kernel,      // tuples of parameters, inputs and outputs, block, header
   };
 
+  template <typename... Nodes>
+  Node(Kind kind, const Token &token, Nodes... nodes)
+      : kind(kind), text(token.text), loc(token.loc) {
+    (add(std::move(nodes)), ...);
+  }
+  void add(Node child);
+
   const Node &operator[](size_t index) const { return children[index]; }
   explicit operator bool() const { return kind != Absent; }
 
@@ -72,11 +84,10 @@ inline bool isOptional(const Node &parameter) {
   return parameter[1].kind == Node::Name && parameter[1].text == "None";
 }
 
-/// These report the first error that they find. The results point into
-/// `source`.
-FailureOr<std::vector<Token>> tokenize(StringRef source, StringAttr file);
-std::optional<Node> parseFile(StringRef source, StringAttr file);
-std::optional<Node> parseExpression(StringRef source, StringAttr file);
+/// The results point into `source`.
+std::vector<Token> tokenize(StringRef source, StringAttr file);
+Node parseFile(StringRef source, StringAttr file);
+Node parseExpression(StringRef source, StringAttr file);
 
 } // namespace mlir::attn::frontend
 

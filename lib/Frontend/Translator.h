@@ -1,8 +1,7 @@
 //===- Translator.h - Runs a syntax tree to build IR ------------*- C++ -*-===//
 //
 // The translator executes the source once. What is known at compile time is
-// computed on the spot, and the rest is emitted. After the first error every
-// expression is Invalid, and no further error is reported.
+// computed on the spot, and the rest is emitted.
 //
 //===----------------------------------------------------------------------===//
 
@@ -13,7 +12,6 @@
 #include "attn/Frontend/Frontend.h"
 
 #include "attn/Dialect/Attn/IR/ScalarBuilder.h"
-#include "llvm/ADT/StringSet.h"
 
 #include <deque>
 
@@ -29,33 +27,42 @@ using Positions = SmallVector<int64_t>;
 
 /// What indexes a tensor. A slice with a step stands as a range that covers it.
 struct Subscript {
-  std::vector<Object> indices;
-  /// For such a slice, the places in that range that it takes. Otherwise empty.
-  SmallVector<Positions> taken;
+  Values indices;
+  /// The rows and columns that the ranges among them span.
+  SmallVector<Side, 2> sides;
+  /// For each side, the places in its range that such a slice takes, or none.
+  SmallVector<Positions, 2> taken;
 };
 
 class Translator {
 public:
   Translator(llvm::SourceMgr &sources, MLIRContext &context,
-             const FrontendOptions &options)
-      : sources(sources), options(options),
-        b(UnknownLoc::get(&context), &context) {}
+             const FrontendOptions &options);
 
+  /// Reads the main file, and gives the kernel that the options ask for.
+  const Node &chooseKernel();
   OwningOpRef<ModuleOp> translate();
-  std::optional<SourceSignature> readSignature();
 
 private:
-  Object fail(const Twine &message);
+  [[noreturn]] void fail(const Twine &message) { reject(b.getLoc(), message); }
+  Operation *getEnclosingOp() { return b.getInsertionBlock()->getParentOp(); }
+  bool isInParallelLoop() {
+    return b.getInsertionBlock()->getParent()->getParentOfType<ForallOp>();
+  }
+
+  // Object.cpp
+  std::string describe(Side side) const;
+  std::string describe(Side rows, Side cols) const;
+  std::string describe(const Object &object) const;
 
   // Kernels.cpp: files, imports and signatures.
   Scope *loadFile(unsigned buffer);
   void runImport(const Node &node);
-  const Node *chooseKernel(const Scope &file);
   void bindParameters(const Node &kernel);
-  Type declareArgument(const Node &parameter, bool isOutput, Object &object);
+  Object declareArgument(const Node &parameter, bool isOutput);
   Attribute declareExtent(const Node &extent);
   void translateKernel(const Node &kernel);
-  void dropUnusedArguments(const Node &kernel);
+  void dropIfUnused(BlockArgument argument);
 
   // Statements.cpp
   void run(const Node &node);
@@ -68,32 +75,30 @@ private:
   void runLoop(const Node &target, const Object &iterable,
                function_ref<void()> runBody);
   void runParallel(const Node &node, Object loop);
-  SmallVector<StringRef> findCarried(const Node &block, const Node &target);
-  SmallVector<Value> getCarriedValues(ArrayRef<StringRef> names,
-                                      const Scope &expected, size_t stateCount);
-  void setCarriedValues(ArrayRef<StringRef> names, const Scope &expected,
-                        ValueRange values);
+  SmallVector<StringRef> findChanged(const Node &statement);
+  Scope findCarried(const Node &statement);
+  Values getCarriedValues(const Scope &carried, size_t stateCount);
+  void setCarriedValues(const Scope &carried, ValueRange values);
 
   // Expressions.cpp
-  Object evaluate(const Node &node);
-  Object evaluateNode(const Node &node);
-  Object find(StringRef name);
   /// What a name should have been, for the error if it is unknown.
   enum class Expected : uint8_t { Value, Function, Type };
+  Object evaluate(const Node &node, Expected expected = Expected::Value);
+  Object evaluateNode(const Node &node);
   Object lookUp(StringRef name, Expected expected);
-  Object evaluateAs(const Node &node, Expected expected);
+  [[noreturn]] void failUnknown(StringRef name, Expected expected);
   Object evaluateLogical(const Node &node);
   Object getMember(const Object &object, StringRef name);
   Object evaluateCall(const Node &node);
   Object callFunction(const Object &function, Arguments arguments);
 
   // Conversions.cpp: casts, promotion and broadcasting.
-  Type getType(DType dtype, const Axis &rows, const Axis &cols, bool isTile);
+  Type getType(DType dtype);
   Object toData(const Object &object);
   Object convert(const Object &object, DType to);
-  Object broadcast(const Object &data, const Axis &rows, const Axis &cols);
-  bool unifyShapes(MutableArrayRef<Object> operands);
-  bool unifyTypes(Object &left, Object &right);
+  Object broadcast(const Object &data, Side rows, Side cols);
+  Values unifyShapes(ArrayRef<Object> operands);
+  void unifyTypes(Object &left, Object &right);
 
   // Arithmetic.cpp: operators and elementwise functions.
   Object foldBinary(StringRef op, const Object &left, const Object &right);
@@ -105,11 +110,14 @@ private:
   Object withSlopes(const Object &value,
                     ArrayRef<std::pair<Object, Object>> slopes);
   Object divideReals(bool isRemainder, const Object &x, const Object &y);
-  Value emitIntegerOp(StringRef op, DType dtype, Value left, Value right);
+  Value emitOperator(StringRef op, DType dtype, Value left, Value right);
   Object binary(StringRef op, Object left, Object right);
+  Object binary(StringRef op, const Object &left, double right) {
+    return binary(op, left, Object::ofReal(right));
+  }
   Object unary(StringRef op, const Object &operand);
   Object applyMath(StringRef name, const Object &operand);
-  Object select(Object condition, Object left, Object right);
+  Object select(const Object &condition, Object left, Object right);
 
   // Indexing.cpp: loads, stores and slices.
   RangeType nameRange(int64_t size, StringRef name);
@@ -118,8 +126,9 @@ private:
   Positions evaluateSlice(const Node &slice, const Object &extent);
   Subscript evaluateIndices(const Node &subscript, const Object &view,
                             bool isStore);
-  Object permute(Object tile, bool alongRows, ArrayRef<int64_t> positions);
+  Object take(const Object &tile, unsigned side, ArrayRef<int64_t> positions);
   Object addPages(Object view, const Object &table, const Object &size);
+  Object loadElements(const Object &view, const Subscript &place);
   Object load(const Node &subscript, const Object &view);
   Object sliceTile(const Node &subscript, const Object &tile);
   void store(const Node &subscript, const Object &value, bool adds = false);
@@ -127,14 +136,12 @@ private:
   // Builtins.cpp
   static SmallVector<StringRef> listBuiltins();
   Object callBuiltin(const Object &callee, Arguments arguments);
-  Object callLoopBuiltin(StringRef name, std::vector<Object> &args,
-                         Arguments &all);
+  Object callLoopBuiltin(StringRef name, Arguments &all);
   Object callSoftmaxMethod(StringRef name, const Object &softmax,
                            std::vector<Object> &args);
-  std::optional<Axis> toAxis(const Object &side);
+  Side toSide(const Object &side);
   Object toTile(const Object &object, StringRef user);
   Object transpose(const Object &object);
-
   Object fill(const Object &rows, const Object &cols, const Object &value);
   /// A keyword that is False unless it is given.
   bool getFlag(const Arguments &arguments, StringRef name);
@@ -147,7 +154,7 @@ private:
   // Searching.cpp: each works along the rows of its tiles.
   Object findTruth(bool isAll, const Object &tile);
   Object holdsAnywhere(bool isAll, const Object &tile);
-  Object getPositions(const Axis &axis);
+  Object getPositions(Side side);
   Object markExtremes(Combiner combiner, const Object &tile);
   Object findExtreme(Combiner combiner, const Object &tile);
   Object gather(const Object &tile, const Object &index);
@@ -155,7 +162,8 @@ private:
   llvm::SourceMgr &sources;
   const FrontendOptions &options;
   ScalarBuilder b;
-  bool hasFailed = false;
+  /// Holds the kernel while it is built, and the ops that constants leave.
+  OwningOpRef<ModuleOp> scratch;
   unsigned steps = 0;
 
   std::deque<Node> trees;
@@ -171,8 +179,12 @@ private:
   /// The loops around the current statement, outermost first.
   SmallVector<const Node *> loopNodes;
   unsigned parallelRanges = 0;
-  llvm::StringSet<> axisIds;
-  DenseMap<StringAttr, Value> rangesByAxis;
+  /// What the source calls each axis, and the range that runs along it.
+  struct Axis {
+    StringRef name;
+    Value range;
+  };
+  DenseMap<StringAttr, Axis> axes;
   unsigned callDepth = 0;
   /// The block in which the current function was called, and what it returned.
   Block *callBlock = nullptr;
