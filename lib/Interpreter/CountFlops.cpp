@@ -7,6 +7,7 @@
 
 #include "Machine.h"
 
+#include "attn/Dialect/Attn/IR/Flow.h"
 #include "attn/Dialect/Attn/Transforms/Passes.h"
 #include "mlir/Pass/PassManager.h"
 #include "mlir/Transforms/Passes.h"
@@ -44,12 +45,11 @@ private:
     SmallVector<Value> masks;
   };
 
-  void need(Value value);
+  void need(ValueRange roots);
   void runOp(Operation *op) override;
   void runParallel(ParallelOp op) override;
   double getVisibleShare(Operation *dot);
 
-  static inline const InterpreterOptions kQuiet;
   DenseSet<Value> needed;
   DenseMap<Operation *, Loop> loops;
   /// How many parallel iterations the current one stands for.
@@ -57,25 +57,22 @@ private:
 };
 } // namespace
 
-void Counter::need(Value value) {
-  if (!needed.insert(value).second)
-    return;
-  Operation *op = value.getDefiningOp() ? value.getDefiningOp()
-                                        : value.getParentBlock()->getParentOp();
-  auto sweep = dyn_cast<SweepOp>(op);
-  bool isCarried =
-      !getIncomingValues(value).empty() || (sweep && isTile(value.getType()));
-  if (isCarried || (sweep && (isa<OpResult>(value) ||
-                              cast<BlockArgument>(value).getArgNumber() > 1)))
-    op->walk([&](Operation *inner) {
-      llvm::for_each(inner->getOperands(),
-                     [&](Value operand) { need(operand); });
-    });
-  else if (value.getDefiningOp())
-    llvm::for_each(op->getOperands(), [&](Value operand) { need(operand); });
+void Counter::need(ValueRange roots) {
+  for (Value value : roots) {
+    if (!needed.insert(value).second)
+      continue;
+    Operation *op = getOwner(value);
+    bool isSwept =
+        isa<SweepOp>(op) &&
+        (isa<OpResult>(value) || cast<BlockArgument>(value).getArgNumber() > 1);
+    if (isSwept || !getIncomingValues(value).empty())
+      op->walk([&](Operation *inner) { need(inner->getOperands()); });
+    else if (isa<OpResult>(value))
+      need(op->getOperands());
+  }
 }
 
-Counter::Counter(attnrt::Call &call, KernelOp kernel) : Machine(call, kQuiet) {
+Counter::Counter(attnrt::Call &call, KernelOp kernel) : Machine(call, {}) {
   kernel.walk([&](Operation *op) {
     if (op->getNumRegions() == 0 || op == kernel)
       return;
@@ -90,8 +87,7 @@ Counter::Counter(attnrt::Call &call, KernelOp kernel) : Machine(call, kQuiet) {
       if (RangeOp range = findRange(index))
         loop.ranges.push_back(range);
     if (sweep) {
-      llvm::for_each(sweep.getClassify().front().back().getOperands(),
-                     [&](Value flag) { need(flag); });
+      need(sweep.getClassify().front().back().getOperands());
       for (Operation &inner : sweep.getBody().front()) {
         auto repeated = isa<arith::OrIOp>(inner)
                             ? inner.getOperand(1).getDefiningOp<BroadcastOp>()
@@ -103,7 +99,7 @@ Counter::Counter(attnrt::Call &call, KernelOp kernel) : Machine(call, kQuiet) {
       }
     }
     llvm::for_each(loop.ranges, [&](Value range) { need(range); });
-    llvm::for_each(loop.masks, [&](Value mask) { need(mask); });
+    need(loop.masks);
   });
 }
 
@@ -207,8 +203,7 @@ static FailureOr<double> countKernel(attnrt::Call &call, KernelOp kernel) {
   if (failed(pm.run(kernel)))
     return failure();
   Counter counter(call, kernel);
-  if (failed(counter.run(kernel)))
-    return failure();
+  counter.run(kernel);
   return counter.flops;
 }
 

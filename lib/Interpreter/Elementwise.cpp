@@ -13,8 +13,8 @@ static unsigned getWidth(Value value) {
   return getElementTypeOrSelf(value).getIntOrFloatBitWidth();
 }
 
-std::optional<Tile>
-interpreter::applyElementwise(Operation *op, ArrayRef<const Tile *> operands) {
+Tile interpreter::applyElementwise(Operation *op,
+                                   ArrayRef<const Tile *> operands) {
   Value value = op->getResult(0);
   Type element = getElementTypeOrSelf(value);
   Tile result(value.getType());
@@ -50,7 +50,7 @@ interpreter::applyElementwise(Operation *op, ArrayRef<const Tile *> operands) {
           static_cast<int>(getWidth(op->getOperand(0)))},
          result.integers, result.reals);
   } else {
-    return std::nullopt;
+    failUnknown(op);
   }
   if (attn_type type = getFloatType(element); type != ATTN_F32)
     for (float &real : result.reals)

@@ -6,11 +6,15 @@
 #include "attn/Dialect/Attn/Transforms/Passes.h"
 #include "attn/Formats/StoredIr.h"
 #include "mlir/Pass/PassManager.h"
+#include "llvm/ADT/TypeSwitch.h"
 #include "llvm/Support/Format.h"
 
 using namespace mlir;
 using namespace mlir::attn;
 using namespace mlir::attn::interpreter;
+
+constexpr char kDamaged[] =
+    "the launch description is damaged: it does not match its program";
 
 attn_type interpreter::getFloatType(Type element) {
   return *attnrt::parseType(getFloatName(element));
@@ -55,8 +59,8 @@ void Machine::runParallel(ParallelOp op) {
     total = std::min<int64_t>(total * std::max<int64_t>(getInteger(count), 0),
                               INT32_MAX);
   bool isInnermost = op.getOps<ParallelOp>().empty();
-  auto wanted =
-      static_cast<int64_t>(std::ceil(static_cast<double>(total) * share));
+  auto wanted = static_cast<int64_t>(
+      std::ceil(static_cast<double>(total) * options.share));
   int64_t chosen =
       isInnermost ? std::min(total, std::max<int64_t>(wanted, 2)) : total;
   if (isInnermost) {
@@ -74,7 +78,27 @@ void Machine::runParallel(ParallelOp op) {
   }
 }
 
-void Machine::runSweep(SweepOp op) {
+Tiles Machine::evaluate(scf::ForOp op) {
+  Tiles carried = getAll(op.getInitArgs());
+  int64_t step = std::max<int64_t>(getInteger(op.getStep()), 1);
+  for (int64_t i = getInteger(op.getLowerBound());
+       i < getInteger(op.getUpperBound()); i += step) {
+    carried.insert(carried.begin(), makeInteger(i));
+    carried = runRegion(op.getRegion(), carried);
+  }
+  return carried;
+}
+
+Tiles Machine::evaluate(scf::WhileOp op) {
+  Tiles tested = runRegion(op.getBefore(), getAll(op.getInits()));
+  while (tested[0]->integers[0]) {
+    Tiles carried = runRegion(op.getAfter(), ArrayRef(tested).drop_front());
+    tested = runRegion(op.getBefore(), carried);
+  }
+  return Tiles(llvm::drop_begin(tested));
+}
+
+Tiles Machine::evaluate(SweepOp op) {
   Tiles carried = getAll(op.getInits());
   for (int64_t block = getInteger(op.getBegin());
        block < getInteger(op.getCount()); ++block) {
@@ -85,10 +109,10 @@ void Machine::runSweep(SweepOp op) {
     carried.insert(carried.begin(), {index, flags[1]});
     carried = runRegion(op.getBody(), carried);
   }
-  set(op.getResults(), carried);
+  return carried;
 }
 
-void Machine::runFindRun(FindRunOp op) {
+Tiles Machine::evaluate(FindRunOp op) {
   int64_t count = getInteger(op.getCount()),
           block = std::min(getInteger(op.getFrom()), count);
   auto skipWhile = [&](function_ref<bool(bool visible, bool full)> goesOn) {
@@ -100,13 +124,12 @@ void Machine::runFindRun(FindRunOp op) {
     return makeInteger(block);
   };
   auto isEmpty = [](bool visible, bool) { return !visible; };
-  set(op.getResults(),
-      {skipWhile(isEmpty),
-       skipWhile([](bool visible, bool full) { return visible && !full; }),
-       skipWhile([](bool, bool full) { return full; }), skipWhile(isEmpty)});
+  return {skipWhile(isEmpty),
+          skipWhile([](bool visible, bool full) { return visible && !full; }),
+          skipWhile([](bool, bool full) { return full; }), skipWhile(isEmpty)};
 }
 
-void Machine::runFindOwner(FindOwnerOp op) {
+Tiles Machine::evaluate(FindOwnerOp op) {
   int64_t owner = getInteger(op.getFrom()),
           before = getInteger(op.getSkipped());
   for (; owner < getInteger(op.getCount()); ++owner) {
@@ -115,71 +138,41 @@ void Machine::runFindOwner(FindOwnerOp op) {
       break;
     before += size;
   }
-  set(op.getResults(), {makeInteger(owner), makeInteger(before)});
+  return {makeInteger(owner), makeInteger(before)};
 }
 
 /// Here the parts of a loop come in order.
-void Machine::runJoin(JoinOp op) {
+Tiles Machine::evaluate(JoinOp op) {
   Tiles &merged = parts[getInteger(op.getRecord())];
   if (merged.empty())
     merged = getAll(op.getValues());
   else
     mergeParts(op, merged, getAll(op.getValues()));
   bool isLast = getInteger(op.getPart()) + 1 == getInteger(op.getParts());
-  set(op.getIsLast(), makeInteger(isLast));
-  set(op.getMerged(), merged);
+  Tiles results{makeInteger(isLast)};
+  results.append(merged);
   if (isLast)
     parts.erase(getInteger(op.getRecord()));
+  return results;
 }
 
-void Machine::runColumns(hopper::ColumnsOp op) {
+Tiles Machine::evaluate(hopper::ColumnsOp op) {
   auto words = std::make_shared<Tile>(op.getType());
   for (int64_t col = 0; col < words->cols; ++col) {
     Tiles column = runRegion(op.getRegion(), makeInteger(col));
     for (int64_t row = 0; row < words->rows; ++row)
       words->integers[words->locate(row, col)] = column[row]->integers[0];
   }
-  values[op] = words;
+  return {words};
 }
 
-bool Machine::runControlFlow(Operation *op) {
-  if (auto loop = dyn_cast<scf::ForOp>(op)) {
-    Tiles carried = getAll(loop.getInitArgs());
-    int64_t step = std::max<int64_t>(getInteger(loop.getStep()), 1);
-    for (int64_t i = getInteger(loop.getLowerBound());
-         i < getInteger(loop.getUpperBound()); i += step) {
-      carried.insert(carried.begin(), makeInteger(i));
-      carried = runRegion(loop.getRegion(), carried);
-    }
-    set(op->getResults(), carried);
-  } else if (auto loop = dyn_cast<scf::WhileOp>(op)) {
-    Tiles tested = runRegion(loop.getBefore(), getAll(loop.getInits()));
-    while (tested[0]->integers[0] && !hasFailed)
-      tested =
-          runRegion(loop.getBefore(),
-                    runRegion(loop.getAfter(), ArrayRef(tested).drop_front()));
-    set(op->getResults(), ArrayRef(tested).drop_front());
-  } else if (isa<scf::IfOp, PlanOp>(op)) {
-    set(op->getResults(),
-        runRegion(op->getRegion(
-                      isa<PlanOp>(op) || getInteger(op->getOperand(0)) ? 0 : 1),
-                  {}));
-  } else if (auto parallel = dyn_cast<ParallelOp>(op)) {
-    runParallel(parallel);
-  } else if (auto sweep = dyn_cast<SweepOp>(op)) {
-    runSweep(sweep);
-  } else if (auto search = dyn_cast<FindRunOp>(op)) {
-    runFindRun(search);
-  } else if (auto search = dyn_cast<FindOwnerOp>(op)) {
-    runFindOwner(search);
-  } else if (auto merge = dyn_cast<JoinOp>(op)) {
-    runJoin(merge);
-  } else if (auto work = dyn_cast<hopper::ColumnsOp>(op)) {
-    runColumns(work);
-  } else {
-    return false;
-  }
-  return true;
+Tiles Machine::evaluate(SizeOp op) {
+  const auto &sizes = call.description.sizes;
+  auto found = std::ranges::find(sizes, op.getSizeName(),
+                                 &attnrt::Description::Size::name);
+  if (found == sizes.end())
+    attnrt::fail(kDamaged);
+  return {makeInteger(call.getSize(found - sizes.begin()))};
 }
 
 void Machine::print(PrintOp op) {
@@ -216,52 +209,50 @@ void Machine::print(PrintOp op) {
   });
 }
 
-void Machine::runOp(Operation *op) {
-  if (isa<AssertOp, DefineOp, RetireOp, PagedOp, hopper::RingOp,
-          hopper::ReleaseOp, hopper::DrainOp>(op) ||
-      runControlFlow(op) || runAccess(op))
-    return;
-  if (auto printOp = dyn_cast<PrintOp>(op))
-    return print(printOp);
-  if (isa<ClaimOp>(op))
-    return set(op->getResults(), makeInteger(claims++));
-  // Any number would do. This one splits the loops of small tests.
-  if (isa<WorkersOp>(op))
-    return set(op->getResults(), makeInteger(7));
-  if (isa<SplitOp>(op))
-    return set(op->getResults(), getAll(op->getOperand(0)));
-  if (auto size = dyn_cast<SizeOp>(op)) {
-    auto found = std::ranges::find(call.description.sizes, size.getSizeName(),
-                                   &attnrt::Description::Size::name);
-    if (found == call.description.sizes.end())
-      attnrt::fail(
-          "the launch description is damaged: it does not match its program");
-    return set(op->getResults(), makeInteger(call.getSize(
-                                     found - call.description.sizes.begin())));
-  }
+Tiles Machine::evaluate(Operation *op) {
+  if (isa<PlanOp>(op))
+    return runRegion(op->getRegion(0), {});
+  if (isa<scf::IfOp>(op))
+    return runRegion(op->getRegion(getInteger(op->getOperand(0)) ? 0 : 1), {});
   if (auto select = dyn_cast<arith::SelectOp>(op);
       select && !isTile(select.getCondition().getType()))
-    return set(
-        op->getResults(),
-        getAll(op->getOperand(getInteger(select.getCondition()) ? 1 : 2)));
-  if (isa<hopper::AwaitOp, hopper::StageOp>(op))
-    return set(op->getResults(), getAll(op->getOperands().back()));
-
+    return getAll(op->getOperand(getInteger(select.getCondition()) ? 1 : 2));
+  if (isa<SplitOp, SummaryOp>(op))
+    return getAll(op->getOperand(0));
+  if (isa<hopper::AwaitOp, hopper::StageOp, hopper::MergeSharesOp>(op))
+    return getAll(op->getOperands().back());
+  if (isa<ClaimOp>(op))
+    return {makeInteger(claims++)};
+  // Any number would do. This one splits the loops of small tests.
+  if (isa<WorkersOp>(op))
+    return {makeInteger(7)};
+  if (auto repeats = dyn_cast<RepeatsOp>(op))
+    return {makeInteger(
+        getTensor(repeats.getView()).strides[repeats.getAxis()] == 0)};
   auto operands = llvm::map_to_vector(op->getOperands(), [&](Value operand) {
     return values.lookup(operand).get();
   });
-  std::optional<SmallVector<Tile, 1>> results = applyTileOp(op, operands);
-  if (std::optional<Tile> result = results || op->getNumResults() != 1
-                                       ? std::nullopt
-                                       : applyElementwise(op, operands))
-    results.emplace().push_back(std::move(*result));
-  if (!results && !std::exchange(hasFailed, true))
-    op->emitOpError("cannot be interpreted; the interpreter runs IR from "
-                    "before hopper-split-roles");
-  for (OpResult result : op->getResults())
-    values[result] = std::make_shared<Tile>(
-        results ? std::move((*results)[result.getResultNumber()])
-                : Tile(result.getType()));
+  return applyTileOp(op, operands);
+}
+
+void Machine::runOp(Operation *op) {
+  auto setResults = [&](auto op) { set(op->getResults(), evaluate(op)); };
+  TypeSwitch<Operation *>(op)
+      .Case<AssertOp, DefineOp, RetireOp, PagedOp, QueueOp, hopper::RingOp,
+            hopper::ReleaseOp, hopper::DrainOp>([](auto) {})
+      .Case([&](ParallelOp op) { runParallel(op); })
+      .Case([&](PrintOp op) { print(op); })
+      .Case([&](ScatterOp op) { scatter(op); })
+      .Case([&](StoreOp op) {
+        store(op, op.getValue(), op.getView(), op.getIndices(), op.getAdds());
+      })
+      .Case([&](hopper::StoreOp op) {
+        store(op, op.getTile(), op.getView(), op.getIndices(), op.getAdds());
+      })
+      .Case<scf::ForOp, scf::WhileOp, SweepOp, FindRunOp, FindOwnerOp, JoinOp,
+            hopper::ColumnsOp, SizeOp, LoadOp, hopper::FetchOp, GatherOp,
+            BoundsOp>(setResults)
+      .Default(setResults);
 }
 
 /// A description that does not belong to its program would send accesses
@@ -294,15 +285,13 @@ LogicalResult Machine::bind(KernelOp kernel, BlockArgument argument) {
   return success();
 }
 
-LogicalResult Machine::run(KernelOp kernel) {
+void Machine::run(KernelOp kernel) {
   claims = 0;
   writers.clear();
   for (BlockArgument argument : kernel.getBody()->getArguments())
     if (failed(bind(kernel, argument)))
-      return kernel.emitError(
-          "the launch description is damaged: it does not match its program");
+      attnrt::fail(kDamaged);
   runRegion(kernel.getRegion(), {});
-  return failure(hasFailed);
 }
 
 llvm::Error
@@ -325,8 +314,13 @@ interpreter::withProgram(attnrt::Call &call,
                  llvm::all_of(getKernels(*module), [&](KernelOp kernel) {
                    return !isOpen(kernel) || succeeded(sizing.run(kernel));
                  });
-  return isReady && succeeded(body(*module)) ? llvm::Error::success()
-                                             : llvm::createStringError(problem);
+  try {
+    if (isReady && succeeded(body(*module)))
+      return llvm::Error::success();
+  } catch (const attnrt::Error &error) {
+    problem = error.what();
+  }
+  return llvm::createStringError(problem);
 }
 
 /// Whether the program gives the gradient of one of its inputs.
@@ -349,13 +343,13 @@ attn::interpret(attnrt::Call &call, const InterpreterOptions &options) {
     // The forward pass has warned of the source's own accesses. Derived ones
     // may rightly lie outside, where a loop is widened to cover a gradient.
     ProgramOp program = getProgram(module);
-    machine.warnings =
-        program && isBackward(program) ? nullptr : options.warnings;
-    machine.share =
-        kernels.size() == 1 && !kernels[0].getZeroed() ? options.share : 1;
-    return success(llvm::all_of(kernels, [&](KernelOp kernel) {
-      return succeeded(machine.run(kernel));
-    }));
+    if (program && isBackward(program))
+      machine.options.warnings = nullptr;
+    if (kernels.size() > 1 || kernels[0].getZeroed())
+      machine.options.share = 1;
+    for (KernelOp kernel : kernels)
+      machine.run(kernel);
+    return success();
   });
   if (error)
     return error;

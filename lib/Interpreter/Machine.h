@@ -32,80 +32,88 @@ struct Tile {
 using TilePtr = std::shared_ptr<const Tile>;
 using Tiles = SmallVector<TilePtr>;
 
+inline TilePtr hold(Tile tile) {
+  return std::make_shared<Tile>(std::move(tile));
+}
 attn_type getFloatType(Type element);
 Tile transpose(Type type, const Tile *source);
 
 /// Merges the values of two parts of a loop.
 void mergeParts(JoinOp op, Tiles &into, ArrayRef<TilePtr> other);
 
-/// These return nothing for an op that they do not know.
-std::optional<Tile> applyElementwise(Operation *op,
-                                     ArrayRef<const Tile *> operands);
-std::optional<SmallVector<Tile, 1>>
-applyTileOp(Operation *op, ArrayRef<const Tile *> operands);
+/// For the ops that only compute.
+Tile applyElementwise(Operation *op, ArrayRef<const Tile *> operands);
+Tiles applyTileOp(Operation *op, ArrayRef<const Tile *> operands);
+[[noreturn]] inline void failUnknown(Operation *op) {
+  attnrt::fail("'", op->getName().getStringRef().str(),
+               "' op cannot be interpreted; the interpreter runs IR from "
+               "before hopper-split-roles");
+}
 
 /// Parses the program of a call, closes its kernels, and passes it to `body`.
+/// Gives the error that `body` reports or throws.
 llvm::Error withProgram(attnrt::Call &call,
                         function_ref<LogicalResult(ModuleOp)> body);
 
 class Machine {
 public:
-  Machine(attnrt::Call &call, const InterpreterOptions &options)
-      : call(call), options(options) {}
+  Machine(attnrt::Call &call, InterpreterOptions options)
+      : options(std::move(options)), call(call) {}
   virtual ~Machine() = default;
 
-  LogicalResult run(KernelOp kernel);
+  void run(KernelOp kernel);
   InterpreterStatistics statistics;
-  double share = 1;
-  raw_ostream *warnings = nullptr;
+  InterpreterOptions options;
 
 protected:
   const Tile &get(Value value) const { return *values.at(value); }
   int64_t getInteger(Value value) const { return get(value).integers.front(); }
-  static TilePtr makeInteger(int64_t value) {
-    return std::make_shared<Tile>(Tile{value});
-  }
+  static TilePtr makeInteger(int64_t value) { return hold({value}); }
   void set(ValueRange names, ArrayRef<TilePtr> tiles);
   Tiles getAll(ValueRange names) const;
 
   Tiles runRegion(Region &region, ArrayRef<TilePtr> arguments);
   virtual void runOp(Operation *op);
   virtual void runParallel(ParallelOp op);
-  bool hasFailed = false;
 
 private:
-  bool runControlFlow(Operation *op);
-  void runSweep(SweepOp op);
-  void runFindRun(FindRunOp op);
-  void runFindOwner(FindOwnerOp op);
-  void runJoin(JoinOp op);
-  void runColumns(hopper::ColumnsOp op);
+  /// These give the results of their op.
+  Tiles evaluate(Operation *op);
+  Tiles evaluate(scf::ForOp op);
+  Tiles evaluate(scf::WhileOp op);
+  Tiles evaluate(SweepOp op);
+  Tiles evaluate(FindRunOp op);
+  Tiles evaluate(FindOwnerOp op);
+  Tiles evaluate(JoinOp op);
+  Tiles evaluate(hopper::ColumnsOp op);
+  Tiles evaluate(SizeOp op);
   LogicalResult bind(KernelOp kernel, BlockArgument argument);
   void print(PrintOp op);
 
   // Memory.cpp
-  bool runAccess(Operation *op);
+  Tiles evaluate(LoadOp op);
+  Tiles evaluate(hopper::FetchOp op);
+  Tiles evaluate(GatherOp op);
+  Tiles evaluate(BoundsOp op);
+  void scatter(ScatterOp op);
   char *locate(Operation *op, Value view, ArrayRef<int64_t> indices);
+  using Visitor = function_ref<void(int64_t element, char *address,
+                                    bool rowExists, bool colExists)>;
   void forEachElement(Operation *op, Value view, ValueRange indices,
-                      const Tile &tile,
-                      function_ref<void(int64_t element, char *address,
-                                        bool rowExists, bool colExists)>
-                          visit);
-  void load(Operation *op, Value view, ValueRange indices, bool zeroRows,
-            bool zeroCols);
+                      const Tile &tile, Visitor visit);
+  Tile load(Operation *op, Type type, Value view, ValueRange indices,
+            bool zeroRows, bool zeroCols);
   void store(Operation *op, Value value, Value view, ValueRange indices,
              bool adds);
   void write(Operation *op, const attn_argument &tensor, char *address,
              const Tile &tile, int64_t element, bool adds);
   void forEachIndex(Value view, ValueRange indexTiles,
                     function_ref<void(int64_t element, char *address)> visit);
-  void runBounds(BoundsOp op);
   const attn_argument &getTensor(Value view) const {
     return *tensors.at(getStorage(view));
   }
 
   attnrt::Call &call;
-  const InterpreterOptions &options;
   DenseMap<Value, TilePtr> values;
   DenseMap<Value, const attn_argument *> tensors;
   DenseSet<Location> warned;

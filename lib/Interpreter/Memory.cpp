@@ -38,7 +38,8 @@ char *Machine::locate(Operation *op, Value view, ArrayRef<int64_t> indices) {
       offset += index * tensor.strides[axis];
       continue;
     }
-    if (op && warnings && warned.insert(op->getLoc()).second)
+    if (raw_ostream *warnings = options.warnings;
+        op && warnings && warned.insert(op->getLoc()).second)
       *warnings << describeLine(op) << "warning: the index "
                 << attnrt::formatShape(indices) << " is outside '"
                 << tensor.name << "', of shape "
@@ -50,9 +51,8 @@ char *Machine::locate(Operation *op, Value view, ArrayRef<int64_t> indices) {
          offset * attnrt::getTypeBytes(tensor.type);
 }
 
-void Machine::forEachElement(
-    Operation *op, Value view, ValueRange indices, const Tile &tile,
-    function_ref<void(int64_t, char *, bool, bool)> visit) {
+void Machine::forEachElement(Operation *op, Value view, ValueRange indices,
+                             const Tile &tile, Visitor visit) {
   auto position = llvm::map_to_vector(
       indices, [&](Value index) { return getInteger(index); });
   SmallVector<unsigned, 2> axes = getRangeAxes(indices);
@@ -96,12 +96,10 @@ void Machine::forEachElement(
   }
 }
 
-void Machine::load(Operation *op, Value view, ValueRange indices, bool zeroRows,
-                   bool zeroCols) {
-  auto ring = op->getOperand(0).getDefiningOp<hopper::RingOp>();
+Tile Machine::load(Operation *op, Type type, Value view, ValueRange indices,
+                   bool zeroRows, bool zeroCols) {
   const attn_argument *tensor = tensors.at(getStorage(view));
-  Tile tile(ring && ring.isTransposing() ? ring.getLanding().getType()
-                                         : op->getResult(0).getType());
+  Tile tile(type);
   forEachElement(
       op, view, indices, tile,
       [&](int64_t element, char *address, bool rowExists, bool colExists) {
@@ -113,9 +111,28 @@ void Machine::load(Operation *op, Value view, ValueRange indices, bool zeroRows,
           tile.reals[element] =
               NAN; // Shows up in any result that wrongly depends on it.
       });
-  if (ring && ring.isTransposing())
-    tile = transpose(ring.getType(), &tile);
-  values[op->getResult(0)] = std::make_shared<Tile>(std::move(tile));
+  return tile;
+}
+
+Tiles Machine::evaluate(LoadOp op) {
+  return {hold(load(op, op.getType(), op.getView(), op.getIndices(),
+                    op.getZeroRows(), op.getZeroCols()))};
+}
+
+Tiles Machine::evaluate(hopper::FetchOp op) {
+  SmallVector<unsigned, 2> axes = getRangeAxes(op.getIndices());
+  auto endsWithView = [&](unsigned axis) {
+    return hopper::stopsAtExtent(op.getView(), op.getIndices(), axis);
+  };
+  auto ring = op->getOperand(0).getDefiningOp<hopper::RingOp>();
+  bool isTransposing = ring && ring.isTransposing();
+  Type type =
+      isTransposing ? ring.getLanding().getType() : op->getResultTypes()[0];
+  Tile tile = load(op, type, op.getView(), op.getIndices(),
+                   op.getClip() || endsWithView(axes.front()),
+                   endsWithView(axes.back()));
+  return {
+      hold(isTransposing ? transpose(ring.getType(), &tile) : std::move(tile))};
 }
 
 void Machine::write(Operation *op, const attn_argument &tensor, char *address,
@@ -181,7 +198,22 @@ void Machine::forEachIndex(Value view, ValueRange indexTiles,
   }
 }
 
-void Machine::runBounds(BoundsOp op) {
+Tiles Machine::evaluate(GatherOp op) {
+  Tile tile(op.getType());
+  forEachIndex(op.getView(), op.getIndices(), [&](int64_t at, char *address) {
+    readElement(tile, at, getTensor(op.getView()).type, address);
+  });
+  return {hold(std::move(tile))};
+}
+
+void Machine::scatter(ScatterOp op) {
+  forEachIndex(op.getView(), op.getIndices(), [&](int64_t at, char *address) {
+    write(op, getTensor(op.getView()), address, get(op.getValue()), at,
+          /*adds=*/true);
+  });
+}
+
+Tiles Machine::evaluate(BoundsOp op) {
   auto position = llvm::map_to_vector(
       op.getIndices(), [&](Value index) { return getInteger(index); });
   int64_t length = getInteger(op.getLength()), low = length > 0 ? INT64_MAX : 0,
@@ -194,49 +226,5 @@ void Machine::runBounds(BoundsOp op) {
     low = std::min(low, value);
     high = std::max(high, value);
   }
-  set(op->getResults(), {makeInteger(low), makeInteger(high)});
-}
-
-bool Machine::runAccess(Operation *op) {
-  if (auto access = dyn_cast<LoadOp>(op)) {
-    load(op, access.getView(), access.getIndices(), access.getZeroRows(),
-         access.getZeroCols());
-  } else if (auto access = dyn_cast<hopper::FetchOp>(op)) {
-    SmallVector<unsigned, 2> axes = getRangeAxes(access.getIndices());
-    auto endsWithView = [&](unsigned axis) {
-      return hopper::stopsAtExtent(access.getView(), access.getIndices(), axis);
-    };
-    load(op, access.getView(), access.getIndices(),
-         access.getClip() || endsWithView(axes.front()),
-         endsWithView(axes.back()));
-  } else if (auto access = dyn_cast<StoreOp>(op)) {
-    store(op, access.getValue(), access.getView(), access.getIndices(),
-          access.getAdds());
-  } else if (auto access = dyn_cast<hopper::StoreOp>(op)) {
-    store(op, access.getTile(), access.getView(), access.getIndices(),
-          access.getAdds());
-  } else if (auto gather = dyn_cast<GatherOp>(op)) {
-    Tile tile(gather.getType());
-    forEachIndex(gather.getView(), gather.getIndices(),
-                 [&](int64_t element, char *address) {
-                   readElement(tile, element, getTensor(gather.getView()).type,
-                               address);
-                 });
-    values[gather] = std::make_shared<Tile>(std::move(tile));
-  } else if (auto scatter = dyn_cast<ScatterOp>(op)) {
-    forEachIndex(scatter.getView(), scatter.getIndices(),
-                 [&](int64_t element, char *address) {
-                   write(op, getTensor(scatter.getView()), address,
-                         get(scatter.getValue()), element, /*adds=*/true);
-                 });
-  } else if (auto bounds = dyn_cast<BoundsOp>(op)) {
-    runBounds(bounds);
-  } else if (auto repeats = dyn_cast<RepeatsOp>(op)) {
-    set(op->getResults(),
-        makeInteger(getTensor(repeats.getView()).strides[repeats.getAxis()] ==
-                    0));
-  } else {
-    return isa<QueueOp>(op);
-  }
-  return true;
+  return {makeInteger(low), makeInteger(high)};
 }

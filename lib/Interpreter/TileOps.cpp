@@ -8,8 +8,6 @@ using namespace mlir;
 using namespace mlir::attn;
 using namespace mlir::attn::interpreter;
 
-using Results = SmallVector<Tile, 1>;
-
 /// A tile whose element (row, col) is the one that `pick` names.
 template <typename Pick>
 static Tile rearrange(Type type, Pick pick) {
@@ -67,7 +65,15 @@ static Tile scan(Combiner combiner, Tile tile, bool isReversed) {
   return tile;
 }
 
-static Results step(SoftmaxStepOp op, ArrayRef<const Tile *> operands) {
+/// `type` is a column, or a row that takes the results in the same order.
+static Tile reduce(Combiner combiner, Type type, const Tile &tile) {
+  Tile scanned = scan(combiner, tile, /*isReversed=*/false);
+  return rearrange(type, [&](int64_t row, int64_t col) {
+    return std::tuple(&scanned, row + col, scanned.cols - 1);
+  });
+}
+
+static Tiles step(SoftmaxStepOp op, ArrayRef<const Tile *> operands) {
   Tile state = *operands[0], weights = *operands[1],
        factor(op.getFactor().getType());
   float scale = op.getScale() ? operands[2]->reals[0] : 1;
@@ -101,7 +107,8 @@ static Results step(SoftmaxStepOp op, ArrayRef<const Tile *> operands) {
       score = attnrt::roundTo(type, score);
     }
   }
-  return {std::move(state), std::move(weights), std::move(factor)};
+  return {hold(std::move(state)), hold(std::move(weights)),
+          hold(std::move(factor))};
 }
 
 void interpreter::mergeParts(JoinOp op, Tiles &into, ArrayRef<TilePtr> other) {
@@ -140,27 +147,6 @@ static Tile generate(Type type, Compute compute) {
   return result;
 }
 
-static std::optional<Tile> applySoftmax(Operation *op, Type type,
-                                        ArrayRef<const Tile *> in) {
-  if (isa<SoftmaxInitOp>(op))
-    return generate(
-        type, [](int64_t, int64_t i) { return i % 2 == 0 ? -INFINITY : 0; });
-  if (isa<SoftmaxRescaleOp>(op))
-    return generate(type, [&](int64_t row, int64_t i) {
-      return in[0]->reals[i] * in[1]->reals[row];
-    });
-  if (isa<SoftmaxLseOp>(op))
-    return generate(type, [&](int64_t row, int64_t) {
-      return in[0]->reals[2 * row] + std::log(in[0]->reals[2 * row + 1]);
-    });
-  if (!isa<SoftmaxNormalizeOp>(op))
-    return std::nullopt;
-  return generate(type, [&](int64_t row, int64_t i) {
-    float sum = in[0]->reals[2 * row + 1];
-    return sum == 0 ? 0 : in[1]->reals[i] / sum;
-  });
-}
-
 static Tile applyMma(hopper::MmaOp op, ArrayRef<const Tile *> in) {
   Tile lhs = op.getTransposeLhs() ? transpose(op.getLeftTile(), in[0]) : *in[0];
   RankedTensorType type = op.getType().getTile();
@@ -178,8 +164,7 @@ static Tile applyMma(hopper::MmaOp op, ArrayRef<const Tile *> in) {
   return multiply(type, lhs, rhs, &acc);
 }
 
-static std::optional<Tile> applySingle(Operation *op, Type type,
-                                       ArrayRef<const Tile *> in) {
+static Tile applySingle(Operation *op, Type type, ArrayRef<const Tile *> in) {
   if (isa<RangeOp>(op))
     return Tile{in[0]->integers[0], in[in.size() == 3 ? 2 : 0]->integers[0],
                 in[1]->integers[0]};
@@ -197,26 +182,19 @@ static std::optional<Tile> applySingle(Operation *op, Type type,
       isa<TransposeOp, hopper::ToColumnOp, hopper::ToRowOp>(op) ||
       (read && read.getTranspose()))
     return transpose(type, in.back());
-  if (isa<hopper::MergeSharesOp>(op))
-    return *in.back();
   if (auto down = dyn_cast<hopper::ScanDownOp>(op)) {
     Tile scanned =
         scan(down.getCombiner(), transpose(getTransposedType(type), in[1]),
              down.getReverse());
     return transpose(type, &scanned);
   }
-  if (auto down = dyn_cast<hopper::ReduceDownOp>(op)) {
-    Tile scanned = scan(
-        down.getCombiner(),
-        transpose(getTransposedType(down.getSource().getType()), in[1]), false);
-    return rearrange(type, [&](int64_t row, int64_t col) {
-      return std::tuple(&scanned, row + col, scanned.cols - 1);
-    });
-  }
+  if (auto down = dyn_cast<hopper::ReduceDownOp>(op))
+    return reduce(
+        down.getCombiner(), type,
+        transpose(getTransposedType(down.getSource().getType()), in[1]));
   if (isa<BroadcastOp, SliceOp, hopper::ReadOp>(op)) {
-    int64_t offset = isa<SliceOp>(op)
-                         ? static_cast<int64_t>(cast<SliceOp>(op).getOffset())
-                         : 0;
+    auto slice = dyn_cast<SliceOp>(op);
+    auto offset = static_cast<int64_t>(slice ? slice.getOffset() : 0);
     return rearrange(type, [&](int64_t row, int64_t col) {
       return std::tuple(in[0], row, col + offset);
     });
@@ -231,13 +209,8 @@ static std::optional<Tile> applySingle(Operation *op, Type type,
                         col);
     });
   }
-  if (isa<AnyOp, hopper::VoteOp>(op)) {
-    Tile result(type);
-    result.integers[0] = llvm::is_contained(in.back()->integers, 1);
-    return result;
-  }
-  if (isa<SummaryOp>(op))
-    return *in[0];
+  if (isa<AnyOp, hopper::VoteOp>(op))
+    return Tile{llvm::is_contained(in.back()->integers, 1)};
   if (isa<ConcatOp>(op))
     return rearrange(type, [&](int64_t row, int64_t col) {
       return col < in[0]->cols ? std::tuple(in[0], row, col)
@@ -245,12 +218,8 @@ static std::optional<Tile> applySingle(Operation *op, Type type,
     });
   if (auto scanOp = dyn_cast<ScanOp>(op))
     return scan(scanOp.getCombiner(), *in[0], scanOp.getReverse());
-  if (auto reduce = dyn_cast<ReduceOp>(op)) {
-    Tile scanned = scan(reduce.getCombiner(), *in[0], false);
-    return rearrange(type, [&](int64_t row, int64_t) {
-      return std::tuple(&scanned, row, scanned.cols - 1);
-    });
-  }
+  if (auto reduceOp = dyn_cast<ReduceOp>(op))
+    return reduce(reduceOp.getCombiner(), type, *in[0]);
   if (auto read = dyn_cast<hopper::ReadVectorOp>(op))
     return rearrange(type, [&](int64_t, int64_t col) {
       return std::tuple(in[0], static_cast<int64_t>(read.getRow()), col);
@@ -259,26 +228,35 @@ static std::optional<Tile> applySingle(Operation *op, Type type,
     return applyMma(mma, in);
   if (isa<DotOp>(op))
     return multiply(type, *in[0], *in[1], in.size() == 3 ? in[2] : nullptr);
-  return applySoftmax(op, type, in);
+  if (isa<SoftmaxInitOp>(op))
+    return generate(
+        type, [](int64_t, int64_t i) { return i % 2 == 0 ? -INFINITY : 0; });
+  if (isa<SoftmaxRescaleOp>(op))
+    return generate(type, [&](int64_t row, int64_t i) {
+      return in[0]->reals[i] * in[1]->reals[row];
+    });
+  if (isa<SoftmaxLseOp>(op))
+    return generate(type, [&](int64_t row, int64_t) {
+      return in[0]->reals[2 * row] + std::log(in[0]->reals[2 * row + 1]);
+    });
+  if (isa<SoftmaxNormalizeOp>(op))
+    return generate(type, [&](int64_t row, int64_t i) {
+      float sum = in[0]->reals[2 * row + 1];
+      return sum == 0 ? 0 : in[1]->reals[i] / sum;
+    });
+  return applyElementwise(op, in);
 }
 
-std::optional<Results>
-interpreter::applyTileOp(Operation *op, ArrayRef<const Tile *> operands) {
+Tiles interpreter::applyTileOp(Operation *op, ArrayRef<const Tile *> operands) {
   if (auto stepOp = dyn_cast<SoftmaxStepOp>(op))
     return step(stepOp, operands);
   if (auto parts = dyn_cast<SoftmaxPartsOp>(op))
-    return llvm::map_to_vector<1>(llvm::seq(2), [&](int part) {
-      return generate(parts.getSum().getType(), [&](int64_t row, int64_t) {
+    return llvm::map_to_vector(llvm::seq(2), [&](int part) {
+      return hold(generate(parts.getSum().getType(), [&](int64_t row, int64_t) {
         return operands[0]->reals[2 * row + part];
-      });
+      }));
     });
-  std::optional<Tile> result =
-      op->getNumResults() == 1
-          ? applySingle(op, op->getResult(0).getType(), operands)
-          : std::nullopt;
-  if (!result)
-    return std::nullopt;
-  Results results;
-  results.push_back(std::move(*result));
-  return results;
+  if (op->getNumResults() != 1)
+    failUnknown(op);
+  return {hold(applySingle(op, op->getResult(0).getType(), operands))};
 }
