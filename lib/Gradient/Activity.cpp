@@ -20,44 +20,6 @@ ValueSet gradient::findVarying(KernelOp kernel, const Gradients &wanted) {
   });
 }
 
-namespace {
-/// Follows a carried value through the ops that only add to it.
-struct Chain {
-  /// Whether `value` is `start` plus terms.
-  bool addsTo(Value value) {
-    if (!known.contains(value)) {
-      bool result = value == start || passesOn(value);
-      known[value] = result;
-    }
-    return known[value];
-  }
-  bool passesOn(Value value);
-
-  Value start;
-  /// The uses through which that goes.
-  DenseSet<OpOperand *> links;
-  DenseMap<Value, bool> known;
-};
-} // namespace
-
-bool Chain::passesOn(Value value) {
-  auto follows = [&](OpOperand &link) {
-    return addsTo(link.get()) && (links.insert(&link), true);
-  };
-  Operation *op = value.getDefiningOp();
-  if (!op || !start.getParentRegion()->isAncestor(op->getParentRegion()))
-    return false;
-  unsigned result = cast<OpResult>(value).getResultNumber();
-  if (isa<arith::AddFOp, arith::SubFOp>(op))
-    return follows(op->getOpOperand(0)) ||
-           (isa<arith::AddFOp>(op) && follows(op->getOpOperand(1)));
-  if (auto branch = dyn_cast<scf::IfOp>(op))
-    return follows(branch.thenYield()->getOpOperand(result)) &&
-           follows(branch.elseYield()->getOpOperand(result));
-  auto loop = dyn_cast<ForOp>(op);
-  return loop && isSum(loop, result) && follows(loop.getInitsMutable()[result]);
-}
-
 arith::AddFOp gradient::findPlainSum(ForOp loop, size_t carried) {
   Value own = loop.getCarried()[carried];
   auto next = loop.getYielded()[carried].getDefiningOp<arith::AddFOp>();
@@ -67,15 +29,28 @@ arith::AddFOp gradient::findPlainSum(ForOp loop, size_t carried) {
              : nullptr;
 }
 
+/// Each value that the carried one reaches must be that once, plus other terms.
 bool gradient::isSum(ForOp loop, size_t carried) {
   OpOperand &next = loop.getBody()->getTerminator()->getOpOperand(carried);
-  Chain chain;
-  chain.start = loop.getCarried()[carried];
-  chain.links.insert(&next);
-  return chain.addsTo(next.get()) &&
-         llvm::all_of(chain.links, [&](OpOperand *link) {
-           return llvm::all_of(link->get().getUses(), [&](OpOperand &use) {
-             return chain.links.contains(&use);
-           });
+  ValueSet chain;
+  chain.insert(loop.getCarried()[carried]);
+  for (size_t i = 0; i < chain.size(); ++i)
+    for (OpOperand &use : Value(chain[i]).getUses()) {
+      Operation *user = use.getOwner();
+      if (isa<arith::AddFOp, arith::SubFOp>(user))
+        chain.insert(user->getResult(0));
+      else if (user != next.getOwner() && !getReceivingValues(use).empty())
+        chain.insert_range(getReceivingValues(use));
+      else if (&use != &next)
+        return false;
+    }
+  auto isLink = [&](Value value) { return chain.contains(value); };
+  return isLink(next.get()) &&
+         llvm::all_of(llvm::drop_begin(chain), [&](Value link) {
+           if (auto sum = link.getDefiningOp<arith::AddFOp>())
+             return isLink(sum.getLhs()) != isLink(sum.getRhs());
+           if (auto difference = link.getDefiningOp<arith::SubFOp>())
+             return !isLink(difference.getRhs());
+           return llvm::all_of(getIncomingValues(link), isLink);
          });
 }

@@ -353,3 +353,19 @@ kernel f(x: f32[N, 3], step: i32) -> (y: f32[N]):
     times = 2 if "range" in middle else 1
     x = normal(70, 3, dtype=torch.float, device=device)
     assert_gradients(lambda x: kernel(x, 1), lambda x: 5 * times * x.sum(1) ** 2, x)
+
+
+def test_a_sum_that_a_branch_adds_to_itself(device):
+    kernel = attn.compile("""
+kernel f(x: f32[N, 4]) -> (y: f32[N]):
+    for rows in parallel(tiles(N)):
+        total = zeros(rows, 1)
+        for i in range(4):
+            term = x[rows, i]
+            if i == 2:
+                term = total
+            total = term + total
+        y[rows] = total
+""")
+    x = normal(70, 4, dtype=torch.float, device=device)
+    assert_gradients(kernel, lambda x: 2 * (x[:, 0] + x[:, 1]) + x[:, 3], x)
