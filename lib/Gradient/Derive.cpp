@@ -20,76 +20,32 @@ using namespace mlir::attn;
 using namespace mlir::attn::gradient;
 
 namespace {
-struct Derivation {
-  Derivation(KernelOp source, const GradientOptions &options)
-      : source(source), options(options), draft(source) {}
-
-  OwningOpRef<ModuleOp> run();
-  OwningOpRef<ModuleOp> runStep(StringRef name);
-  LogicalResult nameGradients(bool mayExist);
-  OwningOpRef<ModuleOp> finish();
-
-  KernelOp source;
-  const GradientOptions &options;
-  Draft draft;
-  KernelOp forward, backward;
-  SmallVector<StringRef> inputs, outputs, saved;
-  Gradients wanted, given;
-  bool hasFailed = false;
-};
-
 struct Step {
   StringLiteral name;
-  void (*run)(Derivation &);
+  void (*run)(Draft &, KernelOp);
 };
 } // namespace
 
-static void polishBackwardLoops(Derivation &d) {
-  llvm::for_each(llvm::drop_begin(d.draft.getKernels()), polishLoops);
-}
-
 /// The first two work on the forward kernel, and leave a backward one.
 static constexpr Step kSteps[] = {
-    {"pin-cuts", [](Derivation &d) { pinCuts(d.forward); }},
-    {"save-results",
-     [](Derivation &d) {
-       d.backward = saveResults(d.draft, d.forward, d.saved);
-     }},
-    {"normalize", [](Derivation &d) { normalize(d.backward); }},
-    {"freeze-extremes",
-     [](Derivation &d) {
-       freezeExtremes(d.draft, d.backward, d.wanted);
-       tidy(d.backward);
-     }},
-    {"freeze-softmax",
-     [](Derivation &d) {
-       freezeSoftmax(d.backward, d.wanted, d.options.mergesLoops);
-       eraseWrites(d.backward, [&](Operation *write) {
-         return llvm::is_contained(d.saved, getTarget(write));
-       });
-       tidy(d.backward);
-     }},
-    {"record", [](Derivation &d) { record(d.draft, d.backward, d.wanted); }},
-    {"reverse",
-     [](Derivation &d) {
-       d.hasFailed = failed(reverse(d.draft, d.backward, d.wanted, d.given));
-     }},
-    {"polish-loops", polishBackwardLoops},
-    {"interchange",
-     [](Derivation &d) {
-       if (getWork(d.backward))
-         interchange(d.draft, d.backward, d.options);
-     }},
-    {"polish-loops", polishBackwardLoops},
-    {"settle-stores",
-     [](Derivation &d) {
-       settleStores(d.draft, d.wanted, d.options.isDeterministic);
-     }},
+    {"pin-cuts", pinCuts},
+    {"save-results", saveResults},
+    {"normalize", normalize},
+    {"freeze-extremes", freezeExtremes},
+    {"freeze-softmax", freezeSoftmax},
+    {"record", record},
+    {"reverse", gradient::reverse},
+    {"polish-loops", polishLoops},
+    {"interchange", interchange},
+    {"polish-loops", polishLoops},
+    {"settle-stores", settleStores},
 };
 
 /// Every tensor of floats takes its name, so that the names do not depend on
 /// which are asked for.
-LogicalResult Derivation::nameGradients(bool mayExist) {
+static LogicalResult nameGradients(Draft &draft, bool mayExist) {
+  KernelOp source = draft.source;
+  const GradientOptions &options = draft.options;
   if (!isOpen(source) || !getWork(source))
     return emitError(source.getLoc(),
                      "a gradient is derived from .attn source, or "
@@ -97,7 +53,6 @@ LogicalResult Derivation::nameGradients(bool mayExist) {
   for (BlockArgument argument : source.getBody()->getArguments()) {
     StringRef name = source.getArgumentName(argument);
     bool isOutput = source.isOutput(argument);
-    (isOutput ? outputs : inputs).push_back(name);
     auto view = dyn_cast<ViewType>(argument.getType());
     if (!view || !isa<FloatType>(view.getElementType()))
       continue;
@@ -108,17 +63,15 @@ LogicalResult Derivation::nameGradients(bool mayExist) {
     StringRef own =
         existing && isa<ViewType>(existing.getType())
             ? source.getArgumentName(existing)
-            : draft.addTensor(
-                  "d_" + name,
-                  ViewType::get(view.getContext(), element, view.getExtents()));
+            : draft.addTensor("d_" + name, element, view.getExtents());
     ArrayRef<std::string> chosen = isOutput ? options.outputs : options.inputs;
     if (chosen.empty() || llvm::is_contained(chosen, name) ||
         (isOutput && options.part == Part::Forward))
-      (isOutput ? given : wanted).insert({name, own});
+      (isOutput ? draft.given : draft.wanted).insert({name, own});
   }
   for (auto [names, found, kind] :
-       {std::tuple(&options.inputs, &wanted, "input"),
-        {&options.outputs, &given, "output"}}) {
+       {std::tuple(&options.inputs, &draft.wanted, "input"),
+        {&options.outputs, &draft.given, "output"}}) {
     for (StringRef name : *names)
       if (!found->contains(name))
         return emitError(source.getLoc())
@@ -132,26 +85,27 @@ LogicalResult Derivation::nameGradients(bool mayExist) {
   return success();
 }
 
-OwningOpRef<ModuleOp> Derivation::finish() {
-  SmallVector<StringRef> results =
-      llvm::to_vector(llvm::make_second_range(wanted));
-  if (options.part != Part::Whole)
-    forward->remove();
-  OwningOpRef<KernelOp> apart =
-      options.part != Part::Whole ? forward : KernelOp();
+/// The backward kernels only tell what the forward one must save.
+static OwningOpRef<ModuleOp> finishForward(Draft &draft,
+                                           SmallVector<StringRef> results) {
+  SmallVector<StringRef> outputs = draft.sourceOutputs;
+  results.append(outputs);
   draft.prune(results);
-  auto isRead = [&](StringRef name) { return draft.isRead(name); };
-  if (options.part == Part::Forward) {
-    saved = llvm::filter_to_vector(saved, isRead);
-    llvm::append_range(outputs, saved);
-    saved = llvm::filter_to_vector(outputs, isRead);
-    llvm::for_each(draft.getKernels(), std::mem_fn(&KernelOp::erase));
-    draft.addKernel(forward, "forward");
-    draft.prune(outputs);
-    OwningOpRef<ModuleOp> module = draft.finish(inputs, outputs, 0);
-    getProgram(*module).setSavedAttr(Builder(source).getStrArrayAttr(saved));
-    return module;
-  }
+  outputs.append(draft.findRead(draft.saved));
+  ArrayAttr read =
+      Builder(draft.source).getStrArrayAttr(draft.findRead(outputs));
+  llvm::for_each(llvm::drop_begin(draft.getKernels()),
+                 std::mem_fn(&KernelOp::erase));
+  OwningOpRef<ModuleOp> module = draft.finish(draft.sourceInputs, outputs);
+  getProgram(*module).setSavedAttr(read);
+  return module;
+}
+
+static OwningOpRef<ModuleOp> finishPart(Draft &draft) {
+  auto results = llvm::to_vector(llvm::make_second_range(draft.wanted));
+  if (draft.options.part == Part::Forward)
+    return finishForward(draft, results);
+  draft.prune(results);
   remarkOnTapes(draft);
   // What only the steps read would keep equal ops from merging.
   for (KernelOp kernel : draft.getKernels()) {
@@ -161,17 +115,20 @@ OwningOpRef<ModuleOp> Derivation::finish() {
       domain.setDivisible(false);
     });
   }
-  llvm::append_range(inputs, llvm::make_second_range(given));
-  if (options.part == Part::Backward)
-    for (ArrayRef<StringRef> names : {outputs, saved})
-      llvm::append_range(inputs, llvm::make_filter_range(names, isRead));
-  return draft.finish(inputs, results, options.part == Part::Whole ? 1 : 0);
+  SmallVector<StringRef> inputs = draft.sourceInputs;
+  llvm::append_range(inputs, llvm::make_second_range(draft.given));
+  if (draft.options.part == Part::Whole)
+    return draft.finish(inputs, results, /*replays=*/1);
+  draft.getKernels().front().erase();
+  inputs.append(draft.findRead(draft.sourceOutputs));
+  inputs.append(draft.findRead(draft.saved));
+  return draft.finish(inputs, results);
 }
 
 /// Keeps every store, so that the step's own effect shows.
-OwningOpRef<ModuleOp> Derivation::runStep(StringRef name) {
-  const Step *step =
-      llvm::find_if(kSteps, [&](const Step &s) { return s.name == name; });
+static OwningOpRef<ModuleOp>
+runStep(KernelOp source, const GradientOptions &options, StringRef name) {
+  const Step *step = std::ranges::find(kSteps, name, &Step::name);
   if (step == std::end(kSteps)) {
     SetVector<StringRef> names;
     for (const Step &each : kSteps)
@@ -180,42 +137,37 @@ OwningOpRef<ModuleOp> Derivation::runStep(StringRef name) {
         << name << "'; the steps are " << names;
     return nullptr;
   }
-  if (failed(nameGradients(/*mayExist=*/true)))
+  Draft draft(source, options);
+  if (failed(nameGradients(draft, /*mayExist=*/true)))
     return nullptr;
-  forward = draft.addKernel(source, "forward");
+  KernelOp forward = draft.addKernel(source, "forward");
   bool isBackward = step >= kSteps + 2;
-  if (isBackward)
-    backward = draft.addKernel(source, "backward");
-  if (step->run(*this); hasFailed)
-    return nullptr;
+  step->run(draft, isBackward ? draft.addKernel(source, "backward") : forward);
   if (isBackward)
     forward.erase();
-  return draft.finishAsItIs(inputs);
+  return draft.hasFailed ? nullptr : draft.finishAsItIs();
 }
 
-OwningOpRef<ModuleOp> Derivation::run() {
+OwningOpRef<ModuleOp> attn::derive(KernelOp source,
+                                   const GradientOptions &options) {
   // The backward part is compiled too, and its remarks would come twice.
   ScopedDiagnosticHandler quiet(source.getContext(), [&](Diagnostic &said) {
     return success(options.part == Part::Forward &&
                    said.getSeverity() == DiagnosticSeverity::Remark);
   });
-  if (failed(nameGradients(/*mayExist=*/false)))
+  Draft draft(source, options);
+  if (failed(nameGradients(draft, /*mayExist=*/false)))
     return nullptr;
-  forward = draft.addKernel(source, "forward");
+  draft.addKernel(source, "forward");
   for (const Step &step : kSteps)
-    if (step.run(*this); hasFailed)
+    if (step.run(draft, draft.getKernels().back()); draft.hasFailed)
       return nullptr;
-  OwningOpRef<ModuleOp> module = finish();
+  OwningOpRef<ModuleOp> module = finishPart(draft);
   if (succeeded(verify(*module)))
     return module;
   emitError(source.getLoc(), "internal error: the derived program is not "
                              "valid; please report this, with the source");
   return nullptr;
-}
-
-OwningOpRef<ModuleOp> attn::derive(KernelOp kernel,
-                                   const GradientOptions &options) {
-  return Derivation(kernel, options).run();
 }
 
 namespace {
@@ -231,9 +183,9 @@ struct Derive : attn::impl::DerivePassBase<Derive> {
     }
     GradientOptions options{inputs, outputs, Part::Whole, isDeterministic,
                             mergesLoops};
-    Derivation derivation(kernels[0], options);
-    OwningOpRef<ModuleOp> derived =
-        step.empty() ? derivation.run() : derivation.runStep(step);
+    OwningOpRef<ModuleOp> derived = step.empty()
+                                        ? derive(kernels[0], options)
+                                        : runStep(kernels[0], options, step);
     if (!derived)
       return signalPassFailure();
     getOperation().getBodyRegion().takeBody(derived->getBodyRegion());

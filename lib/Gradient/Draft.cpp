@@ -2,40 +2,56 @@
 
 #include "Draft.h"
 
-#include "llvm/ADT/SetOperations.h"
-
 using namespace mlir;
 using namespace mlir::attn;
 using namespace mlir::attn::gradient;
 
-Draft::Draft(KernelOp source)
-    : source(source),
+Draft::Draft(KernelOp source, const GradientOptions &options)
+    : source(source), options(options),
       module(source->getParentOfType<ModuleOp>().cloneWithoutRegions()) {
   module->getBodyRegion().emplaceBlock();
   for (BlockArgument argument : source.getBody()->getArguments()) {
-    types[source.getArgumentName(argument)] = argument.getType();
+    StringRef name = source.getArgumentName(argument);
+    (source.isOutput(argument) ? sourceOutputs : sourceInputs).push_back(name);
+    types[name] = argument.getType();
     if (source.isZeroed(argument))
-      zeroed.insert(source.getArgumentName(argument));
+      zeroed.insert(name);
   }
 }
 
-KernelOp Draft::addKernel(KernelOp like, const Twine &job, KernelOp next) {
+KernelOp Draft::addKernel(KernelOp like, const Twine &job) {
   std::string stem = (source.getSymName() + "_" + job).str(), name = stem;
   for (int copy = 2; module->lookupSymbol(name); ++copy)
     name = stem + std::to_string(copy);
   KernelOp kernel = like.clone();
   kernel.setSymName(name);
   kernel.setMerged(false);
-  module->insert(next ? next->getIterator() : module->getBody()->end(), kernel);
+  module->push_back(kernel);
   return kernel;
 }
 
-StringRef Draft::addTensor(const Twine &hint, ViewType type) {
+static void keepWrites(KernelOp kernel, ArrayRef<StringRef> targets) {
+  eraseWrites(kernel, [&](Operation *write) {
+    return !llvm::is_contained(targets, getTarget(write));
+  });
+}
+
+KernelOp Draft::addKernelBefore(KernelOp like, const Twine &job,
+                                ArrayRef<StringRef> targets) {
+  KernelOp kernel = addKernel(like, job);
+  kernel->moveBefore(like);
+  keepWrites(kernel, targets);
+  return kernel;
+}
+
+StringRef Draft::addTensor(const Twine &hint, Type element,
+                           ArrayRef<Attribute> extents) {
   std::string stem = hint.str(), name = stem;
   for (int copy = 2;
        types.contains(name) || llvm::is_contained(source.getSizeNames(), name);
        ++copy)
     name = stem + "_" + std::to_string(copy);
+  Type type = ViewType::get(element.getContext(), element, extents);
   return types.insert({name, type}).first->getKey();
 }
 
@@ -86,28 +102,29 @@ void Draft::pin(Value item) {
       pinAxis(kernel, axis, isSmall ? kGradientBlock : 128);
 }
 
-static bool isReadIn(KernelOp kernel, StringRef name) {
-  Value argument = kernel.findArgument(name);
-  return argument &&
-         llvm::any_of(argument.getUsers(), llvm::IsaPred<LoadOp, GatherOp>);
+/// The tensors that the kernels within `root` load or gather from.
+static SmallVector<StringRef> listRead(Operation *root) {
+  SmallVector<StringRef> names;
+  for (KernelOp kernel : listOps<KernelOp>(root))
+    for (BlockArgument argument : kernel.getBody()->getArguments())
+      if (llvm::any_of(argument.getUsers(), llvm::IsaPred<LoadOp, GatherOp>))
+        names.push_back(kernel.getArgumentName(argument));
+  return names;
 }
 
-bool Draft::isRead(StringRef name) {
-  return llvm::any_of(getKernels(),
-                      [&](KernelOp kernel) { return isReadIn(kernel, name); });
+SmallVector<StringRef> Draft::findRead(ArrayRef<StringRef> names) {
+  SmallVector<StringRef> read = listRead(*module);
+  return llvm::filter_to_vector(
+      names, [&](StringRef name) { return llvm::is_contained(read, name); });
 }
 
 void Draft::prune(ArrayRef<StringRef> outputs) {
-  SmallVector<KernelOp> kernels = getKernels(), later;
+  SmallVector<KernelOp> kernels = getKernels();
+  SmallVector<StringRef> needed(outputs);
   for (KernelOp kernel : llvm::reverse(kernels)) {
-    eraseWrites(kernel, [&](Operation *write) {
-      return !llvm::is_contained(outputs, getTarget(write)) &&
-             llvm::none_of(later, [&](KernelOp reader) {
-               return isReadIn(reader, getTarget(write));
-             });
-    });
+    keepWrites(kernel, needed);
     tidy(kernel);
-    later.push_back(kernel);
+    needed.append(listRead(kernel));
   }
 }
 
@@ -121,8 +138,7 @@ void Draft::declareArguments(KernelOp kernel, ArrayRef<StringRef> inputs,
   for (QueueOp queue : listOps<QueueOp>(kernel))
     written.insert(kernel.getArgumentName(queue.getView()));
   for (StringRef name : llvm::concat<const StringRef>(inputs, outputs))
-    if (!kernel.findArgument(name))
-      kernel.addArgument(name, types.at(name), /*isOutput=*/true);
+    getTensor(kernel, name);
 
   kernel.removeZeroedAttr();
   for (BlockArgument old : llvm::to_vector(kernel.getBody()->getArguments())) {
@@ -150,26 +166,21 @@ OwningOpRef<ModuleOp> Draft::finish(ArrayRef<StringRef> inputs,
       kernel.erase();
     }
   // One kernel is enough to state each condition.
-  llvm::StringSet<> stated;
+  llvm::StringMap<KernelOp> statedBy;
   SmallVector<Attribute> names;
   for (KernelOp kernel : getKernels()) {
-    llvm::StringSet<> own;
     for (Operation &op : llvm::make_early_inc_range(*kernel.getBody()))
       if (isa<AssertOp, DefineOp>(op)) {
         StringRef key = isa<AssertOp>(op) ? cast<AssertOp>(op).getMessage()
                                           : cast<DefineOp>(op).getTarget();
-        stated.contains(key) ? op.erase() : (void)own.insert(key);
+        if (statedBy.try_emplace(key, kernel).first->second != kernel)
+          op.erase();
       }
-    stated.insert_range(own.keys());
     tidy(kernel);
     bool isFirst = names.empty(), isLast = !kernel->getNextNode();
     declareArguments(kernel, isFirst ? inputs : ArrayRef<StringRef>(),
                      llvm::filter_to_vector(outputs, [&](StringRef name) {
-                       return isLast &&
-                              llvm::none_of(listWrites(*module),
-                                            [&](Operation *write) {
-                                              return getTarget(write) == name;
-                                            });
+                       return isLast && findWrites(*module, name).empty();
                      }));
     names.push_back(FlatSymbolRefAttr::get(kernel));
   }
@@ -180,21 +191,24 @@ OwningOpRef<ModuleOp> Draft::finish(ArrayRef<StringRef> inputs,
   return std::move(module);
 }
 
-OwningOpRef<ModuleOp> Draft::finishAsItIs(ArrayRef<StringRef> givenInputs) {
-  SetVector<StringRef> inputs(llvm::from_range, givenInputs), outputs;
+OwningOpRef<ModuleOp> Draft::finishAsItIs() {
+  SetVector<StringRef> inputs(llvm::from_range, sourceInputs), outputs;
   for (KernelOp kernel : getKernels()) {
-    for (StringRef name : kernel.getNames().getAsValueRange<StringAttr>())
-      if (!outputs.contains(name) && isReadIn(kernel, name))
+    SmallVector<StringRef> read = listRead(kernel);
+    for (StringRef name : read)
+      if (!outputs.contains(name))
         inputs.insert(name);
     for (Operation *write : listWrites(kernel)) {
       // No finished kernel may store to what it loads.
-      if (StringRef name = getTarget(write); isReadIn(kernel, name))
-        write->setOperand(1, getTensorLike(write->getOperand(1),
-                                           addTensor(name, getType(name))));
+      if (StringRef name = getTarget(write); llvm::is_contained(read, name)) {
+        StringRef own = addTensor(name, getType(name).getElementType(),
+                                  getType(name).getExtents());
+        write->setOperand(1, getTensorLike(write->getOperand(1), own));
+      }
       outputs.insert(getTarget(write));
       if (isAdding(write))
         zeroed.insert(getTarget(write));
     }
   }
-  return finish(inputs.getArrayRef(), outputs.getArrayRef(), 0);
+  return finish(inputs.getArrayRef(), outputs.getArrayRef());
 }

@@ -4,6 +4,8 @@
 #define ATTN_LIB_GRADIENT_DRAFT_H
 
 #include "Editing.h"
+#include "attn/Gradient/Options.h"
+#include "llvm/ADT/MapVector.h"
 #include "llvm/ADT/StringSet.h"
 
 namespace mlir::attn::gradient {
@@ -11,20 +13,24 @@ namespace mlir::attn::gradient {
 /// Small blocks leave registers for the gradients of their tiles.
 constexpr int64_t kGradientBlock = 64;
 
+/// Names of tensors: from each that has a gradient to that gradient.
+using Gradients = llvm::MapVector<StringRef, StringRef>;
+
 /// Kernels that share tensors by name. Until `finish`, a kernel may both read
 /// and write one, and its arguments do not say which it does.
 class Draft {
 public:
-  explicit Draft(KernelOp source);
+  Draft(KernelOp source, const GradientOptions &options);
 
-  /// A copy of `like`, named after the source and `job`, which runs just before
-  /// `next`, or last.
-  KernelOp addKernel(KernelOp like, const Twine &job, KernelOp next = {});
-  SmallVector<KernelOp> getKernels() {
-    return llvm::to_vector(module->getOps<KernelOp>());
-  }
+  /// A copy of `like`, named after the source and `job`, which runs last.
+  KernelOp addKernel(KernelOp like, const Twine &job);
+  /// One that runs just before `like`, and has only the writes to `targets`.
+  KernelOp addKernelBefore(KernelOp like, const Twine &job,
+                           ArrayRef<StringRef> targets);
+  SmallVector<KernelOp> getKernels() { return attn::getKernels(*module); }
   /// Gives the tensor's name: `hint`, with a number added if that is taken.
-  StringRef addTensor(const Twine &hint, ViewType type);
+  StringRef addTensor(const Twine &hint, Type element,
+                      ArrayRef<Attribute> extents);
   Value getTensor(KernelOp kernel, StringRef name);
   /// The view of tensor `name` that `like` is of its own: paged or not.
   Value getTensorLike(Value like, StringRef name);
@@ -40,22 +46,31 @@ public:
   /// Drops the stores that neither a later kernel nor `outputs` needs, and what
   /// serves them.
   void prune(ArrayRef<StringRef> outputs);
-  bool isRead(StringRef name);
+  /// Those of `names` that some kernel reads.
+  SmallVector<StringRef> findRead(ArrayRef<StringRef> names);
   /// Makes a program of the kernels.
   OwningOpRef<ModuleOp> finish(ArrayRef<StringRef> inputs,
-                               ArrayRef<StringRef> outputs, unsigned replays);
+                               ArrayRef<StringRef> outputs,
+                               unsigned replays = 0);
   /// The same between two steps. Whatever is read before it is written becomes
   /// an input too, and whatever is written an output.
-  OwningOpRef<ModuleOp> finishAsItIs(ArrayRef<StringRef> inputs);
+  OwningOpRef<ModuleOp> finishAsItIs();
 
+  KernelOp source;
+  const GradientOptions &options;
+  SmallVector<StringRef> sourceInputs, sourceOutputs;
+  /// The gradients of inputs that are asked for, and those of outputs.
+  Gradients wanted, given;
+  /// The tensors that the forward kernel fills for the others.
+  SmallVector<StringRef> saved;
   /// The tensors that start at zero.
   llvm::StringSet<> zeroed;
+  bool hasFailed = false;
 
 private:
   void declareArguments(KernelOp kernel, ArrayRef<StringRef> inputs,
                         ArrayRef<StringRef> outputs);
 
-  KernelOp source;
   OwningOpRef<ModuleOp> module;
   llvm::StringMap<Type> types;
   unsigned extents = 0;

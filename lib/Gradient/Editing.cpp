@@ -3,7 +3,6 @@
 #include "Editing.h"
 
 #include "mlir/IR/Dominance.h"
-#include "mlir/IR/Iterators.h"
 #include "mlir/Transforms/CSE.h"
 #include "mlir/Transforms/LoopInvariantCodeMotionUtils.h"
 
@@ -21,8 +20,14 @@ StringRef gradient::getTarget(Operation *write) {
       write->getOperand(1));
 }
 
-SmallVector<Operation *> gradient::listWrites(Operation *root) {
+Writes gradient::listWrites(Operation *root) {
   return llvm::filter_to_vector(listOps(root), isWrite);
+}
+
+Writes gradient::findWrites(Operation *root, StringRef tensor) {
+  return llvm::filter_to_vector(listWrites(root), [&](Operation *write) {
+    return getTarget(write) == tensor;
+  });
 }
 
 Value gradient::getRepeated(OpBuilder &b, Value value) {

@@ -14,6 +14,10 @@ namespace mlir::attn::gradient {
 /// The innermost parallel loop, which holds all stores. Null if none is left.
 ForallOp getWork(KernelOp kernel);
 
+template <typename... Ops>
+bool isResultOf(Value value) {
+  return isa_and_nonnull<Ops...>(value.getDefiningOp());
+}
 inline bool isTape(Operation *op) {
   return isa<StoreOp>(op) && cast<StoreOp>(op).getTape();
 }
@@ -21,7 +25,9 @@ inline ValueRange getIndicesOf(Operation *write) {
   return write->getOperands().drop_front(2);
 }
 StringRef getTarget(Operation *write);
-SmallVector<Operation *> listWrites(Operation *root);
+using Writes = SmallVector<Operation *>;
+Writes listWrites(Operation *root);
+Writes findWrites(Operation *root, StringRef tensor);
 /// The scalar that a tile repeats, or a scalar itself. Null for any other
 /// value.
 Value getRepeated(OpBuilder &b, Value value);

@@ -127,10 +127,10 @@ static Values search(TileBuilder &b, ForOp loop, size_t carried) {
 }
 
 static void freeze(Draft &draft, ForOp loop, size_t carried) {
-  // Positions that count blocks must mean the same in each kernel.
-  if (!Candidates(loop, carried).isAlongItem)
-    draft.pin(loop.getItems()[0]);
   Candidates candidates(loop, carried);
+  // Positions that count blocks must mean the same in each kernel.
+  if (!candidates.isAlongItem)
+    draft.pin(candidates.item);
   TileBuilder b(candidates.update->getLoc(), loop);
   Values found = search(b, loop, carried);
   Value extreme = b.detach(found[0]), first = found[1],
@@ -164,11 +164,11 @@ static void freeze(Draft &draft, ForOp loop, size_t carried) {
   sum.replaceAllUsesExcept(b.detach(extreme, mean), mean.getDefiningOp());
 }
 
-void gradient::freezeExtremes(Draft &draft, KernelOp kernel,
-                              const Gradients &wanted) {
-  ValueSet varying = findVarying(kernel, wanted);
+void gradient::freezeExtremes(Draft &draft, KernelOp kernel) {
+  ValueSet varying = findVarying(kernel, draft.wanted);
   for (ForOp loop : listOps<ForOp>(kernel))
     for (auto [i, carried] : llvm::enumerate(loop.getCarried()))
       if (varying.contains(carried) && findUpdate(loop, i))
         freeze(draft, loop, i);
+  tidy(kernel);
 }

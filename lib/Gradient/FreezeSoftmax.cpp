@@ -61,49 +61,39 @@ struct Scores {
 
 class Freezer {
 public:
-  Freezer(KernelOp kernel, const Gradients &wanted, bool holdsRounded)
-      : kernel(kernel), wanted(wanted), holdsRounded(holdsRounded),
-        b(kernel.getLoc(), kernel) {}
+  Freezer(Draft &draft, KernelOp kernel)
+      : draft(draft), kernel(kernel), b(kernel.getLoc(), kernel) {}
 
-  /// False if some state is read before its last step or in a nested block, or
-  /// has no single last step.
-  bool findEndings();
-  void freeze();
-  void spellOut();
+  void run();
 
 private:
   void moveTo(Operation *op) {
     b.setInsertionPoint(op);
     b.setLoc(op->getLoc());
   }
-  Value getTruth(Value value);
+  void findCasts(SoftmaxStepOp step);
+  bool findLastStates();
   void examine(SoftmaxStepOp step, const ValueSet &varying);
+  Value getTruth(Value value);
   void computeEnding(Value state);
-  Value getWeights(const Scores &scores, const Ending &ending);
-  void freeze(Operation *op);
-  void spellOut(Operation *op);
-  /// Lets `rewrite` replace each softmax op, once the states are tiles of so
-  /// many columns.
-  void replaceStates(int64_t cols, function_ref<Value(Type)> makeEmpty,
-                     function_ref<void(Operation *)> rewrite);
+  void prepareToFreeze();
+  Values freeze(Operation *op);
+  void retypeState(Value state, bool isFrozen);
 
+  Draft &draft;
   KernelOp kernel;
-  const Gradients &wanted;
-  bool holdsRounded;
   TileBuilder b;
-  /// Those of the kernel as it came, in order.
+  /// Those of the kernel as it came, in order. The last states are those that
+  /// are read.
   SmallVector<Operation *> ops;
-  Values states;
-  /// From each step to the last state of its softmax.
-  llvm::MapVector<Operation *, Value> lastStates;
+  ValueSet states, lasts;
+  /// From each step, and each op that reads a softmax, to its last state.
+  DenseMap<Operation *, Value> lastStates;
   DenseMap<Value, Ending> endings;
-  /// For each step, the type of 16 bits to which its weights are cast, and
-  /// whether that is all that happens to them.
-  DenseMap<Operation *, std::pair<Type, bool>> casts;
-  /// The last states of the softmaxes whose n is computed again, and the ops
-  /// that normalise by those.
+  /// From each step to the cast of its weights to 16 bits.
+  llvm::MapVector<Operation *, arith::TruncFOp> casts;
+  /// The last states of the softmaxes whose n is computed again.
   DenseSet<Value> balanced;
-  DenseSet<Operation *> balancing;
   /// For each block in which a softmax ends, a copy that runs first and gives
   /// the true values.
   DenseMap<Block *, IRMapping> truths;
@@ -128,17 +118,25 @@ Scores::Scores(TileBuilder &b, SoftmaxStepOp step)
       x = product.getOperand(1 - i);
 }
 
-bool Freezer::findEndings() {
-  states = llvm::filter_to_vector<6>(listValues(kernel), isState);
-  ValueSet read;
-  kernel.walk([&](Operation *op) {
-    if (isa<SoftmaxStepOp, SoftmaxRescaleOp, SoftmaxNormalizeOp, SoftmaxLseOp,
-            SoftmaxPartsOp>(op))
-      ops.push_back(op);
-    if (isa<SoftmaxNormalizeOp, SoftmaxLseOp, SoftmaxPartsOp>(op))
-      read.insert(op->getOperand(0));
-  });
-  for (Value last : read) {
+/// Weights may be masked or scaled on the way to their cast.
+void Freezer::findCasts(SoftmaxStepOp step) {
+  for (Operation *user : getUsersThrough(
+           step.getWeights(), llvm::IsaPred<arith::SelectOp, arith::MulFOp>)) {
+    auto cast = dyn_cast<arith::TruncFOp>(user);
+    if (cast && isEightBit(cast.getType()))
+      cast->setAttr(kUnroundedAttribute, b.getUnitAttr());
+    else if (cast)
+      casts[step] = cast;
+  }
+}
+
+/// False if some state is read before its last step or in a nested block, or
+/// has no single last step.
+bool Freezer::findLastStates() {
+  for (Operation *op : ops)
+    if (!isa<SoftmaxStepOp, SoftmaxRescaleOp>(op))
+      lasts.insert(lastStates[op] = op->getOperand(0));
+  for (Value last : lasts) {
     auto isReadWithin = [&](Operation *user) {
       return user->getBlock() != last.getParentBlock() &&
              isa<SoftmaxNormalizeOp, SoftmaxLseOp>(user);
@@ -199,7 +197,8 @@ void Freezer::computeEnding(Value state) {
 }
 
 /// Each score's share of its row, before the mask.
-Value Freezer::getWeights(const Scores &scores, const Ending &ending) {
+static Value getWeights(TileBuilder &b, const Scores &scores,
+                        const Ending &ending) {
   auto getLessReference = [&](Form form) {
     Value x = scores.getScaled(b);
     // The forward pass took its reference from the rounded product.
@@ -220,111 +219,93 @@ Value Freezer::getWeights(const Scores &scores, const Ending &ending) {
       b.plus(b.times(x[0], factor), ending.folded.offset));
 }
 
+/// An empty row gives 0.
+static Value divideRows(TileBuilder &b, Value x, Value sum) {
+  return b.times(x, b.where(b.equal(sum, 0.0), 0.0, b.over(1.0, sum)));
+}
+
 /// A state is now the sum of the weights so far, which ends as 1.
-void Freezer::freeze(Operation *op) {
-  Value state = op->getOperand(0);
-  Values results;
+Values Freezer::freeze(Operation *op) {
+  Value state = op->getOperand(0), last = lastStates.lookup(op);
+  bool isBalanced = balanced.contains(last);
   if (auto step = dyn_cast<SoftmaxStepOp>(op)) {
     Scores scores(b, step);
-    Value share = b.detach(getWeights(scores, endings.at(lastStates[op])));
-    auto [narrow, isOnlyCast] = casts.lookup(op);
-    bool isBalanced = balanced.contains(lastStates[op]);
-    Value held = narrow && (isBalanced || (isOnlyCast && holdsRounded))
-                     ? b.convert(scores.hide(b, share), narrow)
-                     : share;
+    Value share = b.detach(getWeights(b, scores, endings.at(last)));
+    arith::TruncFOp cast = casts.lookup(op);
+    // In a merged loop, taking the slope from the cast saves registers.
+    bool holdsRounded =
+        cast && (isBalanced ||
+                 (draft.options.mergesLoops && step.getWeights().hasOneUse() &&
+                  cast.getIn() == step.getWeights()));
+    Value held = holdsRounded ? b.convert(scores.hide(b, share),
+                                          getElementTypeOrSelf(cast.getType()))
+                              : share;
     Value slope = b.times(held, scores.getScaled(b));
     Value weights =
-        b.detach(narrow && isBalanced ? b.convert(held, b.getF32Type())
-                                      : scores.hide(b, share),
+        b.detach(cast && isBalanced ? b.convert(held, b.getF32Type())
+                                    : scores.hide(b, share),
                  scores.hide(b, slope));
-    results = {b.plus(state, b.reduce(Combiner::Sum, weights)),
-               b.convert(weights, step.getWeights().getType().getElementType()),
-               b.splat(step.getFactor().getType(), 1)};
-  } else if (auto normalize = dyn_cast<SoftmaxNormalizeOp>(op)) {
-    Value truth = b.detach(getTruth(op->getResult(0)));
-    Value sum = op->getOperand(1), mean = truth;
-    if (balancing.contains(op))
-      mean = b.detach(
-          b.times(sum, b.where(b.equal(state, 0.0), 0.0, b.over(1.0, state))));
-    results = {b.detach(truth, b.minus(sum, b.times(mean, state)))};
-  } else if (isa<SoftmaxLseOp>(op)) {
-    results = {b.detach(getTruth(op->getResult(0)), state)};
-  } else {
-    results.assign(op->getNumResults(), state);
+    return {b.plus(state, b.reduce(Combiner::Sum, weights)),
+            b.convert(weights, step.getWeights().getType().getElementType()),
+            b.splat(step.getFactor().getType(), 1)};
   }
-  op->replaceAllUsesWith(results);
+  if (isa<SoftmaxNormalizeOp>(op)) {
+    Value truth = b.detach(getTruth(op->getResult(0))), sum = op->getOperand(1);
+    Value mean = isBalanced ? b.detach(divideRows(b, sum, state)) : truth;
+    return {b.detach(truth, b.minus(sum, b.times(mean, state)))};
+  }
+  if (isa<SoftmaxLseOp>(op))
+    return {b.detach(getTruth(op->getResult(0)), state)};
+  return Values(op->getNumResults(), state);
 }
 
 /// A state is now two columns: the maximum and the sum so far.
-void Freezer::spellOut(Operation *op) {
+static Values spellOut(TileBuilder &b, Operation *op) {
   if (isa<SoftmaxRescaleOp>(op))
-    return op->replaceAllUsesWith(
-        ValueRange(b.times(op->getOperand(0), op->getOperand(1))));
+    return {b.times(op->getOperand(0), op->getOperand(1))};
   Value top = b.detach(b.columns(op->getOperand(0), 0, 1)),
         sum = b.columns(op->getOperand(0), 1, 1);
-  Values results{top, sum};
-  if (auto step = dyn_cast<SoftmaxStepOp>(op)) {
-    Scores scores(b, step);
-    Value x = scores.getScaled(b);
-    Value next = b.detach(
-        b.larger(top, b.reduce(Combiner::Max, scores.hide(b, x, -HUGE_VAL))));
-    Value reference = b.where(b.equal(next, -HUGE_VAL), 0.0, next);
-    Value weights =
-        scores.hide(b, b.emit<math::ExpOp>(b.minus(x, reference)), 0);
-    Value factor = b.emit<math::ExpOp>(b.minus(top, reference));
-    results = {b.sideBySide(next, b.plus(b.times(sum, factor),
-                                         b.reduce(Combiner::Sum, weights))),
-               b.convert(weights, step.getWeights().getType().getElementType()),
-               factor};
-  } else if (isa<SoftmaxNormalizeOp>(op)) {
-    results = {b.times(op->getOperand(1),
-                       b.where(b.equal(sum, 0.0), 0.0, b.over(1.0, sum)))};
-  } else if (isa<SoftmaxLseOp>(op)) {
-    results = {b.where(b.equal(sum, 0.0), -HUGE_VAL,
-                       b.plus(top, b.emit<math::LogOp>(sum)))};
-  }
-  op->replaceAllUsesWith(results);
+  if (isa<SoftmaxPartsOp>(op))
+    return {top, sum};
+  if (isa<SoftmaxNormalizeOp>(op))
+    return {divideRows(b, op->getOperand(1), sum)};
+  if (isa<SoftmaxLseOp>(op))
+    return {b.where(b.equal(sum, 0.0), -HUGE_VAL,
+                    b.plus(top, b.emit<math::LogOp>(sum)))};
+  auto step = cast<SoftmaxStepOp>(op);
+  Scores scores(b, step);
+  Value x = scores.getScaled(b);
+  Value next = b.detach(
+      b.larger(top, b.reduce(Combiner::Max, scores.hide(b, x, -HUGE_VAL))));
+  Value reference = b.where(b.equal(next, -HUGE_VAL), 0.0, next);
+  Value weights = scores.hide(b, b.emit<math::ExpOp>(b.minus(x, reference)));
+  Value factor = b.emit<math::ExpOp>(b.minus(top, reference));
+  return {b.sideBySide(next, b.plus(b.times(sum, factor),
+                                    b.reduce(Combiner::Sum, weights))),
+          b.convert(weights, step.getWeights().getType().getElementType()),
+          factor};
 }
 
-void Freezer::replaceStates(int64_t cols, function_ref<Value(Type)> makeEmpty,
-                            function_ref<void(Operation *)> rewrite) {
-  DenseSet<Value> own(states.begin(), states.end());
-  for (Value state : states) {
-    Type column = cast<SoftmaxType>(state.getType()).getColumn();
-    if (!state.getDefiningOp<SoftmaxInitOp>()) {
-      state.setType(makeTileType(getSide(column, 0), {cols}, b.getF32Type()));
-      continue;
-    }
-    // The copies that give the true values keep their empty states.
-    moveTo(state.getDefiningOp());
-    state.replaceUsesWithIf(makeEmpty(column), [&](OpOperand &use) {
-      return llvm::is_contained(ops, use.getOwner()) ||
-             llvm::any_of(getReceivingValues(use),
-                          [&](Value next) { return own.contains(next); });
-    });
-  }
-  for (Operation *op : ops) {
-    moveTo(op);
-    rewrite(op);
-  }
-  for (Operation *op : ops)
-    op->erase();
+/// Makes a state the tile that `freeze` or `spellOut` takes.
+void Freezer::retypeState(Value state, bool isFrozen) {
+  Type column = cast<SoftmaxType>(state.getType()).getColumn();
+  if (!state.getDefiningOp<SoftmaxInitOp>())
+    return state.setType(
+        makeTileType(getSide(column, 0), {isFrozen ? 1 : 2}, b.getF32Type()));
+  moveTo(state.getDefiningOp());
+  Value empty =
+      isFrozen ? b.splat(column, 0)
+               : b.sideBySide(b.splat(column, -HUGE_VAL), b.splat(column, 0));
+  // The copies that give the true values keep their empty states.
+  state.replaceUsesWithIf(empty, [&](OpOperand &use) {
+    return llvm::is_contained(ops, use.getOwner()) ||
+           llvm::any_of(getReceivingValues(use),
+                        [&](Value next) { return states.contains(next); });
+  });
 }
 
-/// Weights may pass through these on the way to their cast.
-static bool keepsWeights(Operation *op) {
-  return isa<arith::SelectOp, arith::MulFOp>(op);
-}
-
+/// Finds out whether a learned factor needs the step's softmax balanced.
 void Freezer::examine(SoftmaxStepOp step, const ValueSet &varying) {
-  for (Operation *user : getUsersThrough(step.getWeights(), keepsWeights))
-    if (auto cast = dyn_cast<arith::TruncFOp>(user);
-        cast && !isEightBit(cast.getType()))
-      casts[step] = {getElementTypeOrSelf(cast.getType()),
-                     step.getWeights().hasOneUse() &&
-                         cast.getIn() == step.getWeights()};
-  if (!casts.contains(step))
-    return;
   // A factor for each key has a gradient like the key's own.
   StringAttr keys = getSide(step.getScores().getType(), 1).axis;
   auto isLearned = [&](Value factor) {
@@ -347,52 +328,48 @@ void Freezer::examine(SoftmaxStepOp step, const ValueSet &varying) {
              "unrounded, so the backward pass runs its loop once more";
 }
 
-void Freezer::freeze() {
-  ValueSet varying = findVarying(kernel, wanted);
-  for (Operation *step : llvm::make_first_range(lastStates))
+void Freezer::prepareToFreeze() {
+  ValueSet varying = findVarying(kernel, draft.wanted);
+  for (Operation *step : llvm::make_first_range(casts))
     examine(cast<SoftmaxStepOp>(step), varying);
-  for (Operation *op : ops)
-    if (balanced.contains(op->getOperand(0)))
-      balancing.insert(op);
-  ValueSet lasts;
-  for (Operation *op : ops)
-    if (!isa<SoftmaxStepOp, SoftmaxRescaleOp>(op))
-      lasts.insert(op->getOperand(0));
   DenseMap<Block *, Operation *> starts;
   for (Value last : lasts) {
     Block *block = last.getParentBlock();
     bool isNew = starts.try_emplace(block, &block->front()).second;
     moveTo(starts[block]);
-    for (Operation &op :
-         llvm::make_range(starts[block]->getIterator(),
-                          block->getTerminator()->getIterator()))
-      if (isNew && !isWrite(&op))
+    if (isNew)
+      for (Operation &op : block->without_terminator())
         eraseWrites(b.clone(op, truths[block]));
     b.setLoc(last.getLoc());
     computeEnding(last);
   }
-  replaceStates(
-      1, [&](Type column) { return b.splat(column, 0); },
-      [&](Operation *op) { freeze(op); });
 }
 
-void Freezer::spellOut() {
-  replaceStates(
-      2,
-      [&](Type column) {
-        return b.sideBySide(b.splat(column, -HUGE_VAL), b.splat(column, 0));
-      },
-      [&](Operation *op) { spellOut(op); });
+void Freezer::run() {
+  states.insert_range(llvm::filter_to_vector(listValues(kernel), isState));
+  ops = llvm::filter_to_vector(
+      listOps(kernel),
+      llvm::IsaPred<SoftmaxStepOp, SoftmaxRescaleOp, SoftmaxNormalizeOp,
+                    SoftmaxLseOp, SoftmaxPartsOp>);
+  kernel.walk([&](SoftmaxStepOp step) { findCasts(step); });
+  bool isFrozen = findLastStates();
+  if (isFrozen)
+    prepareToFreeze();
+  for (Value state : states)
+    retypeState(state, isFrozen);
+  for (Operation *op : ops) {
+    moveTo(op);
+    op->replaceAllUsesWith(isFrozen ? freeze(op) : spellOut(b, op));
+  }
+  for (Operation *op : ops)
+    op->erase();
 }
 
-void gradient::freezeSoftmax(KernelOp kernel, const Gradients &wanted,
-                             bool holdsRounded) {
-  kernel.walk([&](SoftmaxStepOp step) {
-    for (Operation *user : getUsersThrough(step.getWeights(), keepsWeights))
-      if (isa<arith::TruncFOp>(user) &&
-          isEightBit(user->getResult(0).getType()))
-        user->setAttr(kUnroundedAttribute, UnitAttr::get(user->getContext()));
+void gradient::freezeSoftmax(Draft &draft, KernelOp kernel) {
+  Freezer(draft, kernel).run();
+  // These stores only kept the loaded parts of a softmax alive until now.
+  eraseWrites(kernel, [&](Operation *write) {
+    return llvm::is_contained(draft.saved, getTarget(write));
   });
-  Freezer freezer(kernel, wanted, holdsRounded);
-  freezer.findEndings() ? freezer.freeze() : freezer.spellOut();
+  tidy(kernel);
 }

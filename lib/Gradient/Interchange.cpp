@@ -29,9 +29,8 @@ constexpr unsigned kMostRepeatedOps = 6;
 static std::optional<Ownership> findOwnership(ForOp loop, StoreOp store) {
   Values items = getItems(loop), bounding = getBoundItems(loop);
   Ownership own{findItems(store.getIndices(), items)};
-  auto isRange = [](Value item) { return !!getAxis(item); };
   if (!llvm::is_contained(own.owners, items.back()) ||
-      llvm::count_if(own.owners, isRange) == llvm::count_if(items, isRange))
+      llvm::count_if(own.owners, getAxis) == llvm::count_if(items, getAxis))
     return std::nullopt;
   for (Value index : store.getIndices())
     if (auto group = index.getDefiningOp<DivOp>();
@@ -54,7 +53,7 @@ static std::optional<Ownership> findOwnership(ForOp loop, StoreOp store) {
     return llvm::is_contained(own.owners, item) || getOwner(item) == outer ||
            (!getAxis(item) && llvm::is_contained(bounding, item));
   });
-  bool needsHull = llvm::any_of(bounding, isRange);
+  bool needsHull = llvm::any_of(bounding, getAxis);
   if (needsHull &&
       (!getDomain(items.back()).getOpen() ||
        !llvm::is_contained(store.getIndices(), items.back()) ||
@@ -69,19 +68,16 @@ static std::optional<Ownership> findOwnership(ForOp loop, StoreOp store) {
 static void findExpensive(Value value, ValueSet &expensive) {
   auto isFree = [](Value source) {
     return !isTile(source.getType()) ||
-           isa_and_nonnull<LoadOp, IotaOp, arith::ConstantOp>(
-               source.getDefiningOp());
+           isResultOf<LoadOp, IotaOp, arith::ConstantOp>(source);
   };
   Operation *op = value.getDefiningOp();
   if (isFree(value))
     return;
   if (isa<BroadcastOp, TransposeOp, SliceOp, arith::ExtFOp>(op))
     return findExpensive(op->getOperand(0), expensive);
-  auto work =
-      llvm::filter_to_vector(getSources(value, isFree), [&](Value source) {
-        return !isFree(source) && !isa_and_nonnull<BroadcastOp, TransposeOp>(
-                                      source.getDefiningOp());
-      });
+  ValueSet work = getSources(value, isFree);
+  work.remove_if(isFree);
+  work.remove_if(isResultOf<BroadcastOp, TransposeOp>);
   if (work.size() > kMostRepeatedOps || llvm::any_of(work, [](Value source) {
         return isReal(source) && !source.getDefiningOp<GatherOp>();
       }))
@@ -105,9 +101,7 @@ static bool stashInputs(Draft &draft, ForOp loop,
     b.setLoc(value.getLoc());
     if (StoreOp store = stash(draft, b, value, "attn_prepared"))
       return stashes.push_back(store), true;
-    return llvm::none_of(getSources(value), [](Value source) {
-      return source.getDefiningOp<ForOp>();
-    });
+    return llvm::none_of(getSources(value), isResultOf<ForOp>);
   });
 }
 
@@ -120,9 +114,8 @@ static int64_t countSums(StoreOp store) {
       });
   // Terms with different factors cannot all go straight into their sum.
   auto terms = store.getValue().getDefiningOp<arith::AddFOp>();
-  bool hasFactors = terms && llvm::any_of(terms->getOperands(), [](Value term) {
-                      return term.getDefiningOp<arith::MulFOp>();
-                    });
+  bool hasFactors =
+      terms && llvm::any_of(terms->getOperands(), isResultOf<arith::MulFOp>);
   Type rows = makeTileType({kConsumerRows}, {getCols(type)},
                            getElementTypeOrSelf(type));
   return !isMatrix(type)
@@ -194,8 +187,7 @@ static void merge(Draft &draft, Nest &nest) {
 static ScatterOp countInto(Draft &draft, AnywhereOp question) {
   TileBuilder b(question.getLoc(), question);
   StringRef flag =
-      draft.addTensor("attn_flag", ViewType::get(b.getContext(), b.getF32Type(),
-                                                 b.getI64IntegerAttr(1)));
+      draft.addTensor("attn_flag", b.getF32Type(), b.getI64IntegerAttr(1));
   draft.zeroed.insert(flag);
   Value count = b.count(question.getMask());
   return ScatterOp::create(
@@ -206,9 +198,7 @@ static ScatterOp countInto(Draft &draft, AnywhereOp question) {
 /// Two kernels may round one value differently. So a test for equality with an
 /// extreme gets its own, which no stash replaces.
 static void copyComparedExtremes(KernelOp kernel) {
-  auto isMoved = [](Value value) {
-    return isa_and_nonnull<BroadcastOp, TransposeOp>(value.getDefiningOp());
-  };
+  auto isMoved = isResultOf<BroadcastOp, TransposeOp>;
   for (arith::CmpFOp test : listOps<arith::CmpFOp>(kernel))
     for (OpOperand &operand : test->getOpOperands()) {
       ValueSet way = getSources(operand.get(), std::not_fn(isMoved));
@@ -234,13 +224,10 @@ static void splitOffPreparation(Draft &draft, KernelOp kernel,
                  containsOp<DotOp>(user->getParentOp());
         }))
       flags.emplace_back(question, countInto(draft, question));
-  llvm::StringSet<> prepared;
-  prepared.insert_range(llvm::map_range(stashes, getTarget));
-  prepared.insert_range(
-      llvm::map_range(llvm::make_second_range(flags), getTarget));
-  eraseWrites(
-      draft.addKernel(kernel, "prepare", kernel),
-      [&](Operation *write) { return !prepared.contains(getTarget(write)); });
+  auto prepared = llvm::map_to_vector(stashes, getTarget);
+  for (auto [question, count] : flags)
+    prepared.push_back(getTarget(count));
+  draft.addKernelBefore(kernel, "prepare", prepared);
 
   copyComparedExtremes(kernel);
   llvm::for_each(stashes, replaceByLoad);
@@ -254,8 +241,9 @@ static void splitOffPreparation(Draft &draft, KernelOp kernel,
   }
 }
 
-void gradient::interchange(Draft &draft, KernelOp kernel,
-                           const GradientOptions &options) {
+void gradient::interchange(Draft &draft, KernelOp kernel) {
+  if (!getWork(kernel))
+    return;
   SmallVector<Nest> nests;
   SmallVector<StoreOp> stashes;
 
@@ -263,14 +251,14 @@ void gradient::interchange(Draft &draft, KernelOp kernel,
     if (!containsOp<DotOp>(loop) || !stashInputs(draft, loop, stashes))
       continue;
     SmallVector<Nest> own = findNests(loop);
-    if (options.mergesLoops && own.size() == 1 &&
-        (!options.isDeterministic || canQueue(own[0])))
+    if (draft.options.mergesLoops && own.size() == 1 &&
+        (!draft.options.isDeterministic || canQueue(own[0])))
       merge(draft, own[0]);
     nests.append(own);
   }
   splitOffPreparation(draft, kernel, stashes);
   for (const Nest &nest : nests)
-    buildNest(draft, kernel, nest, options.isDeterministic);
+    buildNest(draft, kernel, nest);
   for (const Nest &nest : nests) {
     for (StoreOp store : nest.stores)
       store.erase();

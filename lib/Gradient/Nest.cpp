@@ -2,8 +2,6 @@
 
 #include "Nest.h"
 
-#include "attn/Gradient/Derive.h"
-
 #include <set>
 
 using namespace mlir;
@@ -14,22 +12,23 @@ namespace {
 class NestBuilder {
 public:
   NestBuilder(Draft &draft, KernelOp source, const Nest &nest);
-  void run(bool isDeterministic);
+  void run();
 
 private:
-  void enterParallel(ArrayRef<Value> items, ValueRange domains);
+  bool isGrouped(Value item) { return group && group.getLhs() == item; }
   DomainOp copyDomain(Value item, std::optional<OpenSize> open);
   Value copyOwnerDomain(Value item);
   Value copyInnerDomain(Value item);
   Value hideOutside(Value term, Value mask);
   Value getTerm(Value value);
   QueueOp joinQueue();
-  Values enterOwners();
+  void enterOwners();
 
   Draft &draft;
   const Nest &nest;
   ForOp loop;
   Value block;
+  DivOp group;
   KernelOp kernel;
   TileBuilder b;
   LazyCopy copy;
@@ -53,7 +52,8 @@ static std::string getName(const Nest &nest) {
 
 NestBuilder::NestBuilder(Draft &draft, KernelOp source, const Nest &nest)
     : draft(draft), nest(nest), loop(nest.loop), block(loop.getItems()[0]),
-      kernel(draft.addKernel(source, getName(nest), source)),
+      group(nest.ownership.group),
+      kernel(draft.addKernelBefore(source, getName(nest), {})),
       b(loop.getLoc(), kernel), copy{b},
       needsHull(llvm::any_of(getBoundItems(loop), getAxis)) {
   copy.mapping.map(source.getBody()->getArguments(),
@@ -65,16 +65,6 @@ NestBuilder::NestBuilder(Draft &draft, KernelOp source, const Nest &nest)
   old.erase();
 }
 
-void NestBuilder::enterParallel(ArrayRef<Value> items, ValueRange domains) {
-  if (items.empty())
-    return;
-  for (auto [item, own] : llvm::zip(items, b.enterParallel(domains))) {
-    DivOp group = nest.ownership.group;
-    copy.mapping.map(group && group.getLhs() == item ? group.getResult() : item,
-                     own);
-  }
-}
-
 DomainOp NestBuilder::copyDomain(Value item, std::optional<OpenSize> open) {
   auto domain = cast<DomainOp>(copy.clone(getDomain(item)));
   if (domain.getOpen())
@@ -84,7 +74,7 @@ DomainOp NestBuilder::copyDomain(Value item, std::optional<OpenSize> open) {
 
 Value NestBuilder::copyOwnerDomain(Value item) {
   StoreOp store = nest.stores[0];
-  if (DivOp group = nest.ownership.group; group && group.getLhs() == item) {
+  if (isGrouped(item)) {
     Value size = copy.get(group.getRhs()),
           count = copy.get(getDomain(item).getStop());
     Value groups = b.add(b.emit<DivOp>(b.sub(count, 1), size), 1);
@@ -107,7 +97,7 @@ Value NestBuilder::copyOwnerDomain(Value item) {
 }
 
 Value NestBuilder::copyInnerDomain(Value item) {
-  if (DivOp group = nest.ownership.group; group && group.getLhs() == item) {
+  if (isGrouped(item)) {
     Value count = copy.get(getDomain(item).getStop()),
           size = copy.get(group.getRhs());
     Value first = b.mul(copy.get(group.getResult()), size);
@@ -178,57 +168,51 @@ QueueOp NestBuilder::joinQueue() {
   return queue;
 }
 
-static Values sortByRank(ArrayRef<Value> items, function_ref<int(Value)> rank) {
-  Values sorted;
-  for (int each : {0, 1, 2})
-    llvm::copy_if(items, std::back_inserter(sorted),
-                  [&](Value item) { return rank(item) == each; });
-  return sorted;
-}
-
-/// Enters the parallel loops, and gives the items that are left for the
-/// sequential one.
-Values NestBuilder::enterOwners() {
-  Values owners = nest.ownership.owners, bounding = getBoundItems(loop),
-         levels[2], inner;
-  DivOp group = nest.ownership.group;
+/// Enters the parallel loops.
+void NestBuilder::enterOwners() {
   if (group) {
     Value size = copy.get(group.getRhs());
     AssertOp::create(
         b, b.ge(size, 0),
         "for a gradient, an index must not be divided by a negative number");
   }
-  for (Value item : getItems(loop)) {
-    bool isOuter =
-        item != block && (getOwner(item) != loop->getParentOp() ||
-                          (!needsHull && llvm::is_contained(bounding, item)));
-    if (llvm::is_contained(owners, item))
-      levels[isOuter ? 0 : 1].push_back(item);
-    if (!llvm::is_contained(owners, item) || (group && group.getLhs() == item))
-      inner.push_back(item);
-  }
   // A range that is the rows of the sums comes before one that is their
   // columns.
-  StringAttr rows =
+  StringAttr rowAxis =
       getSide(StoreOp(nest.stores[0]).getValue().getType(), 0).axis;
-  levels[1] = sortByRank(levels[1], [&](Value item) {
-    return !getAxis(item) ? 0 : getAxis(item) == rows ? 1 : 2;
-  });
-  for (const Values &level : levels)
-    enterParallel(level, llvm::map_to_vector(level, [&](Value item) {
-                    return copyOwnerDomain(item);
-                  }));
-
-  // With the ranges outermost, masked blocks stay together.
-  return sortByRank(inner, [](Value item) { return getAxis(item) ? 0 : 1; });
+  Values bounding = getBoundItems(loop), outer, numbers, rows, cols;
+  for (Value item : nest.ownership.owners)
+    if (item != block && (getOwner(item) != loop->getParentOp() ||
+                          (!needsHull && llvm::is_contained(bounding, item))))
+      outer.push_back(item);
+    else if (!getAxis(item))
+      numbers.push_back(item);
+    else
+      (getAxis(item) == rowAxis ? rows : cols).push_back(item);
+  for (const Values &level : {outer, join(numbers, rows, cols)}) {
+    if (level.empty())
+      continue;
+    Values domains = llvm::map_to_vector<6>(
+        level, [&](Value item) { return copyOwnerDomain(item); });
+    for (auto [item, own] : llvm::zip(level, b.enterParallel(domains)))
+      copy.mapping.map(isGrouped(item) ? group.getResult() : item, own);
+  }
 }
 
-void NestBuilder::run(bool isDeterministic) {
-  Values inner = enterOwners();
+void NestBuilder::run() {
+  enterOwners();
+  // The others become sequential. With the ranges outermost, masked blocks stay
+  // together.
+  Values inner, numbers;
+  for (Value item : getItems(loop))
+    if (!llvm::is_contained(nest.ownership.owners, item) || isGrouped(item))
+      (getAxis(item) ? inner : numbers).push_back(item);
+  inner.append(numbers);
   for (StoreOp store : nest.stores)
     copy.get(store->getOperands().drop_front());
-  QueueOp leaving =
-      isDeterministic && !nest.spills.empty() ? joinQueue() : nullptr;
+  QueueOp leaving = draft.options.isDeterministic && !nest.spills.empty()
+                        ? joinQueue()
+                        : nullptr;
   LoopBuilder sums(b, llvm::map_to_vector(inner, [&](Value item) {
                      return copyInnerDomain(item);
                    }));
@@ -257,7 +241,6 @@ void NestBuilder::run(bool isDeterministic) {
     kernel.setMerged(true);
 }
 
-void gradient::buildNest(Draft &draft, KernelOp source, const Nest &nest,
-                         bool isDeterministic) {
-  NestBuilder(draft, source, nest).run(isDeterministic);
+void gradient::buildNest(Draft &draft, KernelOp source, const Nest &nest) {
+  NestBuilder(draft, source, nest).run();
 }

@@ -44,8 +44,7 @@ inline Values getBoundItems(ForOp loop) {
 }
 
 /// Adds that kernel just before `source`, which holds the nest's loop.
-void buildNest(Draft &draft, KernelOp source, const Nest &nest,
-               bool isDeterministic);
+void buildNest(Draft &draft, KernelOp source, const Nest &nest);
 
 /// Transposes the tiles of a kernel, so that their rows are those of its
 /// parallel loop.

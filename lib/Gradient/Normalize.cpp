@@ -83,7 +83,7 @@ static void markDisjoint(ForallOp work) {
   }
 }
 
-void gradient::normalize(KernelOp kernel) {
+void gradient::normalize(Draft &, KernelOp kernel) {
   kernel.walk([](PrintOp print) { print.erase(); });
   llvm::for_each(listOps<ForOp>(kernel), unnest);
   sinkIntoWork(getWork(kernel));

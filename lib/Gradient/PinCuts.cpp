@@ -8,16 +8,13 @@
 
 #include "Nest.h"
 
-#include "attn/Dialect/Attn/Analysis/Axes.h"
-#include "attn/Dialect/Attn/IR/Schedule.h"
-
 #include <numeric>
 
 using namespace mlir;
 using namespace mlir::attn;
 using namespace mlir::attn::gradient;
 
-void gradient::pinCuts(KernelOp kernel) {
+void gradient::pinCuts(Draft &, KernelOp kernel) {
   for (Value item : listValues(kernel)) {
     SmallVector<Operation *> observers = findObservers(item);
     if (observers.empty())

@@ -12,30 +12,19 @@ using namespace mlir;
 using namespace mlir::attn;
 using namespace mlir::attn::gradient;
 
-/// The operand of `term`'s op, if that is linear in it and could follow the
-/// loop instead.
-static OpOperand *findLinearOperand(Value term, ForOp loop) {
-  Operation *op = term.getDefiningOp();
-  if (!op || !isDefinedIn(term, loop))
-    return nullptr;
-  auto scale = isa<arith::MulFOp>(op)
-                   ? op->getOperand(1).getDefiningOp<BroadcastOp>()
-                   : nullptr;
-  auto sum = dyn_cast<ReduceOp>(op);
-  bool isLinear =
-      isa<TransposeOp, arith::NegFOp>(op) ||
-      (sum && sum.getCombiner() == Combiner::Sum &&
-       !isMatrix(sum.getSource().getType())) ||
-      (isa<arith::MulFOp>(op) && !isDefinedIn(op->getOperand(1), loop) &&
-       (getConstantNumber(op->getOperand(1)) ||
-        (scale && !isTile(scale.getSource().getType()))));
-  return isLinear && llvm::none_of(loop.getItems(),
-                                   [&](Value item) {
-                                     return hasAxis(op->getOperand(0).getType(),
-                                                    getAxis(item));
-                                   })
-             ? &op->getOpOperand(0)
-             : nullptr;
+/// Whether `op` is linear in its first operand, and needs nothing else that
+/// `loop` computes.
+static bool isLinear(Operation *op, ForOp loop) {
+  if (auto sum = dyn_cast<ReduceOp>(op))
+    return sum.getCombiner() == Combiner::Sum &&
+           !isMatrix(sum.getSource().getType());
+  if (!isa<arith::MulFOp>(op))
+    return isa<TransposeOp, arith::NegFOp>(op);
+  Value factor = op->getOperand(1);
+  auto repeated = factor.getDefiningOp<BroadcastOp>();
+  return !isDefinedIn(factor, loop) &&
+         (getConstantNumber(factor) ||
+          (repeated && !isTile(repeated.getSource().getType())));
 }
 
 static Value runsAtAll(TileBuilder &b, ForOp loop) {
@@ -51,14 +40,17 @@ static Value runsAtAll(TileBuilder &b, ForOp loop) {
 static bool hoistLinear(ForOp loop, size_t i) {
   arith::AddFOp next = findPlainSum(loop, i);
   Value carried = loop.getCarried()[i], result = loop.getResult(i);
-  OpOperand *inner = next ? findLinearOperand(next.getRhs(), loop) : nullptr;
-  if (!inner)
+  Operation *op = next ? next.getRhs().getDefiningOp() : nullptr;
+  if (!op || !loop->isProperAncestor(op) || !isLinear(op, loop))
     return false;
-  Type type = inner->get().getType();
+  Type type = op->getOperand(0).getType();
+  for (Value item : loop.getItems())
+    if (hasAxis(type, getAxis(item)))
+      return false;
   TileBuilder b(next.getLoc(), loop);
   loop.getInitsMutable()[i].set(b.splat(type, 0));
   b.setInsertionPointAfter(loop);
-  Operation *after = b.clone(*inner->getOwner());
+  Operation *after = b.clone(*op);
   result.replaceAllUsesWith(after->getResult(0));
   after->setOperand(0, result);
   // A factor that no iteration met may be infinite.
@@ -69,7 +61,7 @@ static bool hoistLinear(ForOp loop, size_t i) {
         1, b.spread(b.where(runsAtAll(b, loop),
                             getRepeated(b, after->getOperand(1)), 0.0),
                     type));
-  next.getRhsMutable().assign(inner->get());
+  next.getRhsMutable().assign(op->getOperand(0));
   for (Value value : {carried, result, next.getResult()})
     value.setType(type);
   return true;
@@ -86,24 +78,13 @@ static void addInTurn(arith::AddFOp next) {
   addInTurn(first);
 }
 
-/// How many dots lie on the longest way to `op` within its block.
-static int countDotsBefore(Operation *op, DenseMap<Operation *, int> &known) {
-  if (!known.contains(op)) {
-    int most = 0;
-    for (Value input : getInputs(op))
-      if (Operation *source = input.getDefiningOp();
-          source && source->getBlock() == op->getBlock())
-        most =
-            std::max(most, countDotsBefore(source, known) + isa<DotOp>(source));
-    known[op] = most;
-  }
-  return known[op];
-}
-
+/// How many dots of its own block `op` waits for.
 static int64_t countDotsInto(Operation *op) {
-  return llvm::count_if(
-      getSourcesIn(op->getBlock(), op->getOperands()),
-      [](Value value) { return !!value.getDefiningOp<DotOp>(); });
+  return llvm::count_if(getSourcesIn(op->getBlock(), op->getOperands()),
+                        [&](Value value) {
+                          return isResultOf<DotOp>(value) &&
+                                 value.getParentBlock() == op->getBlock();
+                        });
 }
 
 /// The dots that wait for nothing start first, and the elementwise work follows
@@ -119,10 +100,9 @@ static void sortBody(ForOp loop) {
                     }) ||
       listOps<ForOp>(loop).size() > 1)
     return;
-  DenseMap<Operation *, int> depths;
   SmallVector<Operation *> early, late, exchanged, order;
   for (DotOp dot : body->getOps<DotOp>())
-    (countDotsBefore(dot, depths) == 0           ? early
+    (countDotsInto(dot) == 0                     ? early
      : dot.getLhs().getDefiningOp<TransposeOp>() ? exchanged
                                                  : late)
         .push_back(dot);
@@ -141,15 +121,12 @@ static void sortBody(ForOp loop) {
     order.push_back(op);
   };
   llvm::for_each(body->getOps<SpanOp>(), place);
-  auto stores = llvm::filter_to_vector(listWrites(loop), [](Operation *write) {
-    return isMatrix(write->getOperand(0).getType());
-  });
-  if (stores.size() > 1) {
-    std::multimap<int64_t, Operation *> byCost;
-    for (Operation *store : stores)
-      byCost.emplace(countDotsInto(store), store);
+  std::multimap<int64_t, Operation *> byCost;
+  for (Operation *write : listWrites(loop))
+    if (isMatrix(write->getOperand(0).getType()))
+      byCost.emplace(countDotsInto(write), write);
+  if (byCost.size() > 1)
     llvm::for_each(llvm::make_second_range(byCost), place);
-  }
   llvm::for_each(early, place);
   for (Operation *dot : llvm::concat<Operation *>(late, exchanged))
     place(dot->getOperand(0).getDefiningOp());
@@ -164,7 +141,7 @@ static void sortBody(ForOp loop) {
     op->moveBefore(body, body->end());
 }
 
-void gradient::polishLoops(KernelOp kernel) {
+static void polish(KernelOp kernel) {
   hoistInvariants(kernel);
   tidy(kernel);
   for (ForOp loop : listOps<ForOp>(kernel))
@@ -176,4 +153,8 @@ void gradient::polishLoops(KernelOp kernel) {
     }
   tidy(kernel);
   llvm::for_each(listOps<ForOp>(kernel), sortBody);
+}
+
+void gradient::polishLoops(Draft &draft, KernelOp) {
+  llvm::for_each(llvm::drop_begin(draft.getKernels()), polish);
 }

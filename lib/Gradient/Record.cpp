@@ -14,33 +14,24 @@ using namespace mlir;
 using namespace mlir::attn;
 using namespace mlir::attn::gradient;
 
-/// Whether `user` only scales a carried value or adds to it, for the next
-/// block.
-static bool onlyGoesOn(Operation *user, ForOp loop, size_t carried) {
-  constexpr auto isLinear =
-      llvm::IsaPred<arith::MulFOp, arith::AddFOp, arith::SubFOp>;
-  if (!isLinear(user))
-    return false;
-  SetVector<Operation *> later = getUsersThrough(user->getResult(0), isLinear);
-  later.insert(user);
-  later.remove(loop.getBody()->getTerminator());
-  return llvm::all_of(later, isLinear) &&
-         llvm::all_of(llvm::enumerate(loop.getYielded()), [&](auto next) {
-           return next.index() == carried ||
-                  !later.contains(next.value().getDefiningOp());
-         });
-}
-
 /// A state that the body looks at only in 16 bits is kept in those. Its slope
 /// for a factor that decays it is then as exact as a dot's.
 static Value narrowForTape(TileBuilder &b, ForOp loop, size_t i) {
   Value carried = loop.getCarried()[i];
+  OpOperand &next = loop.getBody()->getTerminator()->getOpOperand(i);
+  // It may also be scaled or added to, if only for the next block.
+  ValueSet goingOn(&carried, &carried + 1);
   SetVector<Type> casts;
-  for (Operation *user : carried.getUsers())
-    if (isa<arith::TruncFOp>(user))
-      casts.insert(getElementTypeOrSelf(user->getResult(0)));
-    else if (!onlyGoesOn(user, loop, i))
-      return carried;
+  for (size_t n = 0; n < goingOn.size(); ++n)
+    for (OpOperand &use : Value(goingOn[n]).getUses()) {
+      Operation *user = use.getOwner();
+      if (isa<arith::MulFOp, arith::AddFOp, arith::SubFOp>(user))
+        goingOn.insert(user->getResult(0));
+      else if (isa<arith::TruncFOp>(user) && use.get() == carried)
+        casts.insert(getElementTypeOrSelf(user->getResult(0)));
+      else if (&use != &next)
+        return carried;
+    }
   return casts.size() == 1 && !isEightBit(casts[0]) &&
                  isMatrix(carried.getType())
              ? b.convert(carried, casts[0])
@@ -121,12 +112,9 @@ static Value sign(Draft &draft, TileBuilder &b, Value number,
 static void stamp(Draft &draft, ArrayRef<StoreOp> stores,
                   ArrayRef<StoreOp> judged,
                   function_ref<Value(TileBuilder &, StoreOp)> getStamp) {
-  Value view = StoreOp(stores[0]).getView();
-  MLIRContext *context = view.getContext();
-  StringRef stamps = draft.addTensor(
-      "attn_stamps",
-      ViewType::get(context, IntegerType::get(context, 64, IntegerType::Signed),
-                    cast<ViewType>(view.getType()).getExtents()));
+  ViewType view = StoreOp(stores[0]).getView().getType();
+  Type number = IntegerType::get(view.getContext(), 64, IntegerType::Signed);
+  StringRef stamps = draft.addTensor("attn_stamps", number, view.getExtents());
   draft.zeroed.insert(stamps);
   for (StoreOp store : stores) {
     TileBuilder b(store.getLoc(), store);
@@ -174,7 +162,7 @@ static void recordStores(Draft &draft, ArrayRef<StoreOp> stores) {
   });
 }
 
-void gradient::record(Draft &draft, KernelOp kernel, const Gradients &wanted) {
+void gradient::record(Draft &draft, KernelOp kernel) {
   llvm::MapVector<StringRef, SmallVector<StoreOp>> outputs;
   for (StoreOp store : listOps<StoreOp>(kernel))
     outputs[getTarget(store)].push_back(store);
@@ -182,14 +170,16 @@ void gradient::record(Draft &draft, KernelOp kernel, const Gradients &wanted) {
     if (isReal(stores[0].getValue()))
       recordStores(draft, stores);
 
-  ValueSet varying = findVarying(kernel, wanted);
+  ValueSet varying = findVarying(kernel, draft.wanted);
   for (ForOp loop : listOps<ForOp>(kernel))
     recordCarried(draft, loop, varying);
-  auto isOutput = [&](Operation *write) {
+  Writes notes = listWrites(kernel);
+  llvm::erase_if(notes, [&](Operation *write) {
     return outputs.contains(getTarget(write));
-  };
-  eraseWrites(draft.addKernel(kernel, "record", kernel), isOutput);
-  eraseWrites(kernel, [&](Operation *write) {
-    return !isOutput(write) && !isTape(write);
   });
+  draft.addKernelBefore(kernel, "record",
+                        llvm::map_to_vector(notes, getTarget));
+  for (Operation *note : notes)
+    if (!isTape(note))
+      note->erase();
 }

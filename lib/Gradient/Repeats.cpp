@@ -32,7 +32,10 @@ private:
     return isa<RangeType>(atom.getType()) ? positions.contains(atom)
                                           : isKnown(atom);
   }
-  bool isSize(unsigned atom) { return atoms[atom].getDefiningOp<SizeOp>(); }
+  bool hasOnlySizes(const Monomial &term) {
+    return llvm::all_of(
+        term, [&](unsigned atom) { return isResultOf<SizeOp>(atoms[atom]); });
+  }
   std::optional<double> findOffsetIndex(Value atom, Value unknown);
   Polynomials boundAtom(Value atom, bool isUpper);
   Polynomials bound(const Polynomial &index, Value unknown, bool isUpper);
@@ -50,9 +53,8 @@ private:
 constexpr size_t kMostSteps = 64;
 
 void Prover::addCondition(Value condition) {
-  for (Value term : getSources(condition, [](Value value) {
-         return !value.getDefiningOp<arith::AndIOp>();
-       }))
+  for (Value term :
+       getSources(condition, std::not_fn(isResultOf<arith::AndIOp>)))
     if (auto test = term.getDefiningOp<arith::CmpIOp>();
         test && test.getPredicate() == arith::CmpIPredicate::eq &&
         test.getLhs().getType().isInteger(64))
@@ -150,7 +152,7 @@ Polynomials Prover::bound(const Polynomial &index, Value unknown,
     }
     double factor = rest.extract(term).mapped();
     term.erase(llvm::find(term, atom));
-    if (llvm::all_of(term, [&](unsigned other) { return isSize(other); }))
+    if (hasOnlySizes(term))
       for (Polynomial &limit : boundAtom(atoms[atom], isUpper == (factor > 0)))
         waiting.push_back(Polynomial(rest).add(limit, factor, term));
   }
@@ -198,9 +200,7 @@ std::optional<Polynomial> Prover::advance(const Polynomial &limit,
 bool Prover::fixes(const Polynomial &index, Value unknown) {
   auto isBelow = [&](const Polynomial &low, Polynomial high) {
     return llvm::all_of(high.add(low, -1).plus(-1), [&](const auto &term) {
-      return term.second > 0 && llvm::all_of(term.first, [&](unsigned atom) {
-               return isSize(atom);
-             });
+      return term.second > 0 && hasOnlySizes(term.first);
     });
   };
   Polynomials highs = bound(index, unknown, /*isUpper=*/true);
@@ -251,10 +251,7 @@ bool Prover::proves(Value item) {
 }
 
 LoadOp gradient::findOffset(Value bound) {
-  auto isClamp = [](Value value) {
-    return isa_and_nonnull<arith::MinSIOp, arith::MaxSIOp>(
-        value.getDefiningOp());
-  };
+  auto isClamp = isResultOf<arith::MinSIOp, arith::MaxSIOp>;
   for (Value source : getSources(bound, std::not_fn(isClamp)))
     if (auto load = source.getDefiningOp<LoadOp>())
       return load;

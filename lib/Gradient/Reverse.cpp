@@ -10,49 +10,20 @@
 //===----------------------------------------------------------------------===//
 
 #include "Rules.h"
-#include "Steps.h"
 
 using namespace mlir;
 using namespace mlir::attn;
 using namespace mlir::attn::gradient;
 
-namespace {
-class Reverser {
-public:
-  Reverser(Draft &draft, KernelOp kernel, const Gradients &wanted,
-           const Gradients &given)
-      : draft(draft), kernel(kernel), wanted(wanted), given(given),
-        varying(findVarying(kernel, wanted)), b(kernel.getLoc(), kernel) {}
+static void reverseBlock(Scope &scope, Block &block);
 
-  LogicalResult run();
-
-private:
-  bool hasGradient(Scope &scope, Operation *op);
-  void copyBlock(Scope &scope, Block &block);
-  void reverseBlock(Scope &scope, Block &block);
-  void reverseStore(Scope &scope, StoreOp store);
-  void reverseLoad(Scope &scope, Operation *load, Cotangent d);
-  void reverseBranch(Scope &scope, scf::IfOp branch);
-  void replayCarried(Scope &body, ForOp loop);
-  void reverseLoop(Scope &scope, ForOp loop);
-
-  Draft &draft;
-  KernelOp kernel;
-  const Gradients &wanted, &given;
-  ValueSet varying;
-  DenseSet<Operation *> lenders;
-  TileBuilder b;
-  bool hasFailed = false;
-};
-} // namespace
-
-bool Reverser::hasGradient(Scope &scope, Operation *op) {
+static bool hasGradient(Scope &scope, Operation *op) {
   return llvm::any_of(
              op->getResults(),
              [&](Value result) { return scope.cotangents.contains(result); }) ||
          llvm::any_of(listOps<StoreOp>(op), [&](StoreOp store) {
-           return given.contains(getTarget(store)) &&
-                  varying.contains(store.getValue());
+           return scope.draft.given.contains(getTarget(store)) &&
+                  scope.varying.contains(store.getValue());
          });
 }
 
@@ -69,7 +40,8 @@ static Operation *computeAgain(OpBuilder &b, Operation *op,
 }
 
 /// Computes a block's values again. What no rule asks for is deleted later.
-void Reverser::copyBlock(Scope &scope, Block &block) {
+static void copyBlock(Scope &scope, Block &block) {
+  TileBuilder &b = scope.b;
   for (Operation &op : block.without_terminator())
     if (isTape(&op)) {
       Value kept = reload(b, cast<StoreOp>(op), scope.primal);
@@ -82,40 +54,46 @@ void Reverser::copyBlock(Scope &scope, Block &block) {
     }
 }
 
-void Reverser::reverseStore(Scope &scope, StoreOp store) {
+/// The view of a tensor's gradient that `view` is of the tensor.
+static Value getGradientView(Draft &draft, Value view) {
+  KernelOp kernel = view.getParentRegion()->getParentOfType<KernelOp>();
+  const Gradients &names = kernel.isOutput(view) ? draft.given : draft.wanted;
+  return draft.getTensorLike(view, names.lookup(kernel.getArgumentName(view)));
+}
+
+static void reverseStore(Scope &scope, StoreOp store) {
+  TileBuilder &b = scope.b;
   Value value = store.getValue();
-  Value d = LoadOp::create(
-      b, value.getType(),
-      draft.getTensorLike(store.getView(), given.lookup(getTarget(store))),
-      scope.getAll(store.getIndices()));
-  if (lenders.contains(store))
-    d.getDefiningOp<LoadOp>().setLender(true);
+  auto d = LoadOp::create(b, value.getType(),
+                          getGradientView(scope.draft, store.getView()),
+                          scope.getAll(store.getIndices()));
+  d.setLender(llvm::is_contained(scope.lenders, store));
   scope.give(value, Cotangent{b.spread(b.convert(d, b.getF32Type()),
                                        getGradientType(value.getType()))});
 }
 
 /// A gradient belongs to the indices of its load, and is summed over all
 /// others.
-void Reverser::reverseLoad(Scope &scope, Operation *load, Cotangent d) {
-  Value view = load->getOperand(0);
-  view = draft.getTensorLike(view, wanted.lookup(kernel.getArgumentName(view)));
+static void reverseLoad(Scope &scope, Operation *load) {
+  TileBuilder &b = scope.b;
+  Value view = getGradientView(scope.draft, load->getOperand(0));
   Values indices = scope.getAll(load->getOperands().drop_front());
-  if (isa<GatherOp>(load)) {
-    ScatterOp::create(b, d.apply(b), view, indices);
-    return;
-  }
   if (!isTile(load->getResult(0).getType()))
     indices.back() = b.wholeRange(indices.back(), 1);
-  StoreOp::create(b, d.apply(b), view, indices, /*adds=*/true);
+  Value d = scope.getGradient(load->getResult(0));
+  if (isa<GatherOp>(load))
+    ScatterOp::create(b, d, view, indices);
+  else
+    StoreOp::create(b, d, view, indices, /*adds=*/true);
 }
 
-void Reverser::reverseBranch(Scope &scope, scf::IfOp branch) {
+static void reverseBranch(Scope &scope, scf::IfOp branch) {
+  TileBuilder &b = scope.b;
   // A dot passes its gradient to what its operand is the transpose of.
   Values captured = llvm::filter_to_vector<6>(
-      getSources(
-          getInputs(branch).getArrayRef(),
-          [](Value value) { return !value.getDefiningOp<TransposeOp>(); }),
-      [&](Value value) { return varying.contains(value); });
+      getSources(getInputs(branch).getArrayRef(),
+                 std::not_fn(isResultOf<TransposeOp>)),
+      [&](Value value) { return scope.varying.contains(value); });
   auto types = llvm::map_to_vector(
       captured, [](Value value) { return getGradientType(value.getType()); });
   auto back =
@@ -124,7 +102,7 @@ void Reverser::reverseBranch(Scope &scope, scf::IfOp branch) {
   for (auto [region, own] :
        llvm::zip(branch->getRegions(), back->getRegions())) {
     b.setInsertionPointToStart(&own.front());
-    Scope side{b, varying, scope.primal};
+    Scope side{scope.draft, b, scope.varying, scope.primal};
     if (!region.empty()) {
       copyBlock(side, region.front());
       for (auto [value, result] :
@@ -134,11 +112,9 @@ void Reverser::reverseBranch(Scope &scope, scf::IfOp branch) {
       reverseBlock(side, region.front());
     }
     reached.insert_range(llvm::make_first_range(side.cotangents));
-    scf::YieldOp::create(
-        b, llvm::map_to_vector(captured, [&](Value value) {
-          Cotangent d = side.cotangents.lookup(value);
-          return d ? d.apply(b) : b.splat(getGradientType(value.getType()), 0);
-        }));
+    scf::YieldOp::create(b, llvm::map_to_vector(captured, [&](Value value) {
+                           return side.getGradient(value);
+                         }));
   }
   b.setInsertionPointAfter(back);
   for (auto [value, d] : llvm::zip(captured, back.getResults()))
@@ -148,7 +124,8 @@ void Reverser::reverseBranch(Scope &scope, scf::IfOp branch) {
 
 /// Finds the carried values of one iteration by running all those before it
 /// again. A tape, where there is one, takes their place.
-void Reverser::replayCarried(Scope &body, ForOp loop) {
+static void replayCarried(Scope &body, ForOp loop) {
+  TileBuilder &b = body.b;
   Value item = body.get(loop.getItems()[0]);
   auto domain =
       cast<DomainOp>(b.clone(*body.get(loop.getDomains()[0]).getDefiningOp()));
@@ -165,29 +142,26 @@ void Reverser::replayCarried(Scope &body, ForOp loop) {
   body.primal.map(loop.getCarried(), earlier->getResults());
 }
 
-void Reverser::reverseLoop(Scope &scope, ForOp loop) {
+static void reverseLoop(Scope &scope, ForOp loop) {
+  TileBuilder &b = scope.b;
   auto isOrdered = [&](size_t i) {
-    return varying.contains(loop.getCarried()[i]) && !isSum(loop, i);
+    return scope.varying.contains(loop.getCarried()[i]) && !isSum(loop, i);
   };
   bool needsOrder = llvm::any_of(llvm::seq(loop.getNumResults()), isOrdered);
   auto domain =
       cast<DomainOp>(b.clone(*scope.get(loop.getDomains()[0]).getDefiningOp()));
   domain.setReversed(domain.getReversed() != needsOrder);
   Values finals;
-  for (auto [i, result] : llvm::enumerate(loop.getResults())) {
-    Cotangent d = scope.cotangents.lookup(result);
-    finals.push_back(!isOrdered(i) ? Value()
-                     : d ? d.apply(b)
-                         : b.splat(getGradientType(result.getType()), 0));
-  }
+  for (auto [i, result] : llvm::enumerate(loop.getResults()))
+    finals.push_back(isOrdered(i) ? scope.getGradient(result) : Value());
 
   LoopBuilder back(b, domain.getResult());
-  Scope body{b, varying, scope.primal};
+  Scope body{scope.draft, b, scope.varying, scope.primal};
   body.primal.map(loop.getItems()[0], back.items[0]);
   if (needsOrder)
     replayCarried(body, loop);
-  for (auto [carried, init] : llvm::zip(loop.getCarried(), loop.getInits()))
-    if (!needsOrder)
+  else
+    for (auto [carried, init] : llvm::zip(loop.getCarried(), loop.getInits()))
       body.primal.map(carried, back.carry(scope.get(init)));
   copyBlock(body, *loop.getBody());
 
@@ -203,10 +177,8 @@ void Reverser::reverseLoop(Scope &scope, ForOp loop) {
       body.give(next, Cotangent{d.value, d.mask, d.factor});
   }
   reverseBlock(body, *loop.getBody());
-  for (auto [carried, own] : receivers) {
-    Cotangent d = body.cotangents.lookup(carried);
-    back.setNext(own, d ? d.apply(b) : b.splat(own.getType(), 0));
-  }
+  for (auto [carried, own] : receivers)
+    back.setNext(own, body.getGradient(carried));
   for (auto &[value, d] : body.cotangents)
     if (!isDefinedIn(value, loop)) {
       Value sum = receivers[value] = back.carryZeros(d.value.getType());
@@ -223,12 +195,12 @@ void Reverser::reverseLoop(Scope &scope, ForOp loop) {
                Cotangent{.value = back.getResult(own), .mayBeUnused = true});
 }
 
-void Reverser::reverseBlock(Scope &scope, Block &block) {
+static void reverseBlock(Scope &scope, Block &block) {
   for (Operation *op : llvm::to_vector(llvm::make_pointer_range(
            llvm::reverse(block.without_terminator())))) {
     if (!hasGradient(scope, op))
       continue;
-    b.setLoc(op->getLoc());
+    scope.b.setLoc(op->getLoc());
     if (auto store = dyn_cast<StoreOp>(op))
       reverseStore(scope, store);
     else if (auto loop = dyn_cast<ForOp>(op))
@@ -236,34 +208,25 @@ void Reverser::reverseBlock(Scope &scope, Block &block) {
     else if (auto branch = dyn_cast<scf::IfOp>(op))
       reverseBranch(scope, branch);
     else if (isa<LoadOp, GatherOp>(op))
-      reverseLoad(scope, op, scope.cotangents.lookup(op->getResult(0)));
-    else if (!applyRule(scope, op, scope.cotangents.lookup(op->getResult(0))) &&
-             !std::exchange(hasFailed, true))
+      reverseLoad(scope, op);
+    else if (!applyRule(scope, op) &&
+             !std::exchange(scope.draft.hasFailed, true))
       op->emitOpError("has no rule for its gradient");
   }
 }
 
-LogicalResult Reverser::run() {
-  SmallVector<Operation *> forwardWrites = listWrites(kernel);
-  lenders.insert_range(
-      llvm::filter_to_vector(listOps<StoreOp>(kernel), canLend));
+void gradient::reverse(Draft &draft, KernelOp kernel) {
+  Writes forwardWrites = listWrites(kernel);
+  ValueSet varying = findVarying(kernel, draft.wanted);
   Block &work = *getWork(kernel).getBody();
-  b.setInsertionPoint(work.getTerminator());
-  Scope scope{b, varying};
+  TileBuilder b(kernel.getLoc(), work.getTerminator());
+  Scope scope{draft, b, varying};
+  scope.lenders = llvm::filter_to_vector(listOps<StoreOp>(kernel), canLend);
   reverseBlock(scope, work);
   llvm::for_each(forwardWrites, std::mem_fn(&Operation::erase));
-  return failure(hasFailed);
-}
-
-LogicalResult gradient::reverse(Draft &draft, KernelOp kernel,
-                                const Gradients &wanted,
-                                const Gradients &given) {
-  if (failed(Reverser(draft, kernel, wanted, given).run()))
-    return failure();
   for (KernelOp each : draft.getKernels())
     for (DetachOp detach : listOps<DetachOp>(each)) {
       detach.replaceAllUsesWith(detach.getValue());
       detach.erase();
     }
-  return success();
 }

@@ -2,8 +2,6 @@
 
 #include "Rules.h"
 
-#include "Steps.h"
-
 using namespace mlir;
 using namespace mlir::attn;
 using namespace mlir::attn::gradient;
@@ -29,56 +27,6 @@ void Scope::give(Value value, Cotangent term) {
   sum.mayBeUnused = mayBeUnused;
 }
 
-namespace {
-/// `d` is the gradient of the op's result.
-class Rules {
-public:
-  Rules(Scope &scope, Operation *op, Cotangent d)
-      : scope(scope), b(scope.b), op(op), d(d) {}
-
-  bool apply();
-
-private:
-  Value operand(unsigned i) { return scope.get(op->getOperand(i)); }
-  Value result() { return scope.get(op->getResult(0)); }
-  void give(unsigned i, function_ref<Cotangent()> makeTerm) {
-    give(op->getOperand(i), makeTerm);
-  }
-  void give(Value value, function_ref<Cotangent()> makeTerm) {
-    scope.give(value, [&] {
-      Cotangent term = makeTerm();
-      term.mayBeUnused = d.mayBeUnused || isa<BroadcastOp>(op);
-      return term;
-    });
-  }
-  void pass(unsigned i) { scope.give(op->getOperand(i), d); }
-  /// Gives an operand `d` times its slope.
-  void slope(unsigned i, function_ref<Value()> makeSlope) {
-    give(i, [&] { return times(makeSlope()); });
-  }
-  Cotangent times(Value slope);
-  /// A factor's slope is the product over that factor. A tiny number in place
-  /// of 0 cancels from its own, and leaves next to nothing of the others'.
-  Value avoidZero(Value x) { return b.where(b.equal(x, 0.0), 0x1p-50, x); }
-  Value getDotOperand(Value tile);
-  void reverseSelect();
-  void reverseExtreme(bool isMaximum);
-  void reverseDot();
-  void reverseSolve(SolveOp solve);
-  Value reverseReduce(Combiner combiner, Value g);
-  Value reverseScan(ScanOp scan, Value g);
-  Value reverseRunningExtreme(Value g, bool isReverse);
-  Value reversePermute(PermuteOp permute, Value g);
-  Value reversePick(Value g);
-  bool applyToElements();
-
-  Scope &scope;
-  TileBuilder &b;
-  Operation *op;
-  Cotangent d;
-};
-} // namespace
-
 static bool mayHavePole(Value slope) {
   return llvm::any_of(getSources(slope), [](Value source) {
     Operation *op = source.getDefiningOp();
@@ -88,7 +36,7 @@ static bool mayHavePole(Value slope) {
   });
 }
 
-Cotangent Rules::times(Value slope) {
+static Cotangent multiply(TileBuilder &b, Cotangent d, Value slope) {
   if (d.mayBeUnused && mayHavePole(slope))
     return d.with(b.where(b.equal(d.value, 0.0), 0.0, b.times(d.value, slope)));
   Value scalar = getRepeated(b, slope);
@@ -100,35 +48,14 @@ Cotangent Rules::times(Value slope) {
           d.mayBeUnused};
 }
 
-void Rules::reverseSelect() {
-  for (unsigned i : {1, 2})
-    give(i, [&] {
-      Value holds = b.spread(i == 1 ? operand(0) : b.negate(operand(0)),
-                             d.value.getType());
-      return Cotangent{d.value, b.meet(d.mask, holds), d.factor};
-    });
-}
-
-/// A tie gives half to each side, as in PyTorch.
-void Rules::reverseExtreme(bool isMaximum) {
-  for (unsigned i : {0, 1})
-    give(i, [&] {
-      Value own = operand(i), other = operand(1 - i);
-      Value loses = isMaximum ? b.above(other, own) : b.above(own, other);
-      return d.with(b.where(
-          loses, 0.0,
-          b.where(b.equal(own, other), b.times(d.value, 0.5), d.value)));
-    });
-}
-
 /// An operand of the forward dot, as the backward ones take it: 8 bits become
 /// bf16.
-Value Rules::getDotOperand(Value tile) {
+static Value getDotOperand(TileBuilder &b, Value tile) {
   Operation *source = tile.getDefiningOp();
   if (!isEightBit(tile.getType()))
     return tile;
   if (isa_and_nonnull<TransposeOp>(source))
-    return b.transposed(getDotOperand(source->getOperand(0)));
+    return b.transposed(getDotOperand(b, source->getOperand(0)));
   if (auto load = dyn_cast_or_null<LoadOp>(source))
     return LoadOp::create(b, withElement(tile.getType(), b.getBF16Type()),
                           load.getView(), load.getIndices());
@@ -138,58 +65,65 @@ Value Rules::getDotOperand(Value tile) {
                    b.getBF16Type());
 }
 
-void Rules::reverseDot() {
-  if (cast<DotOp>(op).getAcc())
-    pass(2);
-  Value left = getDotOperand(operand(0)), right = getDotOperand(operand(1));
-  Value g = b.convert(d.applyMask(b).value, getElementTypeOrSelf(left));
+static void reverseDot(Scope &scope, DotOp dot, Cotangent d) {
+  TileBuilder &b = scope.b;
+  if (dot.getAcc())
+    scope.give(dot.getAcc(), d);
+  Value left = getDotOperand(b, scope.get(dot.getLhs())),
+        right = getDotOperand(b, scope.get(dot.getRhs()));
+  d = d.applyMask(b);
+  Value g = b.convert(d.value, getElementTypeOrSelf(left));
   auto giveProduct = [&](Value to, Value x, Value y) {
     // Transposing the operands is free, and transposing the product is not.
-    auto flipped = to.getDefiningOp<TransposeOp>();
-    give(flipped ? flipped.getSource() : to, [&] {
-      return Cotangent{flipped
-                           ? DotOp::create(b, b.transposed(y), b.transposed(x))
-                           : DotOp::create(b, x, y),
-                       {},
-                       d.factor};
-    });
+    if (auto flipped = to.getDefiningOp<TransposeOp>())
+      scope.give(flipped.getSource(),
+                 d.with(DotOp::create(b, b.transposed(y), b.transposed(x))));
+    else
+      scope.give(to, d.with(DotOp::create(b, x, y)));
   };
-  giveProduct(op->getOperand(0), g, b.transposed(right));
-  giveProduct(op->getOperand(1), b.transposed(left), g);
+  giveProduct(dot.getLhs(), g, b.transposed(right));
+  giveProduct(dot.getRhs(), b.transposed(left), g);
 }
 
 /// From L x = b follow d_b = L^-T d_x, and d_L = -d_b x^T below the diagonal.
-void Rules::reverseSolve(SolveOp solve) {
-  Type element = getElementTypeOrSelf(operand(0));
-  Value right = SolveOp::create(b, solve.getType(), operand(0),
-                                b.convert(d.applyMask(b).value, element),
-                                !solve.getTransposed());
+static void reverseSolve(Scope &scope, SolveOp solve, Cotangent d) {
+  TileBuilder &b = scope.b;
+  Type element = getElementTypeOrSelf(solve.getMatrix());
+  Value right = SolveOp::create(
+      b, solve.getType(), scope.get(solve.getMatrix()),
+      b.convert(d.applyMask(b).value, element), !solve.getTransposed());
   scope.give(solve.getRhs(), Cotangent{right, {}, d.factor});
-  give(0, [&] {
-    Value x = b.convert(right, element), y = b.convert(result(), element);
-    if (solve.getTransposed())
-      std::swap(x, y);
-    Value product = DotOp::create(b, x, b.transposed(y));
-    Side side = getSide(product.getType(), 0);
-    Value row = b.positions(side.axis ? scope.get(findRange(op, side.axis))
-                                      : b.wholeRange(b.i64(0), side.size));
-    return Cotangent{b.emit<arith::NegFOp>(product),
-                     b.lt(b.spread(b.transposed(row), product.getType()),
-                          b.spread(row, product.getType())),
-                     d.factor};
-  });
+  Value x = b.convert(right, element), y = b.convert(scope.get(solve), element);
+  if (solve.getTransposed())
+    std::swap(x, y);
+  Value product = DotOp::create(b, x, b.transposed(y));
+  Side side = getSide(product.getType(), 0);
+  Value row = b.positions(side.axis ? scope.get(findRange(solve, side.axis))
+                                    : b.wholeRange(b.i64(0), side.size));
+  Cotangent term = d.with(b.emit<arith::NegFOp>(product));
+  term.mask = b.lt(b.spread(b.transposed(row), product.getType()),
+                   b.spread(row, product.getType()));
+  scope.give(solve.getMatrix(), term);
 }
 
-Value Rules::reverseReduce(Combiner combiner, Value g) {
-  Value x = operand(0);
+// Below, an op has taken `x` and given `y`, whose gradient is `g`.
+
+/// A factor's slope is the product over that factor. A tiny number in place
+/// of 0 cancels from its own, and leaves next to nothing of the others'.
+static Value avoidZero(TileBuilder &b, Value x) {
+  return b.where(b.equal(x, 0.0), 0x1p-50, x);
+}
+
+static Value reverseReduce(TileBuilder &b, Combiner combiner, Value x, Value y,
+                           Value g) {
   if (combiner == Combiner::Sum)
     return b.spread(g, x.getType());
   if (combiner != Combiner::Product) {
-    Value ties = b.equal(x, result());
+    Value ties = b.equal(x, y);
     return b.where(ties, b.over(g, b.reduce(Combiner::Sum, b.count(ties))),
                    0.0);
   }
-  Value safe = avoidZero(x);
+  Value safe = avoidZero(b, x);
   return b.over(b.times(g, b.reduce(Combiner::Product, safe)), safe);
 }
 
@@ -197,8 +131,8 @@ Value Rules::reverseReduce(Combiner combiner, Value g) {
 /// does. That is the sum to the end, less the next leader's. Leaders take turns
 /// at being odd and even, so a scan over the other kind finds the next; and
 /// sums of one sign fall, so a maximum can pick it.
-Value Rules::reverseRunningExtreme(Value g, bool isReverse) {
-  Value leads = b.equal(operand(0), result());
+static Value reverseRunningExtreme(TileBuilder &b, Value leads, Value g,
+                                   bool isReverse) {
   Value half = b.times(b.scan(Combiner::Sum, b.count(leads), isReverse), 0.5);
   Value isEven = b.equal(half, b.emit<math::FloorOp>(half));
   auto sumRuns = [&](Value positive) {
@@ -215,18 +149,19 @@ Value Rules::reverseRunningExtreme(Value g, bool isReverse) {
                  0.0);
 }
 
-Value Rules::reverseScan(ScanOp scan, Value g) {
+static Value reverseScan(TileBuilder &b, ScanOp scan, Value x, Value y,
+                         Value g) {
   bool isReverse = scan.getReverse();
   if (scan.getCombiner() == Combiner::Sum)
     return b.scan(Combiner::Sum, g, !isReverse);
   if (scan.getCombiner() != Combiner::Product)
-    return reverseRunningExtreme(g, isReverse);
-  Value safe = avoidZero(operand(0));
+    return reverseRunningExtreme(b, b.equal(x, y), g, isReverse);
+  Value safe = avoidZero(b, x);
   Value terms = b.times(g, b.scan(Combiner::Product, safe, isReverse));
   return b.over(b.scan(Combiner::Sum, terms, !isReverse), safe);
 }
 
-Value Rules::reversePermute(PermuteOp permute, Value g) {
+static Value reversePermute(TileBuilder &b, PermuteOp permute, Value g) {
   Type type = getGradientType(permute.getSource().getType());
   SmallVector<int64_t> inverse(getCols(type), -1);
   for (auto [to, from] : llvm::enumerate(permute.getColumns()))
@@ -236,11 +171,11 @@ Value Rules::reversePermute(PermuteOp permute, Value g) {
 }
 
 /// Sums one column at a time, which keeps the order of the terms fixed.
-Value Rules::reversePick(Value g) {
-  Type type = getGradientType(op->getOperand(0).getType());
+static Value reversePick(TileBuilder &b, Value x, Value picked, Value g) {
+  Type type = getGradientType(x.getType());
   Value columns =
       b.positions(b.wholeRange(b.i64(0), getCols(type)), /*isRow=*/true);
-  emitRemark(op->getLoc(), Cost::Multiple)
+  emitRemark(b.getLoc(), Cost::Multiple)
       << "the gradient of this gather goes through the tile once for each of "
          "its "
       << getCols(type) << " choices";
@@ -249,133 +184,145 @@ Value Rules::reversePick(Value g) {
     return b.eq(index, b.spread(loop.items[0], index.getType()));
   };
   Value sums = loop.carryZeros(type);
-  loop.setNext(sums, b.where(isChosen(columns),
-                             b.reduce(Combiner::Sum,
-                                      b.where(isChosen(operand(1)), g, 0.0)),
-                             sums));
+  loop.setNext(
+      sums, b.where(isChosen(columns),
+                    b.reduce(Combiner::Sum, b.where(isChosen(picked), g, 0.0)),
+                    sums));
   loop.finish();
   return loop.getResult(sums);
 }
 
-bool Rules::applyToElements() {
-  auto reciprocal = [&](Value x) {
-    Value scalar = getRepeated(b, x);
-    auto repeated = x.getDefiningOp<BroadcastOp>();
-    return b.over(1.0, scalar ? scalar : repeated ? repeated.getSource() : x);
+static Value reverseSlice(TileBuilder &b, SliceOp slice, Value g) {
+  auto before = static_cast<int64_t>(slice.getOffset());
+  int64_t after =
+      getCols(slice.getSource().getType()) - before - getCols(g.getType());
+  auto zeros = [&](int64_t cols) {
+    return b.splat(
+        makeTileType(getSide(g.getType(), 0), {cols}, b.getF32Type()), 0);
   };
-  if (isa<arith::AddFOp, arith::SubFOp, arith::ExtFOp, arith::TruncFOp>(op)) {
-    pass(0);
-    if (op->getNumOperands() == 2)
-      give(1, [&] {
-        return isa<arith::AddFOp>(op) ? d
-                                      : d.with(b.emit<arith::NegFOp>(d.value));
-      });
-  } else if (isa<arith::NegFOp>(op)) {
-    slope(0, [&] { return b.f32(-1); });
-  } else if (isa<arith::MulFOp, math::FmaOp>(op)) {
-    slope(0, [&] { return operand(1); });
-    slope(1, [&] { return operand(0); });
-    if (isa<math::FmaOp>(op))
-      pass(2);
-  } else if (isa<arith::DivFOp>(op)) {
-    slope(0, [&] { return reciprocal(operand(1)); });
-    slope(1, [&] {
-      return b.emit<arith::NegFOp>(b.times(result(), reciprocal(operand(1))));
-    });
-  } else if (isa<math::AbsFOp>(op)) {
-    slope(0, [&] {
-      return b.where(b.above(operand(0), 0.0), 1.0,
-                     b.where(b.above(0.0, operand(0)), -1.0, 0.0));
-    });
-  } else if (isa<math::ExpOp, math::Exp2Op>(op)) {
-    d = isa<math::ExpOp>(op) ? d : times(b.f32(ln2));
-    slope(0, [&] { return result(); });
-  } else if (isa<math::LogOp, math::Log2Op>(op)) {
-    d = isa<math::LogOp>(op) ? d : times(b.f32(1 / ln2));
-    slope(0, [&] { return reciprocal(operand(0)); });
-  } else if (isa<math::Log1pOp>(op)) {
-    slope(0, [&] { return b.over(1.0, b.plus(operand(0), 1.0)); });
-  } else if (isa<math::SinOp>(op)) {
-    slope(0, [&] { return b.emit<math::CosOp>(operand(0)); });
-  } else if (isa<math::CosOp>(op)) {
-    d = times(b.f32(-1));
-    slope(0, [&] { return b.emit<math::SinOp>(operand(0)); });
-  } else if (isa<math::ErfOp>(op)) {
-    d = times(b.f32(2 * llvm::numbers::inv_sqrtpif));
-    slope(0, [&] {
-      return b.emit<math::Exp2Op>(
-          b.times(b.times(operand(0), -llvm::numbers::log2e), operand(0)));
-    });
-  } else if (isa<math::TanhOp>(op)) {
-    slope(0, [&] { return b.minus(1.0, b.times(result(), result())); });
-  } else if (isa<math::SqrtOp>(op)) {
-    slope(0, [&] { return b.over(0.5, result()); });
-  } else if (isa<math::RsqrtOp>(op)) {
-    slope(0, [&] {
-      return b.times(b.times(result(), -0.5), b.times(result(), result()));
-    });
-  } else {
-    return false;
-  }
-  return true;
+  g = before ? b.sideBySide(zeros(before), g) : g;
+  return after ? b.sideBySide(g, zeros(after)) : g;
 }
 
-bool Rules::apply() {
+/// The gradient of operand `i` of an op that mixes places. Null for other ops.
+static Value reverseMixing(TileBuilder &b, Operation *op, unsigned i,
+                           ValueRange x, Value y, Value g) {
+  int64_t cols = getCols(x[0].getType());
+  if (isa<BroadcastOp>(op))
+    return b.sumTo(g, x[0].getType());
+  if (auto reduce = dyn_cast<ReduceOp>(op))
+    return reverseReduce(b, reduce.getCombiner(), x[0], y, g);
+  if (auto scan = dyn_cast<ScanOp>(op))
+    return reverseScan(b, scan, x[0], y, g);
+  if (isa<ConcatOp>(op))
+    return b.columns(g, i == 0 ? 0 : cols, getCols(x[i].getType()));
+  if (auto permute = dyn_cast<PermuteOp>(op))
+    return reversePermute(b, permute, g);
+  if (auto slice = dyn_cast<SliceOp>(op))
+    return reverseSlice(b, slice, g);
+  return isa<PickOp>(op) ? reversePick(b, x[0], x[1], g) : Value();
+}
+
+/// The factors of an elementwise op's slope in operand `i`. A constant stands
+/// apart, so that it can join a gradient's factor. Empty for other ops.
+static Values getSlope(TileBuilder &b, Operation *op, unsigned i,
+                       ValueRange operands, Value y) {
+  Value x = operands[i];
+  auto reciprocal = [&](Value divisor) {
+    Value scalar = getRepeated(b, divisor);
+    return b.over(1.0, scalar ? scalar : getUnrepeated(divisor));
+  };
+  if (isa<arith::MulFOp, math::FmaOp>(op))
+    return {operands[1 - i]};
+  if (isa<arith::DivFOp>(op))
+    return {i == 0 ? reciprocal(operands[1])
+                   : b.emit<arith::NegFOp>(b.times(y, reciprocal(x)))};
+  if (isa<arith::NegFOp>(op))
+    return {b.f32(-1)};
+  if (isa<math::AbsFOp>(op))
+    return {b.where(b.above(x, 0.0), 1.0, b.where(b.above(0.0, x), -1.0, 0.0))};
+  if (isa<math::ExpOp>(op))
+    return {y};
+  if (isa<math::Exp2Op>(op))
+    return {b.f32(ln2), y};
+  if (isa<math::LogOp>(op))
+    return {reciprocal(x)};
+  if (isa<math::Log2Op>(op))
+    return {b.f32(1 / ln2), reciprocal(x)};
+  if (isa<math::Log1pOp>(op))
+    return {b.over(1.0, b.plus(x, 1.0))};
+  if (isa<math::SinOp>(op))
+    return {b.emit<math::CosOp>(x)};
+  if (isa<math::CosOp>(op))
+    return {b.f32(-1), b.emit<math::SinOp>(x)};
+  if (isa<math::ErfOp>(op))
+    return {
+        b.f32(2 * llvm::numbers::inv_sqrtpif),
+        b.emit<math::Exp2Op>(b.times(b.times(x, -llvm::numbers::log2e), x))};
+  if (isa<math::TanhOp>(op))
+    return {b.minus(1.0, b.times(y, y))};
+  if (isa<math::SqrtOp>(op))
+    return {b.over(0.5, y)};
+  if (isa<math::RsqrtOp>(op))
+    return {b.times(b.times(y, -0.5), b.times(y, y))};
+  return {};
+}
+
+/// What operand `i` gets of the result's gradient `d`. Null without a rule.
+static Cotangent getTerm(TileBuilder &b, Operation *op, unsigned i,
+                         ValueRange x, Value y, Cotangent d) {
+  if (isa<arith::AddFOp, arith::ExtFOp, arith::TruncFOp>(op) ||
+      (isa<math::FmaOp>(op) && i == 2))
+    return d;
+  if (isa<arith::SubFOp>(op))
+    return i == 0 ? d : d.with(b.emit<arith::NegFOp>(d.value));
+  if (isa<arith::SelectOp>(op)) {
+    Value holds = b.spread(i == 1 ? x[0] : b.negate(x[0]), d.value.getType());
+    d.mask = b.meet(d.mask, holds);
+    return d;
+  }
+  if (isa<arith::MaximumFOp, arith::MinimumFOp>(op)) {
+    Value own = x[i], other = x[1 - i];
+    Value loses =
+        isa<arith::MaximumFOp>(op) ? b.above(other, own) : b.above(own, other);
+    // A tie gives half to each side, as in PyTorch.
+    return d.with(
+        b.where(loses, 0.0,
+                b.where(b.equal(own, other), b.times(d.value, 0.5), d.value)));
+  }
+  if (isa<TransposeOp>(op))
+    return {b.transposed(d.value), d.mask ? b.transposed(d.mask) : Value(),
+            d.factor, d.mayBeUnused};
+  if (Values slope = getSlope(b, op, i, x, y); !slope.empty()) {
+    for (Value factor : slope)
+      d = multiply(b, d, factor);
+    return d;
+  }
   // For an op that mixes places, the mask cannot wait.
-  auto mix = [&](unsigned i, function_ref<Value(Value)> makeValue) {
-    give(i, [&] {
-      return Cotangent{makeValue(d.applyMask(b).value), {}, d.factor};
-    });
-  };
-  if (isa<DetachOp>(op)) {
-    pass(1);
-  } else if (isa<arith::SelectOp>(op)) {
-    reverseSelect();
-  } else if (isa<arith::MaximumFOp, arith::MinimumFOp>(op)) {
-    reverseExtreme(isa<arith::MaximumFOp>(op));
-  } else if (isa<DotOp>(op)) {
-    reverseDot();
-  } else if (auto solve = dyn_cast<SolveOp>(op)) {
-    reverseSolve(solve);
-  } else if (isa<TransposeOp>(op)) {
-    give(0, [&] {
-      return Cotangent{b.transposed(d.value),
-                       d.mask ? b.transposed(d.mask) : Value(), d.factor};
-    });
-  } else if (isa<BroadcastOp>(op)) {
-    mix(0, [&](Value g) { return b.sumTo(g, op->getOperand(0).getType()); });
-  } else if (auto reduce = dyn_cast<ReduceOp>(op)) {
-    mix(0, [&](Value g) { return reverseReduce(reduce.getCombiner(), g); });
-  } else if (auto scan = dyn_cast<ScanOp>(op)) {
-    mix(0, [&](Value g) { return reverseScan(scan, g); });
-  } else if (isa<ConcatOp>(op)) {
-    int64_t left = getCols(op->getOperand(0).getType());
-    mix(0, [&](Value g) { return b.columns(g, 0, left); });
-    mix(1, [&](Value g) {
-      return b.columns(g, left, getCols(g.getType()) - left);
-    });
-  } else if (auto permute = dyn_cast<PermuteOp>(op)) {
-    mix(0, [&](Value g) { return reversePermute(permute, g); });
-  } else if (isa<PickOp>(op)) {
-    mix(0, [&](Value g) { return reversePick(g); });
-  } else if (auto slice = dyn_cast<SliceOp>(op)) {
-    mix(0, [&](Value g) {
-      auto before = static_cast<int64_t>(slice.getOffset());
-      int64_t after =
-          getCols(slice.getSource().getType()) - before - getCols(g.getType());
-      auto zeros = [&](int64_t cols) {
-        return b.splat(
-            makeTileType(getSide(g.getType(), 0), {cols}, b.getF32Type()), 0);
-      };
-      g = before ? b.sideBySide(zeros(before), g) : g;
-      return after ? b.sideBySide(g, zeros(after)) : g;
-    });
-  } else {
-    return applyToElements();
-  }
-  return true;
+  d = d.applyMask(b);
+  d.mayBeUnused |= isa<BroadcastOp>(op);
+  return d.with(reverseMixing(b, op, i, x, y, d.value));
 }
 
-bool gradient::applyRule(Scope &scope, Operation *op, Cotangent result) {
-  return Rules(scope, op, result).apply();
+bool gradient::applyRule(Scope &scope, Operation *op) {
+  Cotangent d = scope.cotangents.lookup(op->getResult(0));
+  if (auto detach = dyn_cast<DetachOp>(op)) {
+    scope.give(detach.getStandIn(), d);
+  } else if (auto dot = dyn_cast<DotOp>(op)) {
+    reverseDot(scope, dot, d);
+  } else if (auto solve = dyn_cast<SolveOp>(op)) {
+    reverseSolve(scope, solve, d);
+  } else {
+    Values x = scope.getAll(op->getOperands());
+    Value y = scope.get(op->getResult(0));
+    for (auto [i, operand] : llvm::enumerate(op->getOperands())) {
+      if (!scope.varying.contains(operand))
+        continue;
+      Cotangent term = getTerm(scope.b, op, i, x, y, d);
+      if (!term)
+        return false;
+      scope.give(operand, term);
+    }
+  }
+  return true;
 }

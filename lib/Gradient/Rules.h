@@ -3,8 +3,7 @@
 #ifndef ATTN_LIB_GRADIENT_RULES_H
 #define ATTN_LIB_GRADIENT_RULES_H
 
-#include "Editing.h"
-#include "llvm/ADT/MapVector.h"
+#include "Steps.h"
 
 namespace mlir::attn::gradient {
 
@@ -43,21 +42,24 @@ struct Scope {
   }
   /// Adds to the gradient of `value`.
   void give(Value value, Cotangent term);
-  /// The same, but computes the term only if `value` has a gradient.
-  void give(Value value, function_ref<Cotangent()> makeTerm) {
-    if (varying.contains(value))
-      give(value, makeTerm());
+  /// That gradient as one value, which is zero if nothing was given.
+  Value getGradient(Value value) {
+    Cotangent d = cotangents.lookup(value);
+    return d ? d.apply(b) : b.splat(getGradientType(value.getType()), 0);
   }
 
+  Draft &draft;
   TileBuilder &b;
   const ValueSet &varying;
   IRMapping primal;
   llvm::MapVector<Value, Cotangent> cotangents;
+  /// The stores that could lend their places before the block was reversed.
+  SmallVector<StoreOp> lenders;
 };
 
 /// Passes the gradient of an op's one result on to its operands. False if it
 /// has no rule.
-bool applyRule(Scope &scope, Operation *op, Cotangent result);
+bool applyRule(Scope &scope, Operation *op);
 
 } // namespace mlir::attn::gradient
 

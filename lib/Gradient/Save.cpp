@@ -15,12 +15,6 @@ using namespace mlir;
 using namespace mlir::attn;
 using namespace mlir::attn::gradient;
 
-static bool comesFromLoop(Value value) {
-  return llvm::any_of(getSources(value), [](Value source) {
-    return source.getDefiningOp<ForOp>();
-  });
-}
-
 /// A sum of softmax weights has a scale that only this run of the loop knows.
 static bool isScaled(Value value) {
   return llvm::any_of(getSources(value), [](Value source) {
@@ -46,7 +40,7 @@ static Values listResults(ForallOp work) {
   ValueSet states;
   for (Operation &op : *work.getBody()) {
     if (isa<SoftmaxNormalizeOp, SoftmaxLseOp>(op) &&
-        comesFromLoop(op.getOperand(0))) {
+        llvm::any_of(getSources(op.getOperand(0)), isResultOf<ForOp>)) {
       results.push_back(op.getResult(0));
       states.insert(op.getOperand(0));
     } else if (isa<ForOp>(op)) {
@@ -82,14 +76,14 @@ static StoreOp findOwnOutput(Value value) {
       store.getValue().getType() ==
           withElement(value.getType(),
                       getElementTypeOrSelf(store.getValue())) &&
-      llvm::none_of(getSources(store.getIndices()), [](Value source) {
-        return isa_and_nonnull<SpanOp, ForOp>(source.getDefiningOp());
-      });
+      llvm::none_of(getSources(store.getIndices()), isResultOf<SpanOp, ForOp>);
   return isAlone ? store : StoreOp();
 }
 
-/// Gives `value` what `store` stored. Gradients still flow as they did.
-static void substitute(Value value, StoreOp store, bool isOutput) {
+/// Has the value that `store` keeps loaded. Gradients still flow as they did.
+static void substitute(StoreOp store, bool isOutput) {
+  auto rounded = store.getValue().getDefiningOp<arith::TruncFOp>();
+  Value value = rounded ? rounded.getIn() : store.getValue();
   TileBuilder b(value.getLoc(), store);
   LazyCopy copy{b, [&](Operation *op) {
                   return op->getBlock() == b.getBlock() &&
@@ -100,9 +94,7 @@ static void substitute(Value value, StoreOp store, bool isOutput) {
     copy.get(store.getIndices());
   }
   Value loaded = reload(b, store, copy.mapping);
-  Value known = b.detach(
-      isReal(value) ? b.convert(loaded, getElementTypeOrSelf(value)) : loaded,
-      value);
+  Value known = b.detach(b.convert(loaded, getElementTypeOrSelf(value)), value);
   // The parts of a softmax have no user yet, and must wait for one.
   if (value.getDefiningOp<SoftmaxPartsOp>())
     return store.getValueMutable().assign(known);
@@ -111,29 +103,23 @@ static void substitute(Value value, StoreOp store, bool isOutput) {
   value.replaceAllUsesExcept(known, known.getDefiningOp());
 }
 
-KernelOp gradient::saveResults(Draft &draft, KernelOp forward,
-                               SmallVectorImpl<StringRef> &saved) {
-  constexpr StringLiteral kMark = "attn.saves";
-  TileBuilder b(forward.getLoc(), forward.getContext());
-  hoistResults(getWork(forward));
-  for (Value value : listResults(getWork(forward))) {
-    StoreOp store = findOwnOutput(value);
-    bool isOutput = !!store;
+void gradient::saveResults(Draft &draft, KernelOp kernel) {
+  TileBuilder b(kernel.getLoc(), kernel.getContext());
+  hoistResults(getWork(kernel));
+  // The outputs that need no further tensor. Each has only one store.
+  llvm::StringSet<> reused;
+  for (Value value : listResults(getWork(kernel))) {
     b.setInsertionPointAfterValue(value);
     b.setLoc(value.getLoc());
-    if (!store && (store = stash(draft, b, value, "attn_saved")))
-      saved.push_back(getTarget(store));
-    if (store)
-      store->setAttr(kMark, b.getBoolAttr(isOutput));
+    if (StoreOp output = findOwnOutput(value))
+      reused.insert(getTarget(output));
+    else if (StoreOp store = stash(draft, b, value, "attn_saved"))
+      draft.saved.push_back(getTarget(store));
   }
-  KernelOp backward = draft.addKernel(forward, "backward");
+  KernelOp backward = draft.addKernel(kernel, "backward");
   backward.removeScheduleAttr();
   for (StoreOp store : listOps<StoreOp>(backward))
-    if (auto isOutput = dyn_cast_or_null<BoolAttr>(store->removeAttr(kMark))) {
-      auto rounded = store.getValue().getDefiningOp<arith::TruncFOp>();
-      substitute(rounded ? rounded.getIn() : store.getValue(), store,
-                 isOutput.getValue());
-    }
-  forward.walk([&](StoreOp store) { store->removeAttr(kMark); });
-  return backward;
+    if (StringRef name = getTarget(store);
+        reused.contains(name) || llvm::is_contained(draft.saved, name))
+      substitute(store, reused.contains(name));
 }

@@ -15,14 +15,6 @@ using namespace mlir;
 using namespace mlir::attn;
 using namespace mlir::attn::gradient;
 
-using Writes = SmallVector<Operation *>;
-
-static Writes findWrites(Operation *root, StringRef tensor) {
-  return llvm::filter_to_vector(listWrites(root), [&](Operation *write) {
-    return getTarget(write) == tensor;
-  });
-}
-
 /// Whether `index` lies in a stretch of its own for each iteration of an outer
 /// parallel loop. With `trustsOffsets`, stretches between two entries of one
 /// tensor count as that.
@@ -117,11 +109,8 @@ static void fixOrder(Draft &draft, KernelOp kernel, StringRef tensor) {
     return;
   emitRemark(writes[0]->getLoc(), Cost::Multiple)
       << "for bits that repeat, this gradient is summed in order, on few SMs";
-  KernelOp own = draft.addKernel(kernel, tensor, kernel);
-  eraseWrites(kernel,
-              [&](Operation *write) { return getTarget(write) == tensor; });
-  eraseWrites(own,
-              [&](Operation *write) { return getTarget(write) != tensor; });
+  KernelOp own = draft.addKernelBefore(kernel, tensor, tensor);
+  llvm::for_each(writes, std::mem_fn(&Operation::erase));
   llvm::for_each(listOps<QueueOp>(own), std::mem_fn(&QueueOp::erase));
   auto isOwner = [&](Value item) {
     return owns(item, findWrites(own, tensor), /*trustsOffsets=*/true);
@@ -229,8 +218,7 @@ static llvm::EquivalenceClasses<StringRef> findEqualSizes(KernelOp kernel) {
   return sizes;
 }
 
-static void settle(Draft &draft, StringRef tensor, Type element,
-                   bool isDeterministic) {
+static void settle(Draft &draft, StringRef tensor, Type element) {
   SmallVector<KernelOp> writers =
       llvm::filter_to_vector(draft.getKernels(), [&](KernelOp kernel) {
         return !findWrites(kernel, tensor).empty();
@@ -257,13 +245,15 @@ static void settle(Draft &draft, StringRef tensor, Type element,
                          ? ranges[0]
                          : std::max<size_t>(indices.size(), 2) - 2;
   for (KernelOp kernel : writers)
-    if (isDeterministic)
+    if (draft.options.isDeterministic)
       fixOrder(draft, kernel, tensor);
   if (element.isF32()) {
     draft.zeroed.insert(tensor);
     return;
   }
-  StringRef sum = draft.addTensor("attn_sum", draft.getType(tensor));
+  ViewType type = draft.getType(tensor);
+  StringRef sum =
+      draft.addTensor("attn_sum", type.getElementType(), type.getExtents());
   draft.zeroed.insert(sum);
   for (KernelOp kernel : draft.getKernels())
     if (Value old = kernel.findArgument(tensor))
@@ -272,9 +262,7 @@ static void settle(Draft &draft, StringRef tensor, Type element,
   addConversion(draft, sum, tensor, rowAxis);
 }
 
-void gradient::settleStores(Draft &draft, const Gradients &wanted,
-                            bool isDeterministic) {
-  for (auto [input, tensor] : wanted)
-    settle(draft, tensor, draft.getType(input).getElementType(),
-           isDeterministic);
+void gradient::settleStores(Draft &draft, KernelOp) {
+  for (auto [input, tensor] : draft.wanted)
+    settle(draft, tensor, draft.getType(input).getElementType());
 }

@@ -131,9 +131,7 @@ StoreOp Addresser::finish(const Twine &name) {
     element = b.getIntegerType(element.getIntOrFloatBitWidth(),
                                /*isSigned=*/element.isInteger(64));
   StringRef tensor = draft.addTensor(
-      name,
-      ViewType::get(b.getContext(), element,
-                    llvm::map_to_vector(leading, std::mem_fn(&Place::extent))));
+      name, element, llvm::map_to_vector(leading, std::mem_fn(&Place::extent)));
   return StoreOp::create(
       b, value,
       draft.getTensor(b.getBlock()->getParent()->getParentOfType<KernelOp>(),

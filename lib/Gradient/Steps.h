@@ -4,27 +4,23 @@
 #define ATTN_LIB_GRADIENT_STEPS_H
 
 #include "Draft.h"
-#include "attn/Gradient/Options.h"
-#include "llvm/ADT/MapVector.h"
 
 namespace mlir::attn::gradient {
 
-/// Names of tensors: from each that has a gradient to that gradient.
-using Gradients = llvm::MapVector<StringRef, StringRef>;
+// A step works on `kernel`, which is the last of the draft.
 
 /// Gives each open range on whose cuts the results may depend the size that the
 /// kernel's schedule has for it.
-void pinCuts(KernelOp kernel);
+void pinCuts(Draft &draft, KernelOp kernel);
+
+/// Has the forward kernel store what its loops compute, and adds a copy of it
+/// that loads those values instead.
+void saveResults(Draft &draft, KernelOp kernel);
 
 /// Brings a kernel into the shape that the later steps assume: all floats are
 /// computed inside the parallel loop, each sequential loop has one domain, and
 /// invariants are hoisted.
-void normalize(KernelOp kernel);
-
-/// Has `forward` store what its loops compute, and gives a copy of it that
-/// loads those values instead. `saved` gets the names of the new tensors.
-KernelOp saveResults(Draft &draft, KernelOp forward,
-                     SmallVectorImpl<StringRef> &saved);
+void normalize(Draft &draft, KernelOp kernel);
 
 /// The values that change with the inputs in `wanted`.
 ValueSet findVarying(KernelOp kernel, const Gradients &wanted);
@@ -35,10 +31,8 @@ arith::AddFOp findPlainSum(ForOp loop, size_t carried);
 
 /// Each leaves a kernel with the same values and gradients, but whose loops
 /// carry sums in place of maxima and minima, or of softmax states.
-void freezeExtremes(Draft &draft, KernelOp kernel, const Gradients &wanted);
-/// With `holdsRounded`, the slope of weights is taken from their cast, which
-/// saves registers.
-void freezeSoftmax(KernelOp kernel, const Gradients &wanted, bool holdsRounded);
+void freezeExtremes(Draft &draft, KernelOp kernel);
+void freezeSoftmax(Draft &draft, KernelOp kernel);
 
 /// The parallel items in which two iterations may differ that reach one place
 /// with these stores to one view. Offsets that cut it into stretches, from
@@ -50,27 +44,26 @@ LoadOp findOffset(Value bound);
 /// Adds a kernel before `kernel` that records what reversing it needs: which
 /// store to each place counts, and the carried values of loops whose order
 /// matters.
-void record(Draft &draft, KernelOp kernel, const Gradients &wanted);
+void record(Draft &draft, KernelOp kernel);
 /// Tells the user what the finished kernels keep, or compute again, for that.
 void remarkOnTapes(Draft &draft);
 
-/// Turns `kernel` into one that adds to the gradients of `wanted`, given those
-/// of the outputs in `given`.
-LogicalResult reverse(Draft &draft, KernelOp kernel, const Gradients &wanted,
-                      const Gradients &given);
+/// Turns `kernel` into one that adds to the wanted gradients, from the given
+/// ones.
+void reverse(Draft &draft, KernelOp kernel);
 
 /// Splits a reversed kernel into kernels that own what they sum. With
 /// `mergesLoops`, a loop runs only once where it can, and adds to memory what
 /// it does not own.
-void interchange(Draft &draft, KernelOp kernel, const GradientOptions &options);
-/// Moves linear work out of sums, and puts each loop's dots in the order that
-/// overlaps best.
-void polishLoops(KernelOp kernel);
+void interchange(Draft &draft, KernelOp kernel);
+/// In all kernels but the forward one, moves linear work out of sums, and puts
+/// each loop's dots in the order that overlaps best.
+void polishLoops(Draft &draft, KernelOp kernel);
 
 /// Gives each gradient its input's element type, by plain stores where one
 /// iteration owns each place. With `isDeterministic`, the other sums get a
 /// fixed order.
-void settleStores(Draft &draft, const Gradients &wanted, bool isDeterministic);
+void settleStores(Draft &draft, KernelOp kernel);
 
 } // namespace mlir::attn::gradient
 

@@ -41,13 +41,12 @@ static std::string explainSums(KernelOp source, ModuleOp module) {
             source.findArgument(name) || llvm::is_contained(results, name);
         (isAdding(op) ? added : stored).insert(isPublic ? name : "temporaries");
       }
-    text += llvm::formatv("  {0}{1}{2}{3}{4}\n", kernel.getSymName(),
-                          stored.empty() ? "" : " stores ",
-                          llvm::join(stored, ", "),
-                          added.empty()    ? ""
-                          : stored.empty() ? " adds to "
-                                           : ", and adds to ",
-                          llvm::join(added, ", "));
+    SmallVector<std::string> jobs;
+    if (!stored.empty())
+      jobs.push_back(" stores " + llvm::join(stored, ", "));
+    if (!added.empty())
+      jobs.push_back(" adds to " + llvm::join(added, ", "));
+    text += "  " + kernel.getSymName().str() + llvm::join(jobs, ", and") + "\n";
   }
   return text;
 }
@@ -58,23 +57,23 @@ OwningOpRef<ModuleOp> attn::deriveToFit(KernelOp kernel,
   OwningOpRef<ModuleOp> module = derive(kernel, options);
   if (!module)
     return nullptr;
-  StringRef how = "each sum has a loop of its own, since no loop has products "
-                  "of a kind and width that one kernel could share";
+  std::string how =
+      "each sum has a loop of its own, since no loop has products "
+      "of a kind and width that one kernel could share";
   for (KernelOp merged : getKernels(*module)) {
     if (!merged.removeMergedAttr())
       continue;
     FailureOr<bool> isGood = fits(merged);
     if (failed(isGood))
       return nullptr;
-    how = !*isGood ? "each sum has a loop of its own, since the tiles of one "
-                     "loop for all would not suit an SM"
-          : containsOp<QueueOp>(merged)
-              ? "one loop computes several sums, and adds those that it does "
-                "not own to memory, in a fixed order"
-              : "one loop computes several sums, and adds those that it does "
-                "not own to memory";
-    if (*isGood)
+    if (*isGood) {
+      how = "one loop computes several sums, and adds those that it does not "
+            "own to memory";
+      how += containsOp<QueueOp>(merged) ? ", in a fixed order" : "";
       continue;
+    }
+    how = "each sum has a loop of its own, since the tiles of one loop for all "
+          "would not suit an SM";
     options.mergesLoops = false;
     if (!(module = derive(kernel, options)))
       return nullptr;

@@ -13,10 +13,10 @@ namespace mlir::attn {
 #define GEN_PASS_REGISTRATION
 #include "attn/Gradient/Passes.h.inc"
 
-/// A program whose outputs are the gradients of `kernel`'s inputs. The gradient
+/// A program whose outputs are the gradients of `source`'s inputs. The gradient
 /// of `x` is named `d_x`, or `d_x_2` if that is taken. Null after
 /// an error.
-OwningOpRef<ModuleOp> derive(KernelOp kernel, const GradientOptions &options);
+OwningOpRef<ModuleOp> derive(KernelOp source, const GradientOptions &options);
 
 } // namespace mlir::attn
 
