@@ -201,7 +201,7 @@ attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
 
 attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
   %t = arith.constant dense<0.0> : tensor<64x64xf32>
-  // expected-error @+1 {{gives a column}}
+  // expected-error @+1 {{the result is a column with the rows of the source}}
   %a = attn.reduce sum %t : tensor<64x64xf32> -> tensor<64x64xf32>
 }
 
@@ -227,7 +227,7 @@ attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
 attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
   %t = arith.constant dense<0.0> : tensor<64x64xf32>
   %state = attn.softmax.init : <32>
-  // expected-error @+1 {{gives weights of the scores' shape}}
+  // expected-error @+1 {{all of {scores, weights} have same shape}}
   %a, %b, %c = attn.softmax.step %state, %t : <32>, tensor<64x64xf32> -> tensor<64x32xf16>
 }
 
@@ -236,7 +236,7 @@ attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
 attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
   %t = arith.constant dense<0.0> : tensor<64x64xf32>
   %state = attn.softmax.init : <32>
-  // expected-error @+1 {{needs a tile of the state's 32 rows}}
+  // expected-error @+1 {{the state has the rows of the source}}
   %a = attn.softmax.normalize %state, %t : <32>, tensor<64x64xf32>
 }
 
@@ -297,4 +297,44 @@ attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
   %t = arith.constant dense<0.0> : tensor<64x64xf32>
   // expected-error @+1 {{needs a workspace of f32}}
   %a:2 = attn.join %y[%i] part %i of %i rows %i (%t) ["sum"] : <f16[N, 64]>, (tensor<64x64xf32>) -> tensor<64x64xf32>
+}
+
+// -----
+
+attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
+  %t = arith.constant dense<0.0> : tensor<64x64xf32>
+  %state = attn.softmax.init : <32>
+  // expected-error @+1 {{the state has the rows of the scores}}
+  %a, %b, %c = attn.softmax.step %state, %t : <32>, tensor<64x64xf32> -> tensor<64x64xf16>
+}
+
+// -----
+
+attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
+  %state = attn.softmax.init : <32>
+  // expected-error @+1 {{the state has the rows of the result}}
+  %a = attn.softmax.lse %state : <32> -> tensor<64x1xf32>
+}
+
+// -----
+
+attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
+  %state = attn.softmax.init : <32>
+  // expected-error @+1 {{gives columns with the state's rows}}
+  %a, %b = attn.softmax.parts %state : <32> -> tensor<64x1xf32>
+}
+
+// -----
+
+attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
+  // expected-error @+1 {{the view has that axis}}
+  %a = attn.repeats %x axis 2 : <f16[N, 64]>
+}
+
+// -----
+
+attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
+  %zero = arith.constant 0 : i64
+  // expected-error @+1 {{or named range}}
+  %a = attn.domain %zero to %zero : <!attn.range<64>>
 }

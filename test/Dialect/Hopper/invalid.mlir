@@ -31,7 +31,7 @@ attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
 attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
   %h = arith.constant dense<0.0> : tensor<64x64xf16>
   %ring = hopper.ring "x" : <2, tensor<64x32xf16>>
-  // expected-error @+1 {{ring}}
+  // expected-error @+1 {{all of {ring, tile} have same shape and elements}}
   %a = hopper.stage %ring, %h : <2, tensor<64x32xf16>>, tensor<64x64xf16>
 }
 

@@ -20,6 +20,32 @@ static void printAxis(AsmPrinter &printer, StringAttr axis) {
   printer.printKeywordOrString(axis ? axis.getValue() : "_");
 }
 
+static ParseResult parseExtents(AsmParser &parser,
+                                SmallVectorImpl<Attribute> &extents) {
+  return parser.parseCommaSeparatedList([&]() -> ParseResult {
+    int64_t number = 0;
+    if (OptionalParseResult parsed = parser.parseOptionalInteger(number);
+        parsed.has_value()) {
+      extents.push_back(parser.getBuilder().getI64IntegerAttr(number));
+      return *parsed;
+    }
+    std::string name;
+    if (parser.parseKeywordOrString(&name))
+      return failure();
+    extents.push_back(parser.getBuilder().getStringAttr(name));
+    return success();
+  });
+}
+
+static void printExtents(AsmPrinter &printer, ArrayRef<Attribute> extents) {
+  llvm::interleaveComma(extents, printer, [&](Attribute extent) {
+    if (auto name = dyn_cast<StringAttr>(extent))
+      printer.printKeywordOrString(name);
+    else
+      printer << cast<IntegerAttr>(extent).getInt();
+  });
+}
+
 #define GET_ATTRDEF_CLASSES
 #include "attn/Dialect/Attn/IR/AttnAttrs.cpp.inc"
 #include "attn/Dialect/Attn/IR/AttnDialect.cpp.inc"
@@ -98,8 +124,9 @@ Type attn::getTransposedType(Type tile) {
 Type attn::getColumnType(Type tile) {
   auto tensor = dyn_cast<RankedTensorType>(tile);
   if (tensor && isa_and_nonnull<HeldAttr>(tensor.getEncoding()))
-    return RankedTensorType::get({getRows(tile), 1}, tensor.getElementType(),
-                                 HeldAttr::get(tile.getContext(), false));
+    return RankedTensorType::get(
+        {getRows(tile), 1}, tensor.getElementType(),
+        HeldAttr::get(tile.getContext(), HeldKind::Whole));
   return makeTileType(getSide(tile, 0), {}, getElementTypeOrSelf(tile));
 }
 
@@ -107,21 +134,14 @@ Type attn::getMaskType(Type tile) {
   return withElement(tile, IntegerType::get(tile.getContext(), 1));
 }
 
-Type attn::getProductType(Type lhs, Type rhs) {
-  return makeTileType(getSide(lhs, 0), getSide(rhs, 1),
-                      Float32Type::get(lhs.getContext()));
-}
-
 Holding::Holding(Type type, int64_t consumers) {
   auto tile = dyn_cast<RankedTensorType>(getShapeOf(type));
   auto held = tile ? dyn_cast_or_null<HeldAttr>(tile.getEncoding()) : nullptr;
   hasAllRows = static_cast<bool>(held);
-  isByColumns = held && held.getIsByColumns();
+  isByColumns = held && held.getKind() == HeldKind::ByColumns;
   slabRows = kConsumerRows * (held ? 1 : consumers);
-  int64_t rows = tile ? getRows(tile) : 1;
-  cols =
-      tile ? llvm::divideCeilSigned(getCols(tile), isByColumns ? consumers : 1)
-           : 1;
+  int64_t rows = getRows(getShapeOf(type));
+  cols = llvm::divideCeilSigned(getCols(type), isByColumns ? consumers : 1);
   ownRows = rows == 1 ? 1 : 2 * llvm::divideCeilSigned(rows, slabRows);
   ownCols = cols == 1 ? 1 : 2 * llvm::divideCeilSigned(cols, 8);
 }
@@ -146,14 +166,6 @@ LogicalResult RangeType::verify(function_ref<InFlightDiagnostic()> emitError,
   return success();
 }
 
-LogicalResult DomainType::verify(function_ref<InFlightDiagnostic()> emitError,
-                                 Type item) {
-  auto range = dyn_cast<RangeType>(item);
-  if (range ? !range.getAxis() : !item.isSignlessInteger(64))
-    return emitError() << "a domain holds i64 or named ranges";
-  return success();
-}
-
 SoftmaxType SoftmaxType::getFor(Type tile) {
   auto column = cast<RankedTensorType>(getColumnType(tile));
   return get(tile.getContext(), attn::getRows(column), column.getEncoding());
@@ -164,67 +176,8 @@ RankedTensorType SoftmaxType::getColumn() const {
                                getEncoding());
 }
 
-Attribute HeldAttr::parse(AsmParser &parser, Type) {
-  if (parser.parseLess())
-    return {};
-  bool isByColumns = succeeded(parser.parseOptionalKeyword("by_columns"));
-  if ((!isByColumns && parser.parseKeyword("whole", " or 'by_columns'")) ||
-      parser.parseGreater())
-    return {};
-  return get(parser.getContext(), isByColumns);
-}
-
-void HeldAttr::print(AsmPrinter &printer) const {
-  printer << (getIsByColumns() ? "<by_columns>" : "<whole>");
-}
-
-Type ViewType::parse(AsmParser &parser) {
-  SMLoc loc = parser.getCurrentLocation();
-  Type element;
-  SmallVector<Attribute> extents;
-  auto parseExtent = [&]() -> ParseResult {
-    int64_t number = 0;
-    if (OptionalParseResult parsed = parser.parseOptionalInteger(number);
-        parsed.has_value()) {
-      extents.push_back(parser.getBuilder().getI64IntegerAttr(number));
-      return *parsed;
-    }
-    std::string name;
-    if (parser.parseKeywordOrString(&name))
-      return failure();
-    extents.push_back(parser.getBuilder().getStringAttr(name));
-    return success();
-  };
-  if (parser.parseLess() || parser.parseType(element) ||
-      parser.parseCommaSeparatedList(AsmParser::Delimiter::Square,
-                                     parseExtent) ||
-      parser.parseGreater())
-    return {};
-  return parser.getChecked<ViewType>(loc, parser.getContext(), element,
-                                     ArrayRef(extents));
-}
-
-void ViewType::print(AsmPrinter &printer) const {
-  printer << '<' << getElementType() << '[';
-  llvm::interleaveComma(getExtents(), printer, [&](Attribute extent) {
-    if (auto name = dyn_cast<StringAttr>(extent))
-      printer.printKeywordOrString(name);
-    else
-      printer << cast<IntegerAttr>(extent).getInt();
-  });
-  printer << "]>";
-}
-
 LogicalResult ViewType::verify(function_ref<InFlightDiagnostic()> emitError,
-                               Type element, ArrayRef<Attribute> extents) {
-  if (!isa<Float16Type, BFloat16Type, Float32Type>(element) &&
-      !isEightBit(element) && !element.isSignlessInteger(1) &&
-      !element.isSignedInteger(8) && !element.isUnsignedInteger(8) &&
-      !element.isSignedInteger(32) && !element.isUnsignedInteger(32) &&
-      !element.isSignedInteger(64))
-    return emitError() << "a view holds f8E4M3FN, f8E5M2, f16, bf16, f32, i1, "
-                          "si8, ui8, si32, ui32 or si64, not "
-                       << element;
+                               Type, ArrayRef<Attribute> extents) {
   if (extents.empty() || extents.size() > kMaxViewRank)
     return emitError() << "a view has 1 to " << kMaxViewRank << " axes";
   for (Attribute extent : extents)

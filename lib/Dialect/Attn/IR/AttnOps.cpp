@@ -222,12 +222,6 @@ LogicalResult SummaryOp::verify() {
                     Float32Type::get(getContext()), false);
 }
 
-LogicalResult RepeatsOp::verify() {
-  if (getAxis() >= getView().getType().getRank())
-    return emitOpError("has no such axis");
-  return success();
-}
-
 LogicalResult BoundsOp::verify() {
   if (getAxis() >= getIndices().size())
     return emitOpError("has no such axis");
@@ -323,12 +317,6 @@ LogicalResult ConcatOp::verify() {
   return success();
 }
 
-LogicalResult ReduceOp::verify() {
-  if (getType() != getColumnType(getSource().getType()))
-    return emitOpError("gives a column with the source's rows");
-  return success();
-}
-
 LogicalResult attn::verifyProduct(Operation *op, Type lhs, Type rhs,
                                   Type result) {
   if (getElementTypeOrSelf(lhs) != getElementTypeOrSelf(rhs) &&
@@ -357,19 +345,6 @@ LogicalResult DotOp::verify() {
 // Online softmax
 //===----------------------------------------------------------------------===//
 
-static LogicalResult verifyRows(Operation *op, SoftmaxType state, Type tile) {
-  if (state != SoftmaxType::getFor(tile))
-    return op->emitOpError("needs a tile of the state's ")
-           << state.getRows() << " rows";
-  return success();
-}
-
-LogicalResult SoftmaxStepOp::verify() {
-  if (getWeights().getType().getShape() != getScores().getType().getShape())
-    return emitOpError("gives weights of the scores' shape");
-  return verifyRows(*this, getState().getType(), getScores().getType());
-}
-
 LogicalResult SoftmaxStepOp::canonicalize(SoftmaxStepOp op,
                                           PatternRewriter &rewriter) {
   if (!op.getMask() || getConstantNumber(op.getMask()) != 1)
@@ -380,20 +355,4 @@ LogicalResult SoftmaxStepOp::canonicalize(SoftmaxStepOp op,
 
 OpFoldResult SoftmaxRescaleOp::fold(FoldAdaptor) {
   return getConstantNumber(getSource()) == 0 ? getSource() : Value();
-}
-
-LogicalResult SoftmaxNormalizeOp::verify() {
-  return verifyRows(*this, getState().getType(), getType());
-}
-
-LogicalResult SoftmaxPartsOp::verify() {
-  if (getSum().getType() != getState().getType().getColumn())
-    return emitOpError("gives columns with the state's rows");
-  return success();
-}
-
-LogicalResult SoftmaxLseOp::verify() {
-  if (getCols(getType()) != 1)
-    return emitOpError("gives a column");
-  return verifyRows(*this, getState().getType(), getType());
 }

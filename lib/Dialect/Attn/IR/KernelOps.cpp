@@ -4,7 +4,6 @@
 
 #include "attn/Dialect/Attn/IR/Flow.h"
 #include "mlir/IR/DialectImplementation.h"
-#include "llvm/ADT/SetVector.h"
 #include "llvm/ADT/StringSet.h"
 
 using namespace mlir;

@@ -10,7 +10,7 @@ using namespace mlir::attn;
 
 namespace {
 struct Option {
-  StringLiteral name;
+  StringRef name;
   int Schedule::*field;
   int low, high, step;
 };
@@ -39,15 +39,11 @@ llvm::Error Schedule::apply(StringRef text) {
   text.split(items, ',', -1, /*KeepEmpty=*/false);
   for (StringRef item : items) {
     auto [name, number] = item.split('=');
-    const Option *option = llvm::find_if(
-        kOptions, [&](const Option &o) { return o.name == name.trim(); });
+    auto *option = std::ranges::find(kOptions, name.trim(), &Option::name);
     if (option == std::end(kOptions))
-      return llvm::createStringError(
-          "unknown schedule option '" + name + "'; the options are " +
-          llvm::join(
-              llvm::map_range(
-                  kOptions, [](const Option &o) { return StringRef(o.name); }),
-              ", "));
+      return llvm::createStringError(llvm::formatv(
+          "unknown schedule option '{0}'; the options are {1}", name,
+          llvm::map_range(kOptions, std::mem_fn(&Option::name))));
     int value = 0;
     if (number.trim().getAsInteger(10, value) || value < option->low ||
         value > option->high || value % option->step != 0)

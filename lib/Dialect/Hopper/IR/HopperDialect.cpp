@@ -2,9 +2,7 @@
 
 #include "attn/Dialect/Hopper/IR/HopperDialect.h"
 
-#include "attn/Dialect/Attn/IR/Schedule.h"
 #include "mlir/IR/DialectImplementation.h"
-#include "llvm/ADT/SetVector.h"
 #include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;
@@ -35,10 +33,6 @@ RankedTensorType hopper::getTileType(Type holder) {
       .Case<RingType, SlotType, PendingType>(
           [](auto type) { return type.getTile(); })
       .Default([](Type type) { return dyn_cast<RankedTensorType>(type); });
-}
-
-Type hopper::getSlotType(Type ring) {
-  return SlotType::get(ring.getContext(), getTileType(ring));
 }
 
 SharedLayout::SharedLayout(Type holder) {
@@ -300,16 +294,6 @@ LogicalResult StoreOp::verify() {
     return emitOpError("writes 16-bit floats or adds f32, and not to pages");
   return verifyCopy(*this, getView(), getIndices(), getTile().getType(), true);
 }
-
-template <typename Op>
-static LogicalResult verifyStaging(Op op) {
-  if (op.getRing().getType().getTile() != getPlainType(op.getTile().getType()))
-    return op.emitOpError("needs a ring of its tile");
-  return success();
-}
-
-LogicalResult StageOp::verify() { return verifyStaging(*this); }
-LogicalResult PublishOp::verify() { return verifyStaging(*this); }
 
 template <typename Op>
 static LogicalResult verifyColumnWork(Op op) {

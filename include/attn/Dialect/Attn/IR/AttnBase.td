@@ -72,8 +72,9 @@ def Attn_Held : Attn_Attr<"Held", "held"> {
     64 rows in turn. With `#attn.held<by_columns>` each holds all rows and an equal share of
     the columns, and with `#attn.held<whole>` each holds everything.
   }];
-  let parameters = (ins "bool":$isByColumns);
-  let hasCustomAssemblyFormat = 1;
+  let parameters = (ins EnumParameter<Attn_HeldKind>:$kind);
+  let builders = [AttrBuilder<(ins "bool":$isByColumns), [{ return $_get($_ctxt, HeldKind(isByColumns)); }]>];
+  let assemblyFormat = "`<` $kind `>`";
 }
 
 def Attn_Schedule : Attn_Attr<"Schedule", "schedule"> {
@@ -85,6 +86,9 @@ def Attn_Schedule : Attn_Attr<"Schedule", "schedule"> {
   let hasCustomAssemblyFormat = 1;
 }
 
+def Attn_StoredElement : AnyTypeOf<[F8E4M3FN, F8E5M2, F16, BF16, F32, I1, SI8, UI8, SI32, UI32, SI64],
+    "a view holds f8E4M3FN, f8E5M2, f16, bf16, f32, i1, si8, ui8, si32, ui32 or si64">;
+
 def Attn_View : Attn_Type<"View", "view"> {
   let summary = "a strided tensor in global memory";
   let description = [{
@@ -92,9 +96,9 @@ def Attn_View : Attn_Type<"View", "view"> {
     `!attn.view<f16[B, H, N, 128]>`. The last axis is dense. Integer elements
     are `i1`, `ui32`, which loads as `i32`, and `si8`, `ui8`, `si32` and `si64`, which load as `i64`.
   }];
-  let parameters = (ins "::mlir::Type":$elementType,
+  let parameters = (ins Attn_StoredElement:$elementType,
                         ArrayRefParameter<"::mlir::Attribute">:$extents);
-  let hasCustomAssemblyFormat = 1;
+  let assemblyFormat = "`<` $elementType `` `[` custom<Extents>($extents) `]` `>`";
   let genVerifyDecl = 1;
   let extraClassDeclaration = [{
     unsigned getRank() const { return getExtents().size(); }
@@ -114,11 +118,12 @@ def Attn_Range : Attn_Type<"Range", "range"> {
   let genVerifyDecl = 1;
 }
 
+def Attn_NamedRange : ConfinedType<Attn_Range, [CPred<"cast<RangeType>($_self).getAxis()">], "named range">;
+
 def Attn_Domain : Attn_Type<"Domain", "domain"> {
   let summary = "what a loop runs over: numbers (`i64`) or ranges";
-  let parameters = (ins "::mlir::Type":$item);
+  let parameters = (ins AnyTypeOf<[I64, Attn_NamedRange]>:$item);
   let assemblyFormat = "`<` $item `>`";
-  let genVerifyDecl = 1;
 }
 
 def Attn_Softmax : Attn_Type<"Softmax", "softmax"> {

@@ -63,7 +63,6 @@ Type getShapeOf(Type type);
 Type getTransposedType(Type tile);
 Type getColumnType(Type tile);
 Type getMaskType(Type tile);
-Type getProductType(Type lhs, Type rhs);
 
 /// How the consumers share a tile, by the encoding in its type.
 struct Holding {

@@ -193,6 +193,9 @@ def Attn_ScatterOp : Attn_Op<"scatter", [MemoryEffects<[MemWrite]>]> {
 // Tiles
 //===----------------------------------------------------------------------===//
 
+class Attn_ColumnOf<string tile, string column> : TypesMatchWith<
+    "the " # column # " is a column with the rows of the " # tile, tile, column, "getColumnType($_self)">;
+
 class Attn_DivisionOp<string mnemonic>
     : Attn_Op<mnemonic, [Pure, Elementwise, AllTypesMatch<["lhs", "rhs", "result"]>]> {
   let arguments = (ins AnyTypeOf<[I64, Attn_IndexTile]>:$lhs,
@@ -318,7 +321,7 @@ def Attn_ConcatOp : Attn_Op<"concat", [Pure, SameOperandsAndResultElementType]> 
   let hasVerifier = 1;
 }
 
-def Attn_ReduceOp : Attn_Op<"reduce", [Pure]> {
+def Attn_ReduceOp : Attn_Op<"reduce", [Pure, Attn_ColumnOf<"source", "result">]> {
   let summary = "Combines the elements of each row into a column";
   let description = [{
     `max` and `min` propagate NaN. To reduce columns, transpose first.
@@ -330,7 +333,6 @@ def Attn_ReduceOp : Attn_Op<"reduce", [Pure]> {
   let arguments = (ins Attn_Combiner:$combiner, Attn_F32Tile:$source);
   let results = (outs Attn_F32Tile:$result);
   let assemblyFormat = "$combiner $source attr-dict `:` type($source) `->` type($result)";
-  let hasVerifier = 1;
 }
 
 def Attn_ScanOp : Attn_Op<"scan", [Pure, AllTypesMatch<["source", "result"]>]> {
@@ -361,8 +363,8 @@ def Attn_DotOp : Attn_Op<"dot", [Pure,
                        OptionalAttr<I32Attr>:$stream, UnitAttr:$fast_accumulation, UnitAttr:$swapped);
   let builders = [OpBuilder<(ins "Value":$lhs, "Value":$rhs, CArg<"Value", "{}">:$acc,
                                  CArg<"bool", "false">:$fastAccumulation), [{
-    build($_builder, $_state, getProductType(lhs.getType(), rhs.getType()), lhs, rhs, acc, nullptr,
-          fastAccumulation);
+    Type product = makeTileType(getSide(lhs.getType(), 0), getSide(rhs.getType(), 1), $_builder.getF32Type());
+    build($_builder, $_state, product, lhs, rhs, acc, nullptr, fastAccumulation);
   }]>];
   let results = (outs Attn_F32Tile:$result);
   let assemblyFormat = [{
@@ -393,6 +395,9 @@ def Attn_SolveOp : Attn_Op<"solve", [Pure, AllElementTypesMatch<["matrix", "rhs"
 // Online softmax
 //===----------------------------------------------------------------------===//
 
+class Attn_StateOf<string tile> : TypesMatchWith<
+    "the state has the rows of the " # tile, tile, "state", "SoftmaxType::getFor($_self)">;
+
 def Attn_SoftmaxInitOp : Attn_Op<"softmax.init", [Pure]> {
   let summary = "A softmax that has seen no scores";
   let description = [{
@@ -406,8 +411,7 @@ def Attn_SoftmaxInitOp : Attn_Op<"softmax.init", [Pure]> {
 
 def Attn_SoftmaxStepOp : Attn_Op<"softmax.step", [
     Pure, AttrSizedOperandSegments, AllTypesMatch<["state", "next"]>,
-    TypesMatchWith<"the factor is a column of f32", "scores", "factor",
-                   "::mlir::attn::getColumnType($_self)">,
+    AllShapesMatch<["scores", "weights"]>, Attn_StateOf<"scores">, Attn_ColumnOf<"scores", "factor">,
     OptionalTypesMatchWith<"the mask has the shape of the scores", "scores", "mask",
                            "::mlir::attn::getMaskType($_self)">]> {
   let summary = "Takes in one block of scores";
@@ -430,7 +434,6 @@ def Attn_SoftmaxStepOp : Attn_Op<"softmax.step", [
     $state `,` $scores (`scale` $scale^)? (`mask` $mask^)? attr-dict `:`
     type($state) `,` type($scores) `->` type($weights)
   }];
-  let hasVerifier = 1;
   let hasCanonicalizeMethod = 1;
   let extraClassDeclaration = [{
     /// Whether the weights' type has room for scores far above the reference.
@@ -441,9 +444,7 @@ def Attn_SoftmaxStepOp : Attn_Op<"softmax.step", [
 }
 
 def Attn_SoftmaxRescaleOp : Attn_Op<"softmax.rescale", [
-    Pure, AllTypesMatch<["source", "result"]>,
-    TypesMatchWith<"the factor is a column of f32", "result", "factor",
-                   "::mlir::attn::getColumnType($_self)">]> {
+    Pure, AllTypesMatch<["source", "result"]>, Attn_ColumnOf<"result", "factor">]> {
   let summary = "Multiplies an accumulator by a step's factor, which is mostly 1";
   let description = [{
     ```mlir
@@ -457,7 +458,7 @@ def Attn_SoftmaxRescaleOp : Attn_Op<"softmax.rescale", [
 }
 
 def Attn_SoftmaxNormalizeOp : Attn_Op<"softmax.normalize", [
-    Pure, AllTypesMatch<["source", "result"]>]> {
+    Pure, AllTypesMatch<["source", "result"]>, Attn_StateOf<"source">]> {
   let summary = "Divides each row by its sum of weights; an empty row gives 0";
   let description = [{
     ```mlir
@@ -467,10 +468,10 @@ def Attn_SoftmaxNormalizeOp : Attn_Op<"softmax.normalize", [
   let arguments = (ins Attn_Softmax:$state, Attn_F32Tile:$source);
   let results = (outs Attn_F32Tile:$result);
   let assemblyFormat = "$state `,` $source attr-dict `:` type($state) `,` type($result)";
-  let hasVerifier = 1;
 }
 
-def Attn_SoftmaxLseOp : Attn_Op<"softmax.lse", [Pure]> {
+def Attn_SoftmaxLseOp : Attn_Op<"softmax.lse", [
+    Pure, Attn_StateOf<"result">, PredOpTrait<"it gives a column", CPred<"getCols(getType()) == 1">>]> {
   let summary = "Each row's log-sum-exp; an empty row gives -inf";
   let description = [{
     ```mlir
@@ -480,10 +481,11 @@ def Attn_SoftmaxLseOp : Attn_Op<"softmax.lse", [Pure]> {
   let arguments = (ins Attn_Softmax:$state);
   let results = (outs Attn_F32Tile:$result);
   let assemblyFormat = "$state attr-dict `:` type($state) `->` type($result)";
-  let hasVerifier = 1;
 }
 
-def Attn_SoftmaxPartsOp : Attn_Op<"softmax.parts", [Pure, AllTypesMatch<["reference", "sum"]>]> {
+def Attn_SoftmaxPartsOp : Attn_Op<"softmax.parts", [
+    Pure, AllTypesMatch<["reference", "sum"]>,
+    AllMatch<["$sum.getType()", "getShapeOf($state.getType())"], "it gives columns with the state's rows">]> {
   let summary = "Each row's reference and its sum of weights; an empty row has a sum of 0";
   let description = [{
     A score's share of its row is `exp(score - reference) / sum`. A rounded
@@ -496,7 +498,6 @@ def Attn_SoftmaxPartsOp : Attn_Op<"softmax.parts", [Pure, AllTypesMatch<["refere
   let arguments = (ins Attn_Softmax:$state);
   let results = (outs Attn_F32Tile:$reference, Attn_F32Tile:$sum);
   let assemblyFormat = "$state attr-dict `:` type($state) `->` type($sum)";
-  let hasVerifier = 1;
 }
 
 #endif // ATTN_DIALECT_ATTN_IR_ATTNOPS_TD

@@ -232,7 +232,8 @@ def Attn_SummaryOp : Attn_Op<"summary", [Pure, AllTypesMatch<["mask", "result"]>
   let hasVerifier = 1;
 }
 
-def Attn_RepeatsOp : Attn_Op<"repeats", [Pure]> {
+def Attn_RepeatsOp : Attn_Op<"repeats", [
+    Pure, PredOpTrait<"the view has that axis", CPred<"getAxis() < getView().getType().getRank()">>]> {
   let summary = "Whether an axis of an input has stride 0";
   let description = [{
     ```mlir
@@ -242,7 +243,6 @@ def Attn_RepeatsOp : Attn_Op<"repeats", [Pure]> {
   let arguments = (ins Attn_View:$view, I32Attr:$axis);
   let results = (outs I1:$result);
   let assemblyFormat = "$view `axis` $axis attr-dict `:` type($view)";
-  let hasVerifier = 1;
 }
 
 #endif // ATTN_DIALECT_ATTN_IR_PLANNINGOPS_TD

@@ -22,7 +22,6 @@ constexpr int64_t kMaxRingDepth = 8;
 
 /// The tile that a ring, slot or pending type holds. A tile holds itself.
 RankedTensorType getTileType(Type holder);
-Type getSlotType(Type ring);
 /// A tile's type with no encoding, as shared memory holds it.
 RankedTensorType getPlainType(Type holder);
 

@@ -47,10 +47,7 @@ class Hopper_Op<string mnemonic, list<Trait> traits = []>
     : Op<Hopper_Dialect, mnemonic, traits>;
 
 def Hopper_GivesSlot : TypesMatchWith<
-    "the slot holds the ring's tile", "ring", "slot", "::mlir::hopper::getSlotType($_self)">;
-
-class Hopper_HoldsTile<string holder, string tile> : TypesMatchWith<
-    tile # " is the tile of the " # holder, holder, tile, "::mlir::hopper::getTileType($_self)">;
+    "the slot holds the ring's tile", "ring", "slot", "SlotType::get($_self.getContext(), getTileType($_self))">;
 
 //===----------------------------------------------------------------------===//
 // The sequential program
@@ -111,17 +108,23 @@ def Hopper_FetchOp : Hopper_CopyOp<"fetch", [Hopper_GivesSlot]> {
   let results = (outs Hopper_Slot:$slot);
 }
 
-def Hopper_StageOp : Hopper_Op<"stage", [Hopper_GivesSlot]> {
+def Hopper_FitsRing : AllMatchSameOperatorTrait<
+    ["ring", "tile"], "getPlainType($_self.getType())", "shape and elements">;
+
+class Hopper_StagingOp<string mnemonic, list<Trait> traits = []>
+    : Hopper_Op<mnemonic, traits # [Hopper_FitsRing]> {
+  let arguments = (ins Hopper_Ring:$ring, Attn_Tile:$tile);
+  let assemblyFormat = "$ring `,` $tile attr-dict `:` type($ring) `,` type($tile)";
+}
+
+def Hopper_StageOp : Hopper_StagingOp<"stage", [Hopper_GivesSlot]> {
   let summary = "Writes a computed tile into the ring's next buffer";
   let description = [{
     ```mlir
     %slot = hopper.stage %ring, %t : <2, tensor<64x64xf16>>, tensor<64x64xf16>
     ```
   }];
-  let arguments = (ins Hopper_Ring:$ring, Attn_Tile:$tile);
   let results = (outs Hopper_Slot:$slot);
-  let assemblyFormat = "$ring `,` $tile attr-dict `:` type($ring) `,` type($tile)";
-  let hasVerifier = 1;
 }
 
 class Hopper_ColumnWorkOp<string mnemonic, list<Trait> traits = []>
@@ -216,14 +219,15 @@ def Hopper_ToColumnOp : Hopper_Op<"to_column", [Pure, SameOperandsAndResultEleme
 }
 
 // The consumers' warps leave words in a ring of vectors, and meet once.
-class Hopper_ExchangeOp<string mnemonic> : Hopper_Op<mnemonic> {
+class Hopper_ExchangeOp<string mnemonic, dag attributes = (ins), string prefix = ""> : Hopper_Op<mnemonic> {
+  let arguments = !con((ins Hopper_Ring:$ring, Attn_F32Tile:$source), attributes);
   let results = (outs Attn_F32Tile:$result);
+  let assemblyFormat = prefix # "$ring `,` $source attr-dict `:` type($ring) `,` type($source) `->` type($result)";
   let hasVerifier = 1;
-  defvar operands = "$ring `,` $source attr-dict `:` type($ring) `,` type($source) `->` type($result)";
-  let assemblyFormat = operands;
-  string combiningFormat = "$combiner " # operands;
-  dag combiningArguments = (ins Hopper_Ring:$ring, Attn_F32Tile:$source, Attn_Combiner:$combiner);
 }
+
+class Hopper_CombiningOp<string mnemonic, dag flags = (ins)>
+    : Hopper_ExchangeOp<mnemonic, !con((ins Attn_Combiner:$combiner), flags), "$combiner ">;
 
 def Hopper_ToRowOp : Hopper_ExchangeOp<"to_row"> {
   let summary = "Transposes a column, through a ring of vectors";
@@ -232,40 +236,33 @@ def Hopper_ToRowOp : Hopper_ExchangeOp<"to_row"> {
     %row = hopper.to_row %ring, %column : <2, tensor<1x64xi32>>, tensor<64x1xf32> -> tensor<1x64xf32>
     ```
   }];
-  let arguments = (ins Hopper_Ring:$ring, Attn_F32Tile:$source);
 }
 
-def Hopper_ReduceDownOp : Hopper_ExchangeOp<"reduce_down"> {
+def Hopper_ReduceDownOp : Hopper_CombiningOp<"reduce_down"> {
   let summary = "Combines the elements of each column, and gives them as a row or as a column";
   let description = [{
     ```mlir
     %sums = hopper.reduce_down sum %ring, %t : <2, tensor<1x512xi32>>, tensor<64x128xf32> -> tensor<1x128xf32>
     ```
   }];
-  let arguments = combiningArguments;
-  let assemblyFormat = combiningFormat;
 }
 
-def Hopper_ScanDownOp : Hopper_ExchangeOp<"scan_down"> {
+def Hopper_ScanDownOp : Hopper_CombiningOp<"scan_down", (ins UnitAttr:$reverse)> {
   let summary = "`attn.scan` down the columns of a tile that has at most 64 rows for each consumer";
   let description = [{
     ```mlir
     %g = hopper.scan_down sum %ring, %t {reverse} : <2, tensor<1x512xi32>>, tensor<64x128xf32> -> tensor<64x128xf32>
     ```
   }];
-  let arguments = !con(combiningArguments, (ins UnitAttr:$reverse));
-  let assemblyFormat = combiningFormat;
 }
 
-def Hopper_MergeSharesOp : Hopper_ExchangeOp<"merge_shares"> {
+def Hopper_MergeSharesOp : Hopper_CombiningOp<"merge_shares"> {
   let summary = "Ends an `attn.reduce` of which each consumer has done its share of the columns";
   let description = [{
     ```mlir
     %all = hopper.merge_shares sum %ring, %own : <2, tensor<1x128xi32>>, tensor<64x1xf32> -> tensor<64x1xf32>
     ```
   }];
-  let arguments = combiningArguments;
-  let assemblyFormat = combiningFormat;
 }
 
 def Hopper_ReleaseOp : Hopper_Op<"release"> {
@@ -316,7 +313,8 @@ def Hopper_MmaOp : Hopper_Op<"mma", [
   }];
 }
 
-def Hopper_AwaitOp : Hopper_Op<"await", [Hopper_HoldsTile<"pending", "tile">]> {
+def Hopper_AwaitOp : Hopper_Op<"await", [
+    TypesMatchWith<"it gives the pending tile", "pending", "tile", "getTileType($_self)">]> {
   let summary = "Waits for a dot and names its result";
   let description = [{
     With `maxima_first`, the softmax step that follows takes its maxima before the wait.
@@ -422,7 +420,7 @@ def Hopper_RelayOp : Hopper_Op<"relay"> {
   let hasVerifier = 1;
 }
 
-def Hopper_PublishOp : Hopper_Op<"publish"> {
+def Hopper_PublishOp : Hopper_StagingOp<"publish"> {
   let summary = "The first half of a stage: waits for a free buffer and writes this warp's part";
   let description = [{
     If this role reads the ring too, a `hopper.consume` follows before its next `hopper.publish`.
@@ -431,9 +429,6 @@ def Hopper_PublishOp : Hopper_Op<"publish"> {
     hopper.publish %ring, %t : <2, tensor<64x64xf16>>, tensor<64x64xf16>
     ```
   }];
-  let arguments = (ins Hopper_Ring:$ring, Attn_Tile:$tile);
-  let assemblyFormat = "$ring `,` $tile attr-dict `:` type($ring) `,` type($tile)";
-  let hasVerifier = 1;
 }
 
 def Hopper_ProduceColumnsOp : Hopper_ColumnWorkOp<"produce_columns"> {
