@@ -14,16 +14,12 @@ bool attn::hasAxis(Type type, StringAttr axis) {
 }
 
 static Type resize(Type type, function_ref<Side(Side)> change) {
-  if (auto domain = dyn_cast<DomainType>(type))
-    if (auto range = dyn_cast<RangeType>(domain.getItem()))
-      return DomainType::get(
-          type.getContext(),
-          RangeType::get(type.getContext(),
-                         change({range.getSize(), range.getAxis()}).size,
-                         range.getAxis()));
-  if (auto range = dyn_cast<RangeType>(type)) {
+  auto domain = dyn_cast<DomainType>(type);
+  if (auto range = dyn_cast<RangeType>(domain ? domain.getItem() : type)) {
     Side side = change({range.getSize(), range.getAxis()});
-    return RangeType::get(type.getContext(), side.size, side.axis);
+    Type resized = RangeType::get(type.getContext(), side.size,
+                                  domain ? range.getAxis() : side.axis);
+    return domain ? DomainType::get(type.getContext(), resized) : resized;
   }
   if (isa<SoftmaxType>(type))
     return SoftmaxType::getFor(resize(getShapeOf(type), change));

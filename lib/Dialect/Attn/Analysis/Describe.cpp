@@ -2,9 +2,9 @@
 
 #include "attn/Dialect/Attn/Analysis/Describe.h"
 
+#include "attn/Dialect/Attn/IR/Flow.h"
 #include "attn/Runtime/Description.h"
 #include "mlir/IR/Matchers.h"
-#include "llvm/ADT/SetVector.h"
 #include "llvm/Support/JSON.h"
 
 using namespace mlir;
@@ -20,16 +20,11 @@ public:
 
 private:
   int64_t getIndex(Value argument) const {
-    return llvm::find(names, getName(argument)) - names.begin();
+    auto kernel = cast<KernelOp>(getOwner(argument));
+    return llvm::find(names, kernel.getArgumentName(argument)) - names.begin();
   }
   int64_t getIndex(StringRef size) const {
     return llvm::find(sizeNames, size) - sizeNames.begin();
-  }
-  static KernelOp getKernel(Value argument) {
-    return cast<KernelOp>(argument.getParentBlock()->getParentOp());
-  }
-  static StringRef getName(Value argument) {
-    return getKernel(argument).getArgumentName(argument);
   }
   /// Puts the scalar code behind `value` into the list that the runtime
   /// evaluates.
@@ -39,6 +34,8 @@ private:
   json::Object describeLaunch(size_t index, const LaunchRecipe &launch);
 
   ModuleOp module;
+  /// Null for a lone kernel.
+  ProgramOp program;
   SmallVector<KernelOp> kernels;
   /// The inputs, the outputs, the workspace if there are temporaries, and
   /// those.
@@ -91,6 +88,10 @@ static std::string toUtf8(StringRef text) {
   return json::isUTF8(text) ? text.str() : json::fixUTF8(text);
 }
 
+static bool isListed(StringRef name, ArrayAttr list) {
+  return list && llvm::is_contained(list.getAsValueRange<StringAttr>(), name);
+}
+
 json::Object Describer::describeArgument(size_t index) {
   StringRef name = names[index];
   if (index == publicCount)
@@ -99,10 +100,9 @@ json::Object Describer::describeArgument(size_t index) {
         {"type", "f32"},
         {"output", true},
         {"shape", {attnrt::kWorkspaceUnits, 1, attnrt::kUnitFloats}}};
-  KernelOp kernel = *llvm::find_if(
-      kernels, [&](KernelOp each) { return each.findArgument(name); });
-  Value argument = kernel.findArgument(name);
-  Type element = argument.getType();
+  auto takers = llvm::filter_to_vector(
+      kernels, [&](KernelOp kernel) { return kernel.findArgument(name); });
+  Type element = takers[0].findArgument(name).getType();
   json::Array shape;
   if (auto view = dyn_cast<ViewType>(element)) {
     element = view.getElementType();
@@ -111,11 +111,8 @@ json::Object Describer::describeArgument(size_t index) {
                           ? json::Value(toUtf8(cast<StringAttr>(extent)))
                           : cast<IntegerAttr>(extent).getInt());
   }
-  bool isUnsigned =
-      element.isUnsignedInteger() ||
-      (kernel.getUnsignedNames() &&
-       llvm::is_contained(
-           kernel.getUnsignedNames()->getAsValueRange<StringAttr>(), name));
+  bool isUnsigned = element.isUnsignedInteger() ||
+                    isListed(name, takers[0].getUnsignedNamesAttr());
   std::string type = isa<FloatType>(element) ? getFloatName(element).str()
                      : element.isInteger(1)
                          ? "bool"
@@ -127,17 +124,12 @@ json::Object Describer::describeArgument(size_t index) {
                       {"shape", std::move(shape)}};
   if (definitions.contains(name))
     object["default"] = definitions[name];
-  if (llvm::any_of(kernels, [&](KernelOp each) {
-        return each.findArgument(name) &&
-               each.isZeroed(each.findArgument(name));
-      }))
-    object["zeroed"] = true;
-  if (index > publicCount && kernel.getSummarizes())
+  for (KernelOp kernel : takers)
+    if (isListed(name, kernel.getZeroedAttr()))
+      object["zeroed"] = true;
+  if (index > publicCount && takers[0].getSummarizes())
     object["optional"] = true;
-  if (ProgramOp program = getProgram(module);
-      program && program.getSaved() &&
-      llvm::is_contained(program.getSaved()->getAsValueRange<StringAttr>(),
-                         name))
+  if (program && isListed(name, program.getSavedAttr()))
     object["saved"] = true;
   return object;
 }
@@ -172,8 +164,7 @@ json::Object Describer::describeLaunch(size_t index,
     object["residents"] = launch.residents;
   if (launch.parts)
     object["parts"] = getIndex(own[*launch.parts]);
-  if (ProgramOp program = getProgram(module);
-      program && index < program.getReplays())
+  if (program && index < program.getReplays())
     object["replay"] = true;
   return object;
 }
@@ -198,9 +189,9 @@ std::string attn::getEntryName(KernelOp kernel) {
 }
 
 Describer::Describer(ModuleOp module)
-    : module(module), kernels(getKernels(module)) {
+    : module(module), program(getProgram(module)), kernels(getKernels(module)) {
   llvm::SetVector<StringRef> all;
-  if (ProgramOp program = getProgram(module)) {
+  if (program) {
     all.insert_range(program.getInputs().getAsValueRange<StringAttr>());
     inputCount = all.size();
     all.insert_range(program.getOutputs().getAsValueRange<StringAttr>());
@@ -239,10 +230,9 @@ LogicalResult Describer::addConditions(KernelOp kernel) {
 }
 
 FailureOr<std::string> Describer::run(ArrayRef<LaunchRecipe> recipes) {
-  if (llvm::any_of(kernels, [&](KernelOp kernel) {
-        return failed(addConditions(kernel));
-      }))
-    return failure();
+  for (KernelOp kernel : kernels)
+    if (failed(addConditions(kernel)))
+      return failure();
   json::Array sizes, arguments, temporaries, launches;
   for (StringRef name : sizeNames) {
     json::Object size{{"name", toUtf8(name)}};
@@ -255,7 +245,6 @@ FailureOr<std::string> Describer::run(ArrayRef<LaunchRecipe> recipes) {
   for (auto [i, recipe] : llvm::enumerate(recipes))
     launches.push_back(describeLaunch(i, recipe));
 
-  ProgramOp program = getProgram(module);
   bool isLone = !program || program.getTitle() == kernels.back().getSymName();
   auto text = module->getAttrOfType<StringAttr>(kProgramAttribute);
   json::Object description{

@@ -10,8 +10,6 @@
 
 #include "attn/Dialect/Attn/Analysis/Axes.h"
 #include "attn/Dialect/Attn/Analysis/Polynomial.h"
-#include "attn/Dialect/Attn/IR/Flow.h"
-#include "mlir/Dialect/Utils/StaticValueUtils.h"
 #include "mlir/IR/Matchers.h"
 
 using namespace mlir;
@@ -49,6 +47,15 @@ static double getLength(Value index) {
   return isa<RangeType>(index.getType()) ? getSide(index).size : 1;
 }
 
+static SmallVector<Value> listAtoms(const Expander &expander,
+                                    const Polynomial &index) {
+  SmallVector<Value> atoms;
+  for (const Monomial &term : llvm::make_first_range(index))
+    for (unsigned atom : term)
+      atoms.push_back(expander.atoms[atom]);
+  return atoms;
+}
+
 SmallVector<Value> attn::getLoopIndices(Operation *op, bool parallel) {
   SmallVector<Value> indices;
   while ((op = op->getParentOp())) {
@@ -67,27 +74,21 @@ SmallVector<Value> attn::getLoopIndices(Operation *op, bool parallel) {
 bool attn::separates(Value index, Value item) {
   Expander expander{getFirstPosition};
   Polynomial first = expander.expand(index);
-  Operation *loop = getOwner(item);
-  auto standsStill = [&](unsigned atom) {
-    return llvm::none_of(getSources(expander.atoms[atom]), [&](Value source) {
-      return isa<BlockArgument>(source) && isDefinedIn(source, loop);
-    });
-  };
-  // A loop's ranges lie a whole size apart.
   Monomial own{expander.getNumber(item)};
-  return std::abs(first.getFactor(own)) * getLength(item) >= getLength(index) &&
-         llvm::all_of(llvm::make_first_range(first), [&](const Monomial &term) {
-           return term == own || llvm::all_of(term, standsStill);
-         });
+  // A loop's ranges lie a whole size apart.
+  double step = std::abs(first.getFactor(own)) * getLength(item);
+  first.erase(own);
+  auto moves = [&](Value source) {
+    return isa<BlockArgument>(source) && isDefinedIn(source, getOwner(item));
+  };
+  return step >= getLength(index) &&
+         llvm::none_of(getSources(listAtoms(expander, first)), moves);
 }
 
 bool attn::mayOverlap(StoreOp first, StoreOp second, ValueRange varying) {
-  auto varies = [&](Value value) {
-    return llvm::any_of(getSources(value), [&](Value source) {
-      return isa<BlockArgument>(source) &&
-             (llvm::is_contained(varying, source) ||
-              !getIncomingValues(source).empty());
-    });
+  auto varies = [&](Value source) {
+    return isa<BlockArgument>(source) && (llvm::is_contained(varying, source) ||
+                                          !getIncoming(source).empty());
   };
   bool areApartAtOnce = first == second;
   ValueSet separated;
@@ -98,17 +99,14 @@ bool attn::mayOverlap(StoreOp first, StoreOp second, ValueRange varying) {
     if (distance.empty() && getLength(x) == getLength(y))
       separated.insert_range(llvm::make_filter_range(
           varying, [&, x = x](Value item) { return separates(x, item); }));
-    SmallVector<Value> values;
-    for (const Monomial &term : llvm::make_first_range(start))
-      for (unsigned atom : term)
-        values.push_back(expander.atoms[atom]);
+    SmallVector<Value> atoms = listAtoms(expander, start);
     double offset = distance.getFactor({});
     // The length of a loop's range may be a placeholder.
     if (distance.size() != 1 ||
         std::abs(offset) < getLength(offset > 0 ? x : y) ||
-        llvm::any_of(ValueRange(values).getTypes(), llvm::IsaPred<RangeType>))
+        llvm::any_of(ValueRange(atoms).getTypes(), llvm::IsaPred<RangeType>))
       continue;
-    if (llvm::none_of(values, varies))
+    if (llvm::none_of(getSources(atoms), varies))
       return false;
     areApartAtOnce = true;
   }

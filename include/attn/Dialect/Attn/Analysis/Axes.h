@@ -14,18 +14,14 @@ inline StringAttr getAxis(Value item) {
 }
 
 /// The nearest range of that name at `op`, in the open form. Null if there is
-/// none.
+/// none, or no name.
 inline Value findRange(Operation *op, StringAttr axis) {
-  auto isNamed = [&](Value value) {
-    auto range = dyn_cast<RangeType>(value.getType());
-    return range && range.getAxis() == axis;
-  };
-  for (; !isa<KernelOp>(op); op = op->getParentOp()) {
+  for (; axis && !isa<KernelOp>(op); op = op->getParentOp()) {
     for (Operation *before = op; (before = before->getPrevNode());)
-      if (isa<SpanOp>(before) && isNamed(before->getResult(0)))
+      if (isa<SpanOp>(before) && getAxis(before->getResult(0)) == axis)
         return before->getResult(0);
     for (Value item : op->getBlock()->getArguments())
-      if (isNamed(item))
+      if (getAxis(item) == axis)
         return item;
   }
   return {};

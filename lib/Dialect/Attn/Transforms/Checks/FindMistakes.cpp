@@ -80,8 +80,7 @@ static void checkCarried(ForOp loop) {
 }
 
 static void checkScan(ScanOp scan) {
-  StringAttr axis = getSide(scan.getType(), 1).axis;
-  Value range = axis ? findRange(scan, axis) : Value();
+  Value range = findRange(scan, getSide(scan.getType(), 1).axis);
   if (!range || !getDomain(range) || !getDomain(range).getOpen())
     return;
   auto loop = dyn_cast<ForOp>(getOwner(range));

@@ -33,6 +33,7 @@ private:
   void check(Operation *op);
   void checkLoop(ForOp loop);
   void checkArithmetic(Operation *op);
+  bool keepsZero(Operation *op);
   bool keepsScale(Operation *op);
   void checkAccumulator(Operation *user, Value tile, Value state);
   void passOn(ValueRange from, ValueRange to);
@@ -43,13 +44,16 @@ private:
   }
   /// Whether `value` can stand beside scaled ones.
   bool fits(Value value) const {
-    return scales.contains(value) || zeros.contains(value) ||
+    return scales.contains(value) || isZero.lookup(value) ||
            getConstantNumber(value) == 0;
+  }
+  bool allFit(ValueRange values) const {
+    return llvm::all_of(values, [&](Value value) { return fits(value); });
   }
 
   DenseMap<Value, Scale> scales;
   /// What is zero for as long as it has no scale.
-  DenseSet<Value> zeros;
+  DenseMap<Value, bool> isZero;
   bool isQuiet = false;
 };
 } // namespace
@@ -70,24 +74,14 @@ static Value skipUnchanged(Value state) {
   SmallVector<Value> incoming = getIncomingValues(state);
   if (incoming.empty())
     return state;
-  auto loop = dyn_cast<ForOp>(getOwner(state));
-  auto isUnchanged = [](Value yielded, Operation *around) {
-    return llvm::none_of(getSources(yielded,
-                                    [&](Value source) {
-                                      return !isDefinedIn(source, around) ||
-                                             !isa<SoftmaxType>(
-                                                 source.getType());
-                                    }),
-                         [&](Value source) {
-                           return source.getDefiningOp<SoftmaxStepOp>() &&
-                                  isa<SoftmaxType>(source.getType()) &&
-                                  isDefinedIn(source, around);
-                         });
+  auto isApart = [&](Value source) {
+    return !isDefinedIn(source, getOwner(state)) ||
+           !isa<SoftmaxType>(source.getType());
   };
-  return (loop || isUnchanged(incoming[0], getOwner(state))) &&
-                 isUnchanged(incoming[1], getOwner(state))
-             ? skipUnchanged(incoming[0])
-             : state;
+  for (Value source : getSources(incoming, isApart))
+    if (!isApart(source) && source.getDefiningOp<SoftmaxStepOp>())
+      return state;
+  return skipUnchanged(incoming[0]);
 }
 
 void ScaleChecker::expect(Operation *user, Value tile, Value state) {
@@ -125,32 +119,40 @@ void ScaleChecker::passOn(ValueRange from, ValueRange to) {
 void ScaleChecker::checkLoop(ForOp loop) {
   passOn(loop.getInits(), loop.getCarried());
   for (auto [init, carried] : llvm::zip(loop.getInits(), loop.getCarried()))
-    if (fits(init))
-      zeros.insert(carried);
+    isZero[carried] |= fits(init);
   // The first round finds what the second is handed.
   for (int round = 0; round < 2; ++round) {
     check(*loop.getBody());
     passOn(loop.getYielded(),
            round == 0 ? ValueRange(loop.getCarried()) : loop.getResults());
     for (auto [next, carried] : llvm::zip(loop.getYielded(), loop.getCarried()))
-      if (!fits(next))
-        zeros.erase(carried);
+      isZero[carried] &= fits(next);
   }
+}
+
+/// Whether `op`, which has no scaled operand, gives zero.
+bool ScaleChecker::keepsZero(Operation *op) {
+  if (isa<arith::MulFOp, DotOp>(op))
+    return llvm::any_of(op->getOperands(), [&](Value x) { return fits(x); });
+  if (isa<arith::AddFOp, arith::SubFOp, arith::SelectOp, ConcatOp>(op))
+    return allFit(op->getOperands().take_back(2));
+  return isa<arith::DivFOp, arith::NegFOp, arith::ExtFOp, arith::TruncFOp,
+             BroadcastOp, TransposeOp, SliceOp, PermuteOp, ReduceOp>(op) &&
+         fits(op->getOperand(0));
 }
 
 /// Whether multiplying the scaled operands of `op` by a positive number does
 /// the same to its result.
 bool ScaleChecker::keepsScale(Operation *op) {
-  auto isFit = [&](Value value) { return fits(value); };
   Scale first = scales.lookup(op->getOperand(0));
   if (isa<arith::AddFOp, arith::SubFOp, arith::MaximumFOp, arith::MinimumFOp,
           arith::CmpFOp, ConcatOp>(op))
-    return llvm::all_of(op->getOperands(), isFit);
+    return allFit(op->getOperands());
   if (auto select = dyn_cast<arith::SelectOp>(op)) {
     // A stand-in for an empty row's sum, as in `where(sum == 0, 1, sum)`.
     auto test =
         getUnrepeated(select.getCondition()).getDefiningOp<arith::CmpFOp>();
-    return llvm::all_of(op->getOperands().drop_front(), isFit) ||
+    return allFit(op->getOperands().drop_front()) ||
            (test && getConstantNumber(test.getRhs()) == 0 &&
             scales.contains(test.getLhs()) &&
             llvm::is_contained(op->getOperands(), test.getLhs()));
@@ -176,18 +178,7 @@ void ScaleChecker::checkArithmetic(Operation *op) {
   auto scaled = llvm::filter_to_vector(
       op->getOperands(), [&](Value value) { return scales.contains(value); });
   if (scaled.empty()) {
-    auto isZero = [&](Value value) { return fits(value); };
-    bool isProduct = isa<arith::MulFOp, DotOp>(op);
-    bool staysZero =
-        op->getNumOperands() > 0 && isReal(result) &&
-        (isProduct ? llvm::any_of(op->getOperands(), isZero)
-         : isa<arith::DivFOp, arith::NegFOp, arith::ExtFOp, arith::TruncFOp,
-               BroadcastOp, TransposeOp, SliceOp, PermuteOp, ReduceOp>(op)
-             ? isZero(op->getOperand(0))
-             : isa<arith::AddFOp, arith::SubFOp, arith::SelectOp, ConcatOp>(
-                   op) &&
-                   llvm::all_of(op->getOperands().take_back(2), isZero));
-    staysZero ? (void)zeros.insert(result) : (void)zeros.erase(result);
+    isZero[result] = isReal(result) && keepsZero(op);
     return;
   }
   if (auto detach = dyn_cast<DetachOp>(op); detach && !detach.getStandIn())
@@ -232,10 +223,8 @@ void ScaleChecker::check(Operation *op) {
           passOn(block.getTerminator()->getOperands(), op->getResults());
         }
     for (Value result : op->getResults()) {
-      bool areFit = llvm::all_of(getIncomingValues(result),
-                                 [&](Value value) { return fits(value); });
-      areFit ? (void)zeros.insert(result) : (void)zeros.erase(result);
-      if (!areFit && scales.contains(result))
+      isZero[result] = allFit(getIncomingValues(result));
+      if (!isZero[result] && scales.contains(result))
         fail(op, "a variable that holds softmax weights, or a sum of them, on "
                  "one way through this must hold those or zeros on the other");
     }

@@ -84,10 +84,10 @@ void Slice::keep(Value value) {
     for (Value tied : join(use->get(), getReceivingValues(*use)))
       keep(tied);
   // A span counts while a type names it.
-  for (unsigned side : {0, 1})
-    if (StringAttr axis = getSide(getShapeOf(value.getType()), side).axis;
-        axis && hasSpans)
-      if (Value range = findRange(getOwner(value), axis))
+  Type shape = getShapeOf(value.getType());
+  if (hasSpans)
+    for (unsigned side : {0, 1})
+      if (Value range = findRange(getOwner(value), getSide(shape, side).axis))
         keep(range);
 }
 
