@@ -22,6 +22,21 @@ inline bool hidesWhereTrue(arith::SelectOp select) {
   return rank(select.getTrueValue()) > rank(select.getFalseValue());
 }
 
+/// The uses of the terms whose conjunction is the mask in `use`. A conjunction
+/// from outside `scope` counts as one term.
+inline SmallVector<OpOperand *> listTermUses(OpOperand &use, Operation *scope) {
+  SmallVector<OpOperand *> terms, waiting{&use};
+  for (DenseSet<Operation *> seen; !waiting.empty();) {
+    OpOperand *term = waiting.pop_back_val();
+    auto both = term->get().getDefiningOp<arith::AndIOp>();
+    if (!both || !scope->isAncestor(both))
+      terms.push_back(term);
+    else if (seen.insert(both).second)
+      waiting.append({&both.getRhsMutable(), &both.getLhsMutable()});
+  }
+  return terms;
+}
+
 /// Whether `op` is a branch that depends on a tile of its own block.
 inline bool isVoted(Operation *op) {
   auto isVote = [&](Value source) {

@@ -70,6 +70,9 @@ private:
   }
 };
 
+/// The scalar that all elements of `value` are, or null.
+Value emitUniform(ScalarBuilder &b, Value value);
+
 /// The f32 tile that holds the gradient of a value of `type`. That of a scalar
 /// is 1 x 1.
 Type getGradientType(Type type);

@@ -7,16 +7,23 @@
 using namespace mlir;
 using namespace mlir::attn;
 
-SmallVector<KernelOp> FirstKernels::listCandidates(ModuleOp module) {
+LogicalResult attn::forEachCandidate(ModuleOp module, StringRef pass,
+                                     function_ref<void(KernelOp)> visit) {
   SmallVector<KernelOp> kernels = getKernels(module);
   if (kernels.size() > 1 && !getProgram(module))
-    kernels.clear();
-  return kernels;
+    return success();
+  for (KernelOp kernel : kernels) {
+    if (failed(kernel.expectStage(KernelStage::Open, pass)))
+      return failure();
+    visit(kernel);
+  }
+  return success();
 }
 
-ProgramOp FirstKernels::makeProgram() {
+static ProgramOp makeProgram(KernelOp kernel) {
   OpBuilder b = OpBuilder::atBlockEnd(kernel->getBlock());
-  auto all = llvm::to_vector(names.getAsValueRange<StringAttr>());
+  auto all = llvm::to_vector(kernel.getNames().getAsValueRange<StringAttr>());
+  size_t inputs = kernel.getInputCount();
   return ProgramOp::create(
       b, kernel.getLoc(), kernel.getSymName(),
       b.getStrArrayAttr(ArrayRef(all).take_front(inputs)),
@@ -25,8 +32,8 @@ ProgramOp FirstKernels::makeProgram() {
       b.getArrayAttr(FlatSymbolRefAttr::get(kernel)), 0, nullptr);
 }
 
-KernelOp FirstKernels::add(Location loc, StringRef suffix,
-                           const Schedule &schedule) {
+KernelOp attn::insertFirstKernel(KernelOp kernel, Location loc,
+                                 const Twine &suffix, Schedule schedule) {
   auto module = kernel->getParentOfType<ModuleOp>();
   std::string name = (kernel.getSymName() + suffix).str();
   while (module.lookupSymbol(name))
@@ -34,12 +41,14 @@ KernelOp FirstKernels::add(Location loc, StringRef suffix,
   OpBuilder b(kernel);
   auto first = KernelOp::create(b, loc, name, b.getStrArrayAttr({}), 0,
                                 kernel.getUnsignedNamesAttr());
+  // These serve dots and softmaxes, of which it has none.
+  schedule.rotate = schedule.pingPong = schedule.guard = 0;
   first.setScheduleAttr(ScheduleAttr::get(b.getContext(), schedule));
   b.createBlock(&first.getRegion());
   YieldOp::create(b, loc);
 
   ProgramOp program = getProgram(module);
-  program = program ? program : makeProgram();
+  program = program ? program : makeProgram(kernel);
   SmallVector<Attribute> order(program.getKernels().getValue());
   auto *place = llvm::find(order, FlatSymbolRefAttr::get(kernel));
   if (place - order.begin() < program.getReplays())

@@ -7,27 +7,16 @@
 
 namespace mlir::attn {
 
-/// Make one before the kernel takes any temporary, since a lone kernel's
-/// arguments at that time become its program's.
-class FirstKernels {
-public:
-  explicit FirstKernels(KernelOp kernel)
-      : kernel(kernel), names(kernel.getNames()),
-        inputs(kernel.getInputCount()) {}
+/// Visits the kernels that may get helpers: none of several without a program.
+/// Fails in the name of `pass` on one that is not open.
+LogicalResult forEachCandidate(ModuleOp module, StringRef pass,
+                               function_ref<void(KernelOp)> visit);
 
-  /// An empty one, which runs just before the kernel. `suffix` ends its name.
-  KernelOp add(Location loc, StringRef suffix, const Schedule &schedule);
-
-  /// The kernels that may get helpers: none of several without a program.
-  static SmallVector<KernelOp> listCandidates(ModuleOp module);
-
-private:
-  ProgramOp makeProgram();
-
-  KernelOp kernel;
-  ArrayAttr names;
-  size_t inputs;
-};
+/// Adds an empty kernel, which runs just before `kernel`. `suffix` ends its
+/// name. A lone kernel's arguments become its program's, so it may take
+/// temporaries only afterwards.
+KernelOp insertFirstKernel(KernelOp kernel, Location loc, const Twine &suffix,
+                           Schedule schedule);
 
 } // namespace mlir::attn
 

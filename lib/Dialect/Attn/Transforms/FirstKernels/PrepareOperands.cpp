@@ -15,7 +15,6 @@
 
 #include "FirstKernels.h"
 #include "attn/Dialect/Attn/Analysis/Axes.h"
-#include "attn/Dialect/Attn/IR/ScalarBuilder.h"
 #include "attn/Dialect/Attn/Transforms/Passes.h"
 #include "attn/Dialect/Attn/Transforms/TileBuilder.h"
 
@@ -35,13 +34,10 @@ constexpr int64_t kMostAxes = 5, kLongestSide = 256;
 namespace {
 /// What a load needs of its tensor.
 struct Conversion {
-  bool operator==(const Conversion &) const = default;
-
   Value view;
   unsigned rowAxis;
   Type element;
 
-  ViewType getType() const { return cast<ViewType>(view.getType()); }
   bool transposes() const { return isEightBit(element); }
   /// Puts a list with an entry for each axis in the temporary's order.
   template <typename List>
@@ -95,11 +91,15 @@ static std::optional<Conversion> findConversion(LoadOp load) {
   return conversion;
 }
 
-/// Fills the empty kernel `first`, and gives its output.
-static Value convertTensor(KernelOp first, const Conversion &conversion,
-                           StringRef name) {
-  TileBuilder b(first.getLoc(), first.getBody()->getTerminator());
-  ViewType type = conversion.getType();
+/// Adds the first kernel, and gives the input through which `kernel` reads its
+/// result.
+static Value convertTensor(KernelOp kernel, const Conversion &conversion,
+                           Location loc) {
+  StringRef name = kernel.getArgumentName(conversion.view);
+  KernelOp first = insertFirstKernel(kernel, loc, "_prepares_" + name,
+                                     {.stages = 4, .storeCols = kSide});
+  TileBuilder b(loc, first.getBody()->getTerminator());
+  auto type = cast<ViewType>(conversion.view.getType());
   Value source = first.addArgument(name, type, /*isOutput=*/false);
   SmallVector<Attribute> extents(type.getExtents());
   Values counts = llvm::map_to_vector<6>(
@@ -136,37 +136,28 @@ static Value convertTensor(KernelOp first, const Conversion &conversion,
   StoreOp::create(b, conversion.transposes() ? b.emit<TransposeOp>(tile) : tile,
                   target, conversion.arrange(place), /*adds=*/false);
   claimed.finish();
-  return target;
+  return kernel.addArgument(first.getArgumentName(target), target.getType(),
+                            /*isOutput=*/false);
 }
 
 static void prepareOperands(KernelOp kernel) {
-  FirstKernels helpers(kernel);
-  SmallVector<Conversion> done;
-  Values temporaries;
+  if (!Schedule::of(kernel).prepare)
+    return;
+  DenseMap<std::tuple<Value, unsigned, Type>, Value> temporaries;
   kernel.walk([&](LoadOp load) {
     std::optional<Conversion> conversion = findConversion(load);
     if (!conversion)
       return;
-    size_t i = llvm::find(done, *conversion) - done.begin();
-    if (i == done.size()) {
-      StringRef name = kernel.getArgumentName(load.getView());
-      KernelOp first = helpers.add(load.getLoc(), ("_prepares_" + name).str(),
-                                   {.stages = 4,
-                                    .storeCols = kSide,
-                                    .rotate = 0,
-                                    .pingPong = 0,
-                                    .guard = 0});
-      Value target = convertTensor(first, *conversion, name);
-      temporaries.push_back(kernel.addArgument(
-          first.getArgumentName(target), target.getType(), /*isOutput=*/false));
-      done.push_back(*conversion);
-    }
+    auto [view, rowAxis, element] = *conversion;
+    Value &temporary = temporaries[{view, rowAxis, element}];
+    if (!temporary)
+      temporary = convertTensor(kernel, *conversion, load.getLoc());
     ScalarBuilder b(load.getLoc(), load);
     Value tile = LoadOp::create(
         b,
         conversion->transposes() ? getTransposedType(load.getType())
                                  : load.getType(),
-        temporaries[i], conversion->arrange(Values(load.getIndices())));
+        temporary, conversion->arrange(Values(load.getIndices())));
     load.replaceAllUsesWith(conversion->transposes() ? b.emit<TransposeOp>(tile)
                                                      : tile);
     load.erase();
@@ -176,12 +167,9 @@ static void prepareOperands(KernelOp kernel) {
 namespace {
 struct PrepareOperands : attn::impl::PrepareOperandsPassBase<PrepareOperands> {
   void runOnOperation() override {
-    for (KernelOp kernel : FirstKernels::listCandidates(getOperation())) {
-      if (failed(kernel.expectStage(KernelStage::Open, getArgument())))
-        return signalPassFailure();
-      if (Schedule::of(kernel).prepare)
-        prepareOperands(kernel);
-    }
+    if (failed(
+            forEachCandidate(getOperation(), getArgument(), prepareOperands)))
+      signalPassFailure();
   }
 };
 } // namespace

@@ -17,6 +17,7 @@
 #include "FirstKernels.h"
 #include "attn/Dialect/Attn/Analysis/Axes.h"
 #include "attn/Dialect/Attn/Analysis/Masks.h"
+#include "attn/Dialect/Attn/Analysis/Overlap.h"
 #include "attn/Dialect/Attn/Transforms/Passes.h"
 #include "attn/Dialect/Attn/Transforms/TileBuilder.h"
 #include "attn/Dialect/Attn/Transforms/Utils.h"
@@ -62,7 +63,7 @@ public:
         b(loop.getLoc(), loop.getContext()) {}
 
   /// Adds the first kernel, if there is a use for one.
-  void run(FirstKernels &helpers);
+  void run();
 
 private:
   void addMask(arith::SelectOp select);
@@ -79,7 +80,9 @@ private:
 
   ForOp loop;
   KernelOp kernel;
+  /// The names of the first kernel, and of the tables' extents.
   std::string name;
+  SmallVector<Attribute> axes;
   TileBuilder b;
   SmallVector<Mask> masks;
   /// The masks' two ranges, and the numbers of other loops that they depend on.
@@ -89,8 +92,8 @@ private:
 };
 } // namespace
 
-static bool hasRowsAndColumns(Value tile) {
-  return isMatrix(getUnrepeated(tile).getType());
+static bool isLoopNumber(Value value) {
+  return getDomain(value) && value.getType().isInteger();
 }
 
 /// Whether a gather has an entry for every so many rows and columns.
@@ -108,21 +111,15 @@ static bool isCoarse(GatherOp gather) {
 Makeup::Makeup(Value mask)
     : sources(getSources(mask, llvm::IsaPred<BlockArgument>)) {
   for (Value source : sources) {
-    Operation *op = source.getDefiningOp();
-    if (auto range = dyn_cast<RangeType>(source.getType());
-        range && range.getAxis())
-      isPortable &= llvm::is_contained(
-          {getSide(mask.getType(), 0).axis, getSide(mask.getType(), 1).axis},
-          range.getAxis());
-    if (!op && getDomain(source) && source.getType().isInteger())
+    Operation *op = getOwner(source);
+    if (isLoopNumber(source))
       indices.insert(source);
-    if (!op) {
-      isPortable &= getDomain(source) || isa<KernelOp>(getOwner(source));
-      continue;
-    }
-    isPortable &= op->hasTrait<OpTrait::Elementwise>() ||
-                  isa<arith::ConstantOp, SizeOp, RangeOp, ShiftOp, IotaOp,
-                      PagedOp, LoadOp, GatherOp, BroadcastOp, TransposeOp>(op);
+    if (StringAttr axis = getAxis(source))
+      isPortable &= hasAxis(mask.getType(), axis);
+    isPortable &=
+        getDomain(source) || op->hasTrait<OpTrait::Elementwise>() ||
+        isa<KernelOp, arith::ConstantOp, SizeOp, RangeOp, ShiftOp, IotaOp,
+            PagedOp, LoadOp, GatherOp, BroadcastOp, TransposeOp>(op);
     if (!isTile(source.getType()))
       continue;
     auto gather = dyn_cast<GatherOp>(op);
@@ -131,28 +128,26 @@ Makeup::Makeup(Value mask)
     bool isLogic = getElementTypeOrSelf(source).isInteger(1) &&
                    !isa<arith::CmpFOp, GatherOp>(op);
     // A column is bounded once for each tile, which is cheap enough.
-    auto load = dyn_cast<LoadOp>(op);
     bool isOnce =
-        load && !isMatrix(source.getType()) &&
+        isa<LoadOp>(op) && !isMatrix(source.getType()) &&
         getSide(source.getType(), 0).axis == getSide(mask.getType(), 0).axis;
     isHard |= !isLogic && !isOnce &&
               !isa<arith::ConstantOp, IotaOp, BroadcastOp, TransposeOp, DivOp,
                    arith::AddIOp, arith::SubIOp, arith::MulIOp, arith::MinSIOp,
                    arith::MaxSIOp, arith::ExtUIOp, arith::SelectOp>(op);
   }
-  isHard = (isHard || readsMatrix) && hasRowsAndColumns(mask);
+  isHard = (isHard || readsMatrix) && isMatrix(getUnrepeated(mask).getType());
 }
 
-static Values listTerms(Value mask) {
-  Values terms, waiting{mask};
-  for (DenseSet<Value> seen; !waiting.empty();) {
-    if (!seen.insert(mask = waiting.pop_back_val()).second)
-      continue;
-    if (auto conjunction = mask.getDefiningOp<arith::AndIOp>())
-      waiting.append({conjunction.getRhs(), conjunction.getLhs()});
-    else
-      terms.push_back(mask);
-  }
+/// A condition that hides where it is true stays whole.
+static ValueSet getTerms(arith::SelectOp select) {
+  ValueSet terms;
+  auto kernel = select->getParentOfType<KernelOp>();
+  if (hidesWhereTrue(select))
+    terms.insert(select.getCondition());
+  else
+    for (OpOperand *use : listTermUses(select.getConditionMutable(), kernel))
+      terms.insert(use->get());
   return terms;
 }
 
@@ -165,27 +160,21 @@ static bool weighsDot(Value tile) {
       llvm::IsaPred<DotOp>);
 }
 
-/// The numbers of all loops around `op`.
-static Values listIndices(Operation *op) {
-  Values items;
-  for (; !isa<KernelOp>(op); op = op->getParentOp())
-    if (isa<ForOp, ForallOp>(op))
-      for (Value item : op->getRegion(0).getArguments())
-        if (getDomain(item) && item.getType().isInteger())
-          items.push_back(item);
-  return items;
+/// The numbers of `loop` and of all loops around it.
+static Values listIndices(ForOp loop) {
+  Operation *inside = loop.getBody()->getTerminator();
+  return llvm::filter_to_vector(join(getLoopIndices(inside, /*parallel=*/false),
+                                     getLoopIndices(inside, /*parallel=*/true)),
+                                isLoopNumber);
 }
 
 void Summarizer::addMask(arith::SelectOp select) {
   Mask mask{{}, hidesWhereTrue(select), {select}};
-  Values all = mask.isNegated ? Values{select.getCondition()}
-                              : listTerms(select.getCondition()),
-         sides;
+  Values sides;
   for (unsigned side : {0, 1})
-    if (StringAttr axis = getSide(select.getType(), side).axis)
-      if (Value range = findRange(select, axis);
-          range && getDomain(range) && getBound(range))
-        sides.push_back(range);
+    if (Value range = findRange(select, getSide(select.getType(), side).axis);
+        range && getDomain(range) && getBound(range))
+      sides.push_back(range);
   if (sides.size() < 2 || sides[0] == sides[1] || getOwner(sides[1]) != loop ||
       (rows && rows != sides[0]))
     return;
@@ -195,7 +184,7 @@ void Summarizer::addMask(arith::SelectOp select) {
   bool fills = fill == -INFINITY || (fill == 0 && weighsDot(select));
   if (fill && !fills)
     return;
-  ValueSet own = indices;
+  ValueSet all = getTerms(select), own = indices;
   bool isWanted = false;
   for (Value term : all) {
     Makeup makeup(term);
@@ -257,12 +246,8 @@ Value Summarizer::conjoin(const Mask &mask, function_ref<Value(Value)> get) {
 }
 
 Value Summarizer::addTable(KernelOp to, size_t mask) {
-  auto extents = llvm::map_to_vector(
-      llvm::seq(indices.size() + 2), [&](size_t axis) -> Attribute {
-        return b.getStringAttr("axis " + Twine(axis) + " of " + name);
-      });
   return to.addArgument("attn_cells" + std::to_string(mask) + "_of_" + name,
-                        ViewType::get(b.getContext(), b.getF32Type(), extents),
+                        ViewType::get(b.getContext(), b.getF32Type(), axes),
                         /*isOutput=*/to != kernel);
 }
 
@@ -289,9 +274,11 @@ Values Summarizer::defineTable() {
       b.andi(b.ge(b.mul(extents.end()[-2], extents.back()), kFewestCells),
              readsMatrix ? b.i1(true) : b.ge(countCopies(), kFewestCopies));
   extents.back() = b.select(isWorthwhile, extents.back(), 0);
-  for (auto [axis, extent] : llvm::enumerate(extents))
-    DefineOp::create(b, b.getStringAttr("axis " + Twine(axis) + " of " + name),
-                     extent);
+  for (Value extent : extents) {
+    auto axis = b.getStringAttr("axis " + Twine(axes.size()) + " of " + name);
+    DefineOp::create(b, axis, extent);
+    axes.push_back(axis);
+  }
   return extents;
 }
 
@@ -356,22 +343,19 @@ void Summarizer::readTable() {
                                       addTable(kernel, i), place, rows, cols);
     for (arith::SelectOp select : mask.users) {
       b.setInsertionPoint(select);
-      Values terms;
-      if (mask.isNegated)
-        select->setOperands(
-            {summary, select.getFalseValue(), select.getTrueValue()});
-      else
-        terms = listTerms(select.getCondition());
-      select.getConditionMutable().assign(summary);
-      for (Value term : terms)
+      Value condition = summary;
+      for (Value term : getTerms(select))
         if (!llvm::is_contained(mask.terms, term))
-          select.getConditionMutable().assign(
-              b.andi(select.getCondition(), term));
+          condition = b.andi(condition, term);
+      Value kept = select.getTrueValue(), fill = select.getFalseValue();
+      if (mask.isNegated)
+        std::swap(kept, fill);
+      select->setOperands({condition, kept, fill});
     }
   }
 }
 
-void Summarizer::run(FirstKernels &helpers) {
+void Summarizer::run() {
   // Bounds are tried out in here.
   Block scratch;
   b.setInsertionPointToEnd(&scratch);
@@ -393,12 +377,9 @@ void Summarizer::run(FirstKernels &helpers) {
   // An eighth of shared memory is left for all else.
   int64_t room = getChip(loop).getSharedBytes() * 7 / 8;
   auto stages = static_cast<int>(room / std::max(bytes, room / 4));
-  Schedule schedule{.stages = stages,
-                    .tileStages = std::min(stages, 1),
-                    .rotate = 0,
-                    .pingPong = 0,
-                    .guard = 0};
-  KernelOp first = helpers.add(loop.getLoc(), "_summary", schedule);
+  KernelOp first =
+      insertFirstKernel(kernel, loop.getLoc(), "_summary",
+                        {.stages = stages, .tileStages = std::min(stages, 1)});
   name = first.getSymName();
   first.setSummarizes(true);
   fillTable(first);
@@ -407,20 +388,19 @@ void Summarizer::run(FirstKernels &helpers) {
   first.declareSizes();
 }
 
+static void summarizeMasks(KernelOp kernel) {
+  for (ForOp loop : listOps<ForOp>(kernel))
+    if (Schedule::of(kernel).skip && containsOp<DotOp>(loop))
+      Summarizer(loop).run();
+}
+
 namespace {
 struct SummarizeMasks : attn::impl::SummarizeMasksPassBase<SummarizeMasks> {
   void runOnOperation() override {
     if (containsOp<SummaryOp>(getOperation()))
       return;
-    for (KernelOp kernel : FirstKernels::listCandidates(getOperation())) {
-      if (failed(kernel.expectStage(KernelStage::Open, getArgument())))
-        return signalPassFailure();
-      FirstKernels helpers(kernel);
-      kernel.walk([&](ForOp loop) {
-        if (Schedule::of(kernel).skip && containsOp<DotOp>(loop))
-          Summarizer(loop).run(helpers);
-      });
-    }
+    if (failed(forEachCandidate(getOperation(), getArgument(), summarizeMasks)))
+      signalPassFailure();
   }
 };
 } // namespace

@@ -16,9 +16,11 @@ namespace {
 /// Runs a loop's body on what follows from one mask being false everywhere.
 class FalseMask {
 public:
-  FalseMask(scf::ForOp loop, Value mask) : loop(loop), mask(mask) {
+  FalseMask(scf::ForOp loop, Value mask) : loop(loop) {
     numbers[mask] = 0;
-    visit(*loop.getBody());
+    for (Operation *op : listOps(loop))
+      if (op->getNumResults() > 0 && op->getResult(0) != mask)
+        visit(op);
   }
 
   Value simplify(Value value) const { return aliases.lookup_or(value, value); }
@@ -34,19 +36,12 @@ public:
 private:
   void alias(Value value, Value same) { aliases[value] = simplify(same); }
   void visit(Operation *op);
-  void visit(Block &block) {
-    for (Operation &op : block)
-      if (op.getNumResults() > 0 ? op.getResult(0) != mask : isa<scf::IfOp>(op))
-        visit(&op);
-  }
-  void visitBranch(scf::IfOp branch);
   void visitBinary(Operation *op);
   void choose(Value result, std::optional<double> condition, Value first,
               Value second);
   bool assumePositive(Value factor);
 
   scf::ForOp loop;
-  Value mask;
   DenseMap<Value, double> numbers;
   DenseMap<Value, Value> aliases;
 };
@@ -71,19 +66,18 @@ void FalseMask::choose(Value result, std::optional<double> condition,
     alias(result, second);
 }
 
-void FalseMask::visitBranch(scf::IfOp branch) {
-  for (Region &region : branch->getRegions())
-    for (Block &block : region)
-      visit(block);
-  for (Value result : branch.getResults()) {
-    SmallVector<Value> choices = getIncomingValues(result);
-    choose(result, getNumber(branch.getCondition()), choices[0], choices[1]);
-  }
+/// Whether `op` gives `number` everywhere, if its operand is that everywhere.
+static bool keepsNumber(Operation *op, double number) {
+  if (auto reduce = dyn_cast<ReduceOp>(op))
+    return number == 0 || number == getIdentity(reduce.getCombiner());
+  if (auto cast = dyn_cast<arith::TruncFOp>(op))
+    return number == 0 || (number == -INFINITY && !isEightBit(cast.getType()));
+  return isa<BroadcastOp, TransposeOp, SliceOp, arith::ExtFOp>(op) ||
+         (number == 0 && isa<arith::UIToFPOp, arith::NegFOp, math::AbsFOp,
+                             ScanOp, PermuteOp, AnyOp>(op));
 }
 
 void FalseMask::visit(Operation *op) {
-  if (auto branch = dyn_cast<scf::IfOp>(op))
-    return visitBranch(branch);
   Value result = op->getResult(0);
   std::optional<double> first =
       op->getNumOperands() ? getNumber(op->getOperand(0)) : std::nullopt;
@@ -104,6 +98,11 @@ void FalseMask::visit(Operation *op) {
       numbers[result] = 0;
   } else if (isa<arith::SelectOp>(op)) {
     choose(result, first, op->getOperand(1), op->getOperand(2));
+  } else if (isa<scf::IfOp>(op)) {
+    for (Value each : op->getResults()) {
+      SmallVector<Value> choices = getIncomingValues(each);
+      choose(each, first, choices[0], choices[1]);
+    }
   } else if (auto test = dyn_cast<arith::CmpFOp>(op)) {
     if (llvm::is_contained(
             {arith::CmpFPredicate::OGT, arith::CmpFPredicate::OLT},
@@ -112,22 +111,11 @@ void FalseMask::visit(Operation *op) {
       numbers[result] = 0;
   } else if (op->getNumOperands() == 2 && op->getNumRegions() == 0) {
     visitBinary(op);
-  } else if (first &&
-             isa<BroadcastOp, TransposeOp, SliceOp, arith::ExtFOp>(op)) {
-    numbers[result] = *first;
-  } else if (first == 0 &&
-             isa<arith::TruncFOp, arith::UIToFPOp, arith::NegFOp, math::AbsFOp,
-                 ReduceOp, ScanOp, PermuteOp, AnyOp>(op)) {
-    numbers[result] = 0;
-  } else if (first == -INFINITY && isa<arith::TruncFOp>(op) &&
-             !isEightBit(result.getType())) {
+  } else if (first && keepsNumber(op, *first)) {
     numbers[result] = *first;
   } else if (first && std::isinf(*first) &&
              isa<math::ExpOp, math::Exp2Op>(op)) {
     numbers[result] = std::exp(*first);
-  } else if (auto reduce = dyn_cast<ReduceOp>(op);
-             reduce && first == getIdentity(reduce.getCombiner())) {
-    numbers[result] = *first;
   }
 }
 

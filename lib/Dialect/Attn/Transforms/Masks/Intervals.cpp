@@ -2,115 +2,31 @@
 
 #include "SkipBlocks.h"
 
-#include "mlir/IR/IRMapping.h"
-#include "mlir/IR/Matchers.h"
-#include "llvm/ADT/TypeSwitch.h"
+#include "attn/Dialect/Attn/Transforms/TileBuilder.h"
 
 #include <numeric>
 
 using namespace mlir;
 using namespace mlir::attn;
 
-Interval IntervalEvaluator::evaluate(Value value) {
-  if (auto found = known.find(value); found != known.end())
-    return found->second;
-  if (value.getType().isIntOrFloat() && loop.isDefinedOutsideOfLoop(value))
-    return {value, value};
-  Operation *op = value.getDefiningOp();
-  Interval result = op && op->getNumResults() == 1 && op->getNumRegions() == 0
-                        ? evaluateOp(op)
-                        : Interval();
-  return known[value] = result;
-}
-
-Interval IntervalEvaluator::evaluateOp(Operation *op) {
-  Type element = getElementTypeOrSelf(op->getResult(0));
-  if (SplatElementsAttr splat; matchPattern(op, m_Constant(&splat))) {
-    Value constant =
-        arith::ConstantOp::create(b, splat.getSplatValue<TypedAttr>());
-    return {constant, constant};
-  }
-  if (isa<BroadcastOp, TransposeOp, SliceOp>(op))
-    return evaluate(op->getOperand(0));
-  if (auto iota = dyn_cast<IotaOp>(op))
-    return evaluatePositions(iota.getRange().getDefiningOp<RangeOp>());
-  if (auto exists = dyn_cast<ExistsOp>(op))
-    return evaluateExists(exists.getRange().getDefiningOp<RangeOp>());
-  if (auto load = dyn_cast<LoadOp>(op))
-    return gathersRows(load.getIndices()) ? Interval() : evaluateLoad(load);
-  if (auto gather = dyn_cast<GatherOp>(op))
-    return evaluateGather(gather);
-  if (auto summary = dyn_cast<SummaryOp>(op))
-    return evaluateSummary(summary);
-  if (!op->hasTrait<OpTrait::Elementwise>() && !isa<arith::ConstantOp>(op))
-    return {};
-
-  auto operands = llvm::map_to_vector(
-      op->getOperands(), [&](Value operand) { return evaluate(operand); });
-  if (llvm::all_of(operands, std::mem_fn(&Interval::isPoint)) &&
-      (!operands.empty() || op->getResult(0).getType() == element)) {
-    Value scalar = b.reapply(
-        op, llvm::map_to_vector(operands, std::mem_fn(&Interval::low)),
-        element);
-    return {scalar, scalar};
-  }
-  if (element.isInteger(1) &&
-      isa<arith::AndIOp, arith::OrIOp, arith::XOrIOp>(op))
-    return evaluateLogic(op);
-  if (operands.empty() ||
-      !llvm::all_of(operands, [](Interval operand) { return bool(operand); }))
-    return {};
-  if (auto comparison = dyn_cast<arith::CmpIOp>(op))
-    return evaluateComparison(comparison.getPredicate(), operands[0],
-                              operands[1]);
-  if (element.isInteger(32) && operands.size() == 2)
-    return evaluateIndex(op, operands[0], operands[1]);
-  if (!element.isInteger(64))
-    return {};
-  if (isa<arith::ExtUIOp>(op))
-    return {b.widen(operands[0].low), b.widen(operands[0].high)};
-  if (isa<arith::SelectOp>(op)) {
-    auto [c, x, y] = std::tuple(operands[0], operands[1], operands[2]);
-    return {
-        b.select(c.low, x.low, b.select(c.high, b.min(x.low, y.low), y.low)),
-        b.select(c.low, x.high,
-                 b.select(c.high, b.max(x.high, y.high), y.high))};
-  }
-  Interval result = operands.size() == 2
-                        ? evaluateArithmetic(op, operands[0], operands[1])
-                        : Interval();
-  return result ? widenIf(mayWrap(op, operands[0], operands[1]), result)
-                : result;
-}
-
-Interval IntervalEvaluator::widenIf(Value wraps, Interval interval) {
+/// `interval`, or all integers if `wraps`.
+static Interval widenIf(ScalarBuilder &b, Value wraps, Interval interval) {
   return {b.select(wraps, b.i64(INT64_MIN), interval.low),
           b.select(wraps, b.i64(INT64_MAX), interval.high)};
 }
 
-/// Most programs are cleared at compile time. For the rest, floats estimate the
-/// result's size.
-Value IntervalEvaluator::mayWrap(Operation *op, Interval x, Interval y) {
-  if (isa<DivOp>(op) &&
-      ranges.get(op->getOperand(0)).getSignedMin().isMinSignedValue())
-    return b.andi(b.eq(x.low, INT64_MIN), b.eq(y.low, -1));
-  if (!isa<arith::AddIOp, arith::SubIOp, arith::MulIOp>(op) ||
-      ranges.neverWraps(op))
-    return b.i1(false);
-  auto getSize = [&](Interval interval) {
-    return b.fadd(
-        b.emit<arith::SIToFPOp>(b.getF32Type(),
-                                b.max(b.invert(interval.low), interval.high)),
-        b.f32(1));
-  };
-  Value size = isa<arith::MulIOp>(op) ? b.fmul(getSize(x), getSize(y))
-                                      : b.fadd(getSize(x), getSize(y));
-  return b.fcompare(arith::CmpFPredicate::OGT, size, b.f32(0x1.fp62F));
+static Interval getHull(ScalarBuilder &b, ArrayRef<Value> values) {
+  Interval hull{values[0], values[0]};
+  for (Value value : values.drop_front())
+    hull = value.getType().isInteger(1)
+               ? Interval{b.andi(hull.low, value), b.ori(hull.high, value)}
+               : Interval{b.min(hull.low, value), b.max(hull.high, value)};
+  return hull;
 }
 
 /// The digits of the counter of a loop over several domains.
-Interval IntervalEvaluator::evaluateIndex(Operation *op, Interval x,
-                                          Interval y) {
+static Interval evaluateIndex(ScalarBuilder &b, Operation *op, Interval x,
+                              Interval y) {
   if (!isa<arith::DivUIOp, arith::RemUIOp>(op) || !y.isPoint())
     return {};
   Interval quotient{b.udiv(x.low, y.low), b.udiv(x.high, y.low)};
@@ -121,8 +37,8 @@ Interval IntervalEvaluator::evaluateIndex(Operation *op, Interval x,
           b.select(isUnbroken, b.urem(x.high, y.low), b.sub(y.low, 1))};
 }
 
-Interval IntervalEvaluator::evaluateLogic(Operation *op) {
-  Interval x = evaluate(op->getOperand(0)), y = evaluate(op->getOperand(1));
+static Interval evaluateLogic(ScalarBuilder &b, Operation *op, Interval x,
+                              Interval y) {
   if (!x && !y)
     return {};
   for (Interval *operand : {&x, &y})
@@ -137,52 +53,9 @@ Interval IntervalEvaluator::evaluateLogic(Operation *op) {
       b.ori(b.andi(x.high, b.invert(y.low)), b.andi(y.high, b.invert(x.low)))};
 }
 
-Interval IntervalEvaluator::evaluateArithmetic(Operation *op, Interval x,
-                                               Interval y) {
-  auto hull = [&](ArrayRef<Value> values) {
-    Interval all{values[0], values[0]};
-    for (Value value : values.drop_front())
-      all = {b.min(all.low, value), b.max(all.high, value)};
-    return all;
-  };
-  if (isa<arith::AddIOp>(op))
-    return {b.add(x.low, y.low), b.add(x.high, y.high)};
-  if (isa<arith::SubIOp>(op))
-    return {b.sub(x.low, y.high), b.sub(x.high, y.low)};
-  if (isa<arith::MinSIOp>(op))
-    return {b.min(x.low, y.low), b.min(x.high, y.high)};
-  if (isa<arith::MaxSIOp>(op))
-    return {b.max(x.low, y.low), b.max(x.high, y.high)};
-  if (isa<arith::MulIOp>(op)) {
-    if (y.isPoint() && getConstantNumber(y.low) >= 0)
-      return {b.mul(x.low, y.low), b.mul(x.high, y.low)};
-    return hull({b.mul(x.low, y.low), b.mul(x.low, y.high),
-                 b.mul(x.high, y.low), b.mul(x.high, y.high)});
-  }
-  if (!y.isPoint())
-    return {};
-  if (isa<arith::ShRSIOp>(op))
-    return {b.emit<arith::ShRSIOp>(x.low, y.low),
-            b.emit<arith::ShRSIOp>(x.high, y.low)};
-  if (!isa<DivOp, ModOp>(op))
-    return {};
-  // That keeps the division to 32 bits, where the elements fit them.
-  if (llvm::ConstantRange range = ranges.get(op->getOperand(0));
-      range.getMinSignedBits() <= 32)
-    for (Value *end : {&x.low, &x.high})
-      *end = b.clamp(*end, range.getSignedMin().getSExtValue(),
-                     range.getSignedMax().getSExtValue());
-  Value lowQuotient = b.emit<DivOp>(x.low, y.low),
-        highQuotient = b.emit<DivOp>(x.high, y.low);
-  if (isa<DivOp>(op))
-    return hull({lowQuotient, highQuotient});
-  Value isUnbroken = b.eq(lowQuotient, highQuotient);
-  return {b.select(isUnbroken, b.emit<ModOp>(x.low, y.low), b.min(y.low, 0)),
-          b.select(isUnbroken, b.emit<ModOp>(x.high, y.low), b.max(y.low, 0))};
-}
-
-Interval IntervalEvaluator::evaluateComparison(arith::CmpIPredicate predicate,
-                                               Interval x, Interval y) {
+static Interval evaluateComparison(ScalarBuilder &b,
+                                   arith::CmpIPredicate predicate, Interval x,
+                                   Interval y) {
   using P = arith::CmpIPredicate;
   // Truth values and loop indices are ordered without a sign, and the rest with
   // one.
@@ -205,6 +78,133 @@ Interval IntervalEvaluator::evaluateComparison(arith::CmpIPredicate predicate,
           b.compare(predicate, x.high, y.low)};
 }
 
+Interval IntervalEvaluator::evaluate(Value value) {
+  if (auto found = known.find(value); found != known.end())
+    return found->second;
+  if (value.getType().isIntOrFloat() && loop.isDefinedOutsideOfLoop(value))
+    return {value, value};
+  Operation *op = value.getDefiningOp();
+  Interval result = op && op->getNumResults() == 1 && op->getNumRegions() == 0
+                        ? evaluateOp(op)
+                        : Interval();
+  return known[value] = result;
+}
+
+Interval IntervalEvaluator::evaluateOp(Operation *op) {
+  Type type = op->getResult(0).getType(), element = getElementTypeOrSelf(type);
+  if (isa<arith::ConstantOp>(op) && isTile(type)) {
+    Value constant = emitUniform(b, op->getResult(0));
+    return {constant, constant};
+  }
+  if (isa<BroadcastOp, TransposeOp, SliceOp, IotaOp>(op))
+    return evaluate(op->getOperand(0));
+  if (auto range = dyn_cast<RangeOp>(op))
+    return evaluatePositions(range);
+  if (auto exists = dyn_cast<ExistsOp>(op))
+    return evaluateExists(exists.getRange().getDefiningOp<RangeOp>());
+  if (auto load = dyn_cast<LoadOp>(op))
+    return gathersRows(load.getIndices()) ? Interval() : evaluateLoad(load);
+  if (auto gather = dyn_cast<GatherOp>(op))
+    return evaluateGather(gather);
+  if (auto summary = dyn_cast<SummaryOp>(op))
+    return evaluateSummary(summary);
+  if (!op->hasTrait<OpTrait::Elementwise>() && !isa<arith::ConstantOp>(op))
+    return {};
+
+  auto operands = llvm::map_to_vector(
+      op->getOperands(), [&](Value operand) { return evaluate(operand); });
+  if (llvm::all_of(operands, std::mem_fn(&Interval::isPoint))) {
+    Value scalar = b.reapply(
+        op, llvm::map_to_vector(operands, std::mem_fn(&Interval::low)),
+        element);
+    return {scalar, scalar};
+  }
+  if (element.isInteger(1) &&
+      isa<arith::AndIOp, arith::OrIOp, arith::XOrIOp>(op))
+    return evaluateLogic(b, op, operands[0], operands[1]);
+  if (!llvm::all_of(operands, [](Interval operand) { return bool(operand); }))
+    return {};
+  if (auto comparison = dyn_cast<arith::CmpIOp>(op))
+    return evaluateComparison(b, comparison.getPredicate(), operands[0],
+                              operands[1]);
+  if (element.isInteger(32) && operands.size() == 2)
+    return evaluateIndex(b, op, operands[0], operands[1]);
+  if (!element.isInteger(64))
+    return {};
+  if (isa<arith::ExtUIOp>(op))
+    return {b.widen(operands[0].low), b.widen(operands[0].high)};
+  if (isa<arith::SelectOp>(op)) {
+    auto [c, x, y] = std::tuple(operands[0], operands[1], operands[2]);
+    return {
+        b.select(c.low, x.low, b.select(c.high, b.min(x.low, y.low), y.low)),
+        b.select(c.low, x.high,
+                 b.select(c.high, b.max(x.high, y.high), y.high))};
+  }
+  Interval result = operands.size() == 2
+                        ? evaluateArithmetic(op, operands[0], operands[1])
+                        : Interval();
+  return result ? widenIf(b, mayWrap(op, operands[0], operands[1]), result)
+                : result;
+}
+
+/// Most programs are cleared at compile time. For the rest, floats estimate the
+/// result's size.
+Value IntervalEvaluator::mayWrap(Operation *op, Interval x, Interval y) {
+  if (isa<DivOp>(op) &&
+      ranges.get(op->getOperand(0)).getSignedMin().isMinSignedValue())
+    return b.andi(b.eq(x.low, INT64_MIN), b.eq(y.low, -1));
+  if (!isa<arith::AddIOp, arith::SubIOp, arith::MulIOp>(op) ||
+      ranges.neverWraps(op))
+    return b.i1(false);
+  auto getSize = [&](Interval interval) {
+    return b.fadd(
+        b.emit<arith::SIToFPOp>(b.getF32Type(),
+                                b.max(b.invert(interval.low), interval.high)),
+        b.f32(1));
+  };
+  Value size = isa<arith::MulIOp>(op) ? b.fmul(getSize(x), getSize(y))
+                                      : b.fadd(getSize(x), getSize(y));
+  return b.fcompare(arith::CmpFPredicate::OGT, size, b.f32(0x1.fp62F));
+}
+
+Interval IntervalEvaluator::evaluateArithmetic(Operation *op, Interval x,
+                                               Interval y) {
+  if (isa<arith::AddIOp>(op))
+    return {b.add(x.low, y.low), b.add(x.high, y.high)};
+  if (isa<arith::SubIOp>(op))
+    return {b.sub(x.low, y.high), b.sub(x.high, y.low)};
+  if (isa<arith::MinSIOp>(op))
+    return {b.min(x.low, y.low), b.min(x.high, y.high)};
+  if (isa<arith::MaxSIOp>(op))
+    return {b.max(x.low, y.low), b.max(x.high, y.high)};
+  if (isa<arith::MulIOp>(op)) {
+    if (y.isPoint() && getConstantNumber(y.low) >= 0)
+      return {b.mul(x.low, y.low), b.mul(x.high, y.low)};
+    return getHull(b, {b.mul(x.low, y.low), b.mul(x.low, y.high),
+                       b.mul(x.high, y.low), b.mul(x.high, y.high)});
+  }
+  if (!y.isPoint())
+    return {};
+  if (isa<arith::ShRSIOp>(op))
+    return {b.emit<arith::ShRSIOp>(x.low, y.low),
+            b.emit<arith::ShRSIOp>(x.high, y.low)};
+  if (!isa<DivOp, ModOp>(op))
+    return {};
+  // That keeps the division to 32 bits, where the elements fit them.
+  if (llvm::ConstantRange range = ranges.get(op->getOperand(0));
+      range.getMinSignedBits() <= 32)
+    for (Value *end : {&x.low, &x.high})
+      *end = b.clamp(*end, range.getSignedMin().getSExtValue(),
+                     range.getSignedMax().getSExtValue());
+  Value lowQuotient = b.emit<DivOp>(x.low, y.low),
+        highQuotient = b.emit<DivOp>(x.high, y.low);
+  if (isa<DivOp>(op))
+    return getHull(b, {lowQuotient, highQuotient});
+  Value isUnbroken = b.eq(lowQuotient, highQuotient);
+  return {b.select(isUnbroken, b.emit<ModOp>(x.low, y.low), b.min(y.low, 0)),
+          b.select(isUnbroken, b.emit<ModOp>(x.high, y.low), b.max(y.low, 0))};
+}
+
 /// Whether a range's last positions may wrap.
 Value IntervalEvaluator::passesTheEnd(RangeOp range, Interval first) {
   return ranges.get(range.getFirst()).getMinSignedBits() < 64
@@ -218,7 +218,7 @@ Interval IntervalEvaluator::evaluatePositions(RangeOp range) {
     return {};
   Interval start = range.getStart() ? evaluate(range.getStart()) : Interval();
   return widenIf(
-      passesTheEnd(range, first),
+      b, passesTheEnd(range, first),
       {start ? b.max(first.low, start.low) : first.low,
        b.sub(b.min(b.add(first.high, range.getSize()), stop.high), 1)});
 }
@@ -236,6 +236,14 @@ Interval IntervalEvaluator::evaluateExists(RangeOp range) {
           b.ori(b.lt(first.low, stop.high), wraps)};
 }
 
+static Interval readLine(ScalarBuilder &b, Value view, ValueRange from,
+                         Value length, unsigned axis) {
+  auto bounds = BoundsOp::create(b, view, from, length, axis);
+  if (cast<ViewType>(view.getType()).getElementType().isInteger(1))
+    return {b.ne(bounds.getLow(), 0), b.ne(bounds.getHigh(), 0)};
+  return {bounds.getLow(), bounds.getHigh()};
+}
+
 Interval IntervalEvaluator::evaluateLoad(LoadOp load) {
   SmallVector<unsigned, 2> axes = getRangeAxes(load.getIndices());
   Type element = getElementTypeOrSelf(load.getType());
@@ -245,42 +253,31 @@ Interval IntervalEvaluator::evaluateLoad(LoadOp load) {
   if (axes.size() > 1 || (axes.size() == 1 && !isBounded))
     return {};
   Values indices;
-  Value length;
   for (Value index : load.getIndices()) {
+    // One block is read at a time.
     auto range = index.getDefiningOp<RangeOp>();
-    Interval interval = range ? evaluatePositions(range) : evaluate(index);
-    if (!interval || (!range && !interval.isPoint()))
+    if (!evaluate(index) ||
+        !evaluate(range ? range.getFirst() : index).isPoint())
       return {};
-    indices.push_back(interval.low);
-    if (range) {
-      // One block is read at a time.
-      if (!evaluate(range.getFirst()).isPoint())
-        return {};
-      length = b.add(b.sub(interval.high, interval.low), 1);
-      if (isNeeded && !loop.isDefinedOutsideOfLoop(range.getFirst())) {
-        length = b.select(isNeeded, length, 0);
-        hasUsedNeed = true;
-      }
-    }
+    indices.push_back(evaluate(index).low);
   }
   if (axes.empty()) {
     Value scalar = LoadOp::create(b, element, load.getView(), indices);
     return {scalar, scalar};
   }
-  return readLine(load.getView(), indices, length, axes[0]);
-}
-
-Interval IntervalEvaluator::readLine(Value view, ValueRange from, Value length,
-                                     unsigned axis) {
-  auto bounds = BoundsOp::create(b, view, from, length, axis);
-  if (cast<ViewType>(view.getType()).getElementType().isInteger(1))
-    return {b.ne(bounds.getLow(), 0), b.ne(bounds.getHigh(), 0)};
-  return {bounds.getLow(), bounds.getHigh()};
+  auto range = load.getIndices()[axes[0]].getDefiningOp<RangeOp>();
+  Interval line = evaluate(range);
+  Value length = b.add(b.sub(line.high, line.low), 1);
+  if (isNeeded && !loop.isDefinedOutsideOfLoop(range.getFirst())) {
+    length = b.select(isNeeded, length, 0);
+    hasUsedNeed = true;
+  }
+  return readLine(b, load.getView(), indices, length, axes[0]);
 }
 
 /// Reads up to three entries along each of two axes.
-Interval IntervalEvaluator::readSquare(Value view, ArrayRef<Interval> indices,
-                                       Value &areAllRead) {
+static Interval readSquare(ScalarBuilder &b, Value view,
+                           ArrayRef<Interval> indices, Value &areAllRead) {
   constexpr int64_t kSide = 3;
   SmallVector<Values> places(1);
   for (Interval index : indices) {
@@ -293,15 +290,10 @@ Interval IntervalEvaluator::readSquare(Value view, ArrayRef<Interval> indices,
         places.push_back(join(place, b.min(b.add(index.low, i), index.high)));
   }
   Type element = cast<ViewType>(view.getType()).getValueType();
-  Interval hull;
-  for (const Values &place : places) {
-    Value entry = LoadOp::create(b, element, view, place);
-    hull = !hull ? Interval{entry, entry}
-           : element.isInteger(1)
-               ? Interval{b.andi(hull.low, entry), b.ori(hull.high, entry)}
-               : Interval{b.min(hull.low, entry), b.max(hull.high, entry)};
-  }
-  return hull;
+  Values entries;
+  for (const Values &place : places)
+    entries.push_back(LoadOp::create(b, element, view, place));
+  return getHull(b, entries);
 }
 
 /// A tile meets few entries of a table of coarse blocks, so all are read.
@@ -324,11 +316,11 @@ Interval IntervalEvaluator::evaluateGather(GatherOp gather) {
   if (varying.size() == 1) {
     Value span = b.sub(indices[varying[0]].high, indices[varying[0]].low);
     areAllRead = b.below(span, kLongestLine);
-    hull = readLine(gather.getView(),
+    hull = readLine(b, gather.getView(),
                     llvm::map_to_vector(indices, std::mem_fn(&Interval::low)),
                     b.select(areAllRead, b.add(span, 1), 0), varying[0]);
   } else {
-    hull = readSquare(gather.getView(), indices, areAllRead);
+    hull = readSquare(b, gather.getView(), indices, areAllRead);
   }
   bool isMask = gather.getType().getElementType().isInteger(1);
   llvm::ConstantRange any = ranges.get(gather);
@@ -348,7 +340,7 @@ Interval IntervalEvaluator::evaluateSummary(SummaryOp summary) {
   for (auto [index, extent] :
        llvm::zip(indices, summary.getTable().getType().getExtents())) {
     auto range = index.getDefiningOp<RangeOp>();
-    Interval cells = range ? evaluatePositions(range) : evaluate(index);
+    Interval cells = evaluate(index);
     if (!cells || !isa<StringAttr>(extent) ||
         (range && range.getSize() > 2 * kSide))
       return evaluate(summary.getMask());

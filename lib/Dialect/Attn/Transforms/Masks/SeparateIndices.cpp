@@ -10,14 +10,11 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "attn/Dialect/Attn/IR/Flow.h"
-#include "attn/Dialect/Attn/IR/IntegerRanges.h"
-#include "attn/Dialect/Attn/IR/ScalarBuilder.h"
-#include "attn/Dialect/Attn/Transforms/Passes.h"
-
 #include "attn/Dialect/Attn/Analysis/Polynomial.h"
+#include "attn/Dialect/Attn/IR/IntegerRanges.h"
+#include "attn/Dialect/Attn/Transforms/Passes.h"
+#include "attn/Dialect/Attn/Transforms/TileBuilder.h"
 #include "mlir/Dialect/Utils/StaticValueUtils.h"
-#include "mlir/IR/Matchers.h"
 
 namespace mlir::attn {
 #define GEN_PASS_DEF_SEPARATEINDICESPASS
@@ -57,7 +54,6 @@ private:
   Value compareRemainders();
   bool isPlain(Value value);
   Value toMatrix(Value value) { return b.spread(value, op.getType()); }
-  Value negate(Value mask) { return b.xori(mask, toMatrix(b.i1(true))); }
 
   arith::CmpIOp op;
   IntegerRanges &ranges;
@@ -93,8 +89,8 @@ bool Separator::add(Sum &sum, Value value, int64_t factor) {
             llvm::Log2_64_Ceil(std::abs(term.factor)) >
         kMostBits)
       return false;
-    if (APInt constant; matchPattern(term.value, m_ConstantInt(&constant)))
-      term.value = b.i64(constant.getSExtValue());
+    if (Value scalar = emitUniform(b, term.value))
+      term.value = scalar;
     sum.push_back(term);
   }
   return true;
@@ -121,14 +117,6 @@ Value Separator::emitSum(ArrayRef<Term> terms, Type type) {
   return b.add(tiles, b.spread(scalars, type));
 }
 
-/// An op's right operand as a scalar, or null if it varies.
-static Value getRightScalar(ScalarBuilder &b, Operation *op) {
-  Value right = getUnrepeated(op->getOperand(1));
-  if (APInt constant; matchPattern(right, m_ConstantInt(&constant)))
-    return b.i64(constant.getSExtValue());
-  return isTile(right.getType()) ? Value() : right;
-}
-
 /// Whether a row of quotients is at most a column of bounds. For a negative
 /// divisor it gives the opposite.
 Value Separator::isAtMost(DivOp quotient, Value bound, bool isStrict) {
@@ -137,7 +125,7 @@ Value Separator::isAtMost(DivOp quotient, Value bound, bool isStrict) {
     return b.min(b.max(x, column(b.i64(range.getSignedMin().getSExtValue()))),
                  column(b.i64(range.getSignedMax().getSExtValue() + 1)));
   };
-  Value divisor = getRightScalar(b, quotient);
+  Value divisor = emitUniform(b, quotient.getRhs());
   Value next = clamp(b.add(bound, column(b.i64(isStrict ? 0 : 1))),
                      ranges.get(quotient));
   Value step = b.select(b.eq(divisor, 0), b.i64(INT32_MAX), divisor);
@@ -153,11 +141,11 @@ Value Separator::compareSides(Predicate predicate, Value ofCols, Value ofRows) {
   std::function<bool(Value)> isInvertible = [&](Value value) {
     auto quotient = value.getDefiningOp<DivOp>();
     if (auto sum = value.getDefiningOp<arith::AddIOp>();
-        sum && getRightScalar(b, sum))
+        sum && emitUniform(b, sum.getRhs()))
       return ranges.neverWraps(sum) && isInvertible(sum.getLhs());
     if (!quotient)
       return isPlain(value);
-    Value divisor = getRightScalar(b, quotient);
+    Value divisor = emitUniform(b, quotient.getRhs());
     // The products must not wrap, and for a divisor of 0 must clear all
     // dividends.
     return divisor && ranges.fitsI32(divisor) &&
@@ -172,17 +160,17 @@ Value Separator::compareSides(Predicate predicate, Value ofCols, Value ofRows) {
   if (isPlain(ofCols) || !isInvertible(ofCols))
     return b.compare(predicate, toMatrix(ofCols), toMatrix(ofRows));
   if (auto sum = ofCols.getDefiningOp<arith::AddIOp>())
-    return compareSides(
-        predicate, sum.getLhs(),
-        b.sub(ofRows, b.spread(getRightScalar(b, sum), ofRows.getType())));
+    return compareSides(predicate, sum.getLhs(),
+                        b.sub(ofRows, b.spread(emitUniform(b, sum.getRhs()),
+                                               ofRows.getType())));
   auto quotient = ofCols.getDefiningOp<DivOp>();
   if (predicate == Predicate::eq || predicate == Predicate::ne) {
     Value isEqual = b.xori(isAtMost(quotient, ofRows, false),
                            isAtMost(quotient, ofRows, true));
-    return predicate == Predicate::eq ? isEqual : negate(isEqual);
+    return b.xori(isEqual, toMatrix(b.i1(predicate == Predicate::ne)));
   }
   Value isOpposite =
-      b.xori(b.lt(getRightScalar(b, quotient), 0),
+      b.xori(b.lt(emitUniform(b, quotient.getRhs()), 0),
              predicate == Predicate::sgt || predicate == Predicate::sge);
   return b.xori(
       isAtMost(quotient, ofRows,
@@ -240,7 +228,8 @@ Value Separator::compareRemainders() {
   if (!x || !y || op.getPredicate() > Predicate::ne || !isPlain(x.getLhs()) ||
       !isPlain(y.getLhs()))
     return {};
-  Value divisor = getRightScalar(b, x), other = getRightScalar(b, y);
+  Value divisor = emitUniform(b, x.getRhs()),
+        other = emitUniform(b, y.getRhs());
   if (!divisor || !other || !isEqualConstantIntOrValue(divisor, other))
     return {};
   Value rest = b.emit<ModOp>(b.sub(toMatrix(x.getLhs()), toMatrix(y.getLhs())),

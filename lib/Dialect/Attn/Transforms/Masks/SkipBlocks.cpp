@@ -11,12 +11,7 @@
 
 #include "SkipBlocks.h"
 #include "attn/Dialect/Attn/Analysis/Masks.h"
-#include "attn/Dialect/Attn/IR/Flow.h"
-#include "attn/Dialect/Attn/IR/Schedule.h"
 #include "attn/Dialect/Attn/Transforms/Passes.h"
-
-#include "mlir/Transforms/LoopInvariantCodeMotionUtils.h"
-#include "llvm/ADT/SetVector.h"
 
 namespace mlir::attn {
 #define GEN_PASS_DEF_SKIPBLOCKSPASS
@@ -25,21 +20,6 @@ namespace mlir::attn {
 
 using namespace mlir;
 using namespace mlir::attn;
-
-/// Collects the uses of the terms whose conjunction is the mask in `use`.
-static void collectTerms(OpOperand &use, scf::ForOp loop,
-                         llvm::SetVector<OpOperand *> &terms) {
-  SmallVector<OpOperand *> waiting{&use};
-  for (DenseSet<Operation *> seen; !waiting.empty();) {
-    OpOperand *term = waiting.pop_back_val();
-    auto conjunction = term->get().getDefiningOp<arith::AndIOp>();
-    if (!conjunction || loop.isDefinedOutsideOfLoop(conjunction))
-      terms.insert(term);
-    else if (seen.insert(conjunction).second)
-      waiting.append(
-          {&conjunction.getRhsMutable(), &conjunction.getLhsMutable()});
-  }
-}
 
 /// The ops of `block`, and of the branches by which it skips work.
 static SmallVector<Operation *> listWork(Block &block) {
@@ -82,18 +62,18 @@ static bool staysWithinBlock(Value mask) {
   return ranges[0].size() == 1 && ranges[0] == ranges[1];
 }
 
-static llvm::SetVector<OpOperand *> findMaskTerms(scf::ForOp loop) {
+static SmallVector<OpOperand *> findMaskTerms(scf::ForOp loop) {
   llvm::SetVector<OpOperand *> terms;
   for (Operation *op : listWork(*loop.getBody())) {
     if (auto step = dyn_cast<SoftmaxStepOp>(op); step && step.getMask())
-      collectTerms(*step.getMaskMutable().begin(), loop, terms);
+      terms.insert_range(listTermUses(step.getMaskMutable()[0], loop));
     if (auto any = dyn_cast<AnyOp>(op); any && isInSummary(loop))
-      collectTerms(any.getMaskMutable(), loop, terms);
+      terms.insert_range(listTermUses(any.getMaskMutable(), loop));
     if (auto select = dyn_cast<arith::SelectOp>(op);
         select && isMasking(select) &&
         (getConstantNumber(select.getFalseValue()) ||
          select.getCondition().getDefiningOp<SummaryOp>()))
-      collectTerms(select.getConditionMutable(), loop, terms);
+      terms.insert_range(listTermUses(select.getConditionMutable(), loop));
   }
   terms.remove_if(
       [](OpOperand *term) { return staysWithinBlock(term->get()); });
@@ -102,8 +82,8 @@ static llvm::SetVector<OpOperand *> findMaskTerms(scf::ForOp loop) {
       llvm::all_of(terms, [&](OpOperand *term) {
         return isTail(term->get()) || !proveHiddenBlocksIdle(loop, term->get());
       }))
-    terms.clear();
-  return terms;
+    return {};
+  return terms.takeVector();
 }
 
 /// Whether `value` depends on memory that `loop` reads.
@@ -119,7 +99,7 @@ static bool readsMemoryIn(scf::ForOp loop, Value value) {
 /// Fills `sweep`'s classifier, and returns the terms that hold in a full block.
 static SmallVector<OpOperand *> buildClassifier(ScalarBuilder &b, SweepOp sweep,
                                                 scf::ForOp loop) {
-  llvm::SetVector<OpOperand *> terms;
+  SmallVector<OpOperand *> terms;
   if (Schedule::of(loop).skip)
     terms = findMaskTerms(loop);
   ValueRange span =
@@ -133,8 +113,7 @@ static SmallVector<OpOperand *> buildClassifier(ScalarBuilder &b, SweepOp sweep,
   SmallVector<OpOperand *> folded;
   Value visible = b.i1(true), full = b.i1(true);
   // Memory is read last, and only for blocks that are still in question.
-  SmallVector<OpOperand *> inOrder =
-      llvm::filter_to_vector(terms, std::not_fn(readsMemory));
+  auto inOrder = llvm::filter_to_vector(terms, std::not_fn(readsMemory));
   llvm::append_range(inOrder, llvm::make_filter_range(terms, readsMemory));
   for (OpOperand *term : inOrder) {
     Value mask = term->get();
@@ -196,9 +175,7 @@ static void convertToSweep(scf::ForOp loop) {
     term->set(b.ori(term->get(), b.spread(isFull, term->get().getType())));
   }
   Operation *yield = sweep.getBody().front().getTerminator();
-  b.setInsertionPoint(yield);
-  YieldOp::create(b, yield->getLoc(), yield->getOperands());
-  yield->erase();
+  IRRewriter(yield).replaceOpWithNewOp<YieldOp>(yield, yield->getOperands());
   loop.replaceAllUsesWith(sweep.getResults());
   loop.erase();
 }

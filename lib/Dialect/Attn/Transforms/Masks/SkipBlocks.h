@@ -33,21 +33,12 @@ public:
 
 private:
   Interval evaluateOp(Operation *op);
-  Interval evaluateLogic(Operation *op);
-  Interval evaluateIndex(Operation *op, Interval x, Interval y);
-  /// `interval`, or all integers if `wraps`.
-  Interval widenIf(Value wraps, Interval interval);
   Value mayWrap(Operation *op, Interval x, Interval y);
   Interval evaluateArithmetic(Operation *op, Interval x, Interval y);
-  Interval evaluateComparison(arith::CmpIPredicate predicate, Interval x,
-                              Interval y);
   Value passesTheEnd(RangeOp range, Interval first);
   Interval evaluatePositions(RangeOp range);
   Interval evaluateExists(RangeOp range);
   Interval evaluateLoad(LoadOp load);
-  Interval readLine(Value view, ValueRange from, Value length, unsigned axis);
-  Interval readSquare(Value view, ArrayRef<Interval> indices,
-                      Value &areAllRead);
   Interval evaluateGather(GatherOp gather);
   Interval evaluateSummary(SummaryOp summary);
 

@@ -2,8 +2,18 @@
 
 #include "attn/Dialect/Attn/Transforms/TileBuilder.h"
 
+#include "attn/Dialect/Attn/IR/Flow.h"
+#include "mlir/IR/Matchers.h"
+
 using namespace mlir;
 using namespace mlir::attn;
+
+Value attn::emitUniform(ScalarBuilder &b, Value value) {
+  value = getUnrepeated(value);
+  if (SplatElementsAttr splat; matchPattern(value, m_Constant(&splat)))
+    return arith::ConstantOp::create(b, splat.getSplatValue<TypedAttr>());
+  return isTile(value.getType()) ? Value() : value;
+}
 
 Type attn::getGradientType(Type type) {
   return makeTileType(getSide(type, 0), getSide(type, 1),
