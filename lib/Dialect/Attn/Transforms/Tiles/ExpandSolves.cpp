@@ -13,45 +13,42 @@
 
 #include "SizeTiles.h"
 
-#include "attn/Dialect/Attn/IR/ScalarBuilder.h"
 #include "attn/Dialect/Attn/Transforms/TileBuilder.h"
 
 using namespace mlir;
 using namespace mlir::attn;
 
 static Value invert(TileBuilder &b, Value matrix) {
-  Type narrow = matrix.getType(), wide = withElement(narrow, b.getF32Type());
-  auto convert = [&](Value tile, Type type) {
-    return b.convert(tile, getElementTypeOrSelf(type));
-  };
-  int64_t size = getRows(narrow);
+  Type narrow = getElementTypeOrSelf(matrix), shape = matrix.getType();
+  int64_t size = getRows(shape);
   Value range = b.wholeRange(b.i64(0), size);
   // Whether the row and the column lie in the two halves of one block.
   auto isCorner = [&](int64_t half) {
     auto getHalf = [&](bool isRow, int64_t other) {
       Value own = b.positions(range, isRow);
       own = b.andi(own, b.spread(b.i64(-half), own.getType()));
-      return b.spread(b.xori(own, b.spread(b.i64(other), own.getType())), wide);
+      return b.spread(b.xori(own, b.spread(b.i64(other), own.getType())),
+                      shape);
     };
     return b.eq(getHalf(false, half), getHalf(true, 0));
   };
   auto negateCorners = [&](Value tile, int64_t half) {
     return b.where(isCorner(half), b.emit<arith::NegFOp>(tile), 0.0);
   };
-  Value row = b.spread(b.positions(range), wide),
-        col = b.spread(b.positions(range, /*isRow=*/true), wide);
+  Value row = b.spread(b.positions(range), shape),
+        col = b.spread(b.positions(range, /*isRow=*/true), shape);
   // Before a cast, the mask can merge with the user's own.
   auto cast = matrix.getDefiningOp<arith::TruncFOp>();
   Value lower = b.where(b.lt(col, row), cast ? cast.getIn() : matrix, 0.0);
   Value inverse = b.where(b.eq(row, col), 1.0, negateCorners(lower, 1));
-  lower = convert(lower, narrow);
+  lower = b.convert(lower, narrow);
   for (int64_t half = 2; half < size; half *= 2) {
-    Value blocks = convert(inverse, narrow);
+    Value blocks = b.convert(inverse, narrow);
     Value corners = negateCorners(DotOp::create(b, blocks, lower), half);
-    inverse = DotOp::create(b, convert(corners, narrow), blocks,
-                            convert(blocks, wide));
+    inverse = DotOp::create(b, b.convert(corners, narrow), blocks,
+                            b.convert(blocks, b.getF32Type()));
   }
-  return convert(inverse, narrow);
+  return b.convert(inverse, narrow);
 }
 
 void attn::expandSolves(KernelOp kernel) {

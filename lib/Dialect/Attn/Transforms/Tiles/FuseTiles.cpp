@@ -9,9 +9,7 @@
 
 #include "attn/Dialect/Attn/Analysis/Masks.h"
 #include "attn/Dialect/Attn/IR/IntegerRanges.h"
-#include "attn/Dialect/Attn/IR/ScalarBuilder.h"
 #include "attn/Dialect/Attn/Transforms/Passes.h"
-
 #include "attn/Dialect/Attn/Transforms/TileBuilder.h"
 #include "mlir/IR/Dominance.h"
 #include "mlir/Transforms/CSE.h"
@@ -67,10 +65,8 @@ static LogicalResult selectByMask(Op op, PatternRewriter &rewriter) {
 static LogicalResult mergeFills(arith::SelectOp op, PatternRewriter &rewriter) {
   auto inner = op.getTrueValue().getDefiningOp<arith::SelectOp>();
   std::optional<double> fill = getConstantNumber(op.getFalseValue());
-  if (!inner || !fill || !inner->hasOneUse() || !isReal(op) ||
-      !isTile(op.getCondition().getType()) ||
-      !isTile(inner.getCondition().getType()) ||
-      getConstantNumber(inner.getFalseValue()) != fill)
+  if (!inner || !fill || !inner->hasOneUse() || !isMasking(op) ||
+      !isMasking(inner) || getConstantNumber(inner.getFalseValue()) != fill)
     return failure();
   Value both = arith::AndIOp::create(rewriter, op.getLoc(),
                                      inner.getCondition(), op.getCondition());
@@ -97,7 +93,7 @@ static LogicalResult negateRowFirst(arith::SubFOp op,
 
 static LogicalResult fuseMask(SoftmaxStepOp op, PatternRewriter &rewriter) {
   auto select = op.getScores().getDefiningOp<arith::SelectOp>();
-  if (!select || op.getScale() || !isTile(select.getCondition().getType()) ||
+  if (!select || op.getScale() || !isMasking(select) ||
       getConstantNumber(select.getFalseValue()) != -INFINITY)
     return failure();
   Value mask = select.getCondition();
@@ -114,16 +110,10 @@ static LogicalResult fuseScale(SoftmaxStepOp op, PatternRewriter &rewriter) {
   auto product = op.getScores().getDefiningOp<arith::MulFOp>();
   if (!product || op.getScale())
     return failure();
+  ScalarBuilder b(op.getLoc(), rewriter);
   for (unsigned i : {0, 1}) {
-    Value scale;
-    auto repeated = product.getOperand(i).getDefiningOp<BroadcastOp>();
-    if (std::optional<double> constant =
-            getConstantNumber(product.getOperand(i)))
-      scale = ScalarBuilder(op.getLoc(), rewriter)
-                  .f32(static_cast<float>(*constant));
-    else if (repeated && !isTile(repeated.getSource().getType()))
-      scale = repeated.getSource();
-    else
+    Value scale = emitUniform(b, product.getOperand(i));
+    if (!scale)
       continue;
     rewriter.modifyOpInPlace(op, [&] {
       op.getScoresMutable().assign(product.getOperand(1 - i));

@@ -11,45 +11,43 @@
 
 #include "attn/Dialect/Attn/Analysis/Axes.h"
 #include "attn/Dialect/Attn/IR/Flow.h"
-#include "attn/Dialect/Attn/IR/ScalarBuilder.h"
+#include "attn/Dialect/Attn/Transforms/TileBuilder.h"
 
 using namespace mlir;
 using namespace mlir::attn;
 
-/// Marks, while this runs, the sides of a tile whose tails are zero.
-constexpr StringLiteral kCleared = "attn.cleared";
-
 namespace {
 class TailMasker {
 public:
-  explicit TailMasker(Operation *user) : b(user->getLoc(), user), user(user) {}
+  explicit TailMasker(KernelOp kernel) : b(kernel.getLoc(), kernel) {}
 
-  LogicalResult run();
-  void clearSides(Value tile, unsigned sides);
+  void clearSharedOperands(KernelOp kernel);
+  LogicalResult maskOperands(Operation *op);
 
 private:
+  bool isZeroOutside(Value tile, unsigned side);
   Value getExists(Type tile, unsigned side);
   bool emptyRows(Value tile);
   /// `tile`, with `fill` at the positions of one side that do not exist.
   Value fillOutside(Value tile, unsigned side, float fill);
 
-  ScalarBuilder b;
-  Operation *user;
+  TileBuilder b;
+  Operation *user = nullptr;
+  /// A bit for each side of a tile whose tail is zero.
+  DenseMap<Value, unsigned> cleared;
   bool hasFailed = false;
 };
 } // namespace
 
 /// Softmax weights are, since their scores get -inf there.
-static bool isZeroOutside(Value tile, unsigned side) {
+bool TailMasker::isZeroOutside(Value tile, unsigned side) {
   Operation *op = tile.getDefiningOp();
   if (isa_and_nonnull<arith::ExtFOp, arith::TruncFOp, TransposeOp>(op))
     return isZeroOutside(op->getOperand(0),
                          isa<TransposeOp>(op) ? 1 - side : side);
-  if (auto sides = op ? op->getAttrOfType<IntegerAttr>(kCleared) : nullptr)
-    return sides.getInt() >> side & 1;
-  auto step = dyn_cast_or_null<SoftmaxStepOp>(op);
-
-  return step && tile == step.getWeights() && side == 1;
+  if (auto step = dyn_cast_or_null<SoftmaxStepOp>(op))
+    return tile == step.getWeights() && side == 1;
+  return cleared.lookup(tile) >> side & 1;
 }
 
 Value TailMasker::getExists(Type tile, unsigned side) {
@@ -113,22 +111,10 @@ Value TailMasker::fillOutside(Value tile, unsigned side, float fill) {
                   b.splat(tile.getType(), fill));
 }
 
-/// Zeroes the tails of `tile` for all its users, which may: those positions do
-/// not exist.
-void TailMasker::clearSides(Value tile, unsigned sides) {
-  b.setInsertionPointAfterValue(tile);
-  Value exists;
-  for (unsigned side : {0, 1})
-    if (sides >> side & 1)
-      exists = exists ? b.andi(exists, getExists(tile.getType(), side))
-                      : getExists(tile.getType(), side);
-  Value cleared = b.select(exists, tile, b.splat(tile.getType(), 0));
-  cleared.getDefiningOp()->setAttr(
-      kCleared, b.getI32IntegerAttr(static_cast<int32_t>(sides)));
-  tile.replaceAllUsesExcept(cleared, cleared.getDefiningOp());
-}
-
-LogicalResult TailMasker::run() {
+LogicalResult TailMasker::maskOperands(Operation *op) {
+  user = op;
+  b.setInsertionPoint(op);
+  b.setLoc(op->getLoc());
   auto mask = [&](OpOperand &operand, unsigned side, float fill) {
     operand.set(fillOutside(operand.get(), side, fill));
   };
@@ -157,17 +143,16 @@ LogicalResult TailMasker::run() {
     if (!step.getScale() && !step.getMask()) {
       mask(step.getScoresMutable(), 1, -INFINITY);
     } else if (getSide(type, 1).axis) {
-      Value exists = getExists(type, 1);
-      step.getMaskMutable().assign(
-          step.getMask() ? b.andi(step.getMask(), exists) : exists);
+      step.getMaskMutable().assign(b.meet(step.getMask(), getExists(type, 1)));
     }
   }
   return failure(hasFailed);
 }
 
 /// A computed tile that a dot shares with other users is masked once for all of
-/// them. Otherwise each would hold a copy.
-static void clearSharedOperands(KernelOp kernel) {
+/// them. Otherwise each would hold a copy. The others cannot tell, since those
+/// positions do not exist.
+void TailMasker::clearSharedOperands(KernelOp kernel) {
   llvm::MapVector<Value, unsigned> sides;
   kernel.walk([&](DotOp dot) {
     for (auto [tile, side] :
@@ -180,21 +165,31 @@ static void clearSharedOperands(KernelOp kernel) {
         isShared |= !tile.hasOneUse();
       }
       Operation *op = tile.getDefiningOp();
-      StringAttr axis = getSide(tile.getType(), side).axis;
-      if (isShared && axis && op &&
+      if (isShared && op &&
           (op->hasTrait<OpTrait::Elementwise>() || isa<scf::IfOp>(op)) &&
-          findRange(op, axis))
+          findRange(op, getSide(tile.getType(), side).axis))
         sides[tile] |= 1 << side;
     }
   });
-  for (auto [tile, summed] : sides)
-    TailMasker(tile.getDefiningOp()).clearSides(tile, summed);
+  for (auto [tile, summed] : sides) {
+    user = tile.getDefiningOp();
+    b.setInsertionPointAfter(user);
+    b.setLoc(user->getLoc());
+    Value exists;
+    for (unsigned side : {0, 1})
+      if (summed >> side & 1)
+        exists = b.meet(exists, getExists(tile.getType(), side));
+    Value masked = b.select(exists, tile, b.splat(tile.getType(), 0));
+    tile.replaceAllUsesExcept(masked, masked.getDefiningOp());
+    cleared[masked] = summed;
+  }
 }
 
 LogicalResult attn::maskTails(KernelOp kernel) {
-  clearSharedOperands(kernel);
-  WalkResult result = kernel.getRegion().walk(
-      [](Operation *op) { return WalkResult(TailMasker(op).run()); });
-  kernel.walk([](Operation *op) { op->removeAttr(kCleared); });
-  return failure(result.wasInterrupted());
+  TailMasker masker(kernel);
+  masker.clearSharedOperands(kernel);
+  for (Operation *op : listOps(kernel))
+    if (failed(masker.maskOperands(op)))
+      return failure();
+  return success();
 }

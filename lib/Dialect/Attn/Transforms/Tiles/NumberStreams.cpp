@@ -13,9 +13,9 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "attn/Dialect/Attn/Analysis/Overlap.h"
 #include "attn/Dialect/Attn/IR/Flow.h"
 #include "attn/Dialect/Attn/Transforms/Passes.h"
-#include "llvm/ADT/SetOperations.h"
 
 namespace mlir::attn {
 #define GEN_PASS_DEF_NUMBERSTREAMSPASS
@@ -43,24 +43,16 @@ static Value findLeader(Value index) {
 }
 
 static bool differsInEachIteration(LoadOp load) {
-  ValueSet followed, indices;
-  followed.insert_range(llvm::map_range(load.getIndices(), findLeader));
-  for (Operation *op = load->getParentOp(); !isa<KernelOp>(op);
-       op = op->getParentOp()) {
-    if (auto tiles = dyn_cast<ParallelOp>(op)) {
-      indices.insert_range(tiles.getBody()->getArguments());
-    } else if (auto loop = dyn_cast<scf::ForOp>(op)) {
-      indices.insert(loop.getInductionVar());
-    } else if (auto sweep = dyn_cast<SweepOp>(op)) {
-      // A split loop is bound by memory, and the hint costs it 5% of that.
-      if (sweep.getCount().getDefiningOp<SplitOp>())
-        return false;
-      indices.insert(sweep.getBlockIndex());
-    } else if (!isa<scf::IfOp>(op)) {
-      return false;
-    }
-  }
-  return llvm::set_is_subset(indices, followed);
+  auto leaders = llvm::map_to_vector(load.getIndices(), findLeader);
+  auto isFollowed = [&](Value index) {
+    // A split loop is bound by memory, and the hint costs it 5% of that.
+    auto sweep = dyn_cast<SweepOp>(getOwner(index));
+    return llvm::is_contained(leaders, index) &&
+           !(sweep && sweep.getCount().getDefiningOp<SplitOp>());
+  };
+  return !load->getParentOfType<scf::WhileOp>() &&
+         llvm::all_of(getLoopIndices(load, /*parallel=*/true), isFollowed) &&
+         llvm::all_of(getLoopIndices(load, /*parallel=*/false), isFollowed);
 }
 
 static void markReadOnce(KernelOp kernel) {

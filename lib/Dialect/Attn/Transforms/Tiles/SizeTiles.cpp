@@ -11,12 +11,8 @@
 
 #include "../Loops/Loops.h"
 #include "attn/Dialect/Attn/Analysis/Axes.h"
-#include "attn/Dialect/Attn/IR/Flow.h"
 #include "attn/Dialect/Attn/Transforms/Passes.h"
 #include "attn/Dialect/Attn/Transforms/Utils.h"
-#include "mlir/IR/Iterators.h"
-#include "mlir/IR/Verifier.h"
-#include "llvm/ADT/TypeSwitch.h"
 #include <numeric>
 
 namespace mlir::attn {
@@ -32,8 +28,8 @@ namespace {
 class Tiling {
 public:
   Tiling(ScalarBuilder &b, DomainOp domain);
-  /// With a `granule`, the ragged range may come first.
-  Value getItem(Value index, int64_t granule = 0);
+  /// With `mayShift`, the ragged range of open rows may come first.
+  Value getItem(Value index, bool mayShift = false);
 
   Value count;
 
@@ -44,33 +40,6 @@ private:
   /// Where the first range begins, which for aligned ones may be before the
   /// start.
   Value origin;
-};
-
-class Sizer {
-public:
-  explicit Sizer(KernelOp kernel)
-      : kernel(kernel), schedule(Schedule::of(kernel)),
-        b(kernel.getLoc(), kernel) {}
-
-  LogicalResult run();
-
-private:
-  SmallVector<Tiling> getTilings(ValueRange domains) {
-    return llvm::map_to_vector(domains, [&](Value domain) {
-      return Tiling(b, domain.getDefiningOp<DomainOp>());
-    });
-  }
-  Value allowSplit(ForOp loop, Value count);
-  void moveBody(Operation *loop, ValueRange arguments);
-  void expand(ForOp loop);
-  void expand(ForallOp loop);
-  void expandRangeOp(Operation *op);
-
-  KernelOp kernel;
-  Schedule schedule;
-  ScalarBuilder b;
-  /// For a loop that may be split, the range that its carried tiles lie along.
-  DenseMap<Operation *, Operation *> carriedRows;
 };
 } // namespace
 
@@ -84,7 +53,7 @@ Tiling::Tiling(ScalarBuilder &b, DomainOp domain)
   count = b.narrow(b.udiv(b.add(length, size - 1), size));
 }
 
-Value Tiling::getItem(Value index, int64_t granule) {
+Value Tiling::getItem(Value index, bool mayShift) {
   Value start = domain.getStart(), stop = domain.getStop();
   Value offset = b.widen(index);
   // The maximum shows that no position lies before the origin.
@@ -98,9 +67,10 @@ Value Tiling::getItem(Value index, int64_t granule) {
   // one. Shifting by whole granules keeps the diagonal on the key blocks' grid.
   // Tiles of a power of two divide the usual lengths, and need no shift.
   auto type = RangeType::get(b.getContext(), size);
-  if (!granule || granule % 16 != 0 || domain.getAligned() ||
-      domain.getReversed() || domain.getObserved() || domain.getDivides() ||
-      llvm::isPowerOf2_64(size))
+  int64_t granule = std::gcd<int64_t>(size, Schedule::of(domain).block);
+  if (!mayShift || domain.getOpen() != OpenSize::Rows || granule % 16 != 0 ||
+      domain.getAligned() || domain.getReversed() || domain.getObserved() ||
+      domain.getDivides() || llvm::isPowerOf2_64(size))
     return RangeOp::create(b, type, first, stop,
                            origin == start ? nullptr : start);
   Value covered = b.mul(b.widen(count), size);
@@ -109,40 +79,39 @@ Value Tiling::getItem(Value index, int64_t granule) {
   return RangeOp::create(b, type, first, stop, start);
 }
 
+static SmallVector<Tiling> getTilings(ScalarBuilder &b, ValueRange domains) {
+  return llvm::map_to_vector(domains, [&](Value domain) {
+    return Tiling(b, domain.getDefiningOp<DomainOp>());
+  });
+}
+
 /// The range along which all the tiles that `loop` carries lie, if there is
 /// one.
 static Value findCarriedRows(ForOp loop) {
   SmallVector<StringAttr> axes;
   for (Type type : loop.getResultTypes())
     axes.push_back(getSide(getShapeOf(type), 0).axis);
-  return !axes.empty() && axes[0] && llvm::all_equal(axes)
-             ? findRange(loop, axes[0])
-             : Value();
+  return !axes.empty() && llvm::all_equal(axes) ? findRange(loop, axes[0])
+                                                : Value();
 }
 
-Value Sizer::allowSplit(ForOp loop, Value count) {
+static Value allowSplit(ScalarBuilder &b, ForOp loop, Value count,
+                        EndsOp rows) {
   auto range = dyn_cast<RangeType>(loop.getItems().back().getType());
   auto blocks = static_cast<int32_t>(
       llvm::divideCeil(*loop.getSplit(), range ? range.getSize() : 1));
-  Operation *rows = carriedRows.lookup(loop);
   return SplitOp::create(b, count, rows ? rows->getOperand(0) : Value(),
                          blocks ? b.getI32IntegerAttr(blocks) : nullptr);
 }
 
-void Sizer::moveBody(Operation *loop, ValueRange arguments) {
-  IRRewriter(b.getContext())
-      .mergeBlocks(&loop->getRegion(0).front(), b.getInsertionBlock(),
-                   arguments);
-}
-
-void Sizer::expand(ForOp loop) {
-  SmallVector<Tiling> tilings = getTilings(loop.getDomains());
+static void closeLoop(ScalarBuilder &b, ForOp loop, EndsOp carriedRows) {
+  SmallVector<Tiling> tilings = getTilings(b, loop.getDomains());
   auto counts = llvm::map_to_vector<6>(tilings, std::mem_fn(&Tiling::count));
   Value count = counts.size() == 1
                     ? counts[0]
                     : b.narrow(b.min(multiplyWide(b, counts), INT32_MAX));
   if (loop.getSplit())
-    count = allowSplit(loop, count);
+    count = allowSplit(b, loop, count, carriedRows);
   Value zero = b.i32(0), one = b.i32(1);
   auto closed =
       scf::ForOp::create(b, zero, count, one, loop.getInits(),
@@ -155,33 +124,30 @@ void Sizer::expand(ForOp loop) {
     items.push_back(tiling.getItem(index));
   for (QueueOp queue : loop.getOps<QueueOp>())
     queue.getStepMutable().assign(closed.getInductionVar());
-  moveBody(loop, join(items, closed.getRegionIterArgs()));
+  IRRewriter(b).mergeBlocks(loop.getBody(), closed.getBody(),
+                            join(items, closed.getRegionIterArgs()));
   Operation *yield = &closed.getBody()->back();
   scf::YieldOp::create(b, yield->getOperands());
   yield->erase();
   loop.replaceAllUsesWith(closed.getResults());
 }
 
-void Sizer::expand(ForallOp loop) {
-  SmallVector<Tiling> tilings = getTilings(loop.getDomains());
+static void closeParallel(ScalarBuilder &b, ForallOp loop) {
+  SmallVector<Tiling> tilings = getTilings(b, loop.getDomains());
   auto closed = ParallelOp::create(
       b, llvm::map_to_vector(tilings, std::mem_fn(&Tiling::count)));
   Block *body = b.createBlock(&closed.getRegion());
   Values items;
-  for (auto [tiling, domain, item] :
-       llvm::zip(tilings, loop.getDomains(), loop.getBody()->getArguments())) {
-    auto range = dyn_cast<RangeType>(item.getType());
-    bool isRows = range && domain == loop.getDomains().back() &&
-                  domain.getDefiningOp<DomainOp>().getOpen() == OpenSize::Rows;
-    items.push_back(tiling.getItem(
-        body->addArgument(b.getI32Type(), b.getLoc()),
-        isRows ? std::gcd<int64_t>(range.getSize(), schedule.block) : 0));
+  for (Tiling &tiling : tilings) {
+    Value index = body->addArgument(b.getI32Type(), b.getLoc());
+    items.push_back(
+        tiling.getItem(index, /*mayShift=*/&tiling == &tilings.back()));
   }
-  moveBody(loop, items);
+  IRRewriter(b).mergeBlocks(loop.getBody(), body, items);
 }
 
 /// The range that `op` takes, if any, is an `attn.range` by now.
-void Sizer::expandRangeOp(Operation *op) {
+static void closeRangeOp(ScalarBuilder &b, Operation *op) {
   auto range = op->getOperand(0).getDefiningOp<RangeOp>();
   Values results;
   if (auto span = dyn_cast<SpanOp>(op)) {
@@ -215,12 +181,11 @@ static void dropHints(KernelOp kernel) {
   });
 }
 
-LogicalResult Sizer::run() {
-  dropHints(kernel);
-
-  if (failed(maskTails(kernel)))
-    return failure();
+static void closeOpenOps(KernelOp kernel) {
+  ScalarBuilder b(kernel.getLoc(), kernel);
   SmallVector<Operation *> open;
+  // For a loop that may be split, the range that its carried tiles lie along.
+  DenseMap<Operation *, EndsOp> carriedRows;
   kernel.walk<WalkOrder::PreOrder>([&](Operation *op) {
     // A use of the range follows it when it is replaced.
     if (auto loop = dyn_cast<ForOp>(op);
@@ -233,32 +198,35 @@ LogicalResult Sizer::run() {
       open.push_back(op);
   });
 
-  DenseMap<StringAttr, int64_t> sizes = getOpenSizes(kernel, schedule);
+  auto sizes = getOpenSizes(kernel, Schedule::of(kernel));
   changeSides(kernel, [&](Side side) {
     return Side{sizes.lookup_or(side.axis, side.size)};
   });
   for (Operation *op : open) {
     b.setInsertionPoint(op);
     b.setLoc(op->getLoc());
-    llvm::TypeSwitch<Operation *>(op)
-        .Case<ForOp, ForallOp>([&](auto loop) { expand(loop); })
-
-        .Default([&](Operation *) { expandRangeOp(op); });
+    if (auto loop = dyn_cast<ForOp>(op))
+      closeLoop(b, loop, carriedRows.lookup(loop));
+    else if (auto parallel = dyn_cast<ForallOp>(op))
+      closeParallel(b, parallel);
+    else
+      closeRangeOp(b, op);
   }
   llvm::for_each(llvm::reverse(open), std::mem_fn(&Operation::erase));
   kernel.walk([](DomainOp domain) {
     if (domain->use_empty())
       domain.erase();
   });
-  expandSolves(kernel);
-  return success();
 }
 
 namespace {
 struct SizeTiles : attn::impl::SizeTilesPassBase<SizeTiles> {
   void runOnKernel(KernelOp kernel) override {
-    if (failed(Sizer(kernel).run()))
-      signalPassFailure();
+    dropHints(kernel);
+    if (failed(maskTails(kernel)))
+      return signalPassFailure();
+    closeOpenOps(kernel);
+    expandSolves(kernel);
   }
 };
 } // namespace
