@@ -16,15 +16,16 @@ constexpr unsigned kMaxSleeps = 3000;
 
 static thread_local Block *running;
 
-std::string Block::describeRole(unsigned thread) const {
-  int warp = static_cast<int>(thread / kLanes);
+std::string Block::describe(const Origin &place) const {
+  int warp = static_cast<int>(place.index / kLanes);
+  std::string role = "warp " + std::to_string(warp);
   for (const auto &[kind, first, count] : launch.description.roles)
     if (warp >= first && warp < first + count)
-      return kind == "consumer"
+      role = kind == "consumer"
                  ? kind + " " + std::to_string((warp - first) / 4)
              : kind == "loader" ? kind + " " + std::to_string(warp - 1)
                                 : "the " + kind;
-  return "warp " + std::to_string(warp);
+  return place.site->location + ": " + role;
 }
 
 void Block::dispatch(const Site *site, Words words) {
@@ -33,11 +34,7 @@ void Block::dispatch(const Site *site, Words words) {
 }
 
 void Block::fail(const Twine &message) {
-  const Site *site = event ? event->site : current->site;
-  problem =
-      (site->location + ": " +
-       describeRole(event ? event->thread : current->index) + " " + message)
-          .str();
+  problem = describe(*origin) + " " + message.str();
   _longjmp(scheduler, 1);
 }
 
@@ -47,14 +44,13 @@ void Block::yield() {
 }
 
 void Block::resume(Thread &thread) {
-  current = &thread;
+  origin = current = &thread;
   if (_setjmp(scheduler) != 0)
     return;
-  if (thread.hasStarted)
+  if (thread.stack)
     _longjmp(thread.context, 1);
   // Only a fiber's start needs ucontext, whose switches each make a system
   // call.
-  thread.hasStarted = true;
   thread.stack = std::make_unique_for_overwrite<char[]>(kStackBytes);
   ucontext_t start;
   getcontext(&start);
@@ -62,7 +58,7 @@ void Block::resume(Thread &thread) {
   makecontext(
       &start,
       [] {
-        running->kernel(running->launch.parameters.pointers.data());
+        running->grid.kernel(running->launch.parameters.pointers.data());
         if (std::ranges::any_of(
                 running->current->stores.committed,
                 [](const auto &group) { return !group->wasWaitedFor; }))
@@ -85,20 +81,23 @@ void Block::waitUntil(const char *what, llvm::function_ref<bool()> condition) {
 
 static const char *const kWaitsForLanes = "the other lanes of its warp";
 
-void Block::meet(Words words, llvm::function_ref<void(Words *)> action) {
-  Warp &warp = getWarp();
-  if (warp.arrived > 0 && warp.site != current->site)
-    fail("has lanes at two different warp-wide instructions; the other is at " +
-         warp.site->location);
-  warp.site = current->site;
-  warp.lanes[current->index % kLanes] = words;
-  if (++warp.arrived < kLanes)
-    return waitUntil(kWaitsForLanes, [&, meeting = warp.meetings] {
-      return warp.meetings != meeting;
-    });
-  action(warp.lanes);
-  warp.arrived = 0;
-  ++warp.meetings;
+Handler attnemu::together(std::function<void(Block &, Words *)> action) {
+  return [=](Block &block, Words words) {
+    Warp &warp = block.getWarp();
+    if (warp.arrived > 0 && warp.site != block.current->site)
+      block.fail("has lanes at two different warp-wide instructions; the other "
+                 "is at " +
+                 warp.site->location);
+    warp.site = block.current->site;
+    warp.lanes[block.current->index % kLanes] = words;
+    if (++warp.arrived < kLanes)
+      return block.waitUntil(kWaitsForLanes, [&, meeting = warp.meetings] {
+        return warp.meetings != meeting;
+      });
+    action(block, warp.lanes);
+    warp.arrived = 0;
+    ++warp.meetings;
+  };
 }
 
 void Block::sleep() {
@@ -108,16 +107,13 @@ void Block::sleep() {
 }
 
 void Block::later(std::function<void()> action) {
-  events.push_back({std::move(action), event ? event->thread : current->index,
-                    event ? event->site : current->site});
+  events.push_back({*origin, std::move(action)});
 }
 
 void Block::commit(GroupQueue &queue) {
   std::shared_ptr<Group> group = queue.committed.emplace_back(
       std::exchange(queue.open, std::make_shared<Group>()));
   later([this, group] {
-    for (const std::function<void()> &copy : group->copies)
-      copy();
     for (Span span : group->reads)
       forEachChunk(span, [](Chunk &chunk, uint16_t) { --chunk.readers; });
     group->hasRead = true;
@@ -184,10 +180,9 @@ void Block::runEvent() {
   Event chosen = std::move(events.back());
   events.pop_back();
   sleeps = 0;
-  event = &chosen;
+  origin = &chosen;
   if (_setjmp(scheduler) == 0)
     chosen.run();
-  event = nullptr;
 }
 
 std::string Block::describeWaits() const {
@@ -195,15 +190,13 @@ std::string Block::describeWaits() const {
   for (const Thread &thread : threads)
     if (!thread.hasFinished &&
         (thread.waitsFor != kWaitsForLanes || thread.index % kLanes == 0))
-      lines.insert("\n  " + thread.site->location + ": " +
-                   describeRole(thread.index) + " waits for " +
-                   thread.waitsFor);
+      lines.insert("\n  " + describe(thread) + " waits for " + thread.waitsFor);
   return std::accumulate(lines.begin(), lines.end(), std::string());
 }
 
-Block::Block(Grid &grid, unsigned index, Entry *kernel)
+Block::Block(Grid &grid, unsigned index)
     : grid(grid), launch(grid.launch), index(index),
-      random(launch.seed * 1000003 + index), kernel(kernel) {
+      random(launch.seed * 1000003 + index) {
   threads.resize(launch.description.threads);
   for (unsigned i = 0; i < threads.size(); ++i)
     threads[i].index = i;

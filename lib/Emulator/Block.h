@@ -27,12 +27,18 @@ constexpr unsigned kLanes = 32;
 /// zeros.
 using Words = uint64_t *;
 using Handler = std::function<void(Block &, Words)>;
+/// A kernel, which takes a pointer to each of its parameters.
+using Entry = void(void *const *);
 
 /// One instruction of the kernel that the host cannot run itself.
 struct Site {
   Handler run;
   std::string location;
 };
+
+/// Waits for the whole warp. The last lane to come runs `action` on the words
+/// of all.
+Handler together(std::function<void(Block &, Words *lanes)> action);
 
 /// These give nothing for an instruction that is not modelled.
 Handler findIntrinsic(StringRef name);
@@ -52,9 +58,8 @@ struct Group {
 
   std::vector<Span> reads;
   std::vector<const Site *> sites;
-  /// What takes its reads out of shared memory, and what then puts them in
-  /// global memory.
-  std::vector<std::function<void()>> copies, writes;
+  /// What puts its reads in global memory.
+  std::vector<std::function<void()>> writes;
   size_t landed = 0;
   bool hasRead = false, wasWaitedFor = false;
 };
@@ -65,12 +70,17 @@ struct GroupQueue {
   std::deque<std::shared_ptr<Group>> committed;
 };
 
-struct Thread {
+/// A thread at an instruction, to which a fault is put down.
+struct Origin {
   unsigned index = 0;
-  bool hasStarted = false, hasFinished = false;
-  jmp_buf context;
-  std::unique_ptr<char[]> stack;
   const Site *site = nullptr;
+};
+
+struct Thread : Origin {
+  bool hasFinished = false;
+  jmp_buf context;
+  /// Null until it starts.
+  std::unique_ptr<char[]> stack;
   llvm::function_ref<bool()> canGoOn;
   const char *waitsFor = "";
   /// Its writes to shared memory that it has not fenced yet.
@@ -91,9 +101,10 @@ using Clock = std::map<unsigned, uint64_t>;
 /// What the thread blocks of a launch share.
 struct Grid {
   /// Runs the blocks against each other. Returns what went wrong, or nothing.
-  std::string run(void (*kernel)(void *const *));
+  std::string run();
 
   const Launch &launch;
+  Entry *kernel;
   /// Whether the kernel means its sums to have a fixed order.
   bool ordersSums = false;
   /// By address: what the last release there knew, and the warp and time of the
@@ -119,8 +130,7 @@ struct Warp {
 
 class Block {
 public:
-  using Entry = void(void *const *);
-  Block(Grid &grid, unsigned index, Entry *kernel);
+  Block(Grid &grid, unsigned index);
 
   // Block.cpp: threads as fibers.
   /// Runs some warps and events. False if nothing in this block can go on by
@@ -134,9 +144,6 @@ public:
   static void dispatch(const Site *site, Words words);
   [[noreturn]] void fail(const Twine &message);
   void waitUntil(const char *what, llvm::function_ref<bool()> condition);
-  /// Waits for the whole warp. The last lane to come runs `action` on the words
-  /// of all.
-  void meet(Words words, llvm::function_ref<void(Words *)> action);
   void sleep();
   void later(std::function<void()> action);
   void commit(GroupQueue &queue);
@@ -184,10 +191,8 @@ private:
     int64_t expected, pending, bytes = 0;
     uint64_t phase = 0;
   };
-  struct Event {
+  struct Event : Origin {
     std::function<void()> run;
-    unsigned thread;
-    const Site *site;
   };
   struct NamedBarrier {
     uint64_t arrived = 0, generation = 0;
@@ -200,19 +205,18 @@ private:
   bool runWarp(unsigned warp);
   void runEvent();
 
-  std::string describeRole(unsigned thread) const;
+  std::string describe(const Origin &place) const;
   char *checkRead(Span span);
   void startWrite(Span span);
 
   std::mt19937_64 random;
-  Entry *kernel;
   jmp_buf scheduler;
   double eagerness = 0;
   std::vector<Thread> threads;
   std::vector<Warp> warps;
   std::vector<Event> events;
-  /// The event that is running, if no thread is.
-  const Event *event = nullptr;
+  /// The thread or event that is running.
+  const Origin *origin = nullptr;
   /// Sleeps since any other warp last ran.
   unsigned sleeps = 0;
   int64_t spareRegisters = 0;

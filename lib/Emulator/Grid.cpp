@@ -9,7 +9,7 @@ using namespace attnemu;
 /// Each thread takes a stack.
 constexpr unsigned kMostResidentBlocks = 4;
 
-std::string Grid::run(void (*kernel)(void *const *)) {
+std::string Grid::run() {
   std::mt19937_64 random(launch.seed);
   // Another stream's kernel may leave room for one block only, and any may be
   // first.
@@ -21,8 +21,7 @@ std::string Grid::run(void (*kernel)(void *const *)) {
   std::vector<std::unique_ptr<Block>> resident;
   while (!waiting.empty() || !resident.empty()) {
     for (; !waiting.empty() && resident.size() < room; waiting.pop_back())
-      resident.push_back(
-          std::make_unique<Block>(*this, waiting.back(), kernel));
+      resident.push_back(std::make_unique<Block>(*this, waiting.back()));
     std::ranges::shuffle(resident, random);
     bool hasRun = false;
     for (const std::unique_ptr<Block> &block : resident) {
@@ -33,13 +32,12 @@ std::string Grid::run(void (*kernel)(void *const *)) {
       if (!block->problem.empty())
         return block->problem;
     }
-    if (std::erase_if(resident, std::mem_fn(&Block::hasFinished)) == 0 &&
-        !hasRun)
-      return std::accumulate(resident.begin(), resident.end(),
-                             std::string("deadlock"),
-                             [](const std::string &text, const auto &block) {
-                               return text + block->describeWaits();
-                             });
+    if (std::erase_if(resident, std::mem_fn(&Block::hasFinished)) > 0 || hasRun)
+      continue;
+    std::string problem = "deadlock";
+    for (const std::unique_ptr<Block> &block : resident)
+      problem += block->describeWaits();
+    return problem;
   }
   return {};
 }

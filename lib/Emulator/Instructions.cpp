@@ -43,14 +43,11 @@ static Handler packPair(attn_type type) {
 }
 
 static Handler widenPair(attn_type type) {
-  return [=](Block &block, Words w) {
-    auto getWord = [&](int byte) {
-      return toWord(static_cast<float>(
-          attnrt::readReal(type, reinterpret_cast<char *>(w) + byte)));
-    };
-    uint64_t reals[] = {getWord(1), getWord(0)};
-    packPair(ATTN_F16)(block, reals);
-    w[0] = reals[0];
+  return [=](Block &, Words w) {
+    auto narrow = std::bit_cast<std::array<char, 8>>(w[0]);
+    for (size_t i = 0; i < 2; ++i)
+      attnrt::writeReal(ATTN_F16, reinterpret_cast<char *>(w) + 2 * i,
+                        static_cast<float>(attnrt::readReal(type, &narrow[i])));
   };
 }
 
@@ -75,15 +72,13 @@ static void moveWords(char *memory, Words w, bool isStore) {
 /// Gives each lane `compute(lanes, lane)`, once the whole warp is there.
 template <typename Compute>
 static Handler collective(Compute compute) {
-  return [=](Block &block, Words w) {
-    block.meet(w, [&](Words *lanes) {
-      uint64_t results[kLanes];
-      for (unsigned lane = 0; lane < kLanes; ++lane)
-        results[lane] = compute(lanes, lane);
-      for (unsigned lane = 0; lane < kLanes; ++lane)
-        lanes[lane][0] = results[lane];
-    });
-  };
+  return together([=](Block &, Words *lanes) {
+    uint64_t results[kLanes];
+    for (unsigned lane = 0; lane < kLanes; ++lane)
+      results[lane] = compute(lanes, lane);
+    for (unsigned lane = 0; lane < kLanes; ++lane)
+      lanes[lane][0] = results[lane];
+  });
 }
 
 static uint32_t ballot(Words *lanes) {
@@ -102,38 +97,33 @@ static Handler reduce(bool isMax) {
   });
 }
 
-/// Something that a warp does once, when all its lanes are there.
-static Handler oncePerWarp(void (*action)(Block &, Words)) {
-  return [=](Block &block, Words w) {
-    block.meet(w, [&](Words *) { action(block, w); });
-  };
+static Handler arriveAtNamedBarrier(bool waits) {
+  return together([=](Block &block, Words *lanes) {
+    block.arriveAtNamedBarrier(lanes[0][0], lanes[0][1], waits);
+  });
 }
 
 /// Lane 8m + r gives the address of row r of matrix m. Lane 4r + c holds that
 /// row's columns 2c and 2c + 1.
-static void storeMatrices(Block &block, Words w) {
-  block.meet(w, [&](Words *lanes) {
-    for (unsigned lane = 0; lane < kLanes; ++lane) {
-      char *row = block.writeShared({low(lanes[lane][0]), 16});
-      for (size_t pair = 0; pair < 4; ++pair)
-        std::memcpy(row + 4 * pair,
-                    &lanes[size_t{lane} % 8 * 4 + pair][1 + lane / 8], 4);
-    }
-  });
+static void storeMatrices(Block &block, Words *lanes) {
+  for (unsigned lane = 0; lane < kLanes; ++lane) {
+    char *row = block.writeShared({low(lanes[lane][0]), 16});
+    for (size_t pair = 0; pair < 4; ++pair)
+      std::memcpy(row + 4 * pair,
+                  &lanes[size_t{lane} % 8 * 4 + pair][1 + lane / 8], 4);
+  }
 }
 
 /// As above, but lane 4r + c gets column r of the rows 2c and 2c + 1.
-static void loadMatricesTransposed(Block &block, Words w) {
-  block.meet(w, [&](Words *lanes) {
-    uint16_t rows[kLanes][8];
-    for (unsigned lane = 0; lane < kLanes; ++lane)
-      std::memcpy(rows[lane], block.readShared({low(lanes[lane][0]), 16}), 16);
-    for (unsigned lane = 0; lane < kLanes; ++lane)
-      for (unsigned matrix = 0, row = lane % 4 * 2; matrix < 4;
-           ++matrix, row += 8)
-        lanes[lane][matrix] =
-            rows[row][lane / 4] | uint32_t{rows[row + 1][lane / 4]} << 16;
-  });
+static void loadMatricesTransposed(Block &block, Words *lanes) {
+  uint16_t rows[kLanes][8];
+  for (unsigned lane = 0; lane < kLanes; ++lane)
+    std::memcpy(rows[lane], block.readShared({low(lanes[lane][0]), 16}), 16);
+  for (unsigned lane = 0; lane < kLanes; ++lane)
+    for (unsigned matrix = 0, row = lane % 4 * 2; matrix < 4;
+         ++matrix, row += 8)
+      lanes[lane][matrix] =
+          rows[row][lane / 4] | uint32_t{rows[row + 1][lane / 4]} << 16;
 }
 
 Handler attnemu::findIntrinsic(StringRef name) {
@@ -176,7 +166,7 @@ Handler attnemu::findIntrinsic(StringRef name) {
       .Case("prmt", permuteBytes)
 
       .Case("ldmatrix.sync.aligned.m8n8.x4.trans.b16.p3",
-            loadMatricesTransposed)
+            together(loadMatricesTransposed))
       .Cases({"shfl.sync.idx.i32", "shfl.sync.idx.f32"},
              collective([](Words *lanes, unsigned lane) {
                return lanes[lanes[lane][2] % kLanes][1];
@@ -192,25 +182,19 @@ Handler attnemu::findIntrinsic(StringRef name) {
             collective([](Words *lanes, unsigned) { return ballot(lanes); }))
       .Case("redux.sync.min", reduce(false))
       .Case("redux.sync.max", reduce(true))
-      .Case("bar.warp.sync", oncePerWarp([](Block &, Words) {}))
-      .Case("elect.sync",
-            [](Block &block, Words w) {
-              block.meet(w, [](Words *) {});
-              w[0] = 0;
-              w[1] = block.current->index % kLanes == 0;
-            })
-      .Case("barrier.cta.sync.aligned.count",
-            oncePerWarp([](Block &block, Words w) {
-              block.arriveAtNamedBarrier(w[0], w[1], true);
+      .Case("bar.warp.sync", together([](Block &, Words *) {}))
+      .Case("elect.sync", together([](Block &, Words *lanes) {
+              for (unsigned lane = 0; lane < kLanes; ++lane) {
+                lanes[lane][0] = 0;
+                lanes[lane][1] = lane == 0;
+              }
             }))
-      .Case("barrier.cta.arrive.aligned.count",
-            oncePerWarp([](Block &block, Words w) {
-              block.arriveAtNamedBarrier(w[0], w[1], false);
-            }))
+      .Case("barrier.cta.sync.aligned.count", arriveAtNamedBarrier(true))
+      .Case("barrier.cta.arrive.aligned.count", arriveAtNamedBarrier(false))
       .Cases({"setmaxnreg.inc.sync.aligned.u32",
               "setmaxnreg.dec.sync.aligned.u32"},
-             oncePerWarp([](Block &block, Words w) {
-               block.setRegisters(static_cast<int64_t>(w[0]));
+             together([](Block &block, Words *lanes) {
+               block.setRegisters(static_cast<int64_t>(lanes[0][0]));
              }))
       .Case("nanosleep", [](Block &block, Words) { block.sleep(); })
       .Case("fence.proxy.async.shared_cta",
@@ -221,7 +205,7 @@ Handler attnemu::findIntrinsic(StringRef name) {
             [](Block &block, Words w) {
               block.updateBarrier(low(w[0]), 1, static_cast<int64_t>(w[1]));
             })
-      .Case("stmatrix.sync.aligned.m8n8.x4.b16.p3", storeMatrices)
+      .Case("stmatrix.sync.aligned.m8n8.x4.b16.p3", together(storeMatrices))
       .Default(nullptr);
 }
 
@@ -236,13 +220,11 @@ Handler attnemu::findInlinePtx(StringRef text) {
     };
 
   if (text == "mov.b32 $0, 0x7FFFFFFF; @$2 ld.acquire.gpu.global.u32 $0, [$1];")
-    return [](Block &block, Words w) {
-      block.meet(w, [&](Words *lanes) {
-        uint32_t word = w[1] ? block.acquire(w[0]) : INT32_MAX;
-        for (Words lane : std::span(lanes, kLanes))
-          lane[0] = word;
-      });
-    };
+    return together([](Block &block, Words *lanes) {
+      uint32_t word = lanes[0][1] ? block.acquire(lanes[0][0]) : INT32_MAX;
+      for (Words lane : std::span(lanes, kLanes))
+        lane[0] = word;
+    });
   if (text == "@$2 st.release.gpu.global.u32 [$0], $1;")
     return [](Block &block, Words w) {
       if (w[2])

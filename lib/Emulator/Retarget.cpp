@@ -18,7 +18,6 @@
 #include "llvm/Support/TargetSelect.h"
 
 #include <cstring>
-#include <deque>
 
 using namespace llvm;
 using attnemu::Block;
@@ -31,25 +30,20 @@ constexpr unsigned kGlobalSpace = 1, kSharedSpace = 3;
 constexpr unsigned kMaxWords = 160;
 
 namespace {
-class Program {
-public:
+struct Program {
   explicit Program(const std::string &llvmIr);
 
-  using Entry = void(void *const *);
-  Entry *find(const std::string &entry);
-
   std::string llvmIr;
+  std::unique_ptr<orc::LLJIT> jit;
 
 private:
   const Site *addSite(Instruction *instruction, Handler handler);
   void emitCall(IRBuilder<> &b, const Site *site);
-  void replace(Instruction *instruction, const Site *site,
-               ArrayRef<Value *> operands);
+  void replace(Instruction *instruction, const Site *site);
   void retarget(Function &function);
 
   std::deque<Site> sites;
   Value *words = nullptr;
-  std::unique_ptr<orc::LLJIT> jit;
 };
 } // namespace
 
@@ -117,8 +111,7 @@ void Program::emitCall(IRBuilder<> &b, const Site *site) {
       toPointer(&Block::dispatch), {toPointer(site), words});
 }
 
-void Program::replace(Instruction *instruction, const Site *site,
-                      ArrayRef<Value *> operands) {
+void Program::replace(Instruction *instruction, const Site *site) {
   IRBuilder<> b(instruction);
   auto getWord = [&](unsigned i) {
     return b.CreateConstGEP1_32(b.getInt64Ty(), words, i);
@@ -127,7 +120,9 @@ void Program::replace(Instruction *instruction, const Site *site,
     return b.getIntNTy(type->isPointerTy() ? 64
                                            : type->getPrimitiveSizeInBits());
   };
-  for (auto [i, operand] : enumerate(operands))
+  auto *call = dyn_cast<CallInst>(instruction);
+  for (auto [i, operand] :
+       enumerate(call ? call->args() : instruction->operands()))
     b.CreateStore(b.CreateZExt(b.CreateBitOrPointerCast(
                                    operand, getBitsType(operand->getType())),
                                b.getInt64Ty()),
@@ -169,11 +164,10 @@ void Program::retarget(Function &function) {
     Value *pointer = isa<AtomicRMWInst>(instruction)
                          ? instruction.getOperand(0)
                          : getLoadStorePointerOperand(&instruction);
-    if (pointer && pointer->getType()->getPointerAddressSpace() != 0)
+    if (unsigned space =
+            pointer ? pointer->getType()->getPointerAddressSpace() : 0)
       replaced[&instruction] =
-          addSite(&instruction,
-                  findAccess(&instruction,
-                             pointer->getType()->getPointerAddressSpace()));
+          addSite(&instruction, findAccess(&instruction, space));
     else if (call && call->isInlineAsm() && getPtx(call).empty())
       pins.push_back(call);
     else if (call && call->isInlineAsm())
@@ -206,12 +200,8 @@ void Program::retarget(Function &function) {
     pin->replaceAllUsesWith(pin->getArgOperand(0));
     pin->eraseFromParent();
   }
-  for (auto [instruction, site] : replaced) {
-    auto *call = dyn_cast<CallInst>(instruction);
-    replace(
-        instruction, site,
-        SmallVector<Value *>(call ? call->args() : instruction->operands()));
-  }
+  for (auto [instruction, site] : replaced)
+    replace(instruction, site);
 }
 
 /// A function that takes the kernel's parameters as the driver does: a pointer
@@ -277,10 +267,6 @@ Program::Program(const std::string &llvmIr) : llvmIr(llvmIr) {
   cantFail(jit->addIRModule({std::move(module), std::move(context)}));
 }
 
-Program::Entry *Program::find(const std::string &entry) {
-  return unwrap(jit->lookup("launch " + entry)).toPtr<Entry>();
-}
-
 void attnEmulate(const attnemu::Launch &launch, std::string &problem) {
   // Tests run a kernel and its gradient in turn on many inputs, and compiling
   // takes longer than a small run.
@@ -294,9 +280,12 @@ void attnEmulate(const attnemu::Launch &launch, std::string &problem) {
     auto known = std::ranges::find(*recent, launch.llvmIr, &Program::llvmIr);
     Program &program =
         known == recent->end() ? recent->emplace_back(launch.llvmIr) : *known;
+    orc::ExecutorAddr launcher =
+        unwrap(program.jit->lookup("launch " + launch.description.entry));
+    bool ordersSums = StringRef(launch.llvmIr).contains("st.release");
     problem =
-        attnemu::Grid{launch, StringRef(launch.llvmIr).contains("st.release")}
-            .run(program.find(launch.description.entry));
+        attnemu::Grid{launch, launcher.toPtr<attnemu::Entry>(), ordersSums}
+            .run();
   } catch (const std::exception &error) {
     problem = error.what();
   }

@@ -12,13 +12,20 @@ constexpr uint32_t kRowBytes = 128;
 namespace {
 /// The part of one row of a box that lies inside the tensor.
 struct Row {
-  uint64_t address = 0, skippedBytes = 0, bytes = 0;
+  uint64_t address, offsetInBox, bytes;
+};
+
+struct Box {
+  Span span;
+  bool holdsFloats;
+  std::vector<Row> rows;
 };
 } // namespace
 
-/// Applies the rules of cuTensorMapEncodeTiled, and of the instruction.
-static void checkCopy(Block &block, const TensorMapFields &map, unsigned rank,
-                      const uint64_t *coordinates, uint64_t shared) {
+/// Operands: map, coordinates. Applies the rules of cuTensorMapEncodeTiled, and
+/// of the instruction.
+static Box findBox(Block &block, Words w, unsigned rank, uint64_t shared) {
+  const auto &map = *std::bit_cast<const TensorMapFields *>(w[0]);
   bool isValid = map.rank == rank && map.address % 16 == 0 &&
                  map.box[0] * map.elementBytes == kRowBytes;
   for (unsigned axis = 0; axis < rank && isValid; ++axis)
@@ -27,92 +34,70 @@ static void checkCopy(Block &block, const TensorMapFields &map, unsigned rank,
                              map.strides[axis - 1] >> 40 == 0));
   if (!isValid)
     block.fail("uses a tensor map that the driver would refuse");
-  if (shared % kRowBytes != 0 || coordinates[0] * map.elementBytes % 16 != 0)
+  if (shared % kRowBytes != 0 || w[1] * map.elementBytes % 16 != 0)
     block.fail("starts a misaligned copy");
+
+  Box box{{static_cast<uint32_t>(shared), kRowBytes}, map.holdsFloats};
+  int64_t start = static_cast<int32_t>(w[1]),
+          first = std::max<int64_t>(start, 0),
+          end = std::min<int64_t>(start + map.box[0], map.extents[0]);
+  if (uint64_t size = map.elementBytes; first < end)
+    box.rows = {{map.address + first * size, (first - start) * size,
+                 (end - first) * size}};
+  for (unsigned axis = 1; axis < rank; box.span.bytes *= map.box[axis++]) {
+    std::vector<Row> inner = std::exchange(box.rows, {});
+    for (uint64_t i = static_cast<int32_t>(w[1 + axis]), n = 0;
+         n < map.box[axis]; ++i, ++n)
+      for (auto [address, offset, bytes] : inner)
+        if (i < map.extents[axis])
+          box.rows.push_back({address + i * map.strides[axis - 1],
+                              offset + n * box.span.bytes, bytes});
+  }
+  return box;
 }
 
-static std::vector<Row> listRows(const TensorMapFields &map,
-                                 const uint64_t *coordinates) {
-  auto getStart = [&](unsigned axis) {
-    return int64_t{static_cast<int32_t>(coordinates[axis])};
-  };
-  auto extent = static_cast<int64_t>(map.extents[0]);
-  int64_t first = std::clamp<int64_t>(getStart(0), 0, extent),
-          end = std::clamp<int64_t>(getStart(0) + map.box[0], 0, extent);
-  std::vector<Row> rows{
-      {map.address + first * map.elementBytes,
-       static_cast<uint64_t>(first - getStart(0)) * map.elementBytes,
-       static_cast<uint64_t>(end - first) * map.elementBytes}};
-  for (unsigned axis = 1; axis < map.rank; ++axis) {
-    std::vector<Row> inner = std::exchange(rows, {});
-    for (uint64_t i = getStart(axis), n = 0; n < map.box[axis]; ++i, ++n)
-      for (const Row &row : inner)
-        rows.push_back(i < map.extents[axis]
-                           ? Row{row.address + i * map.strides[axis - 1],
-                                 row.skippedBytes, row.bytes}
-                           : Row());
-  }
-  return rows;
+/// The swizzle is its own inverse, so this serves in both directions.
+static void copySwizzled(char *to, const char *from, Span span) {
+  for (uint32_t at = 0; at < span.bytes; at += 16)
+    std::memcpy(to + at, &from[swizzle(span.address + at) - span.address], 16);
 }
 
 /// Operands: destination, mbarrier, map, coordinates.
 static void load(Block &block, Words w, unsigned rank) {
-  const auto &map = *std::bit_cast<const TensorMapFields *>(w[2]);
-  checkCopy(block, map, rank, w + 3, w[0]);
-  std::vector<Row> rows = listRows(map, w + 3);
-  Span span{static_cast<uint32_t>(w[0]),
-            static_cast<uint32_t>(rows.size()) * kRowBytes};
-  block.startAsyncWrite(span);
-  block.later([&block, rows, span, barrier = static_cast<uint32_t>(w[1])] {
-    char *to = block.finishAsyncWrite(span);
-    for (uint32_t i = 0; i < rows.size(); ++i) {
-      char line[kRowBytes] = {};
-      if (rows[i].bytes > 0)
-        std::memcpy(line + rows[i].skippedBytes,
-                    block.accessGlobal(rows[i].address, rows[i].bytes, false),
-                    rows[i].bytes);
-      for (uint32_t byte = 0; byte < kRowBytes; byte += 16)
-        std::memcpy(
-            to + (swizzle(span.address + i * kRowBytes + byte) - span.address),
-            line + byte, 16);
-    }
-    block.updateBarrier(barrier, 0, -int64_t{span.bytes});
+  Box box = findBox(block, w + 2, rank, w[0]);
+  block.startAsyncWrite(box.span);
+  block.later([&block, box, barrier = static_cast<uint32_t>(w[1])] {
+    std::vector<char> data(box.span.bytes);
+    for (auto [address, offset, bytes] : box.rows)
+      std::memcpy(&data[offset], block.accessGlobal(address, bytes, false),
+                  bytes);
+    copySwizzled(block.finishAsyncWrite(box.span), data.data(), box.span);
+    block.updateBarrier(barrier, 0, -int64_t{box.span.bytes});
   });
 }
 
 /// Operands: source, map, coordinates.
 static void store(Block &block, Words w, unsigned rank, bool adds) {
-  const auto &map = *std::bit_cast<const TensorMapFields *>(w[1]);
-  checkCopy(block, map, rank, w + 2, w[0]);
-  if (std::any_of(w + 2, w + 2 + rank, [](uint64_t coordinate) {
-        return static_cast<int32_t>(coordinate) < 0;
-      }))
-    block.fail("stores to a negative coordinate");
-  if (adds && !map.holdsFloats)
+  Box box = findBox(block, w + 1, rank, w[0]);
+  for (uint64_t coordinate : std::span(w + 2, rank))
+    if (static_cast<int32_t>(coordinate) < 0)
+      block.fail("stores to a negative coordinate");
+  if (adds && !box.holdsFloats)
     block.fail("adds through a tensor map of integers");
-  std::vector<Row> rows = listRows(map, w + 2);
-  Span span{static_cast<uint32_t>(w[0]),
-            static_cast<uint32_t>(rows.size()) * kRowBytes};
-  for (const Row &row : rows)
-    if (adds && row.bytes > 0)
+  if (adds)
+    for (const Row &row : box.rows)
       block.startAdding(row.address);
+  // It is a fault to change the source too soon, so it may as well be read now.
   Group &group = *block.current->stores.open;
-  auto box = std::make_shared<std::vector<char>>(span.bytes);
-  group.copies.emplace_back(
-      [box, span, from = block.startAsyncRead(span, group)] {
-        for (uint32_t byte = 0; byte < span.bytes; byte += 16)
-          std::memcpy(&(*box)[byte],
-                      from + (swizzle(span.address + byte) - span.address), 16);
-      });
-  group.writes.emplace_back([&block, box, rows, adds] {
-    for (size_t i = 0; i < rows.size(); ++i) {
+  std::vector<char> data(box.span.bytes);
+  copySwizzled(data.data(), block.startAsyncRead(box.span, group), box.span);
+  group.writes.emplace_back([&block, box, data, adds]() mutable {
+    for (auto [address, offset, exactBytes] : box.rows) {
       // The hardware writes whole pieces of 16 bytes, even past the end of a
       // row.
-      uint64_t bytes = (rows[i].bytes + 15) / 16 * 16;
-      if (bytes == 0)
-        continue;
-      char *to = block.accessGlobal(rows[i].address, bytes, true),
-           *from = &(*box)[i * kRowBytes];
+      uint64_t bytes = (exactBytes + 15) / 16 * 16;
+      char *to = block.accessGlobal(address, bytes, true),
+           *from = &data[offset];
       for (uint64_t at = 0; adds && at < bytes; at += 4)
         *reinterpret_cast<float *>(from + at) +=
             *reinterpret_cast<float *>(to + at);
@@ -140,9 +125,6 @@ Handler attnemu::findTmaInstruction(StringRef name) {
       store(block, w, rank, adds);
     };
   if (name == "tensor.prefetch.tile.")
-    return [=](Block &block, Words w) {
-      checkCopy(block, *std::bit_cast<const TensorMapFields *>(w[0]), rank,
-                w + 1, 0);
-    };
+    return [=](Block &block, Words w) { findBox(block, w, rank, 0); };
   return nullptr;
 }

@@ -135,11 +135,6 @@ void Wgmma::run(Block &block, Words *lanes) const {
 }
 
 Handler attnemu::findWgmmaInstruction(StringRef text) {
-  auto together = [](auto action) {
-    return [=](Block &block, Words w) {
-      block.meet(w, [&](Words *lanes) { action(block, lanes); });
-    };
-  };
   if (text == "wgmma.fence.sync.aligned")
     return together(
         [](Block &block, Words *) { block.getWarp().isFenced = true; });
