@@ -42,14 +42,11 @@ int attn_kernel_describe_output(const attn_kernel *kernel,
     const Description &description = require(kernel, "kernel")->description;
     const char *name = require(require(output, "output")->name, "output->name");
     Call call(description, {count ? require(inputs, "inputs") : inputs, count});
-    for (size_t i = 0; i < description.parameters.size(); ++i)
-      if (description.parameters[i].isOutput &&
-          !description.parameters[i].isTemporary &&
-          description.parameters[i].name == name) {
-        *output = call.describe(i);
-        return;
-      }
-    fail("'", description.name, "' has no output '", name, "'");
+    int index = description.findParameter(name);
+    if (index < 0 || !description.parameters[index].isOutput ||
+        description.parameters[index].isTemporary)
+      fail("'", description.name, "' has no output '", name, "'");
+    *output = call.describe(index);
   });
 }
 

@@ -9,11 +9,11 @@
 using namespace attnrt;
 
 Call::Call(const Description &description,
-           std::span<const attn_argument> arguments)
-    : description(description), given(description.parameters.size()),
-      sizes(description.sizes.size()), scalars(given.size()),
-      results(description.code.size()) {
-  for (const attn_argument &argument : arguments) {
+           std::span<const attn_argument> passed)
+    : description(description), arguments(passed.begin(), passed.end()),
+      given(description.parameters.size()), sizes(description.sizes.size()),
+      scalars(given.size()), results(description.code.size()) {
+  for (attn_argument &argument : arguments) {
     if (!argument.name)
       fail("an argument has no name");
     int index = description.findParameter(argument.name);
@@ -21,6 +21,8 @@ Call::Call(const Description &description,
       fail("'", description.name, "' has no argument '", argument.name, "'");
     if (std::exchange(given[index], &argument))
       fail("'", argument.name, "' is given twice");
+    // The caller's names need not outlive this.
+    argument.name = description.parameters[index].name.c_str();
   }
   for (size_t i = 0; i < given.size(); ++i)
     if (given[i])
@@ -93,12 +95,9 @@ void Call::bindTensor(size_t index) {
   }
 }
 
-void Call::setSize(std::string_view name, int64_t value) {
-  auto found =
-      std::ranges::find(description.sizes, name, &Description::Size::name);
-  if (found == description.sizes.end())
-    fail("'", description.name, "' has no run-time size '", name, "'");
-  std::optional<int64_t> &size = sizes[found - description.sizes.begin()];
+void Call::setSize(size_t index, int64_t value) {
+  const std::string &name = description.sizes[index].name;
+  std::optional<int64_t> &size = sizes[index];
   if (value < 0 || value > INT32_MAX)
     fail("the size ", name, " must lie between 0 and 2^31 - 1");
   if (size.value_or(value) != value)
@@ -110,9 +109,9 @@ void Call::setSize(std::string_view name, int64_t value) {
 int64_t Call::getSize(size_t index) {
   const Description::Size &size = description.sizes[index];
   if (!sizes[index] && size.name == kWorkspaceUnits)
-    setSize(size.name, countWorkspaceUnits());
+    setSize(index, countWorkspaceUnits());
   if (!sizes[index] && size.definition >= 0)
-    setSize(size.name, evaluate(size.definition).integer);
+    setSize(index, evaluate(size.definition).integer);
   if (!sizes[index])
     fail("nothing gives the size ", size.name);
   return *sizes[index];

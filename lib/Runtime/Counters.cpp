@@ -7,12 +7,10 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "Counters.h"
+#include "attn/Runtime/Kernel.h"
 
 #include <deque>
-#include <map>
 #include <memory>
-#include <mutex>
 #include <utility>
 
 using namespace attnrt;
@@ -21,8 +19,7 @@ using namespace attnrt;
 constexpr size_t kRememberedStreams = 256;
 constexpr size_t kSmallestBytes = 32, kSlabBytes = size_t{256} * 1024;
 
-class CounterLoan::Pool {
-public:
+struct CounterLoan::Pool {
   static Pool &of(unsigned long long contextId) {
     static std::mutex mutex;
     // Graphs may give counters back while the process exits.
@@ -107,21 +104,14 @@ Handle CounterLoan::Pool::recycle() {
   return fresh;
 }
 
-Handle attnrt::getCapturingGraph(Handle stream) {
-  int status = 0;
-  Handle graph = nullptr;
-  Driver::get().getCapture(stream, &status, nullptr, &graph, nullptr, nullptr,
-                           nullptr);
-  return status == /*active*/ 1 ? graph : nullptr;
-}
-
 CounterLoan::CounterLoan(unsigned long long contextId, Handle stream,
                          size_t words)
     : pool(Pool::of(contextId)), stream(stream) {
   size_t bytes = std::max(std::bit_ceil(4 * words), kSmallestBytes);
   std::scoped_lock lock(pool.mutex);
-  zeros =
-      pool.zeros ? pool.zeros : pool.zeros = pool.take(kSmallestBytes).data();
+  if (!pool.zeros)
+    pool.zeros = pool.take(kSmallestBytes).data();
+  zeros = pool.zeros;
   if (Handle graph = getCapturingGraph(stream)) {
     pool.lendToGraph(graph, counters = pool.take(bytes));
     return;
@@ -141,8 +131,7 @@ CounterLoan::CounterLoan(unsigned long long contextId, Handle stream,
 CounterLoan::~CounterLoan() {
   if (!event)
     return;
-  static auto *record = Driver::get().recordEvent.unchecked;
-  record(event, stream);
+  Driver::get().recordEvent.unchecked(event, stream);
   std::scoped_lock lock(pool.mutex);
   pool.running.push_back({counters, event});
 }

@@ -4,45 +4,50 @@
 
 #include <bit>
 #include <nlohmann/json.hpp>
-#include <numeric>
 
 using namespace attnrt;
 using Json = nlohmann::json;
 
-static int64_t getInRange(const Json &value, int64_t low, int64_t high) {
+template <typename Integer>
+static Integer getInRange(const Json &value, Integer low, Integer high) {
   if (!value.is_number_integer() || value.get<int64_t>() < low ||
       value.get<int64_t>() > high)
     fail("the launch description is damaged: a number is out of range");
-  return value.get<int64_t>();
+  return value.get<Integer>();
 }
 
 static int getIndex(const Json &value, size_t count) {
-  return static_cast<int>(
-      getInRange(value, 0, static_cast<int64_t>(count) - 1));
+  return getInRange(value, 0, static_cast<int>(count) - 1);
+}
+
+/// -1 if the object lacks the key.
+static int findIndex(const Json &object, const char *key, size_t count) {
+  return object.contains(key) ? getIndex(object[key], count) : -1;
+}
+
+static std::vector<int> getIndices(const Json &values, size_t count) {
+  std::vector<int> indices;
+  for (const Json &value : values)
+    indices.push_back(getIndex(value, count));
+  return indices;
 }
 
 static Description::Parameter parseParameter(const Json &json,
                                              const Description &description) {
-  std::optional<attn_type> type = parseType(json.at("type").get<std::string>());
+  std::string typeName = json.at("type");
+  std::optional<attn_type> type = parseType(typeName);
   if (!type)
-    fail("the launch description has the unknown type ",
-         json.at("type").get<std::string>());
-  Description::Parameter parameter{json.at("name").get<std::string>(), *type,
-                                   json.at("output").get<bool>()};
+    fail("the launch description has the unknown type ", typeName);
+  Description::Parameter parameter{json.at("name"), *type, json.at("output")};
   parameter.isZeroed = json.value("zeroed", false);
   parameter.isOptional = json.value("optional", false);
-  if (json.contains("default"))
-    parameter.fallback = getIndex(json["default"], description.code.size());
+  parameter.fallback = findIndex(json, "default", description.code.size());
   for (const Json &extent : json.at("shape")) {
-    auto isNamed = [&](const Description::Size &size) {
-      return extent == size.name;
-    };
-    auto size = std::ranges::find_if(description.sizes, isNamed);
-    if (size == description.sizes.end())
-      parameter.shape.push_back({.number = getInRange(extent, 0, INT32_MAX)});
-    else
-      parameter.shape.push_back(
-          {.size = static_cast<int>(size - description.sizes.begin())});
+    Description::Extent &own = parameter.shape.emplace_back();
+    if (extent.is_string())
+      own.size = description.findSize(extent.get<std::string>());
+    if (own.size < 0)
+      own.number = getInRange(extent, 0, INT32_MAX);
   }
   getInRange(parameter.shape.size(), parameter.isOutput ? 1 : 0, ATTN_MAX_RANK);
   return parameter;
@@ -50,98 +55,74 @@ static Description::Parameter parseParameter(const Json &json,
 
 static Description::Launch parseLaunch(const Json &json,
                                        const Description &description) {
+  const std::vector<Description::Parameter> &all = description.parameters;
   Description::Launch launch{
-      json.at("entry").get<std::string>(),
-      static_cast<int>(getInRange(json.at("threads"), 160, 1024)),
-      static_cast<int>(getInRange(json.at("shared_bytes"), 0, 1 << 20))};
-  if (json.contains("residents"))
-    launch.residents = static_cast<int>(getInRange(json.at("residents"), 1, 2));
+      json.at("entry"), getInRange(json.at("threads"), 160, 1024),
+      getInRange(json.at("shared_bytes"), 0, 1 << 20),
+      getInRange(json.value("residents", Json(1)), 1, 2)};
   for (const Json &map : json.at("tensor_maps")) {
-    int parameter = getIndex(map.at("argument"), description.parameters.size());
-    int64_t rank =
-        getInRange(description.parameters[parameter].shape.size(), 2, 5);
-    launch.maps.push_back(
-        {parameter, getIndex(map.at("row_axis"), rank - 1),
-         static_cast<int>(getInRange(map.at("box_rows"), 1, 256)),
-         map.value("adds", false)});
+    int parameter = getIndex(map.at("argument"), all.size());
+    int rank = getInRange(all[parameter].shape.size(), 2, 5);
+    launch.maps.push_back({parameter, getIndex(map.at("row_axis"), rank - 1),
+                           getInRange(map.at("box_rows"), 1, 256),
+                           map.value("adds", false)});
   }
+  launch.sizes = getIndices(json.at("sizes"), description.sizes.size());
+  launch.parameters = getIndices(json.at("arguments"), all.size());
+  launch.parts = findIndex(json, "parts", all.size());
+  if (launch.parts >= 0)
+    getInRange(all[launch.parts].shape.size(), 3, 3);
+  launch.isReplay = json.value("replay", false);
+  for (const Json &role : json.at("roles"))
+    launch.roles.push_back({role.at("kind"),
+                            getIndex(role.at("first_warp"), 32),
+                            getIndex(role.at("warps"), 32)});
   return launch;
 }
 
 /// Version 1 has one launch, which takes everything and merges through the
 /// workspace itself.
-static void parseLoneLaunch(const Json &json, Description &description) {
-  Description::Launch &launch =
-      description.launches.emplace_back(parseLaunch(json, description));
-  launch.sizes.resize(description.sizes.size());
-  launch.parameters.resize(description.parameters.size());
-  std::iota(launch.sizes.begin(), launch.sizes.end(), 0);
-  std::iota(launch.parameters.begin(), launch.parameters.end(), 0);
-  launch.parts = description.workspace;
+static void upgrade(Json &json) {
+  json["architecture"] = "sm_90a";
+  json["temporaries"] = json["launches"] = Json::array();
+  if (!json.contains("launch"))
+    return;
+  Json &launch = json["launches"].emplace_back(json["launch"]);
+  launch["roles"] = launch["sizes"] = launch["arguments"] = Json::array();
+  for (const char *key : {"sizes", "arguments"})
+    for (size_t i = 0; i < json.at(key).size(); ++i)
+      launch[key].push_back(i);
+  if (size_t last = json["arguments"].size() - 1;
+      json["arguments"].at(last).at("name") == kWorkspaceName)
+    launch["parts"] = last;
 }
 
-static void parseLaunches(const Json &json, Description &description) {
-  for (const Json &each : json) {
-    Description::Launch launch = parseLaunch(each, description);
-    for (const Json &size : each.at("sizes"))
-      launch.sizes.push_back(getIndex(size, description.sizes.size()));
-    for (const Json &argument : each.at("arguments"))
-      launch.parameters.push_back(
-          getIndex(argument, description.parameters.size()));
-    if (each.contains("parts")) {
-      launch.parts = getIndex(each["parts"], description.parameters.size());
-      getInRange(description.parameters[launch.parts].shape.size(), 3, 3);
-    }
-    launch.isReplay = each.value("replay", false);
-    for (const Json &role : each.at("roles"))
-      launch.roles.push_back({role.at("kind").get<std::string>(),
-                              getIndex(role.at("first_warp"), 32),
-                              getIndex(role.at("warps"), 32)});
-    description.launches.push_back(std::move(launch));
-  }
-}
-
-static void parseTemporaries(const Json &json, Description &description) {
-  for (const Json &each : json) {
-    Description::Parameter &temporary =
-        description.parameters.emplace_back(parseParameter(each, description));
-    temporary.isTemporary = true;
-    if (description.workspace < 0 || !temporary.isOutput)
-      fail("the launch description is damaged: a temporary has no place");
-  }
-}
-
-static Description parseJson(const Json &json) {
+static Description parseJson(Json json) {
   auto version = json.at("version").get<int64_t>();
   if (version < 1 || version > kDescriptionVersion)
     fail("this cubin's launch description has version ", version,
          ", but this runtime reads up to version ", kDescriptionVersion,
          "; upgrade attn, or compile the kernel again");
+  if (version == 1)
+    upgrade(json);
   Description description;
-  if (version > 1 && !(description.chip = findChip(
-                           json.at("architecture").get<std::string>())))
-    fail("this cubin is for ", json["architecture"].get<std::string>(),
+  std::string architecture = json.at("architecture");
+  description.chip = findChip(architecture);
+  if (!description.chip)
+    fail("this cubin is for ", architecture,
          ", which this runtime does not know; upgrade attn");
   description.name = json.at("name").get<std::string>();
   description.program = json.at("program").get<std::string>();
   for (const Json &step : json.at("code")) {
-    Description::Instruction instruction{
-        step.at("op").get<std::string>(),
-        static_cast<int>(getInRange(step.at("bits"), 1, 64))};
-    for (const Json &operand : step.at("operands"))
-      instruction.operands.push_back(
-          getIndex(operand, description.code.size()));
     int64_t value = getInRange(step.at("value"), INT64_MIN, INT64_MAX);
-    instruction.constant = {value,
-                            std::bit_cast<float>(static_cast<uint32_t>(value))};
-    description.code.push_back(instruction);
+    description.code.push_back(
+        {step.at("op"), getInRange(step.at("bits"), 1, 64),
+         getIndices(step.at("operands"), description.code.size()),
+         Number{value, std::bit_cast<float>(static_cast<uint32_t>(value))}});
   }
   for (const Json &size : json.at("sizes"))
     description.sizes.push_back(
-        {size.at("name").get<std::string>(),
-         size.contains("value")
-             ? getIndex(size["value"], description.code.size())
-             : -1});
+        {size.at("name"), findIndex(size, "value", description.code.size())});
   for (const Json &parameter : json.at("arguments"))
     description.parameters.push_back(parseParameter(parameter, description));
   if (!description.parameters.empty() &&
@@ -156,21 +137,32 @@ static Description parseJson(const Json &json) {
   for (const Json &assertion : json.at("assertions"))
     description.assertions.push_back(
         {getIndex(assertion.at("condition"), description.code.size()),
-         assertion.at("message").get<std::string>()});
-  if (version == 1 && json.contains("launch"))
-    parseLoneLaunch(json["launch"], description);
-  if (version > 1) {
-    parseTemporaries(json.at("temporaries"), description);
-    parseLaunches(json.at("launches"), description);
+         assertion.at("message")});
+  for (const Json &each : json.at("temporaries")) {
+    Description::Parameter &temporary =
+        description.parameters.emplace_back(parseParameter(each, description));
+    temporary.isTemporary = true;
+    if (description.workspace < 0 || !temporary.isOutput)
+      fail("the launch description is damaged: a temporary has no place");
   }
+  for (const Json &launch : json.at("launches"))
+    description.launches.push_back(parseLaunch(launch, description));
   return description;
 }
 
+static int findByName(const auto &list, std::string_view name) {
+  for (size_t i = 0; i < list.size(); ++i)
+    if (list[i].name == name)
+      return static_cast<int>(i);
+  return -1;
+}
+
 int Description::findParameter(std::string_view wanted) const {
-  auto found = std::ranges::find(parameters, wanted, &Parameter::name);
-  return found == parameters.end()
-             ? -1
-             : static_cast<int>(found - parameters.begin());
+  return findByName(parameters, wanted);
+}
+
+int Description::findSize(std::string_view wanted) const {
+  return findByName(sizes, wanted);
 }
 
 bool Description::isCopiedByTma(size_t parameter) const {

@@ -68,9 +68,16 @@ ContextGuard::ContextGuard(int device) {
 }
 
 ContextGuard::~ContextGuard() {
-  static auto *pop = Driver::get().popContext.unchecked;
   if (isPushed)
-    pop(&context);
+    Driver::get().popContext.unchecked(&context);
+}
+
+Handle attnrt::getCapturingGraph(Handle stream) {
+  int status = 0;
+  Handle graph = nullptr;
+  Driver::get().getCapture(stream, &status, nullptr, &graph, nullptr, nullptr,
+                           nullptr);
+  return status == /*active*/ 1 ? graph : nullptr;
 }
 
 DeviceInfo::DeviceInfo(int device) {

@@ -72,17 +72,10 @@ struct EightBitFormat {
 } // namespace
 
 float attnrt::roundTo(int32_t type, float value) {
-  if (isEightBit(type))
-    return EightBitFormat(type).decode(EightBitFormat(type).encode(value));
-  if (type == ATTN_F16)
-    return static_cast<_Float16>(value);
-  if (type != ATTN_BF16)
+  if (!isFloat(type))
     return value;
-  auto bits = std::bit_cast<uint32_t>(value);
-  return std::isnan(value)
-             ? NAN
-             : std::bit_cast<float>((bits + 0x7FFF + (bits >> 16 & 1)) &
-                                    0xFFFF0000);
+  writeReal(type, &value, value);
+  return static_cast<float>(readReal(type, &value));
 }
 
 double attnrt::readReal(int32_t type, const void *element) {
@@ -108,13 +101,13 @@ int64_t attnrt::readInteger(int32_t type, const void *element) {
 }
 
 void attnrt::writeReal(int32_t type, void *element, float value) {
+  auto bits = std::bit_cast<uint32_t>(std::isnan(value) ? NAN : value);
   if (isEightBit(type))
     write(element, EightBitFormat(type).encode(value));
   else if (type == ATTN_F16)
     write(element, static_cast<_Float16>(value));
   else if (type == ATTN_BF16)
-    write(element, static_cast<uint16_t>(
-                       std::bit_cast<uint32_t>(roundTo(type, value)) >> 16));
+    write<uint16_t>(element, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
   else
     write(element, value);
 }

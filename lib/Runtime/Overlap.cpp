@@ -16,29 +16,22 @@ static int64_t getReach(const attn_argument &tensor) {
   return elements * getTypeBytes(tensor.type) - 1;
 }
 
-namespace {
-/// Finds a sum of strides, each taken up to so many times, that makes a
-/// distance.
-struct Search {
-  using Steps = std::map<int64_t, int64_t, std::greater<>>;
+/// Strides, the longest first, and how often each may be taken.
+using Steps = std::map<int64_t, int64_t, std::greater<>>;
 
-  bool reaches(Steps::const_iterator step, int64_t distance, int64_t reach) {
-    if (step == steps.end() || --budget < 0)
-      return distance == 0;
-    auto [stride, most] = *step;
-    reach -= stride * most;
-    for (int64_t times = std::min(most, distance / stride);
-         times >= 0 && distance - times * stride <= reach && budget > 0;
-         --times)
-      if (reaches(std::next(step), distance - times * stride, reach))
-        return true;
-    return false;
-  }
-
-  Steps steps;
-  int budget = 10000;
-};
-} // namespace
+/// Whether some of the steps, which together make `reach`, make `distance`.
+static bool reaches(Steps::const_iterator step, Steps::const_iterator end,
+                    int64_t distance, int64_t reach, int &budget) {
+  if (step == end || --budget < 0)
+    return distance == 0;
+  auto [stride, most] = *step;
+  reach -= stride * most;
+  for (int64_t times = std::min(most, distance / stride);
+       times >= 0 && distance - times * stride <= reach && budget > 0; --times)
+    if (reaches(std::next(step), end, distance - times * stride, reach, budget))
+      return true;
+  return false;
+}
 
 bool attnrt::overlap(const attn_argument &first, const attn_argument &second) {
   // Sizes that no memory has could overflow the sums.
@@ -57,30 +50,29 @@ bool attnrt::overlap(const attn_argument &first, const attn_argument &second) {
   int64_t reach = getReach(first) + getReach(second);
   if (distance < 0 || distance > reach)
     return false;
-  Search search;
+  Steps steps;
   for (const attn_argument *tensor : {&first, &second}) {
     int64_t bytes = getTypeBytes(tensor->type);
-    search.steps[1] += bytes * tensor->shape[tensor->rank - 1] - 1;
+    steps[1] += bytes * tensor->shape[tensor->rank - 1] - 1;
     for (int axis = 0; axis + 1 < tensor->rank; ++axis)
       if (tensor->shape[axis] > 1 && tensor->strides[axis] > 0)
-        search.steps[tensor->strides[axis] * bytes] += tensor->shape[axis] - 1;
+        steps[tensor->strides[axis] * bytes] += tensor->shape[axis] - 1;
   }
-  return search.reaches(search.steps.begin(), distance, reach);
+  int budget = 10000;
+  return reaches(steps.begin(), steps.end(), distance, reach, budget);
 }
 
 bool attnrt::overlapsItself(const attn_argument &tensor) {
   // Two different elements differ first along some axis.
   attn_argument slice = tensor;
   for (int axis = 0; axis + 1 < tensor.rank; ++axis) {
-    if (tensor.shape[axis] == 1)
+    if (tensor.shape[axis] < 2)
       continue;
     attn_argument rest = slice;
     slice.shape[axis] = 1;
     rest.shape[axis] -= 1;
-    rest.data =
-        static_cast<char *>(rest.data) +
-        (rest.shape[axis] > 0 ? rest.strides[axis] * getTypeBytes(tensor.type)
-                              : 0);
+    rest.data = static_cast<char *>(rest.data) +
+                rest.strides[axis] * getTypeBytes(tensor.type);
     if (overlap(slice, rest))
       return true;
   }

@@ -4,14 +4,13 @@
 
 #include <algorithm>
 #include <cmath>
-#include <ranges>
+#include <map>
 
 using namespace attnrt;
 
 constexpr int64_t kUnitBytes = 4 * kUnitFloats;
 
-int64_t Call::countUnits(size_t temporary) {
-  attn_argument tensor = describe(temporary);
+static int64_t countUnits(const attn_argument &tensor) {
   if (countElements(tensor) == 0)
     return 0;
   return (tensor.shape[0] * tensor.strides[0] * getTypeBytes(tensor.type) +
@@ -25,7 +24,8 @@ int64_t Call::countWorkspaceUnits() {
          "' depend on their own size");
   int64_t units = 0;
   for (size_t i = 0; i < given.size(); ++i)
-    units += description.parameters[i].isTemporary ? countUnits(i) : 0;
+    units +=
+        description.parameters[i].isTemporary ? countUnits(describe(i)) : 0;
   if (units > INT32_MAX)
     fail("the temporaries of '", description.name, "' would take ",
          units * kUnitBytes >> 30, " GiB");
@@ -33,17 +33,21 @@ int64_t Call::countWorkspaceUnits() {
   return units;
 }
 
+attn_argument &Call::make(size_t parameter) {
+  made.resize(given.size());
+  given[parameter] = &made[parameter];
+  return made[parameter] = describe(parameter);
+}
+
 bool Call::forgoTemporaries() {
-  auto all = description.parameters |
-             std::views::filter(&Description::Parameter::isTemporary);
-  hasForgone = std::ranges::all_of(all, [](const Description::Parameter &each) {
-    return each.isOptional && !each.shape.empty() &&
-           each.shape.back().size >= 0;
+  hasForgone = std::ranges::all_of(description.parameters, [](auto &each) {
+    return !each.isTemporary ||
+           (each.isOptional && each.shape.back().size >= 0);
   });
   for (size_t i = 0; i < given.size() && hasForgone; ++i)
     if (description.parameters[i].isTemporary) {
       sizes[description.parameters[i].shape.back().size] = 0;
-      given[i] = &temporaries.emplace_back(describe(i));
+      make(i);
     }
   return hasForgone;
 }
@@ -57,18 +61,14 @@ bool Call::isIdle(const Description::Launch &launch) const {
 void Call::placeTemporaries(bool onHost) {
   if (description.workspace < 0)
     return;
-  temporaries.clear();
-  temporaries.reserve(given.size() + 1);
   const attn_argument *&workspace = given[description.workspace];
   if (!workspace && forgoTemporaries())
     return;
   if (!workspace && onHost) {
-    attn_argument &own =
-        temporaries.emplace_back(describe(description.workspace));
+    attn_argument &own = make(description.workspace);
     // NaN shows up in any result that reads what was never written.
     hostWorkspace.assign(countElements(own) + 1, NAN);
     own.data = hostWorkspace.data();
-    workspace = &own;
   }
   if (!workspace)
     fail("'", description.name, "' has temporaries, so it needs the output '",
@@ -88,10 +88,8 @@ void Call::placeTemporaries(bool onHost) {
       if (!description.parameters[i].isTemporary ||
           description.parameters[i].isZeroed != isZeroed)
         continue;
-      given[i] = &temporaries.emplace_back(describe(i));
-      temporaries.back().data =
-          static_cast<char *>(workspace->data) + units * kUnitBytes;
-      units += countUnits(i);
+      make(i).data = static_cast<char *>(workspace->data) + units * kUnitBytes;
+      units += countUnits(*given[i]);
     }
   }
   if (units * kUnitFloats > countElements(*workspace) ||
@@ -100,36 +98,27 @@ void Call::placeTemporaries(bool onHost) {
          " rows");
 }
 
+/// One strip grows along as many axes as it can, and repeats along the others.
 static void addStrips(const attn_argument &tensor, std::vector<Strip> &strips) {
-  struct Axis {
-    size_t stride, extent;
-    auto operator<=>(const Axis &) const = default;
-  };
-  size_t bytes = getTypeBytes(tensor.type);
-  std::vector<Axis> axes, outer;
+  size_t bytes = getTypeBytes(tensor.type), rows = 1, pitch = 0;
+  std::multimap<size_t, size_t> extentsByStride;
   for (int axis = 0; axis < tensor.rank; ++axis)
     if (tensor.shape[axis] > 1)
-      axes.push_back({tensor.strides[axis] * bytes,
-                      static_cast<size_t>(tensor.shape[axis])});
-  std::ranges::sort(axes);
-  for (Axis axis : axes)
-    if (outer.empty() && axis.stride == bytes)
-      bytes *= axis.extent;
-    else if (!outer.empty() &&
-             axis.stride == outer.back().stride * outer.back().extent)
-      outer.back().extent *= axis.extent;
+      extentsByStride.emplace(tensor.strides[axis] * bytes, tensor.shape[axis]);
+  std::vector<char *> starts{static_cast<char *>(tensor.data)};
+  for (auto [stride, extent] : extentsByStride) {
+    if (rows == 1)
+      pitch = stride;
+    if (rows == 1 && stride == bytes)
+      bytes *= extent;
+    else if (stride == rows * pitch)
+      rows *= extent;
     else
-      outer.push_back(axis);
-
-  size_t first = strips.size();
-  strips.push_back({static_cast<char *>(tensor.data), bytes,
-                    outer.empty() ? 1 : outer[0].extent,
-                    outer.empty() ? bytes : outer[0].stride});
-  for (size_t axis = 1; axis < outer.size(); ++axis)
-    for (size_t count = strips.size() - first, i = count;
-         i < count * outer[axis].extent; ++i)
-      strips.emplace_back(Strip(strips[first + i - count])).data +=
-          outer[axis].stride;
+      for (size_t i = 0, more = starts.size() * (extent - 1); i < more; ++i)
+        starts.push_back(starts[i] + stride);
+  }
+  for (char *start : starts)
+    strips.push_back({start, bytes, rows, pitch});
 }
 
 std::vector<Strip> Call::listZeroed() const {

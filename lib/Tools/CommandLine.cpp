@@ -11,11 +11,10 @@ using namespace mlir;
 using namespace mlir::attn;
 using namespace mlir::attn::tools;
 
-void SourceOptions::parse(int argc, char **argv, StringRef overview) {
-  cl::HideUnrelatedOptions(category);
+void tools::prepareCommandLine() {
+  cl::HideUnrelatedOptions(/*Categories=*/{});
   cl::SetVersionPrinter(
       [](raw_ostream &out) { out << "attn " ATTN_VERSION "\n"; });
-  cl::ParseCommandLineOptions(argc, argv, overview);
 }
 
 std::pair<StringRef, StringRef> tools::splitAssignment(StringRef text,
@@ -70,8 +69,7 @@ static std::string followLinks(StringRef given) {
   return path;
 }
 
-void tools::writeFile(StringRef path, StringRef input,
-                      function_ref<void(raw_ostream &)> write) {
+void tools::writeFile(StringRef path, StringRef input, StringRef contents) {
   namespace fs = llvm::sys::fs;
   if (fs::equivalent(path, input))
     attnrt::fail("will not overwrite the input ", input.str());
@@ -85,7 +83,7 @@ void tools::writeFile(StringRef path, StringRef input,
   std::error_code error;
   llvm::raw_fd_ostream stream(temporary, error);
   if (!error) {
-    write(stream);
+    stream << contents;
     stream.flush();
     error = stream.error();
     stream.clear_error();

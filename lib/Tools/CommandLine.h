@@ -11,41 +11,32 @@ namespace mlir::attn::tools {
 
 namespace cl = llvm::cl;
 
+/// Hides LLVM's own options, so it must come before a tool declares any.
+void prepareCommandLine();
+
 struct SourceOptions {
-  void parse(int argc, char **argv, StringRef overview);
   CompileRequest getRequest(Stage stage) const;
 
-  cl::OptionCategory category{"Options"};
-  cl::opt<std::string> file{cl::Positional, cl::Required, cl::desc("FILE"),
-                            cl::cat(category)};
+  cl::opt<std::string> file{cl::Positional, cl::Required, cl::desc("FILE")};
   cl::list<std::string> defines{"D", cl::Prefix, cl::value_desc("NAME=VALUE"),
-                                cl::desc("Set a compile-time parameter"),
-                                cl::cat(category)};
+                                cl::desc("Set a compile-time parameter")};
   cl::opt<std::string> kernel{"kernel", cl::value_desc("NAME"),
-                              cl::desc("Pick one of several kernels"),
-                              cl::cat(category)};
+                              cl::desc("Pick one of several kernels")};
   cl::list<std::string> schedule{"schedule", cl::value_desc("NAME=VALUE,..."),
-                                 cl::desc("Override schedule options"),
-                                 cl::cat(category)};
+                                 cl::desc("Override schedule options")};
   cl::opt<std::string> tuning{
       "tuning", cl::value_desc("FILE"),
-      cl::desc("Use the schedule that attn-run --tune saved"),
-      cl::cat(category)};
+      cl::desc("Use the schedule that attn-run --tune saved")};
   cl::list<std::string> gradients{
-      "grad",
-      cl::ValueOptional,
-      cl::CommaSeparated,
+      "grad", cl::ValueOptional, cl::CommaSeparated,
       cl::value_desc("INPUT,..."),
-      cl::desc("Take the backward pass, for these inputs or for all floats"),
-      cl::cat(category)};
+      cl::desc("Take the backward pass, for these inputs or for all floats")};
   cl::list<std::string> given{
       "grad-of", cl::CommaSeparated, cl::value_desc("OUTPUT,..."),
-      cl::desc("With --grad: only these outputs have gradients"),
-      cl::cat(category)};
+      cl::desc("With --grad: only these outputs have gradients")};
   cl::opt<bool> isDeterministic{
       "deterministic",
-      cl::desc("With --grad: the same inputs give the same bits"),
-      cl::cat(category)};
+      cl::desc("With --grad: the same inputs give the same bits")};
 };
 
 template <typename T>
@@ -63,8 +54,7 @@ std::pair<StringRef, StringRef> splitAssignment(StringRef text, StringRef flag);
 CompileResult compileOrFail(const CompileRequest &request);
 
 /// Writes the whole file or leaves it as it was. Refuses to replace `input`.
-void writeFile(StringRef path, StringRef input,
-               function_ref<void(raw_ostream &)> write);
+void writeFile(StringRef path, StringRef input, StringRef contents);
 
 /// Runs `body`, prints what it throws, and gives the exit status.
 int runTool(function_ref<void()> body);

@@ -16,7 +16,7 @@ void *DeviceWorkload::allocate(size_t bytes) {
 }
 
 DeviceWorkload::DeviceWorkload(Workload &host)
-    : host(host), arguments(host.getArguments()) {
+    : host(host), arguments(host.bind().arguments) {
   for (auto [array, argument] : llvm::zip(host.arrays, arguments))
     if (argument.rank > 0) {
       argument.data = allocate(array.bytes.size());
@@ -41,12 +41,12 @@ std::vector<attn_argument> DeviceWorkload::getArguments(Kernel &kernel) {
 void DeviceWorkload::run(Kernel &kernel) {
   const Driver &driver = Driver::get();
   for (auto [array, argument] : llvm::zip(host.arrays, arguments))
-    if (host.isOutput(array))
+    if (array.isOutput)
       driver.fill(argument.data, 0xFF, array.bytes.size(), nullptr);
   attnrt::Launch(kernel, getArguments(kernel)).run(nullptr, nullptr);
   driver.synchronizeStream(nullptr);
   for (auto [array, argument] : llvm::zip(host.arrays, arguments))
-    if (host.isOutput(array))
+    if (array.isOutput)
       driver.copy(array.bytes.data(), argument.data, array.bytes.size());
 }
 

@@ -2,7 +2,6 @@
 
 #include "Workload.h"
 
-#include "attn/Interpreter/Interpreter.h"
 #include "llvm/Support/FormatVariadic.h"
 
 using namespace mlir;
@@ -10,10 +9,6 @@ using namespace mlir::attn::tools;
 using namespace attnrt;
 
 constexpr double kAffordableFlops = 8e9;
-
-static double countOrZero(const Workload &workload) {
-  return llvm::expectedToOptional(workload.countFlops()).value_or(0);
-}
 
 std::optional<Workload> attn::tools::shrinkForChecking(const Workload &workload,
                                                        uint64_t seed) {
@@ -27,10 +22,8 @@ std::optional<Workload> attn::tools::shrinkForChecking(const Workload &workload,
       llvm::any_of(arguments,
                    [](StringRef each) { return each.ends_with(".npy"); }))
     return small;
-  for (bool isShorter = true;
-       isShorter &&
-       countOrZero(small ? *small : workload) > kAffordableFlops;) {
-    isShorter = false;
+  while ((small ? *small : workload).countFlops() > kAffordableFlops) {
+    bool isShorter = false;
     for (std::string &size : sizes) {
       auto [name, text] = splitAssignment(size, "--shape");
       if (int64_t value = std::stoll(text.str());
@@ -39,12 +32,16 @@ std::optional<Workload> attn::tools::shrinkForChecking(const Workload &workload,
         isShorter = true;
       }
     }
-    if (isShorter) {
-      small.emplace(workload.description, sizes, arguments, seed);
-      small->note = " at " + llvm::join(sizes, ",");
-    }
+    if (!isShorter)
+      break;
+    small.emplace(workload.description, sizes, arguments, seed);
+    small->note = " at " + llvm::join(sizes, ",");
   }
   return small;
+}
+
+static bool isKnown(const Array &array, int64_t index) {
+  return array.isKnown[array.at(index) - array.bytes.data()];
 }
 
 static std::string formatPosition(const attn_argument &layout, int64_t index) {
@@ -56,26 +53,22 @@ static std::string formatPosition(const attn_argument &layout, int64_t index) {
 
 /// A NaN would match any other, so it passes only if an input holds one, and
 /// only beside finite results.
-void Expectation::requireNumbers() {
+static void requireNumbers(const Workload &workload) {
   bool isNanGiven = false, hasFinite = false;
   std::string nan, infinity;
-  for (Array &array : expected.arrays) {
-    auto stored = isKnown.find(&array);
-    if (!isFloat(array.layout.type))
-      continue;
-    array.forEach([&](int64_t index, char *element) {
-      double value = readReal(array.layout.type, element);
-      if (stored == isKnown.end())
+  for (const Array &array : workload.arrays)
+    for (int64_t i = 0; i < array.count && isFloat(array.type); ++i) {
+      double value = array.getReal(i);
+      if (!array.isOutput)
         isNanGiven |= std::isnan(value);
-      else if (!stored->second[element - array.bytes.data()])
-        return;
+      else if (!isKnown(array, i))
+        continue;
       else if (std::isfinite(value))
         hasFinite = true;
       else if (std::string &first = std::isnan(value) ? nan : infinity;
                first.empty())
-        first = formatPosition(array.layout, index);
-    });
-  }
+        first = formatPosition(array, i);
+    }
   if (nan.empty() ? !infinity.empty() && !hasFinite : !isNanGiven || !hasFinite)
     fail("check failed: ",
          nan.empty() ? infinity + " is infinite" : nan + " is NaN",
@@ -84,34 +77,28 @@ void Expectation::requireNumbers() {
 }
 
 std::string Expectation::interpret() {
-  double flops = countOrZero(expected);
-  for (const Array &array : expected.arrays)
-    if (expected.isOutput(array))
-      isKnown[&array].resize(array.bytes.size());
+  for (Array &array : expected.arrays)
+    array.isKnown.resize(array.isOutput ? array.bytes.size() : 0);
   auto markKnown = [&](const void *address) {
-    for (auto &[array, known] : isKnown)
+    for (Array &array : expected.arrays)
       if (size_t offset = reinterpret_cast<uintptr_t>(address) -
-                          reinterpret_cast<uintptr_t>(array->bytes.data());
-          offset < known.size())
-        known[offset] = true;
+                          reinterpret_cast<uintptr_t>(array.data);
+          offset < array.isKnown.size())
+        array.isKnown[offset] = true;
   };
-  std::vector<attn_argument> arguments = expected.getArguments();
-  Call call(expected.description, arguments);
-  InterpreterStatistics done;
-  if (call.complete())
-    done = unwrap(
-        attn::interpret(call, {.share = std::min(1.0, kAffordableFlops / flops),
-                               .onStore = markKnown,
-                               .findsRaces = true,
-                               .out = &llvm::errs(),
-                               .warnings = &llvm::errs()}));
-  requireNumbers();
+  InterpreterStatistics done = expected.interpret(
+      {.share = std::min(1.0, kAffordableFlops / expected.countFlops()),
+       .onStore = markKnown,
+       .findsRaces = true,
+       .out = &llvm::errs(),
+       .warnings = &llvm::errs()});
+  requireNumbers(expected);
   if (done.iterationsRun < done.iterations)
     return llvm::formatv("{0} of {1} parallel iterations", done.iterationsRun,
                          done.iterations);
   // What the interpreter did not write must be left alone too.
-  for (auto &[array, known] : isKnown)
-    known.assign(known.size(), true);
+  for (Array &array : expected.arrays)
+    array.isKnown.assign(array.isKnown.size(), true);
   return llvm::formatv("all {0} parallel iterations{1}", done.iterations,
                        expected.note);
 }
@@ -119,21 +106,16 @@ std::string Expectation::interpret() {
 void Expectation::loadFile(StringRef output, StringRef path) {
   Array &array = expected.getOutput(output);
   array.loadFile(path);
-  isKnown[&array].assign(array.bytes.size(), true);
+  array.isKnown.assign(array.bytes.size(), true);
 }
 
-static double getMeanSize(Array &array) {
-  double sum = 0;
-  array.forEach([&](int64_t, char *element) {
-    if (double value = readReal(array.layout.type, element);
-        std::isfinite(value))
-      sum += std::abs(value);
-  });
-  return sum /
-         static_cast<double>(std::max<int64_t>(countElements(array.layout), 1));
+/// Zero for an element that is not finite.
+static double getMagnitude(const Array &array, int64_t index) {
+  double value = array.getReal(index);
+  return std::isfinite(value) ? std::abs(value) : 0;
 }
 
-double Expectation::check(Workload &actual) {
+double Expectation::check() const {
   // The terms of a gradient cancel, so a small row may hold the rounding of
   // large ones.
   bool isGradient = expected.description.launches.size() > 1;
@@ -142,44 +124,34 @@ double Expectation::check(Workload &actual) {
   double rounding = expected.getRounding();
   double worst = 0;
   for (auto [want, got] : llvm::zip(expected.arrays, actual.arrays)) {
-    if (!isKnown.contains(&want))
+    if (want.isKnown.empty())
       continue;
-    const attn_argument &layout = want.layout;
-    double tolerance = isGradient
-                           ? 2 * rounding
-                           : rounding / (layout.type == ATTN_F32 ? 4 : 1),
-           leastSize =
-               isGradient && isFloat(layout.type) ? 4 * getMeanSize(want) : 0,
-           rowSize = 0;
-    int64_t cols = layout.shape[layout.rank - 1];
-    const std::vector<bool> &known = isKnown[&want];
-    want.forEach([&](int64_t index, char *element) {
-      ptrdiff_t offset = element - want.bytes.data();
-      if (index % cols == 0)
-        rowSize = -1;
-      if (!known[offset])
-        return;
-      for (int64_t col = rowSize < 0 ? 0 : cols; col < cols; ++col)
-        if (double value =
-                readReal(layout.type, element + (col - index % cols) *
-                                                    getTypeBytes(layout.type));
-            std::isfinite(value))
-          rowSize = std::max(rowSize, std::abs(value));
-      double x = readReal(layout.type, element),
-             y = readReal(layout.type, &got.bytes[offset]);
-      if (isFloat(layout.type)
-              ? x == y || (std::isnan(x) && std::isnan(y))
-              : readInteger(layout.type, element) ==
-                    readInteger(layout.type, &got.bytes[offset]))
-        return;
+    double tolerance =
+        isGradient ? 2 * rounding : rounding / (want.type == ATTN_F32 ? 4 : 1);
+    double leastSize = 0, rowSize = 0;
+    for (int64_t i = 0; i < want.count && isGradient; ++i)
+      leastSize += 4 * getMagnitude(want, i) / static_cast<double>(want.count);
+    int64_t cols = want.shape[want.rank - 1], row = -1;
+    for (int64_t i = 0; i < want.count; ++i) {
+      if (!isKnown(want, i))
+        continue;
+      if (std::exchange(row, i / cols) != i / cols) {
+        rowSize = leastSize;
+        for (int64_t col = 0; col < cols; ++col)
+          rowSize = std::max(rowSize, getMagnitude(want, row * cols + col));
+      }
+      double x = want.getReal(i), y = got.getReal(i);
+      if (isFloat(want.type) ? x == y || (std::isnan(x) && std::isnan(y))
+                             : readInteger(want.type, want.at(i)) ==
+                                   readInteger(got.type, got.at(i)))
+        continue;
       worst = std::max(worst, std::abs(x - y));
-      if (isFloat(layout.type) && std::isfinite(x) &&
-          std::abs(x - y) <=
-              tolerance * (std::abs(x) + std::max(rowSize, leastSize)) + 1e-6)
-        return;
-      fail("check failed: ", formatPosition(layout, index), " is ", y,
+      if (isFloat(want.type) && std::isfinite(x) &&
+          std::abs(x - y) <= tolerance * (std::abs(x) + rowSize) + 1e-6)
+        continue;
+      fail("check failed: ", formatPosition(want, i), " is ", y,
            " but should be ", x);
-    });
+    }
   }
   return worst;
 }

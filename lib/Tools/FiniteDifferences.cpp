@@ -10,7 +10,6 @@
 #include "Workload.h"
 
 #include "attn/Dialect/Attn/IR/Flow.h"
-#include "attn/Interpreter/Interpreter.h"
 #include "mlir/Parser/Parser.h"
 
 #include <numeric>
@@ -23,18 +22,11 @@ using namespace attnrt;
 
 using Numbers = std::vector<double>;
 
-static Numbers readAll(Array &array) {
+static Numbers readAll(const Array &array) {
   Numbers numbers;
-  array.forEach([&](int64_t, char *element) {
-    numbers.push_back(readReal(array.layout.type, element));
-  });
+  for (int64_t i = 0; i < array.count; ++i)
+    numbers.push_back(array.getReal(i));
   return numbers;
-}
-
-static void writeAll(Array &array, function_ref<double(int64_t)> getNumber) {
-  array.forEach([&](int64_t i, char *element) {
-    writeReal(array.layout.type, element, static_cast<float>(getNumber(i)));
-  });
 }
 
 /// Leaves out what is not finite, such as the places that nothing stores to.
@@ -141,10 +133,10 @@ Prober::Prober(const Description &kernel, Workload &gradients)
                }),
            0) {
   for (Array &own : wide.arrays) {
-    Array *given = gradients.find(own.layout.name);
-    if (given && isFloat(own.layout.type))
-      writeAll(own,
-               [numbers = readAll(*given)](int64_t i) { return numbers[i]; });
+    Array *given = gradients.find(own.name);
+    if (given && isFloat(own.type))
+      for (int64_t i = 0; i < own.count; ++i)
+        own.setReal(i, given->getReal(i));
     else if (given)
       llvm::copy(given->bytes, own.bytes.begin());
   }
@@ -154,20 +146,17 @@ Prober::Prober(const Description &kernel, Workload &gradients)
 }
 
 Array *Prober::findGradient(const Array &array) {
-  std::string stem = std::string("d_") + array.layout.name, name = stem;
+  std::string stem = std::string("d_") + array.name, name = stem;
   for (int copy = 2; wide.description.findParameter(name) >= 0; ++copy)
     name = stem + "_" + std::to_string(copy);
   return gradients.find(name);
 }
 
 double Prober::getLoss() {
-  std::vector<attn_argument> arguments = wide.getArguments();
-  Call call(wide.description, arguments);
-  if (call.complete())
-    unwrap(interpret(call, {}));
+  wide.interpret({});
   double sum = 0, squares = 0;
   for (Array &output : wide.arrays)
-    if (Array *given = wide.isOutput(output) ? findGradient(output) : nullptr) {
+    if (Array *given = output.isOutput ? findGradient(output) : nullptr) {
       Numbers terms = readAll(output);
       for (auto [term, weight] : llvm::zip(terms, readAll(*given)))
         sum += term = std::isfinite(term) ? term * weight : 0;
@@ -181,6 +170,7 @@ double Prober::getLoss() {
 /// single elements add up to `spread` times their norm.
 bool Prober::probe(Array &input, const Numbers &gradient,
                    const Numbers &direction, double spread) {
+  std::vector<char> original = input.bytes;
   Numbers x = readAll(input);
   double size = std::sqrt(dot(x, x) / static_cast<double>(x.size()));
   size = size > 0 ? size : 1;
@@ -189,12 +179,13 @@ bool Prober::probe(Array &input, const Numbers &gradient,
   for (double step : {0x1p-8, 0x1p-11, 0x1p-14}) {
     double measured = 0, bend = 0;
     for (double move : {step * size, -step * size}) {
-      writeAll(input, [&](int64_t i) { return x[i] + move * direction[i]; });
+      for (int64_t i = 0; i < input.count; ++i)
+        input.setReal(i, x[i] + move * direction[i]);
       double slope = (getLoss() - loss) / move;
       measured += slope / 2;
       bend = slope - bend;
     }
-    writeAll(input, [&](int64_t i) { return x[i]; });
+    llvm::copy(original, input.bytes.begin());
     double allowed = std::min(8 * rounding, 0.25) * spread *
                      (std::sqrt(dot(gradient, gradient)) + lossSize / size / 8);
     if (std::abs(measured - claimed) <= allowed)
@@ -202,7 +193,7 @@ bool Prober::probe(Array &input, const Numbers &gradient,
     // At a kink, such as a tie, the slopes on the two sides differ.
     if (before && std::abs(measured - *before) <= allowed / 2 &&
         std::abs(bend) <= std::abs(measured - claimed))
-      fail("check failed: by its gradient, moving '", input.layout.name,
+      fail("check failed: by its gradient, moving '", input.name,
            "' changes the loss at a rate of ", claimed,
            ", but finite differences give ", measured);
     before = measured;
@@ -214,8 +205,8 @@ SmallVector<StringRef> Prober::run() {
   SmallVector<StringRef> checked;
   std::mt19937_64 generator;
   for (Array &input : wide.arrays) {
-    Array *computed = wide.isOutput(input) ? nullptr : findGradient(input);
-    if (!computed || countElements(input.layout) == 0)
+    Array *computed = input.isOutput ? nullptr : findGradient(input);
+    if (!computed || input.count == 0)
       continue;
     // The first direction shows a wrong factor, and the second a missing term.
     Numbers gradient = readAll(*computed), along, across;
@@ -225,9 +216,9 @@ SmallVector<StringRef> Prober::run() {
     }
     if (probe(input, gradient, along, std::sqrt(along.size())) &&
         probe(input, gradient, across, 2))
-      checked.push_back(input.layout.name);
+      checked.push_back(input.name);
     else
-      llvm::errs() << "warning: finite differences in '" << input.layout.name
+      llvm::errs() << "warning: finite differences in '" << input.name
                    << "' do not settle, so they cannot check its gradient\n";
   }
   return checked;

@@ -1,7 +1,6 @@
 //===- Run.cpp - attn-run, which runs, checks and times a kernel ----------===//
 
 #include "Workload.h"
-#include "attn/Interpreter/Interpreter.h"
 #include "attn/Target/Emulation.h"
 #include "attn/Tools/Tools.h"
 
@@ -24,123 +23,90 @@ public:
   void run();
 
 private:
-  Stage getStage() const {
-    return device == Device::Gpu        ? Stage::Cubin
-           : device == Device::Emulator ? Stage::Llvm
-                                        : Stage::Description;
-  }
-  void load();
-  double getFlops(Workload &workload, bool isNeeded);
+  void load(const CompileRequest &request);
   void execute(Workload &workload, bool isTimed);
   void print();
 
   cl::opt<Device> device{
       "device", cl::desc("Where to run (default: gpu)"), cl::init(Device::Gpu),
-      cl::cat(category),
       cl::values(clEnumValN(Device::Gpu, "gpu", "The first GPU"),
                  clEnumValN(Device::Interpreter, "interpreter",
                             "The sequential program, on the CPU"),
                  clEnumValN(Device::Emulator, "emulator",
                             "The GPU code, on the CPU, with checks"))};
-  cl::list<std::string> shape{
-      "shape", cl::CommaSeparated, cl::value_desc("NAME=SIZE,..."),
-      cl::desc("Set run-time sizes"), cl::cat(category)};
+  cl::list<std::string> shape{"shape", cl::CommaSeparated,
+                              cl::value_desc("NAME=SIZE,..."),
+                              cl::desc("Set run-time sizes")};
   cl::list<std::string> arguments{
       "arg", cl::value_desc("NAME=VALUE|FILE.npy"),
       cl::desc("Set an input, or draw it from uniform(LOW,HIGH) or "
-               "normal(MEAN,DEVIATION); tensors are otherwise normal(0,1)"),
-      cl::cat(category)};
+               "normal(MEAN,DEVIATION); tensors are otherwise normal(0,1)")};
   cl::list<std::string> saves{"save", cl::value_desc("NAME=FILE.npy"),
-                              cl::desc("Save an output"), cl::cat(category)};
+                              cl::desc("Save an output")};
   cl::list<std::string> expects{"expect", cl::value_desc("NAME=FILE.npy"),
-                                cl::desc("Compare an output with a file"),
-                                cl::cat(category)};
+                                cl::desc("Compare an output with a file")};
   cl::opt<bool> check{"check",
                       cl::desc("Compare the outputs with the interpreter's, "
-                               "and gradients with finite differences"),
-                      cl::cat(category)};
-  cl::opt<bool> json{"json", cl::desc("Report as JSON"), cl::cat(category)};
+                               "and gradients with finite differences")};
+  cl::opt<bool> json{"json", cl::desc("Report as JSON")};
   cl::opt<double> flops{
       "flops",
-      cl::desc("Count this many FLOPs, not the dots at unmasked positions"),
-      cl::cat(category)};
+      cl::desc("Count this many FLOPs, not the dots at unmasked positions")};
   cl::opt<unsigned> launches{
       "launches", cl::init(20),
-      cl::desc("How many launches to time (default: 20)"), cl::cat(category)};
+      cl::desc("How many launches to time (default: 20)")};
   cl::opt<unsigned> blocks{"blocks",
-                           cl::desc("Use at most this many thread blocks"),
-                           cl::cat(category)};
+                           cl::desc("Use at most this many thread blocks")};
   cl::opt<uint64_t> seed{
-      "seed", cl::desc("Seeds the inputs and the emulator's order of events"),
-      cl::cat(category)};
+      "seed", cl::desc("Seeds the inputs and the emulator's order of events")};
   cl::opt<bool> shouldTune{
       "tune",
       cl::desc(
-          "Find the fastest schedule, and save it to the file that -o names"),
-      cl::cat(category)};
+          "Find the fastest schedule, and save it to the file that -o names")};
   cl::opt<std::string> output{
       "o", cl::value_desc("FILE"),
-      cl::desc("The tuning file (default: KERNEL.tuning.json)"),
-      cl::cat(category)};
+      cl::desc("The tuning file (default: KERNEL.tuning.json)")};
 
-  std::unique_ptr<attnrt::Kernel> loaded;
+  std::optional<attnrt::Kernel> loaded;
   std::string llvmIr;
   llvm::json::Object report;
 };
 } // namespace
 
-void Runner::load() {
+void Runner::load(const CompileRequest &request) {
   llvm::file_magic magic;
   bool isCubin = StringRef(file).ends_with(".cubin") ||
                  (llvm::sys::fs::is_regular_file(file) &&
                   !llvm::identify_magic(file, magic) &&
                   magic == llvm::file_magic::elf_executable);
-  if (!isCubin) {
-    CompileResult result = compileOrFail(getRequest(getStage()));
-    loaded = std::make_unique<attnrt::Kernel>(
-        attnrt::Description::parse(result.description),
-        device == Device::Gpu ? result.output : "");
-    llvmIr = std::move(result.output);
-    return;
+  if (isCubin) {
+    if (!defines.empty() || !schedule.empty() || !tuning.empty() ||
+        !kernel.empty() || shouldTune || request.gradient)
+      fail("a cubin is compiled already, so -D, --grad, --kernel, --schedule, "
+           "--tuning and --tune need the source");
+    loaded.emplace(unwrap(readFile(file, UINT32_MAX)));
+    if (device != Device::Emulator)
+      return;
   }
-  if (!defines.empty() || !schedule.empty() || !tuning.empty() ||
-      !kernel.empty() || shouldTune || getRequest(Stage::Cubin).gradient)
-    fail("a cubin is compiled already, so -D, --grad, --kernel, --schedule, "
-         "--tuning "
-         "and --tune need the source");
-  loaded = std::make_unique<attnrt::Kernel>(unwrap(readFile(file, UINT32_MAX)));
-  if (device != Device::Emulator)
-    return;
-  CompileResult lowered = unwrap(lowerForEmulation(loaded->description));
-  loaded = std::make_unique<attnrt::Kernel>(
-      attnrt::Description::parse(lowered.description));
-  llvmIr = std::move(lowered.output);
-}
-
-double Runner::getFlops(Workload &workload, bool isNeeded) {
-  std::vector<attn_argument> bound = workload.getArguments();
-  attnrt::Call call(workload.description, bound);
-  if (!call.complete() || !isNeeded)
-    return 0;
-  llvm::Expected<double> counted = countFlops(call);
-  if (!counted && device == Device::Gpu && !flops)
-    llvm::errs() << "warning: cannot count FLOPs, so give --flops: "
-                 << toString(counted.takeError()) << "\n";
-  return llvm::expectedToOptional(std::move(counted)).value_or(0);
+  CompileResult result = isCubin
+                             ? unwrap(lowerForEmulation(loaded->description))
+                             : compileOrFail(request);
+  loaded.emplace(attnrt::Description::parse(result.description),
+                 device == Device::Gpu ? result.output : "");
+  llvmIr = std::move(result.output);
 }
 
 void Runner::execute(Workload &workload, bool isTimed) {
-  std::vector<attn_argument> bound = workload.getArguments();
-  attnrt::Call call(workload.description, bound);
-  loaded->blockLimit = blocks;
   report["device"] = device == Device::Emulator ? "emulator" : "interpreter";
-  if (device == Device::Interpreter && call.complete())
-    unwrap(interpret(call, {.out = json ? &llvm::errs() : &llvm::outs(),
-                            .warnings = &llvm::errs()}));
+  if (device == Device::Interpreter)
+    workload.interpret({.out = json ? &llvm::errs() : &llvm::outs(),
+                        .warnings = &llvm::errs()});
+  attnrt::Call call = workload.bind();
   if (device == Device::Emulator && call.complete())
     emulate(call, llvmIr, blocks, seed);
   if (device != Device::Gpu)
     return;
+  loaded->blockLimit = blocks;
   DeviceWorkload gpu(workload);
   report["device"] = gpu.device.name;
   gpu.run(*loaded);
@@ -188,23 +154,30 @@ void Runner::run() {
   if (!shouldTune && !output.empty())
     fail("-o names the file that --tune writes; to save an output, use --save "
          "NAME=FILE.npy");
-  load();
+  CompileRequest request =
+      getRequest(device == Device::Gpu        ? Stage::Cubin
+                 : device == Device::Emulator ? Stage::Llvm
+                                              : Stage::Description);
+  load(request);
   Workload workload(loaded->description, shape, arguments, seed);
-  for (StringRef save : saves)
-    workload.getOutput(splitAssignment(save, "--save").first);
+  SmallVector<std::pair<Array *, StringRef>> saved;
+  for (StringRef save : saves) {
+    auto [name, path] = splitAssignment(save, "--save");
+    saved.emplace_back(&workload.getOutput(name), path);
+  }
   if (device == Device::Gpu && !shouldTune)
     attnrt::DeviceInfo{0};
-  double counted = getFlops(workload, !shouldTune && !flops &&
-                                          (device == Device::Gpu || json));
   std::optional<Workload> small =
       check || shouldTune ? shrinkForChecking(workload, seed) : std::nullopt;
   Workload &checked = small ? *small : workload;
   if (shouldTune)
-    return tune(getRequest(Stage::Cubin), workload, checked,
+    return tune(request, workload, checked,
                 output.empty() ? loaded->description.name + ".tuning.json"
                                : output.getValue());
   report["kernel"] = loaded->description.name;
-  report["flops"] = flops ? flops.getValue() : counted;
+  report["flops"] = flops.getValue();
+  if (!flops && (device == Device::Gpu || json))
+    report["flops"] = workload.countFlops(/*warns=*/device == Device::Gpu);
 
   std::deque<Expectation> expectations;
   SmallVector<std::string> sources;
@@ -221,19 +194,15 @@ void Runner::run() {
   if (small)
     execute(*small, /*isTimed=*/false);
   execute(workload, /*isTimed=*/true);
-  for (StringRef save : saves)
-    workload.getOutput(splitAssignment(save, "--save").first)
-        .saveFile(splitAssignment(save, "--save").second, file);
+  for (auto [array, path] : saved)
+    array->saveFile(path, file);
   for (Expectation &expectation : expectations)
-    report["largest_difference"] = std::max(
-        report.getNumber("largest_difference").value_or(0),
-        expectation.check(check && &expectation == &expectations.front()
-                              ? checked
-                              : workload));
+    report["largest_difference"] =
+        std::max(report.getNumber("largest_difference").value_or(0),
+                 expectation.check());
   // The interpreter cannot differ from itself.
   if (device == Device::Interpreter && expects.empty())
     report.erase("largest_difference");
-  CompileRequest request = getRequest(getStage());
   if (check && request.gradient)
     if (std::string inputs = checkByDifferences(request, checked);
         !inputs.empty())
@@ -244,8 +213,10 @@ void Runner::run() {
 }
 
 int attnRunMain(int argc, char **argv) {
+  prepareCommandLine();
   Runner runner;
-  runner.parse(argc, argv,
-               "Runs a cubin, .attn source or .mlir, checks it and times it\n");
+  cl::ParseCommandLineOptions(
+      argc, argv,
+      "Runs a cubin, .attn source or .mlir, checks it and times it\n");
   return runTool([&] { runner.run(); });
 }

@@ -10,11 +10,11 @@ using namespace mlir::attn;
 using namespace mlir::attn::tools;
 
 int attnTranslateMain(int argc, char **argv) {
+  prepareCommandLine();
   SourceOptions source;
   cl::opt<Stage> emit(
       "emit",
       cl::desc("What to write (default: a cubin if -o names one, else mlir)"),
-      cl::cat(source.category),
       cl::values(clEnumValN(Stage::Mlir, "mlir", "The attn dialect"),
                  clEnumValN(Stage::Nvvm, "nvvm", "The LLVM and NVVM dialects"),
                  clEnumValN(Stage::Llvm, "llvm", "Optimised LLVM IR"),
@@ -24,12 +24,10 @@ int attnTranslateMain(int argc, char **argv) {
                  clEnumValN(Stage::Sass, "sass",
                             "Machine code, if nvdisasm is installed")));
   cl::opt<bool> explain("explain",
-                        cl::desc("Say what the compiler did, by source line"),
-                        cl::cat(source.category));
+                        cl::desc("Say what the compiler did, by source line"));
   cl::opt<std::string> output("o", cl::init("-"), cl::value_desc("FILE"),
-                              cl::desc("Where to write it"),
-                              cl::cat(source.category));
-  source.parse(
+                              cl::desc("Where to write it"));
+  cl::ParseCommandLineOptions(
       argc, argv,
       "Compiles .attn source, or .mlir from any stage, for Hopper GPUs\n");
 
@@ -46,7 +44,6 @@ int attnTranslateMain(int argc, char **argv) {
         llvm::sys::Process::StandardOutIsDisplayed())
       attnrt::fail("a cubin is binary; name a file for it with -o");
     CompileResult result = compileOrFail(source.getRequest(stage));
-    writeFile(output, source.file,
-              [&](raw_ostream &out) { out << result.output; });
+    writeFile(output, source.file, result.output);
   });
 }

@@ -25,10 +25,6 @@ using llvm::formatv;
 constexpr size_t kMostAlternatives = 128;
 
 namespace {
-struct Candidate {
-  std::string schedule, cubin;
-};
-
 /// What the children report, in memory that they share with the parent.
 struct Board {
   size_t next = 0;
@@ -51,7 +47,7 @@ static void showProgress(StringRef verb, size_t done, size_t total) {
 
 /// The default comes first. What a candidate leaves open is chosen as usual,
 /// and the user's options stay.
-static std::vector<Candidate>
+static std::vector<CompileResult>
 compileCandidates(const CompileRequest &request, StringRef prefix,
                   ArrayRef<std::string> alternatives) {
   std::vector<std::string> choices{""};
@@ -60,7 +56,7 @@ compileCandidates(const CompileRequest &request, StringRef prefix,
     for (StringRef option : llvm::split(options, ','))
       choice += (prefix + option + ",").str();
   }
-  std::vector<Candidate> compiled(choices.size());
+  std::vector<CompileResult> compiled(choices.size());
   std::mutex mutex;
   size_t done = 0;
   llvm::DefaultThreadPool pool;
@@ -69,24 +65,23 @@ compileCandidates(const CompileRequest &request, StringRef prefix,
       CompileRequest variant = request;
       variant.schedule = choices[i] + request.schedule;
       variant.saysIfSlow = false;
-      if (CompileResult result = compile(variant); result.succeeded)
-        compiled[i] = {result.schedule, result.output};
+      compiled[i] = compile(variant);
       std::scoped_lock lock(mutex);
       showProgress("compiling", ++done, choices.size());
     });
   pool.wait();
-  std::vector<Candidate> candidates;
-  for (const Candidate &candidate : compiled)
-    if (!candidate.cubin.empty() &&
+  std::vector<CompileResult> candidates;
+  for (const CompileResult &candidate : compiled)
+    if (candidate.succeeded &&
         std::ranges::count(candidates, candidate.schedule,
-                           &Candidate::schedule) == 0)
+                           &CompileResult::schedule) == 0)
       candidates.push_back(candidate);
   return candidates;
 }
 
-static void timeCandidates(ArrayRef<Candidate> candidates, Workload &workload,
-                           Workload &checked, Expectation &expectation,
-                           Board &board) {
+static void timeCandidates(ArrayRef<CompileResult> candidates,
+                           Workload &workload, Workload &checked,
+                           Expectation &expectation, Board &board) {
   constexpr unsigned kPatienceSeconds = 60;
   DeviceWorkload gpu(workload), checker(checked);
   board.hasDevice = true;
@@ -94,9 +89,9 @@ static void timeCandidates(ArrayRef<Candidate> candidates, Workload &workload,
   for (; board.next < candidates.size();
        showProgress("timing", ++board.next, candidates.size())) {
     alarm(kPatienceSeconds);
-    attnrt::Kernel kernel(candidates[board.next].cubin);
+    attnrt::Kernel kernel(candidates[board.next].output);
     checker.run(kernel);
-    expectation.check(checked);
+    expectation.check();
     // The card is limited by power, so each candidate starts rested.
     std::this_thread::sleep_for(std::chrono::milliseconds(50));
     board.milliseconds[board.next] = gpu.time(kernel, 15).medianMs;
@@ -104,7 +99,7 @@ static void timeCandidates(ArrayRef<Candidate> candidates, Workload &workload,
 }
 
 /// The times of the candidates, in memory that stays mapped.
-static const Board &race(ArrayRef<Candidate> candidates,
+static const Board &race(ArrayRef<CompileResult> candidates,
                          function_ref<void(Board &)> time) {
   void *memory = mmap(nullptr, sizeof(Board), PROT_READ | PROT_WRITE,
                       MAP_SHARED | MAP_ANONYMOUS, -1, 0);
@@ -138,7 +133,7 @@ void tools::tune(const CompileRequest &request, Workload &workload,
   auto rounds = compile(listing).alternatives;
   rounds.resize(std::max<size_t>(rounds.size(), 1));
   for (auto &[prefix, alternatives] : rounds) {
-    std::vector<Candidate> candidates =
+    std::vector<CompileResult> candidates =
         compileCandidates(settled, prefix, alternatives);
     const Board &board = race(candidates, [&](Board &own) {
       timeCandidates(candidates, workload, checked, expectation, own);
@@ -160,9 +155,8 @@ void tools::tune(const CompileRequest &request, Workload &workload,
                             {"schedule", schedule},
                             {"card", card},
                             {"milliseconds", fastest}};
-  writeFile(path, request.path, [&](raw_ostream &out) {
-    out << formatv("{0:2}\n", llvm::json::Value(std::move(tuning)));
-  });
+  writeFile(path, request.path,
+            formatv("{0:2}\n", llvm::json::Value(std::move(tuning))).str());
   llvm::outs() << formatv(
       "best of {0} schedules, each checked on {1}: {2:f4} ms, against {3:f4} "
       "ms by default\n{4}\nsaved to {5}\n",

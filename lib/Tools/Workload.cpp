@@ -2,36 +2,43 @@
 
 #include "Workload.h"
 
-#include "attn/Interpreter/Interpreter.h"
 #include "attn/Runtime/Npy.h"
 
 #include <random>
 #include <unistd.h>
 
 using namespace mlir;
+using namespace mlir::attn;
 using namespace mlir::attn::tools;
 using namespace attnrt;
 
-Array::Array(const attn_argument &given) : layout(given) {
-  int64_t size =
-      getTypeBytes(layout.type) *
-      (layout.rank ? std::max<int64_t>(layout.shape[0], 1) * layout.strides[0]
-                   : 1);
+Array::Array(const attn_argument &layout, bool isOutput)
+    : attn_argument(layout), isOutput(isOutput) {
+  int64_t size = getTypeBytes(type) *
+                 (rank ? std::max<int64_t>(shape[0], 1) * strides[0] : 1);
   if (size > sysconf(_SC_PHYS_PAGES) / 2 * sysconf(_SC_PAGESIZE))
-    fail("'", layout.name, "' would take ", size >> 30,
+    fail("'", name, "' would take ", size >> 30,
          " GiB, more than half of this machine's memory");
   bytes.assign(size, '\xFF');
-  layout.data = bytes.data();
+  data = bytes.data();
 }
 
-void Array::forEach(function_ref<void(int64_t, char *)> visit) {
-  int64_t cols = layout.rank ? layout.shape[layout.rank - 1] : 1,
-          size = getTypeBytes(layout.type);
-  int64_t pitch = layout.rank > 1 ? layout.strides[layout.rank - 2] : cols;
-  for (int64_t row = 0, index = 0, count = countElements(layout); index < count;
-       ++row)
-    for (int64_t col = 0; col < cols; ++col)
-      visit(index++, &bytes[(row * pitch + col) * size]);
+char *Array::at(int64_t index) const {
+  // Only the rows may be padded.
+  if (rank > 1 && strides[rank - 2] != shape[rank - 1])
+    index += index / shape[rank - 1] * (strides[rank - 2] - shape[rank - 1]);
+  return static_cast<char *>(data) + index * getTypeBytes(type);
+}
+
+void Array::setReal(int64_t index, double value) {
+  writeReal(type, at(index), static_cast<float>(value));
+}
+
+void Array::setInteger(int64_t index, int64_t value) {
+  if (readInteger(type, &value) != value)
+    fail("'", name, "' holds ", getTypeName(type), ", which ", value,
+         " does not fit");
+  writeInteger(type, at(index), value);
 }
 
 template <typename Use>
@@ -44,123 +51,105 @@ static void withNpy(StringRef path, Use use) {
   }
 }
 
-static void writeChecked(const attn_argument &layout, char *element,
-                         int64_t value) {
-  if (readInteger(layout.type, &value) != value)
-    fail("'", layout.name, "' holds ", getTypeName(layout.type), ", which ",
-         value, " does not fit");
-  writeInteger(layout.type, element, value);
-}
-
 void Array::loadFile(StringRef path) {
   withNpy(path, [&](const NpyArray &file) {
-    std::span<const int64_t> shape(layout.shape, layout.rank);
-    if (!std::ranges::equal(file.shape, shape))
-      fail("its shape is ", formatShape(file.shape), ", but that of '",
-           layout.name, "' is ", formatShape(shape));
-    if (file.isFloat() && !isFloat(layout.type))
-      fail("it holds floats, but '", layout.name, "' holds ",
-           getTypeName(layout.type));
-    forEach([&](int64_t index, char *element) {
-      if (isFloat(layout.type))
-        writeReal(layout.type, element,
-                  static_cast<float>(file.getReal(index)));
+    std::span<const int64_t> own(shape, rank);
+    if (!std::ranges::equal(file.shape, own))
+      fail("its shape is ", formatShape(file.shape), ", but that of '", name,
+           "' is ", formatShape(own));
+    if (file.isFloat() && !isFloat(type))
+      fail("it holds floats, but '", name, "' holds ", getTypeName(type));
+    for (int64_t i = 0; i < count; ++i)
+      if (isFloat(type))
+        setReal(i, file.getReal(i));
       else
-        writeChecked(layout, element, file.getInteger(index));
-    });
+        setInteger(i, file.getInteger(i));
   });
 }
 
-void Array::saveFile(StringRef path, StringRef input) {
-  writeFile(path, input, [&](raw_ostream &out) {
-    out << NpyArray::makeHeader(layout.type,
-                                std::span(layout.shape, layout.rank));
-    forEach([&](int64_t, char *element) {
-      // NumPy lacks these types, so they are saved as f32.
-      if (layout.type != ATTN_BF16 && !attnrt::isEightBit(layout.type)) {
-        out.write(element, getTypeBytes(layout.type));
-        return;
-      }
-      auto real = static_cast<float>(readReal(layout.type, element));
-      out.write(reinterpret_cast<const char *>(&real), sizeof(real));
-    });
-  });
+void Array::saveFile(StringRef path, StringRef input) const {
+  std::string file = NpyArray::makeHeader(type, std::span(shape, rank));
+  for (int64_t i = 0; i < count; ++i)
+    // NumPy lacks these types, so they are saved as f32.
+    if (type == ATTN_BF16 || attnrt::isEightBit(type)) {
+      auto real = static_cast<float>(getReal(i));
+      file.append(reinterpret_cast<const char *>(&real), sizeof(real));
+    } else {
+      file.append(at(i), getTypeBytes(type));
+    }
+  writeFile(path, input, file);
 }
 
 static void fillWithText(Array &array, StringRef text) {
-  int32_t type = array.layout.type;
+  int32_t type = array.type;
   double real = 0;
   int64_t integer = text.equals_insensitive("true") ? 1 : 0;
   bool isTruth =
       type == ATTN_BOOL && (integer || text.equals_insensitive("false"));
   if (!isTruth && !(isFloat(type) ? llvm::to_float(text, real)
                                   : llvm::to_integer(text, integer, 10)))
-    fail("'", array.layout.name, "' takes a value of type ", getTypeName(type),
+    fail("'", array.name, "' takes a value of type ", getTypeName(type),
          ", uniform(LOW,HIGH), normal(MEAN,DEVIATION) or a .npy file, not '",
          text.str(), "'");
-  array.forEach([&](int64_t, char *element) {
-    isFloat(type) ? writeReal(type, element, static_cast<float>(real))
-                  : writeChecked(array.layout, element, integer);
-  });
+  for (int64_t i = 0; i < array.count; ++i)
+    isFloat(type) ? array.setReal(i, real) : array.setInteger(i, integer);
 }
 
-/// Takes each element from a table of draws, which is many times faster than
-/// drawing each.
-static void fillFromDraws(Array &array, std::mt19937_64 &generator,
-                          function_ref<void(char *)> draw) {
-  std::vector<int64_t> table(1 << 16);
-  for (int64_t &entry : table)
-    draw(reinterpret_cast<char *>(&entry));
-  uint64_t bits = 0;
-  array.forEach([&](int64_t index, char *element) {
-    bits = index % 4 == 0 ? generator() : bits >> 16;
-    writeInteger(array.layout.type, element, table[bits & 0xFFFF]);
-  });
-}
-
-static bool isDistribution(StringRef text) {
-  return text.starts_with("uniform(") || text.starts_with("normal(");
-}
-
-static void fillRandomly(Array &array, std::mt19937_64 &generator,
-                         StringRef text) {
-  int32_t type = array.layout.type;
-  if (text.empty() && !isFloat(type) && type != ATTN_BOOL)
-    fail("random integers would mean nothing, so give '", array.layout.name,
-         "' with --arg ", array.layout.name, "=FILE.npy or --arg '",
-         array.layout.name, "=uniform(LOW,HIGH)'");
+/// Draws each element from the distribution that `text` names, if any.
+static void draw(Array &array, std::mt19937_64 &generator, StringRef text) {
+  bool isReal = isFloat(array.type);
+  if (text.empty() && !isReal && array.type != ATTN_BOOL)
+    fail("random integers would mean nothing, so give '", array.name,
+         "' with --arg ", array.name, "=FILE.npy or --arg '", array.name,
+         "=uniform(LOW,HIGH)'");
   auto [kind, inside] = (text.empty() ? "normal(0,1)" : text).split('(');
   bool isUniform = kind == "uniform", isClosed = inside.consume_back(")");
   auto [first, second] = inside.split(',');
-  if (!isFloat(type) && !text.empty()) {
+  if (!isReal && !text.empty()) {
     int64_t low = 0, high = 0;
     if (!isUniform || !isClosed || !llvm::to_integer(first.trim(), low, 10) ||
         !llvm::to_integer(second.trim(), high, 10) || low >= high)
-      fail("'", array.layout.name,
+      fail("'", array.name,
            "' takes uniform(LOW,HIGH), which draws "
            "whole numbers from LOW and below HIGH, not '",
            text.str(), "'");
     std::uniform_int_distribution<int64_t> uniform(low, high - 1);
-    return fillFromDraws(array, generator, [&](char *entry) {
-      writeChecked(array.layout, entry, uniform(generator));
-    });
+    for (int64_t i = 0; i < array.count; ++i)
+      array.setInteger(i, uniform(generator));
+    return;
   }
   float x = 0, y = 0;
   if (!isClosed || first.trim().empty() || second.trim().empty() ||
       !llvm::to_float(first.trim(), x) || !llvm::to_float(second.trim(), y) ||
       !std::isfinite(y - x) || y < (isUniform ? x : 0))
-    fail("'", array.layout.name,
+    fail("'", array.name,
          "' takes uniform(LOW,HIGH) with LOW <= HIGH, "
          "or normal(MEAN,DEVIATION) with DEVIATION >= 0, not '",
          text.str(), "'");
   std::normal_distribution<float> normal;
   std::uniform_real_distribution<float> uniform;
-  fillFromDraws(array, generator, [&](char *entry) {
+  for (int64_t i = 0; i < array.count; ++i) {
     float value = isUniform ? x + (y - x) * uniform(generator)
                             : x + y * normal(generator);
-    isFloat(type) ? writeReal(type, entry, value)
-                  : writeInteger(type, entry, value > 0);
-  });
+    isReal ? array.setReal(i, value) : array.setInteger(i, value > 0);
+  }
+}
+
+/// Fills an input as its `--arg` says.
+static void fill(Array &array, std::mt19937_64 &generator, StringRef text) {
+  if (text.ends_with(".npy"))
+    return array.loadFile(text);
+  if (!text.empty() && !text.starts_with("uniform(") &&
+      !text.starts_with("normal("))
+    return fillWithText(array, text);
+  // Picking from a table of draws is many times faster than drawing each.
+  Array table({array.name, array.type, 1, nullptr, {1 << 16}, {1}}, false);
+  draw(table, generator, text);
+  uint64_t bits = 0, size = getTypeBytes(array.type);
+  for (int64_t i = 0; i < array.count; ++i) {
+    bits = i % 4 == 0 ? generator() : bits >> 16;
+    std::memcpy(array.at(i), &table.bytes[(bits & 0xFFFF) * size], size);
+  }
 }
 
 Workload::Workload(const Description &description, ArrayRef<std::string> sizes,
@@ -169,33 +158,23 @@ Workload::Workload(const Description &description, ArrayRef<std::string> sizes,
   llvm::StringMap<StringRef> given;
   for (StringRef argument : arguments) {
     auto [name, value] = splitAssignment(argument, "--arg");
-    auto parameter = std::ranges::find(description.parameters, name,
-                                       &Description::Parameter::name);
-    if (parameter == description.parameters.end() || parameter->isOutput)
+    int index = description.findParameter(name);
+    if (index < 0 || description.parameters[index].isOutput)
       fail("'", description.name, "' has no input '", name.str(), "'");
     if (!given.insert({name, value}).second)
       fail("'", name.str(), "' is given twice");
   }
   std::mt19937_64 generator(seed);
-  auto fill = [&](Array &array) {
-    StringRef value = given.lookup(array.layout.name);
-    if (value.ends_with(".npy"))
-      array.loadFile(value);
-    else if (value.empty() || isDistribution(value))
-      fillRandomly(array, generator, value);
-    else
-      fillWithText(array, value);
-  };
   // Scalars and files come first, since they may fix sizes.
   std::vector<attn_argument> known;
   for (const Description::Parameter &parameter : description.parameters) {
     attn_argument layout{parameter.name.c_str(), parameter.type};
-    if (parameter.shape.empty() && given.contains(parameter.name)) {
-      fill(arrays.emplace_back(layout));
-      known.push_back(arrays.back().layout);
-    } else if (StringRef path = given.lookup(parameter.name);
-               path.ends_with(".npy")) {
-      withNpy(path, [&](const NpyArray &file) {
+    StringRef text = given.lookup(parameter.name);
+    if (parameter.shape.empty() && !text.empty()) {
+      fill(arrays.emplace_back(layout, /*isOutput=*/false), generator, text);
+      known.push_back(arrays.back());
+    } else if (text.ends_with(".npy")) {
+      withNpy(text, [&](const NpyArray &file) {
         layout.rank = static_cast<int32_t>(
             llvm::copy(file.shape, layout.shape) - layout.shape);
       });
@@ -210,51 +189,50 @@ Workload::Workload(const Description &description, ArrayRef<std::string> sizes,
     if (!llvm::to_integer(text, value, 10))
       fail("the size ", name.str(), " must be a whole number, not '",
            text.str(), "'");
-    if (std::ranges::count(description.sizes, name, &Description::Size::name) ==
-        0)
+    int index = description.findSize(name);
+    if (index < 0)
       fail("'", description.name, "' has no run-time size ", name.str(),
            "; a compile-time parameter is set with -D");
-    call.setSize(name, value);
+    call.setSize(index, value);
   }
 
   for (auto [i, parameter] : llvm::enumerate(description.parameters)) {
     if (parameter.shape.empty() || !description.isPublic(i))
       continue;
     try {
-      arrays.emplace_back(call.describe(i));
+      arrays.emplace_back(call.describe(i), parameter.isOutput);
     } catch (const attnrt::Error &error) {
       fail(error.what(), StringRef(error.what()).starts_with("nothing gives")
                              ? "; set it with --shape NAME=VALUE,..."
                              : "");
     }
     if (!parameter.isOutput)
-      fill(arrays.back());
+      fill(arrays.back(), generator, given.lookup(parameter.name));
   }
+  bind().complete();
 }
 
-std::vector<attn_argument> Workload::getArguments() const {
-  std::vector<attn_argument> layouts;
-  llvm::append_range(layouts,
-                     llvm::map_range(arrays, std::mem_fn(&Array::layout)));
-  return layouts;
+Call Workload::bind() const {
+  return {description,
+          std::vector<attn_argument>(arrays.begin(), arrays.end())};
 }
 
-bool Workload::isOutput(const Array &array) const {
-  return std::ranges::find(description.parameters,
-                           std::string_view(array.layout.name),
-                           &Description::Parameter::name)
-      ->isOutput;
+InterpreterStatistics Workload::interpret(const InterpreterOptions &options) {
+  Call call = bind();
+  if (!call.complete())
+    return {};
+  return unwrap(attn::interpret(call, options));
 }
 
 Array *Workload::find(StringRef name) {
   for (Array &array : arrays)
-    if (array.layout.name == name)
+    if (array.name == name)
       return &array;
   return nullptr;
 }
 
 Array &Workload::getOutput(StringRef name) {
-  if (Array *array = find(name); array && isOutput(*array))
+  if (Array *array = find(name); array && array->isOutput)
     return *array;
   fail("'", description.name, "' has no output '", name.str(), "'");
 }
@@ -262,27 +240,26 @@ Array &Workload::getOutput(StringRef name) {
 double Workload::getRounding() const {
   double rounding = 0x1p-9;
   for (const Array &array : arrays)
-    rounding =
-        std::max(rounding, array.layout.type == ATTN_BF16          ? 0x1p-6
-                           : attnrt::isEightBit(array.layout.type) ? 0x1p-3
-                                                                   : 0);
+    if (array.type == ATTN_BF16 || attnrt::isEightBit(array.type))
+      rounding = std::max(rounding, array.type == ATTN_BF16 ? 0x1p-6 : 0x1p-3);
   return rounding;
 }
 
-llvm::Expected<double> Workload::countFlops() const {
-  std::vector<attn_argument> bound = getArguments();
-  Call call(description, bound);
+double Workload::countFlops(bool warns) const {
+  Call call = bind();
   if (!call.complete())
     return 0;
-  return attn::countFlops(call);
+  llvm::Expected<double> counted = attn::countFlops(call);
+  if (!counted && warns)
+    llvm::errs() << "warning: cannot count FLOPs, so give --flops: "
+                 << toString(counted.takeError()) << "\n";
+  return llvm::expectedToOptional(std::move(counted)).value_or(0);
 }
 
 double Workload::countBytes() const {
   double total = 0;
   for (const Array &array : arrays)
-    total += array.layout.rank
-                 ? static_cast<double>(countElements(array.layout) *
-                                       getTypeBytes(array.layout.type))
-                 : 0;
+    if (array.rank > 0)
+      total += static_cast<double>(array.count * getTypeBytes(array.type));
   return total;
 }

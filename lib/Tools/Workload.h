@@ -4,37 +4,46 @@
 #define ATTN_LIB_TOOLS_WORKLOAD_H
 
 #include "CommandLine.h"
+#include "attn/Interpreter/Interpreter.h"
 #include "attn/Runtime/Kernel.h"
 
 #include <deque>
 
 namespace mlir::attn::tools {
 
-/// A tensor or a scalar in host memory.
-struct Array {
+/// A tensor or a scalar in host memory, with its elements counted in row-major
+/// order.
+struct Array : attn_argument {
   /// Every byte starts as 0xFF, which is a NaN in each float type.
-  explicit Array(const attn_argument &layout);
-  Array(const Array &other) : layout(other.layout), bytes(other.bytes) {
-    layout.data = bytes.data();
+  Array(const attn_argument &layout, bool isOutput);
+  Array(const Array &other) : Array(other, other.isOutput) {
+    llvm::copy(other.bytes, bytes.begin());
   }
-  Array &operator=(const Array &) = delete;
 
-  /// Visits the elements in row-major order.
-  void forEach(function_ref<void(int64_t index, char *element)> visit);
+  char *at(int64_t index) const;
+  double getReal(int64_t i) const { return attnrt::readReal(type, at(i)); }
+  void setReal(int64_t index, double value);
+  /// Throws if the value does not fit.
+  void setInteger(int64_t index, int64_t value);
   void loadFile(StringRef path);
-  void saveFile(StringRef path, StringRef input);
+  void saveFile(StringRef path, StringRef input) const;
 
-  attn_argument layout;
+  const bool isOutput;
+  const int64_t count = attnrt::countElements(*this);
   std::vector<char> bytes;
+  /// For an expected output, whether the element at each offset is known.
+  std::vector<bool> isKnown;
 };
 
 /// One array for each argument that is given.
 struct Workload {
+  /// Throws if the arguments are not valid.
   Workload(const attnrt::Description &description, ArrayRef<std::string> sizes,
            ArrayRef<std::string> arguments, uint64_t seed);
 
-  std::vector<attn_argument> getArguments() const;
-  bool isOutput(const Array &array) const;
+  /// A call with all the arrays, which is not completed yet.
+  attnrt::Call bind() const;
+  InterpreterStatistics interpret(const InterpreterOptions &options);
   /// Null if there is none of that name.
   Array *find(StringRef name);
   Array &getOutput(StringRef name);
@@ -42,8 +51,8 @@ struct Workload {
   double getRounding() const;
   /// The size of all tensors, which is the least that a kernel can move.
   double countBytes() const;
-  /// Throws if the arguments are not valid. Zero if the outputs are empty.
-  llvm::Expected<double> countFlops() const;
+  /// Zero if the outputs are empty, or if it cannot count them.
+  double countFlops(bool warns = false) const;
 
   const attnrt::Description &description;
   /// As `--shape` and `--arg` give them.
@@ -58,10 +67,11 @@ struct Workload {
 std::optional<Workload> shrinkForChecking(const Workload &workload,
                                           uint64_t seed);
 
-/// What outputs should hold, where that is known.
+/// What the outputs of a workload should hold, where that is known.
 class Expectation {
 public:
-  explicit Expectation(const Workload &workload) : expected(workload) {}
+  explicit Expectation(const Workload &actual)
+      : actual(actual), expected(actual) {}
 
   /// Interprets as many parallel iterations as take a few seconds, and says how
   /// many. Throws if their results could show no fault.
@@ -69,13 +79,11 @@ public:
   void loadFile(StringRef output, StringRef path);
   /// Throws at the first difference beyond rounding, and otherwise gives the
   /// largest.
-  double check(Workload &actual);
+  double check() const;
 
 private:
-  void requireNumbers();
-
+  const Workload &actual;
   Workload expected;
-  std::map<const Array *, std::vector<bool>> isKnown;
 };
 
 /// Throws unless the results in `gradients`, of the program that `request`

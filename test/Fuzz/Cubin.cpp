@@ -10,9 +10,9 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         findDescription({reinterpret_cast<const char *>(data), size}));
     // Follow the description as far as a launch would.
     Call sizes(description, {});
-    for (const Description::Size &each : description.sizes)
-      if (each.name != kWorkspaceUnits)
-        sizes.setSize(each.name, 4);
+    for (size_t i = 0; i < description.sizes.size(); ++i)
+      if (description.sizes[i].name != kWorkspaceUnits)
+        sizes.setSize(i, 4);
     std::vector<attn_argument> tensors;
     for (size_t i = 0; i < description.parameters.size(); ++i)
       if (!description.parameters[i].shape.empty() &&

@@ -30,13 +30,11 @@ struct Description {
   static Description parse(std::string_view json);
 
   struct Extent {
-
     /// A number, unless `size` is an index into `sizes`.
     int64_t number = 0;
     int size = -1;
   };
   struct Parameter {
-
     std::string name;
     attn_type type;
     bool isOutput = false;
@@ -83,8 +81,9 @@ struct Description {
     std::vector<Role> roles;
   };
 
-  /// -1 if there is none of that name.
+  /// These give -1 if there is none of that name.
   int findParameter(std::string_view name) const;
+  int findSize(std::string_view name) const;
   /// Whether callers pass this parameter for their own sake.
   bool isPublic(size_t parameter) const {
     return !parameters[parameter].isTemporary &&
@@ -121,16 +120,14 @@ struct Strip {
 bool overlap(const attn_argument &first, const attn_argument &second);
 bool overlapsItself(const attn_argument &tensor);
 
-/// Arguments matched to a signature. The constructor checks all that are given.
+/// Arguments matched to a signature. The constructor copies and checks them.
 class Call {
 public:
-  Call(const Description &description,
-       std::span<const attn_argument> arguments);
+  Call(const Description &description, std::span<const attn_argument> passed);
   Call(const Call &) = delete;
-  Call &operator=(const Call &) = delete;
 
   /// Gives a size that no argument has fixed.
-  void setSize(std::string_view name, int64_t value);
+  void setSize(size_t index, int64_t value);
   int64_t getSize(size_t index);
   Number getScalar(size_t parameter);
   /// A tensor of the right type and shape, with its rows padded if TMA copies
@@ -150,6 +147,8 @@ public:
   std::vector<Strip> listZeroed() const;
 
   const Description &description;
+  /// In the caller's order.
+  std::vector<attn_argument> arguments;
   /// In the order of the parameters. Null where nothing was given.
   std::vector<const attn_argument *> given;
 
@@ -158,16 +157,16 @@ private:
   void bindScalar(size_t parameter);
   Number evaluate(int instruction);
   void checkOverlaps(size_t output) const;
-  int64_t countUnits(size_t temporary);
   int64_t countWorkspaceUnits();
+  attn_argument &make(size_t parameter);
   bool forgoTemporaries();
 
   std::vector<std::optional<int64_t>> sizes;
   std::vector<std::optional<Number>> scalars, results;
   int depth = 0;
   bool hasForgone = false;
-  /// Those that the call made itself. `given` points into these.
-  std::vector<attn_argument> temporaries;
+  /// By parameter, the tensors that the call made itself.
+  std::vector<attn_argument> made;
   std::vector<float> hostWorkspace;
   size_t zeroedUnits = 0;
 };

@@ -12,34 +12,21 @@ namespace attnrt {
 
 using Handle = void *;
 
+void *findDriverFunction(const char *name);
+[[noreturn]] void failDriverCall(const char *name, int status);
+
 /// A driver function that throws if it fails.
 template <typename... Parameters>
 struct DriverFunction {
   void operator()(Parameters... arguments) const {
-    check(unchecked(arguments...));
+    if (int status = unchecked(arguments...))
+      failDriverCall(name, status);
   }
-  void check(int status) const;
 
   const char *name;
   int (*unchecked)(Parameters...) =
-      std::bit_cast<int (*)(Parameters...)>(find(name));
-
-private:
-  static void *find(const char *name);
+      std::bit_cast<int (*)(Parameters...)>(findDriverFunction(name));
 };
-
-void *findDriverFunction(const char *name);
-[[noreturn]] void failDriverCall(const char *name, int status);
-
-template <typename... Parameters>
-void *DriverFunction<Parameters...>::find(const char *name) {
-  return findDriverFunction(name);
-}
-template <typename... Parameters>
-void DriverFunction<Parameters...>::check(int status) const {
-  if (status != 0)
-    failDriverCall(name, status);
-}
 
 /// Declared here, so that building needs no CUDA headers. Enumerations are
 /// ints.
@@ -126,6 +113,9 @@ private:
   const Driver &driver = Driver::get();
   int mode = 2;
 };
+
+/// The graph that `stream` is being captured into, or null.
+Handle getCapturingGraph(Handle stream);
 
 struct DeviceInfo {
   /// Throws unless its chip is in the table.

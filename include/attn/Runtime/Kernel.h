@@ -39,6 +39,29 @@ struct Parameters {
   std::vector<void *> pointers;
 };
 
+/// Zeroed words in the current context, for as long as a launch on `stream` may
+/// use them. A kernel leaves them zeroed, so they can be lent again.
+class CounterLoan {
+public:
+  CounterLoan(unsigned long long contextId, Handle stream, size_t words);
+  /// The launch must be on the stream by now.
+  ~CounterLoan();
+  CounterLoan(const CounterLoan &) = delete;
+  CounterLoan &operator=(const CounterLoan &) = delete;
+
+  std::span<char> counters;
+  /// A few bytes that nothing writes.
+  void *zeros = nullptr;
+
+private:
+  struct Pool;
+
+  Pool &pool;
+  Handle stream;
+  /// Marks the end of the launch, if only that gives the counters back.
+  Handle event = nullptr;
+};
+
 class Kernel {
 public:
   /// Without a cubin, a kernel can be described and interpreted but not
@@ -49,8 +72,6 @@ public:
       : Kernel(Description::parse(findDescription(cubin)), std::string(cubin)) {
   }
   ~Kernel();
-  Kernel(const Kernel &) = delete;
-  Kernel &operator=(const Kernel &) = delete;
 
   struct Loaded {
     std::vector<Handle> functions;
@@ -82,10 +103,8 @@ public:
 
 private:
   void move(void *const *addresses);
-  void encodeParameters();
 
   Kernel &kernel;
-  std::vector<attn_argument> arguments;
   Call call;
   const bool hasWork;
   std::mutex mutex;
@@ -93,6 +112,7 @@ private:
   bool isMoved = false;
   /// What follows from the addresses and the context.
   int device = -1;
+  /// Null unless the parameters are whole.
   void *zeros = nullptr;
   std::vector<Parameters> parameters;
   std::vector<Strip> zeroed;
