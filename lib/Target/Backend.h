@@ -18,6 +18,9 @@ struct Assembly {
   SmallVector<std::string> findProblems(StringRef entry, StringRef subject,
                                         StringRef liveTiles,
                                         int64_t harmlessBytes) const;
+  /// What those add to the cost of a schedule. docs/rationale.md has the
+  /// weights.
+  double estimateLoss(StringRef entry, int64_t freeBytes) const;
   int64_t countSpilledBytes(StringRef entry) const;
 
   std::string cubin, log;

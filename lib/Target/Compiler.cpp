@@ -22,8 +22,6 @@
 using namespace mlir;
 using namespace mlir::attn;
 
-/// How often to try further schedules when ptxas spills what fitted on paper.
-constexpr unsigned kMaxRetries = 3;
 constexpr uint64_t kMaxIrBytes = uint64_t{64} << 20;
 
 llvm::Expected<std::string> attn::readFile(StringRef path, uint64_t limit) {
@@ -60,9 +58,8 @@ struct Attempt {
   /// The functions that might do much work on single elements, and their cubin.
   SmallVector<std::string> suspects;
   std::string cubin;
-  /// For each kernel, whether ptxas made it slow.
-  SmallVector<bool> isSlow;
-  std::string schedule;
+  /// For each kernel, what ptxas adds to the cost of its schedule.
+  SmallVector<double> losses;
   bool succeeded = false;
 };
 
@@ -72,7 +69,8 @@ struct Entry {
   Location loc;
   /// How messages call it.
   std::string subject = "this kernel";
-  int64_t harmlessBytes = 0;
+  /// The most spilled bytes that cost nothing, and that get no warning.
+  int64_t freeBytes = 0, harmlessBytes = 0;
   bool isHelper = false;
   std::string explanation, liveTiles;
 };
@@ -103,15 +101,6 @@ private:
                             Entry &entry, Attempt &attempt);
   LogicalResult lower(ModuleOp copy, Attempt &attempt,
                       SmallVectorImpl<Entry> &entries);
-  /// Whoever chose a kernel's options hears of every spill. Otherwise a small
-  /// one costs less than the next schedule, which without a guard or rotation
-  /// to give up has smaller tiles.
-  int64_t getHarmlessSpill(KernelOp kernel) const {
-    Schedule schedule = Schedule::of(kernel);
-    return !isLeftOpen(kernel)                 ? 0
-           : schedule.guard && schedule.rotate ? 128
-                                               : 256;
-  }
   /// Whether the user has fixed nothing that could make its tiles not fit.
   bool isLeftOpen(KernelOp kernel) const {
     std::string options = getOptionsFor(kernel, request.schedule);
@@ -119,8 +108,7 @@ private:
   }
   LogicalResult finish(Attempt &attempt);
   void finishBest();
-  Attempt attempt();
-  bool rescheduleSlowKernels(const Attempt &last);
+  std::string listSchedules();
 
   CompileRequest request;
   CompileResult result;
@@ -351,11 +339,19 @@ LogicalResult Compilation::lower(ModuleOp copy, Attempt &attempt,
     bool isNew = !module->lookupSymbol(kernel.getSymName());
     const ScheduleSearch *own = !isNew && *search ? &**search : nullptr;
     search += isNew ? 0 : 1;
+    // A guard's rare path takes the first spills. Whoever chose a kernel's
+    // options hears of every one.
+    bool isGuarded = Schedule::of(kernel).guard && Schedule::of(kernel).rotate;
     Entry &entry = entries.emplace_back(
         getEntryName(kernel), kernel.getLoc(),
         getProgram(*module) ? "the kernel '" + kernel.getSymName().str() + "'"
                             : "this kernel",
-        isNew ? INT64_MAX : getHarmlessSpill(kernel), isNew);
+        isGuarded ? 128 : 64,
+        isNew                 ? INT64_MAX
+        : !isLeftOpen(kernel) ? 0
+        : isGuarded           ? 128
+                              : 256,
+        isNew);
     if (failed(lowerKernel(kernel, own, entry, attempt)))
       return failure();
   }
@@ -392,12 +388,12 @@ LogicalResult Compilation::finish(Attempt &attempt) {
   if (!assembly)
     return fail(assembly.takeError());
   for (const Entry &entry : entries) {
-    SmallVector<std::string> problems = assembly->findProblems(
-        entry.name, entry.subject, entry.liveTiles, entry.harmlessBytes);
-    for (StringRef problem : problems)
+    for (const std::string &problem : assembly->findProblems(
+             entry.name, entry.subject, entry.liveTiles, entry.harmlessBytes))
       emitWarning(entry.loc, problem);
     if (!entry.isHelper)
-      attempt.isSlow.push_back(!problems.empty());
+      attempt.losses.push_back(
+          assembly->estimateLoss(entry.name, entry.freeBytes));
   }
 
   attempt.cubin = assembly->cubin;
@@ -421,10 +417,7 @@ LogicalResult Compilation::finish(Attempt &attempt) {
   return success();
 }
 
-Attempt Compilation::attempt() {
-  Attempt attempt;
-  attempt.succeeded = succeeded(
-      attempt.messages.capture(context, [&] { return finish(attempt); }));
+std::string Compilation::listSchedules() {
   SmallVector<std::string> options;
   for (KernelOp kernel : getKernels(*module)) {
     std::string own = Schedule::of(kernel).str();
@@ -433,33 +426,32 @@ Attempt Compilation::attempt() {
                             ? (kernel.getSymName() + "." + option).str()
                             : option.str());
   }
-  attempt.schedule = llvm::join(options, ",");
-  return attempt;
+  return llvm::join(options, ",");
 }
 
-/// Only a schedule that the user left wholly open is replaced. False if none
-/// was.
-bool Compilation::rescheduleSlowKernels(const Attempt &last) {
-  bool isChanged = false;
-  for (auto [kernel, search, isSlow] :
-       llvm::zip(getKernels(*module), searches, last.isSlow))
-    if (isSlow && search && isLeftOpen(kernel))
-      (void)messages.capture(context, [&, &search = search] {
-        FailureOr<bool> advanced = search->advance();
-        isChanged |= advanced.value_or(false);
-        return advanced;
-      });
-  return isChanged;
-}
-
-/// Tries further schedules while ptxas makes a kernel slow.
+/// Tries further schedules while they could beat what ptxas made of the last.
+/// Only one that the user left wholly open is replaced.
 void Compilation::finishBest() {
-  Attempt best = attempt(), last = best;
-  for (unsigned retry = 0; retry < kMaxRetries && rescheduleSlowKernels(last);
-       ++retry)
-    if (last = attempt(); last.succeeded && llvm::count(last.isSlow, true) <
-                                                llvm::count(best.isSlow, true))
-      best = last;
+  std::map<std::string, Attempt> attempts;
+  std::string schedule;
+  while (schedule != listSchedules() || attempts.empty()) {
+    auto [place, isNew] = attempts.try_emplace(schedule = listSchedules());
+    Attempt &last = place->second;
+    if (isNew)
+      last.succeeded = succeeded(
+          last.messages.capture(context, [&] { return finish(last); }));
+    // A failure rules out a later schedule, and is the result of the first.
+    if (!last.succeeded)
+      last.losses.assign(attempts.size() > 1 ? searches.size() : 0, INFINITY);
+    (void)messages.capture(context, [&] {
+      for (auto [kernel, search, loss] :
+           llvm::zip(getKernels(*module), searches, last.losses))
+        if (search && isLeftOpen(kernel))
+          search->reconsider(loss);
+      return success();
+    });
+  }
+  const Attempt &best = attempts[schedule];
   messages.append(best.messages);
   if (!best.suspects.empty() && !best.cubin.empty())
     (void)messages.capture(context, [&] {
@@ -469,7 +461,7 @@ void Compilation::finishBest() {
           best.suspects);
       return success();
     });
-  result = {best.succeeded, best.output, "", best.description, best.schedule};
+  result = {best.succeeded, best.output, "", best.description, schedule};
   ProgramOp program = getProgram(*module);
   for (auto [i, kernel] : llvm::enumerate(getKernels(*module)))
     if (request.listsAlternatives && isOpen(kernel) &&

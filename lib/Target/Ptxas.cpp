@@ -157,6 +157,12 @@ int64_t Assembly::countSpilledBytes(StringRef entry) const {
              : 0;
 }
 
+double Assembly::estimateLoss(StringRef entry, int64_t freeBytes) const {
+  int64_t bytes = countSpilledBytes(entry) - countHelperSpills(cubin, entry);
+  bool isSerial = !findProblems(entry, "", "", INT64_MAX).empty();
+  return (bytes > freeBytes ? bytes / 8.0 : 0) + (isSerial ? 50 : 0);
+}
+
 /// ptxas counts both of these as success.
 SmallVector<std::string> Assembly::findProblems(StringRef entry,
                                                 StringRef subject,

@@ -194,8 +194,6 @@ FailureOr<bool> ScheduleSearch::advance() {
     return emitError(kernel.getLoc(),
                      "the schedule's options give tiles a size that does not "
                      "divide what their 'divides' says");
-  if (given)
-    passedOver.emplace_back(Schedule::of(kernel), "is made slow by ptxas");
   std::deque<Schedule> all = waiting;
   while (!waiting.empty()) {
     Schedule schedule = waiting.front();
@@ -208,8 +206,7 @@ FailureOr<bool> ScheduleSearch::advance() {
     dropBuffers(waiting, schedule,
                 lacksOnlyMemory ? schedule : withoutBuffers(schedule));
     int64_t spare = fit->availableRegisters - fit->tileRegisters;
-    if (fit->fitsRegisters() && fit->fitsShared() &&
-        spare > given.value_or(-1)) {
+    if (spare >= wanted && fit->fitsShared()) {
       give(schedule);
       given = spare;
       return true;
@@ -227,6 +224,26 @@ FailureOr<bool> ScheduleSearch::advance() {
   if (!given && !all.empty() && failed(settleForSpills(all)))
     return failure();
   return false;
+}
+
+void ScheduleSearch::reconsider(double loss) {
+  constexpr size_t kMostAttempts = 4;
+  // A larger loss is not cured by the same tiles in another order.
+  constexpr double kSlightLoss = 32;
+  Profile profile(kernel);
+  Schedule last = Schedule::of(kernel);
+  compiled.emplace(profile.getCost(last) + loss, last);
+  auto [least, best] = *compiled.begin();
+  llvm::erase_if(waiting, [&](const Schedule &schedule) {
+    return compiled.size() >= kMostAttempts ||
+           profile.getCost(schedule) >= least;
+  });
+  wanted = loss > kSlightLoss ? given.value_or(0) + 1 : 0;
+  if (advance().value_or(false))
+    passedOver.emplace_back(
+        last, llvm::formatv("ptxas makes it lose {0:f1} more", loss));
+  else
+    give(best);
 }
 
 /// The options in which `schedule` differs from `other`.

@@ -6,9 +6,9 @@
 #include "attn/Dialect/Hopper/Transforms/Resources.h"
 #include "attn/Gradient/Options.h"
 #include "llvm/Support/Error.h"
-#include <map>
 
 #include <deque>
+#include <map>
 
 namespace mlir::attn {
 
@@ -39,11 +39,13 @@ public:
   /// alike.
   void keepTo(const Schedule &schedule);
 
-  /// Gives the kernel the next schedule that fits, and that leaves more
-  /// registers spare than the earlier ones. False if there is none. The first
-  /// call then gives it one that comes close. Failure is a bug in a pass, and
-  /// is reported.
+  /// Gives the kernel the next schedule that fits. False if there is none. The
+  /// first call then gives it one that comes close. Failure is a bug in a pass,
+  /// and is reported.
   FailureOr<bool> advance();
+  /// Adds what ptxas lost to the cost of the kernel's schedule. Gives it the
+  /// next one that could be cheaper, or else the cheapest of those compiled.
+  void reconsider(double loss);
 
   /// Says for `--explain` what the kernel's schedule costs, and why no cheaper
   /// one was taken.
@@ -63,8 +65,12 @@ private:
   std::deque<Schedule> waiting;
   /// The tilings that were tried in vain, each with the reason.
   SmallVector<std::pair<Schedule, std::string>> passedOver;
-  /// The registers that the last schedule given leaves spare.
+  /// The registers that the last schedule given leaves spare, and that the next
+  /// one must.
   std::optional<int64_t> given;
+  int64_t wanted = 0;
+  /// The schedules that were compiled, by their whole cost.
+  std::multimap<double, Schedule> compiled;
 };
 
 /// Merges loops only if the result fits an SM. `explanation` says how each

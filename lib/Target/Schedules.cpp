@@ -122,7 +122,7 @@ bool Profile::makesSense(const Schedule &schedule) const {
   // With three consumers, two others fill the tensor cores while one waits.
   if (schedule.overlap && !isLoose(schedule) &&
       !(schedule.rotate && schedule.consumers == 2 &&
-        (schedule.block > 64 || addsInLoop)))
+        (schedule.block > 64 || !hasSoftmax)))
     return false;
   if ((schedule.sideBySide && schedule.consumers != 2) ||
       ((addsInLoop || isRecurrent) && schedule.consumers > 2))
@@ -157,8 +157,7 @@ Profile::listCosts(const Schedule &schedule) const {
   // A softmax takes about as long as dots with 256 products for each score.
   if (hasSoftmax && schedule.rotate && schedule.consumers == 2)
     exposed += std::max<int64_t>(256 - workPerScore, 0) / 4.0;
-  bool groupsTooMuch = schedule.rotate && hasSeveralScores && !hasSoftmax &&
-                       !(addsInLoop && schedule.block == kConsumerRows);
+  double grouped = !addsInLoop ? 25 : schedule.block == kConsumerRows ? 0 : 7;
   double ragged = llvm::isPowerOf2_32(schedule.block) ? 0
                   : hasEightBitDot || splits          ? 5
                   : schedule.rotate                   ? 40
@@ -175,7 +174,8 @@ Profile::listCosts(const Schedule &schedule) const {
       {"elementwise work that no dot hides", exposed * (addsInLoop       ? 0.25
                                                         : hasEightBitDot ? 4
                                                                          : 1)},
-      {"waiting for several dots at once", groupsTooMuch ? 25 : 0},
+      {"waiting for several dots at once",
+       schedule.rotate && hasSeveralScores && !hasSoftmax ? grouped : 0},
       {"a maximum in every block", hasSoftmax && !schedule.guard ? 11 : 0},
       {"work that both consumers do", schedule.sideBySide ? 130 : 0},
       {"waiting for loads",
@@ -215,8 +215,10 @@ std::vector<Schedule> Profile::listSchedules() const {
       {3, 2, 64},  {2, 1, 128}, {2, 1, 64},  {3, 1, 64},
       {2, 1, 0},   {1, 1, 64},  {1, 1, 0}};
   for (Schedule schedule : tilings) {
+    // In a gradient's narrow loops, a turn only delays the elementwise work.
+    bool isNarrow = hasSeveralScores && !addsInLoop && workPerScore < 512;
     schedule.pingPong =
-        isLoose(schedule) ? !isRecurrent
+        isLoose(schedule) ? !isRecurrent && !isNarrow
                           : schedule.rotate || (schedule.sideBySide && !splits);
     schedule.gatherer =
         addsInLoop && schedule.rotate && schedule.consumers == 2;
