@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from . import gym, linear, models, plain, programs, serving, sparse, training, variants
+from . import gym, host, linear, models, plain, programs, serving, sparse, training, variants
 from .plot import plot
-from .race import race
+from .race import race, summarize
 
 SUITES: dict[str, training.Suite] = {
     suite.__name__: suite
@@ -61,17 +61,16 @@ SUITES |= {
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument(
-        "suites", nargs="*", default=["headline"], help=f"any of {', '.join(SUITES)}"
-    )
+    names = ", ".join([*SUITES, "host"])
+    parser.add_argument("suites", nargs="*", default=["headline"], help=f"any of {names}")
     parser.add_argument("--sustained", action="store_true", help="time 600 launches with no rest")
     parser.add_argument(
         "-o", "--output", type=Path, default=Path("build/bench"), help="the folder for the results"
     )
     parser.add_argument("--commit", help="what the reports name as the commit (default: git's)")
     options = parser.parse_args()
-    if unknown := set(options.suites) - set(SUITES):
-        parser.error(f"there is no suite {', '.join(unknown)}; there are {', '.join(SUITES)}")
+    if unknown := set(options.suites) - {*SUITES, "host"}:
+        parser.error(f"there is no suite {', '.join(unknown)}; there are {names}")
     if not torch.cuda.is_available():
         parser.error("the benchmark needs a Hopper GPU")
     describe = ["git", "describe", "--always", "--dirty"]
@@ -99,14 +98,13 @@ def main() -> None:
             "races": [],
         }
         print(f"{suite}, on an {report['card']}")
-        for problem in SUITES[suite]():
-            report["races"].append(outcome := race(problem, options.sustained))
-            speeds = [
-                f"{name} {result['speed']:.0f}" for name, result in outcome["results"].items()
-            ]
-            speeds += [f"no {name}" for name in outcome["absent"]]
-            speeds += ["in CUDA graphs"] * outcome["in_graphs"]
-            print(f"  {problem.name} ({problem.unit}): {', '.join(speeds)}", flush=True)
+        if suite == "host":
+            outcomes = host.measure()
+        else:
+            outcomes = (race(problem, options.sustained) for problem in SUITES[suite]())
+        for outcome in outcomes:
+            report["races"].append(outcome)
+            print(f"  {summarize(outcome)}", flush=True)
             (options.output / f"{suite}.json").write_text(json.dumps(report, indent=1))
         if importlib.util.find_spec("matplotlib"):
             plot(report, options.output / f"{suite}.png")

@@ -1,13 +1,15 @@
-"""Prints the host's time for a warm call, in microseconds, beside PyTorch's own attention."""
+"""The host's time for a warm call, in microseconds, beside PyTorch's own attention."""
 
 import functools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import attn
 import torch
+
+from .race import summarize
 
 CALLS, ROUNDS = 200, 9
 
@@ -20,7 +22,8 @@ def _time(function: Callable[..., Any], q: Any, caches: list[Any]) -> float:
     return (time.perf_counter() - start) / len(caches) * 1e6
 
 
-def main() -> None:
+def measure() -> Iterator[dict[str, Any]]:
+    """Gives each case in the form of a race's outcome."""
     q = torch.randn(1, 8, 1, 128, dtype=torch.half, device="cuda")
     memory = torch.randn(2, 1, 8, 4096, 128, dtype=torch.half, device="cuda")
     slopes = torch.rand(8, device="cuda")
@@ -48,9 +51,11 @@ def main() -> None:
             # PyTorch's default is cuDNN, which plans anew for each length.
             for name in [each for each in timers if not (grows and each == "PyTorch")]:
                 times[name].append(timers[name](q, caches))
-        medians = [f"{name} {statistics.median(own):.1f}" for name, own in times.items() if own]
-        print("a cache that grows:" if grows else "one shape:", ", ".join(medians))
+        results = {name: {"speed": statistics.median(own)} for name, own in times.items() if own}
+        case = "a cache that grows" if grows else "one shape"
+        yield {"problem": case, "unit": "µs", "in_graphs": False, "results": results, "absent": {}}
 
 
 if __name__ == "__main__":
-    main()
+    for outcome in measure():
+        print(summarize(outcome))

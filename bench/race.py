@@ -141,3 +141,10 @@ def race(problem: Problem, sustained: bool) -> dict[str, Any]:
         results[name] |= {"milliseconds": milliseconds, "speed": speed}
     about = {"problem": problem.name, "unit": problem.unit, "in_graphs": in_graphs}
     return about | {"results": results, "absent": absent}
+
+
+def summarize(outcome: dict[str, Any]) -> str:
+    speeds = [f"{name} {result['speed']:.1f}" for name, result in outcome["results"].items()]
+    speeds += [f"no {name}" for name in outcome["absent"]]
+    speeds += ["in CUDA graphs"] * outcome["in_graphs"]
+    return f"{outcome['problem']} ({outcome['unit']}): {', '.join(speeds)}"
