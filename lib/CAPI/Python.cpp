@@ -86,11 +86,8 @@ ATTN_API int attnInterpret(attn_kernel *kernel, const attn_argument *arguments,
       return;
     std::string printed, warnings;
     llvm::raw_string_ostream out(printed), warn(warnings);
-    if (llvm::Error error = interpret(call, {.isCancelled = isCancelled,
-                                             .out = &out,
-                                             .warnings = &warn})
-                                .takeError())
-      attnrt::fail(toString(std::move(error)));
+    interpret(call,
+              {.isCancelled = isCancelled, .out = &out, .warnings = &warn});
     receive("printed", printed.data(), printed.size());
     receive("warnings", warnings.data(), warnings.size());
   });

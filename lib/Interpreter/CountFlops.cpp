@@ -207,9 +207,9 @@ static FailureOr<double> countKernel(attnrt::Call &call, KernelOp kernel) {
   return counter.flops;
 }
 
-llvm::Expected<double> attn::countFlops(attnrt::Call &call) {
+double attn::countFlops(attnrt::Call &call) {
   double flops = 0;
-  llvm::Error error = withProgram(call, [&](ModuleOp module) {
+  withProgram(call, [&](ModuleOp module) {
     SmallVector<KernelOp> kernels = getKernels(module);
     for (KernelOp kernel : llvm::drop_begin(
              kernels,
@@ -221,7 +221,5 @@ llvm::Expected<double> attn::countFlops(attnrt::Call &call) {
     }
     return success();
   });
-  if (error)
-    return error;
   return flops;
 }

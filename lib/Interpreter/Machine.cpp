@@ -294,9 +294,8 @@ void Machine::run(KernelOp kernel) {
   runRegion(kernel.getRegion(), {});
 }
 
-llvm::Error
-interpreter::withProgram(attnrt::Call &call,
-                         function_ref<LogicalResult(ModuleOp)> body) {
+void interpreter::withProgram(attnrt::Call &call,
+                              function_ref<LogicalResult(ModuleOp)> body) {
   MLIRContext context(MLIRContext::Threading::DISABLED);
   context.loadDialect<hopper::HopperDialect>();
   std::string problem = "this kernel was compiled from IR that the interpreter "
@@ -314,13 +313,8 @@ interpreter::withProgram(attnrt::Call &call,
                  llvm::all_of(getKernels(*module), [&](KernelOp kernel) {
                    return !isOpen(kernel) || succeeded(sizing.run(kernel));
                  });
-  try {
-    if (isReady && succeeded(body(*module)))
-      return llvm::Error::success();
-  } catch (const attnrt::Error &error) {
-    problem = error.what();
-  }
-  return llvm::createStringError(problem);
+  if (!isReady || failed(body(*module)))
+    attnrt::fail(problem);
 }
 
 /// Whether the program gives the gradient of one of its inputs.
@@ -332,12 +326,12 @@ static bool isBackward(ProgramOp program) {
       });
 }
 
-llvm::Expected<InterpreterStatistics>
-attn::interpret(attnrt::Call &call, const InterpreterOptions &options) {
+InterpreterStatistics attn::interpret(attnrt::Call &call,
+                                      const InterpreterOptions &options) {
   call.placeTemporaries(/*onHost=*/true);
   std::vector<attnrt::Strip> zeroed = call.listZeroed();
   Machine machine(call, options);
-  llvm::Error error = withProgram(call, [&](ModuleOp module) {
+  withProgram(call, [&](ModuleOp module) {
     llvm::for_each(zeroed, std::mem_fn(&attnrt::Strip::clear));
     SmallVector<KernelOp> kernels = getKernels(module);
     // The forward pass has warned of the source's own accesses. Derived ones
@@ -351,7 +345,5 @@ attn::interpret(attnrt::Call &call, const InterpreterOptions &options) {
       machine.run(kernel);
     return success();
   });
-  if (error)
-    return error;
   return machine.statistics;
 }

@@ -51,9 +51,9 @@ Tiles applyTileOp(Operation *op, ArrayRef<const Tile *> operands);
 }
 
 /// Parses the program of a call, closes its kernels, and passes it to `body`.
-/// Gives the error that `body` reports or throws.
-llvm::Error withProgram(attnrt::Call &call,
-                        function_ref<LogicalResult(ModuleOp)> body);
+/// Throws the error that `body` reports.
+void withProgram(attnrt::Call &call,
+                 function_ref<LogicalResult(ModuleOp)> body);
 
 class Machine {
 public:

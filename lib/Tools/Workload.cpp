@@ -221,7 +221,7 @@ InterpreterStatistics Workload::interpret(const InterpreterOptions &options) {
   Call call = bind();
   if (!call.complete())
     return {};
-  return unwrap(attn::interpret(call, options));
+  return attn::interpret(call, options);
 }
 
 Array *Workload::find(StringRef name) {
@@ -249,11 +249,14 @@ double Workload::countFlops(bool warns) const {
   Call call = bind();
   if (!call.complete())
     return 0;
-  llvm::Expected<double> counted = attn::countFlops(call);
-  if (!counted && warns)
-    llvm::errs() << "warning: cannot count FLOPs, so give --flops: "
-                 << toString(counted.takeError()) << "\n";
-  return llvm::expectedToOptional(std::move(counted)).value_or(0);
+  try {
+    return attn::countFlops(call);
+  } catch (const attnrt::Error &error) {
+    if (warns)
+      llvm::errs() << "warning: cannot count FLOPs, so give --flops: "
+                   << error.what() << "\n";
+    return 0;
+  }
 }
 
 double Workload::countBytes() const {

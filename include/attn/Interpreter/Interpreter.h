@@ -4,7 +4,7 @@
 #define ATTN_INTERPRETER_INTERPRETER_H
 
 #include "attn/Runtime/Description.h"
-#include "llvm/Support/Error.h"
+#include "llvm/Support/raw_ostream.h"
 
 #include <atomic>
 #include <functional>
@@ -32,13 +32,13 @@ struct InterpreterStatistics {
 };
 
 /// Runs the program in `call`'s description, on tensors in host memory. `call`
-/// must be complete.
-llvm::Expected<InterpreterStatistics>
-interpret(attnrt::Call &call, const InterpreterOptions &options);
+/// must be complete. Like the runtime, these throw what goes wrong.
+InterpreterStatistics interpret(attnrt::Call &call,
+                                const InterpreterOptions &options);
 
 /// Twice the products that the program's dots make at positions that exist and
 /// are not masked.
-llvm::Expected<double> countFlops(attnrt::Call &call);
+double countFlops(attnrt::Call &call);
 
 } // namespace mlir::attn
 
