@@ -157,7 +157,8 @@ Profile::listCosts(const Schedule &schedule) const {
   // A softmax takes about as long as dots with 256 products for each score.
   if (hasSoftmax && schedule.rotate && schedule.consumers == 2)
     exposed += std::max<int64_t>(256 - workPerScore, 0) / 4.0;
-  double grouped = !addsInLoop ? 25 : schedule.block == kConsumerRows ? 0 : 7;
+  bool groupsTooMuch = schedule.rotate && hasSeveralScores && !hasSoftmax &&
+                       !(addsInLoop && schedule.block == kConsumerRows);
   double ragged = llvm::isPowerOf2_32(schedule.block) ? 0
                   : hasEightBitDot || splits          ? 5
                   : schedule.rotate                   ? 40
@@ -174,8 +175,7 @@ Profile::listCosts(const Schedule &schedule) const {
       {"elementwise work that no dot hides", exposed * (addsInLoop       ? 0.25
                                                         : hasEightBitDot ? 4
                                                                          : 1)},
-      {"waiting for several dots at once",
-       schedule.rotate && hasSeveralScores && !hasSoftmax ? grouped : 0},
+      {"waiting for several dots at once", groupsTooMuch ? 25 : 0},
       {"a maximum in every block", hasSoftmax && !schedule.guard ? 11 : 0},
       {"work that both consumers do", schedule.sideBySide ? 130 : 0},
       {"waiting for loads",
