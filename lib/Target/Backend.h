@@ -12,15 +12,23 @@ namespace mlir::attn {
 /// Optimised LLVM IR as text, or the PTX that it becomes. It uses `module` up.
 FailureOr<std::string> translateNvvm(ModuleOp module, bool toPtx);
 
+/// A function of the PTX, and what is known of the kernel that it comes from.
+struct Entry {
+  std::string name;
+  Location loc;
+  /// How messages call it.
+  std::string subject = "this kernel";
+  /// The most spilled bytes that cost nothing, and that get no warning.
+  int64_t freeBytes = 0, harmlessBytes = 0;
+  bool isHelper = false;
+  std::string explanation, liveTiles;
+};
+
 struct Assembly {
-  /// A warning for each way in which ptxas made this function slow: spills, and
-  /// serialised dots. They call it `subject`.
-  SmallVector<std::string> findProblems(StringRef entry, StringRef subject,
-                                        StringRef liveTiles,
-                                        int64_t harmlessBytes) const;
-  /// What those add to the cost of a schedule. docs/rationale.md has the
+  /// Warns of spills and serialised dots, which ptxas counts as success. Gives
+  /// what they add to the cost of a schedule. docs/rationale.md has the
   /// weights.
-  double estimateLoss(StringRef entry, int64_t freeBytes) const;
+  double review(const Entry &entry) const;
   int64_t countSpilledBytes(StringRef entry) const;
 
   std::string cubin, log;

@@ -4,7 +4,6 @@
 
 #include "Backend.h"
 #include "Explain.h"
-#include "Messages.h"
 #include "ScheduleSearch.h"
 #include "attn/Dialect/Attn/Analysis/Axes.h"
 #include "attn/Dialect/Attn/Analysis/Describe.h"
@@ -55,24 +54,13 @@ namespace {
 struct Attempt {
   std::string output, description;
   Messages messages;
-  /// The functions that might do much work on single elements, and their cubin.
+  SmallVector<Entry, 0> entries;
+  /// The entries that might do much work on single elements, and their cubin.
   SmallVector<std::string> suspects;
   std::string cubin;
-  /// For each kernel, what ptxas adds to the cost of its schedule.
-  SmallVector<double> losses;
+  /// For each entry, what ptxas adds to the cost of its schedule.
+  llvm::StringMap<double> losses;
   bool succeeded = false;
-};
-
-/// What the later steps must know of one kernel.
-struct Entry {
-  std::string name;
-  Location loc;
-  /// How messages call it.
-  std::string subject = "this kernel";
-  /// The most spilled bytes that cost nothing, and that get no warning.
-  int64_t freeBytes = 0, harmlessBytes = 0;
-  bool isHelper = false;
-  std::string explanation, liveTiles;
 };
 
 class Compilation {
@@ -85,30 +73,30 @@ public:
 
 private:
   bool isIr() const { return StringRef(request.path).ends_with(".mlir"); }
-  LogicalResult fail(llvm::Error error) {
-    return emitError(UnknownLoc::get(&context), toString(std::move(error)));
+  LogicalResult fail(const Twine &message) {
+    return emitError(UnknownLoc::get(&context), message);
+  }
+  LogicalResult check(llvm::Error error) {
+    return error ? fail(toString(std::move(error))) : success();
   }
   LogicalResult runPasses(Operation *op,
                           function_ref<void(OpPassManager &)> addPasses);
 
-  llvm::Error readSource();
+  LogicalResult readSource();
   LogicalResult describeSignature();
   LogicalResult load();
-  LogicalResult findPlainSchedule();
   LogicalResult derive(KernelOp kernel, bool isObserved);
   LogicalResult chooseSchedules();
-  LogicalResult lowerKernel(KernelOp kernel, const ScheduleSearch *search,
-                            Entry &entry, Attempt &attempt);
-  LogicalResult lower(ModuleOp copy, Attempt &attempt,
-                      SmallVectorImpl<Entry> &entries);
+  LogicalResult lowerKernel(KernelOp kernel, Attempt &attempt);
+  LogicalResult lower(ModuleOp copy, Attempt &attempt);
   /// Whether the user has fixed nothing that could make its tiles not fit.
   bool isLeftOpen(KernelOp kernel) const {
     std::string options = getOptionsFor(kernel, request.schedule);
     return options.empty() || options == "prepare=1";
   }
   LogicalResult finish(Attempt &attempt);
-  void finishBest();
-  std::string listSchedules();
+  LogicalResult finishBest();
+  LogicalResult reachStage();
 
   CompileRequest request;
   CompileResult result;
@@ -122,8 +110,8 @@ private:
   std::optional<Schedule> plain;
   /// As the frontend left it, but for the schedules.
   OwningOpRef<ModuleOp> module;
-  /// One for each kernel, unless the input gave its schedule.
-  std::vector<std::optional<ScheduleSearch>> searches;
+  /// By the kernel's name. There is none if the input gave its schedule.
+  llvm::StringMap<std::optional<ScheduleSearch>> searches;
 };
 } // namespace
 
@@ -131,31 +119,30 @@ LogicalResult
 Compilation::runPasses(Operation *op,
                        function_ref<void(OpPassManager &)> addPasses) {
   if (request.isCancelled && *request.isCancelled)
-    return fail(llvm::createStringError("the compilation was interrupted"));
+    return fail("the compilation was interrupted");
   PassManager pm(op->getName());
   addPasses(pm);
   return pm.run(op);
 }
 
-llvm::Error Compilation::readSource() {
+LogicalResult Compilation::readSource() {
   llvm::Expected<std::string> text =
       request.text
           ? *request.text
           : readFile(request.path, isIr() ? kMaxIrBytes : kMaxSourceBytes);
   if (!text)
-    return text.takeError();
+    return check(text.takeError());
   StringRef contents = *text;
   contents.consume_front("\xEF\xBB\xBF");
   request.text = contents.str();
   if (!isIr() || request.stage == Stage::Signature)
     sources.AddNewSourceBuffer(
         llvm::MemoryBuffer::getMemBufferCopy(contents, request.path), SMLoc());
-  if (!request.tuning.empty())
-    if (llvm::Error error =
-            Tuning::read(request.tuning, request.files).moveInto(tuning))
-      return error;
-
-  return checkOptions(request.schedule, {});
+  if (!request.tuning.empty() &&
+      failed(
+          check(Tuning::read(request.tuning, request.files).moveInto(tuning))))
+    return failure();
+  return check(checkOptions(request.schedule, {}));
 }
 
 LogicalResult Compilation::describeSignature() {
@@ -176,14 +163,12 @@ LogicalResult Compilation::describeSignature() {
 }
 
 static LLVM::GlobalOp findDescription(ModuleOp module) {
-  return dyn_cast_or_null<LLVM::GlobalOp>(
-      module.lookupSymbol(kDescriptionSymbol));
+  return module.lookupSymbol<LLVM::GlobalOp>(kDescriptionSymbol);
 }
 
 LogicalResult Compilation::load() {
   if (isIr() && !request.defines.empty())
-    return fail(llvm::createStringError(
-        "-D sets a parameter of .attn source; IR has none"));
+    return fail("-D sets a parameter of .attn source; IR has none");
   module =
       isIr()
           ? parseStoredIr(*request.text, request.path, sources, context)
@@ -206,13 +191,12 @@ LogicalResult Compilation::load() {
       kernel.erase();
   SmallVector<KernelOp> kernels = getKernels(*module);
   if (request.gradient && (program || findDescription(*module)))
-    return fail(llvm::createStringError(
+    return fail(
         "a gradient is derived from one kernel, in .attn source or in IR whose "
-        "tile sizes are still open"));
+        "tile sizes are still open");
   if (!program && kernels.size() != 1)
-    return fail(llvm::createStringError(
-        request.path +
-        " must hold one kernel, or --kernel must name one of several"));
+    return fail(request.path +
+                " must hold one kernel, or --kernel must name one of several");
   if (!request.tuning.empty() &&
       tuning.kernel != (program ? program.getTitle() : kernels[0].getSymName()))
     return emitError(kernels[0].getLoc())
@@ -227,23 +211,7 @@ LogicalResult Compilation::load() {
   request.schedule =
       shareOutOptions(tuning.schedule, kernels, request.gradient.has_value()) +
       "," + request.schedule;
-  if (llvm::Error error = checkOptions(request.schedule, kernels))
-    return fail(std::move(error));
-  return success();
-}
-
-LogicalResult Compilation::findPlainSchedule() {
-  CompileRequest alone = request;
-  alone.gradient.reset();
-  alone.schedule = getForwardOptions(request.schedule);
-  // What ptxas says may change the schedule.
-  alone.stage = request.stage < Stage::Ptx ? Stage::Description : Stage::Ptx;
-  CompileResult compiled = Compilation(alone).run();
-  if (compiled.succeeded)
-    llvm::cantFail(plain.emplace().apply(compiled.schedule));
-  else
-    result.diagnostics += compiled.diagnostics;
-  return success(compiled.succeeded);
+  return check(checkOptions(request.schedule, kernels));
 }
 
 /// Asking for a gradient changes no output, and the gradient is that of the
@@ -251,8 +219,17 @@ LogicalResult Compilation::findPlainSchedule() {
 LogicalResult Compilation::derive(KernelOp kernel, bool isObserved) {
   if (!kernel.getSchedule() &&
       (isObserved || request.gradient->part == Part::Forward)) {
-    if (failed(findPlainSchedule()))
+    CompileRequest alone = request;
+    alone.gradient.reset();
+    alone.schedule = getForwardOptions(request.schedule);
+    // What ptxas says may change the schedule.
+    alone.stage = request.stage < Stage::Ptx ? Stage::Description : Stage::Ptx;
+    CompileResult compiled = Compilation(alone).run();
+    if (!compiled.succeeded) {
+      result.diagnostics = compiled.diagnostics;
       return failure();
+    }
+    llvm::cantFail(plain.emplace().apply(compiled.schedule));
     kernel.setScheduleAttr(ScheduleAttr::get(&context, *plain));
   }
   module = deriveToFit(kernel, *request.gradient, derivation);
@@ -265,17 +242,16 @@ LogicalResult Compilation::chooseSchedules() {
   for (KernelOp kernel : getKernels(*module)) {
     std::string options = getOptionsFor(kernel, request.schedule);
     if (isOpen(kernel) && !kernel.getSchedule()) {
-      ScheduleSearch search(kernel, options);
+      auto &search = searches[kernel.getSymName()].emplace(kernel, options);
       if (plain && request.gradient->part == Part::Forward)
         search.keepTo(*plain);
-      if (failed(searches.emplace_back(std::move(search))->advance()))
+      if (failed(search.advance()))
         return failure();
       continue;
     }
     Schedule schedule = Schedule::of(kernel);
     llvm::cantFail(schedule.apply(options));
     kernel.setScheduleAttr(ScheduleAttr::get(&context, schedule));
-    searches.emplace_back();
   }
   return success();
 }
@@ -286,10 +262,24 @@ static bool hasLoopWithTwoDots(KernelOp kernel) {
   });
 }
 
-LogicalResult Compilation::lowerKernel(KernelOp kernel,
-                                       const ScheduleSearch *search,
-                                       Entry &entry, Attempt &attempt) {
-  if (search && search->lackedRoomToRotate() && !Schedule::of(kernel).rotate &&
+LogicalResult Compilation::lowerKernel(KernelOp kernel, Attempt &attempt) {
+  Entry &entry =
+      attempt.entries.emplace_back(getEntryName(kernel), kernel.getLoc());
+  if (getProgram(*module))
+    entry.subject = "the kernel '" + kernel.getSymName().str() + "'";
+  entry.isHelper = !module->lookupSymbol(kernel.getSymName());
+  // A guard's rare path takes the first spills. Whoever chose a kernel's
+  // options hears of every one.
+  Schedule schedule = Schedule::of(kernel);
+  bool isGuarded = schedule.guard && schedule.rotate;
+  entry.freeBytes = isGuarded ? 128 : 64;
+  if (entry.isHelper)
+    entry.harmlessBytes = INT64_MAX;
+  else if (isLeftOpen(kernel))
+    entry.harmlessBytes = isGuarded ? 128 : 256;
+
+  const auto &search = searches[kernel.getSymName()];
+  if (search && search->lackedRoomToRotate() && !schedule.rotate &&
       hasLoopWithTwoDots(kernel))
     emitRemark(kernel.getLoc(),
                request.gradient ? Cost::Slight : Cost::Fraction)
@@ -318,8 +308,7 @@ LogicalResult Compilation::lowerKernel(KernelOp kernel,
 }
 
 /// Takes a copy of the module to NVVM, or only as far as its description.
-LogicalResult Compilation::lower(ModuleOp copy, Attempt &attempt,
-                                 SmallVectorImpl<Entry> &entries) {
+LogicalResult Compilation::lower(ModuleOp copy, Attempt &attempt) {
   if (llvm::none_of(getKernels(copy), [](KernelOp kernel) {
         return kernel.getStage() == KernelStage::Roles;
       }))
@@ -334,27 +323,9 @@ LogicalResult Compilation::lower(ModuleOp copy, Attempt &attempt,
     attempt.description = description.value_or("");
     return description;
   }
-  auto search = searches.begin();
-  for (KernelOp kernel : getKernels(copy)) {
-    bool isNew = !module->lookupSymbol(kernel.getSymName());
-    const ScheduleSearch *own = !isNew && *search ? &**search : nullptr;
-    search += isNew ? 0 : 1;
-    // A guard's rare path takes the first spills. Whoever chose a kernel's
-    // options hears of every one.
-    bool isGuarded = Schedule::of(kernel).guard && Schedule::of(kernel).rotate;
-    Entry &entry = entries.emplace_back(
-        getEntryName(kernel), kernel.getLoc(),
-        getProgram(*module) ? "the kernel '" + kernel.getSymName().str() + "'"
-                            : "this kernel",
-        isGuarded ? 128 : 64,
-        isNew                 ? INT64_MAX
-        : !isLeftOpen(kernel) ? 0
-        : isGuarded           ? 128
-                              : 256,
-        isNew);
-    if (failed(lowerKernel(kernel, own, entry, attempt)))
+  for (KernelOp kernel : getKernels(copy))
+    if (failed(lowerKernel(kernel, attempt)))
       return failure();
-  }
   LogicalResult lowered = runPasses(copy, addLowering);
   copy->removeAttr(kProgramAttribute);
   return lowered;
@@ -362,11 +333,11 @@ LogicalResult Compilation::lower(ModuleOp copy, Attempt &attempt,
 
 LogicalResult Compilation::finish(Attempt &attempt) {
   OwningOpRef<ModuleOp> copy = module->clone();
-  SmallVector<Entry> entries;
   if (findDescription(*copy))
     for (auto function : copy->getOps<LLVM::LLVMFuncOp>())
-      entries.emplace_back(function.getSymName().str(), function.getLoc());
-  else if (failed(lower(*copy, attempt, entries)))
+      attempt.entries.emplace_back(function.getSymName().str(),
+                                   function.getLoc());
+  else if (failed(lower(*copy, attempt)))
     return failure();
   else if (request.stage == Stage::Description)
     return success();
@@ -386,89 +357,97 @@ LogicalResult Compilation::finish(Attempt &attempt) {
   llvm::Expected<Assembly> assembly =
       assemble(*text, getChip(*module), request.isCancelled);
   if (!assembly)
-    return fail(assembly.takeError());
-  for (const Entry &entry : entries) {
-    for (const std::string &problem : assembly->findProblems(
-             entry.name, entry.subject, entry.liveTiles, entry.harmlessBytes))
-      emitWarning(entry.loc, problem);
-    if (!entry.isHelper)
-      attempt.losses.push_back(
-          assembly->estimateLoss(entry.name, entry.freeBytes));
-  }
+    return check(assembly.takeError());
+  for (const Entry &entry : attempt.entries)
+    attempt.losses[entry.name] = assembly->review(entry);
 
   attempt.cubin = assembly->cubin;
-  if (request.stage == Stage::Sass) {
-    if (llvm::Error error = disassemble(attempt.cubin).moveInto(attempt.output))
-      return fail(std::move(error));
-  } else if (request.stage == Stage::Explanation) {
+  if (request.stage == Stage::Cubin)
+    attempt.output = attempt.cubin;
+  if (request.stage == Stage::Sass)
+    return check(disassemble(attempt.cubin).moveInto(attempt.output));
+  if (request.stage == Stage::Explanation) {
     std::string listing,
         problem = toString(disassemble(attempt.cubin).moveInto(listing));
     attempt.output = derivation;
-    for (const Entry &entry : entries)
+    for (const Entry &entry : attempt.entries)
       attempt.output += llvm::formatv(
           "{0}spills: {1} bytes of registers\n{2}", entry.explanation,
           assembly->countSpilledBytes(entry.name),
           entry.isHelper    ? ""
           : problem.empty() ? explainMachineCode(listing, entry.name)
                             : "inner loop: unknown, since " + problem + "\n");
-  } else if (request.stage == Stage::Cubin) {
-    attempt.output = attempt.cubin;
   }
   return success();
 }
 
-std::string Compilation::listSchedules() {
+/// What starts the options that are for this kernel alone.
+static std::string getOptionPrefix(KernelOp kernel) {
+  return getProgram(kernel->getParentOfType<ModuleOp>())
+             ? kernel.getSymName().str() + "."
+             : "";
+}
+
+static std::string listOptions(ModuleOp module) {
   SmallVector<std::string> options;
-  for (KernelOp kernel : getKernels(*module)) {
+  for (KernelOp kernel : getKernels(module)) {
     std::string own = Schedule::of(kernel).str();
     for (StringRef option : llvm::split(own, ','))
-      options.push_back(getProgram(*module)
-                            ? (kernel.getSymName() + "." + option).str()
-                            : option.str());
+      options.push_back(getOptionPrefix(kernel) + option.str());
   }
   return llvm::join(options, ",");
 }
 
 /// Tries further schedules while they could beat what ptxas made of the last.
 /// Only one that the user left wholly open is replaced.
-void Compilation::finishBest() {
+LogicalResult Compilation::finishBest() {
   std::map<std::string, Attempt> attempts;
-  std::string schedule;
-  while (schedule != listSchedules() || attempts.empty()) {
-    auto [place, isNew] = attempts.try_emplace(schedule = listSchedules());
+  do {
+    result.schedule = listOptions(*module);
+    auto [place, isNew] = attempts.try_emplace(result.schedule);
     Attempt &last = place->second;
-    if (isNew)
-      last.succeeded = succeeded(
-          last.messages.capture(context, [&] { return finish(last); }));
+    if (isNew) {
+      ScopedDiagnosticHandler keep = keepMessages(context, last.messages);
+      last.succeeded = succeeded(finish(last));
+    }
     // A failure rules out a later schedule, and is the result of the first.
-    if (!last.succeeded)
-      last.losses.assign(attempts.size() > 1 ? searches.size() : 0, INFINITY);
-    (void)messages.capture(context, [&] {
-      for (auto [kernel, search, loss] :
-           llvm::zip(getKernels(*module), searches, last.losses))
-        if (search && isLeftOpen(kernel))
-          search->reconsider(loss);
-      return success();
-    });
-  }
-  const Attempt &best = attempts[schedule];
-  messages.append(best.messages);
+    if (request.stage < Stage::Ptx || (!last.succeeded && attempts.size() == 1))
+      break;
+    for (KernelOp kernel : getKernels(*module))
+      if (auto &search = searches[kernel.getSymName()];
+          search && isLeftOpen(kernel))
+        search->reconsider(last.succeeded ? last.losses[getEntryName(kernel)]
+                                          : INFINITY);
+  } while (result.schedule != listOptions(*module));
+
+  Attempt &best = attempts[result.schedule];
+  llvm::move(best.messages, std::back_inserter(messages));
   if (!best.suspects.empty() && !best.cubin.empty())
-    (void)messages.capture(context, [&] {
-      remarkOnElementwiseWork(
-          context,
-          llvm::expectedToOptional(disassemble(best.cubin)).value_or(""),
-          best.suspects);
-      return success();
-    });
-  result = {best.succeeded, best.output, "", best.description, schedule};
+    remarkOnElementwiseWork(
+        context, llvm::expectedToOptional(disassemble(best.cubin)).value_or(""),
+        best.suspects);
+  result.output = best.output;
+  result.description = best.description;
   ProgramOp program = getProgram(*module);
   for (auto [i, kernel] : llvm::enumerate(getKernels(*module)))
     if (request.listsAlternatives && isOpen(kernel) &&
         (!program || (i >= program.getReplays() && containsOp<DotOp>(kernel))))
-      result.alternatives.emplace_back(program ? kernel.getSymName().str() + "."
-                                               : "",
+      result.alternatives.emplace_back(getOptionPrefix(kernel),
                                        listAlternatives(kernel));
+  return success(best.succeeded);
+}
+
+LogicalResult Compilation::reachStage() {
+  if (failed(readSource()))
+    return failure();
+  if (request.stage == Stage::Signature)
+    return describeSignature();
+  if (failed(load()) || failed(chooseSchedules()))
+    return failure();
+  if (request.stage != Stage::Mlir)
+    return finishBest();
+  result.output = print(*module, /*withLocations=*/false);
+  return success();
 }
 
 CompileResult Compilation::run() {
@@ -477,19 +456,10 @@ CompileResult Compilation::run() {
   context.appendDialectRegistry(registry);
   context.printOpOnDiagnostic(false);
 
-  result.succeeded = succeeded(messages.capture(context, [&] {
-    if (llvm::Error error = readSource())
-      return fail(std::move(error));
-    return request.stage == Stage::Signature
-               ? describeSignature()
-               : failure(failed(load()) || failed(chooseSchedules()));
-  }));
-  if (result.succeeded && request.stage == Stage::Mlir)
-    result.output = print(*module, /*withLocations=*/false);
-  else if (result.succeeded && request.stage != Stage::Signature)
-    finishBest();
-  result.diagnostics += messages.print(
-      sources, context,
+  ScopedDiagnosticHandler keep = keepMessages(context, messages);
+  result.succeeded = succeeded(reachStage());
+  result.diagnostics += printMessages(
+      std::move(messages), sources, context,
       request.stage == Stage::Explanation ? Cost::Slight : Cost::Fraction);
   return result;
 }

@@ -5,7 +5,6 @@
 #include "attn/Dialect/Hopper/Transforms/Resources.h"
 #include "llvm/Support/FormatVariadic.h"
 
-#include <map>
 #include <set>
 
 using namespace mlir;
@@ -100,25 +99,26 @@ static std::string describeOp(Operation *op) {
   return "";
 }
 
+std::string attn::listCounts(const Counts &counts, const char *format,
+                             size_t most) {
+  auto sorted = llvm::to_vector_of<std::pair<StringRef, size_t>>(counts);
+  llvm::sort(sorted, [](auto x, auto y) {
+    return std::tie(y.second, x.first) < std::tie(x.second, y.first);
+  });
+  SmallVector<std::string> items;
+  for (auto [name, count] : ArrayRef(sorted).take_front(most))
+    items.push_back(formatv(format, name, count));
+  return llvm::join(items, ", ");
+}
+
 std::string attn::listLiveTiles(KernelOp kernel) {
-  std::map<std::string, int64_t> tiles;
+  Counts tiles;
   for (auto [value, registers] : hopper::Resources(kernel).peakTiles) {
     auto loc = value.getLoc()->findInstanceOf<FileLineColLoc>();
     tiles[nameValue(value, loc ? formatv("line {0}", loc.getLine()).str()
                                : "others")] += registers;
   }
-  SmallVector<std::pair<std::string, int64_t>> sorted(tiles.begin(),
-                                                      tiles.end());
-  llvm::sort(sorted, [](const auto &x, const auto &y) {
-    return std::tie(y.second, x.first) < std::tie(x.second, y.first);
-  });
-  return llvm::join(
-      llvm::map_to_vector(
-          ArrayRef(sorted).take_front(6),
-          [](const auto &tile) {
-            return formatv("{0} for {1}", tile.second, tile.first).str();
-          }),
-      ", ");
+  return listCounts(tiles, "{1} for {0}", 6);
 }
 
 bool attn::hasMuchElementwiseWork(KernelOp kernel) {

@@ -4,8 +4,25 @@
 #define ATTN_LIB_TARGET_EXPLAIN_H
 
 #include "attn/Dialect/Attn/IR/AttnDialect.h"
+#include "llvm/Support/SourceMgr.h"
+
+#include <map>
 
 namespace mlir::attn {
+
+using Messages = std::vector<Diagnostic>;
+/// While the result lives, all that is reported goes to `messages`.
+ScopedDiagnosticHandler keepMessages(MLIRContext &context, Messages &messages);
+/// Passes copy code, and a gradient has several kernels, so one cause is
+/// reported many times. This gives each once, the gravest first, with its
+/// source line. Remarks that cost less than `least` are left out.
+std::string printMessages(Messages messages, llvm::SourceMgr &sources,
+                          MLIRContext &context, Cost least);
+
+using Counts = std::map<std::string, size_t>;
+/// The `most` largest, in order. `format` takes a name and its count.
+std::string listCounts(const Counts &counts, const char *format,
+                       size_t most = SIZE_MAX);
 
 /// The part of `--explain` that comes from a kernel at stage `async`.
 std::string explainSchedule(KernelOp kernel, StringRef why);

@@ -4,8 +4,6 @@
 
 #include "llvm/Support/FormatVariadic.h"
 
-#include <map>
-
 using namespace mlir;
 using namespace mlir::attn;
 using llvm::formatv;
@@ -13,12 +11,14 @@ using llvm::formatv;
 namespace {
 struct Instruction {
   StringRef name, text;
-  /// The index that a branch goes to.
-  std::optional<size_t> target;
-  bool isConditional;
+  bool fallsThrough;
   /// The source that it comes from.
   std::pair<StringRef, unsigned> line;
+  /// Where a branch goes.
+  const Instruction *target = nullptr;
 };
+
+using Loop = std::vector<const Instruction *>;
 } // namespace
 
 static std::vector<Instruction> parseListing(StringRef listing,
@@ -42,12 +42,15 @@ static std::vector<Instruction> parseListing(StringRef listing,
     line = line.split("*/").second.trim();
     bool isConditional = line.starts_with("@");
     StringRef text = isConditional ? line.split(' ').second : line;
-    code.push_back({text.take_while(llvm::isAlnum), text, std::nullopt,
-                    isConditional || text.contains(','), source});
+    StringRef name = text.take_while(llvm::isAlnum);
+    bool leaves = name == "BRA" || name == "EXIT";
+    code.push_back(
+        {name, text, !leaves || isConditional || text.contains(','), source});
   }
   for (Instruction &instruction : code)
     if (instruction.name == "BRA")
       instruction.target =
+          code.data() +
           labels.lookup(instruction.text.split("`(").second.split(')').first);
   return code;
 }
@@ -55,99 +58,77 @@ static std::vector<Instruction> parseListing(StringRef listing,
 /// The shortest way from a dot back to itself, which is a block that takes no
 /// rare branch. It must pack weights `packs` times, which rules out going
 /// around the softmax or half of it.
-static std::vector<size_t> findShortestCycle(ArrayRef<Instruction> code,
-                                             size_t start, size_t packs) {
-  // A place is an index, and how much of the packing is done.
-  size_t states = packs + 1, goal = states * start + packs;
-  std::vector<size_t> queue{states * start}, cycle;
-  DenseMap<size_t, size_t> cameFrom;
+static Loop findShortestCycle(ArrayRef<Instruction> code,
+                              const Instruction *start, size_t packs) {
+  // An instruction, and how much of the packing is done.
+  using Place = std::pair<const Instruction *, size_t>;
+  Place goal{start, packs};
+  std::vector<Place> queue{{start, 0}};
+  DenseMap<Place, Place> cameFrom;
   for (size_t i = 0; i < queue.size() && !cameFrom.contains(goal); ++i) {
-    const Instruction &instruction = code[queue[i] / states];
-    bool fallsThrough =
-        instruction.isConditional ||
-        (instruction.name != "BRA" && instruction.name != "EXIT");
-    size_t packed = std::min(
-        queue[i] % states + (instruction.name == "F2FP" ? 1 : 0), packs);
-    for (std::optional<size_t> next :
-         {instruction.target,
-          fallsThrough ? std::optional(queue[i] / states + 1) : std::nullopt})
-      if (next && *next < code.size() &&
-          cameFrom.try_emplace(states * *next + packed, queue[i]).second)
-        queue.push_back(states * *next + packed);
+    auto [at, packed] = queue[i];
+    if (at->name == "F2FP" && packed < packs)
+      ++packed;
+    for (const auto *next : {at->target, at->fallsThrough ? at + 1 : nullptr})
+      if (next && next != code.end() &&
+          cameFrom.try_emplace({next, packed}, queue[i]).second)
+        queue.emplace_back(next, packed);
   }
-  for (size_t at = goal;
-       cameFrom.contains(goal) && (cycle.empty() || at != queue.front());
-       at = cameFrom[at])
-    cycle.push_back(at / states);
+  if (!cameFrom.contains(goal))
+    return {};
+  Loop cycle{start};
+  for (Place at = cameFrom[goal]; at != queue.front(); at = cameFrom[at])
+    cycle.push_back(at.first);
   return cycle;
 }
 
-static size_t countOps(ArrayRef<Instruction> code, ArrayRef<size_t> loop,
-                       StringRef name) {
-  return llvm::count_if(loop,
-                        [&](size_t i) { return code[i].name.ends_with(name); });
+static size_t countOps(const Loop &loop, StringRef name) {
+  return llvm::count_if(loop, [&](auto *i) { return i->name.ends_with(name); });
 }
 
 /// The loops around dots, shortest first.
-static std::vector<std::vector<size_t>> findLoops(ArrayRef<Instruction> code,
-                                                  size_t packs) {
-  std::vector<std::vector<size_t>> loops;
-  for (auto [i, instruction] : llvm::enumerate(code))
-    if (instruction.name.ends_with("GMMA") && instruction.text.contains("gsb0"))
-      if (std::vector<size_t> cycle = findShortestCycle(code, i, packs);
-          !cycle.empty())
+static std::vector<Loop> findLoops(ArrayRef<Instruction> code, size_t packs) {
+  std::vector<Loop> loops;
+  for (const Instruction &i : code)
+    if (i.name.ends_with("GMMA") && i.text.contains("gsb0"))
+      if (Loop cycle = findShortestCycle(code, &i, packs); !cycle.empty())
         loops.push_back(cycle);
-  std::ranges::sort(loops, {}, &std::vector<size_t>::size);
+  std::ranges::sort(loops, {}, &Loop::size);
   return loops;
 }
 
 /// The instructions of a loop within `loop` that waits for nothing, which is
 /// one that makes a mask.
-static size_t countPieces(ArrayRef<Instruction> code, ArrayRef<size_t> loop) {
+static size_t countPieces(const Loop &loop) {
+  auto isPiece = [&](const Instruction &i) {
+    return i.name != "SYNCS" && llvm::is_contained(loop, &i);
+  };
   size_t count = 0;
-  for (size_t i : loop)
-    if (size_t start = code[i].target.value_or(i);
-        start < i && llvm::all_of(
-                         llvm::seq(start, i),
-                         [&](size_t j) {
-                           return code[j].name != "SYNCS" &&
-                                  llvm::is_contained(loop, j);
-                         }))
-      count += i + 1 - start;
+  for (const Instruction *i : loop)
+    if (i->target && i->target < i && std::all_of(i->target, i, isPiece))
+      count += i + 1 - i->target;
   return count;
 }
 
 /// The cycles of one SM partition, which runs one warp of each consumer.
-static std::map<StringRef, size_t> countCycles(ArrayRef<Instruction> code,
-                                               ArrayRef<size_t> loop) {
-  std::map<StringRef, size_t> cycles{{"instruction issue", loop.size()}};
-  for (size_t i : loop) {
+static Counts countCycles(const Loop &loop) {
+  Counts cycles{{"instruction issue", loop.size()}};
+  for (const Instruction *i : loop) {
     size_t cols = 0;
-    if (code[i].name.ends_with("GMMA") &&
-        !code[i].text.split('x').second.split('x').first.getAsInteger(10, cols))
+    if (i->name.ends_with("GMMA") &&
+        !i->text.split('x').second.split('x').first.getAsInteger(10, cols))
       cycles["tensor cores"] += cols / 2;
-    if (code[i].name == "MUFU")
+    if (i->name == "MUFU")
       cycles["special functions"] += 8;
   }
   return cycles;
 }
 
-static std::string describeLoop(StringRef title, ArrayRef<Instruction> code,
-                                ArrayRef<size_t> loop) {
-  std::map<StringRef, size_t> counts, cycles = countCycles(code, loop);
-  for (size_t i : loop)
-    ++counts[code[i].name];
-  auto list = [](const std::map<StringRef, size_t> &numbers) {
-    SmallVector<std::pair<StringRef, size_t>> sorted(numbers.begin(),
-                                                     numbers.end());
-    llvm::sort(sorted, [](auto x, auto y) {
-      return std::tie(y.second, x.first) < std::tie(x.second, y.first);
-    });
-    return llvm::map_to_vector(sorted, [](auto entry) {
-      return formatv("{0} {1}", entry.first, entry.second).str();
-    });
-  };
-  size_t pieces = countPieces(code, loop);
+static std::string describeLoop(StringRef title, const Loop &loop) {
+  Counts mix, cycles = countCycles(loop);
+  for (const Instruction *i : loop)
+    ++mix[i->name.str()];
+  size_t pieces = countPieces(loop);
   return formatv(
       "{0}: {1} instructions for each warp and block{2}\n  mix: "
       "{3}\n  cycles: {4}\n  bound by: {5}\n",
@@ -155,20 +136,18 @@ static std::string describeLoop(StringRef title, ArrayRef<Instruction> code,
       pieces
           ? formatv(", of which {0} run once for each 32 columns", pieces).str()
           : "",
-      llvm::join(list(counts), ", "), llvm::join(list(cycles), ", "),
-      StringRef(list(cycles).front()).rsplit(' ').first);
+      listCounts(mix, "{0} {1}"), listCounts(cycles, "{0} {1}"),
+      llvm::max_element(cycles, llvm::less_second())->first);
 }
 
 /// The loops that a common block takes, shortest first.
-static std::vector<std::vector<size_t>>
-findInnerLoops(ArrayRef<Instruction> code) {
+static std::vector<Loop> findInnerLoops(ArrayRef<Instruction> code) {
   bool packs = llvm::any_of(code, [](const Instruction &i) {
     return i.name.ends_with("GMMA") &&
            i.text.split(", ").second.starts_with("R");
   });
-  std::vector<std::vector<size_t>> loops = findLoops(code, packs ? 1 : 0);
-  return loops.empty() ? loops
-                       : findLoops(code, countOps(code, loops[0], "F2FP"));
+  std::vector<Loop> loops = findLoops(code, packs ? 1 : 0);
+  return loops.empty() ? loops : findLoops(code, countOps(loops[0], "F2FP"));
 }
 
 void attn::remarkOnElementwiseWork(MLIRContext &context, StringRef listing,
@@ -177,10 +156,10 @@ void attn::remarkOnElementwiseWork(MLIRContext &context, StringRef listing,
   std::map<std::pair<StringRef, unsigned>, size_t> lines;
   for (StringRef entry : entries) {
     std::vector<Instruction> code = parseListing(listing, entry);
-    std::vector<std::vector<size_t>> loops = findInnerLoops(code);
+    std::vector<Loop> loops = findInnerLoops(code);
     if (loops.empty())
       continue;
-    std::map<StringRef, size_t> cycles = countCycles(code, loops[0]);
+    Counts cycles = countCycles(loops[0]);
     double ratio =
         1.0 *
         std::max(cycles["instruction issue"], cycles["special functions"]) /
@@ -189,8 +168,8 @@ void attn::remarkOnElementwiseWork(MLIRContext &context, StringRef listing,
       continue;
     worst = ratio;
     lines.clear();
-    for (size_t i : loops[0])
-      ++lines[code[i].line];
+    for (const Instruction *i : loops[0])
+      ++lines[i->line];
   }
   if (worst < 2.5)
     return;
@@ -208,23 +187,21 @@ void attn::remarkOnElementwiseWork(MLIRContext &context, StringRef listing,
 
 std::string attn::explainMachineCode(StringRef listing, StringRef entry) {
   std::vector<Instruction> code = parseListing(listing, entry);
-  std::vector<std::vector<size_t>> loops = findInnerLoops(code);
+  std::vector<Loop> loops = findInnerLoops(code);
   if (loops.empty())
     return "inner loop: there is none with a dot\n";
   // Its twin has the same dots elsewhere. So has the loop over tiles, which
   // stores too.
-  auto countStores = [&](ArrayRef<size_t> loop) {
-    return llvm::count_if(loop, [&](size_t i) {
-      return llvm::is_contained({"STG", "STSM", "UTMASTG"}, code[i].name);
+  auto countStores = [](const Loop &loop) {
+    return llvm::count_if(loop, [](const Instruction *i) {
+      return llvm::is_contained({"STG", "STSM", "UTMASTG"}, i->name);
     });
   };
-  auto twin = llvm::find_if(loops, [&](ArrayRef<size_t> loop) {
-    return countOps(code, loop, "GMMA") == countOps(code, loops[0], "GMMA") &&
-           countStores(loop) == countStores(loops[0]) &&
-           llvm::none_of(
-               loop, [&](size_t i) { return llvm::is_contained(loops[0], i); });
-  });
-  return describeLoop("inner loop", code, loops[0]) +
-         (twin == loops.end() ? ""
-                              : describeLoop("with the mask", code, *twin));
+  std::string text = describeLoop("inner loop", loops[0]);
+  for (const Loop &twin : loops)
+    if (countOps(twin, "GMMA") == countOps(loops[0], "GMMA") &&
+        countStores(twin) == countStores(loops[0]) &&
+        std::ranges::find_first_of(twin, loops[0]) == twin.end())
+      return text + describeLoop("with the mask", twin);
+  return text;
 }

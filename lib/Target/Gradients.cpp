@@ -21,14 +21,6 @@ static bool fillsSm(KernelOp kernel) {
          !schedule.sideBySide && !Profile(kernel).padsDot(schedule);
 }
 
-/// Failure is a bug in a pass, and is reported.
-static FailureOr<bool> fits(KernelOp kernel) {
-  FailureOr<bool> isFound = ScheduleSearch(kernel, "").advance();
-  bool isGood = isFound.value_or(false) && fillsSm(kernel);
-  kernel.removeScheduleAttr();
-  return failed(isFound) ? isFound : isGood;
-}
-
 static std::string explainSums(KernelOp source, ModuleOp module) {
   auto results = getProgram(module).getOutputs().getAsValueRange<StringAttr>();
   std::string text;
@@ -63,10 +55,11 @@ OwningOpRef<ModuleOp> attn::deriveToFit(KernelOp kernel,
   for (KernelOp merged : getKernels(*module)) {
     if (!merged.removeMergedAttr())
       continue;
-    FailureOr<bool> isGood = fits(merged);
-    if (failed(isGood))
+    FailureOr<bool> fits = ScheduleSearch(merged, "").advance();
+    if (failed(fits))
       return nullptr;
-    if (*isGood) {
+    if (*fits && fillsSm(merged)) {
+      merged.removeScheduleAttr();
       how = "one loop computes several sums, and adds those that it does not "
             "own to memory";
       how += containsOp<QueueOp>(merged) ? ", in a fixed order" : "";

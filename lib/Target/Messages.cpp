@@ -1,6 +1,6 @@
 //===- Messages.cpp - Errors, warnings and remarks, in order --------------===//
 
-#include "Messages.h"
+#include "Explain.h"
 
 #include "llvm/ADT/StringExtras.h"
 
@@ -10,61 +10,56 @@ using namespace mlir;
 using namespace mlir::attn;
 
 /// Drops the names of variables.
-static Location getPlace(Location loc) {
+static Location getPlace(const Diagnostic &message) {
+  Location loc = message.getLocation();
   auto place = loc->findInstanceOf<FileLineColLoc>();
   return place && isa<NameLoc>(loc) ? place : loc;
 }
 
-LogicalResult Messages::capture(MLIRContext &context,
-                                function_ref<LogicalResult()> body) {
-  ScopedDiagnosticHandler keep(&context, [&](Diagnostic &diagnostic) {
-    Message &message = messages.emplace_back(
-        Message{diagnostic.getSeverity(), getCost(diagnostic),
-                getPlace(diagnostic.getLocation()), diagnostic.str()});
-    for (Diagnostic &note : diagnostic.getNotes())
-      message.notes.emplace_back(getPlace(note.getLocation()), note.str());
-  });
-  return body();
+ScopedDiagnosticHandler attn::keepMessages(MLIRContext &context,
+                                           Messages &messages) {
+  return {&context,
+          [&](Diagnostic &message) { messages.push_back(std::move(message)); }};
 }
 
-void Messages::append(const Messages &later) {
-  llvm::append_range(messages, later.messages);
-}
-
-std::string Messages::print(llvm::SourceMgr &sources, MLIRContext &context,
-                            Cost least) const {
-  auto getRank = [](const Message &message) {
-    return std::tuple(message.severity == DiagnosticSeverity::Error,
-                      message.severity == DiagnosticSeverity::Warning,
-                      message.cost);
+std::string attn::printMessages(Messages messages, llvm::SourceMgr &sources,
+                                MLIRContext &context, Cost least) {
+  auto getRank = [](Diagnostic &message) {
+    return std::tuple(message.getSeverity() == DiagnosticSeverity::Error,
+                      message.getSeverity() == DiagnosticSeverity::Warning,
+                      getCost(message));
   };
-  auto waiting = llvm::filter_to_vector<0>(
-      messages, [&](const Message &message) { return message.cost >= least; });
+  llvm::erase_if(messages,
+                 [&](Diagnostic &message) { return getCost(message) < least; });
   std::string text;
   llvm::raw_string_ostream stream(text);
   SourceMgrDiagnosticHandler printer(sources, &context, stream);
-  while (!waiting.empty()) {
-    Message first = *std::ranges::max_element(waiting, {}, getRank);
+  while (!messages.empty()) {
+    auto gravest = std::ranges::max_element(messages, {}, getRank);
+    Diagnostic first = std::move(*gravest);
+    messages.erase(gravest);
     // A remark names its other lines. Each error or warning shows its own.
-    auto own = first.loc->findInstanceOf<FileLineColLoc>();
+    auto own = first.getLocation()->findInstanceOf<FileLineColLoc>();
     std::set<unsigned> lines;
-    llvm::erase_if(waiting, [&](const Message &other) {
-      auto place = other.loc->findInstanceOf<FileLineColLoc>();
-      bool isElsewhere = other.text == first.text &&
-                         first.severity == DiagnosticSeverity::Remark && own &&
-                         place && place.getFilename() == own.getFilename();
+    llvm::erase_if(messages, [&](const Diagnostic &other) {
+      if (other.str() != first.str())
+        return false;
+      auto place = other.getLocation()->findInstanceOf<FileLineColLoc>();
+      bool isElsewhere = first.getSeverity() == DiagnosticSeverity::Remark &&
+                         own && place &&
+                         place.getFilename() == own.getFilename();
       if (isElsewhere && place.getLine() != own.getLine())
         lines.insert(place.getLine());
-      return isElsewhere ||
-             (other.text == first.text && other.loc == first.loc);
+      return isElsewhere || getPlace(other) == getPlace(first);
     });
     InFlightDiagnostic diagnostic =
-        context.getDiagEngine().emit(first.loc, first.severity) << first.text;
+        context.getDiagEngine().emit(getPlace(first), first.getSeverity())
+        << first.str();
     if (!lines.empty())
       diagnostic << (lines.size() == 1 ? " (also on line " : " (also on lines ")
                  << lines << ")";
-    for (auto &[loc, note] : first.notes)
-      diagnostic.attachNote(loc) << note;
+    for (Diagnostic &note : first.getNotes())
+      diagnostic.attachNote(getPlace(note)) << note.str();
   }
   // MLIR prints a missing location so.
   constexpr StringRef kNowhere = "<unknown>:0: ";

@@ -157,41 +157,32 @@ int64_t Assembly::countSpilledBytes(StringRef entry) const {
              : 0;
 }
 
-double Assembly::estimateLoss(StringRef entry, int64_t freeBytes) const {
-  int64_t bytes = countSpilledBytes(entry) - countHelperSpills(cubin, entry);
-  bool isSerial = !findProblems(entry, "", "", INT64_MAX).empty();
-  return (bytes > freeBytes ? bytes / 8.0 : 0) + (isSerial ? 50 : 0);
-}
-
-/// ptxas counts both of these as success.
-SmallVector<std::string> Assembly::findProblems(StringRef entry,
-                                                StringRef subject,
-                                                StringRef liveTiles,
-                                                int64_t harmlessBytes) const {
-  SmallVector<std::string> problems;
+double Assembly::review(const Entry &entry) const {
+  int64_t allBytes = countSpilledBytes(entry.name);
+  int64_t bytes = allBytes - countHelperSpills(cubin, entry.name);
+  if (bytes > entry.harmlessBytes)
+    emitWarning(entry.loc)
+        << entry.subject << " spills " << allBytes
+        << " bytes of registers, which is slow; smaller tiles, or fewer at "
+           "once, would help"
+        << (entry.liveTiles.empty()
+                ? ""
+                : ". At its fullest, a thread holds these registers: ")
+        << entry.liveTiles;
   SmallVector<StringRef> match;
-  if (int64_t bytes = countSpilledBytes(entry);
-      bytes > 0 && bytes - countHelperSpills(cubin, entry) > harmlessBytes)
-    problems.push_back(
-        (subject + " spills " + Twine(bytes) +
-         " bytes of registers, which is slow; smaller tiles, or fewer at once, "
-         "would help" +
-         (liveTiles.empty()
-              ? ""
-              : ". At its fullest, a thread holds these registers: ") +
-         liveTiles)
-            .str());
-  if (llvm::Regex(("\\(C75[0-9][0-9]\\)[^\n]*'" + entry + "'").str())
-          .match(log, &match))
-    problems.push_back(("ptxas serialised the dots of " + subject +
-                        " or changed their waits, which is slow: " + match[0])
-                           .str());
-  if (StringRef(log).ends_with(kOutOfPredicates))
-    problems.push_back(
-        ("ptxas could not optimise " + subject +
-         ", which is slow; smaller tiles, or fewer masks at once, would help")
-            .str());
-  return problems;
+  bool isSerial = llvm::Regex("\\(C75[0-9][0-9]\\)[^\n]*'" + entry.name + "'")
+                      .match(log, &match);
+  if (isSerial)
+    emitWarning(entry.loc) << "ptxas serialised the dots of " << entry.subject
+                           << " or changed their waits, which is slow: "
+                           << match[0];
+  bool gaveUp = StringRef(log).ends_with(kOutOfPredicates);
+  if (gaveUp)
+    emitWarning(entry.loc)
+        << "ptxas could not optimise " << entry.subject
+        << ", which is slow; smaller tiles, or fewer masks at once, would help";
+  return (bytes > entry.freeBytes ? bytes / 8.0 : 0) +
+         (isSerial || gaveUp ? 50 : 0);
 }
 
 llvm::Expected<std::string> attn::disassemble(StringRef cubin) {

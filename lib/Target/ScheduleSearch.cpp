@@ -2,6 +2,7 @@
 
 #include "ScheduleSearch.h"
 
+#include "Explain.h"
 #include "Schedules.h"
 #include "attn/Target/Compiler.h"
 #include "attn/Target/Pipeline.h"
@@ -38,37 +39,38 @@ llvm::Error attn::checkOptions(StringRef options, ArrayRef<KernelOp> kernels) {
   return llvm::Error::success();
 }
 
-std::string attn::getOptionsFor(KernelOp kernel, StringRef options) {
-  SmallVector<StringRef> own;
+/// Replaces each option by what `rewrite` makes of its prefix and itself, which
+/// may be nothing.
+static std::string
+rewriteOptions(StringRef options,
+               function_ref<std::string(StringRef, StringRef)> rewrite) {
+  SmallVector<std::string> items;
   for (StringRef item : llvm::split(options, ','))
-    if (auto [prefix, option] = splitPrefix(item);
-        !option.empty() && kernel.getSymName().ends_with(prefix))
-      own.push_back(option);
-  return llvm::join(own, ",");
+    if (auto [prefix, option] = splitPrefix(item); !option.empty())
+      items.push_back(rewrite(prefix, option));
+  llvm::erase(items, "");
+  return llvm::join(items, ",");
 }
 
-constexpr StringRef kForward = "_forward";
+std::string attn::getOptionsFor(KernelOp kernel, StringRef options) {
+  return rewriteOptions(options, [&](StringRef prefix, StringRef option) {
+    return namesAny(prefix, kernel) ? option.str() : "";
+  });
+}
 
 std::string attn::getForwardOptions(StringRef options) {
-  SmallVector<StringRef> kept;
-  for (StringRef item : llvm::split(options, ','))
-    if (auto [prefix, option] = splitPrefix(item);
-        prefix.empty() || prefix.ends_with(kForward.drop_front()))
-      kept.push_back(option);
-  return llvm::join(kept, ",");
+  return rewriteOptions(options, [](StringRef prefix, StringRef option) {
+    return prefix.empty() || prefix.ends_with("forward") ? option.str() : "";
+  });
 }
 
 std::string attn::shareOutOptions(StringRef options, ArrayRef<KernelOp> kernels,
                                   bool isGradient) {
-  SmallVector<std::string> kept;
-  for (StringRef item : llvm::split(options, ',')) {
-    auto [prefix, option] = splitPrefix(item);
-    if (prefix.empty() || prefix.ends_with(kForward))
-      prefix = isGradient ? kForward : "";
-    if (!option.empty() && namesAny(prefix, kernels))
-      kept.push_back((prefix + (prefix.empty() ? "" : ".") + option).str());
-  }
-  return llvm::join(kept, ",");
+  return rewriteOptions(options, [&](StringRef prefix, StringRef option) {
+    if (prefix.empty() || prefix.ends_with("_forward"))
+      prefix = isGradient ? "_forward" : "";
+    return namesAny(prefix, kernels) ? (prefix + "." + option).str() : "";
+  });
 }
 
 /// Whether each open size is one that the source allows.
@@ -100,13 +102,9 @@ FailureOr<hopper::Resources> ScheduleSearch::measure(const Schedule &schedule) {
   KernelOp copy = kernel.clone();
   scratch->push_back(copy);
   copy.setScheduleAttr(ScheduleAttr::get(context, schedule));
-  std::optional<Diagnostic> problem;
+  Messages messages;
   {
-    ScopedDiagnosticHandler quiet(context, [&](Diagnostic &diagnostic) {
-      if (diagnostic.getSeverity() == DiagnosticSeverity::Error && !problem)
-        problem.emplace(diagnostic.getLocation(), DiagnosticSeverity::Error)
-            << diagnostic.str();
-    });
+    ScopedDiagnosticHandler quiet = keepMessages(*context, messages);
     // A first kernel changes what this one computes and holds. The program is
     // not whole here, so is not verified.
     PassManager onModule(context);
@@ -120,10 +118,13 @@ FailureOr<hopper::Resources> ScheduleSearch::measure(const Schedule &schedule) {
       return needs;
     }
   }
+  // For a pass that has failed without a word.
+  messages.emplace_back(kernel.getLoc(), DiagnosticSeverity::Error)
+      << "a pass failed";
+  Diagnostic &problem = *std::ranges::find(messages, DiagnosticSeverity::Error,
+                                           &Diagnostic::getSeverity);
   InFlightDiagnostic error =
-      emitError(problem ? problem->getLocation() : kernel.getLoc(),
-                "internal error: ")
-      << (problem ? problem->str() : "a pass failed");
+      emitError(problem.getLocation(), "internal error: ") << problem.str();
   error.attachNote(kernel.getLoc())
       << "for .attn source this is a bug in attn; please report it, with the "
          "source and the schedule "
@@ -151,12 +152,10 @@ void ScheduleSearch::give(const Schedule &schedule) {
   kernel.setScheduleAttr(ScheduleAttr::get(kernel.getContext(), schedule));
 }
 
-/// Drops the schedules with the tiles of `like`, and at least the buffers of
-/// `least`.
-static void dropBuffers(std::deque<Schedule> &schedules, Schedule like,
-                        Schedule least) {
+/// Drops the schedules with the tiles of `least`, and at least its buffers.
+static void dropBuffers(std::deque<Schedule> &schedules, Schedule least) {
   llvm::erase_if(schedules, [&](const Schedule &other) {
-    return withoutBuffers(other) == withoutBuffers(like) &&
+    return withoutBuffers(other) == withoutBuffers(least) &&
            other.stages >= least.stages &&
            other.tileStages >= least.tileStages &&
            other.storeCols >= least.storeCols;
@@ -176,7 +175,7 @@ LogicalResult ScheduleSearch::settleForSpills(std::deque<Schedule> schedules) {
     FailureOr<hopper::Resources> fit = measure(schedule);
     if (failed(fit))
       return failure();
-    dropBuffers(schedules, schedule,
+    dropBuffers(schedules,
                 fit->fitsShared() ? withoutBuffers(schedule) : schedule);
     if (!fit->fitsShared())
       continue;
@@ -189,7 +188,7 @@ LogicalResult ScheduleSearch::settleForSpills(std::deque<Schedule> schedules) {
   return success();
 }
 
-FailureOr<bool> ScheduleSearch::advance() {
+FailureOr<bool> ScheduleSearch::advance(int64_t wanted) {
   if (waiting.empty() && !kernel.getSchedule())
     return emitError(kernel.getLoc(),
                      "the schedule's options give tiles a size that does not "
@@ -203,8 +202,7 @@ FailureOr<bool> ScheduleSearch::advance() {
       return failure();
     // Fewer buffers free no registers.
     bool lacksOnlyMemory = fit->fitsRegisters() && !fit->fitsShared();
-    dropBuffers(waiting, schedule,
-                lacksOnlyMemory ? schedule : withoutBuffers(schedule));
+    dropBuffers(waiting, lacksOnlyMemory ? schedule : withoutBuffers(schedule));
     int64_t spare = fit->availableRegisters - fit->tileRegisters;
     if (spare >= wanted && fit->fitsShared()) {
       give(schedule);
@@ -238,8 +236,8 @@ void ScheduleSearch::reconsider(double loss) {
     return compiled.size() >= kMostAttempts ||
            profile.getCost(schedule) >= least;
   });
-  wanted = loss > kSlightLoss ? given.value_or(0) + 1 : 0;
-  if (advance().value_or(false))
+  int64_t wanted = loss > kSlightLoss ? given.value_or(0) + 1 : 0;
+  if (advance(wanted).value_or(false))
     passedOver.emplace_back(
         last, llvm::formatv("ptxas makes it lose {0:f1} more", loss));
   else
@@ -249,14 +247,11 @@ void ScheduleSearch::reconsider(double loss) {
 /// The options in which `schedule` differs from `other`.
 static std::string listDifferences(const Schedule &schedule,
                                    const Schedule &other) {
-  std::string own = schedule.str(), others = other.str();
-  auto known = llvm::to_vector(llvm::split(others, ','));
-  auto isNew = [&](StringRef option) {
-    return !llvm::is_contained(known, option);
-  };
-  return llvm::join(
-      llvm::filter_to_vector(llvm::to_vector(llvm::split(own, ',')), isNew),
-      ",");
+  std::string others = other.str();
+  return rewriteOptions(schedule.str(), [&](StringRef, StringRef option) {
+    return llvm::is_contained(llvm::split(others, ','), option) ? ""
+                                                                : option.str();
+  });
 }
 
 std::string ScheduleSearch::explain() const {
@@ -288,15 +283,13 @@ std::vector<std::string> attn::listAlternatives(KernelOp kernel) {
       options;
   for (const Schedule &schedule : Profile(kernel).listSchedules()) {
     bool isOwn = withoutBuffers(schedule) == withoutBuffers(chosen);
-    std::string text = schedule.str();
-    auto isNamed = [&](StringRef option) {
-      return isOwn ||
-             !(option.contains("stages") || option.starts_with("store_cols"));
+    auto keepTiling = [](StringRef, StringRef option) {
+      bool isBuffer =
+          option.contains("stages") || option.starts_with("store_cols");
+      return isBuffer ? "" : option.str();
     };
     std::string tiling =
-        llvm::join(llvm::filter_to_vector(
-                       llvm::to_vector(llvm::split(text, ',')), isNamed),
-                   ",");
+        isOwn ? schedule.str() : rewriteOptions(schedule.str(), keepTiling);
     options.insert(tiling);
     if (schedule.pingPong && schedule.consumers > 1)
       options.insert(tiling + ",ping_pong=0");

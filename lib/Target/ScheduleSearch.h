@@ -39,10 +39,10 @@ public:
   /// alike.
   void keepTo(const Schedule &schedule);
 
-  /// Gives the kernel the next schedule that fits. False if there is none. The
-  /// first call then gives it one that comes close. Failure is a bug in a pass,
-  /// and is reported.
-  FailureOr<bool> advance();
+  /// Gives the kernel the next schedule that fits, with `wanted` registers to
+  /// spare. False if there is none. The first call then gives it one that comes
+  /// close. Failure is a bug in a pass, and is reported.
+  FailureOr<bool> advance(int64_t wanted = 0);
   /// Adds what ptxas lost to the cost of the kernel's schedule. Gives it the
   /// next one that could be cheaper, or else the cheapest of those compiled.
   void reconsider(double loss);
@@ -65,10 +65,8 @@ private:
   std::deque<Schedule> waiting;
   /// The tilings that were tried in vain, each with the reason.
   SmallVector<std::pair<Schedule, std::string>> passedOver;
-  /// The registers that the last schedule given leaves spare, and that the next
-  /// one must.
+  /// The registers that the last schedule given leaves spare.
   std::optional<int64_t> given;
-  int64_t wanted = 0;
   /// The schedules that were compiled, by their whole cost.
   std::multimap<double, Schedule> compiled;
 };
