@@ -126,3 +126,59 @@ attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) stage
     hopper.release %slot : <tensor<64x64xf16>>
   }
 }
+
+// -----
+
+// Both kinds of loop may carry a slot.
+attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) stage(async) {
+  %zero = arith.constant 0 : i64
+  %one = arith.constant 1 : i64
+  %true = arith.constant true
+  %h = arith.constant dense<0.0> : tensor<64x64xf16>
+  %ring = hopper.ring "x" : <1, tensor<64x64xf16>>
+  %a = hopper.stage %ring, %h : <1, tensor<64x64xf16>>, tensor<64x64xf16>
+  %b = scf.for %i = %zero to %one step %one iter_args(%old = %a) -> !hopper.slot<tensor<64x64xf16>> : i64 {
+    hopper.release %old : <tensor<64x64xf16>>
+    %new = hopper.stage %ring, %h : <1, tensor<64x64xf16>>, tensor<64x64xf16>
+    scf.yield %new : !hopper.slot<tensor<64x64xf16>>
+  }
+  %c = scf.while (%held = %b) : (!hopper.slot<tensor<64x64xf16>>) -> !hopper.slot<tensor<64x64xf16>> {
+    scf.condition(%true) %held : !hopper.slot<tensor<64x64xf16>>
+  } do {
+  ^bb0(%old: !hopper.slot<tensor<64x64xf16>>):
+    hopper.release %old : <tensor<64x64xf16>>
+    %new = hopper.stage %ring, %h : <1, tensor<64x64xf16>>, tensor<64x64xf16>
+    scf.yield %new : !hopper.slot<tensor<64x64xf16>>
+  }
+  hopper.release %c : <tensor<64x64xf16>>
+}
+
+// -----
+
+attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) stage(async) {
+  %zero = arith.constant 0 : i64
+  %one = arith.constant 1 : i64
+  %h = arith.constant dense<0.0> : tensor<64x64xf16>
+  %ring = hopper.ring "x" : <1, tensor<64x64xf16>>
+  %slot = hopper.stage %ring, %h : <1, tensor<64x64xf16>>, tensor<64x64xf16>
+  // expected-error @+1 {{differ from path to path}}
+  scf.for %i = %zero to %one step %one : i64 {
+    hopper.release %slot : <tensor<64x64xf16>>
+  }
+}
+
+// -----
+
+attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) stage(async) {
+  %true = arith.constant true
+  %h = arith.constant dense<0.0> : tensor<64x64xf16>
+  %ring = hopper.ring "x" : <1, tensor<64x64xf16>>
+  %slot = hopper.stage %ring, %h : <1, tensor<64x64xf16>>, tensor<64x64xf16>
+  // expected-error @+1 {{differ from path to path}}
+  scf.while : () -> () {
+    hopper.release %slot : <tensor<64x64xf16>>
+    scf.condition(%true)
+  } do {
+    scf.yield
+  }
+}

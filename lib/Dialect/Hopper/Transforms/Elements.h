@@ -17,7 +17,6 @@ struct ElementBuilder {
   Value exists(attn::RangeOp range, Value position);
 
   attn::ScalarBuilder &b;
-  attn::IntegerRanges &ranges;
   Value column;
   /// Whether that element lies within the range of its tile.
   function_ref<bool(Value)> keepsRange;
@@ -26,6 +25,7 @@ struct ElementBuilder {
   Block *copiesScalars = nullptr;
   bool runsDown = false;
   IRMapping elements;
+  attn::IntegerRanges ranges;
 };
 
 } // namespace mlir::hopper

@@ -58,14 +58,6 @@ static bool canGatherAll(attn::KernelOp kernel,
          !attn::containsOp<DrainOp>(kernel);
 }
 
-static int64_t countPanels(StoreOp store) {
-  Type type = store.getTile().getType();
-  return std::min(
-      llvm::divideCeilSigned(attn::getCols(type),
-                             SharedLayout(store.getTile().getType()).panelCols),
-      int64_t{2});
-}
-
 namespace {
 struct GatherProducts : hopper::impl::GatherProductsPassBase<GatherProducts> {
   void runOnKernel(attn::KernelOp kernel) override {
@@ -86,8 +78,10 @@ struct GatherProducts : hopper::impl::GatherProductsPassBase<GatherProducts> {
     auto getType = [&](int64_t cols) {
       return RankedTensorType::get({schedule.getRows(), cols}, b.getF16Type());
     };
+    int64_t panels = std::min<int64_t>(
+        SharedLayout(stores[0].getTile().getType()).panels, 2);
     RingOp own = createRing(b, stores[0].getLoc(), "sum", 1,
-                            getType(countPanels(stores[0]) * kPanelBytes / 2));
+                            getType(panels * kPanelBytes / 2));
     for (StoreOp store : stores) {
       findGatherable(store).setGathered(true);
       store.getRingMutable().assign(own);

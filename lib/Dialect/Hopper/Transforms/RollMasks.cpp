@@ -10,10 +10,9 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "attn/Dialect/Attn/IR/ScalarBuilder.h"
-#include "attn/Dialect/Hopper/IR/HopperDialect.h"
+#include "Utils.h"
+#include "attn/Dialect/Attn/Transforms/Utils.h"
 #include "attn/Dialect/Hopper/Transforms/Passes.h"
-#include "mlir/IR/IRMapping.h"
 
 namespace mlir::hopper {
 #define GEN_PASS_DEF_ROLLMASKSPASS
@@ -36,23 +35,6 @@ enum class Work : uint8_t {
   /// A mask that is made a word at a time, or what no loop could make.
   Other
 };
-
-class Roller {
-public:
-  explicit Roller(Block &block)
-      : block(block), b(block.front().getLoc(), block.front().getContext()) {}
-  void run();
-
-private:
-  Work get(Value value);
-  Work classify(Operation *op);
-  Value cut(Value value, Value first, IRMapping &pieces);
-  void roll(Value mask);
-
-  Block &block;
-  attn::ScalarBuilder b;
-  DenseMap<Value, Work> known;
-};
 } // namespace
 
 /// Whether all the vectors of `mask` can stay in their slots until it is made.
@@ -63,25 +45,14 @@ static bool canKeepSlots(Value mask) {
     auto start = slot.getDefiningOp<ConsumeOp>();
     return !isa<SlotType>(slot.getType()) ||
            (start && start->getBlock() == end->getBlock() &&
-            llvm::none_of(start.getRing().getUsers(), [&](Operation *user) {
-              Operation *place = end->getBlock()->findAncestorOpInBlock(*user);
-              return place && start->isBeforeInBlock(place) &&
-                     place->isBeforeInBlock(end);
-            }));
+            !isUsedBetween(start.getRing(), start, end));
   });
 }
 
-Work Roller::get(Value value) {
-  if (getCols(value.getType()) == 1 || attn::getConstantNumber(value))
+static Work classifyWork(Operation *op,
+                         const DenseMap<Operation *, Work> &known) {
+  if (attn::getConstantNumber(op->getResult(0)))
     return Work::None;
-  if (auto found = known.find(value); found != known.end())
-    return found->second;
-  Work work =
-      value.getDefiningOp() ? classify(value.getDefiningOp()) : Work::Other;
-  return known[value] = work;
-}
-
-Work Roller::classify(Operation *op) {
   if (isa<attn::IotaOp>(op))
     return Work::Linear;
   if (isa<ReadVectorOp>(op))
@@ -89,8 +60,11 @@ Work Roller::classify(Operation *op) {
   if (!op->hasTrait<OpTrait::Elementwise>() &&
       !isa<attn::BroadcastOp, attn::GatherOp>(op))
     return Work::Other;
-  Work most = *llvm::max_element(llvm::map_to_vector(
-      op->getOperands(), [&](Value operand) { return get(operand); }));
+  Work most = Work::None;
+  for (Value operand : op->getOperands())
+    if (getCols(operand.getType()) > 1)
+      most =
+          std::max(most, known.lookup_or(operand.getDefiningOp(), Work::Other));
   if (most != Work::Linear ||
       isa<attn::BroadcastOp, arith::AddIOp, arith::SubIOp>(op))
     return most;
@@ -100,40 +74,36 @@ Work Roller::classify(Operation *op) {
              : Work::Expensive;
 }
 
-/// The 32 columns from `first`.
-Value Roller::cut(Value value, Value first, IRMapping &pieces) {
-  if (getCols(value.getType()) == 1 || pieces.contains(value))
-    return pieces.lookupOrDefault(value);
-  Operation *op = value.getDefiningOp();
-  for (Value operand : op->getOperands())
-    cut(operand, first, pieces);
-  auto type = cast<RankedTensorType>(value.getType())
-                  .clone({attn::getRows(value.getType()), PiecesOp::kCols});
-  Operation *piece = b.clone(*op, pieces);
-  attn::retype(piece->getResult(0), type);
+/// Narrows the tile of `piece` to the 32 columns from `first`.
+static void cutPiece(Operation *piece, Value first) {
+  Value tile = piece->getResult(0);
+  attn::retype(tile,
+               cast<RankedTensorType>(tile.getType())
+                   .clone({attn::getRows(tile.getType()), PiecesOp::kCols}));
   if (auto read = dyn_cast<ReadVectorOp>(piece))
     read.getFirstMutable().assign(first);
   if (auto iota = dyn_cast<attn::IotaOp>(piece)) {
-    OpBuilder::InsertionGuard guard(b);
-    b.setInsertionPoint(iota);
+    attn::ScalarBuilder b(first.getLoc(), iota);
     auto range = iota.getRange().getDefiningOp<attn::RangeOp>();
     iota.getRangeMutable().assign(attn::RangeOp::create(
         b, attn::RangeType::get(b.getContext(), PiecesOp::kCols),
         b.add(range.getFirst(), b.widen(first)), range.getStop(),
         range.getStart()));
   }
-  return piece->getResult(0);
 }
 
 /// The vectors are now read where the mask is made, so their slots stay until
 /// then.
-void Roller::roll(Value mask) {
-  b.setInsertionPointAfterValue(mask);
-  b.setLoc(mask.getLoc());
+static void roll(Value mask) {
+  attn::ScalarBuilder b(mask.getLoc(), mask.getDefiningOp());
   auto loop = PiecesOp::create(b, mask.getType());
   Value first = b.enter(loop.getRegion(), b.getI32Type())[0];
-  IRMapping pieces;
-  attn::YieldOp::create(b, cut(mask, first, pieces));
+  auto isWide = [](Operation *op) {
+    return op->getNumResults() == 1 && getCols(op->getResult(0).getType()) > 1;
+  };
+  attn::YieldOp::create(b, attn::LazyCopy{b, isWide}.get(mask));
+  for (Operation &piece : loop.getBody()->without_terminator())
+    cutPiece(&piece, first);
   mask.replaceAllUsesWith(loop);
   for (ReadVectorOp read : loop.getOps<ReadVectorOp>())
     for (Operation *user : read.getSlot().getUsers())
@@ -141,35 +111,29 @@ void Roller::roll(Value mask) {
         user->moveAfter(loop);
 }
 
-void Roller::run() {
-  auto isExpensiveMask = [&](Value value) {
-    auto type = dyn_cast<RankedTensorType>(value.getType());
-    return type && attn::isMatrix(type) && type.getElementType().isInteger(1) &&
-           !type.getEncoding() && PiecesOp::canMake(type) &&
-           get(value) == Work::Expensive && canKeepSlots(value);
-  };
-  for (Operation &op : llvm::make_early_inc_range(llvm::reverse(block))) {
-    if (op.getNumResults() != 1 || !attn::isTile(op.getResult(0).getType()))
-      continue;
-    Value tile = op.getResult(0);
-    if (tile.use_empty() && (isPure(&op) || isa<ReadVectorOp>(op))) {
-      op.erase();
-    } else if (isExpensiveMask(tile) && !isa<attn::BroadcastOp>(op) &&
-               llvm::none_of(op.getUsers(), [&](Operation *user) {
-                 return user->getNumResults() == 1 &&
-                        get(user->getResult(0)) == Work::Expensive;
-               })) {
-      roll(tile);
-      op.erase();
-    }
-  }
+static bool canRoll(Value mask) {
+  auto type = cast<RankedTensorType>(mask.getType());
+  return attn::isMatrix(type) && type.getElementType().isInteger(1) &&
+         !type.getEncoding() && PiecesOp::canMake(type) &&
+         !mask.getDefiningOp<attn::BroadcastOp>() && canKeepSlots(mask);
 }
 
 namespace {
 struct RollMasks : hopper::impl::RollMasksPassBase<RollMasks> {
   void runOnKernel(attn::KernelOp kernel) override {
-    for (Block *block : listBlocksWithDots(kernel))
-      Roller(*block).run();
+    DenseMap<Operation *, Work> known;
+    for (Operation *op : listTileOps(kernel))
+      known[op] = classifyWork(op, known);
+    auto isExpensive = [&](Operation *op) {
+      return known.lookup(op) == Work::Expensive;
+    };
+    SmallVector<Block *> blocks = listBlocksWithDots(kernel);
+    replaceTiles(kernel, [&](Operation *op) {
+      if (llvm::is_contained(blocks, op->getBlock()) && isExpensive(op) &&
+          llvm::none_of(op->getUsers(), isExpensive) &&
+          canRoll(op->getResult(0)))
+        roll(op->getResult(0));
+    });
   }
 };
 } // namespace

@@ -35,64 +35,27 @@ namespace {
 /// Rings of vectors, which the copies of one block share.
 using RingCache = DenseMap<std::pair<Location, Type>, RingOp>;
 
-/// Shares the rows of one width in one block.
-class ColumnSharing {
-public:
-  ColumnSharing(Block &block, int64_t cols, RingCache &rings)
-      : block(block), cols(cols), rings(rings),
-        b(block.front().getLoc(), &block.front()) {}
-
-  void run();
-
-private:
-  bool isComputable(Value value);
-  bool isExpensive(Value row);
-  Operation *getUser(OpOperand &use) {
-    return block.findAncestorOpInBlock(*use.getOwner());
-  }
-  /// Whether `user` makes something other than a further row.
-  bool isLast(Operation *user) {
-    return user->getNumResults() != 1 || user->getBlock() != &block ||
-           !isComputable(user->getResult(0)) ||
-           !isShareable(user->getResult(0));
-  }
-  static bool isShareable(Value row) {
-    Type element = getElementTypeOrSelf(row);
-    return element.isInteger() || element.isF32();
-  }
-  Values findRows();
-  Values toWords(Value row, Value element);
-  Value fromWords(Value slot, Value row, int64_t first);
-  bool takesTwoWords(Value row) {
-    return getElementTypeOrSelf(row).isInteger(64) && !ranges.fitsI32(row);
-  }
-
-  Block &block;
-  int64_t cols;
-  RingCache &rings;
-  attn::ScalarBuilder b;
-  attn::IntegerRanges ranges;
-  DenseMap<Value, bool> computable;
+/// A row that other kinds of tiles are made from, and its uses by those.
+struct SharedRow {
+  Value tile;
+  SmallVector<OpOperand *> uses;
+  /// What one element takes in the ring.
+  int64_t words;
 };
 } // namespace
 
-/// Whether a helper warp can compute an element of `value` at the start of the
-/// block.
-bool ColumnSharing::isComputable(Value value) {
-  if (auto found = computable.find(value); found != computable.end())
+/// Whether a helper warp can compute an element of `value` before `start`.
+static bool isComputable(Value value, Operation *start,
+                         DenseMap<Value, bool> &known) {
+  if (auto found = known.find(value); found != known.end())
     return found->second;
   Operation *op = value.getDefiningOp();
-  if (!attn::isTile(value.getType()) && (!op || op->getBlock() != &block))
+  if (!attn::isTile(value.getType()) &&
+      (!op || op->getBlock() != start->getBlock()))
     return true;
   // All roles get these, but the first user of a row may come before them.
   if (isa_and_nonnull<attn::PlanOp, VoteOp>(op))
-    return llvm::none_of(
-        llvm::make_range(block.begin(), op->getIterator()),
-        [&](Operation &earlier) {
-          return llvm::any_of(earlier.getOperands(), [&](Value row) {
-            return isRow(row) && getCols(row.getType()) == cols;
-          });
-        });
+    return !start->isBeforeInBlock(op);
   bool hasRule =
       op &&
       (op->hasTrait<OpTrait::Elementwise>() || attn::getConstantNumber(value) ||
@@ -100,17 +63,17 @@ bool ColumnSharing::isComputable(Value value) {
            attn::BroadcastOp, attn::RangeOp, attn::SizeOp>(op));
   bool result = hasRule && attn::getRows(value.getType()) == 1 &&
                 llvm::all_of(op->getOperands(), [&](Value operand) {
-                  return isComputable(operand);
+                  return isComputable(operand, start, known);
                 });
-  return computable[value] = result;
+  return known[value] = result;
 }
 
-bool ColumnSharing::isExpensive(Value row) {
+static bool isExpensiveRow(Value row) {
   bool loads = false, computes = false;
   int64_t ops = 0;
   for (Value source : attn::getSources(row, std::not_fn(isRow))) {
     Operation *op = source.getDefiningOp();
-    if (!isRow(source) || op->getBlock() != &block)
+    if (!isRow(source) || op->getBlock() != row.getParentBlock())
       continue;
     std::optional<double> divisor =
         isa<attn::DivOp, attn::ModOp>(op)
@@ -128,30 +91,47 @@ bool ColumnSharing::isExpensive(Value row) {
          ((computes || ops > 3) && !getElementTypeOrSelf(row).isInteger(1));
 }
 
-/// The rows that other kinds of tiles are made from.
-Values ColumnSharing::findRows() {
-  Values rows;
+static SmallVector<SharedRow> findRows(Block &block, int64_t cols) {
+  auto hasWidth = [&](Value value) {
+    return isRow(value) && getCols(value.getType()) == cols;
+  };
+  Operation &firstUser =
+      *llvm::find_if(block.without_terminator(), [&](Operation &op) {
+        return llvm::any_of(op.getOperands(), hasWidth);
+      });
+  DenseMap<Value, bool> known;
+  auto isShareable = [&](Operation *op) {
+    if (op->getNumResults() != 1 || op->getBlock() != &block)
+      return false;
+    Type element = getElementTypeOrSelf(op->getResult(0));
+    return (element.isInteger() || element.isF32()) &&
+           isComputable(op->getResult(0), &firstUser, known);
+  };
+  auto isNear = [&](Operation *user) {
+    Operation *place = block.findAncestorOpInBlock(*user);
+    return place == user || isQuietBranch(place);
+  };
+  SmallVector<SharedRow> rows;
+  attn::IntegerRanges ranges;
   for (Operation &op : block) {
-    if (op.getNumResults() != 1)
+    if (llvm::none_of(op.getResults(), hasWidth) || !isShareable(&op) ||
+        !llvm::all_of(op.getUsers(), isNear))
       continue;
     Value row = op.getResult(0);
-    if (!isRow(row) || getCols(row.getType()) != cols || !isShareable(row) ||
-        !isComputable(row) || !isExpensive(row))
-      continue;
-
-    auto isNear = [&](OpOperand &use) {
-      return getUser(use) == use.getOwner() || isQuietBranch(getUser(use));
-    };
-    if (llvm::any_of(row.getUsers(),
-                     [&](Operation *user) { return isLast(user); }) &&
-        llvm::all_of(row.getUses(), isNear))
-      rows.push_back(row);
+    auto uses = llvm::filter_to_vector(
+        llvm::make_pointer_range(row.getUses()),
+        [&](OpOperand *use) { return !isShareable(use->getOwner()); });
+    bool isLong =
+        getElementTypeOrSelf(row).isInteger(64) && !ranges.fitsI32(row);
+    if (!uses.empty() && isExpensiveRow(row))
+      rows.push_back({row, uses, isLong ? 2 : 1});
   }
   return rows;
 }
 
-Values ColumnSharing::toWords(Value row, Value element) {
-  if (takesTwoWords(row))
+static Values toWords(attn::ScalarBuilder &b, const SharedRow &row,
+                      Value element) {
+  if (row.words == 2)
     return {b.narrow(element), b.narrow(b.shr(element, 32))};
   Type type = element.getType();
   return {type.isF32() ? b.emit<arith::BitcastOp>(b.getI32Type(), element)
@@ -160,45 +140,42 @@ Values ColumnSharing::toWords(Value row, Value element) {
                                : element};
 }
 
-Value ColumnSharing::fromWords(Value slot, Value row, int64_t first) {
-  Type type = row.getType(), element = getElementTypeOrSelf(type),
+static Value fromWords(attn::ScalarBuilder &b, const SharedRow &row, Value slot,
+                       int64_t first) {
+  Type type = row.tile.getType(), element = getElementTypeOrSelf(type),
        words = attn::withElement(type, b.getI32Type());
   Value word = ReadVectorOp::create(b, words, slot, first, nullptr);
-  if (takesTwoWords(row))
-    return b.ori(
-        b.emit<arith::ExtUIOp>(type, word),
-        b.emit<arith::ShLIOp>(
-            b.emit<arith::ExtUIOp>(
-                type, ReadVectorOp::create(b, words, slot, first + 1, nullptr)),
-            b.spread(b.i64(32), type)));
+  if (row.words == 2) {
+    Value low = b.emit<arith::ExtUIOp>(type, word);
+    Value high = b.emit<arith::ExtUIOp>(
+        type, ReadVectorOp::create(b, words, slot, first + 1, nullptr));
+    return b.ori(low, b.emit<arith::ShLIOp>(high, b.spread(b.i64(32), type)));
+  }
   return element.isF32()         ? b.emit<arith::BitcastOp>(type, word)
          : element.isInteger(64) ? b.emit<arith::ExtSIOp>(type, word)
          : element.isInteger(1)  ? b.ne(word, b.spread(b.i32(0), words))
                                  : word;
 }
 
-void ColumnSharing::run() {
-  Values rows = findRows();
-  if (rows.empty())
-    return;
-  SmallVector<std::tuple<OpOperand *, Value, int64_t>> uses;
-  Operation *firstUser = block.getTerminator(), *lastUser = &block.front();
+static void shareRows(Block &block, ArrayRef<SharedRow> rows,
+                      RingCache &rings) {
+  auto getPlace = [&](Operation *op) {
+    return block.findAncestorOpInBlock(*op);
+  };
+  SmallVector<Operation *> users;
   int64_t count = 0;
-  for (Value row : rows) {
-    for (OpOperand &use : row.getUses()) {
-      if (!isLast(use.getOwner()))
-        continue;
-      uses.emplace_back(&use, row, count);
-      firstUser =
-          getUser(use)->isBeforeInBlock(firstUser) ? getUser(use) : firstUser;
-      lastUser =
-          lastUser->isBeforeInBlock(getUser(use)) ? getUser(use) : lastUser;
-    }
-    count += takesTwoWords(row) ? 2 : 1;
+  for (const SharedRow &row : rows) {
+    for (OpOperand *use : row.uses)
+      users.push_back(getPlace(use->getOwner()));
+    count += row.words;
   }
+  auto [firstUser, lastUser] =
+      std::ranges::minmax(users, &Operation::isBeforeInBlock);
 
-  Location loc = rows[0].getLoc();
-  auto type = RankedTensorType::get({count, cols}, b.getI32Type());
+  Location loc = rows[0].tile.getLoc();
+  attn::ScalarBuilder b(block.front().getLoc(), firstUser);
+  auto type = RankedTensorType::get({count, getCols(rows[0].tile.getType())},
+                                    b.getI32Type());
   RingOp &ring = rings[{loc, type}];
   bool holdsOthers = llvm::any_of(
       llvm::make_range(firstUser->getIterator(), lastUser->getIterator()),
@@ -207,28 +184,29 @@ void ColumnSharing::run() {
     ring = createRing(b, loc, "vectors", 2, type);
     ring.setVectors(true);
   }
-  b.setInsertionPoint(firstUser);
   auto work = ColumnsOp::create(b, loc, ring);
   Value column = b.enter(work.getRegion(), b.getI64Type())[0];
   auto isPosition = [](Value tile) {
     return !!tile.getDefiningOp<attn::IotaOp>();
   };
-  ElementBuilder builder{b, ranges, column, isPosition, &block};
+  ElementBuilder builder{b, column, isPosition, &block};
   Values words;
-  for (Value row : rows)
-    words.append(toWords(row, builder.compute(row)));
+  for (const SharedRow &row : rows)
+    words.append(toWords(b, row, builder.compute(row.tile)));
   attn::YieldOp::create(b, words);
 
-  Operation *lastRead = work;
-  for (auto [use, row, first] : uses) {
-    b.setInsertionPoint(use->getOwner());
-    b.setLoc(row.getLoc());
-    use->set(fromWords(work, row, first));
+  int64_t first = 0;
+  for (const SharedRow &row : rows) {
+    b.setLoc(row.tile.getLoc());
+    for (OpOperand *use : row.uses) {
+      b.setInsertionPoint(use->getOwner());
+      use->set(fromWords(b, row, work, first));
+    }
+    first += row.words;
   }
-  for (OpOperand &use : work->getUses())
-    lastRead =
-        lastRead->isBeforeInBlock(getUser(use)) ? getUser(use) : lastRead;
-  b.setInsertionPointAfter(lastRead);
+  auto reads = llvm::map_to_vector(work->getUsers(), getPlace);
+  b.setInsertionPointAfter(
+      std::ranges::max(reads, &Operation::isBeforeInBlock));
   ReleaseOp::create(b, loc, work);
 }
 
@@ -242,7 +220,8 @@ struct ShareColumns : hopper::impl::ShareColumnsPassBase<ShareColumns> {
         if (op.getNumResults() == 1 && isRow(op.getResult(0)))
           widths.insert(getCols(op.getResult(0).getType()));
       for (int64_t cols : widths)
-        ColumnSharing(*block, cols, rings).run();
+        if (auto rows = findRows(*block, cols); !rows.empty())
+          shareRows(*block, rows, rings);
     }
     kernel.walk<WalkOrder::PostOrder, ReverseIterator>([](Operation *op) {
       if (!isa<RingOp>(op) && isOpTriviallyDead(op))

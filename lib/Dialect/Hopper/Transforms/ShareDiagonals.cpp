@@ -10,7 +10,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "Elements.h"
-#include "attn/Dialect/Hopper/IR/HopperDialect.h"
+#include "Utils.h"
 #include "attn/Dialect/Hopper/Transforms/Passes.h"
 
 namespace mlir::hopper {
@@ -41,35 +41,12 @@ struct Variation {
   int64_t cost = 0;
 };
 
-class DiagonalSharing {
-public:
-  void run(RoleOp role);
-
-private:
-  std::optional<Variation> get(Value value);
-  std::optional<Variation> classify(Operation *op);
-  std::optional<Variation> combineLinear(Operation *op, Variation x,
-                                         Variation y);
-  bool isWorthSharing(Value tile);
-  Value share(Value tile);
-
-  DenseMap<Value, std::optional<Variation>> variations;
-  attn::IntegerRanges ranges;
-};
+/// Nothing for a tile that varies in some other way.
+using Variations = DenseMap<Value, std::optional<Variation>>;
 } // namespace
 
-std::optional<Variation> DiagonalSharing::get(Value value) {
-  if (!attn::isTile(value.getType()) || attn::getConstantNumber(value))
-    return Variation();
-  if (auto found = variations.find(value); found != variations.end())
-    return found->second;
-  std::optional<Variation> variation =
-      value.getDefiningOp() ? classify(value.getDefiningOp()) : std::nullopt;
-  return variations[value] = variation;
-}
-
-std::optional<Variation>
-DiagonalSharing::combineLinear(Operation *op, Variation x, Variation y) {
+static std::optional<Variation> combineLinear(Operation *op, Variation x,
+                                              Variation y) {
   if (!getElementTypeOrSelf(op->getOperand(0)).isInteger(64) || !x.isLinear ||
       !y.isLinear)
     return std::nullopt;
@@ -87,7 +64,7 @@ DiagonalSharing::combineLinear(Operation *op, Variation x, Variation y) {
   auto comparison = dyn_cast<arith::CmpIOp>(op);
   if (!comparison || comparison.getPredicate() > arith::CmpIPredicate::sge ||
       !sum.getSlope() || llvm::any_of(op->getOperands(), [&](Value side) {
-        return ranges.get(side).getMinSignedBits() > 62;
+        return attn::IntegerRanges().get(side).getMinSignedBits() > 62;
       }))
     return std::nullopt;
   // The lowering finds such a bound a word at a time.
@@ -96,21 +73,26 @@ DiagonalSharing::combineLinear(Operation *op, Variation x, Variation y) {
   return Variation{sum.byRow, sum.byCol, false, isBound ? 1 : kSharingCost};
 }
 
-std::optional<Variation> DiagonalSharing::classify(Operation *op) {
+static std::optional<Variation> findVariation(Operation *op,
+                                              const Variations &known) {
   Type type = op->getResult(0).getType();
+  if (attn::getConstantNumber(op->getResult(0)))
+    return Variation();
   if (isa<attn::IotaOp>(op))
     return Variation{attn::getRows(type) > 1, attn::getCols(type) > 1};
-  if (isa<attn::BroadcastOp>(op))
-    return get(op->getOperand(0));
-  if (!op->hasTrait<OpTrait::Elementwise>() && !isa<attn::GatherOp>(op))
+  if (!op->hasTrait<OpTrait::Elementwise>() &&
+      !isa<attn::BroadcastOp, attn::GatherOp>(op))
     return std::nullopt;
   SmallVector<Variation> operands;
   for (Value operand : op->getOperands()) {
-    std::optional<Variation> variation = get(operand);
+    std::optional<Variation> variation =
+        attn::isTile(operand.getType()) ? known.lookup(operand) : Variation();
     if (!variation)
       return std::nullopt;
     operands.push_back(*variation);
   }
+  if (isa<attn::BroadcastOp>(op))
+    return operands[0];
   if (operands.size() == 2)
     if (std::optional<Variation> linear =
             combineLinear(op, operands[0], operands[1]))
@@ -133,19 +115,18 @@ std::optional<Variation> DiagonalSharing::classify(Operation *op) {
 }
 
 /// Along the columns alone, a lane needs 32 shuffles for its 32 numbers.
-bool DiagonalSharing::isWorthSharing(Value tile) {
-  std::optional<Variation> variation = get(tile);
+static bool isWorthSharing(Value tile, std::optional<Variation> variation) {
   return variation && variation->cost >= kSharingCost &&
          !tile.getDefiningOp<attn::BroadcastOp>() &&
          (variation->getSlope() != 0 ||
           getElementTypeOrSelf(tile).isInteger(1));
 }
 
-Value DiagonalSharing::share(Value tile) {
-  int slope = *get(tile)->getSlope();
+static Value shareDiagonals(Value tile, const Variations &known) {
+  int slope = *known.at(tile)->getSlope();
   attn::ScalarBuilder b(tile.getLoc(), tile.getDefiningOp());
-  bool narrows =
-      getElementTypeOrSelf(tile).isInteger(64) && ranges.fitsI32(tile);
+  bool narrows = getElementTypeOrSelf(tile).isInteger(64) &&
+                 attn::IntegerRanges().fitsI32(tile);
   auto work = DiagonalsOp::create(
       b,
       narrows ? attn::withElement(tile.getType(), b.getI32Type())
@@ -154,44 +135,24 @@ Value DiagonalSharing::share(Value tile) {
   Value diagonal = b.enter(work.getRegion(), b.getI64Type())[0];
   // The first row stands for all, so a position alone may be out of its range.
   auto isReal = [&](Value part) {
-    return get(part)->isLinear && get(part)->getSlope() == slope;
+    return known.at(part)->isLinear && known.at(part)->getSlope() == slope;
   };
-  Value element = ElementBuilder{b, ranges, diagonal, isReal}.compute(tile);
+  Value element = ElementBuilder{b, diagonal, isReal}.compute(tile);
   attn::YieldOp::create(b, narrows ? b.narrow(element) : element);
   b.setInsertionPointAfter(work);
   return narrows ? b.emit<arith::ExtSIOp>(tile.getType(), work) : work;
 }
 
-void DiagonalSharing::run(RoleOp role) {
-  // Users come first, so that only the largest expressions are left with any.
-  SmallVector<Operation *> ops = attn::listOps(role);
-  DenseSet<Operation *> dead;
-  for (Operation *op : llvm::reverse(ops)) {
-    if (op->getNumResults() != 1 || op->getNumRegions() > 0 ||
-        !attn::isTile(op->getResult(0).getType()))
-      continue;
-    Value tile = op->getResult(0);
-    if (isPure(op) && llvm::all_of(op->getUsers(), [&](Operation *user) {
-          return dead.contains(user);
-        })) {
-      dead.insert(op);
-    } else if (isWorthSharing(tile)) {
-      tile.replaceUsesWithIf(share(tile), [&](OpOperand &use) {
-        return !dead.contains(use.getOwner());
-      });
-      dead.insert(op);
-    }
-  }
-  for (Operation *op : llvm::reverse(ops))
-    if (dead.contains(op))
-      op->erase();
-}
-
 namespace {
 struct ShareDiagonals : hopper::impl::ShareDiagonalsPassBase<ShareDiagonals> {
   void runOnKernel(attn::KernelOp kernel) override {
-    for (RoleOp role : kernel.getOps<RoleOp>())
-      DiagonalSharing().run(role);
+    Variations known;
+    for (Operation *op : listTileOps(kernel))
+      known[op->getResult(0)] = findVariation(op, known);
+    replaceTiles(kernel, [&](Operation *op) {
+      if (Value tile = op->getResult(0); isWorthSharing(tile, known.at(tile)))
+        tile.replaceAllUsesWith(shareDiagonals(tile, known));
+    });
   }
 };
 } // namespace

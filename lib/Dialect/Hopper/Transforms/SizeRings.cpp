@@ -16,7 +16,7 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "Ownership.h"
+#include "Utils.h"
 #include "attn/Dialect/Hopper/Transforms/Passes.h"
 #include "attn/Dialect/Hopper/Transforms/Resources.h"
 
@@ -30,7 +30,7 @@ using namespace mlir::hopper;
 
 /// Whether only the consumers use `ring`, and release each slot in its block.
 static bool isPrivate(RingOp ring) {
-  return !ring.getOverlaid() && !ring->use_empty() &&
+  return !ring.getOverlaid() &&
          llvm::all_of(ring->getUsers(), [](Operation *stage) {
            return isa<StageOp>(stage) &&
                   llvm::none_of(stage->getUsers(), isGathered) &&
@@ -43,30 +43,22 @@ static bool isPrivate(RingOp ring) {
 
 /// Whether a slot of `held` is out when one of `filled` is taken.
 static bool isHeldAcross(RingOp held, RingOp filled) {
-  for (Operation *stage : held->getUsers()) {
+  return llvm::any_of(held->getUsers(), [&](Operation *stage) {
     Operation *release =
         *llvm::find_if(stage->getUsers(), llvm::IsaPred<ReleaseOp>);
-    for (Operation *other : filled->getUsers())
-      if (Operation *place = stage->getBlock()->findAncestorOpInBlock(*other);
-          place && stage->isBeforeInBlock(place) &&
-          place->isBeforeInBlock(release))
-        return true;
-  }
-  return false;
+    return isUsedBetween(filled, stage, release);
+  });
 }
 
 static void shareBuffers(attn::KernelOp kernel) {
   Resources resources(kernel);
   int64_t excess = resources.sharedBytes - resources.availableBytes;
   // In the order of their first use, which needs the fewest rings.
-  llvm::SetVector<RingOp> rings;
-  kernel.walk([&](StageOp stage) {
-    if (auto ring = stage.getRing().getDefiningOp<RingOp>();
-        ring && isPrivate(ring))
-      rings.insert(ring);
-  });
   SmallVector<RingOp> kept;
-  for (RingOp ring : rings) {
+  for (StageOp stage : attn::listOps<StageOp>(kernel)) {
+    auto ring = stage.getRing().getDefiningOp<RingOp>();
+    if (!ring || llvm::is_contained(kept, ring) || !isPrivate(ring))
+      continue;
     auto *host = llvm::find_if(kept, [&](RingOp other) {
       return excess > 0 && other.getType() == ring.getType() &&
              !isHeldAcross(ring, other) && !isHeldAcross(other, ring);

@@ -26,6 +26,7 @@ using namespace mlir::hopper;
 using attn::getCols;
 using attn::getRows;
 using attn::Values;
+using TileGroups = llvm::EquivalenceClasses<Value>;
 
 /// The tile that a value has in registers, or null. A row is the same in every
 /// warp, and does not count.
@@ -40,35 +41,13 @@ static bool hasColumns(Value value) {
   return getHeldTile(value) && getCols(getHeldTile(value)) > 1;
 }
 
-namespace {
-class Inference {
-public:
-  explicit Inference(attn::KernelOp kernel)
-      : kernel(kernel), consumers(attn::Schedule::of(kernel).consumers) {}
-
-  void run();
-
-private:
-  bool keepsColumnsApart(Operation *op, Value tile) const;
-  void connect(Operation *op);
-  void mergeShares(attn::ReduceOp reduce) const;
-
-  attn::KernelOp kernel;
-  int64_t consumers;
-  bool mayMeet = !attn::containsOp<attn::JoinOp>(kernel) &&
-                 attn::Schedule::of(kernel).stages > 0;
-  llvm::EquivalenceClasses<Value> sameRows, sameColumns;
-  /// Tiles whose columns must stay with one consumer.
-  Values mixed;
-};
-} // namespace
-
 /// Whether each consumer can do `op`'s work on its own share of `tile`'s
 /// columns.
-bool Inference::keepsColumnsApart(Operation *op, Value tile) const {
+static bool keepsColumnsApart(Operation *op, Value tile) {
+  attn::Schedule schedule = attn::Schedule::of(op);
   int64_t cols = getCols(getHeldTile(tile));
   auto hasSharesOf = [&](int64_t unit) {
-    return cols % (unit * consumers) == 0;
+    return cols % (unit * schedule.consumers) == 0;
   };
   if (auto dot = dyn_cast<MmaOp>(op))
     return tile != dot.getLhs() && hasSharesOf(dot.getTranspose() ? 8 : 64);
@@ -81,14 +60,19 @@ bool Inference::keepsColumnsApart(Operation *op, Value tile) const {
     return hasSharesOf(16);
   // After a join, warps go their own ways, and cannot meet.
   if (isa<attn::ReduceOp>(op))
-    return mayMeet && hasSharesOf(8);
+    return hasSharesOf(8) && schedule.stages > 0 &&
+           !attn::containsOp<attn::JoinOp>(
+               op->getParentOfType<attn::KernelOp>());
   return op->hasTrait<OpTrait::Elementwise>() ||
          isa<AwaitOp, arith::ConstantOp, attn::BroadcastOp,
              attn::SoftmaxRescaleOp, attn::SoftmaxNormalizeOp, attn::JoinOp,
              attn::LoadOp, attn::GatherOp, attn::StoreOp, attn::PrintOp>(op);
 }
 
-void Inference::connect(Operation *op) {
+/// Groups the tiles that meet in `op`. Those whose columns must stay with one
+/// consumer go to `mixed`.
+static void connect(Operation *op, TileGroups &sameRows,
+                    TileGroups &sameColumns, Values &mixed) {
   Values tiles = llvm::filter_to_vector<6>(
       attn::join(op->getOperands(), op->getResults()), getHeldTile);
   Values wide;
@@ -120,7 +104,7 @@ static void setHolders(Value value, bool isByColumns) {
                           : tile);
 }
 
-void Inference::mergeShares(attn::ReduceOp reduce) const {
+static void mergeShares(attn::ReduceOp reduce, int64_t consumers) {
   if (!attn::Holding(reduce.getSource().getType(), consumers).isByColumns ||
       llvm::any_of(reduce->getUsers(), llvm::IsaPred<MergeSharesOp>))
     return;
@@ -132,7 +116,7 @@ void Inference::mergeShares(attn::ReduceOp reduce) const {
   reduce.getResult().replaceAllUsesExcept(merge, merge);
 }
 
-void Inference::run() {
+static void splitColumns(attn::KernelOp kernel, int64_t consumers) {
   // One constant may serve tiles that have nothing else in common.
   kernel.walk([](arith::ConstantOp constant) {
     if (getHeldTile(constant) && getRows(constant.getType()) <= kWarpgroupRows)
@@ -142,6 +126,8 @@ void Inference::run() {
   });
   Values tiles =
       llvm::filter_to_vector<6>(attn::listValues(kernel), getHeldTile);
+  TileGroups sameRows, sameColumns;
+  Values mixed;
   for (Value tile : tiles) {
     sameRows.insert(tile);
     sameColumns.insert(tile);
@@ -152,42 +138,39 @@ void Inference::run() {
   }
   kernel.walk([&](Operation *op) {
     if (!isa<scf::SCFDialect>(op->getDialect()))
-      connect(op);
+      connect(op, sameRows, sameColumns, mixed);
   });
 
   DenseSet<Value> unsplittable, split, shared;
   for (Value tile : mixed)
     unsplittable.insert(sameColumns.getLeaderValue(tile));
-  kernel.walk([&](Operation *op) {
-    Value tile = isa<MmaOp>(op)     ? op->getResult(0)
-                 : isa<StageOp>(op) ? op->getOperand(1)
-                                    : Value();
-    if (!tile || !hasColumns(tile) ||
-        getRows(getHeldTile(tile)) > kWarpgroupRows ||
-        unsplittable.contains(sameColumns.getLeaderValue(tile)))
-      return;
-    split.insert(sameColumns.getLeaderValue(tile));
-    shared.insert(sameRows.getLeaderValue(tile));
-  });
-  // Tiles that no dot makes follow suit.
-  for (Value tile : tiles)
-    if (hasColumns(tile) &&
-        getCols(getHeldTile(tile)) % (64 * consumers) == 0 &&
-        !unsplittable.contains(sameColumns.getLeaderValue(tile)))
-      split.insert(sameColumns.getLeaderValue(tile));
+  for (Value tile : llvm::make_filter_range(tiles, hasColumns)) {
+    Value group = sameColumns.getLeaderValue(tile);
+    if (unsplittable.contains(group))
+      continue;
+    bool leads = getRows(getHeldTile(tile)) <= kWarpgroupRows &&
+                 (tile.getDefiningOp<MmaOp>() ||
+                  llvm::any_of(tile.getUsers(), llvm::IsaPred<StageOp>));
+    if (leads)
+      shared.insert(sameRows.getLeaderValue(tile));
+    // Tiles that no dot makes follow suit.
+    if (leads || getCols(getHeldTile(tile)) % (64 * consumers) == 0)
+      split.insert(group);
+  }
   for (Value tile : tiles)
     if (shared.contains(sameRows.getLeaderValue(tile)))
       setHolders(tile, split.contains(sameColumns.getLeaderValue(tile)));
-  kernel.walk([&](attn::ReduceOp reduce) { mergeShares(reduce); });
+  kernel.walk([&](attn::ReduceOp reduce) { mergeShares(reduce, consumers); });
 }
 
 namespace {
 struct SplitColumns : hopper::impl::SplitColumnsPassBase<SplitColumns> {
   void runOnKernel(attn::KernelOp kernel) override {
-    if (attn::Schedule::of(kernel).consumers > 1 &&
+    int64_t consumers = attn::Schedule::of(kernel).consumers;
+    if (consumers > 1 &&
         !attn::containsOp<attn::DotOp, attn::TransposeOp, attn::SweepOp>(
             kernel))
-      Inference(kernel).run();
+      splitColumns(kernel, consumers);
   }
 };
 } // namespace

@@ -42,33 +42,6 @@ struct Job {
   /// follows.
   SmallVector<RingOp> rings;
 };
-
-class Role {
-public:
-  Role(attn::KernelOp kernel, const Job &job)
-      : kernel(kernel), job(job),
-        b(kernel.getLoc(), kernel.getBody()->getTerminator()) {}
-
-  RoleOp build();
-
-private:
-  bool owns(Operation *op) const;
-  Operation *specialize(Operation *op);
-  Operation *emitFetch(FetchOp fetch);
-  Operation *emitRowCopies(FetchOp fetch, RingOp landing);
-  Operation *emitPlan(attn::PlanOp plan);
-  Operation *consume(Operation *op) {
-    return replace(op, ConsumeOp::create(b, op->getOperand(0)));
-  }
-  static Operation *replace(Operation *op, Operation *with) {
-    op->replaceAllUsesWith(with);
-    return with;
-  }
-
-  attn::KernelOp kernel;
-  const Job &job;
-  attn::ScalarBuilder b;
-};
 } // namespace
 
 /// Whether `op` stays where it is, outside the roles.
@@ -76,44 +49,42 @@ static bool isShared(Operation *op) {
   return isa<RingOp, RoleOp, attn::AssertOp, attn::DefineOp, attn::PagedOp>(op);
 }
 
-static bool isForGatherer(Operation *op) {
-  return isa_and_nonnull<StageOp>(op) &&
-         llvm::any_of(op->getUsers(), isGathered);
-}
-
 static bool goesByRows(Operation *op) {
   auto fetch = dyn_cast<FetchOp>(op);
   return fetch && isCopiedByRows(fetch.getView(), fetch.getIndices());
 }
 
-bool Role::owns(Operation *op) const {
+static bool owns(const Job &job, Operation *op) {
   if (isa<attn::PlanOp>(op))
     return true;
   if (isGathered(op) || isa<attn::QueueOp>(op))
-    return job.kind ==
-           (hasGatherer(kernel) ? RoleKind::Gatherer : RoleKind::Consumer);
-  if (auto release = dyn_cast<ReleaseOp>(op))
-    return job.kind == RoleKind::Gatherer
-               ? llvm::is_contained(job.rings, getRingOf(release.getSlot()))
-               : job.kind == RoleKind::Consumer &&
-                     !isForGatherer(release.getSlot().getDefiningOp());
-  if (isa<FetchOp, ColumnsOp, StageOp>(op))
-    return job.kind == RoleKind::Consumer ||
+    return job.kind == (hasGatherer(op->getParentOfType<attn::KernelOp>())
+                            ? RoleKind::Gatherer
+                            : RoleKind::Consumer);
+  bool isConsumer = job.kind == RoleKind::Consumer;
+  if (auto release = dyn_cast<ReleaseOp>(op)) {
+    Value slot = release.getSlot();
+    if (job.kind == RoleKind::Gatherer)
+      return llvm::is_contained(job.rings, getRingOf(slot));
+    bool isForGatherer = slot.getDefiningOp<StageOp>() &&
+                         llvm::any_of(slot.getUsers(), isGathered);
+    return isConsumer && !isForGatherer;
+  }
+  if (fillsSlot(op))
+    return isConsumer ||
            llvm::is_contained(job.rings, op->getOperand(0).getDefiningOp());
   if (isa<attn::RetireOp>(op))
     return job.kind == RoleKind::Planner;
-  return job.kind == RoleKind::Consumer &&
-         (isa<attn::StoreOp, attn::ScatterOp, attn::JoinOp>(op) ||
-          isa<HopperDialect>(op->getDialect()));
+  return isConsumer && (isa<attn::StoreOp, attn::ScatterOp, attn::JoinOp>(op) ||
+                        isa<HopperDialect>(op->getDialect()));
 }
 
-Operation *Role::emitRowCopies(FetchOp fetch, RingOp landing) {
+static Operation *emitRowCopies(attn::ScalarBuilder &b, FetchOp fetch,
+                                RingOp landing) {
   auto copy = CopyRowsOp::create(b, landing, fetch.getView());
-  OpBuilder::InsertionGuard guard(b);
   Value row = b.enter(copy.getRegion(), b.getI64Type())[0];
-  attn::IntegerRanges ranges;
   auto keepsRange = [](Value) { return false; };
-  ElementBuilder builder{b, ranges, row, keepsRange, nullptr, true};
+  ElementBuilder builder{b, row, keepsRange, nullptr, true};
   Values indices;
   for (Value index : fetch.getIndices().drop_back()) {
     indices.push_back(builder.compute(index));
@@ -129,51 +100,54 @@ Operation *Role::emitRowCopies(FetchOp fetch, RingOp landing) {
   return copy;
 }
 
-Operation *Role::emitFetch(FetchOp fetch) {
+/// A helper's part of a fetch.
+static Operation *emitFetch(attn::ScalarBuilder &b, RoleKind kind,
+                            FetchOp fetch) {
   RingOp landing = fetch.getRing().getDefiningOp<RingOp>().getLanding();
-  if (job.kind == RoleKind::Copier)
+  if (kind == RoleKind::Copier)
     return RelayOp::create(b, fetch.getRing());
   // A plan that reads a mask's data takes several blocks' time.
-  if (job.kind == RoleKind::Planner)
+  if (kind == RoleKind::Planner)
     return ExpectFetchOp::create(
-        b, landing, attn::containsOp<attn::BoundsOp>(kernel) ? 16 : 1);
-  if (job.kind != RoleKind::Loader)
-    return consume(fetch);
+        b, landing,
+        attn::containsOp<attn::BoundsOp>(landing->getParentOp()) ? 16 : 1);
   if (goesByRows(fetch))
-    return emitRowCopies(fetch, landing);
+    return emitRowCopies(b, fetch, landing);
   return ProduceOp::create(b, landing, fetch.getView(), fetch.getIndices(),
                            fetch.getClipAttr());
 }
 
-Operation *Role::emitPlan(attn::PlanOp plan) {
-  if (job.kind != RoleKind::Planner)
-    return replace(plan, ReceiveOp::create(b, plan.getResultTypes()));
-  Values results = attn::cloneBody(b, *plan.getBody(), {});
-  plan.replaceAllUsesWith(results);
-  return SendOp::create(b, results);
+static Operation *replaceWith(Operation *op, Operation *with) {
+  op->replaceAllUsesWith(with);
+  return with;
 }
 
-/// This role's part of an op that it owns. That may be the op itself.
-Operation *Role::specialize(Operation *op) {
-  b.setInsertionPoint(op);
-  b.setLoc(op->getLoc());
-  bool isConsumer = job.kind == RoleKind::Consumer;
-  if (auto fetch = dyn_cast<FetchOp>(op))
-    return emitFetch(fetch);
-  if (auto plan = dyn_cast<attn::PlanOp>(op))
-    return emitPlan(plan);
-  if (isa<ColumnsOp>(op) && !isConsumer) {
-    Operation *work = ProduceColumnsOp::create(b, op->getOperand(0));
-    IRMapping mapping;
-    op->getRegion(0).cloneInto(&work->getRegion(0), mapping);
-    return work;
+/// A role's part of an op that it owns. That may be the op itself.
+static Operation *specialize(RoleKind kind, Operation *op) {
+  attn::ScalarBuilder b(op->getLoc(), op);
+  if (auto plan = dyn_cast<attn::PlanOp>(op)) {
+    if (kind != RoleKind::Planner)
+      return replaceWith(plan, ReceiveOp::create(b, plan.getResultTypes()));
+    Values results = attn::cloneBody(b, *plan.getBody(), {});
+    plan.replaceAllUsesWith(results);
+    return SendOp::create(b, results);
   }
-  if (isForGatherer(op) && isConsumer)
-    return PublishOp::create(b, op->getOperand(0), op->getOperand(1));
-  return isa<ColumnsOp>(op) || isForGatherer(op) ? consume(op) : op;
+  // The consumers' stages are split once their readers are known.
+  if (!fillsSlot(op) || (isa<StageOp>(op) && kind != RoleKind::Gatherer))
+    return op;
+  Value ring = op->getOperand(0);
+  if (kind == RoleKind::Consumer || kind == RoleKind::Gatherer)
+    return replaceWith(op, ConsumeOp::create(b, ring));
+  if (auto fetch = dyn_cast<FetchOp>(op))
+    return emitFetch(b, kind, fetch);
+  auto work = ProduceColumnsOp::create(b, ring);
+  IRMapping mapping;
+  op->getRegion(0).cloneInto(&work.getRegion(), mapping);
+  return work;
 }
 
-RoleOp Role::build() {
+static RoleOp buildRole(attn::KernelOp kernel, const Job &job) {
+  attn::ScalarBuilder b(kernel.getLoc(), kernel.getBody()->getTerminator());
   auto role = RoleOp::create(b, job.kind, job.firstWarp, job.warps);
   b.enter(role.getRegion());
   IRMapping mapping;
@@ -182,14 +156,14 @@ RoleOp Role::build() {
       b.clone(op, mapping);
 
   auto owned = llvm::filter_to_vector(attn::listOps(role), [&](Operation *op) {
-    return op != role && owns(op);
+    return op != role && owns(job, op);
   });
   DenseSet<Operation *> roots;
   for (Operation *op : owned)
-    roots.insert(specialize(op));
+    roots.insert(specialize(job.kind, op));
   for (VoteOp vote : attn::listOps<VoteOp>(role))
     if (b.setInsertionPoint(vote); job.kind != RoleKind::Consumer)
-      replace(vote, ReadVoteOp::create(b, vote.getLoc(), vote.getRing()));
+      replaceWith(vote, ReadVoteOp::create(b, vote.getLoc(), vote.getRing()));
   attn::keepOnly(role, [&](Operation *op) { return roots.contains(op); });
   return role;
 }
@@ -199,6 +173,9 @@ RoleOp Role::build() {
 static void splitStage(StageOp stage) {
   OpBuilder b(stage);
   PublishOp::create(b, stage.getLoc(), stage.getRing(), stage.getTile());
+  // Only the gatherer reads it.
+  if (stage->use_empty())
+    return stage.erase();
   Operation *due = stage->getNextNode();
   auto needsSlot = [&](Operation *op) {
     attn::ValueSet inputs = attn::getInputs(op);
@@ -217,10 +194,6 @@ static void splitStage(StageOp stage) {
 static void repeatForSecondShare(StoreOp store) {
   Operation *await = store.getTile().getDefiningOp(),
             *dot = await->getOperand(0).getDefiningOp();
-  auto releases =
-      llvm::filter_to_vector(llvm::make_pointer_range(llvm::make_range(
-                                 dot->getIterator(), store->getIterator())),
-                             llvm::IsaPred<ReleaseOp>);
   OpBuilder b(store->getNextNode());
   IRMapping mapping;
   Operation *last = nullptr;
@@ -228,8 +201,10 @@ static void repeatForSecondShare(StoreOp store) {
     last = b.clone(*op, mapping);
     last->setAttr(kSecondShareAttribute, b.getUnitAttr());
   }
-  for (Operation *release : releases)
-    release->moveBefore(last);
+  for (Operation &op : llvm::make_early_inc_range(
+           llvm::make_range(dot->getIterator(), store->getIterator())))
+    if (isa<ReleaseOp>(op))
+      op.moveBefore(last);
 }
 
 /// While one warpgroup starts its dots, the others do their elementwise work. A
@@ -238,7 +213,6 @@ static void takeTurns(Block *block) {
   Operation *last = nullptr;
   for (Operation &op : llvm::make_early_inc_range(*block)) {
     if (isa<MmaOp>(op)) {
-
       if (OpBuilder b(&op); !last)
         TakeTurnOp::create(b, op.getLoc());
       last = &op;
@@ -335,7 +309,7 @@ struct SplitRoles : hopper::impl::SplitRolesPassBase<SplitRoles> {
 
     RoleOp consumers;
     for (const Job &job : listJobs(kernel))
-      consumers = Role(kernel, job).build();
+      consumers = buildRole(kernel, job);
     consumers.walk(splitStage);
     for (RoleOp role : kernel.getOps<RoleOp>())
       if (role.getKind() == RoleKind::Gatherer)

@@ -11,6 +11,7 @@
 #include "attn/Dialect/Hopper/IR/HopperDialect.h"
 #include "attn/Dialect/Hopper/Transforms/Passes.h"
 #include "attn/Dialect/Hopper/Transforms/Resources.h"
+#include "mlir/IR/Dominance.h"
 
 namespace mlir::hopper {
 #define GEN_PASS_DEF_STEERPTXASPASS
@@ -50,27 +51,24 @@ static void takeMaximaFirst(AwaitOp await) {
 /// What does not depend on a dot is best done while it runs.
 static void finishMasksFirst(MmaOp dot) {
   Operation *op = dot->getNextNode();
-  bool hasWork = false;
-  for (; op && !isa<AwaitOp, MmaOp>(op); op = op->getNextNode())
-    hasWork |= isa<DiagonalsOp, ReadVectorOp, ReadOp>(op) &&
-               getElementTypeOrSelf(op->getResult(0)).isInteger() &&
-               llvm::none_of(op->getUsers(), llvm::IsaPred<arith::BitcastOp>);
+  bool hasIntegers = false, makesMask = false;
+  for (; op && !isa<AwaitOp, MmaOp>(op); op = op->getNextNode()) {
+    hasIntegers |=
+        isa<DiagonalsOp, ReadVectorOp, ReadOp>(op) &&
+        getElementTypeOrSelf(op->getResult(0)).isInteger() &&
+        llvm::none_of(op->getUsers(), llvm::IsaPred<arith::BitcastOp>);
+    makesMask |= op->getNumResults() == 1 &&
+                 attn::isMatrix(op->getResult(0).getType()) &&
+                 getElementTypeOrSelf(op->getResult(0)).isInteger(1);
+  }
   auto await = dyn_cast_or_null<AwaitOp>(op);
   if (!await)
     return;
   auto isReady = [&](Value input) {
-    Operation *source = input.getDefiningOp();
-    return !source || source->getBlock() != await->getBlock() ||
-           source->isBeforeInBlock(await);
+    return DominanceInfo().properlyDominates(input, await);
   };
   // A vector of floats would only take registers.
-  hasWork &= llvm::any_of(
-      llvm::make_range(dot->getIterator(), await->getIterator()),
-      [](Operation &each) {
-        return each.getNumResults() == 1 &&
-               attn::isMatrix(each.getResult(0).getType()) &&
-               getElementTypeOrSelf(each.getResult(0)).isInteger(1);
-      });
+  bool hasWork = hasIntegers && makesMask;
   for (Operation &later : llvm::make_early_inc_range(
            llvm::make_range(await->getIterator(), await->getBlock()->end())))
     if (auto work = dyn_cast<DiagonalsOp>(later);

@@ -8,7 +8,7 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "Ownership.h"
+#include "Utils.h"
 #include "attn/Dialect/Hopper/Transforms/Passes.h"
 
 #include "llvm/ADT/TypeSwitch.h"
@@ -23,12 +23,12 @@ using namespace mlir::hopper;
 
 namespace {
 struct Holdings {
-  LogicalResult verifyBlock(Block &block);
+  /// Goes through `block`, and passes what that yields into `to`.
+  LogicalResult follow(Block &block, ValueRange to);
   LogicalResult verifyOp(Operation *op);
   LogicalResult verifyRegions(Operation *op);
   LogicalResult verifyRelease(ReleaseOp release);
-  /// The holdings after `from` is passed into `to`.
-  Holdings renamed(ValueRange from, ValueRange to) const;
+  void pass(ValueRange from, ValueRange to);
   SmallVector<Value> getSlotsOf(RingOp ring) const;
   LogicalResult expect(const Holdings &other, Operation *where) const;
 
@@ -39,11 +39,9 @@ struct Holdings {
 };
 } // namespace
 
-Holdings Holdings::renamed(ValueRange from, ValueRange to) const {
-  Holdings result = *this;
+void Holdings::pass(ValueRange from, ValueRange to) {
   for (auto [before, after] : llvm::zip(from, to))
-    llvm::replace(result.slots, before, after);
-  return result;
+    llvm::replace(slots, before, after);
 }
 
 SmallVector<Value> Holdings::getSlotsOf(RingOp ring) const {
@@ -80,38 +78,27 @@ LogicalResult Holdings::verifyRegions(Operation *op) {
   if (!dots.empty())
     return dots.front().emitError(
         "this dot must be awaited before the next loop or branch");
-  auto follow = [](Holdings &holdings, Block &block, ValueRange into) {
-    Operation *end = block.getTerminator();
-    LogicalResult result = holdings.verifyBlock(block);
-    holdings = holdings.renamed(
-        end->getOperands().drop_front(isa<scf::ConditionOp>(end) ? 1 : 0),
-        into);
-    return result;
-  };
-  if (auto loop = dyn_cast<scf::ForOp>(op)) {
-    Holdings entry = renamed(loop.getInitArgs(), loop.getRegionIterArgs()),
-             exit = entry;
-    *this = entry.renamed(loop.getRegionIterArgs(), loop.getResults());
-    return failure(
-        failed(follow(exit, *loop.getBody(), loop.getRegionIterArgs())) ||
-        failed(exit.expect(entry, op)));
-  }
-  if (auto loop = dyn_cast<scf::WhileOp>(op)) {
-    Holdings entry = renamed(loop.getInits(), loop.getBeforeArguments()),
-             exit = entry;
-    if (failed(follow(exit, *loop.getBeforeBody(), loop.getAfterArguments())))
+  if (isa<scf::ForOp, scf::WhileOp>(op)) {
+    auto loop = cast<LoopLikeOpInterface>(op);
+    pass(loop.getInits(), loop.getRegionIterArgs());
+    Holdings entry = *this;
+    // What goes into the last region is also what leaves the loop.
+    Block &body = op->getRegions().back().front();
+    ValueRange passed = body.getArguments().take_back(op->getNumResults());
+    if (isa<scf::WhileOp>(op) &&
+        failed(follow(op->getRegion(0).front(), passed)))
       return failure();
-    *this = exit.renamed(loop.getAfterArguments(), loop.getResults());
-    return failure(
-        failed(follow(exit, *loop.getAfterBody(), loop.getBeforeArguments())) ||
-        failed(exit.expect(entry, op)));
+    Holdings again = *this;
+    pass(passed, op->getResults());
+    return failure(failed(again.follow(body, loop.getRegionIterArgs())) ||
+                   failed(again.expect(entry, op)));
   }
   if (auto branch = dyn_cast<scf::IfOp>(op)) {
     Holdings other = *this;
     return failure(
-        failed(follow(*this, *branch.thenBlock(), branch.getResults())) ||
+        failed(follow(*branch.thenBlock(), branch.getResults())) ||
         (branch.elseBlock() &&
-         failed(follow(other, *branch.elseBlock(), branch.getResults()))) ||
+         failed(other.follow(*branch.elseBlock(), branch.getResults()))) ||
         failed(expect(other, op)));
   }
   if (llvm::any_of(llvm::drop_end(attn::listOps(op)), [](Operation *inner) {
@@ -139,9 +126,8 @@ LogicalResult Holdings::verifyOp(Operation *op) {
     slots.push_back(op->getResult(0));
     return count(op, ring, std::ssize(getSlotsOf(ring)));
   }
-  if (auto release = dyn_cast<ReleaseOp>(op)) {
+  if (auto release = dyn_cast<ReleaseOp>(op))
     return verifyRelease(release);
-  }
   if (auto dot = dyn_cast<MmaOp>(op)) {
     dots.push_back(dot);
   } else if (auto await = dyn_cast<AwaitOp>(op)) {
@@ -155,22 +141,23 @@ LogicalResult Holdings::verifyOp(Operation *op) {
   return success();
 }
 
-LogicalResult Holdings::verifyBlock(Block &block) {
+LogicalResult Holdings::follow(Block &block, ValueRange to) {
   for (Operation &op : block)
     if (failed(verifyOp(&op)))
       return failure();
   if (!dots.empty())
     return dots.front().emitError("this dot is never awaited");
+  ValueRange yielded = block.getTerminator()->getOperands();
   for (Value slot : slots)
-    if (slot.getParentBlock() == &block &&
-        llvm::count(block.getTerminator()->getOperands(), slot) != 1)
+    if (slot.getParentBlock() == &block && llvm::count(yielded, slot) != 1)
       return emitError(slot.getLoc(),
                        "this slot must be released, or passed on once");
+  pass(yielded.take_back(to.size()), to);
   return success();
 }
 
 LogicalResult hopper::traceOwnership(attn::KernelOp kernel, SlotCounter count) {
-  return Holdings{count}.verifyBlock(*kernel.getBody());
+  return Holdings{count}.follow(*kernel.getBody(), {});
 }
 
 static LogicalResult checkDepth(Operation *op, RingOp ring, int64_t held) {
