@@ -33,13 +33,6 @@ bool hopper::fillsView(Value view, ValueRange indices, unsigned side) {
              getConstantNumber(range.getStop());
 }
 
-bool hopper::needsTransposing(LoadOp load) {
-  return isEightBit(load.getType()) && getRows(load.getType()) % 32 == 0 &&
-         llvm::all_of(load->getUses(), [](OpOperand &use) {
-           return isa<DotOp>(use.getOwner()) && use.getOperandNumber() == 1;
-         });
-}
-
 bool hopper::needsClip(LoadOp load) {
   return load.getZeroRows() && !gathersRows(load.getIndices()) &&
          !endsWithView(load.getView(), load.getIndices(), 0);

@@ -10,13 +10,22 @@ namespace mlir::hopper {
 /// Whether the tile reaches the end of the view along one side, so that padding
 /// it reads zeros.
 bool fillsView(Value view, ValueRange indices, unsigned side);
-/// 8-bit tensor cores take the right operand only transposed.
-bool needsTransposing(attn::LoadOp load);
 bool needsClip(attn::LoadOp load);
 
 /// Why the consumers' threads must do an access of a matrix, or empty.
 StringRef whyNotFetch(attn::LoadOp load);
 StringRef whyNotStore(attn::StoreOp store);
+
+/// Gives each load of a matrix a ring, where it can have one.
+void convertLoads(attn::KernelOp kernel);
+/// Reads a slot as late as possible, so that it takes no registers until then.
+void readWhereNeeded(ReadOp read);
+
+/// The slot that holds `tile`, or null.
+inline Value getSlot(Value tile) {
+  auto read = tile.getDefiningOp<ReadOp>();
+  return read && !read.getTranspose() ? read.getSlot() : Value();
+}
 
 /// Takes transposes into the reductions and scans that follow them, and
 /// converts those of vectors.

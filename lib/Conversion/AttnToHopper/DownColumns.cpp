@@ -10,8 +10,6 @@
 
 #include "AttnToHopper.h"
 
-#include "attn/Dialect/Hopper/IR/HopperDialect.h"
-
 using namespace mlir;
 using namespace mlir::attn;
 using namespace mlir::hopper;
@@ -35,11 +33,11 @@ static void replace(ImplicitLocOpBuilder &b, Operation *op, Value transposed) {
   for (Operation *user : op->getUsers())
     if (isa<TransposeOp>(user))
       user->replaceAllUsesWith(ValueRange(transposed));
-  op->getResult(0).replaceAllUsesWith(transposed.getType() ==
-                                                  op->getResult(0).getType() &&
-                                              !isMatrix(transposed.getType())
-                                          ? transposed
-                                          : TransposeOp::create(b, transposed));
+  Value result = op->getResult(0);
+  bool isSymmetric =
+      transposed.getType() == result.getType() && !isMatrix(result.getType());
+  result.replaceAllUsesWith(isSymmetric ? transposed
+                                        : TransposeOp::create(b, transposed));
   op->erase();
 }
 
@@ -76,20 +74,19 @@ static void convertScan(ScanOp scan) {
 }
 
 static void convertVector(TransposeOp transpose) {
-  Value source = transpose.getSource(), result;
+  Value source = transpose.getSource();
   RankedTensorType type = transpose.getType();
-  ImplicitLocOpBuilder b(transpose.getLoc(), transpose);
-  if (getCols(type) == 1)
-    result = ToColumnOp::create(b, type, source);
+  IRRewriter b(transpose);
+  if (transpose->use_empty())
+    transpose.erase();
+  else if (getCols(type) == 1)
+    b.replaceOpWithNewOp<ToColumnOp>(transpose, type, source);
   else if (getRows(type) == 1 && type.getElementType().isF32())
-    result = ToRowOp::create(
-        b, type,
-        getExchangeRing(b, b.getLoc(), getExchangeStride(getCols(type))),
+    b.replaceOpWithNewOp<ToRowOp>(
+        transpose, type,
+        getExchangeRing(b, transpose.getLoc(),
+                        getExchangeStride(getCols(type))),
         source);
-  else
-    return;
-  transpose.replaceAllUsesWith(result);
-  transpose.erase();
 }
 
 void hopper::convertWorkDownColumns(KernelOp kernel) {
@@ -100,6 +97,5 @@ void hopper::convertWorkDownColumns(KernelOp kernel) {
       convertScan(scan);
   });
   SmallVector<TransposeOp> transposes = listOps<TransposeOp>(kernel);
-  for (TransposeOp transpose : llvm::reverse(transposes))
-    transpose->use_empty() ? transpose.erase() : convertVector(transpose);
+  llvm::for_each(llvm::reverse(transposes), convertVector);
 }
