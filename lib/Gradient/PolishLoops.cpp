@@ -100,45 +100,37 @@ static void sortBody(ForOp loop) {
                     }) ||
       listOps<ForOp>(loop).size() > 1)
     return;
-  SmallVector<Operation *> early, late, exchanged, order;
-  for (DotOp dot : body->getOps<DotOp>())
-    (countDotsInto(dot) == 0                     ? early
-     : dot.getLhs().getDefiningOp<TransposeOp>() ? exchanged
-                                                 : late)
-        .push_back(dot);
-
-  DenseSet<Operation *> placed;
-  std::function<void(Operation *)> place = [&](Operation *op) {
-    if (!op || op->getBlock() != body || !placed.insert(op).second)
-      return;
-    // A mask is made just before it is used.
-    for (bool wantsReal : {true, false})
-      for (Value input : getInputs(op))
-        if (isReal(input) == wantsReal)
-          place(input.getDefiningOp());
-    if (isWrite(op))
-      llvm::for_each(body->getOps<QueueOp>(), place);
-    order.push_back(op);
+  auto order = llvm::to_vector_of<Operation *>(body->getOps<SpanOp>());
+  // A turn in a queue is awaited only once there is something to write.
+  auto addWrite = [&](Operation *write) {
+    for (Value operand : write->getOperands())
+      order.push_back(operand.getDefiningOp());
+    llvm::append_range(order, body->getOps<QueueOp>());
+    order.push_back(write);
   };
-  llvm::for_each(body->getOps<SpanOp>(), place);
   std::multimap<int64_t, Operation *> byCost;
   for (Operation *write : listWrites(loop))
     if (isMatrix(write->getOperand(0).getType()))
       byCost.emplace(countDotsInto(write), write);
   if (byCost.size() > 1)
-    llvm::for_each(llvm::make_second_range(byCost), place);
-  llvm::for_each(early, place);
-  for (Operation *dot : llvm::concat<Operation *>(late, exchanged))
-    place(dot->getOperand(0).getDefiningOp());
-  for (Operation *dot : llvm::concat<Operation *>(late, exchanged)) {
-    place(dot);
+    llvm::for_each(llvm::make_second_range(byCost), addWrite);
+
+  SmallVector<Operation *> late, exchanged;
+  for (DotOp dot : body->getOps<DotOp>())
+    if (countDotsInto(dot) == 0)
+      order.push_back(dot);
+    else
+      (isResultOf<TransposeOp>(dot.getLhs()) ? exchanged : late).push_back(dot);
+  late.append(exchanged);
+  for (Operation *dot : late)
+    order.push_back(dot->getOperand(0).getDefiningOp());
+  for (Operation *dot : late) {
+    order.push_back(dot);
     if (dot->hasOneUse() && isa<arith::AddFOp>(*dot->user_begin()))
-      place(*dot->user_begin());
+      order.push_back(*dot->user_begin());
   }
-  llvm::for_each(listWrites(loop), place);
-  llvm::for_each(llvm::make_pointer_range(*body), place);
-  for (Operation *op : order)
-    op->moveBefore(body, body->end());
+  llvm::for_each(listWrites(loop), addWrite);
+  reorder(*body, order);
 }
 
 static void polish(KernelOp kernel) {

@@ -10,8 +10,8 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "attn/Dialect/Attn/IR/Flow.h"
 #include "attn/Dialect/Attn/Transforms/Passes.h"
+#include "attn/Dialect/Attn/Transforms/Utils.h"
 
 namespace mlir::attn {
 #define GEN_PASS_DEF_ORDERWORKPASS
@@ -40,12 +40,14 @@ struct Step {
 
 /// The start of an order.
 struct Order {
-  auto getCost(int64_t enough) const {
-    return std::tuple(overdraft, std::max(peak, enough), strain);
+  bool operator<(const Order &other) const {
+    return std::tie(overdraft, peak, strain, steps) <
+           std::tie(other.overdraft, other.peak, other.strain, other.steps);
   }
 
   llvm::BitVector isDone;
   SmallVector<unsigned> steps;
+  /// Registers. The peak starts at what is few enough, as less gains nothing.
   int64_t held = 0, peak = 0;
   /// The bytes of shared memory that are left, and the most that were missing.
   int64_t spare = 0, overdraft = 0;
@@ -69,10 +71,11 @@ private:
 
   Block &body;
   std::vector<Step> steps;
-  /// The shared memory that one buffer for each load leaves.
-  int64_t spare = getChip(body.getParentOp()).getSharedBytes() - kOtherBytes;
-  int64_t registers = getChip(body.getParentOp()).getConsumerRegisters(2),
-          enough = std::lround(kEnough * registers);
+  int64_t registers = getChip(body.getParentOp()).getConsumerRegisters(2);
+  /// Only the carried values are held, and each load has one buffer.
+  Order start{.peak = std::lround(kEnough * registers),
+              .spare =
+                  getChip(body.getParentOp()).getSharedBytes() - kOtherBytes};
 };
 } // namespace
 
@@ -123,7 +126,7 @@ Orderer::Orderer(Block &body) : body(body) {
     for (Value input : getInputs(&op))
       inputs.insert_range(needs.lookup(input));
     if (isa<LoadOp>(op) && isMatrix(op.getResult(0).getType()))
-      spare -= countBytes(op.getResult(0).getType());
+      start.spare -= countBytes(op.getResult(0).getType());
     if (isLazy(&op)) {
       needs[op.getResult(0)] = inputs;
       continue;
@@ -142,6 +145,9 @@ Orderer::Orderer(Block &body) : body(body) {
       step.earlier = std::exchange(lastEffect, steps.size());
     steps.push_back(step);
   }
+  start.isDone.resize(steps.size());
+  for (unsigned step = 0; step < body.getNumArguments(); ++step)
+    take(start, step);
 }
 
 /// The terminator is never taken, so what it passes on stays held.
@@ -185,19 +191,13 @@ void Orderer::takeFreeSteps(Order &order) const {
 }
 
 Order Orderer::search() const {
-  Order start{.isDone = llvm::BitVector(steps.size()), .spare = spare};
-  for (unsigned step = 0; !steps[step].op; ++step)
-    take(start, step);
-  takeFreeSteps(start);
+  Order first = start;
+  takeFreeSteps(first);
   // Orders compete with those that have come as far.
   std::vector<std::vector<Order>> byLength(steps.size());
-  byLength[start.steps.size()].push_back(start);
+  byLength[first.steps.size()].push_back(first);
   for (std::vector<Order> &orders : byLength) {
-    llvm::sort(orders, [&](const Order &x, const Order &y) {
-      return x.getCost(enough) != y.getCost(enough)
-                 ? x.getCost(enough) < y.getCost(enough)
-                 : x.steps < y.steps;
-    });
+    llvm::sort(orders);
     DenseSet<llvm::BitVector> seen;
     for (const Order &order : orders) {
       if (seen.size() == kBeamWidth || !seen.insert(order.isDone).second)
@@ -219,26 +219,15 @@ Order Orderer::search() const {
 }
 
 bool Orderer::run() {
-  Order own{.isDone = llvm::BitVector(steps.size()), .spare = spare};
-  for (unsigned step = 0; step + 1 < steps.size(); ++step)
+  Order own = start;
+  for (size_t step = start.steps.size(); step + 1 < steps.size(); ++step)
     take(own, step);
-  if (own.peak <= enough || steps.size() > kMostSteps)
-    return own.peak <= kTooMany * registers;
-  Order best = search();
+  bool searches = own.peak > start.peak && steps.size() <= kMostSteps;
+  Order best = searches ? search() : own;
   if (std::tie(best.overdraft, best.peak) >= std::tie(own.overdraft, own.peak))
     return own.peak <= kTooMany * registers;
-  DenseSet<Operation *> placed;
-  std::function<void(Operation *)> place = [&](Operation *op) {
-    if (!op || op->getBlock() != &body || !placed.insert(op).second)
-      return;
-    for (Value input : getInputs(op))
-      place(input.getDefiningOp());
-    op->moveBefore(&body, body.end());
-  };
-  for (unsigned step : best.steps)
-    place(steps[step].op);
-  for (Operation *op : llvm::to_vector(llvm::make_pointer_range(body)))
-    place(op);
+  reorder(body, llvm::map_to_vector(
+                    best.steps, [&](unsigned step) { return steps[step].op; }));
   return best.peak <= kTooMany * registers;
 }
 
@@ -253,12 +242,12 @@ static bool isRepeatable(Value value, unsigned depth = 0) {
   Operation *op = value.getDefiningOp();
   if (isa_and_nonnull<DotOp>(op))
     return llvm::all_of(op->getOperands(), isAtHand);
+  if (depth == 2 ||
+      !isa_and_nonnull<arith::MulFOp, arith::AddFOp, arith::SubFOp>(op))
+    return false;
   auto others =
-      op ? llvm::filter_to_vector(op->getOperands(), std::not_fn(isAtHand))
-         : SmallVector<Value>();
-  return depth < 2 && others.size() == 1 &&
-         isa<arith::MulFOp, arith::AddFOp, arith::SubFOp>(op) &&
-         others[0].getParentBlock() == op->getBlock() &&
+      llvm::filter_to_vector(op->getOperands(), std::not_fn(isAtHand));
+  return others.size() == 1 && others[0].getParentBlock() == op->getBlock() &&
          isRepeatable(others[0], depth + 1);
 }
 

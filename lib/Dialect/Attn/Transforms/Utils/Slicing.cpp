@@ -1,4 +1,4 @@
-//===- Slicing.cpp - Copies or keeps a part of some code ------------------===//
+//===- Slicing.cpp - Copies, orders or keeps a part of some code ----------===//
 
 #include "attn/Dialect/Attn/Analysis/Axes.h"
 #include "attn/Dialect/Attn/Transforms/Utils.h"
@@ -32,6 +32,23 @@ Values attn::cloneBody(OpBuilder &b, Block &block, ValueRange arguments,
   return llvm::map_to_vector<6>(block.back().getOperands(), [&](Value value) {
     return mapping.lookupOrDefault(value);
   });
+}
+
+void attn::reorder(Block &block, ArrayRef<Operation *> wanted) {
+  auto all = llvm::to_vector(llvm::make_pointer_range(block));
+  DenseSet<Operation *> left(llvm::from_range, all);
+  std::function<void(Operation *)> place = [&](Operation *op) {
+    if (!left.erase(op))
+      return;
+    // A mask is made just before it is used.
+    for (bool wantsReal : {true, false})
+      for (Value input : getInputs(op))
+        if (isReal(input) == wantsReal)
+          place(input.getDefiningOp());
+    op->moveBefore(&block, block.end());
+  };
+  llvm::for_each(wanted, place);
+  llvm::for_each(all, place);
 }
 
 void attn::eraseWrites(Operation *root,
@@ -118,16 +135,15 @@ void attn::keepOnly(Operation *scope, function_ref<bool(Operation *)> isRoot) {
     results[op] = markIf(op->getResults(), isIdle);
   }
   for (Operation *op : all) {
-    if (op->getNumOperands() > 0)
-      op->eraseOperands(
-          operands.lookup_or(op, BitVector(op->getNumOperands(), true)));
-    if (auto loop = dyn_cast<ForOp>(op))
-      loop.getProperties().operandSegmentSizes[1] -=
-          operands.lookup(op).count();
-  }
-  for (Operation *op : all)
-    if (!slice.ops.contains(op))
+    if (!slice.ops.contains(op)) {
+      op->dropAllUses();
       op->erase();
+    } else if (operands[op].any()) {
+      op->eraseOperands(operands[op]);
+      if (auto loop = dyn_cast<ForOp>(op))
+        loop.getProperties().operandSegmentSizes[1] -= operands[op].count();
+    }
+  }
   scope->walk([&](Block *block) { block->eraseArguments(arguments[block]); });
   for (Operation *op : all)
     if (results.lookup(op).any())
