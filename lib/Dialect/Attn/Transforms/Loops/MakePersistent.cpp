@@ -56,7 +56,6 @@ static Values toIndices(ScalarBuilder &b, Value number, ValueRange counts,
 /// Groups may share what an inner loop loads at a tile's own rows, as heads
 /// share a bias. Running them together then keeps it in the L2 cache.
 static int64_t chooseBundle(ParallelOp loop) {
-
   // In a queue, a tile then starts well after the one that it waits for.
   if (containsOp<QueueOp>(loop))
     return 32;
@@ -75,12 +74,14 @@ static int64_t chooseBundle(ParallelOp loop) {
 }
 
 /// Clones the work that `outer` does before its nested loop.
-static void cloneLeadIn(ScalarBuilder &b, ParallelOp outer, ParallelOp inner,
-                        ValueRange indices, IRMapping &mapping) {
-  mapping.map(outer.getBody()->getArguments(), indices);
+static LazyCopy cloneLeadIn(ScalarBuilder &b, ParallelOp outer,
+                            ParallelOp inner, ValueRange indices) {
+  LazyCopy copy{b, [](Operation *) { return false; }};
+  copy.mapping.map(outer.getBody()->getArguments(), indices);
   for (Operation &op :
        llvm::make_range(outer.getBody()->begin(), inner->getIterator()))
-    b.clone(op, mapping);
+    copy.clone(&op);
+  return copy;
 }
 
 /// Yields whether there is a tile, then its indices. For nested loops there
@@ -96,12 +97,8 @@ static Values planTile(ScalarBuilder &b, ParallelOp outer, ParallelOp inner,
                   toIndices(b, claim, outer.getCounts(), chooseBundle(outer)));
 
     auto getCounts = [&](Value iteration) {
-      IRMapping mapping;
-      cloneLeadIn(b, outer, inner, toDigits(b, iteration, outer.getCounts()),
-                  mapping);
-      return llvm::map_to_vector<6>(inner.getCounts(), [&](Value v) {
-        return mapping.lookupOrDefault(v);
-      });
+      Values indices = toDigits(b, iteration, outer.getCounts());
+      return cloneLeadIn(b, outer, inner, indices).get(inner.getCounts());
     };
     Values found = findOwner(b, claim, place, total, [&](Value iteration) {
       return multiply(b, getCounts(iteration));
@@ -146,11 +143,10 @@ static LogicalResult makePersistent(ParallelOp outer) {
                           inner ? Values{b.i32(0), b.i32(0)} : Values());
   loopOverTiles(b, first, [&](ValueRange indices) {
     IRMapping mapping;
-    if (inner) {
-      cloneLeadIn(b, outer, inner, indices.take_front(outer.getNumOperands()),
-                  mapping);
-      indices = indices.drop_front(outer.getNumOperands());
-    }
+    if (inner)
+      mapping = cloneLeadIn(b, outer, inner,
+                            takeFront(indices, outer.getNumOperands()))
+                    .mapping;
     Block *body = inner ? inner.getBody() : outer.getBody();
     cloneBody(b, *body, indices, mapping);
     return planTile(b, outer, inner, false,

@@ -31,23 +31,11 @@ using namespace mlir;
 using namespace mlir::attn;
 
 namespace {
-/// A tile whose first front has run.
-struct Started {
-  Values flatten() const {
-    return join(keptForEnd, keptForSweep, run.flatten(), pending);
-  }
-
-  Values keptForEnd, keptForSweep;
-  Run run;
-  Values pending;
-};
-
-/// A tile of which only the last back and the epilogue are left.
-struct Ending {
-  Values kept, pending;
-};
-
-/// Carries a rotation on from each tile into the next.
+/// Carries a rotation on from each tile into the next, which passes two lists.
+/// A `started` tile has run its first front: it is the values kept for its end
+/// and for its sweep, its run, and what the front hands on. Of an `ending` one
+/// only the last back and the epilogue are left: it is the values kept for its
+/// end, and what the last front hands on.
 class TileRotation : Rotation {
 public:
   explicit TileRotation(const Rotation &rotation) : Rotation(rotation) {}
@@ -56,15 +44,13 @@ public:
 private:
   void emptyBackLoadsPastTheEnd();
   void findKeptValues();
-  Started startTile(
+  Values startTile(
       ValueRange indices, function_ref<void()> afterDots = [] {},
       function_ref<void()> afterFront = [] {});
   void emitEpilogue(const LazyCopy &tile, ValueRange results);
-  Started takeStarted(ValueRange &values) const;
-  Ending takeEnding(ValueRange &values) const;
-  void finishTile(const Ending &ending);
-  Values continueTile(const Started &started);
-  Started changeTile(const Ending &ending, ValueRange indices);
+  void finishTile(ValueRange ending);
+  Values continueTile(ValueRange started);
+  Values changeTile(ValueRange ending, ValueRange indices);
 
   scf::WhileOp tiles = cast<scf::WhileOp>(sweep->getParentOp());
   LazyCopy blank{b, [this](Operation *op) {
@@ -117,10 +103,10 @@ void TileRotation::findKeptValues() {
   keptForEnd = findKept(sweep->getBlock(), endInputs, isCheap);
 }
 
-/// Emits a prologue and a first front.
-Started TileRotation::startTile(ValueRange indices,
-                                function_ref<void()> afterDots,
-                                function_ref<void()> afterFront) {
+/// Emits a prologue and a first front, and gives the started tile.
+Values TileRotation::startTile(ValueRange indices,
+                               function_ref<void()> afterDots,
+                               function_ref<void()> afterFront) {
   LazyCopy tile = blank.with(tiles.getAfterArguments(), indices);
   for (Operation &op :
        llvm::make_range(sweep->getBlock()->begin(), sweep->getIterator()))
@@ -162,7 +148,7 @@ Started TileRotation::startTile(ValueRange indices,
   for (size_t i : llvm::seq(handed.size()))
     if (isAccumulator(i))
       hand(i);
-  return {tile.get(keptForEnd), tile.get(keptForSweep), run, pending};
+  return join(tile.get(join(keptForEnd, keptForSweep)), run.flatten(), pending);
 }
 
 void TileRotation::emitEpilogue(const LazyCopy &tile, ValueRange results) {
@@ -173,43 +159,34 @@ void TileRotation::emitEpilogue(const LazyCopy &tile, ValueRange results) {
     end.clone(op);
 }
 
-Started TileRotation::takeStarted(ValueRange &values) const {
-  return {takeFront(values, keptForEnd.size()),
-          takeFront(values, keptForSweep.size()), Run::take(values),
-          takeFront(values, handed.size())};
+void TileRotation::finishTile(ValueRange ending) {
+  LazyCopy tile = blank.with(keptForEnd, takeFront(ending, keptForEnd.size()));
+  emitEpilogue(tile, finishBack(tile, ending));
 }
 
-Ending TileRotation::takeEnding(ValueRange &values) const {
-  return {takeFront(values, keptForEnd.size()),
-          takeFront(values, handed.size())};
-}
-
-void TileRotation::finishTile(const Ending &ending) {
-  LazyCopy tile = blank.with(keptForEnd, ending.kept);
-  emitEpilogue(tile, finishBack(tile, ending.pending));
-}
-
-/// Gives whether there is a next tile, this one's `Ending`, and the next one's
+/// Gives whether there is a next tile, this one's ending, and the next one's
 /// indices.
-Values TileRotation::continueTile(const Started &started) {
-  LazyCopy tile = blank.with(keptForEnd, started.keptForEnd)
-                      .with(keptForSweep, started.keptForSweep);
-  Values pending = sweepTheRest(tile, started.run, started.pending);
+Values TileRotation::continueTile(ValueRange started) {
+  ValueRange forEnd = takeFront(started, keptForEnd.size()),
+             forSweep = takeFront(started, keptForSweep.size());
+  LazyCopy tile = blank.with(keptForEnd, forEnd).with(keptForSweep, forSweep);
+  Run run = Run::take(started);
+  Values pending = sweepTheRest(tile, run, started);
   Values next = tile.get(join(tiles.getYieldOp().getOperands()));
-  return join(b.ne(next[0], 0), started.keptForEnd, pending,
-              ValueRange(next).drop_front());
+  return join(b.ne(next[0], 0), forEnd, pending, ValueRange(next).drop_front());
 }
 
-Started TileRotation::changeTile(const Ending &ending, ValueRange indices) {
+Values TileRotation::changeTile(ValueRange ending, ValueRange indices) {
   if (Schedule::of(sweep).tileStages < 2) {
     // A lone buffer is refilled only now, so finish this tile meanwhile.
     finishTile(ending);
     return startTile(indices);
   }
-  LazyCopy previous = blank.with(keptForEnd, ending.kept);
+  LazyCopy previous =
+      blank.with(keptForEnd, takeFront(ending, keptForEnd.size()));
   Values results;
   return startTile(
-      indices, [&] { results = finishBack(previous, ending.pending); },
+      indices, [&] { results = finishBack(previous, ending); },
       [&] { emitEpilogue(previous, results); });
 }
 
@@ -220,15 +197,15 @@ void TileRotation::rewrite() {
   findKeptValues();
   ValueRange first = tiles.getInits();
   b.when(b.ne(first[0], 0), [&] {
+    size_t endingSize = keptForEnd.size() + handed.size();
     Values last = b.loop(
-        startTile(first.drop_front()).flatten(),
-        [&](ValueRange values) { return continueTile(takeStarted(values)); },
+        startTile(first.drop_front()),
+        [&](ValueRange started) { return continueTile(started); },
         [&](ValueRange values) {
-          Ending ending = takeEnding(values);
-          return changeTile(ending, values).flatten();
+          return changeTile(values.take_front(endingSize),
+                            values.drop_front(endingSize));
         });
-    ValueRange values = last;
-    finishTile(takeEnding(values));
+    finishTile(ValueRange(last).take_front(endingSize));
   });
   tiles.erase();
 }

@@ -111,11 +111,10 @@ void Rotation::findHandedValues() {
     if (isBack)
       inputs.insert_range(Values{dot.getLhs(), dot.getRhs()});
   }
-  std::function<bool(Operation *)> servesOnlyBack = [&](Operation *op) {
-    return llvm::all_of(op->getUsers(), [&](Operation *user) {
-      return isa<TransposeOp, SliceOp>(user)
-                 ? servesOnlyBack(user)
-                 : llvm::is_contained(backDots, dyn_cast<DotOp>(user));
+  auto servesOnlyBack = [&](Value tile) {
+    auto isView = llvm::IsaPred<TransposeOp, SliceOp>;
+    return llvm::all_of(getUsersThrough(tile, isView), [&](Operation *user) {
+      return isView(user) || llvm::is_contained(backDots, user);
     });
   };
   auto isPartOfBack = [&](Operation *op) {
@@ -127,7 +126,7 @@ void Rotation::findHandedValues() {
         product && (op == product ||
                     op == backEffects.back()->getOperand(0).getDefiningOp());
     return isCheap(op) || readsIndices || isStored ||
-           (isa<LoadOp>(op) && servesOnlyBack(op));
+           (isa<LoadOp>(op) && servesOnlyBack(op->getResult(0)));
   };
   llvm::append_range(handed, findKept(body, inputs, isPartOfBack));
   backValues = getSourcesIn(body, inputs.getArrayRef(), isPartOfBack);

@@ -61,6 +61,11 @@ enum Field : uint8_t {
   FieldCount
 };
 
+/// Some of the parallel loop's indices.
+struct Digits {
+  Values indices, counts;
+};
+
 class Splitter {
 public:
   Splitter(ArrayRef<SplitOp> splits, ArrayRef<SweepOp> sweeps)
@@ -73,7 +78,6 @@ public:
   void rewrite();
 
 private:
-  Values getCounts(bool steering);
   Value toUnits(Value count) {
     int64_t blocks = split.getBlocks().value_or(1);
     return b.udiv(b.add(b.max(count, 0), blocks - 1), blocks);
@@ -100,8 +104,8 @@ private:
   KernelOp kernel;
   ScalarBuilder b;
   Merging merging;
-  /// Everything that the loop's count depends on.
-  llvm::SetVector<Value> countInputs;
+  /// Those that the loop's count depends on, and the others.
+  Digits steering, others;
   /// For a fixed size, how many records the workspace needs.
   Value records;
 };
@@ -130,14 +134,20 @@ StringRef Splitter::analyze() {
   if (llvm::any_of(listOps(tiles), isInTheWay))
     return "its tile adds to an output before it, or has stores that must keep "
            "their order";
-  for (SplitOp each : splits)
-    countInputs.insert(each.getCount());
-  countInputs = getSourcesIn(tiles.getBody(), countInputs.getArrayRef());
+  Values counts = llvm::map_to_vector<6>(
+      splits, [](SplitOp each) -> Value { return each.getCount(); });
+  ValueSet countInputs = getSourcesIn(tiles.getBody(), counts);
   for (Value input : countInputs)
     if (Operation *op = input.getDefiningOp();
         op && tiles->isAncestor(op) &&
         (op->getNumRegions() > 0 || isa<AnyOp>(op)))
       return "its bounds come from another loop, a branch or a tile";
+  for (auto [index, count] :
+       llvm::zip(tiles.getBody()->getArguments(), tiles.getCounts())) {
+    Digits &digits = countInputs.contains(index) ? steering : others;
+    digits.indices.push_back(index);
+    digits.counts.push_back(count);
+  }
 
   b.setInsertionPoint(tiles);
   auto boundCount = [&](Value count) {
@@ -146,8 +156,7 @@ StringRef Splitter::analyze() {
     return bound && narrowed ? b.narrow(b.clamp(bound, 0, INT32_MAX)) : bound;
   };
   Values bounds = llvm::map_to_vector<6>(tiles.getCounts(), boundCount);
-  Values lengths = llvm::map_to_vector<6>(
-      splits, [&](SplitOp each) { return boundCount(each.getCount()); });
+  Values lengths = llvm::map_to_vector<6>(counts, boundCount);
   if (llvm::is_contained(join(bounds, lengths), Value()))
     return split.getBlocks() ? "a fixed size needs bounds that sizes limit, as "
                                "in minimum(lengths[b], N)"
@@ -163,28 +172,13 @@ StringRef Splitter::analyze() {
   return {};
 }
 
-Values Splitter::getCounts(bool steering) {
-  Values counts;
-  for (auto [index, count] :
-       llvm::zip(tiles.getBody()->getArguments(), tiles.getCounts()))
-    if (countInputs.contains(index) == steering)
-      counts.push_back(count);
-  return counts;
-}
-
 /// An empty tile counts one unit, so that it is still written.
 Value Splitter::countUnits(Value group) {
-  IRMapping mapping;
-  mapping.map(llvm::filter_to_vector(
-                  tiles.getBody()->getArguments(),
-                  [&](Value index) { return countInputs.contains(index); }),
-              toDigits(b, group, getCounts(true)));
-  for (Operation &op : *tiles.getBody())
-    if (op.getNumResults() == 1 && countInputs.contains(op.getResult(0)))
-      b.clone(op, mapping);
+  LazyCopy tile{b, [&](Operation *op) { return tiles->isAncestor(op); }};
+  tile.mapping.map(steering.indices, toDigits(b, group, steering.counts));
   Value units = b.i32(0);
   for (SplitOp each : splits)
-    units = b.add(units, toUnits(mapping.lookupOrDefault(each.getCount())));
+    units = b.add(units, toUnits(tile.get(each.getCount())));
   return b.max(units, 1);
 }
 
@@ -201,8 +195,8 @@ Value Splitter::alignShare(Value share) {
 
 Values Splitter::planPart(ValueRange previous) {
   bool isFixed = split.getBlocks().has_value();
-  Value groups = multiply(b, getCounts(true)),
-        copies = multiply(b, getCounts(false));
+  Value groups = multiply(b, steering.counts),
+        copies = multiply(b, others.counts);
   auto find = [&](Value unit, ValueRange place) {
     return findOwner(b, unit, place, groups, [&](Value group) {
       return b.mul(countUnits(group), copies);
@@ -215,7 +209,7 @@ Values Splitter::planPart(ValueRange previous) {
     Value workers = WorkersOp::create(b);
     f[Share] = b.max(b.udiv(b.add(f[Total], b.sub(workers, 1)), workers),
                      isFixed ? 1 : kSmallestShare);
-    if (!isFixed && getCounts(true).empty())
+    if (!isFixed && steering.counts.empty())
       f[Share] = alignShare(f[Share]);
   }
   Value isUsedUp = previous.empty() ? b.i1(true) : b.ge(f[Unit], f[ShareEnd]);
@@ -251,13 +245,11 @@ Values Splitter::planPart(ValueRange previous) {
   }
   f[Unit] = b.add(unit, f[Taken]);
 
-  Values digits[] = {toDigits(b, copy, getCounts(false)),
-                     toDigits(b, f[Group], getCounts(true))};
-  size_t used[2] = {};
-  for (Value index : tiles.getBody()->getArguments()) {
-    bool steers = countInputs.contains(index);
-    f.push_back(digits[steers][used[steers]++]);
-  }
+  IRMapping digits;
+  digits.map(others.indices, toDigits(b, copy, others.counts));
+  digits.map(steering.indices, toDigits(b, f[Group], steering.counts));
+  for (Value index : tiles.getBody()->getArguments())
+    f.push_back(digits.lookup(index));
   return join(b.toWord(b.lt(unit, f[Total])), f);
 }
 
