@@ -40,42 +40,24 @@ struct Step {
 
 /// The start of an order.
 struct Order {
+  bool isReady(unsigned step) const;
+  int64_t countFreed(unsigned step, int64_t Step::*unit) const;
+  void take(unsigned step);
+  void takeFreeSteps();
   bool operator<(const Order &other) const {
-    return std::tie(overdraft, peak, strain, steps) <
-           std::tie(other.overdraft, other.peak, other.strain, other.steps);
+    return std::tie(overdraft, peak, strain, taken) <
+           std::tie(other.overdraft, other.peak, other.strain, other.taken);
   }
 
-  llvm::BitVector isDone;
-  SmallVector<unsigned> steps;
+  ArrayRef<Step> steps;
+  llvm::BitVector isDone = llvm::BitVector(steps.size());
+  SmallVector<unsigned> taken;
   /// Registers. The peak starts at what is few enough, as less gains nothing.
   int64_t held = 0, peak = 0;
   /// The bytes of shared memory that are left, and the most that were missing.
   int64_t spare = 0, overdraft = 0;
   /// The sum of the squares of what was held after each choice.
   int64_t strain = 0;
-};
-
-class Orderer {
-public:
-  explicit Orderer(Block &body);
-  /// False if the body still holds too much.
-  bool run();
-
-private:
-  bool isReady(const Order &order, unsigned step) const;
-  int64_t countFreed(const Order &order, unsigned step,
-                     int64_t Step::*unit = &Step::registers) const;
-  void take(Order &order, unsigned step) const;
-  void takeFreeSteps(Order &order) const;
-  Order search() const;
-
-  Block &body;
-  std::vector<Step> steps;
-  int64_t registers = getChip(body.getParentOp()).getConsumerRegisters(2);
-  /// Only the carried values are held, and each load has one buffer.
-  Order start{.peak = std::lround(kEnough * registers),
-              .spare =
-                  getChip(body.getParentOp()).getSharedBytes() - kOtherBytes};
 };
 } // namespace
 
@@ -113,7 +95,8 @@ static int64_t countHeld(Type type) {
   return countRegisters(type, 2);
 }
 
-Orderer::Orderer(Block &body) : body(body) {
+static std::vector<Step> listSteps(Block &body) {
+  std::vector<Step> steps;
   // The steps whose results each value needs.
   DenseMap<Value, SetVector<unsigned>> needs;
   for (Value carried : body.getArguments()) {
@@ -125,8 +108,6 @@ Orderer::Orderer(Block &body) : body(body) {
     SetVector<unsigned> inputs;
     for (Value input : getInputs(&op))
       inputs.insert_range(needs.lookup(input));
-    if (isa<LoadOp>(op) && isMatrix(op.getResult(0).getType()))
-      start.spare -= countBytes(op.getResult(0).getType());
     if (isLazy(&op)) {
       needs[op.getResult(0)] = inputs;
       continue;
@@ -145,89 +126,95 @@ Orderer::Orderer(Block &body) : body(body) {
       step.earlier = std::exchange(lastEffect, steps.size());
     steps.push_back(step);
   }
-  start.isDone.resize(steps.size());
-  for (unsigned step = 0; step < body.getNumArguments(); ++step)
-    take(start, step);
+  return steps;
 }
 
 /// The terminator is never taken, so what it passes on stays held.
-bool Orderer::isReady(const Order &order, unsigned step) const {
-  auto isDone = [&](unsigned other) { return order.isDone[other]; };
-  return step + 1 < steps.size() && !isDone(step) &&
-         (steps[step].earlier < 0 || isDone(steps[step].earlier)) &&
-         llvm::all_of(steps[step].inputs, isDone);
+bool Order::isReady(unsigned step) const {
+  return step + 1 < steps.size() && !isDone[step] &&
+         (steps[step].earlier < 0 || isDone[steps[step].earlier]) &&
+         llvm::all_of(steps[step].inputs,
+                      [&](unsigned input) { return isDone[input]; });
 }
 
-int64_t Orderer::countFreed(const Order &order, unsigned step,
-                            int64_t Step::*unit) const {
+int64_t Order::countFreed(unsigned step, int64_t Step::*unit) const {
   int64_t freed = 0;
   for (unsigned input : steps[step].inputs)
     if (llvm::all_of(steps[input].users, [&](unsigned user) {
-          return user == step || order.isDone[user];
+          return user == step || isDone[user];
         }))
       freed += steps[input].*unit;
   return freed;
 }
 
-void Orderer::take(Order &order, unsigned step) const {
-  order.held += steps[step].registers - countFreed(order, step);
-  order.peak = std::max(order.peak, order.held);
-  order.spare += countFreed(order, step, &Step::bytes) - steps[step].bytes;
-  order.overdraft = std::max(order.overdraft, -order.spare);
-  order.isDone.set(step);
-  order.steps.push_back(step);
+void Order::take(unsigned step) {
+  held += steps[step].registers - countFreed(step, &Step::registers);
+  peak = std::max(peak, held);
+  spare += countFreed(step, &Step::bytes) - steps[step].bytes;
+  overdraft = std::max(overdraft, -spare);
+  isDone.set(step);
+  taken.push_back(step);
 }
 
 /// Vectors count as free, since they are what lets large tiles go.
-void Orderer::takeFreeSteps(Order &order) const {
-  for (size_t before = 0; before != order.steps.size();) {
-    before = order.steps.size();
+void Order::takeFreeSteps() {
+  for (size_t before = 0; before != taken.size();) {
+    before = taken.size();
     for (unsigned step = 0; step < steps.size(); ++step)
-      if (isReady(order, step) &&
-          steps[step].bytes <= std::max<int64_t>(order.spare, 0) &&
-          steps[step].registers <= countFreed(order, step) + 2)
-        take(order, step);
+      if (isReady(step) && steps[step].bytes <= std::max<int64_t>(spare, 0) &&
+          steps[step].registers <= countFreed(step, &Step::registers) + 2)
+        take(step);
   }
 }
 
-Order Orderer::search() const {
-  Order first = start;
-  takeFreeSteps(first);
+static Order searchFrom(Order start) {
+  for (unsigned carried = 0; !start.steps[carried].op; ++carried)
+    start.take(carried);
+  start.takeFreeSteps();
   // Orders compete with those that have come as far.
-  std::vector<std::vector<Order>> byLength(steps.size());
-  byLength[first.steps.size()].push_back(first);
-  for (std::vector<Order> &orders : byLength) {
+  std::vector<std::vector<Order>> byLength(start.steps.size());
+  byLength[start.taken.size()].push_back(start);
+  for (std::vector<Order> &orders : llvm::drop_end(byLength)) {
     llvm::sort(orders);
     DenseSet<llvm::BitVector> seen;
-    for (const Order &order : orders) {
+    for (const Order &order : std::exchange(orders, {})) {
       if (seen.size() == kBeamWidth || !seen.insert(order.isDone).second)
         continue;
-      for (unsigned step = 0; step < steps.size(); ++step) {
-        if (!isReady(order, step))
+      for (unsigned step = 0; step < order.steps.size(); ++step) {
+        if (!order.isReady(step))
           continue;
         Order next = order;
-        take(next, step);
-        takeFreeSteps(next);
+        next.take(step);
+        next.takeFreeSteps();
         next.strain += next.held * next.held;
-        byLength[next.steps.size()].push_back(std::move(next));
+        byLength[next.taken.size()].push_back(std::move(next));
       }
     }
-    if (&orders != &byLength.back())
-      orders = {};
   }
-  return byLength.back().front();
+  return *llvm::min_element(byLength.back());
 }
 
-bool Orderer::run() {
-  Order own = start;
-  for (size_t step = start.steps.size(); step + 1 < steps.size(); ++step)
-    take(own, step);
-  bool searches = own.peak > start.peak && steps.size() <= kMostSteps;
-  Order best = searches ? search() : own;
+/// False if the body still holds too much.
+static bool orderWork(Block &body) {
+  const attnrt::Chip &chip = getChip(body.getParentOp());
+  int64_t registers = chip.getConsumerRegisters(2);
+  std::vector<Step> steps = listSteps(body);
+  Order empty{.steps = steps,
+              .peak = std::lround(kEnough * registers),
+              .spare = chip.getSharedBytes() - kOtherBytes};
+  // Each load needs one buffer at least.
+  for (LoadOp load : body.getOps<LoadOp>())
+    if (isMatrix(load.getType()))
+      empty.spare -= countBytes(load.getType());
+  Order own = empty;
+  for (unsigned step = 0; step + 1 < steps.size(); ++step)
+    own.take(step);
+  bool searches = own.peak > empty.peak && steps.size() <= kMostSteps;
+  Order best = searches ? searchFrom(empty) : own;
   if (std::tie(best.overdraft, best.peak) >= std::tie(own.overdraft, own.peak))
     return own.peak <= kTooMany * registers;
   reorder(body, llvm::map_to_vector(
-                    best.steps, [&](unsigned step) { return steps[step].op; }));
+                    best.taken, [&](unsigned step) { return steps[step].op; }));
   return best.peak <= kTooMany * registers;
 }
 
@@ -267,10 +254,10 @@ struct OrderWork : attn::impl::OrderWorkPassBase<OrderWork> {
     kernel.walk([](SweepOp sweep) {
       Block &body = sweep.getBody().front();
       if (llvm::none_of(body.getOps<DotOp>(), multipliesState) ||
-          Orderer(body).run())
+          orderWork(body))
         return;
       repeatDots(body);
-      Orderer(body).run();
+      orderWork(body);
     });
   }
 };
