@@ -1,4 +1,7 @@
 // RUN: attn-opt %s --attn-number-streams --attn-make-persistent --convert-attn-to-hopper | FileCheck %s
+// RUN: not attn-opt %s --attn-make-persistent --convert-attn-to-hopper 2>&1 | FileCheck %s --check-prefix=EARLY
+
+// EARLY: error: 'attn.load' op must be numbered first, by attn-number-streams
 
 !r = !attn.range<64>
 !half = tensor<64x64xf16>

@@ -74,17 +74,31 @@ inline Values findOwner(ScalarBuilder &b, Value item, ValueRange place,
   return search.getResults();
 }
 
-/// The loop over tiles. A plan yields whether there is a tile, then what `body`
-/// takes. `body` ends with the next plan.
-inline void loopOverTiles(ScalarBuilder &b, ValueRange firstPlan,
-                          function_ref<Values(ValueRange)> body) {
+/// Puts the body of `loop` in its place, for the first few of `indices`.
+inline void inlineBody(ParallelOp loop, ValueRange indices) {
+  Block *body = loop.getBody();
+  body->getTerminator()->erase();
+  IRRewriter(loop).inlineBlockBefore(
+      body, loop, indices.take_front(body->getNumArguments()));
+  loop.erase();
+}
+
+/// Moves `tiles` into a loop that runs once for each tile, and gives the tile's
+/// fields there. `planNext` takes those of the tile before, or none, and gives
+/// whether there is another tile, then its fields.
+inline ValueRange loopOverTiles(ScalarBuilder &b, ParallelOp tiles,
+                                function_ref<Values(ValueRange)> planNext) {
   b.loop(
-      firstPlan,
+      b.plan([&] { return planNext({}); }),
       [&](ValueRange tile) {
         return join(b.ne(tile[0], 0), tile.drop_front());
       },
-      body);
+      [&](ValueRange fields) {
+        tiles->moveBefore(b.getBlock(), b.getInsertionPoint());
+        return b.plan([&] { return planNext(fields); });
+      });
   RetireOp::create(b);
+  return tiles->getBlock()->getArguments();
 }
 
 /// The values that some loops in a row carry, each from one loop into the next.

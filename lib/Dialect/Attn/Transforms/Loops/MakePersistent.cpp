@@ -73,45 +73,34 @@ static int64_t chooseBundle(ParallelOp loop) {
   return 1;
 }
 
-/// Clones the work that `outer` does before its nested loop.
-static LazyCopy cloneLeadIn(ScalarBuilder &b, ParallelOp outer,
-                            ParallelOp inner, ValueRange indices) {
-  LazyCopy copy{b, [](Operation *) { return false; }};
-  copy.mapping.map(outer.getBody()->getArguments(), indices);
-  for (Operation &op :
-       llvm::make_range(outer.getBody()->begin(), inner->getIterator()))
-    copy.clone(&op);
-  return copy;
-}
-
-/// Yields whether there is a tile, then its indices. For nested loops there
-/// follows the `place`: the outer iteration, and the claims that came before
-/// it.
+/// Gives whether there is a tile, then its indices. For nested loops there
+/// follows the place: the outer iteration, and the claims that came before it.
 static Values planTile(ScalarBuilder &b, ParallelOp outer, ParallelOp inner,
-                       bool isFirst, ValueRange place) {
-  return b.plan([&]() -> Values {
-    Value claim = ClaimOp::create(b, isFirst);
-    Value total = multiply(b, outer.getCounts());
-    if (!inner)
-      return join(b.toWord(b.below(claim, total)),
-                  toIndices(b, claim, outer.getCounts(), chooseBundle(outer)));
+                       ValueRange previous) {
+  Value claim = ClaimOp::create(b, previous.empty());
+  Value total = multiply(b, outer.getCounts());
+  if (!inner)
+    return join(b.toWord(b.below(claim, total)),
+                toIndices(b, claim, outer.getCounts(), chooseBundle(outer)));
 
-    auto getCounts = [&](Value iteration) {
-      Values indices = toDigits(b, iteration, outer.getCounts());
-      return cloneLeadIn(b, outer, inner, indices).get(inner.getCounts());
-    };
-    Values found = findOwner(b, claim, place, total, [&](Value iteration) {
-      return multiply(b, getCounts(iteration));
-    });
-    Value flag = b.toWord(b.below(found[0], total));
-    Values outerIndices = toDigits(b, found[0], outer.getCounts());
-    // Past the end, the lead-in must still not read outside its inputs.
-    Values counts = getCounts(b.max(b.min(found[0], b.sub(total, 1)), 0));
-    return join(
-        flag, outerIndices,
-        toIndices(b, b.sub(claim, found[1]), counts, chooseBundle(inner)),
-        found);
+  auto getCounts = [&](Value iteration) {
+    LazyCopy leadIn{b, [&](Operation *op) { return outer->isAncestor(op); }};
+    leadIn.mapping.map(outer.getBody()->getArguments(),
+                       toDigits(b, iteration, outer.getCounts()));
+    return leadIn.get(inner.getCounts());
+  };
+  Values place =
+      previous.empty() ? Values(2, b.i32(0)) : join(previous.take_back(2));
+  Values found = findOwner(b, claim, place, total, [&](Value iteration) {
+    return multiply(b, getCounts(iteration));
   });
+  Value flag = b.toWord(b.below(found[0], total));
+  Values outerIndices = toDigits(b, found[0], outer.getCounts());
+  // Past the end, the lead-in must still not read outside its inputs.
+  Values counts = getCounts(b.max(b.min(found[0], b.sub(total, 1)), 0));
+  return join(flag, outerIndices,
+              toIndices(b, b.sub(claim, found[1]), counts, chooseBundle(inner)),
+              found);
 }
 
 static void assertTilesAreCountable(ScalarBuilder &b, ParallelOp loop) {
@@ -139,21 +128,12 @@ static LogicalResult makePersistent(ParallelOp outer) {
   }
   ScalarBuilder b(outer.getLoc(), outer);
   assertTilesAreCountable(b, outer);
-  Values first = planTile(b, outer, inner, true,
-                          inner ? Values{b.i32(0), b.i32(0)} : Values());
-  loopOverTiles(b, first, [&](ValueRange indices) {
-    IRMapping mapping;
-    if (inner)
-      mapping = cloneLeadIn(b, outer, inner,
-                            takeFront(indices, outer.getNumOperands()))
-                    .mapping;
-    Block *body = inner ? inner.getBody() : outer.getBody();
-    cloneBody(b, *body, indices, mapping);
-    return planTile(b, outer, inner, false,
-                    indices.drop_front(body->getNumArguments()));
+  ValueRange indices = loopOverTiles(b, outer, [&](ValueRange previous) {
+    return planTile(b, outer, inner, previous);
   });
-
-  outer.erase();
+  if (inner)
+    inlineBody(inner, indices.drop_front(outer.getNumOperands()));
+  inlineBody(outer, indices);
   return success();
 }
 

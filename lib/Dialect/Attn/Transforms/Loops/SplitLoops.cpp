@@ -68,10 +68,7 @@ struct Digits {
 
 class Splitter {
 public:
-  Splitter(ArrayRef<SplitOp> splits, ArrayRef<SweepOp> sweeps)
-      : splits(splits), sweeps(sweeps), split(splits.front()),
-        sweep(sweeps.back()), tiles(dyn_cast<ParallelOp>(sweep->getParentOp())),
-        kernel(split->getParentOfType<KernelOp>()), b(split.getLoc(), split) {}
+  explicit Splitter(MutableArrayRef<SplitOp> splits) : splits(splits) {}
 
   /// Returns why the loop cannot be split, or nothing.
   StringRef analyze();
@@ -95,14 +92,12 @@ private:
   void narrow(ValueRange fields);
   void joinParts(ValueRange fields, Value workspace);
 
-  ArrayRef<SplitOp> splits;
-  ArrayRef<SweepOp> sweeps;
-  /// The first split, and the last loop.
-  SplitOp split;
-  SweepOp sweep;
+  MutableArrayRef<SplitOp> splits;
+  SplitOp split = splits.front();
+  KernelOp kernel = split->getParentOfType<KernelOp>();
+  ScalarBuilder b{split.getLoc(), split};
+  SmallVector<SweepOp> sweeps;
   ParallelOp tiles;
-  KernelOp kernel;
-  ScalarBuilder b;
   Merging merging;
   /// Those that the loop's count depends on, and the others.
   Digits steering, others;
@@ -112,6 +107,15 @@ private:
 } // namespace
 
 StringRef Splitter::analyze() {
+  for (SplitOp each : splits) {
+    auto sweep =
+        each->hasOneUse() ? dyn_cast<SweepOp>(*each->user_begin()) : nullptr;
+    if (!sweep || getConstantNumber(sweep.getBegin()) != 0 ||
+        !sweep.getRun().empty())
+      return "only a sweep that starts at its first block can be split";
+    sweeps.push_back(sweep);
+  }
+  tiles = dyn_cast<ParallelOp>(sweeps.back()->getParentOp());
   if (!tiles || tiles->getParentOp() != kernel ||
       !tiles.getOps<ParallelOp>().empty() ||
       llvm::any_of(sweeps,
@@ -129,7 +133,7 @@ StringRef Splitter::analyze() {
     return op->hasAttr("ordered") ||
            (isAdding(op) &&
             tiles.getBody()->findAncestorOpInBlock(*op)->isBeforeInBlock(
-                sweep));
+                sweeps.back()));
   };
   if (llvm::any_of(listOps(tiles), isInTheWay))
     return "its tile adds to an output before it, or has stores that must keep "
@@ -289,13 +293,13 @@ void Splitter::narrow(ValueRange fields) {
   Value from = fields[Offset], to = b.add(from, fields[Taken]);
   for (auto [own, loop] : llvm::zip(splits, sweeps)) {
     b.setInsertionPoint(loop);
-    Value count = SplitOp(own).getCount(), units = toUnits(count);
+    Value count = own.getCount(), units = toUnits(count);
     auto toBlock = [&](Value unit) {
       return b.emit<arith::MinUIOp>(
           b.mul(b.clamp(unit, 0, units), split.getBlocks().value_or(1)), count);
     };
-    SweepOp(loop).getBeginMutable().assign(toBlock(from));
-    SweepOp(loop).getCountMutable().assign(toBlock(to));
+    loop.getBeginMutable().assign(toBlock(from));
+    loop.getCountMutable().assign(toBlock(to));
     from = b.sub(from, units);
     to = b.sub(to, units);
   }
@@ -312,7 +316,7 @@ void Splitter::narrow(ValueRange fields) {
 }
 
 void Splitter::joinParts(ValueRange fields, Value workspace) {
-  b.setInsertionPointAfter(sweep);
+  b.setInsertionPointAfter(sweeps.back());
   Value rows = b.i32(getCarriedRows());
   if (RangeOp range = getRowRange())
     rows = b.narrow(
@@ -339,40 +343,23 @@ void Splitter::joinParts(ValueRange fields, Value workspace) {
 void Splitter::rewrite() {
   b.setInsertionPoint(tiles);
   Value workspace = addWorkspace();
-  loopOverTiles(
-      b, b.plan([&] { return planPart({}); }), [&](ValueRange fields) {
-        Values next = b.plan([&] { return planPart(fields); });
-        OpBuilder::InsertionGuard guard(b);
-        narrow(fields);
-        joinParts(fields, workspace);
-        IRRewriter rewriter(b.getContext());
-        tiles.getBody()->getTerminator()->erase();
-        rewriter.inlineBlockBefore(tiles.getBody(), next[0].getDefiningOp(),
-                                   fields.drop_front(FieldCount));
-        return next;
-      });
-  tiles.erase();
+  ValueRange fields = loopOverTiles(
+      b, tiles, [&](ValueRange previous) { return planPart(previous); });
+  narrow(fields);
+  joinParts(fields, workspace);
+  inlineBody(tiles, fields.drop_front(FieldCount));
 }
 
 namespace {
 struct SplitLoops : attn::impl::SplitLoopsPassBase<SplitLoops> {
   void runOnKernel(KernelOp kernel) override {
     SmallVector<SplitOp> splits = listOps<SplitOp>(kernel);
-    SmallVector<SweepOp> sweeps;
-    for (SplitOp split : splits)
-      if (auto sweep = split->hasOneUse()
-                           ? dyn_cast<SweepOp>(*split->user_begin())
-                           : SweepOp();
-          sweep && getConstantNumber(sweep.getBegin()) == 0 &&
-          sweep.getRun().empty())
-        sweeps.push_back(sweep);
-    StringRef reason =
-        "only a sweep that starts at its first block can be split";
-    if (!splits.empty() && sweeps.size() == splits.size()) {
-      Splitter splitter(splits, sweeps);
-      if (reason = splitter.analyze(); reason.empty())
-        splitter.rewrite();
-    }
+    if (splits.empty())
+      return;
+    Splitter splitter(splits);
+    StringRef reason = splitter.analyze();
+    if (reason.empty())
+      splitter.rewrite();
     for (SplitOp split : splits) {
       if (!reason.empty())
         emitRemark(split.getLoc(), Cost::Multiple)
