@@ -7,7 +7,6 @@
 #include "attn/Dialect/Attn/IR/Schedule.h"
 #include "attn/Interpreter/Interpreter.h"
 #include "attn/Runtime/Kernel.h"
-#include "attn/Target/Compiler.h"
 #include "attn/Target/Emulation.h"
 #include "llvm/Support/JSON.h"
 

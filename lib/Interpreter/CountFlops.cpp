@@ -7,7 +7,6 @@
 
 #include "Machine.h"
 
-#include "attn/Dialect/Attn/IR/Flow.h"
 #include "attn/Dialect/Attn/Transforms/Passes.h"
 #include "mlir/Pass/PassManager.h"
 #include "mlir/Transforms/Passes.h"

@@ -9,7 +9,6 @@
 
 #include "AttnToHopper.h"
 #include "attn/Conversion/Passes.h"
-#include "attn/Dialect/Attn/IR/Schedule.h"
 
 namespace mlir::attn {
 #define GEN_PASS_DEF_ATTNTOHOPPERPASS

@@ -1,7 +1,5 @@
 //===- KernelOps.cpp - Syntax and verifiers of kernels and programs -------===//
 
-#include "attn/Dialect/Attn/IR/AttnDialect.h"
-
 #include "attn/Dialect/Attn/IR/Flow.h"
 #include "mlir/IR/DialectImplementation.h"
 #include "llvm/ADT/StringSet.h"

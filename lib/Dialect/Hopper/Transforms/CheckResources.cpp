@@ -1,6 +1,5 @@
 //===- CheckResources.cpp - Refuses tiles that do not fit an SM -----------===//
 
-#include "attn/Dialect/Attn/IR/Schedule.h"
 #include "attn/Dialect/Hopper/Transforms/Passes.h"
 #include "attn/Dialect/Hopper/Transforms/Resources.h"
 

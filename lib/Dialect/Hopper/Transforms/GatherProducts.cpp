@@ -9,7 +9,6 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "attn/Dialect/Hopper/IR/HopperDialect.h"
 #include "attn/Dialect/Hopper/Transforms/Passes.h"
 
 namespace mlir::hopper {

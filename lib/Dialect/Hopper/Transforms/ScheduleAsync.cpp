@@ -11,7 +11,6 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "attn/Dialect/Attn/IR/Schedule.h"
 #include "attn/Dialect/Hopper/Transforms/Passes.h"
 
 namespace mlir::hopper {

@@ -12,7 +12,6 @@
 //===----------------------------------------------------------------------===//
 
 #include "Elements.h"
-#include "attn/Dialect/Hopper/IR/HopperDialect.h"
 #include "attn/Dialect/Hopper/Transforms/Passes.h"
 #include "mlir/IR/Iterators.h"
 

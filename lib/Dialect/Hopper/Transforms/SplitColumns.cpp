@@ -11,7 +11,6 @@
 //===----------------------------------------------------------------------===//
 
 #include "attn/Dialect/Attn/IR/ScalarBuilder.h"
-#include "attn/Dialect/Hopper/IR/HopperDialect.h"
 #include "attn/Dialect/Hopper/Transforms/Passes.h"
 #include "llvm/ADT/EquivalenceClasses.h"
 

@@ -13,13 +13,9 @@
 //===----------------------------------------------------------------------===//
 
 #include "Elements.h"
-#include "attn/Dialect/Attn/IR/ScalarBuilder.h"
-#include "attn/Dialect/Attn/IR/Schedule.h"
 #include "attn/Dialect/Hopper/Transforms/Passes.h"
 
 #include "attn/Dialect/Attn/Transforms/Utils.h"
-#include "mlir/IR/IRMapping.h"
-#include "mlir/Transforms/RegionUtils.h"
 
 namespace mlir::hopper {
 #define GEN_PASS_DEF_SPLITROLESPASS

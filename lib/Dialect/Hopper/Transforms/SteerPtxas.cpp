@@ -8,7 +8,6 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "attn/Dialect/Hopper/IR/HopperDialect.h"
 #include "attn/Dialect/Hopper/Transforms/Passes.h"
 #include "attn/Dialect/Hopper/Transforms/Resources.h"
 #include "mlir/IR/Dominance.h"

@@ -11,8 +11,6 @@
 #include "Utils.h"
 #include "attn/Dialect/Hopper/Transforms/Passes.h"
 
-#include "llvm/ADT/TypeSwitch.h"
-
 namespace mlir::hopper {
 #define GEN_PASS_DEF_VERIFYOWNERSHIPPASS
 #include "attn/Dialect/Hopper/Transforms/Passes.h.inc"

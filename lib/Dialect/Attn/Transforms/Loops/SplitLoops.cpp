@@ -23,12 +23,10 @@
 //===----------------------------------------------------------------------===//
 
 #include "Loops.h"
-#include "attn/Dialect/Attn/IR/Schedule.h"
 #include "attn/Dialect/Attn/Transforms/Passes.h"
 #include "attn/Dialect/Attn/Transforms/Utils.h"
 
 #include "attn/Runtime/Description.h"
-#include "mlir/IR/IRMapping.h"
 
 namespace mlir::attn {
 #define GEN_PASS_DEF_SPLITLOOPSPASS

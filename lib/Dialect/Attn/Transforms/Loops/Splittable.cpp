@@ -9,7 +9,6 @@
 #include "Loops.h"
 
 #include "attn/Dialect/Attn/IR/Flow.h"
-#include "mlir/Transforms/RegionUtils.h"
 
 using namespace mlir;
 using namespace mlir::attn;
