@@ -81,6 +81,21 @@ def test_cascade(device, is_sized, prefix, recwarn):
     assert not [each for each in recwarn if "unsplit" in str(each.message)]
 
 
+@pytest.mark.parametrize("d", [64, 128])
+@pytest.mark.parametrize(("prefix", "own"), [(0, 300), (100, 0), (128, 129), (500, 700)])
+def test_two_loops_in_a_row_both_rotate(device, d, prefix, own):
+    source = (FOLDER / "cascade.attn").read_text()
+    kernel = attn.compile(source.replace("split(tiles", "(tiles").replace(", size=64", ""))
+    q, k, v = (normal(2, 2, n, d, device=device) for n in (200, 700, 700))
+    shared = [normal(2, prefix, d, device=device) for _ in range(2)]
+    lengths = torch.tensor([own, 700], device=device).int()
+    said = kernel.explain(q, *shared, k, v, lengths)
+    assert said.count("this loop has up to 2 dot(s) in flight") == 2
+    keys = [torch.cat([x.expand(2, -1, -1, -1), y], 2) for x, y in zip(shared, (k, v), strict=True)]
+    visible = torch.arange(prefix + 700, device=device) < prefix + lengths[:, None, None, None]
+    assert_attention(kernel(q, *shared, k, v, lengths), q, *keys, visible=visible)
+
+
 def test_rms_norm(device):
     x = normal(70, 1024, dtype=torch.float, device=device)
     expected = x / x.norm(dim=1, keepdim=True) * math.sqrt(1024)
