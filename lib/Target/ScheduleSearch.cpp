@@ -105,12 +105,13 @@ FailureOr<hopper::Resources> ScheduleSearch::measure(const Schedule &schedule) {
   Messages messages;
   {
     ScopedDiagnosticHandler quiet = keepMessages(*context, messages);
-    // A first kernel changes what this one computes and holds. The program is
-    // not whole here, so is not verified.
+    // A first kernel changes what this one computes and holds. Only the
+    // schedule that wins is verified, when it is lowered.
     PassManager onModule(context);
     onModule.enableVerifier(false);
     addFirstKernels(onModule);
     auto pm = PassManager::on<KernelOp>(context);
+    pm.enableVerifier(false);
     addSequentialPasses(pm, KernelStage::Open);
     if (succeeded(onModule.run(*scratch)) && succeeded(pm.run(copy))) {
       hopper::Resources needs(copy);
@@ -291,8 +292,9 @@ std::vector<std::string> attn::listAlternatives(KernelOp kernel) {
     std::string tiling =
         isOwn ? schedule.str() : rewriteOptions(schedule.str(), keepTiling);
     options.insert(tiling);
-    if (schedule.pingPong && schedule.consumers > 1)
-      options.insert(tiling + ",ping_pong=0");
+    if (schedule.consumers > 1)
+      options.insert(tiling +
+                     (schedule.pingPong ? ",ping_pong=0" : ",ping_pong=1"));
   }
   return options.takeVector();
 }
