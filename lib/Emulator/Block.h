@@ -23,8 +23,8 @@ using llvm::Twine;
 constexpr uint32_t kSharedBase = 1024;
 constexpr unsigned kLanes = 32;
 
-/// An instruction's operands, which its results replace. Each is extended with
-/// zeros.
+/// An instruction's operands, which its results replace. Each but a float is
+/// extended with zeros.
 using Words = uint64_t *;
 using Handler = std::function<void(Block &, Words)>;
 /// A kernel, which takes a pointer to each of its parameters.

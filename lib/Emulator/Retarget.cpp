@@ -116,22 +116,27 @@ void Program::replace(Instruction *instruction, const Site *site) {
   auto getWord = [&](unsigned i) {
     return b.CreateConstGEP1_32(b.getInt64Ty(), words, i);
   };
-  auto getBitsType = [&](Type *type) {
-    return b.getIntNTy(type->isPointerTy() ? 64
-                                           : type->getPrimitiveSizeInBits());
+  auto toWord = [&](Value *operand) {
+    Type *type = operand->getType();
+    // Most of the code moves a dot's sums, and each cast slows the JIT.
+    return type->isFloatTy() || type->isPointerTy()
+               ? operand
+               : b.CreateZExt(
+                     b.CreateBitCast(
+                         operand, b.getIntNTy(type->getPrimitiveSizeInBits())),
+                     b.getInt64Ty());
   };
   auto *call = dyn_cast<CallInst>(instruction);
   for (auto [i, operand] :
        enumerate(call ? call->args() : instruction->operands()))
-    b.CreateStore(b.CreateZExt(b.CreateBitOrPointerCast(
-                                   operand, getBitsType(operand->getType())),
-                               b.getInt64Ty()),
-                  getWord(i));
+    b.CreateStore(toWord(operand), getWord(i));
   emitCall(b, site);
-  auto getResult = [&](unsigned i, Type *type) {
-    return b.CreateBitOrPointerCast(
+  auto getResult = [&](unsigned i, Type *type) -> Value * {
+    if (type->isFloatTy() || type->isPointerTy())
+      return b.CreateLoad(type, getWord(i));
+    return b.CreateBitCast(
         b.CreateTrunc(b.CreateLoad(b.getInt64Ty(), getWord(i)),
-                      getBitsType(type)),
+                      b.getIntNTy(type->getPrimitiveSizeInBits())),
         type);
   };
   for (User *user : make_early_inc_range(instruction->users()))

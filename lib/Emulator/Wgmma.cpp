@@ -150,11 +150,13 @@ Handler attnemu::findWgmmaInstruction(StringRef text) {
 
   static const llvm::Regex kPattern(
       R"(^wgmma\.mma_async\.sync\.aligned\.m64n([0-9]+)k(16|32)\.f32)"
-      R"(\.(b?f16|e4m3|e5m2)\.(b?f16|e4m3|e5m2) \{[^}]*\}, )"
+      R"(\.(b?f16|e4m3|e5m2)\.(b?f16|e4m3|e5m2) , )"
       R"((\{[^}]*\}|\$[0-9]+), \$[0-9]+, ([01]), 1, 1((, [01])?, [01])?;$)");
   llvm::SmallVector<StringRef> parts;
   unsigned cols = 0;
-  if (!kPattern.match(text, &parts) || parts[1].getAsInteger(10, cols) ||
+  // The list of sums is long, and would take the pattern most of its time.
+  std::string brief = (text.split('{').first + text.split('}').second).str();
+  if (!kPattern.match(brief, &parts) || parts[1].getAsInteger(10, cols) ||
       cols % 8 != 0 || cols > 256)
     return nullptr;
   Wgmma wgmma{cols,

@@ -78,6 +78,11 @@ void Machine::forEachElement(Operation *op, Value view, ValueRange indices,
     row = llvm::mod(row, pageSize);
     return locate(op, view, actual);
   };
+  // Most elements simply follow the one before them in memory.
+  const attn_argument *tensor = tensors.at(getStorage(view));
+  bool hasDenseRows = tensor && tile.cols > 1 && !axes.empty() &&
+                      axes.back() + 1 == indices.size();
+  int64_t bytes = cast<ViewType>(view.getType()).getElementBytes();
   for (int64_t element = 0; element < tile.size(); ++element) {
     bool exists[2] = {true, true};
     for (auto [axis, index] : llvm::enumerate(indices))
@@ -91,8 +96,15 @@ void Machine::forEachElement(Operation *op, Value view, ValueRange indices,
       exists[alongCols ? 1 : 0] =
           position[axis] >= range[1] && position[axis] < range[2];
     }
-    visit(element, exists[0] && exists[1] ? locateRow(position) : nullptr,
-          exists[0], exists[1]);
+    char *address = exists[0] && exists[1] ? locateRow(position) : nullptr;
+    visit(element, address, exists[0], exists[1]);
+    if (!address || !hasDenseRows)
+      continue;
+    int64_t stop = std::min(ranges.back()[2], tensor->shape[axes.back()]);
+    for (int64_t left =
+             std::min(tile.cols - element % tile.cols, stop - position.back());
+         --left > 0;)
+      visit(++element, address += bytes, true, true);
   }
 }
 

@@ -12,6 +12,7 @@
 #include "attn/Frontend/Frontend.h"
 #include "attn/Target/Pipeline.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "mlir/IR/Verifier.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/JSON.h"
 #include "llvm/Support/Process.h"
@@ -121,8 +122,10 @@ Compilation::runPasses(Operation *op,
   if (request.isCancelled && *request.isCancelled)
     return fail("the compilation was interrupted");
   PassManager pm(op->getName());
+  // Verifying after each pass, as attn-opt does, would take as long as they do.
+  pm.enableVerifier(false);
   addPasses(pm);
-  return pm.run(op);
+  return failure(failed(pm.run(op)) || failed(verify(op)));
 }
 
 LogicalResult Compilation::readSource() {

@@ -204,6 +204,7 @@ struct HopperToNVVM : attn::impl::HopperToNVVMPassBase<HopperToNVVM> {
     target.addLegalDialect<NVVM::NVVMDialect>();
     target.addLegalOp<ModuleOp>();
     ConversionConfig config;
+    config.allowPatternRollback = false;
     config.foldingMode = DialectConversionFoldingMode::Never;
     if (failed(applyFullConversion(getOperation(), target, std::move(patterns),
                                    config)))
