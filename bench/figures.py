@@ -10,10 +10,11 @@ from typing import Any
 INTRODUCTION = """\
 Each section is one run of a benchmark suite, by [this method](performance.md#method). Higher is
 faster, except in `host`, which gives times. A cell is empty if that kernel cannot run the case, or
-is not part of it. Four numbers are batch, heads, length and D. A pair such as 192/128 is the width
-of the keys and of the values. The pages on [performance](performance.md#plain-attention), the
-[gallery](gallery.md), [serving](serving.md), [training](training.md#speed) and [other
-libraries](coming-from.md) explain each suite's cases and columns.
+is not part of it. Four numbers are batch, heads, length and D, and five have the key heads after
+the heads. A pair such as 192/128 is the width of the keys and of the values. The pages on
+[performance](performance.md#plain-attention), the [gallery](gallery.md), [serving](serving.md),
+[training](training.md#speed) and [other libraries](coming-from.md) explain each suite's cases and
+columns.
 
 `python -m bench.figures bench/results > docs/figures.md` writes this page."""
 

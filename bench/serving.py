@@ -113,7 +113,7 @@ def _mix(chunks: list[int], past: int, singles: list[int]) -> Problem:
         return out
 
     entries: Entries = {"attn": lambda: _capture(together), "two calls": lambda: _capture(apart)}
-    name = f"{n} chunks of {chunks[0]} after {past}, {len(singles)} tokens on up to {max(singles)}"
+    name = f"{n} x {chunks[0]} tokens after {past}, {len(singles)} x 1 on up to {max(singles)}"
     return Problem(name, sum(counts), entries, unit="tokens/s")
 
 
