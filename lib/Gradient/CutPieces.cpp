@@ -161,7 +161,8 @@ static void cutPiecesOf(Draft &draft, StoreOp store) {
 }
 
 void gradient::cutPieces(Draft &draft, KernelOp) {
-  for (KernelOp kernel : draft.getKernels())
+  SmallVector<KernelOp> kernels = draft.getKernels();
+  for (KernelOp kernel : llvm::drop_begin(kernels))
     if (StoreOp store = findKeepingStore(kernel))
       cutPiecesOf(draft, store);
 }

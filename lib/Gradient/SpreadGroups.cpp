@@ -146,7 +146,8 @@ static void spread(Draft &draft, ForallOp work, DomainOp heads) {
 }
 
 void gradient::spreadGroups(Draft &draft, KernelOp) {
-  for (KernelOp kernel : draft.getKernels())
+  SmallVector<KernelOp> kernels = draft.getKernels();
+  for (KernelOp kernel : llvm::drop_begin(kernels))
     if (ForallOp work = getWork(kernel))
       if (DomainOp heads = findGroupDomain(work))
         spread(draft, work, heads);

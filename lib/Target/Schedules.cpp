@@ -224,9 +224,8 @@ std::vector<Schedule> Profile::listSchedules() const {
 
   // Stages, tile stages and columns of stores.
   constexpr std::array<int, 3> kBuffers[] = {
-      {4, 2, 256}, {2, 2, 256}, {3, 2, 128}, {2, 2, 64},
-      {3, 2, 64},  {2, 1, 128}, {2, 1, 64},  {3, 1, 64},
-      {2, 1, 0},   {1, 1, 64},  {1, 1, 0}};
+      {4, 2, 256}, {4, 1, 64}, {2, 2, 256}, {3, 2, 128}, {2, 2, 64}, {3, 2, 64},
+      {2, 1, 128}, {2, 1, 64}, {3, 1, 64},  {2, 1, 0},   {1, 1, 64}, {1, 1, 0}};
   for (Schedule schedule : tilings) {
     // In a gradient's narrow loops, a turn only delays the elementwise work.
     bool isNarrow = hasSeveralScores && !addsInLoop && workPerScore < 512;

@@ -31,7 +31,7 @@ attn.kernel @k(%x: !x, %given: !given) -> (%d_x: !x) stage(open) {
     %stop = arith.addi %first, %four : i64
     %heads = attn.domain %first to %stop {longest = 4} : <i64>
     %zeros = arith.constant dense<0.0> : !sum
-    %sum = attn.for %heads : !attn.domain<i64> carrying %zeros : !sum {
+    %sum = attn.for %heads : !attn.domain<i64> carrying(%zeros : !sum) -> !sum {
     ^bb0(%head: i64, %before: !sum):
       %term = attn.load %given[%head, %rows, %all] : !given[i64, !rows, !all] -> !sum
       %after = arith.addf %before, %term : !sum
