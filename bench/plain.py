@@ -39,27 +39,23 @@ def pytorch(backend: Any, q: Any, k: Any, v: Any, causal: bool, **options: Any) 
 
 
 def flex(
-    q: Any,
-    k: Any,
-    v: Any,
-    mask: Callable[..., Any] | None,
-    edit: Callable[..., Any] | None = None,
-    **options: str,
+    q: Any, k: Any, v: Any, mask: Callable[..., Any] | None, edit: Callable[..., Any] | None = None
 ) -> Runner:
     """Compiled, with its block mask built beforehand and not timed."""
     torch._dynamo.reset()
     blocks = mask and create_block_mask(mask, None, None, q.shape[2], k.shape[2])
-    function = torch.compile(flex_attention, dynamic=False)
     return functools.partial(
-        function, q, k, v, score_mod=edit, block_mask=blocks, kernel_options=options or None
+        torch.compile(flex_attention, dynamic=False), q, k, v, score_mod=edit, block_mask=blocks
     )
 
 
-def flex_on_both(*arguments: Any) -> Entries:
+def flex_on_both(prepare: Callable[..., Runner], *arguments: Any, **options: Any) -> Entries:
     """FlexAttention on Triton, and on FlashAttention-4."""
+    on_triton = functools.partial(prepare, *arguments, **options)
+    flash = {"BACKEND": "FLASH"}
     return {
-        "FlexAttention": functools.partial(flex, *arguments),
-        "FlexAttention on FA4": functools.partial(flex, *arguments, BACKEND="FLASH"),
+        "FlexAttention": on_triton,
+        "FlexAttention on FA4": lambda: functools.partial(on_triton(), kernel_options=flash),
     }
 
 

@@ -36,7 +36,10 @@ static std::string explainSums(KernelOp source, ModuleOp module) {
       jobs.push_back(" stores " + llvm::join(stored, ", "));
     if (!added.empty())
       jobs.push_back(" adds to " + llvm::join(added, ", "));
-    text += "  " + kernel.getSymName().str() + llvm::join(jobs, ", and") + "\n";
+    text += "  " + kernel.getSymName().str() + llvm::join(jobs, ", and") +
+            (containsOp<RunOp>(kernel) ? ", for each piece\n"
+             : kernel.getRuns()        ? ", only where a call needs it\n"
+                                       : "\n");
   }
   return text;
 }
@@ -59,7 +62,7 @@ static std::string explainSharing(KernelOp merged, int64_t workspaceBytes) {
   return llvm::formatv(
       "one loop computes the sums that it owns, and keeps a tile of each block "
       "for the rest. The two kernels take turns, on pieces whose tiles fit {0} "
-      "MiB. If no piece is so small, a third kernel computes the tiles again",
+      "MiB. If not even one head's fit, a third kernel computes them again",
       workspaceBytes >> 20);
 }
 
