@@ -122,7 +122,8 @@ def test_no_kernel_touches_memory_before_the_last_one_has_finished():
     assert len(entries) >= 4
     for entry in entries:
         before, wait, _ = entry.partition("griddepcontrol.wait")
-        assert wait and not re.search(r"\.global|cp\.async", before)
+        code = before.partition("{")[2]
+        assert wait and "mbarrier.init" in code and not re.search(r"\.global|cp\.async", code)
 
 
 @pytest.mark.gpu
