@@ -131,7 +131,7 @@ def shapes() -> Iterator[Problem]:
     offsets = torch.tensor([0, *lengths], device="cuda").cumsum(0).int()
     for d in (64, 128, 256):
         q, k, v = packed = random_inputs((sum(lengths), 2048 // d, d), torch.bfloat16)
-        run = functools.partial(attn.attention_varlen, q, k, v, offsets, causal=True)
+        run = functools.partial(attn.attention_varlen, q, k, v, offsets, offsets, causal=True)
         entries: Entries = {"attn": functools.partial(functools.partial, run)}
         for name, module in FLASH.items():
             entries[name] = functools.partial(flash_attention_packed, module, packed, offsets)
