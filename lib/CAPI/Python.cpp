@@ -40,12 +40,10 @@ static CompileRequest parseRequest(StringRef text) {
     int part = 0;
     if (!own.map("inputs", options.inputs) ||
         !own.map("outputs", options.outputs) || !own.map("part", part) ||
-        !own.map("deterministic", options.isDeterministic) ||
-        !own.mapOptional("workspace_bytes", options.workspaceBytes))
+        !own.map("deterministic", options.isDeterministic))
       attnrt::fail(toString(root.getError()));
     options.part = static_cast<Part>(part);
-    if (options.part == Part::Forward)
-      options.sharing = Sharing::None;
+    options.mergesLoops = options.part != Part::Forward;
   }
   return request;
 }

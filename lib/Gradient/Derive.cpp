@@ -39,8 +39,6 @@ static constexpr Step kSteps[] = {
     {"interchange", interchange},
     {"polish-loops", polishLoops},
     {"settle-stores", settleStores},
-    {"spread-groups", spreadGroups},
-    {"cut-pieces", cutPieces},
 };
 
 /// Every tensor of floats takes its name, so that the names do not depend on
@@ -115,7 +113,6 @@ static OwningOpRef<ModuleOp> finishPart(Draft &draft) {
     kernel.walk([](DomainOp domain) {
       domain.setDisjoint(false);
       domain.setDivisible(false);
-      domain.removeLongestAttr();
     });
   }
   SmallVector<StringRef> inputs = draft.sourceInputs;
@@ -184,12 +181,8 @@ struct Derive : attn::impl::DerivePassBase<Derive> {
                 "a gradient is derived from one kernel");
       return signalPassFailure();
     }
-    GradientOptions options{inputs,
-                            outputs,
-                            Part::Whole,
-                            isDeterministic,
-                            mergesLoops ? Sharing::Add : Sharing::None,
-                            workspaceBytes};
+    GradientOptions options{inputs, outputs, Part::Whole, isDeterministic,
+                            mergesLoops};
     OwningOpRef<ModuleOp> derived = step.empty()
                                         ? derive(kernels[0], options)
                                         : runStep(kernels[0], options, step);

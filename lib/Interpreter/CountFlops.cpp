@@ -184,7 +184,7 @@ void Counter::runParallel(ParallelOp op) {
   nest(0);
 }
 
-static LogicalResult prepareForCounting(KernelOp kernel) {
+static FailureOr<double> countKernel(attnrt::Call &call, KernelOp kernel) {
   if (kernel.getOps<ParallelOp>().empty())
     return kernel.emitError(
         "FLOPs are counted on a parallel loop, and this IR has none left");
@@ -199,22 +199,24 @@ static LogicalResult prepareForCounting(KernelOp kernel) {
   pm.addPass(createCanonicalizerPass());
   pm.addPass(createCSEPass());
   pm.addPass(createSkipBlocksPass());
-  return pm.run(kernel);
+  if (failed(pm.run(kernel)))
+    return failure();
+  Counter counter(call, kernel);
+  counter.run(kernel);
+  return counter.flops;
 }
 
 double attn::countFlops(attnrt::Call &call) {
   double flops = 0;
   withProgram(call, [&](ModuleOp module) {
     SmallVector<KernelOp> kernels = getKernels(module);
-    ArrayRef counted = ArrayRef(kernels).drop_front(
-        getProgram(module) ? getProgram(module).getReplays() : 0);
-    for (KernelOp kernel : counted)
-      if (failed(prepareForCounting(kernel)))
+    for (KernelOp kernel : llvm::drop_begin(
+             kernels,
+             getProgram(module) ? getProgram(module).getReplays() : 0)) {
+      FailureOr<double> own = countKernel(call, kernel);
+      if (failed(own))
         return failure();
-    for (auto [kernel, run] : listRuns(call, counted)) {
-      Counter counter(call, kernel);
-      counter.run(kernel, run);
-      flops += counter.flops;
+      flops += *own;
     }
     return success();
   });

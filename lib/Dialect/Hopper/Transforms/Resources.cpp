@@ -7,7 +7,6 @@
 
 #include "attn/Dialect/Hopper/Transforms/Resources.h"
 
-#include "Share.h"
 #include "mlir/Transforms/RegionUtils.h"
 
 using namespace mlir;
@@ -16,8 +15,7 @@ using attn::ValueSet;
 
 int hopper::countResidents(attn::KernelOp kernel) {
   attn::Schedule schedule = attn::Schedule::of(kernel);
-  return schedule.consumers == 1 && !hasPartner(kernel) &&
-                 !attn::containsOp<attn::QueueOp>(kernel)
+  return schedule.consumers == 1 && !attn::containsOp<attn::QueueOp>(kernel)
              ? schedule.residents
              : 1;
 }
@@ -37,7 +35,7 @@ int hopper::getHelperRegisters(attn::KernelOp kernel) {
         (isa<FetchOp>(op) && attn::gathersRows(op->getOperands()));
     return readsIndex || relays || divides || copiesRows;
   };
-  if (attn::Schedule::of(kernel).consumers + hasPartner(kernel) == 3)
+  if (attn::Schedule::of(kernel).consumers == 3 || hasGatherer(kernel))
     return 32;
   return llvm::any_of(attn::listOps(kernel), needsMore)
              ? 40
@@ -46,12 +44,10 @@ int hopper::getHelperRegisters(attn::KernelOp kernel) {
 
 int hopper::getConsumerRegisters(attn::KernelOp kernel) {
   SmallVector<int> others{getHelperRegisters(kernel)};
-  bool isPair = isPaired(kernel);
-  if (hasPartner(kernel) && !isPair)
-    others.push_back(kSmallPartnerRegisters);
+  if (hasGatherer(kernel))
+    others.push_back(kGathererRegisters);
   return attn::getChip(kernel).getConsumerRegisters(
-      attn::Schedule::of(kernel).consumers + isPair, others,
-      countResidents(kernel));
+      attn::Schedule::of(kernel).consumers, others, countResidents(kernel));
 }
 
 /// A mask takes a bit for each element, and frees what it was made from.
@@ -87,7 +83,8 @@ static void addLive(Value value, ValueSet &live) {
 }
 
 static int64_t countHeld(Value value, int64_t consumers) {
-  if (Operation *op = value.getDefiningOp(); op && isVirtual(op))
+  if (Operation *op = value.getDefiningOp();
+      op && (isVirtual(op) || isGathered(op)))
     return 0;
   if (isa<attn::SoftmaxType>(value.getType()))
     return 4;
@@ -102,13 +99,12 @@ static int64_t countHeld(Value value, int64_t consumers) {
 
 /// Walks `block` backwards. `live` is what outlives it.
 static void measure(Block &block, ValueSet live, const attn::Schedule &schedule,
-                    const Share &share, Resources &resources) {
+                    Resources &resources) {
   auto record = [&](const ValueSet &values) {
     SmallVector<std::pair<Value, int64_t>> tiles;
     int64_t total = 0;
     for (Value value : values)
-      if (int64_t registers = countHeld(value, schedule.consumers);
-          registers && share.has(value)) {
+      if (int64_t registers = countHeld(value, schedule.consumers)) {
         tiles.emplace_back(value, registers);
         total += registers;
       }
@@ -118,9 +114,6 @@ static void measure(Block &block, ValueSet live, const attn::Schedule &schedule,
     }
   };
   for (Operation &op : llvm::reverse(block)) {
-    if (!share.runs(&op) && op.getNumRegions() == 0 &&
-        !op.hasTrait<OpTrait::IsTerminator>())
-      continue;
     // Weights take the place of their scores, unless a guard may need those
     // again.
     if (auto step = dyn_cast<attn::SoftmaxStepOp>(op)) {
@@ -143,7 +136,7 @@ static void measure(Block &block, ValueSet live, const attn::Schedule &schedule,
       addLive(value, live);
     for (Region &region : op.getRegions())
       if (!region.empty() && !isa<ColumnsOp>(op))
-        measure(region.front(), live, schedule, share, resources);
+        measure(region.front(), live, schedule, resources);
     // The indices of a fetch are the loader's.
     for (Value operand : isa<FetchOp>(op) ? ValueRange() : op.getOperands())
       addLive(operand, live);
@@ -169,8 +162,7 @@ int64_t hopper::getOverlayBytes(attn::KernelOp kernel) {
   return bytes;
 }
 
-Resources::Resources(attn::KernelOp kernel)
-    : isPaired(hopper::isPaired(kernel)) {
+Resources::Resources(attn::KernelOp kernel) {
   availableBytes = attn::getChip(kernel).getSharedBytes(countResidents(kernel));
   sharedBytes += getOverlayBytes(kernel);
   int64_t buffers = 0;
@@ -181,11 +173,8 @@ Resources::Resources(attn::KernelOp kernel)
   // Each buffer has two barriers.
   sharedBytes += 16 * std::max<int64_t>(buffers - kControlledBuffers, 0);
   attn::Schedule schedule = attn::Schedule::of(kernel);
-  for (bool isPartners : {false, true})
-    if (!isPartners || isPaired)
-      measure(*kernel.getBody(), {}, schedule, Share(kernel, isPartners),
-              *this);
+  measure(*kernel.getBody(), {}, schedule, *this);
   // A rotated loop holds the indices of two tiles.
   availableRegisters = getConsumerRegisters(kernel) -
-                       (schedule.rotate && !hasPartner(kernel) ? 20 : 10);
+                       (schedule.rotate && !hasGatherer(kernel) ? 20 : 10);
 }

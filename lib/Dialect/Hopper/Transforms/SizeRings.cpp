@@ -16,7 +16,6 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "Share.h"
 #include "Utils.h"
 #include "attn/Dialect/Hopper/Transforms/Passes.h"
 #include "attn/Dialect/Hopper/Transforms/Resources.h"
@@ -30,10 +29,11 @@ using namespace mlir;
 using namespace mlir::hopper;
 
 /// Whether only the consumers use `ring`, and release each slot in its block.
-static bool isPrivate(RingOp ring, const Share &partners) {
-  return !ring.getOverlaid() && !partners.reads(ring) &&
+static bool isPrivate(RingOp ring) {
+  return !ring.getOverlaid() &&
          llvm::all_of(ring->getUsers(), [](Operation *stage) {
            return isa<StageOp>(stage) &&
+                  llvm::none_of(stage->getUsers(), isGathered) &&
                   llvm::count_if(stage->getUsers(), [&](Operation *user) {
                     return isa<ReleaseOp>(user) &&
                            user->getBlock() == stage->getBlock();
@@ -55,10 +55,9 @@ static void shareBuffers(attn::KernelOp kernel) {
   int64_t excess = resources.sharedBytes - resources.availableBytes;
   // In the order of their first use, which needs the fewest rings.
   SmallVector<RingOp> kept;
-  Share partners(kernel, /*isPartners=*/true);
   for (StageOp stage : attn::listOps<StageOp>(kernel)) {
     auto ring = stage.getRing().getDefiningOp<RingOp>();
-    if (!ring || llvm::is_contained(kept, ring) || !isPrivate(ring, partners))
+    if (!ring || llvm::is_contained(kept, ring) || !isPrivate(ring))
       continue;
     auto *host = llvm::find_if(kept, [&](RingOp other) {
       return excess > 0 && other.getType() == ring.getType() &&

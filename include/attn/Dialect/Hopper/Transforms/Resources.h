@@ -15,9 +15,8 @@ int countResidents(attn::KernelOp kernel);
 /// for the other roles.
 int getConsumerRegisters(attn::KernelOp kernel);
 int getHelperRegisters(attn::KernelOp kernel);
-/// For a partner of two consumers: the least with which ptxas lets a dot
-/// have 32.
-constexpr int kSmallPartnerRegisters = 64;
+/// The least with which ptxas lets a dot have 32.
+constexpr int kGathererRegisters = 64;
 
 /// Marks a loop whose tiles leave no registers for work that LLVM would move.
 constexpr StringLiteral kHighPressureAttribute = "hopper.high_pressure";
@@ -39,7 +38,6 @@ struct Resources {
   int64_t tileRegisters = 0;
   /// What addresses, counters and temporaries leave for tiles.
   int64_t availableRegisters = 0;
-  bool isPaired;
 };
 
 /// The shape and element of the tile in `holder`, for messages.
