@@ -1,7 +1,9 @@
 """Runs suites of races, and writes a JSON report and a plot for each."""
 
 import argparse
+import contextlib
 import functools
+import importlib.metadata
 import importlib.util
 import json
 import subprocess
@@ -18,6 +20,7 @@ SUITES: dict[str, training.Suite] = {
     suite.__name__: suite
     for suite in (
         plain.headline,
+        plain.shapes,
         plain.long,
         plain.sharp,
         plain.sweep,
@@ -45,6 +48,7 @@ SUITES |= {
     f"{name}_{part}": functools.partial(training.differentiate, SUITES[name], part == "training")
     for name in (
         "headline",
+        "shapes",
         "long",
         "sweep",
         "layouts",
@@ -90,6 +94,8 @@ def main() -> None:
                 versions[module] = getattr(
                     importlib.import_module(module), "__version__", "unknown"
                 )
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions["flash-attn-4"] = importlib.metadata.version("flash-attn-4")
         report: dict[str, Any] = {
             "card": torch.cuda.get_device_name(),
             "commit": commit.strip() or "unknown",

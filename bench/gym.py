@@ -8,7 +8,7 @@ import attn
 import torch
 from torch.nn.attention import flex_attention as flex
 
-from .plain import random_inputs
+from .plain import flex_on_both, random_inputs
 from .race import Entries, Problem, Runner
 
 B, H, N, D = 2, 16, 4096, 128
@@ -22,7 +22,7 @@ def _compiled(*inputs: Any, **options: Any) -> Runner:
 def _make_problem(name: str, scores: int, qkv: Any, **options: Any) -> Problem:
     entries: Entries = {
         "attn": lambda: functools.partial(attn.flex_attention, *qkv, **options),
-        "FlexAttention": functools.partial(_compiled, *qkv, **options),
+        **flex_on_both(_compiled, *qkv, **options),
     }
     return Problem(name, 4.0 * D * scores, entries, inputs=qkv)
 

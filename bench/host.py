@@ -22,6 +22,17 @@ def _time(function: Callable[..., Any], q: Any, caches: list[Any]) -> float:
     return (time.perf_counter() - start) / len(caches) * 1e6
 
 
+def _train(function: Callable[..., Any]) -> float:
+    *inputs, d_output = torch.randn(4, 1, 2, 128, 64, dtype=torch.half, device="cuda").unbind()
+    q, k, v = (x.clone().requires_grad_() for x in inputs)
+    return _time(lambda *x: torch.autograd.grad(function(*x), x, d_output), q, [(k, v)] * CALLS)
+
+
+def _report(case: str, times: dict[str, list[float]]) -> dict[str, Any]:
+    results = {name: {"speed": statistics.median(own)} for name, own in times.items() if own}
+    return {"problem": case, "unit": "µs", "in_graphs": False, "results": results, "absent": {}}
+
+
 def measure() -> Iterator[dict[str, Any]]:
     """Gives each case in the form of a race's outcome."""
     q = torch.randn(1, 8, 1, 128, dtype=torch.half, device="cuda")
@@ -51,9 +62,12 @@ def measure() -> Iterator[dict[str, Any]]:
             # PyTorch's default is cuDNN, which plans anew for each length.
             for name in [each for each in timers if not (grows and each == "PyTorch")]:
                 times[name].append(timers[name](q, caches))
-        results = {name: {"speed": statistics.median(own)} for name, own in times.items() if own}
-        case = "a cache that grows" if grows else "one shape"
-        yield {"problem": case, "unit": "µs", "in_graphs": False, "results": results, "absent": {}}
+        yield _report("a cache that grows" if grows else "one shape", times)
+    trained: dict[str, Callable[..., Any]] = {"attn.attention": attn.attention, "PyTorch": sdpa}
+    times = {name: [] for name in trained}
+    for name in [*trained] * ROUNDS:
+        times[name].append(_train(trained[name]))
+    yield _report("forward and backward", times)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import attn
 import torch
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from .plain import random_inputs
+from .plain import flex_on_both, random_inputs
 from .race import Entries, Problem, Runner
 
 FOLDER = Path(__file__).resolve().parent / "programs"
@@ -150,7 +150,7 @@ def programs() -> Iterator[Problem]:
             "attn": functools.partial(
                 _without_batch if name == "dilated" else _ours, name, *qkv, **variant.arguments
             ),
-            "FlexAttention": functools.partial(_flex, variant, *qkv),
+            **flex_on_both(_flex, variant, *qkv),
         }
         yield Problem(name, 4.0 * B * H * variant.width * seen / heads, entries, inputs=qkv)
 

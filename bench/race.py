@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-Runner = Callable[[], Any]
+Runner = Callable[..., Any]
 Entries = dict[str, Callable[[], Runner]]
 _WORK_IN_A_MILLISECOND = {"TFLOP/s": 1e9, "GB/s": 1e6, "tokens/s": 1e-3}
 

@@ -55,7 +55,11 @@ def differentiate(suite: Suite, with_forward: bool) -> Iterator[Problem]:
             for name, prepare in problem.entries.items()
             if name not in _FORWARD_ONLY
         }
-        if "FlashAttention-3" in entries:
+        flash: Callable[..., Runner] | None = problem.entries.get("FlashAttention-3")
+        if flash:
             entries["deterministic"] = functools.partial(_repeatable, entries["attn"])
+            entries["FlashAttention-3, deterministic"] = functools.partial(
+                _reverse, functools.partial(flash, deterministic=True), inputs, with_forward
+            )
         work = problem.work * (3.5 if with_forward else 2.5)
         yield dataclasses.replace(problem, work=work, entries=entries)

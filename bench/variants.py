@@ -9,7 +9,7 @@ import attn
 import torch
 from torch.nn.attention import SDPBackend
 
-from .plain import flex, pytorch, random_inputs
+from .plain import flex, flex_on_both, pytorch, random_inputs
 from .race import Entries, Problem, Runner
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
@@ -78,7 +78,7 @@ def flexible() -> Iterator[Problem]:
     for name, (arguments, mask, edit) in variants.items():
         entries: Entries = {
             "attn": _ours(name, *qkv, **arguments),
-            "FlexAttention": functools.partial(flex, q, k, v, mask, edit),
+            **flex_on_both(flex, q, k, v, mask, edit),
         }
         yield Problem(name, _count_flops(mask), entries, inputs=qkv)
 

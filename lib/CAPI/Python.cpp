@@ -40,10 +40,12 @@ static CompileRequest parseRequest(StringRef text) {
     int part = 0;
     if (!own.map("inputs", options.inputs) ||
         !own.map("outputs", options.outputs) || !own.map("part", part) ||
-        !own.map("deterministic", options.isDeterministic))
+        !own.map("deterministic", options.isDeterministic) ||
+        !own.mapOptional("workspace_bytes", options.workspaceBytes))
       attnrt::fail(toString(root.getError()));
     options.part = static_cast<Part>(part);
-    options.mergesLoops = options.part != Part::Forward;
+    if (options.part == Part::Forward)
+      options.sharing = Sharing::None;
   }
   return request;
 }

@@ -238,10 +238,22 @@ Handler attnemu::findInlinePtx(StringRef text) {
   if (text == "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];")
     return [](Block &block, Words w) { block.arriveAfterCopies(low(w[0])); };
 
-  // There are no caches here, and copies outlive their threads.
-  if (text.starts_with("prefetch.") || text.starts_with("createpolicy.") ||
-      text == "cp.async.wait_all;" || text == "fence.release.gpu;")
+  // There are no caches here, copies outlive their threads, and kernels never
+  // overlap.
+  if (text.starts_with("griddepcontrol.") || text.starts_with("prefetch.") ||
+      text.starts_with("createpolicy.") || text == "cp.async.wait_all;" ||
+      text == "fence.release.gpu;")
     return [](Block &, Words) {};
+  if (text == "mul.rn.bf16x2 $0, $1, $2;")
+    return [](Block &, Words w) {
+      auto x = std::bit_cast<std::array<uint16_t, 4>>(w[0]),
+           y = std::bit_cast<std::array<uint16_t, 4>>(w[1]);
+      for (int i : {0, 1})
+        attnrt::writeReal(ATTN_BF16, &x[i],
+                          toFloat(uint64_t{x[i]} << 16) *
+                              toFloat(uint64_t{y[i]} << 16));
+      w[0] = std::bit_cast<uint64_t>(x);
+    };
   if (text == "fence.acquire.gpu;")
     return
         [](Block &block, Words) { block.current->hasUnfencedAtomic = false; };

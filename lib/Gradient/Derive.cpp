@@ -39,6 +39,8 @@ static constexpr Step kSteps[] = {
     {"interchange", interchange},
     {"polish-loops", polishLoops},
     {"settle-stores", settleStores},
+    {"spread-groups", spreadGroups},
+    {"cut-pieces", cutPieces},
 };
 
 /// Every tensor of floats takes its name, so that the names do not depend on
@@ -113,6 +115,7 @@ static OwningOpRef<ModuleOp> finishPart(Draft &draft) {
     kernel.walk([](DomainOp domain) {
       domain.setDisjoint(false);
       domain.setDivisible(false);
+      domain.removeLongestAttr();
     });
   }
   SmallVector<StringRef> inputs = draft.sourceInputs;
@@ -181,8 +184,12 @@ struct Derive : attn::impl::DerivePassBase<Derive> {
                 "a gradient is derived from one kernel");
       return signalPassFailure();
     }
-    GradientOptions options{inputs, outputs, Part::Whole, isDeterministic,
-                            mergesLoops};
+    GradientOptions options{inputs,
+                            outputs,
+                            Part::Whole,
+                            isDeterministic,
+                            mergesLoops ? Sharing::Add : Sharing::None,
+                            workspaceBytes};
     OwningOpRef<ModuleOp> derived = step.empty()
                                         ? derive(kernels[0], options)
                                         : runStep(kernels[0], options, step);

@@ -26,6 +26,7 @@ KernelOp Draft::addKernel(KernelOp like, const Twine &job) {
   KernelOp kernel = like.clone();
   kernel.setSymName(name);
   kernel.setMerged(false);
+  kernel.removeRunsAttr();
   module->push_back(kernel);
   return kernel;
 }
@@ -72,8 +73,16 @@ Value Draft::getTensorLike(Value like, StringRef name) {
 }
 
 void Draft::retype(StringRef name, Type element) {
+  setType(name, element, getType(name).getExtents());
+}
+
+void Draft::reshape(StringRef name, ArrayRef<Attribute> extents) {
+  setType(name, getType(name).getElementType(), extents);
+}
+
+void Draft::setType(StringRef name, Type element, ArrayRef<Attribute> extents) {
   Type type = types[name] =
-      ViewType::get(element.getContext(), element, getType(name).getExtents());
+      ViewType::get(element.getContext(), element, extents);
   for (KernelOp kernel : getKernels())
     if (Value argument = kernel.findArgument(name))
       argument.setType(type);
@@ -86,6 +95,11 @@ Attribute Draft::getExtent(Value value) {
   if (std::optional<double> number = getConstantNumber(value))
     return b.getI64IntegerAttr(
         static_cast<int64_t>(std::clamp<double>(*number, 0, INT32_MAX)));
+  return nameSize(value);
+}
+
+StringAttr Draft::nameSize(Value value) {
+  ScalarBuilder b(value.getLoc(), value.getContext());
   b.setInsertionPointAfterValue(value);
   StringAttr name = b.getStringAttr("extent " + Twine(extents++) + " of " +
                                     source.getSymName());

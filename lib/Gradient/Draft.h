@@ -35,11 +35,14 @@ public:
   /// The view of tensor `name` that `like` is of its own: paged or not.
   Value getTensorLike(Value like, StringRef name);
   ViewType getType(StringRef name) { return cast<ViewType>(types.at(name)); }
-  /// Changes a tensor's elements, in all kernels.
+  /// These change a tensor's elements or its extents, in all kernels.
   void retype(StringRef name, Type element);
+  void reshape(StringRef name, ArrayRef<Attribute> extents);
   /// The extent that stands for `value`, which must be computed at the top of
   /// its kernel.
   Attribute getExtent(Value value);
+  /// The same as a name, even for a constant.
+  StringAttr nameSize(Value value);
   /// Fixes the size of an open range in all kernels but the forward one, whose
   /// results must not depend on it.
   void pin(Value item);
@@ -68,6 +71,7 @@ public:
   bool hasFailed = false;
 
 private:
+  void setType(StringRef name, Type element, ArrayRef<Attribute> extents);
   void declareArguments(KernelOp kernel, ArrayRef<StringRef> inputs,
                         ArrayRef<StringRef> outputs);
 

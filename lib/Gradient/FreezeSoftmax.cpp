@@ -234,9 +234,9 @@ Values Freezer::freeze(Operation *op) {
     arith::TruncFOp cast = casts.lookup(op);
     // In a merged loop, taking the slope from the cast saves registers.
     bool holdsRounded =
-        cast && (isBalanced ||
-                 (draft.options.mergesLoops && step.getWeights().hasOneUse() &&
-                  cast.getIn() == step.getWeights()));
+        cast && (isBalanced || (draft.options.sharing != Sharing::None &&
+                                step.getWeights().hasOneUse() &&
+                                cast.getIn() == step.getWeights()));
     Value held = holdsRounded ? b.convert(scores.hide(b, share),
                                           getElementTypeOrSelf(cast.getType()))
                               : share;

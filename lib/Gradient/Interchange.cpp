@@ -123,7 +123,7 @@ static int64_t countSums(StoreOp store) {
              : countRegisters(rows, 1) * (hasF32Dot || hasFactors ? 2 : 1);
 }
 
-static SmallVector<Nest> findNests(ForOp loop) {
+static SmallVector<Nest> findNests(ForOp loop, Sharing sharing) {
   SmallVector<Nest> nests;
   bool hasOtherRanges = containsOp<SpanOp>(loop->getParentOfType<KernelOp>()) ||
                         containsOp<ScanOp, SolveOp>(loop) ||
@@ -138,14 +138,19 @@ static SmallVector<Nest> findNests(ForOp loop) {
     std::optional<Ownership> ownership = findOwnership(loop, store);
     if (!ownership)
       continue;
+    auto countWith = [&](const Nest &other) {
+      return llvm::sum_of(llvm::map_range(other.stores, countSums)) +
+             countSums(store);
+    };
     auto *nest = llvm::find_if(nests, [&](const Nest &other) {
       return other.ownership == ownership &&
-             llvm::sum_of(llvm::map_range(other.stores, countSums)) +
-                     countSums(store) <=
-                 available;
+             countWith(other) <= available * (sharing == Sharing::None ? 1 : 2);
     });
-    (nest == nests.end() ? nests.emplace_back(loop, *ownership) : *nest)
-        .stores.push_back(store);
+    if (nest == nests.end())
+      nest = &nests.emplace_back(loop, *ownership);
+    else
+      nest->isWide = countWith(*nest) > available;
+    nest->stores.push_back(store);
   }
   return nests;
 }
@@ -160,18 +165,20 @@ static bool canQueue(Nest &nest) {
          isKnownToHost(blocks.getStart()) && isKnownToHost(blocks.getStop());
 }
 
-/// Lets one nest do all of its loop's work, if the loop's own sums are products
-/// that can be added to memory.
-static void merge(Draft &draft, Nest &nest) {
+/// Whether all that the nest leaves of its loop is sums of products.
+static bool leavesOnlyProducts(Nest &nest) {
   auto isProduct = [&](Value next) {
     Value term = next.getDefiningOp()->getOperand(1);
     return isMatrix(term.getType()) && term.getDefiningOp<DotOp>();
   };
-  if (listWrites(nest.loop).size() != nest.stores.size() ||
-      nest.loop.getNumResults() == 0 ||
-      !llvm::all_of(nest.loop.getYielded(), isProduct) ||
-      llvm::any_of(getBoundItems(nest.loop), getAxis))
-    return;
+  return listWrites(nest.loop).size() == nest.stores.size() &&
+         nest.loop.getNumResults() > 0 &&
+         llvm::all_of(nest.loop.getYielded(), isProduct) &&
+         llvm::none_of(getBoundItems(nest.loop), getAxis);
+}
+
+/// Lets the nest add those products to memory.
+static void merge(Draft &draft, Nest &nest) {
   TileBuilder b(nest.loop.getLoc(), nest.loop->getNextNode());
   for (Value sum : nest.loop.getResults())
     if (StoreOp spill = stash(draft, b, sum, "attn_sum"))
@@ -246,25 +253,36 @@ void gradient::interchange(Draft &draft, KernelOp kernel) {
     return;
   SmallVector<Nest> nests;
   SmallVector<StoreOp> stashes;
-
   for (ForOp loop : llvm::to_vector(getWork(kernel).getOps<ForOp>())) {
     if (!containsOp<DotOp>(loop) || !stashInputs(draft, loop, stashes))
       continue;
-    SmallVector<Nest> own = findNests(loop);
-    if (draft.options.mergesLoops && own.size() == 1 &&
+    Sharing sharing = draft.options.sharing;
+    SmallVector<Nest> own = findNests(loop, sharing);
+    if (sharing == Sharing::Add && own.size() == 1 && !own[0].isWide &&
+        leavesOnlyProducts(own[0]) &&
         (!draft.options.isDeterministic || canQueue(own[0])))
       merge(draft, own[0]);
     nests.append(own);
   }
   splitOffPreparation(draft, kernel, stashes);
+  if (draft.options.sharing != Sharing::None && nests.size() == 1 &&
+      nests[0].spills.empty() && leavesOnlyProducts(nests[0]))
+    nests[0].keeping = keepOperand(draft, nests[0]);
   for (const Nest &nest : nests)
     buildNest(draft, kernel, nest);
   for (const Nest &nest : nests) {
     for (StoreOp store : nest.stores)
       store.erase();
+    if (nest.keeping)
+      nest.keeping->erase();
     for (StoreOp spill : nest.spills) {
       draft.zeroed.insert(getTarget(spill));
       replaceByLoad(spill);
     }
+    // The last sums are still in the L2 cache.
+    if (!nest.spills.empty())
+      for (Value item : getWork(kernel).getBody()->getArguments())
+        if (!getAxis(item))
+          getDomain(item).setReversed(true);
   }
 }

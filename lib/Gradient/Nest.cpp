@@ -103,8 +103,11 @@ Value NestBuilder::copyInnerDomain(Value item) {
     Value first = b.mul(copy.get(group.getResult()), size);
     // A divisor of 0 puts everything in group 0.
     Value all = b.select(b.eq(copy.get(group.getResult()), 0), count, 0);
-    return b.domain(
+    Value members = b.domain(
         first, b.select(b.eq(size, 0), all, b.min(b.add(first, size), count)));
+    if (isKnownToHost(size, /*takesScalars=*/false))
+      members.getDefiningOp<DomainOp>().setLongestAttr(draft.getExtent(size));
+    return members;
   }
   DomainOp domain = copyDomain(item, OpenSize::Block);
   // Tiles that start together then read the same blocks at about the same time.
@@ -225,6 +228,8 @@ void NestBuilder::run() {
   }
   if (leaving)
     b.clone(*leaving);
+  if (nest.keeping)
+    copy.clone(nest.keeping);
   for (StoreOp spill : nest.spills) {
     Value next = getIncomingValues(spill.getValue())[1];
     StoreOp::create(
@@ -237,8 +242,7 @@ void NestBuilder::run() {
     b.clone(*store, copy.mapping)->setOperand(0, sums.getResult(sum));
   orient(kernel);
   divideCuts(kernel);
-  if (!nest.spills.empty())
-    kernel.setMerged(true);
+  kernel.setMerged(!nest.spills.empty() || nest.keeping || nest.isWide);
 }
 
 void gradient::buildNest(Draft &draft, KernelOp source, const Nest &nest) {

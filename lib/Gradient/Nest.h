@@ -24,6 +24,10 @@ struct Nest {
   SmallVector<StoreOp> stores;
   /// It also adds the terms of the loop's own sums to memory, where these say.
   SmallVector<StoreOp> spills;
+  /// Or it keeps their operand for them, with this store.
+  StoreOp keeping;
+  /// Whether its sums need the registers of two warpgroups.
+  bool isWide = false;
 };
 
 inline Values getItems(ForOp loop) {
@@ -42,6 +46,16 @@ inline Values findItems(ValueRange roots, ArrayRef<Value> items,
 inline Values getBoundItems(ForOp loop) {
   return findItems(loop.getDomains(), getItems(loop));
 }
+
+/// Stores the operand of the loop's own products, if that pays, and lets them
+/// read it where it has room. Gives the store, which the nest must take over.
+StoreOp keepOperand(Draft &draft, Nest &nest);
+/// That store in the nest's kernel, or null.
+StoreOp findKeepingStore(KernelOp kernel);
+/// For how many parallel numbers, such as heads, the workspace holds its tiles.
+Value countKeptItems(Draft &draft, TileBuilder &b, StoreOp store);
+/// In a nest's parallel loop, the domain of a group's members, or null.
+DomainOp findGroupDomain(ForallOp work);
 
 /// Adds that kernel just before `source`, which holds the nest's loop.
 void buildNest(Draft &draft, KernelOp source, const Nest &nest);

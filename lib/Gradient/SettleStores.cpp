@@ -165,17 +165,26 @@ static bool canStorePlainly(const Writes &writes) {
          });
 }
 
-/// Adds a kernel that copies the f32 tensor `from` into `to`, in tiles whose
-/// rows run along `rowAxis`.
-static void addConversion(Draft &draft, StringRef from, StringRef to,
-                          unsigned rowAxis) {
-  KernelOp kernel = draft.addKernel(draft.getKernels().back(), "round_" + to);
+/// Null unless the last axis is narrow enough for one tile.
+static std::optional<int64_t> getNarrowWidth(ViewType type) {
+  int64_t width = type.getStaticExtent(type.getRank() - 1).value_or(0);
+  return type.getRank() > 1 && width > 0 && width <= 256 ? std::optional(width)
+                                                         : std::nullopt;
+}
+
+/// The tensors differ at most in a narrow last axis.
+static KernelOp addRounding(Draft &draft, ArrayRef<Rounding> roundings) {
+  KernelOp kernel = draft.addKernel(
+      draft.getKernels().back(),
+      "round_" +
+          llvm::join(llvm::map_range(roundings, std::mem_fn(&Rounding::to)),
+                     "_"));
   eraseWrites(kernel);
+  tidy(kernel);
   TileBuilder b(kernel.getLoc(), kernel.getBody()->getTerminator());
-  ViewType type = draft.getType(to);
-  unsigned rank = type.getRank();
-  bool isNarrow = rank > 1 && type.getStaticExtent(rank - 1).value_or(0) > 0 &&
-                  type.getStaticExtent(rank - 1) <= 256;
+  ViewType type = draft.getType(roundings[0].to);
+  unsigned rank = type.getRank(), rowAxis = roundings[0].rowAxis;
+  bool isNarrow = getNarrowWidth(type).has_value();
   // The ranges come last among the parallel indices.
   auto axes = llvm::to_vector(llvm::seq(rank - isNarrow));
   std::rotate(axes.begin() + rowAxis, axes.begin() + rowAxis + 1,
@@ -196,14 +205,36 @@ static void addConversion(Draft &draft, StringRef from, StringRef to,
   Values indices(rank);
   for (auto [axis, item] : llvm::zip(axes, b.enterParallel(domains)))
     indices[axis] = item;
-  if (isNarrow)
-    indices.back() =
-        b.wholeRange(b.i64(0), sides[1].size = *type.getStaticExtent(rank - 1));
-  Value sum =
-      LoadOp::create(b, makeTileType(sides[0], sides[1], b.getF32Type()),
-                     draft.getTensor(kernel, from), indices);
-  StoreOp::create(b, b.convert(sum, type.getElementType()),
-                  draft.getTensor(kernel, to), indices);
+  for (const Rounding &rounding : roundings) {
+    type = draft.getType(rounding.to);
+    if (isNarrow)
+      indices.back() =
+          b.wholeRange(b.i64(0), sides[1].size = *getNarrowWidth(type));
+    Value sum =
+        LoadOp::create(b, makeTileType(sides[0], sides[1], b.getF32Type()),
+                       draft.getTensor(kernel, rounding.from), indices);
+    StoreOp::create(b, b.convert(sum, type.getElementType()),
+                    draft.getTensor(kernel, rounding.to), indices);
+  }
+  return kernel;
+}
+
+SmallVector<KernelOp> gradient::addRoundings(Draft &draft,
+                                             ArrayRef<Rounding> roundings) {
+  SmallVector<KernelOp> kernels;
+  while (!roundings.empty()) {
+    ViewType first = draft.getType(roundings[0].to);
+    auto isAlike = [&](const Rounding &other) {
+      ViewType type = draft.getType(other.to);
+      return other.rowAxis == roundings[0].rowAxis && getNarrowWidth(type) &&
+             getNarrowWidth(first) &&
+             type.getExtents().drop_back() == first.getExtents().drop_back();
+    };
+    size_t count = 1 + roundings.drop_front().take_while(isAlike).size();
+    kernels.push_back(addRounding(draft, roundings.take_front(count)));
+    roundings = roundings.drop_front(count);
+  }
+  return kernels;
 }
 
 static llvm::EquivalenceClasses<StringRef> findEqualSizes(KernelOp kernel) {
@@ -218,7 +249,8 @@ static llvm::EquivalenceClasses<StringRef> findEqualSizes(KernelOp kernel) {
   return sizes;
 }
 
-static void settle(Draft &draft, StringRef tensor, Type element) {
+static void settle(Draft &draft, StringRef tensor, Type element,
+                   SmallVectorImpl<Rounding> &roundings) {
   SmallVector<KernelOp> writers =
       llvm::filter_to_vector(draft.getKernels(), [&](KernelOp kernel) {
         return !findWrites(kernel, tensor).empty();
@@ -259,10 +291,12 @@ static void settle(Draft &draft, StringRef tensor, Type element) {
     if (Value old = kernel.findArgument(tensor))
       old.replaceAllUsesWith(draft.getTensor(kernel, sum));
   draft.retype(tensor, element);
-  addConversion(draft, sum, tensor, rowAxis);
+  roundings.push_back({sum, tensor, rowAxis});
 }
 
 void gradient::settleStores(Draft &draft, KernelOp) {
+  SmallVector<Rounding> roundings;
   for (auto [input, tensor] : draft.wanted)
-    settle(draft, tensor, draft.getType(input).getElementType());
+    settle(draft, tensor, draft.getType(input).getElementType(), roundings);
+  addRoundings(draft, roundings);
 }

@@ -52,9 +52,8 @@ void remarkOnTapes(Draft &draft);
 /// ones.
 void reverse(Draft &draft, KernelOp kernel);
 
-/// Splits a reversed kernel into kernels that own what they sum. With
-/// `mergesLoops`, a loop runs only once where it can, and adds to memory what
-/// it does not own.
+/// Splits a reversed kernel into kernels that own what they sum. The options'
+/// `sharing` says how it avoids computing a loop's dots in each of them.
 void interchange(Draft &draft, KernelOp kernel);
 /// In all kernels but the forward one, moves linear work out of sums, and puts
 /// each loop's dots in the order that overlaps best.
@@ -64,6 +63,21 @@ void polishLoops(Draft &draft, KernelOp kernel);
 /// iteration owns each place. With `isDeterministic`, the other sums get a
 /// fixed order.
 void settleStores(Draft &draft, KernelOp kernel);
+
+/// An f32 temporary that becomes a gradient, in tiles whose rows run along
+/// `rowAxis`.
+struct Rounding {
+  StringRef from, to;
+  unsigned rowAxis;
+};
+/// Adds the kernels that do that, which run last.
+SmallVector<KernelOp> addRoundings(Draft &draft, ArrayRef<Rounding> roundings);
+
+/// Lets a call with few tiles share each sum over a group among several.
+void spreadGroups(Draft &draft, KernelOp kernel);
+/// Has the kernels that pass on a kept tile take turns, on as many items at a
+/// time as the workspace holds.
+void cutPieces(Draft &draft, KernelOp kernel);
 
 } // namespace mlir::attn::gradient
 

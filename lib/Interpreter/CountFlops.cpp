@@ -184,7 +184,7 @@ void Counter::runParallel(ParallelOp op) {
   nest(0);
 }
 
-static FailureOr<double> countKernel(attnrt::Call &call, KernelOp kernel) {
+static LogicalResult prepareForCounting(KernelOp kernel) {
   if (kernel.getOps<ParallelOp>().empty())
     return kernel.emitError(
         "FLOPs are counted on a parallel loop, and this IR has none left");
@@ -199,24 +199,22 @@ static FailureOr<double> countKernel(attnrt::Call &call, KernelOp kernel) {
   pm.addPass(createCanonicalizerPass());
   pm.addPass(createCSEPass());
   pm.addPass(createSkipBlocksPass());
-  if (failed(pm.run(kernel)))
-    return failure();
-  Counter counter(call, kernel);
-  counter.run(kernel);
-  return counter.flops;
+  return pm.run(kernel);
 }
 
 double attn::countFlops(attnrt::Call &call) {
   double flops = 0;
   withProgram(call, [&](ModuleOp module) {
     SmallVector<KernelOp> kernels = getKernels(module);
-    for (KernelOp kernel : llvm::drop_begin(
-             kernels,
-             getProgram(module) ? getProgram(module).getReplays() : 0)) {
-      FailureOr<double> own = countKernel(call, kernel);
-      if (failed(own))
+    ArrayRef counted = ArrayRef(kernels).drop_front(
+        getProgram(module) ? getProgram(module).getReplays() : 0);
+    for (KernelOp kernel : counted)
+      if (failed(prepareForCounting(kernel)))
         return failure();
-      flops += *own;
+    for (auto [kernel, run] : listRuns(call, counted)) {
+      Counter counter(call, kernel);
+      counter.run(kernel, run);
+      flops += counter.flops;
     }
     return success();
   });

@@ -221,6 +221,8 @@ Tiles Machine::evaluate(Operation *op) {
     return getAll(op->getOperand(0));
   if (isa<hopper::AwaitOp, hopper::StageOp, hopper::MergeSharesOp>(op))
     return getAll(op->getOperands().back());
+  if (isa<RunOp>(op))
+    return {makeInteger(runsBefore)};
   if (isa<ClaimOp>(op))
     return {makeInteger(claims++)};
   // Any number would do. This one splits the loops of small tests.
@@ -285,7 +287,18 @@ LogicalResult Machine::bind(KernelOp kernel, BlockArgument argument) {
   return success();
 }
 
-void Machine::run(KernelOp kernel) {
+SmallVector<std::pair<KernelOp, int>>
+interpreter::listRuns(attnrt::Call &call, ArrayRef<KernelOp> kernels) {
+  auto counts = llvm::map_to_vector(kernels, [&](KernelOp kernel) {
+    return kernel.getRuns() ? call.description.findSize(*kernel.getRuns()) : -1;
+  });
+  return llvm::map_to_vector(call.listRuns(counts), [&](auto run) {
+    return std::pair(kernels[run.first], run.second);
+  });
+}
+
+void Machine::run(KernelOp kernel, int run) {
+  runsBefore = run;
   claims = 0;
   writers.clear();
   for (BlockArgument argument : kernel.getBody()->getArguments())
@@ -341,8 +354,8 @@ InterpreterStatistics attn::interpret(attnrt::Call &call,
       machine.options.warnings = nullptr;
     if (kernels.size() > 1 || kernels[0].getZeroed())
       machine.options.share = 1;
-    for (KernelOp kernel : kernels)
-      machine.run(kernel);
+    for (auto [kernel, run] : listRuns(call, kernels))
+      machine.run(kernel, run);
     return success();
   });
   return machine.statistics;

@@ -61,7 +61,7 @@ public:
       : options(std::move(options)), call(call) {}
   virtual ~Machine() = default;
 
-  void run(KernelOp kernel);
+  void run(KernelOp kernel, int run);
   InterpreterStatistics statistics;
   InterpreterOptions options;
 
@@ -121,10 +121,14 @@ private:
   /// that stored to each, negative if it added.
   int32_t iteration = 0;
   DenseMap<uintptr_t, std::vector<int32_t>> writers;
-  int64_t claims = 0;
+  int64_t claims = 0, runsBefore = 0;
   /// By slot, the parts that were handed in and wait for others.
   std::map<int64_t, Tiles> parts;
 };
+
+/// Each kernel with the number of its run, in the order in which they run.
+SmallVector<std::pair<KernelOp, int>> listRuns(attnrt::Call &call,
+                                               ArrayRef<KernelOp> kernels);
 
 } // namespace mlir::attn::interpreter
 

@@ -197,6 +197,30 @@ bool Call::complete() {
   return true;
 }
 
+std::vector<std::pair<size_t, int>>
+Call::listRuns(std::span<const int> counts) {
+  std::vector<std::pair<size_t, int>> runs;
+  for (size_t first = 0, end = 0; first < counts.size(); first = end) {
+    while (end < counts.size() && counts[end] == counts[first])
+      ++end;
+    for (int run = 0; run < (counts[first] < 0 ? 1 : getSize(counts[first]));
+         ++run)
+      for (size_t kernel = first; kernel < end; ++kernel)
+        runs.emplace_back(kernel, run);
+  }
+  return runs;
+}
+
+std::vector<std::pair<size_t, int>> Call::listRuns() {
+  std::vector<int> counts;
+  for (const Description::Launch &launch : description.launches)
+    counts.push_back(launch.runs);
+  std::vector<std::pair<size_t, int>> runs = listRuns(counts);
+  std::erase_if(
+      runs, [&](auto run) { return isIdle(description.launches[run.first]); });
+  return runs;
+}
+
 Number Call::evaluate(int index) {
   if (results[index])
     return *results[index];

@@ -72,6 +72,7 @@ static Description::Launch parseLaunch(const Json &json,
   launch.parts = findIndex(json, "parts", all.size());
   if (launch.parts >= 0)
     getInRange(all[launch.parts].shape.size(), 3, 3);
+  launch.runs = findIndex(json, "runs", description.sizes.size());
   launch.isReplay = json.value("replay", false);
   for (const Json &role : json.at("roles"))
     launch.roles.push_back({role.at("kind"),
@@ -146,7 +147,8 @@ static Description parseJson(Json json) {
       fail("the launch description is damaged: a temporary has no place");
   }
   for (const Json &launch : json.at("launches"))
-    description.launches.push_back(parseLaunch(launch, description));
+    description.launches.emplace_back(parseLaunch(launch, description))
+        .mayStartEarly = version >= 3;
   return description;
 }
 

@@ -131,11 +131,15 @@ void Launch::run(void *const *addresses, Handle stream, bool replays) {
   // written.
   if (zeros != loan.zeros) {
     zeros = nullptr;
+    runs = call.listRuns();
     parameters.clear();
-    for (const Description::Launch &launch : kernel.description.launches) {
-      parameters.emplace_back(call, launch, loan.zeros, nullptr);
-      std::ranges::for_each(parameters.back().maps, encode);
-    }
+    parameters.resize(kernel.description.launches.size());
+    for (auto [i, run] : runs)
+      if (run == 0) {
+        parameters[i].emplace(call, kernel.description.launches[i], loan.zeros,
+                              nullptr);
+        std::ranges::for_each(parameters[i]->maps, encode);
+      }
     zeroed = call.listZeroed();
     zeros = loan.zeros;
   }
@@ -143,14 +147,22 @@ void Launch::run(void *const *addresses, Handle stream, bool replays) {
     rows == 1 ? driver.fill(data, 0, bytes, stream)
               : driver.fillRows(data, pitch, 0, bytes, rows, stream);
   uint32_t limit = kernel.blockLimit;
-  for (size_t i = 0; i < parameters.size(); ++i) {
+  for (auto [i, run] : runs) {
     const Description::Launch &launch = kernel.description.launches[i];
-    parameters[i].words.back() =
+    if (launch.isReplay && !replays)
+      continue;
+    parameters[i]->words.back() =
         reinterpret_cast<uintptr_t>(loan.counters.data());
+    parameters[i]->setRun(launch, run);
+    constexpr LaunchAttribute kProgrammaticSerialization{6, {1}};
     uint32_t blocks = code.blocks * launch.residents;
-    if ((replays || !launch.isReplay) && !call.isIdle(launch))
-      driver.launch(code.functions[i], limit ? std::min(limit, blocks) : blocks,
-                    1, 1, launch.threads, 1, 1, launch.sharedBytes, stream,
-                    parameters[i].pointers.data(), nullptr);
+    LaunchConfig config{{limit ? std::min(limit, blocks) : blocks, 1, 1},
+                        {static_cast<unsigned>(launch.threads), 1, 1},
+                        static_cast<unsigned>(launch.sharedBytes),
+                        stream,
+                        &kProgrammaticSerialization,
+                        launch.mayStartEarly};
+    driver.launch(&config, code.functions[i], parameters[i]->pointers.data(),
+                  nullptr);
   }
 }

@@ -72,6 +72,8 @@ Parameters::Parameters(Call &call, const Description::Launch &launch,
       words.push_back(static_cast<uint64_t>(tensor.strides[axis]) *
                       getTypeBytes(tensor.type));
   }
+  if (launch.runs >= 0)
+    words.push_back(0);
   words.push_back(reinterpret_cast<uintptr_t>(counters));
 
   pointers.reserve(maps.size() + words.size());

@@ -283,7 +283,7 @@ LogicalResult Compilation::lowerKernel(KernelOp kernel, Attempt &attempt) {
 
   const auto &search = searches[kernel.getSymName()];
   if (search && search->lackedRoomToRotate() && !schedule.rotate &&
-      hasLoopWithTwoDots(kernel))
+      !schedule.paired && hasLoopWithTwoDots(kernel))
     emitRemark(kernel.getLoc(),
                request.gradient ? Cost::Slight : Cost::Fraction)
         << "the dots of " << entry.subject

@@ -54,9 +54,11 @@ void attn::emulate(attnrt::Call &call, const std::string &llvmIr,
     parameters.emplace_back(call, launch, zeros, counters.data());
   llvm::for_each(call.listZeroed(), std::mem_fn(&attnrt::Strip::clear));
 
-  for (auto [launch, own] : llvm::zip(call.description.launches, parameters)) {
-    if (call.isIdle(launch))
-      continue;
+  for (auto [index, run] : call.listRuns()) {
+    const attnrt::Description::Launch &launch =
+        call.description.launches[index];
+    attnrt::Parameters &own = parameters[index];
+    own.setRun(launch, run);
     std::vector<attnemu::Region> regions = listRegions(call, launch);
     regions.push_back(
         {{"an empty tensor", ATTN_I64, 1, zeros, {2}, {1}}, false});

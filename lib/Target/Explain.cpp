@@ -142,10 +142,11 @@ std::string attn::explainSchedule(KernelOp kernel, StringRef why) {
     return formatv("kernel {0}\n  it finds the empty and full blocks of a mask "
                    "for the next kernel, unless the call is small\n",
                    kernel.getSymName());
-  text += formatv("  roles: a planner warp, helper warps that fill the rings, "
-                  "{1}and {0} consumer warpgroup(s) of 64 rows\n",
-                  schedule.consumers,
-                  hopper::hasGatherer(kernel) ? "a gatherer, " : "");
+  text += formatv(
+      "  roles: a planner warp, helper warps that fill the rings, "
+      "{1}and {0} consumer warpgroup(s) of 64 rows\n",
+      schedule.consumers,
+      hopper::hasPartner(kernel) ? "a partner that takes some dots, " : "");
   text += formatv("  shared memory: {0} of {1} bytes\n", resources.sharedBytes,
                   resources.availableBytes);
   text += formatv("  registers: tiles take {0} of the {1} that a consumer "

@@ -146,7 +146,16 @@ static std::vector<Loop> findInnerLoops(ArrayRef<Instruction> code) {
     return i.name.ends_with("GMMA") &&
            i.text.split(", ").second.starts_with("R");
   });
-  std::vector<Loop> loops = findLoops(code, packs ? 1 : 0);
+  std::vector<Loop> loops = findLoops(code, 0);
+  // A loop with one dot and no exponential takes its operand from memory.
+  auto has = [](StringRef text) {
+    return [=](const Instruction &i) { return i.text.contains(text); };
+  };
+  bool loads =
+      !loops.empty() && llvm::none_of(code, has("MUFU.EX2")) &&
+      llvm::count_if(llvm::make_pointee_range(loops[0]), has("LE gsb0")) == 1;
+  if (packs && !loads)
+    loops = findLoops(code, 1);
   return loops.empty() ? loops : findLoops(code, countOps(loops[0], "F2FP"));
 }
 

@@ -12,12 +12,10 @@ using namespace mlir::attn;
 /// Whether the kernel's schedule can keep an SM busy with useful work.
 static bool fillsSm(KernelOp kernel) {
   Schedule schedule = Schedule::of(kernel);
-  // Waiting in a queue pays only off the consumers' path, and in a loop of many
-  // steps.
-  if (containsOp<QueueOp>(kernel) &&
-      (!schedule.gatherer || schedule.block > kConsumerRows))
+  // Waiting in a queue pays only off the consumers' path.
+  if (containsOp<QueueOp>(kernel) && !schedule.gatherer)
     return false;
-  return schedule.consumers > 1 && schedule.stages > 1 &&
+  return schedule.consumers + schedule.paired > 1 && schedule.stages > 1 &&
          !schedule.sideBySide && !Profile(kernel).padsDot(schedule);
 }
 
@@ -38,41 +36,66 @@ static std::string explainSums(KernelOp source, ModuleOp module) {
       jobs.push_back(" stores " + llvm::join(stored, ", "));
     if (!added.empty())
       jobs.push_back(" adds to " + llvm::join(added, ", "));
-    text += "  " + kernel.getSymName().str() + llvm::join(jobs, ", and") + "\n";
+    text += "  " + kernel.getSymName().str() + llvm::join(jobs, ", and") +
+            (containsOp<RunOp>(kernel) ? ", for each piece\n"
+             : kernel.getRuns()        ? ", only where a call needs it\n"
+                                       : "\n");
   }
   return text;
+}
+
+/// Whether a kernel adds the products of its loop to memory.
+static bool addsProducts(KernelOp kernel) {
+  return llvm::any_of(listOps<StoreOp>(kernel), [](StoreOp store) {
+    return store.getAdds() && store->getParentOfType<ForOp>();
+  });
+}
+
+static std::string explainSharing(KernelOp merged, int64_t workspaceBytes) {
+  if (addsProducts(merged))
+    return std::string("one loop computes several sums, and adds those that it "
+                       "does not own to memory") +
+           (containsOp<QueueOp>(merged) ? ", in a fixed order" : "");
+  if (!merged.getRuns())
+    return "one loop computes the sums that it owns, and another computes the "
+           "dots again for the rest";
+  return llvm::formatv(
+      "one loop computes the sums that it owns, and keeps a tile of each block "
+      "for the rest. The two kernels take turns, on pieces whose tiles fit {0} "
+      "MiB. If not even one head's fit, a third kernel computes them again",
+      workspaceBytes >> 20);
 }
 
 OwningOpRef<ModuleOp> attn::deriveToFit(KernelOp kernel,
                                         GradientOptions options,
                                         std::string &explanation) {
-  OwningOpRef<ModuleOp> module = derive(kernel, options);
-  if (!module)
-    return nullptr;
   std::string how =
       "each sum has a loop of its own, since no loop has products "
       "of a kind and width that one kernel could share";
-  for (KernelOp merged : getKernels(*module)) {
-    if (!merged.removeMergedAttr())
-      continue;
-    FailureOr<bool> fits = ScheduleSearch(merged, "").advance();
-    if (failed(fits))
-      return nullptr;
-    if (*fits && fillsSm(merged)) {
+  while (OwningOpRef<ModuleOp> module = derive(kernel, options)) {
+    KernelOp misfit;
+    std::string shared;
+    for (KernelOp merged : getKernels(*module)) {
+      if (misfit || !merged.removeMergedAttr())
+        continue;
+      FailureOr<bool> fits = ScheduleSearch(merged, "").advance();
+      if (failed(fits))
+        return nullptr;
+      misfit = *fits && fillsSm(merged) ? nullptr : merged;
       merged.removeScheduleAttr();
-      how = "one loop computes several sums, and adds those that it does not "
-            "own to memory";
-      how += containsOp<QueueOp>(merged) ? ", in a fixed order" : "";
-      continue;
+      shared = explainSharing(merged, options.workspaceBytes);
+    }
+    if (!misfit) {
+      explanation = llvm::formatv(
+          "gradient of {0}: {1}\n{2}", kernel.getSymName(),
+          shared.empty() ? how : shared, explainSums(kernel, *module));
+      return module;
     }
     how = "each sum has a loop of its own, since the tiles of one loop for all "
           "would not suit an SM";
-    options.mergesLoops = false;
-    if (!(module = derive(kernel, options)))
-      return nullptr;
-    break;
+    options.sharing = options.sharing == Sharing::Add && addsProducts(misfit)
+                          ? Sharing::Keep
+                          : Sharing::None;
   }
-  explanation = llvm::formatv("gradient of {0}: {1}\n{2}", kernel.getSymName(),
-                              how, explainSums(kernel, *module));
-  return module;
+  return nullptr;
 }

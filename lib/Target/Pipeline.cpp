@@ -69,6 +69,7 @@ void attn::addSequentialPasses(OpPassManager &pm, KernelStage from) {
   }
   if (from <= KernelStage::Async) {
     pm.addPass(hopper::createGatherProductsPass());
+    pm.addPass(hopper::createPairConsumersPass());
     pm.addPass(hopper::createShareColumnsPass());
     pm.addPass(hopper::createScheduleAsyncPass());
     pm.addPass(hopper::createSplitColumnsPass());

@@ -86,6 +86,7 @@ ScheduleSearch::ScheduleSearch(KernelOp kernel, StringRef options)
   for (Schedule schedule : Profile(kernel).listSchedules()) {
     bool sharesSm = schedule.residents > 1;
     llvm::cantFail(schedule.apply(options));
+    schedule.paired &= schedule.consumers == 1;
     // Tiles that are meant for half an SM would leave a whole one idle.
     if (sharesSm && (schedule.residents == 1 || schedule.consumers > 1))
       continue;
@@ -201,6 +202,10 @@ FailureOr<bool> ScheduleSearch::advance(int64_t wanted) {
     FailureOr<hopper::Resources> fit = measure(schedule);
     if (failed(fit))
       return failure();
+    if (schedule.paired && !fit->isPaired) {
+      dropBuffers(waiting, withoutBuffers(schedule));
+      continue;
+    }
     // Fewer buffers free no registers.
     bool lacksOnlyMemory = fit->fitsRegisters() && !fit->fitsShared();
     dropBuffers(waiting, lacksOnlyMemory ? schedule : withoutBuffers(schedule));

@@ -41,9 +41,12 @@ Profile::Profile(KernelOp kernel) : chip(getChip(kernel)) {
       measureStream(loop);
     measureDots(loop);
     hasSoftmax |= containsOp<SoftmaxStepOp>(loop);
-    for (StoreOp store : loop.getOps<StoreOp>())
+    hasSeveralSums |= llvm::count_if(loop.getResultTypes(), isMatrix) > 1;
+    for (StoreOp store : loop.getOps<StoreOp>()) {
       addsInLoop |= containsOp<DotOp>(loop) && store.getAdds() &&
                     isMatrix(store.getValue().getType());
+      keepsTiles |= store.getSparse();
+    }
   }
 }
 
@@ -104,7 +107,8 @@ bool Profile::padsDot(const Schedule &schedule) const {
     return open != openSizes.end() && open->second == OpenSize::Block &&
            schedule.block % all != 0 &&
            (schedule.block != kConsumerRows ||
-            getSize(getSide(type, 1), schedule) % all != 0);
+            (!hasGatherer(schedule) &&
+             getSize(getSide(type, 1), schedule) % all != 0));
   });
 }
 
@@ -126,6 +130,11 @@ bool Profile::makesSense(const Schedule &schedule) const {
     return false;
   if ((schedule.sideBySide && schedule.consumers != 2) ||
       ((addsInLoop || isRecurrent) && schedule.consumers > 2))
+    return false;
+  // Each of a pair hides its own elementwise work under the other's dots.
+  if (schedule.paired &&
+      !(hasSeveralSums && schedule.consumers == 1 && isLoose(schedule) &&
+        !isRecurrent && !splits && !addsInLoop))
     return false;
   // Masks and 8-bit dots take 32 columns at a time.
   if (schedule.block == 48 && (hasSoftmax || hasEightBitDot))
@@ -152,21 +161,24 @@ SmallVector<std::pair<StringRef, double>>
 Profile::listCosts(const Schedule &schedule) const {
   // By the consumers on an SM: without rotation, and with it.
   constexpr double kExposed[][2] = {{310, 300}, {30, 10}, {26, 0}};
-  int consumers = std::min(schedule.consumers * schedule.residents, 3);
+  int consumers =
+      std::min(schedule.consumers * schedule.residents + schedule.paired, 3);
   double exposed = kExposed[consumers - 1][schedule.rotate] - schedule.overlap;
   // A softmax takes about as long as dots with 256 products for each score.
   if (hasSoftmax && schedule.rotate && schedule.consumers == 2)
     exposed += std::max<int64_t>(256 - workPerScore, 0) / 4.0;
   bool groupsTooMuch = schedule.rotate && hasSeveralScores && !hasSoftmax &&
-                       !(addsInLoop && schedule.block == kConsumerRows);
+                       !(addsInLoop && schedule.block >= kConsumerRows);
   double ragged = llvm::isPowerOf2_32(schedule.block) ? 0
                   : hasEightBitDot || splits          ? 5
                   : schedule.rotate                   ? 40
                                                       : 10;
-  double stage = addsInLoop || schedule.residents > 1 ? 2 : hasEightBitDot;
-  double directStores = addsInLoop || isRecurrent             ? 200
-                        : hasSoftmax && schedule.block == 128 ? 3
-                                                              : 25;
+  double stage = addsInLoop || schedule.paired || schedule.residents > 1
+                     ? 2
+                     : hasEightBitDot;
+  double directStores = addsInLoop || keepsTiles || isRecurrent ? 200
+                        : hasSoftmax && schedule.block == 128   ? 3
+                                                                : 25;
   return {
       {"the barriers of each block", 640.0 * consumers / schedule.block},
       {"blocks that do not divide the usual lengths", ragged},
@@ -178,6 +190,7 @@ Profile::listCosts(const Schedule &schedule) const {
       {"waiting for several dots at once", groupsTooMuch ? 25 : 0},
       {"a maximum in every block", hasSoftmax && !schedule.guard ? 11 : 0},
       {"work that both consumers do", schedule.sideBySide ? 130 : 0},
+      {"blocks that serve only 64 rows", schedule.paired ? 15 : 0},
       {"waiting for loads",
        schedule.stages < 2 ? 55 : stage * std::max(4 - schedule.stages, 0)},
       {"changing tiles",
@@ -204,33 +217,32 @@ std::vector<Schedule> Profile::listSchedules() const {
   vary(tilings, &Schedule::width, {chip.widestDot, chip.widestDot / 2});
   vary(tilings, &Schedule::residents, {2, 1});
   for (auto flag : {&Schedule::rotate, &Schedule::guard, &Schedule::overlap,
-                    &Schedule::sideBySide})
+                    &Schedule::sideBySide, &Schedule::paired})
     vary(tilings, flag, {1, 0});
   llvm::erase_if(tilings,
                  [&](const Schedule &tiling) { return !makesSense(tiling); });
 
   // Stages, tile stages and columns of stores.
   constexpr std::array<int, 3> kBuffers[] = {
-      {4, 2, 256}, {2, 2, 256}, {3, 2, 128}, {2, 2, 64},
-      {3, 2, 64},  {2, 1, 128}, {2, 1, 64},  {3, 1, 64},
-      {2, 1, 0},   {1, 1, 64},  {1, 1, 0}};
+      {4, 2, 256}, {4, 1, 64}, {2, 2, 256}, {3, 2, 128}, {2, 2, 64}, {3, 2, 64},
+      {2, 1, 128}, {2, 1, 64}, {3, 1, 64},  {2, 1, 0},   {1, 1, 64}, {1, 1, 0}};
   for (Schedule schedule : tilings) {
     // In a gradient's narrow loops, a turn only delays the elementwise work.
     bool isNarrow = hasSeveralScores && !addsInLoop && workPerScore < 512;
     schedule.pingPong =
         isLoose(schedule) ? !isRecurrent && !isNarrow
                           : schedule.rotate || (schedule.sideBySide && !splits);
-    schedule.gatherer =
-        addsInLoop && schedule.rotate && schedule.consumers == 2;
+    schedule.gatherer = hasGatherer(schedule);
     // Where loads or a state set the pace, deeper rings only make some SMs
     // finish before others.
     bool isPaced = splits || isRecurrent;
     for (auto [stages, tileStages, storeCols] : kBuffers) {
       schedule.stages = std::min(stages, isPaced ? 2 : 4);
       schedule.tileStages = std::min(tileStages, isPaced ? 1 : 2);
-      schedule.storeCols =
-          std::min(storeCols,
-                   isPaced || addsInLoop || schedule.residents > 1 ? 64 : 256);
+      schedule.storeCols = std::min(
+          storeCols,
+          isPaced || addsInLoop || keepsTiles || schedule.residents > 1 ? 64
+                                                                        : 256);
       // A rotated loop holds one block while it loads the next.
       if (stages > 1 || !schedule.rotate)
         byCost.emplace(getCost(schedule), schedule);

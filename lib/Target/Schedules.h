@@ -34,6 +34,9 @@ private:
   bool isLoose(const Schedule &schedule) const {
     return !hasSoftmax && !schedule.rotate && schedule.block > 32;
   }
+  bool hasGatherer(const Schedule &schedule) const {
+    return addsInLoop && schedule.rotate && schedule.consumers == 2;
+  }
   bool leavesConsumerIdle(const Schedule &schedule) const;
   bool makesSense(const Schedule &schedule) const;
 
@@ -48,6 +51,9 @@ private:
   /// of them make scores, as in a gradient.
   int64_t workPerScore = 0;
   bool hasSeveralScores = false;
+  /// Whether a loop carries several matrices, and whether one keeps its tiles
+  /// for a later kernel.
+  bool hasSeveralSums = false, keepsTiles = false;
   bool splits = false, hasEightBitDot = false, flushes = false,
        addsInLoop = false, hasSoftmax = false, isRecurrent = false;
 };

@@ -36,9 +36,11 @@ CompileRequest SourceOptions::getRequest(Stage stage) const {
                         {given.begin(), given.end()},
                         Part::Whole,
                         isDeterministic};
+    request.gradient->workspaceBytes = int64_t{workspace} << 20;
     llvm::erase(request.gradient->inputs, "");
-  } else if (isDeterministic || !given.empty()) {
-    attnrt::fail("--deterministic and --grad-of need --grad");
+  } else if (isDeterministic || !given.empty() ||
+             workspace.getNumOccurrences()) {
+    attnrt::fail("--deterministic, --grad-of and --workspace-mib need --grad");
   }
   for (StringRef define : defines) {
     auto [name, value] = splitAssignment(define, "-D");

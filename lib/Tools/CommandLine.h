@@ -37,6 +37,10 @@ struct SourceOptions {
   cl::opt<bool> isDeterministic{
       "deterministic",
       cl::desc("With --grad: the same inputs give the same bits")};
+  cl::opt<unsigned> workspace{
+      "workspace-mib", cl::init(GradientOptions().workspaceBytes >> 20),
+      cl::desc("With --grad: the most MiB for tiles that are kept in place of "
+               "computed twice (default: 512)")};
 };
 
 template <typename T>

@@ -9,9 +9,8 @@
 
 // Both operands lie in shared memory, so a warpgroup that holds no tile can compute the product.
 // CHECK: %[[OWN:.*]] = hopper.ring "sum"
-// CHECK: hopper.mma {{.*}} {gathered}
-// CHECK: hopper.store %{{.*}} adds, %[[OWN]]
-// OFF-NOT: gathered
+// CHECK: hopper.store %{{.*}} adds, %[[OWN]]{{.*}}hopper.partner
+// OFF-NOT: hopper.partner
 attn.kernel @k(%x: !x) -> (%y: !y) stage(async) attributes {schedule = #attn.schedule<gatherer=1>, zeroed = ["y"]} {
   %loaded = hopper.ring "x" : <2, !half>
   %staged = hopper.ring "operand" : <2, !half>

@@ -21,14 +21,13 @@
 // CHECK: attn.yield
 // CHECK: attn.store {{.*}} adds
 
-// The consumers only hand over the operand. The gatherer takes their two shares in turn.
-// ROLES: hopper.role gatherer first_warp 12 warps 4
-// ROLES: hopper.mma {{.*}}{gathered}
+// The consumers only hand over the operand. Their partner computes the product and adds it.
+// ROLES: hopper.role partner first_warp 12 warps 4
+// ROLES: hopper.mma
 // ROLES: attn.queue
-// ROLES: hopper.store
-// ROLES: hopper.mma {{.*}}hopper.second_share
+// ROLES: hopper.await
 // ROLES: hopper.release
-// ROLES: hopper.store {{.*}}hopper.second_share
+// ROLES: hopper.store {{.*}} adds
 // ROLES: hopper.role consumer
 // ROLES: hopper.publish
 // ROLES-NOT: {{hopper.store|attn.queue}}

@@ -52,7 +52,7 @@ def on_blocks(blocks):
     with (
         mock.patch.object(devices.Interpreter, "run", limit(devices.Interpreter.run)),
         mock.patch.object(devices.Gpu, "run", limit(devices.Gpu.run)),
-        mock.patch.object(torch_shortcut, "repeat", lambda f, _, x, named, __: f(*x, **named)),
+        mock.patch.object(torch_shortcut, "repeat", lambda f, _, x, named, *__: f(*x, **named)),
     ):
         yield
 

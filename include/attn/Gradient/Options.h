@@ -19,15 +19,27 @@ enum class Part : uint8_t {
   Backward
 };
 
+/// How the sums of one loop share its dots. Each falls back on the next, where
+/// it does not apply.
+enum class Sharing : uint8_t {
+  /// One loop computes all sums, and adds to memory those that it does not own.
+  Add,
+  /// One loop computes all sums that it owns, even if they take two warpgroups.
+  /// It keeps for the other sums a tile that is expensive to compute again.
+  Keep,
+  /// Each loop computes as many sums as fit one warpgroup.
+  None
+};
+
 struct GradientOptions {
   /// The inputs whose gradients are wanted, and the outputs whose gradients are
   /// given. Empty means all tensors of floats.
   std::vector<std::string> inputs, outputs;
   Part part = Part::Whole;
   bool isDeterministic = false;
-  /// Lets one loop compute all gradients, and add to memory those that it does
-  /// not own.
-  bool mergesLoops = true;
+  Sharing sharing = Sharing::Add;
+  /// The most memory that kept tiles may take.
+  int64_t workspaceBytes = int64_t{512} << 20;
 };
 
 } // namespace mlir::attn

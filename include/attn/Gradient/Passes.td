@@ -19,6 +19,8 @@ def DerivePass : Pass<"attn-derive", "::mlir::ModuleOp"> {
     ListOption<"outputs", "outputs", "std::string", "The outputs that have gradients (default: all floats)">,
     Option<"isDeterministic", "deterministic", "bool", "false", "Give every sum a fixed order">,
     Option<"mergesLoops", "merge-loops", "bool", "true", "Compute all gradients in one loop where possible">,
+    Option<"workspaceBytes", "workspace-bytes", "int64_t", "GradientOptions().workspaceBytes",
+           "The most memory that kept tiles may take">,
     Option<"step", "step", "std::string", "", "Run one step alone, such as `reverse`">];
 }
 

@@ -26,6 +26,8 @@ struct Chip {
   /// The shared memory of an SM, and what the system keeps of that for each
   /// thread block.
   int64_t smSharedBytes, reservedSharedBytes;
+  /// What tiles can count on keeping in the L2 cache.
+  int64_t usableCacheBytes;
   /// The 32-bit registers of an SM, and the most and the fewest that one thread
   /// can have.
   int smRegisters, threadRegisters, fewestRegisters;
@@ -64,6 +66,7 @@ inline constexpr Chip kChips[] = {
      .maxSms = 144,
      .smSharedBytes = 228 << 10,
      .reservedSharedBytes = 1 << 10,
+     .usableCacheBytes = 32 << 20,
      .smRegisters = 64 << 10,
      .threadRegisters = 255,
      .fewestRegisters = 24,

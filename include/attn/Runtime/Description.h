@@ -11,7 +11,7 @@
 
 namespace attnrt {
 
-constexpr int kDescriptionVersion = 2;
+constexpr int kDescriptionVersion = 3;
 /// The output from which a launch takes its temporaries, in units of so many
 /// floats.
 constexpr const char *kWorkspaceName = ATTN_WORKSPACE;
@@ -77,7 +77,11 @@ struct Description {
     std::vector<int> sizes, parameters;
     /// The parameter through which a split loop merges, or -1.
     int parts = -1;
+    /// The size that says how often it runs, or -1 for once.
+    int runs = -1;
     bool isReplay = false;
+    /// Whether its code itself waits for the stream's earlier work.
+    bool mayStartEarly = false;
     std::vector<Role> roles;
   };
 
@@ -141,6 +145,12 @@ public:
   /// none was given, it does without optional ones, and with `onHost` makes the
   /// others.
   void placeTemporaries(bool onHost = false);
+  /// Each kernel's number with the number of its run, in the order in which
+  /// they start. `counts` has for each the size that says how often it runs, or
+  /// -1.
+  std::vector<std::pair<size_t, int>> listRuns(std::span<const int> counts);
+  /// The same for the launches that are not idle.
+  std::vector<std::pair<size_t, int>> listRuns();
   /// Whether all that a launch writes is empty.
   bool isIdle(const Description::Launch &launch) const;
   /// The memory that must be zero when the first kernel starts.

@@ -28,6 +28,18 @@ struct DriverFunction {
       std::bit_cast<int (*)(Parameters...)>(findDriverFunction(name));
 };
 
+struct LaunchAttribute {
+  int id;
+  alignas(8) int value[16];
+};
+
+struct LaunchConfig {
+  unsigned grid[3], block[3], sharedBytes;
+  Handle stream;
+  const LaunchAttribute *attributes;
+  unsigned attributeCount;
+};
+
 /// Declared here, so that building needs no CUDA headers. Enumerations are
 /// ints.
 struct Driver {
@@ -52,9 +64,8 @@ struct Driver {
   DriverFunction<Handle *, Handle, const char *> getFunction{
       "cuModuleGetFunction"};
   DriverFunction<Handle, int, int> setFunctionAttribute{"cuFuncSetAttribute"};
-  DriverFunction<Handle, unsigned, unsigned, unsigned, unsigned, unsigned,
-                 unsigned, unsigned, Handle, void **, void **>
-      launch{"cuLaunchKernel"};
+  DriverFunction<const LaunchConfig *, Handle, void **, void **> launch{
+      "cuLaunchKernelEx"};
   DriverFunction<void *, int, unsigned, void *, const uint64_t *,
                  const uint64_t *, const uint32_t *, const uint32_t *, int, int,
                  int, int>

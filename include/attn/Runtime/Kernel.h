@@ -33,6 +33,10 @@ struct Parameters {
   Parameters(Call &call, const Description::Launch &launch, void *zeros,
              void *counters);
   static size_t countCounters(const Call &call);
+  void setRun(const Description::Launch &launch, int run) {
+    if (launch.runs >= 0)
+      words.end()[-2] = run;
+  }
 
   std::vector<TensorMapFields> maps;
   std::vector<uint64_t> words;
@@ -114,8 +118,10 @@ private:
   int device = -1;
   /// Null unless the parameters are whole.
   void *zeros = nullptr;
-  std::vector<Parameters> parameters;
+  /// Only for the launches that run.
+  std::vector<std::optional<Parameters>> parameters;
   std::vector<Strip> zeroed;
+  std::vector<std::pair<size_t, int>> runs;
 };
 
 void setLastError(const char *message) noexcept;

@@ -78,9 +78,10 @@ StringRef hopper::whyNotStore(attn::StoreOp store) {
     return "its slice has a step";
   if (StringRef reason = whyNotTma(store.getView(), indices); !reason.empty())
     return reason;
-  bool fillsPanels = getCols(type) % SharedLayout(type).panelCols == 0 &&
-                     (endsWithView(store.getView(), indices, 1) ||
-                      isWhole(getRange(indices, 1)));
+  bool fillsPanels =
+      getCols(type) % SharedLayout(type).panelCols == 0 &&
+      (store.getSparse() || endsWithView(store.getView(), indices, 1) ||
+       isWhole(getRange(indices, 1)));
   if (!fillsPanels && !fillsView(store.getView(), indices, 1))
     return "its columns end neither with the tensor nor at a multiple of 128 "
            "bytes";

@@ -155,6 +155,11 @@ Value Converter::stage(DotOp dot, unsigned operand, Value tile) {
   for (Operation *user : tile.getUsers())
     if (isa<MmaOp>(user) && !isa_and_nonnull<arith::TruncFOp>(source))
       follow(user);
+  // But a partner waits for it, and dots would starve the writes.
+  if (schedule.gatherer && isa<BlockArgument>(tile) &&
+      tile.getParentBlock() == dot->getBlock() && !hasOneBuffer &&
+      !isFilledBetween(ring, &dot->getBlock()->front(), dot))
+    b.setInsertionPointToStart(dot->getBlock());
   return slot = StageOp::create(b, ring, tile);
 }
 
@@ -213,7 +218,7 @@ void Converter::convertDot(DotOp dot) {
   Value pending = MmaOp::create(
       b, PendingType::get(b.getContext(), dot.getType()), lhs, rhs, acc,
       nullptr, lhs != dot.getLhs() && dot.getLhs().getDefiningOp<TransposeOp>(),
-      transpose || isRelayed, firstCol, dot.getFastAccumulation());
+      transpose || isRelayed, firstCol, dot.getFastAccumulation(), nullptr);
   dot.replaceAllUsesWith(AwaitOp::create(b, pending).getResult());
   dot.erase();
   if (slice && slice->use_empty())
@@ -283,8 +288,14 @@ void Converter::convertStore(attn::StoreOp store) {
   bool isShort = getRows(type) == kWarpgroupRows;
   int64_t cols =
       llvm::divideCeilSigned(getCols(type), isShort ? schedule.consumers : 1);
+  // A sum that is added once in a tile does not widen the buffer.
+  int64_t unit = store.getAdds() && !store->getParentOfType<scf::ForOp>() &&
+                         store->getParentOfType<scf::IfOp>() &&
+                         !schedule.gatherer
+                     ? kPanelBytes / 2
+                     : panelCols;
   int64_t panels = std::min<int64_t>(llvm::divideCeilSigned(cols, panelCols),
-                                     schedule.storeCols / panelCols);
+                                     schedule.storeCols / unit);
   auto buffer = RankedTensorType::get(
       {schedule.getRows(), panels * kPanelBytes / 2}, b.getF16Type());
   if (!staging)
@@ -292,7 +303,8 @@ void Converter::convertStore(attn::StoreOp store) {
   if (getCols(buffer) > getCols(getTileType(staging.getType())))
     staging.setType(RingType::get(b.getContext(), 1, buffer));
   hopper::StoreOp::create(b, store.getValue(), staging, store.getView(),
-                          store.getIndices(), store.getAdds());
+                          store.getIndices(), store.getAdds(),
+                          store.getSparse());
   store.erase();
 }
 

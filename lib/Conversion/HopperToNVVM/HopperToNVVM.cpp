@@ -12,6 +12,7 @@
 
 #include "mlir/IR/Dominance.h"
 #include "mlir/Transforms/CSE.h"
+#include "llvm/Support/SaveAndRestore.h"
 
 namespace mlir::attn {
 #define GEN_PASS_DEF_HOPPERTONVVMPASS
@@ -21,11 +22,6 @@ namespace mlir::attn {
 using namespace mlir;
 using namespace mlir::hopper;
 
-static bool holdsTiles(RoleOp role) {
-  return role.getKind() == RoleKind::Consumer ||
-         role.getKind() == RoleKind::Gatherer;
-}
-
 static void emitRoles(Emitter &b) {
   Value thread = NVVM::ThreadIdXOp::create(b, b.getI32Type());
   // The shuffle tells ptxas that the index is uniform, so descriptors stay in
@@ -33,10 +29,14 @@ static void emitRoles(Emitter &b) {
   Value warp = b.andi(b.shuffle(b.udiv(thread, 32), b.i32(0)), 15);
   b.when(b.eq(thread, 0), [&] { b.shared.initBarriers(); });
   auto prefetcher = scf::IfOp::create(b, b.eq(thread, 32));
+  // Up to here it may overlap the kernel before it, and the next may then
+  // start.
+  b.inlinePtx("griddepcontrol.wait;", "~{memory}", {}, {});
   b.syncThreads(b.i32(0), b.abi.launch.threads);
+  b.inlinePtx("griddepcontrol.launch_dependents;", "", {}, {});
 
   auto setRegisters = [&](int count, NVVM::SetMaxRegisterAction action) {
-    if (b.consumers > 1 || b.abi.launch.residents > 1)
+    if (b.abi.launch.threads * b.abi.launch.residents > 256)
       NVVM::SetMaxRegisterOp::create(b, count, action);
   };
   // No role's code may lead into another's, or ptxas takes the warp to have
@@ -71,15 +71,21 @@ static void emitRoles(Emitter &b) {
     setRegisters(getHelperRegisters(b.kernel),
                  NVVM::SetMaxRegisterAction::decrease);
     for (RoleOp role : b.kernel.getOps<RoleOp>())
-      if (!holdsTiles(role))
+      if (!role.holdsTiles())
         emitHelper(role);
   });
-  if (hasGatherer(b.kernel))
+  if (hasPartner(b.kernel))
     branchOff(b.ge(warp, 4 + 4 * b.consumers), [&] {
-      setRegisters(kGathererRegisters, NVVM::SetMaxRegisterAction::decrease);
+      if (isPaired(b.kernel))
+        setRegisters(getConsumerRegisters(b.kernel),
+                     NVVM::SetMaxRegisterAction::increase);
+      else
+        setRegisters(kSmallPartnerRegisters,
+                     NVVM::SetMaxRegisterAction::decrease);
       b.lane = b.urem(thread, 32);
       b.warp = b.urem(warp, 4);
-      emitKind(RoleKind::Gatherer);
+      llvm::SaveAndRestore alone(b.consumers, int64_t{1});
+      emitKind(RoleKind::Partner);
     });
   setRegisters(getConsumerRegisters(b.kernel),
                NVVM::SetMaxRegisterAction::increase);
@@ -98,7 +104,7 @@ static void emitRoles(Emitter &b) {
 static LogicalResult verifyInRole(Operation *op, RoleOp role) {
   if (!hasLowering(op))
     return op->emitOpError("has no lowering to NVVM");
-  if (!holdsTiles(role) && llvm::any_of(op->getResultTypes(), attn::isTile))
+  if (!role.holdsTiles() && llvm::any_of(op->getResultTypes(), attn::isTile))
     return op->emitOpError("makes a tile, which only consumers can hold");
   if (isa<SendOp, ReceiveOp>(op) &&
       op->getNumOperands() + op->getNumResults() > kMessageWords)

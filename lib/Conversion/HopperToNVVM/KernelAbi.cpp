@@ -36,6 +36,8 @@ void KernelAbi::addParameters() {
                                   : b.i64(cast<IntegerAttr>(extent).getInt()));
     }
   }
+  if (kernel.getRuns())
+    run = addParameter(b.getI32Type());
   counters = addParameter(LLVM::LLVMPointerType::get(b.getContext(), 1));
 }
 

@@ -40,7 +40,7 @@ public:
   DenseMap<Value, Value> scalars;
   /// In global memory: tiles claimed, blocks retired, then the arrivals at each
   /// record of a join, for each consumer warp.
-  Value counters;
+  Value run, counters;
 
 private:
   void addParameters();

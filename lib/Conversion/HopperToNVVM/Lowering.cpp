@@ -118,8 +118,6 @@ void Emitter::lowerOp(Operation *op) {
                   isExchange(op);
   llvm::SaveAndRestore ownLane(lane,
                                usesLane ? urem(shuffle(lane, lane), 32) : lane);
-  llvm::SaveAndRestore ownWarp(
-      warp, op->hasAttr(kSecondShareAttribute) ? add(warp, 4) : warp);
   llvm::SaveAndRestore ownHolding(holding, getHolding(getMainType(op)));
   if (auto lower = getTable().functions.lookup(op->getName().getTypeID()))
     lower(*this, op);

@@ -66,6 +66,8 @@ class Plan:
         fills: Mapping[str, float],
     ) -> None:
         self.binary, self.device = binary, device
+        # A shortcut repeats only the launch, not the filling before it.
+        self._is_repeatable = not fills
         # Scalars to box and tensors to copy, by position.
         self._preparations: list[tuple[int, str, Box]] = []
         self._addressers: list[Callable[[Any], int]] = []
@@ -150,7 +152,8 @@ class Plan:
         fields[1::3] = map(_call, self._addressers, held)
         self.device.run(self.binary, packed := self._pack(*fields), len(held))
         if witness.launches is not None:
-            witness.launches.append(Launched(self.binary, self.device, packed, held, len(values)))
+            launched = Launched(self.binary, self.device, packed, held, len(values))
+            witness.launches.append(launched if self._is_repeatable else None)
         return [held[i] for i in self._results]
 
 

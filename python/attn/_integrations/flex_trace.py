@@ -20,8 +20,8 @@ from .._core.errors import Error
 from .flex_aten import NeedsValue, Translator, capture, flatten, map_tensors
 from .flex_symbols import COLS, LEARNED, POSITION, ROWS, SCORE, Lines, Symbol, refuse
 from .flex_tensors import Memory
-from .torch import is_transformed, is_watched
 from .torch_operator import is_tracing
+from .torch_watching import is_transformed, is_watched
 
 # A trace is made anew if one of these answers changes.
 _WITHOUT_SIZES = {"device", "dim", "dtype", "is_floating_point", "ndim"}

@@ -1,11 +1,10 @@
-"""PyTorch's tensors, and which calls PyTorch must see."""
+"""PyTorch's tensors, and how a call on them runs."""
 
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
 from .._core import tensors
 from .._core.devices import Device, Gpu, Interpreter
@@ -14,44 +13,10 @@ from .._core.program import Call
 from .._core.tensors import ALIGNMENT, FRAMEWORK_NAMES, Layout, Tensor
 from . import torch_autograd, torch_operator, torch_seed, torch_shortcut
 from .torch_gradients import with_saving
+from .torch_watching import are_transforms_active, is_special, is_transformed, is_watched
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _NUMBERS = (int, float, bool)
-_are_transforms_active = torch._C._are_functorch_transforms_active
 _AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
-
-
-def is_watched() -> bool:
-    """Whether a tracer or a mode expects to see every operator."""
-    return bool(
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch_operator.is_tracing()
-        or (
-            torch._C._is_torch_function_mode_enabled()
-            and torch._ops._len_torch_dispatch_stack_pre_dispatch()
-        )
-    )
-
-
-def is_transformed() -> bool:
-    return bool(_are_transforms_active() or forward_ad._current_level >= 0)
-
-
-def _is_special(tensor: torch.Tensor) -> bool:
-    """Whether the tensor is more, or less, than the numbers in its memory."""
-    return type(tensor) not in _PLAIN_TYPES or tensor.is_neg() or tensor.is_meta
-
-
-def _is_plain(given: Sequence[torch.Tensor]) -> bool:
-    is_learning = torch.is_grad_enabled()
-    return not any(
-        _is_special(x)
-        or x.layout != torch.strided
-        or x.is_nested
-        or (is_learning and x.requires_grad)
-        for x in given
-    )
 
 
 class PyTorch(tensors.Framework):
@@ -108,7 +73,7 @@ class PyTorch(tensors.Framework):
         for value in call.values:
             if isinstance(value, torch.Tensor):
                 has_tensor = True
-                is_seen = is_seen or _is_special(value)
+                is_seen = is_seen or is_special(value)
                 is_learning = is_learning or value.requires_grad
             elif type(value) not in _NUMBERS:
                 is_plain = False
@@ -128,9 +93,9 @@ class PyTorch(tensors.Framework):
     def repeat(
         self, function: Callable[..., Any], grows: bool, inputs: Any, named: dict[str, Any]
     ) -> Any:
-        if is_watched() or is_transformed() or torch._C._is_any_autocast_enabled():
+        if is_watched() or is_transformed():
             return function(*inputs, **named)
-        return torch_shortcut.repeat(function, grows, inputs, named, _is_plain)
+        return torch_shortcut.repeat(function, grows, inputs, named)
 
     def can_write(self, values: Sequence[Any]) -> bool:
         if is_transformed() or torch_operator.is_jit_tracing():
@@ -161,13 +126,13 @@ class PyTorch(tensors.Framework):
 
     def start_alike(self, first: Tensor, second: Tensor) -> bool:
         # A traced tensor has no address to tell by, and each of two needs its own gradient.
-        if is_watched() or _are_transforms_active() or type(second) is not torch.Tensor:
+        if is_watched() or are_transforms_active() or type(second) is not torch.Tensor:
             return False
         return bool(
-            not _is_special(first)
+            not is_special(first)
             and first.data_ptr() == second.data_ptr()
             and first.stride() == second.stride()
-            and not _is_special(second)
+            and not is_special(second)
             and not (torch.is_grad_enabled() and (first.requires_grad or second.requires_grad))
         )
 

@@ -18,8 +18,9 @@ _NO_TANGENTS = "attn has no forward-mode derivatives"
 
 def _backward(ctx: Any, needs: Sequence[bool], gradients: Sequence[Any]) -> list[Any]:
     """`needs` and the result have an entry for each of the call's first values."""
-    names = ctx.call.names[: len(needs)]
-    found = differentiate(ctx, tuple(itertools.compress(names, needs)), gradients)
+    names = ctx.remembered.call.names[: len(needs)]
+    wanted = tuple(itertools.compress(names, needs))
+    found = differentiate(ctx.remembered, ctx.saved_tensors, wanted, gradients)
     return [found.get(name) for name in names]
 
 

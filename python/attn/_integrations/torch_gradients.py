@@ -1,13 +1,20 @@
 """What a call saves for its backward pass, and the call that is that pass."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from .._core.binary import Binary
 from .._core.errors import Error
-from .._core.gradient import DETERMINISTIC, VARIANT, Gradient, Part, find_gradient
+from .._core.gradient import (
+    DETERMINISTIC,
+    VARIANT,
+    Gradient,
+    Part,
+    find_gradient,
+    get_workspace_bytes,
+)
 from .._core.program import LIKE, Call
 from .torch_operator import has_gradient, is_jit_tracing, library
 
@@ -17,6 +24,15 @@ _NO_SOURCE = (
     "this kernel was compiled too far to have a gradient; load its .attn source, or compile that "
     "again"
 )
+
+
+class Remembered(NamedTuple):
+    """What a backward pass must know of its call, but for the saved tensors."""
+
+    call: Call
+    binary: Binary
+    tensor_names: tuple[str, ...]
+    numbers: dict[str, Any]
 
 
 def _list_wanted(call: Call) -> tuple[str, ...]:
@@ -54,16 +70,19 @@ def remember(ctx: Any, call: Call, binary: Binary, outputs: Sequence[torch.Tenso
             tensors[name] = output
     ctx.save_for_backward(*tensors.values())
     ctx.set_materialize_grads(False)
-    ctx.call = Call(call.program, call.names, (), call.settings)
-    ctx.binary, ctx.tensor_names, ctx.numbers = binary, tuple(tensors), numbers
+    bare = Call(call.program, call.names, (), call.settings)
+    ctx.remembered = Remembered(bare, binary, tuple(tensors), numbers)
 
 
 def differentiate(
-    ctx: Any, wanted: tuple[str, ...], gradients: Sequence[torch.Tensor | None]
+    remembered: Remembered,
+    saved: Sequence[torch.Tensor],
+    wanted: tuple[str, ...],
+    gradients: Sequence[torch.Tensor | None],
 ) -> dict[str, torch.Tensor]:
     """The gradients of the inputs in `wanted`, from those of the outputs."""
-    call, binary = ctx.call, ctx.binary
-    known = dict(zip(ctx.tensor_names, ctx.saved_tensors, strict=True)) | ctx.numbers
+    call, binary, tensor_names, numbers = remembered
+    known = dict(zip(tensor_names, saved, strict=True)) | numbers
     forward = find_gradient(call.settings)
     pairs = zip(binary.results, gradients, strict=True)
     given = {name: gradient for name, gradient in pairs if gradient is not None}
@@ -79,7 +98,8 @@ def differentiate(
     is_saved = forward and set(forward.inputs) == set(wanted)
     wanted = tuple([name for name in binary.arguments if name in wanted])
     is_fixed = DETERMINISTIC in call.settings or torch.are_deterministic_algorithms_enabled()
-    variant = Gradient(Part.BACKWARD if is_saved else Part.WHOLE, wanted, tuple(given), is_fixed)
+    part = Part.BACKWARD if is_saved else Part.WHOLE
+    variant = Gradient(part, wanted, tuple(given), is_fixed, get_workspace_bytes())
     backward = call.program.get_binary(*binary.origin, variant)
     names = [name for name in backward.arguments if name not in backward.outputs]
     arguments = {name: known[name] for name in names if name in known}

@@ -30,7 +30,7 @@ class Record:
         outputs = [each.data_ptr() for each in launch.held[launch.given :]]
         new = [each for each in results if each.data_ptr() in outputs]
         self._allocators = [_make_allocator(x, x.shape, x.stride()) for x in new]
-        self._results = [_find(each, tensors + new) for each in results]
+        self._results = [find_tensor(each, tensors + new) for each in results]
         sources = self._place(launch, tensors + new)
         if any(i < len(tensors) and i not in self._written for i in self._results):
             raise LookupError
@@ -63,7 +63,7 @@ class Record:
             if not isinstance(value, torch.Tensor):
                 sources.append(len(known) + self._scalars.index(ctypes.addressof(value)))
             elif at < launch.given or value.data_ptr() in [x.data_ptr() for x in known]:
-                sources.append(_find(value, known))
+                sources.append(find_tensor(value, known))
                 if at < launch.given and launch.get_name(at) in launch.binary.outputs:
                     self._written.append(sources[-1])
             else:
@@ -102,7 +102,7 @@ def _make_allocator(like: torch.Tensor, shape: Any, strides: Any) -> Callable[[]
     return functools.partial(like.new_empty(0).new_empty_strided, tuple(shape), strides)
 
 
-def _find(tensor: torch.Tensor, known: Sequence[torch.Tensor]) -> int:
+def find_tensor(tensor: torch.Tensor, known: Sequence[torch.Tensor]) -> int:
     """The position of the tensor itself, or else of one that starts where it does."""
     same = [i for i, each in enumerate(known) if each is tensor]
     alike = [i for i, each in enumerate(known) if each.data_ptr() == tensor.data_ptr() != 0]

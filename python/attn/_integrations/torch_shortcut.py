@@ -5,6 +5,7 @@ but views of the outputs. The runtime still checks each repeat; if it objects, t
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
@@ -14,7 +15,9 @@ import torch
 from .._core.errors import Error
 from .._core.program import MAX_PLANS
 from .._core.shortcut import Launched, witness
+from .torch_learning import LearningRecord
 from .torch_record import Record
+from .torch_watching import is_special, is_transformed, is_watched
 
 _PLAIN_TENSORS = frozenset([torch.Tensor, torch.nn.Parameter])
 _PLAIN_VALUES = frozenset([bool, int, float, type(None)])
@@ -28,8 +31,9 @@ Test = Callable[..., bool]
 class Shortcut(NamedTuple):
     fits: Test
     fits_grown: Test | None
-    is_learning: bool
-    record: Record
+    # If a tensor needs a gradient, whether gradients were on.
+    is_learning: bool | None
+    record: Record | LearningRecord
 
 
 def make_test(tensors: Sequence[torch.Tensor], axes: Sequence[int | None]) -> Test:
@@ -74,13 +78,18 @@ class Form:
             return result
         if len(self.shortcuts) >= MAX_PLANS:
             self.shortcuts.clear()
+        is_learning = torch.is_grad_enabled() if any(x.requires_grad for x in tensors) else None
         with contextlib.suppress(LookupError):
             growing = [i for i, axis in enumerate(self._axes) if axis]
-            record = Record(launches[0], tensors, growing, result)
+            record = (
+                LearningRecord(launches[0], tensors, result, functools.partial(_repeat_back, {}))
+                if is_learning
+                else Record(launches[0], tensors, growing, result)
+            )
             shortcut = Shortcut(
                 make_test(tensors, [None] * len(tensors)),
                 make_test(tensors, self._axes) if record.can_grow else None,
-                any(x.requires_grad for x in tensors),
+                is_learning,
                 record,
             )
             self.shortcuts[key] = [shortcut, *self.shortcuts.get(key, ())[:_MOST_LAYOUTS]]
@@ -91,7 +100,9 @@ forms: dict[object, Form] = {}
 _MISSED = object()
 
 
-def _find_form(function: object, grows: bool, count: int, named: Any, values: Any) -> Form:
+def _find_form(
+    forms: dict[object, Form], function: object, grows: bool, count: int, named: Any, values: Any
+) -> Form:
     name = (function, *map(type, values), *named)
     if name not in forms:
         forms[name] = Form(grows, [*range(count), *named], [*map(type, values)])
@@ -100,11 +111,11 @@ def _find_form(function: object, grows: bool, count: int, named: Any, values: An
 
 def _take(shortcuts: Sequence[Shortcut], tensors: list[torch.Tensor]) -> Any:
     for fits, fits_grown, is_learning, record in shortcuts:
+        if is_learning is not None and is_learning != torch.is_grad_enabled():
+            continue
         has_grown = not fits(*tensors)
         if has_grown and not (fits_grown and fits_grown(*tensors)):
             continue
-        if is_learning and torch.is_grad_enabled():
-            break
         try:
             return record.run(tensors, has_grown)
         except Error:
@@ -112,23 +123,35 @@ def _take(shortcuts: Sequence[Shortcut], tensors: list[torch.Tensor]) -> Any:
     return _MISSED
 
 
+def _is_plain(given: Sequence[torch.Tensor]) -> bool:
+    return not any(is_special(x) or x.layout != torch.strided or x.is_nested for x in given)
+
+
+def _repeat_back(forms: dict[object, Form], function: Callable[..., Any], values: Any) -> Any:
+    """Each record has its own `forms`, which go when it does."""
+    if torch.is_grad_enabled() or is_watched() or is_transformed():
+        return function(*values)
+    return repeat(function, False, values, {}, forms)
+
+
 def repeat(
     function: Callable[..., Any],
     grows: bool,
     inputs: Any,
     named: dict[str, Any],
-    is_plain: Callable[[Sequence[torch.Tensor]], bool],
+    own: dict[object, Form] | None = None,
 ) -> Any:
-    """For a call that nothing traces, transforms or casts. `is_plain` judges its tensors."""
+    """For a call that nothing traces or transforms. It uses its `own` forms, if it has any."""
+    known = forms if own is None else own
     values = (*inputs, *named.values()) if named else inputs
-    form = forms.get((function, *map(type, values), *named))
-    form = form or _find_form(function, grows, len(inputs), named, values)
+    form = known.get((function, *map(type, values), *named))
+    form = form or _find_form(known, function, grows, len(inputs), named, values)
     if form.has_tuples:
         # Their lengths and their items go last. A list stands for one within another.
         tuples = [each for each in values if type(each) is tuple]
         items = [[] if type(x) is tuple else x for each in tuples for x in each]
         values = (*values, *map(len, tuples), *items)
-        form = _find_form(function, grows, len(inputs), named, values)
+        form = _find_form(known, function, grows, len(inputs), named, values)
     if not form.is_plain:
         return function(*inputs, **named)
     tensors = [*compress(values, form.are_tensors)]
@@ -137,13 +160,17 @@ def repeat(
     except RuntimeError:
         # A nested tensor has no shape.
         key = (None,)
+    if torch._C._is_any_autocast_enabled():
+        key += (torch.get_autocast_dtype("cuda"), torch.get_autocast_dtype("cpu"))
     if (result := _take(form.shortcuts.get(key, ()), tensors)) is not _MISSED:
         return result
-    if not is_plain(tensors):
+    if not _is_plain(tensors):
         return function(*inputs, **named)
     # Such a record serves only calls with the same aliases, and a test takes no tensor twice.
     if aliases := _find_aliases(tensors):
         seen = [any(x is y for y in tensors[:i]) for i, x in enumerate(tensors)]
+        if torch.is_grad_enabled() and any(x.requires_grad for x in compress(tensors, seen)):
+            return function(*inputs, **named)
         tensors = [x.detach() if twice else x for x, twice in zip(tensors, seen, strict=True)]
         key += (aliases,)
         if (result := _take(form.shortcuts.get(key, ()), tensors)) is not _MISSED:

@@ -12,8 +12,8 @@ from .._functions.append import append, run_rotation
 from .._functions.attention import decode
 from .._functions.checks import FLOATS, FLOATS_8, check_integer, check_tensor, describe
 from .._functions.options import FARTHEST, Scale, Window
-from .torch import is_transformed, is_watched
 from .torch_shortcut import Test, make_test
+from .torch_watching import is_transformed, is_watched
 
 _TYPES = {getattr(torch, theirs): ours for ours, theirs in FRAMEWORK_NAMES.items()}
 # By their options and queries' shape, tests for the layouts that have passed a trial.

@@ -131,14 +131,9 @@ def test_the_backward_pass_has_one_loop(d):
     command = [native.NATIVE / "bin" / "attn-translate", KERNELS / "attention.attn", f"-DD={d}"]
     flags = ["-DCAUSAL=True", "--grad=q,k,v", "--grad-of=o", "--explain"]
     result = subprocess.run(command + flags, capture_output=True, text=True, check=True)
-    if d == 64:
-        # With no gatherer, the consumers exchange the left operand of d_q's dot themselves.
-        remark, _source, _caret = result.stderr.splitlines()
-        assert ": remark: an operand of this dot goes from registers through shared" in remark
-    else:
-        assert result.stderr == ""
+    assert result.stderr == ""
     assert "one loop computes several sums" in result.stdout
-    assert ("a gatherer" in result.stdout) == (d == 128)
+    assert "a partner" in result.stdout
     assert "'attn_" not in result.stdout
     assert d > 64 or "LDL" not in result.stdout
 

@@ -58,10 +58,10 @@ def test_a_decode_tile_is_as_tall_as_its_sums_allow(rows, depth, cols, itemsize,
 
 
 def test_a_spill_counts_against_a_schedule():
-    flags = ["--grad=q,k,v", "--grad-of=o", "--deterministic", "--explain"]
-    said = tool("translate", ATTENTION, "-DD=64", *flags)
-    kernel = said.split("kernel attention_d_k_d_v\n")[1].split("\nkernel ")[0]
+    flags = ["--grad=q,k,v", "--grad-of=o", "--explain"]
+    said = tool("translate", EXAMPLES / "alibi.attn", "-DD=64", *flags)
+    kernel = said.split("kernel alibi_forward\n")[1].split("\nkernel ")[0]
     (cost,) = map(float, re.findall(r"It costs (\S+)", kernel))
-    ((own, lost),) = re.findall(r"costs (\S+), but ptxas makes it lose (\S+) more", kernel)
-    assert float(own) <= cost < float(own) + float(lost)
+    losers = re.findall(r"costs (\S+), but ptxas makes it lose (\S+) more", kernel)
+    assert losers and all(float(own) <= cost < float(own) + float(lost) for own, lost in losers)
     assert int(re.search(r"spills: (\d+) bytes", kernel)[1]) <= 64

@@ -153,3 +153,12 @@ def test_a_graph_replays_with_fewer_tokens(learns):
     graph.replay()
     results = o.detach(), lse.detach()
     check_packed(*results, qkv[0], lambda _, rows: qkv[1:, rows].transpose(1, 2), [0, 5, 9])
+
+
+def test_a_repeated_call_that_learns_clears_them_too(place):
+    qkv, offsets = normal(3, TOKENS, 2, 64, device=place), integers([0, 5, 9], place)
+    q, k, v = [x.clone().requires_grad_() for x in qkv]
+    for _ in range(3):
+        o, lse = attn.attention_varlen(q, k, v, offsets, offsets, causal=True, return_lse=True)
+        results = o.detach(), lse.detach()
+        check_packed(*results, qkv[0], lambda _, rows: qkv[1:, rows].transpose(1, 2), [0, 5, 9])

@@ -29,7 +29,8 @@ def test_the_explanation_names_the_choice():
         return tool("translate", ATTENTION, "--grad=q,k,v", "--explain", *flags)
 
     assert "to memory, in a fixed order" in explain("--deterministic")
-    assert re.search("a loop of its own, since", explain("--deterministic", "-DD=64"))
+    assert "to memory, in a fixed order" in explain("--deterministic", "-DD=64")
+    assert "a loop of its own, since" in explain("--deterministic", "-DD=512")
 
 
 @pytest.mark.emulator

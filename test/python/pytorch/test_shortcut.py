@@ -80,3 +80,51 @@ def test_whatever_watches_sees_a_repeated_call(place):
     with torch.no_grad():
         assert not any(call(learned, k, v).requires_grad for _ in range(2))
     assert call(learned, k, v).requires_grad
+
+
+def learn(inputs, d_o, **options):
+    inputs = [x.detach().requires_grad_(x.requires_grad) for x in inputs]
+    o = attn.attention(*inputs, **options)
+    return o, *torch.autograd.grad(o, [x for x in inputs if x.requires_grad], d_o)
+
+
+def test_a_training_step_takes_the_shortcut(place):
+    for step in range(4):
+        *inputs, d_o = normal(4, 1, 2, 50, 64, device=place).unbind()
+        inputs = [x.clone().requires_grad_() for x in inputs]
+        expected = afresh(learn, inputs, d_o, causal=True)
+        with mock.patch.object(shipped, "run", wraps=shipped.run) as slow:
+            torch.testing.assert_close(learn(inputs, d_o, causal=True), expected, atol=0, rtol=0)
+        assert slow.call_count <= (step == 0)
+
+
+def test_whatever_changes_in_training_is_noticed(place):
+    q, k, v, d_o = (normal(1, 2, 50, 64, device=place) for _ in range(4))
+    learned = [x.clone().requires_grad_() for x in (q, k, v)]
+    for _ in range(3):
+        for inputs, given in [
+            (learned, d_o),
+            (learned, d_o.mT.contiguous().mT),
+            (learned, d_o[:1, :1, :1, :1].expand_as(d_o)),
+            (learned, torch._neg_view(d_o)),
+            ((learned[0], k, v), d_o),
+            ((q, k, learned[2]), d_o),
+        ]:
+            torch.testing.assert_close(
+                learn(inputs, given), afresh(learn, inputs, given), atol=0, rtol=0
+            )
+
+
+def test_a_repeated_step_keeps_the_rules_of_autograd(place):
+    x = normal(1, 2, 50, 64, device=place).requires_grad_()
+    expected = afresh(lambda: torch.autograd.grad(attn.attention(x, x, x).sum(), x))
+    for _ in range(3):
+        loss = attn.attention(x, x, x).sum()
+        for _ in range(2):
+            torch.testing.assert_close(torch.autograd.grad(loss, x, retain_graph=True), expected)
+    for _ in range(3):
+        q, k, v = (x * 1 for _ in range(3))
+        o = attn.attention(q, k, v)
+    k.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        o.sum().backward()

@@ -65,6 +65,21 @@ Value ThreadBuilder::combineQuad(attn::Combiner combiner, Value value) {
   return combine(combiner, value, shuffleXor(value, 2));
 }
 
+Value ThreadBuilder::divideOften(bool isRemainder, Value x, Value y) {
+  Value inverse;
+  {
+    // All who divide by it share this.
+    InsertionGuard guard(*this);
+    setInsertionPointAfterValue(y);
+    inverse = udiv(integer(y.getType(), -1), y);
+  }
+  Value quotient = arith::MulUIExtendedOp::create(*this, x, inverse).getHigh();
+  // That product may be too small by 1.
+  quotient =
+      select(below(sub(x, mul(quotient, y)), y), quotient, add(quotient, 1));
+  return isRemainder ? sub(x, mul(quotient, y)) : quotient;
+}
+
 /// Divides the sizes. A negative quotient is the complement of one whose
 /// dividend is smaller by 1.
 Value ThreadBuilder::divideDown(bool isRemainder, Value x, Value y,
@@ -79,10 +94,7 @@ Value ThreadBuilder::divideDown(bool isRemainder, Value x, Value y,
   auto getSize = [&](Value value) {
     return select(lt(value, 0), sub(i64(0), value), value);
   };
-  auto multiplyHigh = [&](Value u, Value v) {
-    return arith::MulUIExtendedOp::create(*this, u, v).getHigh();
-  };
-  Value divisor, inverse;
+  Value divisor;
   {
     // All who divide by it share this.
     InsertionGuard guard(*this);
@@ -91,16 +103,12 @@ Value ThreadBuilder::divideDown(bool isRemainder, Value x, Value y,
     divisor =
         toType(emit<arith::MinUIOp>(select(eq(y, 0), i64(-1), getSize(y)),
                                     i64(isNarrow ? int64_t{UINT32_MAX} : -1)));
-    if (isFrequent && !isConstant)
-      inverse = udiv(integer(type, -1), divisor);
   }
   Value isNegative = ori(andi(gt(y, 0), lt(x, 0)), andi(lt(y, 0), gt(x, 0)));
   Value size = sub(toType(getSize(x)), emit<arith::ExtUIOp>(type, isNegative));
-  Value quotient = inverse ? multiplyHigh(size, inverse) : udiv(size, divisor);
-  // That product may be too small by 1.
-  if (inverse)
-    quotient = select(below(sub(size, mul(quotient, divisor)), divisor),
-                      quotient, add(quotient, 1));
+  Value quotient = isFrequent && !isConstant
+                       ? divideOften(/*isRemainder=*/false, size, divisor)
+                       : udiv(size, divisor);
   quotient =
       xori(isNarrow ? widen(quotient) : quotient, widenSigned(isNegative));
   return isRemainder ? select(eq(y, 0), y, sub(x, mul(quotient, y))) : quotient;

@@ -64,6 +64,8 @@ public:
   /// frequent division multiplies by an inverse, which is found where `y` is.
   Value divideDown(bool isRemainder, Value x, Value y, bool isNarrow = false,
                    bool isFrequent = false);
+  /// The same for two unsigned integers, of which `y` is not 0.
+  Value divideOften(bool isRemainder, Value x, Value y);
   /// Each digit of `selector` picks one of eight bytes.
   Value permuteBytes(Value low, Value high, int64_t selector);
   /// Rounds two or four f32s into one register, and gives one of them back.

@@ -68,6 +68,34 @@ static void writeElements(Emitter &b, Value value, Value buffer, int64_t row) {
   }
 }
 
+/// Where a thread keeps its registers from `first` on, in a ring of fragments.
+static Value locateFragment(Emitter &b, Value buffer, size_t first) {
+  Value thread = b.add(b.mul(b.warp, 32), b.lane);
+  return b.add(b.add(buffer, b.mul(thread, 16)),
+               static_cast<int64_t>(first) * 4 * 128);
+}
+
+static void writeFragment(Emitter &b, Value tile, Value buffer) {
+  Values words = b.flatten(tile);
+  for (Value &word : words)
+    word = b.bitcast(b.getI32Type(), word);
+  words.resize(llvm::alignTo(words.size(), 4), b.i32(0));
+  for (size_t i = 0; i < words.size(); i += 4)
+    b.storeSharedWords(ArrayRef(words).slice(i, 4),
+                       locateFragment(b, buffer, i));
+}
+
+static void readFragment(Emitter &b, ReadOp op) {
+  Fragment tile = b.makeEmpty(op.getType());
+  Value buffer = b.getPlace(op.getSlot()).getBuffer();
+  Values words;
+  while (std::ssize(words) < tile.rows * tile.getRegistersInRow())
+    for (Value word :
+         b.loadSharedWords(locateFragment(b, buffer, words.size())))
+      words.push_back(tile.isPacked() ? word : b.bitcast(tile.element, word));
+  b.unflatten(op.getTile(), words);
+}
+
 static void lowerPublish(Emitter &b, PublishOp op) {
   RankedTensorType type = op.getTile().getType();
   SharedLayout layout(type);
@@ -78,6 +106,11 @@ static void lowerPublish(Emitter &b, PublishOp op) {
   });
   Place place = readsItToo ? b.shared.peek(ring) : b.shared.advance(ring);
   place.waitUntilEmpty();
+  if (op.getRing().getDefiningOp<RingOp>().getFragments()) {
+    writeFragment(b, op.getTile(), place.getBuffer());
+    b.syncWarp();
+    return b.arrive(place.getFullBarrier(), /*meets=*/false);
+  }
   // Other warps may still be reading another ring's tile there.
   if (op.getRing().getDefiningOp<RingOp>().getOverlaid())
     meetConsumers(b);
@@ -216,6 +249,8 @@ static Fragment readPairs(Emitter &b, ReadOp op) {
 
 static void lowerRead(Emitter &b, ReadOp op) {
   RankedTensorType type = op.getType();
+  if (getRingOf(op.getSlot()).getFragments())
+    return readFragment(b, op);
   if (op.getTranspose())
     return b.set(op, isMadeOfMatrices(type) ? readMatricesTransposed(b, op)
                                             : readElements(b, op));

@@ -141,6 +141,14 @@ static std::pair<Value, Value> classifyRows(Emitter &b, StoreOp op,
        llvm::zip(coordinates, b.abi.getView(op.getView()).extents))
     isWhole = b.andi(isWhole, b.below(coordinate, extent));
 
+  // It may write what does not exist, and TMA clips at all but an empty tensor.
+  if (op.getSparse()) {
+    isWhole = b.i1(true);
+    for (Value extent : b.abi.getView(op.getView()).extents)
+      isWhole = b.andi(isWhole, b.gt(extent, 0));
+    isSome = b.i1(false);
+  }
+
   Value isOwn = b.isFirstHolder();
   if (rows.getSize() < b.holding.slabRows)
     isOwn = b.andi(isOwn, b.below(b.getRowWarp(), rows.getSize() / kWarpRows));

@@ -193,7 +193,10 @@ static Operands findOperands(Emitter &b, MmaOp op, Values registers) {
 
   // A consumer that holds only padding reads the last one's rows.
   int64_t groups = getRows(op.getLeftTile()) / kWarpgroupRows;
-  Value group = b.udiv(b.getRowWarp(), 4);
+  Value group =
+      op.getFirstRow()
+          ? b.i32(static_cast<int64_t>(*op.getFirstRow()) / kWarpgroupRows)
+          : b.udiv(b.getRowWarp(), 4);
   if (groups * kWarpgroupRows < b.holding.slabRows)
     group = b.min(group, groups - 1);
   Place leftPlace = b.getPlace(op.getLhs());

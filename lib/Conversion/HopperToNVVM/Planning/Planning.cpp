@@ -52,6 +52,8 @@ static void lowerWorkers(Emitter &b, attn::WorkersOp op) {
   b.set(op, countWorkers(b));
 }
 
+static void lowerRun(Emitter &b, attn::RunOp op) { b.set(op, b.abi.run); }
+
 static void lowerSplit(Emitter &b, attn::SplitOp op) {
   b.set(op, b.get(op.getCount()));
 }
@@ -273,6 +275,6 @@ static void lowerBounds(Emitter &b, attn::BoundsOp op) {
 }
 
 void hopper::addPlanning(LoweringTable &table) {
-  table.add(lowerExpectFetch, lowerClaim, lowerWorkers, lowerSplit, lowerRetire,
-            lowerFindOwner, lowerFindRun, lowerBounds);
+  table.add(lowerExpectFetch, lowerClaim, lowerWorkers, lowerRun, lowerSplit,
+            lowerRetire, lowerFindOwner, lowerFindRun, lowerBounds);
 }

@@ -133,6 +133,15 @@ static Value lowerIn32Bits(Emitter &b, Operation *op, ValueRange operands) {
                    comparison ? b.getI1Type() : Type(b.getF32Type()));
 }
 
+/// Whether a loop finds the digits of its count with `op`. ptxas would invert
+/// the divisor again in each block.
+static bool dividesInLoop(Operation *op) {
+  auto loop = dyn_cast<scf::ForOp>(op->getParentOp());
+  Value divisor = op->getOperand(1);
+  return loop && divisor.getType().isInteger(32) &&
+         !attn::getConstantNumber(divisor) && !attn::isDefinedIn(divisor, loop);
+}
+
 static Value lowerElement(Emitter &b, Operation *op, ValueRange operands) {
   Value x = operands[0], result = op->getResult(0);
   Type element = getElementTypeOrSelf(result);
@@ -154,6 +163,11 @@ static Value lowerElement(Emitter &b, Operation *op, ValueRange operands) {
                                 .ult(UINT32_MAX);
             return b.divideDown(isa<attn::ModOp>(op), x, operands[1], isNarrow,
                                 isFrequent);
+          })
+          .Case<arith::DivUIOp, arith::RemUIOp>([&](auto) {
+            return dividesInLoop(op)
+                       ? b.divideOften(isa<arith::RemUIOp>(op), x, operands[1])
+                       : b.reapply(op, operands, type);
           })
           .Case([&](arith::FPToSIOp) {
             return b.intrinsic("llvm.fptosi.sat", type, x);
@@ -204,6 +218,14 @@ static std::optional<Fragment> lowerCompactly(Emitter &b, Operation *op,
   const Fragment &x = operands.front(), &y = operands.back();
   if (isa<arith::SelectOp>(op) && y.isPacked())
     return b.selectPacked(x, operands[1], y);
+  if (isa<arith::MulFOp>(op) && x.element.isBF16() && x.rows == y.rows &&
+      x.cols == y.cols) {
+    Fragment product = x;
+    for (auto [pair, other] : llvm::zip(product.values, y.values))
+      pair = b.inlinePtx("mul.rn.bf16x2 $0, $1, $2;", "=r,r,r", b.getI32Type(),
+                         {pair, other}, /*hasEffects=*/false)[0];
+    return product;
+  }
   if (x.element.isInteger(64)) {
     // Others are better off in 32 bits.
     bool isLinear = x.isLinear() && y.isLinear();

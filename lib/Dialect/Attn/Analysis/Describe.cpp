@@ -162,6 +162,8 @@ json::Object Describer::describeLaunch(size_t index,
                       {"arguments", std::move(arguments)}};
   if (launch.residents > 1)
     object["residents"] = launch.residents;
+  if (kernel.getRuns())
+    object["runs"] = getIndex(*kernel.getRuns());
   if (launch.parts)
     object["parts"] = getIndex(own[*launch.parts]);
   if (program && index < program.getReplays())

@@ -71,6 +71,8 @@ ValueSet attn::getSources(ValueRange roots, function_ref<bool(Value)> stopsAt) {
       sources.insert_range(loop.getDomains());
     else if (isa<scf::ForOp, scf::IfOp>(op))
       sources.insert_range(op->getOperands().take_front(3));
+    else if (auto repeated = dyn_cast<scf::WhileOp>(op))
+      sources.insert(repeated.getConditionOp().getCondition());
     else if (!isa<KernelOp>(op))
       sources.insert_range(getInputs(op));
   }

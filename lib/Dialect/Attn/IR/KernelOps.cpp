@@ -244,6 +244,13 @@ LogicalResult SizeOp::verify() {
   return success();
 }
 
+LogicalResult RunOp::verify() {
+  auto kernel = (*this)->getParentOfType<KernelOp>();
+  if (!kernel || !kernel.getRuns())
+    return emitOpError("needs a kernel with 'runs'");
+  return success();
+}
+
 LogicalResult DefineOp::verify() {
   KernelOp kernel = getParentOp();
   if (llvm::is_contained(kernel.getSizeNames(), getTarget()) &&
@@ -335,6 +342,12 @@ LogicalResult ProgramOp::verify() {
       known.insert(name);
     }
   }
+  for (KernelOp kernel : kernels)
+    if (StringAttr runs = kernel.getRunsAttr();
+        runs && llvm::none_of(kernels, [&](KernelOp other) {
+          return llvm::is_contained(other.getSizeNames(), runs.getValue());
+        }))
+      return emitOpError("has no size ") << runs;
   for (ArrayAttr names : {getInputs(), getOutputs()})
     for (StringRef name : names.getAsValueRange<StringAttr>())
       if (!types.contains(name))

@@ -30,6 +30,7 @@ static constexpr Option kOptions[] = {
     {"guard", &Schedule::guard, 0, 1, 1},
     {"side_by_side", &Schedule::sideBySide, 0, 1, 1},
     {"gatherer", &Schedule::gatherer, 0, 1, 1},
+    {"paired", &Schedule::paired, 0, 1, 1},
     {"residents", &Schedule::residents, 1, 2, 1},
     {"prepare", &Schedule::prepare, 0, 1, 1},
 };

@@ -80,14 +80,17 @@ SmallVector<Block *> hopper::listBlocksWithDots(attn::KernelOp kernel) {
   return blocks;
 }
 
-bool hopper::isGathered(Operation *op) {
-  if (isa_and_nonnull<AwaitOp, StoreOp>(op))
-    return isGathered(op->getOperand(0).getDefiningOp());
-  return isa_and_nonnull<MmaOp>(op) && cast<MmaOp>(op).getGathered();
+bool hopper::hasPartner(attn::KernelOp kernel) {
+  return llvm::any_of(attn::listOps(kernel), [](Operation *op) {
+    auto role = dyn_cast<RoleOp>(op);
+    return role ? role.getKind() == RoleKind::Partner
+                : !op->getRawDictionaryAttrs().empty() &&
+                      op->getDiscardableAttr(kPartnerAttribute);
+  });
 }
 
-bool hopper::hasGatherer(attn::KernelOp kernel) {
-  return llvm::any_of(attn::listOps<MmaOp>(kernel), isGathered);
+bool hopper::isPaired(attn::KernelOp kernel) {
+  return attn::Schedule::of(kernel).consumers == 1 && hasPartner(kernel);
 }
 
 RingOp hopper::getRingOf(Value slot) {
@@ -181,6 +184,12 @@ LogicalResult RingOp::verify() {
   if (getVectors() &&
       (getSource() || !getType().getTile().getElementType().isInteger(32)))
     return emitOpError("of vectors holds i32, and has no source");
+  if (getFragments() &&
+      (getRows(getType().getTile()) != kWarpgroupRows ||
+       !isa<FloatType>(getType().getTile().getElementType()) ||
+       !llvm::all_of((*this)->getUsers(),
+                     llvm::IsaPred<StageOp, PublishOp, ConsumeOp>)))
+    return emitOpError("of fragments holds 64 staged rows of floats");
   if (!getSource())
     return success();
   RankedTensorType from = getSource().getType().getTile(),
@@ -286,8 +295,11 @@ LogicalResult MergeSharesOp::verify() {
 LogicalResult StoreOp::verify() {
   RingType ring = getRing().getType();
   Type element = getTile().getType().getElementType();
+  // A partner stores 64 rows at a time.
   if (ring.getDepth() != 1 ||
-      getRows(ring.getTile()) < getRows(getTile().getType()))
+      getRows(ring.getTile()) < ((*this)->hasAttr(kPartnerAttribute)
+                                     ? kWarpgroupRows
+                                     : getRows(getTile().getType())))
     return emitOpError("needs a ring of one buffer with the tile's rows");
   if (getAdds() != element.isF32() || getView().getDefiningOp() ||
       attn::isEightBit(element) != attn::isInterleaved(getView()))
@@ -385,7 +397,17 @@ LogicalResult MmaOp::verify() {
                          "of 64, with no transpose");
     rhs = rhs.clone({getRows(rhs), cols});
   }
+  RankedTensorType lhs = getLeftTile();
+  if (std::optional<uint64_t> first = getFirstRow()) {
+    if (!isa<SlotType>(getLhs().getType()) ||
+        !(*this)->getParentOfType<RoleOp>() || *first % kWarpgroupRows != 0 ||
+        *first > attn::kMaxTileSide ||
+        static_cast<int64_t>(*first) + kWarpgroupRows > getRows(lhs))
+      return emitOpError("must take 64 rows that the slot has, from a multiple "
+                         "of 64, in a role");
+    lhs = lhs.clone({kWarpgroupRows, getCols(lhs)});
+  }
   return attn::verifyProduct(
-      *this, getLeftTile(), getTranspose() ? attn::getTransposedType(rhs) : rhs,
+      *this, lhs, getTranspose() ? attn::getTransposedType(rhs) : rhs,
       getType().getTile());
 }

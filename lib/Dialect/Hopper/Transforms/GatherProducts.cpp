@@ -1,8 +1,8 @@
-//===- GatherProducts.cpp - Gives stored products to the gatherer ---------===//
+//===- GatherProducts.cpp - Gives stored products to a partner ------------===//
 //
-//   %x = stage %ring, %ds                %x = stage %ring, %ds
-//   %f = mma %x transpose, %k       =>   %f = mma %x transpose, %k {gathered}
-//   store (await %f) adds, %output       store (await %f) adds, %sum
+//   %x = stage %ring, %ds               %x = stage %ring, %ds
+//   %f = mma %x transpose, %k      =>   %f = mma %x transpose, %k
+//   store (await %f) adds, %output      store (await %f) adds, %sum {partner}
 //
 // Consumers are bound by the latency of their own steps. A further warpgroup
 // takes the longest off them, and needs its own buffer to store through.
@@ -19,25 +19,22 @@ namespace mlir::hopper {
 using namespace mlir;
 using namespace mlir::hopper;
 
-/// The dot whose product `op` adds to memory, if that needs nothing from the
-/// consumers' registers, and few of its own.
-static MmaOp findGatherable(Operation *op) {
+/// The staged left operand of the product that `op` adds to memory, if that
+/// needs nothing from the consumers' registers.
+static StageOp findGatherable(Operation *op) {
   auto store = dyn_cast<StoreOp>(op);
   auto await = store ? store.getTile().getDefiningOp<AwaitOp>() : nullptr;
   auto dot = await ? await.getPending().getDefiningOp<MmaOp>() : nullptr;
   if (!dot || !await->hasOneUse() || dot->getBlock() != store->getBlock() ||
-      dot.getAcc())
+      dot.getAcc() ||
+      (dot.getTranspose() && attn::getCols(await.getType()) > kWarpgroupRows))
     return {};
   auto stage = dot.getLhs().getDefiningOp<StageOp>();
   bool isApart = stage &&
                  llvm::count_if(stage->getUsers(),
                                 std::not_fn(llvm::IsaPred<ReleaseOp>)) == 1 &&
                  dot.getRhs().getDefiningOp<FetchOp>();
-  int64_t rows = attn::getRows(await.getType()),
-          cols = attn::getCols(await.getType());
-  return isApart && (cols <= 64 || (rows == kWarpgroupRows && cols == 128))
-             ? dot
-             : MmaOp();
+  return isApart ? stage : StageOp();
 }
 
 /// A ring has the same readers throughout, and a queue or a drain covers only
@@ -64,33 +61,35 @@ struct GatherProducts : hopper::impl::GatherProductsPassBase<GatherProducts> {
     SmallVector<StoreOp> stores;
     DenseSet<Operation *> stages;
     kernel.walk([&](StoreOp store) {
-      if (MmaOp dot = findGatherable(store); dot && !dot.getGathered()) {
+      if (StageOp stage = findGatherable(store)) {
         stores.push_back(store);
-        stages.insert(dot.getLhs().getDefiningOp());
+        stages.insert(stage);
       }
     });
     if (!schedule.gatherer || schedule.consumers != 2 || stores.empty() ||
-        !canGatherAll(kernel, stages))
+        hasPartner(kernel) || !canGatherAll(kernel, stages))
       return;
     OpBuilder b(stores[0]);
     Value shared = stores[0].getRing();
-    auto getType = [&](int64_t cols) {
-      return RankedTensorType::get({schedule.getRows(), cols}, b.getF16Type());
+    auto getType = [&](int64_t rows, int64_t cols) {
+      return RankedTensorType::get({rows, cols}, b.getF16Type());
     };
     int64_t panels = std::min<int64_t>(
         SharedLayout(stores[0].getTile().getType()).panels, 2);
     RingOp own = createRing(b, stores[0].getLoc(), "sum", 1,
-                            getType(panels * kPanelBytes / 2));
+                            getType(kWarpgroupRows, panels * kPanelBytes / 2));
     for (StoreOp store : stores) {
-      findGatherable(store).setGathered(true);
+      store->setAttr(kPartnerAttribute, b.getUnitAttr());
       store.getRingMutable().assign(own);
     }
+    for (attn::QueueOp queue : attn::listOps<attn::QueueOp>(kernel))
+      queue->setAttr(kPartnerAttribute, b.getUnitAttr());
     // The other stores may now do with a narrower buffer.
     if (shared.use_empty())
       shared.getDefiningOp()->erase();
     else if (schedule.storeCols < attn::getCols(getTileType(shared.getType())))
-      shared.setType(
-          RingType::get(b.getContext(), 1, getType(schedule.storeCols)));
+      shared.setType(RingType::get(
+          b.getContext(), 1, getType(schedule.getRows(), schedule.storeCols)));
   }
 };
 } // namespace

@@ -7,6 +7,7 @@
 
 #include "attn/Dialect/Hopper/Transforms/Resources.h"
 
+#include "Share.h"
 #include "mlir/Transforms/RegionUtils.h"
 
 using namespace mlir;
@@ -15,7 +16,8 @@ using attn::ValueSet;
 
 int hopper::countResidents(attn::KernelOp kernel) {
   attn::Schedule schedule = attn::Schedule::of(kernel);
-  return schedule.consumers == 1 && !attn::containsOp<attn::QueueOp>(kernel)
+  return schedule.consumers == 1 && !hasPartner(kernel) &&
+                 !attn::containsOp<attn::QueueOp>(kernel)
              ? schedule.residents
              : 1;
 }
@@ -35,7 +37,7 @@ int hopper::getHelperRegisters(attn::KernelOp kernel) {
         (isa<FetchOp>(op) && attn::gathersRows(op->getOperands()));
     return readsIndex || relays || divides || copiesRows;
   };
-  if (attn::Schedule::of(kernel).consumers == 3 || hasGatherer(kernel))
+  if (attn::Schedule::of(kernel).consumers + hasPartner(kernel) == 3)
     return 32;
   return llvm::any_of(attn::listOps(kernel), needsMore)
              ? 40
@@ -44,10 +46,12 @@ int hopper::getHelperRegisters(attn::KernelOp kernel) {
 
 int hopper::getConsumerRegisters(attn::KernelOp kernel) {
   SmallVector<int> others{getHelperRegisters(kernel)};
-  if (hasGatherer(kernel))
-    others.push_back(kGathererRegisters);
+  bool isPair = isPaired(kernel);
+  if (hasPartner(kernel) && !isPair)
+    others.push_back(kSmallPartnerRegisters);
   return attn::getChip(kernel).getConsumerRegisters(
-      attn::Schedule::of(kernel).consumers, others, countResidents(kernel));
+      attn::Schedule::of(kernel).consumers + isPair, others,
+      countResidents(kernel));
 }
 
 /// A mask takes a bit for each element, and frees what it was made from.
@@ -83,8 +87,7 @@ static void addLive(Value value, ValueSet &live) {
 }
 
 static int64_t countHeld(Value value, int64_t consumers) {
-  if (Operation *op = value.getDefiningOp();
-      op && (isVirtual(op) || isGathered(op)))
+  if (Operation *op = value.getDefiningOp(); op && isVirtual(op))
     return 0;
   if (isa<attn::SoftmaxType>(value.getType()))
     return 4;
@@ -99,12 +102,13 @@ static int64_t countHeld(Value value, int64_t consumers) {
 
 /// Walks `block` backwards. `live` is what outlives it.
 static void measure(Block &block, ValueSet live, const attn::Schedule &schedule,
-                    Resources &resources) {
+                    const Share &share, Resources &resources) {
   auto record = [&](const ValueSet &values) {
     SmallVector<std::pair<Value, int64_t>> tiles;
     int64_t total = 0;
     for (Value value : values)
-      if (int64_t registers = countHeld(value, schedule.consumers)) {
+      if (int64_t registers = countHeld(value, schedule.consumers);
+          registers && share.has(value)) {
         tiles.emplace_back(value, registers);
         total += registers;
       }
@@ -114,6 +118,9 @@ static void measure(Block &block, ValueSet live, const attn::Schedule &schedule,
     }
   };
   for (Operation &op : llvm::reverse(block)) {
+    if (!share.runs(&op) && op.getNumRegions() == 0 &&
+        !op.hasTrait<OpTrait::IsTerminator>())
+      continue;
     // Weights take the place of their scores, unless a guard may need those
     // again.
     if (auto step = dyn_cast<attn::SoftmaxStepOp>(op)) {
@@ -136,7 +143,7 @@ static void measure(Block &block, ValueSet live, const attn::Schedule &schedule,
       addLive(value, live);
     for (Region &region : op.getRegions())
       if (!region.empty() && !isa<ColumnsOp>(op))
-        measure(region.front(), live, schedule, resources);
+        measure(region.front(), live, schedule, share, resources);
     // The indices of a fetch are the loader's.
     for (Value operand : isa<FetchOp>(op) ? ValueRange() : op.getOperands())
       addLive(operand, live);
@@ -162,7 +169,8 @@ int64_t hopper::getOverlayBytes(attn::KernelOp kernel) {
   return bytes;
 }
 
-Resources::Resources(attn::KernelOp kernel) {
+Resources::Resources(attn::KernelOp kernel)
+    : isPaired(hopper::isPaired(kernel)) {
   availableBytes = attn::getChip(kernel).getSharedBytes(countResidents(kernel));
   sharedBytes += getOverlayBytes(kernel);
   int64_t buffers = 0;
@@ -173,8 +181,11 @@ Resources::Resources(attn::KernelOp kernel) {
   // Each buffer has two barriers.
   sharedBytes += 16 * std::max<int64_t>(buffers - kControlledBuffers, 0);
   attn::Schedule schedule = attn::Schedule::of(kernel);
-  measure(*kernel.getBody(), {}, schedule, *this);
+  for (bool isPartners : {false, true})
+    if (!isPartners || isPaired)
+      measure(*kernel.getBody(), {}, schedule, Share(kernel, isPartners),
+              *this);
   // A rotated loop holds the indices of two tiles.
   availableRegisters = getConsumerRegisters(kernel) -
-                       (schedule.rotate && !hasGatherer(kernel) ? 20 : 10);
+                       (schedule.rotate && !hasPartner(kernel) ? 20 : 10);
 }

@@ -16,6 +16,7 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "Share.h"
 #include "Utils.h"
 #include "attn/Dialect/Hopper/Transforms/Passes.h"
 #include "attn/Dialect/Hopper/Transforms/Resources.h"
@@ -29,11 +30,10 @@ using namespace mlir;
 using namespace mlir::hopper;
 
 /// Whether only the consumers use `ring`, and release each slot in its block.
-static bool isPrivate(RingOp ring) {
-  return !ring.getOverlaid() &&
+static bool isPrivate(RingOp ring, const Share &partners) {
+  return !ring.getOverlaid() && !partners.reads(ring) &&
          llvm::all_of(ring->getUsers(), [](Operation *stage) {
            return isa<StageOp>(stage) &&
-                  llvm::none_of(stage->getUsers(), isGathered) &&
                   llvm::count_if(stage->getUsers(), [&](Operation *user) {
                     return isa<ReleaseOp>(user) &&
                            user->getBlock() == stage->getBlock();
@@ -55,9 +55,10 @@ static void shareBuffers(attn::KernelOp kernel) {
   int64_t excess = resources.sharedBytes - resources.availableBytes;
   // In the order of their first use, which needs the fewest rings.
   SmallVector<RingOp> kept;
+  Share partners(kernel, /*isPartners=*/true);
   for (StageOp stage : attn::listOps<StageOp>(kernel)) {
     auto ring = stage.getRing().getDefiningOp<RingOp>();
-    if (!ring || llvm::is_contained(kept, ring) || !isPrivate(ring))
+    if (!ring || llvm::is_contained(kept, ring) || !isPrivate(ring, partners))
       continue;
     auto *host = llvm::find_if(kept, [&](RingOp other) {
       return excess > 0 && other.getType() == ring.getType() &&

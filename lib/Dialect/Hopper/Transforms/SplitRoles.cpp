@@ -13,6 +13,8 @@
 //===----------------------------------------------------------------------===//
 
 #include "Elements.h"
+#include "Share.h"
+#include "TrimRoles.h"
 #include "attn/Dialect/Hopper/Transforms/Passes.h"
 
 #include "attn/Dialect/Attn/Transforms/Utils.h"
@@ -26,7 +28,7 @@ using namespace mlir;
 using namespace mlir::hopper;
 using attn::Values;
 
-/// All roles but the consumers share the first warpgroup.
+/// The roles that hold no tiles share the first warpgroup.
 constexpr unsigned kHelperWarps = 4;
 
 namespace {
@@ -34,8 +36,7 @@ namespace {
 struct Job {
   RoleKind kind;
   unsigned firstWarp, warps;
-  /// The rings that it fills, that the gatherer reads, or that the planner
-  /// follows.
+  /// The rings that it fills, or that the planner follows.
   SmallVector<RingOp> rings;
 };
 } // namespace
@@ -50,29 +51,23 @@ static bool goesByRows(Operation *op) {
   return fetch && isCopiedByRows(fetch.getView(), fetch.getIndices());
 }
 
-static bool owns(const Job &job, Operation *op) {
+/// Only a role that holds tiles has a `share`.
+static bool owns(const Job &job, const std::optional<Share> &share,
+                 Operation *op) {
   if (isa<attn::PlanOp>(op))
     return true;
-  if (isGathered(op) || isa<attn::QueueOp>(op))
-    return job.kind == (hasGatherer(op->getParentOfType<attn::KernelOp>())
-                            ? RoleKind::Gatherer
-                            : RoleKind::Consumer);
-  bool isConsumer = job.kind == RoleKind::Consumer;
-  if (auto release = dyn_cast<ReleaseOp>(op)) {
-    Value slot = release.getSlot();
-    if (job.kind == RoleKind::Gatherer)
-      return llvm::is_contained(job.rings, getRingOf(slot));
-    bool isForGatherer = slot.getDefiningOp<StageOp>() &&
-                         llvm::any_of(slot.getUsers(), isGathered);
-    return isConsumer && !isForGatherer;
-  }
-  if (fillsSlot(op))
-    return isConsumer ||
-           llvm::is_contained(job.rings, op->getOperand(0).getDefiningOp());
   if (isa<attn::RetireOp>(op))
     return job.kind == RoleKind::Planner;
-  return isConsumer && (isa<attn::StoreOp, attn::ScatterOp, attn::JoinOp>(op) ||
-                        isa<HopperDialect>(op->getDialect()));
+  auto ring = fillsSlot(op)        ? op->getOperand(0).getDefiningOp<RingOp>()
+              : isa<ReleaseOp>(op) ? getRingOf(op->getOperand(0))
+                                   : nullptr;
+  if (!share)
+    return fillsSlot(op) && llvm::is_contained(job.rings, ring);
+  if (ring)
+    return share->reads(ring) || (isa<StageOp>(op) && share->runs(op));
+  return (attn::isWrite(op) || isa<attn::JoinOp, attn::QueueOp>(op) ||
+          isa<HopperDialect>(op->getDialect())) &&
+         share->runs(op);
 }
 
 static Operation *emitRowCopies(attn::ScalarBuilder &b, FetchOp fetch,
@@ -119,27 +114,33 @@ static Operation *replaceWith(Operation *op, Operation *with) {
 }
 
 /// A role's part of an op that it owns. That may be the op itself.
-static Operation *specialize(RoleKind kind, Operation *op) {
+static SmallVector<Operation *, 2>
+specialize(RoleKind kind, const std::optional<Share> &share, Operation *op) {
   attn::ScalarBuilder b(op->getLoc(), op);
   if (auto plan = dyn_cast<attn::PlanOp>(op)) {
     if (kind != RoleKind::Planner)
-      return replaceWith(plan, ReceiveOp::create(b, plan.getResultTypes()));
+      return {replaceWith(plan, ReceiveOp::create(b, plan.getResultTypes()))};
     Values results = attn::cloneBody(b, *plan.getBody(), {});
     plan.replaceAllUsesWith(results);
-    return SendOp::create(b, results);
+    return {SendOp::create(b, results)};
   }
-  // The consumers' stages are split once their readers are known.
-  if (!fillsSlot(op) || (isa<StageOp>(op) && kind != RoleKind::Gatherer))
-    return op;
-  Value ring = op->getOperand(0);
-  if (kind == RoleKind::Consumer || kind == RoleKind::Gatherer)
-    return replaceWith(op, ConsumeOp::create(b, ring));
+  if (!fillsSlot(op))
+    return {op};
+  auto ring = op->getOperand(0).getDefiningOp<RingOp>();
+  if (share) {
+    SmallVector<Operation *, 2> parts;
+    if (auto stage = dyn_cast<StageOp>(op); stage && share->runs(op))
+      parts.push_back(PublishOp::create(b, ring, stage.getTile()));
+    if (share->reads(ring))
+      parts.push_back(replaceWith(op, ConsumeOp::create(b, ring)));
+    return parts;
+  }
   if (auto fetch = dyn_cast<FetchOp>(op))
-    return emitFetch(b, kind, fetch);
+    return {emitFetch(b, kind, fetch)};
   auto work = ProduceColumnsOp::create(b, ring);
   IRMapping mapping;
   op->getRegion(0).cloneInto(&work.getRegion(), mapping);
-  return work;
+  return {work};
 }
 
 static RoleOp buildRole(attn::KernelOp kernel, const Job &job) {
@@ -151,56 +152,20 @@ static RoleOp buildRole(attn::KernelOp kernel, const Job &job) {
     if (!isShared(&op))
       b.clone(op, mapping);
 
+  std::optional<Share> share;
+  if (role.holdsTiles())
+    share.emplace(role, job.kind == RoleKind::Partner);
   auto owned = llvm::filter_to_vector(attn::listOps(role), [&](Operation *op) {
-    return op != role && owns(job, op);
+    return op != role && owns(job, share, op);
   });
   DenseSet<Operation *> roots;
   for (Operation *op : owned)
-    roots.insert(specialize(job.kind, op));
+    roots.insert_range(specialize(job.kind, share, op));
   for (VoteOp vote : attn::listOps<VoteOp>(role))
     if (b.setInsertionPoint(vote); job.kind != RoleKind::Consumer)
       replaceWith(vote, ReadVoteOp::create(b, vote.getLoc(), vote.getRing()));
   attn::keepOnly(role, [&](Operation *op) { return roots.contains(op); });
   return role;
-}
-
-/// Each warp writes its part at once, but waits for the others' only when it
-/// needs them.
-static void splitStage(StageOp stage) {
-  OpBuilder b(stage);
-  PublishOp::create(b, stage.getLoc(), stage.getRing(), stage.getTile());
-  // Only the gatherer reads it.
-  if (stage->use_empty())
-    return stage.erase();
-  Operation *due = stage->getNextNode();
-  auto needsSlot = [&](Operation *op) {
-    attn::ValueSet inputs = attn::getInputs(op);
-    return op->hasTrait<OpTrait::IsTerminator>() || inputs.contains(stage) ||
-           inputs.contains(stage.getRing());
-  };
-  while (!needsSlot(due))
-    due = due->getNextNode();
-  b.setInsertionPoint(due);
-  stage.replaceAllUsesWith(
-      ConsumeOp::create(b, stage.getLoc(), stage.getRing()).getSlot());
-  stage.erase();
-}
-
-/// The gatherer has registers for one consumer's share of a product at a time.
-static void repeatForSecondShare(StoreOp store) {
-  Operation *await = store.getTile().getDefiningOp(),
-            *dot = await->getOperand(0).getDefiningOp();
-  OpBuilder b(store->getNextNode());
-  IRMapping mapping;
-  Operation *last = nullptr;
-  for (Operation *op : {dot, await, store.getOperation()}) {
-    last = b.clone(*op, mapping);
-    last->setAttr(kSecondShareAttribute, b.getUnitAttr());
-  }
-  for (Operation &op : llvm::make_early_inc_range(
-           llvm::make_range(dot->getIterator(), store->getIterator())))
-    if (isa<ReleaseOp>(op))
-      op.moveBefore(last);
 }
 
 /// While one warpgroup starts its dots, the others do their elementwise work. A
@@ -265,15 +230,8 @@ static SmallVector<Job> listJobs(attn::KernelOp kernel) {
   }
   jobs.append(others);
   unsigned warps = 4U * attn::Schedule::of(kernel).consumers;
-  llvm::SetVector<RingOp> read;
-  kernel.walk([&](MmaOp dot) {
-    if (dot.getGathered())
-      read.insert_range(
-          std::array{getRingOf(dot.getLhs()), getRingOf(dot.getRhs())});
-  });
-  if (!read.empty())
-    jobs.push_back(
-        {RoleKind::Gatherer, kHelperWarps + warps, 4, llvm::to_vector(read)});
+  if (hasPartner(kernel))
+    jobs.push_back({RoleKind::Partner, kHelperWarps + warps, 4});
   jobs.push_back({RoleKind::Consumer, kHelperWarps, warps});
   return jobs;
 }
@@ -306,10 +264,9 @@ struct SplitRoles : hopper::impl::SplitRolesPassBase<SplitRoles> {
     RoleOp consumers;
     for (const Job &job : listJobs(kernel))
       consumers = buildRole(kernel, job);
-    consumers.walk(splitStage);
     for (RoleOp role : kernel.getOps<RoleOp>())
-      if (role.getKind() == RoleKind::Gatherer)
-        llvm::for_each(attn::listOps<StoreOp>(role), repeatForSecondShare);
+      if (role.holdsTiles())
+        trimRole(role);
     attn::Schedule schedule = attn::Schedule::of(kernel);
     if (schedule.pingPong && schedule.consumers > 1)
       consumers.walk(takeTurns);

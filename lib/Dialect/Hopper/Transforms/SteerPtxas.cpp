@@ -116,15 +116,36 @@ static void copyOperands(AwaitOp await) {
             CopyRegistersOp::create(b, await.getLoc(), value), isLater);
 }
 
+/// Dots starve ordinary loads from shared memory. So a row that is combined
+/// with a product is read before its dot starts.
+static void readEarly(ReadVectorOp read) {
+  auto consume = read.getSlot().getDefiningOp<ConsumeOp>();
+  if (!consume || consume->getBlock() != read->getBlock() || read.getFirst() ||
+      !llvm::all_of(read->getUsers(), llvm::IsaPred<arith::BitcastOp>))
+    return;
+  Operation *place = nullptr;
+  for (Operation *op = read->getPrevNode(); op && !(place && isa<AwaitOp>(op));
+       op = op->getPrevNode())
+    if (isa<MmaOp, TakeTurnOp>(op))
+      place = op;
+  if (!place)
+    return;
+  if (place->isBeforeInBlock(consume))
+    consume->moveBefore(place);
+  read->moveBefore(place);
+}
+
 namespace {
 struct SteerPtxas : hopper::impl::SteerPtxasPassBase<SteerPtxas> {
   void runOnKernel(attn::KernelOp kernel) override {
     for (RoleOp role : kernel.getOps<RoleOp>()) {
       role.walk(forkClosingStep);
       role.walk(markHighPressure);
-      // A gatherer leaves no registers for that.
+      // A partner of two consumers leaves no registers for that.
       if (!attn::Schedule::of(kernel).gatherer)
         llvm::for_each(attn::listOps<MmaOp>(role), finishMasksFirst);
+      if (isPaired(kernel))
+        llvm::for_each(attn::listOps<ReadVectorOp>(role), readEarly);
       role.walk(takeMaximaFirst);
       role.walk(fuseRescale);
       role.walk(copyOperands);

@@ -23,6 +23,9 @@ def Attn_KernelOp : Attn_Op<"kernel", [
     A kernel that `summarizes` only fills a mask's summary for the next one. In a `merged` one, a
     single loop computes several gradients.
 
+    A kernel of a program `runs` as many times as that size says, or else once. Neighbours with
+    the same size take turns: all have their first run before any has its second.
+
     ```mlir
     attn.kernel @scale(%x: !attn.view<f32[N]>, %by: f32) -> (%y: !attn.view<f32[N]>) stage(open) {
       ...
@@ -34,11 +37,12 @@ def Attn_KernelOp : Attn_Op<"kernel", [
                        OptionalAttr<Attn_Schedule>:$schedule,
                        OptionalAttr<StrArrayAttr>:$unsigned_names,
                        OptionalAttr<StrArrayAttr>:$zeroed, OptionalAttr<StrArrayAttr>:$sizes,
-                       UnitAttr:$summarizes, UnitAttr:$merged);
+                       OptionalAttr<StrAttr>:$runs, UnitAttr:$summarizes, UnitAttr:$merged);
   let builders = [OpBuilder<(ins "StringRef":$name, "ArrayAttr":$names, "unsigned":$inputCount,
                                  "ArrayAttr":$unsignedNames), [{
     build($_builder, $_state, name, names, inputCount,
-          KernelStageAttr::get($_builder.getContext(), KernelStage::Open), nullptr, unsignedNames, nullptr, nullptr);
+          KernelStageAttr::get($_builder.getContext(), KernelStage::Open), nullptr, unsignedNames, nullptr, nullptr,
+          nullptr);
   }]>];
   let regions = (region SizedRegion<1>:$region);
   let hasCustomAssemblyFormat = 1;
@@ -105,6 +109,18 @@ def Attn_SizeOp : Attn_Op<"size", [Pure]> {
   let arguments = (ins StrAttr:$size_name);
   let results = (outs I64:$result);
   let assemblyFormat = "$size_name attr-dict";
+  let hasVerifier = 1;
+}
+
+def Attn_RunOp : Attn_Op<"run", [Pure]> {
+  let summary = "How many of the kernel's `runs` came before this one";
+  let description = [{
+    ```mlir
+    %piece = attn.run
+    ```
+  }];
+  let results = (outs I32:$result);
+  let assemblyFormat = "attr-dict";
   let hasVerifier = 1;
 }
 

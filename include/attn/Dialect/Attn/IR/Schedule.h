@@ -42,6 +42,7 @@ struct Schedule {
   int guard = 1;
   int sideBySide = 0;
   int gatherer = 0;
+  int paired = 0;
   int residents = 1;
   int prepare = 0;
 };

@@ -45,6 +45,9 @@ void eraseWrites(Operation *root,
 /// that loops carry.
 void keepOnly(Operation *scope, function_ref<bool(Operation *)> isRoot);
 
+/// Whether `value`, of the body of `loop`, is zero wherever `mask` is `truth`.
+bool isZeroWhere(Operation *loop, Value mask, bool truth, Value value);
+
 /// Whether `value` is arithmetic on sizes, or also on the kernel's scalars, and
 /// so is known before the launch.
 bool isKnownToHost(Value value, bool takesScalars = true);

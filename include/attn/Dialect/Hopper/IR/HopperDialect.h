@@ -67,11 +67,12 @@ bool isQuietBranch(Operation *op);
 /// The blocks that start a dot or take a vote.
 SmallVector<Block *> listBlocksWithDots(attn::KernelOp kernel);
 
-/// Whether `op` is a gathered dot, or its await or store.
-bool isGathered(Operation *op);
-bool hasGatherer(attn::KernelOp kernel);
-/// Marks an op that the gatherer does in place of the second consumer.
-constexpr StringLiteral kSecondShareAttribute = "hopper.second_share";
+/// Marks a store, a stage or a queue that a further warpgroup, the partner,
+/// does in place of the consumers, with all the work that it needs.
+constexpr StringLiteral kPartnerAttribute = "hopper.partner";
+bool hasPartner(attn::KernelOp kernel);
+/// Whether it has a partner and one consumer, with equal registers.
+bool isPaired(attn::KernelOp kernel);
 /// Whether `op` takes the next buffer of its first operand, a ring.
 inline bool fillsSlot(Operation *op) {
   return isa<FetchOp, StageOp, ColumnsOp>(op);

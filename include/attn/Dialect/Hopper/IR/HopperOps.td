@@ -64,14 +64,15 @@ def Hopper_RingOp : Hopper_Op<"ring", [
     transposed, in the order that an 8-bit dot from registers needs.
     A ring of `vectors` has no swizzle: `hopper.columns` fills it. All rings that are
     `overlaid` share one buffer, into which only `hopper.stage` writes. What TMA brings
-    to a ring with `read_once` is the first to leave the L2 cache.
+    to a ring with `read_once` is the first to leave the L2 cache. A ring of `fragments` holds
+    64 rows of floats as a warpgroup's registers do, so only `hopper.read` can read it.
 
     ```mlir
     %keys = hopper.ring "k" : <2, tensor<128x64xf16>>
     ```
   }];
   let arguments = (ins StrAttr:$label, Optional<Hopper_Ring>:$source, UnitAttr:$vectors,
-                       UnitAttr:$overlaid, UnitAttr:$read_once);
+                       UnitAttr:$overlaid, UnitAttr:$read_once, UnitAttr:$fragments);
   let results = (outs Hopper_Ring:$ring);
   let assemblyFormat = "$label (`vectors` $vectors^)? (`overlaid` $overlaid^)? (`from` $source^ `:` type($source))? attr-dict `:` type($ring)";
   let hasVerifier = 1;
@@ -288,7 +289,7 @@ def Hopper_MmaOp : Hopper_Op<"mma", [
     slot may be read transposed. With `first_col`, the result takes only some of the right
     one's columns. 8-bit tensor cores keep few bits of a sum, so without `fast_accumulation`
     `acc` is added outside them, by an instruction that can multiply it by `factor` for free.
-    A `gathered` dot only goes to a store, and the gatherer does both in place of the consumers.
+    With `first_row`, the result takes only 64 rows of a left operand that is a slot.
 
     ```mlir
     %f = hopper.mma %q, %k transpose : !hopper.slot<tensor<128x64xf16>>, <tensor<96x64xf16>> -> <tensor<128x96xf32>>
@@ -297,7 +298,7 @@ def Hopper_MmaOp : Hopper_Op<"mma", [
   let arguments = (ins AnyTypeOf<[Hopper_Slot, Attn_NarrowTile]>:$lhs, Hopper_Slot:$rhs,
                        Optional<Attn_F32Tile>:$acc, Optional<Attn_F32Tile>:$factor,
                        UnitAttr:$transpose_lhs, UnitAttr:$transpose, OptionalAttr<I64Attr>:$first_col,
-                       UnitAttr:$fast_accumulation, UnitAttr:$gathered);
+                       UnitAttr:$fast_accumulation, OptionalAttr<I64Attr>:$first_row);
   let results = (outs Hopper_Pending:$pending);
   let assemblyFormat = [{
     $lhs (`transpose` $transpose_lhs^)? `,` $rhs (`transpose` $transpose^)? (`plus` $acc^)?
@@ -356,7 +357,7 @@ def Hopper_StoreOp : Hopper_Op<"store"> {
     ```
   }];
   let arguments = (ins Attn_FloatTile:$tile, Hopper_Ring:$ring, Attn_View:$view,
-                       Variadic<Attn_Index>:$indices, UnitAttr:$adds);
+                       Variadic<Attn_Index>:$indices, UnitAttr:$adds, UnitAttr:$sparse);
   let assemblyFormat = [{
     $tile (`adds` $adds^)? `,` $ring `,` $view `[` $indices `]` attr-dict `:`
     type($tile) `,` type($ring) `,` type($view) `` `[` type($indices) `]`
@@ -379,6 +380,9 @@ def Hopper_RoleOp : Hopper_Op<"role", [
   let arguments = (ins Hopper_RoleKind:$kind, I32Attr:$first_warp, I32Attr:$warps);
   let regions = (region SizedRegion<1>:$region);
   let assemblyFormat = "$kind `first_warp` $first_warp `warps` $warps $region attr-dict";
+  let extraClassDeclaration = [{
+    bool holdsTiles() { return getKind() == RoleKind::Consumer || getKind() == RoleKind::Partner; }
+  }];
 }
 
 def Hopper_ProduceOp : Hopper_CopyOp<"produce"> {

@@ -3,10 +3,18 @@
 include "attn/Dialect/Attn/IR/KernelPass.td"
 
 def GatherProductsPass : KernelPass<"hopper-gather-products", "Async"> {
-  let summary = "Gives the products that are only added to memory to a further warpgroup";
+  let summary = "Gives the products that are only added to memory to a partner";
   let description = [{
-    With the schedule's `gatherer` and two consumers, it marks each dot whose left operand is
-    staged and whose product goes straight to an add-store.
+    With the schedule's `gatherer` and two consumers, it marks as `hopper.partner` each add-store
+    of a product whose left operand is staged.
+  }];
+}
+
+def PairConsumersPass : KernelPass<"hopper-pair-consumers", "Async"> {
+  let summary = "Divides a loop's dots between one consumer and a partner with the same rows";
+  let description = [{
+    With the schedule's `paired` and one consumer, the consumer keeps the sum that takes the fewest
+    dots. The pass marks the other stores as `hopper.partner`, and stages the tiles that both need.
   }];
 }
 

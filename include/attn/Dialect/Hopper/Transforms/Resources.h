@@ -15,8 +15,9 @@ int countResidents(attn::KernelOp kernel);
 /// for the other roles.
 int getConsumerRegisters(attn::KernelOp kernel);
 int getHelperRegisters(attn::KernelOp kernel);
-/// The least with which ptxas lets a dot have 32.
-constexpr int kGathererRegisters = 64;
+/// For a partner of two consumers: the least with which ptxas lets a dot
+/// have 32.
+constexpr int kSmallPartnerRegisters = 64;
 
 /// Marks a loop whose tiles leave no registers for work that LLVM would move.
 constexpr StringLiteral kHighPressureAttribute = "hopper.high_pressure";
@@ -38,6 +39,7 @@ struct Resources {
   int64_t tileRegisters = 0;
   /// What addresses, counters and temporaries leave for tiles.
   int64_t availableRegisters = 0;
+  bool isPaired;
 };
 
 /// The shape and element of the tile in `holder`, for messages.

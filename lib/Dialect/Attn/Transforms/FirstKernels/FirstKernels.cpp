@@ -38,6 +38,12 @@ KernelOp attn::insertFirstKernel(KernelOp kernel, Location loc,
   std::string name = (kernel.getSymName() + suffix).str();
   while (module.lookupSymbol(name))
     name += "_";
+  // It runs once, before all the kernels that take turns.
+  SmallVector<KernelOp> kernels = getKernels(module);
+  for (auto *at = llvm::find(kernels, kernel);
+       at != kernels.begin() && kernel.getRuns() &&
+       at[-1].getRuns() == kernel.getRuns();)
+    kernel = *--at;
   OpBuilder b(kernel);
   auto first = KernelOp::create(b, loc, name, b.getStrArrayAttr({}), 0,
                                 kernel.getUnsignedNamesAttr());

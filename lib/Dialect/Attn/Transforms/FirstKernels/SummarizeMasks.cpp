@@ -181,7 +181,9 @@ void Summarizer::addMask(arith::SelectOp select) {
 
   std::optional<double> fill =
       getConstantNumber(select->getOperand(mask.isNegated ? 1 : 2));
-  bool fills = fill == -INFINITY || (fill == 0 && weighsDot(select));
+  // NaN marks what a sparse store may leave out.
+  bool fills = fill == -INFINITY || (fill == 0 && weighsDot(select)) ||
+               std::isnan(fill.value_or(0));
   if (fill && !fills)
     return;
   ValueSet all = getTerms(select), own = indices;

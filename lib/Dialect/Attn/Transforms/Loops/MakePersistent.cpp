@@ -25,21 +25,66 @@ namespace mlir::attn {
 using namespace mlir;
 using namespace mlir::attn;
 
-/// The last tiles are sorted by cost: up to four for each SM. Short sequences
-/// are bound by memory and balance easily, so there fewer are, whose keys and
-/// values still fit in the L2 cache.
-static Value countSortedTiles(ScalarBuilder &b, Value tilesInGroup) {
-  return b.add(b.mul(b.min(tilesInGroup, 24), 16), 128);
+/// For how many tiles the L2 cache holds what their groups read and add to in
+/// inner loops, if a group's blocks are as long together as its tiles.
+static int64_t countCachedTiles(ParallelOp loop) {
+  int64_t rowBytes = 0;
+  for (Operation *op : listOps(loop)) {
+    auto store = dyn_cast<StoreOp>(op);
+    Value tile = isa<LoadOp>(op)            ? op->getResult(0)
+                 : store && store.getAdds() ? store.getValue()
+                                            : Value();
+    if (tile && isMatrix(tile.getType()) && op->getParentOfType<SweepOp>())
+      rowBytes += countBytes(tile.getType()) / getRows(tile.getType());
+  }
+  return getChip(loop).usableCacheBytes /
+         std::max<int64_t>(rowBytes * Schedule::of(loop).getRows(), 1024);
+}
+
+/// The last tiles are sorted by cost, so that all SMs finish together. They are
+/// as many as the cache holds, but about two for each SM are needed, and four
+/// are enough. Short sequences balance easily, and need fewer.
+static Value countSortedTiles(ScalarBuilder &b, ParallelOp loop,
+                              Value tilesInGroup) {
+  return b.min(b.add(b.mul(b.min(tilesInGroup, 24), 16), 128),
+               std::max<int64_t>(countCachedTiles(loop), 256));
+}
+
+/// Groups may share what an inner loop loads at a tile's own rows, as heads
+/// share a bias. Running them together then keeps it in the L2 cache.
+static Value chooseBundle(ScalarBuilder &b, ParallelOp loop,
+                          Value tilesInGroup) {
+  // In a queue, a tile must start well after the one that it waits for, which
+  // is worth more than the cache.
+  if (containsOp<QueueOp>(loop))
+    return b.add(
+        b.udiv(b.i32(std::max<int64_t>(2 * countCachedTiles(loop), 256) - 1),
+               tilesInGroup),
+        1);
+
+  Block *body = loop.getBody();
+  auto isOwnRange = [&](Value index) {
+    auto range = index.getDefiningOp<RangeOp>();
+    return range && range->getBlock() == body &&
+           !getConstantNumber(range.getFirst());
+  };
+  for (LoadOp load : listOps<LoadOp>(loop))
+    if (isMatrix(load.getType()) && load->getBlock() != body &&
+        llvm::any_of(load.getIndices(), isOwnRange))
+      return b.i32(8);
+  return b.i32(1);
 }
 
 /// A group is all tiles with the same leading indices. Within a bundle of
 /// groups, tiles go in order of their last index, highest first.
-static Values toIndices(ScalarBuilder &b, Value number, ValueRange counts,
-                        int64_t bundle) {
+static Values toIndices(ScalarBuilder &b, ParallelOp loop, Value number,
+                        ValueRange counts) {
   Value groups = b.max(multiply(b, counts.drop_back()), 1);
   Value tiles = b.max(counts.back(), 1);
+  Value bundle = chooseBundle(b, loop, tiles);
   Value sortedGroups = b.min(
-      groups, b.add(b.udiv(b.sub(countSortedTiles(b, tiles), 1), tiles), 1));
+      groups,
+      b.add(b.udiv(b.sub(countSortedTiles(b, loop, tiles), 1), tiles), 1));
   Value bundles = b.udiv(b.sub(groups, sortedGroups), bundle);
   // The last bundle takes all the groups that are left.
   Value own = b.min(b.udiv(b.udiv(number, bundle), tiles), bundles);
@@ -52,26 +97,6 @@ static Values toIndices(ScalarBuilder &b, Value number, ValueRange counts,
   return indices;
 }
 
-/// Groups may share what an inner loop loads at a tile's own rows, as heads
-/// share a bias. Running them together then keeps it in the L2 cache.
-static int64_t chooseBundle(ParallelOp loop) {
-  // In a queue, a tile then starts well after the one that it waits for.
-  if (containsOp<QueueOp>(loop))
-    return 32;
-
-  Block *body = loop.getBody();
-  auto isOwnRange = [&](Value index) {
-    auto range = index.getDefiningOp<RangeOp>();
-    return range && range->getBlock() == body &&
-           !getConstantNumber(range.getFirst());
-  };
-  for (LoadOp load : listOps<LoadOp>(loop))
-    if (isMatrix(load.getType()) && load->getBlock() != body &&
-        llvm::any_of(load.getIndices(), isOwnRange))
-      return 8;
-  return 1;
-}
-
 /// Gives whether there is a tile, then its indices. For nested loops there
 /// follows the place: the outer iteration, and the claims that came before it.
 static Values planTile(ScalarBuilder &b, ParallelOp outer, ParallelOp inner,
@@ -80,7 +105,7 @@ static Values planTile(ScalarBuilder &b, ParallelOp outer, ParallelOp inner,
   Value total = multiply(b, outer.getCounts());
   if (!inner)
     return join(b.toWord(b.below(claim, total)),
-                toIndices(b, claim, outer.getCounts(), chooseBundle(outer)));
+                toIndices(b, outer, claim, outer.getCounts()));
 
   auto getCounts = [&](Value iteration) {
     LazyCopy leadIn{b, [&](Operation *op) { return outer->isAncestor(op); }};
@@ -98,14 +123,13 @@ static Values planTile(ScalarBuilder &b, ParallelOp outer, ParallelOp inner,
   // Past the end, the lead-in must still not read outside its inputs.
   Values counts = getCounts(b.max(b.min(found[0], b.sub(total, 1)), 0));
   return join(flag, outerIndices,
-              toIndices(b, b.sub(claim, found[1]), counts, chooseBundle(inner)),
-              found);
+              toIndices(b, inner, b.sub(claim, found[1]), counts), found);
 }
 
 static void assertTilesAreCountable(ScalarBuilder &b, ParallelOp loop) {
-  bool dependsOnMemory =
-      llvm::any_of(*loop->getBlock(),
-                   llvm::IsaPred<LoadOp, RepeatsOp, scf::ForOp, scf::IfOp>);
+  bool dependsOnMemory = llvm::any_of(
+      *loop->getBlock(),
+      llvm::IsaPred<LoadOp, RepeatsOp, RunOp, scf::ForOp, scf::IfOp>);
   if (dependsOnMemory || loop.getCounts().size() == 1)
     return;
   AssertOp::create(b, b.lt(multiplyWide(b, loop.getCounts()), INT32_MAX),

@@ -7,7 +7,7 @@
 
 #include "SkipBlocks.h"
 
-#include "attn/Dialect/Attn/IR/Flow.h"
+#include "attn/Dialect/Attn/Transforms/Utils.h"
 
 using namespace mlir;
 using namespace mlir::attn;
@@ -16,8 +16,8 @@ namespace {
 /// Runs a loop's body on what follows from one mask being false everywhere.
 class FalseMask {
 public:
-  FalseMask(scf::ForOp loop, Value mask) : loop(loop) {
-    numbers[mask] = 0;
+  FalseMask(Operation *loop, Value mask, bool truth = false) : loop(loop) {
+    numbers[mask] = truth;
     for (Operation *op : listOps(loop))
       if (op->getNumResults() > 0 && op->getResult(0) != mask)
         visit(op);
@@ -41,7 +41,7 @@ private:
               Value second);
   bool assumePositive(Value factor);
 
-  scf::ForOp loop;
+  Operation *loop;
   DenseMap<Value, double> numbers;
   DenseMap<Value, Value> aliases;
 };
@@ -51,7 +51,7 @@ bool FalseMask::assumePositive(Value factor) {
   if (std::optional<double> number = getNumber(factor))
     return *number > 0;
   factor = getUnrepeated(factor);
-  if (isTile(factor.getType()) || !loop.isDefinedOutsideOfLoop(factor))
+  if (isTile(factor.getType()) || isDefinedIn(factor, loop))
     return false;
   positives.push_back(factor);
   return true;
@@ -151,9 +151,16 @@ void FalseMask::visitBinary(Operation *op) {
   }
 }
 
+bool attn::isZeroWhere(Operation *loop, Value mask, bool truth, Value value) {
+  FalseMask hidden(loop, mask, truth);
+  return hidden.getNumber(value) == 0 && hidden.positives.empty();
+}
+
 std::optional<Values> attn::proveHiddenBlocksIdle(scf::ForOp loop, Value mask) {
   FalseMask empty(loop, mask);
   auto isHarmless = [&](Operation *op) {
+    if (auto store = dyn_cast<StoreOp>(op); store && store.getSparse())
+      return std::isnan(empty.getNumber(store.getValue()).value_or(0));
     return isAdding(op) ? empty.getNumber(op->getOperand(0)) == 0
                         : op == loop || isa<QueueOp, scf::IfOp>(op) ||
                               isMemoryEffectFree(op);

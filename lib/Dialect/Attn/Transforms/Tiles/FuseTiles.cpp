@@ -136,10 +136,52 @@ static LogicalResult fuseCast(arith::TruncFOp op, PatternRewriter &rewriter) {
   return success();
 }
 
+/// Whether `op` lies in a gradient's loop whose dots a partner shares. Each
+/// instruction between two of them then shows in the loop's time.
+static bool isBetweenSharedDots(Operation *op) {
+  Schedule schedule = Schedule::of(op);
+  return (schedule.paired || (schedule.gatherer && schedule.rotate)) &&
+         llvm::any_of(op->getBlock()->getOps<DotOp>(),
+                      std::mem_fn(&DotOp::getSwapped));
+}
+
+/// Two bf16 multiply in one instruction, and need not be unpacked first. They
+/// have the range of f32, so this adds only a rounding.
+static LogicalResult multiplyNarrow(arith::TruncFOp op,
+                                    PatternRewriter &rewriter) {
+  SmallVector<Value> masks;
+  Value wide = op.getIn();
+  for (arith::SelectOp select;
+       (select = wide.getDefiningOp<arith::SelectOp>()) && wide.hasOneUse() &&
+       getConstantNumber(select.getFalseValue()) == 0;
+       wide = select.getTrueValue())
+    masks.push_back(select.getCondition());
+  auto product = wide.getDefiningOp<arith::MulFOp>();
+  auto factor =
+      product ? product.getRhs().getDefiningOp<arith::ExtFOp>() : nullptr;
+  Type type = op.getType();
+  if (!factor || !wide.hasOneUse() || factor.getIn().getType() != type ||
+      !getElementTypeOrSelf(type).isBF16() || !isBetweenSharedDots(op))
+    return failure();
+  ScalarBuilder b(op.getLoc(), rewriter);
+  Value narrow =
+      b.fmul(b.emit<arith::TruncFOp>(type, product.getLhs()), factor.getIn());
+  for (Value mask : llvm::reverse(masks))
+    narrow = b.select(mask, narrow, b.splat(type, 0));
+  rewriter.replaceOp(op, narrow);
+  return success();
+}
+
 /// Adding a bias afterwards is cheaper than holding it while the dot runs. But
-/// a recurrence has no registers for the term and the product side by side.
-static bool mayStartSum(Value term, Block &block) {
+/// a recurrence has no registers for the term and the product side by side. And
+/// a row that starts the sum is read before the dot, which starves such reads.
+static bool mayStartSum(Value term, DotOp dot) {
   Operation *op = term.getDefiningOp();
+  Block &block = *dot->getBlock();
+  if (auto row = dyn_cast_or_null<BroadcastOp>(op))
+    return isBetweenSharedDots(dot) && isTile(row.getSource().getType()) &&
+           getRows(row.getSource().getType()) == 1 &&
+           !isEightBit(dot.getLhs().getType());
   if (!op || isa<SoftmaxRescaleOp, DotOp>(op) ||
       (isa<arith::MulFOp>(op) &&
        llvm::any_of(op->getOperands(), llvm::IsaPred<BlockArgument>)))
@@ -153,8 +195,7 @@ static LogicalResult fuseSum(arith::AddFOp op, PatternRewriter &rewriter) {
     auto dot = op.getOperand(i).getDefiningOp<DotOp>();
     Value other = op.getOperand(1 - i);
     if (!dot || dot.getAcc() || !dot->hasOneUse() ||
-        dot->getBlock() != op->getBlock() ||
-        !mayStartSum(other, *op->getBlock()))
+        dot->getBlock() != op->getBlock() || !mayStartSum(other, dot))
       continue;
     Value acc = getConstantNumber(other) == 0 ? Value() : other;
     rewriter.replaceOp(op, DotOp::create(rewriter, dot.getLoc(), dot.getLhs(),
@@ -244,6 +285,7 @@ struct FuseTiles : attn::impl::FuseTilesPassBase<FuseTiles> {
         .add(fuseMask)
         .add(fuseScale)
         .add(fuseCast)
+        .add(multiplyNarrow)
         .add(fuseSum)
         .add(transposeAtSource)
         .add(divideOnce);

@@ -24,7 +24,7 @@ struct OrderStores : attn::impl::OrderStoresPassBase<OrderStores> {
   void runOnKernel(KernelOp kernel) override {
     SmallVector<StoreOp> stores = listOps<StoreOp>(kernel);
     for (StoreOp store : stores) {
-      if (llvm::none_of(stores, [&](StoreOp earlier) {
+      if (store.getSparse() || llvm::none_of(stores, [&](StoreOp earlier) {
             return !(earlier.getAdds() && store.getAdds()) &&
                    mayOverwrite(earlier, store);
           }))

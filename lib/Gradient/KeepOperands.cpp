@@ -1,0 +1,148 @@
+//===- KeepOperands.cpp - Stores a tile in place of computing it twice ----===//
+//
+//   forall %cols { for %rows {          forall %cols { for %rows {
+//     %x = select %m, f(dot, dot), 0      %x = ...
+//     sum dot %x.T, %q } }        =>      store %x, %kept[%rows, %cols] } }
+//   forall %rows { for %cols {          forall %rows { for %cols {
+//     %x = ...                            %x = select %m, %kept[...], 0
+//     sum dot %x, %k } }                  sum dot %x, %k } }
+//
+// The blocks that a mask hides are neither written nor read. The temporary has
+// a place for every score, until the step cut-pieces bounds it.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Nest.h"
+
+#include "attn/Dialect/Attn/Analysis/Masks.h"
+
+using namespace mlir;
+using namespace mlir::attn;
+using namespace mlir::attn::gradient;
+
+/// Writing and reading a score takes about as long as so many products.
+constexpr int64_t kProductsWorthKeeping = 256;
+/// So many rows lie side by side, so that a block is one stretch of memory.
+constexpr int64_t kKeptPanel = 128;
+
+static bool isWholeAxis(Value item) {
+  DomainOp domain = getDomain(item);
+  return getConstantNumber(domain.getStart()) == 0 &&
+         isKnownToHost(domain.getStop(), /*takesScalars=*/false);
+}
+
+/// Whether the nest's kernel and the loop's own have the same parallel numbers,
+/// but that the last may be grouped, and then one range each.
+static bool canShareOutPieces(Nest &nest) {
+  Values items = getItems(nest.loop);
+  if (items.size() > 4 || nest.loop->getParentOp()->getParentOfType<ForallOp>())
+    return false;
+  Value block = items.pop_back_val(), rows = items.pop_back_val();
+  DomainOp domain = getDomain(rows);
+  DivOp group = nest.ownership.group;
+  return !items.empty() && nest.ownership.owners == join(items, block) &&
+         llvm::none_of(items, getAxis) && llvm::all_of(items, isWholeAxis) &&
+         (!group || (group.getLhs() == items.back() &&
+                     isKnownToHost(group.getRhs(), /*takesScalars=*/false))) &&
+         isWholeAxis(rows) && domain.getOpen() && !domain.getDivides() &&
+         !domain.getObserved();
+}
+
+static SmallVector<DotOp> listDotsBehind(Value value, ForOp loop) {
+  SmallVector<DotOp> dots;
+  for (Value source :
+       getSources(value, [&](Value each) { return !isDefinedIn(each, loop); }))
+    if (auto dot = source.getDefiningOp<DotOp>(); dot && loop->isAncestor(dot))
+      dots.push_back(dot);
+  return dots;
+}
+
+/// The left operand that all the loop's own products share, if it is dearer to
+/// compute than to keep.
+static Value findOperand(ForOp loop) {
+  ValueSet operands;
+  for (Value next : loop.getYielded()) {
+    auto dot = next.getDefiningOp()->getOperand(1).getDefiningOp<DotOp>();
+    if (!listDotsBehind(dot.getRhs(), loop).empty())
+      return {};
+    operands.insert(dot.getLhs());
+  }
+  Type type = operands[0].getType();
+  int64_t products = 0;
+  for (DotOp dot : listDotsBehind(operands[0], loop))
+    products += getCols(dot.getLhs().getType());
+  bool isScores = getSide(type, 0).axis == getAxis(getItems(loop).end()[-2]) &&
+                  getSide(type, 1).axis == getAxis(loop.getItems()[0]);
+  return operands.size() == 1 && isScores &&
+                 Value(operands[0]).getParentBlock() == loop.getBody() &&
+                 getElementTypeOrSelf(type).getIntOrFloatBitWidth() == 16 &&
+                 products >= kProductsWorthKeeping
+             ? operands[0]
+             : Value();
+}
+
+/// False wherever a mask that needs no dot makes `tile` zero. Null if there is
+/// no such mask.
+static Value findVisible(TileBuilder &b, Value tile, ForOp loop) {
+  Value visible;
+  ValueSet seen;
+  for (Value source : getSourcesIn(loop.getBody(), tile)) {
+    auto select = source.getDefiningOp<arith::SelectOp>();
+    if (!select || !isMasking(select) || !seen.insert(select.getCondition()) ||
+        !listDotsBehind(select.getCondition(), loop).empty())
+      continue;
+    Value mask = select.getCondition();
+    bool hides = hidesWhereTrue(select);
+    if (isZeroWhere(loop, mask, hides, tile))
+      visible = b.meet(visible, hides ? b.negate(mask) : mask);
+  }
+  return visible ? b.spread(visible, tile.getType()) : visible;
+}
+
+StoreOp gradient::keepOperand(Draft &draft, Nest &nest) {
+  ForOp loop = nest.loop;
+  Value tile = draft.options.workspaceBytes > 0 && canShareOutPieces(nest)
+                   ? findOperand(loop)
+                   : Value();
+  if (!tile)
+    return {};
+  Values items = getItems(loop);
+  Value block = items.pop_back_val(), rows = items.pop_back_val();
+  auto kernel = loop->getParentOfType<KernelOp>();
+  TileBuilder b(tile.getLoc(), getWork(kernel));
+  Value low = emitBound(b, getDomain(block).getStart(), /*isUpper=*/false),
+        high = emitBound(b, getDomain(block).getStop(), /*isUpper=*/true);
+  if (!low || !high || getConstantNumber(low).value_or(-1) < 0)
+    return {};
+  SmallVector<Attribute> extents;
+  for (Value item : items)
+    extents.push_back(draft.getExtent(getDomain(item).getStop()));
+  extents.append(
+      {draft.getExtent(
+           b.udiv(b.add(b.max(getDomain(rows).getStop(), 0), kKeptPanel - 1),
+                  kKeptPanel)),
+       draft.getExtent(high), b.getI64IntegerAttr(kKeptPanel)});
+  getDomain(rows).setDivides(kKeptPanel);
+  Value view = draft.getTensor(
+      kernel,
+      draft.addTensor("attn_kept", getElementTypeOrSelf(tile), extents));
+
+  b.setInsertionPointAfterValue(tile);
+  Value panel =
+      b.emit<DivOp>(EndsOp::create(b, rows).getStart(), b.i64(kKeptPanel));
+  Values place =
+      join(items, panel, block,
+           ShiftOp::create(b, rows, b.mul(panel, -kKeptPanel)).getResult());
+  Value visible = findVisible(b, tile, loop);
+  auto hide = [&](Value value, double fill) {
+    return visible ? b.select(visible, value, b.splat(value.getType(), fill))
+                   : value;
+  };
+  auto store = StoreOp::create(b, b.transposed(hide(tile, NAN)), view, place);
+  store.setSparse(true);
+  Value loaded = hide(b.transposed(reload(b, store)), 0);
+  Value chosen = b.select(b.gt(b.getExtent(extents[0]), 0), loaded, tile);
+  for (Value next : loop.getYielded())
+    next.getDefiningOp()->getOperand(1).getDefiningOp()->setOperand(0, chosen);
+  return store;
+}
