@@ -66,6 +66,11 @@ def list_variants(batch: int, heads: int, n: int, device: str) -> dict[str, Vari
         down = (i // width + 8) % 16 - (j // width + 8) % 16
         return s + table[h, down + 15, (i % width + 8) % 16 - (j % width + 8) % 16 + 15]
 
+    def neighbourhood(b: Any, h: Any, i: Any, j: Any) -> Any:
+        down = i // width - j // width
+        across = i - j - down * width
+        return (down >= -6) & (down <= 6) & (across >= -6) & (across <= 6)
+
     def long_net(b: Any, h: Any, i: Any, j: Any) -> Any:
         seen = i // segment == j // segment
         for rate in (2, 4, 6):
@@ -113,6 +118,7 @@ def list_variants(batch: int, heads: int, n: int, device: str) -> dict[str, Vari
             {"first": first, "stop": stop},
             lambda b, h, i, j: (j <= i) & ((i < first[j]) | (i >= stop[j])),
         ),
+        "neighbourhood": Variant({"width": width, "reach": 6}, neighbourhood),
     }
 
 

@@ -98,6 +98,11 @@ struct Thread : Origin {
 /// be over.
 using Clock = std::map<unsigned, uint64_t>;
 
+inline void catchUp(Clock &clock, const Clock &other) {
+  for (auto [id, time] : other)
+    clock[id] = std::max(clock[id], time);
+}
+
 /// What the thread blocks of a launch share.
 struct Grid {
   /// Runs the blocks against each other. Returns what went wrong, or nothing.
@@ -166,6 +171,7 @@ public:
   void startCopy(uint32_t to, uint64_t from, uint64_t bytes);
   void arriveAfterCopies(uint32_t barrier);
   void initBarrier(uint32_t address, uint64_t arrivals);
+  void arrive(uint32_t address);
   void updateBarrier(uint32_t address, int64_t arrivals, int64_t bytes);
   void waitForBarrier(uint32_t address, uint64_t parity);
 
@@ -190,6 +196,8 @@ private:
   struct Barrier {
     int64_t expected, pending, bytes = 0;
     uint64_t phase = 0;
+    /// What all arrivals knew: so far, and up to the last phase.
+    Clock arrived = {}, completed = {};
   };
   struct Event : Origin {
     std::function<void()> run;

@@ -50,8 +50,7 @@ uint32_t Block::acquire(uint64_t address) {
   waitUntil("an earlier tile",
             [&] { return warp.polled != std::pair(address, *word); });
   warp.polled = {address, *word};
-  for (auto [id, time] : grid.releases[address])
-    warp.clock[id] = std::max(warp.clock[id], time);
+  catchUp(warp.clock, grid.releases[address]);
   return *word;
 }
 
@@ -60,7 +59,7 @@ void Block::release(uint64_t address, uint32_t value) {
   grid.releases[address] = getWarp().clock;
 }
 
-/// Within a block, barriers order sums too, which the clocks do not follow.
+/// Within a block, named barriers order sums too, which the clocks do not follow.
 void Block::startAdding(uint64_t address) {
   if (!grid.ordersSums)
     return;

@@ -216,7 +216,13 @@ Handler attnemu::findInlinePtx(StringRef text) {
     return [](Block &block, Words w) { block.waitForBarrier(low(w[0]), w[1]); };
   if (text == "@$1 mbarrier.arrive.shared::cta.b64 _, [$0];")
     return [](Block &block, Words w) {
-      block.updateBarrier(low(w[0]), static_cast<int64_t>(w[1]), 0);
+      if (w[1])
+        block.arrive(low(w[0]));
+    };
+  if (text == "atom.relaxed.cta.shared.add.u32 $0, [$1], $2;")
+    return [](Block &block, Words w) {
+      auto *counter = reinterpret_cast<uint32_t *>(block.readShared({low(w[0]), 4}));
+      w[0] = std::exchange(*counter, *counter + w[1]);
     };
 
   if (text == "mov.b32 $0, 0x7FFFFFFF; @$2 ld.acquire.gpu.global.u32 $0, [$1];")

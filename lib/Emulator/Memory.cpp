@@ -170,7 +170,14 @@ void Block::updateBarrier(uint32_t address, int64_t arrivals, int64_t bytes) {
   if (barrier.bytes < 0)
     fail("copies more bytes than its mbarrier expects");
   if (barrier.pending == 0 && barrier.bytes == 0)
-    barrier = {barrier.expected, barrier.expected, 0, barrier.phase + 1};
+    barrier = {barrier.expected, barrier.expected, 0, barrier.phase + 1,
+ barrier.arrived, barrier.arrived};
+}
+
+void Block::arrive(uint32_t address) {
+  if (grid.ordersSums && barriers.contains(address))
+    catchUp(barriers.at(address).arrived, getWarp().clock);
+  updateBarrier(address, 1, 0);
 }
 
 void Block::waitForBarrier(uint32_t address, uint64_t parity) {
@@ -180,4 +187,6 @@ void Block::waitForBarrier(uint32_t address, uint64_t parity) {
                      : barrier.expected == 1 ? "a buffer to be filled"
                                              : "a buffer to be released";
   waitUntil(what, [&] { return barrier.phase % 2 != parity; });
+  if (current->index % kLanes == 0)
+    catchUp(getWarp().clock, barrier.completed);
 }

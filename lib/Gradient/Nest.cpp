@@ -100,18 +100,21 @@ Value NestBuilder::copyInnerDomain(Value item) {
   if (isGrouped(item)) {
     Value count = copy.get(getDomain(item).getStop()),
           size = copy.get(group.getRhs());
-    Value first = b.mul(copy.get(group.getResult()), size);
     // A divisor of 0 puts everything in group 0.
-    Value all = b.select(b.eq(copy.get(group.getResult()), 0), count, 0);
-    Value members = b.domain(
-        first, b.select(b.eq(size, 0), all, b.min(b.add(first, size), count)));
+    Value length = b.select(b.eq(size, 0), count, size),
+          first = b.mul(copy.get(group.getResult()), length);
+    Value members = b.domain(first, b.min(b.add(first, length), count));
     if (isKnownToHost(size, /*takesScalars=*/false))
       members.getDefiningOp<DomainOp>().setLongestAttr(draft.getExtent(size));
     return members;
   }
   DomainOp domain = copyDomain(item, OpenSize::Block);
-  // Tiles that start together then read the same blocks at about the same time.
-  domain.setReversed(!!getAxis(item));
+  // Tiles that start together then read the same blocks at about the same time,
+  // as a queue needs. But a loop that adds to memory is rotated, and its first
+  // block is masked anyway. Under a causal mask, that had better be the
+  // diagonal.
+  domain.setReversed(getAxis(item) &&
+                     (nest.spills.empty() || draft.options.isDeterministic));
   return domain;
 }
 

@@ -128,11 +128,15 @@ static void spread(Draft &draft, ForallOp work, DomainOp heads) {
   for (OpOperand *use : uses)
     use->set(group);
   b.setInsertionPoint(heads);
-  Value length = b.getExtent(share), start = b.mul(item, length);
-  heads.getStartMutable().assign(start);
-  heads.getStopMutable().assign(
-      b.select(b.gt(parts, 1), b.min(b.add(start, length), heads.getStop()),
-               heads.getStop()));
+  // Of the group's own bounds, only the end of all heads is still needed.
+  Value stop = heads.getStop();
+  if (auto least = stop.getDefiningOp<arith::MinSIOp>();
+      least && isKnownToHost(least.getRhs()))
+    stop = least.getRhs();
+  Value length = b.getExtent(share);
+  length = b.select(b.eq(length, 0), stop, length);
+  heads.getStartMutable().assign(b.mul(item, length));
+  heads.getStopMutable().assign(b.min(b.add(heads.getStart(), length), stop));
   heads.setLongestAttr(share);
 
   SmallVector<Rounding> sums;

@@ -84,6 +84,7 @@ void attn::addRolePasses(OpPassManager &pm, KernelStage from,
     pm.addPass(hopper::createCheckResourcesPass({allowSpills}));
     pm.addPass(hopper::createSplitRolesPass());
   }
+  pm.addPass(hopper::createRerollLoopsPass());
   pm.addPass(hopper::createShareDiagonalsPass());
   pm.addPass(hopper::createRollMasksPass());
   pm.addPass(hopper::createSteerPtxasPass());

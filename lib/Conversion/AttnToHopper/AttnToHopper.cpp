@@ -269,6 +269,11 @@ static void convertAny(AnyOp any) {
 }
 
 void Converter::convertStore(attn::StoreOp store) {
+  // Blocks have been skipped by now, and the rest may hold anything.
+  if (auto select = store.getValue().getDefiningOp<arith::SelectOp>();
+      select && store.getSparse() &&
+      std::isnan(getConstantNumber(select.getFalseValue()).value_or(0)))
+    store.getValueMutable().assign(select.getTrueValue());
   Type type = store.getValue().getType();
   Type element = getElementTypeOrSelf(type);
   // Fewer rows than a warp has are stored sooner from registers.

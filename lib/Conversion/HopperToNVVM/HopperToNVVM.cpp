@@ -157,6 +157,7 @@ static FailureOr<attn::LaunchRecipe> lowerKernel(attn::KernelOp kernel) {
            << limit;
   b.abi.launch.sharedBytes = b.shared.bytes;
   emitRoles(b);
+  protectLeftRegisters(b);
   b.abi.finish();
   return b.abi.launch;
 }

@@ -47,6 +47,8 @@ public:
   /// The elements of a pending 8-bit dot to which its await must add the
   /// accumulator.
   DenseMap<Value, SmallVector<size_t>> unadded;
+  /// The registers that dots read as their left operands.
+  attn::ValueSet leftRegisters;
   /// For a softmax step, the maxima that were taken ahead of it.
   DenseMap<Operation *, Values> earlyTops;
 };
@@ -99,6 +101,8 @@ void lowerSoftmaxStep(Emitter &b, attn::SoftmaxStepOp op);
 void lowerForkedStep(Emitter &b, attn::SoftmaxStepOp op,
                      function_ref<void()> goOn);
 void findMaximaEarly(Emitter &b, attn::SoftmaxStepOp op);
+/// Once all roles are there.
+void protectLeftRegisters(Emitter &b);
 void passTurn(FragmentBuilder &b);
 void meetConsumers(FragmentBuilder &b);
 

@@ -16,6 +16,16 @@ using namespace mlir::hopper;
 constexpr int64_t kMessageDepth = 4;
 constexpr size_t kMostLoneCounters = 6;
 
+bool hopper::isReadByThreads(RingOp ring) {
+  return llvm::any_of(attn::listOps(ring->getParentOp()), [&](Operation *op) {
+    if (auto relay = dyn_cast<RelayOp>(op))
+      return relay.getRing().getDefiningOp<RingOp>().getSource() == ring;
+    return isa<VoteOp>(op) ? op->getOperand(0) == ring
+                           : isa<ReadOp, ReadVectorOp, PickOp>(op) &&
+                                 getRingOf(op->getOperand(0)) == ring;
+  });
+}
+
 SharedPlan::SharedPlan(ThreadBuilder &b, attn::KernelOp kernel)
     : b(b), kernel(kernel) {
   auto allocate = [&](int64_t size) {
@@ -46,8 +56,26 @@ SharedPlan::SharedPlan(ThreadBuilder &b, attn::KernelOp kernel)
     }
   messages = createChannel(kMessageDepth, 4 * kMessageWords);
   messages.barriers = allocate(2 * kMessageDepth * kBarrierBytes);
-  for (auto &[ring, channel] : rings)
+  // One lane could arrive for a warp that has met, but compute-sanitizer then
+  // takes the other lanes' accesses for races.
+  messages.readingLanes = 32;
+  for (auto &[ring, channel] : rings) {
     channel.barriers = allocate(2 * channel.depth * kBarrierBytes);
+    bool isPlain = isReadByThreads(ring.getDefiningOp<RingOp>()) &&
+                   llvm::none_of(ring.getUsers(), llvm::IsaPred<ProduceOp>);
+    if (isPlain)
+      channel.readingLanes = 32;
+    // Each lane's copies of rows arrive by themselves.
+    if (isPlain || llvm::any_of(ring.getUsers(), llvm::IsaPred<CopyRowsOp>))
+      channel.writingLanes = 32;
+  }
+  for (RoleOp role : kernel.getOps<RoleOp>())
+    if (role.holdsTiles() && attn::containsOp<attn::QueueOp>(role))
+      queuedWarps = role.getWarps();
+  if (queuedWarps > 0) {
+    landings = createChannel(2, 0);
+    landings.barriers = allocate(2 * landings.depth * kBarrierBytes);
+  }
   idleBarrier = allocate(kBarrierBytes);
   progressOffset = allocate(4);
   for (Value *variable : {&fetchCount, &clearUntil, &finishedAhead, &nextStep})
@@ -67,8 +95,8 @@ void SharedPlan::initBarriers() {
   auto init = [&](const Channel &channel, int64_t writers, int64_t readers) {
     for (int64_t i = 0; i < channel.depth; ++i) {
       Place place{b, channel, b.i32(i)};
-      b.initBarrier(place.getFullBarrier(), writers);
-      b.initBarrier(place.getEmptyBarrier(), readers);
+      b.initBarrier(place.getFullBarrier(), writers * channel.writingLanes);
+      b.initBarrier(place.getEmptyBarrier(), readers * channel.readingLanes);
     }
   };
   init(messages, countWarps(llvm::IsaPred<SendOp>),
@@ -86,11 +114,10 @@ void SharedPlan::initBarriers() {
       return isa<ConsumeOp, VoteOp, ReadVoteOp>(op) &&
              op->getOperand(0) == ring;
     };
-    // Each lane's copies of rows arrive by themselves.
-    int64_t lanes =
-        llvm::any_of(ring.getUsers(), llvm::IsaPred<CopyRowsOp>) ? 32 : 1;
-    init(entry.second, lanes * countWarps(writes), countWarps(reads));
+    init(entry.second, countWarps(writes), countWarps(reads));
   }
+  if (queuedWarps > 0)
+    init(landings, queuedWarps, 1);
   b.initBarrier(b.i32(idleBarrier), 1);
   b.storeShared(b.i32(0), b.i32(progressOffset));
   b.fenceAsyncProxy();

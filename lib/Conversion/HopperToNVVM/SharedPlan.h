@@ -20,6 +20,8 @@ struct Channel {
   Value counter;
   /// If lone buffers share a counter, the bit of it that is this one's phase.
   std::optional<int64_t> phaseBit;
+  /// How many lanes of a warp arrive at each barrier.
+  int64_t writingLanes = 1, readingLanes = 1;
 };
 
 /// One buffer of a channel, in one round.
@@ -33,11 +35,20 @@ struct Place {
   }
   void waitUntilFull() { b.waitBarrier(getFullBarrier(), phase); }
   void waitUntilEmpty() { b.waitBarrier(getEmptyBarrier(), b.xori(phase, 1)); }
+  void markFull(bool meets = true) {
+    b.arrive(getFullBarrier(), channel.writingLanes, meets);
+  }
+  void markEmpty(bool meets = true) {
+    b.arrive(getEmptyBarrier(), channel.readingLanes, meets);
+  }
 
   ThreadBuilder &b;
   const Channel &channel;
   Value index, phase;
 };
+
+/// Whether threads read the ring themselves, and not only through dots.
+bool isReadByThreads(RingOp ring);
 
 /// Allocates shared memory, and finds buffers and barriers in it.
 class SharedPlan {
@@ -56,13 +67,16 @@ public:
   int64_t bytes = 0;
   Channel messages;
   /// The ring that the planner follows, where its loader says how far it is,
-  /// and each role's own count of its fetches.
+  /// and the planner's own count of those fetches.
   ExpectFetchOp pace;
   int64_t progressOffset = 0;
   Value fetchCount;
   /// In a queue: the first step that a warp may not take yet, how many tiles it
   /// has passed over, and the step after its last one.
   Value clearUntil, finishedAhead, nextStep;
+  /// Tells the signaller that a step's adds have landed. It has no buffers.
+  Channel landings;
+  int64_t queuedWarps = 0;
 
 private:
   ThreadBuilder &b;

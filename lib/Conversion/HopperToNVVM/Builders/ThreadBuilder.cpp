@@ -254,9 +254,15 @@ Value ThreadBuilder::moveRight(const SharedLayout &layout, Value offset,
              bytes / kPanelBytes * layout.getPanelBytes());
 }
 
-Value ThreadBuilder::loadShared(Type type, Value offset, bool isVolatile) {
-  return LLVM::LoadOp::create(*this, type, sharedPointer(offset), 0,
-                              isVolatile);
+Value ThreadBuilder::loadShared(Type type, Value offset) {
+  return LLVM::LoadOp::create(*this, type, sharedPointer(offset));
+}
+
+/// LLVM would turn an addition of 0 into a load.
+Value ThreadBuilder::addShared(Value offset, int64_t term) {
+  return inlinePtx("atom.relaxed.cta.shared.add.u32 $0, [$1], $2;",
+                   "=r,r,r,~{memory}", getI32Type(),
+                   {sharedAddress(offset), i32(term)})[0];
 }
 
 void ThreadBuilder::storeShared(Value value, Value offset, bool isVolatile) {
@@ -332,9 +338,9 @@ void ThreadBuilder::waitBarrier(Value offset, Value phase) {
       "r,r,~{memory}", {}, {sharedAddress(offset), phase});
 }
 
-void ThreadBuilder::arrive(Value offset, bool meets) {
+void ThreadBuilder::arrive(Value offset, int64_t lanes, bool meets) {
   inlinePtx("@$1 mbarrier.arrive.shared::cta.b64 _, [$0];", "r,b,~{memory}", {},
-            {sharedAddress(offset), eq(lane, 0)});
+            {sharedAddress(offset), lanes == 1 ? eq(lane, 0) : i1(true)});
   if (meets)
     syncWarp();
 }

@@ -107,8 +107,10 @@ public:
   Value swizzle(Value buffer, Value row, Value colBytes,
                 int64_t panelBytes = 0);
   Value moveRight(const SharedLayout &layout, Value offset, int64_t bytes);
-  Value loadShared(Type type, Value offset, bool isVolatile = false);
+  Value loadShared(Type type, Value offset);
   void storeShared(Value value, Value offset, bool isVolatile = false);
+  /// Atomically, for one lane. Gives the old value.
+  Value addShared(Value offset, int64_t term);
   /// These move the bits of 1, 2, 4 or 8 bytes, in an i32 or i64, if
   /// `condition` holds.
   Value loadGlobal(Value address, unsigned bytes, Value condition);
@@ -127,10 +129,10 @@ public:
 
   void initBarrier(Value offset, int64_t arrivals);
   void waitBarrier(Value offset, Value phase);
-  /// One arrival for the whole warp. Unless the lanes then meet, one that ends
-  /// a loop's body makes ptxas take the loop to diverge. But it moves no work
-  /// across a meeting.
-  void arrive(Value offset, bool meets = true);
+  /// An arrival for each of the first `lanes`, which are 1 or 32. Unless they
+  /// then meet, one that ends a loop's body makes ptxas take the loop to
+  /// diverge. But it moves no work across a meeting.
+  void arrive(Value offset, int64_t lanes, bool meets);
 
   /// A variable that starts at zero. LLVM promotes it to a register.
   Value createVariable();

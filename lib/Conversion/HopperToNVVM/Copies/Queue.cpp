@@ -15,13 +15,10 @@ using namespace mlir;
 using namespace mlir::hopper;
 
 constexpr int64_t kFinished = int64_t{1} << 31;
-/// A release stalls its warp, so a warp tells its progress only at multiples of
-/// this.
-constexpr int64_t kStepsBetweenNews = 2;
 
-/// This warp's word in the tile that starts `distance` positions earlier. Only
+/// A warp's word in the tile that starts `distance` positions earlier. Only
 /// a last tile, which nobody follows, can lack one.
-static Access locateWord(Emitter &b, attn::QueueOp op, Value distance) {
+static Access locateWord(Emitter &b, attn::QueueOp op, Value warp, Value distance) {
   Values position = getCoordinates(b, op.getIndices());
   // Or ptxas would hold the parts of this address in registers, throughout the
   // loop.
@@ -30,7 +27,7 @@ static Access locateWord(Emitter &b, attn::QueueOp op, Value distance) {
   for (Value &coordinate : position)
     coordinate = b.widen(b.narrow(b.add(coordinate, zero)));
   Value &along = position[getRowAxis(op.getIndices())];
-  along = b.add(b.sub(along, distance), b.widen(b.warp));
+  along = b.add(b.sub(along, distance), b.widen(warp));
   return locate(b, op.getView(),
                 llvm::map_to_vector<4>(position, Fragment::ofScalar));
 }
@@ -48,7 +45,7 @@ static void waitForEarlierTiles(Emitter &b, attn::QueueOp op, Value step) {
         Value word = b.inlinePtx(
             "mov.b32 $0, 0x7FFFFFFF; @$2 ld.acquire.gpu.global.u32 $0, [$1];",
             "=&r,l,b,~{memory}", b.getI32Type(),
-            {locateWord(b, op, distance).addresses.values[0],
+            {locateWord(b, op, b.warp, distance).addresses.values[0],
              b.le(b.narrow(distance),
                   b.narrow(b.getScalar(op.getAhead())))})[0];
         word = b.shuffle(word, b.i32(0));
@@ -59,13 +56,29 @@ static void waitForEarlierTiles(Emitter &b, attn::QueueOp op, Value step) {
       });
 }
 
+static bool holdsTiles(Operation *op) {
+  return op->getParentOfType<RoleOp>().holdsTiles();
+}
+
+/// A release stalls its warp, so the signaller makes it, with a lane for each
+/// warp that adds.
 static void tell(Emitter &b, attn::QueueOp op, Value progress) {
-  Access own = locateWord(b, op, b.i64(0));
-  NVVM::CpAsyncBulkWaitGroupOp::create(b, 0, UnitAttr());
+  Place place = b.shared.advance(b.shared.landings);
+  if (holdsTiles(op)) {
+    NVVM::CpAsyncBulkWaitGroupOp::create(b, 0, UnitAttr());
+    place.waitUntilEmpty();
+    b.syncWarp();
+    return place.markFull();
+  }
+  Access own = locateWord(b, op, b.lane, b.i64(0));
+  place.waitUntilFull();
   b.syncWarp();
+  place.markEmpty();
   b.inlinePtx("@$2 st.release.gpu.global.u32 [$0], $1;", "l,r,b,~{memory}", {},
               {own.addresses.values[0], progress,
-               b.andi(own.isValid.values[0], b.eq(b.lane, 0))});
+               b.andi(own.isValid.values[0],
+                      b.below(b.lane, b.shared.queuedWarps))});
+  b.syncWarp();
 }
 
 static void lowerQueue(Emitter &b, attn::QueueOp op) {
@@ -77,8 +90,9 @@ static void lowerQueue(Emitter &b, attn::QueueOp op) {
     return;
   }
   Value step = b.getScalar(op.getStep());
-  waitForEarlierTiles(b, op, step);
-  b.when(b.eq(b.urem(step, kStepsBetweenNews), 0), [&] { tell(b, op, step); });
+  if (holdsTiles(op))
+    waitForEarlierTiles(b, op, step);
+  tell(b, op, step);
   b.write(b.shared.nextStep, b.add(step, 1));
 }
 

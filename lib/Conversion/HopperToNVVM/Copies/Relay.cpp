@@ -111,8 +111,8 @@ static void lowerRelay(Emitter &b, RelayOp op) {
   // read what was written.
   b.fenceAsyncProxy();
   b.syncWarp();
-  b.arrive(from.getEmptyBarrier());
-  b.arrive(to.getFullBarrier());
+  from.markEmpty();
+  to.markFull();
 }
 
 void hopper::addRelay(LoweringTable &table) { table.add(lowerRelay); }

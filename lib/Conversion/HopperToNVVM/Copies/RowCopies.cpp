@@ -104,11 +104,8 @@ static void lowerCopyRows(Emitter &b, CopyRowsOp op) {
   Place place = b.shared.advance(op.getRing());
   place.waitUntilEmpty();
   if (b.shared.pace && b.shared.pace.getRing() == op.getRing()) {
-    b.write(b.shared.fetchCount, b.add(b.read(b.shared.fetchCount), 1));
-    b.when(b.eq(b.ori(b.warp, b.lane), 0), [&] {
-      b.storeShared(b.read(b.shared.fetchCount), b.i32(b.shared.progressOffset),
-                    /*isVolatile=*/true);
-    });
+    b.when(b.eq(b.ori(b.warp, b.lane), 0),
+           [&] { b.addShared(b.i32(b.shared.progressOffset), 1); });
     b.syncWarp();
   }
 

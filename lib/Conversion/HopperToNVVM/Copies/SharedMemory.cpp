@@ -109,7 +109,7 @@ static void lowerPublish(Emitter &b, PublishOp op) {
   if (op.getRing().getDefiningOp<RingOp>().getFragments()) {
     writeFragment(b, op.getTile(), place.getBuffer());
     b.syncWarp();
-    return b.arrive(place.getFullBarrier(), /*meets=*/false);
+    return place.markFull(/*meets=*/false);
   }
   // Other warps may still be reading another ring's tile there.
   if (op.getRing().getDefiningOp<RingOp>().getOverlaid())
@@ -129,7 +129,7 @@ static void lowerPublish(Emitter &b, PublishOp op) {
   }
   b.fenceAsyncProxy();
   b.syncWarp();
-  b.arrive(place.getFullBarrier(), /*meets=*/false);
+  place.markFull(/*meets=*/false);
 }
 
 /// Turns pairs of bytes into a mask of bits, four at a time.

@@ -137,15 +137,11 @@ static void lowerProduce(Emitter &b, ProduceOp op) {
     });
   }
   place.waitUntilEmpty();
-  bool setsPace = b.shared.pace && b.shared.pace.getRing() == op.getRing();
-  if (setsPace)
-    b.write(b.shared.fetchCount, b.add(b.read(b.shared.fetchCount), 1));
   b.when(b.elect(), [&] {
     b.intrinsic("llvm.nvvm.mbarrier.arrive.expect.tx.scope.cta.space.cta",
                 b.getI64Type(), {full, b.i32(layout.getBytes())});
-    if (setsPace)
-      b.storeShared(b.read(b.shared.fetchCount), b.i32(b.shared.progressOffset),
-                    /*isVolatile=*/true);
+    if (b.shared.pace && b.shared.pace.getRing() == op.getRing())
+      b.addShared(b.i32(b.shared.progressOffset), 1);
     if (!paging)
       copyBox(b, op, coordinates, b.i64(0), buffer, full);
   });

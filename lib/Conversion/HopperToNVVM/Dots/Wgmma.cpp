@@ -106,6 +106,20 @@ static void protectInvariants(Emitter &b, ValueRange registers) {
   });
 }
 
+/// ptxas lets a predicated instruction change a register in place even while a
+/// dot reads it. So such an instruction gets a copy that ptxas cannot remove.
+void hopper::protectLeftRegisters(Emitter &b) {
+  OpBuilder::InsertionGuard guard(b);
+  for (Value value : b.leftRegisters)
+    for (OpOperand &use : llvm::make_early_inc_range(value.getUses()))
+      if (auto text = dyn_cast<LLVM::InlineAsmOp>(use.getOwner());
+          text && use.getOperandNumber() == 0 && !text.getAsmString().empty() &&
+          text.getConstraints().starts_with("=r,0")) {
+        b.setInsertionPoint(text);
+        use.set(b.xori(value, b.abi.getHiddenZero()));
+      }
+}
+
 /// Four registers for each slab and each instruction, padded with zeros.
 static Values getLeftRegisters(Emitter &b, MmaOp op) {
   Type type = op.getLhs().getType();
@@ -124,6 +138,7 @@ static Values getLeftRegisters(Emitter &b, MmaOp op) {
         pinned.push_back(b.pin(value));
       }
   protectInvariants(b, registers);
+  b.leftRegisters.insert_range(registers);
   return pinned;
 }
 

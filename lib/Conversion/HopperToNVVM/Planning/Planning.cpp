@@ -37,11 +37,12 @@ static void lowerClaim(Emitter &b, attn::ClaimOp op) {
   if (b.shared.pace)
     b.repeatWhile(
         [&] {
-          Value fetched =
-              b.loadShared(b.getI32Type(), b.i32(b.shared.progressOffset),
-                           /*isVolatile=*/true);
-          return b.any(b.gt(b.sub(b.read(b.shared.fetchCount), fetched),
-                            b.shared.pace.getLead()));
+          Value isAhead = b.when(b.eq(b.lane, 0), b.i1(false), [&]() -> Values {
+            Value fetched = b.addShared(b.i32(b.shared.progressOffset), 0);
+            return {b.gt(b.sub(b.read(b.shared.fetchCount), fetched),
+                         b.shared.pace.getLead())};
+          })[0];
+          return b.any(isAhead);
         },
         [&] { NVVM::NanosleepOp::create(b, b.i32(256)); });
   Value claim = b.increment(b.abi.counters);

@@ -20,18 +20,14 @@ static void lowerConsume(Emitter &b, ConsumeOp op) {
 
 static void lowerRelease(Emitter &b, ReleaseOp op) {
   RingOp ring = getRingOf(op.getSlot());
-  auto reads = [&](Operation *read) {
-    return isa<ReadOp, ReadVectorOp, PickOp>(read) &&
-           getRingOf(read->getOperand(0)) == ring;
-  };
   // The wait for a dot brings a warp's lanes together, but their own reads do
   // not. Nor are those ordered before a copy's writes.
-  if (llvm::any_of(attn::listOps(b.kernel), reads)) {
+  if (isReadByThreads(ring)) {
     if (llvm::any_of(ring->getUsers(), llvm::IsaPred<ProduceOp>))
       b.fenceAsyncProxy();
     b.syncWarp();
   }
-  b.arrive(b.getPlace(op.getSlot()).getEmptyBarrier(), /*meets=*/false);
+  b.getPlace(op.getSlot()).markEmpty(/*meets=*/false);
 }
 
 static void lowerSend(Emitter &b, SendOp op) {
@@ -43,7 +39,7 @@ static void lowerSend(Emitter &b, SendOp op) {
       b.storeShared(b.getScalar(value),
                     b.add(place.getBuffer(), static_cast<int64_t>(4 * i)));
   });
-  b.arrive(place.getFullBarrier());
+  place.markFull();
 }
 
 static void lowerReceive(Emitter &b, ReceiveOp op) {
@@ -55,7 +51,7 @@ static void lowerReceive(Emitter &b, ReceiveOp op) {
   // lane has read.
   for (OpResult value : op.getValues())
     b.set(value, b.shuffle(word, b.i32(value.getResultNumber())));
-  b.arrive(place.getEmptyBarrier());
+  place.markEmpty();
 }
 
 static void lowerTakeTurn(Emitter &b, TakeTurnOp) {

@@ -32,7 +32,7 @@ static Value countVotes(Emitter &b, Place place) {
   Value word =
       b.add(place.getBuffer(), b.mul(b.min(b.lane, 4 * b.consumers - 1), 4));
   Value result = b.any(b.ne(b.loadShared(b.getI32Type(), word), 0));
-  b.arrive(place.getEmptyBarrier());
+  place.markEmpty();
   return result;
 }
 
@@ -42,7 +42,7 @@ static void lowerVote(Emitter &b, VoteOp op) {
   place.waitUntilEmpty();
   b.storeShared(own, b.add(place.getBuffer(), b.mul(b.warp, 4)));
   b.syncWarp();
-  b.arrive(place.getFullBarrier());
+  place.markFull();
   b.set(op, countVotes(b, place));
 }
 

@@ -136,7 +136,9 @@ static Value lowerIn32Bits(Emitter &b, Operation *op, ValueRange operands) {
 /// Whether a loop finds the digits of its count with `op`. ptxas would invert
 /// the divisor again in each block.
 static bool dividesInLoop(Operation *op) {
-  auto loop = dyn_cast<scf::ForOp>(op->getParentOp());
+  Operation *parent = op->getParentOp();
+  auto loop = dyn_cast<scf::ForOp>(
+ isa<ProduceColumnsOp>(parent) ? parent->getParentOp() : parent);
   Value divisor = op->getOperand(1);
   return loop && divisor.getType().isInteger(32) &&
          !attn::getConstantNumber(divisor) && !attn::isDefinedIn(divisor, loop);

@@ -49,7 +49,7 @@ static void lowerProduceColumns(Emitter &b, ProduceColumnsOp op) {
                             static_cast<int64_t>(row * rowBytes + 128 * i)));
   });
   b.syncWarp();
-  b.arrive(place.getFullBarrier());
+  place.markFull();
 }
 
 static void lowerReadVector(Emitter &b, ReadVectorOp op) {

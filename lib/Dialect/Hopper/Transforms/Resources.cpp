@@ -173,7 +173,8 @@ Resources::Resources(attn::KernelOp kernel)
     : isPaired(hopper::isPaired(kernel)) {
   availableBytes = attn::getChip(kernel).getSharedBytes(countResidents(kernel));
   sharedBytes += getOverlayBytes(kernel);
-  int64_t buffers = 0;
+  // A queue has the barriers of two buffers.
+  int64_t buffers = attn::containsOp<attn::QueueOp>(kernel) ? 2 : 0;
   for (RingOp ring : kernel.getOps<RingOp>()) {
     sharedBytes += ring.getOverlaid() ? 0 : ring.getBytes();
     buffers += ring.getType().getDepth();

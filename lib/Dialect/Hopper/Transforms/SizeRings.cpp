@@ -74,6 +74,23 @@ static void shareBuffers(attn::KernelOp kernel) {
   }
 }
 
+/// A partner finishes a tile after the consumers, who would then wait for the
+/// next tile's load.
+static void relievePartner(attn::KernelOp kernel) {
+  Share partners(kernel, /*isPartners=*/true);
+  for (FetchOp fetch : attn::listOps<FetchOp>(kernel)) {
+    auto ring = fetch.getRing().getDefiningOp<RingOp>();
+    if (!partners.reads(ring) || ring.getType().getDepth() > 1 ||
+        ring.getOverlaid() || fetch->getParentOfType<scf::ForOp>())
+      continue;
+    RingType lone = ring.getType();
+    ring.getResult().setType(RingType::get(ring.getContext(), 2, lone.getTile()));
+    if (Resources resources(kernel);
+        resources.sharedBytes > resources.availableBytes)
+      ring.getResult().setType(lone);
+  }
+}
+
 namespace {
 struct SizeRings : hopper::impl::SizeRingsPassBase<SizeRings> {
   void runOnKernel(attn::KernelOp kernel) override {
@@ -87,6 +104,7 @@ struct SizeRings : hopper::impl::SizeRingsPassBase<SizeRings> {
     if (failed(traceOwnership(kernel, deepen)))
       return signalPassFailure();
     shareBuffers(kernel);
+    relievePartner(kernel);
   }
 };
 } // namespace

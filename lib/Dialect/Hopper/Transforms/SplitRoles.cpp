@@ -38,6 +38,8 @@ struct Job {
   unsigned firstWarp, warps;
   /// The rings that it fills, or that the planner follows.
   SmallVector<RingOp> rings;
+  /// Whether it tells later tiles how far a queue has come.
+  bool signals = false;
 };
 } // namespace
 
@@ -62,7 +64,8 @@ static bool owns(const Job &job, const std::optional<Share> &share,
               : isa<ReleaseOp>(op) ? getRingOf(op->getOperand(0))
                                    : nullptr;
   if (!share)
-    return fillsSlot(op) && llvm::is_contained(job.rings, ring);
+    return fillsSlot(op) ? llvm::is_contained(job.rings, ring)
+ : job.signals && isa<attn::QueueOp>(op);
   if (ring)
     return share->reads(ring) || (isa<StageOp>(op) && share->runs(op));
   return (attn::isWrite(op) || isa<attn::JoinOp, attn::QueueOp>(op) ||
@@ -221,6 +224,9 @@ static SmallVector<Job> listJobs(attn::KernelOp kernel) {
         {RoleKind::ColumnProducer, --end, 1, llvm::to_vector(written)});
   else
     fetched.insert_range(written);
+  bool queues = attn::containsOp<attn::QueueOp>(kernel);
+  if (queues && end > 2)
+    others.push_back({RoleKind::Signaller, --end, 1});
 
   for (auto [i, ring] : llvm::enumerate(fetched)) {
     unsigned warp = 1 + i % (end - 1);
@@ -229,6 +235,8 @@ static SmallVector<Job> listJobs(attn::KernelOp kernel) {
     jobs[warp].rings.push_back(ring);
   }
   jobs.append(others);
+  // Without a warp to spare, the last helper does that too.
+  jobs.back().signals = queues;
   unsigned warps = 4U * attn::Schedule::of(kernel).consumers;
   if (hasPartner(kernel))
     jobs.push_back({RoleKind::Partner, kHelperWarps + warps, 4});

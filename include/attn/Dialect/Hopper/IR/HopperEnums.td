@@ -11,7 +11,8 @@ def Hopper_RoleKind : I32EnumAttr<"RoleKind", "what a group of warps does", [
     I32EnumAttrCase<"Consumer", 2, "consumer">,
     I32EnumAttrCase<"Copier", 3, "copier">,
     I32EnumAttrCase<"ColumnProducer", 4, "column_producer">,
-    I32EnumAttrCase<"Partner", 5, "partner">]> {
+    I32EnumAttrCase<"Partner", 5, "partner">,
+    I32EnumAttrCase<"Signaller", 6, "signaller">]> {
   let cppNamespace = "::mlir::hopper";
 }
 

@@ -40,11 +40,20 @@ def RollMasksPass : KernelPass<"hopper-roll-masks", "Roles"> {
   }];
 }
 
+def RerollLoopsPass : KernelPass<"hopper-reroll-loops", "Roles"> {
+  let summary = "Merges the copies of a loop's body that do the same in a role";
+  let description = [{
+    These are the loops for masked and for full blocks, and the first or last block that
+    rotation took out of them.
+  }];
+}
+
 def SizeRingsPass : KernelPass<"hopper-size-rings", "Async"> {
   let summary = "Gives the rings as many buffers as the program needs and the SM has";
   let description = [{
     It deepens each ring that has fewer buffers than the program holds at once. If shared memory
-    is short, staged tiles that are never held together then share a ring.
+    is short, staged tiles that are never held together then share a ring. If there is some to
+    spare, a lone buffer that a partner holds for a whole tile gets a second one.
   }];
 }
 

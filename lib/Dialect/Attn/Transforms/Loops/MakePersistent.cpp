@@ -26,7 +26,8 @@ using namespace mlir;
 using namespace mlir::attn;
 
 /// For how many tiles the L2 cache holds what their groups read and add to in
-/// inner loops, if a group's blocks are as long together as its tiles.
+/// inner loops. A group's blocks are taken to be as long together as its tiles,
+/// and half of them to be in use. About two tiles for each SM are the least.
 static int64_t countCachedTiles(ParallelOp loop) {
   int64_t rowBytes = 0;
   for (Operation *op : listOps(loop)) {
@@ -37,17 +38,17 @@ static int64_t countCachedTiles(ParallelOp loop) {
     if (tile && isMatrix(tile.getType()) && op->getParentOfType<SweepOp>())
       rowBytes += countBytes(tile.getType()) / getRows(tile.getType());
   }
-  return getChip(loop).usableCacheBytes /
-         std::max<int64_t>(rowBytes * Schedule::of(loop).getRows(), 1024);
+  int64_t tileBytes = rowBytes * Schedule::of(loop).getRows() / 2;
+  return std::max<int64_t>(
+      getChip(loop).usableCacheBytes / std::max<int64_t>(tileBytes, 1024), 256);
 }
 
 /// The last tiles are sorted by cost, so that all SMs finish together. They are
-/// as many as the cache holds, but about two for each SM are needed, and four
-/// are enough. Short sequences balance easily, and need fewer.
+/// as many as the cache holds, but four for each SM are enough. Short sequences balance easily, and need fewer.
 static Value countSortedTiles(ScalarBuilder &b, ParallelOp loop,
                               Value tilesInGroup) {
   return b.min(b.add(b.mul(b.min(tilesInGroup, 24), 16), 128),
-               std::max<int64_t>(countCachedTiles(loop), 256));
+               countCachedTiles(loop));
 }
 
 /// Groups may share what an inner loop loads at a tile's own rows, as heads
@@ -55,12 +56,11 @@ static Value countSortedTiles(ScalarBuilder &b, ParallelOp loop,
 static Value chooseBundle(ScalarBuilder &b, ParallelOp loop,
                           Value tilesInGroup) {
   // In a queue, a tile must start well after the one that it waits for, which
-  // is worth more than the cache.
+  // is worth more than the cache. 32 groups are enough for that.
   if (containsOp<QueueOp>(loop))
-    return b.add(
-        b.udiv(b.i32(std::max<int64_t>(2 * countCachedTiles(loop), 256) - 1),
-               tilesInGroup),
-        1);
+    return b.min(
+        b.add(b.udiv(b.i32(2 * countCachedTiles(loop) - 1), tilesInGroup), 1),
+        32);
 
   Block *body = loop.getBody();
   auto isOwnRange = [&](Value index) {
