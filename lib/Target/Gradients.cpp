@@ -15,6 +15,9 @@ static bool fillsSm(KernelOp kernel) {
   // Waiting in a queue pays only off the consumers' path.
   if (containsOp<QueueOp>(kernel) && !schedule.gatherer)
     return false;
+  // A loop for each sum does better than narrow blocks for all.
+  if (schedule.block <= 32)
+    return false;
   return schedule.consumers + schedule.paired > 1 && schedule.stages > 1 &&
          !schedule.sideBySide && !Profile(kernel).padsDot(schedule);
 }

@@ -21,6 +21,10 @@
 // CHECK: attn.yield
 // CHECK: attn.store {{.*}} adds
 
+// A helper warp tells later tiles how far the queue has come.
+// ROLES: hopper.role signaller first_warp 3 warps 1
+// ROLES: attn.queue
+
 // The consumers only hand over the operand. Their partner computes the product and adds it.
 // ROLES: hopper.role partner first_warp 12 warps 4
 // ROLES: hopper.mma
@@ -34,9 +38,10 @@
 
 // No thread block starts at the tile of its own index.
 // NVVM-NOT: sreg.ctaid.x
+// NVVM: st.release.gpu
 // NVVM: nvvm.setmaxregister{{ +}}decrease 64
 // NVVM: ld.acquire.gpu
-// NVVM: st.release.gpu
+// NVVM-NOT: st.release.gpu
 // NVVM: nvvm.setmaxregister{{ +}}increase 208
 attn.kernel @k(%x: !x, %count: i32) -> (%y: !y, %turns: !turns) stage(sized)
     attributes {schedule = #attn.schedule<gatherer=1>, zeroed = ["y", "turns"]} {

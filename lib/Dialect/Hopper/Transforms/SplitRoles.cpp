@@ -225,8 +225,10 @@ static SmallVector<Job> listJobs(attn::KernelOp kernel) {
   else
     fetched.insert_range(written);
   bool queues = attn::containsOp<attn::QueueOp>(kernel);
-  if (queues && end > 2)
-    others.push_back({RoleKind::Signaller, --end, 1});
+  if (queues && end > 2) {
+    others.push_back({RoleKind::Signaller, --end, 1, {}, /*signals=*/true});
+    queues = false;
+  }
 
   for (auto [i, ring] : llvm::enumerate(fetched)) {
     unsigned warp = 1 + i % (end - 1);
@@ -234,9 +236,9 @@ static SmallVector<Job> listJobs(attn::KernelOp kernel) {
       jobs.push_back({RoleKind::Loader, warp, 1});
     jobs[warp].rings.push_back(ring);
   }
-  jobs.append(others);
-  // Without a warp to spare, the last helper does that too.
+  // Without a warp to spare, the last of these signals too.
   jobs.back().signals = queues;
+  jobs.append(others);
   unsigned warps = 4U * attn::Schedule::of(kernel).consumers;
   if (hasPartner(kernel))
     jobs.push_back({RoleKind::Partner, kHelperWarps + warps, 4});
