@@ -59,7 +59,8 @@ void Block::release(uint64_t address, uint32_t value) {
   grid.releases[address] = getWarp().clock;
 }
 
-/// Within a block, named barriers order sums too, which the clocks do not follow.
+/// Within a block, named barriers order sums too, which the clocks do not
+/// follow.
 void Block::startAdding(uint64_t address) {
   if (!grid.ordersSums)
     return;

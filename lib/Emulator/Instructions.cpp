@@ -221,7 +221,8 @@ Handler attnemu::findInlinePtx(StringRef text) {
     };
   if (text == "atom.relaxed.cta.shared.add.u32 $0, [$1], $2;")
     return [](Block &block, Words w) {
-      auto *counter = reinterpret_cast<uint32_t *>(block.readShared({low(w[0]), 4}));
+      auto *counter =
+          reinterpret_cast<uint32_t *>(block.readShared({low(w[0]), 4}));
       w[0] = std::exchange(*counter, *counter + w[1]);
     };
 

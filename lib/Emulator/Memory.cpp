@@ -170,8 +170,8 @@ void Block::updateBarrier(uint32_t address, int64_t arrivals, int64_t bytes) {
   if (barrier.bytes < 0)
     fail("copies more bytes than its mbarrier expects");
   if (barrier.pending == 0 && barrier.bytes == 0)
-    barrier = {barrier.expected, barrier.expected, 0, barrier.phase + 1,
- barrier.arrived, barrier.arrived};
+    barrier = {barrier.expected,  barrier.expected, 0,
+               barrier.phase + 1, barrier.arrived,  barrier.arrived};
 }
 
 void Block::arrive(uint32_t address) {

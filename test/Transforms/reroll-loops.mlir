@@ -9,9 +9,9 @@ attn.kernel @k(%x: !x) -> (%y: !attn.view<f32[N]>) stage(roles) attributes {sche
 
   // The first block joins the others, in one loop.
   // CHECK-LABEL: hopper.role loader first_warp 1
-  // CHECK: %[[RUN:.*]]:3 = hopper.receive
+  // CHECK: %[[PLAN:.*]]:3 = hopper.receive
   // CHECK-NOT: hopper.produce
-  // CHECK: scf.while (%{{.*}} = %[[RUN]]#0,
+  // CHECK: scf.while (%{{.*}} = %[[PLAN]]#0,
   // CHECK: scf.for
   // CHECK: hopper.produce
   // CHECK-NOT: scf.for

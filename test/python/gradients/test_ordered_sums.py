@@ -43,6 +43,15 @@ def test_any_order_of_events(name):
     assert all(all(map(torch.equal, results[0], other)) for other in results[1:])
 
 
+@pytest.mark.parametrize("where", [pytest.param("gpu", marks=pytest.mark.gpu), "emulator"])
+def test_a_loader_signals_where_no_warp_is_spare(where):
+    """The copier of 8-bit tiles takes two of the helper warps."""
+    flags = [EXAMPLES / "fp8.attn", "-DD=64", "--grad=q,k,v", "--deterministic"]
+    assert "in a fixed order" in tool("translate", *flags, "--explain")
+    call = ["--shape=B=1,H=2,N=400", "--blocks=3", f"--device={where}", "--check"]
+    assert "check passed" in tool("run", *flags, *call)
+
+
 @pytest.mark.emulator
 @pytest.mark.parametrize(
     ("pattern", "replacement", "message"),

@@ -41,6 +41,11 @@ def test_the_explanation_names_each_choice():
     assert "computes the dots again" in explain("-DD=256", "--workspace-mib=0")
 
 
+def test_sums_share_no_loop_of_narrow_blocks():
+    said = explain(source=EXAMPLES / "differential.attn")
+    assert "each sum has a loop of its own" in said and not re.search("spills: [1-9]", said)
+
+
 @pytest.mark.parametrize("dtype", [torch.half, torch.bfloat16])
 @pytest.mark.parametrize(("d", "e"), [(256, 256), (192, 128), (128, 256), (80, 80)])
 def test_widths(device, d, e, dtype):

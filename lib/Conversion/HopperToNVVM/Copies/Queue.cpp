@@ -18,7 +18,8 @@ constexpr int64_t kFinished = int64_t{1} << 31;
 
 /// A warp's word in the tile that starts `distance` positions earlier. Only
 /// a last tile, which nobody follows, can lack one.
-static Access locateWord(Emitter &b, attn::QueueOp op, Value warp, Value distance) {
+static Access locateWord(Emitter &b, attn::QueueOp op, Value warp,
+                         Value distance) {
   Values position = getCoordinates(b, op.getIndices());
   // Or ptxas would hold the parts of this address in registers, throughout the
   // loop.
@@ -74,10 +75,10 @@ static void tell(Emitter &b, attn::QueueOp op, Value progress) {
   place.waitUntilFull();
   b.syncWarp();
   place.markEmpty();
-  b.inlinePtx("@$2 st.release.gpu.global.u32 [$0], $1;", "l,r,b,~{memory}", {},
-              {own.addresses.values[0], progress,
-               b.andi(own.isValid.values[0],
-                      b.below(b.lane, b.shared.queuedWarps))});
+  b.inlinePtx(
+      "@$2 st.release.gpu.global.u32 [$0], $1;", "l,r,b,~{memory}", {},
+      {own.addresses.values[0], progress,
+       b.andi(own.isValid.values[0], b.below(b.lane, b.shared.queuedWarps))});
   b.syncWarp();
 }
 

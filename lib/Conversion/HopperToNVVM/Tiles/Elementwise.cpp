@@ -138,7 +138,7 @@ static Value lowerIn32Bits(Emitter &b, Operation *op, ValueRange operands) {
 static bool dividesInLoop(Operation *op) {
   Operation *parent = op->getParentOp();
   auto loop = dyn_cast<scf::ForOp>(
- isa<ProduceColumnsOp>(parent) ? parent->getParentOp() : parent);
+      isa<ProduceColumnsOp>(parent) ? parent->getParentOp() : parent);
   Value divisor = op->getOperand(1);
   return loop && divisor.getType().isInteger(32) &&
          !attn::getConstantNumber(divisor) && !attn::isDefinedIn(divisor, loop);

@@ -118,7 +118,8 @@ static void takeLastBlock(scf::WhileOp runs, scf::ForOp loop) {
     if (handed.getDefiningOp() == loop)
       comparison.copies[loop.getTiedLoopRegionIterArg(cast<OpResult>(handed))] =
           result;
-  auto goesOn = runs.getConditionOp().getCondition().getDefiningOp<arith::CmpIOp>();
+  auto goesOn =
+      runs.getConditionOp().getCondition().getDefiningOp<arith::CmpIOp>();
   if (!goesOn || goesOn->getPrevNode() != loop ||
       !llvm::all_of(loop->getUsers(), llvm::IsaPred<scf::ConditionOp>) ||
       !eraseCopy(runs, loop, /*isAfter=*/true, comparison))
@@ -132,8 +133,9 @@ static void takeLastBlock(scf::WhileOp runs, scf::ForOp loop) {
 static void reroll(scf::WhileOp runs) {
   Block *body = runs.getBeforeBody();
   auto loops = llvm::to_vector(body->getOps<scf::ForOp>());
-  auto begin = loops.empty() ? nullptr
-                             : dyn_cast<BlockArgument>(loops[0].getLowerBound());
+  auto begin = loops.empty()
+                   ? nullptr
+                   : dyn_cast<BlockArgument>(loops[0].getLowerBound());
   if (!begin || begin.getOwner() != body)
     return;
   joinLoops(loops.back());

@@ -84,7 +84,8 @@ static void relievePartner(attn::KernelOp kernel) {
         ring.getOverlaid() || fetch->getParentOfType<scf::ForOp>())
       continue;
     RingType lone = ring.getType();
-    ring.getResult().setType(RingType::get(ring.getContext(), 2, lone.getTile()));
+    ring.getResult().setType(
+        RingType::get(ring.getContext(), 2, lone.getTile()));
     if (Resources resources(kernel);
         resources.sharedBytes > resources.availableBytes)
       ring.getResult().setType(lone);

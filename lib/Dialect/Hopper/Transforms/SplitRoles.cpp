@@ -65,7 +65,7 @@ static bool owns(const Job &job, const std::optional<Share> &share,
                                    : nullptr;
   if (!share)
     return fillsSlot(op) ? llvm::is_contained(job.rings, ring)
- : job.signals && isa<attn::QueueOp>(op);
+                         : job.signals && isa<attn::QueueOp>(op);
   if (ring)
     return share->reads(ring) || (isa<StageOp>(op) && share->runs(op));
   return (attn::isWrite(op) || isa<attn::JoinOp, attn::QueueOp>(op) ||

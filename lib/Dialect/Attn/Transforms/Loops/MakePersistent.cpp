@@ -44,7 +44,8 @@ static int64_t countCachedTiles(ParallelOp loop) {
 }
 
 /// The last tiles are sorted by cost, so that all SMs finish together. They are
-/// as many as the cache holds, but four for each SM are enough. Short sequences balance easily, and need fewer.
+/// as many as the cache holds, but four for each SM are enough. Short sequences
+/// balance easily, and need fewer.
 static Value countSortedTiles(ScalarBuilder &b, ParallelOp loop,
                               Value tilesInGroup) {
   return b.min(b.add(b.mul(b.min(tilesInGroup, 24), 16), 128),
