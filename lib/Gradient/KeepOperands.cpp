@@ -37,6 +37,10 @@ static bool canShareOutPieces(Nest &nest) {
   Values items = getItems(nest.loop);
   if (items.size() > 4 || nest.loop->getParentOp()->getParentOfType<ForallOp>())
     return false;
+  // Bounds that differ between those numbers alone would nest the nest's loops.
+  Values bounding = getBoundItems(nest.loop);
+  if (!bounding.empty() && llvm::none_of(bounding, getAxis))
+    return false;
   Value block = items.pop_back_val(), rows = items.pop_back_val();
   DomainOp domain = getDomain(rows);
   DivOp group = nest.ownership.group;

@@ -60,8 +60,10 @@ static std::string explainSharing(KernelOp merged, int64_t workspaceBytes) {
                        "does not own to memory") +
            (containsOp<QueueOp>(merged) ? ", in a fixed order" : "");
   if (!merged.getRuns())
-    return "one loop computes the sums that it owns, and another computes the "
-           "dots again for the rest";
+    return std::string("one loop computes the sums that it owns, and another "
+                       "computes the dots again for the rest, since ") +
+           (workspaceBytes > 0 ? "no tile can be kept for a loop of this form"
+                               : "the workspace's limit is 0");
   return llvm::formatv(
       "one loop computes the sums that it owns, and keeps a tile of each block "
       "for the rest. The two kernels take turns, on pieces whose tiles fit {0} "

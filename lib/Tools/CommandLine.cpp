@@ -40,7 +40,8 @@ CompileRequest SourceOptions::getRequest(Stage stage) const {
     llvm::erase(request.gradient->inputs, "");
   } else if (isDeterministic || !given.empty() ||
              workspace.getNumOccurrences()) {
-    attnrt::fail("--deterministic, --grad-of and --workspace-mib need --grad");
+    attnrt::fail("--deterministic, --grad-of and --workspace-mib need --grad, "
+                 "on a source file");
   }
   for (StringRef define : defines) {
     auto [name, value] = splitAssignment(define, "-D");

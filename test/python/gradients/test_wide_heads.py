@@ -38,7 +38,8 @@ def explain(*flags, source=ATTENTION):
 def test_the_explanation_names_each_choice():
     said = explain("-DD=256")
     assert "keeps a tile of each block" in said and "fit 512 MiB" in said and "paired=1" in said
-    assert "computes the dots again" in explain("-DD=256", "--workspace-mib=0")
+    said = explain("-DD=256", "--workspace-mib=0")
+    assert "computes the dots again" in said and "limit is 0" in said
 
 
 def test_sums_share_no_loop_of_narrow_blocks():
@@ -99,6 +100,43 @@ def test_variants_keep_tiles_too(device, name):
         patch.setenv("ATTN_WORKSPACE_MIB", "0")
         again = differentiate(run, floats.values(), weights)
     torch.testing.assert_close(kept, again, atol=4e-3, rtol=2e-3)
+
+
+BOUNDED = """
+kernel k(
+    q: f16[B, H, N, 192], k: f16[B, G, N, 192], v: f16[B, G, N, 128], lengths: i32[B], most: i32,
+) -> (o: f16[B, H, N, 128]):
+    for b, h, rows in parallel(B, H, tiles(N)):
+        g = h // (H // G)
+        acc, softmax = zeros(rows, 128), online_softmax(rows)
+        for cols in tiles(minimum(STOP, N)):
+            scores = dot(q[b, h, rows, :], k[b, g, cols, :].T) * 192 ** -0.5
+            weights, acc = softmax.step(where(cols.T <= rows, scores, -inf), acc)
+            acc += dot(f16(weights), v[b, g, cols, :])
+        o[b, h, rows, :] = f16(softmax.normalize(acc))
+"""
+
+
+@pytest.mark.parametrize(
+    ("stop", "lengths"),
+    [
+        ("lengths[b]", [70, 300]),
+        ("lengths[0]", [70, 70]),
+        ("most", [100, 100]),
+        ("b * 60 + 90", [90, 150]),
+        ("minimum(lengths[b], rows.stop)", [70, 300]),
+    ],
+)
+def test_bounds_that_the_call_gives(device, stop, lengths):
+    kernel = attn.compile(BOUNDED.replace("STOP", stop))
+    given, ends = (torch.tensor(x, device=device).int() for x in ([70, 300], lengths))
+
+    def formula(q, k, v):
+        is_inside = torch.arange(200, device=device) < ends[:, None, None, None]
+        return dense(q, k, v, is_inside & (distances(q, k) >= 0))[0]
+
+    inputs = draw(device, 2, 2, 1, 200, 200, 192, 128)
+    assert_gradients(lambda *qkv: kernel(*qkv, given, 100), formula, *inputs)
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
