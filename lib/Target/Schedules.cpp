@@ -43,8 +43,11 @@ Profile::Profile(KernelOp kernel) : chip(getChip(kernel)) {
     hasSoftmax |= containsOp<SoftmaxStepOp>(loop);
     hasSeveralSums |= llvm::count_if(loop.getResultTypes(), isMatrix) > 1;
     for (StoreOp store : loop.getOps<StoreOp>()) {
-      addsInLoop |= containsOp<DotOp>(loop) && store.getAdds() &&
-                    isMatrix(store.getValue().getType());
+      if (containsOp<DotOp>(loop) && store.getAdds() &&
+          isMatrix(store.getValue().getType())) {
+        addsInLoop = true;
+        addedRows = getSide(store.getValue().getType(), 0);
+      }
       keepsTiles |= store.getSparse();
     }
   }
@@ -167,8 +170,10 @@ Profile::listCosts(const Schedule &schedule) const {
   // A softmax takes about as long as dots with 256 products for each score.
   if (hasSoftmax && schedule.rotate && schedule.consumers == 2)
     exposed += std::max<int64_t>(256 - workPerScore, 0) / 4.0;
-  bool groupsTooMuch = schedule.rotate && hasSeveralScores && !hasSoftmax &&
-                       !(addsInLoop && schedule.block >= kConsumerRows);
+  bool suitsGatherer = addsInLoop && schedule.block >= kConsumerRows &&
+                       getSize(addedRows, schedule) >= kConsumerRows;
+  bool groupsTooMuch =
+      schedule.rotate && hasSeveralScores && !hasSoftmax && !suitsGatherer;
   double ragged = llvm::isPowerOf2_32(schedule.block) ? 0
                   : hasEightBitDot || splits          ? 5
                   : schedule.rotate                   ? 40

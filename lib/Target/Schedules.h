@@ -42,6 +42,8 @@ private:
 
   const attnrt::Chip &chip;
   DenseMap<StringAttr, OpenSize> openSizes;
+  /// The rows of a product that a loop adds to memory.
+  Side addedRows;
   SmallVector<Type> products;
   /// What a split loop loads for each row of a block, and whether warps must
   /// copy or convert that.
