@@ -3,6 +3,10 @@
 // RUN:   --convert-attn-to-hopper --hopper-gather-products --hopper-split-roles > %t
 // RUN: FileCheck %s --check-prefix=ROLES < %t
 // RUN: attn-opt %t --convert-hopper-to-nvvm | FileCheck %s --check-prefix=NVVM
+// RUN: sed '/role signaller/,/role partner/{/attn.queue/d}' %t | not attn-opt --convert-hopper-to-nvvm 2>&1 \
+// RUN:   | FileCheck %s --check-prefix=SILENT
+
+// SILENT: has a queue, so one helper warp must signal it
 
 !r = !attn.range<64>
 !half = tensor<64x64xf16>

@@ -138,6 +138,14 @@ static LogicalResult verifyLowerable(attn::KernelOp kernel) {
   if (llvm::count_if(kernel.getOps<RoleOp>(), isConsumers) != 1)
     return kernel.emitOpError("needs one consumer role with the schedule's "
                               "warps");
+  // The warps that add would wait for ever.
+  auto signals = [](RoleOp role) {
+    return !role.holdsTiles() && role.getWarps() == 1 &&
+           attn::containsOp<attn::QueueOp>(role);
+  };
+  if (attn::containsOp<attn::QueueOp>(kernel) &&
+      llvm::count_if(kernel.getOps<RoleOp>(), signals) != 1)
+    return kernel.emitOpError("has a queue, so one helper warp must signal it");
   for (RoleOp role : kernel.getOps<RoleOp>())
     for (Operation *op : attn::listOps(role))
       if (op != role && failed(verifyInRole(op, role)))

@@ -27,10 +27,10 @@ def find_overwrites(code):
     """Follows every path, with the registers of each group of dots that has not been awaited."""
     lines = code.splitlines()
     labels = {line.strip()[:-1]: i for i, line in enumerate(lines) if line.endswith(":")}
-    todo = [(i, (frozenset(),)) for i, line in enumerate(lines) if "GMMA." in line]
+    pending = [(i, (frozenset(),)) for i, line in enumerate(lines) if "GMMA." in line]
     seen, found = set(), set()
-    while todo:
-        i, groups = state = todo.pop()
+    while pending:
+        i, groups = state = pending.pop()
         if state in seen or i == len(lines):
             continue
         seen.add(state)
@@ -47,7 +47,7 @@ def find_overwrites(code):
         if not any(groups):
             continue
         if target := re.search(r"`\((\.L_\w+)\)", operands) if opcode.startswith("BRA") else None:
-            todo.append((labels[target[1]], groups))
+            pending.append((labels[target[1]], groups))
         if guard or not re.fullmatch("BRA|EXIT|BPT.TRAP|RET.*", opcode) or "," in operands:
-            todo.append((i + 1, groups))
+            pending.append((i + 1, groups))
     return [lines[i].strip() for i in sorted(found)]
