@@ -6,8 +6,10 @@
 #include "mlir/Dialect/LLVMIR/Transforms/Passes.h"
 #include "mlir/Pass/PassManager.h"
 #include "mlir/Target/LLVMIR/Export.h"
+#include "llvm/IR/IRBuilder.h"
 #include "llvm/IR/InstIterator.h"
 #include "llvm/IR/Instructions.h"
+#include "llvm/IR/IntrinsicsNVPTX.h"
 #include "llvm/IR/LegacyPassManager.h"
 #include "llvm/MC/TargetRegistry.h"
 #include "llvm/Passes/PassBuilder.h"
@@ -80,15 +82,38 @@ static void addAttributes(llvm::Module &module) {
       function.addFnAttr("no-jump-tables", "true");
 }
 
+/// ptxas turns `(p ? x : 0) & y` into an AND with a mask of p. It makes that
+/// mask once, in the first block that wants it, and uses it in blocks that can
+/// run without that one. So such a select gets a zero that ptxas cannot see.
+static void hideSelectedZeros(llvm::Function &function) {
+  auto isAnd = [](llvm::User *user) {
+    return llvm::Operator::getOpcode(user) == llvm::Instruction::And;
+  };
+  for (llvm::Instruction &select : llvm::instructions(function)) {
+    if (!isa<llvm::SelectInst>(select) || !select.getType()->isIntegerTy(32) ||
+        llvm::none_of(select.users(), isAnd))
+      continue;
+    llvm::IRBuilder<> b(&select);
+    // A grid has one axis.
+    for (llvm::Use &choice : select.operands())
+      if (choice == b.getInt32(0))
+        choice.set(b.CreateSub(
+            b.CreateIntrinsic(llvm::Intrinsic::nvvm_read_ptx_sreg_nctaid_z, {}),
+            b.getInt32(1)));
+  }
+}
+
 static std::string emitText(llvm::Module &module, StringRef chip, bool toPtx) {
   std::unique_ptr<llvm::TargetMachine> machine = createTargetMachine(chip);
   module.setTargetTriple(machine->getTargetTriple());
   module.setDataLayout(machine->createDataLayout());
   addAttributes(module);
   optimize(module, *machine);
-  // The loops are shaped already, and unrolling makes the helper warps spill.
-  if (toPtx)
+  if (toPtx) {
+    llvm::for_each(module, hideSelectedZeros);
+    // The loops are shaped already, and unrolling makes the helper warps spill.
     module.appendModuleInlineAsm(".pragma \"nounroll\";");
+  }
 
   SmallString<0> text;
   llvm::raw_svector_ostream stream(text);

@@ -3,7 +3,8 @@
 import attn
 import pytest
 import torch
-from in_flight import find_overwrites
+from attn._core import native
+from sass import find_overwrites, find_undefined
 from support import EXAMPLES, normal, tool
 
 SOURCE = """
@@ -38,9 +39,32 @@ def test_the_mask_writes_other_registers(tmp_path):
 
 
 @pytest.mark.parametrize("flags", ["-DD=64", "-DD=256 -DT=bf16"])
-def test_no_gradient_overwrites_an_operand(flags):
-    source = EXAMPLES / "attention.attn"
-    assert find_overwrites(tool("translate", source, *flags.split(), "--grad", "--emit=sass")) == []
+def test_a_gradient_has_none_of_the_faults(flags):
+    code = tool("translate", EXAMPLES / "attention.attn", *flags.split(), "--grad", "--emit=sass")
+    assert find_overwrites(code) == [] and find_undefined(code) == []
+
+
+def test_two_branches_that_mask_by_one_condition_each_have_the_mask():
+    """d_q is stored in pairs or singly. `test_decode_and_its_pages` checks its values."""
+    source = native.PACKAGE / "kernels" / "decode.attn"
+    flags = "--kernel=decode -DD=16 -DCAUSAL=True -DROWS=8 --grad=q,k,v --grad-of=o --emit=sass"
+    code = tool("translate", source, *flags.split())
+    assert "STG.E.U16" in code and find_undefined(code) == []
+
+
+def test_the_search_finds_a_register_that_another_branch_writes():
+    code = """
+.text.kernel:
+    LDC.64 R0, c[0x0][0x210] ;
+    @P0 BRA `(.L_x_0) ;
+    SEL R2, RZ, 0xffffffff, P1 ;
+    LOP3.LUT R3, R2, R0, R1, 0x80, !PT ;
+    EXIT ;
+.L_x_0:
+    LOP3.LUT R3, R2, R1, R0, 0x80, !PT ;
+    EXIT ;
+"""
+    assert find_undefined(code) == ["LOP3.LUT R3, R2, R1, R0, 0x80, !PT ;"]
 
 
 def test_the_search_follows_branches_and_groups():
