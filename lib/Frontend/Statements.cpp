@@ -221,6 +221,9 @@ void Translator::runIf(const Node &node) {
   locals = before;
   Operation *branch = b.finish(pending, pending.thenYield().getOperands());
   setCarriedValues(carried, branch->getResults());
+  for (auto [i, state] : llvm::enumerate(statesBefore))
+    if (branchStates[0][i] == state && branchStates[1][i] == state)
+      states[i] = state;
 }
 
 //===----------------------------------------------------------------------===//
@@ -276,11 +279,15 @@ void Translator::runLoop(const Node &target, const Object &iterable,
   assignItem(target, loop.getItems()[0], iterable);
   runBody();
   b.setLoc(loopNode.loc);
-  YieldOp::create(b, getCarriedValues(carried, stateCount));
+  auto yield = YieldOp::create(b, getCarriedValues(carried, stateCount));
 
   b.setInsertionPointAfter(loop);
   locals = before;
   setCarriedValues(carried, loop.getResults());
+  // A softmax that the loop only reads has ended before it.
+  for (size_t i = carried.size(); i < inits.size(); ++i)
+    if (Value own = loop.getCarried()[i]; yield.getOperand(i) == own)
+      own.replaceAllUsesExcept(states[i - carried.size()] = inits[i], yield);
 }
 
 /// A parallel loop that follows other work of its iteration just runs in order.

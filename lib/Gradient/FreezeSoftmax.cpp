@@ -20,45 +20,13 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "Steps.h"
+#include "Weights.h"
 
 using namespace mlir;
 using namespace mlir::attn;
 using namespace mlir::attn::gradient;
 
-using llvm::numbers::log2e;
-
-/// Beyond this reference, folding it into one offset would round the weights
-/// too much.
-constexpr double kLargestFoldedReference = 512;
-
 namespace {
-/// A weight is 2 ^ ((score - reference) * log2e + offset).
-struct Form {
-  Value reference, offset;
-};
-
-/// What a softmax ends with, as the columns that its weights are made from.
-struct Ending {
-  /// The folded form has a reference of 0, unless that of its row is large.
-  Form exact, folded;
-  Value hasLarge;
-};
-
-/// Scores as `mask ? x * scale : -inf`. The mask and the scale may be null.
-struct Scores {
-  Scores(TileBuilder &b, SoftmaxStepOp step);
-
-  Value getScaled(TileBuilder &b) const {
-    return scale ? b.times(x, scale) : x;
-  }
-  Value hide(TileBuilder &b, Value y, double fill = 0) const {
-    return mask ? b.where(mask, y, fill) : y;
-  }
-
-  Value x, scale, mask;
-};
-
 class Freezer {
 public:
   Freezer(Draft &draft, KernelOp kernel)
@@ -89,7 +57,7 @@ private:
   ValueSet states, lasts;
   /// From each step, and each op that reads a softmax, to its last state.
   DenseMap<Operation *, Value> lastStates;
-  DenseMap<Value, Ending> endings;
+  DenseMap<Value, Reference> endings;
   /// From each step to the cast of its weights to 16 bits.
   llvm::MapVector<Operation *, arith::TruncFOp> casts;
   /// The last states of the softmaxes whose n is computed again.
@@ -101,22 +69,6 @@ private:
 } // namespace
 
 static bool isState(Value value) { return isa<SoftmaxType>(value.getType()); }
-
-Scores::Scores(TileBuilder &b, SoftmaxStepOp step)
-    : x(step.getScores()), scale(step.getScale()), mask(step.getMask()) {
-  while (auto select = scale ? nullptr : x.getDefiningOp<arith::SelectOp>()) {
-    bool hidesTrue = getConstantNumber(select.getTrueValue()) == -INFINITY;
-    if (!hidesTrue && getConstantNumber(select.getFalseValue()) != -INFINITY)
-      break;
-    mask = b.meet(mask, hidesTrue ? b.negate(select.getCondition())
-                                  : select.getCondition());
-    x = hidesTrue ? select.getFalseValue() : select.getTrueValue();
-  }
-  auto product = x.getDefiningOp<arith::MulFOp>();
-  for (unsigned i : {1, 0})
-    if (product && !scale && (scale = getRepeated(b, product.getOperand(i))))
-      x = product.getOperand(1 - i);
-}
 
 /// Weights may be masked or scaled on the way to their cast.
 void Freezer::findCasts(SoftmaxStepOp step) {
@@ -187,36 +139,7 @@ void Freezer::computeEnding(Value state) {
   Value offset =
       b.detach(b.where(isEmpty, -HUGE_VAL,
                        b.emit<arith::NegFOp>(b.emit<math::Log2Op>(parts[1]))));
-  Value isLarge =
-      b.above(b.emit<math::AbsFOp>(reference), kLargestFoldedReference);
-  endings[state] = {
-      {reference, offset},
-      {b.where(isLarge, reference, 0.0),
-       b.where(isLarge, offset, b.minus(offset, b.times(reference, log2e)))},
-      AnywhereOp::create(b, isLarge)};
-}
-
-/// Each score's share of its row, before the mask.
-static Value getWeights(TileBuilder &b, const Scores &scores,
-                        const Ending &ending) {
-  auto getLessReference = [&](Form form) {
-    Value x = scores.getScaled(b);
-    // The forward pass took its reference from the rounded product.
-    if (auto product = x.getDefiningOp<arith::MulFOp>())
-      product->setAttr(kRoundedAttribute, b.getUnitAttr());
-    return b.minus(x, form.reference);
-  };
-  if (!scores.scale)
-    return b.emit<math::Exp2Op>(b.plus(
-        b.times(getLessReference(ending.exact), log2e), ending.exact.offset));
-
-  // The usual path only jumps over a branch, and shares all that follows.
-  Value factor = b.times(b.where(ending.hasLarge, 1.0, scores.scale), log2e);
-  Values x = b.choose(
-      ending.hasLarge, [&] { return Values{getLessReference(ending.folded)}; },
-      [&] { return Values{scores.x}; });
-  return b.emit<math::Exp2Op>(
-      b.plus(b.times(x[0], factor), ending.folded.offset));
+  endings.try_emplace(state, b, reference, offset, b.f32(llvm::numbers::log2ef));
 }
 
 /// An empty row gives 0.
@@ -229,8 +152,8 @@ Values Freezer::freeze(Operation *op) {
   Value state = op->getOperand(0), last = lastStates.lookup(op);
   bool isBalanced = balanced.contains(last);
   if (auto step = dyn_cast<SoftmaxStepOp>(op)) {
-    Scores scores(b, step);
-    Value share = b.detach(getWeights(b, scores, endings.at(last)));
+    Scores scores(b, step.getScores(), step.getScale(), step.getMask());
+    Value share = b.detach(endings.at(last).getWeights(b, scores));
     arith::TruncFOp cast = casts.lookup(op);
     // In a merged loop, taking the slope from the cast saves registers.
     bool holdsRounded =
@@ -273,7 +196,7 @@ static Values spellOut(TileBuilder &b, Operation *op) {
     return {b.where(b.equal(sum, 0.0), -HUGE_VAL,
                     b.plus(top, b.emit<math::LogOp>(sum)))};
   auto step = cast<SoftmaxStepOp>(op);
-  Scores scores(b, step);
+  Scores scores(b, step.getScores(), step.getScale(), step.getMask());
   Value x = scores.getScaled(b);
   Value next = b.detach(
       b.larger(top, b.reduce(Combiner::Max, scores.hide(b, x, -HUGE_VAL))));
@@ -306,26 +229,11 @@ void Freezer::retypeState(Value state, bool isFrozen) {
 
 /// Finds out whether a learned factor needs the step's softmax balanced.
 void Freezer::examine(SoftmaxStepOp step, const ValueSet &varying) {
-  // A factor for each key has a gradient like the key's own.
-  StringAttr keys = getSide(step.getScores().getType(), 1).axis;
-  auto isLearned = [&](Value factor) {
-    factor = getUnrepeated(factor);
-    return varying.contains(factor) && !isMatrix(factor.getType()) &&
-           !hasAxis(factor.getType(), keys) &&
-           llvm::any_of(getSources(factor), [&](Value source) {
-             return source.getDefiningOp<LoadOp>() &&
-                    varying.contains(source) && !isMatrix(source.getType());
-           });
-  };
-  for (Value source : getSources(step->getOperands().drop_front()))
-    if (Operation *op = source.getDefiningOp();
-        isa_and_nonnull<arith::MulFOp, arith::DivFOp>(op) &&
-        isMatrix(source.getType()) &&
-        llvm::any_of(op->getOperands(), isLearned) &&
-        balanced.insert(lastStates[step]).second)
-      emitRemark(op->getLoc(), Cost::Fraction)
-          << "the gradient of this factor needs the softmax's result "
-             "unrounded, so the backward pass runs its loop once more";
+  Operation *factor = findLearnedFactor(step->getOperands().drop_front(), varying);
+  if (factor && balanced.insert(lastStates[step]).second)
+    emitRemark(factor->getLoc(), Cost::Fraction)
+        << "the gradient of this factor needs the softmax's result "
+           "unrounded, so the backward pass runs its loop once more";
 }
 
 void Freezer::prepareToFreeze() {

@@ -94,9 +94,10 @@ static void substitute(StoreOp store, bool isOutput) {
     copy.get(store.getIndices());
   }
   Value loaded = reload(b, store, copy.mapping);
+  bool isUnused = !isOutput && value.hasOneUse();
   Value known = b.detach(b.convert(loaded, getElementTypeOrSelf(value)), value);
-  // The parts of a softmax have no user yet, and must wait for one.
-  if (value.getDefiningOp<SoftmaxPartsOp>())
+  // A maximum, or the parts of a softmax, may have to wait for a user.
+  if (isUnused)
     return store.getValueMutable().assign(known);
   if (!isOutput)
     store.erase();

@@ -30,9 +30,15 @@ bool isSum(ForOp loop, size_t carried);
 arith::AddFOp findPlainSum(ForOp loop, size_t carried);
 
 /// Each leaves a kernel with the same values and gradients, but whose loops
-/// carry sums in place of maxima and minima, or of softmax states.
+/// carry plain sums in place of rescaled ones, of maxima and minima, or of
+/// softmax states.
+void sumTelescopes(Draft &draft, KernelOp kernel);
 void freezeExtremes(Draft &draft, KernelOp kernel);
 void freezeSoftmax(Draft &draft, KernelOp kernel);
+
+/// Has a loop compute `exp(scores - column)` as it would a softmax's weights,
+/// if it does not change the column.
+void foldWeights(Draft &draft, KernelOp kernel);
 
 /// The parallel items in which two iterations may differ that reach one place
 /// with these stores to one view. Offsets that cut it into stretches, from

@@ -157,7 +157,7 @@ def assert_gradients(function, formula, *tensors):
     assert is_within or (ours <= 2 * dense + step).all(), f"mean errors of {ours}, against {dense}"
 
 
-def tool(name, *arguments, fails=False, **options):
+def tool(name, *arguments, fails=False, with_messages=False, **options):
     """What a tool prints: its output, or with `fails` its error."""
     result = subprocess.run(
         [native.NATIVE / "bin" / f"attn-{name}", *map(str, arguments)],
@@ -169,7 +169,7 @@ def tool(name, *arguments, fails=False, **options):
         **options,
     )
     assert result.returncode == (1 if fails else 0), result.stderr
-    return result.stderr if fails else result.stdout
+    return result.stderr if fails else result.stderr * with_messages + result.stdout
 
 
 def run_python(*arguments, **environment):

@@ -3,12 +3,14 @@
 // A reduction or a dot along a range gives a part of a whole. The cuts stay
 // unseen as long as parts are only joined, in their own way, into a carried
 // total or by add-stores, and nothing looks at a total before the loop ends.
-// The exception is a scan that the total of the blocks before it completes.
+// The exceptions are a scan that the total of the blocks before it completes,
+// and rescalings that cancel.
 //
 //===----------------------------------------------------------------------===//
 
 #include "attn/Dialect/Attn/Analysis/Axes.h"
 
+#include "attn/Dialect/Attn/Analysis/Telescopes.h"
 #include "attn/Dialect/Attn/IR/Flow.h"
 #include "llvm/ADT/TypeSwitch.h"
 
@@ -59,6 +61,8 @@ private:
   DenseMap<Value, Half> halves;
   /// How parts join each total.
   DenseMap<Value, Combiner> combiners;
+  /// In a telescope, the terms that each op joins to a total, and how.
+  DenseMap<Operation *, std::pair<Value, Combiner>> joins;
   SetVector<Operation *> observers;
 };
 } // namespace
@@ -237,6 +241,13 @@ void Tracer::visit(Block &block) {
       return llvm::any_of(op.getOperands(),
                           [&](Value value) { return values.contains(value); });
     };
+    if (auto [term, combiner] = joins.lookup(&op); term) {
+      // An extreme may take in one value any number of times.
+      if (parts.contains(term) ? parts[term] != Part{combiner}
+                               : combiner == Combiner::Sum)
+        observers.insert(&op);
+      continue;
+    }
     if (takes(halves)            ? visitHalves(&op)
         : &op == &block.back()   ? true
         : op.getNumRegions() > 0 ? visitRegions(&op)
@@ -252,6 +263,12 @@ SmallVector<Operation *> Tracer::run() {
   Block &body = loop->getRegion(0).front();
   auto inOrder = dyn_cast<ForOp>(loop);
   ValueRange totals = inOrder ? ValueRange(inOrder.getCarried()) : ValueRange();
+  if (auto telescope = inOrder ? Telescope::of(inOrder) : std::nullopt) {
+    totals = {};
+    for (const Telescope::Update &update : telescope->updates)
+      for (OpOperand *term : update.terms)
+        joins[term->getOwner()] = {term->get(), update.combiner};
+  }
   for (Value total : totals)
     parts[total] = {{}, total};
   visit(body);

@@ -109,11 +109,16 @@ void FalseMask::visit(Operation *op) {
             test.getPredicate()) &&
         simplify(test.getLhs()) == simplify(test.getRhs()))
       numbers[result] = 0;
+  } else if (auto negation = dyn_cast<arith::CmpIOp>(op);
+             negation && first == 0 &&
+             negation.getPredicate() == arith::CmpIPredicate::ult) {
+    if (getNumber(negation.getRhs()).value_or(0) != 0)
+      numbers[result] = 1;
   } else if (op->getNumOperands() == 2 && op->getNumRegions() == 0) {
     visitBinary(op);
   } else if (first && keepsNumber(op, *first)) {
     numbers[result] = *first;
-  } else if (first && std::isinf(*first) &&
+  } else if (first && (std::isinf(*first) || first == 0) &&
              isa<math::ExpOp, math::Exp2Op>(op)) {
     numbers[result] = std::exp(*first);
   }
@@ -128,6 +133,12 @@ void FalseMask::visitBinary(Operation *op) {
   else if (isa<arith::MaximumFOp, arith::MinimumFOp>(op))
     identity = isa<arith::MaximumFOp>(op) ? -INFINITY : INFINITY;
   Value result = op->getResult(0);
+  // So nothing is rescaled where a running maximum stays as it is.
+  if (isa<arith::SubFOp, arith::DivFOp>(op) &&
+      simplify(op->getOperand(0)) == simplify(op->getOperand(1))) {
+    numbers[result] = isa<arith::DivFOp>(op);
+    return;
+  }
   bool scales = isa<arith::MulFOp, arith::DivFOp>(op);
   for (unsigned i : {0, 1}) {
     Value other = op->getOperand(1 - i);
@@ -139,6 +150,9 @@ void FalseMask::visitBinary(Operation *op) {
       alias(result, other);
     else if (getNumber(other) && isa<arith::MulFOp>(op))
       numbers[result] = *number * *getNumber(other);
+    else if (getNumber(other) == number &&
+             isa<arith::MaximumFOp, arith::MinimumFOp>(op))
+      numbers[result] = *number;
     else if (i == 1 && !commutes)
       continue;
     else if (number == 0
