@@ -282,11 +282,14 @@ Handler attnemu::findInlinePtx(StringRef text) {
       uint64_t pair = w[1] << 32 | w[0];
       std::memcpy(block.writeShared({low(w[2]), 8}), &pair, 8);
     };
-  if (text == "@$2 red.relaxed.gpu.global.add.f32 [$0], $1;")
-    return [](Block &block, Words w) {
-      if (w[2])
-        *reinterpret_cast<float *>(block.accessGlobal(w[0], 4, true)) +=
-            flush(toFloat(w[1]));
+  if (text.starts_with("@$1 red.relaxed.gpu.global.add."))
+    return [count = text.contains(".v2.") ? 2U : 1U](Block &block, Words w) {
+      if (!w[1])
+        return;
+      auto *sums = reinterpret_cast<float *>(
+          block.accessGlobal(w[0], sizeof(float) * count, true));
+      for (unsigned i = 0; i < count; ++i)
+        sums[i] += flush(toFloat(w[2 + i]));
     };
   if (text == "ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];")
     return [](Block &block, Words w) {

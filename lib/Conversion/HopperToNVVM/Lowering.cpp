@@ -13,7 +13,7 @@ static const LoweringTable &getTable() {
     LoweringTable all;
     for (auto add :
          {addControlFlow, addGlobalMemory, addQueue, addRelay, addRowCopies,
-          addSharedMemory, addTmaLoads, addTmaStores, addWgmma, addPlanning,
+          addScatters, addSharedMemory, addTmaLoads, addTmaStores, addWgmma, addPlanning,
           addRings, addVotes, addJoin, addSoftmax, addColumns, addDiagonals,
           addElementwise, addExchanges, addVectors})
       add(all);
@@ -114,7 +114,7 @@ void Emitter::lowerOp(Operation *op) {
   // ptxas would compute addresses and indices before the tile loop, and then
   // spill them. It cannot hoist a shuffle.
   bool usesLane = isa<attn::StoreOp, StoreOp, attn::IotaOp, attn::JoinOp,
-                      DiagonalsOp, ToColumnOp>(op) ||
+                      attn::ScatterOp, DiagonalsOp, ToColumnOp>(op) ||
                   isExchange(op);
   llvm::SaveAndRestore ownLane(lane,
                                usesLane ? urem(shuffle(lane, lane), 32) : lane);

@@ -72,6 +72,7 @@ void addGlobalMemory(LoweringTable &table);
 void addQueue(LoweringTable &table);
 void addRelay(LoweringTable &table);
 void addRowCopies(LoweringTable &table);
+void addScatters(LoweringTable &table);
 void addSharedMemory(LoweringTable &table);
 void addTmaLoads(LoweringTable &table);
 void addTmaStores(LoweringTable &table);

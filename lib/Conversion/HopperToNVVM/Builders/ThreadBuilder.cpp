@@ -285,9 +285,11 @@ void ThreadBuilder::storeGlobal(Value bits, Value address, unsigned bytes,
             bytes == 8 ? "l,l,b" : "l,r,b", {}, {address, bits, condition});
 }
 
-void ThreadBuilder::addGlobal(Value real, Value address, Value condition) {
-  inlinePtx("@$2 red.relaxed.gpu.global.add.f32 [$0], $1;", "l,f,b", {},
-            {address, real, condition});
+void ThreadBuilder::addGlobal(ValueRange reals, Value address, Value condition) {
+  bool isPair = reals.size() == 2;
+  inlinePtx(Twine("@$1 red.relaxed.gpu.global.add") +
+                (isPair ? ".v2.f32 [$0], {$2, $3};" : ".f32 [$0], $2;"),
+            isPair ? "l,b,f,f" : "l,b,f", {}, join(address, condition, reals));
 }
 
 Values ThreadBuilder::loadSharedWords(Value offset) {

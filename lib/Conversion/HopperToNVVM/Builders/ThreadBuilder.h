@@ -116,7 +116,8 @@ public:
   Value loadGlobal(Value address, unsigned bytes, Value condition);
   void storeGlobal(Value bits, Value address, unsigned bytes, Value condition);
 
-  void addGlobal(Value real, Value address, Value condition);
+  /// One f32, or two neighbours.
+  void addGlobal(ValueRange reals, Value address, Value condition);
   /// These move four words.
   Values loadSharedWords(Value offset);
   void storeSharedWords(ValueRange words, Value offset);

@@ -110,3 +110,10 @@ Fragment hopper::loadElements(Emitter &b, Value view, const Access &access,
         /*isUnsignedCast=*/!stored.isSignedInteger());
   });
 }
+
+Value hopper::isOwned(Emitter &b, Type type, int64_t row, int64_t col) {
+  Value owned = b.isFirstHolder();
+  if (getRows(type) % b.holding.slabRows != 0)
+    owned = b.andi(owned, b.lt(b.getRow(row), getRows(type)));
+  return b.andi(owned, b.isColBelow(col, getCols(type)));
+}

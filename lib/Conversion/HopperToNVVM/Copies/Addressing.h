@@ -28,6 +28,20 @@ void followPageTable(Emitter &b, attn::PagedOp paging, Fragment &page,
                      Fragment &position);
 Fragment loadElements(Emitter &b, Value view, const Access &access,
                       Type result);
+/// Leaves out the padding, and all but one of the threads that hold the same
+/// element.
+Value isOwned(Emitter &b, Type type, int64_t row, int64_t col);
+
+/// The elements of a tile, with zeros for those that are not owned.
+Fragment getOwnedTerms(Emitter &b, Value tile);
+/// Adds the terms to memory, so many neighbours in one instruction.
+void addEach(Emitter &b, const Fragment &terms, const Access &access,
+             int64_t together = 1);
+/// The same, but the warp sums those of each place first, if they have few.
+void addByPlace(Emitter &b, Value view, const Fragment &terms,
+                ArrayRef<Fragment> indices);
+/// For a scatter whose indices are those of diagonals, or the same for all.
+void addDiagonalSums(Emitter &b, attn::ScatterOp op, const Fragment &terms);
 
 } // namespace mlir::hopper
 

@@ -39,29 +39,6 @@ static void lowerGather(Emitter &b, attn::GatherOp op) {
   b.set(op, loadElements(b, op.getView(), access, op.getType()));
 }
 
-/// Leaves out the padding, and all but one of the threads that hold the same
-/// element.
-static Value isOwned(Emitter &b, Type type, int64_t row, int64_t col) {
-  Value owned = b.isFirstHolder();
-  if (getRows(type) % b.holding.slabRows != 0)
-    owned = b.andi(owned, b.lt(b.getRow(row), getRows(type)));
-  return b.andi(owned, b.isColBelow(col, getCols(type)));
-}
-
-static void addElements(Emitter &b, Value tile, const Access &access,
-                        Value isAllowed) {
-  Fragment value = b.get(tile);
-  for (int64_t row = 0; row < b.holding.ownRows; ++row)
-    for (int64_t col = 0; col < b.holding.ownCols; ++col) {
-      Value real = b.at(value, row, col);
-      Value isNeeded =
-          b.andi(b.andi(isOwned(b, tile.getType(), row, col), isAllowed),
-                 b.fcompare(arith::CmpFPredicate::UNE, real, b.f32(0)));
-      b.addGlobal(real, b.at(access.addresses, row, col),
-                  b.andi(isNeeded, b.at(access.isValid, row, col)));
-    }
-}
-
 /// Whether a thread's two neighbouring columns always exist together.
 static bool comesInPairs(attn::StoreOp op) {
   attn::ViewType view = op.getView().getType();
@@ -101,7 +78,7 @@ static void storeElements(Emitter &b, attn::StoreOp op) {
   Fragment value = b.get(op.getValue());
   Access access = locate(b, op.getView(), op.getIndices(), type);
   if (op.getAdds())
-    return addElements(b, op.getValue(), access, b.i1(true));
+    return addEach(b, getOwnedTerms(b, op.getValue()), access);
   unsigned bytes = op.getView().getType().getElementBytes();
   for (int64_t row = 0; row < b.holding.ownRows; ++row)
     for (int64_t col = 0; col < b.holding.ownCols; ++col) {
@@ -136,23 +113,7 @@ static void lowerStore(Emitter &b, attn::StoreOp op) {
       [&] { return storePairs(b, op), Values(); });
 }
 
-static void lowerScatter(Emitter &b, attn::ScatterOp op) {
-  auto indices = llvm::map_to_vector<4>(
-      op.getIndices(), [&](Value index) { return b.get(index); });
-  Access access = locate(b, op.getView(), indices);
-  if (!op.getOrdered())
-    return addElements(b, op.getValue(), access, b.i1(true));
-  // One thread at a time. A barrier orders the additions of the threads that
-  // meet at it.
-  b.repeat(128 * b.consumers, [&](Value thread) {
-    b.when(b.eq(b.warp, b.udiv(thread, 32)), [&] {
-      addElements(b, op.getValue(), access, b.eq(b.lane, b.urem(thread, 32)));
-    });
-    meetConsumers(b);
-  });
-}
-
 void hopper::addGlobalMemory(LoweringTable &table) {
   table.add(lowerIota, lowerExists, lowerRepeats, lowerLoad, lowerGather,
-            lowerStore, lowerScatter);
+            lowerStore);
 }

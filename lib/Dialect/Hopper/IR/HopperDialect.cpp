@@ -355,6 +355,19 @@ LogicalResult PiecesOp::verify() {
 LogicalResult DiagonalsOp::verify() {
   if (std::abs(getSlope()) > 1)
     return emitOpError("needs a slope from -1 to 1");
+  auto isAlike = [&](Value index) {
+    auto other = index.getDefiningOp<DiagonalsOp>();
+    return other ? other.getScatters() && other.getSlope() == getSlope()
+                 : attn::isUniform(index);
+  };
+  if (getScatters() && !llvm::all_of((*this)->getUses(), [&](OpOperand &use) {
+        auto scatter = dyn_cast<attn::ScatterOp>(use.getOwner());
+        return scatter && use.getOperandNumber() > 0 && !scatter.getOrdered() &&
+               attn::isMatrix(getType()) &&
+               llvm::all_of(scatter.getIndices(), isAlike);
+      }))
+    return emitOpError("scatters, so it must be an index of a scatter whose "
+                       "other indices do so too or are the same everywhere");
   return attn::verifyRegion(getRegion(), Builder(*this).getI64Type(),
                             getType().getElementType());
 }

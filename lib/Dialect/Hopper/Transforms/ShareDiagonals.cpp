@@ -12,6 +12,7 @@
 #include "Elements.h"
 #include "Utils.h"
 #include "attn/Dialect/Hopper/Transforms/Passes.h"
+#include "llvm/ADT/SmallSet.h"
 
 namespace mlir::hopper {
 #define GEN_PASS_DEF_SHAREDIAGONALSPASS
@@ -104,6 +105,7 @@ static std::optional<Variation> findVariation(Operation *op,
                  getElementTypeOrSelf(type).isInteger(1);
   Variation result{operands[0].byRow, operands[0].byCol, false,
                    isLogic                    ? 0
+                   : isa<attn::GatherOp>(op)  ? kSharingCost
                    : isa<arith::SIToFPOp>(op) ? 1
                                               : 2};
   for (const Variation &operand : operands) {
@@ -122,16 +124,18 @@ static bool isWorthSharing(Value tile, std::optional<Variation> variation) {
           getElementTypeOrSelf(tile).isInteger(1));
 }
 
-static Value shareDiagonals(Value tile, const Variations &known) {
+/// With `scatter`, the result is an index for that alone.
+static Value shareDiagonals(Value tile, const Variations &known,
+                            Operation *scatter = nullptr) {
   int slope = *known.at(tile)->getSlope();
-  attn::ScalarBuilder b(tile.getLoc(), tile.getDefiningOp());
-  bool narrows = getElementTypeOrSelf(tile).isInteger(64) &&
+  attn::ScalarBuilder b(tile.getLoc(), scatter ? scatter : tile.getDefiningOp());
+  bool narrows = !scatter && getElementTypeOrSelf(tile).isInteger(64) &&
                  attn::IntegerRanges().fitsI32(tile);
   auto work = DiagonalsOp::create(
       b,
       narrows ? attn::withElement(tile.getType(), b.getI32Type())
               : tile.getType(),
-      slope);
+      slope, scatter != nullptr, scatter && known.at(tile)->isLinear);
   Value diagonal = b.enter(work.getRegion(), b.getI64Type())[0];
   // The first row stands for all, so a position alone may be out of its range.
   auto isReal = [&](Value part) {
@@ -143,12 +147,28 @@ static Value shareDiagonals(Value tile, const Variations &known) {
   return narrows ? b.emit<arith::ExtSIOp>(tile.getType(), work) : work;
 }
 
+static void sumAlongDiagonals(attn::ScatterOp scatter, const Variations &known) {
+  SmallVector<OpOperand *> varying;
+  llvm::SmallSet<std::optional<int>, 2> slopes;
+  for (OpOperand &index : scatter.getIndicesMutable())
+    if (!attn::isUniform(index.get())) {
+      varying.push_back(&index);
+      slopes.insert(known.lookup(index.get()).value_or(Variation()).getSlope());
+    }
+  if (slopes.size() == 1 && *slopes.begin() && !scatter.getOrdered() &&
+      attn::isMatrix(scatter.getValue().getType()))
+    for (OpOperand *index : varying)
+      index->set(shareDiagonals(index->get(), known, scatter));
+}
+
 namespace {
 struct ShareDiagonals : hopper::impl::ShareDiagonalsPassBase<ShareDiagonals> {
   void runOnKernel(attn::KernelOp kernel) override {
     Variations known;
     for (Operation *op : listTileOps(kernel))
       known[op->getResult(0)] = findVariation(op, known);
+    for (attn::ScatterOp scatter : attn::listOps<attn::ScatterOp>(kernel))
+      sumAlongDiagonals(scatter, known);
     replaceTiles(kernel, [&](Operation *op) {
       if (Value tile = op->getResult(0); isWorthSharing(tile, known.at(tile)))
         tile.replaceAllUsesWith(shareDiagonals(tile, known));

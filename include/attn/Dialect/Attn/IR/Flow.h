@@ -56,6 +56,11 @@ inline Value getUnrepeated(Value value) {
   return repeated ? repeated.getSource() : value;
 }
 
+/// Whether a tile is a constant, or repeats a scalar.
+inline bool isUniform(Value tile) {
+  return getConstantNumber(tile) || !isTile(getUnrepeated(tile).getType());
+}
+
 /// Whether `value` is defined within one of `op`'s regions.
 inline bool isDefinedIn(Value value, Operation *op) {
   return op->isAncestor(value.getParentBlock()->getParentOp());

@@ -462,7 +462,9 @@ def Hopper_ReadVoteOp : Hopper_Op<"read_vote"> {
 def Hopper_DiagonalsOp : Hopper_Op<"diagonals", [RecursiveMemoryEffects, SingleBlock]> {
   let summary = "A tile that depends only on `column + slope * row`, of which each lane computes a few values";
   let description = [{
-    The slope is -1, 0 or 1.
+    The slope is -1, 0 or 1. One that `scatters` is only the index of a scatter, which sums its
+    terms along the diagonals first. The scatter's other indices are of the same kind and slope,
+    or the same for all elements. With `distinct`, no two diagonals have the same value.
 
     ```mlir
     %m = hopper.diagonals slope -1 : tensor<64x128xi1> {
@@ -471,7 +473,7 @@ def Hopper_DiagonalsOp : Hopper_Op<"diagonals", [RecursiveMemoryEffects, SingleB
     }
     ```
   }];
-  let arguments = (ins SI32Attr:$slope);
+  let arguments = (ins SI32Attr:$slope, UnitAttr:$scatters, UnitAttr:$distinct);
   let results = (outs Attn_Tile:$tile);
   let regions = (region SizedRegion<1>:$region);
   let assemblyFormat = "`slope` $slope attr-dict `:` type($tile) $region";

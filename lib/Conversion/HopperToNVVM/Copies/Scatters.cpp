@@ -1,0 +1,174 @@
+//===- Scatters.cpp - Additions to memory by the threads ------------------===//
+//
+// Additions to one address wait for each other, across the whole GPU. So a warp
+// first sums the terms that go to one place, where many do.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Addressing.h"
+
+using namespace mlir;
+using namespace mlir::hopper;
+
+/// A pass over a warp's terms for each place pays if there are so many terms
+/// for each place that they span.
+constexpr int64_t kTermsWorthSumming = 4;
+
+Fragment hopper::getOwnedTerms(Emitter &b, Value tile) {
+  return b.generate(tile.getType(), [&](int64_t row, int64_t col) {
+    return b.select(isOwned(b, tile.getType(), row, col),
+                    b.at(b.fragments.at(tile), row, col), b.f32(0));
+  });
+}
+
+static Value isTerm(Emitter &b, Value real) {
+  return b.fcompare(arith::CmpFPredicate::UNE, real, b.f32(0));
+}
+
+void hopper::addEach(Emitter &b, const Fragment &terms, const Access &access,
+                     int64_t together) {
+  for (int64_t row = 0; row < terms.rows; ++row)
+    for (int64_t col = 0; col < terms.cols; col += together) {
+      ArrayRef<Value> reals =
+          ArrayRef(terms.values).slice(row * terms.cols + col, together);
+      b.addGlobal(reals, b.at(access.addresses, row, col),
+                  b.andi(b.ori(isTerm(b, reals.front()), isTerm(b, reals.back())),
+                         b.at(access.isValid, row, col)));
+    }
+}
+
+/// The bytes by which the indices that vary along a row move each term, or -1
+/// for none. Also gives whether 31 bits hold them.
+static std::pair<Fragment, Value> findOffsets(Emitter &b, Value view,
+                                              const Fragment &terms,
+                                              ArrayRef<Fragment> indices) {
+  const View &tensor = b.abi.getView(view);
+  auto axes = llvm::filter_to_vector(llvm::seq(indices.size()), [&](size_t axis) {
+    return indices[axis].cols > 1;
+  });
+  Value fits = b.i1(true);
+  for (size_t axis : axes)
+    fits = b.andi(fits, b.below(b.mul(tensor.extents[axis], tensor.strides[axis]),
+                                INT32_MAX / std::ssize(axes)));
+  auto getOffset = [&](int64_t row, int64_t col) {
+    Value offset = b.i32(0), counts = isTerm(b, b.at(terms, row, col));
+    for (size_t axis : axes) {
+      Value index = b.at(indices[axis], row, col);
+      counts = b.andi(counts, b.below(index, tensor.extents[axis]));
+      offset =
+          b.add(offset, b.mul(b.narrow(index), b.narrow(tensor.strides[axis])));
+    }
+    return b.select(counts, offset, -1);
+  };
+  return {b.generate(b.getI32Type(), terms.rows, terms.cols, getOffset), fits};
+}
+
+/// The least `offset - from` in the warp, as an unsigned number, or `limit`.
+static Value findNearest(Emitter &b, const Fragment &offsets, Value from,
+                         Value limit) {
+  for (Value offset : offsets.values)
+    limit = b.emit<arith::MinUIOp>(limit, b.sub(offset, from));
+  return b.reduceLanes("min", limit);
+}
+
+/// Adds the sum of the terms at one offset to each row's place, or to the one
+/// that all rows have.
+static void addAtOffset(Emitter &b, const Fragment &terms,
+                        const Fragment &offsets, Value offset,
+                        const Access &starts) {
+  Values sums(starts.addresses.rows, b.f32(0));
+  for (int64_t row = 0; row < terms.rows; ++row)
+    for (int64_t col = 0; col < terms.cols; ++col) {
+      Value &sum = sums[row % sums.size()];
+      sum = b.select(b.eq(b.at(offsets, row, col), offset),
+                     b.fadd(sum, b.at(terms, row, col)), sum);
+    }
+  int lanes = sums.size() == 1 ? 32 : 4;
+  for (auto [row, sum] : llvm::enumerate(sums)) {
+    for (int bit = 1; bit < lanes; bit *= 2)
+      sum = b.fadd(sum, b.shuffleXor(sum, bit));
+    auto own = static_cast<int64_t>(row);
+    b.addGlobal(sum, b.add(b.at(starts.addresses, own, 0), b.widen(offset)),
+                b.andi(b.andi(b.eq(b.urem(b.lane, lanes), 0), isTerm(b, sum)),
+                       b.at(starts.isValid, own, 0)));
+  }
+}
+
+void hopper::addByPlace(Emitter &b, Value view, const Fragment &terms,
+                        ArrayRef<Fragment> indices) {
+  auto ofRows = llvm::map_to_vector<4>(indices, [&](const Fragment &index) {
+    return index.cols > 1 ? Fragment::ofScalar(b.i64(0)) : index;
+  });
+  Access starts = locate(b, view, ofRows);
+  auto [offsets, fits] = findOffsets(b, view, terms, indices);
+  Value first = findNearest(b, offsets, b.i32(0), b.i32(INT32_MAX)),
+        last = b.i32(-1);
+  for (Value offset : offsets.values)
+    last = b.max(last, offset);
+  last = b.reduceLanes("max", last);
+  int64_t count =
+      starts.addresses.rows == 1 ? 32 * std::ssize(terms.values) : 4 * terms.cols;
+  auto addInRounds = [&] {
+    return b.loop(
+        first, [&](ValueRange at) { return Values{b.le(at[0], last), at[0]}; },
+        [&](ValueRange at) {
+          addAtOffset(b, terms, offsets, at[0], starts);
+          Value from = b.add(at[0], 1);
+          return Values{
+              b.add(from, findNearest(b, offsets, from, b.sub(last, at[0])))};
+        });
+  };
+  b.choose(
+      b.andi(fits, b.lt(b.sub(last, first), 4 * count / kTermsWorthSumming)),
+      [&] { return addInRounds(), Values(); },
+      [&] { return addEach(b, terms, locate(b, view, indices)), Values(); });
+}
+
+/// Whether a thread's two neighbouring columns lie side by side in memory, and
+/// exist together.
+static bool addsPairs(attn::ScatterOp op) {
+  attn::ViewType view = op.getView().getType();
+  auto iota =
+      attn::getUnrepeated(op.getIndices().back()).getDefiningOp<attn::IotaOp>();
+  return iota && getCols(iota.getType()) % 2 == 0 &&
+         attn::isMultipleOf(
+             iota.getRange().getDefiningOp<attn::RangeOp>().getFirst(), 2) &&
+         view.getStaticExtent(view.getRank() - 1).value_or(1) % 2 == 0;
+}
+
+static void lowerScatter(Emitter &b, attn::ScatterOp op) {
+  Fragment terms = getOwnedTerms(b, op.getValue());
+  if (llvm::any_of(op.getIndices(), [](Value index) {
+        auto work = index.getDefiningOp<DiagonalsOp>();
+        return work && work.getScatters();
+      }))
+    return addDiagonalSums(b, op, terms);
+  auto indices = llvm::map_to_vector<4>(
+      op.getIndices(), [&](Value index) { return b.get(index); });
+  auto isApart = [](const Fragment &index) {
+    return index.form == Fragment::Affine;
+  };
+  if (attn::isMatrix(op.getValue().getType()) && !op.getOrdered() &&
+      llvm::none_of(indices, isApart))
+    return addByPlace(b, op.getView(), terms, indices);
+  Access access = locate(b, op.getView(), indices);
+  if (op.getOrdered())
+    // One thread at a time. A barrier orders the additions of the threads that
+    // meet at it.
+    return b.repeat(128 * b.consumers, [&](Value thread) {
+      b.when(b.eq(b.warp, b.udiv(thread, 32)), [&] {
+        Fragment isTurn = Fragment::ofScalar(b.eq(b.lane, b.urem(thread, 32)));
+        addEach(b, terms, {access.addresses, b.intersect(access.isValid, isTurn)});
+      });
+      meetConsumers(b);
+    });
+  if (!addsPairs(op) || llvm::any_of(ArrayRef(indices).drop_back(),
+                                     [](auto &index) { return index.cols > 1; }))
+    return addEach(b, terms, access);
+  b.choose(
+      b.unlikely(b.invert(isAlignedTo(b, op.getView(), 8))),
+      [&] { return addEach(b, terms, access), Values(); },
+      [&] { return addEach(b, terms, access, 2), Values(); });
+}
+
+void hopper::addScatters(LoweringTable &table) { table.add(lowerScatter); }

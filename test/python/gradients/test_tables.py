@@ -1,0 +1,90 @@
+"""Gradients of tables, for each kind of index."""
+
+import functools
+import math
+import re
+
+import attn
+import pytest
+import torch
+from support import assert_gradients, normal, tool
+
+N, D = 150, 32
+SOURCE = """
+kernel f[T = f16, D = 32](
+    q: T[H, N, D], k: T[H, N, D], v: T[H, N, D], t: f32[{shape}], ids: i32[N],
+) -> (o: T[H, N, D]):
+    for h, rows in parallel(H, tiles(N)):
+        acc, softmax = zeros(rows, D), online_softmax(rows)
+        for cols in tiles(N):
+            s = dot(q[h, rows, :], k[h, cols, :].T) * 0.2 + t[{index}]
+            weights, acc = softmax.step(where(cols.T <= rows + 20, s, -inf), acc)
+            acc += dot(T(weights), v[h, cols, :])
+        o[h, rows, :] = T(softmax.normalize(acc))
+"""
+# The table's shape, and its indices. `i` is the row, `j` the column, and `a` and `b` their ids.
+TABLES = {
+    "distance": ((2, 2 * N), "h, i - j + N"),
+    "distance beyond the table": ((2, 70), "h, i - j"),
+    "sum": ((2 * N,), "i + j"),
+    "clipped distance": ((2, 17), "h, minimum(maximum(j - i, -8), 8) + 8"),
+    "heads last": ((12, 2), "minimum(abs(i - j) // 4, 11), h"),
+    "two indices by distance": ((5, 7), "(i - j) % 5, (i - j) // 30 + 1"),
+    "column": ((2, 11), "h, j % 11"),
+    "data": ((2, 40), "h, abs(a - b)"),
+    "data far apart": ((4000,), "a * 100 + b"),
+    "two indices by data": ((40, 40), "a, b"),
+    "each row's own by distance": ((2, N, 9), "h, i, minimum(abs(i - j), 8)"),
+    "each row's own by column": ((2, N, 15), "h, i, j // 10"),
+    "each column's own": ((2, N, 9), "h, j, minimum(abs(i - j), 8)"),
+}
+
+
+def write(name):
+    shape, index = TABLES[name]
+    names = {"i": "rows", "j": "cols.T", "a": "ids[rows]", "b": "ids[cols].T"}
+    index = re.sub(r"\b[ijab]\b", lambda found: names[found[0]], index)
+    return SOURCE.format(shape=", ".join(f"S{axis}" for axis in range(len(shape))), index=index)
+
+
+def formula(name, ids, q, k, v, t):
+    j = torch.arange(N, device=q.device)
+    names = {"h": j[:2, None, None], "i": j[:, None], "j": j, "a": ids[:, None], "b": ids, "N": N}
+    names |= {"minimum": torch.clamp_max, "maximum": torch.clamp_min}
+    indices = torch.broadcast_tensors(*eval(f"({TABLES[name][1]},)", names))
+    inside = torch.stack([(x >= 0) & (x < n) for x, n in zip(indices, t.shape, strict=True)]).all(0)
+    s = q @ k.mT * 0.2 + (t[tuple(x * inside for x in indices)] * inside).to(q.dtype)
+    return s.masked_fill(j > j[:, None] + 20, -math.inf).softmax(-1) @ v
+
+
+def check(device, name, learns_qkv=True, **options):
+    ids = torch.randint(40, (N,), device=device)
+    qkv = [normal(2, N, D, device=device) for _ in range(3)]
+    table = normal(*TABLES[name][0], dtype=torch.float, device=device)
+    kernel = attn.compile(write(name), **options)
+    if learns_qkv:
+        ours, dense = lambda *x: kernel(*x, ids.int()), functools.partial(formula, name, ids)
+        assert_gradients(ours, dense, *qkv, table)
+        return
+    assert_gradients(
+        lambda t: kernel(*qkv, t, ids.int()),
+        lambda t: formula(name, ids, *[x.double() if t.itemsize == 8 else x for x in qkv], t),
+        table,
+    )
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_with_the_other_gradients(device, name):
+    check(device, name)
+
+
+@pytest.mark.parametrize("name", ["distance", "sum", "clipped distance", "column", "data"])
+@pytest.mark.parametrize("block", [16, 96])
+def test_alone(device, name, block):
+    check(device, name, learns_qkv=False, schedule=f"backward.block={block}")
+
+
+@pytest.mark.parametrize(("name", "most"), [("distance", 30), ("clipped distance", 60)])
+def test_diagonals_are_summed_first(tmp_path, name, most):
+    (path := tmp_path / "f.attn").write_text(write(name))
+    assert 0 < tool("translate", path, "--grad=t", "--emit=ptx").count("red.relaxed") <= most
