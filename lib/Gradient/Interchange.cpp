@@ -10,7 +10,7 @@
 //
 // Merged, the second kernel also adds each g to a temporary, which the third
 // loads in place of its loop. A store whose place cannot be inverted stays an
-// add-store where it is.
+// add-store, in the merged loop if there is one.
 //
 //===----------------------------------------------------------------------===//
 
@@ -24,14 +24,25 @@ using namespace mlir::attn::gradient;
 /// block.
 constexpr unsigned kMostRepeatedOps = 6;
 
-/// Nothing, unless the loop's own range picks the place, and a parallel range
+/// Nothing, unless the loop's own range picks the place, and a parallel item
 /// does not.
 static std::optional<Ownership> findOwnership(ForOp loop, StoreOp store) {
   Values items = getItems(loop), bounding = getBoundItems(loop);
   Ownership own{findItems(store.getIndices(), items)};
-  if (!llvm::is_contained(own.owners, items.back()) ||
-      llvm::count_if(own.owners, getAxis) == llvm::count_if(items, getAxis))
+  if (!llvm::is_contained(own.owners, items.back()))
     return std::nullopt;
+  if (llvm::count_if(own.owners, getAxis) == llvm::count_if(items, getAxis)) {
+    for (Value item : items)
+      if (!llvm::is_contained(join(own.owners, bounding), item) &&
+          getOwner(item) == loop->getParentOp() && !runsOnce(item))
+        own.batch = item;
+    Type tile = store.getValue().getType();
+    if (!own.batch || !bounding.empty() || !getSide(tile, 0).axis ||
+        !getSide(tile, 1).axis)
+      return std::nullopt;
+    own.owners = items;
+    return own;
+  }
   for (Value index : store.getIndices())
     if (auto group = index.getDefiningOp<DivOp>();
         group && getDomain(group.getLhs()) &&
@@ -123,8 +134,8 @@ static int64_t countSums(StoreOp store) {
              : countRegisters(rows, 1) * (hasF32Dot || hasFactors ? 2 : 1);
 }
 
-static SmallVector<Nest> findNests(ForOp loop, Sharing sharing) {
-  SmallVector<Nest> nests;
+static SmallVector<Nest, 0> findNests(ForOp loop, Sharing sharing) {
+  SmallVector<Nest, 0> nests;
   bool hasOtherRanges = containsOp<SpanOp>(loop->getParentOfType<KernelOp>()) ||
                         containsOp<ScanOp, SolveOp>(loop) ||
                         listOps<ForOp>(loop).size() > 1;
@@ -165,28 +176,86 @@ static bool canQueue(Nest &nest) {
          isKnownToHost(blocks.getStart()) && isKnownToHost(blocks.getStop());
 }
 
-/// Whether all that the nest leaves of its loop is sums of products.
-static bool leavesOnlyProducts(Nest &nest) {
-  auto isProduct = [&](Value next) {
-    Value term = next.getDefiningOp()->getOperand(1);
-    return isMatrix(term.getType()) && term.getDefiningOp<DotOp>();
-  };
-  return listWrites(nest.loop).size() == nest.stores.size() &&
-         nest.loop.getNumResults() > 0 &&
-         llvm::all_of(nest.loop.getYielded(), isProduct) &&
-         llvm::none_of(getBoundItems(nest.loop), getAxis);
+static bool sumsOnlyVectors(const Nest &nest) {
+  return llvm::none_of(nest.stores, [](StoreOp store) {
+    return isMatrix(store.getValue().getType());
+  });
 }
 
-/// Lets the nest add those products to memory.
-static void merge(Draft &draft, Nest &nest) {
-  TileBuilder b(nest.loop.getLoc(), nest.loop->getNextNode());
-  for (Value sum : nest.loop.getResults())
-    if (StoreOp spill = stash(draft, b, sum, "attn_sum"))
-      nest.spills.push_back(spill);
-  if (nest.spills.size() == nest.loop.getNumResults())
+/// Whether `value` has an element for each row and each column of a block.
+static bool isOfScores(Value value, ForOp loop) {
+  return getSide(value.getType(), 0).axis &&
+         getSide(value.getType(), 1).axis == getAxis(loop.getItems()[0]);
+}
+
+/// The writes of a loop that only `nest` could take over from it. Nothing, if
+/// it cannot take all.
+static std::optional<Writes> findOtherWrites(Nest &nest, ArrayRef<Nest> nests) {
+  Writes others;
+  for (Operation *write : listWrites(nest.loop)) {
+    const auto *owner = llvm::find_if(nests, [&](const Nest &each) {
+      return llvm::is_contained(each.stores, write);
+    });
+    if (owner == &nest || (owner != nests.end() && owner->ownership.batch))
+      continue;
+    Value terms = write->getOperand(0);
+    if (write->getParentOp() != nest.loop ||
+        (isMatrix(terms.getType()) &&
+         !(isa<ScatterOp>(write) && isOfScores(terms, nest.loop))))
+      return std::nullopt;
+    others.push_back(write);
+  }
+  return others;
+}
+
+/// Stashes all of `sums`, or none.
+static bool stashAll(Draft &draft, ForOp loop, ValueRange sums,
+                     SmallVectorImpl<StoreOp> &stores) {
+  TileBuilder b(loop.getLoc(), loop->getNextNode());
+  for (Value sum : sums)
+    if (StoreOp store = stash(draft, b, sum, "attn_sum"))
+      stores.push_back(store);
+  if (stores.size() == sums.size())
+    return true;
+  llvm::for_each(stores, std::mem_fn(&StoreOp::erase));
+  stores.clear();
+  return false;
+}
+
+/// Lets the one nest of a loop that sums products do the rest of the loop too,
+/// so that no dot runs twice. Its own products are added to memory, or with
+/// `keeps` computed from a kept tile.
+static void merge(Draft &draft, SmallVectorImpl<Nest> &nests, bool keeps) {
+  auto isMain = [](const Nest &each) {
+    return !each.ownership.batch && !sumsOnlyVectors(each);
+  };
+  if (llvm::count_if(nests, isMain) != 1)
     return;
-  for (StoreOp spill : std::exchange(nest.spills, {}))
-    spill.erase();
+  Nest &nest = *llvm::find_if(nests, isMain);
+  ForOp loop = nest.loop;
+  Values products = listProducts(loop), rows;
+  for (Value sum : loop.getResults())
+    if (auto reduce = getAddend(sum).getDefiningOp<ReduceOp>();
+        reduce && reduce.getCombiner() == Combiner::Sum &&
+        isOfScores(reduce.getSource(), loop))
+      rows.push_back(sum);
+  std::optional<Writes> others = findOtherWrites(nest, nests);
+  bool isOrdered = draft.options.isDeterministic;
+  if (products.empty() || products.size() + rows.size() < loop.getNumResults() ||
+      !others || llvm::any_of(getBoundItems(loop), getAxis) ||
+      (isOrdered && !(others->empty() && rows.empty())) ||
+      (!keeps && (nest.isWide || (isOrdered && !canQueue(nest)))) ||
+      !stashAll(draft, loop, rows, nest.rowSums))
+    return;
+  if (keeps ? !(nest.keeping = keepOperand(draft, nest))
+            : !stashAll(draft, loop, products, nest.spills)) {
+    llvm::for_each(std::exchange(nest.rowSums, {}), std::mem_fn(&StoreOp::erase));
+    return;
+  }
+  nest.taken = *others;
+  llvm::erase_if(nests, [&](const Nest &each) {
+    return each.loop == loop && sumsOnlyVectors(each);
+  });
 }
 
 /// A flag in memory says whether a condition holds anywhere. Gives the store
@@ -251,23 +320,21 @@ static void splitOffPreparation(Draft &draft, KernelOp kernel,
 void gradient::interchange(Draft &draft, KernelOp kernel) {
   if (!getWork(kernel))
     return;
-  SmallVector<Nest> nests;
+  SmallVector<Nest, 0> nests;
   SmallVector<StoreOp> stashes;
   for (ForOp loop : llvm::to_vector(getWork(kernel).getOps<ForOp>())) {
     if (!containsOp<DotOp>(loop) || !stashInputs(draft, loop, stashes))
       continue;
     Sharing sharing = draft.options.sharing;
-    SmallVector<Nest> own = findNests(loop, sharing);
-    if (sharing == Sharing::Add && own.size() == 1 && !own[0].isWide &&
-        leavesOnlyProducts(own[0]) &&
-        (!draft.options.isDeterministic || canQueue(own[0])))
-      merge(draft, own[0]);
+    SmallVector<Nest, 0> own = findNests(loop, sharing);
+    if (sharing == Sharing::Add)
+      merge(draft, own, /*keeps=*/false);
     nests.append(own);
   }
   splitOffPreparation(draft, kernel, stashes);
-  if (draft.options.sharing != Sharing::None && nests.size() == 1 &&
-      nests[0].spills.empty() && leavesOnlyProducts(nests[0]))
-    nests[0].keeping = keepOperand(draft, nests[0]);
+  if (draft.options.sharing != Sharing::None &&
+      llvm::all_of(nests, [](const Nest &nest) { return nest.spills.empty(); }))
+    merge(draft, nests, /*keeps=*/true);
   for (const Nest &nest : nests)
     buildNest(draft, kernel, nest);
   for (const Nest &nest : nests) {
@@ -275,7 +342,8 @@ void gradient::interchange(Draft &draft, KernelOp kernel) {
       store.erase();
     if (nest.keeping)
       nest.keeping->erase();
-    for (StoreOp spill : nest.spills) {
+    llvm::for_each(nest.taken, std::mem_fn(&Operation::erase));
+    for (StoreOp spill : llvm::concat<const StoreOp>(nest.spills, nest.rowSums)) {
       draft.zeroed.insert(getTarget(spill));
       replaceByLoad(spill);
     }

@@ -65,8 +65,8 @@ static SmallVector<DotOp> listDotsBehind(Value value, ForOp loop) {
 /// compute than to keep.
 static Value findOperand(ForOp loop) {
   ValueSet operands;
-  for (Value next : loop.getYielded()) {
-    auto dot = next.getDefiningOp()->getOperand(1).getDefiningOp<DotOp>();
+  for (Value sum : listProducts(loop)) {
+    auto dot = getAddend(sum).getDefiningOp<DotOp>();
     if (!listDotsBehind(dot.getRhs(), loop).empty())
       return {};
     operands.insert(dot.getLhs());
@@ -146,7 +146,7 @@ StoreOp gradient::keepOperand(Draft &draft, Nest &nest) {
   store.setSparse(true);
   Value loaded = hide(b.transposed(reload(b, store)), 0);
   Value chosen = b.select(b.gt(b.getExtent(extents[0]), 0), loaded, tile);
-  for (Value next : loop.getYielded())
-    next.getDefiningOp()->getOperand(1).getDefiningOp()->setOperand(0, chosen);
+  for (Value sum : listProducts(loop))
+    getAddend(sum).getDefiningOp()->setOperand(0, chosen);
   return store;
 }

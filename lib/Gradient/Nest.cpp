@@ -8,6 +8,10 @@ using namespace mlir;
 using namespace mlir::attn;
 using namespace mlir::attn::gradient;
 
+/// So many entries of a batch sum a tile that they share, before it is added to
+/// memory.
+constexpr int64_t kBatchSummed = 16;
+
 namespace {
 class NestBuilder {
 public:
@@ -20,14 +24,15 @@ private:
   Value copyOwnerDomain(Value item);
   Value copyInnerDomain(Value item);
   Value hideOutside(Value term, Value mask);
-  Value getTerm(Value value);
+  Value copyTerm(Value value);
   QueueOp joinQueue();
   void enterOwners();
+  void addRows(StoreOp place, Value terms, Value rows);
 
   Draft &draft;
   const Nest &nest;
   ForOp loop;
-  Value block;
+  Value block, batch;
   DivOp group;
   KernelOp kernel;
   TileBuilder b;
@@ -52,7 +57,7 @@ static std::string getName(const Nest &nest) {
 
 NestBuilder::NestBuilder(Draft &draft, KernelOp source, const Nest &nest)
     : draft(draft), nest(nest), loop(nest.loop), block(loop.getItems()[0]),
-      group(nest.ownership.group),
+      batch(nest.ownership.batch), group(nest.ownership.group),
       kernel(draft.addKernelBefore(source, getName(nest), {})),
       b(loop.getLoc(), kernel), copy{b},
       needsHull(llvm::any_of(getBoundItems(loop), getAxis)) {
@@ -80,9 +85,17 @@ Value NestBuilder::copyOwnerDomain(Value item) {
     Value groups = b.add(b.emit<DivOp>(b.sub(count, 1), size), 1);
     return b.domain(b.i64(0), b.max(getExtentAt(b, store, group), groups));
   }
+  if (item == batch) {
+    DomainOp all = getDomain(item);
+    Value count = b.sub(copy.get(all.getStop()), copy.get(all.getStart()));
+    return b.domain(b.i64(0), b.emit<DivOp>(b.add(count, kBatchSummed - 1),
+                                            b.i64(kBatchSummed)));
+  }
   bool isSecond = llvm::count_if(nest.ownership.owners, getAxis) > 1 &&
                   getSide(store.getValue().getType(), 1).axis == getAxis(item);
-  OpenSize open = isSecond ? OpenSize::Width : OpenSize::Rows;
+  OpenSize open = !isSecond ? OpenSize::Rows
+                  : batch   ? OpenSize::Block
+                            : OpenSize::Width;
   DomainOp domain =
       item == block && needsHull
           ? b.domain(b.i64(0), getExtentAt(b, store, item), getSide(item), open)
@@ -107,6 +120,13 @@ Value NestBuilder::copyInnerDomain(Value item) {
     if (isKnownToHost(size, /*takesScalars=*/false))
       members.getDefiningOp<DomainOp>().setLongestAttr(draft.getExtent(size));
     return members;
+  }
+  if (item == batch) {
+    DomainOp all = getDomain(item);
+    Value first = b.add(copy.get(all.getStart()),
+                        b.mul(copy.get(item), kBatchSummed));
+    return b.domain(first,
+                    b.min(b.add(first, kBatchSummed), copy.get(all.getStop())));
   }
   DomainOp domain = copyDomain(item, OpenSize::Block);
   // Tiles that start together then read the same blocks at about the same time,
@@ -146,7 +166,7 @@ Value NestBuilder::hideOutside(Value term, Value mask) {
                   b.splat(term.getType(), 0));
 }
 
-Value NestBuilder::getTerm(Value value) {
+Value NestBuilder::copyTerm(Value value) {
   Value term = copy.get(value), range = copy.get(block);
   if (!needsHull)
     return term;
@@ -205,13 +225,40 @@ void NestBuilder::enterOwners() {
   }
 }
 
+/// Adds each of `terms` to the vector of `place`, at its position in `rows`.
+void NestBuilder::addRows(StoreOp place, Value terms, Value rows) {
+  auto indices = llvm::map_to_vector(place.getIndices(), [&](Value index) {
+    return b.spread(isa<RangeType>(index.getType()) ? rows : copy.get(index),
+                    terms.getType());
+  });
+  ScatterOp::create(b, place.getLoc(), terms, copy.get(place.getView()), indices);
+}
+
+/// The range along which `place` holds a vector.
+static Value findRows(StoreOp place) {
+  return place.getIndices()[getRangeAxes(place.getIndices())[0]];
+}
+
+/// Whether only the total of the rows of `sum` is used.
+static bool isTotalled(Value sum, Operation *ignored = nullptr) {
+  return llvm::all_of(sum.getUsers(), [&](Operation *user) {
+    auto reduce = dyn_cast<ReduceOp>(user);
+    bool isLinear = isa<TransposeOp, arith::NegFOp>(user) ||
+                    (isa<arith::MulFOp>(user) && isUniform(user->getOperand(1)));
+    return user == ignored || (isLinear && isTotalled(user->getResult(0))) ||
+           (reduce && reduce.getCombiner() == Combiner::Sum &&
+            getRows(sum.getType()) == 1);
+  });
+}
+
 void NestBuilder::run() {
   enterOwners();
   // The others become sequential. With the ranges outermost, masked blocks stay
   // together.
   Values inner, numbers;
   for (Value item : getItems(loop))
-    if (!llvm::is_contained(nest.ownership.owners, item) || isGrouped(item))
+    if (!llvm::is_contained(nest.ownership.owners, item) || isGrouped(item) ||
+        item == batch)
       (getAxis(item) ? inner : numbers).push_back(item);
   inner.append(numbers);
   for (StoreOp store : nest.stores)
@@ -227,22 +274,38 @@ void NestBuilder::run() {
   for (StoreOp store : nest.stores) {
     carried.push_back(sums.carryZeros(store.getValue().getType()));
     sums.setNext(carried.back(),
-                 b.plus(carried.back(), getTerm(store.getValue())));
+                 b.plus(carried.back(), copyTerm(store.getValue())));
   }
   if (leaving)
     b.clone(*leaving);
+  for (Operation *write : nest.taken)
+    copy.clone(write);
+  SmallVector<std::pair<StoreOp, Value>> totals;
+  for (StoreOp place : nest.rowSums) {
+    Value terms = copy.get(getAddend(place.getValue()).getDefiningOp()->getOperand(0));
+    if (!isTotalled(place.getValue(), place) || !getDomain(findRows(place)) ||
+        !llvm::all_of(findItems(place.getIndices(), inner), getAxis)) {
+      addRows(place, terms, b.positions(copy.get(findRows(place))));
+      continue;
+    }
+    // Any row may hold that, so the sum can stay in registers.
+    terms = b.reduce(Combiner::Sum, b.transposed(terms));
+    Value sum = totals.emplace_back(place, sums.carryZeros(terms.getType())).second;
+    sums.setNext(sum, b.plus(sum, terms));
+  }
   if (nest.keeping)
     copy.clone(nest.keeping);
-  for (StoreOp spill : nest.spills) {
-    Value next = getIncomingValues(spill.getValue())[1];
-    StoreOp::create(
-        b, spill.getLoc(), copy.get(next.getDefiningOp()->getOperand(1)),
-        copy.get(spill.getView()), copy.get(spill.getIndices()), /*adds=*/true);
-  }
+  for (StoreOp spill : nest.spills)
+    StoreOp::create(b, spill.getLoc(), copy.get(getAddend(spill.getValue())),
+                    copy.get(spill.getView()), copy.get(spill.getIndices()),
+                    /*adds=*/true);
   if (ForOp whole = sums.finish(); leaving)
     leaving->moveAfter(whole);
   for (auto [store, sum] : llvm::zip(nest.stores, carried))
     b.clone(*store, copy.mapping)->setOperand(0, sums.getResult(sum));
+  for (auto [place, sum] : totals)
+    addRows(place, b.sumTo(sums.getResult(sum), b.getF32Type()),
+            copy.get(getDomain(findRows(place)).getStart()));
   orient(kernel);
   divideCuts(kernel);
   kernel.setMerged(!nest.spills.empty() || nest.keeping || nest.isWide);

@@ -15,6 +15,9 @@ struct Ownership {
   /// If set, the place depends on the dividend only through this quotient, as
   /// with grouped heads.
   DivOp group;
+  /// If set, the place depends on all ranges. Then only this number is summed
+  /// over, a few at a time, and the others stay parallel.
+  Value batch;
 };
 
 /// The stores of one loop that one new kernel will sum.
@@ -26,6 +29,10 @@ struct Nest {
   SmallVector<StoreOp> spills;
   /// Or it keeps their operand for them, with this store.
   StoreOp keeping;
+  /// With either, it takes over the rest of the loop: its other writes, and its
+  /// sums of rows, which it adds to memory where these say.
+  Writes taken;
+  SmallVector<StoreOp> rowSums;
   /// Whether its sums need the registers of two warpgroups.
   bool isWide = false;
 };
@@ -45,6 +52,17 @@ inline Values findItems(ValueRange roots, ArrayRef<Value> items,
 
 inline Values getBoundItems(ForOp loop) {
   return findItems(loop.getDomains(), getItems(loop));
+}
+
+/// What a loop that only adds gives to one of its results in each block.
+inline Value getAddend(Value result) {
+  return getIncomingValues(result)[1].getDefiningOp()->getOperand(1);
+}
+/// The results that are sums of products.
+inline Values listProducts(ForOp loop) {
+  return llvm::filter_to_vector<6>(join(loop.getResults()), [](Value result) {
+    return isMatrix(result.getType()) && isResultOf<DotOp>(getAddend(result));
+  });
 }
 
 /// Stores the operand of the loop's own products, if that pays, and lets them

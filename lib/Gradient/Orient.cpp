@@ -17,16 +17,19 @@ using namespace mlir::attn::gradient;
 
 /// The rows of a tile should be those that its consumers own.
 static bool liesWrongly(Operation *op) {
-  if (op->getNumResults() != 1 || !isTile(op->getResult(0).getType()))
+  Value tile = isa<ScatterOp>(op)          ? op->getOperand(0)
+               : op->getNumResults() == 1 ? op->getResult(0)
+                                          : Value();
+  if (!tile || !isTile(tile.getType()))
     return false;
   auto isParallel = [&](unsigned side) -> std::optional<bool> {
-    StringAttr axis = getSide(op->getResult(0).getType(), side).axis;
+    StringAttr axis = getSide(tile.getType(), side).axis;
     Value range = axis ? findRange(op, axis) : Value();
     return range ? std::optional(isa<ForallOp>(getOwner(range))) : std::nullopt;
   };
   return isParallel(0) == false && isParallel(1) == true &&
          (op->hasTrait<OpTrait::Elementwise>() ||
-          isa<BroadcastOp, GatherOp, DotOp, scf::IfOp>(op));
+          isa<BroadcastOp, GatherOp, ScatterOp, DotOp, scf::IfOp>(op));
 }
 
 static void transposeOp(Operation *op) {
@@ -38,6 +41,8 @@ static void transposeOp(Operation *op) {
         operand.set(b.transposed(operand.get()));
   };
   flipOperands(op);
+  if (isa<ScatterOp>(op))
+    return;
   for (Region &region : op->getRegions())
     flipOperands(region.front().getTerminator());
   if (auto dot = dyn_cast<DotOp>(op)) {

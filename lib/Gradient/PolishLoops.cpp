@@ -87,6 +87,12 @@ static int64_t countDotsInto(Operation *op) {
                         });
 }
 
+/// Such a tile is large, and need not outlive the elementwise work.
+static bool scattersScores(Operation *write) {
+  Type type = write->getOperand(0).getType();
+  return isa<ScatterOp>(write) && getSide(type, 0).axis && getSide(type, 1).axis;
+}
+
 /// The dots that wait for nothing start first, and the elementwise work follows
 /// under them. Then come the dots from registers, and last those whose operand
 /// the consumers must exchange. Several products that go to memory would not
@@ -110,20 +116,33 @@ static void sortBody(ForOp loop) {
   };
   std::multimap<int64_t, Operation *> byCost;
   for (Operation *write : listWrites(loop))
-    if (isMatrix(write->getOperand(0).getType()))
+    if (isMatrix(write->getOperand(0).getType()) && !scattersScores(write))
       byCost.emplace(countDotsInto(write), write);
   if (byCost.size() > 1)
     llvm::for_each(llvm::make_second_range(byCost), addWrite);
 
-  SmallVector<Operation *> late, exchanged;
+  SmallVector<Operation *> early, late, exchanged;
   for (DotOp dot : body->getOps<DotOp>())
     if (countDotsInto(dot) == 0)
-      order.push_back(dot);
+      early.push_back(dot);
     else
       (isResultOf<TransposeOp>(dot.getLhs()) ? exchanged : late).push_back(dot);
   late.append(exchanged);
+  // The more dots wait for one, the sooner it starts.
+  auto countWaiting = [&](Operation *first) {
+    return llvm::count_if(late, [&](Operation *dot) {
+      return getSourcesIn(body, dot->getOperands()).contains(first->getResult(0));
+    });
+  };
+  llvm::sort(early, [&](Operation *x, Operation *y) {
+    auto first = countWaiting(x), second = countWaiting(y);
+    return first != second ? first > second : x->isBeforeInBlock(y);
+  });
+  order.append(early);
   for (Operation *dot : late)
     order.push_back(dot->getOperand(0).getDefiningOp());
+  llvm::append_range(order,
+                     llvm::make_filter_range(listWrites(loop), scattersScores));
   for (Operation *dot : late) {
     order.push_back(dot);
     if (dot->hasOneUse() && isa<arith::AddFOp>(*dot->user_begin()))

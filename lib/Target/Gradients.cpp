@@ -50,7 +50,8 @@ static std::string explainSums(KernelOp source, ModuleOp module) {
 /// Whether a kernel adds the products of its loop to memory.
 static bool addsProducts(KernelOp kernel) {
   return llvm::any_of(listOps<StoreOp>(kernel), [](StoreOp store) {
-    return store.getAdds() && store->getParentOfType<ForOp>();
+    return store.getAdds() && store->getParentOfType<ForOp>() &&
+           isMatrix(store.getValue().getType());
   });
 }
 

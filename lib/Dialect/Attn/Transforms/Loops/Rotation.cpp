@@ -51,11 +51,16 @@ static bool isCarriedMatrix(Value value) {
   return isa<BlockArgument>(value) && isMatrix(value.getType());
 }
 
-/// Where the loop's one effect is to add a product to memory, perhaps in a
+/// Where the loop's last effect is to add a product to memory, perhaps in a
 /// queue, gives that to the back. Returns the tile that the product transposes.
 Value Rotation::findProduct() {
   auto effects = llvm::filter_to_vector(llvm::make_pointer_range(*body),
                                         std::not_fn(isMemoryEffectFree));
+  // Sums for tables and vectors stay in the front.
+  llvm::erase_if(effects, [](Operation *op) {
+    return isAdding(op) && !op->hasAttr("ordered") &&
+           (isa<ScatterOp>(op) || !isMatrix(op->getOperand(0).getType()));
+  });
   if (effects.empty() || effects.size() != 1U + isa<QueueOp>(effects.front()))
     return {};
   auto store = dyn_cast<StoreOp>(effects.back());
@@ -157,7 +162,7 @@ void Rotation::prefetchVectors(LazyCopy &front) {
 /// a back dot.
 void Rotation::emitStores(LazyCopy &front) {
   for (Operation &op : *body)
-    if (isWrite(&op) && !product)
+    if (isWrite(&op) && !llvm::is_contained(backEffects, &op))
       front.clone(&op);
 }
 
