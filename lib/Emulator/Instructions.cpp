@@ -141,6 +141,15 @@ Handler attnemu::findIntrinsic(StringRef name) {
       .Case("ex2.approx.ftz.f32",
             real([](float x) { return flush(blur(std::exp2(x))); }))
       .Case("lg2.approx.f", real(approximateLog2))
+      .Case("lg2.approx.ftz.f",
+            real([](float x) { return approximateLog2(flush(x)); }))
+      .Case("f2ll.rz",
+            [](Block &, Words w) {
+              float x = toFloat(w[0]);
+              w[0] = x >= 0x1p63F   ? INT64_MAX
+                     : x > -0x1p63F ? static_cast<int64_t>(x)
+                                    : INT64_MIN;
+            })
       .Case("rcp.approx.ftz.f",
             real([](float x) { return flush(blur(1 / flush(x))); }))
       .Case("sin.approx.f", real([](float x) {

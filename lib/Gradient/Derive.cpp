@@ -43,6 +43,7 @@ static constexpr Step kSteps[] = {
     {"settle-stores", settleStores},
     {"spread-groups", spreadGroups},
     {"cut-pieces", cutPieces},
+    {"cut-columns", cutColumns},
 };
 
 /// Every tensor of floats takes its name, so that the names do not depend on

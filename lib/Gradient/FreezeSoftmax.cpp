@@ -139,7 +139,8 @@ void Freezer::computeEnding(Value state) {
   Value offset =
       b.detach(b.where(isEmpty, -HUGE_VAL,
                        b.emit<arith::NegFOp>(b.emit<math::Log2Op>(parts[1]))));
-  endings.try_emplace(state, b, reference, offset, b.f32(llvm::numbers::log2ef));
+  endings.try_emplace(state, b, reference, offset,
+                      b.f32(llvm::numbers::log2ef));
 }
 
 /// An empty row gives 0.
@@ -229,7 +230,8 @@ void Freezer::retypeState(Value state, bool isFrozen) {
 
 /// Finds out whether a learned factor needs the step's softmax balanced.
 void Freezer::examine(SoftmaxStepOp step, const ValueSet &varying) {
-  Operation *factor = findLearnedFactor(step->getOperands().drop_front(), varying);
+  Operation *factor =
+      findLearnedFactor(step->getOperands().drop_front(), varying);
   if (factor && balanced.insert(lastStates[step]).second)
     emitRemark(factor->getLoc(), Cost::Fraction)
         << "the gradient of this factor needs the softmax's result "

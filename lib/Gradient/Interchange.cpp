@@ -241,15 +241,17 @@ static void merge(Draft &draft, SmallVectorImpl<Nest> &nests, bool keeps) {
       rows.push_back(sum);
   std::optional<Writes> others = findOtherWrites(nest, nests);
   bool isOrdered = draft.options.isDeterministic;
-  if (products.empty() || products.size() + rows.size() < loop.getNumResults() ||
-      !others || llvm::any_of(getBoundItems(loop), getAxis) ||
+  if (products.empty() ||
+      products.size() + rows.size() < loop.getNumResults() || !others ||
+      llvm::any_of(getBoundItems(loop), getAxis) ||
       (isOrdered && !(others->empty() && rows.empty())) ||
       (!keeps && (nest.isWide || (isOrdered && !canQueue(nest)))) ||
       !stashAll(draft, loop, rows, nest.rowSums))
     return;
   if (keeps ? !(nest.keeping = keepOperand(draft, nest))
             : !stashAll(draft, loop, products, nest.spills)) {
-    llvm::for_each(std::exchange(nest.rowSums, {}), std::mem_fn(&StoreOp::erase));
+    llvm::for_each(std::exchange(nest.rowSums, {}),
+                   std::mem_fn(&StoreOp::erase));
     return;
   }
   nest.taken = *others;
@@ -343,7 +345,8 @@ void gradient::interchange(Draft &draft, KernelOp kernel) {
     if (nest.keeping)
       nest.keeping->erase();
     llvm::for_each(nest.taken, std::mem_fn(&Operation::erase));
-    for (StoreOp spill : llvm::concat<const StoreOp>(nest.spills, nest.rowSums)) {
+    for (StoreOp spill :
+         llvm::concat<const StoreOp>(nest.spills, nest.rowSums)) {
       draft.zeroed.insert(getTarget(spill));
       replaceByLoad(spill);
     }

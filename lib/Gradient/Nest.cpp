@@ -123,8 +123,8 @@ Value NestBuilder::copyInnerDomain(Value item) {
   }
   if (item == batch) {
     DomainOp all = getDomain(item);
-    Value first = b.add(copy.get(all.getStart()),
-                        b.mul(copy.get(item), kBatchSummed));
+    Value first =
+        b.add(copy.get(all.getStart()), b.mul(copy.get(item), kBatchSummed));
     return b.domain(first,
                     b.min(b.add(first, kBatchSummed), copy.get(all.getStop())));
   }
@@ -231,7 +231,8 @@ void NestBuilder::addRows(StoreOp place, Value terms, Value rows) {
     return b.spread(isa<RangeType>(index.getType()) ? rows : copy.get(index),
                     terms.getType());
   });
-  ScatterOp::create(b, place.getLoc(), terms, copy.get(place.getView()), indices);
+  ScatterOp::create(b, place.getLoc(), terms, copy.get(place.getView()),
+                    indices);
 }
 
 /// The range along which `place` holds a vector.
@@ -243,8 +244,9 @@ static Value findRows(StoreOp place) {
 static bool isTotalled(Value sum, Operation *ignored = nullptr) {
   return llvm::all_of(sum.getUsers(), [&](Operation *user) {
     auto reduce = dyn_cast<ReduceOp>(user);
-    bool isLinear = isa<TransposeOp, arith::NegFOp>(user) ||
-                    (isa<arith::MulFOp>(user) && isUniform(user->getOperand(1)));
+    bool isLinear =
+        isa<TransposeOp, arith::NegFOp>(user) ||
+        (isa<arith::MulFOp>(user) && isUniform(user->getOperand(1)));
     return user == ignored || (isLinear && isTotalled(user->getResult(0))) ||
            (reduce && reduce.getCombiner() == Combiner::Sum &&
             getRows(sum.getType()) == 1);
@@ -282,7 +284,8 @@ void NestBuilder::run() {
     copy.clone(write);
   SmallVector<std::pair<StoreOp, Value>> totals;
   for (StoreOp place : nest.rowSums) {
-    Value terms = copy.get(getAddend(place.getValue()).getDefiningOp()->getOperand(0));
+    Value terms =
+        copy.get(getAddend(place.getValue()).getDefiningOp()->getOperand(0));
     if (!isTotalled(place.getValue(), place) || !getDomain(findRows(place)) ||
         !llvm::all_of(findItems(place.getIndices(), inner), getAxis)) {
       addRows(place, terms, b.positions(copy.get(findRows(place))));
@@ -290,7 +293,8 @@ void NestBuilder::run() {
     }
     // Any row may hold that, so the sum can stay in registers.
     terms = b.reduce(Combiner::Sum, b.transposed(terms));
-    Value sum = totals.emplace_back(place, sums.carryZeros(terms.getType())).second;
+    Value sum =
+        totals.emplace_back(place, sums.carryZeros(terms.getType())).second;
     sums.setNext(sum, b.plus(sum, terms));
   }
   if (nest.keeping)

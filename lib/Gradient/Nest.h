@@ -60,8 +60,10 @@ inline Value getAddend(Value result) {
 }
 /// The results that are sums of products.
 inline Values listProducts(ForOp loop) {
-  return llvm::filter_to_vector<6>(join(loop.getResults()), [](Value result) {
-    return isMatrix(result.getType()) && isResultOf<DotOp>(getAddend(result));
+  return llvm::filter_to_vector<6>(join(loop.getResults()), [&](Value result) {
+    return isMatrix(result.getType()) &&
+           findPlainSum(loop, cast<OpResult>(result).getResultNumber()) &&
+           isResultOf<DotOp>(getAddend(result));
   });
 }
 

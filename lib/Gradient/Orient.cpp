@@ -17,7 +17,7 @@ using namespace mlir::attn::gradient;
 
 /// The rows of a tile should be those that its consumers own.
 static bool liesWrongly(Operation *op) {
-  Value tile = isa<ScatterOp>(op)          ? op->getOperand(0)
+  Value tile = isa<ScatterOp>(op)         ? op->getOperand(0)
                : op->getNumResults() == 1 ? op->getResult(0)
                                           : Value();
   if (!tile || !isTile(tile.getType()))

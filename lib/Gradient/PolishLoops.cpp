@@ -90,7 +90,8 @@ static int64_t countDotsInto(Operation *op) {
 /// Such a tile is large, and need not outlive the elementwise work.
 static bool scattersScores(Operation *write) {
   Type type = write->getOperand(0).getType();
-  return isa<ScatterOp>(write) && getSide(type, 0).axis && getSide(type, 1).axis;
+  return isa<ScatterOp>(write) && getSide(type, 0).axis &&
+         getSide(type, 1).axis;
 }
 
 /// The dots that wait for nothing start first, and the elementwise work follows
@@ -131,7 +132,8 @@ static void sortBody(ForOp loop) {
   // The more dots wait for one, the sooner it starts.
   auto countWaiting = [&](Operation *first) {
     return llvm::count_if(late, [&](Operation *dot) {
-      return getSourcesIn(body, dot->getOperands()).contains(first->getResult(0));
+      return getSourcesIn(body, dot->getOperands())
+          .contains(first->getResult(0));
     });
   };
   llvm::sort(early, [&](Operation *x, Operation *y) {
@@ -152,7 +154,7 @@ static void sortBody(ForOp loop) {
   reorder(*body, order);
 }
 
-static void polish(KernelOp kernel) {
+void gradient::polish(KernelOp kernel) {
   hoistInvariants(kernel);
   tidy(kernel);
   for (ForOp loop : listOps<ForOp>(kernel))

@@ -154,15 +154,16 @@ static bool covers(StoreOp store,
              [&](Value item) { return used.contains(item); });
 }
 
-/// A tile that differs for each block and each iteration stays an add-store, so
-/// that blocks can be skipped.
 static bool canStorePlainly(const Writes &writes) {
-  return !races(writes, /*trustsOffsets=*/false) && !repeats(writes) &&
-         llvm::none_of(writes, [](Operation *write) {
-           Type type = write->getOperand(0).getType();
-           return write->getParentOfType<ForOp>() && getSide(type, 0).axis &&
-                  getSide(type, 1).axis;
-         });
+  return !races(writes, /*trustsOffsets=*/false) && !repeats(writes);
+}
+
+/// Whether each block of each iteration has a tile of its own, which a mask may
+/// make zero.
+static bool storesScores(Operation *write) {
+  Type type = write->getOperand(0).getType();
+  return write->getParentOfType<ForOp>() && getSide(type, 0).axis &&
+         getSide(type, 1).axis;
 }
 
 /// Null unless the last axis is narrow enough for one tile.
@@ -263,8 +264,9 @@ static void settle(Draft &draft, StringRef tensor, Type element,
       TileBuilder b(write->getLoc(), write);
       write->setOperand(0, b.convert(write->getOperand(0), element));
       cast<StoreOp>(write).setAdds(false);
+      cast<StoreOp>(write).setOntoZeros(storesScores(write));
     }
-    if (writes.size() != 1 ||
+    if (writes.size() != 1 || storesScores(writes[0]) ||
         !covers(cast<StoreOp>(writes[0]), findEqualSizes(writers[0])))
       draft.zeroed.insert(tensor);
     return;

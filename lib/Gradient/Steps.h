@@ -64,6 +64,8 @@ void interchange(Draft &draft, KernelOp kernel);
 /// In all kernels but the forward one, moves linear work out of sums, and puts
 /// each loop's dots in the order that overlaps best.
 void polishLoops(Draft &draft, KernelOp kernel);
+/// The same for one kernel.
+void polish(KernelOp kernel);
 
 /// Gives each gradient its input's element type, by plain stores where one
 /// iteration owns each place. With `isDeterministic`, the other sums get a
@@ -84,6 +86,9 @@ void spreadGroups(Draft &draft, KernelOp kernel);
 /// Has the kernels that pass on a kept tile take turns, on as many items at a
 /// time as the workspace holds.
 void cutPieces(Draft &draft, KernelOp kernel);
+/// Cuts the products that are wider than a dot into parts that consumers can
+/// hold.
+void cutColumns(Draft &draft, KernelOp kernel);
 
 } // namespace mlir::attn::gradient
 

@@ -75,7 +75,8 @@ private:
 /// Whether the cast holds its values even if no sum has divided them.
 bool Summer::staysInRange(arith::TruncFOp cast) {
   auto quotient = cast.getIn().getDefiningOp<arith::DivFOp>();
-  Operation *exp = (quotient ? quotient.getLhs() : cast.getIn()).getDefiningOp();
+  Operation *exp =
+      (quotient ? quotient.getLhs() : cast.getIn()).getDefiningOp();
   auto less = isa_and_nonnull<math::ExpOp, math::Exp2Op>(exp)
                   ? exp->getOperand(0).getDefiningOp<arith::SubFOp>()
                   : nullptr;
@@ -102,7 +103,8 @@ void Summer::findFinals() {
   bool dropsSums =
       llvm::all_of(listOps<arith::TruncFOp>(loop),
                    [&](arith::TruncFOp cast) { return staysInRange(cast); });
-  ValueSet varying = findVarying(loop->getParentOfType<KernelOp>(), draft.wanted);
+  ValueSet varying =
+      findVarying(loop->getParentOfType<KernelOp>(), draft.wanted);
   for (const Update &update : telescope.updates) {
     Value &reference = references[update.carried];
     if (update.combiner == Combiner::Sum) {
@@ -124,7 +126,8 @@ void Summer::findFinals() {
 /// next ones of all but `update` are `after`.
 LazyCopy Summer::copyBody(ValueRange before, ValueRange after,
                           const Update &update) {
-  LazyCopy copy{b, [this](Operation *op) { return loop->isProperAncestor(op); }};
+  LazyCopy copy{b,
+                [this](Operation *op) { return loop->isProperAncestor(op); }};
   copy.mapping.map(loop.getCarried(), before);
   copy.mapping.map(loop.getYielded(), after);
   copy.mapping.erase(loop.getYielded()[update.carried]);
@@ -186,7 +189,7 @@ void Summer::replaceResults() {
       slope = telescope.extremesCancel ? Value() : slope;
     }
     to[i] = b.detach(known[i], slope);
-    for (Value result = b.detach(finals[i], slope); OpOperand * use : uses[i])
+    for (Value result = b.detach(finals[i], slope); OpOperand *use : uses[i])
       use->set(result);
   }
 }

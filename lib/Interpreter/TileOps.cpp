@@ -153,7 +153,7 @@ static Tile applyMma(hopper::MmaOp op, ArrayRef<const Tile *> in) {
   auto first = static_cast<int64_t>(op.getFirstCol().value_or(0));
   Tile rhs = rearrange(
       type.clone({lhs.cols, getCols(type)}), [&](int64_t row, int64_t col) {
-        return op.getTranspose() ? std::tuple(in[1], col, row)
+        return op.getTranspose() ? std::tuple(in[1], col, first + row)
                                  : std::tuple(in[1], row, first + col);
       });
   Tile acc = generate(type, [&](int64_t row, int64_t i) {

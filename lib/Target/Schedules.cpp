@@ -29,8 +29,12 @@ Profile::Profile(KernelOp kernel) : chip(getChip(kernel)) {
   for (DomainOp domain : listOps<DomainOp>(kernel))
     if (domain.getOpen() && domain.getRangeType())
       openSizes[domain.getRangeType().getAxis()] = *domain.getOpen();
+  DenseMap<Value, int64_t> widths;
   for (DotOp dot : listOps<DotOp>(kernel)) {
     products.push_back(dot.getType());
+    if (!openSizes.contains(getSide(dot.getType(), 1).axis))
+      widestProduct = std::max(widestProduct,
+                               widths[dot.getLhs()] += getCols(dot.getType()));
     hasEightBitDot |= isEightBit(dot.getLhs().getType());
     flushes |= isEightBit(dot.getLhs().getType()) &&
                !dot.getFastAccumulation() && !scores.contains(dot);
@@ -94,9 +98,7 @@ int64_t Profile::getSize(Side side, const Schedule &schedule) const {
 /// for one.
 bool Profile::leavesConsumerIdle(const Schedule &schedule) const {
   if (schedule.sideBySide)
-    return llvm::none_of(products, [&](Type type) {
-      return getSize(getSide(type, 1), schedule) > chip.widestDot;
-    });
+    return widestProduct <= chip.widestDot;
   return !products.empty() && llvm::all_of(products, [&](Type type) {
     return getSize(getSide(type, 0), schedule) <=
            schedule.getRows() - kConsumerRows;

@@ -45,6 +45,8 @@ private:
   /// The rows of a product that a loop adds to memory.
   Side addedRows;
   SmallVector<Type> products;
+  /// The columns of all products with one left operand.
+  int64_t widestProduct = 0;
   /// What a split loop loads for each row of a block, and whether warps must
   /// copy or convert that.
   int64_t rowBytes = 0;

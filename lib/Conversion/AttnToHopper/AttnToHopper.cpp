@@ -204,10 +204,13 @@ void Converter::convertDot(DotOp dot) {
   Value tile = transpose ? transpose.getSource() : dot.getRhs();
   Value rhs = getSummableSlot(tile, transpose ? 1 : 0);
   bool isRelayed = rhs && getRingOf(rhs).isTransposing();
-  auto slice = dot.getRhs().getDefiningOp<SliceOp>();
+  auto slice = tile.getDefiningOp<SliceOp>();
   IntegerAttr firstCol;
   if (slice && slice.getOffset() % 64 == 0 &&
-      (rhs = getSummableSlot(slice.getSource(), 0)))
+      (!transpose ||
+       (getCols(slice.getType()) % 16 == 0 && !isEightBit(slice.getType()))) &&
+      (rhs = transpose ? getSlot(slice.getSource())
+                       : getSummableSlot(slice.getSource(), 0)))
     firstCol = slice.getOffsetAttr();
   if (!rhs)
     rhs = stage(dot, 1, tile);
@@ -221,6 +224,8 @@ void Converter::convertDot(DotOp dot) {
       transpose || isRelayed, firstCol, dot.getFastAccumulation(), nullptr);
   dot.replaceAllUsesWith(AwaitOp::create(b, pending).getResult());
   dot.erase();
+  if (slice && transpose && transpose->use_empty())
+    transpose.erase();
   if (slice && slice->use_empty())
     slice.erase();
 }

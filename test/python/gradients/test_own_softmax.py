@@ -161,7 +161,9 @@ def test_a_learned_factor_of_scores_with_a_large_mean(device):
         return softmax(scores(q, k, 0.1 * t.exp()[:, None, None]), v, t)
 
     q, k, v, t = inputs(device)
-    assert_gradients(attn.compile(write({"factor": "(0.1 * exp(t[h]))"})), formula, q + 2, k + 2, v, t)
+    assert_gradients(
+        attn.compile(write({"factor": "(0.1 * exp(t[h]))"})), formula, q + 2, k + 2, v, t
+    )
 
 
 def test_huge_scores(device):

@@ -7,7 +7,7 @@ import re
 import attn
 import pytest
 import torch
-from support import assert_gradients, normal, tool
+from support import EXAMPLES, assert_gradients, normal, tool
 
 N, D = 150, 32
 SOURCE = """
@@ -88,3 +88,84 @@ def test_alone(device, name, block):
 def test_diagonals_are_summed_first(tmp_path, name, most):
     (path := tmp_path / "f.attn").write_text(write(name))
     assert 0 < tool("translate", path, "--grad=t", "--emit=ptx").count("red.relaxed") <= most
+
+
+SHARING = """
+kernel f[T = f16, D = 32](q: T[B, H, N, D], k: T[B, G, N, D], v: T[B, G, N, D], t: {table}) -> (o: T[B, H, N, D]):
+    for b, h, rows in parallel(B, H, tiles(N)):
+        acc, softmax = zeros(rows, D), online_softmax(rows)
+        for cols in tiles(N):
+            s = dot(q[b, h, rows, :], k[b, h // (H // G), cols, :].T) * 0.2
+            weights, acc = softmax.step(where(cols.T <= rows, {scores}, -inf), acc)
+            acc += dot(T(weights), v[b, h // (H // G), cols, :])
+        o[b, h, rows, :] = T(softmax.normalize(acc))
+"""
+# The table's type, the scores, and those in PyTorch.
+LEARNED = {
+    "gates": (
+        "f32[B, H, N]",
+        "s + t[b, h, rows] - t[b, h, cols].T",
+        lambda s, t: s + t[..., None] - t[..., None, :],
+    ),
+    "a factor for each head": ("f32[H]", "s * t[h]", lambda s, t: s * t[:, None, None]),
+    "a factor for each row": ("f32[B, H, N]", "s * t[b, h, rows]", lambda s, t: s * t[..., None]),
+    "a factor for each sequence": (
+        "f32[B]",
+        "s * t[b]",
+        lambda s, t: s * t[:, None, None, None],
+    ),
+    "a bias for each head": ("T[H, N, N]", "s + t[h, rows, cols]", torch.add),
+    "a bias for all": ("T[N, N]", "s + t[rows, cols]", torch.add),
+    "a bias of its own": ("T[B, H, N, N]", "s + t[b, h, rows, cols]", torch.add),
+}
+
+
+def check_learned(device, name, b=2, n=N, d=D, **options):
+    table, scores, edit = LEARNED[name]
+    sizes = {"B": b, "H": 2, "N": n}
+    shape = [sizes[size] for size in table.split("[")[1] if size in sizes]
+    t = normal(*shape, dtype=torch.float if "f32" in table else torch.half, device=device)
+    q, k, v = (normal(b, heads, n, d, device=device) for heads in (2, 1, 1))
+    hidden = torch.ones(n, n, dtype=torch.bool, device=device).triu(1)
+
+    def dense(q, k, v, t):
+        return edit(q @ k.mT * 0.2, t).to(q.dtype).masked_fill(hidden, -math.inf).softmax(-1) @ v
+
+    kernel = attn.compile(SHARING.format(table=table, scores=scores), **options)
+    assert_gradients(kernel, dense, q, k, v, t)
+
+
+@pytest.mark.parametrize("name", LEARNED)
+def test_learned_factors_and_biases(device, name):
+    check_learned(device, name)
+
+
+@pytest.mark.parametrize("name", ["gates", "a factor for each head", "a bias for each head"])
+@pytest.mark.parametrize("options", [{"d": 128}, {"deterministic": True}], ids=str)
+def test_other_ways_to_share_the_dots(device, name, options):
+    check_learned(device, name, n=136, **options)
+
+
+def test_a_batch_that_is_summed_in_parts(device):
+    check_learned(device, "a bias for each head", b=19, n=40)
+
+
+@pytest.mark.parametrize("name", [*LEARNED][:6])
+def test_they_keep_the_loop_of_five_dots(tmp_path, name):
+    table, scores, _ = LEARNED[name]
+    (path := tmp_path / "f.attn").write_text(SHARING.format(table=table, scores=scores))
+    assert "one loop computes several sums" in tool("translate", path, "--grad", "--explain")
+
+
+def test_wide_gathered_rows(device):
+    q = normal(2, 64, 320, device=device) / 4
+    cache = normal(90, 320, device=device)
+    chosen = torch.randint(-1, 90, (2, 100), dtype=torch.int32, device=device)
+
+    def dense(q, cache):
+        keys = cache[chosen]
+        s = (q @ keys.mT * 320**-0.5).masked_fill(chosen[:, None] < 0, -math.inf)
+        return s.softmax(-1) @ keys[..., :256]
+
+    kernel = attn.load(EXAMPLES / "sparse_rows.attn", E=256)
+    assert_gradients(lambda q, cache: kernel(q, cache, chosen), dense, q, cache)

@@ -285,7 +285,8 @@ void ThreadBuilder::storeGlobal(Value bits, Value address, unsigned bytes,
             bytes == 8 ? "l,l,b" : "l,r,b", {}, {address, bits, condition});
 }
 
-void ThreadBuilder::addGlobal(ValueRange reals, Value address, Value condition) {
+void ThreadBuilder::addGlobal(ValueRange reals, Value address,
+                              Value condition) {
   bool isPair = reals.size() == 2;
   inlinePtx(Twine("@$1 red.relaxed.gpu.global.add") +
                 (isPair ? ".v2.f32 [$0], {$2, $3};" : ".f32 [$0], $2;"),

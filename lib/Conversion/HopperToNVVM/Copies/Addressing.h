@@ -34,9 +34,8 @@ Value isOwned(Emitter &b, Type type, int64_t row, int64_t col);
 
 /// The elements of a tile, with zeros for those that are not owned.
 Fragment getOwnedTerms(Emitter &b, Value tile);
-/// Adds the terms to memory, so many neighbours in one instruction.
-void addEach(Emitter &b, const Fragment &terms, const Access &access,
-             int64_t together = 1);
+/// Adds the terms to memory, one by one.
+void addEach(Emitter &b, const Fragment &terms, const Access &access);
 /// The same, but the warp sums those of each place first, if they have few.
 void addByPlace(Emitter &b, Value view, const Fragment &terms,
                 ArrayRef<Fragment> indices);

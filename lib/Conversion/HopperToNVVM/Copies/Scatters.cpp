@@ -7,6 +7,8 @@
 
 #include "Addressing.h"
 
+#include "mlir/Dialect/Utils/StaticValueUtils.h"
+
 using namespace mlir;
 using namespace mlir::hopper;
 
@@ -25,16 +27,12 @@ static Value isTerm(Emitter &b, Value real) {
   return b.fcompare(arith::CmpFPredicate::UNE, real, b.f32(0));
 }
 
-void hopper::addEach(Emitter &b, const Fragment &terms, const Access &access,
-                     int64_t together) {
+void hopper::addEach(Emitter &b, const Fragment &terms, const Access &access) {
   for (int64_t row = 0; row < terms.rows; ++row)
-    for (int64_t col = 0; col < terms.cols; col += together) {
-      ArrayRef<Value> reals =
-          ArrayRef(terms.values).slice(row * terms.cols + col, together);
-      b.addGlobal(reals, b.at(access.addresses, row, col),
-                  b.andi(b.ori(isTerm(b, reals.front()), isTerm(b, reals.back())),
+    for (int64_t col = 0; col < terms.cols; ++col)
+      b.addGlobal(b.at(terms, row, col), b.at(access.addresses, row, col),
+                  b.andi(isTerm(b, b.at(terms, row, col)),
                          b.at(access.isValid, row, col)));
-    }
 }
 
 /// The bytes by which the indices that vary along a row move each term, or -1
@@ -43,13 +41,15 @@ static std::pair<Fragment, Value> findOffsets(Emitter &b, Value view,
                                               const Fragment &terms,
                                               ArrayRef<Fragment> indices) {
   const View &tensor = b.abi.getView(view);
-  auto axes = llvm::filter_to_vector(llvm::seq(indices.size()), [&](size_t axis) {
-    return indices[axis].cols > 1;
-  });
+  auto axes =
+      llvm::filter_to_vector(llvm::seq(indices.size()), [&](size_t axis) {
+        return indices[axis].cols > 1;
+      });
   Value fits = b.i1(true);
   for (size_t axis : axes)
-    fits = b.andi(fits, b.below(b.mul(tensor.extents[axis], tensor.strides[axis]),
-                                INT32_MAX / std::ssize(axes)));
+    fits =
+        b.andi(fits, b.below(b.mul(tensor.extents[axis], tensor.strides[axis]),
+                             INT32_MAX / std::ssize(axes)));
   auto getOffset = [&](int64_t row, int64_t col) {
     Value offset = b.i32(0), counts = isTerm(b, b.at(terms, row, col));
     for (size_t axis : axes) {
@@ -106,8 +106,8 @@ void hopper::addByPlace(Emitter &b, Value view, const Fragment &terms,
   for (Value offset : offsets.values)
     last = b.max(last, offset);
   last = b.reduceLanes("max", last);
-  int64_t count =
-      starts.addresses.rows == 1 ? 32 * std::ssize(terms.values) : 4 * terms.cols;
+  int64_t count = starts.addresses.rows == 1 ? 32 * std::ssize(terms.values)
+                                             : 4 * terms.cols;
   auto addInRounds = [&] {
     return b.loop(
         first, [&](ValueRange at) { return Values{b.le(at[0], last), at[0]}; },
@@ -124,16 +124,40 @@ void hopper::addByPlace(Emitter &b, Value view, const Fragment &terms,
       [&] { return addEach(b, terms, locate(b, view, indices)), Values(); });
 }
 
-/// Whether a thread's two neighbouring columns lie side by side in memory, and
-/// exist together.
-static bool addsPairs(attn::ScatterOp op) {
+/// Whether each row of the tile goes to consecutive places that all exist or
+/// all do not, from an even one on.
+static bool addsRows(attn::ScatterOp op, ArrayRef<Fragment> indices) {
   attn::ViewType view = op.getView().getType();
   auto iota =
       attn::getUnrepeated(op.getIndices().back()).getDefiningOp<attn::IotaOp>();
-  return iota && getCols(iota.getType()) % 2 == 0 &&
-         attn::isMultipleOf(
-             iota.getRange().getDefiningOp<attn::RangeOp>().getFirst(), 2) &&
-         view.getStaticExtent(view.getRank() - 1).value_or(1) % 2 == 0;
+  if (!iota || llvm::any_of(indices.drop_back(), [](const Fragment &index) {
+        return index.cols > 1;
+      }))
+    return false;
+  Value first = iota.getRange().getDefiningOp<attn::RangeOp>().getFirst();
+  int64_t cols = getCols(iota.getType()),
+          from = getConstantIntValue(first).value_or(-1);
+  return cols % 8 == 0 && from >= 0 && from % 2 == 0 &&
+         from <= view.getStaticExtent(view.getRank() - 1).value_or(0) - cols;
+}
+
+static void addRows(Emitter &b, attn::ScatterOp op,
+                    SmallVector<Fragment, 4> indices, int64_t together) {
+  Fragment terms = b.get(op.getValue()),
+           addresses = locate(b, op.getView(), indices).addresses;
+  indices.back() = Fragment::ofScalar(b.i64(0));
+  Fragment exists = locate(b, op.getView(), indices).isValid;
+  for (int64_t row = 0; row < b.holding.ownRows; ++row)
+    b.when(b.andi(isOwned(b, op.getValue().getType(), row, 0),
+                  b.at(exists, row, 0)),
+           [&] {
+             for (int64_t col = 0; col < b.holding.ownCols; col += together)
+               b.addGlobal(llvm::map_to_vector(llvm::seq(col, col + together),
+                                               [&](int64_t own) {
+                                                 return b.at(terms, row, own);
+                                               }),
+                           b.at(addresses, row, col), b.i1(true));
+           });
 }
 
 static void lowerScatter(Emitter &b, attn::ScatterOp op) {
@@ -158,17 +182,17 @@ static void lowerScatter(Emitter &b, attn::ScatterOp op) {
     return b.repeat(128 * b.consumers, [&](Value thread) {
       b.when(b.eq(b.warp, b.udiv(thread, 32)), [&] {
         Fragment isTurn = Fragment::ofScalar(b.eq(b.lane, b.urem(thread, 32)));
-        addEach(b, terms, {access.addresses, b.intersect(access.isValid, isTurn)});
+        addEach(b, terms,
+                {access.addresses, b.intersect(access.isValid, isTurn)});
       });
       meetConsumers(b);
     });
-  if (!addsPairs(op) || llvm::any_of(ArrayRef(indices).drop_back(),
-                                     [](auto &index) { return index.cols > 1; }))
+  if (!addsRows(op, indices))
     return addEach(b, terms, access);
   b.choose(
       b.unlikely(b.invert(isAlignedTo(b, op.getView(), 8))),
-      [&] { return addEach(b, terms, access), Values(); },
-      [&] { return addEach(b, terms, access, 2), Values(); });
+      [&] { return addRows(b, op, indices, 1), Values(); },
+      [&] { return addRows(b, op, indices, 2), Values(); });
 }
 
 void hopper::addScatters(LoweringTable &table) { table.add(lowerScatter); }

@@ -197,8 +197,9 @@ static Operands findOperands(Emitter &b, MmaOp op, Values registers) {
   SlotOperand left{SharedLayout(op.getLhs().getType()), !op.getTransposeLhs()},
       right{SharedLayout(op.getRhs().getType()), op.getTranspose()};
   Place rightPlace = b.getPlace(op.getRhs());
-  Value offset = b.add(rightPlace.getBuffer(),
-                       right.getOffset(op.getFirstCol().value_or(0)));
+  auto panel = static_cast<int64_t>(op.getFirstCol().value_or(0)) / 64;
+  Value offset =
+      b.add(rightPlace.getBuffer(), panel * right.layout.getPanelBytes());
   if (b.holding.isByColumns)
     offset =
         b.add(offset, b.mul(b.getConsumer(), right.getOffset(b.holding.cols)));

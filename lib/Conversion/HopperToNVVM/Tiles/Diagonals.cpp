@@ -93,7 +93,8 @@ static void lowerDiagonals(Emitter &b, DiagonalsOp op) {
   for (int64_t slab = 0; 2 * slab < rows; ++slab)
     element.isInteger(1)
         ? appendBits(b, mask, op.getSlope(), computeShare(b, op, slab, b.lane))
-        : appendNumbers(b, elements, op.getSlope(), computeShare(b, op, slab, b.lane));
+        : appendNumbers(b, elements, op.getSlope(),
+                        computeShare(b, op, slab, b.lane));
   b.set(op,
         element.isInteger(1)
             ? mask
@@ -135,9 +136,11 @@ static std::pair<Values, Value> sumDiagonals(Emitter &b, const Fragment &terms,
       sums.push_back(swap(1, findLane(1, pair), get(i), get(i + 1)));
       continue;
     }
-    Value offered = b.select(b.andi(isOdd, b.eq(pair, 3)), get(i - 7), get(i + 1));
+    Value offered =
+        b.select(b.andi(isOdd, b.eq(pair, 3)), get(i - 7), get(i + 1));
     Value sum = b.fadd(
-        get(i), b.shuffle(offered, findLane(1, b.select(isOdd, pair, b.sub(pair, 1)))));
+        get(i),
+        b.shuffle(offered, findLane(1, b.select(isOdd, pair, b.sub(pair, 1)))));
     sums.push_back(b.select(b.ge(first, 8), std::exchange(before, sum), sum));
   }
   sums.resize(llvm::alignTo(sums.size(), 4), b.f32(0));
@@ -156,21 +159,26 @@ void hopper::addDiagonalSums(Emitter &b, attn::ScatterOp op,
   auto works = llvm::map_to_vector(op.getIndices(), [](Value index) {
     return index.getDefiningOp<DiagonalsOp>();
   });
-  int64_t slope = llvm::find_if(works, [](DiagonalsOp work) { return !!work; })->getSlope();
+  int64_t slope =
+      llvm::find_if(works, [](DiagonalsOp work) { return !!work; })->getSlope();
   for (int64_t slab = 0; 2 * slab < terms.rows; ++slab) {
     auto [sums, place] = sumDiagonals(b, terms, slope, slab);
     // A single column would stand for one index that all lanes have.
     auto asRow = [&](Type element, Values values, Value filler) {
       values.resize(std::max<size_t>(sums.size(), 2), filler);
-      return Fragment{.element = element, .cols = std::ssize(values), .values = values};
+      return Fragment{
+          .element = element, .cols = std::ssize(values), .values = values};
     };
-    auto indices = llvm::map_to_vector<4>(llvm::zip(works, op.getIndices()), [&](auto each) {
-      auto [work, index] = each;
-      return work ? asRow(b.getI64Type(), computeShare(b, work, slab, place), b.i64(-1))
-                  : b.get(index);
-    });
+    auto indices = llvm::map_to_vector<4>(
+        llvm::zip(works, op.getIndices()), [&](auto each) {
+          auto [work, index] = each;
+          return work ? asRow(b.getI64Type(),
+                              computeShare(b, work, slab, place), b.i64(-1))
+                      : b.get(index);
+        });
     Fragment row = asRow(b.getF32Type(), sums, b.f32(0));
-    if (llvm::any_of(works, [](DiagonalsOp work) { return work && work.getDistinct(); }))
+    if (llvm::any_of(
+            works, [](DiagonalsOp work) { return work && work.getDistinct(); }))
       addEach(b, row, locate(b, op.getView(), indices));
     else
       addByPlace(b, op.getView(), row, indices);

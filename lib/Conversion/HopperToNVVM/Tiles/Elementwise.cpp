@@ -52,6 +52,12 @@ static void lowerBroadcast(Emitter &b, attn::BroadcastOp op) {
   if (!b.holding.isByColumns || source.cols <= b.holding.ownCols)
     return b.set(op, source);
   int64_t cols = b.holding.ownCols;
+  if (source.form == Fragment::Affine) {
+    source.cols = cols;
+    return b.set(
+        op, b.addIndices(source, Fragment::ofScalar(b.mul(
+                                     b.widen(b.getFirstCol()), source.step))));
+  }
   b.set(op, b.generate(source.element, 1, cols, [&](int64_t, int64_t col) {
     Value element = b.at(source, 0, col);
     for (int64_t consumer = 1; consumer < b.consumers; ++consumer)
@@ -77,11 +83,23 @@ static bool isShared(const Fragment &x) { return x.rows == 1 || x.cols == 1; }
 /// A relaxed quotient is within 2 units in the last place, or 8 for a divisor
 /// beyond 2^126.
 static Value divide(Emitter &b, arith::DivFOp op, Value x, Value y) {
+  double divisor = attn::getConstantNumber(y).value_or(NAN);
+  auto inverse = static_cast<float>(1 / divisor);
+  // A logarithm is 0, infinite or of moderate size. One
+  // correction by the exact remainder then rounds correctly, with no branch.
+  Operation *top = op.getLhs().getDefiningOp();
+  if (!isRelaxed(op) && isa_and_nonnull<math::LogOp, math::Log2Op>(top) &&
+      std::abs(std::log2(std::abs(divisor))) < 32) {
+    Value rough = b.fmul(x, b.f32(inverse));
+    Value exact = b.fma(b.fma(rough, b.f32(static_cast<float>(-divisor)), x),
+                        b.f32(inverse), rough);
+    return b.select(b.fcompare(arith::CmpFPredicate::UNO, exact, exact), rough,
+                    exact);
+  }
   if (!isRelaxed(op))
     return b.emit<arith::DivFOp>(x, y);
-  if (std::optional<double> divisor = attn::getConstantNumber(y);
-      divisor && std::isnormal(static_cast<float>(1 / *divisor)))
-    return b.fmul(x, b.f32(static_cast<float>(1 / *divisor)));
+  if (std::isnormal(inverse))
+    return b.fmul(x, b.f32(inverse));
   if (isShared(b.get(op.getRhs())))
     return b.fmul(x, b.inlinePtx("rcp.approx.f32 $0, $1;", "=f,f",
                                  b.getF32Type(), y, /*hasEffects=*/false)[0]);
@@ -133,6 +151,25 @@ static Value lowerIn32Bits(Emitter &b, Operation *op, ValueRange operands) {
                    comparison ? b.getI1Type() : Type(b.getF32Type()));
 }
 
+/// Null unless `op` makes or takes a number that needs all of 32 unsigned bits,
+/// as the distance of two i32 does.
+static Value lowerUnsigned(Emitter &b, Operation *op, ValueRange operands) {
+  auto fits = [&](Value value) {
+    return b.ranges.get(value).getActiveBits() <= 32;
+  };
+  if (!isa<arith::MaxSIOp, arith::SIToFPOp>(op) ||
+      !operands[0].getType().isInteger(64))
+    return {};
+  Value x = b.narrow(operands[0]);
+  if (attn::isMagnitude(op) && fits(op->getResult(0)))
+    return b.widen(b.select(b.lt(operands[0], 0), b.sub(b.i32(0), x), x));
+  if (!llvm::all_of(op->getOperands(), fits))
+    return {};
+  return isa<arith::SIToFPOp>(op)
+             ? b.emit<arith::UIToFPOp>(b.getF32Type(), x)
+             : b.widen(b.emit<arith::MaxUIOp>(x, b.narrow(operands[1])));
+}
+
 /// Whether a loop finds the digits of its count with `op`. ptxas would invert
 /// the divisor again in each block.
 static bool dividesInLoop(Operation *op) {
@@ -155,6 +192,8 @@ static Value lowerElement(Emitter &b, Operation *op, ValueRange operands) {
     return special;
   if (Value narrow = isFrequent ? lowerIn32Bits(b, op, operands) : Value())
     return narrow;
+  if (Value narrow = isFrequent ? lowerUnsigned(b, op, operands) : Value())
+    return narrow;
   Value general =
       llvm::TypeSwitch<Operation *, Value>(op)
           .Case<arith::ExtFOp, arith::TruncFOp>([&](auto) { return x; })
@@ -172,7 +211,11 @@ static Value lowerElement(Emitter &b, Operation *op, ValueRange operands) {
                        : b.reapply(op, operands, type);
           })
           .Case([&](arith::FPToSIOp) {
-            return b.intrinsic("llvm.fptosi.sat", type, x);
+            // The instruction saturates, but LLVM would not rely on that.
+            if (!type.isInteger(64))
+              return b.intrinsic("llvm.fptosi.sat", type, x);
+            return b.select(b.fcompare(arith::CmpFPredicate::ORD, x, x),
+                            b.intrinsic("llvm.nvvm.f2ll.rz", type, x), 0);
           })
           .Case([&](arith::DivFOp quotient) {
             return divide(b, quotient, x, operands[1]);

@@ -17,16 +17,19 @@ static Value tanh(ThreadBuilder &b, Value x) {
 }
 
 /// Near 1, lg2.approx has only an absolute bound, so there a series takes over.
-/// `t` is `x - 1`.
+/// `t` is `x - 1`, or null for a whole number.
 static Value logarithm(ThreadBuilder &b, Value x, Value t, bool isNatural) {
+  Value far = t ? b.log2(x)
+                : b.intrinsic("llvm.nvvm.lg2.approx.ftz.f", b.getF32Type(), x);
+  far = isNatural ? b.fmul(far, b.f32(llvm::numbers::ln2f)) : far;
+  if (!t)
+    return far;
   Value series = b.f32(0);
   for (int term = 6; term > 0; --term)
     series = b.fma(
         series, t,
         b.f32((term % 2 ? 1 : -1) * (isNatural ? 1 : llvm::numbers::log2ef) /
               static_cast<float>(term)));
-  Value far =
-      isNatural ? b.fmul(b.log2(x), b.f32(llvm::numbers::ln2f)) : b.log2(x);
   return b.select(
       b.fcompare(arith::CmpFPredicate::OLT, b.fabs(t), b.f32(0.125F)),
       b.fmul(t, series), far);
@@ -70,7 +73,9 @@ Value hopper::applyFunction(ThreadBuilder &b, Operation *op, Value x) {
         return b.exp2(b.fmul(x, b.f32(llvm::numbers::log2ef)));
       })
       .Case<math::LogOp, math::Log2Op>([&](auto) {
-        return logarithm(b, x, b.fsub(x, b.f32(1)), isa<math::LogOp>(op));
+        bool isWhole = op->getOperand(0).getDefiningOp<arith::SIToFPOp>();
+        return logarithm(b, x, isWhole ? Value() : b.fsub(x, b.f32(1)),
+                         isa<math::LogOp>(op));
       })
       .Case([&](math::Log1pOp) {
         return logarithm(b, b.fadd(x, b.f32(1)), x, true);

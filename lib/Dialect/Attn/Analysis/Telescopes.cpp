@@ -152,9 +152,9 @@ std::optional<Law> LawFinder::findShared(Value x, Value y) const {
   Law law = get(x);
   law.isBare = false;
   double number = getConstantNumber(y).value_or(NAN);
-  bool isShared = (law.adds ? std::isinf(number) : number == 0) ||
-                  (law.adds == get(y).adds &&
-                   isSame(law.exponent, get(y).exponent));
+  bool isShared =
+      (law.adds ? std::isinf(number) : number == 0) ||
+      (law.adds == get(y).adds && isSame(law.exponent, get(y).exponent));
   return isShared ? std::optional(law) : std::nullopt;
 }
 
@@ -168,10 +168,10 @@ std::optional<Law> LawFinder::findAdding(Operation *op) const {
   if (isa<arith::NegFOp>(op))
     return Law{true, combine({}, x.exponent, -1), x.isBare};
   if (isa<math::ExpOp, math::Exp2Op>(op))
-    return Law{false,
-               combine({}, x.exponent,
-                       isa<math::ExpOp>(op) ? 1 : llvm::numbers::ln2),
-               x.isBare};
+    return Law{
+        false,
+        combine({}, x.exponent, isa<math::ExpOp>(op) ? 1 : llvm::numbers::ln2),
+        x.isBare};
   if (isa<arith::MulFOp, arith::DivFOp>(op) && y.exponent.empty())
     return scale(x, op->getOperand(1), isa<arith::DivFOp>(op));
   if (isa<arith::MulFOp>(op))
@@ -201,11 +201,11 @@ std::optional<Law> LawFinder::findScaling(Operation *op) const {
   bool joinsColumns =
       (reduce && reduce.getCombiner() == Combiner::Sum) ||
       (isa<DotOp>(op) && op->getNumOperands() == 2 && y.exponent.empty());
-  bool keeps =
-      isa<arith::NegFOp, arith::TruncFOp, arith::ExtFOp>(op) ||
-      (isa<math::AbsFOp>(op) && isPositive) ||
-      (joinsColumns &&
-       allSymbols(x, [](Value each) { return getCols(each.getType()) == 1; }));
+  bool keeps = isa<arith::NegFOp, arith::TruncFOp, arith::ExtFOp>(op) ||
+               (isa<math::AbsFOp>(op) && isPositive) ||
+               (joinsColumns && allSymbols(x, [](Value each) {
+                  return getCols(each.getType()) == 1;
+                }));
   return keeps ? std::optional(Law{false, x.exponent}) : std::nullopt;
 }
 
@@ -357,7 +357,8 @@ std::optional<Telescope> LawFinder::run() {
     if (next == carried)
       continue;
     bool isExtreme = findExtreme(i).has_value();
-    if (!getElementTypeOrSelf(carried).isF32() || !nexts.insert({next, i}).second)
+    if (!getElementTypeOrSelf(carried).isF32() ||
+        !nexts.insert({next, i}).second)
       return std::nullopt;
     if (isExtreme)
       extremes.insert_range(ArrayRef<Value>{carried, next});

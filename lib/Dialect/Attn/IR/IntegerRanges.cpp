@@ -94,7 +94,9 @@ ConstantRange IntegerRanges::compute(Operation *op, unsigned bits) {
       .Case([&](arith::MulIOp) { return in(0).smul_fast(in(1)); })
       .Case([&](arith::MinSIOp) { return in(0).smin(in(1)); })
       .Case([&](arith::MinUIOp) { return in(0).umin(in(1)); })
-      .Case([&](arith::MaxSIOp) { return in(0).smax(in(1)); })
+      .Case([&](arith::MaxSIOp) {
+        return isMagnitude(op) ? in(0).abs() : in(0).smax(in(1));
+      })
       .Case<arith::AndIOp, arith::OrIOp, arith::XOrIOp>([&](auto) {
         unsigned width =
             std::max(in(0).getMinSignedBits(), in(1).getMinSignedBits());
@@ -153,6 +155,14 @@ ConstantRange IntegerRanges::get(Value value) {
       : value.getDefiningOp()           ? compute(value.getDefiningOp(), bits)
                                         : ConstantRange::getFull(bits);
   return known.insert_or_assign(value, range).first->second;
+}
+
+bool attn::isMagnitude(Operation *op) {
+  auto negated = isa<arith::MaxSIOp>(op)
+                     ? op->getOperand(1).getDefiningOp<arith::SubIOp>()
+                     : nullptr;
+  return negated && getConstantNumber(negated.getLhs()) == 0 &&
+         negated.getRhs() == op->getOperand(0);
 }
 
 bool IntegerRanges::neverWraps(Operation *op) {

@@ -403,11 +403,14 @@ LogicalResult MmaOp::verify() {
     return emitOpError(
         "takes a factor only for the accumulator of an 8-bit dot");
   if (std::optional<uint64_t> first = getFirstCol()) {
-    int64_t cols = getCols(getType().getTile());
-    if (getTranspose() || *first % 64 != 0 || *first > attn::kMaxTileSide ||
+    int64_t cols =
+        getCols(getTranspose() ? getLeftTile() : getType().getTile());
+    if ((getTranspose() && (cols % 16 != 0 || attn::isEightBit(rhs))) ||
+        *first % 64 != 0 || *first > attn::kMaxTileSide ||
         static_cast<int64_t>(*first) + cols > getCols(rhs))
-      return emitOpError("must take columns that the slot has, from a multiple "
-                         "of 64, with no transpose");
+      return emitOpError(
+          "must take columns that the slot has, from a multiple "
+          "of 64, and to sum over them 16 floats of 16 bits at a time");
     rhs = rhs.clone({getRows(rhs), cols});
   }
   RankedTensorType lhs = getLeftTile();

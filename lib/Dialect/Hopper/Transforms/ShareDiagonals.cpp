@@ -128,7 +128,8 @@ static bool isWorthSharing(Value tile, std::optional<Variation> variation) {
 static Value shareDiagonals(Value tile, const Variations &known,
                             Operation *scatter = nullptr) {
   int slope = *known.at(tile)->getSlope();
-  attn::ScalarBuilder b(tile.getLoc(), scatter ? scatter : tile.getDefiningOp());
+  attn::ScalarBuilder b(tile.getLoc(),
+                        scatter ? scatter : tile.getDefiningOp());
   bool narrows = !scatter && getElementTypeOrSelf(tile).isInteger(64) &&
                  attn::IntegerRanges().fitsI32(tile);
   auto work = DiagonalsOp::create(
@@ -147,7 +148,8 @@ static Value shareDiagonals(Value tile, const Variations &known,
   return narrows ? b.emit<arith::ExtSIOp>(tile.getType(), work) : work;
 }
 
-static void sumAlongDiagonals(attn::ScatterOp scatter, const Variations &known) {
+static void sumAlongDiagonals(attn::ScatterOp scatter,
+                              const Variations &known) {
   SmallVector<OpOperand *> varying;
   llvm::SmallSet<std::optional<int>, 2> slopes;
   for (OpOperand &index : scatter.getIndicesMutable())

@@ -126,7 +126,8 @@ def Attn_StoreOp : Attn_Op<"store", [MemoryEffects<[MemWrite]>]> {
     too. `ordered` says that an earlier store of its iteration may touch the same
     place, and so must land first. With `steps`, it writes only every so many rows and columns.
     A store to a `tape` keeps a loop's carried value for the reversed loop. A `sparse` store fills a
-    temporary of which nobody reads the places that get a constant NaN, or that do not exist.
+    temporary of which nobody reads the places that get a constant NaN, or that do not exist. A store
+    `onto_zeros` is the only one to its places in an output that is `zeroed`, so it may leave out zeros.
 
     ```mlir
     attn.store %t adds, %y[%rows, %all] : tensor<64x8xf32>, <f32[N, 8]>[!attn.range<64>, !attn.range<8>]
@@ -134,7 +135,7 @@ def Attn_StoreOp : Attn_Op<"store", [MemoryEffects<[MemWrite]>]> {
   }];
   let arguments = (ins Attn_Value:$value, Attn_View:$view, Variadic<Attn_Index>:$indices,
                        UnitAttr:$adds, UnitAttr:$ordered, OptionalAttr<DenseI64ArrayAttr>:$steps,
-                       UnitAttr:$tape, UnitAttr:$sparse);
+                       UnitAttr:$tape, UnitAttr:$sparse, UnitAttr:$onto_zeros);
   let builders = [OpBuilder<(ins "Value":$value, "Value":$view, "ValueRange":$indices,
                                  CArg<"bool", "false">:$adds), [{
     build($_builder, $_state, value, view, indices, adds, false, nullptr);

@@ -28,6 +28,9 @@ private:
   DenseMap<Value, llvm::ConstantRange> known;
 };
 
+/// Whether `op` is the maximum of an integer and its negation.
+bool isMagnitude(Operation *op);
+
 /// Whether the way that a scalar is computed proves this.
 bool isMultipleOf(Value value, int64_t divisor);
 

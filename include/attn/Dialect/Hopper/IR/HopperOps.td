@@ -286,8 +286,8 @@ def Hopper_MmaOp : Hopper_Op<"mma", [
   let summary = "Starts `lhs @ rhs + acc` on the tensor cores";
   let description = [{
     The left operand is a slot or a tile in registers. The right one is a slot. Either
-    slot may be read transposed. With `first_col`, the result takes only some of the right
-    one's columns. 8-bit tensor cores keep few bits of a sum, so without `fast_accumulation`
+    slot may be read transposed. With `first_col`, the dot takes only some of the right
+    one's columns, as they lie. 8-bit tensor cores keep few bits of a sum, so without `fast_accumulation`
     `acc` is added outside them, by an instruction that can multiply it by `factor` for free.
     With `first_row`, the result takes only 64 rows of a left operand that is a slot.
 

@@ -175,7 +175,9 @@ std::optional<Values> attn::proveHiddenBlocksIdle(scf::ForOp loop, Value mask) {
   auto isHarmless = [&](Operation *op) {
     if (auto store = dyn_cast<StoreOp>(op); store && store.getSparse())
       return std::isnan(empty.getNumber(store.getValue()).value_or(0));
-    return isAdding(op) ? empty.getNumber(op->getOperand(0)) == 0
+    bool ignoresZeros =
+        isAdding(op) || (isa<StoreOp>(op) && cast<StoreOp>(op).getOntoZeros());
+    return ignoresZeros ? empty.getNumber(op->getOperand(0)) == 0
                         : op == loop || isa<QueueOp, scf::IfOp>(op) ||
                               isMemoryEffectFree(op);
   };
