@@ -132,13 +132,14 @@ Prober::Prober(const Description &kernel, Workload &gradients)
                             splitAssignment(argument, "--arg").first) >= 0;
                }),
            0) {
+  // The two programs may pad their rows differently.
   for (Array &own : wide.arrays) {
     Array *given = gradients.find(own.name);
-    if (given && isFloat(own.type))
-      for (int64_t i = 0; i < own.count; ++i)
+    for (int64_t i = 0; given && i < own.count; ++i)
+      if (isFloat(own.type))
         own.setReal(i, given->getReal(i));
-    else if (given)
-      llvm::copy(given->bytes, own.bytes.begin());
+      else
+        std::copy_n(given->at(i), getTypeBytes(own.type), own.at(i));
   }
   // The gradient of a NaN may well be finite.
   Expectation(wide).interpret();

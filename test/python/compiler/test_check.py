@@ -87,6 +87,18 @@ def test_finite_differences_notice_a_wrong_gradient(write):
     assert "but finite differences give" in tool("run", *run, fails=True)
 
 
+@pytest.mark.parametrize("dtype", ["i32", "bool"])
+def test_finite_differences_read_padded_rows(tmp_path, dtype):
+    """TMA needs the rows of `keep` padded, and the interpreter's kernel does not."""
+    (tmp_path / "f.attn").write_text(f"""
+kernel f(x: f32[N, 64], keep: {dtype}[N, N]) -> (y: f32[N, 64]):
+    for rows in parallel(tiles(N)):
+        y[rows, :] = x[rows, :] * f32(keep[rows, 0:64])
+""")
+    run = tmp_path / "f.attn", "--grad", "--shape=N=101", "--arg=keep=uniform(0,2)"
+    assert "finite differences in x" in tool("run", *run, "--device=emulator", "--check")
+
+
 def test_a_finite_gradient_of_a_nan(write):
     assert "is NaN" in tool("run", *write("log(x)"), "--grad", *RUN, fails=True)
 
