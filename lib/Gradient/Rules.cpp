@@ -65,24 +65,57 @@ static Value getDotOperand(TileBuilder &b, Value tile) {
                    b.getBF16Type());
 }
 
+/// Whether `gradient` has come through a division by a vector with a floor, as
+/// `total + eps` has. A row with no visible key reaches that floor. Its
+/// gradient then exceeds the range of f16, and weights of 0 would make NaN of
+/// that.
+static bool mayBeHuge(Value gradient) {
+  auto hasFloor = [](Value divisor) {
+    divisor = getUnrepeated(divisor);
+    return isTile(divisor.getType()) && !isMatrix(divisor.getType()) &&
+           isResultOf<arith::AddFOp, arith::MaximumFOp, math::SqrtOp>(divisor);
+  };
+  // The gradient of scores has met those weights already.
+  Type type = gradient.getType();
+  return !(getSide(type, 0).axis && getSide(type, 1).axis) &&
+         llvm::any_of(
+             getSources(gradient, isResultOf<LoadOp, DotOp, ForOp, DetachOp>),
+             [&](Value value) {
+               return isResultOf<arith::DivFOp, math::RsqrtOp>(value) &&
+                      hasFloor(value.getDefiningOp()->getOperands().back());
+             });
+}
+
 static void reverseDot(Scope &scope, DotOp dot, Cotangent d) {
   TileBuilder &b = scope.b;
   if (dot.getAcc())
     scope.give(dot.getAcc(), d);
   Value left = getDotOperand(b, scope.get(dot.getLhs())),
         right = getDotOperand(b, scope.get(dot.getRhs()));
+  Type element = getElementTypeOrSelf(left);
+  bool mayExceed = element.isF16() && mayBeHuge(d.value);
   d = d.applyMask(b);
-  Value g = b.convert(d.value, getElementTypeOrSelf(left));
-  auto giveProduct = [&](Value to, Value x, Value y) {
+  // Such a row shrinks to fit, and its factor moves to the other operands.
+  Value excess;
+  if (mayExceed) {
+    Value peak = b.reduce(Combiner::Max, b.emit<math::AbsFOp>(d.value));
+    excess = b.larger(b.times(peak, 0x1p-15), 1.0);
+    d.value = b.over(d.value, excess);
+    left = b.convert(b.times(left, excess), element);
+  }
+  Value g = b.convert(d.value, element);
+  auto giveProduct = [&](Value to, Value x, Value y, Value factor) {
     // Transposing the operands is free, and transposing the product is not.
-    if (auto flipped = to.getDefiningOp<TransposeOp>())
-      scope.give(flipped.getSource(),
-                 d.with(DotOp::create(b, b.transposed(y), b.transposed(x))));
-    else
-      scope.give(to, d.with(DotOp::create(b, x, y)));
+    if (auto flipped = to.getDefiningOp<TransposeOp>()) {
+      to = flipped.getSource();
+      std::tie(x, y) = std::pair(b.transposed(y), b.transposed(x));
+      factor = factor ? b.transposed(factor) : factor;
+    }
+    Value product = DotOp::create(b, x, y);
+    scope.give(to, d.with(factor ? b.times(product, factor) : product));
   };
-  giveProduct(dot.getLhs(), g, b.transposed(right));
-  giveProduct(dot.getRhs(), b.transposed(left), g);
+  giveProduct(dot.getLhs(), g, b.transposed(right), excess);
+  giveProduct(dot.getRhs(), b.transposed(left), g, {});
 }
 
 /// From L x = b follow d_b = L^-T d_x, and d_L = -d_b x^T below the diagonal.

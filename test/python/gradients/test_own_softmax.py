@@ -153,7 +153,8 @@ def test_there_is_no_tape_and_no_needless_search(tmp_path, name):
     parts, _, needs_search = TELESCOPES[name]
     program = explain(tmp_path, parts, "--grad=q,k,v")
     assert "tape" not in program and "observed" not in program
-    assert program.count("attn.reduce max") == 1 + needs_search
+    searches = [line for line in program.splitlines() if "reduce max" in line and "cols>" in line]
+    assert len(searches) == 1 + needs_search
 
 
 def test_a_learned_factor_of_scores_with_a_large_mean(device):
@@ -221,3 +222,35 @@ kernel f[T = f16, D = 32](q: T[H, N, D], k: T[H, N, D], v: T[H, N, D]) -> (o: T[
     assert_gradients(attn.compile(source), formula, *inputs(device)[:3])
     (path := tmp_path / "f.attn").write_text(source)
     assert "tape" not in tool("translate", path, "--grad")
+
+
+FLOORED = """
+kernel floored[D = 32](q: f16[N, D], k: f16[N, D], v: f16[N, D]) -> (o: f16[N, D]):
+    for rows in parallel(tiles(N)):
+        acc, total, peak = zeros(rows, D), zeros(rows, 1), full(rows, 1, -1e30)
+        for cols in tiles(N):
+            s = where(cols.T < rows, dot(q[rows, :], k[cols, :].T) * 0.2, -inf)
+            top = {top}
+            w, shrink = exp(s - top), exp(peak - top)
+            total, acc = total * shrink + sum(w, axis=1), acc * shrink + dot(f16(w), v[cols, :])
+            peak = top
+        o[rows, :] = f16({o})
+"""
+
+
+@pytest.mark.parametrize(
+    ("top", "o"),
+    [
+        ("maximum(peak, max(s, axis=1))", "acc / (total + 1e-9)"),
+        ("maximum(peak, max(s, axis=1))", "acc * (1 / maximum(total, 1e-30))"),
+        ("zeros(rows, 1)", "acc * rsqrt(total * total + 1e-12)"),
+    ],
+)
+def test_an_empty_row_that_is_divided_by_a_floor(device, top, o):
+    def formula(q, k, v):
+        hidden = torch.ones(N, N, dtype=torch.bool, device=q.device).triu()
+        weights = (q @ k.T * 0.2).masked_fill(hidden, -math.inf)[1:].softmax(-1)
+        return torch.cat([v.new_zeros(1, D), weights @ v])
+
+    tensors = [normal(N, D, device=device) for _ in range(3)]
+    assert_gradients(attn.compile(FLOORED.format(top=top, o=o)), formula, *tensors)
