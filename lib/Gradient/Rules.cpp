@@ -65,25 +65,36 @@ static Value getDotOperand(TileBuilder &b, Value tile) {
                    b.getBF16Type());
 }
 
-/// Whether `gradient` has come through a division by a vector with a floor, as
-/// `total + eps` has. A row with no visible key reaches that floor. Its
-/// gradient then exceeds the range of f16, and weights of 0 would make NaN of
-/// that.
+/// Whether `value` divides by a vector, or is a power of one. A bare sum does
+/// not count, since dividing by its 0 gives NaN in the forward pass already.
+static bool dividesByFloor(Value value) {
+  if (!isResultOf<arith::DivFOp, math::RsqrtOp, math::ExpOp, math::Exp2Op>(
+          value))
+    return false;
+  Value vector = getUnrepeated(value.getDefiningOp()->getOperands().back());
+  if (isUniform(vector) || isMatrix(vector.getType()))
+    return false;
+  auto isSum = isResultOf<ForOp, DetachOp, ReduceOp>;
+  return isResultOf<math::ExpOp, math::Exp2Op>(value)
+             ? llvm::any_of(getSources(vector, isSum),
+                            isResultOf<math::LogOp, math::Log2Op>)
+             : !isSum(vector);
+}
+
+/// Whether `gradient` has come through a division by a sum with a floor, as in
+/// `total + eps`. A row with no visible key reaches that floor. Its gradient
+/// then exceeds the range of f16, and weights of 0 would make NaN of that.
 static bool mayBeHuge(Value gradient) {
-  auto hasFloor = [](Value divisor) {
-    divisor = getUnrepeated(divisor);
-    return isTile(divisor.getType()) && !isMatrix(divisor.getType()) &&
-           isResultOf<arith::AddFOp, arith::MaximumFOp, math::SqrtOp>(divisor);
+  // A power is detached too, and not only a saved result.
+  auto endsSearch = [](Value value) {
+    auto detach = value.getDefiningOp<DetachOp>();
+    return detach ? isResultOf<LoadOp, arith::ExtFOp>(detach.getValue())
+                  : isResultOf<LoadOp, DotOp, ForOp>(value);
   };
   // The gradient of scores has met those weights already.
   Type type = gradient.getType();
   return !(getSide(type, 0).axis && getSide(type, 1).axis) &&
-         llvm::any_of(
-             getSources(gradient, isResultOf<LoadOp, DotOp, ForOp, DetachOp>),
-             [&](Value value) {
-               return isResultOf<arith::DivFOp, math::RsqrtOp>(value) &&
-                      hasFloor(value.getDefiningOp()->getOperands().back());
-             });
+         llvm::any_of(getSources(gradient, endsSearch), dividesByFloor);
 }
 
 static void reverseDot(Scope &scope, DotOp dot, Cotangent d) {

@@ -243,6 +243,10 @@ kernel floored[D = 32](q: f16[N, D], k: f16[N, D], v: f16[N, D]) -> (o: f16[N, D
     [
         ("maximum(peak, max(s, axis=1))", "acc / (total + 1e-9)"),
         ("maximum(peak, max(s, axis=1))", "acc * (1 / maximum(total, 1e-30))"),
+        ("maximum(peak, max(s, axis=1))", "acc / clamp(total, min=1e-9, max=1e9)"),
+        ("maximum(peak, max(s, axis=1))", "acc / where(total > 0, total, 1e-9)"),
+        ("maximum(peak, max(s, axis=1))", "acc * exp(-log(total + 1e-9))"),
+        ("maximum(peak, max(s, axis=1))", "acc * (total * total + 1e-12) ** -0.500001"),
         ("zeros(rows, 1)", "acc * rsqrt(total * total + 1e-12)"),
     ],
 )
