@@ -92,7 +92,14 @@ static Values search(TileBuilder &b, ForOp loop, size_t carried) {
   eraseWrites(original);
   Candidates candidates(original, carried);
   Value top = original.getCarried()[carried];
+  // With a gradient, this loop would seem to need a tape, and fixed cuts.
+  b.setInsertionPoint(candidates.update);
+  for (OpOperand &operand : candidates.update->getOpOperands())
+    if (operand.get() != top)
+      operand.set(b.detach(operand.get()));
   b.setInsertionPoint(original);
+  original.getInitsMutable()[carried].set(
+      b.detach(original.getInits()[carried]));
   auto carry = [&](Value init) -> Value {
     original.getInitsMutable().append(init);
     return original.getBody()->addArgument(init.getType(), loop.getLoc());

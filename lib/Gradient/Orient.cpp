@@ -75,7 +75,30 @@ static void swapSums(ReduceOp second) {
   second.replaceAllUsesWith(b.sumTo(tile, second.getType()));
 }
 
+/// A pick needs its rows to be the consumers', and a gather does not.
+static void pickFromMemory(PickOp pick) {
+  auto load = pick.getSource().getDefiningOp<LoadOp>();
+  auto all = load ? load.getIndices().back().getDefiningOp<RangeOp>() : nullptr;
+  if (!all || !isWhole(all) || getConstantNumber(all.getFirst()) != 0 ||
+      load.getView().getDefiningOp() ||
+      getRangeAxes(load.getIndices()).size() != 2 ||
+      load.getView().getType().getStaticExtent(load.getIndices().size() - 1) !=
+          all.getSize())
+    return;
+  TileBuilder b(pick.getLoc(), pick);
+  auto indices =
+      llvm::map_to_vector(load.getIndices().drop_back(), [&](Value index) {
+        return b.spread(isa<RangeType>(index.getType()) ? b.positions(index)
+                                                        : index,
+                        pick.getType());
+      });
+  indices.push_back(pick.getIndex());
+  pick.replaceAllUsesWith(
+      b.emit<GatherOp>(pick.getType(), load.getView(), indices));
+}
+
 void gradient::orient(KernelOp kernel) {
+  llvm::for_each(listOps<PickOp>(kernel), pickFromMemory);
   for (Operation *op : llvm::filter_to_vector(listOps(kernel), liesWrongly))
     transposeOp(op);
   tidy(kernel);

@@ -214,28 +214,6 @@ static Value reversePermute(TileBuilder &b, PermuteOp permute, Value g) {
   return PermuteOp::create(b, type, g, inverse);
 }
 
-/// Sums one column at a time, which keeps the order of the terms fixed.
-static Value reversePick(TileBuilder &b, Value x, Value picked, Value g) {
-  Type type = getGradientType(x.getType());
-  Value columns =
-      b.positions(b.wholeRange(b.i64(0), getCols(type)), /*isRow=*/true);
-  emitRemark(b.getLoc(), Cost::Multiple)
-      << "the gradient of this gather goes through the tile once for each of "
-         "its "
-      << getCols(type) << " choices";
-  LoopBuilder loop(b, b.domain(b.i64(0), b.i64(getCols(type))));
-  auto isChosen = [&](Value index) {
-    return b.eq(index, b.spread(loop.items[0], index.getType()));
-  };
-  Value sums = loop.carryZeros(type);
-  loop.setNext(
-      sums, b.where(isChosen(columns),
-                    b.reduce(Combiner::Sum, b.where(isChosen(picked), g, 0.0)),
-                    sums));
-  loop.finish();
-  return loop.getResult(sums);
-}
-
 static Value reverseSlice(TileBuilder &b, SliceOp slice, Value g) {
   auto before = static_cast<int64_t>(slice.getOffset());
   int64_t after =
@@ -264,7 +242,9 @@ static Value reverseMixing(TileBuilder &b, Operation *op, unsigned i,
     return reversePermute(b, permute, g);
   if (auto slice = dyn_cast<SliceOp>(op))
     return reverseSlice(b, slice, g);
-  return isa<PickOp>(op) ? reversePick(b, x[0], x[1], g) : Value();
+  return isa<PickOp>(op)
+             ? b.emit<PutOp>(getGradientType(x[0].getType()), g, x[1])
+             : Value();
 }
 
 /// The factors of an elementwise op's slope in operand `i`. A constant stands

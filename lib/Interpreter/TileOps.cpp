@@ -209,6 +209,14 @@ static Tile applySingle(Operation *op, Type type, ArrayRef<const Tile *> in) {
                         col);
     });
   }
+  if (isa<PutOp>(op))
+    return generate(cast<RankedTensorType>(type), [&](int64_t row, int64_t i) {
+      float sum = 0;
+      for (int64_t col = 0; col < in[0]->cols; ++col)
+        if (in[1]->integers[in[1]->locate(row, col)] == i % getCols(type))
+          sum += in[0]->reals[in[0]->locate(row, col)];
+      return sum;
+    });
   if (isa<AnyOp, hopper::VoteOp>(op))
     return Tile{llvm::is_contained(in.back()->integers, 1)};
   if (isa<ConcatOp>(op))

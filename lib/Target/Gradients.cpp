@@ -9,11 +9,29 @@
 using namespace mlir;
 using namespace mlir::attn;
 
+/// Whether a kernel adds the products of its loop to memory.
+static bool addsProducts(KernelOp kernel) {
+  return llvm::any_of(listOps<StoreOp>(kernel), [](StoreOp store) {
+    return store.getAdds() && store->getParentOfType<ForOp>() &&
+           isMatrix(store.getValue().getType());
+  });
+}
+
+/// A loop that has too few registers to rotate spills if it reads more vectors.
+constexpr int64_t kMostVectors = 5;
+
 /// Whether the kernel's schedule can keep an SM busy with useful work.
 static bool fillsSm(KernelOp kernel) {
   Schedule schedule = Schedule::of(kernel);
   // Waiting in a queue pays only off the consumers' path.
   if (containsOp<QueueOp>(kernel) && !schedule.gatherer)
+    return false;
+  auto isVector = [](LoadOp load) {
+    return isTile(load.getType()) && !isMatrix(load.getType()) &&
+           load->getParentOfType<ForOp>();
+  };
+  if (addsProducts(kernel) && !schedule.rotate &&
+      llvm::count_if(listOps<LoadOp>(kernel), isVector) > kMostVectors)
     return false;
   // A loop for each sum does better than narrow blocks for all.
   if (schedule.block <= 32)
@@ -45,14 +63,6 @@ static std::string explainSums(KernelOp source, ModuleOp module) {
                                        : "\n");
   }
   return text;
-}
-
-/// Whether a kernel adds the products of its loop to memory.
-static bool addsProducts(KernelOp kernel) {
-  return llvm::any_of(listOps<StoreOp>(kernel), [](StoreOp store) {
-    return store.getAdds() && store->getParentOfType<ForOp>() &&
-           isMatrix(store.getValue().getType());
-  });
 }
 
 static std::string explainSharing(KernelOp merged, int64_t workspaceBytes) {

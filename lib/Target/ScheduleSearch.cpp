@@ -236,13 +236,19 @@ void ScheduleSearch::reconsider(double loss) {
   constexpr double kSlightLoss = 32;
   Profile profile(kernel);
   Schedule last = Schedule::of(kernel);
+  // No other warp hides the latency of a pair's spills.
+  loss *= last.paired ? 4 : 1;
   compiled.emplace(profile.getCost(last) + loss, last);
   auto [least, best] = *compiled.begin();
+  // Two consumers may then do better, though their tiles leave less room.
+  bool leavesPairs = last.paired && loss > 4 * kSlightLoss;
   llvm::erase_if(waiting, [&](const Schedule &schedule) {
     return compiled.size() >= kMostAttempts ||
+           (leavesPairs && schedule.paired && schedule.block >= last.block) ||
            profile.getCost(schedule) >= least;
   });
-  int64_t wanted = loss > kSlightLoss ? given.value_or(0) + 1 : 0;
+  int64_t wanted =
+      loss > kSlightLoss && !leavesPairs ? given.value_or(0) + 1 : 0;
   if (advance(wanted).value_or(false))
     passedOver.emplace_back(
         last, llvm::formatv("ptxas makes it lose {0:f1} more", loss));

@@ -157,6 +157,29 @@ def test_they_keep_the_loop_of_five_dots(tmp_path, name):
     assert "one loop computes several sums" in tool("translate", path, "--grad", "--explain")
 
 
+@pytest.mark.parametrize(
+    "index", ["clamp(cols.T - rows, -8, 8) + 8", "(rows + cols.T * 3) % 20 - 1"]
+)
+def test_a_gather_from_a_computed_tile(device, tmp_path, index):
+    """As in Shaw's relative positions. An index outside the tile gives 0."""
+    choices = "dot(q[b, h, rows, :], t[:, :].T)"
+    source = SHARING.format(
+        table="T[17, D]", scores=f"s + gather({choices}, {index}, axis=1) * 0.2"
+    )
+    j = torch.arange(N, device=device)
+    chosen = eval(index, {"rows": j[:, None], "cols": j[:, None], "clamp": torch.clamp})
+
+    def dense(q, k, v, t):
+        extra = (q @ t.mT).gather(-1, chosen.clamp(0, 16).expand(1, 2, N, N))
+        s = (q @ k.mT + extra * ((chosen >= 0) & (chosen < 17))) * 0.2
+        return s.masked_fill(j > j[:, None], -math.inf).softmax(-1) @ v
+
+    qkv = [normal(1, heads, N, D, device=device) for heads in (2, 1, 1)]
+    assert_gradients(attn.compile(source), dense, *qkv, normal(17, D, device=device))
+    (path := tmp_path / "f.attn").write_text(source)
+    assert "attn.put" in tool("translate", path, "--grad")
+
+
 def test_wide_gathered_rows(device):
     q = normal(2, 64, 320, device=device) / 4
     cache = normal(90, 320, device=device)

@@ -1,4 +1,4 @@
-//===- Scatters.cpp - Additions to memory by the threads ------------------===//
+//===- Scatters.cpp - Additions at computed places ------------------------===//
 //
 // Additions to one address wait for each other, across the whole GPU. So a warp
 // first sums the terms that go to one place, where many do.
@@ -71,27 +71,47 @@ static Value findNearest(Emitter &b, const Fragment &offsets, Value from,
   return b.reduceLanes("min", limit);
 }
 
-/// Adds the sum of the terms at one offset to each row's place, or to the one
-/// that all rows have.
-static void addAtOffset(Emitter &b, const Fragment &terms,
-                        const Fragment &offsets, Value offset,
-                        const Access &starts) {
-  Values sums(starts.addresses.rows, b.f32(0));
+static Value findLast(Emitter &b, const Fragment &offsets) {
+  Value last = b.i32(-1);
+  for (Value offset : offsets.values)
+    last = b.max(last, offset);
+  return b.reduceLanes("max", last);
+}
+
+/// Passes `carried` through `visit` for each offset that the warp has, which
+/// lie from `first` to `last`.
+static Values forEachOffset(Emitter &b, const Fragment &offsets, Value first,
+                            Value last, ValueRange carried,
+                            function_ref<Values(Value, ValueRange)> visit) {
+  Values results = b.loop(
+      join(first, carried),
+      [&](ValueRange at) { return join(b.le(at[0], last), at); },
+      [&](ValueRange at) {
+        Values next = visit(at[0], at.drop_front());
+        Value from = b.add(at[0], 1);
+        return join(
+            b.add(from, findNearest(b, offsets, from, b.sub(last, at[0]))),
+            next);
+      });
+  return join(ArrayRef(results).drop_front());
+}
+
+/// The sum of the terms at one offset in so many neighbouring lanes, for each
+/// own row or, if `rows` is 1, for all.
+static Values sumAtOffset(Emitter &b, const Fragment &terms,
+                          const Fragment &offsets, Value offset, int64_t rows,
+                          int64_t lanes) {
+  Values sums(rows, b.f32(0));
   for (int64_t row = 0; row < terms.rows; ++row)
     for (int64_t col = 0; col < terms.cols; ++col) {
       Value &sum = sums[row % sums.size()];
       sum = b.select(b.eq(b.at(offsets, row, col), offset),
                      b.fadd(sum, b.at(terms, row, col)), sum);
     }
-  int lanes = sums.size() == 1 ? 32 : 4;
-  for (auto [row, sum] : llvm::enumerate(sums)) {
+  for (Value &sum : sums)
     for (int bit = 1; bit < lanes; bit *= 2)
       sum = b.fadd(sum, b.shuffleXor(sum, bit));
-    auto own = static_cast<int64_t>(row);
-    b.addGlobal(sum, b.add(b.at(starts.addresses, own, 0), b.widen(offset)),
-                b.andi(b.andi(b.eq(b.urem(b.lane, lanes), 0), isTerm(b, sum)),
-                       b.at(starts.isValid, own, 0)));
-  }
+  return sums;
 }
 
 void hopper::addByPlace(Emitter &b, Value view, const Fragment &terms,
@@ -102,26 +122,54 @@ void hopper::addByPlace(Emitter &b, Value view, const Fragment &terms,
   Access starts = locate(b, view, ofRows);
   auto [offsets, fits] = findOffsets(b, view, terms, indices);
   Value first = findNearest(b, offsets, b.i32(0), b.i32(INT32_MAX)),
-        last = b.i32(-1);
-  for (Value offset : offsets.values)
-    last = b.max(last, offset);
-  last = b.reduceLanes("max", last);
-  int64_t count = starts.addresses.rows == 1 ? 32 * std::ssize(terms.values)
-                                             : 4 * terms.cols;
-  auto addInRounds = [&] {
-    return b.loop(
-        first, [&](ValueRange at) { return Values{b.le(at[0], last), at[0]}; },
-        [&](ValueRange at) {
-          addAtOffset(b, terms, offsets, at[0], starts);
-          Value from = b.add(at[0], 1);
-          return Values{
-              b.add(from, findNearest(b, offsets, from, b.sub(last, at[0])))};
-        });
+        last = findLast(b, offsets);
+  int64_t rows = starts.addresses.rows, lanes = rows == 1 ? 32 : 4,
+          count = lanes * std::ssize(terms.values) / rows;
+  auto addSums = [&](Value offset, ValueRange) {
+    Values sums = sumAtOffset(b, terms, offsets, offset, rows, lanes);
+    for (int64_t row = 0; row < rows; ++row)
+      b.addGlobal(
+          sums[row], b.add(b.at(starts.addresses, row, 0), b.widen(offset)),
+          b.andi(b.andi(b.eq(b.urem(b.lane, lanes), 0), isTerm(b, sums[row])),
+                 b.at(starts.isValid, row, 0)));
+    return Values();
   };
   b.choose(
       b.andi(fits, b.lt(b.sub(last, first), 4 * count / kTermsWorthSumming)),
-      [&] { return addInRounds(), Values(); },
+      [&] { return forEachOffset(b, offsets, first, last, {}, addSums); },
       [&] { return addEach(b, terms, locate(b, view, indices)), Values(); });
+}
+
+static void lowerPut(Emitter &b, attn::PutOp op) {
+  Type type = op.getSource().getType();
+  Fragment terms = b.fillPadding(b.get(op.getSource()), type, b.f32(0)),
+           index = b.get(op.getIndex());
+  terms = b.generate(type, [&](int64_t row, int64_t col) {
+    bool isCopy = getCols(type) == 1;
+    return b.select(isCopy ? b.eq(b.getCol(col), 0) : b.i1(true),
+                    b.at(terms, row, col), b.f32(0));
+  });
+  Fragment offsets = b.map(b.getI32Type(), {terms, index}, [&](ValueRange v) {
+    return b.select(
+        b.andi(isTerm(b, v[0]), b.below(v[1], getCols(op.getType()))),
+        b.narrow(v[1]), -1);
+  });
+  int64_t cols = b.getOwnCols(op.getType());
+  auto place = [&](Value offset, ValueRange before) {
+    Values sums =
+               sumAtOffset(b, terms, offsets, offset, terms.rows, /*lanes=*/4),
+           next = before;
+    for (int64_t i = 0; i < std::ssize(next); ++i)
+      next[i] =
+          b.select(cols == 1 ? b.i1(true) : b.eq(b.getCol(i % cols), offset),
+                   sums[i / cols], next[i]);
+    return next;
+  };
+  b.unflatten(op.getResult(),
+              forEachOffset(b, offsets,
+                            findNearest(b, offsets, b.i32(0), b.i32(INT32_MAX)),
+                            findLast(b, offsets),
+                            Values(terms.rows * cols, b.f32(0)), place));
 }
 
 /// Whether each row of the tile goes to consecutive places that all exist or
@@ -195,4 +243,6 @@ static void lowerScatter(Emitter &b, attn::ScatterOp op) {
       [&] { return addRows(b, op, indices, 2), Values(); });
 }
 
-void hopper::addScatters(LoweringTable &table) { table.add(lowerScatter); }
+void hopper::addScatters(LoweringTable &table) {
+  table.add(lowerScatter, lowerPut);
+}

@@ -308,6 +308,11 @@ LogicalResult PickOp::verify() {
                     getType());
 }
 
+LogicalResult PutOp::verify() {
+  return verifyPick(*this, getType(), getIndex().getType(),
+                    getSource().getType());
+}
+
 LogicalResult ConcatOp::verify() {
   Type left = getLeft().getType();
   Type right = getRight().getType();

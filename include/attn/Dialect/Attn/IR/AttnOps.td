@@ -296,6 +296,23 @@ def Attn_PickOp : Attn_Op<"pick", [Pure, AllElementTypesMatch<["source", "result
   let hasVerifier = 1;
 }
 
+def Attn_PutOp : Attn_Op<"put", [Pure]> {
+  let summary = "For each column, the sum of the elements of the same row whose index names it";
+  let description = [{
+    The reverse of `attn.pick`. The result's columns are of fixed size.
+
+    ```mlir
+    %sums = attn.put %t[%i] : tensor<64x128xf32>[tensor<64x128xi64>] -> tensor<64x8xf32>
+    ```
+  }];
+  let arguments = (ins Attn_F32Tile:$source, Attn_IndexTile:$index);
+  let results = (outs Attn_F32Tile:$result);
+  let assemblyFormat = [{
+    $source `[` $index `]` attr-dict `:` type($source) `` `[` type($index) `]` `->` type($result)
+  }];
+  let hasVerifier = 1;
+}
+
 def Attn_AnyOp : Attn_Op<"any", [Pure]> {
   let summary = "Whether a mask holds somewhere";
   let description = [{

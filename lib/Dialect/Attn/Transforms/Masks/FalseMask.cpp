@@ -114,6 +114,8 @@ void FalseMask::visit(Operation *op) {
              negation.getPredicate() == arith::CmpIPredicate::ult) {
     if (getNumber(negation.getRhs()).value_or(0) != 0)
       numbers[result] = 1;
+  } else if (isa<PutOp>(op) && first == 0) {
+    numbers[result] = 0;
   } else if (op->getNumOperands() == 2 && op->getNumRegions() == 0) {
     visitBinary(op);
   } else if (first && keepsNumber(op, *first)) {

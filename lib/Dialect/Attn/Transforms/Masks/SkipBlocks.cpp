@@ -130,7 +130,8 @@ static SmallVector<OpOperand *> buildClassifier(ScalarBuilder &b, SweepOp sweep,
              "be bounded from indices, scalars and loaded vectors, and is not "
              "one that a first kernel can sum up; narrow the loop's bounds to "
              "skip blocks";
-    if (!interval)
+    // Hardly any block would be full, and none is skipped.
+    if (!interval || (!positives && comparesFloats(mask)))
       continue;
     // No block of a loop lies wholly beyond its end, but a range from loaded
     // bounds may.
@@ -140,7 +141,7 @@ static SmallVector<OpOperand *> buildClassifier(ScalarBuilder &b, SweepOp sweep,
         matters = b.ori(
             matters, b.fcompare(arith::CmpFPredicate::ULE, factor, b.f32(0)));
       visible = b.andi(visible, matters);
-    } else if (hides && !comparesFloats(mask)) {
+    } else if (hides) {
       emitRemark(mask.getLoc(), Cost::Multiple)
           << "blocks that this mask hides are still computed, because they "
              "might change a carried value or an output; narrow the loop's "

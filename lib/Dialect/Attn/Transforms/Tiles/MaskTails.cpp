@@ -129,6 +129,8 @@ LogicalResult TailMasker::maskOperands(Operation *op) {
     mask(reduce.getSourceMutable(), 1, getIdentity(reduce.getCombiner()));
   } else if (auto scan = dyn_cast<ScanOp>(user)) {
     mask(scan.getSourceMutable(), 1, getIdentity(scan.getCombiner()));
+  } else if (auto put = dyn_cast<PutOp>(user)) {
+    mask(put.getSourceMutable(), 1, 0);
   } else if (auto any = dyn_cast<AnyOp>(user)) {
     Type type = any.getMask().getType();
     for (unsigned side : {0, 1})
