@@ -37,6 +37,8 @@ static constexpr Step kSteps[] = {
     {"fold-weights", foldWeights},
     {"record", record},
     {"reverse", gradient::reverse},
+    {"flatten-branches", flattenBranches},
+    {"invert-lists", invertLists},
     {"polish-loops", polishLoops},
     {"interchange", interchange},
     {"polish-loops", polishLoops},

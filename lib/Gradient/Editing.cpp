@@ -15,6 +15,16 @@ ForallOp gradient::getWork(KernelOp kernel) {
   return loops.empty() ? ForallOp() : loops.front();
 }
 
+void gradient::replaceWork(LazyCopy &copy, KernelOp source, KernelOp kernel) {
+  copy.mapping.map(source.getBody()->getArguments(),
+                   kernel.getBody()->getArguments());
+  for (auto [old, own] : llvm::zip(*source.getBody(), *kernel.getBody()))
+    copy.mapping.map(old.getResults(), own.getResults());
+  ForallOp old = *kernel.getOps<ForallOp>().begin();
+  copy.b.setInsertionPointAfter(old);
+  old.erase();
+}
+
 StringRef gradient::getTarget(Operation *write) {
   return write->getParentOfType<KernelOp>().getArgumentName(
       write->getOperand(1));
@@ -73,8 +83,14 @@ void gradient::hoistInvariants(KernelOp kernel) {
       return isPure(op) && op->getNumRegions() == 0 &&
              llvm::none_of(join(op->getOperands(), op->getResults()), isInner);
     };
+    // A branch that will become a skip is part of the body.
+    SmallVector<Region *> regions{&loop.getRegion()};
+    for (scf::IfOp branch : loop.getOps<scf::IfOp>())
+      if (containsOp<DotOp>(branch) &&
+          SkipOp::isKnownAhead(branch.getCondition(), loop))
+        regions.push_back(&branch.getThenRegion());
     moveLoopInvariantCode(
-        &loop.getRegion(),
+        regions,
         [&](Value value, Region *) { return !isDefinedIn(value, loop); },
         mayLeave, [&](Operation *op, Region *) { op->moveBefore(loop); });
   }

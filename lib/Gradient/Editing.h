@@ -14,6 +14,10 @@ namespace mlir::attn::gradient {
 /// The innermost parallel loop, which holds all stores. Null if none is left.
 ForallOp getWork(KernelOp kernel);
 
+/// Erases the parallel loop of `kernel`, which is a clone of `source`, and has
+/// `copy` stand in its place.
+void replaceWork(LazyCopy &copy, KernelOp source, KernelOp kernel);
+
 template <typename... Ops>
 bool isResultOf(Value value) {
   return isa_and_nonnull<Ops...>(value.getDefiningOp());

@@ -139,9 +139,7 @@ static SmallVector<Nest, 0> findNests(ForOp loop, Sharing sharing) {
   bool hasOtherRanges = containsOp<SpanOp>(loop->getParentOfType<KernelOp>()) ||
                         containsOp<ScanOp, SolveOp>(loop) ||
                         listOps<ForOp>(loop).size() > 1;
-  if (hasOtherRanges || !getAxis(loop.getItems()[0]) ||
-      !llvm::all_of(llvm::seq(loop.getNumResults()),
-                    [&](size_t i) { return findPlainSum(loop, i); }))
+  if (hasOtherRanges || !getAxis(loop.getItems()[0]) || !hasOnlyPlainSums(loop))
     return nests;
   // A block's tiles need the other half.
   int64_t available = llvm::divideCeil(getChip(loop).threadRegisters, 2);

@@ -61,13 +61,7 @@ NestBuilder::NestBuilder(Draft &draft, KernelOp source, const Nest &nest)
       kernel(draft.addKernelBefore(source, getName(nest), {})),
       b(loop.getLoc(), kernel), copy{b},
       needsHull(llvm::any_of(getBoundItems(loop), getAxis)) {
-  copy.mapping.map(source.getBody()->getArguments(),
-                   kernel.getBody()->getArguments());
-  for (auto [old, own] : llvm::zip(*source.getBody(), *kernel.getBody()))
-    copy.mapping.map(old.getResults(), own.getResults());
-  ForallOp old = *kernel.getOps<ForallOp>().begin();
-  b.setInsertionPointAfter(old);
-  old.erase();
+  replaceWork(copy, source, kernel);
 }
 
 DomainOp NestBuilder::copyDomain(Value item, std::optional<OpenSize> open) {
@@ -272,6 +266,8 @@ void NestBuilder::run() {
                      return copyInnerDomain(item);
                    }));
   copy.mapping.map(inner, sums.items);
+  for (SkipOp skip : loop.getOps<SkipOp>())
+    copy.clone(skip);
   Values carried;
   for (StoreOp store : nest.stores) {
     carried.push_back(sums.carryZeros(store.getValue().getType()));

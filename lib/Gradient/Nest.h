@@ -58,6 +58,10 @@ inline Values getBoundItems(ForOp loop) {
 inline Value getAddend(Value result) {
   return getIncomingValues(result)[1].getDefiningOp()->getOperand(1);
 }
+inline bool hasOnlyPlainSums(ForOp loop) {
+  return llvm::all_of(llvm::seq(loop.getNumResults()),
+                      [&](size_t i) { return findPlainSum(loop, i); });
+}
 /// The results that are sums of products.
 inline Values listProducts(ForOp loop) {
   return llvm::filter_to_vector<6>(join(loop.getResults()), [&](Value result) {

@@ -102,12 +102,13 @@ static void sortBody(ForOp loop) {
   Block *body = loop.getBody();
   if (!llvm::all_of(*body,
                     [](Operation &op) {
-                      return isWrite(&op) || isa<SpanOp, QueueOp>(op) ||
+                      return isWrite(&op) || isa<SpanOp, QueueOp, SkipOp>(op) ||
                              isMemoryEffectFree(&op);
                     }) ||
       listOps<ForOp>(loop).size() > 1)
     return;
   auto order = llvm::to_vector_of<Operation *>(body->getOps<SpanOp>());
+  llvm::append_range(order, body->getOps<SkipOp>());
   // A turn in a queue is awaited only once there is something to write.
   auto addWrite = [&](Operation *write) {
     for (Value operand : write->getOperands())

@@ -13,6 +13,10 @@ namespace mlir::attn::gradient {
 /// kernel's schedule has for it.
 void pinCuts(Draft &draft, KernelOp kernel);
 
+/// Lets the schedule cut the pinned ranges of `item` further, if only their
+/// ends are read. Those keep their values.
+void unpin(Value item);
+
 /// Has the forward kernel store what its loops compute, and adds a copy of it
 /// that loads those values instead.
 void saveResults(Draft &draft, KernelOp kernel);
@@ -57,6 +61,12 @@ void remarkOnTapes(Draft &draft);
 /// Turns `kernel` into one that adds to the wanted gradients, from the given
 /// ones.
 void reverse(Draft &draft, KernelOp kernel);
+
+/// Has a loop skip a block, where a branch on scalars leaves out all its work.
+void flattenBranches(Draft &draft, KernelOp kernel);
+/// Turns a loop over a list of blocks into one over all blocks, which skips
+/// those that a first kernel has not found in the list.
+void invertLists(Draft &draft, KernelOp kernel);
 
 /// Splits a reversed kernel into kernels that own what they sum. The options'
 /// `sharing` says how it avoids computing a loop's dots in each of them.

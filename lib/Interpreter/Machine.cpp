@@ -49,7 +49,10 @@ Tiles Machine::runRegion(Region &region, ArrayRef<TilePtr> arguments) {
     return {};
   set(region.getArguments(), arguments);
   for (Operation &op : region.front().without_terminator())
-    runOp(&op);
+    if (!isa<SkipOp>(op))
+      runOp(&op);
+    else if (getInteger(op.getOperand(0)))
+      return Tiles(arguments.drop_front());
   return getAll(region.front().getTerminator()->getOperands());
 }
 

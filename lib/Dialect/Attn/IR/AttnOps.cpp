@@ -2,6 +2,7 @@
 
 #include "attn/Dialect/Attn/IR/AttnDialect.h"
 
+#include "attn/Dialect/Attn/IR/Flow.h"
 #include "mlir/Dialect/Utils/StaticValueUtils.h"
 #include "mlir/IR/Matchers.h"
 
@@ -195,6 +196,28 @@ LogicalResult QueueOp::verify() {
   SmallVector<unsigned, 2> axes = getRangeAxes(getIndices());
   if (axes.size() != 1 || getSide(getIndices()[axes[0]]).size < 16)
     return emitOpError("needs one range, of at least 16 positions");
+  return success();
+}
+
+bool SkipOp::isKnownAhead(Value value, Operation *loop) {
+  ValueSet sources = getSources(value, [&](Value source) {
+    return !isDefinedIn(source, loop) || isa<BlockArgument>(source);
+  });
+  return llvm::all_of(sources, [&](Value source) {
+    Operation *op = getOwner(source);
+    return !isDefinedIn(source, loop) ||
+           (op == loop
+                ? getIncoming(source).empty()
+                : source.getType().isIntOrFloat() && op->getNumRegions() == 0);
+  });
+}
+
+LogicalResult SkipOp::verify() {
+  if (!isKnownAhead(getCondition(), (*this)->getParentOp()))
+    return emitOpError("needs a condition of scalars that no loop carries");
+  for (Operation *op = *this; (op = op->getPrevNode());)
+    if (containsOp<StoreOp, ScatterOp>(op))
+      return emitOpError("must come before the writes of its loop");
   return success();
 }
 

@@ -173,6 +173,27 @@ def Attn_QueueOp : Attn_Op<"queue", [MemoryEffects<[MemRead, MemWrite]>, AttrSiz
   let hasVerifier = 1;
 }
 
+def Attn_SkipOp : Attn_Op<"skip", [
+    MemoryEffects<[MemWrite]>, ParentOneOf<["ForOp", "::mlir::scf::ForOp"]>]> {
+  let summary = "Ends a loop's iteration if a condition holds, and keeps the carried values";
+  let description = [{
+    It comes before the writes of its loop. Within the loop, the condition takes only
+    loads of scalars and arithmetic on them and on the loop's items, so that
+    `attn-skip-blocks` can compute it ahead of time.
+
+    ```mlir
+    attn.skip %is_unlisted
+    ```
+  }];
+  let arguments = (ins I1:$condition);
+  let assemblyFormat = "$condition attr-dict";
+  let hasVerifier = 1;
+  let extraClassDeclaration = [{
+    /// Whether `loop` computes `value` as it must compute such a condition.
+    static bool isKnownAhead(Value value, Operation *loop);
+  }];
+}
+
 def Attn_ScatterOp : Attn_Op<"scatter", [MemoryEffects<[MemWrite]>]> {
   let summary = "Adds each element to the place that the index tiles give it";
   let description = [{

@@ -12,6 +12,7 @@
 #include "SkipBlocks.h"
 #include "attn/Dialect/Attn/Analysis/Masks.h"
 #include "attn/Dialect/Attn/Transforms/Passes.h"
+#include "attn/Dialect/Attn/Transforms/Utils.h"
 
 namespace mlir::attn {
 #define GEN_PASS_DEF_SKIPBLOCKSPASS
@@ -99,19 +100,27 @@ static bool readsMemoryIn(scf::ForOp loop, Value value) {
 /// Fills `sweep`'s classifier, and returns the terms that hold in a full block.
 static SmallVector<OpOperand *> buildClassifier(ScalarBuilder &b, SweepOp sweep,
                                                 scf::ForOp loop) {
+  ValueRange span =
+      b.enter(sweep.getClassify(), {b.getI32Type(), b.getI32Type()});
+  Value visible = b.i1(true), full = b.i1(true);
+  LazyCopy ahead{b, [&](Operation *op) { return loop->isAncestor(op); }};
+  ahead.mapping.map(loop.getInductionVar(), span[0]);
+  auto skips = llvm::to_vector(loop.getOps<SkipOp>());
+  for (SkipOp skip : skips) {
+    visible = b.andi(visible, b.invert(ahead.get(skip.getCondition())));
+    skip.erase();
+  }
+
   SmallVector<OpOperand *> terms;
   if (Schedule::of(loop).skip)
     terms = findMaskTerms(loop);
-  ValueRange span =
-      b.enter(sweep.getClassify(), {b.getI32Type(), b.getI32Type()});
   auto readsMemory = [&](OpOperand *term) {
     return readsMemoryIn(loop, term->get());
   };
-  bool isPerBlock = llvm::any_of(terms, readsMemory);
+  bool isPerBlock = !skips.empty() || llvm::any_of(terms, readsMemory);
   IntervalEvaluator evaluator(b, loop, {span[0], span[isPerBlock ? 0 : 1]});
 
   SmallVector<OpOperand *> folded;
-  Value visible = b.i1(true), full = b.i1(true);
   // Memory is read last, and only for blocks that are still in question.
   auto inOrder = llvm::filter_to_vector(terms, std::not_fn(readsMemory));
   llvm::append_range(inOrder, llvm::make_filter_range(terms, readsMemory));
@@ -188,9 +197,10 @@ struct SkipBlocks : attn::impl::SkipBlocksPassBase<SkipBlocks> {
       bool countsBlocks = loop.getInductionVar().getType().isInteger(32) &&
                           getConstantNumber(loop.getStep()) == 1 &&
                           getConstantNumber(loop.getLowerBound()) == 0;
-      bool worksOnTiles = isInSummary(loop) ||
-                          llvm::any_of(listWork(*loop.getBody()),
-                                       llvm::IsaPred<DotOp, SoftmaxStepOp>);
+      bool worksOnTiles =
+          isInSummary(loop) ||
+          llvm::any_of(listWork(*loop.getBody()),
+                       llvm::IsaPred<DotOp, SoftmaxStepOp, SkipOp>);
       if (countsBlocks &&
           (worksOnTiles || loop.getUpperBound().getDefiningOp<SplitOp>()))
         convertToSweep(loop);

@@ -88,8 +88,11 @@ void Slice::keep(Operation *op) {
     if (getReceivingValues(use).empty())
       keep(use.get());
   for (Region &region : op->getRegions())
-    for (Block &block : region)
+    for (Block &block : region) {
       keep(block.getTerminator());
+      for (SkipOp skip : block.getOps<SkipOp>())
+        keep(skip.getOperation());
+    }
 }
 
 void Slice::keep(Value value) {
