@@ -281,6 +281,13 @@ LogicalResult Compilation::lowerKernel(KernelOp kernel, Attempt &attempt) {
   else if (isLeftOpen(kernel))
     entry.harmlessBytes = isGuarded ? 128 : 256;
 
+  // The kernel that it stands in for has said what a user can act on.
+  ScopedDiagnosticHandler quiet(&context, [&](Diagnostic &said) {
+    return success(kernel.getFallback() &&
+                   said.getSeverity() == DiagnosticSeverity::Remark);
+  });
+  if (!kernel.getSchedule() && failed(ScheduleSearch(kernel, "").advance()))
+    return failure();
   const auto &search = searches[kernel.getSymName()];
   if (search && search->lackedRoomToRotate() && !schedule.rotate &&
       !schedule.paired && hasLoopWithTwoDots(kernel))
@@ -292,8 +299,8 @@ LogicalResult Compilation::lowerKernel(KernelOp kernel, Attempt &attempt) {
         << (request.gradient ? "" : "; hold fewer or narrower ones");
   // A valid program compiles even if it spills, unless the user's own options
   // are the cause.
-  bool allowSpills = request.allowSpills || kernel.getSummarizes() ||
-                     (search && isLeftOpen(kernel));
+  bool allowSpills =
+      request.allowSpills || entry.isHelper || (search && isLeftOpen(kernel));
   KernelStage from = *kernel.getStage();
   if (failed(runPasses(
           kernel, [&](OpPassManager &pm) { addSequentialPasses(pm, from); })))
@@ -303,7 +310,7 @@ LogicalResult Compilation::lowerKernel(KernelOp kernel, Attempt &attempt) {
     if (request.stage == Stage::Explanation)
       entry.explanation =
           explainSchedule(kernel, search ? search->explain() : "");
-    if (hasMuchElementwiseWork(kernel))
+    if (!kernel.getFallback() && hasMuchElementwiseWork(kernel))
       attempt.suspects.push_back(entry.name);
   }
   return runPasses(

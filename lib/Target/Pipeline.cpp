@@ -39,6 +39,7 @@ static void addCleanUp(OpPassManager &pm) {
 void attn::addFirstKernels(OpPassManager &pm) {
   pm.addPass(createSummarizeMasksPass());
   pm.addPass(createPrepareOperandsPass());
+  pm.addPass(createMultiplyTablesPass());
 }
 
 void attn::addSequentialPasses(OpPassManager &pm, KernelStage from) {
@@ -129,13 +130,16 @@ LogicalResult Pipeline::lower(ModuleOp module) {
     return success();
   if (failed(upgradeStoredIr(module)))
     return failure();
-  for (KernelOp kernel : getKernels(module))
-    if (isOpen(kernel) && failed(run(kernel, [](OpPassManager &pm) {
-          pm.addPass(createChooseSchedulePass());
-        })))
-      return failure();
-  if (llvm::all_of(getKernels(module), isOpen) &&
-      failed(run(module, addFirstKernels)))
+  auto chooseSchedules = [&] {
+    return success(llvm::all_of(getKernels(module), [&](KernelOp kernel) {
+      return !isOpen(kernel) || succeeded(run(kernel, [](OpPassManager &pm) {
+        pm.addPass(createChooseSchedulePass());
+      }));
+    }));
+  };
+  if (failed(chooseSchedules()) ||
+      (llvm::all_of(getKernels(module), isOpen) &&
+       (failed(run(module, addFirstKernels)) || failed(chooseSchedules()))))
     return failure();
   // The whole program can be interpreted until its first kernel is split.
   for (bool isSplit : {false, true})

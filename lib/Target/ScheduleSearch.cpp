@@ -87,6 +87,8 @@ ScheduleSearch::ScheduleSearch(KernelOp kernel, StringRef options)
     bool sharesSm = schedule.residents > 1;
     llvm::cantFail(schedule.apply(options));
     schedule.paired &= schedule.consumers == 1;
+    // Gathers for each score need the registers that a gatherer would take.
+    schedule.gatherer &= !kernel.getFallback();
     // Tiles that are meant for half an SM would leave a whole one idle.
     if (sharesSm && (schedule.residents == 1 || schedule.consumers > 1))
       continue;

@@ -7,7 +7,7 @@ import re
 import attn
 import pytest
 import torch
-from support import EXAMPLES, assert_gradients, normal, tool
+from support import EXAMPLES, assert_accurate, assert_gradients, normal, tool
 
 N, D = 150, 32
 SOURCE = """
@@ -192,3 +192,78 @@ def test_wide_gathered_rows(device):
 
     kernel = attn.load(EXAMPLES / "sparse_rows.attn", E=256)
     assert_gradients(lambda q, cache: kernel(q, cache, chosen), dense, q, cache)
+
+
+GRID = """
+kernel f[T = bf16, D = 32{parameters}](
+    q: T[H, N, D], k: T[G, N, D], v: T[G, N, D], down: T[H, N, Y], across: T[N, H, X], ids: i32[H, N],
+) -> (o: T[H, N, D]):
+    for h, rows in parallel(H, tiles(N)):
+        g, acc, softmax = h // (H // G), zeros(rows, D), online_softmax(rows)
+        for cols in tiles(N):
+            s = dot(q[h, rows, :], k[g, cols, :].T) * 0.2
+            s += down[h, rows, cols.T // X] + across[rows, h, ids[h, cols].T]
+            weights, acc = softmax.step(where(cols.T <= rows + 20, s, -inf), acc)
+            acc += dot(T(weights), v[g, cols, :])
+        o[h, rows, :] = T(softmax.normalize(acc))
+"""
+
+
+def grid_formula(ids, q, k, v, down, across):
+    j, count = torch.arange(N, device=q.device), across.shape[-1]
+    k, v = (x.repeat_interleave(len(q) // len(k), 0) for x in (k, v))
+    padded = torch.nn.functional.pad(across.transpose(0, 1), (1, 1))
+    s = q @ k.mT * 0.2 + down[:, :, j // count]
+    s = s + padded.gather(2, ids[:, None].expand(-1, N, -1) + 1)
+    return s.masked_fill(j > j[:, None] + 20, -math.inf).softmax(-1) @ v
+
+
+def check_grid(device, count, groups=2, parameters="", edit=None, **options):
+    ids = torch.randint(-1, count + 1, (2, N), device=device)
+    shapes = [(2, N, D), (groups, N, D), (groups, N, D), (2, N, -(-N // count)), (N, 2, count)]
+    tensors = [normal(*shape, dtype=torch.bfloat16, device=device) for shape in shapes]
+    if edit:
+        edit(*tensors[3:])
+    kernel = attn.compile(GRID.format(parameters=parameters), **options)
+    formula = functools.partial(grid_formula, ids)
+    o = kernel(*tensors, ids.int())
+    assert_accurate(o, formula(*[x.double() for x in tensors]), formula(*tensors))
+    assert torch.equal(o, kernel(*[x.clone().requires_grad_() for x in tensors], ids.int()))
+    assert_gradients(lambda *x: kernel(*x, ids.int()), formula, *tensors)
+
+
+# A dot takes 64 entries, and each table in turn has more.
+@pytest.mark.parametrize("count", [2, 13, 64, 65])
+def test_tables_whose_entry_the_column_picks(device, count):
+    check_grid(device, count)
+
+
+def test_such_a_table_of_fixed_size_with_grouped_heads(device):
+    check_grid(device, 75, groups=1, parameters=", X = 75, Y = 2")
+
+
+def test_such_a_table_with_bits_that_repeat(device):
+    check_grid(device, 13, deterministic=True)
+
+
+@pytest.mark.parametrize("fill", [-math.inf, -1e30])
+def test_such_a_table_as_a_mask(device, fill):
+    check_grid(device, 13, edit=lambda down, _: down[1, 40:, 1].fill_(fill))
+
+
+def test_a_nan_in_such_a_table_stays_where_it_is_hidden(device):
+    tensors = [normal(2, N, D, dtype=torch.bfloat16, device=device) for _ in range(3)]
+    tensors += [normal(*s, dtype=torch.bfloat16, device=device) for s in [(2, N, 12), (N, 2, 13)]]
+    tensors[3][0, 5, 11] = math.nan
+    ids = torch.zeros(2, N, dtype=torch.int32, device=device)
+    assert attn.compile(GRID.format(parameters=""))(*tensors, ids).isfinite().all()
+
+
+def test_such_tables_are_read_and_summed_by_dots(tmp_path):
+    source = GRID.format(parameters="").replace("ids[h, cols].T", "cols.T % X")
+    (tmp_path / "f.attn").write_text(source)
+    text = tool("translate", tmp_path / "f.attn", "--grad", "-DD=64", "--explain")
+    own = text.split("kernel f_d_k_d_v\n")[1].split("\nkernel ")[0]
+    assert "a partner that takes some dots" in own
+    assert "spills: 0 bytes" in own
+    assert "bound by: tensor cores" in own

@@ -19,22 +19,29 @@ namespace mlir::hopper {
 using namespace mlir;
 using namespace mlir::hopper;
 
-/// The staged left operand of the product that `op` adds to memory, if that
-/// needs nothing from the consumers' registers.
+/// Whether `op` is a dot that is only stored, and needs nothing from the
+/// consumers' registers.
+static bool isStoredProduct(Operation *op) {
+  auto dot = dyn_cast<MmaOp>(op);
+  auto await = dot ? dyn_cast<AwaitOp>(*dot->user_begin()) : nullptr;
+  return await && await->hasOneUse() && isa<StoreOp>(*await->user_begin()) &&
+         await->user_begin()->getBlock() == dot->getBlock() && !dot.getAcc() &&
+         !(dot.getTranspose() &&
+           attn::getCols(await.getType()) > kWarpgroupRows) &&
+         dot.getRhs().getDefiningOp<FetchOp>();
+}
+
+/// The staged left operand of the product that `op` adds to memory, if only
+/// such products read it.
 static StageOp findGatherable(Operation *op) {
   auto store = dyn_cast<StoreOp>(op);
   auto await = store ? store.getTile().getDefiningOp<AwaitOp>() : nullptr;
   auto dot = await ? await.getPending().getDefiningOp<MmaOp>() : nullptr;
-  if (!dot || !await->hasOneUse() || dot->getBlock() != store->getBlock() ||
-      dot.getAcc() ||
-      (dot.getTranspose() && attn::getCols(await.getType()) > kWarpgroupRows))
-    return {};
-  auto stage = dot.getLhs().getDefiningOp<StageOp>();
-  bool isApart = stage &&
-                 llvm::count_if(stage->getUsers(),
-                                std::not_fn(llvm::IsaPred<ReleaseOp>)) == 1 &&
-                 dot.getRhs().getDefiningOp<FetchOp>();
-  return isApart ? stage : StageOp();
+  auto stage = dot ? dot.getLhs().getDefiningOp<StageOp>() : nullptr;
+  auto isApart = [](Operation *user) {
+    return isa<ReleaseOp>(user) || isStoredProduct(user);
+  };
+  return stage && llvm::all_of(stage->getUsers(), isApart) ? stage : StageOp();
 }
 
 /// A ring has the same readers throughout, and a queue or a drain covers only
@@ -74,8 +81,10 @@ struct GatherProducts : hopper::impl::GatherProductsPassBase<GatherProducts> {
     auto getType = [&](int64_t rows, int64_t cols) {
       return RankedTensorType::get({rows, cols}, b.getF16Type());
     };
-    int64_t panels = std::min<int64_t>(
-        SharedLayout(stores[0].getTile().getType()).panels, 2);
+    int64_t panels = 1;
+    for (StoreOp store : stores)
+      panels = std::clamp<int64_t>(
+          SharedLayout(store.getTile().getType()).panels, panels, 2);
     RingOp own = createRing(b, stores[0].getLoc(), "sum", 1,
                             getType(kWarpgroupRows, panels * kPanelBytes / 2));
     for (StoreOp store : stores) {

@@ -21,7 +21,8 @@ def Attn_KernelOp : Attn_Op<"kernel", [
     `hopper` dialect, and is still one sequential program. At `roles`, it is split among warps.
 
     A kernel that `summarizes` only fills a mask's summary for the next one. In a `merged` one, a
-    single loop computes several gradients.
+    single loop computes several gradients. A `fallback` does the next kernel's work in the calls
+    whose data that one cannot take.
 
     A kernel of a program `runs` as many times as that size says, or else once. Neighbours with
     the same size take turns: all have their first run before any has its second.
@@ -37,7 +38,8 @@ def Attn_KernelOp : Attn_Op<"kernel", [
                        OptionalAttr<Attn_Schedule>:$schedule,
                        OptionalAttr<StrArrayAttr>:$unsigned_names,
                        OptionalAttr<StrArrayAttr>:$zeroed, OptionalAttr<StrArrayAttr>:$sizes,
-                       OptionalAttr<StrAttr>:$runs, UnitAttr:$summarizes, UnitAttr:$merged);
+                       OptionalAttr<StrAttr>:$runs, UnitAttr:$summarizes, UnitAttr:$merged,
+                       UnitAttr:$fallback);
   let builders = [OpBuilder<(ins "StringRef":$name, "ArrayAttr":$names, "unsigned":$inputCount,
                                  "ArrayAttr":$unsignedNames), [{
     build($_builder, $_state, name, names, inputCount,

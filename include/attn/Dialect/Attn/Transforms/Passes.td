@@ -24,6 +24,14 @@ def PrepareOperandsPass : Pass<"attn-prepare-operands", "::mlir::ModuleOp"> {
   }];
 }
 
+def MultiplyTablesPass : Pass<"attn-multiply-tables", "::mlir::ModuleOp"> {
+  let summary = "Reads a table of each row's own with a dot, if the column picks the entry";
+  let description = [{
+    It works on the open form. It adds first kernels, and a `fallback` that has no schedule yet.
+    A lone kernel becomes a program.
+  }];
+}
+
 def SizeTilesPass : KernelPass<"attn-size-tiles", "Open", "Sized"> {
   let summary = "Closes the open form with the schedule's sizes";
   let description = [{

@@ -2,6 +2,7 @@
 
 #include "FirstKernels.h"
 
+#include "attn/Dialect/Attn/Analysis/Axes.h"
 #include "attn/Dialect/Attn/Analysis/Describe.h"
 
 using namespace mlir;
@@ -62,4 +63,32 @@ KernelOp attn::insertFirstKernel(KernelOp kernel, Location loc,
   order.insert(place, FlatSymbolRefAttr::get(first));
   program.setKernelsAttr(b.getArrayAttr(order));
   return first;
+}
+
+bool attn::isLoopNumber(Value value) {
+  return getDomain(value) && value.getType().isInteger();
+}
+
+bool attn::isPortable(Value tile) {
+  return llvm::all_of(
+      getSources(tile, llvm::IsaPred<BlockArgument>), [&](Value source) {
+        Operation *op = getOwner(source);
+        return (!getAxis(source) || hasAxis(tile.getType(), getAxis(source))) &&
+               (getDomain(source) || op->hasTrait<OpTrait::Elementwise>() ||
+                isa<KernelOp, arith::ConstantOp, SizeOp, RangeOp, ShiftOp,
+                    IotaOp, PagedOp, LoadOp, GatherOp, BroadcastOp,
+                    TransposeOp>(op));
+      });
+}
+
+void attn::importArguments(LazyCopy &copy, KernelOp first,
+                           const ValueSet &sources) {
+  for (Value source : sources)
+    if (auto kernel = dyn_cast<KernelOp>(getOwner(source)))
+      copy.mapping.map(source,
+                       first.addArgument(kernel.getArgumentName(source),
+                                         source.getType(), /*isOutput=*/false));
+  for (Value source : sources)
+    if (auto paged = source.getDefiningOp<PagedOp>())
+      copy.clone(paged);
 }

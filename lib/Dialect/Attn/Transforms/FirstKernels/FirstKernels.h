@@ -3,7 +3,7 @@
 #ifndef ATTN_LIB_DIALECT_ATTN_TRANSFORMS_FIRSTKERNELS_FIRSTKERNELS_H
 #define ATTN_LIB_DIALECT_ATTN_TRANSFORMS_FIRSTKERNELS_FIRSTKERNELS_H
 
-#include "attn/Dialect/Attn/IR/AttnDialect.h"
+#include "attn/Dialect/Attn/Transforms/Utils.h"
 
 namespace mlir::attn {
 
@@ -17,6 +17,14 @@ LogicalResult forEachCandidate(ModuleOp module, StringRef pass,
 /// temporaries only afterwards.
 KernelOp insertFirstKernel(KernelOp kernel, Location loc, const Twine &suffix,
                            Schedule schedule);
+
+bool isLoopNumber(Value value);
+/// Whether another kernel could compute `tile`, from its positions, the numbers
+/// of loops and the arguments.
+bool isPortable(Value tile);
+/// Gives `first` the arguments and paged views among `sources`, and has `copy`
+/// use them.
+void importArguments(LazyCopy &copy, KernelOp first, const ValueSet &sources);
 
 } // namespace mlir::attn
 

@@ -42,8 +42,6 @@ namespace {
 struct Makeup {
   explicit Makeup(Value mask);
 
-  /// Whether another kernel could compute it from the positions and `indices`.
-  bool isPortable = true;
   /// Whether intervals do badly on it, and whether it has a table of its own.
   bool isHard = false, readsMatrix = false, hasTable = false;
   ValueSet sources, indices;
@@ -92,10 +90,6 @@ private:
 };
 } // namespace
 
-static bool isLoopNumber(Value value) {
-  return getDomain(value) && value.getType().isInteger();
-}
-
 /// Whether a gather has an entry for every so many rows and columns.
 static bool isCoarse(GatherOp gather) {
   return llvm::all_of(gather.getIndices(), [](Value index) {
@@ -114,12 +108,6 @@ Makeup::Makeup(Value mask)
     Operation *op = getOwner(source);
     if (isLoopNumber(source))
       indices.insert(source);
-    if (StringAttr axis = getAxis(source))
-      isPortable &= hasAxis(mask.getType(), axis);
-    isPortable &=
-        getDomain(source) || op->hasTrait<OpTrait::Elementwise>() ||
-        isa<KernelOp, arith::ConstantOp, SizeOp, RangeOp, ShiftOp, IotaOp,
-            PagedOp, LoadOp, GatherOp, BroadcastOp, TransposeOp>(op);
     if (!isTile(source.getType()))
       continue;
     auto gather = dyn_cast<GatherOp>(op);
@@ -197,7 +185,7 @@ void Summarizer::addMask(arith::SelectOp select) {
     });
     bool readsTruths =
         makeup.readsMatrix && llvm::none_of(makeup.sources, isReal);
-    if (makeup.isPortable && makeup.isHard && (fills || makeup.readsMatrix) &&
+    if (isPortable(term) && makeup.isHard && (fills || makeup.readsMatrix) &&
         (isShared || (fills && readsTruths)) &&
         llvm::all_of(makeup.indices,
                      [&](Value index) { return getBound(index); })) {
@@ -209,7 +197,7 @@ void Summarizer::addMask(arith::SelectOp select) {
     return;
   for (Value term : all)
     if (Makeup makeup(term);
-        makeup.isPortable && llvm::set_is_subset(makeup.indices, own)) {
+        isPortable(term) && llvm::set_is_subset(makeup.indices, own)) {
       mask.terms.push_back(term);
       sources.insert_range(makeup.sources);
       readsMatrix |= makeup.readsMatrix;
@@ -285,16 +273,9 @@ Values Summarizer::defineTable() {
 }
 
 void Summarizer::fillTable(KernelOp first) {
-  LazyCopy copy{b, [](Operation *op) { return !isa<PagedOp>(op); }};
+  LazyCopy copy{b};
   b.setInsertionPoint(first.getBody()->getTerminator());
-  for (Value source : sources)
-    if (getOwner(source) == kernel)
-      copy.mapping.map(source,
-                       first.addArgument(kernel.getArgumentName(source),
-                                         source.getType(), /*isOutput=*/false));
-  for (PagedOp paged : kernel.getOps<PagedOp>())
-    if (sources.contains(paged))
-      b.clone(*paged, copy.mapping);
+  importArguments(copy, first, sources);
   Values extents = defineTable(), domains;
   for (auto [index, extent] : llvm::zip(indices, extents))
     domains.push_back(b.domain(

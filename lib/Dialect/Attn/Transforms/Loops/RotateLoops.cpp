@@ -229,7 +229,7 @@ static bool isTileLoop(scf::WhileOp loop) {
 static bool canCrossTiles(const Rotation &rotation) {
   auto tiles = dyn_cast<scf::WhileOp>(rotation.sweep->getParentOp());
   return tiles && rotation.sweep->getBlock() == tiles.getAfterBody() &&
-         isTileLoop(tiles) && !rotation.product &&
+         isTileLoop(tiles) && rotation.products.empty() &&
          llvm::all_of(rotation.backDots, [&](DotOp dot) {
            return dot.getLhs().getParentBlock() == rotation.body &&
                   dot.getRhs().getParentBlock() == rotation.body;

@@ -51,9 +51,24 @@ static bool isCarriedMatrix(Value value) {
   return isa<BlockArgument>(value) && isMatrix(value.getType());
 }
 
-/// Where the loop's last effect is to add a product to memory, perhaps in a
-/// queue, gives that to the back. Returns the tile that the product transposes.
-Value Rotation::findProduct() {
+/// The dot that `op` adds to memory, if its left operand is a transpose.
+static DotOp findProduct(Operation *op) {
+  auto store = dyn_cast<StoreOp>(op);
+  if (!store || !store.getAdds() || store.getOrdered())
+    return {};
+  auto scaled = store.getValue().getDefiningOp<arith::MulFOp>();
+  auto dot =
+      (scaled ? scaled.getLhs() : store.getValue()).getDefiningOp<DotOp>();
+  return dot && dot.getLhs().getDefiningOp<TransposeOp>() &&
+                 dot->getBlock() == op->getBlock() && dot->hasOneUse() &&
+                 store.getValue().hasOneUse()
+             ? dot
+             : DotOp();
+}
+
+/// Where the loop's last effects add products of one tile's transpose to
+/// memory, perhaps in a queue, gives them to the back. Returns that tile.
+Value Rotation::findProducts() {
   auto effects = llvm::filter_to_vector(llvm::make_pointer_range(*body),
                                         std::not_fn(isMemoryEffectFree));
   // Sums for tables and vectors stay in the front.
@@ -61,46 +76,41 @@ Value Rotation::findProduct() {
     return isAdding(op) && !op->hasAttr("ordered") &&
            (isa<ScatterOp>(op) || !isMatrix(op->getOperand(0).getType()));
   });
-  if (effects.empty() || effects.size() != 1U + isa<QueueOp>(effects.front()))
+  ValueSet tiles;
+  auto dots = llvm::map_to_vector(
+      ArrayRef(effects).drop_while(llvm::IsaPred<QueueOp>), findProduct);
+  for (DotOp dot : dots)
+    tiles.insert(dot ? dot.getLhs().getDefiningOp()->getOperand(0) : Value());
+  if (tiles.size() != 1 || !tiles[0])
     return {};
-  auto store = dyn_cast<StoreOp>(effects.back());
-  if (!store || !store.getAdds() || store.getOrdered())
-    return {};
-  auto scaled = store.getValue().getDefiningOp<arith::MulFOp>();
-  auto dot =
-      (scaled ? scaled.getLhs() : store.getValue()).getDefiningOp<DotOp>();
-  auto flipped = dot ? dot.getLhs().getDefiningOp<TransposeOp>() : nullptr;
-  if (!flipped || dot->getBlock() != body || !dot->hasOneUse() ||
-      !store.getValue().hasOneUse())
-    return {};
-  product = dot;
+  products.assign(dots);
   backEffects = effects;
-  return flipped.getSource();
+  return tiles[0];
 }
 
 StringRef Rotation::analyze() {
-  Value shared = findProduct();
+  Value shared = findProducts();
   for (DotOp dot : body->getOps<DotOp>()) {
     bool isBack = dot.getAcc() && dot->hasOneUse() &&
                   *dot->user_begin() == body->getTerminator() &&
-                  (!product || dot.getLhs() == shared);
-    if (dot != product)
+                  (!shared || dot.getLhs() == shared);
+    if (!llvm::is_contained(products, dot))
       (isBack ? backDots : frontDots).push_back(dot);
   }
-  if (!product && llvm::any_of(*body, [](Operation &op) {
+  if (!shared && llvm::any_of(*body, [](Operation &op) {
         return !isMemoryEffectFree(&op) && !isWrite(&op);
       }))
     return "it prints, or writes inside a branch";
   if (frontDots.empty())
     return "none of them waits for another";
-  if (!product && backDots.empty())
+  if (!shared && backDots.empty())
     return "no dot in it only adds to a carried accumulator";
   if (llvm::any_of(llvm::make_pointer_range(*body),
                    containsOp<scf::ForOp, SweepOp>))
     return "it holds another loop";
   // Such loops tend to have a block or two, and rotation then costs up to 17%.
-  if (!product && (sweep->getParentOfType<scf::ForOp>() ||
-                   sweep->getParentOfType<SweepOp>()))
+  if (!shared && (sweep->getParentOfType<scf::ForOp>() ||
+                  sweep->getParentOfType<SweepOp>()))
     return "it is nested in another loop";
   return {};
 }
@@ -127,9 +137,10 @@ void Rotation::findHandedValues() {
     bool readsIndices = isa<LoadOp, GatherOp>(op) &&
                         getElementTypeOrSelf(op->getResult(0)).isInteger() &&
                         getCols(op->getResult(0).getType()) == 1;
-    bool isStored =
-        product && (op == product ||
-                    op == backEffects.back()->getOperand(0).getDefiningOp());
+    bool isStored = llvm::is_contained(products, op) ||
+                    llvm::any_of(backEffects, [&](Operation *effect) {
+                      return effect->getOperand(0).getDefiningOp() == op;
+                    });
     return isCheap(op) || readsIndices || isStored ||
            (isa<LoadOp>(op) && servesOnlyBack(op->getResult(0)));
   };
@@ -140,7 +151,8 @@ void Rotation::findHandedValues() {
 /// Emits the dots that wait for no other dot. Beside a product, there are
 /// registers only for the first.
 void Rotation::startFront(LazyCopy &front) {
-  for (DotOp dot : ArrayRef(frontDots).take_front(product ? 1 : SIZE_MAX)) {
+  for (DotOp dot :
+       ArrayRef(frontDots).take_front(products.empty() ? SIZE_MAX : 1)) {
     auto isLate = [&](Value value) {
       return value.getParentBlock() == body && value != dot.getResult() &&
              (value.getDefiningOp<DotOp>() || isCarriedMatrix(value));
@@ -153,8 +165,8 @@ void Rotation::startFront(LazyCopy &front) {
 /// Emits the vector loads of a front, so that they fly while its dots run.
 void Rotation::prefetchVectors(LazyCopy &front) {
   for (LoadOp load : body->getOps<LoadOp>())
-    if (!product && isTile(load.getType()) && !isMatrix(load.getType()) &&
-        !dependsOn(load, isCarriedMatrix))
+    if (products.empty() && isTile(load.getType()) &&
+        !isMatrix(load.getType()) && !dependsOn(load, isCarriedMatrix))
       front.get(load.getResult());
 }
 
@@ -177,11 +189,15 @@ Values Rotation::addSums(LazyCopy &back, ValueRange pending) {
   return results;
 }
 
+void Rotation::startProducts(LazyCopy &back) {
+  for (DotOp dot : products)
+    back.get(dot.getResult());
+}
+
 void Rotation::emitBackEffects(LazyCopy &back) {
-  for (Operation *effect : backEffects) {
-    back.get(product.getResult());
+  startProducts(back);
+  for (Operation *effect : backEffects)
     back.clone(effect);
-  }
 }
 
 Values Rotation::finishBack(const LazyCopy &around, ValueRange pending) {
@@ -201,7 +217,7 @@ Values Rotation::emitStep(const LazyCopy &around, ValueRange arguments,
   if (!pending.empty())
     front.mapping.map(sweep.getCarried(), addSums(back, pending));
   prefetchVectors(front);
-  if (product) {
+  if (!products.empty()) {
     auto isLaterDot = [&](Value value) {
       return llvm::is_contained(llvm::drop_begin(frontDots),
                                 value.getDefiningOp<DotOp>());
@@ -213,7 +229,7 @@ Values Rotation::emitStep(const LazyCopy &around, ValueRange arguments,
     for (DotOp dot : group)
       front.get(dot.getLhs());
     if (!pending.empty())
-      back.get(product.getResult());
+      startProducts(back);
     for (DotOp dot : group)
       front.get(dot.getResult());
     if (!pending.empty())

@@ -42,8 +42,9 @@ struct Rotation {
   SweepOp sweep;
   Block *body;
   SmallVector<DotOp> frontDots, backDots;
-  /// If the back adds a product to memory: its dot, and its queue and store.
-  DotOp product;
+  /// If the back adds products to memory: their dots, and their queue and
+  /// stores.
+  SmallVector<DotOp> products;
   SmallVector<Operation *> backEffects;
   /// All that a back reads or computes.
   ValueSet backValues;
@@ -52,8 +53,9 @@ struct Rotation {
   Values handed;
 
 private:
-  Value findProduct();
+  Value findProducts();
   Values addSums(LazyCopy &back, ValueRange pending);
+  void startProducts(LazyCopy &back);
   void emitBackEffects(LazyCopy &back);
   Values emitStep(const LazyCopy &around, ValueRange arguments,
                   ValueRange pending);
