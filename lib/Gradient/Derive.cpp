@@ -113,7 +113,7 @@ static OwningOpRef<ModuleOp> finishPart(Draft &draft) {
   if (draft.options.part == Part::Forward)
     return finishForward(draft, results);
   draft.prune(results);
-  remarkOnTapes(draft);
+  remarkOnLoops(draft);
   // What only the steps read would keep equal ops from merging.
   for (KernelOp kernel : draft.getKernels()) {
     kernel.walk([](LoadOp load) { load.setLender(false); });

@@ -55,8 +55,9 @@ LoadOp findOffset(Value bound);
 /// store to each place counts, and the carried values of loops whose order
 /// matters.
 void record(Draft &draft, KernelOp kernel);
-/// Tells the user what the finished kernels keep, or compute again, for that.
-void remarkOnTapes(Draft &draft);
+/// Tells the user what the finished kernels keep or compute again for that, and
+/// what they must add to memory.
+void remarkOnLoops(Draft &draft);
 
 /// Turns `kernel` into one that adds to the wanted gradients, from the given
 /// ones.

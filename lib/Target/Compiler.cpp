@@ -281,18 +281,23 @@ LogicalResult Compilation::lowerKernel(KernelOp kernel, Attempt &attempt) {
   else if (isLeftOpen(kernel))
     entry.harmlessBytes = isGuarded ? 128 : 256;
 
-  // The kernel that it stands in for has said what a user can act on.
+  // The kernel that a fallback stands in for has said what a user can act on.
+  // So has the forward pass, of the lesser costs of a derived kernel's form.
+  bool isDerived =
+      request.gradient && !kernel.getSymName().ends_with("_forward");
   ScopedDiagnosticHandler quiet(&context, [&](Diagnostic &said) {
-    return success(kernel.getFallback() &&
-                   said.getSeverity() == DiagnosticSeverity::Remark);
+    if (said.getSeverity() != DiagnosticSeverity::Remark)
+      return failure();
+    if (isDerived && getCost(said) == Cost::Fraction)
+      setCost(said, Cost::Slight);
+    return success(kernel.getFallback());
   });
   if (!kernel.getSchedule() && failed(ScheduleSearch(kernel, "").advance()))
     return failure();
   const auto &search = searches[kernel.getSymName()];
   if (search && search->lackedRoomToRotate() && !schedule.rotate &&
       !schedule.paired && hasLoopWithTwoDots(kernel))
-    emitRemark(kernel.getLoc(),
-               request.gradient ? Cost::Slight : Cost::Fraction)
+    emitRemark(kernel.getLoc(), Cost::Fraction)
         << "the dots of " << entry.subject
         << " do not overlap from block to block, because the tiles for that do "
            "not fit an SM"

@@ -9,9 +9,13 @@ using namespace mlir::attn;
 
 InFlightDiagnostic attn::emitRemark(Location loc, Cost cost) {
   InFlightDiagnostic diagnostic = mlir::emitRemark(loc);
-  diagnostic.getUnderlyingDiagnostic()->getMetadata().emplace_back(
-      static_cast<int64_t>(cost));
+  setCost(*diagnostic.getUnderlyingDiagnostic(), cost);
   return diagnostic;
+}
+
+void attn::setCost(Diagnostic &diagnostic, Cost cost) {
+  diagnostic.getMetadata().clear();
+  diagnostic.getMetadata().emplace_back(static_cast<int64_t>(cost));
 }
 
 Cost attn::getCost(Diagnostic &diagnostic) {

@@ -148,6 +148,24 @@ static Value shareDiagonals(Value tile, const Variations &known,
   return narrows ? b.emit<arith::ExtSIOp>(tile.getType(), work) : work;
 }
 
+/// Whether a scatter adds the elementwise results of a loop with dots, and not
+/// whole rows.
+static bool holdsScores(attn::ScatterOp scatter) {
+  auto loop = scatter->getParentOfType<scf::ForOp>();
+  auto last = attn::getUnrepeated(scatter.getIndices().back())
+                  .getDefiningOp<attn::IotaOp>();
+  auto range = last ? last.getRange().getDefiningOp<attn::RangeOp>() : nullptr;
+  auto variesAlong = [&](unsigned side) {
+    return llvm::any_of(scatter.getIndices(), [&](Value index) {
+      return !attn::isUniform(index) &&
+             attn::getSide(attn::getUnrepeated(index).getType(), side).size > 1;
+    });
+  };
+  return loop && attn::containsOp<MmaOp>(loop) && variesAlong(0) &&
+         variesAlong(1) &&
+         !(range && attn::getConstantNumber(range.getFirst()));
+}
+
 static void sumAlongDiagonals(attn::ScatterOp scatter,
                               const Variations &known) {
   SmallVector<OpOperand *> varying;
@@ -157,10 +175,18 @@ static void sumAlongDiagonals(attn::ScatterOp scatter,
       varying.push_back(&index);
       slopes.insert(known.lookup(index.get()).value_or(Variation()).getSlope());
     }
-  if (slopes.size() == 1 && *slopes.begin() && !scatter.getOrdered() &&
-      attn::isMatrix(scatter.getValue().getType()))
+  if (scatter.getOrdered() || !attn::isMatrix(scatter.getValue().getType()))
+    return;
+  if (slopes.size() == 1 && *slopes.begin())
     for (OpOperand *index : varying)
       index->set(shareDiagonals(index->get(), known, scatter));
+  else if (holdsScores(scatter))
+    attn::emitRemark(scatter.getLoc(), attn::Cost::Multiple)
+        << "this table's gradient takes a pass over the scores for each entry "
+           "that they meet, or else adds each score to memory. Unless "
+           "neighbours mostly share an entry, the backward pass then takes 3 "
+           "to 5 times as long; an index that depends on the distance alone is "
+           "fast, and so is a 16-bit table[rows, f(cols)]";
 }
 
 namespace {

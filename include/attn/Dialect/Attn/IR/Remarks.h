@@ -24,6 +24,7 @@ enum class Cost : uint8_t {
 InFlightDiagnostic emitRemark(Location loc, Cost cost);
 /// A remark that states no cost counts as a fraction.
 Cost getCost(Diagnostic &diagnostic);
+void setCost(Diagnostic &diagnostic, Cost cost);
 
 /// The user's variable that `value` is, or is computed for, in quotes.
 std::string nameValue(Value value, StringRef otherwise = "this tile");

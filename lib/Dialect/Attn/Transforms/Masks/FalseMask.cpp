@@ -12,6 +12,28 @@
 using namespace mlir;
 using namespace mlir::attn;
 
+/// Whether `x` is computed as the transpose of `y`, as a mask is that a scan
+/// down the columns needs too.
+static bool isMirror(Value x, Value y, int depth = 6) {
+  std::tie(x, y) = std::pair(getUnrepeated(x), getUnrepeated(y));
+  Operation *first = x.getDefiningOp(), *second = y.getDefiningOp();
+  if (!isTile(x.getType()) || !isTile(y.getType()) || !first || !second)
+    return x == y && !isTile(x.getType());
+  if (getConstantNumber(x))
+    return std::abs(*getConstantNumber(x)) <= INT32_MAX &&
+           getConstantNumber(x) == getConstantNumber(y);
+  if (first->getName() != second->getName() ||
+      first->getAttrDictionary() != second->getAttrDictionary() ||
+      x.getType() != getTransposedType(y.getType()))
+    return false;
+  if (isa<IotaOp>(first))
+    return first->getOperand(0) == second->getOperand(0);
+  return depth > 0 && first->hasTrait<OpTrait::Elementwise>() &&
+         llvm::equal(
+             first->getOperands(), second->getOperands(),
+             [&](Value a, Value b) { return isMirror(a, b, depth - 1); });
+}
+
 namespace {
 /// Runs a loop's body on what follows from one mask being false everywhere.
 class FalseMask {
@@ -19,7 +41,10 @@ public:
   FalseMask(Operation *loop, Value mask, bool truth = false) : loop(loop) {
     numbers[mask] = truth;
     for (Operation *op : listOps(loop))
-      if (op->getNumResults() > 0 && op->getResult(0) != mask)
+      if (isa<arith::CmpIOp>(op) && isMirror(op->getResult(0), mask))
+        numbers[op->getResult(0)] = truth;
+      else if (op != loop && op->getNumResults() > 0 &&
+               op->getResult(0) != mask)
         visit(op);
   }
 
@@ -103,6 +128,12 @@ void FalseMask::visit(Operation *op) {
       SmallVector<Value> choices = getIncomingValues(each);
       choose(each, first, choices[0], choices[1]);
     }
+  } else if (auto inner = dyn_cast<scf::ForOp>(op)) {
+    for (auto [each, init, carried, next] :
+         llvm::zip(inner.getResults(), inner.getInitArgs(),
+                   inner.getRegionIterArgs(), inner.getYieldedValues()))
+      if (simplify(next) == carried)
+        alias(each, init);
   } else if (auto test = dyn_cast<arith::CmpFOp>(op)) {
     if (llvm::is_contained(
             {arith::CmpFPredicate::OGT, arith::CmpFPredicate::OLT},
@@ -180,7 +211,7 @@ std::optional<Values> attn::proveHiddenBlocksIdle(scf::ForOp loop, Value mask) {
     bool ignoresZeros =
         isAdding(op) || (isa<StoreOp>(op) && cast<StoreOp>(op).getOntoZeros());
     return ignoresZeros ? empty.getNumber(op->getOperand(0)) == 0
-                        : op == loop || isa<QueueOp, scf::IfOp>(op) ||
+                        : isa<QueueOp, SkipOp, scf::IfOp, scf::ForOp>(op) ||
                               isMemoryEffectFree(op);
   };
   if (!llvm::all_of(listOps(loop), isHarmless))

@@ -1,4 +1,4 @@
-//===- TapeRemarks.cpp - Tells a user what a loop's order costs -----------===//
+//===- LoopRemarks.cpp - Tells a user what a loop's gradient costs --------===//
 
 #include "Steps.h"
 
@@ -52,9 +52,49 @@ static std::string spellBytes(Draft &draft, ViewType tape) {
   return text + std::to_string(bytes);
 }
 
-void gradient::remarkOnTapes(Draft &draft) {
+/// Why no parallel iteration owns the tiles of a loop, and what would help.
+/// Empty if that is not the loop's own doing.
+static StringRef explainAdding(ForOp loop) {
+  if (containsOp<SpanOp>(loop) || (loop->getParentOfType<ForOp>() &&
+                                   !getAxis(loop->getParentOfType<ForOp>().getItems()[0])))
+    return "the loop visits a list of blocks that the compiler cannot invert; "
+           "it can if at least 64 rows share the list, and each block is "
+           "tile(entry * S, stop, size=S) for a multiple S of 64";
+  if (containsOp<ScanOp, SolveOp>(loop))
+    return "the loop has a scan; if a scan's input depends only on the row or "
+           "only on the column, compute it before the kernel";
+  if (listOps<ForOp>(loop).size() > 1)
+    return "the loop holds another; if that one only adds dots, add their "
+           "operands instead, or join them with concat";
+  return {};
+}
+
+/// A merged loop adds one product to memory in place of two dots, which pays.
+static void remarkOnAdding(ForOp loop) {
+  for (StoreOp store : loop.getOps<StoreOp>()) {
+    bool isOfBlock = llvm::any_of(store.getIndices(), [&](Value index) {
+      return getAxis(index) && isDefinedIn(index, loop);
+    });
+    bool isShared = llvm::any_of(
+        getWork(loop->getParentOfType<KernelOp>()).getBody()->getArguments(),
+        [&](Value item) {
+          return getAxis(item) && !llvm::is_contained(store.getIndices(), item);
+        });
+    if (StringRef reason = explainAdding(loop);
+        !reason.empty() && store.getAdds() && isOfBlock && isShared &&
+        isMatrix(store.getValue().getType()) && containsOp<DotOp>(loop))
+      emitRemark(store.getLoc(), Cost::Multiple)
+          << "each block adds this tile's gradient to memory, so the backward "
+             "pass takes about twice as long as with sums on the chip. That is "
+             "because "
+          << reason;
+  }
+}
+
+void gradient::remarkOnLoops(Draft &draft) {
   for (KernelOp kernel : draft.getKernels())
     for (ForOp loop : listOps<ForOp>(kernel)) {
+      remarkOnAdding(loop);
       SmallVector<std::string> tapes;
       for (StoreOp store : loop.getOps<StoreOp>())
         if (store.removeTapeAttr())
