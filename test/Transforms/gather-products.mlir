@@ -1,5 +1,6 @@
 // RUN: attn-opt %s --hopper-gather-products | FileCheck %s
 // RUN: sed s/gatherer=1/gatherer=0/ %s | attn-opt --hopper-gather-products | FileCheck %s --check-prefix=OFF
+// RUN: sed '/store %again/d' %s | attn-opt --hopper-gather-products | FileCheck %s --check-prefix=OFF
 
 !r = !attn.range<64>
 !half = tensor<64x64xf16>
@@ -9,7 +10,8 @@
 
 // Both operands lie in shared memory, so a warpgroup that holds no tile can compute the product.
 // CHECK: %[[OWN:.*]] = hopper.ring "sum"
-// CHECK: hopper.store %{{.*}} adds, %[[OWN]]{{.*}}hopper.partner
+// It takes all products of one staged tile, or none.
+// CHECK-COUNT-2: hopper.store %{{.*}} adds, %[[OWN]]{{.*}}hopper.partner
 // OFF-NOT: hopper.partner
 attn.kernel @k(%x: !x) -> (%y: !y) stage(async) attributes {schedule = #attn.schedule<gatherer=1>, zeroed = ["y"]} {
   %loaded = hopper.ring "x" : <2, !half>
@@ -24,4 +26,7 @@ attn.kernel @k(%x: !x) -> (%y: !y) stage(async) attributes {schedule = #attn.sch
   %pending = hopper.mma %left, %right : !hopper.slot<!half>, <!half> -> <!tile>
   %product = hopper.await %pending : <!tile>
   hopper.store %product adds, %output, %y[%r, %r] : !tile, <1, tensor<128x64xf16>>, !y[!r, !r]
+  %other = hopper.mma %left, %right : !hopper.slot<!half>, <!half> -> <!tile>
+  %again = hopper.await %other : <!tile>
+  hopper.store %again adds, %output, %y[%r, %r] : !tile, <1, tensor<128x64xf16>>, !y[!r, !r]
 }

@@ -338,3 +338,27 @@ attn.kernel @k(%x: !attn.view<f16[N, 64]>) -> (%y: !attn.view<f16[N, 64]>) {
   // expected-error @+1 {{or named range}}
   %a = attn.domain %zero to %zero : <!attn.range<64>>
 }
+
+// -----
+
+attn.kernel @k(%count: i32, %flag: i1) -> (%y: !attn.view<f32[N]>) {
+  %c0 = arith.constant 0 : i32
+  %c1 = arith.constant 1 : i32
+  %last = scf.for %j = %c0 to %count step %c1 iter_args(%is_done = %flag) -> i1 : i32 {
+    // expected-error @+1 {{needs a condition of scalars that no loop carries}}
+    attn.skip %is_done
+    scf.yield %flag : i1
+  }
+}
+
+// -----
+
+attn.kernel @k(%count: i32, %flag: i1, %x: f32, %i: i64) -> (%y: !attn.view<f32[N]>) {
+  %c0 = arith.constant 0 : i32
+  %c1 = arith.constant 1 : i32
+  scf.for %j = %c0 to %count step %c1 : i32 {
+    attn.store %x, %y[%i] : f32, <f32[N]>[i64]
+    // expected-error @+1 {{must come before the writes of its loop}}
+    attn.skip %flag
+  }
+}
