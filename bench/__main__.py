@@ -12,7 +12,19 @@ from typing import Any
 
 import torch
 
-from . import gym, host, linear, models, plain, programs, serving, sparse, training, variants
+from . import (
+    gym,
+    host,
+    learned,
+    linear,
+    models,
+    plain,
+    programs,
+    serving,
+    sparse,
+    training,
+    variants,
+)
 from .plot import plot
 from .race import race, summarize
 
@@ -37,6 +49,7 @@ SUITES: dict[str, training.Suite] = {
         programs.programs,
         programs.quantized,
         programs.matrices,
+        learned.learned,
         gym.gym,
         sparse.sparse,
         sparse.small_pages,
@@ -57,6 +70,7 @@ SUITES |= {
         "fused",
         "gym",
         "programs",
+        "learned",
         "linear",
     )
     for part in ("backward", "training")
