@@ -193,12 +193,19 @@ def test_factors_that_do_not_cancel_keep_their_tape(tmp_path, parts):
 
 
 def test_hidden_blocks_are_skipped(tmp_path):
-    for name in ("plain", "normalised in each block", "softpick"):
+    for name in ("plain", "normalised in each block", "a guard for hidden blocks", "softpick"):
         for flags in ([], ["--grad=q,k,v"]):
             (path := tmp_path / "f.attn").write_text(write(TELESCOPES[name][0]))
             assert "still computed" not in tool(
                 "translate", path, *flags, "--emit=ptx", with_messages=True
             )
+
+
+def test_a_guard_that_clears_its_sums_skips_nothing(device):
+    """Only a hidden block multiplies the first sums by exp(-inf - 0) here."""
+    parts = TELESCOPES["a guard for hidden blocks"][0] | {"o": "acc", "y": "total"}
+    source = write(parts | {"start": "total = full(rows, 1, 5)"}).replace("<= rows", "> rows + N")
+    assert not attn.compile(source)(*inputs(device))[1].any()
 
 
 def test_a_later_loop_may_read_the_lse(device, tmp_path):

@@ -75,6 +75,7 @@ private:
   ValueSet extremes;
   /// The tiles that maxima are taken of, where a maximum of -inf is replaced.
   ValueSet guarded;
+  SmallVector<Operation *> guards;
 };
 } // namespace
 
@@ -230,8 +231,11 @@ std::optional<Law> LawFinder::findLaw(Operation *op) {
   if (Value maximum = select ? getGuarded(select) : nullptr;
       extremes.contains(maximum) && maximum.getDefiningOp<arith::MaximumFOp>())
     for (Value operand : maximum.getDefiningOp()->getOperands())
-      if (auto reduce = operand.getDefiningOp<ReduceOp>())
-        return guarded.insert(reduce.getSource()), get(maximum);
+      if (auto reduce = operand.getDefiningOp<ReduceOp>()) {
+        guarded.insert(reduce.getSource());
+        guards.push_back(select.getCondition().getDefiningOp());
+        return get(maximum);
+      }
   if (llvm::any_of(op->getOperands(),
                    [&](Value operand) { return lawless.contains(operand); }))
     return std::nullopt;
@@ -391,6 +395,7 @@ std::optional<Telescope> LawFinder::run() {
   if (found.updates.size() != nexts.size() ||
       llvm::all_of(factors, [](auto &each) { return each.second.empty(); }))
     return std::nullopt;
+  found.guards = guards;
   found.extremesCancel = extremesCancel(found.updates);
   return found;
 }

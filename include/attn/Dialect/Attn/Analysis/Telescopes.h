@@ -30,6 +30,9 @@ struct Telescope {
 
   /// Each comes after those that it is rescaled by.
   SmallVector<Update> updates;
+  /// The tests by which a maximum of -inf is replaced. There are no terms while
+  /// it is -inf.
+  SmallVector<Operation *> guards;
   /// Whether the extremes cancel from all that the results are used for, as
   /// they do from a ratio of two sums.
   bool extremesCancel = false;

@@ -26,11 +26,12 @@ def Attn_Dialect : Dialect {
     tile's type names the ranges that its sides run over, positions outside them
     do not exist, and a size may be a placeholder. `attn-size-tiles` closes it.
 
-    The dialect puts four attributes on other dialects' ops:
+    The dialect puts five attributes on other dialects' ops:
 
     | Attribute | On | Meaning |
     | --- | --- | --- |
     | `attn.chip` | A module | The chip to compile for. The default is `sm_90a`. |
+    | `attn.guard` | `arith.cmpf` | It compares a running maximum with -inf. While the maximum is -inf, the sums that it scales are 0. |
     | `attn.program` | A module | The IR that goes into the cubin, for the interpreter. |
     | `attn.rounded` | `arith.mulf` | The product is rounded before it is added, so it never joins an FMA. |
     | `attn.unrounded` | `arith.truncf` | A gradient uses the softmax weights from before this cast to 8 bits. |
@@ -40,7 +41,8 @@ def Attn_Dialect : Dialect {
   let hasConstantMaterializer = 1;
   let hasOperationAttrVerify = 1;
   let discardableAttrs = (ins "::mlir::StringAttr":$chip, "::mlir::StringAttr":$program,
-                              "::mlir::UnitAttr":$rounded, "::mlir::UnitAttr":$unrounded);
+                              "::mlir::UnitAttr":$guard, "::mlir::UnitAttr":$rounded,
+                              "::mlir::UnitAttr":$unrounded);
   let dependentDialects = ["::mlir::arith::ArithDialect",
                            "::mlir::math::MathDialect",
                            "::mlir::scf::SCFDialect"];

@@ -129,6 +129,8 @@ Block *createLoopBody(OpBuilder &b, Operation *loop);
 /// The attributes that the dialect declares for other dialects' ops.
 constexpr StringLiteral kChipAttribute =
                             AttnDialect::ChipAttrHelper::getNameStr(),
+                        kGuardAttribute =
+                            AttnDialect::GuardAttrHelper::getNameStr(),
                         kProgramAttribute =
                             AttnDialect::ProgramAttrHelper::getNameStr(),
                         kRoundedAttribute =

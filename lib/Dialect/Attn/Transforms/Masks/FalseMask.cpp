@@ -135,10 +135,13 @@ void FalseMask::visit(Operation *op) {
       if (simplify(next) == carried)
         alias(each, init);
   } else if (auto test = dyn_cast<arith::CmpFOp>(op)) {
-    if (llvm::is_contained(
-            {arith::CmpFPredicate::OGT, arith::CmpFPredicate::OLT},
-            test.getPredicate()) &&
-        simplify(test.getLhs()) == simplify(test.getRhs()))
+    // Whatever stands in for a maximum of -inf, it only scales zeros.
+    if (op->hasAttr(kGuardAttribute))
+      numbers[result] = test.getPredicate() != arith::CmpFPredicate::OEQ;
+    else if (llvm::is_contained(
+                 {arith::CmpFPredicate::OGT, arith::CmpFPredicate::OLT},
+                 test.getPredicate()) &&
+             simplify(test.getLhs()) == simplify(test.getRhs()))
       numbers[result] = 0;
   } else if (auto negation = dyn_cast<arith::CmpIOp>(op);
              negation && first == 0 &&

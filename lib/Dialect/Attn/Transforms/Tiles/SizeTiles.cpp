@@ -11,6 +11,7 @@
 
 #include "../Loops/Loops.h"
 #include "attn/Dialect/Attn/Analysis/Axes.h"
+#include "attn/Dialect/Attn/Analysis/Telescopes.h"
 #include "attn/Dialect/Attn/Transforms/Passes.h"
 #include "attn/Dialect/Attn/Transforms/Utils.h"
 #include <numeric>
@@ -181,6 +182,17 @@ static void dropHints(KernelOp kernel) {
   });
 }
 
+/// Keeps what only the open form shows of a user's own softmax.
+static void markGuards(ForOp loop) {
+  std::optional<Telescope> telescope = Telescope::of(loop);
+  if (telescope && llvm::all_of(telescope->updates, [&](auto &update) {
+        return update.combiner != Combiner::Sum ||
+               getConstantNumber(loop.getInits()[update.carried]) == 0;
+      }))
+    for (Operation *guard : telescope->guards)
+      guard->setAttr(kGuardAttribute, UnitAttr::get(loop.getContext()));
+}
+
 static void closeOpenOps(KernelOp kernel) {
   ScalarBuilder b(kernel.getLoc(), kernel);
   SmallVector<Operation *> open;
@@ -223,6 +235,7 @@ namespace {
 struct SizeTiles : attn::impl::SizeTilesPassBase<SizeTiles> {
   void runOnKernel(KernelOp kernel) override {
     dropHints(kernel);
+    kernel.walk(markGuards);
     if (failed(maskTails(kernel)))
       return signalPassFailure();
     closeOpenOps(kernel);
