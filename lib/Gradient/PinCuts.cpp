@@ -36,7 +36,10 @@ void gradient::pinCuts(Draft &, KernelOp kernel) {
     emitRemark(observers[0]->getLoc(), Cost::Fraction)
         << "this can see where its tiles are cut, so the gradient keeps the "
            "size that they have in the forward pass, "
-        << size << "; size=64 on that range makes both passes use smaller ones";
+        << size
+        << (size > kGradientBlock
+                ? "; size=64 on that range makes both passes use smaller ones"
+                : "");
   }
 }
 

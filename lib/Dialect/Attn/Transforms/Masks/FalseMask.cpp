@@ -128,10 +128,13 @@ void FalseMask::visit(Operation *op) {
       SmallVector<Value> choices = getIncomingValues(each);
       choose(each, first, choices[0], choices[1]);
     }
-  } else if (auto inner = dyn_cast<scf::ForOp>(op)) {
+  } else if (isa<scf::ForOp, SweepOp>(op)) {
+    Block &body = op->getRegions().back().front();
+    unsigned count = op->getNumResults();
     for (auto [each, init, carried, next] :
-         llvm::zip(inner.getResults(), inner.getInitArgs(),
-                   inner.getRegionIterArgs(), inner.getYieldedValues()))
+         llvm::zip(op->getResults(), op->getOperands().take_back(count),
+                   body.getArguments().take_back(count),
+                   body.getTerminator()->getOperands()))
       if (simplify(next) == carried)
         alias(each, init);
   } else if (auto test = dyn_cast<arith::CmpFOp>(op)) {
@@ -213,9 +216,10 @@ std::optional<Values> attn::proveHiddenBlocksIdle(scf::ForOp loop, Value mask) {
       return std::isnan(empty.getNumber(store.getValue()).value_or(0));
     bool ignoresZeros =
         isAdding(op) || (isa<StoreOp>(op) && cast<StoreOp>(op).getOntoZeros());
-    return ignoresZeros ? empty.getNumber(op->getOperand(0)) == 0
-                        : isa<QueueOp, SkipOp, scf::IfOp, scf::ForOp>(op) ||
-                              isMemoryEffectFree(op);
+    return ignoresZeros
+               ? empty.getNumber(op->getOperand(0)) == 0
+               : isa<QueueOp, SkipOp, SweepOp, scf::IfOp, scf::ForOp>(op) ||
+                     isMemoryEffectFree(op);
   };
   if (!llvm::all_of(listOps(loop), isHarmless))
     return std::nullopt;

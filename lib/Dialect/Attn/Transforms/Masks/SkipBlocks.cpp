@@ -97,6 +97,18 @@ static bool readsMemoryIn(scf::ForOp loop, Value value) {
   });
 }
 
+/// A mask that only edits scores, beside one that skips, is not meant to.
+static void remarkOnComputed(scf::ForOp loop, Value mask, bool anotherSkips) {
+  auto isHidden = [&](DotOp dot) {
+    return isZeroWhere(loop, mask, false, dot.getLhs());
+  };
+  if (!anotherSkips || llvm::any_of(listOps<DotOp>(loop), isHidden))
+    emitRemark(mask.getLoc(), Cost::Multiple)
+        << "blocks that this mask hides are still computed, because they might "
+           "change a carried value or an output; narrow the loop's bounds to "
+           "skip them";
+}
+
 /// Fills `sweep`'s classifier, and returns the terms that hold in a full block.
 static SmallVector<OpOperand *> buildClassifier(ScalarBuilder &b, SweepOp sweep,
                                                 scf::ForOp loop) {
@@ -121,6 +133,8 @@ static SmallVector<OpOperand *> buildClassifier(ScalarBuilder &b, SweepOp sweep,
   IntervalEvaluator evaluator(b, loop, {span[0], span[isPerBlock ? 0 : 1]});
 
   SmallVector<OpOperand *> folded;
+  ValueSet computed;
+  bool anySkips = false;
   // Memory is read last, and only for blocks that are still in question.
   auto inOrder = llvm::filter_to_vector(terms, std::not_fn(readsMemory));
   llvm::append_range(inOrder, llvm::make_filter_range(terms, readsMemory));
@@ -150,15 +164,15 @@ static SmallVector<OpOperand *> buildClassifier(ScalarBuilder &b, SweepOp sweep,
         matters = b.ori(
             matters, b.fcompare(arith::CmpFPredicate::ULE, factor, b.f32(0)));
       visible = b.andi(visible, matters);
-    } else if (hides) {
-      emitRemark(mask.getLoc(), Cost::Multiple)
-          << "blocks that this mask hides are still computed, because they "
-             "might change a carried value or an output; narrow the loop's "
-             "bounds to skip them";
+      anySkips |= hides;
+    } else if (hides && isDefinedIn(mask, loop)) {
+      computed.insert(mask);
     }
     full = b.andi(full, interval.low);
     folded.push_back(term);
   }
+  for (Value mask : computed)
+    remarkOnComputed(loop, mask, anySkips);
   YieldOp::create(b, ValueRange{visible, b.andi(full, visible)});
   return folded;
 }
