@@ -55,8 +55,9 @@ static std::string spellBytes(Draft &draft, ViewType tape) {
 /// Why no parallel iteration owns the tiles of a loop, and what would help.
 /// Empty if that is not the loop's own doing.
 static StringRef explainAdding(ForOp loop) {
-  if (containsOp<SpanOp>(loop) || (loop->getParentOfType<ForOp>() &&
-                                   !getAxis(loop->getParentOfType<ForOp>().getItems()[0])))
+  if (containsOp<SpanOp>(loop) ||
+      (loop->getParentOfType<ForOp>() &&
+       !getAxis(loop->getParentOfType<ForOp>().getItems()[0])))
     return "the loop visits a list of blocks that the compiler cannot invert; "
            "it can if at least 64 rows share the list, and each block is "
            "tile(entry * S, stop, size=S) for a multiple S of 64";
