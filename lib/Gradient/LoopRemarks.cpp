@@ -59,8 +59,9 @@ static StringRef explainAdding(ForOp loop) {
       (loop->getParentOfType<ForOp>() &&
        !getAxis(loop->getParentOfType<ForOp>().getItems()[0])))
     return "the loop visits a list of blocks that the compiler cannot invert; "
-           "it can if at least 64 rows share the list, and each block is "
-           "tile(entry * S, stop, size=S) for a multiple S of 64";
+           "it can if at least 64 rows share the list, each block is "
+           "tile(entry * S, stop, size=S) for a multiple S of 64, and nothing "
+           "else that it loads or learns is indexed by the entry or its place";
   if (containsOp<ScanOp, SolveOp>(loop))
     return "the loop has a scan; if a scan's input depends only on the row or "
            "only on the column, compute it before the kernel";
@@ -107,7 +108,8 @@ void gradient::remarkOnLoops(Draft &draft) {
             << "the order of this loop matters, so its gradient keeps a tape "
                "of what it carries into each block: "
             << llvm::join(tapes, ", ")
-            << "; a loop that only adds to what it carries needs none";
+            << "; a loop needs none if it only adds to what it carries, and "
+               "does not read it";
       if (loop.removeReplaysAttr())
         emitRemark(loop.getLoc(), Cost::Asymptotic)
             << "the gradient of this loop runs it again up to each block, "

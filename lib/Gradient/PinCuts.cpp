@@ -37,9 +37,12 @@ void gradient::pinCuts(Draft &, KernelOp kernel) {
         << "this can see where its tiles are cut, so the gradient keeps the "
            "size that they have in the forward pass, "
         << size
-        << (size > kGradientBlock
-                ? "; size=64 on that range makes both passes use smaller ones"
-                : "");
+        << (size > kGradientBlock ? domain.getDivides()
+                                        ? "; size=64 in place of 'divides' "
+                                          "makes both passes use smaller ones"
+                                        : "; size=64 on that range makes both "
+                                          "passes use smaller ones"
+                                  : "");
   }
 }
 

@@ -94,7 +94,8 @@ static Description compileInF32(CompileRequest request, bool &hasSteps) {
              stopsGradient(getKernels(*module)[0]);
   widenFloats(getKernels(*module)[0]);
   std::string text;
-  llvm::raw_string_ostream(text) << *module;
+  llvm::raw_string_ostream stream(text);
+  module->print(stream, OpPrintingFlags().enableDebugInfo());
   return Description::parse(
       compileOrFail(
           {.path = "wide.mlir", .text = text, .stage = Stage::Description})

@@ -100,7 +100,7 @@ StringRef Rotation::analyze() {
   if (!shared && llvm::any_of(*body, [](Operation &op) {
         return !isMemoryEffectFree(&op) && !isWrite(&op);
       }))
-    return "it prints, or writes inside a branch";
+    return "it prints, or writes inside a branch or an inner loop";
   if (frontDots.empty())
     return "none of them waits for another";
   if (!shared && backDots.empty())

@@ -102,7 +102,15 @@ static void remarkOnComputed(scf::ForOp loop, Value mask, bool anotherSkips) {
   auto isHidden = [&](DotOp dot) {
     return isZeroWhere(loop, mask, false, dot.getLhs());
   };
-  if (!anotherSkips || llvm::any_of(listOps<DotOp>(loop), isHidden))
+  // Bounds that follow the tile's own rows are as narrow as they get.
+  bool isNarrowed = llvm::any_of(
+      getSources(loop.getUpperBound(), llvm::IsaPred<BlockArgument>),
+      [](Value source) {
+        auto parallel = dyn_cast<ParallelOp>(getOwner(source));
+        return parallel && source == parallel.getBody()->getArguments().back();
+      });
+  if (!isNarrowed &&
+      (!anotherSkips || llvm::any_of(listOps<DotOp>(loop), isHidden)))
     emitRemark(mask.getLoc(), Cost::Multiple)
         << "blocks that this mask hides are still computed, because they might "
            "change a carried value or an output; narrow the loop's bounds to "
