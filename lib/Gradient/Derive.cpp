@@ -118,7 +118,7 @@ static OwningOpRef<ModuleOp> finishPart(Draft &draft) {
   for (KernelOp kernel : draft.getKernels()) {
     kernel.walk([](LoadOp load) { load.setLender(false); });
     kernel.walk([](DomainOp domain) {
-      domain.setDisjoint(false);
+      domain.setDisjoint(domain.getDisjoint() && domain.getWithin());
       domain.setDivisible(false);
       domain.removeLongestAttr();
     });

@@ -80,10 +80,6 @@ private:
   unsigned extents = 0;
 };
 
-/// How many items of its loop come before this one, as if the loop were not
-/// reversed.
-Value getOrdinal(TileBuilder &b, Value item);
-
 /// Whether the place of `store` can also address what its iteration stashes.
 bool canLend(StoreOp store);
 

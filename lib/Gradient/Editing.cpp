@@ -2,18 +2,11 @@
 
 #include "Editing.h"
 
-#include "mlir/IR/Dominance.h"
-#include "mlir/Transforms/CSE.h"
 #include "mlir/Transforms/LoopInvariantCodeMotionUtils.h"
 
 using namespace mlir;
 using namespace mlir::attn;
 using namespace mlir::attn::gradient;
-
-ForallOp gradient::getWork(KernelOp kernel) {
-  SmallVector<ForallOp> loops = listOps<ForallOp>(kernel);
-  return loops.empty() ? ForallOp() : loops.front();
-}
 
 void gradient::replaceWork(LazyCopy &copy, KernelOp source, KernelOp kernel) {
   copy.mapping.map(source.getBody()->getArguments(),
@@ -30,10 +23,6 @@ StringRef gradient::getTarget(Operation *write) {
       write->getOperand(1));
 }
 
-Writes gradient::listWrites(Operation *root) {
-  return llvm::filter_to_vector(listOps(root), isWrite);
-}
-
 Writes gradient::findWrites(Operation *root, StringRef tensor) {
   return llvm::filter_to_vector(listWrites(root), [&](Operation *write) {
     return getTarget(write) == tensor;
@@ -47,27 +36,6 @@ Value gradient::getRepeated(OpBuilder &b, Value value) {
   if (auto repeated = value.getDefiningOp<BroadcastOp>())
     return getRepeated(b, repeated.getSource());
   return isTile(value.getType()) ? Value() : value;
-}
-
-static void eraseDead(KernelOp kernel) {
-  keepOnly(
-      kernel,
-      llvm::IsaPred<StoreOp, ScatterOp, AssertOp, DefineOp, PrintOp, QueueOp>);
-}
-
-void gradient::tidy(KernelOp kernel) {
-  MLIRContext *context = kernel.getContext();
-  eraseDead(kernel);
-  RewritePatternSet patterns(context);
-  arith::TruncFOp::getCanonicalizationPatterns(patterns, context);
-  std::ignore =
-      applyPatternsGreedily(kernel, std::move(patterns),
-                            GreedyRewriteConfig().setRegionSimplificationLevel(
-                                GreedySimplifyRegionLevel::Disabled));
-  IRRewriter rewriter(context);
-  DominanceInfo dominance;
-  eliminateCommonSubExpressions(rewriter, dominance, kernel);
-  eraseDead(kernel);
 }
 
 void gradient::hoistInvariants(KernelOp kernel) {

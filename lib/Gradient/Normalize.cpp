@@ -91,4 +91,5 @@ void gradient::normalize(Draft &, KernelOp kernel) {
   hoistInvariants(kernel);
   tidy(kernel);
   markDisjoint(getWork(kernel));
+  markStretches(kernel);
 }

@@ -52,6 +52,16 @@ static void recordCarried(Draft &draft, ForOp loop, const ValueSet &varying) {
       if (StoreOp store = stash(draft, b, narrowForTape(b, loop, i),
                                 "attn_tape", /*mayPin=*/true))
         store.setTape(true);
+  // A solve takes a dozen dots, so its result is kept too.
+  for (SolveOp solve : loop.getOps<SolveOp>())
+    if (Operation *rounded = solve->hasOneUse() ? *solve->user_begin() : nullptr;
+        isa_and_nonnull<arith::TruncFOp>(rounded) &&
+        rounded->getBlock() == loop.getBody()) {
+      b.setInsertionPointAfter(rounded);
+      if (StoreOp store = stash(draft, b, rounded->getResult(0), "attn_tape",
+                                /*mayPin=*/true))
+        store.setTape(true);
+    }
 }
 
 /// A number that grows with each op that an iteration runs, and is never 0.

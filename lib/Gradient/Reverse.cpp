@@ -142,6 +142,21 @@ static void replayCarried(Scope &body, ForOp loop) {
   body.primal.map(loop.getCarried(), earlier->getResults());
 }
 
+/// Where a state's gradient meets the state from a tape of 16 bits, it is
+/// rounded alike. Then only the loop itself needs it in f32.
+static void roundLikeTape(Value gradient, Value state) {
+  auto widened = state.getDefiningOp<arith::ExtFOp>();
+  for (OpOperand &use : llvm::make_early_inc_range(gradient.getUses()))
+    if (Operation *user = use.getOwner();
+        widened && isa<arith::MulFOp>(user) &&
+        llvm::is_contained(user->getOperands(), state)) {
+      TileBuilder b(user->getLoc(), user);
+      use.set(arith::ExtFOp::create(
+          b, gradient.getType(),
+          b.convert(gradient, getElementTypeOrSelf(widened.getIn()))));
+    }
+}
+
 static void reverseLoop(Scope &scope, ForOp loop) {
   TileBuilder &b = scope.b;
   auto isOrdered = [&](size_t i) {
@@ -177,8 +192,10 @@ static void reverseLoop(Scope &scope, ForOp loop) {
       body.give(next, Cotangent{d.value, d.mask, d.factor});
   }
   reverseBlock(body, *loop.getBody());
-  for (auto [carried, own] : receivers)
+  for (auto [carried, own] : receivers) {
     back.setNext(own, body.getGradient(carried));
+    roundLikeTape(own, body.get(carried));
+  }
   for (auto &[value, d] : body.cotangents)
     if (!isDefinedIn(value, loop)) {
       Value sum = receivers[value] = back.carryZeros(d.value.getType());

@@ -136,8 +136,9 @@ static void reverseSolve(Scope &scope, SolveOp solve, Cotangent d) {
   Value right = SolveOp::create(
       b, solve.getType(), scope.get(solve.getMatrix()),
       b.convert(d.applyMask(b).value, element), !solve.getTransposed());
-  scope.give(solve.getRhs(), Cotangent{right, {}, d.factor});
   Value x = b.convert(right, element), y = b.convert(scope.get(solve), element);
+  scope.give(solve.getRhs(),
+             Cotangent{b.convert(x, b.getF32Type()), {}, d.factor});
   if (solve.getTransposed())
     std::swap(x, y);
   Value product = DotOp::create(b, x, b.transposed(y));

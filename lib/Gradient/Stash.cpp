@@ -15,18 +15,6 @@ using namespace mlir;
 using namespace mlir::attn;
 using namespace mlir::attn::gradient;
 
-Value gradient::getOrdinal(TileBuilder &b, Value item) {
-  DomainOp domain = getDomain(item);
-  if (!domain.getRangeType())
-    return b.sub(item, domain.getStart());
-  Value size = b.i64(domain.getRangeType().getSize()),
-        first = EndsOp::create(b, item).getStart();
-  if (domain.getAligned())
-    return b.sub(b.emit<DivOp>(first, size),
-                 b.emit<DivOp>(domain.getStart(), size));
-  return b.emit<DivOp>(b.sub(first, domain.getStart()), size);
-}
-
 namespace {
 /// One axis of the tensor.
 struct Place {
@@ -59,29 +47,38 @@ private:
 };
 } // namespace
 
+/// Whether `item` picks a place by its number, and not by its positions. A tape
+/// keeps a block's own tile whole, wherever the sequence ends.
+static bool isNumbered(OpBuilder &b, Value value, Value item, bool isTape) {
+  return !hasAxis(value.getType(), getAxis(item)) ||
+         (isTape && item.getParentBlock() == b.getBlock());
+}
+
 bool Addresser::addItem(Value item, bool mayPin) {
   DomainOp domain = getDomain(item);
-  Place *side = findSide(item);
   ScalarBuilder host(
       b.getLoc(),
       *domain->getParentOfType<KernelOp>().getOps<ForallOp>().begin());
-  Value low = emitBound(host, domain.getStart(), false, /*takesScalars=*/true),
-        high = emitBound(host, domain.getStop(), true, /*takesScalars=*/true);
-  if (!low || !high || (domain.getOpen() && !side && !mayPin))
-    return false;
-  Value length = host.sub(high, low);
-  if (side) {
-    Value index = getConstantNumber(low) == 0
-                      ? item
-                      : ShiftOp::create(b, item, b.sub(b.i64(0), low));
-    *side = {index, draft.getExtent(length)};
+  Place *side = findSide(item);
+  if (isNumbered(b, value, item, mayPin)) {
+    if (side)
+      *side = {b.wholeRange(b.i64(0), getSide(item).size),
+               b.getI64IntegerAttr(getSide(item).size)};
+    if (!canNumber(host, item) || (domain.getOpen() && !mayPin))
+      return false;
+    draft.pin(item);
+    Numbering own = numberItems(b, host, item);
+    leading.push_back({own.number, draft.getExtent(own.count)});
     return true;
   }
-  draft.pin(item);
-  if (RangeType range = domain.getRangeType())
-    length = host.add(host.emit<DivOp>(length, host.i64(range.getSize())),
-                      domain.getAligned() ? 2 : 1);
-  leading.push_back({getOrdinal(b, item), draft.getExtent(length)});
+  Value low = emitBound(host, domain.getStart(), false, /*takesScalars=*/true),
+        high = emitBound(host, domain.getStop(), true, /*takesScalars=*/true);
+  if (!low || !high)
+    return false;
+  Value index = getConstantNumber(low) == 0
+                    ? item
+                    : ShiftOp::create(b, item, b.sub(b.i64(0), low));
+  *side = {index, draft.getExtent(host.sub(high, low))};
   return true;
 }
 
@@ -185,9 +182,14 @@ StoreOp gradient::stash(Draft &draft, TileBuilder &b, Value value,
   auto work = here->getParentOfType<ForallOp>();
   if (!work || isa<SoftmaxType>(value.getType()))
     return {};
+  Values sequences;
+  for (Value item : getLoopIndices(here, /*parallel=*/false))
+    if (isNumbered(b, value, item, mayPin))
+      sequences.append(getSequenceItems(item));
   auto addAll = [&](Addresser &addresser, bool parallel) {
     return llvm::all_of(getLoopIndices(here, parallel), [&](Value item) {
-      return addresser.addItem(item, mayPin);
+      return llvm::is_contained(sequences, item) ||
+             addresser.addItem(item, mayPin);
     });
   };
   // An axis for an outer loop would multiply the size by the number of

@@ -44,13 +44,6 @@ void freezeSoftmax(Draft &draft, KernelOp kernel);
 /// if it does not change the column.
 void foldWeights(Draft &draft, KernelOp kernel);
 
-/// The parallel items in which two iterations may differ that reach one place
-/// with these stores to one view. Offsets that cut it into stretches, from
-/// `offsets[b]` up to `offsets[b + 1]`, are taken to be sorted.
-ValueSet findRepeatingItems(ArrayRef<StoreOp> stores);
-/// Whether a bound is `offsets[...]`, perhaps clamped. Gives that load.
-LoadOp findOffset(Value bound);
-
 /// Adds a kernel before `kernel` that records what reversing it needs: which
 /// store to each place counts, and the carried values of loops whose order
 /// matters.

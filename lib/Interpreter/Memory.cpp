@@ -183,9 +183,12 @@ void Machine::write(Operation *op, const attn_argument &tensor, char *address,
 
 void Machine::store(Operation *op, Value value, Value view, ValueRange indices,
                     bool adds) {
-  const Tile &tile = get(value);
-  const attn_argument &tensor = getTensor(view);
   auto plain = dyn_cast<StoreOp>(op);
+  std::optional<Tile> flipped;
+  if (plain && plain.getTransposed())
+    flipped = transpose(getTransposedType(value.getType()), &get(value));
+  const Tile &tile = flipped ? *flipped : get(value);
+  const attn_argument &tensor = getTensor(view);
   auto isSkipped = [&](int64_t element) {
     return plain && (element / tile.cols % plain.getStep(0) != 0 ||
                      element % tile.cols % plain.getStep(1) != 0);

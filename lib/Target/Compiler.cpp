@@ -87,7 +87,10 @@ private:
   LogicalResult describeSignature();
   LogicalResult load();
   LogicalResult derive(KernelOp kernel, bool isObserved);
+  std::string getOptions();
+  LogicalResult distribute();
   LogicalResult chooseSchedules();
+  std::string printProgram();
   LogicalResult lowerKernel(KernelOp kernel, Attempt &attempt);
   LogicalResult lower(ModuleOp copy, Attempt &attempt);
   /// Whether the user has fixed nothing that could make its tiles not fit.
@@ -111,6 +114,8 @@ private:
   std::optional<Schedule> plain;
   /// As the frontend left it, but for the schedules.
   OwningOpRef<ModuleOp> module;
+  /// The same before recurrences were taken apart. Null if it has none.
+  OwningOpRef<ModuleOp> whole;
   /// By the kernel's name. There is none if the input gave its schedule.
   llvm::StringMap<std::optional<ScheduleSearch>> searches;
 };
@@ -208,19 +213,58 @@ LogicalResult Compilation::load() {
   bool isObserved = !program && isOpen(kernels[0]) && markObserved(kernels[0]);
   if (request.gradient && failed(derive(kernels[0], isObserved)))
     return failure();
-  kernels = getKernels(*module);
-  if (request.gradient && request.gradient->part != Part::Whole)
-    request.schedule = shareOutOptions(request.schedule, kernels, true);
-  request.schedule =
-      shareOutOptions(tuning.schedule, kernels, request.gradient.has_value()) +
-      "," + request.schedule;
-  return check(checkOptions(request.schedule, kernels));
+  if (failed(distribute()))
+    return failure();
+  request.schedule = getOptions();
+  return check(checkOptions(request.schedule, getKernels(*module)));
+}
+
+/// Those of the request and of the tuning file, for the kernels as they are.
+std::string Compilation::getOptions() {
+  SmallVector<KernelOp> kernels = getKernels(*module);
+  return shareOutOptions(tuning.schedule, kernels,
+                         request.gradient.has_value()) +
+         "," +
+         (request.gradient && request.gradient->part != Part::Whole
+              ? shareOutOptions(request.schedule, kernels, true)
+              : request.schedule);
+}
+
+/// A recurrence stays whole if an option is for that very kernel.
+LogicalResult Compilation::distribute() {
+  auto recurrences = llvm::filter_to_vector(getKernels(*module), canDistribute);
+  std::string options = getOptions();
+  // Its IR stays one kernel, from which a gradient can still be derived.
+  if (recurrences.empty() || (request.stage == Stage::Mlir && options == ","))
+    return success();
+  SmallVector<StringAttr> kept;
+  for (KernelOp kernel : recurrences)
+    if (!kernel.getSchedule() && !getOptionsFor(kernel, options).empty()) {
+      emitRemark(kernel.getLoc(), Cost::Multiple)
+          << "this recurrence runs whole, on one SM for each parallel "
+             "iteration, because an option is set for it; leave that out, or "
+             "prefix it with a part's name, as in carry.stages=2";
+      kernel.setScheduleAttr(ScheduleAttr::get(&context, {}));
+      kept.push_back(kernel.getSymNameAttr());
+    }
+  whole = module->clone();
+  if (failed(runPasses(*module, [](OpPassManager &pm) {
+        pm.addPass(createDistributeLoopsPass());
+      })))
+    return failure();
+  for (StringAttr name : kept)
+    module->lookupSymbol<KernelOp>(name).removeScheduleAttr();
+  return success();
 }
 
 /// Asking for a gradient changes no output, and the gradient is that of the
 /// function that the kernel alone computes.
 LogicalResult Compilation::derive(KernelOp kernel, bool isObserved) {
-  if (!kernel.getSchedule() &&
+  // The parts of a recurrence have fixed tiles, and the same names either way.
+  bool hasParts =
+      canDistribute(kernel) &&
+      getForwardOptions(tuning.schedule + "," + request.schedule).empty();
+  if (!kernel.getSchedule() && !hasParts &&
       (isObserved || request.gradient->part == Part::Forward)) {
     CompileRequest alone = request;
     alone.gradient.reset();
@@ -244,6 +288,9 @@ LogicalResult Compilation::derive(KernelOp kernel, bool isObserved) {
 LogicalResult Compilation::chooseSchedules() {
   for (KernelOp kernel : getKernels(*module)) {
     std::string options = getOptionsFor(kernel, request.schedule);
+    if (options.empty() && !kernel.getSchedule() && canDistribute(kernel) &&
+        request.stage == Stage::Mlir)
+      continue;
     if (isOpen(kernel) && !kernel.getSchedule()) {
       auto &search = searches[kernel.getSymName()].emplace(kernel, options);
       if (plain && request.gradient->part == Part::Forward)
@@ -284,7 +331,9 @@ LogicalResult Compilation::lowerKernel(KernelOp kernel, Attempt &attempt) {
   // The kernel that a fallback stands in for has said what a user can act on.
   // So has the forward pass, of the lesser costs of a derived kernel's form.
   bool isDerived =
-      request.gradient && !kernel.getSymName().ends_with("_forward");
+      whole && !whole->lookupSymbol(kernel.getSymName())
+          ? !entry.isHelper
+          : request.gradient && !kernel.getSymName().ends_with("_forward");
   ScopedDiagnosticHandler quiet(&context, [&](Diagnostic &said) {
     if (said.getSeverity() != DiagnosticSeverity::Remark)
       return failure();
@@ -322,14 +371,21 @@ LogicalResult Compilation::lowerKernel(KernelOp kernel, Attempt &attempt) {
       kernel, [&](OpPassManager &pm) { addRolePasses(pm, from, allowSpills); });
 }
 
+/// The interpreter runs a lone recurrence as it was written, and so checks its
+/// parts. Several kernels need the temporaries as the description lays them out.
+std::string Compilation::printProgram() {
+  bool isLone = whole && getKernels(*whole).size() == 1 &&
+                !module->lookupSymbol(getKernels(*whole)[0].getSymName());
+  return print(isLone ? *whole : *module, /*withLocations=*/true);
+}
+
 /// Takes a copy of the module to NVVM, or only as far as its description.
 LogicalResult Compilation::lower(ModuleOp copy, Attempt &attempt) {
   if (llvm::none_of(getKernels(copy), [](KernelOp kernel) {
         return kernel.getStage() == KernelStage::Roles;
       }))
-    copy->setAttr(
-        kProgramAttribute,
-        StringAttr::get(&context, print(copy, /*withLocations=*/true)));
+    copy->setAttr(kProgramAttribute,
+                  StringAttr::get(&context, printProgram()));
   if (llvm::all_of(getKernels(copy), isOpen) &&
       failed(runPasses(copy, addFirstKernels)))
     return failure();

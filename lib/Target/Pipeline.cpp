@@ -137,7 +137,11 @@ LogicalResult Pipeline::lower(ModuleOp module) {
       }));
     }));
   };
-  if (failed(chooseSchedules()) ||
+  if (failed(run(module,
+                 [](OpPassManager &pm) {
+                   pm.addPass(createDistributeLoopsPass());
+                 })) ||
+      failed(chooseSchedules()) ||
       (llvm::all_of(getKernels(module), isOpen) &&
        (failed(run(module, addFirstKernels)) || failed(chooseSchedules()))))
     return failure();

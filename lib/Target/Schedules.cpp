@@ -8,6 +8,7 @@
 
 #include "Schedules.h"
 
+#include "attn/Dialect/Attn/Analysis/Axes.h"
 #include "attn/Dialect/Attn/IR/Flow.h"
 
 #include <map>
@@ -40,7 +41,10 @@ Profile::Profile(KernelOp kernel) : chip(getChip(kernel)) {
                !dot.getFastAccumulation() && !scores.contains(dot);
     isRecurrent |= multipliesState(dot);
   }
+  isOneBlock = openSizes.empty() && !products.empty();
   for (ForOp loop : listOps<ForOp>(kernel)) {
+    isOneBlock &= llvm::none_of(loop.getItems(), getAxis) && !isRecurrent &&
+                  !containsOp<SoftmaxStepOp, LoadOp>(loop);
     if (loop.getSplit())
       measureStream(loop);
     measureDots(loop);
@@ -123,7 +127,7 @@ bool Profile::makesSense(const Schedule &schedule) const {
   // A split loop waits for memory, a recurrence for its own state, and an exact
   // 8-bit sum needs the registers.
   if (schedule.rotate &&
-      (splits || isRecurrent || flushes || schedule.sideBySide))
+      (splits || isRecurrent || isOneBlock || flushes || schedule.sideBySide))
     return false;
   if (schedule.guard &&
       (!hasSoftmax || splits || isRecurrent || schedule.sideBySide))
@@ -134,7 +138,7 @@ bool Profile::makesSense(const Schedule &schedule) const {
         (schedule.block > 64 || !hasSoftmax)))
     return false;
   if ((schedule.sideBySide && schedule.consumers != 2) ||
-      ((addsInLoop || isRecurrent) && schedule.consumers > 2))
+      ((addsInLoop || isRecurrent || isOneBlock) && schedule.consumers > 2))
     return false;
   // Each of a pair hides its own elementwise work under the other's dots.
   if (schedule.paired &&
@@ -146,8 +150,8 @@ bool Profile::makesSense(const Schedule &schedule) const {
     return false;
   // A second thread block fills the gaps of a lone consumer. In a split loop,
   // warps copy best in large blocks, and TMA in the least that saturates.
-  bool hasOnlyShortDots = hasSoftmax && leavesConsumerIdle({.consumers = 2}) &&
-                          leavesConsumerIdle({.sideBySide = 1});
+  bool hasOnlyShortDots = leavesConsumerIdle({.consumers = 2}) &&
+      (isOneBlock || (hasSoftmax && leavesConsumerIdle({.sideBySide = 1})));
   bool streamsWell = handlesRows
                          ? schedule.block > 32
                          : (schedule.block - 32) * rowBytes < kSaturatingBytes;
@@ -157,7 +161,7 @@ bool Profile::makesSense(const Schedule &schedule) const {
   auto isOpen = [&](OpenSize size) {
     return llvm::is_contained(llvm::make_second_range(openSizes), size);
   };
-  return !leavesConsumerIdle(schedule) &&
+  return (!leavesConsumerIdle(schedule) || (isOneBlock && !schedule.sideBySide)) &&
          (schedule.width == chip.widestDot || isOpen(OpenSize::Width)) &&
          (schedule.block == 128 || isOpen(OpenSize::Block));
 }
@@ -196,7 +200,7 @@ Profile::listCosts(const Schedule &schedule) const {
                                                                          : 1)},
       {"waiting for several dots at once", groupsTooMuch ? 25 : 0},
       {"a maximum in every block", hasSoftmax && !schedule.guard ? 11 : 0},
-      {"work that both consumers do", schedule.sideBySide ? 130 : 0},
+      {"work that both consumers do", schedule.sideBySide || leavesConsumerIdle(schedule) ? 130 : 0},
       {"blocks that serve only 64 rows", schedule.paired ? 15 : 0},
       {"waiting for loads",
        schedule.stages < 2 ? 55 : stage * std::max(4 - schedule.stages, 0)},
@@ -237,7 +241,7 @@ std::vector<Schedule> Profile::listSchedules() const {
     // In a gradient's narrow loops, a turn only delays the elementwise work.
     bool isNarrow = hasSeveralScores && !addsInLoop && workPerScore < 512;
     schedule.pingPong =
-        isLoose(schedule) ? !isRecurrent && !isNarrow
+        isLoose(schedule) ? !isRecurrent && !isOneBlock && !isNarrow
                           : schedule.rotate || (schedule.sideBySide && !splits);
     schedule.gatherer = hasGatherer(schedule);
     // Where loads or a state set the pace, deeper rings only make some SMs

@@ -58,6 +58,9 @@ private:
   /// Whether a loop carries several matrices, and whether one keeps its tiles
   /// for a later kernel.
   bool hasSeveralSums = false, keepsTiles = false;
+  /// Whether a parallel iteration loads its tiles once, and all are of fixed
+  /// size.
+  bool isOneBlock = false;
   bool splits = false, hasEightBitDot = false, flushes = false,
        addsInLoop = false, hasSoftmax = false, isRecurrent = false;
 };

@@ -265,6 +265,18 @@ void Converter::convertPick(attn::PickOp pick) {
                                                       slot, pick.getIndex());
 }
 
+/// Threads store a tile of f32 from their registers, which they can do in
+/// either direction.
+static void storeTransposed(attn::StoreOp store) {
+  auto transpose = store.getValue().getDefiningOp<TransposeOp>();
+  if (!transpose || !isMatrix(transpose.getType()) ||
+      !transpose.getType().getElementType().isF32() || store.getAdds() ||
+      store.getSteps() || getSlot(transpose.getSource()))
+    return;
+  store.getValueMutable().assign(transpose.getSource());
+  store.setTransposed(true);
+}
+
 static void convertAny(AnyOp any) {
   IRRewriter b(any);
   RingOp ring = createRing(b, any.getLoc(), "votes", 2,
@@ -352,6 +364,7 @@ void Converter::run() {
   kernel.walk([&](DotOp dot) { convertDot(dot); });
   if (!hasOneBuffer)
     convertWorkDownColumns(kernel);
+  kernel.walk(storeTransposed);
   kernel.walk([&](TransposeOp transpose) { convertTranspose(transpose); });
   kernel.walk([&](attn::PickOp pick) { convertPick(pick); });
   kernel.walk(convertAny);

@@ -75,13 +75,14 @@ void hopper::followPageTable(Emitter &b, attn::PagedOp paging, Fragment &page,
   position = divide(true);
 }
 
-Access hopper::locate(Emitter &b, Value view, ValueRange indices, Type type) {
+Access hopper::locate(Emitter &b, Value view, ValueRange indices, Type type,
+                      bool isTransposed) {
   SmallVector<unsigned, 2> axes = attn::getRangeAxes(indices);
   SmallVector<Fragment, 4> positions;
   Fragment exists = Fragment::ofScalar(b.i1(true));
   for (auto [axis, index] : llvm::enumerate(indices)) {
     auto range = index.getDefiningOp<attn::RangeOp>();
-    bool alongCols = axes.size() == 2 ? axis == axes[1] : getCols(type) > 1;
+    bool alongCols = axes.size() == 2 ? axis == axes[!isTransposed] : getCols(type) > 1;
     positions.push_back(
         range ? b.iota(b.getScalar(range.getFirst()), type, alongCols)
               : b.get(index));

@@ -22,8 +22,10 @@ Values getCoordinates(Emitter &b, ValueRange indices);
 Value isAlignedTo(Emitter &b, Value view, int64_t bytes);
 /// These indices are those of the view's storage.
 Access locate(Emitter &b, Value view, ArrayRef<Fragment> indices);
-/// These are ranges and scalars, which select a value of `type`.
-Access locate(Emitter &b, Value view, ValueRange indices, Type type);
+/// These are ranges and scalars, which select a value of `type`, or its
+/// transpose.
+Access locate(Emitter &b, Value view, ValueRange indices, Type type,
+              bool isTransposed = false);
 void followPageTable(Emitter &b, attn::PagedOp paging, Fragment &page,
                      Fragment &position);
 Fragment loadElements(Emitter &b, Value view, const Access &access,

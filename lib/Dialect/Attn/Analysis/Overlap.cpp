@@ -118,7 +118,7 @@ bool attn::mayOverlap(StoreOp first, StoreOp second, ValueRange varying) {
 }
 
 bool attn::mayOverwrite(StoreOp first, StoreOp second) {
-  if (first.getView() != second.getView())
+  if (first.getView() != second.getView() || first.getTape())
     return false;
   SmallVector<Value> varying = getLoopIndices(first, /*parallel=*/false);
   bool shareLoop = !varying.empty() && getOwner(varying[0])->isAncestor(second);

@@ -177,7 +177,11 @@ static LogicalResult verifySum(Operation *op, Value view) {
 }
 
 LogicalResult StoreOp::verify() {
-  if (failed(verifyAccess(*this, getView(), getIndices(), getValue().getType(),
+  Type type = getValue().getType();
+  if (getTransposed() && (!isMatrix(type) || getAdds() || getSteps()))
+    return emitOpError("transposes only a matrix, with no steps and no adding");
+  if (failed(verifyAccess(*this, getView(), getIndices(),
+                          getTransposed() ? getTransposedType(type) : type,
                           true)))
     return failure();
   if (getSteps() && (getSteps()->size() != 2 || getStep(0) < 1 ||
@@ -362,6 +366,12 @@ LogicalResult SolveOp::verify() {
   if (getSide(matrix, 0) != getSide(matrix, 1))
     return emitOpError("needs a square matrix");
   return verifyProduct(*this, matrix, getRhs().getType(), getType());
+}
+
+LogicalResult InvertOp::verify() {
+  if (getSide(getType(), 0) != getSide(getType(), 1))
+    return emitOpError("needs a square matrix");
+  return success();
 }
 
 LogicalResult DotOp::verify() {

@@ -3,7 +3,7 @@
 #ifndef ATTN_DIALECT_ATTN_ANALYSIS_OVERLAP_H
 #define ATTN_DIALECT_ATTN_ANALYSIS_OVERLAP_H
 
-#include "attn/Dialect/Attn/IR/AttnDialect.h"
+#include "attn/Dialect/Attn/IR/Flow.h"
 
 namespace mlir::attn {
 
@@ -22,6 +22,13 @@ bool mayOverlap(StoreOp first, StoreOp second, ValueRange varying);
 /// The same, within one parallel iteration, and only where `first` can run
 /// before `second`.
 bool mayOverwrite(StoreOp first, StoreOp second);
+
+/// The parallel items in which two iterations may differ that reach one place
+/// with these stores to one view. Offsets that cut it into stretches, from
+/// `offsets[b]` up to `offsets[b + 1]`, are taken to be sorted.
+ValueSet findRepeatingItems(ArrayRef<StoreOp> stores);
+/// Whether a bound is `offsets[...]`, perhaps clamped. Gives that load.
+LoadOp findOffset(Value bound);
 
 /// Whether an open loop surely has at most one value of `item`.
 bool runsOnce(Value item);

@@ -125,9 +125,11 @@ def Attn_StoreOp : Attn_Op<"store", [MemoryEffects<[MemWrite]>]> {
     With `adds`, it adds to an f32 output that is `zeroed`, and other iterations may
     too. `ordered` says that an earlier store of its iteration may touch the same
     place, and so must land first. With `steps`, it writes only every so many rows and columns.
-    A store to a `tape` keeps a loop's carried value for the reversed loop. A `sparse` store fills a
+    With `transposed`, it writes the tile's transpose.
+    A store to a `tape` keeps a value of each block for a later kernel, in a place of its own. A `sparse` store fills a
     temporary of which nobody reads the places that get a constant NaN, or that do not exist. A store
     `onto_zeros` is the only one to its places in an output that is `zeroed`, so it may leave out zeros.
+    If a side of the tile has a name and its range has none, the positions that do not exist get zeros.
 
     ```mlir
     attn.store %t adds, %y[%rows, %all] : tensor<64x8xf32>, <f32[N, 8]>[!attn.range<64>, !attn.range<8>]
@@ -135,7 +137,7 @@ def Attn_StoreOp : Attn_Op<"store", [MemoryEffects<[MemWrite]>]> {
   }];
   let arguments = (ins Attn_Value:$value, Attn_View:$view, Variadic<Attn_Index>:$indices,
                        UnitAttr:$adds, UnitAttr:$ordered, OptionalAttr<DenseI64ArrayAttr>:$steps,
-                       UnitAttr:$tape, UnitAttr:$sparse, UnitAttr:$onto_zeros);
+                       UnitAttr:$tape, UnitAttr:$sparse, UnitAttr:$onto_zeros, UnitAttr:$transposed);
   let builders = [OpBuilder<(ins "Value":$value, "Value":$view, "ValueRange":$indices,
                                  CArg<"bool", "false">:$adds), [{
     build($_builder, $_state, value, view, indices, adds, false, nullptr);
@@ -428,6 +430,21 @@ def Attn_SolveOp : Attn_Op<"solve", [Pure, AllElementTypesMatch<["matrix", "rhs"
   let assemblyFormat = [{
     $matrix (`transposed` $transposed^)? `,` $rhs attr-dict `:` type($matrix) `,` type($rhs) `->` type($result)
   }];
+  let hasVerifier = 1;
+}
+
+def Attn_InvertOp : Attn_Op<"invert", [Pure, AllTypesMatch<["matrix", "result"]>]> {
+  let summary = "The inverse of the `L` that `attn.solve` makes of `matrix`";
+  let description = [{
+    A solve is the dot of this and its `rhs`. It has no rule for a gradient.
+
+    ```mlir
+    %x = attn.invert %a : tensor<64x64xbf16>
+    ```
+  }];
+  let arguments = (ins Attn_TileOf<[F16, BF16, F32]>:$matrix);
+  let results = (outs Attn_TileOf<[F16, BF16, F32]>:$result);
+  let assemblyFormat = "$matrix attr-dict `:` type($result)";
   let hasVerifier = 1;
 }
 

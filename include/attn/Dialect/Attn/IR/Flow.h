@@ -50,6 +50,11 @@ bool multipliesState(DotOp dot);
 /// The op that defines `value`, or whose region takes it.
 Operation *getOwner(Value value);
 
+template <typename... Ops>
+bool isResultOf(Value value) {
+  return isa_and_nonnull<Ops...>(value.getDefiningOp());
+}
+
 /// What `value` repeats, if it is a broadcast, and otherwise itself.
 inline Value getUnrepeated(Value value) {
   auto repeated = value.getDefiningOp<BroadcastOp>();

@@ -15,7 +15,8 @@ def Attn_DomainOp : Attn_Op<"domain", [Pure]> {
     The other flags are facts that the compiler has found. A domain is `observed` if the program's
     results depend on where it is cut. It is `divisible` if only the ends of its ranges are read, so
     that a gradient may cut them further. Its ranges are `disjoint` if they differ between the
-    iterations around it. It has no more numbers than its `longest`, which is an extent.
+    iterations around it. It has no more numbers than its `longest`, which is an extent. If
+    its bounds are loaded, `within` is the extent of the axis that its items index.
 
     ```mlir
     %keys = attn.domain %zero to %n reversed open block : <!attn.range<128, cols>>
@@ -24,10 +25,11 @@ def Attn_DomainOp : Attn_Op<"domain", [Pure]> {
   let arguments = (ins I64:$start, I64:$stop, UnitAttr:$reversed, UnitAttr:$aligned,
                        OptionalAttr<Attn_OpenSize>:$open, OptionalAttr<I64Attr>:$divides,
                        UnitAttr:$observed, UnitAttr:$divisible, UnitAttr:$disjoint,
-                       OptionalAttr<AnyAttr>:$longest);
+                       OptionalAttr<AnyAttr>:$longest, OptionalAttr<AnyAttr>:$within);
   let builders = [OpBuilder<(ins "Type":$type, "Value":$start, "Value":$stop, "bool":$reversed,
                                  "bool":$aligned, "OpenSizeAttr":$open), [{
-    build($_builder, $_state, type, start, stop, reversed, aligned, open, nullptr, false, false, false, nullptr);
+    build($_builder, $_state, type, start, stop, reversed, aligned, open, nullptr, false, false, false, nullptr,
+          nullptr);
   }]>];
   let results = (outs Attn_Domain:$result);
   let assemblyFormat = [{

@@ -7,6 +7,9 @@
 
 namespace mlir::attn {
 
+/// Whether `attn-distribute-loops` takes `kernel` apart, if it has no schedule.
+bool canDistribute(KernelOp kernel);
+
 #define GEN_PASS_DECL
 #define GEN_PASS_REGISTRATION
 #include "attn/Dialect/Attn/Transforms/Passes.h.inc"

@@ -10,6 +10,14 @@ def FindMistakesPass : KernelPass<"attn-find-mistakes", "Open"> {
   }];
 }
 
+def DistributeLoopsPass : Pass<"attn-distribute-loops", "::mlir::ModuleOp"> {
+  let summary = "Takes a recurrence apart, so that only the work on its state runs in order";
+  let description = [{
+    It works on the open kernels that have no schedule yet, and replaces each recurrence by several
+    kernels. A lone kernel becomes a program. It rounds no value that was not rounded before.
+  }];
+}
+
 def SummarizeMasksPass : Pass<"attn-summarize-masks", "::mlir::ModuleOp"> {
   let summary = "Adds a first kernel that finds the empty and full blocks of masks that are hard to bound";
   let description = [{

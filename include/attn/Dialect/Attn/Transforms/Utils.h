@@ -45,6 +45,15 @@ void eraseWrites(Operation *root,
 /// that loops carry.
 void keepOnly(Operation *scope, function_ref<bool(Operation *)> isRoot);
 
+/// Deletes what no store needs, carried values too, then folds and merges.
+void tidy(KernelOp kernel);
+
+/// The innermost parallel loop, which holds all stores. Null if none is left.
+ForallOp getWork(KernelOp kernel);
+
+using Writes = SmallVector<Operation *>;
+Writes listWrites(Operation *root);
+
 /// Whether `value`, of the body of `loop`, is zero wherever `mask` is `truth`.
 bool isZeroWhere(Operation *loop, Value mask, bool truth, Value value);
 

@@ -21,7 +21,9 @@ LogicalResult attn::forEachCandidate(ModuleOp module, StringRef pass,
   return success();
 }
 
-static ProgramOp makeProgram(KernelOp kernel) {
+ProgramOp attn::getOrMakeProgram(KernelOp kernel) {
+  if (ProgramOp program = getProgram(kernel->getParentOfType<ModuleOp>()))
+    return program;
   OpBuilder b = OpBuilder::atBlockEnd(kernel->getBlock());
   auto all = llvm::to_vector(kernel.getNames().getAsValueRange<StringAttr>());
   size_t inputs = kernel.getInputCount();
@@ -54,8 +56,7 @@ KernelOp attn::insertFirstKernel(KernelOp kernel, Location loc,
   b.createBlock(&first.getRegion());
   YieldOp::create(b, loc);
 
-  ProgramOp program = getProgram(module);
-  program = program ? program : makeProgram(kernel);
+  ProgramOp program = getOrMakeProgram(kernel);
   SmallVector<Attribute> order(program.getKernels().getValue());
   auto *place = llvm::find(order, FlatSymbolRefAttr::get(kernel));
   if (place - order.begin() < program.getReplays())

@@ -12,9 +12,12 @@ namespace mlir::attn {
 LogicalResult forEachCandidate(ModuleOp module, StringRef pass,
                                function_ref<void(KernelOp)> visit);
 
-/// Adds an empty kernel, which runs just before `kernel`. `suffix` ends its
-/// name. A lone kernel's arguments become its program's, so it may take
-/// temporaries only afterwards.
+/// A lone kernel's arguments become its program's, so it may take temporaries
+/// only afterwards.
+ProgramOp getOrMakeProgram(KernelOp kernel);
+
+/// Adds an empty kernel, which runs just before `kernel` in that program.
+/// `suffix` ends its name.
 KernelOp insertFirstKernel(KernelOp kernel, Location loc, const Twine &suffix,
                            Schedule schedule);
 

@@ -27,6 +27,8 @@ constexpr double kEnough = 0.6, kTooMany = 0.835;
 /// The shared memory that stores, exchanges and barriers are expected to take.
 constexpr int64_t kOtherBytes = 19 << 10;
 constexpr size_t kBeamWidth = 48, kMostSteps = 600;
+/// A parallel iteration with so many dots of its own is ordered too.
+constexpr unsigned kManyDots = 4;
 
 namespace {
 /// An op that takes registers or has an effect, or a carried value.
@@ -251,10 +253,15 @@ static void repeatDots(Block &body) {
 namespace {
 struct OrderWork : attn::impl::OrderWorkPassBase<OrderWork> {
   void runOnKernel(KernelOp kernel) override {
-    kernel.walk([](SweepOp sweep) {
-      Block &body = sweep.getBody().front();
-      if (llvm::none_of(body.getOps<DotOp>(), multipliesState) ||
-          orderWork(body))
+    kernel.walk([](Operation *loop) {
+      if (!isa<SweepOp, ParallelOp>(loop))
+        return;
+      Block &body = loop->getRegions().back().front();
+      auto dots = body.getOps<DotOp>();
+      if (isa<SweepOp>(loop) ? llvm::none_of(dots, multipliesState)
+                             : !llvm::hasNItemsOrMore(dots, kManyDots))
+        return;
+      if (orderWork(body))
         return;
       repeatDots(body);
       orderWork(body);

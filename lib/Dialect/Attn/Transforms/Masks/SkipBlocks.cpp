@@ -63,6 +63,11 @@ static bool staysWithinBlock(Value mask) {
   return ranges[0].size() == 1 && ranges[0] == ranges[1];
 }
 
+static bool takesLoadedTile(DotOp dot) {
+  auto flipped = dot.getRhs().getDefiningOp<TransposeOp>();
+  return isResultOf<LoadOp>(flipped ? flipped.getSource() : dot.getRhs());
+}
+
 static SmallVector<OpOperand *> findMaskTerms(scf::ForOp loop) {
   llvm::SetVector<OpOperand *> terms;
   for (Operation *op : listWork(*loop.getBody())) {
@@ -78,8 +83,9 @@ static SmallVector<OpOperand *> findMaskTerms(scf::ForOp loop) {
   }
   terms.remove_if(
       [](OpOperand *term) { return staysWithinBlock(term->get()); });
-  // A recurrence is too long to be copied for masks that skip nothing.
+  // A whole recurrence is too long to be copied for masks that skip nothing.
   if (llvm::any_of(loop.getOps<DotOp>(), multipliesState) &&
+      !llvm::all_of(loop.getOps<DotOp>(), takesLoadedTile) &&
       llvm::all_of(terms, [&](OpOperand *term) {
         return isTail(term->get()) || !proveHiddenBlocksIdle(loop, term->get());
       }))

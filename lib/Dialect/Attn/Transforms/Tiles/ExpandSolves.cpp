@@ -52,6 +52,11 @@ static Value invert(TileBuilder &b, Value matrix) {
 }
 
 void attn::expandSolves(KernelOp kernel) {
+  kernel.walk([](InvertOp op) {
+    TileBuilder b(op.getLoc(), op);
+    op.replaceAllUsesWith(invert(b, op.getMatrix()));
+    op.erase();
+  });
   kernel.walk([](SolveOp solve) {
     TileBuilder b(solve.getLoc(), solve);
     Value inverse = invert(b, solve.getMatrix());

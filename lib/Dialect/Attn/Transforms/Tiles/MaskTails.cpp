@@ -121,10 +121,17 @@ LogicalResult TailMasker::maskOperands(Operation *op) {
   if (auto dot = dyn_cast<DotOp>(user)) {
     mask(dot.getLhsMutable(), 1, 0);
     mask(dot.getRhsMutable(), 0, 0);
-  } else if (auto solve = dyn_cast<SolveOp>(user)) {
-    mask(solve.getMatrixMutable(), 0, 0);
-    mask(solve.getMatrixMutable(), 1, 0);
-    mask(solve.getRhsMutable(), 0, 0);
+  } else if (isa<SolveOp, InvertOp>(user)) {
+    mask(user->getOpOperand(0), 0, 0);
+    mask(user->getOpOperand(0), 1, 0);
+    if (auto solve = dyn_cast<SolveOp>(user))
+      mask(solve.getRhsMutable(), 0, 0);
+  } else if (auto store = dyn_cast<StoreOp>(user)) {
+    SmallVector<unsigned, 2> axes = getRangeAxes(store.getIndices());
+    for (unsigned side : {0, 1})
+      if (!axes.empty() && !store.getSparse() &&
+          !getAxis(store.getIndices()[side ? axes.back() : axes.front()]))
+        mask(store.getValueMutable(), side, 0);
   } else if (auto reduce = dyn_cast<ReduceOp>(user)) {
     mask(reduce.getSourceMutable(), 1, getIdentity(reduce.getCombiner()));
   } else if (auto scan = dyn_cast<ScanOp>(user)) {

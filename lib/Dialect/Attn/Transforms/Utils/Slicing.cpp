@@ -2,6 +2,9 @@
 
 #include "attn/Dialect/Attn/Analysis/Axes.h"
 #include "attn/Dialect/Attn/Transforms/Utils.h"
+#include "mlir/IR/Dominance.h"
+#include "mlir/Transforms/CSE.h"
+#include "mlir/Transforms/GreedyPatternRewriteDriver.h"
 
 using namespace mlir;
 using namespace mlir::attn;
@@ -151,4 +154,34 @@ void attn::keepOnly(Operation *scope, function_ref<bool(Operation *)> isRoot) {
   for (Operation *op : all)
     if (results.lookup(op).any())
       IRRewriter(op->getContext()).eraseOpResults(op, results[op]);
+}
+
+static void eraseDead(KernelOp kernel) {
+  keepOnly(
+      kernel,
+      llvm::IsaPred<StoreOp, ScatterOp, AssertOp, DefineOp, PrintOp, QueueOp>);
+}
+
+void attn::tidy(KernelOp kernel) {
+  MLIRContext *context = kernel.getContext();
+  eraseDead(kernel);
+  RewritePatternSet patterns(context);
+  arith::TruncFOp::getCanonicalizationPatterns(patterns, context);
+  std::ignore =
+      applyPatternsGreedily(kernel, std::move(patterns),
+                            GreedyRewriteConfig().setRegionSimplificationLevel(
+                                GreedySimplifyRegionLevel::Disabled));
+  IRRewriter rewriter(context);
+  DominanceInfo dominance;
+  eliminateCommonSubExpressions(rewriter, dominance, kernel);
+  eraseDead(kernel);
+}
+
+ForallOp attn::getWork(KernelOp kernel) {
+  SmallVector<ForallOp> loops = listOps<ForallOp>(kernel);
+  return loops.empty() ? ForallOp() : loops.front();
+}
+
+Writes attn::listWrites(Operation *root) {
+  return llvm::filter_to_vector(listOps(root), isWrite);
 }

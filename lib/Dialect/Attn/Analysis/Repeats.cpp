@@ -6,12 +6,14 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "Steps.h"
+#include "attn/Dialect/Attn/Analysis/Overlap.h"
+
+#include "attn/Dialect/Attn/Analysis/Axes.h"
 #include "attn/Dialect/Attn/Analysis/Polynomial.h"
+#include "attn/Dialect/Attn/IR/ScalarBuilder.h"
 
 using namespace mlir;
 using namespace mlir::attn;
-using namespace mlir::attn::gradient;
 
 namespace {
 using Polynomials = SmallVector<Polynomial>;
@@ -250,7 +252,7 @@ bool Prover::proves(Value item) {
   return isProven();
 }
 
-LoadOp gradient::findOffset(Value bound) {
+LoadOp attn::findOffset(Value bound) {
   auto isClamp = isResultOf<arith::MinSIOp, arith::MaxSIOp>;
   for (Value source : getSources(bound, std::not_fn(isClamp)))
     if (auto load = source.getDefiningOp<LoadOp>())
@@ -258,7 +260,7 @@ LoadOp gradient::findOffset(Value bound) {
   return {};
 }
 
-ValueSet gradient::findRepeatingItems(ArrayRef<StoreOp> stores) {
+ValueSet attn::findRepeatingItems(ArrayRef<StoreOp> stores) {
   ValueSet repeating;
   for (auto [i, first] : llvm::enumerate(stores))
     for (StoreOp second : stores.drop_front(i)) {

@@ -1,0 +1,329 @@
+//===- DistributeLoops.cpp - Takes a recurrence apart ---------------------===//
+//
+//   forall %h {                      forall %h, %c { store f(%k), %kept }
+//     for %c carrying %s {           forall %h, %strip {
+//       %x = f(%k[%c])         =>      for %c carrying %s {
+//       store g(%s, %x)                  store %s, %tape
+//       yield h(%s, %x)                  yield h(%s, load %kept) } }
+//   } }                              forall %h, %c {
+//                                      store g(load %tape, load %kept) }
+//
+// Only what both follows from the state and feeds it must run in order. What
+// does not follow from it runs *ahead*, for all blocks at once. What does not
+// feed it runs *behind*, unless each strip of the state can do its own share.
+// Carried values that need each other's results are taken in turn.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Parts.h"
+#include "Strips.h"
+#include "attn/Dialect/Attn/Analysis/Axes.h"
+#include "attn/Dialect/Attn/Analysis/Overlap.h"
+#include "attn/Dialect/Attn/Transforms/Ordinals.h"
+#include "attn/Dialect/Attn/Transforms/Passes.h"
+#include "attn/Dialect/Attn/Transforms/TileBuilder.h"
+
+namespace mlir::attn {
+#define GEN_PASS_DEF_DISTRIBUTELOOPSPASS
+#include "attn/Dialect/Attn/Transforms/Passes.h.inc"
+} // namespace mlir::attn
+
+using namespace mlir;
+using namespace mlir::attn;
+
+/// A bit for each carried value of a loop.
+using Group = llvm::SmallBitVector;
+
+/// The carried values on which `roots` depend.
+static Group findGroup(ForOp loop, ValueRange roots) {
+  ValueSet sources = getSources(roots);
+  Group group(loop.getNumResults());
+  for (auto [i, carried] : llvm::enumerate(loop.getCarried()))
+    group[i] = sources.contains(carried) || sources.contains(loop.getResult(i));
+  return group;
+}
+
+/// What a write needs, with the branches and inner loops around it.
+static Values getNeeds(ForOp loop, Operation *write) {
+  Block *block = loop->isAncestor(write) ? loop.getBody() : loop->getBlock();
+  return getInputs(block->findAncestorOpInBlock(*write)).takeVector();
+}
+
+static bool hasMatrix(ForOp loop, const Group &group) {
+  return llvm::any_of(group.set_bits(), [&](unsigned i) {
+    return isMatrix(loop.getResultTypes()[i]);
+  });
+}
+
+/// Whether the loop does more with a carried value than pass it on to itself.
+static bool isWatched(ForOp loop, unsigned carried) {
+  Values roots = loop.getYielded();
+  roots.erase(roots.begin() + carried);
+  for (Operation *write : listWrites(loop))
+    roots.append(getNeeds(loop, write));
+  return findGroup(loop, roots)[carried];
+}
+
+/// Among the carried matrices that are no mere sums, the one that needs the
+/// fewest others. Null if there is none.
+static BlockArgument findState(ForOp loop) {
+  BlockArgument state;
+  ValueSet operands;
+  for (DotOp dot : loop.getOps<DotOp>())
+    operands.insert_range(getSources({dot.getLhs(), dot.getRhs()}));
+  for (auto [i, carried] : llvm::enumerate(loop.getCarried()))
+    if (isMatrix(carried.getType()) &&
+        (operands.contains(carried) || isWatched(loop, i)) &&
+        (!state ||
+         findGroup(loop, carried).count() < findGroup(loop, state).count()))
+      state = carried;
+  return state;
+}
+
+/// The carried values that run next: first the vectors that others wait for,
+/// then a state, and at last all that is left.
+static Group chooseGroup(ForOp loop, BlockArgument state) {
+  if (!state)
+    return Group(loop.getNumResults(), true);
+  Group vectors(loop.getNumResults());
+  for (auto [i, carried] : llvm::enumerate(loop.getCarried()))
+    if (Group own = findGroup(loop, carried);
+        !hasMatrix(loop, own) && isWatched(loop, i))
+      vectors |= own;
+  return vectors.any() ? vectors : findGroup(loop, state);
+}
+
+/// Divides what `roots` need of a block into what follows from the carried
+/// values, and what meets that.
+static std::pair<ValueSet, ValueSet> findChain(ForOp loop, ValueRange roots) {
+  DenseSet<Value> following(llvm::from_range, loop.getCarried());
+  auto follows = [&](Value value) { return following.contains(value); };
+  for (Operation &op : *loop.getBody())
+    if (llvm::any_of(getInputs(&op), follows))
+      following.insert_range(op.getResults());
+  ValueSet chain, inputs;
+  for (Value value : getSourcesIn(loop.getBody(), roots, [&](Operation *op) {
+         return follows(op->getResult(0));
+       }))
+    (follows(value) ? chain : inputs).insert(value);
+  return {chain, inputs};
+}
+
+/// The computed tiles of floats behind `inputs`.
+static Values findWorthKeeping(ForOp loop, const ValueSet &inputs) {
+  auto isMadeAgain = [](Operation *op) {
+    return isa<BroadcastOp, TransposeOp, arith::ExtFOp>(op) ||
+           llvm::none_of(op->getResults(), [](Value result) {
+             return isReal(result) && isTile(result.getType());
+           });
+  };
+  return llvm::filter_to_vector<6>(
+      getSourcesIn(loop.getBody(), inputs.getArrayRef(), isMadeAgain),
+      [&](Value value) {
+        Operation *op = value.getDefiningOp();
+        return op && op->getBlock() == loop.getBody() && !isMadeAgain(op) &&
+               !isa<LoadOp>(op) && isReal(value) &&
+               !isEightBit(value.getType());
+      });
+}
+
+namespace {
+/// The writes that the part for one group of carried values does itself.
+struct Turn {
+  explicit Turn(ForOp loop);
+
+  Group group;
+  Writes own;
+  /// What runs ahead of it.
+  Writes ahead;
+  ValueSet inputs;
+};
+} // namespace
+
+Turn::Turn(ForOp loop) {
+  BlockArgument state = findState(loop);
+  group = chooseGroup(loop, state);
+  if (state && (!hasMatrix(loop, group) || !Strips::of(state, {})))
+    state = nullptr;
+  Writes inside, independent, after;
+  Values roots, needs;
+  for (Operation *write : listWrites(loop->getParentOp())) {
+    Group needed = findGroup(loop, getNeeds(loop, write));
+    if (loop->isAncestor(write))
+      (needed.any() ? inside : independent).push_back(write);
+    else if (needed.any() && needed.reset(group).none())
+      after.push_back(write);
+  }
+  for (unsigned i : group.set_bits())
+    roots.push_back(loop.getYielded()[i]);
+  for (Operation *write : inside)
+    needs.append(getNeeds(loop, write));
+
+  // If anything must run behind, the loop is shortest with nothing else in it.
+  bool takesAll =
+      group.all() &&
+      (state ? Strips::of(state, inside).has_value()
+             : llvm::none_of(findChain(loop, needs).first, [](Value value) {
+                 return isMatrix(value.getType());
+               }));
+  if (takesAll) {
+    own = inside;
+    roots.append(needs);
+  }
+  if (takesAll || (group.all() && !state))
+    ahead = independent;
+  for (Operation *write : after)
+    if (own.push_back(write); state && !Strips::of(state, own))
+      own.pop_back();
+  std::optional<Strips> strips = state ? Strips::of(state, own) : std::nullopt;
+  inputs = strips ? strips->shared : findChain(loop, roots).second;
+}
+
+/// What the rest may want of a group: each value in the loop and after it. Also
+/// the roundings of that value and of the products on its way, which save dots.
+static Values listOffers(ForOp loop, const Group &group) {
+  Values offers, nexts;
+  for (unsigned i : group.set_bits()) {
+    offers.append({loop.getCarried()[i], loop.getResult(i)});
+    nexts.push_back(loop.getYielded()[i]);
+  }
+  ValueSet chain = findChain(loop, nexts).first;
+  for (arith::TruncFOp rounded : loop.getOps<arith::TruncFOp>())
+    if (Value wide = rounded.getIn();
+        chain.contains(wide) && !isEightBit(rounded.getType()) &&
+        (isa<BlockArgument>(wide) || isResultOf<DotOp>(wide)))
+      offers.push_back(rounded);
+  return offers;
+}
+
+/// Gives each block of a loop that carries nothing a parallel iteration.
+static void parallelize(ForOp loop) {
+  auto work = cast<ForallOp>(loop->getParentOp());
+  TileBuilder b(work.getLoc(), work);
+  LazyCopy copy{b, [&](Operation *op) { return work->isAncestor(op); }};
+  ValueSet bounds = getSources(loop.getDomains());
+  Values items[2], domains[2];
+  for (auto [item, domain] :
+       llvm::zip(work.getBody()->getArguments(), work.getDomains())) {
+    items[!bounds.contains(item)].push_back(item);
+    domains[!bounds.contains(item)].push_back(domain);
+  }
+  // A loaded bound makes this a nested loop, whose length each claim looks up.
+  if (!items[0].empty())
+    copy.mapping.map(items[0], b.enterParallel(domains[0]));
+  Value blocks = copy.get(loop.getDomains()[0]);
+  blocks.getDefiningOp<DomainOp>().setReversed(false);
+  copy.mapping.map(join(items[1], loop.getItems()),
+                   b.enterParallel(join(domains[1], blocks)));
+  for (Operation &op : loop.getBody()->without_terminator())
+    copy.clone(&op);
+  work.erase();
+}
+
+/// The inverse can then run ahead.
+static void separateInverses(ForOp loop) {
+  for (SolveOp solve : llvm::to_vector(loop.getOps<SolveOp>())) {
+    TileBuilder b(solve.getLoc(), solve);
+    Value inverse = InvertOp::create(b, solve.getMatrix());
+    solve.replaceAllUsesWith(
+        DotOp::create(b,
+                      solve.getTransposed() ? b.transposed(inverse) : inverse,
+                      solve.getRhs())
+            .getResult());
+    solve.erase();
+  }
+}
+
+static void prepareToDistribute(KernelOp kernel) {
+  for (DetachOp detach : listOps<DetachOp>(kernel))
+    detach.replaceAllUsesWith(detach.getValue());
+  separateInverses(findOnlyLoop(kernel));
+  tidy(kernel);
+  markStretches(kernel);
+}
+
+/// Whether the order of the kernel's writes does not matter.
+static bool hasFreeWrites(KernelOp kernel) {
+  Writes writes = listWrites(kernel);
+  return llvm::all_of(writes, [&](Operation *first) {
+    return !first->hasAttr("ordered") && llvm::all_of(writes, [&](Operation *second) {
+      return getStorage(first->getOperand(1)) !=
+                 getStorage(second->getOperand(1)) ||
+             (isAdding(first) && isAdding(second)) ||
+             (isa<StoreOp>(first) && isa<StoreOp>(second) &&
+              !first->getOperand(1).getDefiningOp() &&
+              !mayOverwrite(cast<StoreOp>(first), cast<StoreOp>(second)));
+    });
+  });
+}
+
+bool attn::canDistribute(KernelOp kernel) {
+  ForOp loop = findOnlyLoop(kernel);
+  if (!loop || kernel.getRuns() || loop.getSplit() ||
+      loop.getDomains().size() > 1 || !getAxis(loop.getItems()[0]) ||
+      !isa<KernelOp>(loop->getParentOp()->getParentOp()) ||
+      !llvm::all_of(loop.getCarried(), isReal) || !findState(loop) ||
+      !containsOp<DotOp>(loop) ||
+      containsOp<SpanOp, PrintOp, QueueOp, SkipOp>(kernel) ||
+      llvm::any_of(listOps<DomainOp>(kernel),
+                   [](DomainOp domain) { return !!domain.getOpen(); }) ||
+      !hasFreeWrites(kernel))
+    return false;
+  OwningOpRef<ModuleOp> scratch = ModuleOp::create(kernel.getLoc());
+  KernelOp copy = kernel.clone();
+  scratch->push_back(copy);
+  prepareToDistribute(copy);
+  loop = findOnlyLoop(copy);
+  if (!loop || !findState(loop))
+    return false;
+  ScalarBuilder host(loop.getLoc(), loop->getParentOp());
+  return Strips::of(findState(loop), {}) &&
+         llvm::all_of(
+             join(getLoopIndices(loop, /*parallel=*/true), loop.getItems()),
+             [&](Value item) { return canNumber(host, item); });
+}
+
+static void distribute(KernelOp rest) {
+  auto module = rest->getParentOfType<ModuleOp>();
+  prepareToDistribute(rest);
+  Parts parts(rest);
+  for (ForOp loop; (loop = findOnlyLoop(rest)) && loop.getNumResults() > 0;) {
+    Turn first(loop);
+    parts.add("ahead", first.ahead, findWorthKeeping(loop, first.inputs));
+    loop = findOnlyLoop(rest);
+    Turn turn(loop);
+    parts.add("carry", turn.own, listOffers(loop, turn.group));
+  }
+  if (ForOp loop = findOnlyLoop(rest))
+    parts.add("behind", listWrites(loop), {});
+  parts.add("rest", listWrites(rest), {});
+
+  SmallVector<KernelOp> spread;
+  for (KernelOp part : parts.prune()) {
+    ForOp loop = findOnlyLoop(part);
+    if (loop && loop.getNumResults() == 0)
+      parallelize(loop);
+    else if (BlockArgument state = loop ? findState(loop) : nullptr)
+      if (std::optional<Strips> strips = Strips::of(state, listWrites(part))) {
+        strips->spread();
+        spread.push_back(part);
+      }
+  }
+  parts.finish();
+  for (KernelOp part : spread)
+    transposeTemporaries(module, part);
+}
+
+namespace {
+struct DistributeLoops
+    : attn::impl::DistributeLoopsPassBase<DistributeLoops> {
+  void runOnOperation() override {
+    SmallVector<KernelOp> kernels = getKernels(getOperation());
+    if (kernels.size() > 1 && !getProgram(getOperation()))
+      return;
+    for (KernelOp kernel : kernels)
+      if (!kernel.getSchedule() && canDistribute(kernel))
+        distribute(kernel);
+  }
+};
+} // namespace
