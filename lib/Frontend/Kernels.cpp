@@ -311,14 +311,10 @@ void Translator::dropIfUnused(BlockArgument argument) {
       return isOnlyHere(size.getSizeNameAttr());
     return isa<DefineOp>(op) && isOnlyHere(cast<DefineOp>(op).getTargetAttr());
   });
-  bool isOutput = kernelOp.isOutput(argument);
-  auto isNeeded = [&](Operation *op) {
-    return isa<DefineOp>(op) ? !isOutput : !op->use_empty();
-  };
-  if (llvm::none_of(ownSizes, isNeeded)) {
+  if (llvm::all_of(ownSizes, std::mem_fn(&Operation::use_empty))) {
     llvm::for_each(ownSizes, std::mem_fn(&Operation::erase));
     kernelOp.eraseArgument(argument);
-  } else if (isOutput) {
+  } else if (kernelOp.isOutput(argument)) {
     fail("the output '" + kernelOp.getArgumentName(argument) +
          "' is left out, but only it has a size that the kernel uses");
   }

@@ -41,6 +41,8 @@ Profile::Profile(KernelOp kernel) : chip(getChip(kernel)) {
                !dot.getFastAccumulation() && !scores.contains(dot);
     isRecurrent |= multipliesState(dot);
   }
+  for (InvertOp inverse : listOps<InvertOp>(kernel))
+    products.push_back(inverse.getType());
   isOneBlock = openSizes.empty() && !products.empty();
   for (ForOp loop : listOps<ForOp>(kernel)) {
     isOneBlock &= llvm::none_of(loop.getItems(), getAxis) && !isRecurrent &&

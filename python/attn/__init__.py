@@ -1,6 +1,6 @@
 """Attention kernels for Hopper GPUs, compiled from a few lines of tile maths."""
 
-from . import _integrations, flash
+from . import _integrations, flash, linear
 from ._core.errors import CompileError, CompileWarning, Error
 from ._core.kernel import Kernel, compile, load
 from ._functions.append import append, rotate
@@ -25,6 +25,7 @@ __all__ = [
     "flash",
     "flex_attention",
     "flex_kernel",
+    "linear",
     "load",
     "merge",
     "quantize",

@@ -85,6 +85,14 @@ def assert_accurate(actual, exact, baseline):
     assert (error.norm(dim=-1) / size).max() <= 2 * (allowed.norm(dim=-1) / size).max() + step
 
 
+def assert_close(actual, exact, steps=2):
+    """Within so many rounding steps of bf16, in the mean and of the largest."""
+    for ours, truth in zip(actual, exact, strict=True):
+        error = ours.double() - truth
+        assert error.norm() <= steps * 2**-8 * truth.norm() + 1e-6
+        assert error.abs().max() <= 2 * steps * 2**-8 * truth.abs().max() + 1e-6
+
+
 def assert_attention(result, q, k, v, **options):
     o, lse = result if isinstance(result, tuple) else (result, None)
     exact, exact_lse = dense(q.double(), k.double(), v.double(), **options)

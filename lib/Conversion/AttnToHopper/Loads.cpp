@@ -66,13 +66,25 @@ static bool isRightOperand(Value tile) {
   });
 }
 
+/// Whether the tiles that the block of `load` loads once would leave too little
+/// shared memory for the operands that it computes.
+static bool isCrowdedOut(LoadOp load) {
+  int64_t bytes = 0;
+  for (LoadOp other : load->getBlock()->getOps<LoadOp>())
+    bytes += isMatrix(other.getType()) ? countBytes(other.getType()) : 0;
+  return !load->getBlock()->getOps<DotOp>().empty() &&
+         4 * bytes > 3 * getChip(load).getSharedBytes();
+}
+
 static bool getsRing(LoadOp load) {
   Schedule schedule = Schedule::of(load);
-  // The first value of a state is not worth a buffer of its own.
+  // The first value of a state is not worth a buffer of its own, and tiles of
+  // f32 are the first to do without.
   if (!isMatrix(load.getType()) ||
       (getElementTypeOrSelf(load.getType()).isF32() &&
        !load->getParentOfType<scf::ForOp>() && !schedule.rotate &&
-       llvm::all_of(load->getUsers(), llvm::IsaPred<scf::ForOp, scf::WhileOp>)))
+       (llvm::all_of(load->getUsers(), llvm::IsaPred<scf::ForOp, scf::WhileOp>) ||
+        isCrowdedOut(load))))
     return false;
   if (StringRef reason = whyNotFetch(load); !reason.empty()) {
     emitRemark(load.getLoc(), Cost::Multiple)

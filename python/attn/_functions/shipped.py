@@ -29,6 +29,8 @@ WIDE = _ship("wide", "wide")
 MERGE = _ship("merge", "merge")
 APPEND = _ship("append", "append")
 ROTATE = _ship("append", "rotate")
+CHUNKED = _ship("linear", "chunked")
+STEPWISE = _ship("linear", "stepwise")
 
 
 def run(

@@ -5,7 +5,7 @@ import math
 import attn
 import pytest
 import torch
-from support import EXAMPLES, ROOT, differentiate, normal, tool
+from support import EXAMPLES, ROOT, assert_close, differentiate, normal, tool
 
 SOURCES = {
     "scalar_decay": EXAMPLES / "scalar_decay.attn",
@@ -43,14 +43,6 @@ def make_arguments(name, device, n, d=128, e=128, heads=2):
     if name.startswith("delta"):
         arguments["beta"] = real(n).sigmoid()
     return arguments | ({"initial": real(d, e)} if name in SHIPPED else {})
-
-
-def assert_close(actual, exact, steps=2):
-    """Within so many rounding steps of bf16, in the mean and of the largest."""
-    for ours, truth in zip(actual, exact, strict=True):
-        error = ours.double() - truth
-        assert error.norm() <= steps * 2**-8 * truth.norm() + 1e-6
-        assert error.abs().max() <= 2 * steps * 2**-8 * truth.abs().max() + 1e-6
 
 
 def check(name, arguments):

@@ -93,10 +93,11 @@ static Group chooseGroup(ForOp loop, BlockArgument state) {
   return vectors.any() ? vectors : findGroup(loop, state);
 }
 
-/// Divides what `roots` need of a block into what follows from the carried
-/// values, and what meets that.
-static std::pair<ValueSet, ValueSet> findChain(ForOp loop, ValueRange roots) {
-  DenseSet<Value> following(llvm::from_range, loop.getCarried());
+/// Divides what `roots` need of a block into what follows from `seeds`, and
+/// what meets that.
+static std::pair<ValueSet, ValueSet> findChain(ForOp loop, ValueRange seeds,
+                                               ValueRange roots) {
+  DenseSet<Value> following(llvm::from_range, seeds);
   auto follows = [&](Value value) { return following.contains(value); };
   for (Operation &op : *loop.getBody())
     if (llvm::any_of(getInputs(&op), follows))
@@ -163,7 +164,7 @@ Turn::Turn(ForOp loop) {
   bool takesAll =
       group.all() &&
       (state ? Strips::of(state, inside).has_value()
-             : llvm::none_of(findChain(loop, needs).first, [](Value value) {
+             : llvm::none_of(findChain(loop, loop.getCarried(), needs).first, [](Value value) {
                  return isMatrix(value.getType());
                }));
   if (takesAll) {
@@ -176,7 +177,7 @@ Turn::Turn(ForOp loop) {
     if (own.push_back(write); state && !Strips::of(state, own))
       own.pop_back();
   std::optional<Strips> strips = state ? Strips::of(state, own) : std::nullopt;
-  inputs = strips ? strips->shared : findChain(loop, roots).second;
+  inputs = strips ? strips->shared : findChain(loop, loop.getCarried(), roots).second;
 }
 
 /// What the rest may want of a group: each value in the loop and after it. Also
@@ -187,7 +188,7 @@ static Values listOffers(ForOp loop, const Group &group) {
     offers.append({loop.getCarried()[i], loop.getResult(i)});
     nexts.push_back(loop.getYielded()[i]);
   }
-  ValueSet chain = findChain(loop, nexts).first;
+  ValueSet chain = findChain(loop, loop.getCarried(), nexts).first;
   for (arith::TruncFOp rounded : loop.getOps<arith::TruncFOp>())
     if (Value wide = rounded.getIn();
         chain.contains(wide) && !isEightBit(rounded.getType()) &&
@@ -283,19 +284,36 @@ bool attn::canDistribute(KernelOp kernel) {
              [&](Value item) { return canNumber(host, item); });
 }
 
+/// An inner loop that follows from no carried value. Its sums leave no room for
+/// a block's other dots, and it is not worth running twice.
+static ForOp findInnerLoop(ForOp loop) {
+  for (ForOp inner : loop.getOps<ForOp>())
+    if (containsOp<DotOp>(inner) && listWrites(inner).empty() &&
+        llvm::all_of(inner.getResults(), isReal) &&
+        findGroup(loop, inner.getResults()).none())
+      return inner;
+  return {};
+}
+
+/// Takes one step, after which less is left of the loop.
+static void addNextPart(Parts &parts, KernelOp rest, ForOp loop) {
+  if (ForOp inner = findInnerLoop(loop))
+    return parts.add("inner", {}, inner.getResults());
+  if (loop.getNumResults() == 0)
+    return parts.add("behind", listWrites(loop), {});
+  Turn first(loop);
+  parts.add("ahead", first.ahead, findWorthKeeping(loop, first.inputs));
+  loop = findOnlyLoop(rest);
+  Turn turn(loop);
+  parts.add("carry", turn.own, listOffers(loop, turn.group));
+}
+
 static void distribute(KernelOp rest) {
   auto module = rest->getParentOfType<ModuleOp>();
   prepareToDistribute(rest);
   Parts parts(rest);
-  for (ForOp loop; (loop = findOnlyLoop(rest)) && loop.getNumResults() > 0;) {
-    Turn first(loop);
-    parts.add("ahead", first.ahead, findWorthKeeping(loop, first.inputs));
-    loop = findOnlyLoop(rest);
-    Turn turn(loop);
-    parts.add("carry", turn.own, listOffers(loop, turn.group));
-  }
-  if (ForOp loop = findOnlyLoop(rest))
-    parts.add("behind", listWrites(loop), {});
+  while (ForOp loop = findOnlyLoop(rest))
+    addNextPart(parts, rest, loop);
   parts.add("rest", listWrites(rest), {});
 
   SmallVector<KernelOp> spread;

@@ -87,8 +87,8 @@ bool Strips::add(Value tile, unsigned side) {
 bool Strips::areApart() const {
   auto loop = cast<ForOp>(getOwner(state));
   return llvm::none_of(getSources(shared.getArrayRef()), [&](Value source) {
-    return !getIncoming(source).empty() &&
-           carried.contains(findCarried(loop, source).value_or(UINT_MAX));
+    return getOwner(source) == loop && !getIncoming(source).empty() &&
+           carried.contains(findCarried(loop, source).value_or(0));
   });
 }
 
