@@ -104,15 +104,17 @@ void gradient::remarkOnLoops(Draft &draft) {
               nameValue(store.getValue(), "a carried value") + " in " +
               spellBytes(draft, store.getView().getType()) + " bytes");
       // Such a tape is linear in size, and no other form does without it.
-      bool isRecurrence = llvm::any_of(loop.getResultTypes(), isMatrix) &&
-                          llvm::none_of(getLoopIndices(loop, /*parallel=*/true), getAxis);
+      bool isRecurrence =
+          llvm::any_of(loop.getResultTypes(), isMatrix) &&
+          llvm::none_of(getLoopIndices(loop, /*parallel=*/true), getAxis);
       if (!tapes.empty())
         emitRemark(loop.getLoc(), isRecurrence ? Cost::Slight : Cost::Multiple)
             << "the order of this loop matters, so its gradient keeps a tape "
                "of what it carries into each block: "
             << llvm::join(tapes, ", ")
-            << "; a loop needs none if it only adds to what it carries, and does "
- "not read it";
+            << "; a loop needs none if it only adds to what it carries, and "
+               "does "
+               "not read it";
       if (loop.removeReplaysAttr())
         emitRemark(loop.getLoc(), Cost::Asymptotic)
             << "the gradient of this loop runs it again up to each block, "
