@@ -320,7 +320,8 @@ Handler attnemu::findInlinePtx(StringRef text) {
     };
 
   unsigned bits = 0;
-  if (StringRef rest = text.split("@$2 ld.global.nc.u").second;
+  if (StringRef rest = text.split("@$2 ld.global").second;
+      (rest.consume_front(".nc.u") || rest.consume_front(".u")) &&
       !rest.consumeInteger(10, bits) && rest == " $0, [$1];")
     return [=](Block &block, Words w) {
       uint64_t address = std::exchange(w[0], 0);

@@ -182,9 +182,6 @@ Object Translator::loadElements(const Object &view, const Subscript &place) {
 }
 
 Object Translator::load(const Node &subscript, const Object &view) {
-  if (kernelOp.isOutput(view.value))
-    fail("'" + view.text +
-         "' is an output, which cannot be read; keep the value in a variable");
   Subscript place = evaluateIndices(subscript, view, /*isStore=*/false);
   if (view.value.getDefiningOp<PagedOp>() &&
       (isa<RangeType>(place.indices[0].getType()) ||

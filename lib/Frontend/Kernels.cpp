@@ -281,6 +281,7 @@ void Translator::translateKernel(const Node &kernel) {
     if (object.value.use_empty() && !isOptional(output))
       fail("the output '" + output.text +
            "' is never written; give it the default None if that is meant");
+    checkUpdates(object.value);
   }
   b.setLoc(kernel.loc);
   if (!containsOp<StoreOp>(kernelOp))

@@ -62,6 +62,7 @@ private:
   Object declareArgument(const Node &parameter, bool isOutput);
   Attribute declareExtent(const Node &extent);
   void translateKernel(const Node &kernel);
+  void checkUpdates(Value output);
   void dropIfUnused(BlockArgument argument);
 
   // Statements.cpp

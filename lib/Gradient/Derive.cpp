@@ -57,6 +57,10 @@ static LogicalResult nameGradients(Draft &draft, bool mayExist) {
     return emitError(source.getLoc(),
                      "a gradient is derived from .attn source, or "
                      "from IR whose tile sizes are still open");
+  if (source.getUpdated())
+    return emitError(source.getLoc(),
+                     "this kernel updates an output in place, so it has no "
+                     "gradient; read the old value from an input");
   for (BlockArgument argument : source.getBody()->getArguments()) {
     StringRef name = source.getArgumentName(argument);
     bool isOutput = source.isOutput(argument);

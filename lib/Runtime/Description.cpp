@@ -40,6 +40,7 @@ static Description::Parameter parseParameter(const Json &json,
     fail("the launch description has the unknown type ", typeName);
   Description::Parameter parameter{json.at("name"), *type, json.at("output")};
   parameter.isZeroed = json.value("zeroed", false);
+  parameter.isUpdated = json.value("updated", false);
   parameter.isOptional = json.value("optional", false);
   parameter.fallback = findIndex(json, "default", description.code.size());
   for (const Json &extent : json.at("shape")) {

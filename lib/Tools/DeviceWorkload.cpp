@@ -41,7 +41,9 @@ std::vector<attn_argument> DeviceWorkload::getArguments(Kernel &kernel) {
 void DeviceWorkload::run(Kernel &kernel) {
   const Driver &driver = Driver::get();
   for (auto [array, argument] : llvm::zip(host.arrays, arguments))
-    if (array.isOutput)
+    if (!array.initial.empty())
+      driver.copy(argument.data, array.initial.data(), array.initial.size());
+    else if (array.isOutput)
       driver.fill(argument.data, 0xFF, array.bytes.size(), nullptr);
   attnrt::Launch(kernel, getArguments(kernel)).run(nullptr, nullptr);
   driver.synchronizeStream(nullptr);

@@ -159,7 +159,7 @@ Workload::Workload(const Description &description, ArrayRef<std::string> sizes,
   for (StringRef argument : arguments) {
     auto [name, value] = splitAssignment(argument, "--arg");
     int index = description.findParameter(name);
-    if (index < 0 || description.parameters[index].isOutput)
+    if (index < 0 || (description.parameters[index].isOutput && !description.parameters[index].isUpdated))
       fail("'", description.name, "' has no input '", name.str(), "'");
     if (!given.insert({name, value}).second)
       fail("'", name.str(), "' is given twice");
@@ -206,8 +206,10 @@ Workload::Workload(const Description &description, ArrayRef<std::string> sizes,
                              ? "; set it with --shape NAME=VALUE,..."
                              : "");
     }
-    if (!parameter.isOutput)
+    if (!parameter.isOutput || parameter.isUpdated)
       fill(arrays.back(), generator, given.lookup(parameter.name));
+    if (parameter.isUpdated)
+      arrays.back().initial = arrays.back().bytes;
   }
   bind().complete();
 }

@@ -18,6 +18,7 @@ struct Array : attn_argument {
   Array(const attn_argument &layout, bool isOutput);
   Array(const Array &other) : Array(other, other.isOutput) {
     llvm::copy(other.bytes, bytes.begin());
+    initial = other.initial;
   }
 
   char *at(int64_t index) const;
@@ -31,6 +32,8 @@ struct Array : attn_argument {
   const bool isOutput;
   const int64_t count = attnrt::countElements(*this);
   std::vector<char> bytes;
+  /// What an output that the kernel updates holds before each run.
+  std::vector<char> initial;
   /// For an expected output, whether the element at each offset is known.
   std::vector<bool> isKnown;
 };

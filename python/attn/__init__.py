@@ -6,6 +6,7 @@ from ._core.kernel import Kernel, compile, load
 from ._functions.append import append, rotate
 from ._functions.attention import attention, attention_varlen, custom_attention_forward, decode
 from ._functions.merge import merge
+from ._functions.sparse import sparse_attention
 from ._integrations.flex import flex_attention, flex_kernel
 from ._integrations.quantize import quantize
 from ._integrations.sdpa import scaled_dot_product_attention
@@ -32,6 +33,7 @@ __all__ = [
     "register_transformers",
     "rotate",
     "scaled_dot_product_attention",
+    "sparse_attention",
 ]
 
 _integrations.attach()

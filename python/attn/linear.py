@@ -6,7 +6,9 @@ heads, D, E), or with `state_v_first` (sequences, heads, E, D). With `cu_seqlens
 entry, which holds all sequences.
 """
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec
 
 from ._core.errors import Error
 from ._core.shortcut import with_shortcut
@@ -23,10 +25,25 @@ __all__ = [
     "fused_recurrent_simple_gla",
 ]
 
-Outputs = tuple[Tensor, Tensor | None]
+Arguments = ParamSpec("Arguments")
+Outputs = tuple[Tensor, ...]
 
 
-@with_shortcut()
+def _with_states(
+    function: Callable[Arguments, Outputs],
+) -> Callable[Arguments, tuple[Tensor, Tensor | None]]:
+    """A shortcut repeats only tensors, so the None for no final states comes after it."""
+    repeated = with_shortcut()(function)
+
+    @functools.wraps(function)
+    def call(*inputs: Arguments.args, **named: Arguments.kwargs) -> tuple[Tensor, Tensor | None]:
+        outputs = repeated(*inputs, **named)
+        return outputs[0], outputs[1] if len(outputs) > 1 else None
+
+    return call
+
+
+@_with_states
 def chunk_gated_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -59,7 +76,7 @@ def chunk_gated_delta_rule(
     return call.run(scale, initial_state, output_final_state, state_v_first, cu_seqlens)
 
 
-@with_shortcut()
+@_with_states
 def fused_recurrent_gated_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -97,7 +114,7 @@ def fused_recurrent_gated_delta_rule(
     return call.run(scale, initial_state, output_final_state, state_v_first, cu_seqlens, True)
 
 
-@with_shortcut()
+@_with_states
 def chunk_kda(
     q: Tensor,
     k: Tensor,
@@ -132,7 +149,7 @@ def chunk_kda(
     return call.run(scale, initial_state, output_final_state, state_v_first, cu_seqlens)
 
 
-@with_shortcut()
+@_with_states
 def fused_recurrent_kda(
     q: Tensor,
     k: Tensor,
@@ -172,7 +189,7 @@ def _open_simple_gla(call: Recurrence, g: Tensor | None, g_gamma: Tensor | None)
     return call
 
 
-@with_shortcut()
+@_with_states
 def chunk_simple_gla(
     q: Tensor,
     k: Tensor,
@@ -191,7 +208,7 @@ def chunk_simple_gla(
     return call.run(scale, initial_state, output_final_state, state_v_first, cu_seqlens)
 
 
-@with_shortcut()
+@_with_states
 def fused_recurrent_simple_gla(
     q: Tensor,
     k: Tensor,

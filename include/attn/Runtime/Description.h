@@ -42,6 +42,8 @@ struct Description {
     /// The instruction that computes a scalar's default, or -1.
     int fallback = -1;
     bool isZeroed = false, isTemporary = false;
+    /// For an output: whether the kernel reads it too.
+    bool isUpdated = false;
     /// For a temporary: whether the kernels are right with its last size 0 too.
     bool isOptional = false;
   };

@@ -58,6 +58,11 @@ class Binary:
             )
         return any(reads_scalar[s["value"]] for s in self.description["sizes"] if "value" in s)
 
+    def check_new(self, name: str) -> None:
+        """For an output that the caller has not given."""
+        if self.arguments[name].get("updated"):
+            raise Error(f"the kernel updates '{name}' in place, so pass it as {name}=...")
+
     def address_of_name(self, name: str) -> int:
         if name not in self._names:
             raise Error(f"'{self.description['name']}' has no argument '{name}'")

@@ -124,6 +124,7 @@ class Plan:
                 self._results.append([*arguments].index(name) if is_given else len(given + packed))
             if name in arguments:
                 continue
+            binary.check_new(name)
             dtype = binary.arguments[name]["type"]
             strides: Sequence[int]
             shape, strides = binary.describe_output(name, given)

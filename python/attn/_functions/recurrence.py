@@ -89,7 +89,7 @@ class Recurrence:
         state_v_first: bool,
         cu_seqlens: Tensor | None,
         may_step: bool = False,
-    ) -> tuple[Tensor, Tensor | None]:
+    ) -> tuple[Tensor, ...]:
         arguments, settings = self.arguments, self.settings
         (batch, tokens, *_), values = arguments["q"].shape, arguments["v"].shape[3]
         sequences = batch
@@ -110,7 +110,7 @@ class Recurrence:
             if list(state.shape) != (shape := [sequences, self.heads, *sides]):
                 raise Error(f"'initial_state' has the shape {list(state.shape)}, not {shape}")
             arguments["initial"] = _widen(state)
-        settings["FINAL"] = has_final = check_flag("output_final_state", output_final_state)
+        settings["FINAL"] = check_flag("output_final_state", output_final_state)
         # Token by token, a gradient would keep a state for each.
         steps = (
             may_step
@@ -118,5 +118,4 @@ class Recurrence:
             and self.framework.can_write([*arguments.values()])
         )
         program = shipped.STEPWISE if steps else shipped.CHUNKED
-        outputs = shipped.run(program, arguments, settings, self.aliases)
-        return outputs[0], outputs[1] if has_final else None
+        return tuple(shipped.run(program, arguments, settings, self.aliases))

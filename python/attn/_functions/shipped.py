@@ -29,6 +29,7 @@ WIDE = _ship("wide", "wide")
 MERGE = _ship("merge", "merge")
 APPEND = _ship("append", "append")
 ROTATE = _ship("append", "rotate")
+SPARSE = _ship("sparse", "sparse")
 CHUNKED = _ship("linear", "chunked")
 STEPWISE = _ship("linear", "stepwise")
 

@@ -104,12 +104,14 @@ def call(call: Call) -> list[torch.Tensor]:
                 f"'{name}' requires a gradient, so the kernel must allocate '{call.written[0]}'"
             )
     names = list_outputs(call.program.key)
-    is_whole = all(name in given for name in names)
-    fresh = names if is_whole else torch.ops.attn.allocate(*operands)
-    outputs = [given.get(name, new) for name, new in zip(names, fresh, strict=True)]
-    for name, output in zip(names, outputs, strict=True):
-        if not isinstance(output, torch.Tensor):
+    for name in names:
+        if name in given and not isinstance(given[name], torch.Tensor):
             raise Error(f"the output '{name}' must be a tensor, as the inputs are")
+    if missing := [name for name in names if name not in given]:
+        # A given output may be the only one to have a size.
+        whole = to_operands(Call(call.program, call.names, call.values, call.settings))
+        given |= dict(zip(missing, torch.ops.attn.allocate(*whole), strict=True))
+    outputs = [given[name] for name in names]
     torch.ops.attn.launch_into(*operands, ",".join(names), outputs)
     return outputs
 
@@ -159,7 +161,7 @@ def _check_devices(tensors: dict[str, torch.Tensor]) -> None:
 
 
 def _allocate(*operands: Any) -> list[torch.Tensor]:
-    """The outputs as a launch would allocate them."""
+    """The outputs that are not given, as a launch would allocate them."""
     call = Operands(*operands).parse()
     binary, arguments, orders = find_binary(call), _get_arguments(call), get_orders(call.settings)
     tensors = {name: each for name, each in arguments.items() if isinstance(each, torch.Tensor)}
@@ -171,6 +173,9 @@ def _allocate(*operands: Any) -> list[torch.Tensor]:
         sizes = dict(zip(binary.arguments[name]["shape"], tensor.shape, strict=False)) | sizes
     outputs = []
     for name in binary.results:
+        if name in tensors:
+            continue
+        binary.check_new(name)
         extents, dtype = binary.arguments[name]["shape"], binary.arguments[name]["type"]
         shape: Any = [sizes.get(each) if isinstance(each, str) else each for each in extents]
         if any(size is None for size in shape):

@@ -227,6 +227,7 @@ def _find_objection(model: type) -> str | None:
 
 def _meet_models(base: Any) -> None:
     """Sees each model that asks for our name: it is refused, or watched for packed documents."""
+    from .transformers_linear import adopt_layer
     from .transformers_packing import watch
 
     choose = base.get_correct_attn_implementation
@@ -242,6 +243,8 @@ def _meet_models(base: Any) -> None:
             for part in model.modules():
                 if isinstance(part, base):
                     watch(part, NAME)
+                    for layer in part.modules():
+                        adopt_layer(layer, part.config, NAME)
         return choose(model, requested_attention, *rest, **named)
 
     functools.update_wrapper(choose_or_refuse, choose, assigned=("__name__", "__doc__"))

@@ -16,8 +16,9 @@ def source(name):
 
 def test_every_example_has_a_case():
     files = {path for path in EXAMPLES.rglob("*.attn") if "\nkernel " in path.read_text()}
-    # test_stores.py and test_recurrences.py have the others.
-    assert files == {source(name) for name in [*NAMES, "backward", "scalar_decay", "delta_rule"]}
+    # test_stores.py, test_recurrences.py and test_updates.py have these.
+    others = ["backward", "scalar_decay", "delta_rule", "delta_step"]
+    assert files == {source(name) for name in [*NAMES, *others]}
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -77,11 +77,11 @@ def test_other_widths(device, name, d, e):
     check(name, make_arguments(name, device, 150, d, e))
 
 
-@pytest.mark.parametrize("name", SHIPPED)
+@pytest.mark.parametrize("name", [*SHIPPED, "channel_decay"])
 def test_strong_decay_and_resets(device, name):
     arguments = make_arguments(name, device, 150)
-    arguments["a"][..., 20:100] = -200 * torch.rand(80)
-    arguments["a"][..., 120] = -math.inf
+    arguments["a"][:, :, 20:100] = -200 * torch.rand_like(arguments["a"][:, :, 20:100])
+    arguments["a"][:, :, 120] = -math.inf
     check(name, arguments)
     check_gradients(name, arguments)
 

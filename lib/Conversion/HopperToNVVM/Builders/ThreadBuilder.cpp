@@ -270,13 +270,14 @@ void ThreadBuilder::storeShared(Value value, Value offset, bool isVolatile) {
 }
 
 Value ThreadBuilder::loadGlobal(Value address, unsigned bytes,
-                                Value condition) {
+                                Value condition, bool isReadOnly) {
   bool isWide = bytes == 8;
   return inlinePtx(
-      "mov.b" + Twine(isWide ? 64 : 32) + " $0, 0; @$2 ld.global.nc.u" +
+      "mov.b" + Twine(isWide ? 64 : 32) + " $0, 0; @$2 ld.global" +
+          (isReadOnly ? ".nc.u" : ".u") +
           Twine(8 * bytes) + " $0, [$1];",
       isWide ? "=&l,l,b" : "=&r,l,b", isWide ? getI64Type() : getI32Type(),
-      {address, condition}, false)[0];
+      {address, condition}, !isReadOnly)[0];
 }
 
 void ThreadBuilder::storeGlobal(Value bits, Value address, unsigned bytes,

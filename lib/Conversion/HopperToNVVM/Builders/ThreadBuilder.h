@@ -113,7 +113,8 @@ public:
   Value addShared(Value offset, int64_t term);
   /// These move the bits of 1, 2, 4 or 8 bytes, in an i32 or i64, if
   /// `condition` holds.
-  Value loadGlobal(Value address, unsigned bytes, Value condition);
+  Value loadGlobal(Value address, unsigned bytes, Value condition,
+                   bool isReadOnly = true);
   void storeGlobal(Value bits, Value address, unsigned bytes, Value condition);
 
   /// One f32, or two neighbours.

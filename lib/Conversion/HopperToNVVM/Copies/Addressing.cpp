@@ -101,7 +101,7 @@ Fragment hopper::loadElements(Emitter &b, Value view, const Access &access,
   auto type = cast<attn::ViewType>(view.getType());
   Type stored = type.getElementType(), element = getElementTypeOrSelf(result);
   return b.map(element, {access.addresses, access.isValid}, [&](ValueRange v) {
-    Value bits = b.loadGlobal(v[0], type.getElementBytes(), v[1]);
+    Value bits = b.loadGlobal(v[0], type.getElementBytes(), v[1], !b.kernel.isOutput(view));
     if (isa<FloatType>(stored) || stored.isInteger(1))
       return b.fromBits(stored, bits);
     if (stored.isInteger(8))

@@ -127,6 +127,8 @@ json::Object Describer::describeArgument(size_t index) {
   for (KernelOp kernel : takers)
     if (isListed(name, kernel.getZeroedAttr()))
       object["zeroed"] = true;
+  if (isListed(name, takers.back().getUpdatedAttr()))
+    object["updated"] = true;
   if (index > publicCount && takers[0].getSummarizes())
     object["optional"] = true;
   if (program && isListed(name, program.getSavedAttr()))

@@ -96,7 +96,7 @@ static LogicalResult verifyView(Operation *op, Value view, size_t indices,
   auto kernel = op->getParentOfType<KernelOp>();
   if (!kernel || !getStorage(view))
     return op->emitOpError("must use an argument of a kernel");
-  if (kernel.isOutput(view) != isWrite)
+  if (kernel.isOutput(view) != isWrite && (isWrite || !kernel.isUpdated(view)))
     return op->emitOpError(isWrite ? "writes an input" : "reads an output");
   if (view.getDefiningOp() && isa<GatherOp, ScatterOp, BoundsOp>(op))
     return op->emitOpError("cannot use a paged view");

@@ -114,6 +114,12 @@ bool KernelOp::isZeroed(Value argument) {
                             getArgumentName(argument));
 }
 
+bool KernelOp::isUpdated(Value argument) {
+  return getUpdated() &&
+         llvm::is_contained(getUpdated()->getAsValueRange<StringAttr>(),
+                            getArgumentName(argument));
+}
+
 void KernelOp::markZeroed(Value argument) {
   if (isZeroed(argument))
     return;

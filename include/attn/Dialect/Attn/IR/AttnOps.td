@@ -72,7 +72,7 @@ def Attn_ExistsOp : Attn_RangeVectorOp<"exists", Attn_Mask> {
 }
 
 def Attn_LoadOp : Attn_Op<"load", [Pure]> {
-  let summary = "Reads a scalar, a vector or a tile from an input";
+  let summary = "Reads a scalar, a vector or a tile from an input, or from an output that is `updated`";
   let description = [{
     Each range among the indices gives one axis of the result. An index outside
     the view reads zero. A position that does not exist holds any value, unless

@@ -13,7 +13,8 @@ def Attn_KernelOp : Attn_Op<"kernel", [
   let description = [{
     Callers pass arguments by the names they have here. `schedule` holds the
     options that later passes read. An `i32` argument is signed, unless
-    `unsigned_names` lists it. The outputs in `zeroed` start at zero. `sizes`
+    `unsigned_names` lists it. The outputs in `zeroed` start at zero, and the kernel reads those in
+    `updated`, each iteration only the place that its last stores replace. `sizes`
     names run-time sizes that only other kernels of its program have views with.
 
     The `stage` says which passes may run on the kernel. At `open`, its tile sizes are not chosen
@@ -39,12 +40,12 @@ def Attn_KernelOp : Attn_Op<"kernel", [
                        OptionalAttr<StrArrayAttr>:$unsigned_names,
                        OptionalAttr<StrArrayAttr>:$zeroed, OptionalAttr<StrArrayAttr>:$sizes,
                        OptionalAttr<StrAttr>:$runs, UnitAttr:$summarizes, UnitAttr:$merged,
-                       UnitAttr:$fallback);
+                       UnitAttr:$fallback, OptionalAttr<StrArrayAttr>:$updated);
   let builders = [OpBuilder<(ins "StringRef":$name, "ArrayAttr":$names, "unsigned":$inputCount,
                                  "ArrayAttr":$unsignedNames), [{
     build($_builder, $_state, name, names, inputCount,
           KernelStageAttr::get($_builder.getContext(), KernelStage::Open), nullptr, unsignedNames, nullptr, nullptr,
-          nullptr);
+          nullptr, false, false, false, nullptr);
   }]>];
   let regions = (region SizedRegion<1>:$region);
   let hasCustomAssemblyFormat = 1;
@@ -52,10 +53,11 @@ def Attn_KernelOp : Attn_Op<"kernel", [
   let extraClassDeclaration = [{
     /// Fails with an error that names `pass`, unless the kernel is at that stage.
     LogicalResult expectStage(KernelStage expected, StringRef pass);
-    /// These three also take a paged view of an argument.
+    /// These four also take a paged view of an argument.
     StringRef getArgumentName(Value argument);
     bool isOutput(Value argument);
     bool isZeroed(Value argument);
+    bool isUpdated(Value argument);
     void markZeroed(Value argument);
     /// Null if there is none of that name.
     BlockArgument findArgument(StringRef name);

@@ -74,9 +74,11 @@ bool attn::isPortable(Value tile) {
   return llvm::all_of(
       getSources(tile, llvm::IsaPred<BlockArgument>), [&](Value source) {
         Operation *op = getOwner(source);
+        if (auto kernel = dyn_cast<KernelOp>(op))
+          return !kernel.isOutput(source);
         return (!getAxis(source) || hasAxis(tile.getType(), getAxis(source))) &&
                (getDomain(source) || op->hasTrait<OpTrait::Elementwise>() ||
-                isa<KernelOp, arith::ConstantOp, SizeOp, RangeOp, ShiftOp,
+                isa<arith::ConstantOp, SizeOp, RangeOp, ShiftOp,
                     IotaOp, PagedOp, LoadOp, GatherOp, BroadcastOp,
                     TransposeOp>(op));
       });

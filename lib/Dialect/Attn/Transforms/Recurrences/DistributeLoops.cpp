@@ -260,7 +260,7 @@ static bool hasFreeWrites(KernelOp kernel) {
 
 bool attn::canDistribute(KernelOp kernel) {
   ForOp loop = findOnlyLoop(kernel);
-  if (!loop || kernel.getRuns() || loop.getSplit() ||
+  if (!loop || kernel.getRuns() || kernel.getUpdated() || loop.getSplit() ||
       loop.getDomains().size() > 1 || !getAxis(loop.getItems()[0]) ||
       !isa<KernelOp>(loop->getParentOp()->getParentOp()) ||
       !llvm::all_of(loop.getCarried(), isReal) || !findState(loop) ||

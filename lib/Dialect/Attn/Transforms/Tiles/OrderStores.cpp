@@ -24,6 +24,9 @@ struct OrderStores : attn::impl::OrderStoresPassBase<OrderStores> {
   void runOnKernel(KernelOp kernel) override {
     SmallVector<StoreOp> stores = listOps<StoreOp>(kernel);
     for (StoreOp store : stores) {
+      // Other threads may not have read the old value yet.
+      if (kernel.isUpdated(store.getView()))
+        store.setOrdered(true);
       if (store.getSparse() || llvm::none_of(stores, [&](StoreOp earlier) {
             return !(earlier.getAdds() && store.getAdds()) &&
                    mayOverwrite(earlier, store);

@@ -1,0 +1,86 @@
+"""Kernels that read an output, and so update it in place."""
+
+import attn
+import pytest
+import torch
+from support import EXAMPLES, assert_close, normal, tool
+
+STEP = EXAMPLES / "delta_step.attn"
+
+
+def make_step(device):
+    q, k, v = (normal(3, 2, 128, dtype=torch.bfloat16, device=device) for _ in range(3))
+    a, beta = torch.rand(2, 3, 2, device=device)
+    slots = torch.tensor([4, 0, 2], dtype=torch.int32, device=device)
+    return (q, k / 11, v, -a, beta, slots), torch.randn(5, 2, 128, 128, device=device)
+
+
+def step(q, k, v, a, beta, slots, pool):
+    state, key = pool[slots] * a.exp()[..., None, None], k.float()[:, :, None]
+    pool[slots] = state = state + key.mT @ (beta[..., None, None] * (v[:, :, None] - key @ state))
+    return (q.float()[:, :, None] @ state)[:, :, 0]
+
+
+def test_a_pool_of_states(device):
+    inputs, pool = make_step(device)
+    expected = pool.clone()
+    for _ in range(2):
+        o, same = attn.load(STEP)(*inputs, pool=pool)
+        assert same is pool
+        assert_close([o], [step(*inputs, expected)])
+        torch.testing.assert_close(pool, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_under_compile(place):
+    (inputs, pool), kernel = make_step(place), attn.load(STEP)
+    expected = pool.clone()
+    call = torch.compile(lambda *x: kernel(*x, pool=pool)[0], backend="aot_eager", fullgraph=True)
+    assert torch.equal(call(*inputs), kernel(*inputs, pool=expected)[0])
+    assert torch.equal(pool, expected)
+
+
+TURN = """
+kernel turn(w: f16[64, 64]) -> (x: f32[B, 64, 64], y: f32[B, 64], old: f32[B, 64, 64]):
+    for b in parallel(B):
+        tile, column = x[b, :, :], y[b, :]
+        x[b, :, :] = dot(f16(tile.T), w[:, :]) + column.T
+        y[b, :] = sum(tile, axis=0)
+        old[b, :, :] = tile * column.T
+"""
+
+
+@pytest.mark.parametrize("schedule", ["", "consumers=2", "stages=0,tile_stages=0"])
+def test_other_threads_read_what_one_replaces(device, schedule):
+    x, y = (torch.randint(-4, 5, shape, device=device).float() for shape in ((9, 64, 64), (9, 64)))
+    expected = x.mT + y[:, None], x.sum(1), x * y[:, None]
+    results = attn.compile(TURN, schedule=schedule)(torch.eye(64).to(x).half(), x=x, y=y)
+    torch.testing.assert_close(results, expected, atol=0, rtol=0)
+
+
+def test_the_caller_must_pass_it_and_gets_no_gradient():
+    with pytest.raises(attn.Error, match="updates 'y' in place, so pass it"):
+        attn.compile(TURN)(torch.eye(64).half(), x=torch.zeros(1, 64, 64))
+    assert "in place, so it has no gradient" in tool("translate", STEP, "--grad", fails=True)
+
+
+@pytest.mark.emulator
+def test_the_tools_give_it_values():
+    flags = ["--shape=B=1,H=2,P=3", "--arg=slots=1", "--arg=pool=uniform(-1,1)", "--device=emulator"]
+    assert "check passed" in tool("run", STEP, *flags, "--check")
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        ("x[b, :] = x[b + 1, :]", "the store has other indices"),
+        ("x[b, :] = zeros(8, 1); y[b, :] = x[b, :]", "the store comes first"),
+        ("x[b, :] = x[b, :] + 1; x[b, 0] = 1", "exactly one plain store"),
+        ("y[b, :] = x[b, :]", "exactly one plain store"),
+        ("x[b, 0] = x[b, 0] + 1", "no tile of floats"),
+        ("for i in range(2):\n            x[b, :] = x[b, :] * 2", "outside sequential loops"),
+    ],
+)
+def test_what_is_refused(body, reason):
+    head = "kernel f(w: f32[B]) -> (x: f32[B, 8], y: f32[B, 8] = None):\n    for b in parallel(B):"
+    with pytest.raises(attn.CompileError, match=f"except to update it in place, and .*{reason}"):
+        attn.compile(f"{head}\n        {body}\n")(torch.zeros(1), x=torch.zeros(1, 8))
