@@ -24,7 +24,7 @@ static std::string spell(Value value, bool isOperand) {
                        .Case([](arith::AddIOp) { return " + "; })
                        .Case([](arith::SubIOp) { return " - "; })
                        .Case([](arith::MulIOp) { return " * "; })
-                       .Case([](DivOp) { return " // "; })
+                       .Case<DivOp, arith::DivUIOp>([](auto) { return " // "; })
                        .Default(StringRef());
   // Shared operands could make the whole text exponentially long.
   if (sign.empty() || getSources(value).size() > 16)

@@ -227,10 +227,10 @@ def _find_objection(model: type) -> str | None:
 
 def _meet_models(base: Any) -> None:
     """Sees each model that asks for our name: it is refused, or watched for packed documents."""
-    from .transformers_linear import adopt_layer
+    from .transformers_linear import adopt_layers
     from .transformers_packing import watch
 
-    choose = base.get_correct_attn_implementation
+    choose, finish = base.get_correct_attn_implementation, base.post_init
     if getattr(choose, "__module__", None) == __name__:
         return
 
@@ -243,12 +243,18 @@ def _meet_models(base: Any) -> None:
             for part in model.modules():
                 if isinstance(part, base):
                     watch(part, NAME)
-                    for layer in part.modules():
-                        adopt_layer(layer, part.config, NAME)
+                    adopt_layers(part, NAME)
         return choose(model, requested_attention, *rest, **named)
 
-    functools.update_wrapper(choose_or_refuse, choose, assigned=("__name__", "__doc__"))
-    base.get_correct_attn_implementation = choose_or_refuse
+    # A new model asks before it has layers.
+    def finish_and_adopt(model: Any, *rest: Any, **named: Any) -> None:
+        finish(model, *rest, **named)
+        if model.config._attn_implementation == NAME:
+            adopt_layers(model, NAME)
+
+    for ours, theirs in ((choose_or_refuse, choose), (finish_and_adopt, finish)):
+        functools.update_wrapper(ours, theirs, assigned=("__name__", "__doc__"))
+    base.get_correct_attn_implementation, base.post_init = choose_or_refuse, finish_and_adopt
 
 
 def register_transformers() -> None:

@@ -37,15 +37,17 @@ def _mark(config: Any, name: str, layer: Any, inputs: Any, named: Any) -> Any:
     return (inputs, named | {_MARK: True}) if config._attn_implementation == name else None
 
 
-def adopt_layer(layer: Any, config: Any, name: str) -> None:
-    """Does nothing to a module that is no such layer."""
-    forward = inspect.unwrap(type(layer).forward)
-    called = [each for each in forward.__code__.co_names if each in _OURS]
-    if not called or not inspect.getfullargspec(forward).varkw:
-        return
-    module = sys.modules[forward.__module__]
-    for each in called:
-        if (theirs := getattr(module, each)).__module__ != __name__:
-            setattr(module, each, _make_switch(_OURS[each], theirs))
-    if all(getattr(hook, "func", None) is not _mark for hook in layer._forward_pre_hooks.values()):
-        layer.register_forward_pre_hook(functools.partial(_mark, config, name), with_kwargs=True)
+def adopt_layers(model: Any, name: str) -> None:
+    for layer in model.modules():
+        forward = inspect.unwrap(type(layer).forward)
+        code = getattr(forward, "__code__", None)
+        called = [each for each in code.co_names if each in _OURS] if code else []
+        is_marked = any(getattr(x, "func", None) is _mark for x in layer._forward_pre_hooks.values())
+        if not called or not inspect.getfullargspec(forward).varkw or is_marked:
+            continue
+        module = sys.modules[forward.__module__]
+        for each in called:
+            if (theirs := getattr(module, each)).__module__ != __name__:
+                setattr(module, each, _make_switch(_OURS[each], theirs))
+        hook = functools.partial(_mark, model.config, name)
+        layer.register_forward_pre_hook(hook, with_kwargs=True)

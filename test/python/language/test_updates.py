@@ -73,8 +73,8 @@ def test_the_tools_give_it_values():
     ("body", "reason"),
     [
         ("x[b, :] = x[b + 1, :]", "the store has other indices"),
-        ("x[b, :] = zeros(8, 1); y[b, :] = x[b, :]", "the store comes first"),
-        ("x[b, :] = x[b, :] + 1; x[b, 0] = 1", "exactly one plain store"),
+        ("x[b, :] = zeros(8, 1)\n        y[b, :] = x[b, :]", "the store comes first"),
+        ("x[b, :] = x[b, :] + 1\n        x[b, 0] = 1", "exactly one plain store"),
         ("y[b, :] = x[b, :]", "exactly one plain store"),
         ("x[b, 0] = x[b, 0] + 1", "no tile of floats"),
         ("for i in range(2):\n            x[b, :] = x[b, :] * 2", "outside sequential loops"),
