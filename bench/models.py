@@ -15,7 +15,6 @@ BATCH, LENGTH, PADDING, NEW_TOKENS = 2, 8192, 3, 8
 def _make_model(implementation: str, window: int | None) -> Any:
     import transformers
 
-    attn.register_transformers()
     config = transformers.MistralConfig(
         hidden_size=2048,
         intermediate_size=5632,
@@ -24,6 +23,24 @@ def _make_model(implementation: str, window: int | None) -> Any:
         num_key_value_heads=4,
         sliding_window=window,
     )
+    return _build(config, implementation)
+
+
+def _make_hybrid(implementation: str) -> Any:
+    """Three layers of Gated DeltaNet and one of attention. Under sdpa, Transformers runs the
+    former on flash-linear-attention, where that is installed."""
+    import transformers
+
+    config = transformers.Qwen3_5TextConfig(
+        vocab_size=32000, hidden_size=2048, intermediate_size=5632, num_hidden_layers=4
+    )
+    return _build(config, implementation)
+
+
+def _build(config: Any, implementation: str) -> Any:
+    import transformers
+
+    attn.register_transformers()
     torch.manual_seed(0)
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(
@@ -50,6 +67,22 @@ def _generate(model: Any, tokens: Any, mask: Any) -> Runner:
     return run
 
 
+def _train(model: Any, tokens: Any, mask: Any) -> Runner:
+    model.train().requires_grad_()
+
+    def run() -> Any:
+        model.zero_grad()
+        result = model(tokens, mask, labels=tokens, use_cache=False)
+        result.loss.backward()
+        return result.logits[:, -1].detach()
+
+    return run
+
+
+def _prepare_hybrid(make: Callable[..., Runner], name: str, tokens: Any) -> Runner:
+    return make(_make_hybrid(name), tokens, None)
+
+
 def _prepare(make: Callable[..., Runner], name: str, window: int | None, *inputs: Any) -> Runner:
     return make(_make_model(name, window), *inputs)
 
@@ -71,3 +104,9 @@ def models() -> Iterator[Problem]:
         }
         work = BATCH * (NEW_TOKENS if make is _generate else LENGTH)
         yield Problem(name, work, entries, unit="tokens/s", is_host_bound=make is _generate)
+    row = tokens.view(1, -1)
+    for name, make in [("hybrid prefill", _prefill), ("hybrid training step", _train)]:
+        entries = {
+            each: functools.partial(_prepare_hybrid, make, each, row) for each in ("attn", "sdpa")
+        }
+        yield Problem(name, row.numel(), entries, unit="tokens/s")

@@ -23,9 +23,9 @@ static bool isSameIndex(Value first, Value second, unsigned depth = 0) {
           cast<OpResult>(first).getResultNumber() ==
               cast<OpResult>(second).getResultNumber() &&
           x->getAttrDictionary() == y->getAttrDictionary() &&
-          llvm::equal(x->getOperands(), y->getOperands(), [&](Value a, Value b) {
-            return isSameIndex(a, b, depth + 1);
-          }));
+          llvm::equal(
+              x->getOperands(), y->getOperands(),
+              [&](Value a, Value b) { return isSameIndex(a, b, depth + 1); }));
 }
 
 /// Empty if `load` reads what its iteration is about to replace.
@@ -67,7 +67,8 @@ void Translator::checkUpdates(Value output) {
   }
   if (llvm::range_size(output.getUsers()) == stores.size())
     return;
-  SmallVector<Attribute> names{b.getStringAttr(kernelOp.getArgumentName(output))};
+  SmallVector<Attribute> names{
+      b.getStringAttr(kernelOp.getArgumentName(output))};
   if (kernelOp.getUpdated())
     llvm::append_range(names, *kernelOp.getUpdated());
   kernelOp.setUpdatedAttr(b.getArrayAttr(names));

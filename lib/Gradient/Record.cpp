@@ -54,7 +54,8 @@ static void recordCarried(Draft &draft, ForOp loop, const ValueSet &varying) {
         store.setTape(true);
   // A solve takes a dozen dots, so its result is kept too.
   for (SolveOp solve : loop.getOps<SolveOp>())
-    if (Operation *rounded = solve->hasOneUse() ? *solve->user_begin() : nullptr;
+    if (Operation *rounded =
+            solve->hasOneUse() ? *solve->user_begin() : nullptr;
         isa_and_nonnull<arith::TruncFOp>(rounded) &&
         rounded->getBlock() == loop.getBody()) {
       b.setInsertionPointAfter(rounded);

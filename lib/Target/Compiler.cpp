@@ -232,7 +232,18 @@ std::string Compilation::getOptions() {
 
 /// A recurrence stays whole if an option is for that very kernel.
 LogicalResult Compilation::distribute() {
-  auto recurrences = llvm::filter_to_vector(getKernels(*module), canDistribute);
+  auto remark = [](ForOp loop, StringRef reason) {
+    emitRemark(loop.getLoc(), Cost::Multiple)
+        << "this recurrence runs whole, on one SM for each parallel iteration, "
+           "because "
+        << reason;
+  };
+  SmallVector<KernelOp> recurrences;
+  for (KernelOp kernel : getKernels(*module))
+    if (ForOp loop = findRecurrence(kernel)) {
+      StringRef reason = whyNotDistribute(kernel);
+      reason.empty() ? recurrences.push_back(kernel) : remark(loop, reason);
+    }
   std::string options = getOptions();
   // Its IR stays one kernel, from which a gradient can still be derived.
   if (recurrences.empty() || (request.stage == Stage::Mlir && options == ","))
@@ -240,10 +251,9 @@ LogicalResult Compilation::distribute() {
   SmallVector<StringAttr> kept;
   for (KernelOp kernel : recurrences)
     if (!kernel.getSchedule() && !getOptionsFor(kernel, options).empty()) {
-      emitRemark(kernel.getLoc(), Cost::Multiple)
-          << "this recurrence runs whole, on one SM for each parallel "
-             "iteration, because an option is set for it; leave that out, or "
-             "prefix it with a part's name, as in carry.stages=2";
+      remark(findRecurrence(kernel),
+             "an option is set for it; leave that out, or prefix it with a "
+             "part's name, as in carry.stages=2");
       kernel.setScheduleAttr(ScheduleAttr::get(&context, {}));
       kept.push_back(kernel.getSymNameAttr());
     }
@@ -372,7 +382,8 @@ LogicalResult Compilation::lowerKernel(KernelOp kernel, Attempt &attempt) {
 }
 
 /// The interpreter runs a lone recurrence as it was written, and so checks its
-/// parts. Several kernels need the temporaries as the description lays them out.
+/// parts. Several kernels need the temporaries as the description lays them
+/// out.
 std::string Compilation::printProgram() {
   bool isLone = whole && getKernels(*whole).size() == 1 &&
                 !module->lookupSymbol(getKernels(*whole)[0].getSymName());
@@ -384,8 +395,7 @@ LogicalResult Compilation::lower(ModuleOp copy, Attempt &attempt) {
   if (llvm::none_of(getKernels(copy), [](KernelOp kernel) {
         return kernel.getStage() == KernelStage::Roles;
       }))
-    copy->setAttr(kProgramAttribute,
-                  StringAttr::get(&context, printProgram()));
+    copy->setAttr(kProgramAttribute, StringAttr::get(&context, printProgram()));
   if (llvm::all_of(getKernels(copy), isOpen) &&
       failed(runPasses(copy, addFirstKernels)))
     return failure();

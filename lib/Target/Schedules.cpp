@@ -152,7 +152,8 @@ bool Profile::makesSense(const Schedule &schedule) const {
     return false;
   // A second thread block fills the gaps of a lone consumer. In a split loop,
   // warps copy best in large blocks, and TMA in the least that saturates.
-  bool hasOnlyShortDots = leavesConsumerIdle({.consumers = 2}) &&
+  bool hasOnlyShortDots =
+      leavesConsumerIdle({.consumers = 2}) &&
       (isOneBlock || (hasSoftmax && leavesConsumerIdle({.sideBySide = 1})));
   bool streamsWell = handlesRows
                          ? schedule.block > 32
@@ -163,7 +164,8 @@ bool Profile::makesSense(const Schedule &schedule) const {
   auto isOpen = [&](OpenSize size) {
     return llvm::is_contained(llvm::make_second_range(openSizes), size);
   };
-  return (!leavesConsumerIdle(schedule) || (isOneBlock && !schedule.sideBySide)) &&
+  return (!leavesConsumerIdle(schedule) ||
+          (isOneBlock && !schedule.sideBySide)) &&
          (schedule.width == chip.widestDot || isOpen(OpenSize::Width)) &&
          (schedule.block == 128 || isOpen(OpenSize::Block));
 }
@@ -202,7 +204,8 @@ Profile::listCosts(const Schedule &schedule) const {
                                                                          : 1)},
       {"waiting for several dots at once", groupsTooMuch ? 25 : 0},
       {"a maximum in every block", hasSoftmax && !schedule.guard ? 11 : 0},
-      {"work that both consumers do", schedule.sideBySide || leavesConsumerIdle(schedule) ? 130 : 0},
+      {"work that both consumers do",
+       schedule.sideBySide || leavesConsumerIdle(schedule) ? 130 : 0},
       {"blocks that serve only 64 rows", schedule.paired ? 15 : 0},
       {"waiting for loads",
        schedule.stages < 2 ? 55 : stage * std::max(4 - schedule.stages, 0)},

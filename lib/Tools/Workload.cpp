@@ -159,7 +159,8 @@ Workload::Workload(const Description &description, ArrayRef<std::string> sizes,
   for (StringRef argument : arguments) {
     auto [name, value] = splitAssignment(argument, "--arg");
     int index = description.findParameter(name);
-    if (index < 0 || (description.parameters[index].isOutput && !description.parameters[index].isUpdated))
+    if (index < 0 || (description.parameters[index].isOutput &&
+                      !description.parameters[index].isUpdated))
       fail("'", description.name, "' has no input '", name.str(), "'");
     if (!given.insert({name, value}).second)
       fail("'", name.str(), "' is given twice");

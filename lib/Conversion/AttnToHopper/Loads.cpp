@@ -83,7 +83,8 @@ static bool getsRing(LoadOp load) {
   if (!isMatrix(load.getType()) ||
       (getElementTypeOrSelf(load.getType()).isF32() &&
        !load->getParentOfType<scf::ForOp>() && !schedule.rotate &&
-       (llvm::all_of(load->getUsers(), llvm::IsaPred<scf::ForOp, scf::WhileOp>) ||
+       (llvm::all_of(load->getUsers(),
+                     llvm::IsaPred<scf::ForOp, scf::WhileOp>) ||
         isCrowdedOut(load))))
     return false;
   if (StringRef reason = whyNotFetch(load); !reason.empty()) {

@@ -35,7 +35,10 @@ def sparse_attention(
         raise Error("query heads must be a multiple of key heads")
     indices = check_tensor("indices", indices, None, ("i32", "i64"))
     lists = indices[:, None] if indices.ndim == 3 else indices
-    if lists.ndim != 4 or (*lists.shape[:3],) not in ((batch, 1, queries), (batch, groups, queries)):
+    if lists.ndim != 4 or (*lists.shape[:3],) not in (
+        (batch, 1, queries),
+        (batch, groups, queries),
+    ):
         raise Error(
             f"'indices' has the shape {list(indices.shape)}, but must have "
             f"[{batch}, {queries}, count] or [{batch}, {groups}, {queries}, count]"

@@ -20,7 +20,14 @@ _OURS: dict[str, Callable[..., Any]] = {
     "recurrent_kimi_delta_attention": linear.fused_recurrent_kda,
 }
 # What the models' own functions read. The other keywords are meant for other layers.
-_READ = ("g", "beta", "initial_state", "output_final_state", "use_qk_l2norm_in_kernel", "cu_seqlens")
+_READ = (
+    "g",
+    "beta",
+    "initial_state",
+    "output_final_state",
+    "use_qk_l2norm_in_kernel",
+    "cu_seqlens",
+)
 
 
 def _make_switch(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:
@@ -42,7 +49,9 @@ def adopt_layers(model: Any, name: str) -> None:
         forward = inspect.unwrap(type(layer).forward)
         code = getattr(forward, "__code__", None)
         called = [each for each in code.co_names if each in _OURS] if code else []
-        is_marked = any(getattr(x, "func", None) is _mark for x in layer._forward_pre_hooks.values())
+        is_marked = any(
+            getattr(x, "func", None) is _mark for x in layer._forward_pre_hooks.values()
+        )
         if not called or not inspect.getfullargspec(forward).varkw or is_marked:
             continue
         module = sys.modules[forward.__module__]

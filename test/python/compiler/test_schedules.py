@@ -13,6 +13,10 @@ GOLDEN = Path(__file__).with_name("default_schedules.txt")
 
 def list_choices(path, *flags):
     kernels = re.findall(r"kernel @(\w+).*#attn.schedule<(.*?)>", tool("translate", path, *flags))
+    # A recurrence has schedules only once it is taken apart.
+    if not kernels:
+        said = tool("translate", path, *flags, "--explain")
+        kernels = re.findall(r"kernel (\w+)\n  schedule: (.*)", said)
     title = " ".join([str(path.relative_to(EXAMPLES)), *flags])
     return [f"{title}: {name} {schedule}" for name, schedule in kernels]
 

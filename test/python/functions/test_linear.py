@@ -36,7 +36,11 @@ def recur(q, k, v, g=None, beta=None, initial_state=None, cu_seqlens=None, **opt
         state = v.new_zeros(v.shape[2], q.shape[3], v.shape[3])
         state = state if initial_state is None else turn(initial_state[s])
         for t in range(start, stop):
-            state, key, written = state * g[b, t, ..., None].exp(), k[b, t, :, None], v[b, t, :, None]
+            state, key, written = (
+                state * g[b, t, ..., None].exp(),
+                k[b, t, :, None],
+                v[b, t, :, None],
+            )
             if beta is not None:
                 written = beta[b, t, :, None, None] * (written - key @ state)
             state = state + key.mT @ written
@@ -152,7 +156,9 @@ def test_a_sequence_does_not_depend_on_its_neighbours(device):
 def test_nothing(place, shape):
     tensors = make("gated_delta_rule", place, *shape)
     state = torch.randn(shape[0], 2, 64, 64, device=place, requires_grad=True)
-    o, final = linear.chunk_gated_delta_rule(**tensors, initial_state=state, output_final_state=True)
+    o, final = linear.chunk_gated_delta_rule(
+        **tensors, initial_state=state, output_final_state=True
+    )
     assert o.shape == tensors["v"].shape and torch.equal(final, state)
     assert torch.equal(*torch.autograd.grad(final, state, final), final)
 
@@ -190,7 +196,14 @@ def test_the_usual_call_prints_nothing(device):
         ({"initial_state": torch.zeros(1, 2, 64, 64)}, "'initial_state' has the shape"),
         ({"g": torch.zeros(2, 8, 3)}, "'g'"),
         ({"beta": None}, "'beta' must be a tensor"),
-        ({"v": torch.zeros(2, 8, 3, 64).bfloat16(), "g": torch.zeros(2, 8, 3), "beta": torch.zeros(2, 8, 3)}, "multiple of key heads"),
+        (
+            {
+                "v": torch.zeros(2, 8, 3, 64).bfloat16(),
+                "g": torch.zeros(2, 8, 3),
+                "beta": torch.zeros(2, 8, 3),
+            },
+            "multiple of key heads",
+        ),
     ],
 )
 def test_bad_arguments(change, message):

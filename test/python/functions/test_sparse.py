@@ -15,7 +15,9 @@ def make_lists(*shape, keys, count):
 
 @pytest.mark.parametrize("is_shared", [False, True])
 def test_listed_keys(device, is_shared):
-    q, k, v = (normal(2, *shape, device=device) for shape in ((8, 5, 64), (2, 300, 64), (2, 300, 32)))
+    q, k, v = (
+        normal(2, *shape, device=device) for shape in ((8, 5, 64), (2, 300, 64), (2, 300, 32))
+    )
     indices, visible = make_lists(2, 1 if is_shared else 2, 5, keys=300, count=150)
     indices = (indices[:, 0].int() if is_shared else indices).to(device)
     visible = visible.repeat_interleave(8 // visible.shape[1], 1).to(device)

@@ -56,7 +56,9 @@ def test_packed_sequences_with_learned_rates(device):
 
 
 def test_a_packed_tape_is_linear():
-    said = tool("translate", PROGRAMS / "mamba2_packed.attn", "--grad", "--explain", with_messages=True)
+    said = tool(
+        "translate", PROGRAMS / "mamba2_packed.attn", "--grad", "--explain", with_messages=True
+    )
     assert "quadratic" not in said
     assert re.search(r"'state' in H \* \(.*N // 64.* \+ .*Q - 1.*\) \* 16384 bytes", said)
 
@@ -86,15 +88,41 @@ PLAIN = {
 KINDS = {
     "plain": ({}, "ahead carry"),
     "backwards": ({"chunks": "reversed(tiles(3, N, size=32))"}, "ahead carry"),
-    "loaded lengths": ({"chunks": "tiles(lengths[b], size=64)", "after": "last[b, :, :] = state"}, "ahead carry"),
-    "a decay for each value": ({"state": "state * sigmoid(w[:]).T + dot(key.T, value)"}, "ahead carry"),
-    "an output that mixes the strips": ({"o": "read * rsqrt(sum(read * read, axis=1) + 1)"}, "carry behind"),
+    "loaded lengths": (
+        {"chunks": "tiles(lengths[b], size=64)", "after": "last[b, :, :] = state"},
+        "ahead carry",
+    ),
+    "a decay for each value": (
+        {"state": "state * sigmoid(w[:]).T + dot(key.T, value)"},
+        "ahead carry",
+    ),
+    "an output that mixes the strips": (
+        {"o": "read * rsqrt(sum(read * read, axis=1) + 1)"},
+        "carry behind",
+    ),
     "a vector for each token": ({"more": "y[b, c] = sum(read * value, axis=1)"}, "carry behind"),
-    "a store in a branch": ({"more": "if lengths[b] > 100:\n                y[b, c] = sum(read, axis=1)"}, "carry behind"),
-    "a sum of what was read": ({"more": "seen += sum(read, axis=0)", "after": "z[b, :] = seen"}, "carry ahead carry2"),
-    "a result that mixes the strips": ({"after": "z[b, :] = sum(state * sum(state, axis=1), axis=0)"}, "ahead carry rest"),
-    "a state that is read twice": ({"state": "state - 0.1 * dot(key.T, f16(tanh(dot(key, f16(state))) - value))"}, "ahead carry"),
-    "a state whose columns mix": ({"state": "state * rsqrt(sum(state * state, axis=1) + 1) * rsqrt(sum(state * state, axis=0) + 1) + dot(key.T, value)"}, ""),
+    "a store in a branch": (
+        {"more": "if lengths[b] > 100:\n                y[b, c] = sum(read, axis=1)"},
+        "carry behind",
+    ),
+    "a sum of what was read": (
+        {"more": "seen += sum(read, axis=0)", "after": "z[b, :] = seen"},
+        "carry ahead carry2",
+    ),
+    "a result that mixes the strips": (
+        {"after": "z[b, :] = sum(state * sum(state, axis=1), axis=0)"},
+        "ahead carry rest",
+    ),
+    "a state that is read twice": (
+        {"state": "state - 0.1 * dot(key.T, f16(tanh(dot(key, f16(state))) - value))"},
+        "ahead carry",
+    ),
+    "a state whose columns mix": (
+        {
+            "state": "state * rsqrt(sum(state * state, axis=1) + 1) * rsqrt(sum(state * state, axis=0) + 1) + dot(key.T, value)"
+        },
+        "",
+    ),
     "chunks of any size": ({"chunks": "tiles(N)"}, ""),
 }
 

@@ -65,7 +65,12 @@ def test_the_caller_must_pass_it_and_gets_no_gradient():
 
 @pytest.mark.emulator
 def test_the_tools_give_it_values():
-    flags = ["--shape=B=1,H=2,P=3", "--arg=slots=1", "--arg=pool=uniform(-1,1)", "--device=emulator"]
+    flags = [
+        "--shape=B=1,H=2,P=3",
+        "--arg=slots=1",
+        "--arg=pool=uniform(-1,1)",
+        "--device=emulator",
+    ]
     assert "check passed" in tool("run", STEP, *flags, "--check")
 
 

@@ -269,13 +269,12 @@ void ThreadBuilder::storeShared(Value value, Value offset, bool isVolatile) {
   LLVM::StoreOp::create(*this, value, sharedPointer(offset), 0, isVolatile);
 }
 
-Value ThreadBuilder::loadGlobal(Value address, unsigned bytes,
-                                Value condition, bool isReadOnly) {
+Value ThreadBuilder::loadGlobal(Value address, unsigned bytes, Value condition,
+                                bool isReadOnly) {
   bool isWide = bytes == 8;
   return inlinePtx(
       "mov.b" + Twine(isWide ? 64 : 32) + " $0, 0; @$2 ld.global" +
-          (isReadOnly ? ".nc.u" : ".u") +
-          Twine(8 * bytes) + " $0, [$1];",
+          (isReadOnly ? ".nc.u" : ".u") + Twine(8 * bytes) + " $0, [$1];",
       isWide ? "=&l,l,b" : "=&r,l,b", isWide ? getI64Type() : getI32Type(),
       {address, condition}, !isReadOnly)[0];
 }

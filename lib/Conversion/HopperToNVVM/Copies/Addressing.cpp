@@ -82,7 +82,8 @@ Access hopper::locate(Emitter &b, Value view, ValueRange indices, Type type,
   Fragment exists = Fragment::ofScalar(b.i1(true));
   for (auto [axis, index] : llvm::enumerate(indices)) {
     auto range = index.getDefiningOp<attn::RangeOp>();
-    bool alongCols = axes.size() == 2 ? axis == axes[!isTransposed] : getCols(type) > 1;
+    bool alongCols =
+        axes.size() == 2 ? axis == axes[!isTransposed] : getCols(type) > 1;
     positions.push_back(
         range ? b.iota(b.getScalar(range.getFirst()), type, alongCols)
               : b.get(index));
@@ -101,7 +102,8 @@ Fragment hopper::loadElements(Emitter &b, Value view, const Access &access,
   auto type = cast<attn::ViewType>(view.getType());
   Type stored = type.getElementType(), element = getElementTypeOrSelf(result);
   return b.map(element, {access.addresses, access.isValid}, [&](ValueRange v) {
-    Value bits = b.loadGlobal(v[0], type.getElementBytes(), v[1], !b.kernel.isOutput(view));
+    Value bits = b.loadGlobal(v[0], type.getElementBytes(), v[1],
+                              !b.kernel.isOutput(view));
     if (isa<FloatType>(stored) || stored.isInteger(1))
       return b.fromBits(stored, bits);
     if (stored.isInteger(8))

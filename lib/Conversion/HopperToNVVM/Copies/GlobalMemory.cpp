@@ -47,9 +47,9 @@ static bool comesInPairs(attn::StoreOp op) {
   auto isEven = [](Value bound) {
     return !bound || attn::isMultipleOf(bound, 2);
   };
-  return attn::isMatrix(type) && !op.getAdds() && !op.getSteps() && !op.getTransposed() && cols &&
-         isa<FloatType>(view.getElementType()) && view.getElementBytes() > 1 &&
-         getCols(type) % 2 == 0 &&
+  return attn::isMatrix(type) && !op.getAdds() && !op.getSteps() &&
+         !op.getTransposed() && cols && isa<FloatType>(view.getElementType()) &&
+         view.getElementBytes() > 1 && getCols(type) % 2 == 0 &&
          view.getStaticExtent(view.getRank() - 1).value_or(1) % 2 == 0 &&
          isEven(cols.getFirst()) && isEven(cols.getStart()) &&
          isEven(cols.getStop());
@@ -76,7 +76,8 @@ static void storePairs(Emitter &b, attn::StoreOp op) {
 static void storeElements(Emitter &b, attn::StoreOp op) {
   Type type = op.getValue().getType();
   Fragment value = b.get(op.getValue());
-  Access access = locate(b, op.getView(), op.getIndices(), type, op.getTransposed());
+  Access access =
+      locate(b, op.getView(), op.getIndices(), type, op.getTransposed());
   if (op.getAdds())
     return addEach(b, getOwnedTerms(b, op.getValue()), access);
   unsigned bytes = op.getView().getType().getElementBytes();

@@ -7,8 +7,14 @@
 
 namespace mlir::attn {
 
-/// Whether `attn-distribute-loops` takes `kernel` apart, if it has no schedule.
-bool canDistribute(KernelOp kernel);
+/// A loop that carries a state of fixed size through its chunks, or null.
+ForOp findRecurrence(KernelOp kernel);
+/// For a kernel with such a loop. Empty if `attn-distribute-loops` takes it
+/// apart, as long as it has no schedule.
+StringRef whyNotDistribute(KernelOp kernel);
+inline bool canDistribute(KernelOp kernel) {
+  return findRecurrence(kernel) && whyNotDistribute(kernel).empty();
+}
 
 #define GEN_PASS_DECL
 #define GEN_PASS_REGISTRATION

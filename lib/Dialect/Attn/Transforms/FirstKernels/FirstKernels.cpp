@@ -78,9 +78,8 @@ bool attn::isPortable(Value tile) {
           return !kernel.isOutput(source);
         return (!getAxis(source) || hasAxis(tile.getType(), getAxis(source))) &&
                (getDomain(source) || op->hasTrait<OpTrait::Elementwise>() ||
-                isa<arith::ConstantOp, SizeOp, RangeOp, ShiftOp,
-                    IotaOp, PagedOp, LoadOp, GatherOp, BroadcastOp,
-                    TransposeOp>(op));
+                isa<arith::ConstantOp, SizeOp, RangeOp, ShiftOp, IotaOp,
+                    PagedOp, LoadOp, GatherOp, BroadcastOp, TransposeOp>(op));
       });
 }
 

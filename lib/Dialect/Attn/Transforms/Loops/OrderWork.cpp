@@ -255,7 +255,8 @@ struct OrderWork : attn::impl::OrderWorkPassBase<OrderWork> {
   void runOnKernel(KernelOp kernel) override {
     kernel.walk([&](Operation *loop) {
       // A load of an output must stay before the store.
-      if (!isa<SweepOp>(loop) && (!isa<ParallelOp>(loop) || kernel.getUpdated()))
+      if (!isa<SweepOp>(loop) &&
+          (!isa<ParallelOp>(loop) || kernel.getUpdated()))
         return;
       Block &body = loop->getRegions().back().front();
       auto dots = body.getOps<DotOp>();

@@ -164,9 +164,9 @@ Turn::Turn(ForOp loop) {
   bool takesAll =
       group.all() &&
       (state ? Strips::of(state, inside).has_value()
-             : llvm::none_of(findChain(loop, loop.getCarried(), needs).first, [](Value value) {
-                 return isMatrix(value.getType());
-               }));
+             : llvm::none_of(
+                   findChain(loop, loop.getCarried(), needs).first,
+                   [](Value value) { return isMatrix(value.getType()); }));
   if (takesAll) {
     own = inside;
     roots.append(needs);
@@ -177,7 +177,8 @@ Turn::Turn(ForOp loop) {
     if (own.push_back(write); state && !Strips::of(state, own))
       own.pop_back();
   std::optional<Strips> strips = state ? Strips::of(state, own) : std::nullopt;
-  inputs = strips ? strips->shared : findChain(loop, loop.getCarried(), roots).second;
+  inputs = strips ? strips->shared
+                  : findChain(loop, loop.getCarried(), roots).second;
 }
 
 /// What the rest may want of a group: each value in the loop and after it. Also
@@ -247,41 +248,64 @@ static void prepareToDistribute(KernelOp kernel) {
 static bool hasFreeWrites(KernelOp kernel) {
   Writes writes = listWrites(kernel);
   return llvm::all_of(writes, [&](Operation *first) {
-    return !first->hasAttr("ordered") && llvm::all_of(writes, [&](Operation *second) {
-      return getStorage(first->getOperand(1)) !=
-                 getStorage(second->getOperand(1)) ||
-             (isAdding(first) && isAdding(second)) ||
-             (isa<StoreOp>(first) && isa<StoreOp>(second) &&
-              !first->getOperand(1).getDefiningOp() &&
-              !mayOverwrite(cast<StoreOp>(first), cast<StoreOp>(second)));
-    });
+    return !first->hasAttr("ordered") &&
+           llvm::all_of(writes, [&](Operation *second) {
+             return getStorage(first->getOperand(1)) !=
+                        getStorage(second->getOperand(1)) ||
+                    (isAdding(first) && isAdding(second)) ||
+                    (isa<StoreOp>(first) && isa<StoreOp>(second) &&
+                     !first->getOperand(1).getDefiningOp() &&
+                     !mayOverwrite(cast<StoreOp>(first),
+                                   cast<StoreOp>(second)));
+           });
   });
 }
 
-bool attn::canDistribute(KernelOp kernel) {
+StringRef attn::whyNotDistribute(KernelOp kernel) {
   ForOp loop = findOnlyLoop(kernel);
-  if (!loop || kernel.getRuns() || kernel.getUpdated() || loop.getSplit() ||
+  if (!loop || kernel.getRuns() || loop.getSplit() ||
       loop.getDomains().size() > 1 || !getAxis(loop.getItems()[0]) ||
       !isa<KernelOp>(loop->getParentOp()->getParentOp()) ||
-      !llvm::all_of(loop.getCarried(), isReal) || !findState(loop) ||
-      !containsOp<DotOp>(loop) ||
-      containsOp<SpanOp, PrintOp, QueueOp, SkipOp>(kernel) ||
-      llvm::any_of(listOps<DomainOp>(kernel),
-                   [](DomainOp domain) { return !!domain.getOpen(); }) ||
-      !hasFreeWrites(kernel))
-    return false;
+      containsOp<SpanOp, PrintOp, QueueOp, SkipOp>(kernel))
+    return "the kernel is not just one parallel loop around one loop over "
+           "tiles";
+  if (llvm::any_of(listOps<DomainOp>(kernel),
+                   [](DomainOp domain) { return !!domain.getOpen(); }))
+    return "the size of a range is not pinned; try size=64";
+  if (!llvm::all_of(loop.getCarried(), isReal))
+    return "it carries an integer, a truth value or a softmax";
+  if (kernel.getUpdated() || !hasFreeWrites(kernel))
+    return "its stores must keep their order";
   OwningOpRef<ModuleOp> scratch = ModuleOp::create(kernel.getLoc());
   KernelOp copy = kernel.clone();
   scratch->push_back(copy);
   prepareToDistribute(copy);
   loop = findOnlyLoop(copy);
-  if (!loop || !findState(loop))
-    return false;
+  if (!loop || !containsOp<DotOp>(loop) || !findState(loop) ||
+      !Strips::of(findState(loop), {}))
+    return "the update of its state mixes both the rows and the columns";
   ScalarBuilder host(loop.getLoc(), loop->getParentOp());
-  return Strips::of(findState(loop), {}) &&
-         llvm::all_of(
-             join(getLoopIndices(loop, /*parallel=*/true), loop.getItems()),
-             [&](Value item) { return canNumber(host, item); });
+  if (!llvm::all_of(
+          join(getLoopIndices(loop, /*parallel=*/true), loop.getItems()),
+          [&](Value item) { return canNumber(host, item); }))
+    return "its loaded bounds are neither offsets[b] and offsets[b + 1], nor "
+           "those of an entry of the batch";
+  return {};
+}
+
+ForOp attn::findRecurrence(KernelOp kernel) {
+  for (ForOp loop : listOps<ForOp>(kernel)) {
+    auto isState = [](Type type) {
+      return isMatrix(type) && !getSide(type, 0).axis && !getSide(type, 1).axis;
+    };
+    if (loop.getDomains().size() == 1 && getAxis(loop.getItems()[0]) &&
+        llvm::any_of(loop.getResultTypes(), isState) &&
+        containsOp<DotOp>(loop) && !containsOp<SoftmaxStepOp>(loop))
+      if (BlockArgument state = findState(loop);
+          state && isState(state.getType()))
+        return loop;
+  }
+  return {};
 }
 
 /// An inner loop that follows from no carried value. Its sums leave no room for
@@ -333,8 +357,7 @@ static void distribute(KernelOp rest) {
 }
 
 namespace {
-struct DistributeLoops
-    : attn::impl::DistributeLoopsPassBase<DistributeLoops> {
+struct DistributeLoops : attn::impl::DistributeLoopsPassBase<DistributeLoops> {
   void runOnOperation() override {
     SmallVector<KernelOp> kernels = getKernels(getOperation());
     if (kernels.size() > 1 && !getProgram(getOperation()))

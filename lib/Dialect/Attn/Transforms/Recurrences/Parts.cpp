@@ -116,10 +116,10 @@ void Parts::finish() {
   for (KernelOp kernel : kernels) {
     // The first to have a condition states it for all.
     for (Operation &op : llvm::make_early_inc_range(*kernel.getBody()))
-      if (isa<AssertOp>(op) ? !names.empty()
-                            : isa<DefineOp>(op) &&
-                                  !stated.insert(cast<DefineOp>(op).getTarget())
-                                       .second)
+      if (isa<AssertOp>(op)
+              ? !names.empty()
+              : isa<DefineOp>(op) &&
+                    !stated.insert(cast<DefineOp>(op).getTarget()).second)
         op.erase();
     tidy(kernel);
     for (BlockArgument argument :
@@ -150,12 +150,12 @@ static SmallVector<Operation *> listTileAccesses(ModuleOp module,
   for (KernelOp kernel : getKernels(module))
     if (Value view = kernel.findArgument(name))
       llvm::append_range(accesses, view.getUsers());
-  return llvm::all_of(accesses,
-                      [](Operation *op) {
-                        return isa<LoadOp, StoreOp>(op) &&
-                               getRangeAxes(op->getOperands().take_back(2))
-                                       .size() == 2;
-                      })
+  return llvm::all_of(
+             accesses,
+             [](Operation *op) {
+               return isa<LoadOp, StoreOp>(op) &&
+                      getRangeAxes(op->getOperands().take_back(2)).size() == 2;
+             })
              ? accesses
              : SmallVector<Operation *>();
 }

@@ -177,8 +177,9 @@ Value StripBuilder::get(Value tile, unsigned side) {
     return strip = GatherOp::create(b, type, load.getView(), indices);
   }
   if (auto load = dyn_cast<LoadOp>(op)) {
-    Value own = LoadOp::create(b, side ? getTransposedType(type) : type,
-                               load.getView(), narrow(b, load.getIndices(), side));
+    Value own =
+        LoadOp::create(b, side ? getTransposedType(type) : type, load.getView(),
+                       narrow(b, load.getIndices(), side));
     return strip = side ? b.transposed(own) : own;
   }
   for (OpOperand &use : op->getOpOperands())

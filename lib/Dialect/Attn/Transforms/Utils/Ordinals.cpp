@@ -70,8 +70,8 @@ static void markStretch(ForOp loop) {
                               }) &&
                 findRepeatingItems(store).empty();
   }
-  isPacked &= !isPadded && !domain.getAligned() &&
-              llvm::none_of(sequences, getAxis);
+  isPacked &=
+      !isPadded && !domain.getAligned() && llvm::none_of(sequences, getAxis);
   if (extents.size() != 1 || !(isPadded || isPacked))
     return;
   // Other loops may share the domain.
@@ -116,12 +116,12 @@ static Numbering numberItem(ScalarBuilder &b, ScalarBuilder &host, Value item) {
 
   // The blocks that lie outside the axis all load zeros, and share two places.
   Attribute extent = domain.getWithinAttr();
-  Value last = host.add(
-      host.udiv(isa<StringAttr>(extent)
-                    ? SizeOp::create(host, cast<StringAttr>(extent))
-                    : host.i64(cast<IntegerAttr>(extent).getInt()),
-                size),
-      3);
+  Value last =
+      host.add(host.udiv(isa<StringAttr>(extent)
+                             ? SizeOp::create(host, cast<StringAttr>(extent))
+                             : host.i64(cast<IntegerAttr>(extent).getInt()),
+                         size),
+               3);
   Values ends = range ? join(EndsOp::create(b, item).getResults())
                       : Values{item, b.add(item, 1)};
   Numbering own{b.clamp(b.add(b.emit<DivOp>(ends[0], b.i64(size)), 2), 0, last),
