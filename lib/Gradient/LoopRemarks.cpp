@@ -2,6 +2,7 @@
 
 #include "Steps.h"
 
+#include "attn/Dialect/Attn/Transforms/Passes.h"
 #include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;
@@ -104,9 +105,7 @@ void gradient::remarkOnLoops(Draft &draft) {
               nameValue(store.getValue(), "a carried value") + " in " +
               spellBytes(draft, store.getView().getType()) + " bytes");
       // Such a tape is linear in size, and no other form does without it.
-      bool isRecurrence =
-          llvm::any_of(loop.getResultTypes(), isMatrix) &&
-          llvm::none_of(getLoopIndices(loop, /*parallel=*/true), getAxis);
+      bool isRecurrence = loop == findRecurrence(kernel);
       if (!tapes.empty())
         emitRemark(loop.getLoc(), isRecurrence ? Cost::Slight : Cost::Multiple)
             << "the order of this loop matters, so its gradient keeps a tape "

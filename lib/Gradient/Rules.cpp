@@ -91,9 +91,19 @@ static bool mayBeHuge(Value gradient) {
     return detach ? isResultOf<LoadOp, arith::ExtFOp>(detach.getValue())
                   : isResultOf<LoadOp, DotOp, ForOp>(value);
   };
-  // The gradient of scores has met those weights already.
-  Type type = gradient.getType();
-  return !(getSide(type, 0).axis && getSide(type, 1).axis) &&
+  auto countRanges = [](Value tile) {
+    return !!getSide(tile.getType(), 0).axis +
+           !!getSide(tile.getType(), 1).axis;
+  };
+  auto isState = [&](Value source) {
+    return isa<BlockArgument>(source) && isMatrix(source.getType()) &&
+           countRanges(source) == 0;
+  };
+  // The gradient of scores has met those weights already. That of a state must
+  // not have its columns tied together by one factor.
+  return countRanges(gradient) < 2 &&
+         llvm::none_of(getSources(gradient, isResultOf<ForOp, DetachOp>),
+                       isState) &&
          llvm::any_of(getSources(gradient, endsSearch), dividesByFloor);
 }
 

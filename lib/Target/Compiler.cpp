@@ -98,6 +98,10 @@ private:
     std::string options = getOptionsFor(kernel, request.schedule);
     return options.empty() || options == "prepare=1";
   }
+  bool isPart(KernelOp kernel) {
+    return whole && !whole->lookupSymbol(kernel.getSymName()) &&
+           module->lookupSymbol(kernel.getSymName());
+  }
   LogicalResult finish(Attempt &attempt);
   LogicalResult finishBest();
   LogicalResult reachStage();
@@ -232,11 +236,14 @@ std::string Compilation::getOptions() {
 
 /// A recurrence stays whole if an option is for that very kernel.
 LogicalResult Compilation::distribute() {
-  auto remark = [](ForOp loop, StringRef reason) {
-    emitRemark(loop.getLoc(), Cost::Multiple)
-        << "this recurrence runs whole, on one SM for each parallel iteration, "
-           "because "
-        << reason;
+  DenseSet<StringRef> said;
+  auto remark = [&](ForOp loop, StringRef reason) {
+    if (said.insert(reason).second)
+      emitRemark(loop.getLoc(), Cost::Multiple)
+          << "this recurrence runs whole, on one SM for each parallel "
+             "iteration, "
+             "because "
+          << reason;
   };
   SmallVector<KernelOp> recurrences;
   for (KernelOp kernel : getKernels(*module))
@@ -301,6 +308,9 @@ LogicalResult Compilation::chooseSchedules() {
     if (options.empty() && !kernel.getSchedule() && canDistribute(kernel) &&
         request.stage == Stage::Mlir)
       continue;
+    // The interpreter has no use for the schedule of a part.
+    if (request.stage == Stage::Description && isPart(kernel))
+      continue;
     if (isOpen(kernel) && !kernel.getSchedule()) {
       auto &search = searches[kernel.getSymName()].emplace(kernel, options);
       if (plain && request.gradient->part == Part::Forward)
@@ -341,9 +351,8 @@ LogicalResult Compilation::lowerKernel(KernelOp kernel, Attempt &attempt) {
   // The kernel that a fallback stands in for has said what a user can act on.
   // So has the forward pass, of the lesser costs of a derived kernel's form.
   bool isDerived =
-      whole && !whole->lookupSymbol(kernel.getSymName())
-          ? !entry.isHelper
-          : request.gradient && !kernel.getSymName().ends_with("_forward");
+      isPart(kernel) ||
+      (request.gradient && !kernel.getSymName().ends_with("_forward"));
   ScopedDiagnosticHandler quiet(&context, [&](Diagnostic &said) {
     if (said.getSeverity() != DiagnosticSeverity::Remark)
       return failure();

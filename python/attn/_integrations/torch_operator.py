@@ -102,6 +102,7 @@ def call(call: Call) -> list[torch.Tensor]:
         if torch.is_grad_enabled() and isinstance(value, torch.Tensor) and value.requires_grad:
             raise Error(
                 f"'{name}' requires a gradient, so the kernel must allocate '{call.written[0]}'"
+                "; a call that writes or updates a given tensor has none"
             )
     names = list_outputs(call.program.key)
     for name in names:

@@ -173,8 +173,9 @@ def test_numpy_and_compile():
 
 
 @pytest.mark.emulator
-def test_the_usual_call_prints_nothing(device):
-    tensors = make("gated_delta_rule", device, 1, 64, (1, 1), 128, 128)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.half])
+def test_the_usual_call_prints_nothing(device, dtype):
+    tensors = make("gated_delta_rule", device, 1, 64, (1, 1), 128, 128, dtype=dtype)
     with warnings.catch_warnings():
         warnings.simplefilter("error", attn.CompileWarning)
         o, _ = linear.chunk_gated_delta_rule(

@@ -123,6 +123,7 @@ KINDS = {
         },
         "",
     ),
+    "a state that loses": ({"state": "state - dot(key.T, f16(0.1 * read - value))"}, "ahead carry"),
     "chunks of any size": ({"chunks": "tiles(N)"}, ""),
 }
 
@@ -151,3 +152,11 @@ def test_its_ir_is_still_one_kernel_with_a_gradient(tmp_path):
     (path := tmp_path / "f.mlir").write_text(tool("translate", EXAMPLES / "scalar_decay.attn"))
     assert list_kernels(path) == ["scalar_decay_ahead", "scalar_decay_carry"]
     assert "scalar_decay_backward_behind" in list_kernels(path, "--grad")
+
+
+def test_a_state_as_large_as_shared_memory_allows(tmp_path):
+    changes = {"state": "state * sigmoid(w[:]).T - dot(key.T, f16(read - value))"}
+    (path := tmp_path / "f.attn").write_text(SOURCE.format(**PLAIN | changes))
+    assert "backward_behind" in tool(
+        "translate", path, "-DD=256", "-DE=256", "--grad=q,k,v", "--emit=nvvm"
+    )

@@ -190,10 +190,15 @@ static Values listOffers(ForOp loop, const Group &group) {
     nexts.push_back(loop.getYielded()[i]);
   }
   ValueSet chain = findChain(loop, loop.getCarried(), nexts).first;
+  auto isOfState = [&](Value wide) {
+    auto negated = wide.getDefiningOp<arith::NegFOp>();
+    return chain.contains(negated ? negated.getOperand() : wide) &&
+           llvm::is_contained(loop.getResultTypes(), wide.getType());
+  };
   for (arith::TruncFOp rounded : loop.getOps<arith::TruncFOp>())
     if (Value wide = rounded.getIn();
-        chain.contains(wide) && !isEightBit(rounded.getType()) &&
-        (isa<BlockArgument>(wide) || isResultOf<DotOp>(wide)))
+        !isEightBit(rounded.getType()) &&
+        (isOfState(wide) || (chain.contains(wide) && isResultOf<DotOp>(wide))))
       offers.push_back(rounded);
   return offers;
 }
@@ -248,20 +253,23 @@ static void prepareToDistribute(KernelOp kernel) {
 static bool hasFreeWrites(KernelOp kernel) {
   Writes writes = listWrites(kernel);
   return llvm::all_of(writes, [&](Operation *first) {
-    return !first->hasAttr("ordered") &&
-           llvm::all_of(writes, [&](Operation *second) {
-             return getStorage(first->getOperand(1)) !=
-                        getStorage(second->getOperand(1)) ||
-                    (isAdding(first) && isAdding(second)) ||
-                    (isa<StoreOp>(first) && isa<StoreOp>(second) &&
-                     !first->getOperand(1).getDefiningOp() &&
-                     !mayOverwrite(cast<StoreOp>(first),
-                                   cast<StoreOp>(second)));
-           });
+    return llvm::all_of(writes, [&](Operation *second) {
+      return getStorage(first->getOperand(1)) !=
+                 getStorage(second->getOperand(1)) ||
+             (isAdding(first) && isAdding(second)) ||
+             (isa<StoreOp>(first) && isa<StoreOp>(second) &&
+              !first->getOperand(1).getDefiningOp() &&
+              !mayOverwrite(cast<StoreOp>(first), cast<StoreOp>(second)));
+    });
   });
 }
 
 StringRef attn::whyNotDistribute(KernelOp kernel) {
+  if (llvm::any_of(listWrites(kernel),
+                   [](Operation *write) { return write->hasAttr("ordered"); }))
+    return "its gradient is summed in a fixed order, for bits that repeat";
+  if (kernel.getUpdated())
+    return "the kernel updates an output in place";
   ForOp loop = findOnlyLoop(kernel);
   if (!loop || kernel.getRuns() || loop.getSplit() ||
       loop.getDomains().size() > 1 || !getAxis(loop.getItems()[0]) ||
@@ -274,8 +282,9 @@ StringRef attn::whyNotDistribute(KernelOp kernel) {
     return "the size of a range is not pinned; try size=64";
   if (!llvm::all_of(loop.getCarried(), isReal))
     return "it carries an integer, a truth value or a softmax";
-  if (kernel.getUpdated() || !hasFreeWrites(kernel))
-    return "its stores must keep their order";
+  if (!hasFreeWrites(kernel))
+    return "two of its stores might reach one place; index each by the range "
+           "itself, and store each output once";
   OwningOpRef<ModuleOp> scratch = ModuleOp::create(kernel.getLoc());
   KernelOp copy = kernel.clone();
   scratch->push_back(copy);
@@ -283,8 +292,13 @@ StringRef attn::whyNotDistribute(KernelOp kernel) {
   loop = findOnlyLoop(copy);
   if (!loop || !containsOp<DotOp>(loop) || !findState(loop) ||
       !Strips::of(findState(loop), {}))
-    return "the update of its state mixes both the rows and the columns";
+    return "the compiler finds no side of the state, or of its gradient, whose "
+           "positions pass only through dots and elementwise work without "
+           "mixing";
   ScalarBuilder host(loop.getLoc(), loop->getParentOp());
+  if (getDomain(loop.getItems()[0]).getAligned() &&
+      !canNumber(host, loop.getItems()[0]))
+    return "its bounds are loaded and its tiles are aligned";
   if (!llvm::all_of(
           join(getLoopIndices(loop, /*parallel=*/true), loop.getItems()),
           [&](Value item) { return canNumber(host, item); }))

@@ -163,7 +163,9 @@ static SmallVector<Operation *> listTileAccesses(ModuleOp module,
 void attn::transposeTemporaries(ModuleOp module, KernelOp writer) {
   for (StoreOp store : listOps<StoreOp>(writer)) {
     StringRef name = writer.getArgumentName(store.getView());
+    // Threads store f32 either way.
     if (!isResultOf<TransposeOp>(store.getValue()) ||
+        store.getView().getType().getElementType().isF32() ||
         llvm::is_contained(
             getProgram(module).getOutputs().getAsValueRange<StringAttr>(),
             name))

@@ -94,7 +94,11 @@ Values attn::getSequenceItems(Value item) {
 static Value boundLength(ScalarBuilder &host, DomainOp domain) {
   Value low = emitBound(host, domain.getStart(), false, /*takesScalars=*/true),
         high = emitBound(host, domain.getStop(), true, /*takesScalars=*/true);
-  return low && high ? host.max(host.sub(high, low), 0) : Value();
+  if (!low || !high)
+    return {};
+  // A size keeps its name, by which a traced graph knows it.
+  Value length = host.sub(high, low);
+  return isResultOf<SizeOp>(length) ? length : host.max(length, 0);
 }
 
 bool attn::canNumber(ScalarBuilder &host, Value item) {
