@@ -112,8 +112,7 @@ void gradient::remarkOnLoops(Draft &draft) {
                "of what it carries into each block: "
             << llvm::join(tapes, ", ")
             << "; a loop needs none if it only adds to what it carries, and "
-               "does "
-               "not read it";
+               "does not read it";
       if (loop.removeReplaysAttr())
         emitRemark(loop.getLoc(), Cost::Asymptotic)
             << "the gradient of this loop runs it again up to each block, "
