@@ -26,15 +26,17 @@ struct Step {
 };
 } // namespace
 
-/// The first two work on the forward kernel, and leave a backward one.
+/// The first three work on the forward kernel, and leave a backward one.
 static constexpr Step kSteps[] = {
     {"pin-cuts", pinCuts},
+    {"balance-means", balanceMeans},
     {"save-results", saveResults},
     {"normalize", normalize},
     {"sum-telescopes", sumTelescopes},
     {"freeze-extremes", freezeExtremes},
     {"freeze-softmax", freezeSoftmax},
     {"fold-weights", foldWeights},
+    {"factor-dots", factorDots},
     {"record", record},
     {"reverse", gradient::reverse},
     {"flatten-branches", flattenBranches},
@@ -153,7 +155,7 @@ runStep(KernelOp source, const GradientOptions &options, StringRef name) {
   if (failed(nameGradients(draft, /*mayExist=*/true)))
     return nullptr;
   KernelOp forward = draft.addKernel(source, "forward");
-  bool isBackward = step >= kSteps + 2;
+  bool isBackward = step >= kSteps + 3;
   step->run(draft, isBackward ? draft.addKernel(source, "backward") : forward);
   if (isBackward)
     forward.erase();

@@ -10,7 +10,7 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "Steps.h"
+#include "Weights.h"
 
 using namespace mlir;
 using namespace mlir::attn;
@@ -19,8 +19,10 @@ using namespace mlir::attn::gradient;
 /// Ties share the gradient, as in PyTorch's amax. Where there are some, they
 /// are found again as what lies this near the extreme, relative to its size.
 constexpr double kTieDistance = 0x1p-16;
-/// The position of the value that the loop starts with.
-constexpr int64_t kBeforeAll = INT64_MIN;
+/// The position of the value that the loop starts with, and that of ties.
+constexpr int64_t kBeforeAll = -(int64_t{1} << 62), kNowhere = -kBeforeAll;
+/// Each extreme of a block counts so much, plus its distance from the first.
+constexpr int64_t kMark = kMaxTileSide * kMaxTileSide;
 
 /// The op that alone updates this carried value, if that takes a maximum or a
 /// minimum.
@@ -39,8 +41,9 @@ namespace {
 struct Candidates {
   Candidates(ForOp loop, size_t carried);
 
-  /// The position of each, as a row, and the least of those.
-  std::pair<Value, Value> getPositions(TileBuilder &b) const;
+  /// Their numbers from `from` on, as a row of f32, and the first one's
+  /// position.
+  std::pair<Value, Value> getPositions(TileBuilder &b, int64_t from) const;
   /// With the mask outermost, the blocks that it hides can still be skipped.
   Value hide(TileBuilder &b, Value x) const {
     return mask ? b.where(mask, x, 0.0) : x;
@@ -73,20 +76,19 @@ Candidates::Candidates(ForOp loop, size_t carried)
   }
 }
 
-std::pair<Value, Value> Candidates::getPositions(TileBuilder &b) const {
+std::pair<Value, Value> Candidates::getPositions(TileBuilder &b, int64_t from) const {
   Side side = isReduced ? getSide(values.getType(), 1) : Side();
   Value range = side.axis ? findRange(update, side.axis)
                           : b.wholeRange(b.i64(0), side.size);
   Value row = b.positions(range, /*isRow=*/true);
   Value start = side.axis ? EndsOp::create(b, range).getStart() : b.i64(0);
-  if (isAlongItem)
-    return {row, start};
-  Value first = b.mul(getOrdinal(b, item), kMaxTileSide);
-  return {b.add(row, b.spread(b.sub(first, start), row.getType())), first};
+  return {b.emit<arith::SIToFPOp>(withElement(row.getType(), b.getF32Type()),
+                                  b.sub(row, b.spread(b.sub(start, from), row.getType()))),
+          isAlongItem ? start : b.mul(getOrdinal(b, item), kMaxTileSide)};
 }
 
-/// Runs `loop` again, for its extreme, the first position of that, and how
-/// often it occurs.
+/// Runs `loop` again, for its extreme, the position of that, and how often it
+/// occurs.
 static Values search(TileBuilder &b, ForOp loop, size_t carried) {
   auto original = cast<ForOp>(b.clone(*loop));
   eraseWrites(original);
@@ -111,21 +113,16 @@ static Values search(TileBuilder &b, ForOp loop, size_t carried) {
   Value next = candidates.update->getResult(0);
   Value wins = candidates.isMaximum ? b.above(next, top) : b.above(top, next);
   Value isExtreme = b.equal(candidates.values, next);
-  auto [positions, position] = candidates.getPositions(b);
-  Value least = position;
-  position = b.spread(least, top.getType());
-  if (candidates.isReduced) {
-    // An f32 holds the distance from the first of a tile exactly.
-    Value distances = b.emit<arith::SIToFPOp>(
-        withElement(positions.getType(), b.getF32Type()),
-        b.sub(positions, b.spread(least, positions.getType())));
-    Value distance = b.reduce(
-        Combiner::Min, b.where(b.meet(candidates.mask, isExtreme), distances,
-                               static_cast<double>(kMaxTileSide)));
-    position =
-        b.add(position, b.emit<arith::FPToSIOp>(position.getType(), distance));
-  }
-  Value count = b.sumTo(candidates.hide(b, b.count(isExtreme)), top.getType());
+  auto [numbers, least] = candidates.getPositions(b, kMark);
+  // One sum gives both the count and, if that is 1, the distance.
+  Value marks = b.sumTo(candidates.hide(b, b.where(isExtreme, numbers, 0.0)),
+                        top.getType());
+  Value count = b.emit<math::FloorOp>(b.times(marks, 1.0 / kMark));
+  Value distance = b.sub(b.emit<arith::FPToSIOp>(first.getType(), marks),
+                         b.spread(b.i64(kMark), first.getType()));
+  Value position = b.select(b.above(count, 1.0),
+                            b.spread(b.i64(kNowhere), top.getType()),
+                            b.add(b.spread(least, top.getType()), distance));
   yield->insertOperands(yield->getNumOperands(),
                         {b.select(wins, position, first),
                          b.plus(b.where(wins, 0.0, ties), count)});
@@ -145,22 +142,31 @@ static void freeze(Draft &draft, ForOp loop, size_t carried) {
   double step = candidates.isMaximum ? -kTieDistance : kTieDistance;
   Value near =
       b.times(extreme, b.where(b.above(extreme, 0.0), 1 + step, 1 - step));
-  // Nothing compares with a NaN.
-  Value limit = b.where(b.above(ties, 1.0), near, NAN);
-  auto pick = [&](Value x, Value positions) {
-    Value isTie = b.fcompare(candidates.isMaximum ? arith::CmpFPredicate::OGE
-                                                  : arith::CmpFPredicate::OLE,
-                             x, b.spread(limit, x.getType()));
-    Value isFirst =
-        b.eq(b.spread(positions, x.getType()), b.spread(first, x.getType()));
-    return b.where(b.ori(isFirst, isTie), x, 0.0);
+  Value limit = b.where(b.above(ties, 1.0), near,
+                        candidates.isMaximum ? HUGE_VAL : -HUGE_VAL);
+  auto pick = [&](Value x, Value distances, Value least) {
+    // With a scale of its own, the test keeps no scaled tile alive.
+    Scores scores(b, x);
+    Value excess =
+        scores.scale && !scores.mask
+            ? b.emit<math::FmaOp>(
+                  scores.x, b.spread(scores.scale, x.getType()),
+                  b.spread(b.emit<arith::NegFOp>(limit), x.getType()))
+            : b.minus(x, limit);
+    Value isTie = b.fcompare(candidates.isMaximum ? arith::CmpFPredicate::UGE
+                                                  : arith::CmpFPredicate::ULE,
+                             excess, b.splat(x.getType(), 0));
+    Value own = b.emit<arith::SIToFPOp>(
+        limit.getType(), b.sub(first, b.spread(least, first.getType())));
+    return b.where(
+        b.ori(b.spread(b.equal(distances, own), x.getType()), isTie), x, 0.0);
   };
   loop.getInitsMutable()[carried].set(
-      pick(loop.getInits()[carried], b.i64(kBeforeAll)));
+      pick(loop.getInits()[carried], b.f32(0), b.i64(kBeforeAll)));
   b.setInsertionPoint(candidates.update);
   Value own = loop.getCarried()[carried];
-  Value chosen = candidates.hide(
-      b, pick(candidates.values, candidates.getPositions(b).first));
+  auto [distances, least] = candidates.getPositions(b, 0);
+  Value chosen = candidates.hide(b, pick(candidates.values, distances, least));
   candidates.update->replaceAllUsesWith(
       ValueRange(b.plus(own, b.sumTo(chosen, own.getType()))));
   candidates.update->erase();

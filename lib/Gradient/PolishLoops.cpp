@@ -142,6 +142,10 @@ static void sortBody(ForOp loop) {
     return first != second ? first > second : x->isBeforeInBlock(y);
   });
   order.append(early);
+  // Several tests of one product become a word of bits, which frees the product.
+  for (arith::OrIOp mask : body->getOps<arith::OrIOp>())
+    if (countDotsInto(mask) == 1)
+      order.push_back(mask);
   for (Operation *dot : late)
     order.push_back(dot->getOperand(0).getDefiningOp());
   llvm::append_range(order,

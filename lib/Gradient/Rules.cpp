@@ -275,7 +275,7 @@ static Values getSlope(TileBuilder &b, Operation *op, unsigned i,
   if (isa<arith::NegFOp>(op))
     return {b.f32(-1)};
   if (isa<math::AbsFOp>(op))
-    return {b.where(b.above(x, 0.0), 1.0, b.where(b.above(0.0, x), -1.0, 0.0))};
+    return {b.where(b.above(0.0, x), -1.0, b.count(b.above(x, 0.0)))};
   if (isa<math::ExpOp>(op))
     return {y};
   if (isa<math::Exp2Op>(op))
@@ -318,12 +318,11 @@ static Cotangent getTerm(TileBuilder &b, Operation *op, unsigned i,
   }
   if (isa<arith::MaximumFOp, arith::MinimumFOp>(op)) {
     Value own = x[i], other = x[1 - i];
-    Value loses =
-        isa<arith::MaximumFOp>(op) ? b.above(other, own) : b.above(own, other);
+    if (isa<arith::MinimumFOp>(op))
+      std::swap(own, other);
     // A tie gives half to each side, as in PyTorch.
-    return d.with(
-        b.where(loses, 0.0,
-                b.where(b.equal(own, other), b.times(d.value, 0.5), d.value)));
+    Value share = b.plus(b.times(b.count(b.above(own, other)), 0.5), 0.5);
+    return d.with(b.where(b.above(other, own), 0.0, b.times(d.value, share)));
   }
   if (isa<TransposeOp>(op))
     return {b.transposed(d.value), d.mask ? b.transposed(d.mask) : Value(),

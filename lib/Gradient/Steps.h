@@ -17,6 +17,10 @@ void pinCuts(Draft &draft, KernelOp kernel);
 /// ends are read. Those keep their values.
 void unpin(Value item);
 
+/// Where a factor on a softmax's scores is learned, has the forward kernel also
+/// sum the rounded weights, and the gradient divide by that sum.
+void balanceMeans(Draft &draft, KernelOp kernel);
+
 /// Has the forward kernel store what its loops compute, and adds a copy of it
 /// that loads those values instead.
 void saveResults(Draft &draft, KernelOp kernel);
@@ -43,6 +47,10 @@ void freezeSoftmax(Draft &draft, KernelOp kernel);
 /// Has a loop compute `exp(scores - column)` as it would a softmax's weights,
 /// if it does not change the column.
 void foldWeights(Draft &draft, KernelOp kernel);
+
+/// Has a learned factor on a loop's dot take its gradient from that of the left
+/// operand, after the loop.
+void factorDots(Draft &draft, KernelOp kernel);
 
 /// Adds a kernel before `kernel` that records what reversing it needs: which
 /// store to each place counts, and the carried values of loops whose order

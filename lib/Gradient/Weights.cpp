@@ -56,6 +56,15 @@ Value Reference::getWeights(TileBuilder &b, const Scores &scores) const {
   return b.emit<math::Exp2Op>(b.plus(b.times(x[0], factor), foldedOffset));
 }
 
+SmallVector<arith::TruncFOp> gradient::listCasts(SoftmaxStepOp step) {
+  SmallVector<arith::TruncFOp> casts;
+  for (Operation *user : getUsersThrough(
+           step.getWeights(), llvm::IsaPred<arith::SelectOp, arith::MulFOp>))
+    if (auto cast = dyn_cast<arith::TruncFOp>(user))
+      casts.push_back(cast);
+  return casts;
+}
+
 Operation *gradient::findLearnedFactor(ValueRange scores,
                                        const ValueSet &varying) {
   // A factor for each key has a gradient like the key's own.

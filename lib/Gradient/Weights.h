@@ -38,6 +38,14 @@ private:
   Value hasLarge;
 };
 
+/// The casts of a step's weights, which may be masked or scaled on the way.
+SmallVector<arith::TruncFOp> listCasts(SoftmaxStepOp step);
+
+/// An empty row gives 0.
+inline Value divideRows(TileBuilder &b, Value x, Value sum) {
+  return b.times(x, b.where(b.equal(sum, 0.0), 0.0, b.over(1.0, sum)));
+}
+
 /// A product behind `scores` with a factor for each row, or for all, that has a
 /// gradient. Null if there is none. Such a gradient magnifies the amount by
 /// which a row of the scores' gradient misses a sum of 0.

@@ -229,8 +229,8 @@ static Tile applySingle(Operation *op, Type type, ArrayRef<const Tile *> in) {
   if (auto reduceOp = dyn_cast<ReduceOp>(op))
     return reduce(reduceOp.getCombiner(), type, *in[0]);
   if (auto read = dyn_cast<hopper::ReadVectorOp>(op))
-    return rearrange(type, [&](int64_t, int64_t col) {
-      return std::tuple(in[0], static_cast<int64_t>(read.getRow()), col);
+    return rearrange(type, [&](int64_t row, int64_t col) {
+      return std::tuple(in[0], static_cast<int64_t>(read.getRow()), row + col);
     });
   if (auto mma = dyn_cast<hopper::MmaOp>(op))
     return applyMma(mma, in);

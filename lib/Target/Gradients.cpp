@@ -18,7 +18,7 @@ static bool addsProducts(KernelOp kernel) {
 }
 
 /// A loop that has too few registers to rotate spills if it reads more vectors.
-constexpr int64_t kMostVectors = 5;
+constexpr int64_t kMostVectors = 50;
 
 /// Whether the kernel's schedule can keep an SM busy with useful work.
 static bool fillsSm(KernelOp kernel) {

@@ -86,14 +86,18 @@ void Emitter::lowerBlock(Block &block) {
   // No address can then be found before the loop.
   llvm::SaveAndRestore ownLane(
       lane, hasHighPressure ? urem(shuffle(lane, lane), 32) : lane);
+  Chain chain(*this);
   for (Operation &op : block.without_terminator()) {
-    lowerOp(&op);
+    chain.lower(&op);
     if (hasHighPressure &&
         (op.hasTrait<OpTrait::Elementwise>() || isa<attn::ReduceOp>(op)) &&
         attn::isTile(op.getResult(0).getType()) &&
-        attn::isReal(op.getResult(0)) && outwaitsDot(op.getResult(0)))
+        attn::isReal(op.getResult(0)) && outwaitsDot(op.getResult(0))) {
+      chain.finish();
       finishNow(*this, &op);
+    }
   }
+  chain.finish();
 }
 
 Values Emitter::lowerRegion(Region &region, ValueRange arguments) {

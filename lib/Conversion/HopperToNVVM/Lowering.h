@@ -53,6 +53,21 @@ public:
   DenseMap<Operation *, Values> earlyTops;
 };
 
+/// Lowers ops in turn, and sorts the code of consecutive elementwise ones by
+/// columns.
+class Chain {
+public:
+  explicit Chain(Emitter &b) : b(b) {}
+  void lower(Operation *op);
+  void finish();
+
+private:
+  Emitter &b;
+  /// The last instruction before the chain, or null.
+  Operation *before = nullptr;
+  SmallVector<Operation *> links;
+};
+
 /// The function that lowers each kind of op.
 struct LoweringTable {
   template <typename... Ops>
@@ -94,6 +109,8 @@ bool hasLowering(Operation *op);
 bool isLowerableElementwise(Operation *op);
 void lowerElementwise(Emitter &b, Operation *op);
 bool isRelaxed(Operation *op);
+/// The offset of a column in a vector in shared memory.
+Value locateColumn(ThreadBuilder &b, Value col);
 /// Null if `op` is no function of the math dialect.
 Value applyFunction(ThreadBuilder &b, Operation *op, Value x);
 void lowerSoftmaxStep(Emitter &b, attn::SoftmaxStepOp op);

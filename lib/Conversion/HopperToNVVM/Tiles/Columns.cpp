@@ -9,8 +9,23 @@
 using namespace mlir;
 using namespace mlir::hopper;
 
+/// Sums products that nothing else sees, without rounding them.
+static Value sumProducts(Emitter &b, arith::MulFOp product, int64_t row) {
+  Fragment x = b.get(product.getLhs()), y = b.get(product.getRhs());
+  Value chains[2];
+  for (int64_t col = 0; col < b.getOwnCols(product.getType()); ++col) {
+    Value left = b.at(x, row, col), right = b.at(y, row, col);
+    chains[col % 2] =
+        col < 2 ? b.fmul(left, right) : b.fma(left, right, chains[col % 2]);
+  }
+  return b.fadd(chains[0], chains[1]);
+}
+
 static void lowerReduce(Emitter &b, attn::ReduceOp op) {
   Type type = op.getSource().getType();
+  auto product = op.getSource().getDefiningOp<arith::MulFOp>();
+  bool fuses = product && product->hasOneUse() && getCols(type) % 8 == 0 &&
+               op.getCombiner() == attn::Combiner::Sum;
   Fragment tile = b.fillPadding(b.get(op.getSource()), type,
                                 b.f32(getIdentity(op.getCombiner())));
   if (getCols(type) == 1)
@@ -20,7 +35,7 @@ static void lowerReduce(Emitter &b, attn::ReduceOp op) {
   };
   b.set(op, b.generate(tile.element, tile.rows, 1, [&](int64_t row, int64_t) {
     return b.combineQuad(op.getCombiner(),
-                         b.reduceRow(tile, row, b.getOwnCols(type), combine));
+                         fuses ? sumProducts(b, product, row) : b.reduceRow(tile, row, b.getOwnCols(type), combine));
   }));
 }
 

@@ -248,7 +248,11 @@ static std::function<Value(Value, Value)> getLogic(FragmentBuilder &b,
 /// overflow their few registers.
 static bool isKeptMask(Value mask) {
   Operation *op = mask.getDefiningOp();
+  bool isNegation = op->getNumOperands() == 2 &&
+                    attn::getConstantNumber(op->getOperand(1)) &&
+                    attn::isResultOf<arith::CmpFOp>(op->getOperand(0));
   return getElementTypeOrSelf(mask).isInteger(1) && !isa<arith::CmpFOp>(op) &&
+         !isNegation &&
          llvm::any_of(mask.getUsers(), [](Operation *user) {
            return isa<attn::SoftmaxStepOp, attn::BroadcastOp, VoteOp>(user) ||
                   (isa<arith::SelectOp>(user) &&

@@ -16,13 +16,6 @@ static Value readWord(Emitter &b, Value offset) {
   return b.loadShared(b.getF32Type(), offset);
 }
 
-/// The offset of a column in a vector, which has the order of Vectors.cpp.
-static Value locateColumn(Emitter &b, Value col) {
-  return b.mul(b.add(b.add(b.andi(col, ~14), b.mul(b.andi(col, 6), 2)),
-                     b.udiv(b.andi(col, 8), 4)),
-               4);
-}
-
 /// This thread's own columns of a vector.
 static Values readRow(Emitter &b, Value vector) {
   Value own = b.add(vector, b.mul(b.getFirstCol(), 4));

@@ -14,6 +14,12 @@
 using namespace mlir;
 using namespace mlir::hopper;
 
+Value hopper::locateColumn(ThreadBuilder &b, Value col) {
+  return b.mul(b.add(b.add(b.andi(col, ~14), b.mul(b.andi(col, 6), 2)),
+                     b.udiv(b.andi(col, 8), 4)),
+               4);
+}
+
 static int64_t getRowBytes(RingOp ring) {
   return ring.getBufferBytes() / getRows(ring.getType().getTile());
 }
@@ -52,7 +58,19 @@ static void lowerProduceColumns(Emitter &b, ProduceColumnsOp op) {
   place.markFull();
 }
 
+static void readAsColumn(Emitter &b, ReadVectorOp op) {
+  Value vector = b.add(b.getPlace(op.getSlot()).getBuffer(),
+                       static_cast<int64_t>(op.getRow()) *
+                           getRowBytes(getRingOf(op.getSlot())));
+  b.set(op, b.generate(op.getType(), [&](int64_t row, int64_t) {
+    Value own = b.min(b.getRow(row), getRows(op.getType()) - 1);
+    return b.loadShared(b.getI32Type(), b.add(vector, locateColumn(b, own)));
+  }));
+}
+
 static void lowerReadVector(Emitter &b, ReadVectorOp op) {
+  if (getRows(op.getType()) > 1)
+    return readAsColumn(b, op);
   Value own = b.add(
       b.add(b.getPlace(op.getSlot()).getBuffer(), b.mul(b.urem(b.lane, 4), 16)),
       static_cast<int64_t>(op.getRow()) * getRowBytes(getRingOf(op.getSlot())));

@@ -87,8 +87,10 @@ Operation *ScalarBuilder::finish(Operation *draft, ValueRange like) {
   for (Region &region : draft->getRegions())
     state.addRegion()->takeBody(region);
   setInsertionPointAfter(draft);
+  Operation *op = OpBuilder::create(state);
+  draft->replaceAllUsesWith(op->getResults().take_front(draft->getNumResults()));
   draft->erase();
-  return OpBuilder::create(state);
+  return op;
 }
 
 Value ScalarBuilder::reapply(Operation *op, ValueRange operands, Type type) {

@@ -323,10 +323,10 @@ LogicalResult ProduceColumnsOp::verify() { return verifyColumnWork(*this); }
 
 LogicalResult ReadVectorOp::verify() {
   Type held = getSlot().getType().getTile();
+  int64_t length = getType().getNumElements();
   if (getRow() >= static_cast<uint64_t>(getRows(held)) ||
-      getRows(getType()) != 1 ||
-      (getFirst() ? getCols(getType()) > getCols(held)
-                  : getCols(getType()) != getCols(held)))
+      attn::isMatrix(getType()) ||
+      (getFirst() ? length > getCols(held) : length != getCols(held)))
     return emitOpError("gives one of the slot's rows");
   return success();
 }

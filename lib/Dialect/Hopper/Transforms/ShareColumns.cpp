@@ -7,7 +7,8 @@
 //
 // Every warp holds all the columns of a tile, a quarter in each lane. So a row
 // costs each thread as much as it costs one helper warp to compute eight of
-// them.
+// them. In a loop, loaded columns go the same way, since the helper runs ahead
+// and a consumer would wait for memory.
 //
 //===----------------------------------------------------------------------===//
 
@@ -26,15 +27,19 @@ using namespace mlir::hopper;
 using attn::getCols;
 using attn::Values;
 
-static bool isRow(Value value) {
-  return attn::getRows(value.getType()) == 1 && getCols(value.getType()) > 1;
+static bool runsDown(Value value) { return attn::getRows(value.getType()) > 1; }
+
+/// How long a row or a column is. It is 0 for any other value.
+static int64_t getLength(Value value) {
+  int64_t count = attn::getRows(value.getType()) * getCols(value.getType());
+  return attn::isMatrix(value.getType()) || count == 1 ? 0 : count;
 }
 
 namespace {
 /// Rings of vectors, which the copies of one block share.
 using RingCache = DenseMap<std::pair<Location, Type>, RingOp>;
 
-/// A row that other kinds of tiles are made from, and its uses by those.
+/// A vector that other kinds of tiles are made from, and its uses by those.
 struct SharedRow {
   Value tile;
   SmallVector<OpOperand *> uses;
@@ -60,7 +65,7 @@ static bool isComputable(Value value, Operation *start,
       (op->hasTrait<OpTrait::Elementwise>() || attn::getConstantNumber(value) ||
        isa<attn::IotaOp, attn::ExistsOp, attn::LoadOp, attn::GatherOp,
            attn::BroadcastOp, attn::RangeOp, attn::SizeOp>(op));
-  bool result = hasRule && attn::getRows(value.getType()) == 1 &&
+  bool result = hasRule && !attn::isMatrix(value.getType()) &&
                 llvm::all_of(op->getOperands(), [&](Value operand) {
                   return isComputable(operand, start, known);
                 });
@@ -70,9 +75,9 @@ static bool isComputable(Value value, Operation *start,
 static bool isExpensiveRow(Value row) {
   bool loads = false, computes = false;
   int64_t ops = 0;
-  for (Value source : attn::getSources(row, std::not_fn(isRow))) {
+  for (Value source : attn::getSources(row, std::not_fn(getLength))) {
     Operation *op = source.getDefiningOp();
-    if (!isRow(source) || op->getBlock() != row.getParentBlock())
+    if (!getLength(source) || op->getBlock() != row.getParentBlock())
       continue;
     std::optional<double> divisor =
         isa<attn::DivOp, attn::ModOp>(op)
@@ -85,26 +90,30 @@ static bool isExpensiveRow(Value row) {
                 !(divisor > 0 && divisor < 0x1p53 &&
                   llvm::isPowerOf2_64(static_cast<uint64_t>(*divisor)));
   }
+  if (runsDown(row))
+    return loads && attn::isReal(row);
   // A warp makes the bits of a mask faster than it could read them.
   return loads ||
          ((computes || ops > 3) && !getElementTypeOrSelf(row).isInteger(1));
 }
 
-static SmallVector<SharedRow> findRows(Block &block, int64_t cols) {
+static SmallVector<SharedRow> findRows(Block &block, int64_t length) {
+  bool takesColumns = isa<scf::ForOp>(block.getParentOp());
   auto hasWidth = [&](Value value) {
-    return isRow(value) && getCols(value.getType()) == cols;
+    return getLength(value) == length && (takesColumns || !runsDown(value));
   };
-  Operation &firstUser =
-      *llvm::find_if(block.without_terminator(), [&](Operation &op) {
-        return llvm::any_of(op.getOperands(), hasWidth);
-      });
+  auto firstUser = llvm::find_if(block, [&](Operation &op) {
+    return llvm::any_of(op.getOperands(), hasWidth);
+  });
+  if (firstUser == block.end())
+    return {};
   DenseMap<Value, bool> known;
   auto isShareable = [&](Operation *op) {
     if (op->getNumResults() != 1 || op->getBlock() != &block)
       return false;
     Type element = getElementTypeOrSelf(op->getResult(0));
     return (element.isInteger() || element.isF32()) &&
-           isComputable(op->getResult(0), &firstUser, known);
+           isComputable(op->getResult(0), &*firstUser, known);
   };
   auto isNear = [&](Operation *user) {
     Operation *place = block.findAncestorOpInBlock(*user);
@@ -173,7 +182,7 @@ static void shareRows(Block &block, ArrayRef<SharedRow> rows,
 
   Location loc = rows[0].tile.getLoc();
   attn::ScalarBuilder b(block.front().getLoc(), firstUser);
-  auto type = RankedTensorType::get({count, getCols(rows[0].tile.getType())},
+  auto type = RankedTensorType::get({count, getLength(rows[0].tile)},
                                     b.getI32Type());
   RingOp &ring = rings[{loc, type}];
   bool holdsOthers = llvm::any_of(
@@ -190,8 +199,10 @@ static void shareRows(Block &block, ArrayRef<SharedRow> rows,
   };
   ElementBuilder builder{b, column, isPosition, &block};
   Values words;
-  for (const SharedRow &row : rows)
+  for (const SharedRow &row : rows) {
+    builder.runsDown = runsDown(row.tile);
     words.append(toWords(b, row, builder.compute(row.tile)));
+  }
   attn::YieldOp::create(b, words);
 
   int64_t first = 0;
@@ -213,11 +224,16 @@ namespace {
 struct ShareColumns : hopper::impl::ShareColumnsPassBase<ShareColumns> {
   void runOnKernel(attn::KernelOp kernel) override {
     RingCache rings;
-    for (Block *block : listBlocksWithDots(kernel)) {
+    SetVector<Block *> blocks(llvm::from_range, listBlocksWithDots(kernel));
+    for (attn::ReduceOp reduce : attn::listOps<attn::ReduceOp>(kernel))
+      if (isa<scf::ForOp>(reduce->getParentOp()) &&
+          attn::isMatrix(reduce.getSource().getType()))
+        blocks.insert(reduce->getBlock());
+    for (Block *block : blocks) {
       llvm::SetVector<int64_t> widths;
       for (Operation &op : *block)
-        if (op.getNumResults() == 1 && isRow(op.getResult(0)))
-          widths.insert(getCols(op.getResult(0).getType()));
+        if (op.getNumResults() == 1 && getLength(op.getResult(0)))
+          widths.insert(getLength(op.getResult(0)));
       for (int64_t cols : widths)
         if (auto rows = findRows(*block, cols); !rows.empty())
           shareRows(*block, rows, rings);

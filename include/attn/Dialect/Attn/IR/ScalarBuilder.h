@@ -120,7 +120,7 @@ public:
         ->getArguments();
   }
   /// Gives an op results `like` those that its finished regions yield, and
-  /// moves past it.
+  /// moves past it. The results that it had keep their uses.
   Operation *finish(Operation *draft, ValueRange like);
   /// `op` again, with other operands and another type.
   Value reapply(Operation *op, ValueRange operands, Type type);

@@ -32,10 +32,11 @@ struct LazyCopy {
 Values cloneBody(OpBuilder &b, Block &block, ValueRange arguments,
                  IRMapping mapping = {});
 
-/// Puts the `wanted` ops of `block` in that order, each after what it needs,
-/// and the others behind them. Nulls and ops of other blocks are passed over.
-/// The caller answers for the order of effects.
-void reorder(Block &block, ArrayRef<Operation *> wanted);
+/// Puts the `wanted` ones of `ops` in that order, each after what it needs, and
+/// the others behind them. Nulls and ops from elsewhere are passed over. The
+/// caller answers for the order of effects.
+void reorder(llvm::iterator_range<Block::iterator> ops,
+             ArrayRef<Operation *> wanted);
 
 /// Erases the stores and scatters within `root`, or those that are doomed.
 void eraseWrites(Operation *root,

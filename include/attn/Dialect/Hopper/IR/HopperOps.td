@@ -154,7 +154,8 @@ def Hopper_ColumnsOp : Hopper_ColumnWorkOp<"columns", [Hopper_GivesSlot]> {
 def Hopper_ReadVectorOp : Hopper_Op<"read_vector"> {
   let summary = "Reads one row of what `hopper.columns` computed";
   let description = [{
-    With `first`, a multiple of 32, it reads only some columns from there on.
+    The result may be a column too. With `first`, a multiple of 32, it reads only some
+    columns from there on.
 
     ```mlir
     %bits = hopper.read_vector %slot[0] : <tensor<2x64xi32>> -> tensor<1x64xi32>

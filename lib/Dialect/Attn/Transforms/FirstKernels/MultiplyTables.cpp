@@ -281,7 +281,21 @@ static void addFallback(KernelOp kernel, ValueRange misfits) {
   runOnlyIf(copy, misfits, /*mustFit=*/false);
 }
 
-static void multiply(Lookup &lookup) {
+/// Two entries that are added one after the other can share an accumulator.
+static void addEntriesFirst(Value product, const ValueSet &products) {
+  auto second = product.hasOneUse()
+                    ? dyn_cast<arith::AddFOp>(*product.user_begin())
+                    : nullptr;
+  auto first = second && second.getRhs() == product
+                   ? second.getLhs().getDefiningOp<arith::AddFOp>()
+                   : nullptr;
+  if (!first || !first->hasOneUse() || !products.contains(first.getRhs()))
+    return;
+  TileBuilder b(second.getLoc(), second);
+  second->setOperands({first.getLhs(), b.plus(first.getRhs(), product)});
+}
+
+static Value multiply(Lookup &lookup) {
   GatherOp gather = lookup.gather;
   TileBuilder b(gather.getLoc(), gather);
   auto load = [&](Value view, Value rows, ValueRange place) {
@@ -322,6 +336,7 @@ static void multiply(Lookup &lookup) {
     scatter.erase();
   }
   gather.erase();
+  return product;
 }
 
 static void multiplyTables(KernelOp kernel) {
@@ -355,7 +370,9 @@ static void multiplyTables(KernelOp kernel) {
   }
   addFallback(kernel, misfits);
   runOnlyIf(kernel, misfits, /*mustFit=*/true);
-  llvm::for_each(lookups, multiply);
+  ValueSet products(llvm::from_range, llvm::map_to_vector(lookups, multiply));
+  for (Value product : products)
+    addEntriesFirst(product, products);
   kernel.declareSizes();
 }
 

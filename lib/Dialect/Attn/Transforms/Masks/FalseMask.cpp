@@ -99,7 +99,7 @@ static bool keepsNumber(Operation *op, double number) {
     return number == 0 || (number == -INFINITY && !isEightBit(cast.getType()));
   return isa<BroadcastOp, TransposeOp, SliceOp, arith::ExtFOp>(op) ||
          (number == 0 && isa<arith::UIToFPOp, arith::NegFOp, math::AbsFOp,
-                             ScanOp, PermuteOp, AnyOp>(op));
+                             math::FloorOp, ScanOp, PermuteOp, AnyOp>(op));
 }
 
 void FalseMask::visit(Operation *op) {

@@ -37,8 +37,9 @@ Values attn::cloneBody(OpBuilder &b, Block &block, ValueRange arguments,
   });
 }
 
-void attn::reorder(Block &block, ArrayRef<Operation *> wanted) {
-  auto all = llvm::to_vector(llvm::make_pointer_range(block));
+void attn::reorder(llvm::iterator_range<Block::iterator> ops,
+                   ArrayRef<Operation *> wanted) {
+  auto all = llvm::to_vector(llvm::make_pointer_range(ops));
   DenseSet<Operation *> left(llvm::from_range, all);
   std::function<void(Operation *)> place = [&](Operation *op) {
     if (!left.erase(op))
@@ -48,7 +49,7 @@ void attn::reorder(Block &block, ArrayRef<Operation *> wanted) {
       for (Value input : getInputs(op))
         if (isReal(input) == wantsReal)
           place(input.getDefiningOp());
-    op->moveBefore(&block, block.end());
+    op->moveBefore(op->getBlock(), ops.end());
   };
   llvm::for_each(wanted, place);
   llvm::for_each(all, place);
