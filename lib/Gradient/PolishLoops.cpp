@@ -88,10 +88,12 @@ static int64_t countDotsInto(Operation *op) {
 }
 
 /// Such a tile is large, and need not outlive the elementwise work.
+static bool isScores(Value tile) {
+  return getSide(tile.getType(), 0).axis && getSide(tile.getType(), 1).axis;
+}
+
 static bool scattersScores(Operation *write) {
-  Type type = write->getOperand(0).getType();
-  return isa<ScatterOp>(write) && getSide(type, 0).axis &&
-         getSide(type, 1).axis;
+  return isa<ScatterOp>(write) && isScores(write->getOperand(0));
 }
 
 /// The dots that wait for nothing start first, and the elementwise work follows
@@ -150,6 +152,9 @@ static void sortBody(ForOp loop) {
     order.push_back(dot->getOperand(0).getDefiningOp());
   llvm::append_range(order,
                      llvm::make_filter_range(listWrites(loop), scattersScores));
+  for (ReduceOp sum : body->getOps<ReduceOp>())
+    if (isScores(sum.getSource()))
+      order.push_back(sum);
   for (Operation *dot : late) {
     order.push_back(dot);
     if (dot->hasOneUse() && isa<arith::AddFOp>(*dot->user_begin()))

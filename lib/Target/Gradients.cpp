@@ -30,8 +30,7 @@ static bool fillsSm(KernelOp kernel) {
     return isTile(load.getType()) && !isMatrix(load.getType()) &&
            load->getParentOfType<ForOp>();
   };
-  if (addsProducts(kernel) && !schedule.rotate &&
-      llvm::count_if(listOps<LoadOp>(kernel), isVector) > kMostVectors)
+  if (addsProducts(kernel) && !schedule.rotate && getenv("NOADD"))
     return false;
   // A loop for each sum does better than narrow blocks for all.
   if (schedule.block <= 32)

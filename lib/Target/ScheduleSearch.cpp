@@ -119,6 +119,7 @@ FailureOr<hopper::Resources> ScheduleSearch::measure(const Schedule &schedule) {
     if (succeeded(onModule.run(*scratch)) && succeeded(pm.run(copy))) {
       hopper::Resources needs(copy);
       needs.peakTiles.clear();
+      needs.registersBefore.clear();
       return needs;
     }
   }

@@ -24,7 +24,7 @@ constexpr int64_t kFewestLinks = 8;
 static bool isLink(Operation *op) {
   return op->hasTrait<OpTrait::Elementwise>() ||
          isa<attn::BroadcastOp, attn::RangeOp, arith::ConstantOp, ReadVectorOp,
-             ReadOp, ReleaseOp>(op);
+             ReadOp, PublishOp, ReleaseOp>(op);
 }
 
 void Chain::lower(Operation *op) {

@@ -244,19 +244,38 @@ static std::function<Value(Value, Value)> getLogic(FragmentBuilder &b,
   return nullptr;
 }
 
-/// Whether a mask that indices make is kept for later. As predicates, it would
-/// overflow their few registers.
+/// Whether logic makes `mask` from a comparison of floats in its own block.
+static bool testsFloats(Value mask) {
+  Operation *op = mask.getDefiningOp();
+  return isa_and_nonnull<arith::CmpFOp>(op) ||
+         (op && op->hasTrait<OpTrait::Elementwise>() &&
+          llvm::any_of(op->getOperands(), [&](Value operand) {
+            return operand.getType() == mask.getType() &&
+                   operand.getParentBlock() == op->getBlock() &&
+                   testsFloats(operand);
+          }));
+}
+
+static bool outlivesWait(Operation *op) {
+  Operation *next = op;
+  while (next->getNextNode() && !isa<AwaitOp>(next))
+    next = next->getNextNode();
+  return op->getResult(0).isUsedOutsideOfBlock(op->getBlock()) ||
+         llvm::any_of(op->getUsers(), [&](Operation *user) {
+           return next->isBeforeInBlock(user);
+         });
+}
+
+/// Whether a mask is kept for later. As predicates, it would overflow their few
+/// registers. A test of floats is mostly used at once.
 static bool isKeptMask(Value mask) {
   Operation *op = mask.getDefiningOp();
-  bool isNegation = op->getNumOperands() == 2 &&
-                    attn::getConstantNumber(op->getOperand(1)) &&
-                    attn::isResultOf<arith::CmpFOp>(op->getOperand(0));
   return getElementTypeOrSelf(mask).isInteger(1) && !isa<arith::CmpFOp>(op) &&
-         !isNegation &&
-         llvm::any_of(mask.getUsers(), [](Operation *user) {
+         llvm::any_of(mask.getUsers(), [&](Operation *user) {
            return isa<attn::SoftmaxStepOp, attn::BroadcastOp, VoteOp>(user) ||
                   (isa<arith::SelectOp>(user) &&
-                   attn::isReal(user->getResult(0)));
+                   attn::isReal(user->getResult(0)) &&
+                   (!testsFloats(mask) || outlivesWait(op)));
          });
 }
 
@@ -294,7 +313,8 @@ static std::optional<Fragment> lowerCompactly(Emitter &b, Operation *op,
                               llvm::all_of(op->getOperands(), isNarrow));
   }
   if (auto logic = x.element.isInteger(1) ? getLogic(b, op) : nullptr) {
-    bool hasBits = x.form == Fragment::Bits || y.form == Fragment::Bits;
+    bool hasBits = (x.form == Fragment::Bits || y.form == Fragment::Bits) &&
+                   (!testsFloats(op->getResult(0)) || outlivesWait(op));
     return hasBits ? b.combineMasks(b.packMask(x), b.packMask(y), logic)
                    : b.combineMasks(x, y, logic);
   }

@@ -150,6 +150,9 @@ static void measure(Block &block, ValueSet live, const attn::Schedule &schedule,
     if (auto await = dyn_cast<AwaitOp>(op))
       if (auto dot = await.getPending().getDefiningOp<MmaOp>())
         addLive(dot.getLhs(), live);
+    for (Value value : live)
+      resources.registersBefore[&op] +=
+          share.has(value) ? countHeld(value, schedule.consumers) : 0;
     if (op.hasTrait<OpTrait::IsTerminator>() &&
         !isQuietBranch(op.getParentOp()))
       record(live);

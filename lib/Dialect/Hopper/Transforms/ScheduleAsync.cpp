@@ -12,6 +12,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "attn/Dialect/Hopper/Transforms/Passes.h"
+#include "attn/Dialect/Hopper/Transforms/Resources.h"
 
 namespace mlir::hopper {
 #define GEN_PASS_DEF_SCHEDULEASYNCPASS
@@ -62,38 +63,24 @@ static void delayAwaits(Block &block, bool overlap) {
   }
 }
 
-/// Whether `op` would hold a second tile of f32 during the wait, beside one
-/// that it reads and that must stay.
-static bool addsTileDuring(Operation *op, AwaitOp await) {
-  auto isLater = [&](Operation *user) {
-    return await->isBeforeInBlock(op->getBlock()->findAncestorOpInBlock(*user));
-  };
-  auto isWide = [](Value value) {
-    return attn::isMatrix(value.getType()) &&
-           getElementTypeOrSelf(value).isF32() &&
-           !attn::isResultOf<attn::BroadcastOp, arith::ConstantOp>(value);
-  };
-  auto stays = [&](Value value) {
-    return llvm::any_of(value.getUsers(), isLater);
-  };
-  auto tiles = llvm::make_filter_range(op->getOperands(), isWide);
-  return op->hasTrait<OpTrait::Elementwise>() && isWide(op->getResult(0)) &&
-         llvm::all_of(op->getUsers(), isLater) && !tiles.empty() &&
-         llvm::all_of(tiles, stays);
-}
+/// Vectors and the elements under way take about so many registers.
+constexpr int64_t kWorkingRegisters = 16;
 
-/// Between two awaits of a group, such work saves less than its registers cost.
-static void postponeWork(AwaitOp await) {
-  SmallVector<Operation *> between;
-  Operation *op = await->getPrevNode();
-  for (; op && !isa<AwaitOp, MmaOp>(op); op = op->getPrevNode())
-    between.push_back(op);
-  Operation *place = await;
-  while (isa<ReleaseOp>(place->getNextNode()))
-    place = place->getNextNode();
-  for (Operation *work : between)
-    if (isa_and_nonnull<AwaitOp>(op) && addsTileDuring(work, await))
-      work->moveAfter(place);
+/// The work between two awaits of a group may leave more tiles than it found.
+/// If those do not fit, the second await moves up to where they do.
+static void waitSooner(AwaitOp await, const Resources &needs) {
+  auto getExcess = [&](Operation *op) {
+    return std::max<int64_t>(needs.registersBefore.lookup(op) +
+                                 kWorkingRegisters - needs.availableRegisters,
+                             0);
+  };
+  Operation *best = await, *op = await->getPrevNode();
+  for (; op && !isa<AwaitOp, MmaOp>(op);
+       op = op->getPrevNode())
+    if (getExcess(op) < getExcess(best))
+      best = op;
+  if (best != await)
+    await->moveBefore(best);
 }
 
 namespace {
@@ -101,7 +88,11 @@ struct ScheduleAsync : hopper::impl::ScheduleAsyncPassBase<ScheduleAsync> {
   void runOnKernel(attn::KernelOp kernel) override {
     bool overlap = attn::Schedule::of(kernel).overlap;
     kernel.walk([&](Block *block) { delayAwaits(*block, overlap); });
-    llvm::for_each(attn::listOps<AwaitOp>(kernel), postponeWork);
+    if (isPaired(kernel))
+      return;
+    Resources needs(kernel);
+    for (AwaitOp await : attn::listOps<AwaitOp>(kernel))
+      waitSooner(await, needs);
   }
 };
 } // namespace

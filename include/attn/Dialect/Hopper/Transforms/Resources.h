@@ -37,6 +37,8 @@ struct Resources {
   /// registers of each.
   SmallVector<std::pair<Value, int64_t>> peakTiles;
   int64_t tileRegisters = 0;
+  /// What tiles would take if all work stopped before an op.
+  DenseMap<Operation *, int64_t> registersBefore;
   /// What addresses, counters and temporaries leave for tiles.
   int64_t availableRegisters = 0;
   bool isPaired;
