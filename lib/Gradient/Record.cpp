@@ -52,17 +52,21 @@ static void recordCarried(Draft &draft, ForOp loop, const ValueSet &varying) {
       if (StoreOp store = stash(draft, b, narrowForTape(b, loop, i),
                                 "attn_tape", /*mayPin=*/true))
         store.setTape(true);
-  // A solve takes a dozen dots, so its result is kept too.
-  for (SolveOp solve : loop.getOps<SolveOp>())
+  auto keep = [&](Value value) {
+    b.setInsertionPointAfterValue(value);
+    if (StoreOp store = stash(draft, b, value, "attn_tape", /*mayPin=*/true))
+      store.setTape(true);
+  };
+  // A solve takes a dozen dots, so its inverse and its result are kept too.
+  for (SolveOp solve : loop.getOps<SolveOp>()) {
+    b.setInsertionPoint(solve);
+    keep(InvertOp::create(b, solve.getMatrix()));
     if (Operation *rounded =
             solve->hasOneUse() ? *solve->user_begin() : nullptr;
         isa_and_nonnull<arith::TruncFOp>(rounded) &&
-        rounded->getBlock() == loop.getBody()) {
-      b.setInsertionPointAfter(rounded);
-      if (StoreOp store = stash(draft, b, rounded->getResult(0), "attn_tape",
-                                /*mayPin=*/true))
-        store.setTape(true);
-    }
+        rounded->getBlock() == loop.getBody())
+      keep(rounded->getResult(0));
+  }
 }
 
 /// A number that grows with each op that an iteration runs, and is never 0.

@@ -143,9 +143,13 @@ static void reverseDot(Scope &scope, DotOp dot, Cotangent d) {
 static void reverseSolve(Scope &scope, SolveOp solve, Cotangent d) {
   TileBuilder &b = scope.b;
   Type element = getElementTypeOrSelf(solve.getMatrix());
-  Value right = SolveOp::create(
-      b, solve.getType(), scope.get(solve.getMatrix()),
-      b.convert(d.applyMask(b).value, element), !solve.getTransposed());
+  Value g = b.convert(d.applyMask(b).value, element);
+  Value right = SolveOp::create(b, solve.getType(), scope.get(solve.getMatrix()),
+                                g, !solve.getTransposed());
+  // A tape may hold the inverse.
+  for (Operation *user : solve.getMatrix().getUsers())
+    if (isa<InvertOp>(user) && !solve.getTransposed())
+      right = DotOp::create(b, b.transposed(scope.get(user->getResult(0))), g);
   Value x = b.convert(right, element), y = b.convert(scope.get(solve), element);
   scope.give(solve.getRhs(),
              Cotangent{b.convert(x, b.getF32Type()), {}, d.factor});

@@ -61,9 +61,10 @@ bool Addresser::addItem(Value item, bool mayPin) {
       *domain->getParentOfType<KernelOp>().getOps<ForallOp>().begin());
   Place *side = findSide(item);
   if (isNumbered(b, value, item, mayPin)) {
-    if (side)
-      *side = {b.wholeRange(b.i64(0), getSide(item).size),
-               b.getI64IntegerAttr(getSide(item).size)};
+    for (unsigned i : {0, 1})
+      if (side && getSide(value.getType(), i).axis == getAxis(item))
+        sides[i] = {b.wholeRange(b.i64(0), getSide(item).size),
+                    b.getI64IntegerAttr(getSide(item).size)};
     if (!canNumber(host, item) || (domain.getOpen() && !mayPin))
       return false;
     draft.pin(item);

@@ -154,7 +154,7 @@ bool Profile::makesSense(const Schedule &schedule) const {
   // warps copy best in large blocks, and TMA in the least that saturates.
   bool hasOnlyShortDots =
       leavesConsumerIdle({.consumers = 2}) &&
-      (isOneBlock || (hasSoftmax && leavesConsumerIdle({.sideBySide = 1})));
+      (isOneBlock || isRecurrent || (hasSoftmax && leavesConsumerIdle({.sideBySide = 1})));
   bool streamsWell = handlesRows
                          ? schedule.block > 32
                          : (schedule.block - 32) * rowBytes < kSaturatingBytes;

@@ -362,8 +362,9 @@ void hopper::lowerElementwise(Emitter &b, Operation *op) {
       op->getOperands(), [&](Value operand) { return b.get(operand); });
   // LLVM would test each bit of a mask before the loop, and keep all results.
   if (isa<arith::SelectOp>(op) && operands[0].form == Fragment::Bits &&
-      isa<scf::ForOp>(op->getParentOp()) &&
-      op->getOperand(0).getParentBlock() != op->getBlock())
+      op->getOperand(0).getParentBlock() != op->getBlock() &&
+      (isa<scf::ForOp>(op->getParentOp()) ||
+       isa<RoleOp>(op->getOperand(0).getParentBlock()->getParentOp())))
     b.pinAll(operands[0].values);
   std::optional<Fragment> special = lowerCompactly(b, op, operands);
   if (!special)

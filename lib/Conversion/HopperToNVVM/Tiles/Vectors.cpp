@@ -69,7 +69,7 @@ static void readAsColumn(Emitter &b, ReadVectorOp op) {
 }
 
 static void lowerReadVector(Emitter &b, ReadVectorOp op) {
-  if (getRows(op.getType()) > 1)
+  if (getCols(op.getType()) == 1)
     return readAsColumn(b, op);
   Value own = b.add(
       b.add(b.getPlace(op.getSlot()).getBuffer(), b.mul(b.urem(b.lane, 4), 16)),

@@ -326,7 +326,8 @@ LogicalResult ReadVectorOp::verify() {
   int64_t length = getType().getNumElements();
   if (getRow() >= static_cast<uint64_t>(getRows(held)) ||
       attn::isMatrix(getType()) ||
-      (getFirst() ? length > getCols(held) : length != getCols(held)))
+      length > getCols(held) ||
+      (length != getCols(held) && length != 1 && !getFirst()))
     return emitOpError("gives one of the slot's rows");
   return success();
 }

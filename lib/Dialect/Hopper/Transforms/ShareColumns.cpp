@@ -35,6 +35,12 @@ static int64_t getLength(Value value) {
   return attn::isMatrix(value.getType()) || count == 1 ? 0 : count;
 }
 
+/// A tile of 1 x 1 can travel in a vector of any length.
+static bool isLoadedElement(Value value) {
+  return value.getDefiningOp<attn::LoadOp>() && attn::isTile(value.getType()) &&
+         attn::getRows(value.getType()) * getCols(value.getType()) == 1;
+}
+
 namespace {
 /// Rings of vectors, which the copies of one block share.
 using RingCache = DenseMap<std::pair<Location, Type>, RingOp>;
@@ -98,9 +104,14 @@ static bool isExpensiveRow(Value row) {
 }
 
 static SmallVector<SharedRow> findRows(Block &block, int64_t length) {
-  bool takesColumns = isa<scf::ForOp>(block.getParentOp());
+  // A rotated tile starts its loads while the tile before it ends.
+  bool takesColumns = isa<scf::ForOp>(block.getParentOp()) ||
+                      !attn::Schedule::of(block.getParentOp()).rotate ||
+                      block.getOps<MmaOp>().empty();
   auto hasWidth = [&](Value value) {
-    return getLength(value) == length && (takesColumns || !runsDown(value));
+    return isLoadedElement(value)
+               ? takesColumns
+               : getLength(value) == length && (takesColumns || !runsDown(value));
   };
   auto firstUser = llvm::find_if(block, [&](Operation &op) {
     return llvm::any_of(op.getOperands(), hasWidth);
@@ -122,16 +133,18 @@ static SmallVector<SharedRow> findRows(Block &block, int64_t length) {
   SmallVector<SharedRow> rows;
   attn::IntegerRanges ranges;
   for (Operation &op : block) {
-    if (llvm::none_of(op.getResults(), hasWidth) || !isShareable(&op) ||
+    if (op.use_empty() || llvm::none_of(op.getResults(), hasWidth) || !isShareable(&op) ||
         !llvm::all_of(op.getUsers(), isNear))
       continue;
     Value row = op.getResult(0);
     auto uses = llvm::filter_to_vector(
         llvm::make_pointer_range(row.getUses()),
-        [&](OpOperand *use) { return !isShareable(use->getOwner()); });
+        [&](OpOperand *use) {
+          return isLoadedElement(row) || !isShareable(use->getOwner());
+        });
     bool isLong =
         getElementTypeOrSelf(row).isInteger(64) && !ranges.fitsI32(row);
-    if (!uses.empty() && isExpensiveRow(row))
+    if (!uses.empty() && (isLoadedElement(row) || isExpensiveRow(row)))
       rows.push_back({row, uses, isLong ? 2 : 1});
   }
   return rows;
@@ -166,7 +179,7 @@ static Value fromWords(attn::ScalarBuilder &b, const SharedRow &row, Value slot,
 }
 
 static void shareRows(Block &block, ArrayRef<SharedRow> rows,
-                      RingCache &rings) {
+                      int64_t length, RingCache &rings) {
   auto getPlace = [&](Operation *op) {
     return block.findAncestorOpInBlock(*op);
   };
@@ -182,7 +195,7 @@ static void shareRows(Block &block, ArrayRef<SharedRow> rows,
 
   Location loc = rows[0].tile.getLoc();
   attn::ScalarBuilder b(block.front().getLoc(), firstUser);
-  auto type = RankedTensorType::get({count, getLength(rows[0].tile)},
+  auto type = RankedTensorType::get({count, length},
                                     b.getI32Type());
   RingOp &ring = rings[{loc, type}];
   bool holdsOthers = llvm::any_of(
@@ -229,6 +242,9 @@ struct ShareColumns : hopper::impl::ShareColumnsPassBase<ShareColumns> {
       if (isa<scf::ForOp>(reduce->getParentOp()) &&
           attn::isMatrix(reduce.getSource().getType()))
         blocks.insert(reduce->getBlock());
+    for (ReduceDownOp reduce : attn::listOps<ReduceDownOp>(kernel))
+      if (attn::isMatrix(reduce.getSource().getType()))
+        blocks.insert(reduce->getBlock());
     for (Block *block : blocks) {
       llvm::SetVector<int64_t> widths;
       for (Operation &op : *block)
@@ -236,7 +252,7 @@ struct ShareColumns : hopper::impl::ShareColumnsPassBase<ShareColumns> {
           widths.insert(getLength(op.getResult(0)));
       for (int64_t cols : widths)
         if (auto rows = findRows(*block, cols); !rows.empty())
-          shareRows(*block, rows, rings);
+          shareRows(*block, rows, cols, rings);
     }
     kernel.walk<WalkOrder::PostOrder, ReverseIterator>([](Operation *op) {
       if (!isa<RingOp>(op) && isOpTriviallyDead(op))

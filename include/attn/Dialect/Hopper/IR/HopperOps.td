@@ -154,7 +154,7 @@ def Hopper_ColumnsOp : Hopper_ColumnWorkOp<"columns", [Hopper_GivesSlot]> {
 def Hopper_ReadVectorOp : Hopper_Op<"read_vector"> {
   let summary = "Reads one row of what `hopper.columns` computed";
   let description = [{
-    The result may be a column too. With `first`, a multiple of 32, it reads only some
+    The result may be a column too, or the first element. With `first`, a multiple of 32, it reads only some
     columns from there on.
 
     ```mlir

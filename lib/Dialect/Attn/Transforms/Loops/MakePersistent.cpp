@@ -137,6 +137,21 @@ static void assertTilesAreCountable(ScalarBuilder &b, ParallelOp loop) {
                    "the parallel loop must have fewer than 2^31 iterations");
 }
 
+/// A mask that is the same for all tiles takes a register or two, and many
+/// instructions to make.
+static void hoistFixedMasks(ScalarBuilder &b, ParallelOp loop) {
+  auto isFixed = [](Value source) {
+    Operation *op = source.getDefiningOp();
+    return op && (op->hasTrait<OpTrait::Elementwise>() ||
+                  isa<arith::ConstantOp, RangeOp, IotaOp, BroadcastOp>(op));
+  };
+  LazyCopy copy{b, [&](Operation *op) { return loop->isAncestor(op); }};
+  for (arith::CmpIOp mask : listOps<arith::CmpIOp>(loop))
+    if (isMatrix(mask.getType()) &&
+        llvm::all_of(getSources(mask.getResult()), isFixed))
+      mask.replaceAllUsesWith(copy.get(mask.getResult()));
+}
+
 static LogicalResult makePersistent(ParallelOp outer) {
   ParallelOp inner;
   if (auto nested = outer.getOps<ParallelOp>(); !nested.empty()) {
@@ -152,6 +167,7 @@ static LogicalResult makePersistent(ParallelOp outer) {
   }
   ScalarBuilder b(outer.getLoc(), outer);
   assertTilesAreCountable(b, outer);
+  hoistFixedMasks(b, outer);
   ValueRange indices = loopOverTiles(b, outer, [&](ValueRange previous) {
     return planTile(b, outer, inner, previous);
   });

@@ -8,10 +8,15 @@
 // dozens of tiles. A step that frees as much as it takes is done at once, and a
 // beam search chooses among the others.
 //
+// A lone consumer has nobody to fill its waits. If its registers allow, it
+// starts each dot as soon as it can, and does the other work under it.
+//
 //===----------------------------------------------------------------------===//
 
 #include "attn/Dialect/Attn/Transforms/Passes.h"
 #include "attn/Dialect/Attn/Transforms/Utils.h"
+
+#include <map>
 
 namespace mlir::attn {
 #define GEN_PASS_DEF_ORDERWORKPASS
@@ -73,37 +78,37 @@ static bool isLazy(Operation *op) {
 }
 
 /// Whether all users of a tile are dots that read it from shared memory.
-static bool isStaged(Value tile) {
+static bool isStaged(Value tile, int64_t consumers) {
   return isMatrix(tile.getType()) &&
          llvm::all_of(tile.getUses(), [&](OpOperand &use) {
            Operation *user = use.getOwner();
            if (isa<TransposeOp>(user))
              return llvm::all_of(user->getUsers(), llvm::IsaPred<DotOp>);
            return isa<DotOp>(user) && (use.getOperandNumber() == 1 ||
-                                       (use.getOperandNumber() == 0 &&
+                                       (use.getOperandNumber() == 0 && consumers > 1 &&
                                         getCols(tile.getType()) % 128 == 0));
          });
 }
 
 /// Two consumers share a tile by its rows or by 64 columns each, if they can.
-static int64_t countHeld(Type type) {
+static int64_t countHeld(Type type, int64_t consumers) {
   if (!isTile(type))
     return 0;
   if (!isMatrix(type))
-    return std::max<int64_t>(Holding(type, 2).ownCols, 2);
+    return std::max<int64_t>(Holding(type, consumers).ownCols, 2);
   if (getRows(type) <= kConsumerRows && getCols(type) % 128 == 0)
     type = cast<RankedTensorType>(type).cloneWithEncoding(
         HeldAttr::get(type.getContext(), /*isByColumns=*/true));
-  return countRegisters(type, 2);
+  return countRegisters(type, consumers);
 }
 
-static std::vector<Step> listSteps(Block &body) {
+static std::vector<Step> listSteps(Block &body, int64_t consumers) {
   std::vector<Step> steps;
   // The steps whose results each value needs.
   DenseMap<Value, SetVector<unsigned>> needs;
   for (Value carried : body.getArguments()) {
     needs[carried].insert(steps.size());
-    steps.push_back({.registers = countHeld(carried.getType())});
+    steps.push_back({.registers = countHeld(carried.getType(), consumers)});
   }
   int lastEffect = -1;
   for (Operation &op : body) {
@@ -116,10 +121,10 @@ static std::vector<Step> listSteps(Block &body) {
     }
     Step step{.op = &op, .inputs = llvm::to_vector(inputs)};
     for (Value result : op.getResults()) {
-      int64_t held = countHeld(result.getType());
+      int64_t held = countHeld(result.getType(), consumers);
       // Buffers count a little too, or the search would hoard them.
-      step.registers += isStaged(result) ? held / 4 : held;
-      step.bytes += isStaged(result) ? countBytes(result.getType()) : 0;
+      step.registers += isStaged(result, consumers) ? held / 4 : held;
+      step.bytes += isStaged(result, consumers) ? countBytes(result.getType()) : 0;
       needs[result].insert(steps.size());
     }
     for (unsigned input : inputs)
@@ -200,7 +205,7 @@ static Order searchFrom(Order start) {
 static bool orderWork(Block &body) {
   const attnrt::Chip &chip = getChip(body.getParentOp());
   int64_t registers = chip.getConsumerRegisters(2);
-  std::vector<Step> steps = listSteps(body);
+  std::vector<Step> steps = listSteps(body, 2);
   Order empty{.steps = steps,
               .peak = std::lround(kEnough * registers),
               .spare = chip.getSharedBytes() - kOtherBytes};
@@ -218,6 +223,44 @@ static bool orderWork(Block &body) {
   reorder(body, llvm::map_to_vector(
                     best.taken, [&](unsigned step) { return steps[step].op; }));
   return best.peak <= kTooMany * registers;
+}
+
+/// Takes the dots in rounds. Each round has those that wait only for earlier
+/// rounds, and then all that can be done while they run.
+static SmallVector<Operation *> orderByRounds(Block &body) {
+  // How many dots, one after the other, an op waits for.
+  DenseMap<Operation *, int64_t> depths;
+  std::multimap<std::pair<int64_t, bool>, Operation *> rounds;
+  int64_t ofEffects = 0;
+  for (Operation &op : body.without_terminator()) {
+    int64_t depth = isMemoryEffectFree(&op) ? 0 : ofEffects;
+    for (Value input : getInputs(&op))
+      if (input.getParentBlock() == &body && input.getDefiningOp())
+        depth = std::max(depth, depths[input.getDefiningOp()] +
+                                    isResultOf<DotOp>(input));
+    depths[&op] = depth;
+    ofEffects = isMemoryEffectFree(&op) ? ofEffects : depth;
+    // A loaded tile that is transposed into registers frees its buffer.
+    bool freesBuffer = isa<TransposeOp>(op) && isMatrix(op.getResultTypes()[0]) &&
+                       llvm::none_of(op.getUsers(), llvm::IsaPred<DotOp>);
+    if (freesBuffer || !(isLazy(&op) || isa<arith::ExtFOp>(op)))
+      rounds.emplace(std::pair(depth, !isa<DotOp>(op)), &op);
+  }
+  return llvm::to_vector(llvm::make_second_range(rounds));
+}
+
+/// False, with the body as it was, if the registers do not suffice.
+static bool overlapDots(Block &body) {
+  auto before = llvm::to_vector(llvm::make_pointer_range(body));
+  reorder(body, orderByRounds(body));
+  std::vector<Step> steps = listSteps(body, 1);
+  Order order{.steps = steps};
+  for (unsigned step = 0; step + 1 < steps.size(); ++step)
+    order.take(step);
+  bool fits = order.peak <= getChip(body.getParentOp()).getConsumerRegisters(2);
+  if (!fits)
+    reorder(body, before);
+  return fits;
 }
 
 /// Whether `value` is a dot of loaded tiles, perhaps combined with further
@@ -263,7 +306,8 @@ struct OrderWork : attn::impl::OrderWorkPassBase<OrderWork> {
       if (isa<SweepOp>(loop) ? llvm::none_of(dots, multipliesState)
                              : !llvm::hasNItemsOrMore(dots, kManyDots))
         return;
-      if (orderWork(body))
+      bool isAlone = isa<SweepOp>(loop) && Schedule::of(loop).consumers == 1;
+      if ((isAlone && overlapDots(body)) || orderWork(body))
         return;
       repeatDots(body);
       orderWork(body);

@@ -241,10 +241,47 @@ static void separateInverses(ForOp loop) {
   }
 }
 
+/// If operand `i` is a loaded tile times a vector, moves the vector to the side
+/// of the state, so that no part must keep that product. In bf16, either side
+/// has the range for it.
+static void moveVectorToState(ForOp loop, DotOp dot, unsigned i) {
+  Value operand = dot.getOperand(i), other = dot.getOperand(1 - i);
+  auto flipped = operand.getDefiningOp<TransposeOp>();
+  auto rounded =
+      (flipped ? flipped.getSource() : operand).getDefiningOp<arith::TruncFOp>();
+  auto product =
+      rounded ? rounded.getIn().getDefiningOp<arith::MulFOp>() : nullptr;
+  if (!product || dot.getAcc() || !getElementTypeOrSelf(operand).isBF16() ||
+      findGroup(loop, operand).any() || findGroup(loop, other).none())
+    return;
+  unsigned side = isResultOf<BroadcastOp>(product.getLhs());
+  auto widened = product.getOperand(side).getDefiningOp<arith::ExtFOp>();
+  Value vector = getUnrepeated(product.getOperand(1 - side));
+  if (!widened || !isResultOf<LoadOp>(widened.getIn()) ||
+      widened.getIn().getType() != rounded.getType() ||
+      !isTile(vector.getType()) || isMatrix(vector.getType()))
+    return;
+  TileBuilder b(dot.getLoc(), dot);
+  Values operands = dot.getOperands();
+  operands[i] = flipped ? b.transposed(widened.getIn()) : widened.getIn();
+  vector = flipped ? b.transposed(vector) : vector;
+  bool isSummed = getSide(vector.getType(), 1 - i).size > 1;
+  if (auto cast = other.getDefiningOp<arith::TruncFOp>(); isSummed)
+    operands[1 - i] = b.convert(
+        b.times(cast ? cast.getIn() : other, b.transposed(vector)),
+        b.getBF16Type());
+  Value result = DotOp::create(b, operands[0], operands[1]);
+  dot.replaceAllUsesWith(isSummed ? result : b.times(result, vector));
+}
+
 static void prepareToDistribute(KernelOp kernel) {
   for (DetachOp detach : listOps<DetachOp>(kernel))
     detach.replaceAllUsesWith(detach.getValue());
-  separateInverses(findOnlyLoop(kernel));
+  ForOp loop = findOnlyLoop(kernel);
+  for (DotOp dot : llvm::to_vector(loop.getOps<DotOp>()))
+    for (unsigned i : {0, 1})
+      moveVectorToState(loop, dot, i);
+  separateInverses(loop);
   tidy(kernel);
   markStretches(kernel);
 }

@@ -68,7 +68,19 @@ StoreOp Parts::keep(Value value) {
 }
 
 void Parts::add(StringRef job, const Writes &writes, ValueRange values) {
-  auto stores = llvm::map_to_vector(values, [&](Value v) { return keep(v); });
+  auto stores = llvm::map_to_vector(values, [&](Value value) {
+    // A tape that the part writes anyway serves as well.
+    for (Operation *user : value.getUsers())
+      if (auto tape = dyn_cast<StoreOp>(user);
+          tape && tape.getTape() && llvm::is_contained(writes, user) &&
+          tape.getView().hasOneUse() &&
+          user->getBlock() == value.getParentBlock() &&
+          llvm::none_of(value.getUsers(), [&](Operation *other) {
+            return user->getBlock()->findAncestorOpInBlock(*other)->isBeforeInBlock(user);
+          }))
+        return tape;
+    return keep(value);
+  });
   Writes all = listWrites(rest);
   KernelOp part = kernels.emplace_back(rest.clone());
   part.setSymName(stem + "_" + job.str());
@@ -77,7 +89,9 @@ void Parts::add(StringRef job, const Writes &writes, ValueRange values) {
       own->erase();
   OpBuilder(rest).insert(part);
 
-  llvm::for_each(writes, std::mem_fn(&Operation::erase));
+  for (Operation *write : writes)
+    if (!llvm::is_contained(stores, write))
+      write->erase();
   for (StoreOp store : stores) {
     auto output = cast<BlockArgument>(store.getView());
     Value value = store.getValue();

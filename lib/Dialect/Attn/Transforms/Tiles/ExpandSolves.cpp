@@ -45,8 +45,7 @@ static Value invert(TileBuilder &b, Value matrix) {
   for (int64_t half = 2; half < size; half *= 2) {
     Value blocks = b.convert(inverse, narrow);
     Value corners = negateCorners(DotOp::create(b, blocks, lower), half);
-    inverse = DotOp::create(b, b.convert(corners, narrow), blocks,
-                            b.convert(blocks, b.getF32Type()));
+    inverse = DotOp::create(b, b.convert(corners, narrow), blocks, inverse);
   }
   return b.convert(inverse, narrow);
 }
