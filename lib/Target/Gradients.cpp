@@ -17,8 +17,13 @@ static bool addsProducts(KernelOp kernel) {
   });
 }
 
-/// A loop that has too few registers to rotate spills if it reads more vectors.
-constexpr int64_t kMostVectors = 50;
+/// How many vectors or tables the kernel's loop sums from its scores.
+static int64_t countSmallSums(KernelOp kernel) {
+  return llvm::count_if(listOps(kernel), [](Operation *op) {
+    return isa<ReduceOp, ScatterOp>(op) && op->getParentOfType<ForOp>() &&
+           isMatrix(op->getOperand(0).getType());
+  });
+}
 
 /// Whether the kernel's schedule can keep an SM busy with useful work.
 static bool fillsSm(KernelOp kernel) {
@@ -26,11 +31,8 @@ static bool fillsSm(KernelOp kernel) {
   // Waiting in a queue pays only off the consumers' path.
   if (containsOp<QueueOp>(kernel) && !schedule.gatherer)
     return false;
-  auto isVector = [](LoadOp load) {
-    return isTile(load.getType()) && !isMatrix(load.getType()) &&
-           load->getParentOfType<ForOp>();
-  };
-  if (addsProducts(kernel) && !schedule.rotate && getenv("NOADD"))
+  // A loop that has too few registers to rotate would spill for several.
+  if (addsProducts(kernel) && !schedule.rotate && countSmallSums(kernel) > 1)
     return false;
   // A loop for each sum does better than narrow blocks for all.
   if (schedule.block <= 32)

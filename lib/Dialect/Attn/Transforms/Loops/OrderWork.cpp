@@ -230,7 +230,7 @@ static bool orderWork(Block &body) {
 static SmallVector<Operation *> orderByRounds(Block &body) {
   // How many dots, one after the other, an op waits for.
   DenseMap<Operation *, int64_t> depths;
-  std::multimap<std::pair<int64_t, bool>, Operation *> rounds;
+  std::multimap<std::pair<int64_t, int>, Operation *> rounds;
   int64_t ofEffects = 0;
   for (Operation &op : body.without_terminator()) {
     int64_t depth = isMemoryEffectFree(&op) ? 0 : ofEffects;
@@ -243,8 +243,12 @@ static SmallVector<Operation *> orderByRounds(Block &body) {
     // A loaded tile that is transposed into registers frees its buffer.
     bool freesBuffer = isa<TransposeOp>(op) && isMatrix(op.getResultTypes()[0]) &&
                        llvm::none_of(op.getUsers(), llvm::IsaPred<DotOp>);
+    // ptxas would serialise the dots, if a state changed while they run.
+    bool readsState = llvm::any_of(op.getOperands(), [](Value operand) {
+      return isa<BlockArgument>(operand) && isMatrix(operand.getType());
+    });
     if (freesBuffer || !(isLazy(&op) || isa<arith::ExtFOp>(op)))
-      rounds.emplace(std::pair(depth, !isa<DotOp>(op)), &op);
+      rounds.emplace(std::pair(depth, isa<DotOp>(op) ? 1 : readsState ? 0 : 2), &op);
   }
   return llvm::to_vector(llvm::make_second_range(rounds));
 }

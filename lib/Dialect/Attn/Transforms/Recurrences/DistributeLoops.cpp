@@ -241,18 +241,17 @@ static void separateInverses(ForOp loop) {
   }
 }
 
-/// If operand `i` is a loaded tile times a vector, moves the vector to the side
-/// of the state, so that no part must keep that product. In bf16, either side
-/// has the range for it.
-static void moveVectorToState(ForOp loop, DotOp dot, unsigned i) {
+/// If operand `i` is a loaded tile times a vector, moves the vector to the other
+/// side, so that no part must keep that product. In bf16, either side has the
+/// range for it.
+static void moveVector(DotOp dot, unsigned i) {
   Value operand = dot.getOperand(i), other = dot.getOperand(1 - i);
   auto flipped = operand.getDefiningOp<TransposeOp>();
   auto rounded =
       (flipped ? flipped.getSource() : operand).getDefiningOp<arith::TruncFOp>();
   auto product =
       rounded ? rounded.getIn().getDefiningOp<arith::MulFOp>() : nullptr;
-  if (!product || dot.getAcc() || !getElementTypeOrSelf(operand).isBF16() ||
-      findGroup(loop, operand).any() || findGroup(loop, other).none())
+  if (!product || dot.getAcc() || !getElementTypeOrSelf(operand).isBF16())
     return;
   unsigned side = isResultOf<BroadcastOp>(product.getLhs());
   auto widened = product.getOperand(side).getDefiningOp<arith::ExtFOp>();
@@ -278,10 +277,14 @@ static void prepareToDistribute(KernelOp kernel) {
   for (DetachOp detach : listOps<DetachOp>(kernel))
     detach.replaceAllUsesWith(detach.getValue());
   ForOp loop = findOnlyLoop(kernel);
-  for (DotOp dot : llvm::to_vector(loop.getOps<DotOp>()))
-    for (unsigned i : {0, 1})
-      moveVectorToState(loop, dot, i);
   separateInverses(loop);
+  BlockArgument state = findState(loop);
+  if (std::optional<Strips> strips = state ? Strips::of(state, {}) : std::nullopt)
+    for (DotOp dot : llvm::to_vector(loop.getOps<DotOp>()))
+      for (unsigned i : {0, 1})
+        if (strips->shared.contains(dot.getOperand(i)) &&
+            !strips->shared.contains(dot.getOperand(1 - i)))
+          moveVector(dot, i);
   tidy(kernel);
   markStretches(kernel);
 }
