@@ -114,7 +114,16 @@ static void storeMatrices(Block &block, Words *lanes) {
   }
 }
 
-/// As above, but lane 4r + c gets column r of the rows 2c and 2c + 1.
+/// As above, but lane 4r + c holds column r of the rows 2c and 2c + 1.
+static void storeMatricesTransposed(Block &block, Words *lanes) {
+  for (unsigned lane = 0; lane < kLanes; ++lane) {
+    uint16_t row[8];
+    for (unsigned col = 0; col < 8; ++col)
+      row[col] = lanes[4 * col + lane % 8 / 2][1 + lane / 8] >> lane % 2 * 16;
+    std::memcpy(block.writeShared({low(lanes[lane][0]), 16}), row, 16);
+  }
+}
+
 static void loadMatricesTransposed(Block &block, Words *lanes) {
   uint16_t rows[kLanes][8];
   for (unsigned lane = 0; lane < kLanes; ++lane)
@@ -215,6 +224,8 @@ Handler attnemu::findIntrinsic(StringRef name) {
               block.updateBarrier(low(w[0]), 1, static_cast<int64_t>(w[1]));
             })
       .Case("stmatrix.sync.aligned.m8n8.x4.b16.p3", together(storeMatrices))
+      .Case("stmatrix.sync.aligned.m8n8.x4.trans.b16.p3",
+            together(storeMatricesTransposed))
       .Default(nullptr);
 }
 

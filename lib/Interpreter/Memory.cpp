@@ -185,7 +185,7 @@ void Machine::store(Operation *op, Value value, Value view, ValueRange indices,
                     bool adds) {
   auto plain = dyn_cast<StoreOp>(op);
   std::optional<Tile> flipped;
-  if (plain && plain.getTransposed())
+  if (op->hasAttr("transposed"))
     flipped = transpose(getTransposedType(value.getType()), &get(value));
   const Tile &tile = flipped ? *flipped : get(value);
   const attn_argument &tensor = getTensor(view);

@@ -157,7 +157,7 @@ static Tile applyMma(hopper::MmaOp op, ArrayRef<const Tile *> in) {
                                  : std::tuple(in[1], row, first + col);
       });
   Tile acc = generate(type, [&](int64_t row, int64_t i) {
-    return !op.getAcc()
+    return !op.getAcc() && !op.getEarlier()
                ? 0
                : in[2]->reals[i] * (op.getFactor() ? in[3]->reals[row] : 1);
   });

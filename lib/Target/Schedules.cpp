@@ -154,7 +154,7 @@ bool Profile::makesSense(const Schedule &schedule) const {
   // warps copy best in large blocks, and TMA in the least that saturates.
   bool hasOnlyShortDots =
       leavesConsumerIdle({.consumers = 2}) &&
-      (isOneBlock || isRecurrent || (hasSoftmax && leavesConsumerIdle({.sideBySide = 1})));
+      (isOneBlock || (hasSoftmax && leavesConsumerIdle({.sideBySide = 1})));
   bool streamsWell = handlesRows
                          ? schedule.block > 32
                          : (schedule.block - 32) * rowBytes < kSaturatingBytes;
@@ -250,10 +250,11 @@ std::vector<Schedule> Profile::listSchedules() const {
                           : schedule.rotate || (schedule.sideBySide && !splits);
     schedule.gatherer = hasGatherer(schedule);
     // Where loads or a state set the pace, deeper rings only make some SMs
-    // finish before others.
+    // finish before others. But a strip's block takes less time than a load.
+    int mostStages = splits ? 2 : !isRecurrent ? 4 : 4 - schedule.consumers;
     bool isPaced = splits || isRecurrent;
     for (auto [stages, tileStages, storeCols] : kBuffers) {
-      schedule.stages = std::min(stages, isPaced ? 2 : 4);
+      schedule.stages = std::min(stages, mostStages);
       schedule.tileStages = std::min(tileStages, isPaced ? 1 : 2);
       schedule.storeCols = std::min(
           storeCols,

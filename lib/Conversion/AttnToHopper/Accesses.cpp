@@ -71,7 +71,7 @@ StringRef hopper::whyNotFetch(LoadOp load) {
 }
 
 StringRef hopper::whyNotStore(attn::StoreOp store) {
-  RankedTensorType type = cast<RankedTensorType>(store.getValue().getType());
+  Type type = getStoredType(store);
   ViewType view = store.getView().getType();
   ValueRange indices = store.getIndices();
   if (store.getSteps())

@@ -220,7 +220,7 @@ void Converter::convertDot(DotOp dot) {
                   : Value();
   Value pending = MmaOp::create(
       b, PendingType::get(b.getContext(), dot.getType()), lhs, rhs, acc,
-      nullptr, lhs != dot.getLhs() && dot.getLhs().getDefiningOp<TransposeOp>(),
+      nullptr, nullptr, lhs != dot.getLhs() && dot.getLhs().getDefiningOp<TransposeOp>(),
       transpose || isRelayed, firstCol, dot.getFastAccumulation(), nullptr);
   dot.replaceAllUsesWith(AwaitOp::create(b, pending).getResult());
   dot.erase();
@@ -266,12 +266,16 @@ void Converter::convertPick(attn::PickOp pick) {
 }
 
 /// Threads store a tile of f32 from their registers, which they can do in
-/// either direction.
+/// either direction. One of 16 bits may turn on its way into shared memory.
 static void storeTransposed(attn::StoreOp store) {
   auto transpose = store.getValue().getDefiningOp<TransposeOp>();
-  if (!transpose || !isMatrix(transpose.getType()) ||
-      !transpose.getType().getElementType().isF32() || store.getAdds() ||
+  if (!transpose || !isMatrix(transpose.getType()) || store.getAdds() ||
       store.getSteps() || getSlot(transpose.getSource()))
+    return;
+  Schedule schedule = Schedule::of(store);
+  if (!transpose.getType().getElementType().isF32() &&
+      !(canStoreTransposed(transpose.getSource().getType(), schedule) &&
+        schedule.storeCols && whyNotStore(store).empty()))
     return;
   store.getValueMutable().assign(transpose.getSource());
   store.setTransposed(true);
@@ -291,8 +295,7 @@ void Converter::convertStore(attn::StoreOp store) {
       select && store.getSparse() &&
       std::isnan(getConstantNumber(select.getFalseValue()).value_or(0)))
     store.getValueMutable().assign(select.getTrueValue());
-  Type type = store.getValue().getType();
-  Type element = getElementTypeOrSelf(type);
+  Type type = getStoredType(store), element = getElementTypeOrSelf(type);
   // Fewer rows than a warp has are stored sooner from registers.
   if (!isMatrix(type) || getRows(type) < kWarpRows || !schedule.storeCols ||
       schedule.sideBySide || store.getView().getDefiningOp() ||
@@ -326,7 +329,7 @@ void Converter::convertStore(attn::StoreOp store) {
     staging.setType(RingType::get(b.getContext(), 1, buffer));
   hopper::StoreOp::create(b, store.getValue(), staging, store.getView(),
                           store.getIndices(), store.getAdds(),
-                          store.getSparse());
+                          store.getSparse(), store.getTransposed());
   store.erase();
 }
 

@@ -12,6 +12,11 @@ namespace mlir::hopper {
 bool fillsView(Value view, ValueRange indices, unsigned side);
 bool needsClip(attn::LoadOp load);
 
+inline Type getStoredType(attn::StoreOp store) {
+  Type type = store.getValue().getType();
+  return store.getTransposed() ? attn::getTransposedType(type) : type;
+}
+
 /// Why the consumers' threads must do an access of a matrix, or empty.
 StringRef whyNotFetch(attn::LoadOp load);
 StringRef whyNotStore(attn::StoreOp store);

@@ -89,7 +89,13 @@ void Emitter::lowerBlock(Block &block) {
   Chain chain(*this);
   for (Operation &op : block.without_terminator()) {
     chain.lower(&op);
-    if (hasHighPressure &&
+    // LLVM would decay a state while a dot runs, and ptxas then serialise.
+    bool decays = isa<arith::MulFOp>(op) &&
+                  llvm::any_of(op.getOperands(), [](Value operand) {
+                    return isa<BlockArgument>(operand) &&
+                           attn::isMatrix(operand.getType());
+                  });
+    if ((hasHighPressure || decays) &&
         (op.hasTrait<OpTrait::Elementwise>() || isa<attn::ReduceOp>(op)) &&
         attn::isTile(op.getResult(0).getType()) &&
         attn::isReal(op.getResult(0)) && outwaitsDot(op.getResult(0))) {

@@ -123,6 +123,7 @@ void findMaximaEarly(Emitter &b, attn::SoftmaxStepOp op);
 void protectLeftRegisters(Emitter &b);
 void passTurn(FragmentBuilder &b);
 void meetConsumers(FragmentBuilder &b);
+void meetWarpgroup(FragmentBuilder &b);
 
 } // namespace mlir::hopper
 

@@ -43,6 +43,22 @@ static void stagePacked(Emitter &b, const Fragment &tile, const Chunk &chunk) {
   }
 }
 
+/// Each warp writes 32 bytes of all 64 rows that its consumer's warps will copy.
+static void stageTransposed(Emitter &b, const Fragment &tile, Value staging,
+                            int64_t warpBytes) {
+  Value own = b.urem(b.warp, 4);
+  Value row = b.add(b.urem(b.lane, 8), b.mul(b.udiv(b.lane, 16), 8));
+  Value to = b.add(
+      b.sub(staging, b.mul(own, warpBytes)),
+      b.swizzle(b.i32(0), row, b.add(b.mul(own, 32), b.mul(b.andi(b.lane, 8), 2))));
+  for (int64_t warp = 0; warp < 4; ++warp) {
+    auto matrices = llvm::map_to_vector(llvm::seq<int64_t>(4), [&](int64_t i) {
+      return b.registerAt(tile, i % 2, 2 * warp + i / 2);
+    });
+    b.storeMatrices(matrices, b.add(to, warp * warpBytes), /*transposes=*/true);
+  }
+}
+
 /// The swizzle would give two neighbouring rows the same banks. So odd rows
 /// write the halves of a panel in the other order.
 static void stageFloats(Emitter &b, const Fragment &tile, const Chunk &chunk) {
@@ -156,7 +172,14 @@ static std::pair<Value, Value> classifyRows(Emitter &b, StoreOp op,
 }
 
 static void lowerTmaStore(Emitter &b, StoreOp op) {
-  SharedLayout layout(op.getTile().getType());
+  RankedTensorType type = op.getTile().getType();
+  if (op.getTransposed()) {
+    type = cast<RankedTensorType>(attn::getTransposedType(type))
+               .cloneWithEncoding(attn::HeldAttr::get(b.getContext(), true));
+    b.hold(type);
+  }
+  SharedLayout layout(type);
+  auto meet = [&] { op.getTransposed() ? meetWarpgroup(b) : b.syncWarp(); };
   int64_t panels = SharedLayout(op.getRing().getType()).panels;
   Fragment tile = b.get(op.getTile());
   Value staging = b.add(b.mul(b.warp, panels * kStagedPanelBytes),
@@ -178,10 +201,13 @@ static void lowerTmaStore(Emitter &b, StoreOp op) {
                 std::min(cols - firstCol, most)};
     chunk.coordinates.back() = b.add(coordinates.back(), firstCol);
     NVVM::CpAsyncBulkWaitGroupOp::create(b, 0, b.getUnitAttr());
-    b.syncWarp();
-    op.getAdds() ? stageFloats(b, tile, chunk) : stagePacked(b, tile, chunk);
+    meet();
+    if (op.getTransposed())
+      stageTransposed(b, tile, staging, panels * kStagedPanelBytes);
+    else
+      op.getAdds() ? stageFloats(b, tile, chunk) : stagePacked(b, tile, chunk);
     b.fenceAsyncProxy();
-    b.syncWarp();
+    meet();
 
     Value fits =
         b.andi(isWhole,

@@ -314,13 +314,15 @@ static void lowerMma(Emitter &b, MmaOp op) {
                    [&, sums = b.get(op.getAcc())](int64_t row, int64_t col) {
                      return b.pin(b.at(sums, row, col));
                    });
+  if (op.getEarlier())
+    result = b.get(op.getEarlier());
   Operands operands = findOperands(b, op, std::move(registers));
   if (op.addsAfterwards()) {
     multiplyThenAdd(b, op, operands, result);
   } else {
     NVVM::WgmmaFenceAlignedOp::create(b);
     for (const Piece &piece : listPieces(b, op, result))
-      multiply(b, op, operands, piece, /*replaces=*/!op.getAcc(), result);
+      multiply(b, op, operands, piece, /*replaces=*/!op.getAcc() && !op.getEarlier(), result);
     NVVM::WgmmaGroupSyncAlignedOp::create(b);
   }
   b.set(op, result);
@@ -350,6 +352,8 @@ static void lowerAwait(Emitter &b, AwaitOp op) {
 
   NVVM::WgmmaWaitGroupSyncOp::create(
       b, llvm::count_if(between, llvm::IsaPred<MmaOp>));
+  if (!dot->hasOneUse())
+    return;
   // LLVM would move uses above the wait, and ptxas would then serialise every
   // wgmma.
   Fragment tile = b.get(dot);

@@ -5,9 +5,10 @@
 using namespace mlir;
 using namespace mlir::hopper;
 
-/// Named barrier 0 starts the kernel, 1 to 3 are the consumers' turns, and at 4
-/// they all meet.
-constexpr int64_t kFirstTurnBarrier = 1, kConsumersBarrier = 4;
+/// Named barrier 0 starts the kernel, 1 to 3 are the consumers' turns, at 4
+/// they all meet, and from 5 on the warps of each do.
+constexpr int64_t kFirstTurnBarrier = 1, kConsumersBarrier = 4,
+                  kFirstOwnBarrier = 5;
 
 static void lowerConsume(Emitter &b, ConsumeOp op) {
   Place place = b.shared.advance(op.getRing());
@@ -70,6 +71,11 @@ static void lowerPassTurn(Emitter &b, PassTurnOp) { passTurn(b); }
 void hopper::meetConsumers(FragmentBuilder &b) {
   b.syncWarp();
   b.syncThreads(b.i32(kConsumersBarrier), 128 * b.consumers);
+}
+
+void hopper::meetWarpgroup(FragmentBuilder &b) {
+  b.syncWarp();
+  b.syncThreads(b.add(b.getConsumer(), kFirstOwnBarrier), 128);
 }
 
 void hopper::addRings(LoweringTable &table) {

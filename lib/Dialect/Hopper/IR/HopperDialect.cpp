@@ -292,6 +292,12 @@ LogicalResult MergeSharesOp::verify() {
                         attn::Schedule::of(*this).consumers, kWarpgroupRows);
 }
 
+bool hopper::canStoreTransposed(Type tile, const attn::Schedule &schedule) {
+  return isa<Float16Type, BFloat16Type>(getElementTypeOrSelf(tile)) &&
+         getCols(tile) == kWarpgroupRows &&
+         getRows(tile) == kWarpgroupRows * schedule.consumers;
+}
+
 LogicalResult StoreOp::verify() {
   RingType ring = getRing().getType();
   Type element = getTile().getType().getElementType();
@@ -304,7 +310,12 @@ LogicalResult StoreOp::verify() {
   if (getAdds() != element.isF32() || getView().getDefiningOp() ||
       attn::isEightBit(element) != attn::isInterleaved(getView()))
     return emitOpError("writes 16-bit floats or adds f32, and not to pages");
-  return verifyCopy(*this, getView(), getIndices(), getTile().getType(), true);
+  Type tile = getTile().getType();
+  if (getTransposed() && !canStoreTransposed(tile, attn::Schedule::of(*this)))
+    return emitOpError("transposes only 64 columns of 16 bits, with 64 rows "
+                       "for each consumer");
+  return verifyCopy(*this, getView(), getIndices(),
+                    getTransposed() ? attn::getTransposedType(tile) : tile, true);
 }
 
 template <typename Op>
@@ -400,6 +411,11 @@ LogicalResult MmaOp::verify() {
       (attn::isEightBit(rhs) || !isa<SlotType>(getLhs().getType())))
     return emitOpError(
         "transposes its left operand only if that is a slot of 16-bit floats");
+  if (getEarlier() &&
+      (getAcc() || llvm::any_of(getEarlier().getUsers(), [&](Operation *user) {
+         return user != *this && !(isa<AwaitOp>(user) && user->use_empty());
+       })))
+    return emitOpError("must be alone in going on from the earlier dot");
   if (getFactor() && !addsAfterwards())
     return emitOpError(
         "takes a factor only for the accumulator of an 8-bit dot");

@@ -36,6 +36,23 @@ static bool mustFollow(Operation *op, Operation *delayed) {
   return attn::getInputs(op).contains(delayed->getResult(0));
 }
 
+/// A dot need not wait for one that only starts its sum. But a lone buffer in a
+/// loop must be released early, and each of a pair has its own dots.
+static void continueSum(MmaOp dot, ArrayRef<Operation *> delayed) {
+  auto await = dot.getAcc() ? dot.getAcc().getDefiningOp<AwaitOp>() : nullptr;
+  if (!await || !await->hasOneUse() || !llvm::is_contained(delayed, await))
+    return;
+  auto earlier = await.getPending().getDefiningOp<MmaOp>();
+  attn::Schedule schedule = attn::Schedule::of(dot);
+  if (schedule.paired || schedule.stages < 2 ||
+      llvm::any_of(ArrayRef{earlier, dot}, [](MmaOp each) {
+        return attn::isEightBit(each.getLeftTile());
+      }))
+    return;
+  dot.getAccMutable().clear();
+  dot.getEarlierMutable().assign(earlier);
+}
+
 static void delayAwaits(Block &block, bool overlap) {
   // Awaits in issue order, each followed by the releases that came after it.
   SmallVector<Operation *> delayed;
@@ -47,6 +64,8 @@ static void delayAwaits(Block &block, bool overlap) {
       delayed.push_back(&op);
       continue;
     }
+    if (auto dot = dyn_cast<MmaOp>(op); dot && !isGroupOver)
+      continueSum(dot, delayed);
     size_t due = 0;
     for (auto [i, waiting] : llvm::enumerate(delayed))
       if (mustFollow(&op, waiting))

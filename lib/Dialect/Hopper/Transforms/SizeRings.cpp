@@ -21,8 +21,6 @@
 #include "attn/Dialect/Hopper/Transforms/Passes.h"
 #include "attn/Dialect/Hopper/Transforms/Resources.h"
 
-#include <map>
-
 namespace mlir::hopper {
 #define GEN_PASS_DEF_SIZERINGSPASS
 #include "attn/Dialect/Hopper/Transforms/Passes.h.inc"
@@ -76,39 +74,22 @@ static void shareBuffers(attn::KernelOp kernel) {
   }
 }
 
-static void doubleIfItFits(RingOp ring) {
-  RingType lone = ring.getType();
-  if (lone.getDepth() > 1 || ring.getOverlaid())
-    return;
-  ring.getResult().setType(RingType::get(ring.getContext(), 2, lone.getTile()));
-  if (!Resources(ring->getParentOfType<attn::KernelOp>()).fitsShared())
-    ring.getResult().setType(lone);
-}
-
 /// A partner finishes a tile after the consumers, who would then wait for the
 /// next tile's load.
 static void relievePartner(attn::KernelOp kernel) {
   Share partners(kernel, /*isPartners=*/true);
-  for (FetchOp fetch : attn::listOps<FetchOp>(kernel))
-    if (auto ring = fetch.getRing().getDefiningOp<RingOp>();
-        partners.reads(ring) && !fetch->getParentOfType<scf::ForOp>())
-      doubleIfItFits(ring);
-}
-
-/// In half an SM, the memory that single buffers leave goes to the tiles that a
-/// loop holds longest. The others have time to load while they are not in use.
-static void useSpareMemory(attn::KernelOp kernel) {
-  std::multimap<int64_t, RingOp, std::greater<>> byWaits;
   for (FetchOp fetch : attn::listOps<FetchOp>(kernel)) {
-    auto release = llvm::find_if(fetch->getUsers(), llvm::IsaPred<ReleaseOp>);
-    if (release != fetch->user_end() && isa<scf::ForOp>(fetch->getParentOp()) &&
-        release->getBlock() == fetch->getBlock())
-      byWaits.emplace(llvm::count_if(llvm::make_range(fetch->getIterator(),
-                                                      release->getIterator()),
-                                     llvm::IsaPred<AwaitOp>),
-                      fetch.getRing().getDefiningOp<RingOp>());
+    auto ring = fetch.getRing().getDefiningOp<RingOp>();
+    if (!partners.reads(ring) || ring.getType().getDepth() > 1 ||
+        ring.getOverlaid() || fetch->getParentOfType<scf::ForOp>())
+      continue;
+    RingType lone = ring.getType();
+    ring.getResult().setType(
+        RingType::get(ring.getContext(), 2, lone.getTile()));
+    if (Resources resources(kernel);
+        resources.sharedBytes > resources.availableBytes)
+      ring.getResult().setType(lone);
   }
-  llvm::for_each(llvm::make_second_range(byWaits), doubleIfItFits);
 }
 
 namespace {
@@ -125,8 +106,6 @@ struct SizeRings : hopper::impl::SizeRingsPassBase<SizeRings> {
       return signalPassFailure();
     shareBuffers(kernel);
     relievePartner(kernel);
-    if (countResidents(kernel) > 1)
-      useSpareMemory(kernel);
   }
 };
 } // namespace

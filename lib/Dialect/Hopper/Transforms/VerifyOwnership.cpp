@@ -113,7 +113,9 @@ LogicalResult Holdings::verifyOp(Operation *op) {
     if (isa<SlotType>(operand.getType()) && !llvm::is_contained(slots, operand))
       return op->emitError(
           "this uses a slot that was already released or passed on");
-    if (isa<PendingType>(operand.getType()) && !isa<AwaitOp>(op))
+    if (isa<PendingType>(operand.getType()) && !isa<AwaitOp>(op) &&
+        !(isa<MmaOp>(op) &&
+          llvm::is_contained(dots, operand.getDefiningOp<MmaOp>())))
       return op->emitError("a pending tile can only be awaited");
   }
   for (Value result : op->getResults())

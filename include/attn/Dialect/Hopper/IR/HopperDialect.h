@@ -64,6 +64,8 @@ RingOp getRingOf(Value slot);
 /// Whether `op` is a branch that neither waits for anything nor hands anything
 /// over, so that dots may run across it.
 bool isQuietBranch(Operation *op);
+
+bool canStoreTransposed(Type tile, const attn::Schedule &schedule);
 /// The blocks that start a dot or take a vote.
 SmallVector<Block *> listBlocksWithDots(attn::KernelOp kernel);
 

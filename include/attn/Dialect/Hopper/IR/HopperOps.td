@@ -282,6 +282,7 @@ def Hopper_MmaOp : Hopper_Op<"mma", [
     AttrSizedOperandSegments,
     OptionalTypesMatchWith<"the accumulator has the result's type", "pending", "acc",
                            "::mlir::hopper::getTileType($_self)">,
+    OptionalTypesMatchWith<"the earlier dot has the same type", "pending", "earlier", "$_self">,
     OptionalTypesMatchWith<"the factor is a column of f32", "pending", "factor",
                            "::mlir::attn::getColumnType(::mlir::hopper::getTileType($_self))">]> {
   let summary = "Starts `lhs @ rhs + acc` on the tensor cores";
@@ -290,6 +291,8 @@ def Hopper_MmaOp : Hopper_Op<"mma", [
     slot may be read transposed. With `first_col`, the dot takes only some of the right
     one's columns, as they lie. 8-bit tensor cores keep few bits of a sum, so without `fast_accumulation`
     `acc` is added outside them, by an instruction that can multiply it by `factor` for free.
+    A dot that comes `after` another goes on in that one's registers, with no wait between them.
+    The other's own result must not be used.
     With `first_row`, the result takes only 64 rows of a left operand that is a slot.
 
     ```mlir
@@ -298,12 +301,13 @@ def Hopper_MmaOp : Hopper_Op<"mma", [
   }];
   let arguments = (ins AnyTypeOf<[Hopper_Slot, Attn_NarrowTile]>:$lhs, Hopper_Slot:$rhs,
                        Optional<Attn_F32Tile>:$acc, Optional<Attn_F32Tile>:$factor,
+                       Optional<Hopper_Pending>:$earlier,
                        UnitAttr:$transpose_lhs, UnitAttr:$transpose, OptionalAttr<I64Attr>:$first_col,
                        UnitAttr:$fast_accumulation, OptionalAttr<I64Attr>:$first_row);
   let results = (outs Hopper_Pending:$pending);
   let assemblyFormat = [{
     $lhs (`transpose` $transpose_lhs^)? `,` $rhs (`transpose` $transpose^)? (`plus` $acc^)?
-    (`times` $factor^)? attr-dict `:` type($lhs) `,` type($rhs) `->` type($pending)
+    (`times` $factor^)? (`after` $earlier^)? attr-dict `:` type($lhs) `,` type($rhs) `->` type($pending)
   }];
   let hasVerifier = 1;
   let extraClassDeclaration = [{
@@ -350,7 +354,8 @@ def Hopper_StoreOp : Hopper_Op<"store"> {
   let description = [{
     Means the same as `attn.store`. Each warp stages its own 16 rows, as many
     bytes of them at a time as the ring's one buffer is wide, so warps need not meet.
-    An 8-bit tile can go only to an interleaved temporary.
+    An 8-bit tile can go only to an interleaved temporary. A tile of 64 columns and 16 bits
+    can be stored `transposed`, for which the warps of each consumer do meet.
 
     ```mlir
     hopper.store %t, %ring, %y[%rows, %all]
@@ -358,7 +363,8 @@ def Hopper_StoreOp : Hopper_Op<"store"> {
     ```
   }];
   let arguments = (ins Attn_FloatTile:$tile, Hopper_Ring:$ring, Attn_View:$view,
-                       Variadic<Attn_Index>:$indices, UnitAttr:$adds, UnitAttr:$sparse);
+                       Variadic<Attn_Index>:$indices, UnitAttr:$adds, UnitAttr:$sparse,
+                       UnitAttr:$transposed);
   let assemblyFormat = [{
     $tile (`adds` $adds^)? `,` $ring `,` $view `[` $indices `]` attr-dict `:`
     type($tile) `,` type($ring) `,` type($view) `` `[` type($indices) `]`

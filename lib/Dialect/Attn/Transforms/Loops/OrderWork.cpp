@@ -8,7 +8,7 @@
 // dozens of tiles. A step that frees as much as it takes is done at once, and a
 // beam search chooses among the others.
 //
-// A lone consumer has nobody to fill its waits. If its registers allow, it
+// A consumer with a strip of its own waits for nobody. If its registers allow, it
 // starts each dot as soon as it can, and does the other work under it.
 //
 //===----------------------------------------------------------------------===//
@@ -85,7 +85,8 @@ static bool isStaged(Value tile, int64_t consumers) {
            if (isa<TransposeOp>(user))
              return llvm::all_of(user->getUsers(), llvm::IsaPred<DotOp>);
            return isa<DotOp>(user) && (use.getOperandNumber() == 1 ||
-                                       (use.getOperandNumber() == 0 && consumers > 1 &&
+                                       (use.getOperandNumber() == 0 &&
+                                        getRows(tile.getType()) < kConsumerRows * consumers &&
                                         getCols(tile.getType()) % 128 == 0));
          });
 }
@@ -257,7 +258,7 @@ static SmallVector<Operation *> orderByRounds(Block &body) {
 static bool overlapDots(Block &body) {
   auto before = llvm::to_vector(llvm::make_pointer_range(body));
   reorder(body, orderByRounds(body));
-  std::vector<Step> steps = listSteps(body, 1);
+  std::vector<Step> steps = listSteps(body, Schedule::of(body.getParentOp()).consumers);
   Order order{.steps = steps};
   for (unsigned step = 0; step + 1 < steps.size(); ++step)
     order.take(step);
@@ -310,8 +311,11 @@ struct OrderWork : attn::impl::OrderWorkPassBase<OrderWork> {
       if (isa<SweepOp>(loop) ? llvm::none_of(dots, multipliesState)
                              : !llvm::hasNItemsOrMore(dots, kManyDots))
         return;
-      bool isAlone = isa<SweepOp>(loop) && Schedule::of(loop).consumers == 1;
-      if ((isAlone && overlapDots(body)) || orderWork(body))
+      // All of a strip's tiles have its rows.
+      bool isStrip = isa<SweepOp>(loop) && llvm::all_of(dots, [](DotOp dot) {
+        return getRows(dot.getType()) == Schedule::of(dot).getRows();
+      });
+      if ((isStrip && overlapDots(body)) || orderWork(body))
         return;
       repeatDots(body);
       orderWork(body);

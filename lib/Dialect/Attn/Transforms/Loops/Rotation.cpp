@@ -157,7 +157,12 @@ void Rotation::startFront(LazyCopy &front) {
       return value.getParentBlock() == body && value != dot.getResult() &&
              (value.getDefiningOp<DotOp>() || isCarriedMatrix(value));
     };
-    if (!dependsOn(dot, isLate))
+    // It may go on with the sum of one that has started.
+    bool continues = dot.getAcc() && isResultOf<DotOp>(dot.getAcc()) &&
+                     front.mapping.contains(dot.getAcc());
+    if (continues ? !dependsOn(dot.getLhs(), isLate) &&
+                        !dependsOn(dot.getRhs(), isLate)
+                  : !dependsOn(dot, isLate))
       front.get(dot.getResult());
   }
 }

@@ -386,6 +386,30 @@ static void addNextPart(Parts &parts, KernelOp rest, ForOp loop) {
   parts.add("carry", turn.own, listOffers(loop, turn.group));
 }
 
+static std::optional<Strips> findStrips(KernelOp part) {
+  ForOp loop = findOnlyLoop(part);
+  BlockArgument state = loop ? findState(loop) : nullptr;
+  return state ? Strips::of(state, listWrites(part)) : std::nullopt;
+}
+
+/// Strips on different SMs each read the shared tiles. That pays only while SMs
+/// are idle, so a call with many iterations runs a copy with wider strips.
+static KernelOp addWideCopy(Parts &parts, KernelOp part, int64_t strips) {
+  KernelOp wide = parts.addCopy(part, "_wide");
+  for (KernelOp kernel : {part, wide}) {
+    ForOp loop = findOnlyLoop(kernel);
+    TileBuilder b(loop.getLoc(), loop), host(loop.getLoc(), loop->getParentOp());
+    Value count =
+        numberItems(b, host, getLoopIndices(loop, /*parallel=*/true)).count;
+    Value isFew = host.le(count, getChip(part).maxSms * 3 / 4 / strips);
+    StringAttr runs = parts.nameSize("runs");
+    DefineOp::create(host, runs,
+                     host.widen(kernel == part ? isFew : host.invert(isFew)));
+    kernel.setRunsAttr(runs);
+  }
+  return wide;
+}
+
 static void distribute(KernelOp rest) {
   auto module = rest->getParentOfType<ModuleOp>();
   prepareToDistribute(rest);
@@ -395,15 +419,20 @@ static void distribute(KernelOp rest) {
   parts.add("rest", listWrites(rest), {});
 
   SmallVector<KernelOp> spread;
-  for (KernelOp part : parts.prune()) {
+  for (KernelOp part : llvm::to_vector(parts.prune())) {
     ForOp loop = findOnlyLoop(part);
-    if (loop && loop.getNumResults() == 0)
+    if (loop && loop.getNumResults() == 0) {
       parallelize(loop);
-    else if (BlockArgument state = loop ? findState(loop) : nullptr)
-      if (std::optional<Strips> strips = Strips::of(state, listWrites(part))) {
-        strips->spread();
-        spread.push_back(part);
+    } else if (std::optional<Strips> strips = findStrips(part)) {
+      int64_t both = 2 * kConsumerRows;
+      if (strips->width % both == 0) {
+        KernelOp wide = addWideCopy(parts, part, strips->width / kConsumerRows);
+        if (std::optional<Strips> own = findStrips(wide))
+          own->spread(both);
       }
+      strips->spread(kConsumerRows);
+      spread.push_back(part);
+    }
   }
   parts.finish();
   for (KernelOp part : spread)

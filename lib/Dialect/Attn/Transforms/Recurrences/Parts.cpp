@@ -123,6 +123,17 @@ ArrayRef<KernelOp> Parts::prune() {
   return kernels;
 }
 
+KernelOp Parts::addCopy(KernelOp part, StringRef suffix) {
+  auto copy = cast<KernelOp>(OpBuilder(part->getNextNode()).clone(*part));
+  copy.setSymName((part.getSymName() + suffix).str());
+  return *kernels.insert(llvm::find(kernels, part) + 1, copy);
+}
+
+StringAttr Parts::nameSize(StringRef role) {
+  return StringAttr::get(rest.getContext(),
+                         role + " " + Twine(sizes++) + " of " + stem);
+}
+
 void Parts::finish() {
   DenseSet<StringRef> stated;
   llvm::StringMap<int> copies;

@@ -20,6 +20,10 @@ public:
   void add(StringRef job, const Writes &writes, ValueRange values);
   /// Deletes what no part needs, and gives those that are left.
   ArrayRef<KernelOp> prune();
+  /// Adds a copy of a part just behind it, with a longer name.
+  KernelOp addCopy(KernelOp part, StringRef suffix);
+  /// A name for a size that no other has.
+  StringAttr nameSize(StringRef role);
   /// Puts them in the place of the kernel.
   void finish();
 
@@ -29,6 +33,7 @@ private:
   KernelOp rest;
   ProgramOp program;
   std::string stem;
+  unsigned sizes = 0;
   SmallVector<KernelOp> kernels;
   SmallVector<StringAttr> temporaries;
   /// The arguments that the kernel takes in any case.

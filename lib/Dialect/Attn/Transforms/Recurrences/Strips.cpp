@@ -190,13 +190,13 @@ Value StripBuilder::get(Value tile, unsigned side) {
   return strip = b.reapply(op, operands, type);
 }
 
-void Strips::spread() {
+void Strips::spread(int64_t size) {
   auto loop = cast<ForOp>(getOwner(state));
   auto work = cast<ForallOp>(loop->getParentOp());
   TileBuilder b(loop.getLoc(), work);
   // No name of the language has a dot.
   Value domain = b.domain(b.i64(0), b.i64(width),
-                          {kConsumerRows, b.getStringAttr("attn.strip")});
+                          {size, b.getStringAttr("attn.strip")});
   work.getDomainsMutable().append(domain);
   StripBuilder strips{work.getBody()->addArgument(
       cast<DomainType>(domain.getType()).getItem(), loop.getLoc())};

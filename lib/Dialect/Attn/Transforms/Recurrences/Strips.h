@@ -17,10 +17,12 @@ public:
 
   /// Gives each strip a parallel iteration. Its positions become the rows of
   /// all its tiles. The kernel must have no writes but those given.
-  void spread();
+  void spread(int64_t size);
 
   /// What all strips need whole. None of it depends on the state.
   ValueSet shared;
+  /// The length of the side that is cut.
+  int64_t width = 0;
 
 private:
   explicit Strips(BlockArgument state) : state(state) {}
@@ -33,8 +35,6 @@ private:
   /// The side of each carried value and of each write.
   llvm::MapVector<unsigned, unsigned> carried;
   llvm::MapVector<Operation *, unsigned> writes;
-  /// The length of that side.
-  int64_t width = 0;
 };
 
 } // namespace mlir::attn

@@ -187,7 +187,8 @@ static bool mayStartSum(Value term, DotOp dot) {
        llvm::any_of(op->getOperands(), llvm::IsaPred<BlockArgument>)))
     return true;
   return isa<arith::MulFOp, arith::AddFOp>(op) && term.hasOneUse() &&
-         llvm::any_of(block.getOps<DotOp>(), multipliesState);
+         (isa<ParallelOp>(block.getParentOp()) ||
+          llvm::any_of(block.getOps<DotOp>(), multipliesState));
 }
 
 static LogicalResult fuseSum(arith::AddFOp op, PatternRewriter &rewriter) {
