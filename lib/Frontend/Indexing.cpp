@@ -159,8 +159,8 @@ Object Translator::addPages(Object view, const Object &table,
   return view;
 }
 
-/// A load with a tile among its indices, which all become tiles of one shape.
-Object Translator::loadElements(const Object &view, const Subscript &place) {
+/// With a tile among the indices, each range becomes a row or a column.
+SmallVector<Object, 4> Translator::spreadIndices(const Subscript &place) {
   auto indices = llvm::map_to_vector<4>(
       place.indices, [](Value index) { return Object::ofValue(index); });
   SmallVector<unsigned, 2> ranges = getRangeAxes(place.indices);
@@ -176,9 +176,7 @@ Object Translator::loadElements(const Object &view, const Subscript &place) {
     if (side == 1 || (ranges.size() == 1 && !place.sides[0].axis))
       index = transpose(index);
   }
-  Values tiles = unifyShapes(indices);
-  Type type = withElement(tiles[0].getType(), getType(view.dtype));
-  return Object::ofValue(b.emit<GatherOp>(type, view.value, tiles), view.dtype);
+  return indices;
 }
 
 Object Translator::load(const Node &subscript, const Object &view) {
@@ -188,8 +186,12 @@ Object Translator::load(const Node &subscript, const Object &view) {
        gathersRows(place.indices)))
     fail("a paged tensor takes a number as its first index, and "
          "numbers, ranges or slices as the others");
-  if (gathersRows(place.indices))
-    return loadElements(view, place);
+  if (gathersRows(place.indices)) {
+    Values tiles = unifyShapes(spreadIndices(place));
+    Type type = withElement(tiles[0].getType(), getType(view.dtype));
+    return Object::ofValue(b.emit<GatherOp>(type, view.value, tiles),
+                           view.dtype);
+  }
   Type type = getType(view.dtype);
   if (!getRangeAxes(place.indices).empty())
     type = makeTileType(place.sides[0], place.sides[1], type);
@@ -234,11 +236,11 @@ void Translator::store(const Node &subscript, const Object &given, bool adds) {
   if (adds && view.dtype != DType::F32)
     fail("'" + view.text + "' holds " + getName(view.dtype) +
          ", but only an f32 output can be added to");
-  auto [indices, sides, taken] =
-      evaluateIndices(subscript, view, /*isStore=*/true);
-  if (gathersRows(indices))
-    fail("a store takes numbers, ranges and slices as indices, not computed "
-         "tiles");
+  Subscript place = evaluateIndices(subscript, view, /*isStore=*/true);
+  auto &[indices, sides, taken] = place;
+  if (adds && gathersRows(indices))
+    fail("an add-store takes numbers, ranges and slices as indices, not "
+         "computed tiles");
   bool isWidening = given.dtype == view.dtype ||
                     given.kind == Object::Constant ||
                     view.dtype == DType::F32 ||
@@ -249,6 +251,17 @@ void Translator::store(const Node &subscript, const Object &given, bool adds) {
          getName(given.dtype) + "; narrowing is explicit, so write " +
          getName(view.dtype) + "(...)");
   Object value = toData(convert(given, view.dtype));
+  if (gathersRows(indices)) {
+    SmallVector<Object, 4> operands = spreadIndices(place);
+    Type shape = unifyShapes(operands)[0].getType();
+    if (!value.broadcastsTo(getSide(shape, 0), getSide(shape, 1)))
+      fail("cannot store " + describe(value) + " where " +
+           describe(getSide(shape, 0), getSide(shape, 1)) + " is indexed");
+    operands.push_back(value);
+    Values tiles = unifyShapes(operands);
+    Value stored = tiles.pop_back_val();
+    return ScatterOp::create(b, stored, view.value, tiles).setReplaces(true);
+  }
 
   for (auto [side, positions] : llvm::zip(sides, taken))
     if (!positions.empty())

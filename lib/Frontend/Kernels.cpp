@@ -284,7 +284,7 @@ void Translator::translateKernel(const Node &kernel) {
     checkUpdates(object.value);
   }
   b.setLoc(kernel.loc);
-  if (!containsOp<StoreOp>(kernelOp))
+  if (!containsOp<StoreOp, ScatterOp>(kernelOp))
     fail("with these parameters the kernel writes no output");
   for (const auto &[parameter, object] : llvm::reverse(arguments))
     if (isOptional(parameter))

@@ -129,7 +129,7 @@ private:
                             bool isStore);
   Object take(const Object &tile, unsigned side, ArrayRef<int64_t> positions);
   Object addPages(Object view, const Object &table, const Object &size);
-  Object loadElements(const Object &view, const Subscript &place);
+  SmallVector<Object, 4> spreadIndices(const Subscript &place);
   Object load(const Node &subscript, const Object &view);
   Object sliceTile(const Node &subscript, const Object &tile);
   void store(const Node &subscript, const Object &value, bool adds = false);

@@ -28,7 +28,9 @@ public:
 
 private:
   void addBesideStates(Operation *op);
-  Value getZeros(Value state) { return b.splat(getShapeOf(state.getType()), 0); }
+  Value getZeros(Value state) {
+    return b.splat(getShapeOf(state.getType()), 0);
+  }
 
   TileBuilder b;
   llvm::MapVector<Value, Value> known;
@@ -52,7 +54,8 @@ void Totals::addBesideStates(Operation *op) {
     Value total = loop.getBody()->addArgument(zeros.getType(), op->getLoc());
     known[loop.getCarried()[places.back()]] = total;
   }
-  ValueRange results = b.finish(op, op->getRegion(0).front().back().getOperands())->getResults();
+  ValueRange results =
+      b.finish(op, op->getRegion(0).front().back().getOperands())->getResults();
   for (auto [i, total] : llvm::zip(places, results.take_back(places.size())))
     known[results[i]] = total;
 }

@@ -63,6 +63,11 @@ static LogicalResult nameGradients(Draft &draft, bool mayExist) {
     return emitError(source.getLoc(),
                      "this kernel updates an output in place, so it has no "
                      "gradient; read the old value from an input");
+  for (ScatterOp scatter : listOps<ScatterOp>(source))
+    if (scatter.getReplaces())
+      return emitError(scatter.getLoc(),
+                       "a kernel that stores at computed indices has no "
+                       "gradient; gather from the other side instead");
   for (BlockArgument argument : source.getBody()->getArguments()) {
     StringRef name = source.getArgumentName(argument);
     bool isOutput = source.isOutput(argument);

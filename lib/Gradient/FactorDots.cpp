@@ -55,8 +55,8 @@ static bool moveFactor(Operation *op, unsigned i, const ValueSet &varying) {
   };
   Value slope = multiply(scaled, isScalar ? b.detach(right) : right);
   if (isScalar)
-    slope = b.plus(slope,
-                   scale(multiply(b.detach(left), right), b.detach(factor)));
+    slope =
+        b.plus(slope, scale(multiply(b.detach(left), right), b.detach(factor)));
   Value product = op->getResult(0), same = b.detach(product, slope);
   product.replaceAllUsesExcept(same, same.getDefiningOp());
   return true;

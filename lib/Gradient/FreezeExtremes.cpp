@@ -76,14 +76,16 @@ Candidates::Candidates(ForOp loop, size_t carried)
   }
 }
 
-std::pair<Value, Value> Candidates::getPositions(TileBuilder &b, int64_t from) const {
+std::pair<Value, Value> Candidates::getPositions(TileBuilder &b,
+                                                 int64_t from) const {
   Side side = isReduced ? getSide(values.getType(), 1) : Side();
   Value range = side.axis ? findRange(update, side.axis)
                           : b.wholeRange(b.i64(0), side.size);
   Value row = b.positions(range, /*isRow=*/true);
   Value start = side.axis ? EndsOp::create(b, range).getStart() : b.i64(0);
-  return {b.emit<arith::SIToFPOp>(withElement(row.getType(), b.getF32Type()),
-                                  b.sub(row, b.spread(b.sub(start, from), row.getType()))),
+  return {b.emit<arith::SIToFPOp>(
+              withElement(row.getType(), b.getF32Type()),
+              b.sub(row, b.spread(b.sub(start, from), row.getType()))),
           isAlongItem ? start : b.mul(getOrdinal(b, item), kMaxTileSide)};
 }
 
@@ -120,9 +122,9 @@ static Values search(TileBuilder &b, ForOp loop, size_t carried) {
   Value count = b.emit<math::FloorOp>(b.times(marks, 1.0 / kMark));
   Value distance = b.sub(b.emit<arith::FPToSIOp>(first.getType(), marks),
                          b.spread(b.i64(kMark), first.getType()));
-  Value position = b.select(b.above(count, 1.0),
-                            b.spread(b.i64(kNowhere), top.getType()),
-                            b.add(b.spread(least, top.getType()), distance));
+  Value position =
+      b.select(b.above(count, 1.0), b.spread(b.i64(kNowhere), top.getType()),
+               b.add(b.spread(least, top.getType()), distance));
   yield->insertOperands(yield->getNumOperands(),
                         {b.select(wins, position, first),
                          b.plus(b.where(wins, 0.0, ties), count)});
@@ -158,8 +160,8 @@ static void freeze(Draft &draft, ForOp loop, size_t carried) {
                              excess, b.splat(x.getType(), 0));
     Value own = b.emit<arith::SIToFPOp>(
         limit.getType(), b.sub(first, b.spread(least, first.getType())));
-    return b.where(
-        b.ori(b.spread(b.equal(distances, own), x.getType()), isTie), x, 0.0);
+    return b.where(b.ori(b.spread(b.equal(distances, own), x.getType()), isTie),
+                   x, 0.0);
   };
   loop.getInitsMutable()[carried].set(
       pick(loop.getInits()[carried], b.f32(0), b.i64(kBeforeAll)));

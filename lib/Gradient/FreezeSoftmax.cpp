@@ -139,15 +139,14 @@ Values Freezer::freeze(Operation *op) {
     Value share = b.detach(endings.at(last).getWeights(b, scores));
     arith::TruncFOp cast = casts.lookup(op);
     // In a merged loop, taking the slope from the cast saves registers.
-    bool holdsRounded =
-        cast && draft.options.sharing != Sharing::None &&
-        step.getWeights().hasOneUse() && cast.getIn() == step.getWeights();
+    bool holdsRounded = cast && draft.options.sharing != Sharing::None &&
+                        step.getWeights().hasOneUse() &&
+                        cast.getIn() == step.getWeights();
     Value held = holdsRounded ? b.convert(scores.hide(b, share),
                                           getElementTypeOrSelf(cast.getType()))
                               : share;
     Value slope = b.times(held, scores.getScaled(b));
-    Value weights =
-        b.detach(scores.hide(b, share), scores.hide(b, slope));
+    Value weights = b.detach(scores.hide(b, share), scores.hide(b, slope));
     return {b.plus(state, b.reduce(Combiner::Sum, weights)),
             b.convert(weights, step.getWeights().getType().getElementType()),
             b.splat(step.getFactor().getType(), 1)};

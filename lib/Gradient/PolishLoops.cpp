@@ -144,7 +144,8 @@ static void sortBody(ForOp loop) {
     return first != second ? first > second : x->isBeforeInBlock(y);
   });
   order.append(early);
-  // Several tests of one product become a word of bits, which frees the product.
+  // Several tests of one product become a word of bits, which frees the
+  // product.
   for (arith::OrIOp mask : body->getOps<arith::OrIOp>())
     if (countDotsInto(mask) == 1)
       order.push_back(mask);

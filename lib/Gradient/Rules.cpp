@@ -144,8 +144,9 @@ static void reverseSolve(Scope &scope, SolveOp solve, Cotangent d) {
   TileBuilder &b = scope.b;
   Type element = getElementTypeOrSelf(solve.getMatrix());
   Value g = b.convert(d.applyMask(b).value, element);
-  Value right = SolveOp::create(b, solve.getType(), scope.get(solve.getMatrix()),
-                                g, !solve.getTransposed());
+  Value right =
+      SolveOp::create(b, solve.getType(), scope.get(solve.getMatrix()), g,
+                      !solve.getTransposed());
   // A tape may hold the inverse.
   for (Operation *user : solve.getMatrix().getUsers())
     if (isa<InvertOp>(user) && !solve.getTransposed())

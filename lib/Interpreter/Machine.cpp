@@ -256,7 +256,7 @@ void Machine::runOp(Operation *op) {
       })
       .Case<scf::ForOp, scf::WhileOp, SweepOp, FindRunOp, FindOwnerOp, JoinOp,
             hopper::ColumnsOp, SizeOp, LoadOp, hopper::FetchOp, GatherOp,
-            BoundsOp>(setResults)
+            RecallOp, BoundsOp>(setResults)
       .Default(setResults);
 }
 

@@ -93,7 +93,13 @@ private:
   // Memory.cpp
   Tiles evaluate(LoadOp op);
   Tiles evaluate(hopper::FetchOp op);
-  Tiles evaluate(GatherOp op);
+  Tiles gather(Value view, ValueRange indices, Type type);
+  Tiles evaluate(GatherOp op) {
+    return gather(op.getView(), op.getIndices(), op.getType());
+  }
+  Tiles evaluate(RecallOp op) {
+    return gather(op.getView(), op.getIndices(), op.getType());
+  }
   Tiles evaluate(BoundsOp op);
   void scatter(ScatterOp op);
   char *locate(Operation *op, Value view, ArrayRef<int64_t> indices);

@@ -213,10 +213,10 @@ void Machine::forEachIndex(Value view, ValueRange indexTiles,
   }
 }
 
-Tiles Machine::evaluate(GatherOp op) {
-  Tile tile(op.getType());
-  forEachIndex(op.getView(), op.getIndices(), [&](int64_t at, char *address) {
-    readElement(tile, at, getTensor(op.getView()).type, address);
+Tiles Machine::gather(Value view, ValueRange indices, Type type) {
+  Tile tile(type);
+  forEachIndex(view, indices, [&](int64_t at, char *address) {
+    readElement(tile, at, getTensor(view).type, address);
   });
   return {hold(std::move(tile))};
 }
@@ -224,7 +224,7 @@ Tiles Machine::evaluate(GatherOp op) {
 void Machine::scatter(ScatterOp op) {
   forEachIndex(op.getView(), op.getIndices(), [&](int64_t at, char *address) {
     write(op, getTensor(op.getView()), address, get(op.getValue()), at,
-          /*adds=*/true);
+          isAdding(op));
   });
 }
 

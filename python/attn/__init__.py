@@ -7,6 +7,7 @@ from ._functions.append import append, rotate
 from ._functions.attention import attention, attention_varlen, custom_attention_forward, decode
 from ._functions.merge import merge
 from ._functions.sparse import sparse_attention
+from ._functions.top import top_keys
 from ._integrations.flex import flex_attention, flex_kernel
 from ._integrations.quantize import quantize
 from ._integrations.sdpa import scaled_dot_product_attention
@@ -34,6 +35,7 @@ __all__ = [
     "rotate",
     "scaled_dot_product_attention",
     "sparse_attention",
+    "top_keys",
 ]
 
 _integrations.attach()

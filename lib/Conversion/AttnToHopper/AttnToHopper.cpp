@@ -220,7 +220,8 @@ void Converter::convertDot(DotOp dot) {
                   : Value();
   Value pending = MmaOp::create(
       b, PendingType::get(b.getContext(), dot.getType()), lhs, rhs, acc,
-      nullptr, nullptr, lhs != dot.getLhs() && dot.getLhs().getDefiningOp<TransposeOp>(),
+      nullptr, nullptr,
+      lhs != dot.getLhs() && dot.getLhs().getDefiningOp<TransposeOp>(),
       transpose || isRelayed, firstCol, dot.getFastAccumulation(), nullptr);
   dot.replaceAllUsesWith(AwaitOp::create(b, pending).getResult());
   dot.erase();
@@ -299,6 +300,7 @@ void Converter::convertStore(attn::StoreOp store) {
   // Fewer rows than a warp has are stored sooner from registers.
   if (!isMatrix(type) || getRows(type) < kWarpRows || !schedule.storeCols ||
       schedule.sideBySide || store.getView().getDefiningOp() ||
+      isKeptInOrder(store.getView()) ||
       !(store.getAdds() || isa<Float16Type, BFloat16Type>(element) ||
         isInterleaved(store.getView())))
     return;
@@ -373,7 +375,7 @@ void Converter::run() {
   kernel.walk(convertAny);
   kernel.walk([&](Operation *op) {
     moveTo(op);
-    if (isWrite(op) && op->hasAttr("ordered"))
+    if (isa<RecallOp>(op) || (isWrite(op) && op->hasAttr("ordered")))
       DrainOp::create(b);
     if (auto store = dyn_cast<attn::StoreOp>(op))
       convertStore(store);

@@ -119,7 +119,8 @@ static LogicalResult verifyInRole(Operation *op, RoleOp role) {
     if (isa<SlotType>(operand.getType()) && !getRingOf(operand))
       return op->emitOpError("uses a slot that does not come from one ring");
     if (isa<PendingType>(operand.getType()) &&
-        (!isa<AwaitOp, MmaOp>(op) || operand.getParentBlock() != op->getBlock()))
+        (!isa<AwaitOp, MmaOp>(op) ||
+         operand.getParentBlock() != op->getBlock()))
       return op->emitOpError(
           "uses a pending tile, which must be awaited in its own block");
   }

@@ -30,6 +30,7 @@ MERGE = _ship("merge", "merge")
 APPEND = _ship("append", "append")
 ROTATE = _ship("append", "rotate")
 SPARSE = _ship("sparse", "sparse")
+TOP = _ship("top", "top")
 CHUNKED = _ship("linear", "chunked")
 STEPWISE = _ship("linear", "stepwise")
 

@@ -17,6 +17,7 @@ def sparse_attention(
     v: Tensor | int,
     indices: Tensor,
     *,
+    bias: Tensor | None = None,
     scale: float | None = None,
     return_lse: bool = False,
     deterministic: bool = False,
@@ -25,7 +26,8 @@ def sparse_attention(
 
     `indices` is (batch, queries, count), or (batch, key heads, queries, count). One that names no
     key, such as -1, is padding. For a latent cache, `v` may be the number of leading channels of
-    `k` that are the values, so that each row is read once.
+    `k` that are the values, so that each row is read once. `bias` has the shape of `indices`, and
+    is added to the scores.
     """
     q, k = [check_tensor(name, x, 4, FLOATS) for name, x in (("q", q), ("k", k))]
     framework = get_framework("q", q)
@@ -48,6 +50,11 @@ def sparse_attention(
         "k": k,
         "indices": framework.module.broadcast_to(lists, (batch, groups, *lists.shape[2:])),
     }
+    if bias is not None:
+        if (bias := check_tensor("bias", bias, None, FLOATS)).shape != indices.shape:
+            raise Error(f"'bias' has the shape {list(bias.shape)}, but must have that of 'indices'")
+        shape = arguments["indices"].shape
+        arguments["bias"] = framework.module.broadcast_to(bias.reshape(lists.shape), shape)
     settings: dict[str, object] = {}
     if isinstance(v, int):
         if check_integer("v", v, 1) > width:

@@ -20,6 +20,13 @@ from .._functions.splitting import MOST_DECODE_QUERIES
 from . import make_failure, require
 from .sdpa import WIDEST_ROW, attend
 from .transformers_batching import FOR_BATCHING, SURVEY, admit, attend_batch
+from .transformers_sparse import (
+    adopt_indexers,
+    attend_to_lists,
+    hide_unlisted,
+    is_short,
+    lists_keys,
+)
 
 NAME = "attn"
 # These say where packed documents lie. The last is what we have read from `position_ids`.
@@ -44,6 +51,7 @@ _WITHOUT_EFFECT = frozenset(
     ]
 )
 _KNOWN = _FOR_DOCUMENTS | _WITHOUT_EFFECT
+_ON_SCORES = frozenset(["bias", "sinks", "softcap"])
 
 
 @with_shortcut()
@@ -111,23 +119,6 @@ def _open_mask(mask: Any, query: Tensor, key: Tensor, is_usual: bool, options: A
         raise Error(f"'attention_mask' of four axes must hold floats or bool, not {mask.dtype}")
 
 
-def _select(indices: Tensor, keys: int, options: dict[str, Any]) -> None:
-    """Each query sees only the keys that it lists. An index that names no key lists nothing."""
-    import torch
-
-    from .transformers_mask import warn_of_dense
-
-    listed = indices.new_zeros(*indices.shape[:-1], keys + 1).bool()
-    listed = listed.scatter(-1, indices.where((indices >= 0) & (indices < keys), keys).long(), True)
-    mask = (listed[:, None] if listed.ndim == 3 else listed)[..., :keys]
-    if "bias" in options:
-        # As in eager, a padded row that is left with no key gets the mean of all values.
-        options["bias"] = options["bias"].where(mask, torch.finfo(options["bias"].dtype).min)
-        return
-    warn_of_dense(mask)
-    options["mask"] = mask & options["mask"] if "mask" in options else mask
-
-
 def _refuse(module: Any, name: str) -> NoReturn:
     raise Error(
         f"{type(module).__name__} passes '{name}', "
@@ -149,6 +140,7 @@ def _forward(
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
     indices: Tensor | None = None,
+    block_indices: Tensor | None = None,
     deterministic: bool | None = None,
     **extras: Any,
 ) -> tuple[Tensor, None]:
@@ -156,6 +148,10 @@ def _forward(
     for name, extra in extras.items():
         if extra is not None and name not in _KNOWN and not (is_batching and name in FOR_BATCHING):
             _refuse(module, name)
+    if block_indices is not None:
+        if not lists_keys(module):
+            _refuse(module, "block_indices")
+        indices = block_indices
     if output_attentions:
         warn(f"attn_implementation='{NAME}' returns no weights for 'output_attentions'")
     options: dict[str, Any] = {"causal": False, "scale": scaling}
@@ -176,6 +172,11 @@ def _forward(
         return attend_batch(module, query, key, value, extras, **options), None
 
     is_usual, queries = _is_usual(query, key, value), query.shape[-2]
+    is_packed = any(name in _FOR_DOCUMENTS and x is not None for name, x in extras.items())
+    is_plain = is_usual and not (is_packed or is_causal or dropout or options.keys() & _ON_SCORES)
+    if indices is not None and is_plain and is_short(indices, query, key, attention_mask):
+        output = attend_to_lists(query, key, value, attention_mask, indices, options)
+        return output.transpose(1, 2).contiguous(), None
     if attention_mask is not None:
         _open_mask(attention_mask, query, key, is_usual, options)
     elif is_causal and queries > 1:
@@ -183,8 +184,8 @@ def _forward(
     is_step = queries <= MOST_DECODE_QUERIES and queries < key.shape[-2]
     is_padded = "mask" in options and hasattr(attention_mask, "band")
     if indices is not None:
-        _select(indices, key.shape[-2], options)
-    if any(name in _FOR_DOCUMENTS and extra is not None for name, extra in extras.items()):
+        hide_unlisted(indices, key.shape[-2], query.shape[1], options)
+    if is_packed:
         from .transformers_documents import separate
 
         takes_spans = is_usual and not is_step
@@ -244,6 +245,7 @@ def _meet_models(base: Any) -> None:
                 if isinstance(part, base):
                     watch(part, NAME)
                     adopt_layers(part, NAME)
+                    adopt_indexers(part, NAME)
         return choose(model, requested_attention, *rest, **named)
 
     # A new model asks before it has layers.
@@ -251,6 +253,7 @@ def _meet_models(base: Any) -> None:
         finish(model, *rest, **named)
         if model.config._attn_implementation == NAME:
             adopt_layers(model, NAME)
+            adopt_indexers(model, NAME)
 
     for ours, theirs in ((choose_or_refuse, choose), (finish_and_adopt, finish)):
         functools.update_wrapper(ours, theirs, assigned=("__name__", "__doc__"))

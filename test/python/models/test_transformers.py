@@ -10,6 +10,7 @@ import pytest
 import torch
 from attn._core.gradient import DETERMINISTIC
 from attn._functions import shipped
+from attn._integrations import torch_shortcut
 
 transformers = pytest.importorskip("transformers")
 tiny_models = pytest.importorskip("tiny_models")
@@ -233,7 +234,42 @@ def attend(*inputs, **named):
     return transformers.AttentionInterface()["attn"](torch.nn.Identity(), *inputs, **named)[0]
 
 
-@pytest.mark.parametrize("queries", [3, 20])
+@pytest.mark.parametrize("architecture", ["deepseek_v32", "minimax_m3_vl_text"])
+@torch.no_grad()
+def test_a_step_reads_only_the_selected_keys(architecture):
+    few = {"index_topk": 6, "index_block_size": 4, "index_topk_blocks": 2}
+    few |= {"layer_types": ["indexed_attention"] * 2, "num_hidden_layers": 2}
+    pair = tiny_models.build_causal_pair(architecture, True, lambda x: x | few)
+    torch_shortcut.forms.clear()
+    tokens, mask = torch.randint(3, 30, (2, 21)), torch.ones(2, 21, dtype=torch.long)
+    mask[0, :3] = 0
+
+    def run(model):
+        first = model(tokens[:, :20], mask[:, :20], use_cache=True)
+        last = model(tokens[:, 20:], mask, past_key_values=first.past_key_values)
+        return torch.cat([first.logits, last.logits], 1)[mask.bool()]
+
+    with mock.patch.object(shipped, "run", wraps=shipped.run) as calls:
+        torch.testing.assert_close(run(pair[1]), run(pair[0]), atol=1e-4, rtol=1e-3)
+    assert shipped.SPARSE in [call.args[0] for call in calls.call_args_list]
+
+
+def test_short_lists_give_the_gradients_of_a_mask(place):
+    shapes = (64, 4), (1, 20), (1, 20)
+    q, k, v = inputs = [torch.randn(2, *x, 16, device=place, requires_grad=True) for x in shapes]
+    indices = torch.randint(-1, 22, (2, 4, 6), device=place)
+    indices[:, 0] = -1
+    seen = (indices[..., None] == torch.arange(20, device=place)).any(2)[:, None]
+    mask = torch.where(seen, torch.randn(2, 1, 4, 20, device=place), torch.finfo().min)
+    expected = (q @ k.mT / 4 + mask).where(seen.any(3, True), 0).softmax(3) @ v
+    with mock.patch.object(shipped, "run", wraps=shipped.run) as calls:
+        ours = attend(q, k, v, mask, indices=indices).transpose(1, 2)
+    assert [call.args[0] for call in calls.call_args_list] == [shipped.SPARSE]
+    results = [[x, *torch.autograd.grad(x.square().sum(), inputs)] for x in (ours, expected)]
+    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("queries", [1, 3, 20])
 @pytest.mark.parametrize("has_mask", [False, True])
 def test_only_selected_keys_are_seen(place, queries, has_mask):
     q, k, v = [torch.randn(2, 2, n, 16, device=place) for n in (queries, 20, 20)]

@@ -314,9 +314,11 @@ Values ThreadBuilder::loadMatricesTransposed(Value offset) {
   return extractFields(*this, matrices);
 }
 
-void ThreadBuilder::storeMatrices(ValueRange matrices, Value offset, bool transposes) {
+void ThreadBuilder::storeMatrices(ValueRange matrices, Value offset,
+                                  bool transposes) {
   NVVM::StMatrixOp::create(*this, sharedPointer(offset), matrices,
-                           transposes ? NVVM::MMALayout::col : NVVM::MMALayout::row,
+                           transposes ? NVVM::MMALayout::col
+                                      : NVVM::MMALayout::row,
                            NVVM::LdStMatrixShapeAttr::get(getContext(), 8, 8),
                            NVVM::LdStMatrixEltType::B16);
 }

@@ -124,7 +124,8 @@ public:
   void storeSharedWords(ValueRange words, Value offset);
   /// Four 8 x 8 matrices of 16-bit words. Each lane gives one row's offset.
   Values loadMatricesTransposed(Value offset);
-  void storeMatrices(ValueRange matrices, Value offset, bool transposes = false);
+  void storeMatrices(ValueRange matrices, Value offset,
+                     bool transposes = false);
   /// Adds one to a counter in global memory, and gives every lane its old
   /// value.
   Value increment(Value counter);

@@ -34,6 +34,8 @@ Fragment loadElements(Emitter &b, Value view, const Access &access,
 /// element.
 Value isOwned(Emitter &b, Type type, int64_t row, int64_t col);
 
+void storeEach(Emitter &b, Value tile, Value view, const Access &access);
+
 /// The elements of a tile, with zeros for those that are not owned.
 Fragment getOwnedTerms(Emitter &b, Value tile);
 /// Adds the terms to memory, one by one.

@@ -27,7 +27,8 @@ static void lowerLoad(Emitter &b, attn::LoadOp op) {
   b.set(op, loadElements(b, op.getView(), access, op.getType()));
 }
 
-static void lowerGather(Emitter &b, attn::GatherOp op) {
+template <typename Op>
+static void lowerGather(Emitter &b, Op op) {
   auto indices = llvm::map_to_vector<4>(op.getIndices(), [&](Value index) {
     // Without its sign, a negative index is outside the view all the same.
     return b.get(index).isLinear() || !b.ranges.fitsI32(index)
@@ -73,23 +74,12 @@ static void storePairs(Emitter &b, attn::StoreOp op) {
     }
 }
 
-static void storeElements(Emitter &b, attn::StoreOp op) {
-  Type type = op.getValue().getType();
-  Fragment value = b.get(op.getValue());
-  Access access =
-      locate(b, op.getView(), op.getIndices(), type, op.getTransposed());
-  if (op.getAdds())
-    return addEach(b, getOwnedTerms(b, op.getValue()), access);
-  unsigned bytes = op.getView().getType().getElementBytes();
+void hopper::storeEach(Emitter &b, Value tile, Value view,
+                       const Access &access) {
+  Fragment value = b.get(tile);
+  unsigned bytes = cast<attn::ViewType>(view.getType()).getElementBytes();
   for (int64_t row = 0; row < b.holding.ownRows; ++row)
     for (int64_t col = 0; col < b.holding.ownCols; ++col) {
-      Value owned = isOwned(b, type, row, col);
-      if (op.getSteps())
-        owned = b.andi(owned,
-                       b.andi(b.eq(b.urem(b.getRow(row), op.getStep(0)), 0),
-                              b.eq(b.urem(b.add(b.getCol(col), b.getFirstCol()),
-                                          op.getStep(1)),
-                                   0)));
       Value bits =
           value.isPacked() ? b.bitsAt(value, row, col) : b.at(value, row, col);
       if (value.element.isF32())
@@ -99,8 +89,26 @@ static void storeElements(Emitter &b, attn::StoreOp op) {
       else if (value.element.isInteger(64) && bytes < 8)
         bits = b.narrow(bits);
       b.storeGlobal(bits, b.at(access.addresses, row, col), bytes,
-                    b.andi(owned, b.at(access.isValid, row, col)));
+                    b.andi(isOwned(b, tile.getType(), row, col),
+                           b.at(access.isValid, row, col)));
     }
+}
+
+static void storeElements(Emitter &b, attn::StoreOp op) {
+  Type type = op.getValue().getType();
+  Access access =
+      locate(b, op.getView(), op.getIndices(), type, op.getTransposed());
+  if (op.getAdds())
+    return addEach(b, getOwnedTerms(b, op.getValue()), access);
+  auto isOnStep = [&](int64_t row, int64_t col) {
+    return b.andi(
+        b.eq(b.urem(b.getRow(row), op.getStep(0)), 0),
+        b.eq(b.urem(b.add(b.getCol(col), b.getFirstCol()), op.getStep(1)), 0));
+  };
+  if (op.getSteps())
+    access.isValid = b.intersect(access.isValid,
+                                 b.generate(attn::getMaskType(type), isOnStep));
+  storeEach(b, op.getValue(), op.getView(), access);
 }
 
 static void lowerStore(Emitter &b, attn::StoreOp op) {
@@ -115,6 +123,7 @@ static void lowerStore(Emitter &b, attn::StoreOp op) {
 }
 
 void hopper::addGlobalMemory(LoweringTable &table) {
-  table.add(lowerIota, lowerExists, lowerRepeats, lowerLoad, lowerGather,
+  table.add(lowerIota, lowerExists, lowerRepeats, lowerLoad,
+            lowerGather<attn::GatherOp>, lowerGather<attn::RecallOp>,
             lowerStore);
 }

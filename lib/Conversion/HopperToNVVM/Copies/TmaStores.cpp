@@ -43,14 +43,16 @@ static void stagePacked(Emitter &b, const Fragment &tile, const Chunk &chunk) {
   }
 }
 
-/// Each warp writes 32 bytes of all 64 rows that its consumer's warps will copy.
+/// Each warp writes 32 bytes of all 64 rows that its consumer's warps will
+/// copy.
 static void stageTransposed(Emitter &b, const Fragment &tile, Value staging,
                             int64_t warpBytes) {
   Value own = b.urem(b.warp, 4);
   Value row = b.add(b.urem(b.lane, 8), b.mul(b.udiv(b.lane, 16), 8));
-  Value to = b.add(
-      b.sub(staging, b.mul(own, warpBytes)),
-      b.swizzle(b.i32(0), row, b.add(b.mul(own, 32), b.mul(b.andi(b.lane, 8), 2))));
+  Value to =
+      b.add(b.sub(staging, b.mul(own, warpBytes)),
+            b.swizzle(b.i32(0), row,
+                      b.add(b.mul(own, 32), b.mul(b.andi(b.lane, 8), 2))));
   for (int64_t warp = 0; warp < 4; ++warp) {
     auto matrices = llvm::map_to_vector(llvm::seq<int64_t>(4), [&](int64_t i) {
       return b.registerAt(tile, i % 2, 2 * warp + i / 2);

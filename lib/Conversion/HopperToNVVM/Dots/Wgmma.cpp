@@ -322,7 +322,8 @@ static void lowerMma(Emitter &b, MmaOp op) {
   } else {
     NVVM::WgmmaFenceAlignedOp::create(b);
     for (const Piece &piece : listPieces(b, op, result))
-      multiply(b, op, operands, piece, /*replaces=*/!op.getAcc() && !op.getEarlier(), result);
+      multiply(b, op, operands, piece,
+               /*replaces=*/!op.getAcc() && !op.getEarlier(), result);
     NVVM::WgmmaGroupSyncAlignedOp::create(b);
   }
   b.set(op, result);

@@ -66,7 +66,8 @@ void Chain::finish() {
   }
   if (count < kFewestLinks)
     return;
-  auto first = before ? std::next(before->getIterator()) : b.getBlock()->begin();
+  auto first =
+      before ? std::next(before->getIterator()) : b.getBlock()->begin();
   attn::reorder({first, b.getInsertionPoint()},
                 llvm::to_vector(llvm::make_second_range(byStrip)));
 }

@@ -34,8 +34,10 @@ static void lowerReduce(Emitter &b, attn::ReduceOp op) {
     return b.combine(op.getCombiner(), x, y);
   };
   b.set(op, b.generate(tile.element, tile.rows, 1, [&](int64_t row, int64_t) {
-    return b.combineQuad(op.getCombiner(),
-                         fuses ? sumProducts(b, product, row) : b.reduceRow(tile, row, b.getOwnCols(type), combine));
+    return b.combineQuad(
+        op.getCombiner(),
+        fuses ? sumProducts(b, product, row)
+              : b.reduceRow(tile, row, b.getOwnCols(type), combine));
   }));
 }
 

@@ -98,14 +98,14 @@ static LogicalResult verifyView(Operation *op, Value view, size_t indices,
     return op->emitOpError("must use an argument of a kernel");
   if (kernel.isOutput(view) != isWrite && (isWrite || !kernel.isUpdated(view)))
     return op->emitOpError(isWrite ? "writes an input" : "reads an output");
-  if (view.getDefiningOp() && isa<GatherOp, ScatterOp, BoundsOp>(op))
+  if (view.getDefiningOp() && isa<GatherOp, RecallOp, ScatterOp, BoundsOp>(op))
     return op->emitOpError("cannot use a paged view");
   if (indices != type.getRank())
     return op->emitOpError("needs ")
            << type.getRank() << " indices, not " << indices;
   bool isWidened = isa<LoadOp>(op) && isWidenable(type.getElementType()) &&
                    isa<Float16Type, BFloat16Type>(element);
-  bool isRaw = !isWrite && !isa<GatherOp>(op) &&
+  bool isRaw = !isWrite && !isa<GatherOp, RecallOp>(op) &&
                type.getElementType().isInteger() &&
                element.isInteger(type.getElementType().getIntOrFloatBitWidth());
   if (element != type.getValueType() && !isWidened && !isRaw)
@@ -233,16 +233,20 @@ LogicalResult ScatterOp::verify() {
   if (failed(verifyView(*this, getView(), getIndices().size(),
                         type.getElementType(), true)))
     return failure();
-  return verifySum(*this, getView());
+  return getReplaces() ? success() : verifySum(*this, getView());
 }
 
-LogicalResult GatherOp::verify() {
-  for (Type index : getIndices().getTypes())
-    if (getMaskType(index) != getMaskType(getType()))
-      return emitOpError("needs indices of the result's shape");
-  return verifyView(*this, getView(), getIndices().size(),
-                    getType().getElementType(), false);
+template <typename Op>
+static LogicalResult verifyGather(Op op) {
+  for (Type index : op.getIndices().getTypes())
+    if (getMaskType(index) != getMaskType(op.getType()))
+      return op.emitOpError("needs indices of the result's shape");
+  return verifyView(op, op.getView(), op.getIndices().size(),
+                    op.getType().getElementType(), false);
 }
+
+LogicalResult GatherOp::verify() { return verifyGather(*this); }
+LogicalResult RecallOp::verify() { return verifyGather(*this); }
 
 LogicalResult SummaryOp::verify() {
   return verifyView(*this, getTable(), getIndices().size() + 2,

@@ -88,7 +88,8 @@ Operation *ScalarBuilder::finish(Operation *draft, ValueRange like) {
     state.addRegion()->takeBody(region);
   setInsertionPointAfter(draft);
   Operation *op = OpBuilder::create(state);
-  draft->replaceAllUsesWith(op->getResults().take_front(draft->getNumResults()));
+  draft->replaceAllUsesWith(
+      op->getResults().take_front(draft->getNumResults()));
   draft->erase();
   return op;
 }

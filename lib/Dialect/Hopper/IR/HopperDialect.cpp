@@ -315,7 +315,8 @@ LogicalResult StoreOp::verify() {
     return emitOpError("transposes only 64 columns of 16 bits, with 64 rows "
                        "for each consumer");
   return verifyCopy(*this, getView(), getIndices(),
-                    getTransposed() ? attn::getTransposedType(tile) : tile, true);
+                    getTransposed() ? attn::getTransposedType(tile) : tile,
+                    true);
 }
 
 template <typename Op>
@@ -336,8 +337,7 @@ LogicalResult ReadVectorOp::verify() {
   Type held = getSlot().getType().getTile();
   int64_t length = getType().getNumElements();
   if (getRow() >= static_cast<uint64_t>(getRows(held)) ||
-      attn::isMatrix(getType()) ||
-      length > getCols(held) ||
+      attn::isMatrix(getType()) || length > getCols(held) ||
       (length != getCols(held) && length != 1 && !getFirst()))
     return emitOpError("gives one of the slot's rows");
   return success();

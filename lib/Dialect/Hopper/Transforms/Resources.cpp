@@ -145,7 +145,8 @@ static void measure(Block &block, ValueSet live, const attn::Schedule &schedule,
       if (!region.empty() && !isa<ColumnsOp>(op))
         measure(region.front(), live, schedule, share, resources);
     // The indices of a fetch are the loader's.
-    bool holdsNothing = isa<FetchOp>(op) || (isa<AwaitOp>(op) && op.use_empty());
+    bool holdsNothing =
+        isa<FetchOp>(op) || (isa<AwaitOp>(op) && op.use_empty());
     for (Value operand : holdsNothing ? ValueRange() : op.getOperands())
       addLive(operand, live);
     if (auto await = dyn_cast<AwaitOp>(op))

@@ -45,9 +45,9 @@ static void continueSum(MmaOp dot, ArrayRef<Operation *> delayed) {
   auto earlier = await.getPending().getDefiningOp<MmaOp>();
   attn::Schedule schedule = attn::Schedule::of(dot);
   if (schedule.paired || schedule.stages < 2 ||
-      llvm::any_of(ArrayRef{earlier, dot}, [](MmaOp each) {
-        return attn::isEightBit(each.getLeftTile());
-      }))
+      llvm::any_of(
+          ArrayRef{earlier, dot},
+          [](MmaOp each) { return attn::isEightBit(each.getLeftTile()); }))
     return;
   dot.getAccMutable().clear();
   dot.getEarlierMutable().assign(earlier);
@@ -94,8 +94,7 @@ static void waitSooner(AwaitOp await, const Resources &needs) {
                              0);
   };
   Operation *best = await, *op = await->getPrevNode();
-  for (; op && !isa<AwaitOp, MmaOp>(op);
-       op = op->getPrevNode())
+  for (; op && !isa<AwaitOp, MmaOp>(op); op = op->getPrevNode())
     if (getExcess(op) < getExcess(best))
       best = op;
   if (best != await)

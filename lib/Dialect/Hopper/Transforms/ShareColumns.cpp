@@ -109,9 +109,9 @@ static SmallVector<SharedRow> findRows(Block &block, int64_t length) {
                       !attn::Schedule::of(block.getParentOp()).rotate ||
                       block.getOps<MmaOp>().empty();
   auto hasWidth = [&](Value value) {
-    return isLoadedElement(value)
-               ? takesColumns
-               : getLength(value) == length && (takesColumns || !runsDown(value));
+    return isLoadedElement(value) ? takesColumns
+                                  : getLength(value) == length &&
+                                        (takesColumns || !runsDown(value));
   };
   auto firstUser = llvm::find_if(block, [&](Operation &op) {
     return llvm::any_of(op.getOperands(), hasWidth);
@@ -133,13 +133,12 @@ static SmallVector<SharedRow> findRows(Block &block, int64_t length) {
   SmallVector<SharedRow> rows;
   attn::IntegerRanges ranges;
   for (Operation &op : block) {
-    if (op.use_empty() || llvm::none_of(op.getResults(), hasWidth) || !isShareable(&op) ||
-        !llvm::all_of(op.getUsers(), isNear))
+    if (op.use_empty() || llvm::none_of(op.getResults(), hasWidth) ||
+        !isShareable(&op) || !llvm::all_of(op.getUsers(), isNear))
       continue;
     Value row = op.getResult(0);
     auto uses = llvm::filter_to_vector(
-        llvm::make_pointer_range(row.getUses()),
-        [&](OpOperand *use) {
+        llvm::make_pointer_range(row.getUses()), [&](OpOperand *use) {
           return isLoadedElement(row) || !isShareable(use->getOwner());
         });
     bool isLong =
@@ -178,8 +177,8 @@ static Value fromWords(attn::ScalarBuilder &b, const SharedRow &row, Value slot,
                                  : word;
 }
 
-static void shareRows(Block &block, ArrayRef<SharedRow> rows,
-                      int64_t length, RingCache &rings) {
+static void shareRows(Block &block, ArrayRef<SharedRow> rows, int64_t length,
+                      RingCache &rings) {
   auto getPlace = [&](Operation *op) {
     return block.findAncestorOpInBlock(*op);
   };
@@ -195,8 +194,7 @@ static void shareRows(Block &block, ArrayRef<SharedRow> rows,
 
   Location loc = rows[0].tile.getLoc();
   attn::ScalarBuilder b(block.front().getLoc(), firstUser);
-  auto type = RankedTensorType::get({count, length},
-                                    b.getI32Type());
+  auto type = RankedTensorType::get({count, length}, b.getI32Type());
   RingOp &ring = rings[{loc, type}];
   bool holdsOthers = llvm::any_of(
       llvm::make_range(firstUser->getIterator(), lastUser->getIterator()),

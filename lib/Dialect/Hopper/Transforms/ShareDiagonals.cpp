@@ -196,7 +196,8 @@ struct ShareDiagonals : hopper::impl::ShareDiagonalsPassBase<ShareDiagonals> {
     for (Operation *op : listTileOps(kernel))
       known[op->getResult(0)] = findVariation(op, known);
     for (attn::ScatterOp scatter : attn::listOps<attn::ScatterOp>(kernel))
-      sumAlongDiagonals(scatter, known);
+      if (attn::isAdding(scatter))
+        sumAlongDiagonals(scatter, known);
     replaceTiles(kernel, [&](Operation *op) {
       if (Value tile = op->getResult(0); isWorthSharing(tile, known.at(tile)))
         tile.replaceAllUsesWith(shareDiagonals(tile, known));

@@ -65,8 +65,8 @@ static bool keepsColumnsApart(Operation *op, Value tile) {
   return op->hasTrait<OpTrait::Elementwise>() ||
          isa<AwaitOp, arith::ConstantOp, attn::BroadcastOp,
              attn::SoftmaxRescaleOp, attn::SoftmaxNormalizeOp, attn::JoinOp,
-             attn::LoadOp, attn::GatherOp, attn::StoreOp, attn::ScatterOp,
-             attn::PrintOp>(op);
+             attn::LoadOp, attn::GatherOp, attn::RecallOp, attn::StoreOp,
+             attn::ScatterOp, attn::PrintOp>(op);
 }
 
 /// Groups the tiles that meet in `op`. Those whose columns must stay with one

@@ -189,7 +189,17 @@ inline bool isWrite(Operation *op) { return isa<StoreOp, ScatterOp>(op); }
 
 /// Whether `op` adds to memory.
 inline bool isAdding(Operation *op) {
-  return isa<StoreOp>(op) ? cast<StoreOp>(op).getAdds() : isa<ScatterOp>(op);
+  return isa<StoreOp>(op)
+             ? cast<StoreOp>(op).getAdds()
+             : isa<ScatterOp>(op) && !cast<ScatterOp>(op).getReplaces();
+}
+
+/// Whether an output is read back, or stored to at computed places. All
+/// accesses to it then wait for those before them.
+inline bool isKeptInOrder(Value view) {
+  return llvm::any_of(view.getUsers(), [](Operation *user) {
+    return isa<RecallOp>(user) || (isa<ScatterOp>(user) && !isAdding(user));
+  });
 }
 
 inline bool isReal(Value value) {

@@ -119,6 +119,21 @@ def Attn_GatherOp : Attn_Op<"gather", [Pure]> {
   let hasVerifier = 1;
 }
 
+def Attn_RecallOp : Attn_Op<"recall", [MemoryEffects<[MemRead]>]> {
+  let summary = "A gather from an output that is `updated`, which sees its iteration's earlier writes";
+  let description = [{
+    ```mlir
+    %t = attn.recall %best[%i] : <f32[N]>[tensor<64x8xi64>] -> tensor<64x8xf32>
+    ```
+  }];
+  let arguments = (ins Attn_View:$view, Variadic<Attn_IndexTile>:$indices);
+  let results = (outs Attn_Tile:$result);
+  let assemblyFormat = [{
+    $view `[` $indices `]` attr-dict `:` type($view) `` `[` type($indices) `]` `->` type($result)
+  }];
+  let hasVerifier = 1;
+}
+
 def Attn_StoreOp : Attn_Op<"store", [MemoryEffects<[MemWrite]>]> {
   let summary = "Writes the positions that exist and lie inside an output";
   let description = [{
@@ -201,13 +216,14 @@ def Attn_ScatterOp : Attn_Op<"scatter", [MemoryEffects<[MemWrite]>]> {
   let description = [{
     The reverse of `attn.gather`. The output is `zeroed`. With `ordered`, the elements are
     added one at a time in a fixed order, after the earlier stores of the iteration.
+    A scatter that `replaces` stores elements of any type, and is `ordered` as a store is.
 
     ```mlir
     attn.scatter %t, %y[%i] : tensor<64x8xf32>, <f32[N]>[tensor<64x8xi64>]
     ```
   }];
-  let arguments = (ins Attn_F32Tile:$value, Attn_View:$view, Variadic<Attn_IndexTile>:$indices,
-                       UnitAttr:$ordered);
+  let arguments = (ins Attn_Tile:$value, Attn_View:$view, Variadic<Attn_IndexTile>:$indices,
+                       UnitAttr:$ordered, UnitAttr:$replaces);
   let assemblyFormat = [{
     $value `,` $view `[` $indices `]` attr-dict `:` type($value) `,` type($view) `` `[` type($indices) `]`
   }];

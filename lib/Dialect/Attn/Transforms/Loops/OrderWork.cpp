@@ -8,8 +8,8 @@
 // dozens of tiles. A step that frees as much as it takes is done at once, and a
 // beam search chooses among the others.
 //
-// A consumer with a strip of its own waits for nobody. If its registers allow, it
-// starts each dot as soon as it can, and does the other work under it.
+// A consumer with a strip of its own waits for nobody. If its registers allow,
+// it starts each dot as soon as it can, and does the other work under it.
 //
 //===----------------------------------------------------------------------===//
 
@@ -84,10 +84,11 @@ static bool isStaged(Value tile, int64_t consumers) {
            Operation *user = use.getOwner();
            if (isa<TransposeOp>(user))
              return llvm::all_of(user->getUsers(), llvm::IsaPred<DotOp>);
-           return isa<DotOp>(user) && (use.getOperandNumber() == 1 ||
-                                       (use.getOperandNumber() == 0 &&
-                                        getRows(tile.getType()) < kConsumerRows * consumers &&
-                                        getCols(tile.getType()) % 128 == 0));
+           return isa<DotOp>(user) &&
+                  (use.getOperandNumber() == 1 ||
+                   (use.getOperandNumber() == 0 &&
+                    getRows(tile.getType()) < kConsumerRows * consumers &&
+                    getCols(tile.getType()) % 128 == 0));
          });
 }
 
@@ -125,7 +126,8 @@ static std::vector<Step> listSteps(Block &body, int64_t consumers) {
       int64_t held = countHeld(result.getType(), consumers);
       // Buffers count a little too, or the search would hoard them.
       step.registers += isStaged(result, consumers) ? held / 4 : held;
-      step.bytes += isStaged(result, consumers) ? countBytes(result.getType()) : 0;
+      step.bytes +=
+          isStaged(result, consumers) ? countBytes(result.getType()) : 0;
       needs[result].insert(steps.size());
     }
     for (unsigned input : inputs)
@@ -242,14 +244,19 @@ static SmallVector<Operation *> orderByRounds(Block &body) {
     depths[&op] = depth;
     ofEffects = isMemoryEffectFree(&op) ? ofEffects : depth;
     // A loaded tile that is transposed into registers frees its buffer.
-    bool freesBuffer = isa<TransposeOp>(op) && isMatrix(op.getResultTypes()[0]) &&
+    bool freesBuffer = isa<TransposeOp>(op) &&
+                       isMatrix(op.getResultTypes()[0]) &&
                        llvm::none_of(op.getUsers(), llvm::IsaPred<DotOp>);
     // ptxas would serialise the dots, if a state changed while they run.
-    bool readsState = llvm::any_of(op.getOperands(), [](Value operand) {
-      return isa<BlockArgument>(operand) && isMatrix(operand.getType());
-    });
+    bool readsState =
+        isPure(&op) && llvm::any_of(op.getOperands(), [](Value operand) {
+          return isa<BlockArgument>(operand) && isMatrix(operand.getType());
+        });
     if (freesBuffer || !(isLazy(&op) || isa<arith::ExtFOp>(op)))
-      rounds.emplace(std::pair(depth, isa<DotOp>(op) ? 1 : readsState ? 0 : 2), &op);
+      rounds.emplace(std::pair(depth, isa<DotOp>(op) ? 1
+                                      : readsState   ? 0
+                                                     : 2),
+                     &op);
   }
   return llvm::to_vector(llvm::make_second_range(rounds));
 }
@@ -258,7 +265,8 @@ static SmallVector<Operation *> orderByRounds(Block &body) {
 static bool overlapDots(Block &body) {
   auto before = llvm::to_vector(llvm::make_pointer_range(body));
   reorder(body, orderByRounds(body));
-  std::vector<Step> steps = listSteps(body, Schedule::of(body.getParentOp()).consumers);
+  std::vector<Step> steps =
+      listSteps(body, Schedule::of(body.getParentOp()).consumers);
   Order order{.steps = steps};
   for (unsigned step = 0; step + 1 < steps.size(); ++step)
     order.take(step);
@@ -303,8 +311,7 @@ struct OrderWork : attn::impl::OrderWorkPassBase<OrderWork> {
   void runOnKernel(KernelOp kernel) override {
     kernel.walk([&](Operation *loop) {
       // A load of an output must stay before the store.
-      if (!isa<SweepOp>(loop) &&
-          (!isa<ParallelOp>(loop) || kernel.getUpdated()))
+      if (!isa<SweepOp, ParallelOp>(loop) || kernel.getUpdated())
         return;
       Block &body = loop->getRegions().back().front();
       auto dots = body.getOps<DotOp>();
@@ -312,9 +319,10 @@ struct OrderWork : attn::impl::OrderWorkPassBase<OrderWork> {
                              : !llvm::hasNItemsOrMore(dots, kManyDots))
         return;
       // All of a strip's tiles have its rows.
-      bool isStrip = isa<SweepOp>(loop) && llvm::all_of(dots, [](DotOp dot) {
-        return getRows(dot.getType()) == Schedule::of(dot).getRows();
-      });
+      bool isStrip =
+          isa<SweepOp>(loop) && llvm::all_of(dots, [](DotOp dot) {
+            return getRows(dot.getType()) == Schedule::of(dot).getRows();
+          });
       if ((isStrip && overlapDots(body)) || orderWork(body))
         return;
       repeatDots(body);

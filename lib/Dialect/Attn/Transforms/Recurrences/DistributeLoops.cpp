@@ -241,14 +241,14 @@ static void separateInverses(ForOp loop) {
   }
 }
 
-/// If operand `i` is a loaded tile times a vector, moves the vector to the other
-/// side, so that no part must keep that product. In bf16, either side has the
-/// range for it.
+/// If operand `i` is a loaded tile times a vector, moves the vector to the
+/// other side, so that no part must keep that product. In bf16, either side has
+/// the range for it.
 static void moveVector(DotOp dot, unsigned i) {
   Value operand = dot.getOperand(i), other = dot.getOperand(1 - i);
   auto flipped = operand.getDefiningOp<TransposeOp>();
-  auto rounded =
-      (flipped ? flipped.getSource() : operand).getDefiningOp<arith::TruncFOp>();
+  auto rounded = (flipped ? flipped.getSource() : operand)
+                     .getDefiningOp<arith::TruncFOp>();
   auto product =
       rounded ? rounded.getIn().getDefiningOp<arith::MulFOp>() : nullptr;
   if (!product || dot.getAcc() || !getElementTypeOrSelf(operand).isBF16())
@@ -266,9 +266,9 @@ static void moveVector(DotOp dot, unsigned i) {
   vector = flipped ? b.transposed(vector) : vector;
   bool isSummed = getSide(vector.getType(), 1 - i).size > 1;
   if (auto cast = other.getDefiningOp<arith::TruncFOp>(); isSummed)
-    operands[1 - i] = b.convert(
-        b.times(cast ? cast.getIn() : other, b.transposed(vector)),
-        b.getBF16Type());
+    operands[1 - i] =
+        b.convert(b.times(cast ? cast.getIn() : other, b.transposed(vector)),
+                  b.getBF16Type());
   Value result = DotOp::create(b, operands[0], operands[1]);
   dot.replaceAllUsesWith(isSummed ? result : b.times(result, vector));
 }
@@ -279,7 +279,8 @@ static void prepareToDistribute(KernelOp kernel) {
   ForOp loop = findOnlyLoop(kernel);
   separateInverses(loop);
   BlockArgument state = findState(loop);
-  if (std::optional<Strips> strips = state ? Strips::of(state, {}) : std::nullopt)
+  if (std::optional<Strips> strips =
+          state ? Strips::of(state, {}) : std::nullopt)
     for (DotOp dot : llvm::to_vector(loop.getOps<DotOp>()))
       for (unsigned i : {0, 1})
         if (strips->shared.contains(dot.getOperand(i)) &&
@@ -398,7 +399,8 @@ static KernelOp addWideCopy(Parts &parts, KernelOp part, int64_t strips) {
   KernelOp wide = parts.addCopy(part, "_wide");
   for (KernelOp kernel : {part, wide}) {
     ForOp loop = findOnlyLoop(kernel);
-    TileBuilder b(loop.getLoc(), loop), host(loop.getLoc(), loop->getParentOp());
+    TileBuilder b(loop.getLoc(), loop),
+        host(loop.getLoc(), loop->getParentOp());
     Value count =
         numberItems(b, host, getLoopIndices(loop, /*parallel=*/true)).count;
     Value isFew = host.le(count, getChip(part).maxSms * 3 / 4 / strips);

@@ -76,7 +76,9 @@ void Parts::add(StringRef job, const Writes &writes, ValueRange values) {
           tape.getView().hasOneUse() &&
           user->getBlock() == value.getParentBlock() &&
           llvm::none_of(value.getUsers(), [&](Operation *other) {
-            return user->getBlock()->findAncestorOpInBlock(*other)->isBeforeInBlock(user);
+            return user->getBlock()
+                ->findAncestorOpInBlock(*other)
+                ->isBeforeInBlock(user);
           }))
         return tape;
     return keep(value);

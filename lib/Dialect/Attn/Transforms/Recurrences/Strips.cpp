@@ -195,8 +195,8 @@ void Strips::spread(int64_t size) {
   auto work = cast<ForallOp>(loop->getParentOp());
   TileBuilder b(loop.getLoc(), work);
   // No name of the language has a dot.
-  Value domain = b.domain(b.i64(0), b.i64(width),
-                          {size, b.getStringAttr("attn.strip")});
+  Value domain =
+      b.domain(b.i64(0), b.i64(width), {size, b.getStringAttr("attn.strip")});
   work.getDomainsMutable().append(domain);
   StripBuilder strips{work.getBody()->addArgument(
       cast<DomainType>(domain.getType()).getItem(), loop.getLoc())};

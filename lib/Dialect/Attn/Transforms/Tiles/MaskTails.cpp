@@ -145,8 +145,14 @@ LogicalResult TailMasker::maskOperands(Operation *op) {
         any.getMaskMutable().assign(
             b.andi(any.getMask(), getExists(type, side)));
   } else if (auto scatter = dyn_cast<ScatterOp>(user)) {
-    mask(scatter.getValueMutable(), 0, 0);
-    mask(scatter.getValueMutable(), 1, 0);
+    OpOperand &index = scatter.getIndicesMutable()[0];
+    Type type = index.get().getType();
+    for (unsigned side : {0, 1})
+      if (isAdding(scatter))
+        mask(scatter.getValueMutable(), side, 0);
+      else if (getSide(type, side).axis)
+        index.set(b.select(getExists(type, side), index.get(),
+                           b.spread(b.i64(-1), type)));
   } else if (auto step = dyn_cast<SoftmaxStepOp>(user)) {
     Type type = step.getScores().getType();
     if (!step.getScale() && !step.getMask()) {

@@ -22,12 +22,16 @@ using namespace mlir::attn;
 namespace {
 struct OrderStores : attn::impl::OrderStoresPassBase<OrderStores> {
   void runOnKernel(KernelOp kernel) override {
+    for (Operation *op : listOps(kernel))
+      if (isWrite(op) && isKeptInOrder(op->getOperand(1)))
+        op->setAttr("ordered", UnitAttr::get(&getContext()));
     SmallVector<StoreOp> stores = listOps<StoreOp>(kernel);
     for (StoreOp store : stores) {
       // Other threads may not have read the old value yet.
       if (kernel.isUpdated(store.getView()))
         store.setOrdered(true);
-      if (store.getSparse() || llvm::none_of(stores, [&](StoreOp earlier) {
+      if (store.getSparse() || isKeptInOrder(store.getView()) ||
+          llvm::none_of(stores, [&](StoreOp earlier) {
             return !(earlier.getAdds() && store.getAdds()) &&
                    mayOverwrite(earlier, store);
           }))
