@@ -29,10 +29,8 @@ def _make_inputs(name: str, batch: int, tokens: int) -> list[Any]:
     return qkv + gates[: 2 if name == "delta_rule" else 1]
 
 
-def _ours(name: str, inputs: list[Any], is_whole: bool = False) -> Runner:
-    # Any option for a recurrence itself keeps it in one kernel.
-    schedule = "skip=1" + (",record.skip=1,backward.skip=1" if inputs[0].requires_grad else "")
-    kernel = attn.load(EXAMPLES / f"{name}.attn", schedule=schedule if is_whole else None)
+def _ours(name: str, inputs: list[Any]) -> Runner:
+    kernel = attn.load(EXAMPLES / f"{name}.attn")
     arguments = [x.transpose(1, 2) if x.ndim == 4 else x for x in inputs]
     return lambda: kernel(*arguments)[0].transpose(1, 2)
 
@@ -67,7 +65,6 @@ def linear() -> Iterator[Problem]:
             inputs = _make_inputs(name, batch, tokens)
             entries: Entries = {"attn": functools.partial(_ours, name, inputs)}
             entries |= _list_peers(rule, inputs)
-            entries["whole"] = functools.partial(_ours, name, inputs, is_whole=True)
             work = 4.0 * inputs[0].nbytes
             yield Problem(f"{name}, {shape}", work, entries, unit="GB/s", inputs=inputs)
         inputs = _make_inputs("delta_rule", batch, tokens)

@@ -74,10 +74,29 @@ def _indexer() -> Problem:
     return Problem("indexer", 2.0 * tokens * (keys - tokens / 2) * heads * 128, entries)
 
 
+def _top_keys(tokens: int) -> Problem:
+    """The peer is the indexer's kernel, which writes all scores, and then PyTorch's selection."""
+    heads, count = 64, 2048
+    q, k, weights = _real(1, heads, tokens, 128), _real(1, 1, tokens, 128), _real(1, heads, tokens)
+    inputs = q[0].transpose(0, 1), k[0, 0], weights[0].T.float().contiguous()
+
+    def peer() -> Runner:
+        kernel = attn.load(EXAMPLES / "indexer.attn")
+        return lambda: kernel(*inputs)[0].topk(count, sorted=False).values
+
+    def ours() -> Any:
+        return attn.top_keys(q, k, count, weights=weights, causal=True)[0, 0].float()
+
+    entries: Entries = {"attn": lambda: ours, "torch.topk": peer}
+    work = 1.0 * tokens**2 * heads * 128
+    return Problem(f"top_keys, {tokens} tokens", work, entries, unchecked=("torch.topk",))
+
+
 def sparse() -> Iterator[Problem]:
     yield _sparse_rows()
     yield from map(_selected_blocks, (8192, 32768))
     yield _indexer()
+    yield _top_keys(16384)
 
 
 def _shuffle(size: int, *caches: Any) -> tuple[list[Any], Any]:

@@ -234,6 +234,18 @@ std::string Compilation::getOptions() {
               : request.schedule);
 }
 
+/// A solve or an inner loop is a long chain of steps, which a part hides by
+/// running many at once. Other work does well whole, if it fits the registers.
+static LogicalResult markIfSuitsWhole(KernelOp kernel) {
+  if (containsOp<SolveOp>(kernel) || listOps<ForOp>(kernel).size() > 1)
+    return success();
+  FailureOr<bool> fits = ScheduleSearch(kernel, "").advance();
+  kernel.removeScheduleAttr();
+  if (fits.value_or(false))
+    kernel->setAttr(kSuitsWhole, UnitAttr::get(kernel.getContext()));
+  return success(succeeded(fits));
+}
+
 /// A recurrence stays whole if an option is for that very kernel.
 LogicalResult Compilation::distribute() {
   DenseSet<StringRef> said;
@@ -265,6 +277,9 @@ LogicalResult Compilation::distribute() {
       kept.push_back(kernel.getSymNameAttr());
     }
   whole = module->clone();
+  for (KernelOp kernel : recurrences)
+    if (!kernel.getSchedule() && failed(markIfSuitsWhole(kernel)))
+      return failure();
   if (failed(runPasses(*module, [](OpPassManager &pm) {
         pm.addPass(createDistributeLoopsPass());
       })))

@@ -11,7 +11,7 @@
 // CHECK: attn.for
 // CHECK: arith.maximumf
 // CHECK: attn.for
-// CHECK: arith.cmpi eq
+// CHECK: arith.cmpf oeq
 // CHECK: attn.reduce sum
 // CHECK: arith.addf
 attn.kernel @k(%x: !matrix) -> (%y: !vector) stage(open) {

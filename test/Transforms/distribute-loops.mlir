@@ -25,11 +25,15 @@
 // CHECK: attn.dot %[[STRIP]],
 // CHECK-NOT: attn.store {{.*}}, %y
 
+// A call that fills the GPU anyway takes both strips on one SM.
+// CHECK: attn.kernel @k_carry_wide(
+// CHECK: attn.for {{.*}} carrying({{.*}} : tensor<128x128xf32, #attn.axes<attn.strip, _>>)
+
 // The output sums over all columns, so it runs behind.
 // CHECK: attn.kernel @k_behind(
 // CHECK-NOT: attn.for {{%}}
 // CHECK: attn.store {{.*}}, %y
-// CHECK: attn.program "k" (["x", "w"]) -> (["y"]) runs [@k_ahead, @k_carry, @k_behind]
+// CHECK: attn.program "k" (["x", "w"]) -> (["y"]) runs [@k_ahead, @k_carry, @k_carry_wide, @k_behind]
 
 // A state that multiplies itself has no strips, and stays whole.
 // MIXED: attn.kernel @k(

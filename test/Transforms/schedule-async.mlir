@@ -33,3 +33,21 @@ attn.kernel @k(%x: !x) -> (%y: !y) stage(async) attributes {schedule = #attn.sch
   %sum = arith.addf %e, %t : !tile
   attn.store %sum, %y[%r, %r] : !tile, !y[!r, !r]
 }
+
+// A dot that adds to another's product starts without a wait.
+// CHECK-LABEL: @chained
+// CHECK: %[[START:.*]] = hopper.mma
+// CHECK-NEXT: hopper.mma {{.*}} after %[[START]]
+attn.kernel @chained(%x: !x) -> (%y: !y) stage(async) attributes {schedule = #attn.schedule<overlap=1>} {
+  %ring = hopper.ring "x" : <2, !half>
+  %zero = arith.constant 0 : i64
+  %n = attn.size "N"
+  %r = attn.range %zero to %n : <64>
+  %a = hopper.fetch %ring, %x[%r, %r] : <2, !half>, !x[!r, !r]
+  %f = hopper.mma %a, %a : !slot, <!half> -> <!tile>
+  %s = hopper.await %f : <!tile>
+  %g = hopper.mma %a, %a transpose plus %s : !slot, <!half> -> <!tile>
+  %t = hopper.await %g : <!tile>
+  hopper.release %a : <!half>
+  attn.store %t, %y[%r, %r] : !tile, !y[!r, !r]
+}

@@ -362,9 +362,12 @@ def test_a_stopped_gradient_outside_the_loop_and_beside_a_softmax(device):
 
 def test_a_training_step_says_each_remark_once():
     source = ATTEND.format(
-        inputs=", gain: f32[H]", before="", edit="s = s * gain[h]", after="softmax.normalize(acc)"
+        inputs=", gain: f32[H]",
+        before="faded = zeros(rows, 1)",
+        edit="faded = tanh(faded + sum(s, axis=1) * gain[h])",
+        after="softmax.normalize(acc) + faded",
     )
     inputs = [x.requires_grad_() for x in (*(normal(*shape) for shape in QKV), torch.ones(2))]
     with pytest.warns(attn.CompileWarning) as said:
         attn.compile(source + "# once")(*inputs).sum().backward()
-    assert "".join(str(each.message) for each in said).count("runs its loop once more") == 1
+    assert "".join(str(each.message) for each in said).count("keeps a tape") == 1

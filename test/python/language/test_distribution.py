@@ -55,6 +55,24 @@ def test_packed_sequences_with_learned_rates(device):
     check(lambda *all: kernel(*all, bounds.to(device)), formula, [x, b / 4, c / 4, dt, *heads], 1)
 
 
+@pytest.mark.parametrize(
+    ("name", "copy"), [("delta_rule", "carry_wide"), ("scalar_decay", "whole")]
+)
+def test_many_heads_take_a_copy_with_the_same_results(device, name, copy):
+    kernel, heads = attn.load(EXAMPLES / f"{name}.attn"), 52
+    assert f"{name}_{copy}" in list_kernels(EXAMPLES / f"{name}.attn")
+    q, k, v = (normal(1, 1, 100, 128, dtype=torch.bfloat16, device=device) for _ in range(3))
+    a, beta = torch.rand(2, 1, 1, 100, device=device)
+    tensors = [q, k / 11, v, -a / 8, beta][: 5 if name == "delta_rule" else 4]
+
+    def run(count):
+        inputs = [x.repeat_interleave(count, 1).requires_grad_() for x in tensors]
+        o = kernel(*inputs)[0]
+        return [x[:, -1:] for x in (o, *torch.autograd.grad(o, inputs, v.expand_as(o)))]
+
+    assert_close(run(heads), run(1), 1)
+
+
 def test_a_packed_tape_is_linear():
     said = tool(
         "translate", PROGRAMS / "mamba2_packed.attn", "--grad", "--explain", with_messages=True
@@ -133,7 +151,8 @@ KINDS = {
 def test_the_parts_compute_what_the_whole_does(tmp_path, name):
     changes, parts = KINDS[name]
     (path := tmp_path / "f.attn").write_text(SOURCE.format(**PLAIN | changes))
-    assert list_kernels(path) == ([f"f_{part}" for part in parts.split()] or ["f"])
+    small = [name for name in list_kernels(path) if name != "f_whole"]
+    assert small == ([f"f_{part}" for part in parts.split()] or ["f"])
     flags = ["--device=emulator", "--check", "--shape=B=2,N=150", "--arg=lengths=uniform(70,300)"]
     flags += [f"--arg={x}=uniform(-0.3,0.3)" for x in "qk"]
     assert "check passed" in tool("run", path, *flags)
@@ -150,7 +169,7 @@ def test_an_option_for_the_recurrence_keeps_it_whole():
 
 def test_its_ir_is_still_one_kernel_with_a_gradient(tmp_path):
     (path := tmp_path / "f.mlir").write_text(tool("translate", EXAMPLES / "scalar_decay.attn"))
-    assert list_kernels(path) == ["scalar_decay_ahead", "scalar_decay_carry"]
+    assert list_kernels(path) == [f"scalar_decay_{x}" for x in ("ahead", "carry", "whole")]
     assert "scalar_decay_backward_behind" in list_kernels(path, "--grad")
 
 

@@ -74,18 +74,67 @@ def test_the_tools_give_it_values():
     assert "check passed" in tool("run", STEP, *flags, "--check")
 
 
+SORT = """
+kernel sort(x: f32[N, W]) -> (y: f32[N, W], places: i32[N, W]):
+    for rows in parallel(tiles(N)):
+        for some in tiles(W, size=32):
+            ranks = zeros(rows, some)
+            for j in range(W):
+                ranks += f32(x[rows, j] < x[rows, some])
+            y[rows, i32(ranks)], places[rows, i32(ranks)] = x[rows, some], i32(some.T)
+        for j in range(1, W):
+            y[rows, j] = y[rows, j] + y[rows, j - 1]
+"""
+
+
+@pytest.mark.parametrize("schedule", ["", "consumers=1", "consumers=3"])
+def test_stores_at_computed_places_are_read_back(device, schedule):
+    x = torch.rand(150, 45, device=device).argsort().float()
+    y, places = attn.compile(SORT, schedule=schedule)(x, y=torch.empty_like(x))
+    assert torch.equal(places, x.argsort().int())
+    assert torch.equal(y, x.sort().values.cumsum(1))
+
+
+def run_body(body, x):
+    head = "kernel f(w: f32[B]) -> (x: f32[B, 8], y: f32[B, 8] = None):\n    for b in parallel(B):"
+    return attn.compile(f"{head}\n        {body}\n")(x[:, 0].clone(), x=x)
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("x[b, :] = x[b, :] + 1\n        x[b, 0] = 9", [9, 2, 3, 4, 5, 6, 7, 8]),
+        ("for i in range(2):\n            x[b, :] = x[b, :] * 2", range(0, 32, 4)),
+        ("x[b, :] = x[b, 7 - arange(8)]", range(7, -1, -1)),
+        ("x[b, 7 - arange(8)] = x[b, :]", range(7, -1, -1)),
+        ("x[b, 0:8:2] = x[b, 1:8:2]", [1, 1, 3, 3, 5, 5, 7, 7]),
+        (
+            "old = x[b, :]\n        x[b, :] = old * 3\n        x[b, :] = x[b, :] - old",
+            range(0, 16, 2),
+        ),
+    ],
+)
+def test_accesses_keep_their_order(device, body, expected):
+    x = torch.arange(8.0, device=device).repeat(3, 1)
+    run_body(body, x)
+    assert x.tolist() == [list(expected)] * 3
+
+
 @pytest.mark.parametrize(
     ("body", "reason"),
     [
-        ("x[b, :] = x[b + 1, :]", "the store has other indices"),
-        ("x[b, :] = zeros(8, 1)\n        y[b, :] = x[b, :]", "the store comes first"),
-        ("x[b, :] = x[b, :] + 1\n        x[b, 0] = 1", "exactly one plain store"),
-        ("y[b, :] = x[b, :]", "exactly one plain store"),
-        ("x[b, 0] = x[b, 0] + 1", "no tile of floats"),
-        ("for i in range(2):\n            x[b, :] = x[b, :] * 2", "outside sequential loops"),
+        ("x[b, :] = x[b + 1, :]", "where another iteration may write"),
+        ("y[b, :] = x[b, :]", "unless the kernel stores to it"),
+        ("x[b, :] += x[b, :]", "and never adds"),
+        ("x[b, 0] = x[b, 0] + 1", "except as a tile"),
     ],
 )
 def test_what_is_refused(body, reason):
-    head = "kernel f(w: f32[B]) -> (x: f32[B, 8], y: f32[B, 8] = None):\n    for b in parallel(B):"
-    with pytest.raises(attn.CompileError, match=f"except to update it in place, and .*{reason}"):
-        attn.compile(f"{head}\n        {body}\n")(torch.zeros(1), x=torch.zeros(1, 8))
+    with pytest.raises(attn.CompileError, match=f"which cannot be read .*{reason}"):
+        run_body(body, torch.zeros(1, 8))
+
+
+def test_a_store_at_computed_places_has_no_gradient():
+    source = SORT[: SORT.index("        for j in range(1")]
+    with pytest.raises(attn.CompileError, match="stores at computed indices has no gradient"):
+        attn.compile(source)(torch.rand(2, 3, requires_grad=True))

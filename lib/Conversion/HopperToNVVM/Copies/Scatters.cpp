@@ -209,17 +209,17 @@ static void addRows(Emitter &b, attn::ScatterOp op,
 }
 
 static void lowerScatter(Emitter &b, attn::ScatterOp op) {
+  if (llvm::any_of(op.getIndices(), [](Value index) {
+        auto work = index.getDefiningOp<DiagonalsOp>();
+        return work && work.getScatters();
+      }))
+    return addDiagonalSums(b, op, getOwnedTerms(b, op.getValue()));
   auto indices = llvm::map_to_vector<4>(
       op.getIndices(), [&](Value index) { return b.get(index); });
   if (op.getReplaces())
     return storeEach(b, op.getValue(), op.getView(),
                      locate(b, op.getView(), indices));
   Fragment terms = getOwnedTerms(b, op.getValue());
-  if (llvm::any_of(op.getIndices(), [](Value index) {
-        auto work = index.getDefiningOp<DiagonalsOp>();
-        return work && work.getScatters();
-      }))
-    return addDiagonalSums(b, op, terms);
   auto isApart = [](const Fragment &index) {
     return index.form == Fragment::Affine;
   };

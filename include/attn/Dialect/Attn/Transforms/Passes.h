@@ -12,6 +12,8 @@ ForOp findRecurrence(KernelOp kernel);
 /// For a kernel with such a loop. Empty if `attn-distribute-loops` takes it
 /// apart, as long as it has no schedule.
 StringRef whyNotDistribute(KernelOp kernel);
+/// Marks a recurrence that a call with many iterations should run whole.
+constexpr llvm::StringLiteral kSuitsWhole = "attn.suits_whole";
 inline bool canDistribute(KernelOp kernel) {
   return findRecurrence(kernel) && whyNotDistribute(kernel).empty();
 }

@@ -14,7 +14,8 @@ def DistributeLoopsPass : Pass<"attn-distribute-loops", "::mlir::ModuleOp"> {
   let summary = "Takes a recurrence apart, so that only the work on its state runs in order";
   let description = [{
     It works on the open kernels that have no schedule yet, and replaces each recurrence by several
-    kernels. A lone kernel becomes a program. It rounds no value that was not rounded before.
+    kernels. A lone kernel becomes a program. One with the attribute `attn.suits_whole` also keeps a copy
+    of itself, which runs in a call with many parallel iterations.
   }];
 }
 

@@ -393,42 +393,50 @@ static std::optional<Strips> findStrips(KernelOp part) {
   return state ? Strips::of(state, listWrites(part)) : std::nullopt;
 }
 
-/// Strips on different SMs each read the shared tiles. That pays only while SMs
-/// are idle, so a call with many iterations runs a copy with wider strips.
-static KernelOp addWideCopy(Parts &parts, KernelOp part, int64_t strips) {
-  KernelOp wide = parts.addCopy(part, "_wide");
-  for (KernelOp kernel : {part, wide}) {
-    ForOp loop = findOnlyLoop(kernel);
-    TileBuilder b(loop.getLoc(), loop),
-        host(loop.getLoc(), loop->getParentOp());
-    Value count =
-        numberItems(b, host, getLoopIndices(loop, /*parallel=*/true)).count;
-    Value isFew = host.le(count, getChip(part).maxSms * 3 / 4 / strips);
+/// Has `few` run in a call with at most `most` parallel iterations, and `many`
+/// in any other. All still have their loops.
+static void chooseByCount(Parts &parts, ArrayRef<KernelOp> few, KernelOp many,
+                          int64_t most) {
+  for (KernelOp kernel : llvm::concat<const KernelOp>(few, ArrayRef(many))) {
+    auto work = cast<ForallOp>(getWork(kernel));
+    TileBuilder b(work.getLoc(), work.getBody()->getTerminator()),
+        host(work.getLoc(), work);
+    Value isFew = host.le(
+        numberItems(b, host, work.getBody()->getArguments()).count, most);
     StringAttr runs = parts.nameSize("runs");
     DefineOp::create(host, runs,
-                     host.widen(kernel == part ? isFew : host.invert(isFew)));
+                     host.widen(kernel == many ? host.invert(isFew) : isFew));
     kernel.setRunsAttr(runs);
   }
-  return wide;
 }
 
+/// Parts pass tiles through memory, and strips on different SMs each read the
+/// tiles that they share. Both pay only while SMs are idle. So a call with many
+/// iterations runs a copy that is `whole`, or else one with wider strips.
 static void distribute(KernelOp rest) {
   auto module = rest->getParentOfType<ModuleOp>();
+  bool suitsWhole = rest->removeAttr(kSuitsWhole) != nullptr;
+  OwningOpRef<KernelOp> whole = suitsWhole ? rest.clone() : nullptr;
+  int64_t sms = getChip(rest).maxSms * 3 / 4;
   prepareToDistribute(rest);
   Parts parts(rest);
   while (ForOp loop = findOnlyLoop(rest))
     addNextPart(parts, rest, loop);
   parts.add("rest", listWrites(rest), {});
 
-  SmallVector<KernelOp> spread;
-  for (KernelOp part : llvm::to_vector(parts.prune())) {
+  SmallVector<KernelOp> pruned = llvm::to_vector(parts.prune()), spread;
+  if (whole)
+    chooseByCount(parts, pruned,
+                  parts.addCopy(whole.get(), pruned.back(), "whole"), sms / 2);
+  for (KernelOp part : pruned) {
     ForOp loop = findOnlyLoop(part);
     if (loop && loop.getNumResults() == 0) {
       parallelize(loop);
     } else if (std::optional<Strips> strips = findStrips(part)) {
       int64_t both = 2 * kConsumerRows;
-      if (strips->width % both == 0) {
-        KernelOp wide = addWideCopy(parts, part, strips->width / kConsumerRows);
+      if (!whole && strips->width % both == 0) {
+        KernelOp wide = parts.addCopy(part, part, "carry_wide");
+        chooseByCount(parts, part, wide, sms * kConsumerRows / strips->width);
         if (std::optional<Strips> own = findStrips(wide))
           own->spread(both);
       }

@@ -125,10 +125,10 @@ ArrayRef<KernelOp> Parts::prune() {
   return kernels;
 }
 
-KernelOp Parts::addCopy(KernelOp part, StringRef suffix) {
-  auto copy = cast<KernelOp>(OpBuilder(part->getNextNode()).clone(*part));
-  copy.setSymName((part.getSymName() + suffix).str());
-  return *kernels.insert(llvm::find(kernels, part) + 1, copy);
+KernelOp Parts::addCopy(KernelOp kernel, KernelOp last, StringRef job) {
+  auto copy = cast<KernelOp>(OpBuilder(last->getNextNode()).clone(*kernel));
+  copy.setSymName(stem + "_" + job.str());
+  return *kernels.insert(llvm::find(kernels, last) + 1, copy);
 }
 
 StringAttr Parts::nameSize(StringRef role) {

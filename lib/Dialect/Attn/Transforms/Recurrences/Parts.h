@@ -20,8 +20,8 @@ public:
   void add(StringRef job, const Writes &writes, ValueRange values);
   /// Deletes what no part needs, and gives those that are left.
   ArrayRef<KernelOp> prune();
-  /// Adds a copy of a part just behind it, with a longer name.
-  KernelOp addCopy(KernelOp part, StringRef suffix);
+  /// Adds a copy of a kernel just behind the part `last`.
+  KernelOp addCopy(KernelOp kernel, KernelOp last, StringRef job);
   /// A name for a size that no other has.
   StringAttr nameSize(StringRef role);
   /// Puts them in the place of the kernel.
