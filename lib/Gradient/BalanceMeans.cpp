@@ -7,7 +7,8 @@
 // A row of the scores' gradient, w * (d_w - sum(d_n * n)), sums to 0 only if n
 // is a true mean of the values. The gradient of a learned factor multiplies the
 // rest by the scores themselves, and adds it up. So there the slope takes the
-// mean in place of n, and the forward pass saves it unrounded.
+// mean in place of n, and the forward pass saves it unrounded. That is enough
+// for weights of f16, and freeze-softmax deals with those of bf16.
 //
 //===----------------------------------------------------------------------===//
 
@@ -69,12 +70,10 @@ Totals::Totals(KernelOp kernel) : b(kernel.getLoc(), kernel) {
       to->set(get(from->get()));
 }
 
-/// The type to which a step's weights are rounded, if that has 16 bits.
-static Type findRounding(SoftmaxStepOp step) {
-  for (arith::TruncFOp cast : listCasts(step))
-    if (!isEightBit(cast.getType()))
-      return getElementTypeOrSelf(cast.getType());
-  return {};
+static bool roundsToF16(SoftmaxStepOp step) {
+  return llvm::any_of(listCasts(step), [](arith::TruncFOp cast) {
+    return getElementTypeOrSelf(cast.getType()).isF16();
+  });
 }
 
 Value Totals::get(Value state) {
@@ -87,8 +86,8 @@ Value Totals::get(Value state) {
   if (!step)
     return known[state] = getZeros(state);
   Value weights = step.getWeights();
-  if (Type element = findRounding(step))
-    weights = b.convert(b.convert(weights, element), b.getF32Type());
+  if (roundsToF16(step))
+    weights = b.convert(b.convert(weights, b.getF16Type()), b.getF32Type());
   Value rescaled = b.emit<SoftmaxRescaleOp>(before, step.getFactor());
   return known[state] = b.plus(rescaled, b.reduce(Combiner::Sum, weights));
 }
@@ -97,7 +96,7 @@ void gradient::balanceMeans(Draft &draft, KernelOp kernel) {
   ValueSet varying = findVarying(kernel, draft.wanted);
   auto learnsFactor = [&](Value state) {
     auto step = state.getDefiningOp<SoftmaxStepOp>();
-    return step && findRounding(step) &&
+    return step && roundsToF16(step) &&
            findLearnedFactor(step->getOperands().drop_front(), varying);
   };
   auto means = llvm::filter_to_vector(

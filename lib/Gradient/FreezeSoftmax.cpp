@@ -13,6 +13,11 @@
 // or several accumulators need no further rule. A softmax that is read on the
 // way has no such reference, and is spelled out as plain arithmetic.
 //
+// A row of the scores' gradient sums to 0, but for the rounding of n, which the
+// gradient of a learned factor magnifies. For weights of bf16, balance-means
+// would leave an error of 3% on sharp scores. So there n is acc / total, from
+// the very weights of the slope.
+//
 //===----------------------------------------------------------------------===//
 
 #include "Weights.h"
@@ -36,6 +41,7 @@ private:
   }
   void findCasts(SoftmaxStepOp step);
   bool findLastStates();
+  void examine(SoftmaxStepOp step, const ValueSet &varying);
   Value getTruth(Value value);
   void computeEnding(Value state);
   void prepareToFreeze();
@@ -53,7 +59,9 @@ private:
   DenseMap<Operation *, Value> lastStates;
   DenseMap<Value, Reference> endings;
   /// From each step to the cast of its weights to 16 bits.
-  DenseMap<Operation *, arith::TruncFOp> casts;
+  llvm::MapVector<Operation *, arith::TruncFOp> casts;
+  /// The last states of the softmaxes whose n is computed again.
+  DenseSet<Value> balanced;
   /// For each block in which a softmax ends, a copy that runs first and gives
   /// the true values.
   DenseMap<Block *, IRMapping> truths;
@@ -134,26 +142,32 @@ void Freezer::computeEnding(Value state) {
 /// A state is now the sum of the weights so far, which ends as 1.
 Values Freezer::freeze(Operation *op) {
   Value state = op->getOperand(0), last = lastStates.lookup(op);
+  bool isBalanced = balanced.contains(last);
   if (auto step = dyn_cast<SoftmaxStepOp>(op)) {
     Scores scores(b, step.getScores(), step.getScale(), step.getMask());
     Value share = b.detach(endings.at(last).getWeights(b, scores));
     arith::TruncFOp cast = casts.lookup(op);
     // In a merged loop, taking the slope from the cast saves registers.
-    bool holdsRounded = cast && draft.options.sharing != Sharing::None &&
-                        step.getWeights().hasOneUse() &&
-                        cast.getIn() == step.getWeights();
+    bool holdsRounded =
+        cast && (isBalanced || (draft.options.sharing != Sharing::None &&
+                                step.getWeights().hasOneUse() &&
+                                cast.getIn() == step.getWeights()));
     Value held = holdsRounded ? b.convert(scores.hide(b, share),
                                           getElementTypeOrSelf(cast.getType()))
                               : share;
     Value slope = b.times(held, scores.getScaled(b));
-    Value weights = b.detach(scores.hide(b, share), scores.hide(b, slope));
+    Value weights =
+        b.detach(cast && isBalanced ? b.convert(held, b.getF32Type())
+                                    : scores.hide(b, share),
+                 scores.hide(b, slope));
     return {b.plus(state, b.reduce(Combiner::Sum, weights)),
             b.convert(weights, step.getWeights().getType().getElementType()),
             b.splat(step.getFactor().getType(), 1)};
   }
   if (isa<SoftmaxNormalizeOp>(op)) {
-    Value truth = b.detach(getTruth(op->getResult(0)));
-    return {b.detach(truth, b.minus(op->getOperand(1), b.times(truth, state)))};
+    Value truth = b.detach(getTruth(op->getResult(0))), sum = op->getOperand(1);
+    Value mean = isBalanced ? b.detach(divideRows(b, sum, state)) : truth;
+    return {b.detach(truth, b.minus(sum, b.times(mean, state)))};
   }
   if (isa<SoftmaxLseOp>(op))
     return {b.detach(getTruth(op->getResult(0)), state)};
@@ -205,7 +219,22 @@ void Freezer::retypeState(Value state, bool isFrozen) {
   });
 }
 
+/// Finds out whether a learned factor needs the step's softmax balanced.
+void Freezer::examine(SoftmaxStepOp step, const ValueSet &varying) {
+  Operation *factor =
+      findLearnedFactor(step->getOperands().drop_front(), varying);
+  if (factor && balanced.insert(lastStates[step]).second)
+    emitRemark(factor->getLoc(), Cost::Fraction)
+        << "the gradient of this factor needs the softmax's result "
+           "unrounded, so the backward pass runs its loop once more; in f16 it "
+           "need not";
+}
+
 void Freezer::prepareToFreeze() {
+  ValueSet varying = findVarying(kernel, draft.wanted);
+  for (auto [step, rounded] : casts)
+    if (getElementTypeOrSelf(rounded.getType()).isBF16())
+      examine(cast<SoftmaxStepOp>(step), varying);
   DenseMap<Block *, Operation *> starts;
   for (Value last : lasts) {
     Block *block = last.getParentBlock();

@@ -5,7 +5,7 @@ from .._core.tensors import Tensor, get_framework
 from . import shipped
 from .checks import FLOATS, check_flag, check_integer, check_tensor
 
-# Beyond these and a quarter of the count, more room for candidates saves little time.
+# Beyond these and half the count, more room for candidates saves little time.
 _SPARE_PLACES = 256
 
 
@@ -32,7 +32,7 @@ def top_keys(
                 f"'weights' has the shape {list(weights.shape)}, but must have {list(q.shape[:3])}"
             )
     arguments = {name: getattr(x, "detach", x.view)() for name, x in arguments.items()}
-    library, room = framework.module, count + count // 4 + _SPARE_PLACES
+    library, room = framework.module, count + count // 2 + _SPARE_PLACES
     outputs = {
         name: library.empty((batch, groups, queries, size), dtype=dtype, device=q.device)
         for name, size, dtype in (

@@ -285,8 +285,9 @@ def test_asking_for_a_gradient_changes_no_bit(device, d, is_packed):
 
 
 @pytest.mark.parametrize("extra", ["", "sinks", "softcap"])
-def test_a_learned_scale_on_sharp_scores(device, extra):
-    q, k, v = normal(3, 1, 8, 128, 64, dtype=torch.bfloat16, device=device)
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16], ids=str)
+def test_a_learned_scale_on_sharp_scores(device, extra, half):
+    q, k, v = normal(3, 1, 8, 128, 64, dtype=half, device=device)
     sinks = torch.full((8,), 20.0, device=device)
     options = {"": {}, "sinks": {"sinks": sinks}, "softcap": {"softcap": 80.0}}[extra]
 
