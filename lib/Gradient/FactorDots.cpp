@@ -48,9 +48,7 @@ static bool moveFactor(Operation *op, unsigned i, const ValueSet &varying) {
   Value left = dot.getLhs(), right = dot.getRhs();
   Value scaled = b.convert(scale(b.convert(left, b.getF32Type()), factor),
                            getElementTypeOrSelf(left));
-  // A scalar can wait until after the right operand's sum, which saves a tile.
-  bool isScalar = !isTile(factor.getType());
-  scaled = isScalar ? b.detach(left, scaled) : scaled;
+  scaled = b.detach(left, scaled);
   b.setInsertionPointAfter(op);
   auto multiply = [&](Value x, Value y) {
     LazyCopy copy{b, [&](Operation *each) {
@@ -59,10 +57,10 @@ static bool moveFactor(Operation *op, unsigned i, const ValueSet &varying) {
     copy.mapping.map(dot.getResult(), b.emit<DotOp>(x, y));
     return copy.get(op->getOperand(1 - i));
   };
-  Value slope = multiply(scaled, isScalar ? b.detach(right) : right);
-  if (isScalar)
-    slope =
-        b.plus(slope, scale(multiply(b.detach(left), right), b.detach(factor)));
+  // The right operand's slope does without %p, which may not fit its type.
+  Value slope = multiply(scaled, b.detach(right));
+  slope =
+      b.plus(slope, scale(multiply(b.detach(left), right), b.detach(factor)));
   Value product = op->getResult(0), same = b.detach(product, slope);
   product.replaceAllUsesExcept(same, same.getDefiningOp());
   return true;

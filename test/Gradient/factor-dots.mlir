@@ -7,11 +7,12 @@
 !left = tensor<128x16xf16, #attn.axes<rows, _>>
 !right = tensor<16x128xf16, #attn.axes<_, cols>>
 
-// The value stays, and its slope is that of a dot whose left operand has the factor.
-// CHECK: %[[SCALED:.*]] = arith.truncf
+// The value stays. Its slope has a dot for the left operand with the factor, and one for the right.
+// CHECK: arith.truncf
 // CHECK: attn.for {{%}}
 // CHECK: %[[VALUE:.*]] = arith.mulf
-// CHECK: %[[SLOPE:.*]] = attn.dot %[[SCALED]],
+// CHECK-COUNT-2: attn.dot
+// CHECK: %[[SLOPE:.*]] = arith.addf
 // CHECK: attn.detach %[[VALUE]]{{.*}}%[[SLOPE]]
 attn.kernel @k(%q: !attn.view<f16[N, 16]>, %k: !attn.view<f16[16, N]>, %c: !attn.view<f32[N]>)
     -> (%y: !attn.view<f32[N, N]>) stage(open) {

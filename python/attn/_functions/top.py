@@ -7,6 +7,8 @@ from .checks import FLOATS, check_flag, check_integer, check_tensor
 
 # Beyond these and half the count, more room for candidates saves little time.
 _SPARE_PLACES = 256
+# The kernel counts in f32.
+_MOST_KEYS = 1 << 23
 
 
 def top_keys(
@@ -23,7 +25,10 @@ def top_keys(
     (batch, heads, queries, _), groups = q.shape, k.shape[1]
     if groups == 0 or heads % groups:
         raise Error("query heads must be a multiple of key heads")
-    count = check_integer("count", count, 0)
+    if q.shape[3] == 0:
+        raise Error("'q' needs at least one channel")
+    if (count := check_integer("count", count, 0)) > _MOST_KEYS:
+        raise Error(f"'count' must be at most {_MOST_KEYS}")
     arguments = dict(zip("qk", framework.autocast(q, k), strict=True))
     if weights is not None:
         arguments["weights"] = weights = check_tensor("weights", weights, 3, FLOATS)

@@ -126,6 +126,8 @@ def test_scores_that_keep_rising_and_span_all_magnitudes(device):
     ("change", "message"),
     [
         ({"count": -1}, "'count'"),
+        ({"count": 1 << 30}, "'count' must be at most"),
+        ({"q": torch.zeros(1, 4, 3, 0).half()}, "'q' needs at least one channel"),
         ({"weights": torch.zeros(1, 3, 4)}, "'weights' has the shape"),
         ({"k": torch.zeros(1, 3, 9, 64).half()}, "multiple of key heads"),
     ],

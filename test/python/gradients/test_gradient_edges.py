@@ -303,6 +303,28 @@ def test_a_learned_scale_on_sharp_scores(device, extra, half):
     assert (ours - truth).norm() <= 0.01 * truth.norm()
 
 
+ROW_FACTOR = """
+kernel f(q: f16[N, 64], k: f16[N, 64], v: f16[N, 64], t: f32[N]) -> (o: f16[N, 64]):
+    for rows in parallel(tiles(N)):
+        acc, softmax = zeros(rows, 64), online_softmax(rows)
+        for cols in tiles(N):
+            weights, acc = softmax.step(dot(q[rows, :], k[cols, :].T) * t[rows], acc)
+            acc += dot(f16(weights), v[cols, :])
+        o[rows, :] = f16(softmax.normalize(acc))
+"""
+
+
+@pytest.mark.parametrize(("factor", "size"), [(500, 200), (1e-3, 1e-4)])
+def test_a_learned_factor_times_the_queries_need_not_fit_f16(device, factor, size):
+    q, k, v = normal(3, 150, 64, device=device)
+    k = k * min(0.1 / factor / size, 1)
+    tensors, weights = [q * size, k, v / size, torch.full((150,), float(factor), device=device)], []
+    ours = differentiate(attn.compile(ROW_FACTOR), tensors, weights)[1]
+    wide = [x.double() for x in tensors]
+    truth = differentiate(lambda q, k, v, t: (q @ k.T * t[:, None]).softmax(1) @ v, wide, weights)[1]
+    assert (ours - truth).norm() <= 0.005 * truth.norm()
+
+
 DOUBLING = {
     "branches": "if i > {n} - N:\n                t = t + x[rows + {n}, :]",
     "masks": "m = (m & (cols.T != {n})) & (m & (rows != {n}))",
