@@ -52,7 +52,7 @@ def sparse_attention(
     }
     if bias is not None:
         if (bias := check_tensor("bias", bias, None, FLOATS)).shape != indices.shape:
-            raise Error(f"'bias' has the shape {list(bias.shape)}, but must have {list(indices.shape)}")
+            raise Error(f"'bias' has the shape {list(bias.shape)}, not {list(indices.shape)}")
         shape = arguments["indices"].shape
         arguments["bias"] = framework.module.broadcast_to(bias.reshape(lists.shape), shape)
     settings: dict[str, object] = {}

@@ -321,7 +321,9 @@ def test_a_learned_factor_times_the_queries_need_not_fit_f16(device, factor, siz
     tensors, weights = [q * size, k, v / size, torch.full((150,), float(factor), device=device)], []
     ours = differentiate(attn.compile(ROW_FACTOR), tensors, weights)[1]
     wide = [x.double() for x in tensors]
-    truth = differentiate(lambda q, k, v, t: (q @ k.T * t[:, None]).softmax(1) @ v, wide, weights)[1]
+    truth = differentiate(lambda q, k, v, t: (q @ k.T * t[:, None]).softmax(1) @ v, wide, weights)[
+        1
+    ]
     assert (ours - truth).norm() <= 0.005 * truth.norm()
 
 
