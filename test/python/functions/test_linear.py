@@ -84,6 +84,11 @@ def test_a_batch(device, rule):
     check(f"chunk_{rule}", make(rule, device, 2, 70, (1, 1), 128, 128))
 
 
+def test_a_narrow_head_in_f32(device):
+    tensors = make("kda", device, 1, 40, (1, 1), 16, 16, dtype=torch.float)
+    check("chunk_kda", tensors)
+
+
 @pytest.mark.parametrize("rule", RULES)
 def test_packed_sequences_with_states_and_grouped_heads(device, rule):
     offsets = torch.tensor([3, 70, 70, 71, 199, 210], device=device)
