@@ -37,14 +37,15 @@ static bool mustFollow(Operation *op, Operation *delayed) {
 }
 
 /// A dot need not wait for one that only starts its sum. But a lone buffer in a
-/// loop must be released early, and each of a pair has its own dots.
+/// loop must be released early, and each of a pair has its own dots. Beside a
+/// gatherer, the consumers lack the registers for both dots' operands.
 static void continueSum(MmaOp dot, ArrayRef<Operation *> delayed) {
   auto await = dot.getAcc() ? dot.getAcc().getDefiningOp<AwaitOp>() : nullptr;
   if (!await || !await->hasOneUse() || !llvm::is_contained(delayed, await))
     return;
   auto earlier = await.getPending().getDefiningOp<MmaOp>();
   attn::Schedule schedule = attn::Schedule::of(dot);
-  if (schedule.paired || schedule.stages < 2 ||
+  if (schedule.paired || schedule.gatherer || schedule.stages < 2 ||
       llvm::any_of(
           ArrayRef{earlier, dot},
           [](MmaOp each) { return attn::isEightBit(each.getLeftTile()); }))
