@@ -86,7 +86,7 @@ def test_a_batch(device, rule):
 
 def test_a_narrow_head_in_f32(device):
     tensors = make("kda", device, 1, 40, (1, 1), 16, 16, dtype=torch.float)
-    check("chunk_kda", tensors)
+    check("chunk_kda", tensors, steps=2**-8)
 
 
 @pytest.mark.parametrize("rule", RULES)

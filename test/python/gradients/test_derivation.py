@@ -6,7 +6,7 @@ import warnings
 import attn
 import pytest
 import torch
-from support import assert_gradients, normal
+from support import EXAMPLES, assert_gradients, normal, tool
 from torch.nn.functional import logsigmoid, pad
 
 N, D = 150, 32
@@ -371,3 +371,9 @@ def test_a_training_step_says_each_remark_once():
     with pytest.warns(attn.CompileWarning) as said:
         attn.compile(source + "# once")(*inputs).sum().backward()
     assert "".join(str(each.message) for each in said).count("keeps a tape") == 1
+
+
+@pytest.mark.parametrize("half", ["f16", "bf16"])
+def test_only_bf16_runs_its_loop_again_for_a_learned_factor(half):
+    said = tool("translate", EXAMPLES / "alibi.attn", f"-DT={half}", "--grad", with_messages=True)
+    assert ("runs its loop once more" in said) == (half == "bf16")
