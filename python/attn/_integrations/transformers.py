@@ -51,7 +51,6 @@ _WITHOUT_EFFECT = frozenset(
     ]
 )
 _KNOWN = _FOR_DOCUMENTS | _WITHOUT_EFFECT
-_ON_SCORES = frozenset(["bias", "sinks", "softcap"])
 
 
 @with_shortcut()
@@ -173,7 +172,8 @@ def _forward(
 
     is_usual, queries = _is_usual(query, key, value), query.shape[-2]
     is_packed = any(name in _FOR_DOCUMENTS and x is not None for name, x in extras.items())
-    is_plain = is_usual and not (is_packed or is_causal or dropout or options.keys() & _ON_SCORES)
+    changes_scores = dropout or any(name in options for name in ("bias", "sinks", "softcap"))
+    is_plain = is_usual and not (is_packed or is_causal or changes_scores)
     if indices is not None and is_plain and is_short(indices, query, key, attention_mask):
         output = attend_to_lists(query, key, value, attention_mask, indices, options)
         return output.transpose(1, 2).contiguous(), None
