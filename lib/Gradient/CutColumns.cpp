@@ -141,29 +141,36 @@ static void cutWrite(Operation *write) {
     write->erase();
 }
 
-/// Wide sums leave no registers for the products that their loop adds to
-/// memory, so those get a loop of their own.
 static void splitOffProducts(Draft &draft, KernelOp kernel) {
   SetVector<StringRef> targets;
+  SetVector<ForOp> loops;
   for (ForOp loop : listOps<ForOp>(kernel))
     for (Operation *write : listWrites(loop))
       if (isAdding(write) && isWide(write->getOperand(0)) &&
           llvm::any_of(listProducts(loop), isWide))
-        targets.insert(getTarget(write));
+        targets.insert(getTarget(write)), loops.insert(loop);
   if (targets.empty())
     return;
-  draft.addKernelBefore(kernel, "products", targets.getArrayRef());
+  // Pieces would change the order of a fixed sum.
+  if (loops.size() == 1 && !draft.options.isDeterministic &&
+      !findKeepingStore(kernel))
+    if (StoreOp store = keepOperand(draft, loops[0], /*isTransposed=*/false))
+      targets.insert(getTarget(store));
+  tidy(draft.addKernelBefore(kernel, "products", targets.getArrayRef()));
   eraseWrites(kernel, [&](Operation *write) {
     return targets.contains(getTarget(write));
   });
   tidy(kernel);
 }
 
-void gradient::cutColumns(Draft &draft, KernelOp) {
+void gradient::splitProducts(Draft &draft, KernelOp) {
   SmallVector<KernelOp> kernels = draft.getKernels();
   for (KernelOp kernel : llvm::drop_begin(kernels))
     splitOffProducts(draft, kernel);
-  kernels = draft.getKernels();
+}
+
+void gradient::cutColumns(Draft &draft, KernelOp) {
+  SmallVector<KernelOp> kernels = draft.getKernels();
   for (KernelOp kernel : llvm::drop_begin(kernels)) {
     if (llvm::none_of(listOps<DotOp>(kernel), [](DotOp dot) {
           return isWide(dot) && dot->getParentOfType<ForOp>();

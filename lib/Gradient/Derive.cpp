@@ -46,6 +46,7 @@ static constexpr Step kSteps[] = {
     {"polish-loops", polishLoops},
     {"settle-stores", settleStores},
     {"spread-groups", spreadGroups},
+    {"split-products", splitProducts},
     {"cut-pieces", cutPieces},
     {"cut-columns", cutColumns},
 };

@@ -187,3 +187,10 @@ void gradient::freezeExtremes(Draft &draft, KernelOp kernel) {
         freeze(draft, loop, i);
   tidy(kernel);
 }
+
+Value gradient::findSearchedPosition(ForOp loop) {
+  for (auto [init, next] : llvm::zip(loop.getInits(), loop.getYielded()))
+    if (getConstantNumber(init) == kBeforeAll)
+      return next;
+  return {};
+}

@@ -243,10 +243,11 @@ static void merge(Draft &draft, SmallVectorImpl<Nest> &nests, bool keeps) {
       products.size() + rows.size() < loop.getNumResults() || !others ||
       llvm::any_of(getBoundItems(loop), getAxis) ||
       (isOrdered && !(others->empty() && rows.empty())) ||
-      (!keeps && (nest.isWide || (isOrdered && !canQueue(nest)))) ||
+      (keeps ? !canShareOutPieces(nest)
+             : nest.isWide || (isOrdered && !canQueue(nest))) ||
       !stashAll(draft, loop, rows, nest.rowSums))
     return;
-  if (keeps ? !(nest.keeping = keepOperand(draft, nest))
+  if (keeps ? !(nest.keeping = keepOperand(draft, loop, /*isTransposed=*/true))
             : !stashAll(draft, loop, products, nest.spills)) {
     llvm::for_each(std::exchange(nest.rowSums, {}),
                    std::mem_fn(&StoreOp::erase));

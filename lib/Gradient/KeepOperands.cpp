@@ -31,25 +31,31 @@ static bool isWholeAxis(Value item) {
          isKnownToHost(domain.getStop(), /*takesScalars=*/false);
 }
 
-/// Whether the nest's kernel and the loop's own have the same parallel numbers,
-/// but that the last may be grouped, and then one range each.
-static bool canShareOutPieces(Nest &nest) {
-  Values items = getItems(nest.loop);
-  if (items.size() > 4 || nest.loop->getParentOp()->getParentOfType<ForallOp>())
+/// Whether the loop's kernel has parallel numbers, and then one range.
+static bool canCutPieces(ForOp loop) {
+  Values items = getItems(loop);
+  if (items.size() < 3 || loop->getParentOp()->getParentOfType<ForallOp>() ||
+      !isa<ForallOp>(loop->getParentOp()) || !getAxis(items.pop_back_val()) ||
+      !llvm::all_of(items, isWholeAxis))
     return false;
+  Value rows = items.pop_back_val();
+  DomainOp domain = getDomain(rows);
+  return getAxis(rows) && llvm::none_of(items, getAxis) &&
+         !domain.getDivides() && !domain.getObserved();
+}
+
+bool gradient::canShareOutPieces(Nest &nest) {
+  Values items = getItems(nest.loop), bounding = getBoundItems(nest.loop);
   // Bounds that differ between those numbers alone would nest the nest's loops.
-  Values bounding = getBoundItems(nest.loop);
-  if (!bounding.empty() && llvm::none_of(bounding, getAxis))
+  if (items.size() < 3 || items.size() > 4 ||
+      (!bounding.empty() && llvm::none_of(bounding, getAxis)))
     return false;
   Value block = items.pop_back_val(), rows = items.pop_back_val();
-  DomainOp domain = getDomain(rows);
   DivOp group = nest.ownership.group;
-  return !items.empty() && nest.ownership.owners == join(items, block) &&
-         llvm::none_of(items, getAxis) && llvm::all_of(items, isWholeAxis) &&
+  return nest.ownership.owners == join(items, block) &&
+         getDomain(rows).getOpen() &&
          (!group || (group.getLhs() == items.back() &&
-                     isKnownToHost(group.getRhs(), /*takesScalars=*/false))) &&
-         isWholeAxis(rows) && domain.getOpen() && !domain.getDivides() &&
-         !domain.getObserved();
+                     isKnownToHost(group.getRhs(), /*takesScalars=*/false)));
 }
 
 static SmallVector<DotOp> listDotsBehind(Value value, ForOp loop) {
@@ -103,9 +109,8 @@ static Value findVisible(TileBuilder &b, Value tile, ForOp loop) {
   return visible ? b.spread(visible, tile.getType()) : visible;
 }
 
-StoreOp gradient::keepOperand(Draft &draft, Nest &nest) {
-  ForOp loop = nest.loop;
-  Value tile = draft.options.workspaceBytes > 0 && canShareOutPieces(nest)
+StoreOp gradient::keepOperand(Draft &draft, ForOp loop, bool isTransposed) {
+  Value tile = draft.options.workspaceBytes > 0 && canCutPieces(loop)
                    ? findOperand(loop)
                    : Value();
   if (!tile)
@@ -121,30 +126,41 @@ StoreOp gradient::keepOperand(Draft &draft, Nest &nest) {
   SmallVector<Attribute> extents;
   for (Value item : items)
     extents.push_back(draft.getExtent(getDomain(item).getStop()));
-  extents.append(
-      {draft.getExtent(
-           b.udiv(b.add(b.max(getDomain(rows).getStop(), 0), kKeptPanel - 1),
-                  kKeptPanel)),
-       draft.getExtent(high), b.getI64IntegerAttr(kKeptPanel)});
-  getDomain(rows).setDivides(kKeptPanel);
+  auto countPanels = [&](Value stop) {
+    return b.udiv(b.add(b.max(stop, 0), kKeptPanel - 1), kKeptPanel);
+  };
+  Value allRows = getDomain(rows).getStop();
+  if (isTransposed)
+    extents.append({draft.getExtent(countPanels(allRows)),
+                    draft.getExtent(high), b.getI64IntegerAttr(kKeptPanel)});
+  else
+    extents.append({b.getI64IntegerAttr(1), draft.getExtent(allRows),
+                    draft.getExtent(b.mul(countPanels(high), kKeptPanel))});
   Value view = draft.getTensor(
       kernel,
       draft.addTensor("attn_kept", getElementTypeOrSelf(tile), extents));
 
   b.setInsertionPointAfterValue(tile);
-  Value panel =
-      b.emit<DivOp>(EndsOp::create(b, rows).getStart(), b.i64(kKeptPanel));
-  Values place =
-      join(items, panel, block,
-           ShiftOp::create(b, rows, b.mul(panel, -kKeptPanel)).getResult());
+  Values place = join(items, b.i64(0), rows, block);
+  if (isTransposed) {
+    getDomain(rows).setDivides(kKeptPanel);
+    Value panel =
+        b.emit<DivOp>(EndsOp::create(b, rows).getStart(), b.i64(kKeptPanel));
+    place =
+        join(items, panel, block,
+             ShiftOp::create(b, rows, b.mul(panel, -kKeptPanel)).getResult());
+  }
+  auto turn = [&](Value value) {
+    return isTransposed ? b.transposed(value) : value;
+  };
   Value visible = findVisible(b, tile, loop);
   auto hide = [&](Value value, double fill) {
     return visible ? b.select(visible, value, b.splat(value.getType(), fill))
                    : value;
   };
-  auto store = StoreOp::create(b, b.transposed(hide(tile, NAN)), view, place);
+  auto store = StoreOp::create(b, turn(hide(tile, NAN)), view, place);
   store.setSparse(true);
-  Value loaded = hide(b.transposed(reload(b, store)), 0);
+  Value loaded = hide(turn(reload(b, store)), 0);
   Value chosen = b.select(b.gt(b.getExtent(extents[0]), 0), loaded, tile);
   for (Value sum : listProducts(loop))
     getAddend(sum).getDefiningOp()->setOperand(0, chosen);

@@ -94,10 +94,35 @@ static void remarkOnAdding(ForOp loop) {
   }
 }
 
+/// Rows that all tiles of a parallel range gather alike.
+static void remarkOnGathering(ForOp loop) {
+  auto work = loop->getParentOfType<ForallOp>();
+  for (ScatterOp scatter : loop.getOps<ScatterOp>()) {
+    Type type = scatter.getValue().getType();
+    ValueSet sources = getSources(scatter.getIndices());
+    if (isMatrix(type) && !getSide(type, 1).axis && containsOp<DotOp>(loop) &&
+        llvm::any_of(work.getBody()->getArguments(), [&](Value item) {
+          return getAxis(item) && getDomain(item).getOpen() &&
+                 !sources.contains(item);
+        }))
+      emitRemark(scatter.getLoc(), Cost::Multiple)
+          << "each block adds the gradient of these rows to memory, so the "
+             "backward pass takes about twice as long as with sums on the "
+             "chip; all tiles read the same rows, so gather them before the "
+             "kernel";
+  }
+}
+
 void gradient::remarkOnLoops(Draft &draft) {
   for (KernelOp kernel : draft.getKernels())
     for (ForOp loop : listOps<ForOp>(kernel)) {
       remarkOnAdding(loop);
+      remarkOnGathering(loop);
+      if (Value position = findSearchedPosition(loop))
+        emitRemark(position.getLoc(), Cost::Fraction)
+            << "a further loop must find where this extreme lies, which adds "
+               "up to one forward pass to the backward pass; if it needs no "
+               "gradient, write stop_gradient(max(...)) or the same for min";
       SmallVector<std::string> tapes;
       for (StoreOp store : loop.getOps<StoreOp>())
         if (store.getTape())

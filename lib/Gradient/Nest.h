@@ -72,9 +72,13 @@ inline Values listProducts(ForOp loop) {
 }
 
 /// Stores the operand of the loop's own products, if that pays, and lets them
-/// read it where it has room. Gives the store, which the nest must take over.
-StoreOp keepOperand(Draft &draft, Nest &nest);
-/// That store in the nest's kernel, or null.
+/// read it where it has room. Gives the store, which an earlier kernel must
+/// take over. `isTransposed` says that its tiles will be.
+StoreOp keepOperand(Draft &draft, ForOp loop, bool isTransposed);
+/// Whether the nest's kernel and the loop's own have the same parallel numbers,
+/// but that the last may be grouped, and then one range each.
+bool canShareOutPieces(Nest &nest);
+/// The keeping store of a kernel, or null.
 StoreOp findKeepingStore(KernelOp kernel);
 /// For how many parallel numbers, such as heads, the workspace holds its tiles.
 Value countKeptItems(Draft &draft, TileBuilder &b, StoreOp store);

@@ -43,6 +43,8 @@ arith::AddFOp findPlainSum(ForOp loop, size_t carried);
 void sumTelescopes(Draft &draft, KernelOp kernel);
 void freezeExtremes(Draft &draft, KernelOp kernel);
 void freezeSoftmax(Draft &draft, KernelOp kernel);
+/// Where the extreme lies, if `freezeExtremes` has added the loop to find that.
+Value findSearchedPosition(ForOp loop);
 
 /// Has a loop compute `exp(scores - column)` as it would a softmax's weights,
 /// if it does not change the column.
@@ -95,6 +97,9 @@ SmallVector<KernelOp> addRoundings(Draft &draft, ArrayRef<Rounding> roundings);
 
 /// Lets a call with few tiles share each sum over a group among several.
 void spreadGroups(Draft &draft, KernelOp kernel);
+/// Wide sums leave no registers for the products that their loop adds to
+/// memory. Gives those a kernel of their own, which keeps a tile for the sums.
+void splitProducts(Draft &draft, KernelOp kernel);
 /// Has the kernels that pass on a kept tile take turns, on as many items at a
 /// time as the workspace holds.
 void cutPieces(Draft &draft, KernelOp kernel);

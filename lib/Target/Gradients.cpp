@@ -86,9 +86,7 @@ static std::string explainSharing(KernelOp merged, int64_t workspaceBytes) {
 OwningOpRef<ModuleOp> attn::deriveToFit(KernelOp kernel,
                                         GradientOptions options,
                                         std::string &explanation) {
-  std::string how =
-      "each sum has a loop of its own, since no loop has products "
-      "of a kind and width that one kernel could share";
+  bool hasFallenBack = false;
   while (OwningOpRef<ModuleOp> module = derive(kernel, options)) {
     KernelOp misfit;
     std::string shared;
@@ -103,13 +101,22 @@ OwningOpRef<ModuleOp> attn::deriveToFit(KernelOp kernel,
       shared = explainSharing(merged, options.workspaceBytes);
     }
     if (!misfit) {
+      if (shared.empty() && hasFallenBack)
+        emitRemark(kernel.getLoc(), Cost::Fraction)
+            << "one loop for all gradients would not suit an SM, so several "
+               "loops repeat the dots, which takes about 1.5 times as long; "
+               "narrower heads, or fewer learned terms in the loop, would help";
+      std::string how =
+          std::string("each sum has a loop of its own, since ") +
+          (hasFallenBack ? "the tiles of one loop for all would not suit an SM"
+                         : "no loop has products of a kind and width that one "
+                           "kernel could share");
       explanation = llvm::formatv(
           "gradient of {0}: {1}\n{2}", kernel.getSymName(),
           shared.empty() ? how : shared, explainSums(kernel, *module));
       return module;
     }
-    how = "each sum has a loop of its own, since the tiles of one loop for all "
-          "would not suit an SM";
+    hasFallenBack = true;
     options.sharing = options.sharing == Sharing::Add && addsProducts(misfit)
                           ? Sharing::Keep
                           : Sharing::None;

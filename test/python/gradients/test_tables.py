@@ -180,10 +180,14 @@ def test_a_gather_from_a_computed_tile(device, tmp_path, index):
     assert "attn.put" in tool("translate", path, "--grad")
 
 
-def test_wide_gathered_rows(device):
-    q = normal(2, 64, 320, device=device) / 4
+# With 1 MiB, the tiles of all tokens fit, of one token at a time, and of none.
+@pytest.mark.parametrize(("heads", "count"), [(64, 100), (70, 3800), (70, 7500)])
+def test_wide_gathered_rows(device, monkeypatch, heads, count):
+    monkeypatch.setenv("ATTN_WORKSPACE_MIB", "1")
+    q = normal(2, heads, 320, device=device) / 4
     cache = normal(90, 320, device=device)
-    chosen = torch.randint(-1, 90, (2, 100), dtype=torch.int32, device=device)
+    chosen = torch.randint(-1, 90, (2, count), dtype=torch.int32, device=device)
+    chosen[0, 64:192] = -1
 
     def dense(q, cache):
         keys = cache[chosen]

@@ -218,6 +218,19 @@ static void convertToSweep(scf::ForOp loop) {
   loop.erase();
 }
 
+/// Whether `op` reduces a tile under a mask that relates its rows and columns.
+static bool reducesScores(Operation *op) {
+  auto select = isa<ReduceOp>(op)
+                    ? op->getOperand(0).getDefiningOp<arith::SelectOp>()
+                    : nullptr;
+  return select && isMasking(select) &&
+         llvm::any_of(listTermUses(select.getConditionMutable(),
+                                   op->getParentOfType<scf::ForOp>()),
+                      [](OpOperand *term) {
+                        return isMatrix(getUnrepeated(term->get()).getType());
+                      });
+}
+
 namespace {
 struct SkipBlocks : attn::impl::SkipBlocksPassBase<SkipBlocks> {
   void runOnKernel(KernelOp kernel) override {
@@ -227,8 +240,9 @@ struct SkipBlocks : attn::impl::SkipBlocksPassBase<SkipBlocks> {
                           getConstantNumber(loop.getLowerBound()) == 0;
       bool worksOnTiles =
           isInSummary(loop) ||
-          llvm::any_of(listWork(*loop.getBody()),
-                       llvm::IsaPred<DotOp, SoftmaxStepOp, SkipOp>);
+          llvm::any_of(listWork(*loop.getBody()), [](Operation *op) {
+            return isa<DotOp, SoftmaxStepOp, SkipOp>(op) || reducesScores(op);
+          });
       if (countsBlocks &&
           (worksOnTiles || loop.getUpperBound().getDefiningOp<SplitOp>()))
         convertToSweep(loop);
