@@ -122,7 +122,7 @@ void gradient::remarkOnLoops(Draft &draft) {
         emitRemark(position.getLoc(), Cost::Fraction)
             << "a further loop must find where this extreme lies, which adds "
                "up to one forward pass to the backward pass; if it needs no "
-               "gradient, write stop_gradient(max(...)) or the same for min";
+               "gradient, put stop_gradient around it";
       SmallVector<std::string> tapes;
       for (StoreOp store : loop.getOps<StoreOp>())
         if (store.getTape())
