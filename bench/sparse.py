@@ -82,7 +82,7 @@ def _top_keys(tokens: int) -> Problem:
 
     def peer() -> Runner:
         kernel = attn.load(EXAMPLES / "indexer.attn")
-        return lambda: kernel(*inputs)[0].topk(count, sorted=False).values
+        return lambda: kernel(*inputs).topk(count, sorted=False).values
 
     def ours() -> Any:
         return attn.top_keys(q, k, count, weights=weights, causal=True)[0, 0].float()
