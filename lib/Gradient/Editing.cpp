@@ -63,3 +63,11 @@ void gradient::hoistInvariants(KernelOp kernel) {
         mayLeave, [&](Operation *op, Region *) { op->moveBefore(loop); });
   }
 }
+
+Value gradient::findInverse(SolveOp solve) {
+  for (Operation *user : solve.getMatrix().getUsers())
+    if (isa<InvertOp>(user) && user->getBlock() == solve->getBlock() &&
+        user->isBeforeInBlock(solve))
+      return user->getResult(0);
+  return {};
+}

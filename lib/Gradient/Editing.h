@@ -31,6 +31,9 @@ Value getRepeated(OpBuilder &b, Value value);
 /// Moves out of sequential loops what is the same in each iteration.
 void hoistInvariants(KernelOp kernel);
 
+/// The inverse of the solve's matrix, if its block has computed that already.
+Value findInverse(SolveOp solve);
+
 } // namespace mlir::attn::gradient
 
 #endif // ATTN_LIB_GRADIENT_EDITING_H

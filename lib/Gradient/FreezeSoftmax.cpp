@@ -272,7 +272,7 @@ void gradient::freezeSoftmax(Draft &draft, KernelOp kernel) {
   Freezer(draft, kernel).run();
   // These stores only kept the loaded parts of a softmax alive until now.
   eraseWrites(kernel, [&](Operation *write) {
-    return llvm::is_contained(draft.saved, getTarget(write));
+    return !isTape(write) && llvm::is_contained(draft.saved, getTarget(write));
   });
   tidy(kernel);
 }

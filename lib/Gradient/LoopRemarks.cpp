@@ -125,7 +125,8 @@ void gradient::remarkOnLoops(Draft &draft) {
                "gradient, put stop_gradient around it";
       SmallVector<std::string> tapes;
       for (StoreOp store : loop.getOps<StoreOp>())
-        if (store.getTape())
+        if (store.getTape() &&
+            !llvm::is_contained(draft.saved, getTarget(store)))
           tapes.push_back(
               nameValue(store.getValue(), "a carried value") + " in " +
               spellBytes(draft, store.getView().getType()) + " bytes");

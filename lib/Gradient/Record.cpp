@@ -60,7 +60,8 @@ static void recordCarried(Draft &draft, ForOp loop, const ValueSet &varying) {
   // A solve takes a dozen dots, so its inverse and its result are kept too.
   for (SolveOp solve : loop.getOps<SolveOp>()) {
     b.setInsertionPoint(solve);
-    keep(InvertOp::create(b, solve.getMatrix()));
+    if (!findInverse(solve))
+      keep(InvertOp::create(b, solve.getMatrix()));
     if (Operation *rounded =
             solve->hasOneUse() ? *solve->user_begin() : nullptr;
         isa_and_nonnull<arith::TruncFOp>(rounded) &&
@@ -180,7 +181,8 @@ static void recordStores(Draft &draft, ArrayRef<StoreOp> stores) {
 void gradient::record(Draft &draft, KernelOp kernel) {
   llvm::MapVector<StringRef, SmallVector<StoreOp>> outputs;
   for (StoreOp store : listOps<StoreOp>(kernel))
-    outputs[getTarget(store)].push_back(store);
+    if (!store.getTape())
+      outputs[getTarget(store)].push_back(store);
   for (auto &[name, stores] : outputs)
     if (isReal(stores[0].getValue()))
       recordStores(draft, stores);
@@ -192,8 +194,14 @@ void gradient::record(Draft &draft, KernelOp kernel) {
   llvm::erase_if(notes, [&](Operation *write) {
     return outputs.contains(getTarget(write));
   });
-  draft.addKernelBefore(kernel, "record",
-                        llvm::map_to_vector(notes, getTarget));
+  KernelOp recorder = draft.addKernelBefore(
+      kernel, "record", llvm::map_to_vector(notes, getTarget));
+  for (SolveOp solve : listOps<SolveOp>(recorder))
+    if (Value inverse = findInverse(solve))
+      multiplyByInverse(solve, inverse);
+  for (StoreOp store : listOps<StoreOp>(recorder))
+    if (llvm::is_contained(draft.saved, getTarget(store)) && store.getTape())
+      replaceByLoad(store);
   for (Operation *note : notes)
     if (!isTape(note))
       note->erase();

@@ -148,9 +148,8 @@ static void reverseSolve(Scope &scope, SolveOp solve, Cotangent d) {
       SolveOp::create(b, solve.getType(), scope.get(solve.getMatrix()), g,
                       !solve.getTransposed());
   // A tape may hold the inverse.
-  for (Operation *user : solve.getMatrix().getUsers())
-    if (isa<InvertOp>(user) && !solve.getTransposed())
-      right = DotOp::create(b, b.transposed(scope.get(user->getResult(0))), g);
+  if (Value inverse = findInverse(solve); inverse && !solve.getTransposed())
+    right = DotOp::create(b, b.transposed(scope.get(inverse)), g);
   Value x = b.convert(right, element), y = b.convert(scope.get(solve), element);
   scope.give(solve.getRhs(),
              Cotangent{b.convert(x, b.getF32Type()), {}, d.factor});

@@ -11,6 +11,9 @@
 
 #include "Steps.h"
 
+#include "attn/Dialect/Attn/Transforms/Ordinals.h"
+#include "attn/Dialect/Attn/Transforms/Passes.h"
+
 using namespace mlir;
 using namespace mlir::attn;
 using namespace mlir::attn::gradient;
@@ -104,6 +107,36 @@ static void substitute(StoreOp store, bool isOutput) {
   value.replaceAllUsesExcept(known, known.getDefiningOp());
 }
 
+/// An inverse or an inner loop is a long chain of dots with a small result. So
+/// a recurrence saves those of each block, on tapes.
+static void saveChains(Draft &draft, KernelOp kernel) {
+  ForOp loop = findRecurrence(kernel);
+  if (!loop || loop->getParentOp() != getWork(kernel) ||
+      getDomain(loop.getItems()[0]).getOpen())
+    return;
+  markStretches(kernel);
+  TileBuilder b(loop.getLoc(), loop);
+  Values values;
+  for (SolveOp solve : loop.getOps<SolveOp>()) {
+    b.setInsertionPoint(solve);
+    values.push_back(InvertOp::create(b, solve.getLoc(), solve.getMatrix()));
+  }
+  for (ForOp inner : loop.getOps<ForOp>())
+    if (containsOp<DotOp>(inner))
+      llvm::append_range(values,
+                         llvm::make_filter_range(inner.getResults(), isReal));
+  for (Value value : values) {
+    b.setInsertionPointAfterValue(value);
+    b.setLoc(value.getLoc());
+    if (StoreOp store = stash(draft, b, value, "attn_saved", /*mayPin=*/true)) {
+      store.setTape(true);
+      draft.saved.push_back(getTarget(store));
+    } else if (isResultOf<InvertOp>(value)) {
+      value.getDefiningOp()->erase();
+    }
+  }
+}
+
 void gradient::saveResults(Draft &draft, KernelOp kernel) {
   TileBuilder b(kernel.getLoc(), kernel.getContext());
   hoistResults(getWork(kernel));
@@ -117,10 +150,12 @@ void gradient::saveResults(Draft &draft, KernelOp kernel) {
     else if (StoreOp store = stash(draft, b, value, "attn_saved"))
       draft.saved.push_back(getTarget(store));
   }
+  saveChains(draft, kernel);
   KernelOp backward = draft.addKernel(kernel, "backward");
   backward.removeScheduleAttr();
   for (StoreOp store : listOps<StoreOp>(backward))
     if (StringRef name = getTarget(store);
-        reused.contains(name) || llvm::is_contained(draft.saved, name))
+        reused.contains(name) ||
+        (llvm::is_contained(draft.saved, name) && !store.getTape()))
       substitute(store, reused.contains(name));
 }

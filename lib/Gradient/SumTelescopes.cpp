@@ -217,7 +217,7 @@ void gradient::sumTelescopes(Draft &draft, KernelOp kernel) {
   // These stores only kept results alive that nothing else read.
   eraseWrites(kernel, [&](Operation *write) {
     auto known = write->getOperand(0).getDefiningOp<DetachOp>();
-    return llvm::is_contained(draft.saved, getTarget(write)) &&
+    return known && llvm::is_contained(draft.saved, getTarget(write)) &&
            isResultOf<ForOp>(known.getStandIn());
   });
   for (ForOp loop : listOps<ForOp>(kernel))

@@ -7,6 +7,7 @@
 #include "ScheduleSearch.h"
 #include "attn/Dialect/Attn/Analysis/Axes.h"
 #include "attn/Dialect/Attn/Analysis/Describe.h"
+#include "attn/Dialect/Attn/IR/Flow.h"
 #include "attn/Dialect/Attn/Transforms/Passes.h"
 #include "attn/Formats/StoredIr.h"
 #include "attn/Frontend/Frontend.h"
@@ -234,10 +235,17 @@ std::string Compilation::getOptions() {
               : request.schedule);
 }
 
-/// A solve or an inner loop is a long chain of steps, which a part hides by
-/// running many at once. Other work does well whole, if it fits the registers.
+/// A solve, an inner loop, or dots that lead from a state to the next are a
+/// long chain of steps, which parts hide or shorten. Other work does well
+/// whole, if it fits the registers.
 static LogicalResult markIfSuitsWhole(KernelOp kernel) {
-  if (containsOp<SolveOp>(kernel) || listOps<ForOp>(kernel).size() > 1)
+  ForOp loop = findRecurrence(kernel);
+  if (containsOp<SolveOp, InvertOp>(kernel) ||
+      listOps<ForOp>(kernel).size() > 1 ||
+      llvm::any_of(getSources(loop.getYielded()), [](Value source) {
+        auto dot = source.getDefiningOp<DotOp>();
+        return dot && multipliesState(dot);
+      }))
     return success();
   FailureOr<bool> fits = ScheduleSearch(kernel, "").advance();
   kernel.removeScheduleAttr();

@@ -267,6 +267,14 @@ std::vector<Schedule> Profile::listSchedules() const {
   }
   std::vector<Schedule> schedules;
   llvm::append_range(schedules, llvm::make_second_range(byCost));
+  if (isOneBlock)
+    schedules.push_back({.consumers = 2,
+                         .stages = 1,
+                         .tileStages = 0,
+                         .storeCols = 0,
+                         .rotate = 0,
+                         .pingPong = 0,
+                         .guard = 0});
   // The last resorts hold less and less in shared memory.
   for (auto [stages, tileStages] : {std::pair(1, 1), {1, 0}, {0, 0}})
     schedules.push_back({.consumers = 1,

@@ -52,6 +52,8 @@ private:
   DenseMap<std::tuple<StringRef, Type, int64_t>, Value> scratchRings;
   /// Computed tiles that a block has written to shared memory.
   DenseMap<std::pair<Value, Block *>, Value> staged;
+  /// The tiles whose transpose is a dot's left operand.
+  DenseSet<Value> flippedOperands;
 };
 } // namespace
 
@@ -128,8 +130,26 @@ static bool isFilledBetween(Value ring, Operation *from, DotOp dot) {
   });
 }
 
+/// Whether an iteration of the parallel loop computes `tile` once, outside a
+/// loop around `dot`.
+static bool isInvariant(Value tile, DotOp dot) {
+  auto loop = dot->getParentOfType<scf::ForOp>();
+  return loop && !isDefinedIn(tile, loop) && !Schedule::of(dot).rotate &&
+         !isa<KernelOp>(tile.getParentBlock()->getParentOp());
+}
+
 /// One ring serves all the copies of a dot.
 Value Converter::stage(DotOp dot, unsigned operand, Value tile) {
+  // What a loop does not change is written once, to a ring of its own.
+  if (tile.getDefiningOp() && !hasOneBuffer && isInvariant(tile, dot)) {
+    Value &kept = staged[{tile, nullptr}];
+    OpBuilder::InsertionGuard guard(b);
+    b.setInsertionPointAfterValue(tile);
+    if (!kept)
+      kept = StageOp::create(
+          b, createRing(b, b.getLoc(), "operand", 1, tile.getType()), tile);
+    return kept;
+  }
   Value &slot = staged[{tile, dot->getBlock()}];
   if (slot && !hasOneBuffer &&
       !isFilledBetween(getRingOf(slot), slot.getDefiningOp(), dot))
@@ -191,7 +211,12 @@ Value Converter::getLeftOperand(DotOp dot) {
     tile = transpose.getSource();
   if (Value slot = getSummableSlot(tile, isFlipped ? 0 : 1))
     return slot;
-  return isFlipped || isWorthSharing(dot, schedule.consumers)
+  // Where consumers share the rows, a tile that is staged for another dot need
+  // not stay in the registers of each.
+  bool isStagedAnyway = schedule.consumers > 1 && !schedule.rotate &&
+                        getRows(tile.getType()) == kWarpgroupRows &&
+                        flippedOperands.contains(tile);
+  return isFlipped || isStagedAnyway || isWorthSharing(dot, schedule.consumers)
              ? stage(dot, 0, tile)
              : tile;
 }
@@ -366,6 +391,10 @@ static void releaseInOrder(Block *block) {
 
 void Converter::run() {
   convertLoads(kernel);
+  for (DotOp dot : listOps<DotOp>(kernel))
+    if (auto transpose = dot.getLhs().getDefiningOp<TransposeOp>();
+        transpose && !isEightBit(transpose.getType()))
+      flippedOperands.insert(transpose.getSource());
   kernel.walk([&](DotOp dot) { convertDot(dot); });
   if (!hasOneBuffer)
     convertWorkDownColumns(kernel);
@@ -380,6 +409,10 @@ void Converter::run() {
     if (auto store = dyn_cast<attn::StoreOp>(op))
       convertStore(store);
   });
+  for (Operation *op : listOps(kernel))
+    if (isa<scf::ForOp, scf::WhileOp>(op) && !schedule.rotate &&
+        llvm::count_if(op->getResultTypes(), isMatrix) > 1)
+      holdLessAcross(op);
   llvm::for_each(listOps<ReadOp>(kernel), readWhereNeeded);
   SmallVector<Value> values = listValues(kernel);
   for (Value value : llvm::reverse(values))

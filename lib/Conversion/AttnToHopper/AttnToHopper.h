@@ -26,6 +26,9 @@ void convertLoads(attn::KernelOp kernel);
 /// Reads a slot as late as possible, so that it takes no registers until then.
 void readWhereNeeded(ReadOp read);
 
+/// What follows from slots by elementwise work alone is not held across `loop`.
+void holdLessAcross(Operation *loop);
+
 /// The slot that holds `tile`, or null.
 inline Value getSlot(Value tile) {
   auto read = tile.getDefiningOp<ReadOp>();

@@ -10,6 +10,7 @@
 
 #include "AttnToHopper.h"
 #include "attn/Dialect/Attn/Analysis/Masks.h"
+#include "attn/Dialect/Attn/Transforms/Utils.h"
 
 using namespace mlir;
 using namespace mlir::attn;
@@ -66,26 +67,36 @@ static bool isRightOperand(Value tile) {
   });
 }
 
+/// The higher, the sooner a tile does without a ring: f32 before 16 bits, and
+/// what one op reads before the rest. At 0, it never does.
+static int rankForEviction(LoadOp load) {
+  Operation *user = load->hasOneUse() ? *load->user_begin() : nullptr;
+  bool isReadOnce = user && user->getBlock() == load->getBlock();
+  return getElementTypeOrSelf(load.getType()).isF32()
+             ? 2 + isReadOnce
+             : isReadOnce && isa<arith::ExtFOp>(user);
+}
+
 /// Whether the tiles that the block of `load` loads once would leave too little
 /// shared memory for the operands that it computes.
 static bool isCrowdedOut(LoadOp load) {
-  int64_t bytes = 0;
+  int64_t bytes = 0, rank = rankForEviction(load);
   for (LoadOp other : load->getBlock()->getOps<LoadOp>())
-    bytes += isMatrix(other.getType()) ? countBytes(other.getType()) : 0;
-  return !load->getBlock()->getOps<DotOp>().empty() &&
-         4 * bytes > 3 * getChip(load).getSharedBytes();
+    if (isMatrix(other.getType()) && rankForEviction(other) <= rank)
+      bytes += countBytes(other.getType());
+  return rank > 0 && containsOp<DotOp>(load->getParentOp()) &&
+         bytes > (rank > 1 ? 75 : 80) * getChip(load).getSharedBytes() / 100;
 }
 
 static bool getsRing(LoadOp load) {
   Schedule schedule = Schedule::of(load);
-  // The first value of a state is not worth a buffer of its own, and tiles of
-  // f32 are the first to do without.
+  // The first value of a state is not worth a buffer of its own.
+  bool isFirstValue =
+      getElementTypeOrSelf(load.getType()).isF32() &&
+      llvm::all_of(load->getUsers(), llvm::IsaPred<scf::ForOp, scf::WhileOp>);
   if (!isMatrix(load.getType()) ||
-      (getElementTypeOrSelf(load.getType()).isF32() &&
-       !load->getParentOfType<scf::ForOp>() && !schedule.rotate &&
-       (llvm::all_of(load->getUsers(),
-                     llvm::IsaPred<scf::ForOp, scf::WhileOp>) ||
-        isCrowdedOut(load))))
+      (!load->getParentOfType<scf::ForOp>() && !schedule.rotate &&
+       (isFirstValue || isCrowdedOut(load))))
     return false;
   if (StringRef reason = whyNotFetch(load); !reason.empty()) {
     emitRemark(load.getLoc(), Cost::Multiple)
@@ -232,4 +243,37 @@ void hopper::readWhereNeeded(ReadOp read) {
                getCols(read.getType()) <= 128 &&
                llvm::all_of(read->getUsers(), llvm::IsaPred<MmaOp>);
   copyForUsers(read, [&](Operation *) { return !stays; });
+}
+
+void hopper::holdLessAcross(Operation *loop) {
+  Block *block = loop->getBlock();
+  auto isCheap = [&](Operation *op) {
+    return op->getBlock() == block && op->isBeforeInBlock(loop) &&
+           isMatrix(op->getResult(0).getType()) &&
+           (op->hasTrait<OpTrait::Elementwise>() ||
+            isa<BroadcastOp, ReadOp>(op));
+  };
+  auto isFromSlots = [&](Value tile) {
+    ValueSet sources = getSourcesIn(block, tile, isCheap);
+    return llvm::any_of(sources, isResultOf<ReadOp>) &&
+           llvm::all_of(sources, [&](Value source) {
+             return !isMatrix(source.getType()) || getConstantNumber(source) ||
+                    (source.getDefiningOp() && isCheap(source.getDefiningOp()));
+           });
+  };
+  OpBuilder b(loop);
+  LazyCopy copy{b, isCheap};
+  for (Operation &op : llvm::make_range(++loop->getIterator(), block->end()))
+    for (OpOperand &use : op.getOpOperands())
+      if (Operation *source = use.get().getDefiningOp();
+          source && isCheap(source) && isFromSlots(use.get())) {
+        b.setInsertionPoint(&op);
+        use.set(copy.get(use.get()));
+      }
+  for (Value input : getInputs(loop))
+    if (auto widened = input.getDefiningOp<arith::ExtFOp>();
+        widened && isResultOf<ReadOp>(widened.getIn()))
+      copyForUsers(widened, [&](Operation *user) {
+        return loop->isProperAncestor(user);
+      });
 }

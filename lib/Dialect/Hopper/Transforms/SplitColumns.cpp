@@ -117,12 +117,14 @@ static void mergeShares(attn::ReduceOp reduce, int64_t consumers) {
 }
 
 static void splitColumns(attn::KernelOp kernel, int64_t consumers) {
-  // One constant may serve tiles that have nothing else in common.
-  kernel.walk([](arith::ConstantOp constant) {
-    if (getHeldTile(constant) && getRows(constant.getType()) <= kWarpgroupRows)
-      while (!constant->use_empty() && !constant->hasOneUse())
-        constant->use_begin()->set(
-            OpBuilder(constant).clone(*constant)->getResult(0));
+  // A constant or a repeated vector may serve tiles that have nothing else in
+  // common.
+  kernel.walk([](Operation *op) {
+    if (isa<arith::ConstantOp, attn::BroadcastOp>(op) &&
+        getHeldTile(op->getResult(0)) &&
+        getRows(op->getResult(0).getType()) <= kWarpgroupRows)
+      while (!op->use_empty() && !op->hasOneUse())
+        op->use_begin()->set(OpBuilder(op).clone(*op)->getResult(0));
   });
   Values tiles =
       llvm::filter_to_vector<6>(attn::listValues(kernel), getHeldTile);

@@ -67,6 +67,9 @@ bool isKnownToHost(Value value, bool takesScalars = true);
 Value emitBound(ScalarBuilder &b, Value value, bool isUpper,
                 bool takesScalars = false);
 
+/// Replaces a solve by a dot with the inverse of its matrix.
+void multiplyByInverse(SolveOp solve, Value inverse);
+
 } // namespace mlir::attn
 
 #endif // ATTN_DIALECT_ATTN_TRANSFORMS_UTILS_H

@@ -231,13 +231,7 @@ static void parallelize(ForOp loop) {
 static void separateInverses(ForOp loop) {
   for (SolveOp solve : llvm::to_vector(loop.getOps<SolveOp>())) {
     TileBuilder b(solve.getLoc(), solve);
-    Value inverse = InvertOp::create(b, solve.getMatrix());
-    solve.replaceAllUsesWith(
-        DotOp::create(b,
-                      solve.getTransposed() ? b.transposed(inverse) : inverse,
-                      solve.getRhs())
-            .getResult());
-    solve.erase();
+    multiplyByInverse(solve, InvertOp::create(b, solve.getMatrix()));
   }
 }
 
@@ -363,23 +357,96 @@ ForOp attn::findRecurrence(KernelOp kernel) {
   return {};
 }
 
+/// Whether a dot or a reduction leads to `value`, and for a matrix
+/// through matrices alone.
+static bool isCostly(Value value) {
+  auto isOtherKind = [&](Value source) {
+    return isa<BlockArgument>(source) ||
+           (isMatrix(value.getType()) && !isMatrix(source.getType()));
+  };
+  return llvm::any_of(getSources(value, isOtherKind), [&](Value source) {
+    return !isOtherKind(source) && isResultOf<DotOp, ReduceOp>(source);
+  });
+}
+
+/// Its operands would then take registers that its sums need.
+static bool takesCostlyTiles(ForOp inner) {
+  return llvm::any_of(getInputs(inner), [](Value input) {
+    return isMatrix(input.getType()) && isCostly(input);
+  });
+}
+
+/// The next values of all that the loop carries, but for mere sums.
+static Values listOrderedNexts(ForOp loop) {
+  Values nexts;
+  for (auto [i, next] : llvm::enumerate(loop.getYielded()))
+    if (isWatched(loop, i) || (findState(loop) && isMatrix(next.getType())))
+      nexts.push_back(next);
+  return nexts;
+}
+
 /// An inner loop that follows from no carried value. Its sums leave no room for
 /// a block's other dots, and it is not worth running twice.
 static ForOp findInnerLoop(ForOp loop) {
-  for (ForOp inner : loop.getOps<ForOp>())
-    if (containsOp<DotOp>(inner) && listWrites(inner).empty() &&
+  ValueSet needed = getSources(listOrderedNexts(loop));
+  for (ForOp inner : loop.getOps<ForOp>()) {
+    bool canWait = !needed.empty() && takesCostlyTiles(inner) &&
+                   llvm::none_of(inner.getResults(), [&](Value result) {
+                     return needed.contains(result);
+                   });
+    if (containsOp<DotOp>(inner) && listWrites(inner).empty() && !canWait &&
         llvm::all_of(inner.getResults(), isReal) &&
         findGroup(loop, inner.getResults()).none())
       return inner;
+  }
   return {};
+}
+
+/// Leaves only the inner loop, and what follows from it. All other dots get a
+/// part, which runs first.
+static void addAllBut(Parts &parts, ForOp loop, ForOp inner) {
+  Writes own;
+  Values roots = loop.getYielded();
+  for (Operation *write : listWrites(loop)) {
+    Values needs = getNeeds(loop, write);
+    if (findChain(loop, inner.getResults(), needs).first.empty())
+      own.push_back(write);
+    else
+      roots.append(needs);
+  }
+  ValueSet inputs =
+      findChain(loop, join(inner.getResults(), loop.getCarried()), roots)
+          .second;
+  inputs.insert_range(getInputs(inner));
+  auto isMadeAgain = [](Operation *op) {
+    return isa<BroadcastOp, TransposeOp>(op) || !isCostly(op->getResult(0));
+  };
+  parts.add("behind", own,
+            llvm::filter_to_vector(
+                getSourcesIn(loop.getBody(), inputs.getArrayRef(), isMadeAgain),
+                [&](Value value) {
+                  return isDefinedIn(value, loop) && isReal(value) &&
+                         value.getDefiningOp() &&
+                         !isMadeAgain(value.getDefiningOp());
+                }));
 }
 
 /// Takes one step, after which less is left of the loop.
 static void addNextPart(Parts &parts, KernelOp rest, ForOp loop) {
-  if (ForOp inner = findInnerLoop(loop))
-    return parts.add("inner", {}, inner.getResults());
+  ForOp inner = findInnerLoop(loop);
+  if (inner && takesCostlyTiles(inner) && listOrderedNexts(loop).empty()) {
+    addAllBut(parts, loop, inner);
+    if (!(loop = findOnlyLoop(rest)))
+      return;
+  } else if (inner) {
+    Writes tapes;
+    for (Operation *user : inner->getUsers())
+      if (isa<StoreOp>(user) && cast<StoreOp>(user).getTape())
+        tapes.push_back(user);
+    return parts.add("inner", tapes, inner.getResults());
+  }
   if (loop.getNumResults() == 0)
-    return parts.add("behind", listWrites(loop), {});
+    return parts.add(inner ? "inner" : "behind", listWrites(loop), {});
   Turn first(loop);
   parts.add("ahead", first.ahead, findWorthKeeping(loop, first.inputs));
   loop = findOnlyLoop(rest);
@@ -432,6 +499,8 @@ static void distribute(KernelOp rest) {
     ForOp loop = findOnlyLoop(part);
     if (loop && loop.getNumResults() == 0) {
       parallelize(loop);
+      tidy(part);
+      orderForRegisters(part);
     } else if (std::optional<Strips> strips = findStrips(part)) {
       int64_t both = 2 * kConsumerRows;
       if (!whole && strips->width % both == 0) {
@@ -449,6 +518,15 @@ static void distribute(KernelOp rest) {
     transposeTemporaries(module, part);
 }
 
+/// That is all that may be left of a recurrence's forward pass in a gradient.
+static bool fillsOnlyTapes(KernelOp kernel) {
+  ForOp loop = findOnlyLoop(kernel);
+  return loop && loop.getNumResults() == 0 &&
+         llvm::all_of(listWrites(kernel), [&](Operation *write) {
+           return write->getParentOp() == loop && write->hasAttr("tape");
+         });
+}
+
 namespace {
 struct DistributeLoops : attn::impl::DistributeLoopsPassBase<DistributeLoops> {
   void runOnOperation() override {
@@ -456,7 +534,8 @@ struct DistributeLoops : attn::impl::DistributeLoopsPassBase<DistributeLoops> {
     if (kernels.size() > 1 && !getProgram(getOperation()))
       return;
     for (KernelOp kernel : kernels)
-      if (!kernel.getSchedule() && canDistribute(kernel))
+      if (!kernel.getSchedule() &&
+          (canDistribute(kernel) || fillsOnlyTapes(kernel)))
         distribute(kernel);
   }
 };

@@ -14,6 +14,7 @@
 #include "SizeTiles.h"
 
 #include "attn/Dialect/Attn/Transforms/TileBuilder.h"
+#include "attn/Dialect/Attn/Transforms/Utils.h"
 
 using namespace mlir;
 using namespace mlir::attn;
@@ -50,6 +51,15 @@ static Value invert(TileBuilder &b, Value matrix) {
   return b.convert(inverse, narrow);
 }
 
+void attn::multiplyByInverse(SolveOp solve, Value inverse) {
+  TileBuilder b(solve.getLoc(), solve);
+  if (solve.getTransposed())
+    inverse = b.transposed(inverse);
+  solve.replaceAllUsesWith(
+      DotOp::create(b, inverse, solve.getRhs()).getResult());
+  solve.erase();
+}
+
 void attn::expandSolves(KernelOp kernel) {
   kernel.walk([](InvertOp op) {
     TileBuilder b(op.getLoc(), op);
@@ -58,11 +68,6 @@ void attn::expandSolves(KernelOp kernel) {
   });
   kernel.walk([](SolveOp solve) {
     TileBuilder b(solve.getLoc(), solve);
-    Value inverse = invert(b, solve.getMatrix());
-    if (solve.getTransposed())
-      inverse = b.emit<TransposeOp>(inverse);
-    solve.replaceAllUsesWith(
-        DotOp::create(b, inverse, solve.getRhs()).getResult());
-    solve.erase();
+    multiplyByInverse(solve, invert(b, solve.getMatrix()));
   });
 }
