@@ -43,6 +43,14 @@ Profile::Profile(KernelOp kernel) : chip(getChip(kernel)) {
   }
   for (InvertOp inverse : listOps<InvertOp>(kernel))
     products.push_back(inverse.getType());
+  // Without dots, the loads and stores tell how many rows there are to share.
+  if (products.empty() && openSizes.empty())
+    for (Operation *op : listOps(kernel))
+      if (isa<LoadOp, StoreOp>(op))
+        if (Type type = isa<LoadOp>(op) ? op->getResultTypes()[0]
+                                        : op->getOperand(0).getType();
+            isTile(type))
+          products.push_back(type);
   isOneBlock = openSizes.empty() && !products.empty();
   for (ForOp loop : listOps<ForOp>(kernel)) {
     isOneBlock &= llvm::none_of(loop.getItems(), getAxis) && !isRecurrent &&

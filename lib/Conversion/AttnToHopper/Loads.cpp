@@ -67,27 +67,6 @@ static bool isRightOperand(Value tile) {
   });
 }
 
-/// The higher, the sooner a tile does without a ring: f32 before 16 bits, and
-/// what one op reads before the rest. At 0, it never does.
-static int rankForEviction(LoadOp load) {
-  Operation *user = load->hasOneUse() ? *load->user_begin() : nullptr;
-  bool isReadOnce = user && user->getBlock() == load->getBlock();
-  return getElementTypeOrSelf(load.getType()).isF32()
-             ? 2 + isReadOnce
-             : isReadOnce && isa<arith::ExtFOp>(user);
-}
-
-/// Whether the tiles that the block of `load` loads once would leave too little
-/// shared memory for the operands that it computes.
-static bool isCrowdedOut(LoadOp load) {
-  int64_t bytes = 0, rank = rankForEviction(load);
-  for (LoadOp other : load->getBlock()->getOps<LoadOp>())
-    if (isMatrix(other.getType()) && rankForEviction(other) <= rank)
-      bytes += countBytes(other.getType());
-  return rank > 0 && containsOp<DotOp>(load->getParentOp()) &&
-         bytes > (rank > 1 ? 75 : 80) * getChip(load).getSharedBytes() / 100;
-}
-
 static bool getsRing(LoadOp load) {
   Schedule schedule = Schedule::of(load);
   // The first value of a state is not worth a buffer of its own.
@@ -96,7 +75,8 @@ static bool getsRing(LoadOp load) {
       llvm::all_of(load->getUsers(), llvm::IsaPred<scf::ForOp, scf::WhileOp>);
   if (!isMatrix(load.getType()) ||
       (!load->getParentOfType<scf::ForOp>() && !schedule.rotate &&
-       (isFirstValue || isCrowdedOut(load))))
+       isFirstValue) ||
+      isCrowdedOut(load))
     return false;
   if (StringRef reason = whyNotFetch(load); !reason.empty()) {
     emitRemark(load.getLoc(), Cost::Multiple)

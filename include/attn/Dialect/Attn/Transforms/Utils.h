@@ -67,6 +67,10 @@ bool isKnownToHost(Value value, bool takesScalars = true);
 Value emitBound(ScalarBuilder &b, Value value, bool isUpper,
                 bool takesScalars = false);
 
+/// Whether the tiles that the block of `load` loads once would leave too little
+/// shared memory for the operands that it computes. It then goes to registers.
+bool isCrowdedOut(LoadOp load);
+
 /// Replaces a solve by a dot with the inverse of its matrix.
 void multiplyByInverse(SolveOp solve, Value inverse);
 

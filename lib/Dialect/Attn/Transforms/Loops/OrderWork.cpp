@@ -13,6 +13,7 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "attn/Dialect/Attn/Analysis/Overlap.h"
 #include "attn/Dialect/Attn/Transforms/Passes.h"
 #include "attn/Dialect/Attn/Transforms/Utils.h"
 
@@ -28,7 +29,7 @@ using namespace mlir::attn;
 
 /// Shares of a consumer's registers. Up to the first, the source's own order
 /// stays. Beyond the second, a dot is repeated where that lets its result go.
-constexpr double kEnough = 0.6, kTooMany = 0.835;
+constexpr double kEnough = 0.45, kTooMany = 0.835;
 /// The shared memory that stores, exchanges and barriers are expected to take.
 constexpr int64_t kOtherBytes = 19 << 10;
 constexpr size_t kBeamWidth = 48, kMostSteps = 600;
@@ -41,8 +42,8 @@ struct Step {
   Operation *op = nullptr;
   int64_t registers = 0, bytes = 0;
   SmallVector<unsigned> inputs, users;
-  /// The store before this one, or -1.
-  int earlier = -1;
+  /// The effects that must stay before this one.
+  SmallVector<unsigned> earlier;
 };
 
 /// The start of an order.
@@ -72,6 +73,8 @@ struct Order {
 static bool isLazy(Operation *op) {
   if (isa<arith::ExtFOp>(op))
     return !!op->getOperand(0).getDefiningOp<LoadOp>();
+  if (auto load = dyn_cast<LoadOp>(op); load && isCrowdedOut(load))
+    return false;
   return isPure(op) && op->getNumRegions() == 0 && op->getNumResults() == 1 &&
          (isa<LoadOp, BroadcastOp, TransposeOp>(op) ||
           !isa<FloatType, SoftmaxType>(getElementTypeOrSelf(op->getResult(0))));
@@ -104,6 +107,14 @@ static int64_t countHeld(Type type, int64_t consumers) {
   return countRegisters(type, consumers);
 }
 
+/// Writes to different tensors may pass each other. In a loop, that only
+/// misleads the search.
+static bool areIndependent(Operation *first, Operation *second) {
+  return isWrite(first) && isWrite(second) &&
+         isa<ParallelOp>(first->getParentOp()) &&
+         getStorage(first->getOperand(1)) != getStorage(second->getOperand(1));
+}
+
 static std::vector<Step> listSteps(Block &body, int64_t consumers) {
   std::vector<Step> steps;
   // The steps whose results each value needs.
@@ -112,7 +123,7 @@ static std::vector<Step> listSteps(Block &body, int64_t consumers) {
     needs[carried].insert(steps.size());
     steps.push_back({.registers = countHeld(carried.getType(), consumers)});
   }
-  int lastEffect = -1;
+  SmallVector<unsigned> effects;
   for (Operation &op : body) {
     SetVector<unsigned> inputs;
     for (Value input : getInputs(&op))
@@ -132,8 +143,12 @@ static std::vector<Step> listSteps(Block &body, int64_t consumers) {
     }
     for (unsigned input : inputs)
       steps[input].users.push_back(steps.size());
-    if (!isMemoryEffectFree(&op))
-      step.earlier = std::exchange(lastEffect, steps.size());
+    if (!isMemoryEffectFree(&op)) {
+      step.earlier = llvm::filter_to_vector(effects, [&](unsigned other) {
+        return !areIndependent(&op, steps[other].op);
+      });
+      effects.push_back(steps.size());
+    }
     steps.push_back(step);
   }
   return steps;
@@ -142,8 +157,8 @@ static std::vector<Step> listSteps(Block &body, int64_t consumers) {
 /// The terminator is never taken, so what it passes on stays held.
 bool Order::isReady(unsigned step) const {
   return step + 1 < steps.size() && !isDone[step] &&
-         (steps[step].earlier < 0 || isDone[steps[step].earlier]) &&
-         llvm::all_of(steps[step].inputs,
+         llvm::all_of(llvm::concat<const unsigned>(steps[step].earlier,
+                                                   steps[step].inputs),
                       [&](unsigned input) { return isDone[input]; });
 }
 
@@ -208,13 +223,15 @@ static Order searchFrom(Order start) {
 static bool orderWork(Block &body) {
   const attnrt::Chip &chip = getChip(body.getParentOp());
   int64_t registers = chip.getConsumerRegisters(2);
-  std::vector<Step> steps = listSteps(body, 2);
+  // A consumer that shares its SM holds whole tiles.
+  int residents = Schedule::of(body.getParentOp()).residents;
+  std::vector<Step> steps = listSteps(body, 2 / residents);
   Order empty{.steps = steps,
               .peak = std::lround(kEnough * registers),
-              .spare = chip.getSharedBytes() - kOtherBytes};
+              .spare = chip.getSharedBytes(residents) - kOtherBytes};
   // Each load needs one buffer at least.
   for (LoadOp load : body.getOps<LoadOp>())
-    if (isMatrix(load.getType()))
+    if (isMatrix(load.getType()) && !isCrowdedOut(load))
       empty.spare -= countBytes(load.getType());
   Order own = empty;
   for (unsigned step = 0; step + 1 < steps.size(); ++step)
@@ -261,16 +278,20 @@ static SmallVector<Operation *> orderByRounds(Block &body) {
   return llvm::to_vector(llvm::make_second_range(rounds));
 }
 
+static int64_t findPeak(Block &body, int64_t consumers) {
+  std::vector<Step> steps = listSteps(body, consumers);
+  Order order{.steps = steps};
+  for (unsigned step = 0; step + 1 < steps.size(); ++step)
+    order.take(step);
+  return order.peak;
+}
+
 /// False, with the body as it was, if the registers do not suffice.
 static bool overlapDots(Block &body) {
   auto before = llvm::to_vector(llvm::make_pointer_range(body));
   reorder(body, orderByRounds(body));
-  std::vector<Step> steps =
-      listSteps(body, Schedule::of(body.getParentOp()).consumers);
-  Order order{.steps = steps};
-  for (unsigned step = 0; step + 1 < steps.size(); ++step)
-    order.take(step);
-  bool fits = order.peak <= getChip(body.getParentOp()).getConsumerRegisters(2);
+  bool fits = findPeak(body, Schedule::of(body.getParentOp()).consumers) <=
+              getChip(body.getParentOp()).getConsumerRegisters(2);
   if (!fits)
     reorder(body, before);
   return fits;
@@ -306,6 +327,13 @@ static void repeatDots(Block &body) {
         use->set(OpBuilder(op).clone(*op)->getResult(0));
 }
 
+/// Whether a loop takes many dots of tiles that it does not load itself.
+static bool isOverOneBlock(Operation *loop) {
+  return isa<SweepOp>(loop) && !containsOp<LoadOp, GatherOp>(loop) &&
+         listOps<DotOp>(loop).size() >= kManyDots &&
+         !containsOp<StoreOp, ScatterOp>(loop);
+}
+
 namespace {
 struct OrderWork : attn::impl::OrderWorkPassBase<OrderWork> {
   void runOnKernel(KernelOp kernel) override {
@@ -315,8 +343,19 @@ struct OrderWork : attn::impl::OrderWorkPassBase<OrderWork> {
         return;
       Block &body = loop->getRegions().back().front();
       auto dots = body.getOps<DotOp>();
-      if (isa<SweepOp>(loop) ? llvm::none_of(dots, multipliesState)
-                             : !llvm::hasNItemsOrMore(dots, kManyDots))
+      auto sweeps = llvm::to_vector_of<Operation *>(body.getOps<SweepOp>());
+      if (isOverOneBlock(loop)) {
+        orderWork(body);
+        return;
+      }
+      if (!sweeps.empty() && llvm::all_of(sweeps, isOverOneBlock)) {
+        // What is held across a loop competes with that loop's own tiles.
+        reorder(body.without_terminator(), sweeps);
+        return;
+      }
+      if (isa<SweepOp>(loop)
+              ? llvm::none_of(dots, multipliesState)
+              : !llvm::hasNItemsOrMore(dots, sweeps.empty() ? 2 : kManyDots))
         return;
       // All of a strip's tiles have its rows.
       bool isStrip =

@@ -499,8 +499,6 @@ static void distribute(KernelOp rest) {
     ForOp loop = findOnlyLoop(part);
     if (loop && loop.getNumResults() == 0) {
       parallelize(loop);
-      tidy(part);
-      orderForRegisters(part);
     } else if (std::optional<Strips> strips = findStrips(part)) {
       int64_t both = 2 * kConsumerRows;
       if (!whole && strips->width % both == 0) {

@@ -44,10 +44,6 @@ private:
 /// and has the others transpose what they load, which is free.
 void transposeTemporaries(ModuleOp module, KernelOp writer);
 
-/// Reorders the blocks of a part without a state, where they would hold more
-/// tiles than the registers do. The order of its writes must not matter.
-void orderForRegisters(KernelOp part);
-
 } // namespace mlir::attn
 
 #endif // ATTN_LIB_DIALECT_ATTN_TRANSFORMS_RECURRENCES_PARTS_H
