@@ -237,7 +237,7 @@ std::string Compilation::getOptions() {
 
 /// A solve, an inner loop, or dots that lead from a state to the next are a
 /// long chain of steps, which parts hide or shorten. Other work does well
-/// whole, if it fits the registers.
+/// whole, if it fits an SM with two buffers for each load.
 static LogicalResult markIfSuitsWhole(KernelOp kernel) {
   ForOp loop = findRecurrence(kernel);
   if (containsOp<SolveOp, InvertOp>(kernel) ||
@@ -248,8 +248,9 @@ static LogicalResult markIfSuitsWhole(KernelOp kernel) {
       }))
     return success();
   FailureOr<bool> fits = ScheduleSearch(kernel, "").advance();
+  bool suits = fits.value_or(false) && Schedule::of(kernel).stages > 1;
   kernel.removeScheduleAttr();
-  if (fits.value_or(false))
+  if (suits)
     kernel->setAttr(kSuitsWhole, UnitAttr::get(kernel.getContext()));
   return success(succeeded(fits));
 }

@@ -409,6 +409,8 @@ void Converter::run() {
     if (auto store = dyn_cast<attn::StoreOp>(op))
       convertStore(store);
   });
+  for (DrainOp drain : listOps<DrainOp>(kernel))
+    drain.setWithoutTma(!containsOp<hopper::StoreOp>(kernel));
   for (Operation *op : listOps(kernel))
     if (isa<scf::ForOp, scf::WhileOp>(op) && !schedule.rotate &&
         llvm::count_if(op->getResultTypes(), isMatrix) > 1)

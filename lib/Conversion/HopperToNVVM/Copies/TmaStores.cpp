@@ -224,9 +224,11 @@ static void lowerTmaStore(Emitter &b, StoreOp op) {
   b.syncWarp();
 }
 
-static void lowerDrain(Emitter &b, DrainOp) {
-  NVVM::CpAsyncBulkWaitGroupOp::create(b, 0, UnitAttr());
-  NVVM::FenceProxyOp::create(b, NVVM::ProxyKind::async_global, nullptr);
+static void lowerDrain(Emitter &b, DrainOp op) {
+  if (!op.getWithoutTma()) {
+    NVVM::CpAsyncBulkWaitGroupOp::create(b, 0, UnitAttr());
+    NVVM::FenceProxyOp::create(b, NVVM::ProxyKind::async_global, nullptr);
+  }
   meetConsumers(b);
 }
 

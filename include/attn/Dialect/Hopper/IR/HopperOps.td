@@ -342,10 +342,13 @@ def Hopper_AwaitOp : Hopper_Op<"await", [
 def Hopper_DrainOp : Hopper_Op<"drain"> {
   let summary = "Waits until all earlier stores of the thread block have landed";
   let description = [{
+    `without_tma` says that only threads store, so that a barrier is enough.
+
     ```mlir
     hopper.drain
     ```
   }];
+  let arguments = (ins UnitAttr:$without_tma);
   let assemblyFormat = "attr-dict";
 }
 

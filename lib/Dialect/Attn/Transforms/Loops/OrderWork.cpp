@@ -107,12 +107,22 @@ static int64_t countHeld(Type type, int64_t consumers) {
   return countRegisters(type, consumers);
 }
 
-/// Writes to different tensors may pass each other. In a loop, that only
-/// misleads the search.
-static bool areIndependent(Operation *first, Operation *second) {
-  return isWrite(first) && isWrite(second) &&
-         isa<ParallelOp>(first->getParentOp()) &&
-         getStorage(first->getOperand(1)) != getStorage(second->getOperand(1));
+/// Whether a loop takes many dots of tiles that it does not load itself.
+static bool isOverOneBlock(Operation *loop) {
+  return isa<SweepOp>(loop) && !containsOp<LoadOp, GatherOp>(loop) &&
+         listOps<DotOp>(loop).size() >= kManyDots &&
+         !containsOp<StoreOp, ScatterOp>(loop);
+}
+
+/// Writes to different tensors may pass each other, but in a loop that only
+/// misleads the search. What is held across a loop competes with its own tiles.
+static bool mustFollow(Operation *op, Operation *earlier) {
+  if (isOverOneBlock(earlier))
+    return true;
+  return !isMemoryEffectFree(op) &&
+         !(isWrite(op) && isWrite(earlier) &&
+           isa<ParallelOp>(op->getParentOp()) &&
+           getStorage(op->getOperand(1)) != getStorage(earlier->getOperand(1)));
 }
 
 static std::vector<Step> listSteps(Block &body, int64_t consumers) {
@@ -143,12 +153,11 @@ static std::vector<Step> listSteps(Block &body, int64_t consumers) {
     }
     for (unsigned input : inputs)
       steps[input].users.push_back(steps.size());
-    if (!isMemoryEffectFree(&op)) {
-      step.earlier = llvm::filter_to_vector(effects, [&](unsigned other) {
-        return !areIndependent(&op, steps[other].op);
-      });
+    step.earlier = llvm::filter_to_vector(effects, [&](unsigned other) {
+      return mustFollow(&op, steps[other].op);
+    });
+    if (!isMemoryEffectFree(&op) || isOverOneBlock(&op))
       effects.push_back(steps.size());
-    }
     steps.push_back(step);
   }
   return steps;
@@ -327,13 +336,6 @@ static void repeatDots(Block &body) {
         use->set(OpBuilder(op).clone(*op)->getResult(0));
 }
 
-/// Whether a loop takes many dots of tiles that it does not load itself.
-static bool isOverOneBlock(Operation *loop) {
-  return isa<SweepOp>(loop) && !containsOp<LoadOp, GatherOp>(loop) &&
-         listOps<DotOp>(loop).size() >= kManyDots &&
-         !containsOp<StoreOp, ScatterOp>(loop);
-}
-
 namespace {
 struct OrderWork : attn::impl::OrderWorkPassBase<OrderWork> {
   void runOnKernel(KernelOp kernel) override {
@@ -349,8 +351,8 @@ struct OrderWork : attn::impl::OrderWorkPassBase<OrderWork> {
         return;
       }
       if (!sweeps.empty() && llvm::all_of(sweeps, isOverOneBlock)) {
-        // What is held across a loop competes with that loop's own tiles.
         reorder(body.without_terminator(), sweeps);
+        orderWork(body);
         return;
       }
       if (isa<SweepOp>(loop)

@@ -145,7 +145,12 @@ LogicalResult TailMasker::maskOperands(Operation *op) {
         any.getMaskMutable().assign(
             b.andi(any.getMask(), getExists(type, side)));
   } else if (auto scatter = dyn_cast<ScatterOp>(user)) {
-    OpOperand &index = scatter.getIndicesMutable()[0];
+    // The indices that are alike along a side should stay so.
+    OpOperand &index = *llvm::max_element(
+        scatter.getIndicesMutable(), [](OpOperand &x, OpOperand &y) {
+          return isMatrix(getUnrepeated(x.get()).getType()) <
+                 isMatrix(getUnrepeated(y.get()).getType());
+        });
     Type type = index.get().getType();
     for (unsigned side : {0, 1})
       if (isAdding(scatter))
