@@ -175,6 +175,10 @@ def test_numpy_and_compile():
     assert numpy.array_equal(linear.chunk_gated_delta_rule(**arrays)[0], o.numpy())
     compiled = torch.compile(linear.chunk_gated_delta_rule, backend="aot_eager", fullgraph=True)
     assert torch.equal(compiled(**tensors)[0], o)
+    k = tensors["k"].requires_grad_()
+    results = [run(**tensors)[0] for run in (compiled, linear.chunk_gated_delta_rule)]
+    assert all(torch.equal(result, o) for result in results)
+    assert torch.equal(*[torch.autograd.grad(result, k, o)[0] for result in results])
 
 
 @pytest.mark.emulator

@@ -5,7 +5,7 @@ import math
 import attn
 import pytest
 import torch
-from support import assert_gradients, normal, tool
+from support import ROOT, assert_gradients, normal, tool
 
 N, D = 150, 32
 SOURCE = """
@@ -265,3 +265,9 @@ def test_an_empty_row_that_is_divided_by_a_floor(device, top, o):
 
     tensors = [normal(N, D, device=device) for _ in range(3)]
     assert_gradients(attn.compile(FLOORED.format(top=top, o=o)), formula, *tensors)
+
+
+def test_the_search_for_a_maximum_skips_hidden_blocks():
+    said = tool("translate", ROOT / "bench/programs/mlstm.attn", "--grad", "--explain")
+    search = said.split("kernel mlstm_prepare\n")[1].split("\nkernel ")[0]
+    assert "empty (skipped)" in search and "a dot of" not in search

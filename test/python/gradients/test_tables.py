@@ -271,3 +271,9 @@ def test_such_tables_are_read_and_summed_by_dots(tmp_path):
     assert "a partner that takes some dots" in own
     assert "spills: 0 bytes" in own
     assert "bound by: tensor cores" in own
+
+
+def test_wide_gathered_rows_compute_their_scores_once():
+    said = tool("translate", EXAMPLES / "sparse_rows.attn", "--grad", "--explain")
+    kept = said.split("kernel sparse_rows_kept\n")[1].split("\nkernel ")[0]
+    assert "sparse_rows_kept stores d_q, for each piece" in said and "a dot of 64 x 576" not in kept

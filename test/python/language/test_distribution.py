@@ -159,6 +159,38 @@ def test_the_parts_compute_what_the_whole_does(tmp_path, name):
     assert "finite differences" in tool("run", path, *flags, "--grad")
 
 
+LEVELS = """scores = zeros(c, c)
+            for i in range(3):
+                decay = exp(dot(f16(c.T + i < c), key) * 0.1 * {rate})
+                scores += where((c - c.T) % 3 == i, dot(f16(query * decay), f16({other}).T), 0)
+            """
+SOLVE = "value = f16(solve_unit_lower(f16(0.1 * dot(key, {}.T)), value))"
+# What a chunk does with `value` before it writes it.
+CHAINS = {
+    "a solve": SOLVE.format("key"),
+    "a solve that needs the state": SOLVE.format("f16(read[:, :D])"),
+    "an inner loop": LEVELS.format(rate=1, other="key * decay")
+    + "value = f16(dot(f16(scores), value))",
+    "a learned rate in it": LEVELS.format(rate="w[0]", other="key")
+    + "value = f16(solve_unit_lower(f16(0.1 * scores), value))",
+    "one that needs the state": LEVELS.format(rate=1, other="read[:, :D]")
+    + "value = f16(0.1 * dot(f16(scores), value))",
+}
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("chunks", ["tiles(N, size=64)", "tiles(lengths[b], size=32)"])
+@pytest.mark.parametrize("name", CHAINS)
+def test_the_forward_pass_saves_long_chains(tmp_path, name, chunks):
+    changes = {"more": CHAINS[name], "chunks": chunks}
+    (path := tmp_path / "f.attn").write_text(SOURCE.format(**PLAIN | changes))
+    record = tool("translate", path, "--grad").split("@f_record(")[1].split("attn.kernel")[0]
+    assert record.count("attn.for ") == 1 and not re.search("attn.(invert|solve)", record)
+    flags = ["--device=emulator", "--check", "--shape=B=2,N=150", "--arg=lengths=uniform(70,300)"]
+    flags += [f"--arg={x}=uniform(-0.3,0.3)" for x in "qk"]
+    assert "finite differences" in tool("run", path, *flags, "--grad")
+
+
 def test_an_option_for_the_recurrence_keeps_it_whole():
     path = EXAMPLES / "delta_rule.attn"
     assert list_kernels(path, "--schedule=stages=2") == ["delta_rule"]
