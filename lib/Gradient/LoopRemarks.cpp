@@ -121,8 +121,10 @@ void gradient::remarkOnLoops(Draft &draft) {
       if (Value position = findSearchedPosition(loop))
         emitRemark(position.getLoc(), Cost::Fraction)
             << "a further loop must find where this extreme lies, which adds "
-               "up to one forward pass to the backward pass; if it needs no "
-               "gradient, put stop_gradient around it";
+               "up to one forward pass to the backward pass; stop_gradient "
+               "around it "
+               "avoids that, but changes the gradient unless the extreme "
+               "cancels";
       SmallVector<std::string> tapes;
       for (StoreOp store : loop.getOps<StoreOp>())
         if (store.getTape() &&

@@ -329,7 +329,7 @@ StringRef attn::whyNotDistribute(KernelOp kernel) {
       !Strips::of(findState(loop), {}))
     return "the compiler finds no side of the state, or of its gradient, whose "
            "positions pass only through dots and elementwise work without "
-           "mixing";
+           "mixing; if an inner loop reads the state, write out its steps";
   ScalarBuilder host(loop.getLoc(), loop->getParentOp());
   if (getDomain(loop.getItems()[0]).getAligned() &&
       !canNumber(host, loop.getItems()[0]))
