@@ -48,7 +48,10 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True, scope="session")
 def own_cache(tmp_path_factory):
-    os.environ["ATTN_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    """The workers of one run share it, so that each kernel compiles once."""
+    own = tmp_path_factory.getbasetemp()
+    run = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    os.environ["ATTN_CACHE_DIR"] = str(run / "cache")
 
 
 @pytest.fixture(autouse=True)
