@@ -34,7 +34,8 @@ def gym() -> Iterator[Problem]:
     qkv = random_inputs((B, H, N, D))
     for name, make in list_masks(B, H, N, "cuda").items():
         mask_mod, outer = make(), (B, H) if name == "VSA" else (1, 1)
-        scores = int(flex.create_mask(mask_mod, *outer, N, N).sum(-1).expand(B, H, N).sum())
+        seen = flex.create_mask(mask_mod, *outer, N, N).sum(-1, dtype=torch.int16)
+        scores = int(seen.expand(B, H, N).sum())
         block_mask = flex.create_block_mask(mask_mod, *outer, N, N)
         yield _make_problem(name, scores, qkv, block_mask=block_mask)
     for name, make in list_scores(B, H, N, "cuda").items():
