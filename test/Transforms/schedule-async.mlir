@@ -51,3 +51,23 @@ attn.kernel @chained(%x: !x) -> (%y: !y) stage(async) attributes {schedule = #at
   hopper.release %a : <!half>
   attn.store %t, %y[%r, %r] : !tile, !y[!r, !r]
 }
+
+// Beside exact quotients it waits, or ptxas would take minutes.
+// CHECK-LABEL: @divided
+// CHECK: hopper.mma
+// CHECK-NEXT: hopper.await
+// CHECK-NEXT: hopper.mma {{.*}} plus
+attn.kernel @divided(%x: !x) -> (%y: !y) stage(async) attributes {schedule = #attn.schedule<overlap=1>} {
+  %ring = hopper.ring "x" : <2, !half>
+  %zero = arith.constant 0 : i64
+  %n = attn.size "N"
+  %r = attn.range %zero to %n : <64>
+  %a = hopper.fetch %ring, %x[%r, %r] : <2, !half>, !x[!r, !r]
+  %f = hopper.mma %a, %a : !slot, <!half> -> <!tile>
+  %s = hopper.await %f : <!tile>
+  %g = hopper.mma %a, %a transpose plus %s : !slot, <!half> -> <!tile>
+  %t = hopper.await %g : <!tile>
+  hopper.release %a : <!half>
+  %u = arith.divf %t, %t : !tile
+  attn.store %u, %y[%r, %r] : !tile, !y[!r, !r]
+}

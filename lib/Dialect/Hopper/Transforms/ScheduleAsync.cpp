@@ -54,7 +54,16 @@ static void continueSum(MmaOp dot, ArrayRef<Operation *> delayed) {
   dot.getEarlierMutable().assign(earlier);
 }
 
-static void delayAwaits(Block &block, bool overlap) {
+/// Each correctly rounded quotient has a branch. With many of those beside dots
+/// that continue a sum, ptxas takes minutes.
+static bool dividesExactly(Block &block) {
+  return llvm::any_of(block.getOps<arith::DivFOp>(), [](arith::DivFOp op) {
+    return op.getFastmath() == arith::FastMathFlags::none &&
+           attn::isMatrix(op.getType());
+  });
+}
+
+static void delayAwaits(Block &block, bool overlap, bool continuesSums) {
   // Awaits in issue order, each followed by the releases that came after it.
   SmallVector<Operation *> delayed;
   // Once one dot of a group is awaited, the others give their operands'
@@ -65,7 +74,7 @@ static void delayAwaits(Block &block, bool overlap) {
       delayed.push_back(&op);
       continue;
     }
-    if (auto dot = dyn_cast<MmaOp>(op); dot && !isGroupOver)
+    if (auto dot = dyn_cast<MmaOp>(op); dot && continuesSums && !isGroupOver)
       continueSum(dot, delayed);
     size_t due = 0;
     for (auto [i, waiting] : llvm::enumerate(delayed))
@@ -106,7 +115,9 @@ namespace {
 struct ScheduleAsync : hopper::impl::ScheduleAsyncPassBase<ScheduleAsync> {
   void runOnKernel(attn::KernelOp kernel) override {
     bool overlap = attn::Schedule::of(kernel).overlap;
-    kernel.walk([&](Block *block) { delayAwaits(*block, overlap); });
+    kernel.walk([&](Block *block) {
+      delayAwaits(*block, overlap, !dividesExactly(*block));
+    });
     if (isPaired(kernel))
       return;
     Resources needs(kernel);
