@@ -103,7 +103,7 @@ def main() -> None:
             "cuda": torch.version.cuda,
             "cudnn": torch.backends.cudnn.version(),
         }
-        for module in ("triton", "flash_attn_3", "fla"):
+        for module in ("triton", "flash_attn_3", "fla", "flash_qla"):
             if importlib.util.find_spec(module):
                 versions[module] = getattr(
                     importlib.import_module(module), "__version__", "unknown"

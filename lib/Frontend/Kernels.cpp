@@ -177,6 +177,10 @@ Attribute Translator::declareExtent(const Node &extent) {
   return b.getI64IntegerAttr(size.integer);
 }
 
+static bool startsAsZeros(const Node &parameter) {
+  return parameter[1] && parameter[1].text == "0";
+}
+
 Object Translator::declareArgument(const Node &parameter, bool isOutput) {
   const Node &annotation = parameter[0];
   bool isView = annotation.kind == Node::Subscript;
@@ -191,9 +195,10 @@ Object Translator::declareArgument(const Node &parameter, bool isOutput) {
          "' a shape, such as [1]");
   if (!isView && element.dtype != DType::Bool && getBits(element.dtype) < 32)
     fail("a scalar is bool, i32, i64, u32 or f32");
-  if (isView && parameter[1] && !isOptional(parameter))
-    fail("the only default of a tensor is None, for one that some "
-         "settings of the parameters do not use");
+  if (isView && parameter[1] && !isOptional(parameter) &&
+      !(isOutput && startsAsZeros(parameter)))
+    fail("a tensor's default is None, for one that some settings of the "
+         "parameters do not use, or 0, for an output that starts as zeros");
   if (parameter.text == attnrt::kWorkspaceName ||
       parameter.text.starts_with(attnrt::kPartsPrefix))
     fail("the name '" + parameter.text + "' is reserved; rename it");
@@ -265,7 +270,7 @@ void Translator::translateKernel(const Node &kernel) {
     DefineOp::create(b, expression->loc, name, size.value);
   }
   for (const auto &[parameter, object] : arguments) {
-    if (!parameter[1] || isOptional(parameter))
+    if (!parameter[1] || isOptional(parameter) || object.kind == Object::View)
       continue;
     Object value = evaluate(parameter[1]);
     if (value.isTile() || (isFloat(value.dtype) && !isFloat(object.dtype)))
@@ -282,6 +287,12 @@ void Translator::translateKernel(const Node &kernel) {
       fail("the output '" + output.text +
            "' is never written; give it the default None if that is meant");
     checkUpdates(object.value);
+    if (!startsAsZeros(output))
+      continue;
+    if (kernelOp.isUpdated(object.value))
+      fail("the output '" + output.text +
+           "' is updated in place, so it cannot start as zeros");
+    kernelOp.markZeroed(object.value);
   }
   b.setLoc(kernel.loc);
   if (!containsOp<StoreOp, ScatterOp>(kernelOp))

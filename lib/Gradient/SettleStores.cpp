@@ -9,7 +9,7 @@
 
 #include "Steps.h"
 
-#include "llvm/ADT/EquivalenceClasses.h"
+#include "attn/Dialect/Attn/Analysis/Coverage.h"
 
 using namespace mlir;
 using namespace mlir::attn;
@@ -124,36 +124,6 @@ static void fixOrder(Draft &draft, KernelOp kernel, StringRef tensor) {
     sequentialize(outer, isOwner);
 }
 
-/// Whether `store` runs for each element of its tensor.
-static bool covers(StoreOp store,
-                   const llvm::EquivalenceClasses<StringRef> &sizes) {
-  auto reaches = [&](auto &self, Value stop, Attribute extent) -> bool {
-    if (auto larger = stop.getDefiningOp<arith::MaxSIOp>())
-      return self(self, larger.getLhs(), extent);
-    auto size = stop.getDefiningOp<SizeOp>();
-    return isa<StringAttr>(extent)
-               ? size && sizes.isEquivalent(size.getSizeName(),
-                                            cast<StringAttr>(extent))
-               : getConstantNumber(stop) >= cast<IntegerAttr>(extent).getInt();
-  };
-  ValueSet used;
-  for (auto [index, extent] :
-       llvm::zip(store.getIndices(), store.getView().getType().getExtents())) {
-    auto range = index.getDefiningOp<RangeOp>();
-    Operation *span =
-        range && isWhole(range) ? range : getDomain(index).getOperation();
-    if (!span || getConstantNumber(span->getOperand(0)) != 0 ||
-        !reaches(reaches, span->getOperand(1), extent) ||
-        (range && range.getSize() != getConstantNumber(range.getStop())) ||
-        (!range && !used.insert(index)))
-      return false;
-  }
-  return !store->getParentOfType<scf::IfOp>() &&
-         llvm::all_of(
-             join(getLoopIndices(store, true), getLoopIndices(store, false)),
-             [&](Value item) { return used.contains(item); });
-}
-
 static bool canStorePlainly(const Writes &writes) {
   return !races(writes, /*trustsOffsets=*/false) && !repeats(writes);
 }
@@ -238,18 +208,6 @@ SmallVector<KernelOp> gradient::addRoundings(Draft &draft,
   return kernels;
 }
 
-static llvm::EquivalenceClasses<StringRef> findEqualSizes(KernelOp kernel) {
-  llvm::EquivalenceClasses<StringRef> sizes;
-  for (AssertOp assertion : kernel.getOps<AssertOp>())
-    if (auto test = assertion.getCondition().getDefiningOp<arith::CmpIOp>();
-        test && test.getPredicate() == arith::CmpIPredicate::eq)
-      if (auto x = test.getLhs().getDefiningOp<SizeOp>(),
-          y = test.getRhs().getDefiningOp<SizeOp>();
-          x && y)
-        sizes.unionSets(x.getSizeName(), y.getSizeName());
-  return sizes;
-}
-
 static void settle(Draft &draft, StringRef tensor, Type element,
                    SmallVectorImpl<Rounding> &roundings) {
   SmallVector<KernelOp> writers =
@@ -267,7 +225,7 @@ static void settle(Draft &draft, StringRef tensor, Type element,
       cast<StoreOp>(write).setOntoZeros(storesScores(write));
     }
     if (writes.size() != 1 || storesScores(writes[0]) ||
-        !covers(cast<StoreOp>(writes[0]), findEqualSizes(writers[0])))
+        findCoverage(cast<StoreOp>(writes[0]), writers) != Coverage())
       draft.zeroed.insert(tensor);
     return;
   }

@@ -345,11 +345,16 @@ static bool isBackward(ProgramOp program) {
 InterpreterStatistics attn::interpret(attnrt::Call &call,
                                       const InterpreterOptions &options) {
   call.placeTemporaries(/*onHost=*/true);
-  std::vector<attnrt::Strip> zeroed = call.listZeroed();
   Machine machine(call, options);
   withProgram(call, [&](ModuleOp module) {
-    llvm::for_each(zeroed, std::mem_fn(&attnrt::Strip::clear));
     SmallVector<KernelOp> kernels = getKernels(module);
+    // On a GPU, a first kernel may clear these, and not the runtime.
+    std::vector<std::string> zeroed;
+    for (KernelOp kernel : kernels)
+      for (Value argument : kernel.getBody()->getArguments())
+        if (kernel.isZeroed(argument))
+          zeroed.emplace_back(kernel.getArgumentName(argument));
+    llvm::for_each(call.listZeroed(zeroed), std::mem_fn(&attnrt::Strip::clear));
     // The forward pass has warned of the source's own accesses. Derived ones
     // may rightly lie outside, where a loop is widened to cover a gradient.
     ProgramOp program = getProgram(module);

@@ -75,6 +75,8 @@ static Description::Launch parseLaunch(const Json &json,
     getInRange(all[launch.parts].shape.size(), 3, 3);
   launch.runs = findIndex(json, "runs", description.sizes.size());
   launch.isReplay = json.value("replay", false);
+  if (json.contains("beside"))
+    launch.beside = getIndices(json["beside"], description.launches.size());
   for (const Json &role : json.at("roles"))
     launch.roles.push_back({role.at("kind"),
                             getIndex(role.at("first_warp"), 32),

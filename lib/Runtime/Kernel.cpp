@@ -125,7 +125,9 @@ void Launch::run(void *const *addresses, Handle stream, bool replays) {
   unsigned long long contextId = 0;
   driver.getContextId(current.context, &contextId);
   const Kernel::Loaded &code = kernel.load(device, contextId);
-  CounterLoan loan(contextId, stream, Parameters::countCounters(call));
+  // Two launches that run side by side need counters of their own.
+  size_t counters = (Parameters::countCounters(call) + 1) / 2 * 2;
+  CounterLoan loan(contextId, stream, 2 * counters);
 
   // Whatever can be wrong with the arguments is found before anything is
   // written.
@@ -147,12 +149,18 @@ void Launch::run(void *const *addresses, Handle stream, bool replays) {
     rows == 1 ? driver.fill(data, 0, bytes, stream)
               : driver.fillRows(data, pitch, 0, bytes, rows, stream);
   uint32_t limit = kernel.blockLimit;
+  int last = -1;
   for (auto [i, run] : runs) {
     const Description::Launch &launch = kernel.description.launches[i];
     if (launch.isReplay && !replays)
       continue;
     parameters[i]->words.back() =
-        reinterpret_cast<uintptr_t>(loan.counters.data());
+        reinterpret_cast<uintptr_t>(loan.counters.data()) +
+        (launch.beside ? 4 * counters : 0);
+    bool startsEarly = launch.beside
+                           ? std::ranges::count(*launch.beside, last) > 0
+                           : launch.mayStartEarly;
+    last = static_cast<int>(i);
     parameters[i]->setRun(launch, run);
     constexpr LaunchAttribute kProgrammaticSerialization{6, {1}};
     uint32_t blocks = code.blocks * launch.residents;
@@ -161,7 +169,7 @@ void Launch::run(void *const *addresses, Handle stream, bool replays) {
                         static_cast<unsigned>(launch.sharedBytes),
                         stream,
                         &kProgrammaticSerialization,
-                        launch.mayStartEarly};
+                        startsEarly};
     driver.launch(&config, code.functions[i], parameters[i]->pointers.data(),
                   nullptr);
   }

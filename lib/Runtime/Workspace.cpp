@@ -121,14 +121,15 @@ static void addStrips(const attn_argument &tensor, std::vector<Strip> &strips) {
     strips.push_back({start, bytes, rows, pitch});
 }
 
-std::vector<Strip> Call::listZeroed() const {
+std::vector<Strip> Call::listZeroed(std::span<const std::string> more) const {
   std::vector<Strip> strips;
   if (size_t bytes = zeroedUnits * kUnitBytes)
     strips.push_back({static_cast<char *>(given[description.workspace]->data),
                       bytes, 1, bytes});
   for (size_t i = 0; i < given.size(); ++i)
     if (const Description::Parameter &parameter = description.parameters[i];
-        parameter.isZeroed && parameter.isOutput && description.isPublic(i) &&
+        (parameter.isZeroed || std::ranges::count(more, parameter.name)) &&
+        parameter.isOutput && description.isPublic(i) &&
         countElements(*given[i]) > 0)
       addStrips(*given[i], strips);
   return strips;

@@ -237,7 +237,8 @@ std::string Compilation::getOptions() {
 
 /// A solve, an inner loop, or dots that lead from a state to the next are a
 /// long chain of steps, which parts hide or shorten. Other work does well
-/// whole, if it fits an SM with two buffers for each load.
+/// whole, if it fits an SM. Sequences of unequal length leave SMs idle at the
+/// end, so for them that takes two buffers for each load.
 static LogicalResult markIfSuitsWhole(KernelOp kernel) {
   ForOp loop = findRecurrence(kernel);
   if (containsOp<SolveOp, InvertOp>(kernel) ||
@@ -248,7 +249,10 @@ static LogicalResult markIfSuitsWhole(KernelOp kernel) {
       }))
     return success();
   FailureOr<bool> fits = ScheduleSearch(kernel, "").advance();
-  bool suits = fits.value_or(false) && Schedule::of(kernel).stages > 1;
+  bool areEqual =
+      llvm::none_of(getSources(loop.getDomains()), isResultOf<LoadOp>);
+  bool suits =
+      fits.value_or(false) && (areEqual || Schedule::of(kernel).stages > 1);
   kernel.removeScheduleAttr();
   if (suits)
     kernel->setAttr(kSuitsWhole, UnitAttr::get(kernel.getContext()));

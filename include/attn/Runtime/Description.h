@@ -84,6 +84,9 @@ struct Description {
     bool isReplay = false;
     /// Whether its code itself waits for the stream's earlier work.
     bool mayStartEarly = false;
+    /// If set, it waits only at its end instead, and so may start early only
+    /// after one of these launches.
+    std::optional<std::vector<int>> beside;
     std::vector<Role> roles;
   };
 
@@ -155,8 +158,9 @@ public:
   std::vector<std::pair<size_t, int>> listRuns();
   /// Whether all that a launch writes is empty.
   bool isIdle(const Description::Launch &launch) const;
-  /// The memory that must be zero when the first kernel starts.
-  std::vector<Strip> listZeroed() const;
+  /// The memory that must be zero when the first kernel starts. The outputs
+  /// with `more` names count too.
+  std::vector<Strip> listZeroed(std::span<const std::string> more = {}) const;
 
   const Description &description;
   /// In the caller's order.

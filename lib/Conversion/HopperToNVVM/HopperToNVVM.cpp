@@ -30,8 +30,11 @@ static void emitRoles(Emitter &b) {
   b.when(b.eq(thread, 0), [&] { b.shared.initBarriers(); });
   auto prefetcher = scf::IfOp::create(b, b.eq(thread, 32));
   // Up to here it may overlap the kernel before it, and the next may then
-  // start.
-  b.inlinePtx("griddepcontrol.wait;", "~{memory}", {}, {});
+  // start. One that runs beside that kernel needs only what came before both.
+  auto awaitEarlier = [&] {
+    b.inlinePtx("griddepcontrol.wait;", "~{memory}", {}, {});
+  };
+  b.kernel.getBeside() ? b.fenceAcquire() : awaitEarlier();
   b.syncThreads(b.i32(0), b.abi.launch.threads);
   b.inlinePtx("griddepcontrol.launch_dependents;", "", {}, {});
 
@@ -94,6 +97,9 @@ static void emitRoles(Emitter &b) {
   if (attn::containsOp<TakeTurnOp>(b.kernel))
     b.when(b.eq(b.getConsumer(), b.consumers - 1), [&] { passTurn(b); });
   emitKind(RoleKind::Consumer);
+  // Whoever waits for this kernel then also waits for the one before it.
+  if (b.kernel.getBeside())
+    awaitEarlier();
 
   // Only now are the maps known.
   b.setLoc(b.kernel.getLoc());

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._core.errors import Error
-from .._core.program import FILL
 from .._core.tensors import Tensor, get_framework
 from . import shipped
 from .checks import FLOATS, check_flag, check_real, check_tensor, read_number
@@ -101,8 +100,6 @@ class Recurrence:
                 raise Error(f"with 'cu_seqlens', 'q' must have a batch of 1, not {batch}")
             if (sequences := arguments["cu_seqlens"].shape[0] - 1) < 0:
                 raise Error("'cu_seqlens' needs at least one offset")
-            # Tokens of no sequence give 0.
-            settings[f"o{FILL}"] = 0.0
         settings["V_FIRST"] = is_turned = check_flag("state_v_first", state_v_first)
         if initial_state is not None:
             state = check_tensor("initial_state", initial_state, 4, FLOATS)

@@ -2,14 +2,16 @@
 
 import itertools
 import math
+import re
 import warnings
+from pathlib import Path
 
 import attn
 import numpy
 import pytest
 import torch
 from attn import linear
-from support import assert_close, differentiate
+from support import assert_close, differentiate, tool
 from torch.nn.functional import logsigmoid, normalize, softplus
 
 RULES = ["gated_delta_rule", "kda", "simple_gla"]
@@ -219,3 +221,15 @@ def test_the_usual_call_prints_nothing(device, dtype):
 def test_bad_arguments(change, message):
     with pytest.raises(attn.Error, match=message):
         linear.chunk_gated_delta_rule(**make("gated_delta_rule", "cpu", 2, 8) | change)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("options", [[], ["--grad"], ["--kernel=stepwise"]])
+def test_no_large_tensor_is_zeroed_first(packed, options):
+    path = Path(attn.__file__).parent / "kernels/linear.attn"
+    options = options if "--kernel=stepwise" in options else ["--kernel=chunked", *options]
+    code = tool("translate", path, "--emit=nvvm", "-Dg=True", f"-Dcu_seqlens={packed}", *options)
+    arguments = re.findall(r'"name":"(\w+)","output":true([^}]*)', code.replace("\\22", '"'))
+    large = [rest for name, rest in arguments if name in ("o", "d_q", "d_k", "d_v")]
+    assert large
+    assert not any("zeroed" in rest for rest in large)

@@ -1,5 +1,6 @@
 """Where stores land, in which order, and what add-stores sum to."""
 
+import itertools
 import math
 
 import attn
@@ -116,3 +117,22 @@ kernel double[T](x: T[N, 24]) -> (y: T[N, 24]):
     room = x.new_zeros(70, 26)
     attn.compile(source, schedule="store_cols=0")(x, y=room[:, offset : offset + 24])
     assert torch.equal(room, torch.nn.functional.pad(2 * x, (offset, 2 - offset)))
+
+
+@pytest.mark.parametrize(
+    "offsets", [[0, 100, 300], [70, 71, 71, 200], [250, 260, 10, 40], [-5, 400], [90], []]
+)
+@pytest.mark.parametrize(("width", "dtype"), [(4, torch.half), (72, torch.half), (64, torch.float)])
+def test_an_output_that_starts_as_zeros(device, offsets, width, dtype):
+    kernel = attn.compile("""
+kernel copy[T, W](x: T[G, N, H, W], offsets: i32[Z]) -> (y: T[G, N, H, W] = 0):
+    for s, g, h in parallel(Z - 1, G, H):
+        for rows in tiles(maximum(offsets[s], 0), minimum(offsets[s + 1], N), size=64):
+            y[g, rows, h, :] = x[g, rows, h, :]
+""")
+    x = normal(2, 300, 3, width, dtype=dtype, device=device)
+    y, expected = torch.full_like(x, 7), torch.zeros_like(x)
+    kernel(x, torch.tensor(offsets, dtype=torch.int, device=device), y=y)
+    for start, stop in itertools.pairwise(offsets):
+        expected[:, max(start, 0) : stop] = x[:, max(start, 0) : stop]
+    assert torch.equal(y, expected)

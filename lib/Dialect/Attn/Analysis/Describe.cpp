@@ -170,6 +170,11 @@ json::Object Describer::describeLaunch(size_t index,
     object["parts"] = getIndex(own[*launch.parts]);
   if (program && index < program.getReplays())
     object["replay"] = true;
+  if (kernel.getBeside())
+    object["beside"] =
+        json::Array(llvm::filter_to_vector(llvm::seq(index), [&](size_t i) {
+          return !kernels[i].getBeside() && areIndependent(kernels[i], kernel);
+        }));
   return object;
 }
 
@@ -180,6 +185,14 @@ std::string attn::getRuleName(Operation *op) {
   return (comparison ? stringifyEnum(comparison.getPredicate())
                      : op->getName().stripDialect())
       .str();
+}
+
+bool attn::areIndependent(KernelOp first, KernelOp second) {
+  return llvm::none_of(first.getBody()->getArguments(), [&](Value own) {
+    Value other = second.findArgument(first.getArgumentName(own));
+    return other && !own.use_empty() && !other.use_empty() &&
+           (first.isOutput(own) || second.isOutput(other));
+  });
 }
 
 bool attn::holdsParts(StringRef name) {

@@ -130,6 +130,14 @@ void KernelOp::markZeroed(Value argument) {
   setZeroedAttr(ArrayAttr::get(getContext(), names));
 }
 
+void KernelOp::unmarkZeroed(StringRef name) {
+  if (getZeroed())
+    setZeroedAttr(ArrayAttr::get(
+        getContext(), llvm::filter_to_vector(*getZeroed(), [&](Attribute own) {
+          return cast<StringAttr>(own) != name;
+        })));
+}
+
 BlockArgument KernelOp::findArgument(StringRef name) {
   for (BlockArgument argument : getBody()->getArguments())
     if (getArgumentName(argument) == name)
@@ -148,11 +156,7 @@ BlockArgument KernelOp::addArgument(StringRef name, Type type, bool isOutput) {
 
 void KernelOp::eraseArgument(BlockArgument argument) {
   SmallVector<Attribute> names(getNames().getValue());
-  if (isZeroed(argument))
-    setZeroedAttr(ArrayAttr::get(
-        getContext(), llvm::filter_to_vector(*getZeroed(), [&](Attribute name) {
-          return name != names[argument.getArgNumber()];
-        })));
+  unmarkZeroed(getArgumentName(argument));
   names.erase(names.begin() + argument.getArgNumber());
   setInputCount(getInputCount() - (isOutput(argument) ? 0 : 1));
   setNamesAttr(ArrayAttr::get(getContext(), names));

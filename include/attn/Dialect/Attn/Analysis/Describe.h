@@ -39,6 +39,9 @@ std::string getEntryName(KernelOp kernel);
 /// The name under which the runtime evaluates `op`.
 std::string getRuleName(Operation *op);
 
+/// Whether neither kernel writes a tensor that the other uses.
+bool areIndependent(KernelOp first, KernelOp second);
+
 /// Whether an argument of this name serves only to merge a split loop.
 bool holdsParts(StringRef name);
 

@@ -26,7 +26,8 @@ def Attn_KernelOp : Attn_Op<"kernel", [
     whose data that one cannot take.
 
     A kernel of a program `runs` as many times as that size says, or else once. Neighbours with
-    the same size take turns: all have their first run before any has its second.
+    the same size take turns: all have their first run before any has its second. One that runs
+    `beside` another may start while the kernel before it runs, if it needs nothing of that one.
 
     ```mlir
     attn.kernel @scale(%x: !attn.view<f32[N]>, %by: f32) -> (%y: !attn.view<f32[N]>) stage(open) {
@@ -40,12 +41,13 @@ def Attn_KernelOp : Attn_Op<"kernel", [
                        OptionalAttr<StrArrayAttr>:$unsigned_names,
                        OptionalAttr<StrArrayAttr>:$zeroed, OptionalAttr<StrArrayAttr>:$sizes,
                        OptionalAttr<StrAttr>:$runs, UnitAttr:$summarizes, UnitAttr:$merged,
-                       UnitAttr:$fallback, OptionalAttr<StrArrayAttr>:$updated);
+                       UnitAttr:$fallback, OptionalAttr<StrArrayAttr>:$updated,
+                       UnitAttr:$beside);
   let builders = [OpBuilder<(ins "StringRef":$name, "ArrayAttr":$names, "unsigned":$inputCount,
                                  "ArrayAttr":$unsignedNames), [{
     build($_builder, $_state, name, names, inputCount,
           KernelStageAttr::get($_builder.getContext(), KernelStage::Open), nullptr, unsignedNames, nullptr, nullptr,
-          nullptr, false, false, false, nullptr);
+          nullptr, false, false, false, nullptr, false);
   }]>];
   let regions = (region SizedRegion<1>:$region);
   let hasCustomAssemblyFormat = 1;
@@ -59,6 +61,7 @@ def Attn_KernelOp : Attn_Op<"kernel", [
     bool isZeroed(Value argument);
     bool isUpdated(Value argument);
     void markZeroed(Value argument);
+    void unmarkZeroed(StringRef name);
     /// Null if there is none of that name.
     BlockArgument findArgument(StringRef name);
     BlockArgument addArgument(StringRef name, Type type, bool isOutput);

@@ -33,6 +33,14 @@ def PrepareOperandsPass : Pass<"attn-prepare-operands", "::mlir::ModuleOp"> {
   }];
 }
 
+def ClearGapsPass : Pass<"attn-clear-gaps", "::mlir::ModuleOp"> {
+  let summary = "Zeroes only the rows of a `zeroed` output that no store reaches";
+  let description = [{
+    It works on the open form. If stores cover all packed sequences, a first kernel clears the rows
+    before and after them, and a lone kernel becomes a program.
+  }];
+}
+
 def MultiplyTablesPass : Pass<"attn-multiply-tables", "::mlir::ModuleOp"> {
   let summary = "Reads a table of each row's own with a dot, if the column picks the entry";
   let description = [{

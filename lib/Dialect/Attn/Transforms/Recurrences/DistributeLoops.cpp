@@ -480,7 +480,7 @@ static void chooseByCount(Parts &parts, ArrayRef<KernelOp> few, KernelOp many,
 /// Parts pass tiles through memory, and strips on different SMs each read the
 /// tiles that they share. Both pay only while SMs are idle. So a call with many
 /// iterations runs a copy that is `whole`, or else one with wider strips.
-static void distribute(KernelOp rest) {
+static void distribute(KernelOp rest, SmallVectorImpl<KernelOp> &carriers) {
   auto module = rest->getParentOfType<ModuleOp>();
   bool suitsWhole = rest->removeAttr(kSuitsWhole) != nullptr;
   OwningOpRef<KernelOp> whole = suitsWhole ? rest.clone() : nullptr;
@@ -492,9 +492,10 @@ static void distribute(KernelOp rest) {
   parts.add("rest", listWrites(rest), {});
 
   SmallVector<KernelOp> pruned = llvm::to_vector(parts.prune()), spread;
-  if (whole)
-    chooseByCount(parts, pruned,
-                  parts.addCopy(whole.get(), pruned.back(), "whole"), sms / 2);
+  if (whole) {
+    carriers.push_back(parts.addCopy(whole.get(), pruned.back(), "whole"));
+    chooseByCount(parts, pruned, carriers.back(), sms / 2);
+  }
   for (KernelOp part : pruned) {
     ForOp loop = findOnlyLoop(part);
     if (loop && loop.getNumResults() == 0) {
@@ -504,6 +505,7 @@ static void distribute(KernelOp rest) {
       if (!whole && strips->width % both == 0) {
         KernelOp wide = parts.addCopy(part, part, "carry_wide");
         chooseByCount(parts, part, wide, sms * kConsumerRows / strips->width);
+        carriers.push_back(wide);
         if (std::optional<Strips> own = findStrips(wide))
           own->spread(both);
       }
@@ -512,6 +514,7 @@ static void distribute(KernelOp rest) {
     }
   }
   parts.finish();
+  carriers.append(spread);
   for (KernelOp part : spread)
     transposeTemporaries(module, part);
 }
@@ -531,10 +534,13 @@ struct DistributeLoops : attn::impl::DistributeLoopsPassBase<DistributeLoops> {
     SmallVector<KernelOp> kernels = getKernels(getOperation());
     if (kernels.size() > 1 && !getProgram(getOperation()))
       return;
+    SmallVector<KernelOp> carriers;
     for (KernelOp kernel : kernels)
       if (!kernel.getSchedule() &&
           (canDistribute(kernel) || fillsOnlyTapes(kernel)))
-        distribute(kernel);
+        distribute(kernel, carriers);
+    if (!carriers.empty())
+      overlapParts(getProgram(getOperation()), carriers);
   }
 };
 } // namespace

@@ -44,6 +44,9 @@ private:
 /// and has the others transpose what they load, which is free.
 void transposeTemporaries(ModuleOp module, KernelOp writer);
 
+/// Lets those of the `carriers` that need nothing of each other run at once.
+void overlapParts(ProgramOp program, ArrayRef<KernelOp> carriers);
+
 } // namespace mlir::attn
 
 #endif // ATTN_LIB_DIALECT_ATTN_TRANSFORMS_RECURRENCES_PARTS_H
