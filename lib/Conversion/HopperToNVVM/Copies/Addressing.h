@@ -40,7 +40,13 @@ void storeEach(Emitter &b, Value tile, Value view, const Access &access);
 Fragment getOwnedTerms(Emitter &b, Value tile);
 /// Adds the terms to memory, one by one.
 void addEach(Emitter &b, const Fragment &terms, const Access &access);
-/// The same, but the warp sums those of each place first, if they have few.
+/// Whether the view has all of these columns, and they are multiples of 8 from
+/// an even one on.
+bool spansWholeSectors(attn::RangeOp range, Value view);
+/// For a tile with such columns, so that a row exists whole or not at all.
+void addRows(Emitter &b, Value tile, Value view, const Access &access);
+/// Like `addEach`, but the warp sums those of each place first, if they have
+/// few.
 void addByPlace(Emitter &b, Value view, const Fragment &terms,
                 ArrayRef<Fragment> indices);
 /// For a scatter whose indices are those of diagonals, or the same for all.

@@ -98,6 +98,10 @@ static void storeElements(Emitter &b, attn::StoreOp op) {
   Type type = op.getValue().getType();
   Access access =
       locate(b, op.getView(), op.getIndices(), type, op.getTransposed());
+  if (auto cols = op.getIndices().back().getDefiningOp<attn::RangeOp>();
+      op.getAdds() && attn::isMatrix(type) && cols && attn::isWhole(cols) &&
+      spansWholeSectors(cols, op.getView()))
+    return addRows(b, op.getValue(), op.getView(), access);
   if (op.getAdds())
     return addEach(b, getOwnedTerms(b, op.getValue()), access);
   auto isOnStep = [&](int64_t row, int64_t col) {

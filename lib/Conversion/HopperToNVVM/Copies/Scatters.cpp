@@ -172,40 +172,45 @@ static void lowerPut(Emitter &b, attn::PutOp op) {
                             Values(terms.rows * cols, b.f32(0)), place));
 }
 
-/// Whether each row of the tile goes to consecutive places that all exist or
-/// all do not, from an even one on.
-static bool addsRows(attn::ScatterOp op, ArrayRef<Fragment> indices) {
-  attn::ViewType view = op.getView().getType();
-  auto iota =
-      attn::getUnrepeated(op.getIndices().back()).getDefiningOp<attn::IotaOp>();
-  if (!iota || llvm::any_of(indices.drop_back(), [](const Fragment &index) {
-        return index.cols > 1;
-      }))
-    return false;
-  Value first = iota.getRange().getDefiningOp<attn::RangeOp>().getFirst();
-  int64_t cols = getCols(iota.getType()),
-          from = getConstantIntValue(first).value_or(-1);
+bool hopper::spansWholeSectors(attn::RangeOp range, Value view) {
+  auto type = cast<attn::ViewType>(view.getType());
+  int64_t cols = range.getSize(),
+          from = getConstantIntValue(range.getFirst()).value_or(-1);
   return cols % 8 == 0 && from >= 0 && from % 2 == 0 &&
-         from <= view.getStaticExtent(view.getRank() - 1).value_or(0) - cols;
+         from <= type.getStaticExtent(type.getRank() - 1).value_or(0) - cols;
 }
 
-static void addRows(Emitter &b, attn::ScatterOp op,
-                    SmallVector<Fragment, 4> indices, int64_t together) {
-  Fragment terms = b.get(op.getValue()),
-           addresses = locate(b, op.getView(), indices).addresses;
-  indices.back() = Fragment::ofScalar(b.i64(0));
-  Fragment exists = locate(b, op.getView(), indices).isValid;
-  for (int64_t row = 0; row < b.holding.ownRows; ++row)
-    b.when(b.andi(isOwned(b, op.getValue().getType(), row, 0),
-                  b.at(exists, row, 0)),
-           [&] {
-             for (int64_t col = 0; col < b.holding.ownCols; col += together)
-               b.addGlobal(llvm::map_to_vector(llvm::seq(col, col + together),
-                                               [&](int64_t own) {
-                                                 return b.at(terms, row, own);
-                                               }),
-                           b.at(addresses, row, col), b.i1(true));
-           });
+/// Whether each row of the tile goes to consecutive places.
+static bool addsRows(attn::ScatterOp op, ArrayRef<Fragment> indices) {
+  auto iota =
+      attn::getUnrepeated(op.getIndices().back()).getDefiningOp<attn::IotaOp>();
+  return iota && getCols(iota.getType()) > 1 &&
+         llvm::all_of(indices.drop_back(),
+                      [](const Fragment &index) { return index.cols == 1; }) &&
+         spansWholeSectors(iota.getRange().getDefiningOp<attn::RangeOp>(),
+                           op.getView());
+}
+
+/// ptxas gives each predicated addition a branch, so a row gets just one.
+void hopper::addRows(Emitter &b, Value tile, Value view, const Access &access) {
+  Fragment terms = b.get(tile);
+  auto add = [&](int64_t together) {
+    for (int64_t row = 0; row < b.holding.ownRows; ++row)
+      b.when(b.andi(isOwned(b, tile.getType(), row, 0),
+                    b.at(access.isValid, row, 0)),
+             [&] {
+               for (int64_t col = 0; col < b.holding.ownCols; col += together)
+                 b.addGlobal(llvm::map_to_vector(llvm::seq(col, col + together),
+                                                 [&](int64_t own) {
+                                                   return b.at(terms, row, own);
+                                                 }),
+                             b.at(access.addresses, row, col), b.i1(true));
+             });
+    return Values();
+  };
+  b.choose(
+      b.unlikely(b.invert(isAlignedTo(b, view, 8))), [&] { return add(1); },
+      [&] { return add(2); });
 }
 
 static void lowerScatter(Emitter &b, attn::ScatterOp op) {
@@ -240,10 +245,9 @@ static void lowerScatter(Emitter &b, attn::ScatterOp op) {
     });
   if (!addsRows(op, indices))
     return addEach(b, terms, access);
-  b.choose(
-      b.unlikely(b.invert(isAlignedTo(b, op.getView(), 8))),
-      [&] { return addRows(b, op, indices, 1), Values(); },
-      [&] { return addRows(b, op, indices, 2), Values(); });
+  indices.back() = Fragment::ofScalar(b.i64(0));
+  addRows(b, op.getValue(), op.getView(),
+          {access.addresses, locate(b, op.getView(), indices).isValid});
 }
 
 void hopper::addScatters(LoweringTable &table) {
