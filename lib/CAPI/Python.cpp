@@ -30,7 +30,8 @@ static CompileRequest parseRequest(StringRef text) {
       !fields.map("files", request.files) ||
       !fields.map("defines", request.defines) ||
       !fields.map("schedule", request.schedule) ||
-      !fields.map("tuning", request.tuning) || !fields.map("stage", stage))
+      !fields.map("tuning", request.tuning) || !fields.map("stage", stage) ||
+ !fields.map("arch", request.arch) || !fields.mapOptional("device", request.device))
     attnrt::fail(toString(root.getError()));
   request.stage = static_cast<Stage>(stage);
   if (const json::Value *gradient = value->getAsObject()->get("gradient");
@@ -106,9 +107,9 @@ ATTN_API int attnEmulateKernel(attn_kernel *kernel,
 
 /// Gives JSON with the heights that a tile of queries can have. Each comes with
 /// the most columns of the queries, of their sums, and bytes of an element.
-ATTN_API const char *attnListTileHeights() {
-  static const std::string text = [] {
-    const attnrt::Chip &chip = attnrt::kChips[0];
+ATTN_API int attnListTileHeights(const char *arch, Receiver receive, const std::atomic<bool> *) {
+  return attnrt::guard([&] {
+    const attnrt::Chip &chip = attnrt::Target::parse(arch).getChip();
     constexpr int kAny = INT32_MAX, kBesideSums = 96;
     json::Array heights;
     // A short tile spares the softmax its padding, but holds the queries in
@@ -121,9 +122,9 @@ ATTN_API const char *attnListTileHeights() {
       heights.push_back(
           {consumers * kConsumerRows, kAny, std::min(cols, chip.widestDot), 2});
     }
-    return llvm::formatv("{0}", json::Value(std::move(heights))).str();
-  }();
-  return text.c_str();
+    std::string text = llvm::formatv("{0}", json::Value(std::move(heights)));
+    receive("heights", text.data(), text.size());
+  });
 }
 
 } // extern "C"

@@ -45,8 +45,18 @@ Handler findIntrinsic(StringRef name);
 Handler findInlinePtx(StringRef text);
 Handler findTmaInstruction(StringRef name);
 Handler findWgmmaInstruction(StringRef text);
+Handler findWarpMma(StringRef text);
+/// Whether a chip has an intrinsic or a piece of PTX.
+bool hasInstruction(const attnrt::Chip &chip, StringRef text);
 /// Checks, before a use of its result, that the wgmma at `site` was waited for.
 Handler makeResultCheck(const Site *site);
+
+/// The value of every bit pattern of a type.
+const float *getTable(StringRef name);
+/// 8-bit tensor cores cut each term to 13 bits below the sum's leading one.
+/// This does so for the terms' total, so that a long sum stalls as it does
+/// there.
+float addCoarsely(float sum, float terms);
 
 struct Span {
   uint32_t address, bytes;

@@ -2,6 +2,7 @@
 
 #include "Block.h"
 
+#include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/StringSwitch.h"
 
 #include <cmath>
@@ -124,6 +125,15 @@ static void storeMatricesTransposed(Block &block, Words *lanes) {
   }
 }
 
+static void loadMatrices(Block &block, Words *lanes) {
+  uint32_t rows[kLanes][4];
+  for (unsigned lane = 0; lane < kLanes; ++lane)
+    std::memcpy(rows[lane], block.readShared({low(lanes[lane][0]), 16}), 16);
+  for (unsigned lane = 0; lane < kLanes; ++lane)
+    for (unsigned matrix = 0; matrix < 4; ++matrix)
+      lanes[lane][matrix] = rows[8 * matrix + lane / 4][lane % 4];
+}
+
 static void loadMatricesTransposed(Block &block, Words *lanes) {
   uint16_t rows[kLanes][8];
   for (unsigned lane = 0; lane < kLanes; ++lane)
@@ -133,6 +143,20 @@ static void loadMatricesTransposed(Block &block, Words *lanes) {
          ++matrix, row += 8)
       lanes[lane][matrix] =
           rows[row][lane / 4] | uint32_t{rows[row + 1][lane / 4]} << 16;
+}
+
+/// From the target notes of the PTX manual.
+bool attnemu::hasInstruction(const attnrt::Chip &chip, StringRef text) {
+  auto isAny = [&](std::initializer_list<StringRef> parts) {
+    return llvm::any_of(parts, [&](StringRef part) { return text.contains(part); });
+  };
+  return (chip.hasWgmma || !isAny({"wgmma."})) &&
+         (chip.hasSetmaxnreg || !isAny({"setmaxnreg."})) &&
+         (chip.hasFp8 || !isAny({"e4m3", "e5m2"})) &&
+         (chip.hasTma ||
+          !isAny({"cp.async.bulk", "tensormap", "fence.proxy", "fence.acquire",
+                  "fence.release", "try_wait", "expect.tx", "elect.",
+                  "stmatrix", "add.v2.", "mul.rn.bf16", "griddepcontrol"}));
 }
 
 Handler attnemu::findIntrinsic(StringRef name) {
@@ -183,6 +207,7 @@ Handler attnemu::findIntrinsic(StringRef name) {
       .Case("e5m2x2.to.f16x2.rn", widenPair(ATTN_E5M2))
       .Case("prmt", permuteBytes)
 
+      .Case("ldmatrix.sync.aligned.m8n8.x4.b16.p3", together(loadMatrices))
       .Case("ldmatrix.sync.aligned.m8n8.x4.trans.b16.p3",
             together(loadMatricesTransposed))
       .Cases({"shfl.sync.idx.i32", "shfl.sync.idx.f32"},
@@ -232,7 +257,9 @@ Handler attnemu::findIntrinsic(StringRef name) {
 Handler attnemu::findInlinePtx(StringRef text) {
   if (text.starts_with("wgmma."))
     return findWgmmaInstruction(text);
-  if (text.contains("mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1;"))
+  if (text.starts_with("mma."))
+    return findWarpMma(text);
+  if (text.contains("_wait.parity.shared::cta.b64 done, [$0], $1;"))
     return [](Block &block, Words w) { block.waitForBarrier(low(w[0]), w[1]); };
   if (text == "@$1 mbarrier.arrive.shared::cta.b64 _, [$0];")
     return [](Block &block, Words w) {
@@ -271,7 +298,7 @@ Handler attnemu::findInlinePtx(StringRef text) {
       text.starts_with("createpolicy.") || text == "cp.async.wait_all;" ||
       text == "fence.release.gpu;")
     return [](Block &, Words) {};
-  if (text == "mul.rn.bf16x2 $0, $1, $2;")
+  if (text == "mul.rn.bf16x2 $0, $1, $2;" || text == "{.reg .b32 z; mov.b32 z, 0x80008000; fma.rn.bf16x2 $0, $1, $2, z;}")
     return [](Block &, Words w) {
       auto x = std::bit_cast<std::array<uint16_t, 4>>(w[0]),
            y = std::bit_cast<std::array<uint16_t, 4>>(w[1]);
@@ -281,7 +308,7 @@ Handler attnemu::findInlinePtx(StringRef text) {
                               toFloat(uint64_t{y[i]} << 16));
       w[0] = std::bit_cast<uint64_t>(x);
     };
-  if (text == "fence.acquire.gpu;")
+  if (text == "fence.acquire.gpu;" || text == "fence.acq_rel.gpu;")
     return
         [](Block &block, Words) { block.current->hasUnfencedAtomic = false; };
   if (text == "@$2 add.u32 $0, $0, $3;")

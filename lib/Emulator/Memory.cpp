@@ -58,6 +58,8 @@ void Block::storeGlobal(uint64_t address, const void *from, uint64_t bytes) {
 }
 
 char *Block::readShared(Span span) {
+  if (!launch.chip.hasTma)
+    return checkRead(span);
   forEachChunk(span, [&](Chunk &chunk, uint16_t) {
     if (!chunk.unfencedReaders[current->index])
       current->unfencedReads.push_back(&chunk - chunks.data());

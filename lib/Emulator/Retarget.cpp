@@ -31,9 +31,10 @@ constexpr unsigned kMaxWords = 160;
 
 namespace {
 struct Program {
-  explicit Program(const std::string &llvmIr);
+  Program(const std::string &llvmIr, const attnrt::Chip &chip);
 
   std::string llvmIr;
+  const attnrt::Chip &chip;
   std::unique_ptr<orc::LLJIT> jit;
 
 private:
@@ -98,6 +99,10 @@ const Site *Program::addSite(Instruction *instruction, Handler handler) {
     attnrt::fail(location, ": the emulator does not model",
                  text.substr(1, 200));
   }
+  if (auto *call = dyn_cast<CallInst>(instruction))
+    if (StringRef text = call->isInlineAsm() ? getPtx(call) : call->getCalledOperand()->getName();
+        !attnemu::hasInstruction(chip, text))
+      attnrt::fail(location, ": ", chip.name, " does not have ", text.take_front(80).str());
   return &sites.emplace_back(std::move(handler), location);
 }
 
@@ -233,7 +238,7 @@ static void addLauncher(Function &kernel) {
   b.CreateRetVoid();
 }
 
-Program::Program(const std::string &llvmIr) : llvmIr(llvmIr) {
+Program::Program(const std::string &llvmIr, const attnrt::Chip &chip) : llvmIr(llvmIr), chip(chip) {
   [[maybe_unused]] static bool isReady =
       InitializeNativeTarget() || InitializeNativeTargetAsmPrinter();
   auto context = std::make_unique<LLVMContext>();
@@ -282,9 +287,10 @@ void attnEmulate(const attnemu::Launch &launch, std::string &problem) {
   try {
     if (recent->size() > kRememberedPrograms)
       recent->pop_front();
-    auto known = std::ranges::find(*recent, launch.llvmIr, &Program::llvmIr);
+    auto known = llvm::find_if(*recent, [&](const Program &program) {
+ return &program.chip == &launch.chip && program.llvmIr == launch.llvmIr; });
     Program &program =
-        known == recent->end() ? recent->emplace_back(launch.llvmIr) : *known;
+        known == recent->end() ? recent->emplace_back(launch.llvmIr, launch.chip) : *known;
     orc::ExecutorAddr launcher =
         unwrap(program.jit->lookup("launch " + launch.description.entry));
     bool ordersSums = StringRef(launch.llvmIr).contains("st.release");

@@ -37,8 +37,7 @@ struct Wgmma {
 };
 } // namespace
 
-/// The value of every bit pattern of a type.
-static const float *getTable(StringRef name) {
+const float *attnemu::getTable(StringRef name) {
   static std::map<attn_type, std::vector<float>> tables;
   attn_type type = *attnrt::parseType(name);
   std::vector<float> &table = tables[type];
@@ -48,10 +47,7 @@ static const float *getTable(StringRef name) {
   return table.data();
 }
 
-/// 8-bit tensor cores cut each term to 13 bits below the sum's leading one.
-/// This does so for the terms' total, so that a long sum stalls as it does
-/// there.
-static float addCoarsely(float sum, float terms) {
+float attnemu::addCoarsely(float sum, float terms) {
   if (sum == 0 || !std::isfinite(sum))
     return sum + terms;
   float step = std::ldexp(1.0F, std::ilogb(sum) - 13);

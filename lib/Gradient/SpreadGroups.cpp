@@ -48,7 +48,7 @@ static Value countParts(Draft &draft, TileBuilder &b, ForallOp work, Value size,
   bool adds = llvm::any_of(listWrites(work), [&](Operation *write) {
     return write->getParentOp() != work && isAdding(write);
   });
-  int64_t wave = getChip(kernel).maxSms * kConsumerRows;
+  int64_t wave = getChip(kernel).sms * kConsumerRows;
   Value length = b.getExtent(extents[getRangeAxes(first.getIndices())[0]]),
         wanted = adds ? b.mul(b.clamp(b.udiv(length, kRowsForEachTile), 4,
                                       kMostAddingTilesPerSm),

@@ -1,7 +1,7 @@
 find_package(nlohmann_json 3.10 REQUIRED)
 
-add_library(AttnRuntime OBJECT Arithmetic.cpp Call.cpp CAPI.cpp Counters.cpp Cubin.cpp Description.cpp Driver.cpp
-            Element.cpp Kernel.cpp Npy.cpp Overlap.cpp Parameters.cpp Workspace.cpp)
+add_library(AttnRuntime OBJECT Arithmetic.cpp Call.cpp CAPI.cpp Chip.cpp Counters.cpp Cubin.cpp Description.cpp
+            Driver.cpp Element.cpp Kernel.cpp Npy.cpp Overlap.cpp Parameters.cpp Workspace.cpp)
 set_target_properties(AttnRuntime PROPERTIES UNITY_BUILD ON)
 target_compile_options(AttnRuntime PRIVATE -O2)
 target_link_libraries(AttnRuntime PRIVATE nlohmann_json::nlohmann_json)

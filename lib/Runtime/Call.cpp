@@ -136,7 +136,7 @@ attn_argument Call::describe(size_t index) {
   const Description::Parameter &parameter = description.parameters[index];
   attn_argument tensor{parameter.name.c_str(), parameter.type,
                        static_cast<int32_t>(parameter.shape.size())};
-  bool isPadded = description.isCopiedByTma(index);
+  bool isPadded = description.needsAlignedRows(index);
   int64_t stride = 1, unit = isPadded ? 16 / getTypeBytes(parameter.type) : 1;
   for (int axis = tensor.rank; axis-- > 0;) {
     auto [number, size] = parameter.shape[axis];

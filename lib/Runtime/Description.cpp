@@ -68,6 +68,9 @@ static Description::Launch parseLaunch(const Json &json,
                            getInRange(map.at("box_rows"), 1, 256),
                            map.value("adds", false)});
   }
+  launch.aligned = getIndices(json.value("aligned", Json::array()), all.size());
+  for (const Description::TensorMap &map : launch.maps)
+    launch.aligned.push_back(map.parameter);
   launch.sizes = getIndices(json.at("sizes"), description.sizes.size());
   launch.parameters = getIndices(json.at("arguments"), all.size());
   launch.parts = findIndex(json, "parts", all.size());
@@ -115,6 +118,7 @@ static Description parseJson(Json json) {
   if (!description.chip)
     fail("this cubin is for ", architecture,
          ", which this runtime does not know; upgrade attn");
+  description.target = Target::parse(json.value("target", architecture));
   description.name = json.at("name").get<std::string>();
   description.program = json.at("program").get<std::string>();
   for (const Json &step : json.at("code")) {
@@ -151,7 +155,7 @@ static Description parseJson(Json json) {
   }
   for (const Json &launch : json.at("launches"))
     description.launches.emplace_back(parseLaunch(launch, description))
-        .mayStartEarly = version >= 3;
+        .mayStartEarly = version >= 3 && description.chip->hasTma;
   return description;
 }
 
@@ -170,10 +174,9 @@ int Description::findSize(std::string_view wanted) const {
   return findByName(sizes, wanted);
 }
 
-bool Description::isCopiedByTma(size_t parameter) const {
+bool Description::needsAlignedRows(size_t parameter) const {
   return std::ranges::any_of(launches, [&](const Launch &launch) {
-    return std::ranges::count(launch.maps, static_cast<int>(parameter),
-                              &TensorMap::parameter) > 0;
+    return std::ranges::count(launch.aligned, static_cast<int>(parameter)) > 0;
   });
 }
 

@@ -15,7 +15,7 @@ void *attnrt::findDriverFunction(const char *name) {
     void *opened = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
     if (!opened)
       fail("found no NVIDIA driver (", dlerror(),
-           "); a kernel needs a Hopper GPU and driver 580 or newer");
+           "); a kernel needs an NVIDIA GPU and driver 580 or newer");
     return opened;
   }();
   void *function = dlsym(library, name);
@@ -91,13 +91,5 @@ DeviceInfo::DeviceInfo(int device) {
   driver.getDeviceAttribute(&minor, Minor, device);
   driver.getDeviceAttribute(&multiprocessors, Multiprocessors, device);
   name = text;
-  std::string known;
-  for (const Chip &each : kChips) {
-    if (each.major == major && each.minor == minor)
-      chip = &each;
-    known.append(known.empty() ? "" : ", or ").append(each.cards);
-  }
-  if (!chip)
-    fail("GPU ", device, " is a ", name, " with compute capability ", major,
-         ".", minor, ", but a kernel needs ", known);
+  target = Target::parse("sm_" + std::to_string(10 * major + minor));
 }

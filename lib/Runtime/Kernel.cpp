@@ -15,12 +15,12 @@ const Kernel::Loaded &Kernel::load(int device, unsigned long long contextId) {
 
   const Driver &driver = Driver::get();
   DeviceInfo info(device);
-  if (info.chip != description.chip)
-    fail("this kernel is for ", description.chip->name, ", but GPU ", device,
-         " is a ", info.name, ", which is ", info.chip->name);
+  if (info.target != description.target)
+    fail("this kernel was compiled for ", description.target.getName(), ", but GPU ", device,
+         " (", info.name, ") is ", info.target.getName(), "; compile it again with --arch=", info.target.getName());
   // The parts of a split loop have room for the chip's most SMs.
   Loaded fresh{.blocks =
-                   std::min<uint32_t>(info.multiprocessors, info.chip->maxSms)};
+                   std::min<uint32_t>(info.multiprocessors, description.chip->maxSms)};
   RelaxedCapture relaxed;
   if (!library)
     driver.loadLibrary(&library, cubin.data(), nullptr, nullptr, 0, nullptr,
@@ -157,9 +157,7 @@ void Launch::run(void *const *addresses, Handle stream, bool replays) {
     parameters[i]->words.back() =
         reinterpret_cast<uintptr_t>(loan.counters.data()) +
         (launch.beside ? 4 * counters : 0);
-    bool startsEarly = launch.beside
-                           ? std::ranges::count(*launch.beside, last) > 0
-                           : launch.mayStartEarly;
+    bool startsEarly = launch.mayStartEarly && (!launch.beside || std::ranges::count(*launch.beside, last) > 0);
     last = static_cast<int>(i);
     parameters[i]->setRun(launch, run);
     constexpr LaunchAttribute kProgrammaticSerialization{6, {1}};

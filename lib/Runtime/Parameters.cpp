@@ -4,9 +4,22 @@
 
 using namespace attnrt;
 
-/// TMA moves 16 bytes at a time, in panels of 128.
+/// Copies move 16 bytes at a time, in panels of 128.
 constexpr int64_t kAlignment = 16;
 constexpr int64_t kPanelBytes = 128;
+
+static void checkAlignment(const attn_argument &tensor) {
+  if (countElements(tensor) == 0)
+    return;
+  if (reinterpret_cast<uintptr_t>(tensor.data) % kAlignment != 0)
+    fail("'", tensor.name, "' must start at a multiple of 16 bytes; copy it");
+  for (int axis = tensor.rank - 2; axis >= 0; --axis)
+    if (tensor.shape[axis] > 1 &&
+        tensor.strides[axis] * getTypeBytes(tensor.type) % kAlignment != 0)
+      fail("'", tensor.name, "' has the stride ", tensor.strides[axis],
+           " along axis ", axis,
+           ", which is no multiple of 16 bytes; copy it, or pad its rows");
+}
 
 static TensorMapFields describeMap(const Description::TensorMap &recipe,
                                    const attn_argument &tensor, void *zeros) {
@@ -16,8 +29,6 @@ static TensorMapFields describeMap(const Description::TensorMap &recipe,
       reinterpret_cast<uintptr_t>(isEmpty ? zeros : tensor.data),
       static_cast<uint32_t>(tensor.rank), bytes};
   map.holdsFloats = recipe.adds;
-  if (map.address % kAlignment != 0)
-    fail("'", tensor.name, "' must start at a multiple of 16 bytes; copy it");
   for (int i = 0; i < tensor.rank; ++i) {
     int axis = tensor.rank - 1 - i;
     // A map has no empty axis, and an axis of one element may have any stride.
@@ -25,14 +36,9 @@ static TensorMapFields describeMap(const Description::TensorMap &recipe,
     map.box[i] = i == 0                   ? kPanelBytes / bytes
                  : axis == recipe.rowAxis ? recipe.boxRows
                                           : 1;
-    if (i == 0)
-      continue;
-    map.strides[i - 1] =
-        map.extents[i] == 1 ? kAlignment : tensor.strides[axis] * bytes;
-    if (map.strides[i - 1] % kAlignment != 0)
-      fail("'", tensor.name, "' has the stride ", tensor.strides[axis],
-           " along axis ", axis,
-           ", which is no multiple of 16 bytes; copy it, or pad its rows");
+    if (i > 0)
+      map.strides[i - 1] =
+          map.extents[i] == 1 ? kAlignment : tensor.strides[axis] * bytes;
   }
   return map;
 }
@@ -50,6 +56,8 @@ size_t Parameters::countCounters(const Call &call) {
 Parameters::Parameters(Call &call, const Description::Launch &launch,
                        void *zeros, void *counters) {
   const Description &description = call.description;
+  for (int i : launch.aligned)
+    checkAlignment(*call.given[i]);
   maps.reserve(launch.maps.size());
   words.reserve(64);
   for (const Description::TensorMap &recipe : launch.maps)

@@ -9,6 +9,9 @@
 
 namespace mlir::attn {
 
+/// Gives `module` the chip and the target that a `CompileRequest` asks for.
+LogicalResult chooseChip(ModuleOp module, StringRef arch, StringRef device);
+
 /// Optimised LLVM IR as text, or the PTX that it becomes. It uses `module` up.
 FailureOr<std::string> translateNvvm(ModuleOp module, bool toPtx);
 
@@ -35,7 +38,7 @@ struct Assembly {
 };
 
 /// Runs ptxas, and stops it if `isCancelled` is set meanwhile.
-llvm::Expected<Assembly> assemble(StringRef ptx, const attnrt::Chip &chip,
+llvm::Expected<Assembly> assemble(StringRef ptx, attnrt::Target target,
                                   const std::atomic<bool> *isCancelled);
 llvm::Expected<std::string> disassemble(StringRef cubin);
 

@@ -187,7 +187,7 @@ LogicalResult Compilation::load() {
           ? parseStoredIr(*request.text, request.path, sources, context)
           : translateSource(sources, context,
                             {request.kernel, request.defines, request.files});
-  if (!module)
+  if (!module || failed(chooseChip(*module, request.arch, request.device)))
     return failure();
   if (!isIr() &&
       failed(runPasses(getKernels(*module)[0], [](OpPassManager &pm) {
@@ -473,7 +473,7 @@ LogicalResult Compilation::finish(Attempt &attempt) {
   if (failed(text) || request.stage == Stage::Llvm)
     return text;
   llvm::Expected<Assembly> assembly =
-      assemble(*text, getChip(*module), request.isCancelled);
+      assemble(*text, getAssemblyTarget(*module), request.isCancelled);
   if (!assembly)
     return check(assembly.takeError());
   for (const Entry &entry : attempt.entries)

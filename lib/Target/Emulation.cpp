@@ -72,7 +72,7 @@ void attn::emulate(attnrt::Call &call, const std::string &llvmIr,
                        true});
     std::string problem;
     reinterpret_cast<decltype(&attnEmulate)>(entry)(
-        {llvmIr, launch, own, regions,
+        {llvmIr, *call.description.chip, launch, own, regions,
          blocks ? std::min<unsigned>(blocks, call.description.chip->maxSms) : 2,
          seed},
         problem);

@@ -37,6 +37,7 @@ static void addCleanUp(OpPassManager &pm) {
 }
 
 void attn::addFirstKernels(OpPassManager &pm) {
+  pm.addPass(createWidenDotsPass());
   pm.addPass(createClearGapsPass());
   pm.addPass(createSummarizeMasksPass());
   pm.addPass(createPrepareOperandsPass());

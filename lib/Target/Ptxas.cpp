@@ -98,12 +98,12 @@ runTool(StringRef name, SmallVector<StringRef> arguments, StringRef input,
 /// When it optimises fully, ptxas can run out of predicate registers.
 constexpr llvm::StringLiteral kOutOfPredicates = "(C7600)";
 
-llvm::Expected<Assembly> attn::assemble(StringRef ptx, const attnrt::Chip &chip,
+llvm::Expected<Assembly> attn::assemble(StringRef ptx, attnrt::Target target,
                                         const std::atomic<bool> *isCancelled) {
   auto run = [&](StringRef level) {
     return runTool(
         "ptxas",
-        {"-arch", chip.name, "-v", "-lineinfo", "--split-compile=0", level},
+        {"-arch", target.getName(), "-v", "-lineinfo", "--split-compile=0", level},
         ptx, /*writesFile=*/true, isCancelled);
   };
   llvm::Expected<Assembly> assembly = run("-O3");

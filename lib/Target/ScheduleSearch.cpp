@@ -100,8 +100,7 @@ ScheduleSearch::ScheduleSearch(KernelOp kernel, StringRef options)
 FailureOr<hopper::Resources> ScheduleSearch::measure(const Schedule &schedule) {
   MLIRContext *context = kernel.getContext();
   OwningOpRef<ModuleOp> scratch = ModuleOp::create(kernel.getLoc());
-  scratch.get()->setAttr(kChipAttribute,
-                         StringAttr::get(context, getChip(kernel).name));
+  setChip(*scratch, getChip(kernel));
   KernelOp copy = kernel.clone();
   scratch->push_back(copy);
   copy.setScheduleAttr(ScheduleAttr::get(context, schedule));

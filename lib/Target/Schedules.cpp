@@ -36,8 +36,9 @@ Profile::Profile(KernelOp kernel) : chip(getChip(kernel)) {
     if (!openSizes.contains(getSide(dot.getType(), 1).axis))
       widestProduct = std::max(widestProduct,
                                widths[dot.getLhs()] += getCols(dot.getType()));
-    hasEightBitDot |= isEightBit(dot.getLhs().getType());
-    flushes |= isEightBit(dot.getLhs().getType()) &&
+    bool isNarrow = isEightBit(dot.getLhs().getType()) && chip.hasFp8;
+    hasEightBitDot |= isNarrow;
+    flushes |= isNarrow &&
                !dot.getFastAccumulation() && !scores.contains(dot);
     isRecurrent |= multipliesState(dot);
   }
@@ -96,7 +97,7 @@ void Profile::measureStream(ForOp loop) {
     int64_t element = load.getView().getType().getElementBytes();
     auto pages = load.getView().getDefiningOp<PagedOp>();
     bytes += element * getCols(load.getType());
-    handlesRows |= element != 2 || gathersRows(load.getIndices()) ||
+    handlesRows |= !chip.hasTma || element != 2 || gathersRows(load.getIndices()) ||
                    (pages && pages.getPageSize() % 8 != 0);
   }
   rowBytes = std::max(rowBytes, bytes);
@@ -134,6 +135,9 @@ bool Profile::padsDot(const Schedule &schedule) const {
 /// Leaves out the options that can do nothing for this kernel, or are known not
 /// to pay.
 bool Profile::makesSense(const Schedule &schedule) const {
+  // Nothing runs under a dot that its warp waits for.
+  if (!chip.hasWgmma && (schedule.rotate || schedule.overlap))
+    return false;
   // A split loop waits for memory, a recurrence for its own state, and an exact
   // 8-bit sum needs the registers.
   if (schedule.rotate &&
@@ -199,7 +203,7 @@ Profile::listCosts(const Schedule &schedule) const {
   double stage = addsInLoop || schedule.paired || schedule.residents > 1
                      ? 2
                      : hasEightBitDot;
-  double directStores = addsInLoop || keepsTiles || isRecurrent ? 200
+  double directStores = !chip.hasTma ? 0 : addsInLoop || keepsTiles || isRecurrent ? 200
                         : hasSoftmax && schedule.block == 128   ? 3
                                                                 : 25;
   return {
@@ -256,6 +260,7 @@ std::vector<Schedule> Profile::listSchedules() const {
     schedule.pingPong =
         isLoose(schedule) ? !isRecurrent && !isOneBlock && !isNarrow
                           : schedule.rotate || (schedule.sideBySide && !splits);
+    schedule.pingPong &= chip.hasWgmma;
     schedule.gatherer = hasGatherer(schedule);
     // Where loads or a state set the pace, deeper rings only make some SMs
     // finish before others. But a strip's block takes less time than a load.
@@ -265,7 +270,7 @@ std::vector<Schedule> Profile::listSchedules() const {
       schedule.stages = std::min(stages, mostStages);
       schedule.tileStages = std::min(tileStages, isPaced ? 1 : 2);
       schedule.storeCols = std::min(
-          storeCols,
+          chip.hasTma ? storeCols : 0,
           isPaced || addsInLoop || keepsTiles || schedule.residents > 1 ? 64
                                                                         : 256);
       // A rotated loop holds one block while it loads the next.

@@ -22,7 +22,7 @@ using namespace mlir;
 using namespace mlir::attn;
 
 static std::unique_ptr<llvm::TargetMachine>
-createTargetMachine(StringRef architecture) {
+createTargetMachine(attnrt::Target gpu) {
   static const llvm::Triple triple("nvptx64-nvidia-cuda");
   static const llvm::Target *target = [] {
     LLVMInitializeNVPTXTargetInfo();
@@ -33,7 +33,7 @@ createTargetMachine(StringRef architecture) {
     return llvm::TargetRegistry::lookupTarget(triple, error);
   }();
   return std::unique_ptr<llvm::TargetMachine>(target->createTargetMachine(
-      triple, architecture, "+ptx86", {}, std::nullopt));
+      triple, gpu.getName(), gpu.capability > 90 ? "+ptx90" : "+ptx86", {}, std::nullopt));
 }
 
 static void optimize(llvm::Module &module, llvm::TargetMachine &machine) {
@@ -103,8 +103,8 @@ static void hideSelectedZeros(llvm::Function &function) {
   }
 }
 
-static std::string emitText(llvm::Module &module, StringRef chip, bool toPtx) {
-  std::unique_ptr<llvm::TargetMachine> machine = createTargetMachine(chip);
+static std::string emitText(llvm::Module &module, attnrt::Target gpu, bool toPtx) {
+  std::unique_ptr<llvm::TargetMachine> machine = createTargetMachine(gpu);
   module.setTargetTriple(machine->getTargetTriple());
   module.setDataLayout(machine->createDataLayout());
   addAttributes(module);
@@ -165,6 +165,7 @@ FailureOr<std::string> attn::translateNvvm(ModuleOp module, bool toPtx) {
       apart.emplace_back(kernel);
     }
   apart.resize(std::max<size_t>(apart.size(), 1));
+  attnrt::Target gpu{getChip(module).capability};
   SmallVector<std::future<std::string>> pieces;
   for (OwningOpRef<LLVM::LLVMFuncOp> &kernel : apart) {
     if (kernel)
@@ -178,11 +179,16 @@ FailureOr<std::string> attn::translateNvvm(ModuleOp module, bool toPtx) {
       return failure();
     pieces.push_back(std::async(
         std::launch::async,
-        [context, toPtx, chip = getChip(module).name, own = own.release()] {
-          return emitText(*std::unique_ptr<llvm::Module>(own), chip, toPtx);
+        [context, toPtx, gpu, own = own.release()] {
+          return emitText(*std::unique_ptr<llvm::Module>(own), gpu, toPtx);
         }));
   }
   auto texts =
       llvm::map_to_vector(pieces, std::mem_fn(&std::future<std::string>::get));
-  return toPtx ? joinPtx(texts) : texts[0];
+  if (!toPtx)
+    return texts[0];
+  // LLVM picks the chip's instructions, which the target has too.
+  std::string ptx = joinPtx(texts), own = ".target " + gpu.getName();
+  attnrt::Target target = getAssemblyTarget(module);
+  return gpu.getName().ends_with('a') ? ptx.replace(ptx.find(own), own.size(), ".target " + target.getName()) : ptx;
 }

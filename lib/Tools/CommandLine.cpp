@@ -4,6 +4,7 @@
 
 #include "attn/Runtime/Kernel.h"
 #include "llvm/Support/FileSystem.h"
+#include "llvm/Support/Process.h"
 
 #include <filesystem>
 
@@ -30,6 +31,7 @@ CompileRequest SourceOptions::getRequest(Stage stage) const {
                          .kernel = kernel,
                          .schedule = llvm::join(schedule, ","),
                          .tuning = tuning,
+ .arch = arch.empty() ? llvm::sys::Process::GetEnv("ATTN_ARCH").value_or("") : arch.getValue(),
                          .stage = stage};
   if (!gradients.empty()) {
     request.gradient = {{gradients.begin(), gradients.end()},

@@ -2,12 +2,27 @@
 
 #include "Workload.h"
 
+#include <sys/wait.h>
+#include <unistd.h>
+
 using namespace mlir;
 using namespace mlir::attn::tools;
 using namespace attnrt;
 
 /// Several times the L2 cache.
 constexpr size_t kFlushBytes = size_t{256} << 20;
+
+std::string mlir::attn::tools::findDevice() {
+  pid_t child = fork();
+  if (child == 0) {
+    int capability = 0;
+    guard([&] { capability = DeviceInfo(0).target.capability; });
+    _exit(capability);
+  }
+  int status = 0;
+  waitpid(child, &status, 0);
+  return WEXITSTATUS(status) ? Target{WEXITSTATUS(status)}.getName() : "";
+}
 
 void *DeviceWorkload::allocate(size_t bytes) {
   void *buffer = nullptr;

@@ -81,8 +81,8 @@ void Runner::load(const CompileRequest &request) {
                   magic == llvm::file_magic::elf_executable);
   if (isCubin) {
     if (!defines.empty() || !schedule.empty() || !tuning.empty() ||
-        !kernel.empty() || shouldTune || request.gradient)
-      fail("a cubin is compiled already, so -D, --grad, --kernel, --schedule, "
+        !kernel.empty() || !arch.empty() || shouldTune || request.gradient)
+      fail("a cubin is compiled already, so -D, --arch, --grad, --kernel, --schedule, "
            "--tuning and --tune need the source");
     loaded.emplace(unwrap(readFile(file, UINT32_MAX)));
     if (device != Device::Emulator)
@@ -158,6 +158,8 @@ void Runner::run() {
       getRequest(device == Device::Gpu        ? Stage::Cubin
                  : device == Device::Emulator ? Stage::Llvm
                                               : Stage::Description);
+  if (device == Device::Gpu)
+    request.device = findDevice();
   load(request);
   Workload workload(loaded->description, shape, arguments, seed);
   SmallVector<std::pair<Array *, StringRef>> saved;

@@ -29,7 +29,7 @@ int attnTranslateMain(int argc, char **argv) {
                               cl::desc("Where to write it"));
   cl::ParseCommandLineOptions(
       argc, argv,
-      "Compiles .attn source, or .mlir from any stage, for Hopper GPUs\n");
+      "Compiles .attn source, or .mlir from any stage, for NVIDIA GPUs\n");
 
   return runTool([&] {
     if (explain)

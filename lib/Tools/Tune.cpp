@@ -113,7 +113,7 @@ static const Board &race(ArrayRef<CompileResult> candidates,
     if (child == 0)
       _exit(runTool([&] { time(board); }));
     if (child < 0 || waitpid(child, nullptr, 0) < 0 || !board.hasDevice)
-      attnrt::fail("tuning needs a working Hopper GPU");
+      attnrt::fail("tuning needs a working GPU");
     if (board.next < candidates.size())
       llvm::errs() << "warning: left out a schedule that failed: "
                    << candidates[board.next++].schedule << "\n";

@@ -131,6 +131,10 @@ private:
 void tune(const CompileRequest &request, Workload &workload, Workload &checked,
           StringRef path);
 
+/// The first GPU's target, or nothing if it cannot be used. This process can
+/// still fork afterwards, since another one opens the driver.
+std::string findDevice();
+
 } // namespace mlir::attn::tools
 
 #endif // ATTN_LIB_TOOLS_WORKLOAD_H

@@ -1,4 +1,4 @@
-"""Attention kernels for Hopper GPUs, compiled from a few lines of tile maths."""
+"""Attention kernels for NVIDIA GPUs, compiled from a few lines of tile maths."""
 
 from . import _integrations, flash, linear
 from ._core.errors import CompileError, CompileWarning, Error

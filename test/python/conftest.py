@@ -8,7 +8,7 @@ from harness import emulating
 
 # Each of pytest's workers has a core to itself.
 torch.set_num_threads(1)
-HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
 
 
 def pytest_addoption(parser):
@@ -43,7 +43,7 @@ def pytest_collection_finish():
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
-        pytest.skip("needs a Hopper GPU")
+        pytest.skip("needs a GPU")
 
 
 @pytest.fixture(autouse=True, scope="session")

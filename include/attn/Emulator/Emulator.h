@@ -16,6 +16,7 @@ struct Region {
 
 struct Launch {
   const std::string &llvmIr;
+  const attnrt::Chip &chip;
   const attnrt::Description::Launch &description;
   /// With tensor maps as their fields, in place of the driver's encoding.
   const attnrt::Parameters &parameters;

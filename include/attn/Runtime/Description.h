@@ -77,6 +77,8 @@ struct Description {
     std::vector<TensorMap> maps;
     /// What the entry takes, as indices into the description's own.
     std::vector<int> sizes, parameters;
+    /// The parameters whose rows must start at multiples of 16 bytes.
+    std::vector<int> aligned;
     /// The parameter through which a split loop merges, or -1.
     int parts = -1;
     /// The size that says how often it runs, or -1 for once.
@@ -98,10 +100,11 @@ struct Description {
     return !parameters[parameter].isTemporary &&
            static_cast<int>(parameter) != workspace;
   }
-  bool isCopiedByTma(size_t parameter) const;
+  bool needsAlignedRows(size_t parameter) const;
 
   std::string json, name, program;
   const Chip *chip = &kChips[0];
+  Target target;
   /// The arguments, then the temporaries.
   std::vector<Parameter> parameters;
   std::vector<Size> sizes;
@@ -139,8 +142,8 @@ public:
   void setSize(size_t index, int64_t value);
   int64_t getSize(size_t index);
   Number getScalar(size_t parameter);
-  /// A tensor of the right type and shape, with its rows padded if TMA copies
-  /// it, and no data.
+  /// A tensor of the right type and shape, with its rows padded if they must be
+  /// aligned, and no data.
   attn_argument describe(size_t parameter);
 
   /// Checks that nothing is missing and that the assertions hold. False if all

@@ -129,11 +129,11 @@ private:
 Handle getCapturingGraph(Handle stream);
 
 struct DeviceInfo {
-  /// Throws unless its chip is in the table.
+  /// Throws if its chip is too old.
   explicit DeviceInfo(int device);
 
   std::string name;
-  const Chip *chip = nullptr;
+  Target target;
   int multiprocessors = 0;
 };
 

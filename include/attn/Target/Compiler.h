@@ -41,6 +41,9 @@ struct CompileRequest {
   std::string schedule;
   /// A file that `attn-run --tune` wrote. `schedule` overrides it.
   std::string tuning;
+  /// The chip whose code to generate, and the GPU that will run it. Each is by
+  /// default the other, or else what the IR names.
+  std::string arch, device;
   /// Asks for the program that computes gradients.
   std::optional<GradientOptions> gradient;
   Stage stage = Stage::Cubin;

@@ -299,7 +299,7 @@ static void storeTransposed(attn::StoreOp store) {
       store.getSteps() || getSlot(transpose.getSource()))
     return;
   Schedule schedule = Schedule::of(store);
-  if (!transpose.getType().getElementType().isF32() &&
+  if (!transpose.getType().getElementType().isF32() && getChip(store).hasTma &&
       !(canStoreTransposed(transpose.getSource().getType(), schedule) &&
         schedule.storeCols && whyNotStore(store).empty()))
     return;
@@ -323,7 +323,7 @@ void Converter::convertStore(attn::StoreOp store) {
     store.getValueMutable().assign(select.getTrueValue());
   Type type = getStoredType(store), element = getElementTypeOrSelf(type);
   // Fewer rows than a warp has are stored sooner from registers.
-  if (!isMatrix(type) || getRows(type) < kWarpRows || !schedule.storeCols ||
+  if (!isMatrix(type) || getRows(type) < kWarpRows || !schedule.storeCols || !getChip(store).hasTma ||
       schedule.sideBySide || store.getView().getDefiningOp() ||
       isKeptInOrder(store.getView()) ||
       !(store.getAdds() || isa<Float16Type, BFloat16Type>(element) ||

@@ -80,13 +80,13 @@ static bool getsRing(LoadOp load) {
     return false;
   if (StringRef reason = whyNotFetch(load); !reason.empty()) {
     emitRemark(load.getLoc(), Cost::Multiple)
-        << "this tile is loaded slowly, without TMA, because " << reason;
+        << "this tile is loaded slowly, by the consumers, because " << reason;
     return false;
   }
   if (schedule.stages > 0 && (schedule.tileStages > 0 || isRightOperand(load)))
     return true;
   emitRemark(load.getLoc(), Cost::Fraction)
-      << "this tile is loaded slowly, without TMA, because the schedule has no "
+      << "this tile is loaded slowly, by the consumers, because the schedule has no "
          "buffer for it; smaller tiles would leave room for one";
   return false;
 }

@@ -8,7 +8,8 @@ using namespace mlir;
 using namespace mlir::hopper;
 
 constexpr StringLiteral kSharedSymbol = "attn_shared";
-/// Dynamic shared memory follows the kilobyte that the system reserves.
+/// On chips with TMA, dynamic shared memory follows the kilobyte that the system
+/// reserves.
 constexpr int64_t kSharedBase = 1024;
 
 void KernelAbi::addParameters() {
@@ -64,8 +65,8 @@ void KernelAbi::finish() {
   function->setAttr("nvvm.minctasm", b.getI32IntegerAttr(launch.residents));
 }
 
-/// ptxas fixes its address but will not fold it, which costs a register and
-/// work in every block.
+/// For chips with TMA, ptxas fixes its address but will not fold it, which costs
+/// a register and work in every block.
 void KernelAbi::findSharedMemory() {
   auto module = kernel->getParentOfType<ModuleOp>();
   auto shared = module.lookupSymbol<LLVM::GlobalOp>(kSharedSymbol);
@@ -76,6 +77,9 @@ void KernelAbi::findSharedMemory() {
         LLVM::Linkage::External, kSharedSymbol, Attribute(), 1024, 3);
   }
   Value address = LLVM::AddressOfOp::create(b, shared);
+  b.sharedBase = address;
+  if (!b.chip->hasTma)
+    return;
   b.when(b.unlikely(b.ne(LLVM::PtrToIntOp::create(b, b.getI32Type(), address),
                          kSharedBase)),
          [&] { LLVM::Trap::create(b); });
@@ -85,6 +89,7 @@ void KernelAbi::findSharedMemory() {
 
 KernelAbi::KernelAbi(ThreadBuilder &b, attn::KernelOp kernel)
     : b(b), kernel(kernel) {
+  b.chip = &attn::getChip(kernel);
   for (RoleOp role : kernel.getOps<RoleOp>()) {
     launch.threads = std::max<int>(
         launch.threads, 32 * (role.getFirstWarp() + role.getWarps()));

@@ -28,6 +28,10 @@ public:
   /// Adds the parameter, if no earlier copy has the same map.
   Value getTensorMap(Value view, ValueRange indices, int64_t boxRows,
                      bool adds = false);
+  /// As a tensor map would, has the runtime check where the view's rows start.
+  void requireAligned(Value view) {
+    launch.aligned.insert(attn::getStorage(view).getArgNumber());
+  }
   /// Only those that the copies so far have added.
   void prefetchTensorMaps();
   /// A zero that neither LLVM nor ptxas can see.

@@ -31,12 +31,13 @@ class Binary:
         # Version 1 has a single launch.
         launches = self.description.get("launches", [self.description.get("launch", {})])
         copied = {each["argument"] for launch in launches for each in launch.get("tensor_maps", [])}
-        self.copied_by_tma = {name for i, name in enumerate(self.arguments) if i in copied}
+        copied.update(*[launch.get("aligned", []) for launch in launches])
+        self.aligned = {name for i, name in enumerate(self.arguments) if i in copied}
         self._names = {name: ctypes.create_string_buffer(name.encode()) for name in self.arguments}
         # What the compiler wrote, if it went beyond the description.
         self.text = cubin or b""
-        # The parameters that it was compiled for, and how far.
-        self.origin: tuple[Mapping[str, str], Stage] = {}, Stage.CUBIN
+        # The parameters that it was compiled for, how far, and for which GPU.
+        self.origin: tuple[Mapping[str, str], Stage, str] = {}, Stage.CUBIN, ""
 
     def spell_signature(self) -> str:
         def spell(names: Sequence[str]) -> str:

@@ -17,6 +17,8 @@ Prepared = Callable[[bytes], None]
 
 class Device(Protocol):
     stage: Stage
+    # A GPU's kind, such as sm_86.
+    target: str
 
     def run(self, binary: Binary, packed: bytes, count: int) -> None: ...
 
@@ -25,6 +27,7 @@ class Device(Protocol):
 
 class Interpreter:
     stage = Stage.DESCRIPTION
+    target = ""
 
     def run(self, binary: Binary, packed: bytes, count: int) -> None:
         # It writes to the caller's tensors, so it is never left behind.
@@ -41,8 +44,8 @@ class Interpreter:
 class Gpu:
     stage = Stage.CUBIN
 
-    def __init__(self, get_stream: Callable[[], int]) -> None:
-        self._get_stream = get_stream
+    def __init__(self, get_stream: Callable[[], int], target: str) -> None:
+        self._get_stream, self.target = get_stream, target
         self._launch = native.library().attn_kernel_launch
 
     def run(self, binary: Binary, packed: bytes, count: int) -> None:

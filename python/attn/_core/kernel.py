@@ -15,7 +15,7 @@ from .errors import CompileError, Error
 from .gradient import DETERMINISTIC
 from .program import Call, Program, get_program, spell
 from .source import Source
-from .tensors import adopt
+from .tensors import adopt, find_framework
 
 Schedule = str | Mapping[str, int] | None
 PathLike = str | os.PathLike[str]
@@ -65,12 +65,18 @@ class Kernel:
             given[name] = adopt(name, value)
         return given, settings
 
-    def _choose_variant(self, inputs: Sequence[Any], named: dict[str, Any]) -> dict[str, str]:
+    def _choose_variant(
+        self, inputs: Sequence[Any], named: dict[str, Any]
+    ) -> tuple[dict[str, str], str]:
+        """Its parameters, and the kind of the tensors' GPU."""
         given, settings = self._bind(inputs, named)
-        for name in given:
+        target = ""
+        for name, value in given.items():
             if name not in self._inputs + self._outputs:
                 raise Error(f"this kernel has no argument or parameter '{name}'")
-        return self._program.infer_defines(given, settings)
+            if framework := find_framework(value):
+                target = target or framework.get_target(value)
+        return self._program.infer_defines(given, settings), target
 
     @property
     def source(self) -> str:
@@ -95,13 +101,12 @@ class Kernel:
 
         It needs no GPU. Tensors may lie anywhere, and parameters may stand in for them.
         """
-        return self._program.get_binary(
-            self._choose_variant(inputs, named), native.Stage.CUBIN
-        ).text
+        defines, target = self._choose_variant(inputs, named)
+        return self._program.get_binary(defines, native.Stage.CUBIN, target).text
 
     def explain(self, *inputs: Any, **named: Any) -> str:
         """What `attn-translate --explain` says, for the arguments that `compile` takes."""
-        return self._program.explain(self._choose_variant(inputs, named))
+        return self._program.explain(*self._choose_variant(inputs, named))
 
 
 def _open(source: Source, deterministic: object = None) -> Kernel:
@@ -143,6 +148,7 @@ def _from_text(
     schedule: Schedule,
     tuning: PathLike | None,
     deterministic: object,
+    arch: object,
     defines: Mapping[str, object],
 ) -> Kernel:
     if not isinstance(kernel, str | None):
@@ -155,13 +161,18 @@ def _from_text(
         result = native.run_compiler(dataclasses.asdict(source), native.Stage.SIGNATURE)
         paths += os.fsdecode(result["imports"]).split("\0")
         # A kernel's own parameter of that name comes first.
-        if "deterministic" in json.loads(result["output"])["parameters"]:
-            own = {} if deterministic is None else {"deterministic": deterministic}
-            deterministic, defines = None, {**defines, **own}
+        parameters = json.loads(result["output"])["parameters"]
+        if "deterministic" in parameters and deterministic is not None:
+            deterministic, defines = None, {**defines, "deterministic": deterministic}
+        if "arch" in parameters and arch is not None:
+            arch, defines = None, {**defines, "arch": arch}
+    if not isinstance(arch, str | None):
+        raise Error(f"'arch' must be a chip's name, such as 'sm_80', not {arch!r}")
     opened = _open(
         dataclasses.replace(
             source,
             tuning=tuning,
+            arch=arch or "",
             files={each: _read(each).decode(errors="replace") for each in paths if each},
             defines={name: spell(value) for name, value in defines.items()},
         ),
@@ -181,11 +192,13 @@ def load(
     schedule: Schedule = None,
     tuning: PathLike | None = None,
     deterministic: bool | None = None,
+    arch: str | None = None,
     **parameters: object,
 ) -> Kernel:
     """Loads .attn source, .mlir or a cubin. Other keywords set compile-time parameters.
 
-    With `deterministic`, gradients repeat bit for bit.
+    With `deterministic`, gradients repeat bit for bit. `arch` names the chip whose code to
+    generate, which is by default that of the tensors' GPU.
     """
     path = _get_path("path", path)
     contents = _read(path)
@@ -194,8 +207,8 @@ def load(
             raise CompileError(f"{path} is UTF-16; save it as UTF-8")
         text = contents.decode(errors="replace")
         path = os.path.abspath(path)
-        return _from_text(path, text, kernel, schedule, tuning, deterministic, parameters)
-    if kernel or schedule or tuning or parameters:
+        return _from_text(path, text, kernel, schedule, tuning, deterministic, arch, parameters)
+    if kernel or schedule or tuning or arch or parameters:
         raise Error("a cubin is compiled already, so it takes no options; load its source")
     if not contents:
         raise Error(f"{path} is empty")
@@ -210,9 +223,10 @@ def compile(
     schedule: Schedule = None,
     tuning: PathLike | None = None,
     deterministic: bool | None = None,
+    arch: str | None = None,
     **parameters: object,
 ) -> Kernel:
     """Like `load`, for source in a string. Its imports come from the current folder."""
     if not isinstance(text, str):
         raise Error(f"'text' must be a string of source, not {type(text).__name__}")
-    return _from_text("<string>", text, kernel, schedule, tuning, deterministic, parameters)
+    return _from_text("<string>", text, kernel, schedule, tuning, deterministic, arch, parameters)

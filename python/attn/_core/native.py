@@ -57,7 +57,7 @@ def library() -> ctypes.CDLL:
     pointer, size = ctypes.c_void_p, ctypes.c_size_t
     loaded.attn_last_error.restype = ctypes.c_char_p
     loaded.attn_kernel_description.restype = ctypes.c_char_p
-    loaded.attnListTileHeights.restype = ctypes.c_char_p
+    loaded.attnListTileHeights.argtypes = [pointer, Receiver, pointer]
     loaded.attn_kernel_load.argtypes = [pointer, size, pointer]
     loaded.attn_kernel_describe_output.argtypes = [pointer, pointer, size, pointer]
     loaded.attn_kernel_launch.argtypes = [pointer, pointer, size, pointer]
@@ -69,14 +69,19 @@ def library() -> ctypes.CDLL:
     return loaded
 
 
+def get_default_arch() -> str:
+    return os.environ.get("ATTN_ARCH", "")
+
+
 @functools.cache
-def _read_tile_heights() -> tuple[tuple[int, ...], ...]:
-    return tuple(map(tuple, json.loads(library().attnListTileHeights())))
+def _read_tile_heights(arch: str) -> tuple[tuple[int, ...], ...]:
+    text = call_long(library().attnListTileHeights, arch.encode(), patience=None)["heights"]
+    return tuple(map(tuple, json.loads(text)))
 
 
-def list_tile_heights() -> tuple[tuple[int, ...], ...]:
+def list_tile_heights(target: str) -> tuple[tuple[int, ...], ...]:
     """Each height of a tile of queries, with its most columns of queries and sums, and itemsize."""
-    return _read_tile_heights()
+    return _read_tile_heights(get_default_arch() or target or "sm_90a")
 
 
 # torch.compile must call this, and not trace it.

@@ -102,7 +102,7 @@ class Plan:
             if any(stride % layout.itemsize for stride in layout.byte_strides):
                 raise Error(f"the output '{name}' has strides that are not whole elements")
             self._written.append((position, framework.mark_written))
-        elif not layout.is_usable(name in self.binary.copied_by_tma):
+        elif not layout.is_usable(name in self.binary.aligned):
             layout = framework.get_layout(name, aligned_copy(name, value))
             self._preparations.append((position, name, aligned_copy))
         self._addressers.append(framework.get_address)
@@ -132,7 +132,7 @@ class Plan:
                 continue
             if name in orders:
                 model = framework.get_layout(orders[name], arguments[orders[name]])
-                unit = ALIGNMENT // native.BYTES[dtype] if name in binary.copied_by_tma else 1
+                unit = ALIGNMENT // native.BYTES[dtype] if name in binary.aligned else 1
                 strides = padded_strides(shape, unit, model.strides)
             self._addressers.append(framework.get_address)
             allocate = framework.make_allocator(like, dtype, shape, strides)

@@ -4,6 +4,7 @@ import base64
 import dataclasses
 import functools
 import json
+import re
 import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -23,6 +24,9 @@ MAX_PLANS = 1024
 LIKE = ".like"
 # And "o.fill": 0 gives that value to whatever the kernel does not write of a new o.
 FILL = ".fill"
+# Each kernel for such a chip gets this remark.
+_OF_CHIP = re.compile(r"^remark: attn is not tuned for .*\n", re.MULTILINE)
+_said: set[str] = set()
 
 
 @dataclasses.dataclass(slots=True)
@@ -74,6 +78,12 @@ def find_device(arguments: Mapping[str, Any]) -> Device:
     return first[2]
 
 
+def _say_once(remark: re.Match[str]) -> str:
+    is_new = remark[0] not in _said
+    _said.add(remark[0])
+    return remark[0] * is_new
+
+
 def _get_key(name: str, value: object) -> object:
     framework = find_framework(value)
     return framework.get_layout(name, value) if framework else type(value)
@@ -116,35 +126,40 @@ class Program:
         return defines
 
     def get_binary(
-        self, defines: Mapping[str, str], stage: Stage, gradient: Gradient | None = None
+        self,
+        defines: Mapping[str, str],
+        stage: Stage,
+        target: str = "",
+        gradient: Gradient | None = None,
     ) -> Binary:
         is_given = self.source.cubin and not gradient
-        key = None if is_given else (stage, gradient, *sorted(defines.items()))
+        key = None if is_given else (stage, target, gradient, *sorted(defines.items()))
         with self._lock:
             if key not in self.binaries:
-                self.binaries[key] = self._compile(defines, stage, gradient)
-                self.binaries[key].origin = defines, stage
+                self.binaries[key] = self._compile(defines, stage, target, gradient)
+                self.binaries[key].origin = defines, stage, target
             return self.binaries[key]
 
-    def _make_request(self, defines: Mapping[str, str]) -> dict[str, object]:
-        source = self.source
+    def _make_request(self, defines: Mapping[str, str], target: str) -> dict[str, object]:
+        source, arch = self.source, self.source.arch or native.get_default_arch()
         if source.cubin:
-            text = self.get_binary({}, Stage.DESCRIPTION).description.get("program")
-            if not text:
+            description = self.get_binary({}, Stage.DESCRIPTION).description
+            if not description.get("program"):
                 raise Error("this cubin carries no program; load its source")
-            source = Source("<cubin>.mlir", text)
-        return {**dataclasses.asdict(source), "defines": defines}
+            source = Source("<cubin>.mlir", description["program"])
+            arch = description.get("architecture", "sm_90a")
+        return {**dataclasses.asdict(source), "defines": defines, "arch": arch, "device": target}
 
-    def explain(self, defines: Mapping[str, str]) -> str:
-        result = native.run_compiler(self._make_request(defines), Stage.EXPLANATION)
+    def explain(self, defines: Mapping[str, str], target: str) -> str:
+        result = native.run_compiler(self._make_request(defines, target), Stage.EXPLANATION)
         return (result["diagnostics"] + result["output"]).decode(errors="replace")
 
     def _compile(
-        self, defines: Mapping[str, str], stage: Stage, gradient: Gradient | None
+        self, defines: Mapping[str, str], stage: Stage, target: str, gradient: Gradient | None
     ) -> Binary:
         if self.source.cubin and not gradient:
             return Binary(cubin=base64.b64decode(self.source.cubin))
-        request = self._make_request(defines)
+        request = self._make_request(defines, target)
         if gradient:
             request["gradient"] = gradient._asdict()
 
@@ -159,8 +174,8 @@ class Program:
             result = native.run_compiler(request, stage)
             binary, diagnostics = Binary(description=result["description"]), result["diagnostics"]
             binary.text = result["output"]
-        if diagnostics:
-            warn(diagnostics.decode(errors="replace"), CompileWarning)
+        if said := _OF_CHIP.sub(_say_once, diagnostics.decode(errors="replace")):
+            warn(said, CompileWarning)
         return binary
 
     def run(
@@ -180,7 +195,7 @@ class Program:
             arguments = dict(zip(names, values, strict=True))
             device = find_device(arguments)
             defines = self.infer_defines(arguments, settings)
-            binary = self.get_binary(defines, device.stage, find_gradient(settings))
+            binary = self.get_binary(defines, device.stage, device.target, find_gradient(settings))
             plan = Plan(binary, device, arguments, get_orders(settings), _get_fills(settings))
             if len(self.plans) >= MAX_PLANS:
                 self.plans.clear()

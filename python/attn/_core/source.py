@@ -22,10 +22,13 @@ class Source:
     defines: dict[str, str] = dataclasses.field(default_factory=dict)
     # In base 64, in place of all the above.
     cubin: str = ""
+    # The chip whose code to generate, if not that of the tensors' GPU.
+    arch: str = ""
 
     def encode(self) -> str:
         """The text by which a traced graph names a kernel. docs/formats.md has the format."""
-        packed = zlib.compress(json.dumps(dataclasses.asdict(self), sort_keys=True).encode())
+        fields = {key: x for key, x in dataclasses.asdict(self).items() if x or key != "arch"}
+        packed = zlib.compress(json.dumps(fields, sort_keys=True).encode())
         return f"attn{VERSION}:{base64.b64encode(packed).decode()}"
 
     @staticmethod

@@ -50,8 +50,8 @@ class Layout(NamedTuple):
     def strides(self) -> tuple[int, ...]:
         return tuple(stride // self.itemsize for stride in self.byte_strides)
 
-    def is_usable(self, by_tma: bool) -> bool:
-        unit = ALIGNMENT if by_tma else self.itemsize
+    def is_usable(self, is_aligned: bool) -> bool:
+        unit = ALIGNMENT if is_aligned else self.itemsize
         *outer, (width, step) = zip(self.shape, self.byte_strides, strict=True)
         return 0 in self.shape or (
             self.misalignment % unit == 0
@@ -95,6 +95,10 @@ class Framework(abc.ABC):
     ) -> Any:
         """Calls a function that has a shortcut, and takes that if it can."""
         return function(*inputs, **named)
+
+    def get_target(self, tensor: Tensor) -> str:
+        """The kind of the GPU that it lies on, such as sm_86, or else nothing."""
+        return ""
 
     def can_write(self, values: Sequence[Any]) -> bool:
         """Whether a kernel that reads these may be given its outputs."""

@@ -10,12 +10,13 @@ from .options import Options
 MOST_DECODE_QUERIES = 16
 
 
-def fit_rows(rows: int, d: int, e: int, itemsize: int) -> int:
+def fit_rows(rows: int, d: int, e: int, q: Tensor) -> int:
     """The least height of a tile that takes all rows, or else the most that the chip allows."""
+    target = get_framework("q", q).get_target(q)
     heights = [
         height
-        for height, most_d, most_e, most_bytes in native.list_tile_heights()
-        if d <= most_d and e <= most_e and itemsize <= most_bytes
+        for height, most_d, most_e, most_bytes in native.list_tile_heights(target)
+        if d <= most_d and e <= most_e and q.itemsize <= most_bytes
     ]
     return next((height for height in heights if rows <= height), heights[-1])
 
@@ -28,7 +29,7 @@ def _group_heads(options: Options, queries: int) -> tuple[int, int, int]:
         raise Error(f"query heads must be a multiple of key heads, not {heads} of {groups}")
     rows = heads // groups * queries
     options.arguments["q"] = q.reshape(q.shape[0], groups, rows, d)
-    options.settings["ROWS"] = fit_rows(rows, d, e, q.itemsize)
+    options.settings["ROWS"] = fit_rows(rows, d, e, q)
     options.settings["LATENT"] = bool(e <= d) and get_framework("k_cache", k).start_alike(k, v)
     return q.shape[0], groups, rows
 

@@ -64,7 +64,11 @@ class PyTorch(tensors.Framework):
     def open_device(self, tensor: Tensor) -> Device:
         if tensor.is_cpu:
             return Interpreter()
-        return Gpu(functools.partial(torch._C._cuda_getCurrentRawStream, tensor.device.index))
+        get_stream = functools.partial(torch._C._cuda_getCurrentRawStream, tensor.device.index)
+        return Gpu(get_stream, torch_operator.get_target(tensor))
+
+    def get_target(self, tensor: Tensor) -> str:
+        return torch_operator.get_target(tensor)
 
     def call(self, call: Call) -> list[Tensor] | None:
         has_transform = is_transformed()

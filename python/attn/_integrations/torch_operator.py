@@ -144,6 +144,23 @@ def _launch(*operands: Any) -> list[torch.Tensor]:
     return call.program.run(call.names, [*_get_arguments(call).values()], call.settings)
 
 
+def _name_gpu(index: int) -> str:
+    if index not in _gpus:
+        # A fake tensor may lie on a GPU that is not there.
+        is_there = index < torch.cuda.device_count()
+        _gpus[index] = "sm_{}{}".format(*torch.cuda.get_device_capability(index)) if is_there else ""
+    return _gpus[index]
+
+
+_gpus: dict[int, str] = {}
+# torch.compile must call this, and not trace it.
+vars(_name_gpu)["_dynamo_marked_constant"] = True
+
+
+def get_target(tensor: torch.Tensor) -> str:
+    return _name_gpu(tensor.device.index) if tensor.is_cuda else ""
+
+
 def find_binary(call: Call) -> Binary:
     """The variant that a call runs. Its tensors may be fake."""
     like = next((each for each in call.values if _is_tensor(each)), None)
@@ -151,7 +168,7 @@ def find_binary(call: Call) -> Binary:
         raise Error("pass at least one tensor as an input, which says where to run")
     defines = call.program.infer_defines(_get_arguments(call), call.settings)
     stage = Stage.CUBIN if like.is_cuda else Interpreter.stage
-    return call.program.get_binary(defines, stage, find_gradient(call.settings))
+    return call.program.get_binary(defines, stage, get_target(like), find_gradient(call.settings))
 
 
 def _check_devices(tensors: dict[str, torch.Tensor]) -> None:
@@ -183,7 +200,7 @@ def _allocate(*operands: Any) -> list[torch.Tensor]:
             # The runtime derives this size, so the graph is specialised to it.
             shape = derive_shape(binary, name, arguments)
         element = getattr(torch, FRAMEWORK_NAMES[dtype])
-        unit = ALIGNMENT // element.itemsize if name in binary.copied_by_tma else 1
+        unit = ALIGNMENT // element.itemsize if name in binary.aligned else 1
         strides = padded_strides(
             shape, unit, tensors[orders[name]].stride() if name in orders else ()
         )

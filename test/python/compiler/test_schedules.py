@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 from attn._functions.splitting import fit_rows
 from support import ATTENTION, EXAMPLES, tool
 
@@ -58,7 +59,7 @@ def test_explain_says_why_the_winner_won():
     ],
 )
 def test_a_decode_tile_is_as_tall_as_its_sums_allow(rows, depth, cols, itemsize, expected):
-    assert fit_rows(rows, depth, cols, itemsize) == expected
+    assert fit_rows(rows, depth, cols, torch.empty(1, dtype={2: torch.half, 4: torch.float}[itemsize])) == expected
 
 
 def test_a_spill_counts_against_a_schedule():

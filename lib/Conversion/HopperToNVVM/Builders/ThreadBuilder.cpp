@@ -118,27 +118,6 @@ Value ThreadBuilder::permuteBytes(Value low, Value high, int64_t selector) {
   return intrinsic("llvm.nvvm.prmt", getI32Type(), {low, high, i32(selector)});
 }
 
-/// A byte becomes the last bits of a float, from which the rest is subtracted.
-static Value widenIntegers(ThreadBuilder &b, bool isSigned, Type to,
-                           Value packed, int64_t which) {
-  Value bytes = isSigned ? b.xori(packed, 0x80808080) : packed;
-  if (to.isF16()) {
-    auto pair = VectorType::get(2, to);
-    Value halves = b.permuteBytes(bytes, b.i32(0x64), 0x4140 + which * 0x0202);
-    Value rest = b.i32(isSigned ? 0x64806480 : 0x64006400);
-    return b.bitcast(b.getI32Type(),
-                     LLVM::FSubOp::create(b, b.bitcast(pair, halves),
-                                          b.bitcast(pair, rest)));
-  }
-  auto widen = [&](int64_t byte) {
-    Value real = b.bitcast(b.getF32Type(),
-                           b.permuteBytes(bytes, b.i32(0x4B00), 0x5440 + byte));
-    return b.bitcast(b.getI32Type(),
-                     b.fsub(real, b.f32(0x1p23F + (isSigned ? 128 : 0))));
-  };
-  return b.permuteBytes(widen(2 * which), widen(2 * which + 1), 0x7632);
-}
-
 Value ThreadBuilder::pack(Type element, ValueRange reals) {
   if (llvm::all_of(
           reals, [](Value real) { return attn::getConstantNumber(real) == 0; }))
@@ -148,30 +127,7 @@ Value ThreadBuilder::pack(Type element, ValueRange reals) {
     return bitcast(getI32Type(), intrinsic("llvm.nvvm.ff2" + name + "x2.rn",
                                            VectorType::get(2, element),
                                            {reals[1], reals[0]}));
-  Value pairs = LLVM::PoisonOp::create(*this, VectorType::get(2, getI16Type()));
-  for (int i : {0, 1})
-    pairs = LLVM::InsertElementOp::create(
-        *this, pairs,
-        intrinsic("llvm.nvvm.ff.to." + name + "x2.rn", getI16Type(),
-                  {reals[2 * i + 1], reals[2 * i]}),
-        i32(i));
-  return bitcast(getI32Type(), pairs);
-}
-
-Value ThreadBuilder::widenPair(Type from, Type to, Value packed,
-                               int64_t which) {
-  if (from.isInteger())
-    return widenIntegers(*this, from.isSignedInteger(), to, packed, which);
-  Value pair = LLVM::ExtractElementOp::create(
-      *this, bitcast(VectorType::get(2, getI16Type()), packed), i32(which));
-  Value halves = bitcast(
-      getI32Type(),
-      intrinsic(
-          ("llvm.nvvm." + attn::getFloatName(from) + "x2.to.f16x2.rn").str(),
-          VectorType::get(2, getF16Type()), pair));
-  return to.isF16() ? halves
-                    : pack(to, {unpack(getF16Type(), halves, 0),
-                                unpack(getF16Type(), halves, 1)});
+  return packBytes(element, reals);
 }
 
 Value ThreadBuilder::unpack(Type element, Value packed, int64_t which) {
@@ -223,8 +179,13 @@ void ThreadBuilder::syncThreads(Value barrier, int64_t threads, bool waits) {
                                 ValueRange{barrier, i32(threads)});
 }
 
+void ThreadBuilder::fence(StringRef order) {
+  inlinePtx("fence." + (chip->hasTma ? order : "acq_rel") + ".gpu;", "~{memory}", {}, {});
+}
+
 void ThreadBuilder::fenceAsyncProxy() {
-  NVVM::FenceProxyOp::create(
+  if (chip->hasTma)
+    NVVM::FenceProxyOp::create(
       *this, NVVM::ProxyKind::async_shared,
       NVVM::SharedSpaceAttr::get(getContext(), NVVM::SharedSpace::shared_cta));
 }
@@ -288,6 +249,7 @@ void ThreadBuilder::storeGlobal(Value bits, Value address, unsigned bytes,
 void ThreadBuilder::addGlobal(ValueRange reals, Value address,
                               Value condition) {
   bool isPair = reals.size() == 2;
+  assert(!isPair || chip->hasTma);
   inlinePtx(Twine("@$1 red.relaxed.gpu.global.add") +
                 (isPair ? ".v2.f32 [$0], {$2, $3};" : ".f32 [$0], $2;"),
             isPair ? "l,b,f,f" : "l,b,f", {}, join(address, condition, reals));
@@ -304,11 +266,11 @@ void ThreadBuilder::storeSharedWords(ValueRange words, Value offset) {
             {}, join(words, sharedAddress(offset)));
 }
 
-Values ThreadBuilder::loadMatricesTransposed(Value offset) {
+Values ThreadBuilder::loadMatrices(Value offset, bool transposes) {
   Type four = LLVM::LLVMStructType::getLiteral(
       getContext(), SmallVector<Type>(4, getI32Type()));
   Value matrices = NVVM::LdMatrixOp::create(
-      *this, four, sharedPointer(offset), 4, NVVM::MMALayout::col,
+      *this, four, sharedPointer(offset), 4, transposes ? NVVM::MMALayout::col : NVVM::MMALayout::row,
       NVVM::LdStMatrixShapeAttr::get(getContext(), 8, 8),
       NVVM::LdStMatrixEltType::B16);
   return extractFields(*this, matrices);
@@ -316,6 +278,13 @@ Values ThreadBuilder::loadMatricesTransposed(Value offset) {
 
 void ThreadBuilder::storeMatrices(ValueRange matrices, Value offset,
                                   bool transposes) {
+  if (!chip->hasTma) {
+    assert(!transposes && "only stores by TMA transpose");
+    for (auto [i, matrix] : llvm::enumerate(matrices))
+      storeShared(matrix, add(shuffle(offset, add(udiv(lane, 4), 8 * static_cast<int64_t>(i))),
+                              mul(urem(lane, 4), 4)));
+    return;
+  }
   NVVM::StMatrixOp::create(*this, sharedPointer(offset), matrices,
                            transposes ? NVVM::MMALayout::col
                                       : NVVM::MMALayout::row,
@@ -337,9 +306,13 @@ void ThreadBuilder::initBarrier(Value offset, int64_t arrivals) {
 }
 
 void ThreadBuilder::waitBarrier(Value offset, Value phase) {
+  // A test does not sleep by itself, and would take the other warps' turns.
   inlinePtx(
+      chip->hasTma ?
       "{ .reg .pred done; retry: mbarrier.try_wait.parity.shared::cta.b64 "
-      "done, [$0], $1; @!done bra retry; }",
+      "done, [$0], $1; @!done bra retry; }" :
+      "{ .reg .pred done; retry: mbarrier.test_wait.parity.shared::cta.b64 "
+      "done, [$0], $1; @done bra end; nanosleep.u32 20; bra retry; end: }",
       "r,r,~{memory}", {}, {sharedAddress(offset), phase});
 }
 

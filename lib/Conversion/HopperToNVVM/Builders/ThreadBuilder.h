@@ -97,8 +97,8 @@ public:
   void fenceAsyncProxy();
   /// These order its accesses to global memory, as other SMs see them. Only a
   /// release waits for memory.
-  void fenceRelease() { inlinePtx("fence.release.gpu;", "~{memory}", {}, {}); }
-  void fenceAcquire() { inlinePtx("fence.acquire.gpu;", "~{memory}", {}, {}); }
+  void fenceRelease() { fence("release"); }
+  void fenceAcquire() { fence("acquire"); }
 
   Value sharedPointer(Value offset);
   Value sharedAddress(Value offset);
@@ -117,13 +117,13 @@ public:
                    bool isReadOnly = true);
   void storeGlobal(Value bits, Value address, unsigned bytes, Value condition);
 
-  /// One f32, or two neighbours.
+  /// One f32, or two neighbours if the chip has TMA.
   void addGlobal(ValueRange reals, Value address, Value condition);
   /// These move four words.
   Values loadSharedWords(Value offset);
   void storeSharedWords(ValueRange words, Value offset);
   /// Four 8 x 8 matrices of 16-bit words. Each lane gives one row's offset.
-  Values loadMatricesTransposed(Value offset);
+  Values loadMatrices(Value offset, bool transposes);
   void storeMatrices(ValueRange matrices, Value offset,
                      bool transposes = false);
   /// Adds one to a counter in global memory, and gives every lane its old
@@ -151,6 +151,11 @@ public:
   Value warp;
   Value sharedBase;
   Block *entry = nullptr;
+  const attnrt::Chip *chip = nullptr;
+
+private:
+  void fence(StringRef order);
+  Value packBytes(Type element, ValueRange reals);
 };
 
 } // namespace mlir::hopper

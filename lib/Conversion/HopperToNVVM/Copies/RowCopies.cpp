@@ -1,4 +1,4 @@
-//===- RowCopies.cpp - Copies scattered rows to shared memory -------------===//
+//===- RowCopies.cpp - Copies to shared memory without TMA ----------------===//
 //
 // Each lane finds the address of one row, while the buffer may still be in use.
 // Then eight lanes copy 128 bytes of a row, so that one instruction fills four
@@ -110,7 +110,9 @@ static void lowerCopyRows(Emitter &b, CopyRowsOp op) {
   }
 
   Value buffer = place.getBuffer();
-  Value isAligned = isAlignedTo(b, op.getView(), kPieceBytes);
+  if (op.getAligned())
+    b.abi.requireAligned(op.getView());
+  Value isAligned = op.getAligned() ? b.i1(true) : isAlignedTo(b, op.getView(), kPieceBytes);
   b.when(isAligned, [&] {
     for (const Batch &batch : batches)
       copyPieces(b, op, batch, firstByte, buffer);

@@ -191,8 +191,37 @@ static bool addsRows(attn::ScatterOp op, ArrayRef<Fragment> indices) {
                            op.getView());
 }
 
+/// One f32 from each lane would fill half of each sector, and the L2 cache adds
+/// a sector at a time. So the lanes of two rows trade, and all add to one row.
+static void addRowsByTrading(Emitter &b, Value tile, const Access &access) {
+  Fragment terms = b.get(tile);
+  Value isOdd = b.ne(b.andi(b.lane, 4), 0);
+  for (int64_t row = 0; row < b.holding.ownRows; ++row) {
+    Values shares[2];
+    for (int64_t col = 0; col < b.holding.ownCols; col += 2) {
+      Value first = b.at(terms, row, col), second = b.at(terms, row, col + 1);
+      Value other = b.shuffleXor(b.select(isOdd, first, second), 4);
+      shares[0].push_back(b.select(isOdd, other, first));
+      shares[1].push_back(b.select(isOdd, second, other));
+    }
+    Value start = b.select(b.andi(isOwned(b, tile.getType(), row, 0),
+                                  b.at(access.isValid, row, 0)),
+                           b.at(access.addresses, row, 0), 0);
+    for (int64_t which : {0, 1}) {
+      Value own = b.shuffle(start, b.ori(b.andi(b.lane, 27), 4 * which));
+      b.when(b.ne(own, 0), [&] {
+        Value address = b.add(own, b.widen(b.andi(b.lane, 4)));
+        for (auto [i, term] : llvm::enumerate(shares[which]))
+          b.addGlobal(term, b.add(address, 32 * static_cast<int64_t>(i)), b.i1(true));
+      });
+    }
+  }
+}
+
 /// ptxas gives each predicated addition a branch, so a row gets just one.
 void hopper::addRows(Emitter &b, Value tile, Value view, const Access &access) {
+  if (!b.chip->hasTma)
+    return addRowsByTrading(b, tile, access);
   Fragment terms = b.get(tile);
   auto add = [&](int64_t together) {
     for (int64_t row = 0; row < b.holding.ownRows; ++row)

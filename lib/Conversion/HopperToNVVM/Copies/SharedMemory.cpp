@@ -27,6 +27,14 @@ static Value locateElement(Emitter &b, Value buffer, const SharedLayout &layout,
 static void writeMatrices(Emitter &b, Value value, Value buffer, int64_t slab) {
   SharedLayout layout(value.getType());
   Fragment tile = b.get(value);
+  if (!b.chip->hasTma) {
+    Value own = b.pin(b.swizzle(buffer, b.getRow(2 * slab), b.mul(b.getCol(0), 2)));
+    for (int64_t pair = 0; pair < b.holding.ownCols / 2; ++pair)
+      for (int64_t row : {0, 1})
+        b.storeShared(b.registerAt(tile, 2 * slab + row, pair),
+                      b.add(b.moveRight(layout, own, 16 * pair), 8 * row * kPanelBytes));
+    return;
+  }
   Value row = b.add(b.getFirstRow(),
                     b.add(b.urem(b.lane, 16), slab * b.holding.slabRows));
   Value own = b.pin(b.swizzle(buffer, row, b.andi(b.lane, 16)));
@@ -127,7 +135,8 @@ static void lowerPublish(Emitter &b, PublishOp op) {
         writeElements(b, op.getTile(), buffer, row);
     });
   }
-  b.fenceAsyncProxy();
+  if (b.chip->hasWgmma)
+    b.fenceAsyncProxy();
   b.syncWarp();
   place.markFull(/*meets=*/false);
 }
@@ -209,7 +218,7 @@ static Fragment readMatricesTransposed(Emitter &b, ReadOp op) {
                             row, b.add(first, b.andi(b.lane, 8))));
     for (int64_t pair = 0; pair < pairs; pair += 2)
       for (auto [i, matrix] : llvm::enumerate(
-               b.loadMatricesTransposed(b.add(own, 8 * pair * kPanelBytes))))
+               b.loadMatrices(b.add(own, 8 * pair * kPanelBytes), /*transposes=*/true)))
         tile.values[(2 * slab + i % 2) * pairs + pair + i / 2] = matrix;
   }
   return tile;

@@ -1,38 +1,15 @@
-//===- Wgmma.cpp - Dots on the tensor cores -------------------------------===//
+//===- Wgmma.cpp - Dots that run while their warps go on ------------------===//
 
-#include "../Lowering.h"
+#include "Operands.h"
 
 using namespace mlir;
 using namespace mlir::hopper;
-
-/// The columns of the left operand that one instruction sums over.
-static int64_t getDepth(Type element) { return 8 * getPacking(element); }
 
 /// The high word of a descriptor: the 128-byte swizzle, and 1024 bytes from
 /// each 8 rows to the next.
 constexpr int64_t kSwizzledRows = (int64_t{1} << 30 | 1024 >> 4) << 32;
 
 namespace {
-/// An operand in shared memory.
-struct SlotOperand {
-  /// How far apart two rows of M or N lie, if each is a multiple of 64.
-  int64_t getOffset(int64_t row) const {
-    return runsAlongK ? row * kPanelBytes : row / 64 * layout.getPanelBytes();
-  }
-
-  SharedLayout layout;
-  /// For the hardware, rows that run along K are the plain way.
-  bool runsAlongK;
-  /// An address in units of 16 bytes.
-  Value base;
-};
-
-/// Where a dot finds its operands. The left one is in registers or in a slot.
-struct Operands {
-  Values registers;
-  SlotOperand left, right;
-};
-
 /// What one chain of instructions computes: some columns of 64 rows.
 struct Piece {
   /// Where its sums are among a result's values, in the order of the
@@ -120,23 +97,12 @@ void hopper::protectLeftRegisters(Emitter &b) {
       }
 }
 
-/// Four registers for each slab and each instruction, padded with zeros.
-static Values getLeftRegisters(Emitter &b, MmaOp op) {
-  Type type = op.getLhs().getType();
-  Fragment tile = b.fillPadding(b.get(op.getLhs()), type, b.f32(0));
-  int64_t depth = getDepth(tile.element);
-  Values registers, pinned;
-  for (int64_t slab = 0; slab < (b.getOwnRows(type) + 1) / 2; ++slab)
-    for (int64_t i = 0; i < 2 * llvm::divideCeilSigned(getCols(type), depth);
-         ++i)
-      for (int64_t row : {2 * slab, 2 * slab + 1}) {
-        Value value = i * depth / 2 < getCols(type) ? b.registerAt(tile, row, i)
-                                                    : b.i32(0);
-        if (getCols(type) == 1)
-          value = b.select(b.eq(b.getCol(0), 0), b.andi(value, 0xFFFF), 0);
-        registers.push_back(value);
-        pinned.push_back(b.pin(value));
-      }
+/// Whatever a dot reads from registers must be there before its fence.
+static Values pinLeftRegisters(Emitter &b, MmaOp op) {
+  Values registers;
+  Values pinned = getLeftRegisters(b, op, [&](Value value) {
+    return b.pin(registers.emplace_back(value));
+  });
   protectInvariants(b, registers);
   b.leftRegisters.insert_range(registers);
   return pinned;
@@ -183,51 +149,24 @@ static Values emitWgmma(ThreadBuilder &b, MmaOp op, int64_t cols,
                      join(left, right, sums));
 }
 
-static Value addAccumulator(Emitter &b, MmaOp op, Value product, int64_t row,
-                            int64_t col) {
-  auto at = [&](Value tile) { return b.at(b.fragments.at(tile), row, col); };
-  return op.getFactor() ? b.fma(at(op.getAcc()), at(op.getFactor()), product)
-                        : b.fadd(at(op.getAcc()), product);
-}
-
-static Operands findOperands(Emitter &b, MmaOp op, Values registers) {
-  auto getBase = [&](Value offset) {
+/// Their bases are addresses in units of 16 bytes.
+static Operands findBases(Emitter &b, MmaOp op, Values registers) {
+  Operands operands = findOperands(b, op, std::move(registers), [&](Value offset) {
     return b.shr(b.sharedAddress(offset), 4);
-  };
-  SlotOperand left{SharedLayout(op.getLhs().getType()), !op.getTransposeLhs()},
-      right{SharedLayout(op.getRhs().getType()), op.getTranspose()};
-  Place rightPlace = b.getPlace(op.getRhs());
-  auto panel = static_cast<int64_t>(op.getFirstCol().value_or(0)) / 64;
-  Value offset =
-      b.add(rightPlace.getBuffer(), panel * right.layout.getPanelBytes());
-  if (b.holding.isByColumns)
-    offset =
-        b.add(offset, b.mul(b.getConsumer(), right.getOffset(b.holding.cols)));
-  right.base = getBase(offset);
-  if (!registers.empty())
-    return {std::move(registers), left, right};
-
-  // A consumer that holds only padding reads the last one's rows.
-  int64_t groups = getRows(op.getLeftTile()) / kWarpgroupRows;
-  Value group =
-      op.getFirstRow()
-          ? b.i32(static_cast<int64_t>(*op.getFirstRow()) / kWarpgroupRows)
-          : b.udiv(b.getRowWarp(), 4);
-  if (groups * kWarpgroupRows < b.holding.slabRows)
-    group = b.min(group, groups - 1);
-  Place leftPlace = b.getPlace(op.getLhs());
-  left.base = getBase(b.add(leftPlace.getBuffer(),
-                            b.mul(group, left.getOffset(kWarpgroupRows))));
+  });
+  if (!operands.registers.empty())
+    return operands;
   // ptxas would keep a lone buffer's descriptors in registers that tiles need.
-  if (leftPlace.channel.depth == 1 && rightPlace.channel.depth == 1) {
-    Value zero =
-        b.andi(b.read(leftPlace.channel.counter), b.abi.getHiddenZero());
-    left.base = b.add(left.base, zero);
-    right.base = b.add(right.base, zero);
-  } else if (leftPlace.channel.depth == 1) {
-    left.base = b.add(left.base, b.andi(right.base, b.abi.getHiddenZero()));
+  const Channel &ring = b.getPlace(op.getLhs()).channel;
+  Value &left = operands.left.base, &right = operands.right.base;
+  if (ring.depth == 1 && b.getPlace(op.getRhs()).channel.depth == 1) {
+    Value zero = b.andi(b.read(ring.counter), b.abi.getHiddenZero());
+    left = b.add(left, zero);
+    right = b.add(right, zero);
+  } else if (ring.depth == 1) {
+    left = b.add(left, b.andi(right, b.abi.getHiddenZero()));
   }
-  return {{}, left, right};
+  return operands;
 }
 
 static SmallVector<Piece> listPieces(Emitter &b, MmaOp op,
@@ -253,9 +192,7 @@ static SmallVector<Piece> listPieces(Emitter &b, MmaOp op,
 /// puts it there.
 static void multiply(Emitter &b, MmaOp op, const Operands &operands,
                      const Piece &piece, bool replaces, Fragment &result) {
-  RankedTensorType leftType = op.getLeftTile();
-  int64_t steps = llvm::divideCeilSigned(getCols(leftType),
-                                         getDepth(leftType.getElementType()));
+  int64_t steps = countSteps(op);
   SmallVector<size_t> elements = piece.getElements(result);
   Values sums;
   if (!replaces)
@@ -301,13 +238,10 @@ static void multiplyThenAdd(Emitter &b, MmaOp op, const Operands &operands,
 }
 
 static void lowerMma(Emitter &b, MmaOp op) {
-  Fragment result{.element = b.getF32Type(),
-                  .rows = std::max<int64_t>(b.holding.ownRows, 2),
-                  .cols = std::max<int64_t>(b.holding.ownCols, 2)};
-  result.values.resize(result.rows * result.cols);
-  // Whatever a dot reads from registers must be there before the fence.
-  Values registers =
-      isa<SlotType>(op.getLhs().getType()) ? Values() : getLeftRegisters(b, op);
+  if (!b.chip->hasWgmma)
+    return lowerWarpMma(b, op);
+  Fragment result = makeProduct(b);
+  Values registers = pinLeftRegisters(b, op);
   if (op.getAcc() && !op.addsAfterwards())
     result =
         b.generate(result.element, result.rows, result.cols,
@@ -316,7 +250,7 @@ static void lowerMma(Emitter &b, MmaOp op) {
                    });
   if (op.getEarlier())
     result = b.get(op.getEarlier());
-  Operands operands = findOperands(b, op, std::move(registers));
+  Operands operands = findBases(b, op, std::move(registers));
   if (op.addsAfterwards()) {
     multiplyThenAdd(b, op, operands, result);
   } else {
@@ -330,6 +264,8 @@ static void lowerMma(Emitter &b, MmaOp op) {
 }
 
 static void lowerAwait(Emitter &b, AwaitOp op) {
+  if (!b.chip->hasWgmma)
+    return setProduct(b, op, b.get(op.getPending()));
   if (attn::SoftmaxStepOp step =
           op.getMaximaFirst() ? op.getWaitingStep() : nullptr)
     findMaximaEarly(b, step);
@@ -362,11 +298,7 @@ static void lowerAwait(Emitter &b, AwaitOp op) {
   for (size_t element : b.unadded[dot])
     tile.values[element] = addAccumulator(
         b, dot, tile.values[element], element / tile.cols, element % tile.cols);
-  b.set(op, b.generate(op.getType(), [&](int64_t row, int64_t col) {
-    return getCols(op.getType()) == 1
-               ? b.shuffle(b.at(tile, row, 0), b.andi(b.lane, 28))
-               : b.at(tile, row, col);
-  }));
+  setProduct(b, op, tile);
 }
 
 /// An xor with zero.

@@ -14,7 +14,7 @@ static void lowerConsume(Emitter &b, ConsumeOp op) {
   Place place = b.shared.advance(op.getRing());
   place.waitUntilFull();
   // A loader cannot fence copies that it does not wait for.
-  if (llvm::any_of(op.getRing().getUsers(), llvm::IsaPred<CopyRowsOp>))
+  if (b.chip->hasWgmma && llvm::any_of(op.getRing().getUsers(), llvm::IsaPred<CopyRowsOp>))
     b.fenceAsyncProxy();
   b.unflatten(op.getSlot(), place.index);
 }
@@ -23,7 +23,7 @@ static void lowerRelease(Emitter &b, ReleaseOp op) {
   RingOp ring = getRingOf(op.getSlot());
   // The wait for a dot brings a warp's lanes together, but their own reads do
   // not. Nor are those ordered before a copy's writes.
-  if (isReadByThreads(ring)) {
+  if (isReadByThreads(ring) || !b.chip->hasWgmma) {
     if (llvm::any_of(ring->getUsers(), llvm::IsaPred<ProduceOp>))
       b.fenceAsyncProxy();
     b.syncWarp();

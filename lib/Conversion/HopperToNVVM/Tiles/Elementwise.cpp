@@ -289,8 +289,10 @@ static std::optional<Fragment> lowerCompactly(Emitter &b, Operation *op,
   if (isa<arith::MulFOp>(op) && x.element.isBF16() && x.rows == y.rows &&
       x.cols == y.cols) {
     Fragment product = x;
+    // Adding -0 changes no product.
+    StringRef text = b.chip->hasTma ? "mul.rn.bf16x2 $0, $1, $2;" : "{.reg .b32 z; mov.b32 z, 0x80008000; fma.rn.bf16x2 $0, $1, $2, z;}";
     for (auto [pair, other] : llvm::zip(product.values, y.values))
-      pair = b.inlinePtx("mul.rn.bf16x2 $0, $1, $2;", "=r,r,r", b.getI32Type(),
+      pair = b.inlinePtx(text, "=r,r,r", b.getI32Type(),
                          {pair, other}, /*hasEffects=*/false)[0];
     return product;
   }

@@ -162,6 +162,8 @@ json::Object Describer::describeLaunch(size_t index,
                       {"roles", std::move(roles)},
                       {"sizes", std::move(sizes)},
                       {"arguments", std::move(arguments)}};
+  if (!launch.aligned.empty())
+    object["aligned"] = json::Array(llvm::map_to_vector(launch.aligned, [&](unsigned i) { return getIndex(own[i]); }));
   if (launch.residents > 1)
     object["residents"] = launch.residents;
   if (kernel.getRuns())
@@ -276,6 +278,8 @@ FailureOr<std::string> Describer::run(ArrayRef<LaunchRecipe> recipes) {
       {"assertions", std::move(assertions)},
       {"launches", std::move(launches)},
       {"program", text ? toUtf8(text) : ""}};
+  if (module->hasAttr(kTargetAttribute))
+    description["target"] = getAssemblyTarget(module).getName();
   return llvm::formatv("{0}", json::Value(std::move(description))).str();
 }
 

@@ -222,3 +222,13 @@ const attnrt::Chip &attn::getChip(Operation *op) {
       return *attnrt::findChip(name.strref());
   return attnrt::kChips[0];
 }
+
+void attn::setChip(ModuleOp module, const attnrt::Chip &chip) {
+  if (&chip != &getChip(module))
+    module->setAttr(kChipAttribute, StringAttr::get(module.getContext(), chip.name));
+}
+
+attnrt::Target attn::getAssemblyTarget(ModuleOp module) {
+  auto own = module->getAttrOfType<IntegerAttr>(kTargetAttribute);
+  return {own ? static_cast<int>(own.getInt()) : getChip(module).capability};
+}

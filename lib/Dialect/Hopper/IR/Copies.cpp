@@ -20,12 +20,16 @@ int64_t hopper::getBoxRows(Value view, ValueRange indices) {
   return rows;
 }
 
-bool hopper::isCopiedByRows(Value view, ValueRange indices) {
+bool hopper::hasScatteredRows(Value view, ValueRange indices) {
   SmallVector<unsigned, 2> axes = attn::getRangeAxes(indices);
   return attn::gathersRows(indices) ||
          (view.getDefiningOp<attn::PagedOp>() && axes.size() == 2 &&
           indices[axes[0]].getDefiningOp<attn::RangeOp>() &&
           (axes[0] + 1 != axes[1] || getBoxRows(view, indices) < 8));
+}
+
+bool hopper::isCopiedByRows(Value view, ValueRange indices) {
+  return !attn::getChip(attn::getOwner(view)).hasTma || hasScatteredRows(view, indices);
 }
 
 StringRef hopper::whyNotCopy(Value tensor, ValueRange indices) {
@@ -34,7 +38,7 @@ StringRef hopper::whyNotCopy(Value tensor, ValueRange indices) {
   if (axes.size() != (attn::gathersRows(indices) ? 1 : 2) ||
       axes.back() + 1 != view.getRank())
     return "its columns are not the tensor's last axis";
-  if (view.getRank() > 5 && !isCopiedByRows(tensor, indices))
+  if (view.getRank() > 5 && !hasScatteredRows(tensor, indices))
     return "the tensor has more than five axes";
   if (view.getElementBytes() > 4)
     return "its elements have 64 bits";
@@ -55,7 +59,7 @@ StringRef hopper::whyNotCopy(Value tensor, ValueRange indices) {
 }
 
 StringRef hopper::whyNotTma(Value view, ValueRange indices) {
-  return isCopiedByRows(view, indices)
+  return hasScatteredRows(view, indices)
              ? "its rows are gathered, or do not lie in pages 8 at a time"
              : whyNotCopy(view, indices);
 }

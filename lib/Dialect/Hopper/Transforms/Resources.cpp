@@ -194,4 +194,7 @@ Resources::Resources(attn::KernelOp kernel)
   // A rotated loop holds the indices of two tiles.
   availableRegisters = getConsumerRegisters(kernel) -
                        (schedule.rotate && !hasPartner(kernel) ? 20 : 10);
+  // The operands of mma.sync pass through registers.
+  if (!attn::getChip(kernel).hasWgmma && attn::containsOp<MmaOp>(kernel))
+    availableRegisters -= 10;
 }

@@ -114,6 +114,8 @@ static void waitSooner(AwaitOp await, const Resources &needs) {
 namespace {
 struct ScheduleAsync : hopper::impl::ScheduleAsyncPassBase<ScheduleAsync> {
   void runOnKernel(attn::KernelOp kernel) override {
+    if (!attn::getChip(kernel).hasWgmma)
+      return;
     bool overlap = attn::Schedule::of(kernel).overlap;
     kernel.walk([&](Block *block) {
       delayAwaits(*block, overlap, !dividesExactly(*block));

@@ -141,6 +141,10 @@ struct SteerPtxas : hopper::impl::SteerPtxasPassBase<SteerPtxas> {
     for (RoleOp role : kernel.getOps<RoleOp>()) {
       role.walk(forkClosingStep);
       role.walk(markHighPressure);
+      if (!attn::getChip(kernel).hasWgmma) {
+        role.walk(fuseRescale);
+        continue;
+      }
       // A partner of two consumers leaves no registers for that.
       if (!attn::Schedule::of(kernel).gatherer)
         llvm::for_each(attn::listOps<MmaOp>(role), finishMasksFirst);

@@ -28,6 +28,8 @@ struct LaunchRecipe {
   int threads = 0, residents = 1;
   int64_t sharedBytes = 0;
   SmallVector<TensorMapRecipe> maps;
+  /// The arguments without a map whose rows must be aligned as for one.
+  llvm::SetVector<unsigned> aligned;
   SmallVector<RoleRecipe> roles;
   /// The argument through which a split loop merges.
   std::optional<unsigned> parts;

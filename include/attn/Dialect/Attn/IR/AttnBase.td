@@ -26,7 +26,7 @@ def Attn_Dialect : Dialect {
     tile's type names the ranges that its sides run over, positions outside them
     do not exist, and a size may be a placeholder. `attn-size-tiles` closes it.
 
-    The dialect puts five attributes on other dialects' ops:
+    The dialect puts six attributes on other dialects' ops:
 
     | Attribute | On | Meaning |
     | --- | --- | --- |
@@ -34,6 +34,7 @@ def Attn_Dialect : Dialect {
     | `attn.guard` | `arith.cmpf` | It compares a running maximum with -inf. While the maximum is -inf, the sums that it scales are 0. |
     | `attn.program` | A module | The IR that goes into the cubin, for the interpreter. |
     | `attn.rounded` | `arith.mulf` | The product is rounded before it is added, so it never joins an FMA. |
+    | `attn.target` | A module | The compute capability to assemble for, such as 100, if that is not the chip's own. |
     | `attn.unrounded` | `arith.truncf` | A gradient uses the softmax weights from before this cast to 8 bits. |
   }];
   let useDefaultTypePrinterParser = 1;
@@ -42,7 +43,7 @@ def Attn_Dialect : Dialect {
   let hasOperationAttrVerify = 1;
   let discardableAttrs = (ins "::mlir::StringAttr":$chip, "::mlir::StringAttr":$program,
                               "::mlir::UnitAttr":$guard, "::mlir::UnitAttr":$rounded,
-                              "::mlir::UnitAttr":$unrounded);
+                              "::mlir::UnitAttr":$unrounded, "::mlir::IntegerAttr":$target);
   let dependentDialects = ["::mlir::arith::ArithDialect",
                            "::mlir::math::MathDialect",
                            "::mlir::scf::SCFDialect"];

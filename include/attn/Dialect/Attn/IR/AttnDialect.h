@@ -120,6 +120,9 @@ bool hasOpenOps(KernelOp kernel);
 
 /// The chip that the module around `op` names.
 const attnrt::Chip &getChip(Operation *op);
+void setChip(ModuleOp module, const attnrt::Chip &chip);
+/// The GPU that a module is assembled for.
+attnrt::Target getAssemblyTarget(ModuleOp module);
 
 int64_t getOpenSize(const Schedule &schedule, OpenSize size);
 
@@ -135,6 +138,7 @@ constexpr StringLiteral kChipAttribute =
                             AttnDialect::ProgramAttrHelper::getNameStr(),
                         kRoundedAttribute =
                             AttnDialect::RoundedAttrHelper::getNameStr(),
+                        kTargetAttribute = AttnDialect::TargetAttrHelper::getNameStr(),
                         kUnroundedAttribute =
                             AttnDialect::UnroundedAttrHelper::getNameStr();
 

@@ -33,6 +33,13 @@ def PrepareOperandsPass : Pass<"attn-prepare-operands", "::mlir::ModuleOp"> {
   }];
 }
 
+def WidenDotsPass : Pass<"attn-widen-dots", "::mlir::ModuleOp"> {
+  let summary = "Turns 8-bit dots into dots of f16, if the chip has none";
+  let description = [{
+    It works on the open form. Loads widen their tiles, and a softmax's weights round to f16.
+  }];
+}
+
 def ClearGapsPass : Pass<"attn-clear-gaps", "::mlir::ModuleOp"> {
   let summary = "Zeroes only the rows of a `zeroed` output that no store reaches";
   let description = [{

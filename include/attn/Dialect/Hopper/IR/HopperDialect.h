@@ -107,6 +107,8 @@ inline attn::RangeOp getRowRange(ValueRange indices) {
 
 /// Why TMA cannot copy this access, or empty if it can.
 StringRef whyNotTma(Value view, ValueRange indices);
+/// Whether no TMA could, because of how its rows lie.
+bool hasScatteredRows(Value view, ValueRange indices);
 /// Whether a fetch of it goes row by row instead.
 bool isCopiedByRows(Value view, ValueRange indices);
 /// Why it can go neither way.

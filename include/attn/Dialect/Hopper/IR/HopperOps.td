@@ -99,8 +99,8 @@ def Hopper_FetchOp : Hopper_CopyOp<"fetch", [Hopper_GivesSlot]> {
   let summary = "Copies a tile into the ring's next buffer";
   let description = [{
     What lies outside the view reads as zero. With `clip`, so do the rows
-    outside the row range. TMA does the copy, unless the rows are gathered or lie in
-    pages fewer than 8 at a time.
+    outside the row range. TMA does the copy, unless the chip has none, or the rows are
+    gathered or lie in pages fewer than 8 at a time.
 
     ```mlir
     %k = hopper.fetch %ring, %x[%rows, %all] : <2, tensor<64x64xf16>>, <f16[N, 64]>[!attn.range<64>, !attn.range<64>]
@@ -408,6 +408,7 @@ def Hopper_CopyRowsOp : Hopper_Op<"copy_rows", [SingleBlock]> {
   let summary = "A loader's half of a fetch that TMA cannot do: its lanes copy 16 bytes at a time";
   let description = [{
     The body takes the number of a row of the tile, and yields the indices of its first element.
+    With `aligned`, the runtime checks that all rows start at multiples of 16 bytes.
 
     ```mlir
     hopper.copy_rows %ring, %x : <2, tensor<64x64xf16>>, <f16[N, 64]> {
@@ -416,7 +417,7 @@ def Hopper_CopyRowsOp : Hopper_Op<"copy_rows", [SingleBlock]> {
     }
     ```
   }];
-  let arguments = (ins Hopper_Ring:$ring, Attn_View:$view);
+  let arguments = (ins Hopper_Ring:$ring, Attn_View:$view, UnitAttr:$aligned);
   let regions = (region SizedRegion<1>:$region);
   let assemblyFormat = "$ring `,` $view attr-dict `:` type($ring) `,` type($view) $region";
   let hasVerifier = 1;

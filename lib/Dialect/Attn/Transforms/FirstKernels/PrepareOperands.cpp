@@ -84,7 +84,7 @@ static std::optional<Conversion> findConversion(LoadOp load) {
     return isa<DotOp>(use.getOwner()) && use.getOperandNumber() == 1 &&
            use.getOwner()->getBlock() == load->getBlock();
   });
-  if (!isRightOperand || schedule.stages == 0 || rows % 32 != 0 ||
+  if (!isRightOperand || !getChip(load).hasTma || schedule.stages == 0 || rows % 32 != 0 ||
       std::max(rows, getSize(indices.back())) > kLongestSide ||
       !coversAxis(indices[axes[0]], view, axes[0]))
     return {};

@@ -322,6 +322,7 @@ StringRef attn::whyNotDistribute(KernelOp kernel) {
            "itself, and store each output once";
   OwningOpRef<ModuleOp> scratch = ModuleOp::create(kernel.getLoc());
   KernelOp copy = kernel.clone();
+  setChip(*scratch, getChip(kernel));
   scratch->push_back(copy);
   prepareToDistribute(copy);
   loop = findOnlyLoop(copy);
@@ -484,7 +485,7 @@ static void distribute(KernelOp rest, SmallVectorImpl<KernelOp> &carriers) {
   auto module = rest->getParentOfType<ModuleOp>();
   bool suitsWhole = rest->removeAttr(kSuitsWhole) != nullptr;
   OwningOpRef<KernelOp> whole = suitsWhole ? rest.clone() : nullptr;
-  int64_t sms = getChip(rest).maxSms * 3 / 4;
+  int64_t sms = getChip(rest).sms * 3 / 4;
   prepareToDistribute(rest);
   Parts parts(rest);
   while (ForOp loop = findOnlyLoop(rest))
@@ -539,7 +540,7 @@ struct DistributeLoops : attn::impl::DistributeLoopsPassBase<DistributeLoops> {
       if (!kernel.getSchedule() &&
           (canDistribute(kernel) || fillsOnlyTapes(kernel)))
         distribute(kernel, carriers);
-    if (!carriers.empty())
+    if (!carriers.empty() && getChip(getOperation()).hasTma)
       overlapParts(getProgram(getOperation()), carriers);
   }
 };

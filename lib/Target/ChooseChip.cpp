@@ -1,0 +1,46 @@
+//===- ChooseChip.cpp - Whose code to generate, and for which GPU ---------===//
+
+#include "Backend.h"
+
+#include "attn/Runtime/Element.h"
+
+using namespace mlir;
+using namespace mlir::attn;
+
+static LogicalResult chooseOrThrow(ModuleOp module, StringRef arch,
+                                   StringRef device) {
+  Location nowhere = UnknownLoc::get(module.getContext());
+  bool isNamed = module->hasAttr(kChipAttribute);
+  attnrt::Target asked = !arch.empty() ? attnrt::Target::parse(arch)
+                         : isNamed     ? attnrt::Target{getChip(module).capability}
+                                       : attnrt::Target::parse(device),
+                 target = device.empty() ? asked : attnrt::Target::parse(device);
+  const attnrt::Chip &chip = asked.getChip();
+  if (isNamed && &chip != &getChip(module))
+    return emitError(nowhere, "this IR is for ")
+           << getChip(module).name << ", and not for " << chip.name;
+  if (!target.getChip().covers(chip))
+    return emitError(nowhere, "the GPU is ")
+           << target.getName() << ", which cannot run the code for "
+           << chip.name << "; leave the choice of the chip to attn";
+  if (asked.capability != chip.capability)
+    emitRemark(nowhere, Cost::Multiple)
+        << "attn is not tuned for " << asked.getName()
+        << ", so that runs the portable code for " << chip.name;
+  setChip(module, chip);
+  module->removeAttr(kTargetAttribute);
+  if (target.capability != chip.capability)
+    module->setAttr(kTargetAttribute,
+                    Builder(module).getI64IntegerAttr(target.capability));
+  return success();
+}
+
+LogicalResult attn::chooseChip(ModuleOp module, StringRef arch,
+                               StringRef device) {
+  try {
+    return success((arch.empty() && device.empty()) ||
+                   succeeded(chooseOrThrow(module, arch, device)));
+  } catch (const std::exception &error) {
+    return emitError(UnknownLoc::get(module.getContext()), error.what());
+  }
+}
