@@ -87,6 +87,7 @@ OwningOpRef<ModuleOp> attn::deriveToFit(KernelOp kernel,
                                         GradientOptions options,
                                         std::string &explanation) {
   bool hasFallenBack = false;
+  if (getenv("SHARE")) options.sharing = Sharing(atoi(getenv("SHARE")));
   while (OwningOpRef<ModuleOp> module = derive(kernel, options)) {
     KernelOp misfit;
     std::string shared;
@@ -96,7 +97,7 @@ OwningOpRef<ModuleOp> attn::deriveToFit(KernelOp kernel,
       FailureOr<bool> fits = ScheduleSearch(merged, "").advance();
       if (failed(fits))
         return nullptr;
-      misfit = *fits && fillsSm(merged) ? nullptr : merged;
+      misfit = getenv("SHARE") || (*fits && fillsSm(merged)) ? nullptr : merged;
       merged.removeScheduleAttr();
       shared = explainSharing(merged, options.workspaceBytes);
     }

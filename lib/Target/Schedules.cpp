@@ -128,7 +128,7 @@ bool Profile::padsDot(const Schedule &schedule) const {
            schedule.block % all != 0 &&
            (schedule.block != kConsumerRows ||
             (!hasGatherer(schedule) &&
-             getSize(getSide(type, 1), schedule) % all != 0));
+             getSize(getSide(type, 1), schedule) % (chip.hasWgmma ? all : 64) != 0));
   });
 }
 

@@ -217,7 +217,7 @@ void hopper::readWhereNeeded(ReadOp read) {
         return user->getBlock() == widening->getBlock();
       });
   // A narrow left operand is not worth reading again for each block.
-  bool stays = read.getSlot().getDefiningOp<FetchOp>() &&
+  bool stays = (getenv("STAY") && llvm::all_of(read->getUsers(), llvm::IsaPred<MmaOp>)) || read.getSlot().getDefiningOp<FetchOp>() &&
                !Schedule::of(read).rotate &&
                getRows(read.getType()) < kWarpgroupRows &&
                getCols(read.getType()) <= 128 &&

@@ -51,7 +51,8 @@ static Values emitMma(Emitter &b, MmaOp op, ValueRange left, ValueRange right,
 static void multiply(Emitter &b, MmaOp op, const Operands &operands,
                      int64_t first, int64_t end, Fragment &result) {
   auto locate = [&](const SlotOperand &operand, Value row, Value bytes) {
-    return b.pin(b.swizzle(operand.base, row, bytes));
+    // A share of the columns may start within a panel.
+    return b.pin(b.xori(b.add(operand.base, b.mul(row, kPanelBytes)), b.xori(bytes, b.mul(b.urem(row, 8), 16))));
   };
   Value ownLeft;
   if (operands.registers.empty()) {
