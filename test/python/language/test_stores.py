@@ -136,3 +136,18 @@ kernel copy[T, W](x: T[G, N, H, W], offsets: i32[Z]) -> (y: T[G, N, H, W] = 0):
     for start, stop in itertools.pairwise(offsets):
         expected[:, max(start, 0) : stop] = x[:, max(start, 0) : stop]
     assert torch.equal(y, expected)
+
+
+@pytest.mark.parametrize(("rows", "width", "first"), [(64, 64, 0), (128, 24, 0), (40, 64, 1)])
+def test_threads_add_whole_rows(device, rows, width, first):
+    source = f"""
+kernel total[W](x: f32[H, N, W]) -> (y: f32[N, W]):
+    for h, r in parallel(H, tiles(N, size={rows})):
+        y[r, :] += x[h, r, :]
+"""
+    x = torch.randint(-9, 9, (3, 151, width), device=device).float()
+    wide = torch.full((152, 72), 7.0, device=device)
+    expected = wide.clone()
+    attn.compile(source, schedule="store_cols=0")(x, y=wide[:151, first : first + width])
+    expected[:151, first : first + width] = x.sum(0)
+    assert torch.equal(wide, expected)
