@@ -519,6 +519,8 @@ static std::string listOptions(ModuleOp module) {
 /// Tries further schedules while they could beat what ptxas made of the last.
 /// Only one that the user left wholly open is replaced.
 LogicalResult Compilation::finishBest() {
+  // Another GPU runs the very schedule that the chip itself would.
+  Attribute target = request.stage < Stage::Ptx ? nullptr : module.get()->removeAttr(kTargetAttribute);
   std::map<std::string, Attempt> attempts;
   do {
     result.schedule = listOptions(*module);
@@ -544,6 +546,14 @@ LogicalResult Compilation::finishBest() {
     remarkOnElementwiseWork(
         context, llvm::expectedToOptional(disassemble(best.cubin)).value_or(""),
         best.suspects);
+  if (target && best.succeeded) {
+    module.get()->setAttr(kTargetAttribute, target);
+    ScopedDiagnosticHandler quiet(&context, [](Diagnostic &said) {
+      return success(said.getSeverity() != DiagnosticSeverity::Error);
+    });
+    best = {};
+    best.succeeded = succeeded(finish(best));
+  }
   result.output = best.output;
   result.description = best.description;
   ProgramOp program = getProgram(*module);

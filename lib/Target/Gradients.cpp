@@ -35,7 +35,7 @@ static bool fillsSm(KernelOp kernel) {
   if (addsProducts(kernel) && !schedule.rotate && countSmallSums(kernel) > 1)
     return false;
   // A loop for each sum does better than narrow blocks for all.
-  if (schedule.block <= 32)
+  if (schedule.block < (getChip(kernel).hasWgmma ? 48 : 32))
     return false;
   return schedule.consumers + schedule.paired > 1 && schedule.stages > 1 &&
          !schedule.sideBySide && !Profile(kernel).padsDot(schedule);

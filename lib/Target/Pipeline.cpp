@@ -75,6 +75,7 @@ void attn::addSequentialPasses(OpPassManager &pm, KernelStage from) {
     pm.addPass(hopper::createPairConsumersPass());
     pm.addPass(hopper::createShareColumnsPass());
     pm.addPass(hopper::createScheduleAsyncPass());
+    pm.addPass(hopper::createHoldOperandsPass());
     pm.addPass(hopper::createSplitColumnsPass());
     pm.addPass(hopper::createSizeRingsPass());
     pm.addPass(hopper::createVerifyOwnershipPass());

@@ -156,7 +156,7 @@ bool Profile::makesSense(const Schedule &schedule) const {
     return false;
   // Each of a pair hides its own elementwise work under the other's dots.
   if (schedule.paired &&
-      !(hasSeveralSums && schedule.consumers == 1 && isLoose(schedule) &&
+      !(hasSeveralSums && schedule.consumers == 1 && (isLoose(schedule) || (!chip.hasWgmma && !hasSoftmax)) &&
         !isRecurrent && !splits && !addsInLoop))
     return false;
   // Masks and 8-bit dots take 32 columns at a time.
@@ -182,8 +182,29 @@ bool Profile::makesSense(const Schedule &schedule) const {
          (schedule.block == 128 || isOpen(OpenSize::Block));
 }
 
-SmallVector<std::pair<StringRef, double>>
-Profile::listCosts(const Schedule &schedule) const {
+/// A warp reads all of each right operand from shared memory, whatever the
+/// schedule. So little is left to gain, and that is mostly in wide blocks.
+Profile::Costs Profile::listCostsOfWarpDots(const Schedule &schedule) const {
+  int consumers = schedule.consumers * schedule.residents + schedule.paired;
+  double exposed = consumers > 1 ? (consumers == 2 ? 2 : 0) : 5000.0 / std::max<int64_t>(workPerScore, 128);
+  double lone = splits || isRecurrent ? 55 : schedule.paired ? 25 : 6;
+  return {
+      {"the barriers and left operands of each block", 1200.0 / schedule.block},
+      {"blocks that do not divide the usual lengths", llvm::isPowerOf2_32(schedule.block) ? 0 : 5},
+      {"narrow dots", schedule.width < chip.widestDot ? 2.5 : 0},
+      {"elementwise work that no dot hides", exposed},
+      {"a maximum in every block", hasSoftmax && !schedule.guard ? 4 : 0},
+      {"work that both consumers do", schedule.sideBySide || leavesConsumerIdle(schedule) ? 130 : 0},
+      {"blocks that serve only 64 rows", schedule.paired ? 3 : 0},
+      {"waiting for loads", schedule.stages < 2 ? lone : 0.25 * (4 - schedule.stages)},
+      {"changing tiles", (schedule.tileStages == 0 ? 5 : schedule.tileStages == 1 ? 0.6 : 0) +
+           (chip.hasTma && schedule.storeCols == 0 ? 1 : 0)},
+      {"padded dots", padsDot(schedule) ? 1000 : 0}};
+}
+
+Profile::Costs Profile::listCosts(const Schedule &schedule) const {
+  if (!chip.hasWgmma)
+    return listCostsOfWarpDots(schedule);
   // By the consumers on an SM: without rotation, and with it.
   constexpr double kExposed[][2] = {{310, 300}, {30, 10}, {26, 0}};
   int consumers =
@@ -203,7 +224,7 @@ Profile::listCosts(const Schedule &schedule) const {
   double stage = addsInLoop || schedule.paired || schedule.residents > 1
                      ? 2
                      : hasEightBitDot;
-  double directStores = !chip.hasTma ? 0 : addsInLoop || keepsTiles || isRecurrent ? 200
+  double directStores = addsInLoop || keepsTiles || isRecurrent ? 200
                         : hasSoftmax && schedule.block == 128   ? 3
                                                                 : 25;
   return {
@@ -251,9 +272,12 @@ std::vector<Schedule> Profile::listSchedules() const {
                  [&](const Schedule &tiling) { return !makesSense(tiling); });
 
   // Stages, tile stages and columns of stores.
-  constexpr std::array<int, 3> kBuffers[] = {
+  SmallVector<std::array<int, 3>, 16> buffers = {
       {4, 2, 256}, {4, 1, 64}, {2, 2, 256}, {3, 2, 128}, {2, 2, 64}, {3, 2, 64},
       {2, 1, 128}, {2, 1, 64}, {3, 1, 64},  {2, 1, 0},   {1, 1, 64}, {1, 1, 0}};
+  // Left operands can go straight to the registers of mma.sync.
+  if (!chip.hasWgmma && !isOneBlock && !isRecurrent)
+    buffers.append({{2, 0, 64}, {2, 0, 0}});
   for (Schedule schedule : tilings) {
     // In a gradient's narrow loops, a turn only delays the elementwise work.
     bool isNarrow = hasSeveralScores && !addsInLoop && workPerScore < 512;
@@ -266,7 +290,7 @@ std::vector<Schedule> Profile::listSchedules() const {
     // finish before others. But a strip's block takes less time than a load.
     int mostStages = splits ? 2 : !isRecurrent ? 4 : 4 - schedule.consumers;
     bool isPaced = splits || isRecurrent;
-    for (auto [stages, tileStages, storeCols] : kBuffers) {
+    for (auto [stages, tileStages, storeCols] : buffers) {
       schedule.stages = std::min(stages, mostStages);
       schedule.tileStages = std::min(tileStages, isPaced ? 1 : 2);
       schedule.storeCols = std::min(

@@ -16,8 +16,8 @@ public:
   std::vector<Schedule> listSchedules() const;
   /// The time that a schedule loses, in percent of the dots' own, by cause.
   /// docs/rationale.md explains each.
-  SmallVector<std::pair<StringRef, double>>
-  listCosts(const Schedule &schedule) const;
+  using Costs = SmallVector<std::pair<StringRef, double>>;
+  Costs listCosts(const Schedule &schedule) const;
   double getCost(const Schedule &schedule) const {
     return llvm::sum_of(llvm::make_second_range(listCosts(schedule)));
   }
@@ -26,6 +26,7 @@ public:
   bool padsDot(const Schedule &schedule) const;
 
 private:
+  Costs listCostsOfWarpDots(const Schedule &schedule) const;
   void measureDots(ForOp loop);
   void measureStream(ForOp loop);
   int64_t getSize(Side side, const Schedule &schedule) const;

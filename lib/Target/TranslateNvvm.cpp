@@ -165,7 +165,9 @@ FailureOr<std::string> attn::translateNvvm(ModuleOp module, bool toPtx) {
       apart.emplace_back(kernel);
     }
   apart.resize(std::max<size_t>(apart.size(), 1));
-  attnrt::Target gpu{getChip(module).capability};
+  // LLVM would give a later chip instructions that the target lacks.
+  attnrt::Target target = getAssemblyTarget(module),
+      gpu{getChip(module).hasTma && target.capability == 90 ? 90 : getChip(module).capability};
   SmallVector<std::future<std::string>> pieces;
   for (OwningOpRef<LLVM::LLVMFuncOp> &kernel : apart) {
     if (kernel)
@@ -187,8 +189,7 @@ FailureOr<std::string> attn::translateNvvm(ModuleOp module, bool toPtx) {
       llvm::map_to_vector(pieces, std::mem_fn(&std::future<std::string>::get));
   if (!toPtx)
     return texts[0];
-  // LLVM picks the chip's instructions, which the target has too.
+  // PTX for a name that ends in "a" is taken only for that very target.
   std::string ptx = joinPtx(texts), own = ".target " + gpu.getName();
-  attnrt::Target target = getAssemblyTarget(module);
   return gpu.getName().ends_with('a') ? ptx.replace(ptx.find(own), own.size(), ".target " + target.getName()) : ptx;
 }

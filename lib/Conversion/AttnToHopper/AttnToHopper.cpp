@@ -203,7 +203,7 @@ static bool isWorthSharing(DotOp dot, int64_t consumers) {
 /// can be read transposed.
 Value Converter::getLeftOperand(DotOp dot) {
   Value tile = dot.getLhs();
-  if (isInRegisterOrder(dot) || !hasWholeGroups(dot) || hasOneBuffer || (getenv("STAY") && getSlot(tile) && isInvariant(tile, dot)))
+  if (isInRegisterOrder(dot) || !hasWholeGroups(dot) || hasOneBuffer)
     return tile;
   auto transpose = tile.getDefiningOp<TransposeOp>();
   bool isFlipped = transpose && !isEightBit(tile.getType());

@@ -85,6 +85,9 @@ static bool getsRing(LoadOp load) {
   }
   if (schedule.stages > 0 && (schedule.tileStages > 0 || isRightOperand(load)))
     return true;
+  // mma.sync wants a left operand in registers anyway.
+  if (!getChip(load).hasWgmma && schedule.stages > 1)
+    return load->getParentOfType<scf::ForOp>();
   emitRemark(load.getLoc(), Cost::Fraction)
       << "this tile is loaded slowly, by the consumers, because the schedule has no "
          "buffer for it; smaller tiles would leave room for one";
@@ -217,7 +220,7 @@ void hopper::readWhereNeeded(ReadOp read) {
         return user->getBlock() == widening->getBlock();
       });
   // A narrow left operand is not worth reading again for each block.
-  bool stays = (getenv("STAY") && llvm::all_of(read->getUsers(), llvm::IsaPred<MmaOp>)) || read.getSlot().getDefiningOp<FetchOp>() &&
+  bool stays = read.getSlot().getDefiningOp<FetchOp>() &&
                !Schedule::of(read).rotate &&
                getRows(read.getType()) < kWarpgroupRows &&
                getCols(read.getType()) <= 128 &&

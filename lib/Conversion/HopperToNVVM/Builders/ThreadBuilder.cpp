@@ -312,7 +312,7 @@ void ThreadBuilder::waitBarrier(Value offset, Value phase) {
       "{ .reg .pred done; retry: mbarrier.try_wait.parity.shared::cta.b64 "
       "done, [$0], $1; @!done bra retry; }" :
       "{ .reg .pred done; retry: mbarrier.test_wait.parity.shared::cta.b64 "
-      "done, [$0], $1; @done bra end; nanosleep.u32 20; bra retry; end: }",
+      "done, [$0], $1; @done bra.uni end; nanosleep.u32 20; bra.uni retry; end: }",
       "r,r,~{memory}", {}, {sharedAddress(offset), phase});
 }
 

@@ -83,10 +83,20 @@ static Value locateFragment(Emitter &b, Value buffer, size_t first) {
                static_cast<int64_t>(first) * 4 * 128);
 }
 
+/// Where each register of a fragment lies among a thread's words. Four that
+/// mma.sync takes together stay together, or ptxas copies them for each dot.
+static SmallVector<size_t> orderWords(Emitter &b, Type type) {
+  Fragment tile = b.makeEmpty(type);
+  size_t inRow = tile.getRegistersInRow(), unit = tile.isPacked() ? 1 : 2;
+  return llvm::map_to_vector(llvm::seq(tile.rows * inRow), [&](size_t i) {
+    return b.chip->hasWgmma || inRow % unit != 0 ? i : (i % inRow / unit * tile.rows + i / inRow) * unit + i % unit;
+  });
+}
+
 static void writeFragment(Emitter &b, Value tile, Value buffer) {
-  Values words = b.flatten(tile);
-  for (Value &word : words)
-    word = b.bitcast(b.getI32Type(), word);
+  Values registers = b.flatten(tile), words = registers;
+  for (auto [place, value] : llvm::zip(orderWords(b, tile.getType()), registers))
+    words[place] = b.bitcast(b.getI32Type(), value);
   words.resize(llvm::alignTo(words.size(), 4), b.i32(0));
   for (size_t i = 0; i < words.size(); i += 4)
     b.storeSharedWords(ArrayRef(words).slice(i, 4),
@@ -101,7 +111,7 @@ static void readFragment(Emitter &b, ReadOp op) {
     for (Value word :
          b.loadSharedWords(locateFragment(b, buffer, words.size())))
       words.push_back(tile.isPacked() ? word : b.bitcast(tile.element, word));
-  b.unflatten(op.getTile(), words);
+  b.unflatten(op.getTile(), llvm::map_to_vector(orderWords(b, op.getType()), [&](size_t place) { return words[place]; }));
 }
 
 static void lowerPublish(Emitter &b, PublishOp op) {

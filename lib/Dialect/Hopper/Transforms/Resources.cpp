@@ -14,6 +14,9 @@ using namespace mlir;
 using namespace mlir::hopper;
 using attn::ValueSet;
 
+/// For the operands on their way to mma.sync.
+constexpr int64_t kPassingRegisters = 16;
+
 int hopper::countResidents(attn::KernelOp kernel) {
   attn::Schedule schedule = attn::Schedule::of(kernel);
   return schedule.consumers == 1 && !hasPartner(kernel) &&
@@ -103,9 +106,8 @@ static int64_t countHeld(Value value, int64_t consumers) {
 /// Walks `block` backwards. `live` is what outlives it.
 static void measure(Block &block, ValueSet live, const attn::Schedule &schedule,
                     const Share &share, Resources &resources) {
-  auto record = [&](const ValueSet &values) {
+  auto record = [&](const ValueSet &values, int64_t total = 0) {
     SmallVector<std::pair<Value, int64_t>> tiles;
-    int64_t total = 0;
     for (Value value : values)
       if (int64_t registers = countHeld(value, schedule.consumers);
           registers && share.has(value)) {
@@ -134,7 +136,7 @@ static void measure(Block &block, ValueSet live, const attn::Schedule &schedule,
     if (isa<MmaOp, attn::SoftmaxStepOp, attn::ScanOp, ScanDownOp>(op) ||
         ((isa<attn::LoadOp>(op) || gathersFloats) &&
          attn::getCols(op.getResult(0).getType()) > 1))
-      record(live);
+      record(live, isa<MmaOp>(op) && !attn::getChip(&op).hasWgmma ? kPassingRegisters : 0);
     for (Value result : op.getResults())
       live.remove(result);
     ValueSet captured;
@@ -194,7 +196,7 @@ Resources::Resources(attn::KernelOp kernel)
   // A rotated loop holds the indices of two tiles.
   availableRegisters = getConsumerRegisters(kernel) -
                        (schedule.rotate && !hasPartner(kernel) ? 20 : 10);
-  // The operands of mma.sync pass through registers.
-  if (!attn::getChip(kernel).hasWgmma && attn::containsOp<MmaOp>(kernel))
-    availableRegisters -= 10;
+  // Those chips have fewer instructions for uniform registers.
+  if (!attn::getChip(kernel).hasTma)
+    availableRegisters -= 4;
 }

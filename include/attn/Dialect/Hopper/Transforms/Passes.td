@@ -72,6 +72,10 @@ def VerifyOwnershipPass : KernelPass<"hopper-verify-ownership", "Async"> {
   }];
 }
 
+def HoldOperandsPass : KernelPass<"hopper-hold-operands", "Async"> {
+  let summary = "Reads a left operand that a loop does not change into registers, on chips without wgmma";
+}
+
 def SplitColumnsPass : KernelPass<"hopper-split-columns", "Async"> {
   let summary = "Deals the columns of short dots to the consumers, in place of their rows";
   let description = [{
