@@ -153,7 +153,7 @@ static SmallVector<Nest, 0> findNests(ForOp loop, Sharing sharing) {
     };
     auto *nest = llvm::find_if(nests, [&](const Nest &other) {
       return other.ownership == ownership &&
-             countWith(other) <= available * (sharing == Sharing::None ? 1 : 2);
+             countWith(other) <= available * (sharing >= Sharing::KeepApart ? 1 : 2);
     });
     if (nest == nests.end())
       nest = &nests.emplace_back(loop, *ownership);
@@ -194,7 +194,7 @@ static std::optional<Writes> findOtherWrites(Nest &nest, ArrayRef<Nest> nests) {
     const auto *owner = llvm::find_if(nests, [&](const Nest &each) {
       return llvm::is_contained(each.stores, write);
     });
-    if (owner == &nest || (owner != nests.end() && owner->ownership.batch))
+    if (owner == &nest || (owner != nests.end() && (owner->ownership.batch || !sumsOnlyVectors(*owner))))
       continue;
     Value terms = write->getOperand(0);
     if (write->getParentOp() != nest.loop ||
@@ -204,6 +204,14 @@ static std::optional<Writes> findOtherWrites(Nest &nest, ArrayRef<Nest> nests) {
     others.push_back(write);
   }
   return others;
+}
+
+/// Whether the nest needs the left operand of its loop's own first product.
+static bool computesOperand(const Nest &nest) {
+  Values products = listProducts(nest.loop);
+  return !products.empty() && llvm::any_of(nest.stores, [&](StoreOp store) {
+    return getSources(store.getValue()).contains(getAddend(products[0]).getDefiningOp()->getOperand(0));
+  });
 }
 
 /// Stashes all of `sums`, or none.
@@ -224,11 +232,16 @@ static bool stashAll(Draft &draft, ForOp loop, ValueRange sums,
 /// so that no dot runs twice. Its own products are added to memory, or with
 /// `keeps` computed from a kept tile.
 static void merge(Draft &draft, SmallVectorImpl<Nest> &nests, bool keeps) {
-  auto isMain = [](const Nest &each) {
-    return !each.ownership.batch && !sumsOnlyVectors(each);
+  bool isApart = draft.options.sharing == Sharing::KeepApart;
+  auto isMain = [&](const Nest &each) {
+    return !each.ownership.batch && !sumsOnlyVectors(each) &&
+           (!isApart || computesOperand(each));
   };
   if (llvm::count_if(nests, isMain) != 1)
     return;
+  // Its kernel must be the last, to take turns with the loop's own.
+  if (auto *own = llvm::find_if(nests, isMain); isApart)
+    std::rotate(own, own + 1, nests.end());
   Nest &nest = *llvm::find_if(nests, isMain);
   ForOp loop = nest.loop;
   Values products = listProducts(loop), rows;

@@ -28,6 +28,9 @@ static int64_t countSmallSums(KernelOp kernel) {
 /// Whether the kernel's schedule can keep an SM busy with useful work.
 static bool fillsSm(KernelOp kernel) {
   Schedule schedule = Schedule::of(kernel);
+  // On mma.sync, even a lone consumer gains from the dots that it is spared.
+  if (!getChip(kernel).hasWgmma && !addsProducts(kernel))
+    return schedule.block >= 32 && !Profile(kernel).padsDot(schedule);
   // Waiting in a queue pays only off the consumers' path.
   if (containsOp<QueueOp>(kernel) && !schedule.gatherer)
     return false;
@@ -35,7 +38,7 @@ static bool fillsSm(KernelOp kernel) {
   if (addsProducts(kernel) && !schedule.rotate && countSmallSums(kernel) > 1)
     return false;
   // A loop for each sum does better than narrow blocks for all.
-  if (schedule.block < (getChip(kernel).hasWgmma ? 48 : 32))
+  if (schedule.block <= 32)
     return false;
   return schedule.consumers + schedule.paired > 1 && schedule.stages > 1 &&
          !schedule.sideBySide && !Profile(kernel).padsDot(schedule);
@@ -118,9 +121,13 @@ OwningOpRef<ModuleOp> attn::deriveToFit(KernelOp kernel,
       return module;
     }
     hasFallenBack = true;
-    options.sharing = options.sharing == Sharing::Add && addsProducts(misfit)
-                          ? Sharing::Keep
-                          : Sharing::None;
+    // With wgmma, loops that keep nothing do about as well as those apart.
+    if (options.sharing == Sharing::Add && addsProducts(misfit))
+      options.sharing = Sharing::Keep;
+    else if (options.sharing < Sharing::KeepApart && !getChip(kernel).hasWgmma)
+      options.sharing = Sharing::KeepApart;
+    else
+      options.sharing = Sharing::None;
   }
   return nullptr;
 }

@@ -118,32 +118,64 @@ llvm::Expected<Assembly> attn::assemble(StringRef ptx, attnrt::Target target,
   return assembly;
 }
 
-/// The bytes that the helper warps spill, which no dot waits for. Their code
-/// follows the instruction that gives most of their registers away.
-static int64_t countHelperSpills(StringRef cubin, StringRef entry) {
-  constexpr uint64_t kSetRegisters = 0x9C8, kStoreLocal = 0x387,
-                     kMostRegisters = 40;
-  auto file = llvm::object::ObjectFile::createELFObjectFile({cubin, ""});
-  if (!file) {
-    llvm::consumeError(file.takeError());
-    return 0;
-  }
-  int64_t bytes = 0;
-  bool isHelper = false;
+namespace {
+struct Encoding {
+  uint64_t getOpcode() const { return low & 0xFFF; }
+  /// For a load or a store.
+  int64_t getBytes() const { return 4 << (high >> 9 & 3); }
+
+  uint64_t low, high;
+};
+} // namespace
+
+constexpr uint64_t kStoreLocal = 0x387, kLoadLocal = 0x983;
+
+static std::vector<Encoding> readCode(StringRef cubin, StringRef entry) {
+  std::vector<Encoding> all;
+  auto file = llvm::expectedToOptional(llvm::object::ObjectFile::createELFObjectFile({cubin, ""}));
+  if (!file)
+    return all;
   for (llvm::object::SectionRef section : (*file)->sections()) {
     if (llvm::expectedToOptional(section.getName()) != (".text." + entry).str())
       continue;
     for (StringRef code =
              llvm::expectedToOptional(section.getContents()).value_or("");
-         code.size() >= 16; code = code.drop_front(16)) {
-      uint64_t low = llvm::support::endian::read64le(code.data()),
-               high = llvm::support::endian::read64le(code.data() + 8);
-      if ((low & 0xFFF) == kSetRegisters)
-        isHelper = (low >> 32 & 0xFF) <= kMostRegisters;
-      else if ((low & 0xFFF) == kStoreLocal && isHelper)
-        bytes += 4 << (high >> 9 & 3);
-    }
+         code.size() >= 16; code = code.drop_front(16))
+      all.push_back({llvm::support::endian::read64le(code.data()),
+                     llvm::support::endian::read64le(code.data() + 8)});
   }
+  return all;
+}
+
+/// The bytes that the helper warps spill, which no dot waits for. Their code
+/// follows the instruction that gives most of their registers away.
+static int64_t countHelperSpills(ArrayRef<Encoding> code) {
+  constexpr uint64_t kSetRegisters = 0x9C8, kMostRegisters = 40;
+  int64_t bytes = 0;
+  bool isHelper = false;
+  for (const Encoding &each : code)
+    if (each.getOpcode() == kSetRegisters)
+      isHelper = (each.low >> 32 & 0xFF) <= kMostRegisters;
+    else if (each.getOpcode() == kStoreLocal && isHelper)
+      bytes += each.getBytes();
+  return bytes;
+}
+
+/// The bytes that go out and back among the instructions of mma.sync, if there
+/// are any. Without setmaxnreg, a kernel's tiles often leave no registers for
+/// what only the start and the end of a parallel iteration need.
+static std::optional<int64_t> countSpillsAmongDots(ArrayRef<Encoding> code) {
+  constexpr uint64_t kMma = 0x23C, kEightBitMma = 0x27A;
+  constexpr int64_t kLongestGap = 400;
+  std::optional<int64_t> bytes;
+  int64_t gap = INT32_MAX, moved = 0;
+  for (const Encoding &each : code)
+    if (++gap; each.getOpcode() == kMma || each.getOpcode() == kEightBitMma) {
+      bytes = bytes.value_or(0) + (gap <= kLongestGap ? moved / 2 : 0);
+      gap = moved = 0;
+    } else if (each.getOpcode() == kStoreLocal || each.getOpcode() == kLoadLocal) {
+      moved += each.getBytes();
+    }
   return bytes;
 }
 
@@ -159,7 +191,9 @@ int64_t Assembly::countSpilledBytes(StringRef entry) const {
 
 double Assembly::review(const Entry &entry) const {
   int64_t allBytes = countSpilledBytes(entry.name);
-  int64_t bytes = allBytes - countHelperSpills(cubin, entry.name);
+  std::vector<Encoding> code = readCode(cubin, entry.name);
+  int64_t bytes = std::min(allBytes - countHelperSpills(code), countSpillsAmongDots(code).value_or(allBytes));
+  if (getenv("SP") && allBytes) llvm::errs() << "HOT " << entry.name << " " << allBytes << " " << bytes << "\n";
   if (bytes > entry.harmlessBytes)
     emitWarning(entry.loc)
         << entry.subject << " spills " << allBytes

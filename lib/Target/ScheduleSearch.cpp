@@ -210,7 +210,9 @@ FailureOr<bool> ScheduleSearch::advance(int64_t wanted) {
     }
     // Fewer buffers free no registers.
     bool lacksOnlyMemory = fit->fitsRegisters() && !fit->fitsShared();
-    dropBuffers(waiting, lacksOnlyMemory ? schedule : withoutBuffers(schedule));
+    // But a tile without any takes registers, which one with a buffer does not.
+    if (fit->fitsRegisters() || schedule.tileStages > 0)
+      dropBuffers(waiting, lacksOnlyMemory ? schedule : withoutBuffers(schedule));
     int64_t spare = fit->availableRegisters - fit->tileRegisters;
     if (spare >= wanted && fit->fitsShared()) {
       give(schedule);
@@ -239,7 +241,7 @@ void ScheduleSearch::reconsider(double loss) {
   Profile profile(kernel);
   Schedule last = Schedule::of(kernel);
   // No other warp hides the latency of a pair's spills.
-  loss *= last.paired ? 4 : 1;
+  loss *= last.paired && getChip(kernel).hasWgmma ? 4 : 1;
   compiled.emplace(profile.getCost(last) + loss, last);
   auto [least, best] = *compiled.begin();
   // Two consumers may then do better, though their tiles leave less room.

@@ -20,6 +20,7 @@ using namespace mlir::attn;
 constexpr int64_t kSaturatingBytes = 16 << 10;
 
 Profile::Profile(KernelOp kernel) : chip(getChip(kernel)) {
+  takesTurns = containsOp<RunOp>(kernel);
   ValueSet scores;
   for (Operation *op : listOps(kernel))
     if (isa<SoftmaxStepOp, math::Exp2Op>(op))
@@ -84,6 +85,7 @@ void Profile::measureDots(ForOp loop) {
     work +=
         getCols(sources.contains(dot) ? dot.getLhs().getType() : dot.getType());
   }
+  hasScores |= scores > 0;
   hasSeveralScores |= scores > 1;
   workPerScore = std::max(workPerScore, work);
 }
@@ -186,8 +188,10 @@ bool Profile::makesSense(const Schedule &schedule) const {
 /// schedule. So little is left to gain, and that is mostly in wide blocks.
 Profile::Costs Profile::listCostsOfWarpDots(const Schedule &schedule) const {
   int consumers = schedule.consumers * schedule.residents + schedule.paired;
-  double exposed = consumers > 1 ? (consumers == 2 ? 2 : 0) : 5000.0 / std::max<int64_t>(workPerScore, 128);
-  double lone = splits || isRecurrent ? 55 : schedule.paired ? 25 : 6;
+  // A second warp hides the first's elementwise work, and its waits.
+  double exposed = consumers > 1 ? (consumers == 2 ? 2 : 0) : (addsInLoop ? 9000.0 : hasScores ? 5000.0 : 1000.0) / std::max<int64_t>(workPerScore, 128);
+  // A lone buffer refills while another dot runs, if there is one.
+  double lone = splits || isRecurrent ? 55 : schedule.paired || !hasScores ? 25 : 6;
   return {
       {"the barriers and left operands of each block", 1200.0 / schedule.block},
       {"blocks that do not divide the usual lengths", llvm::isPowerOf2_32(schedule.block) ? 0 : 5},
@@ -196,6 +200,7 @@ Profile::Costs Profile::listCostsOfWarpDots(const Schedule &schedule) const {
       {"a maximum in every block", hasSoftmax && !schedule.guard ? 4 : 0},
       {"work that both consumers do", schedule.sideBySide || leavesConsumerIdle(schedule) ? 130 : 0},
       {"blocks that serve only 64 rows", schedule.paired ? 3 : 0},
+      {"few tiles in each turn", takesTurns && !hasScores && consumers > 1 ? 4 : 0},
       {"waiting for loads", schedule.stages < 2 ? lone : 0.25 * (4 - schedule.stages)},
       {"changing tiles", (schedule.tileStages == 0 ? 5 : schedule.tileStages == 1 ? 0.6 : 0) +
            (chip.hasTma && schedule.storeCols == 0 ? 1 : 0)},

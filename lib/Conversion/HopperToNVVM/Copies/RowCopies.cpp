@@ -20,6 +20,8 @@ struct Batch {
   int64_t rows;
   /// Where the tensor's row starts, or 0 if there is none.
   Value address;
+  /// If known, the same for the row that this lane copies in each instruction.
+  Values starts;
 };
 } // namespace
 
@@ -42,6 +44,10 @@ static Value findRow(Emitter &b, CopyRowsOp op, Value row, Value &firstByte) {
   return b.select(isReal, access.addresses.values[0], 0);
 }
 
+static Value findStart(Emitter &b, const Batch &batch, int64_t row) {
+  return b.shuffle(batch.address, b.add(b.udiv(b.lane, 8), row));
+}
+
 static void copyPieces(Emitter &b, CopyRowsOp op, const Batch &batch,
                        Value firstByte, Value buffer) {
   SharedLayout layout(op.getRing().getType());
@@ -51,7 +57,7 @@ static void copyPieces(Emitter &b, CopyRowsOp op, const Batch &batch,
   Value target = b.pin(b.sharedAddress(
       b.swizzle(buffer, b.add(batch.firstRow, quarter), inPanel)));
   for (int64_t row = 0; row < batch.rows; row += kRowsAtOnce) {
-    Value start = b.shuffle(batch.address, b.add(quarter, row));
+    Value start = batch.starts.empty() ? findStart(b, batch, row) : batch.starts[row / kRowsAtOnce];
     // Four rows further on, the swizzle is that of the other half of a panel.
     Value to = b.add(b.xori(target, row % 8 * kPieceBytes), row * kPanelBytes);
     for (int64_t panel = 0; panel < layout.panels; ++panel) {
@@ -101,6 +107,11 @@ static void lowerCopyRows(Emitter &b, CopyRowsOp op) {
     batches.push_back({first, std::min<int64_t>(share - done, 32),
                        findRow(b, op, b.add(first, b.lane), firstByte)});
   }
+  // Shuffles wait behind the consumers' reads. A loader that has kept its
+  // registers gets them over with.
+  for (Batch &batch : batches)
+    for (int64_t row = 0; row < batch.rows && share <= 64 && !b.chip->hasSetmaxnreg; row += kRowsAtOnce)
+      batch.starts.push_back(findStart(b, batch, row));
   Place place = b.shared.advance(op.getRing());
   place.waitUntilEmpty();
   if (b.shared.pace && b.shared.pace.getRing() == op.getRing()) {

@@ -52,7 +52,7 @@ static void tryToHold(attn::KernelOp kernel, FetchOp fetch) {
 namespace {
 struct HoldOperands : hopper::impl::HoldOperandsPassBase<HoldOperands> {
   void runOnKernel(attn::KernelOp kernel) override {
-    if (!attn::getChip(kernel).hasWgmma && !getenv("NOHOLD"))
+    if (!attn::getChip(kernel).hasWgmma)
       for (FetchOp fetch : attn::listOps<FetchOp>(kernel))
         tryToHold(kernel, fetch);
   }
