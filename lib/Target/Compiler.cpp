@@ -401,7 +401,7 @@ LogicalResult Compilation::lowerKernel(KernelOp kernel, Attempt &attempt) {
   // A valid program compiles even if it spills, unless the user's own options
   // are the cause.
   bool allowSpills =
-      getenv("SP") || request.allowSpills || entry.isHelper || (search && isLeftOpen(kernel));
+      request.allowSpills || entry.isHelper || (search && isLeftOpen(kernel));
   KernelStage from = *kernel.getStage();
   if (failed(runPasses(
           kernel, [&](OpPassManager &pm) { addSequentialPasses(pm, from); })))

@@ -90,7 +90,6 @@ OwningOpRef<ModuleOp> attn::deriveToFit(KernelOp kernel,
                                         GradientOptions options,
                                         std::string &explanation) {
   bool hasFallenBack = false;
-  if (getenv("SHARE")) options.sharing = Sharing(atoi(getenv("SHARE")));
   while (OwningOpRef<ModuleOp> module = derive(kernel, options)) {
     KernelOp misfit;
     std::string shared;
@@ -100,7 +99,7 @@ OwningOpRef<ModuleOp> attn::deriveToFit(KernelOp kernel,
       FailureOr<bool> fits = ScheduleSearch(merged, "").advance();
       if (failed(fits))
         return nullptr;
-      misfit = getenv("SHARE") || (*fits && fillsSm(merged)) ? nullptr : merged;
+      misfit = *fits && fillsSm(merged) ? nullptr : merged;
       merged.removeScheduleAttr();
       shared = explainSharing(merged, options.workspaceBytes);
     }

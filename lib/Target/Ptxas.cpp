@@ -193,7 +193,6 @@ double Assembly::review(const Entry &entry) const {
   int64_t allBytes = countSpilledBytes(entry.name);
   std::vector<Encoding> code = readCode(cubin, entry.name);
   int64_t bytes = std::min(allBytes - countHelperSpills(code), countSpillsAmongDots(code).value_or(allBytes));
-  if (getenv("SP") && allBytes) llvm::errs() << "HOT " << entry.name << " " << allBytes << " " << bytes << "\n";
   if (bytes > entry.harmlessBytes)
     emitWarning(entry.loc)
         << entry.subject << " spills " << allBytes

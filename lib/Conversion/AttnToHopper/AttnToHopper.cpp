@@ -9,6 +9,7 @@
 
 #include "AttnToHopper.h"
 #include "attn/Conversion/Passes.h"
+#include "attn/Dialect/Attn/IR/ScalarBuilder.h"
 
 namespace mlir::attn {
 #define GEN_PASS_DEF_ATTNTOHOPPERPASS
@@ -38,6 +39,7 @@ private:
   Value getLeftOperand(DotOp dot);
   void convertDot(DotOp dot);
   void convertTranspose(TransposeOp transpose);
+  void transposeByHalves(TransposeOp transpose);
   void convertPick(attn::PickOp pick);
   void convertStore(attn::StoreOp store);
 
@@ -256,11 +258,31 @@ void Converter::convertDot(DotOp dot) {
     slice.erase();
 }
 
+/// For 64-bit integers that shared memory cannot hold at once.
+void Converter::transposeByHalves(TransposeOp transpose) {
+  ScalarBuilder own(transpose.getLoc(), transpose);
+  Value tile = transpose.getSource();
+  Value both = own.splat(transpose.getType(), 0);
+  for (double shift : {0, 32}) {
+    auto half = TransposeOp::create(own,
+        own.emit<arith::TruncIOp>(withElement(tile.getType(), own.getI32Type()),
+            own.emit<arith::ShRSIOp>(tile, own.splat(tile.getType(), shift))));
+    both = own.emit<arith::OrIOp>(both, own.emit<arith::ShLIOp>(
+        own.emit<arith::ExtUIOp>(transpose.getType(), half), own.splat(transpose.getType(), shift)));
+    convertTranspose(half);
+  }
+  transpose.replaceAllUsesWith(both);
+  transpose.erase();
+}
+
 void Converter::convertTranspose(TransposeOp transpose) {
   if (transpose->use_empty())
     return transpose.erase();
   moveTo(transpose);
   Value tile = transpose.getSource(), slot = getSlot(tile);
+  if (getElementTypeOrSelf(tile).isInteger(64) &&
+      countBytes(tile.getType()) > getChip(kernel).getSharedBytes() * 7 / 8)
+    return transposeByHalves(transpose);
   if (!slot) {
     emitRemark(transpose.getLoc(), Cost::Fraction)
         << "transposing " << nameValue(tile)

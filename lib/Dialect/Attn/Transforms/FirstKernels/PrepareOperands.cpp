@@ -96,8 +96,10 @@ static std::optional<Conversion> findConversion(LoadOp load) {
 static Value convertTensor(KernelOp kernel, const Conversion &conversion,
                            Location loc) {
   StringRef name = kernel.getArgumentName(conversion.view);
+  // Each stage may hold a tile and its widened form.
+  auto stages = static_cast<int>(getChip(kernel).getSharedBytes() / (3 * kSide * kSide + (8 << 10)));
   KernelOp first = insertFirstKernel(kernel, loc, "_prepares_" + name,
-                                     {.stages = 4, .storeCols = kSide});
+                                     {.stages = stages, .storeCols = kSide});
   TileBuilder b(loc, first.getBody()->getTerminator());
   auto type = cast<ViewType>(conversion.view.getType());
   Value source = first.addArgument(name, type, /*isOutput=*/false);
