@@ -12,7 +12,7 @@ CONFIGURE = cmake -S . -G Ninja -DCMAKE_C_COMPILER=clang -DCMAKE_CXX_COMPILER=cl
 CXX_FILES = $(shell find include lib tools test examples -name '*.cpp' -o -name '*.h' -o -name '*.c')
 FUZZ_SECONDS ?= 600
 
-.PHONY: build test-tools demo test test-gpu lint format docs wheel bench fuzz
+.PHONY: build test-tools demo test test-gpu lint format docs wheel bench report fuzz
 
 build:
 	@scripts/setup.sh build
@@ -51,6 +51,9 @@ wheel: build test-tools
 
 bench: build test-tools
 	PYTHONPATH=python python -m bench
+
+report: build test-tools
+	@scripts/report.sh
 
 fuzz:
 	@scripts/setup.sh build

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from . import (
+    chips,
     gym,
     host,
     learned,
@@ -55,6 +56,7 @@ SUITES: dict[str, training.Suite] = {
         sparse.small_pages,
         linear.linear,
         models.models,
+        chips.chips,
     )
 }
 SUITES |= {
@@ -72,6 +74,7 @@ SUITES |= {
         "programs",
         "learned",
         "linear",
+        "chips",
     )
     for part in ("backward", "training")
 }
@@ -90,7 +93,7 @@ def main() -> None:
     if unknown := set(options.suites) - {*SUITES, "host"}:
         parser.error(f"there is no suite {', '.join(unknown)}; there are {names}")
     if not torch.cuda.is_available():
-        parser.error("the benchmark needs a Hopper GPU")
+        parser.error("the benchmark needs a GPU")
     describe = ["git", "describe", "--always", "--dirty"]
     commit = options.commit or subprocess.run(describe, capture_output=True, text=True).stdout
     options.output.mkdir(parents=True, exist_ok=True)

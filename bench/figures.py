@@ -13,8 +13,8 @@ faster, except in `host`, which gives times. A cell is empty if that kernel cann
 is not part of it. Four numbers are batch, heads, length and D, and five have the key heads after
 the heads. A pair such as 192/128 is the width of the keys and of the values. The pages on
 [performance](performance.md#plain-attention), the [gallery](gallery.md), [serving](serving.md),
-[training](training.md#speed) and [other libraries](coming-from.md) explain each suite's cases and
-columns.
+[training](training.md#speed), [chips](chips.md#speed) and [other libraries](coming-from.md) explain
+each suite's cases and columns.
 
 `python -m bench.figures bench/results > docs/figures.md` writes this page."""
 

@@ -84,7 +84,7 @@ def main() -> None:
     parser.add_argument("-o", "--output", type=Path, default=Path("build/bench"), help="a folder")
     folder = parser.parse_args().output
     if not torch.cuda.is_available():
-        parser.error("this needs a Hopper GPU")
+        parser.error("this needs a GPU")
     text = torch.tensor(list("".join(topics.values()).encode()), device="cuda")
     curves = {
         "attn": train(attn.scaled_dot_product_attention, text, 300),

@@ -14,6 +14,7 @@ from .race import Entries, Problem, Runner
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 B, H, N, D = 2, 16, 8192, 128
+Mod = Callable[..., Any]
 
 
 def _ours(
@@ -28,7 +29,7 @@ def _causal(b: Any, h: Any, i: Any, j: Any) -> Any:
     return j <= i
 
 
-def _count_flops(mask: Callable[..., Any], width: int = 2 * D) -> float:
+def count_flops(mask: Mod, width: int = 2 * D) -> float:
     i = torch.arange(N, device="cuda")
     return 2.0 * B * H * width * int(mask(0, 0, i[:, None], i[None, :]).sum())
 
@@ -37,8 +38,8 @@ def _integers(values: Any) -> Any:
     return torch.as_tensor(values, device="cuda").int()
 
 
-def flexible() -> Iterator[Problem]:
-    q, k, v = qkv = random_inputs((B, H, N, D))
+def list_flexible() -> dict[str, tuple[dict[str, Any], Mod, Mod | None]]:
+    """For each example: its further arguments, and FlexAttention's mask and score function."""
     ends = _integers([700, 2900, 3300, 4811, 7000, N])
     document = torch.bucketize(torch.arange(N, device="cuda"), ends, right=True).int()
     order = torch.rand(N // 128, N // 128, device="cuda").argsort(-1).int()
@@ -46,7 +47,7 @@ def flexible() -> Iterator[Problem]:
     table = torch.rand(N, N, device="cuda") < 0.5
     slopes = 2 ** -torch.linspace(0.5, 8, H, device="cuda")
     bias = torch.randn(N, N, dtype=torch.half, device="cuda")
-    variants: dict[str, tuple[dict[str, Any], Callable[..., Any], Callable[..., Any] | None]] = {
+    return {
         "attention": ({}, _causal, None),
         "window": ({"window": 1024}, lambda b, h, i, j: (j <= i) & (i - j < 1024), None),
         "window_sinks": (
@@ -75,12 +76,16 @@ def flexible() -> Iterator[Problem]:
         "alibi": ({"slopes": slopes}, _causal, lambda s, b, h, i, j: s - slopes[h] * (i - j)),
         "bias": ({"bias": bias.expand(B, H, N, N)}, _causal, lambda s, b, h, i, j: s + bias[i, j]),
     }
-    for name, (arguments, mask, edit) in variants.items():
+
+
+def flexible() -> Iterator[Problem]:
+    q, k, v = qkv = random_inputs((B, H, N, D))
+    for name, (arguments, mask, edit) in list_flexible().items():
         entries: Entries = {
             "attn": _ours(name, *qkv, **arguments),
             **flex_on_both(flex, q, k, v, mask, edit),
         }
-        yield Problem(name, _count_flops(mask), entries, inputs=qkv)
+        yield Problem(name, count_flops(mask), entries, inputs=qkv)
 
 
 def beyond() -> Iterator[Problem]:
@@ -135,7 +140,7 @@ def beyond() -> Iterator[Problem]:
             "attn": _ours(name, *qkv, **arguments),
             "torch.compile": functools.partial(torch.compile, formula),
         }
-        flops = _count_flops(_causal, 3 * D if name == "differential" else 2 * D)
+        flops = count_flops(_causal, 3 * D if name == "differential" else 2 * D)
         yield Problem(name, flops, entries, inputs=qkv)
 
 
@@ -155,13 +160,13 @@ def fused() -> Iterator[Problem]:
 
     qkv = random_inputs((B, H, N, D))
     entries = {"attn": _ours("dropout", *qkv, 0.1, 7), **peers(*qkv, dropout_p=0.1)}
-    yield Problem("dropout", _count_flops(_causal), entries, tuple(backends), inputs=qkv)
+    yield Problem("dropout", count_flops(_causal), entries, tuple(backends), inputs=qkv)
     for d, e in [(16, 16), (80, 80), (96, 96), (192, 128), (512, 512)]:
         qkv = [*random_inputs((B, H, N, d))[:2], random_inputs((B, H, N, e))[0]]
         name = "attention" if d < 128 else "wide_heads"
         yield Problem(
             f"{name} {d}/{e}",
-            _count_flops(_causal, d + e),
+            count_flops(_causal, d + e),
             {"attn": _ours(name, *qkv), **peers(*qkv)},
             inputs=qkv,
         )

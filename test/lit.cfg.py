@@ -18,3 +18,5 @@ utilities = Path(shutil.which("mlir-tblgen") or "/usr/bin/.").parents[1] / "libe
 folders = [root / "build" / "bin", utilities, os.environ["PATH"]]
 config.environment["PATH"] = os.pathsep.join(map(str, folders))
 config.excludes = ["Inputs", "Formats"]
+# The tools would otherwise compile for this machine's GPU.
+config.environment["CUDA_VISIBLE_DEVICES"] = ""

@@ -31,7 +31,8 @@ static CompileRequest parseRequest(StringRef text) {
       !fields.map("defines", request.defines) ||
       !fields.map("schedule", request.schedule) ||
       !fields.map("tuning", request.tuning) || !fields.map("stage", stage) ||
- !fields.map("arch", request.arch) || !fields.mapOptional("device", request.device))
+      !fields.map("arch", request.arch) ||
+      !fields.mapOptional("device", request.device))
     attnrt::fail(toString(root.getError()));
   request.stage = static_cast<Stage>(stage);
   if (const json::Value *gradient = value->getAsObject()->get("gradient");
@@ -107,7 +108,8 @@ ATTN_API int attnEmulateKernel(attn_kernel *kernel,
 
 /// Gives JSON with the heights that a tile of queries can have. Each comes with
 /// the most columns of the queries, of their sums, and bytes of an element.
-ATTN_API int attnListTileHeights(const char *arch, Receiver receive, const std::atomic<bool> *) {
+ATTN_API int attnListTileHeights(const char *arch, Receiver receive,
+                                 const std::atomic<bool> *) {
   return attnrt::guard([&] {
     const attnrt::Chip &chip = attnrt::Target::parse(arch).getChip();
     constexpr int kAny = INT32_MAX, kBesideSums = 96;

@@ -148,7 +148,8 @@ static void loadMatricesTransposed(Block &block, Words *lanes) {
 /// From the target notes of the PTX manual.
 bool attnemu::hasInstruction(const attnrt::Chip &chip, StringRef text) {
   auto isAny = [&](std::initializer_list<StringRef> parts) {
-    return llvm::any_of(parts, [&](StringRef part) { return text.contains(part); });
+    return llvm::any_of(parts,
+                        [&](StringRef part) { return text.contains(part); });
   };
   return (chip.hasWgmma || !isAny({"wgmma."})) &&
          (chip.hasSetmaxnreg || !isAny({"setmaxnreg."})) &&
@@ -298,7 +299,9 @@ Handler attnemu::findInlinePtx(StringRef text) {
       text.starts_with("createpolicy.") || text == "cp.async.wait_all;" ||
       text == "fence.release.gpu;")
     return [](Block &, Words) {};
-  if (text == "mul.rn.bf16x2 $0, $1, $2;" || text == "{.reg .b32 z; mov.b32 z, 0x80008000; fma.rn.bf16x2 $0, $1, $2, z;}")
+  if (text == "mul.rn.bf16x2 $0, $1, $2;" ||
+      text ==
+          "{.reg .b32 z; mov.b32 z, 0x80008000; fma.rn.bf16x2 $0, $1, $2, z;}")
     return [](Block &, Words w) {
       auto x = std::bit_cast<std::array<uint16_t, 4>>(w[0]),
            y = std::bit_cast<std::array<uint16_t, 4>>(w[1]);

@@ -100,9 +100,12 @@ const Site *Program::addSite(Instruction *instruction, Handler handler) {
                  text.substr(1, 200));
   }
   if (auto *call = dyn_cast<CallInst>(instruction))
-    if (StringRef text = call->isInlineAsm() ? getPtx(call) : call->getCalledOperand()->getName();
+    if (StringRef text = call->isInlineAsm()
+                             ? getPtx(call)
+                             : call->getCalledOperand()->getName();
         !attnemu::hasInstruction(chip, text))
-      attnrt::fail(location, ": ", chip.name, " does not have ", text.take_front(80).str());
+      attnrt::fail(location, ": ", chip.name, " does not have ",
+                   text.take_front(80).str());
   return &sites.emplace_back(std::move(handler), location);
 }
 
@@ -238,7 +241,8 @@ static void addLauncher(Function &kernel) {
   b.CreateRetVoid();
 }
 
-Program::Program(const std::string &llvmIr, const attnrt::Chip &chip) : llvmIr(llvmIr), chip(chip) {
+Program::Program(const std::string &llvmIr, const attnrt::Chip &chip)
+    : llvmIr(llvmIr), chip(chip) {
   [[maybe_unused]] static bool isReady =
       InitializeNativeTarget() || InitializeNativeTargetAsmPrinter();
   auto context = std::make_unique<LLVMContext>();
@@ -288,9 +292,11 @@ void attnEmulate(const attnemu::Launch &launch, std::string &problem) {
     if (recent->size() > kRememberedPrograms)
       recent->pop_front();
     auto known = llvm::find_if(*recent, [&](const Program &program) {
- return &program.chip == &launch.chip && program.llvmIr == launch.llvmIr; });
-    Program &program =
-        known == recent->end() ? recent->emplace_back(launch.llvmIr, launch.chip) : *known;
+      return &program.chip == &launch.chip && program.llvmIr == launch.llvmIr;
+    });
+    Program &program = known == recent->end()
+                           ? recent->emplace_back(launch.llvmIr, launch.chip)
+                           : *known;
     orc::ExecutorAddr launcher =
         unwrap(program.jit->lookup("launch " + launch.description.entry));
     bool ordersSums = StringRef(launch.llvmIr).contains("st.release");

@@ -47,8 +47,9 @@ Handler attnemu::findWarpMma(StringRef text) {
   if (!kPattern.match(name, &parts) ||
       operands != "{$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, {$10,$11,$12,$13};")
     return nullptr;
-  return together([left = getTable(parts[2]), right = getTable(parts[3]),
-                   depth = parts[1] == "16" ? 16U : 32U](Block &, Words *lanes) {
-    multiplyInWarp(lanes, left, right, depth);
-  });
+  return together(
+      [left = getTable(parts[2]), right = getTable(parts[3]),
+       depth = parts[1] == "16" ? 16U : 32U](Block &, Words *lanes) {
+        multiplyInWarp(lanes, left, right, depth);
+      });
 }

@@ -153,7 +153,8 @@ static SmallVector<Nest, 0> findNests(ForOp loop, Sharing sharing) {
     };
     auto *nest = llvm::find_if(nests, [&](const Nest &other) {
       return other.ownership == ownership &&
-             countWith(other) <= available * (sharing >= Sharing::KeepApart ? 1 : 2);
+             countWith(other) <=
+                 available * (sharing >= Sharing::KeepApart ? 1 : 2);
     });
     if (nest == nests.end())
       nest = &nests.emplace_back(loop, *ownership);
@@ -194,7 +195,8 @@ static std::optional<Writes> findOtherWrites(Nest &nest, ArrayRef<Nest> nests) {
     const auto *owner = llvm::find_if(nests, [&](const Nest &each) {
       return llvm::is_contained(each.stores, write);
     });
-    if (owner == &nest || (owner != nests.end() && (owner->ownership.batch || !sumsOnlyVectors(*owner))))
+    if (owner == &nest || (owner != nests.end() && (owner->ownership.batch ||
+                                                    !sumsOnlyVectors(*owner))))
       continue;
     Value terms = write->getOperand(0);
     if (write->getParentOp() != nest.loop ||
@@ -210,7 +212,8 @@ static std::optional<Writes> findOtherWrites(Nest &nest, ArrayRef<Nest> nests) {
 static bool computesOperand(const Nest &nest) {
   Values products = listProducts(nest.loop);
   return !products.empty() && llvm::any_of(nest.stores, [&](StoreOp store) {
-    return getSources(store.getValue()).contains(getAddend(products[0]).getDefiningOp()->getOperand(0));
+    return getSources(store.getValue())
+        .contains(getAddend(products[0]).getDefiningOp()->getOperand(0));
   });
 }
 

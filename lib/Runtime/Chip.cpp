@@ -45,8 +45,9 @@ const Chip &Target::getChip() const {
   for (const Chip &chip : kChips) {
     if (chip.capability == capability)
       return chip;
-    bool hasFeatures = chip.hasTma ? capability >= kFirstSpecific
-                                   : chip.capability <= std::max(capability, 86);
+    bool hasFeatures = chip.hasTma
+                           ? capability >= kFirstSpecific
+                           : chip.capability <= std::max(capability, 86);
     if (hasFeatures && !chip.hasWgmma)
       nearest = &chip;
   }

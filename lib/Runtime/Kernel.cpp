@@ -16,11 +16,12 @@ const Kernel::Loaded &Kernel::load(int device, unsigned long long contextId) {
   const Driver &driver = Driver::get();
   DeviceInfo info(device);
   if (info.target != description.target)
-    fail("this kernel was compiled for ", description.target.getName(), ", but GPU ", device,
-         " (", info.name, ") is ", info.target.getName(), "; compile it again with --arch=", info.target.getName());
+    fail("this kernel was compiled for ", description.target.getName(),
+         ", but GPU ", device, " (", info.name, ") is ", info.target.getName(),
+         "; compile it again with --arch=", info.target.getName());
   // The parts of a split loop have room for the chip's most SMs.
-  Loaded fresh{.blocks =
-                   std::min<uint32_t>(info.multiprocessors, description.chip->maxSms)};
+  Loaded fresh{.blocks = std::min<uint32_t>(info.multiprocessors,
+                                            description.chip->maxSms)};
   RelaxedCapture relaxed;
   if (!library)
     driver.loadLibrary(&library, cubin.data(), nullptr, nullptr, 0, nullptr,
@@ -157,7 +158,9 @@ void Launch::run(void *const *addresses, Handle stream, bool replays) {
     parameters[i]->words.back() =
         reinterpret_cast<uintptr_t>(loan.counters.data()) +
         (launch.beside ? 4 * counters : 0);
-    bool startsEarly = launch.mayStartEarly && (!launch.beside || std::ranges::count(*launch.beside, last) > 0);
+    bool startsEarly =
+        launch.mayStartEarly &&
+        (!launch.beside || std::ranges::count(*launch.beside, last) > 0);
     last = static_cast<int>(i);
     parameters[i]->setRun(launch, run);
     constexpr LaunchAttribute kProgrammaticSerialization{6, {1}};

@@ -12,9 +12,10 @@ static LogicalResult chooseOrThrow(ModuleOp module, StringRef arch,
   Location nowhere = UnknownLoc::get(module.getContext());
   bool isNamed = module->hasAttr(kChipAttribute);
   attnrt::Target asked = !arch.empty() ? attnrt::Target::parse(arch)
-                         : isNamed     ? attnrt::Target{getChip(module).capability}
-                                       : attnrt::Target::parse(device),
-                 target = device.empty() ? asked : attnrt::Target::parse(device);
+                         : isNamed ? attnrt::Target{getChip(module).capability}
+                                   : attnrt::Target::parse(device),
+                 target =
+                     device.empty() ? asked : attnrt::Target::parse(device);
   const attnrt::Chip &chip = asked.getChip();
   if (isNamed && &chip != &getChip(module))
     return emitError(nowhere, "this IR is for ")

@@ -520,7 +520,9 @@ static std::string listOptions(ModuleOp module) {
 /// Only one that the user left wholly open is replaced.
 LogicalResult Compilation::finishBest() {
   // Another GPU runs the very schedule that the chip itself would.
-  Attribute target = request.stage < Stage::Ptx ? nullptr : module.get()->removeAttr(kTargetAttribute);
+  Attribute target = request.stage < Stage::Ptx
+                         ? nullptr
+                         : module.get()->removeAttr(kTargetAttribute);
   std::map<std::string, Attempt> attempts;
   do {
     result.schedule = listOptions(*module);

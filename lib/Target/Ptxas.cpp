@@ -101,10 +101,10 @@ constexpr llvm::StringLiteral kOutOfPredicates = "(C7600)";
 llvm::Expected<Assembly> attn::assemble(StringRef ptx, attnrt::Target target,
                                         const std::atomic<bool> *isCancelled) {
   auto run = [&](StringRef level) {
-    return runTool(
-        "ptxas",
-        {"-arch", target.getName(), "-v", "-lineinfo", "--split-compile=0", level},
-        ptx, /*writesFile=*/true, isCancelled);
+    return runTool("ptxas",
+                   {"-arch", target.getName(), "-v", "-lineinfo",
+                    "--split-compile=0", level},
+                   ptx, /*writesFile=*/true, isCancelled);
   };
   llvm::Expected<Assembly> assembly = run("-O3");
   if (assembly)
@@ -132,7 +132,8 @@ constexpr uint64_t kStoreLocal = 0x387, kLoadLocal = 0x983;
 
 static std::vector<Encoding> readCode(StringRef cubin, StringRef entry) {
   std::vector<Encoding> all;
-  auto file = llvm::expectedToOptional(llvm::object::ObjectFile::createELFObjectFile({cubin, ""}));
+  auto file = llvm::expectedToOptional(
+      llvm::object::ObjectFile::createELFObjectFile({cubin, ""}));
   if (!file)
     return all;
   for (llvm::object::SectionRef section : (*file)->sections()) {
@@ -173,7 +174,8 @@ static std::optional<int64_t> countSpillsAmongDots(ArrayRef<Encoding> code) {
     if (++gap; each.getOpcode() == kMma || each.getOpcode() == kEightBitMma) {
       bytes = bytes.value_or(0) + (gap <= kLongestGap ? moved / 2 : 0);
       gap = moved = 0;
-    } else if (each.getOpcode() == kStoreLocal || each.getOpcode() == kLoadLocal) {
+    } else if (each.getOpcode() == kStoreLocal ||
+               each.getOpcode() == kLoadLocal) {
       moved += each.getBytes();
     }
   return bytes;
@@ -192,7 +194,8 @@ int64_t Assembly::countSpilledBytes(StringRef entry) const {
 double Assembly::review(const Entry &entry) const {
   int64_t allBytes = countSpilledBytes(entry.name);
   std::vector<Encoding> code = readCode(cubin, entry.name);
-  int64_t bytes = std::min(allBytes - countHelperSpills(code), countSpillsAmongDots(code).value_or(allBytes));
+  int64_t bytes = std::min(allBytes - countHelperSpills(code),
+                           countSpillsAmongDots(code).value_or(allBytes));
   if (bytes > entry.harmlessBytes)
     emitWarning(entry.loc)
         << entry.subject << " spills " << allBytes

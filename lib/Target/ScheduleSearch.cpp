@@ -212,7 +212,8 @@ FailureOr<bool> ScheduleSearch::advance(int64_t wanted) {
     bool lacksOnlyMemory = fit->fitsRegisters() && !fit->fitsShared();
     // But a tile without any takes registers, which one with a buffer does not.
     if (fit->fitsRegisters() || schedule.tileStages > 0 || schedule.stages < 2)
-      dropBuffers(waiting, lacksOnlyMemory ? schedule : withoutBuffers(schedule));
+      dropBuffers(waiting,
+                  lacksOnlyMemory ? schedule : withoutBuffers(schedule));
     int64_t spare = fit->availableRegisters - fit->tileRegisters;
     if (spare >= wanted && fit->fitsShared()) {
       give(schedule);

@@ -39,8 +39,7 @@ Profile::Profile(KernelOp kernel) : chip(getChip(kernel)) {
                                widths[dot.getLhs()] += getCols(dot.getType()));
     bool isNarrow = isEightBit(dot.getLhs().getType()) && chip.hasFp8;
     hasEightBitDot |= isNarrow;
-    flushes |= isNarrow &&
-               !dot.getFastAccumulation() && !scores.contains(dot);
+    flushes |= isNarrow && !dot.getFastAccumulation() && !scores.contains(dot);
     isRecurrent |= multipliesState(dot);
   }
   for (InvertOp inverse : listOps<InvertOp>(kernel))
@@ -99,7 +98,8 @@ void Profile::measureStream(ForOp loop) {
     int64_t element = load.getView().getType().getElementBytes();
     auto pages = load.getView().getDefiningOp<PagedOp>();
     bytes += element * getCols(load.getType());
-    handlesRows |= !chip.hasTma || element != 2 || gathersRows(load.getIndices()) ||
+    handlesRows |= !chip.hasTma || element != 2 ||
+                   gathersRows(load.getIndices()) ||
                    (pages && pages.getPageSize() % 8 != 0);
   }
   rowBytes = std::max(rowBytes, bytes);
@@ -130,7 +130,8 @@ bool Profile::padsDot(const Schedule &schedule) const {
            schedule.block % all != 0 &&
            (schedule.block != kConsumerRows ||
             (!hasGatherer(schedule) &&
-             getSize(getSide(type, 1), schedule) % (chip.hasWgmma ? all : 64) != 0));
+             getSize(getSide(type, 1), schedule) % (chip.hasWgmma ? all : 64) !=
+                 0));
   });
 }
 
@@ -158,7 +159,8 @@ bool Profile::makesSense(const Schedule &schedule) const {
     return false;
   // Each of a pair hides its own elementwise work under the other's dots.
   if (schedule.paired &&
-      !(hasSeveralSums && schedule.consumers == 1 && (isLoose(schedule) || (!chip.hasWgmma && !hasSoftmax)) &&
+      !(hasSeveralSums && schedule.consumers == 1 &&
+        (isLoose(schedule) || (!chip.hasWgmma && !hasSoftmax)) &&
         !isRecurrent && !splits && !addsInLoop))
     return false;
   // Masks and 8-bit dots take 32 columns at a time.
@@ -189,21 +191,33 @@ bool Profile::makesSense(const Schedule &schedule) const {
 Profile::Costs Profile::listCostsOfWarpDots(const Schedule &schedule) const {
   int consumers = schedule.consumers * schedule.residents + schedule.paired;
   // A second warp hides the first's elementwise work, and its waits.
-  double exposed = consumers > 1 ? (consumers == 2 ? 2 : 0) : (addsInLoop ? 9000.0 : hasScores ? 5000.0 : 1000.0) / std::max<int64_t>(workPerScore, 128);
+  double exposed = consumers > 1 ? (consumers == 2 ? 2 : 0)
+                                 : (addsInLoop  ? 9000.0
+                                    : hasScores ? 5000.0
+                                                : 1000.0) /
+                                       std::max<int64_t>(workPerScore, 128);
   // A lone buffer refills while another dot runs, if there is one.
-  double lone = splits || isRecurrent ? 55 : schedule.paired || !hasScores ? 25 : 6;
+  double lone = splits || isRecurrent           ? 55
+                : schedule.paired || !hasScores ? 25
+                                                : 6;
   return {
       {"the barriers and left operands of each block", 1200.0 / schedule.block},
-      {"blocks that do not divide the usual lengths", llvm::isPowerOf2_32(schedule.block) ? 0 : 5},
+      {"blocks that do not divide the usual lengths",
+       llvm::isPowerOf2_32(schedule.block) ? 0 : 5},
       {"narrow dots", schedule.width < chip.widestDot ? 2.5 : 0},
       {"elementwise work that no dot hides", exposed},
       {"a maximum in every block", hasSoftmax && !schedule.guard ? 4 : 0},
-      {"work that both consumers do", schedule.sideBySide || leavesConsumerIdle(schedule) ? 130 : 0},
+      {"work that both consumers do",
+       schedule.sideBySide || leavesConsumerIdle(schedule) ? 130 : 0},
       {"blocks that serve only 64 rows", schedule.paired ? 3 : 0},
-      {"few tiles in each turn", takesTurns && !hasScores && consumers > 1 ? 4 : 0},
-      {"waiting for loads", schedule.stages < 2 ? lone : 0.25 * (4 - schedule.stages)},
-      {"changing tiles", (schedule.tileStages == 0 ? 5 : schedule.tileStages == 1 ? 0.6 : 0) +
-           (chip.hasTma && schedule.storeCols == 0 ? 1 : 0)},
+      {"few tiles in each turn",
+       takesTurns && !hasScores && consumers > 1 ? 4 : 0},
+      {"waiting for loads",
+       schedule.stages < 2 ? lone : 0.25 * (4 - schedule.stages)},
+      {"changing tiles", (schedule.tileStages == 0   ? 5
+                          : schedule.tileStages == 1 ? 0.6
+                                                     : 0) +
+                             (chip.hasTma && schedule.storeCols == 0 ? 1 : 0)},
       {"padded dots", padsDot(schedule) ? 1000 : 0}};
 }
 

@@ -52,8 +52,8 @@ private:
   /// copy or convert that.
   int64_t rowBytes = 0;
   bool handlesRows = false;
-  /// The products that a loop's dots make for each score, and whether any or several
-  /// of them make scores, as in a gradient.
+  /// The products that a loop's dots make for each score, and whether any or
+  /// several of them make scores, as in a gradient.
   int64_t workPerScore = 0;
   bool hasScores = false, hasSeveralScores = false;
   /// Whether each launch has only a piece of the work.

@@ -33,7 +33,8 @@ createTargetMachine(attnrt::Target gpu) {
     return llvm::TargetRegistry::lookupTarget(triple, error);
   }();
   return std::unique_ptr<llvm::TargetMachine>(target->createTargetMachine(
-      triple, gpu.getName(), gpu.capability > 90 ? "+ptx90" : "+ptx86", {}, std::nullopt));
+      triple, gpu.getName(), gpu.capability > 90 ? "+ptx90" : "+ptx86", {},
+      std::nullopt));
 }
 
 static void optimize(llvm::Module &module, llvm::TargetMachine &machine) {
@@ -103,7 +104,8 @@ static void hideSelectedZeros(llvm::Function &function) {
   }
 }
 
-static std::string emitText(llvm::Module &module, attnrt::Target gpu, bool toPtx) {
+static std::string emitText(llvm::Module &module, attnrt::Target gpu,
+                            bool toPtx) {
   std::unique_ptr<llvm::TargetMachine> machine = createTargetMachine(gpu);
   module.setTargetTriple(machine->getTargetTriple());
   module.setDataLayout(machine->createDataLayout());
@@ -167,7 +169,9 @@ FailureOr<std::string> attn::translateNvvm(ModuleOp module, bool toPtx) {
   apart.resize(std::max<size_t>(apart.size(), 1));
   // LLVM would give a later chip instructions that the target lacks.
   attnrt::Target target = getAssemblyTarget(module),
-      gpu{getChip(module).hasTma && target.capability == 90 ? 90 : getChip(module).capability};
+                 gpu{getChip(module).hasTma && target.capability == 90
+                         ? 90
+                         : getChip(module).capability};
   SmallVector<std::future<std::string>> pieces;
   for (OwningOpRef<LLVM::LLVMFuncOp> &kernel : apart) {
     if (kernel)
@@ -180,8 +184,7 @@ FailureOr<std::string> attn::translateNvvm(ModuleOp module, bool toPtx) {
     if (!own)
       return failure();
     pieces.push_back(std::async(
-        std::launch::async,
-        [context, toPtx, gpu, own = own.release()] {
+        std::launch::async, [context, toPtx, gpu, own = own.release()] {
           return emitText(*std::unique_ptr<llvm::Module>(own), gpu, toPtx);
         }));
   }
@@ -191,5 +194,8 @@ FailureOr<std::string> attn::translateNvvm(ModuleOp module, bool toPtx) {
     return texts[0];
   // PTX for a name that ends in "a" is taken only for that very target.
   std::string ptx = joinPtx(texts), own = ".target " + gpu.getName();
-  return gpu.getName().ends_with('a') ? ptx.replace(ptx.find(own), own.size(), ".target " + target.getName()) : ptx;
+  return gpu.getName().ends_with('a')
+             ? ptx.replace(ptx.find(own), own.size(),
+                           ".target " + target.getName())
+             : ptx;
 }

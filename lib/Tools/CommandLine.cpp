@@ -27,12 +27,15 @@ std::pair<StringRef, StringRef> tools::splitAssignment(StringRef text,
 }
 
 CompileRequest SourceOptions::getRequest(Stage stage) const {
-  CompileRequest request{.path = file,
-                         .kernel = kernel,
-                         .schedule = llvm::join(schedule, ","),
-                         .tuning = tuning,
- .arch = arch.empty() ? llvm::sys::Process::GetEnv("ATTN_ARCH").value_or("") : arch.getValue(),
-                         .stage = stage};
+  CompileRequest request{
+      .path = file,
+      .kernel = kernel,
+      .schedule = llvm::join(schedule, ","),
+      .tuning = tuning,
+      .arch = arch.empty()
+                  ? llvm::sys::Process::GetEnv("ATTN_ARCH").value_or("")
+                  : arch.getValue(),
+      .stage = stage};
   if (!gradients.empty()) {
     request.gradient = {{gradients.begin(), gradients.end()},
                         {given.begin(), given.end()},

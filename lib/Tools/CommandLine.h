@@ -22,8 +22,10 @@ struct SourceOptions {
                                 cl::desc("Set a compile-time parameter")};
   cl::opt<std::string> kernel{"kernel", cl::value_desc("NAME"),
                               cl::desc("Pick one of several kernels")};
-  cl::opt<std::string> arch{"arch", cl::value_desc("CHIP"),
-      cl::desc("Compile for sm_80, sm_86, sm_89, sm_90a or sm_120 (default: ATTN_ARCH, the GPU that runs it, or sm_90a)")};
+  cl::opt<std::string> arch{
+      "arch", cl::value_desc("CHIP"),
+      cl::desc("Compile for sm_80, sm_86, sm_89, sm_90a or sm_120 (default: "
+               "ATTN_ARCH, the first GPU's, or sm_90a)")};
   cl::list<std::string> schedule{"schedule", cl::value_desc("NAME=VALUE,..."),
                                  cl::desc("Override schedule options")};
   cl::opt<std::string> tuning{

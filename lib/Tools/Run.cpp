@@ -82,7 +82,8 @@ void Runner::load(const CompileRequest &request) {
   if (isCubin) {
     if (!defines.empty() || !schedule.empty() || !tuning.empty() ||
         !kernel.empty() || !arch.empty() || shouldTune || request.gradient)
-      fail("a cubin is compiled already, so -D, --arch, --grad, --kernel, --schedule, "
+      fail("a cubin is compiled already, so -D, --arch, --grad, --kernel, "
+           "--schedule, "
            "--tuning and --tune need the source");
     loaded.emplace(unwrap(readFile(file, UINT32_MAX)));
     if (device != Device::Emulator)

@@ -1,6 +1,7 @@
 //===- Translate.cpp - attn-translate, which compiles to any stage --------===//
 
 #include "CommandLine.h"
+#include "Workload.h"
 #include "attn/Tools/Tools.h"
 
 #include "llvm/Support/Process.h"
@@ -32,18 +33,21 @@ int attnTranslateMain(int argc, char **argv) {
       "Compiles .attn source, or .mlir from any stage, for NVIDIA GPUs\n");
 
   return runTool([&] {
+    CompileRequest request = source.getRequest(Stage::Explanation);
+    // A cubin for a chip that the flag names may run on another machine.
+    if (source.arch.empty())
+      request.device = findDevice();
     if (explain)
-      llvm::outs()
-          << compileOrFail(source.getRequest(Stage::Explanation)).output;
+      llvm::outs() << compileOrFail(request).output;
     if (explain && !emit.getNumOccurrences() && !output.getNumOccurrences())
       return;
-    Stage stage = emit.getNumOccurrences()                ? emit
-                  : StringRef(output).ends_with(".cubin") ? Stage::Cubin
-                                                          : Stage::Mlir;
-    if (stage == Stage::Cubin && output == "-" &&
+    request.stage = emit.getNumOccurrences()                ? emit
+                    : StringRef(output).ends_with(".cubin") ? Stage::Cubin
+                                                            : Stage::Mlir;
+    if (request.stage == Stage::Cubin && output == "-" &&
         llvm::sys::Process::StandardOutIsDisplayed())
       attnrt::fail("a cubin is binary; name a file for it with -o");
-    CompileResult result = compileOrFail(source.getRequest(stage));
+    CompileResult result = compileOrFail(request);
     writeFile(output, source.file, result.output);
   });
 }

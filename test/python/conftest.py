@@ -4,7 +4,7 @@ import os
 
 import pytest
 import torch
-from harness import emulating
+from harness import emulating, runs_hopper
 
 # Each of pytest's workers has a core to itself.
 torch.set_num_threads(1)
@@ -17,6 +17,7 @@ def pytest_addoption(parser):
     )
 
     parser.addoption("--all-models", action="store_true", help="sweep all of Transformers")
+    parser.addoption("--all-chips", action="store_true", help="assemble all examples for all chips")
 
 
 def pytest_generate_tests(metafunc):
@@ -44,6 +45,15 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("hopper") and not runs_hopper(item.get_closest_marker("gpu")):
+        pytest.skip("needs Hopper's code")
+
+
+@pytest.fixture(autouse=True)
+def own_chip(request, monkeypatch):
+    """The tools would otherwise compile for this machine's GPU."""
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
 @pytest.fixture(autouse=True, scope="session")

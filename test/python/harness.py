@@ -1,8 +1,10 @@
 """Ways to run a kernel that only the tests need."""
 
 import contextlib
+import os
 from unittest import mock
 
+import torch
 from attn._core import devices, native, program
 from attn._integrations import torch_shortcut
 
@@ -29,6 +31,12 @@ def emulating(seed=1, edit=lambda llvm_ir: llvm_ir):
             yield
         finally:
             _forget_plans()
+
+
+def runs_hopper(on_gpu):
+    if arch := os.environ.get("ATTN_ARCH"):
+        return arch.startswith("sm_90")
+    return not on_gpu or torch.cuda.get_device_capability() == (9, 0)
 
 
 def is_emulating():

@@ -27,7 +27,8 @@ enum class Sharing : uint8_t {
   /// One loop computes all sums that it owns, even if they take two warpgroups.
   /// It keeps for the other sums a tile that is expensive to compute again.
   Keep,
-  /// Each loop computes as many sums as fit one warpgroup. The one that computes
+  /// Each loop computes as many sums as fit one warpgroup. The one that
+  /// computes
   /// such a tile keeps it.
   KeepApart,
   /// The same, but nothing is kept.

@@ -264,11 +264,15 @@ void Converter::transposeByHalves(TransposeOp transpose) {
   Value tile = transpose.getSource();
   Value both = own.splat(transpose.getType(), 0);
   for (double shift : {0, 32}) {
-    auto half = TransposeOp::create(own,
-        own.emit<arith::TruncIOp>(withElement(tile.getType(), own.getI32Type()),
+    auto half = TransposeOp::create(
+        own,
+        own.emit<arith::TruncIOp>(
+            withElement(tile.getType(), own.getI32Type()),
             own.emit<arith::ShRSIOp>(tile, own.splat(tile.getType(), shift))));
-    both = own.emit<arith::OrIOp>(both, own.emit<arith::ShLIOp>(
-        own.emit<arith::ExtUIOp>(transpose.getType(), half), own.splat(transpose.getType(), shift)));
+    both = own.emit<arith::OrIOp>(
+        both, own.emit<arith::ShLIOp>(
+                  own.emit<arith::ExtUIOp>(transpose.getType(), half),
+                  own.splat(transpose.getType(), shift)));
     convertTranspose(half);
   }
   transpose.replaceAllUsesWith(both);
@@ -345,9 +349,9 @@ void Converter::convertStore(attn::StoreOp store) {
     store.getValueMutable().assign(select.getTrueValue());
   Type type = getStoredType(store), element = getElementTypeOrSelf(type);
   // Fewer rows than a warp has are stored sooner from registers.
-  if (!isMatrix(type) || getRows(type) < kWarpRows || !schedule.storeCols || !getChip(store).hasTma ||
-      schedule.sideBySide || store.getView().getDefiningOp() ||
-      isKeptInOrder(store.getView()) ||
+  if (!isMatrix(type) || getRows(type) < kWarpRows || !schedule.storeCols ||
+      !getChip(store).hasTma || schedule.sideBySide ||
+      store.getView().getDefiningOp() || isKeptInOrder(store.getView()) ||
       !(store.getAdds() || isa<Float16Type, BFloat16Type>(element) ||
         isInterleaved(store.getView())))
     return;

@@ -89,7 +89,8 @@ static bool getsRing(LoadOp load) {
   if (!getChip(load).hasWgmma && schedule.stages > 1)
     return load->getParentOfType<scf::ForOp>();
   emitRemark(load.getLoc(), Cost::Fraction)
-      << "this tile is loaded slowly, by the consumers, because the schedule has no "
+      << "this tile is loaded slowly, by the consumers, because the schedule "
+         "has no "
          "buffer for it; smaller tiles would leave room for one";
   return false;
 }

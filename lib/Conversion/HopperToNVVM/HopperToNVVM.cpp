@@ -38,10 +38,11 @@ static void emitRoles(Emitter &b) {
   b.kernel.getBeside() ? b.fenceAcquire() : awaitEarlier();
   b.syncThreads(b.i32(0), b.abi.launch.threads);
   if (b.chip->hasTma)
-  b.inlinePtx("griddepcontrol.launch_dependents;", "", {}, {});
+    b.inlinePtx("griddepcontrol.launch_dependents;", "", {}, {});
 
   auto setRegisters = [&](int count, NVVM::SetMaxRegisterAction action) {
-    if (b.chip->hasSetmaxnreg && b.abi.launch.threads * b.abi.launch.residents > 256)
+    if (b.chip->hasSetmaxnreg &&
+        b.abi.launch.threads * b.abi.launch.residents > 256)
       NVVM::SetMaxRegisterOp::create(b, count, action);
   };
   // No role's code may lead into another's, or ptxas takes the warp to have
@@ -116,7 +117,8 @@ static LogicalResult verifyInRole(Operation *op, RoleOp role) {
   auto dot = dyn_cast<MmaOp>(op);
   if ((isa<ProduceOp, StoreOp, attn::QueueOp>(op) && !chip.hasTma) ||
       (dot && attn::isEightBit(dot.getLeftTile()) && !chip.hasFp8))
-    return op->emitOpError("cannot run on ") << chip.name << "; compile the source for that chip";
+    return op->emitOpError("cannot run on ")
+           << chip.name << "; compile the source for that chip";
   if (!role.holdsTiles() && llvm::any_of(op->getResultTypes(), attn::isTile))
     return op->emitOpError("makes a tile, which only consumers can hold");
   if (isa<SendOp, ReceiveOp>(op) &&

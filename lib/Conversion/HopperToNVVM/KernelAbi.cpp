@@ -8,8 +8,8 @@ using namespace mlir;
 using namespace mlir::hopper;
 
 constexpr StringLiteral kSharedSymbol = "attn_shared";
-/// On chips with TMA, dynamic shared memory follows the kilobyte that the system
-/// reserves.
+/// On chips with TMA, dynamic shared memory follows the kilobyte that the
+/// system reserves.
 constexpr int64_t kSharedBase = 1024;
 
 void KernelAbi::addParameters() {
@@ -65,8 +65,8 @@ void KernelAbi::finish() {
   function->setAttr("nvvm.minctasm", b.getI32IntegerAttr(launch.residents));
 }
 
-/// For chips with TMA, ptxas fixes its address but will not fold it, which costs
-/// a register and work in every block.
+/// For chips with TMA, ptxas fixes its address but will not fold it, which
+/// costs a register and work in every block.
 void KernelAbi::findSharedMemory() {
   auto module = kernel->getParentOfType<ModuleOp>();
   auto shared = module.lookupSymbol<LLVM::GlobalOp>(kSharedSymbol);

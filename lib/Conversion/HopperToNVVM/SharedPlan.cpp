@@ -61,8 +61,9 @@ SharedPlan::SharedPlan(ThreadBuilder &b, attn::KernelOp kernel)
   messages.readingLanes = 32;
   for (auto &[ring, channel] : rings) {
     channel.barriers = allocate(2 * channel.depth * kBarrierBytes);
-    bool isPlain = (isReadByThreads(ring.getDefiningOp<RingOp>()) || !b.chip->hasWgmma) &&
-                   llvm::none_of(ring.getUsers(), llvm::IsaPred<ProduceOp>);
+    bool isPlain =
+        (isReadByThreads(ring.getDefiningOp<RingOp>()) || !b.chip->hasWgmma) &&
+        llvm::none_of(ring.getUsers(), llvm::IsaPred<ProduceOp>);
     if (isPlain)
       channel.readingLanes = 32;
     // Each lane's copies of rows arrive by themselves.

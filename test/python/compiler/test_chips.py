@@ -23,9 +23,8 @@ SAMPLE = {
     ("sm_89", "fp8", False),
     ("sm_120", "attention", True),
 }
-# The bytes that any one kernel may spill. Those that are slow get a warning too.
-SPILLS = 512
-WIDE_SPILLS = {}
+# The bytes that a kernel of an example, or of its gradient, may spill with a warning.
+SPILLS = {}
 
 pytestmark = pytest.mark.usefixtures("own_arch")
 
@@ -108,9 +107,58 @@ def test_machine_code(arch, path, gradient, request, tmp_path):
     if gradient and path.stem == "delta_step":
         pytest.skip("it has no gradient")
     cubin, flags = tmp_path / "kernel.cubin", ["--grad"] * gradient
-    tool("translate", path, f"--arch={arch}", *flags, "-o", cubin)
-    native.use_packaged_tools()
-    listing = subprocess.run(
-        [native.find_tool("nvdisasm"), "-c", cubin], capture_output=True, text=True, check=True
-    )
+    said = tool("translate", path, f"--arch={arch}", *flags, "-o", cubin, with_messages=True)
+    spills = [int(x) for x in re.findall(r"spills (\d+) bytes", said)]
+    assert max(spills, default=0) <= SPILLS.get((path.stem, gradient), 0)
+    launches = attn.load(cubin)._program.get_binary({}, native.Stage.CUBIN).description["launches"]
+    assert max(launch["shared_bytes"] for launch in launches) <= CHIPS[arch] << 10
+
+    listing = subprocess.run(["nvdisasm", "-c", cubin], capture_output=True, text=True, check=True)
     assert not listing.stderr
+    assert re.search(rf"\.target\s+{arch}", listing.stdout)
+    # ptxas turns a kernel whose checks cannot pass into a trap, and succeeds.
+    kernels = re.split(r"^\.text\..*:$", listing.stdout, flags=re.MULTILINE)[1:]
+    assert len(kernels) == len(launches)
+    for code in kernels:
+        assert re.search(r"\b(STG|RED|ATOMG|UTMASTG|UTMAREDG)", code)
+        assert "illegal" not in code.lower()
+
+
+@pytest.mark.parametrize(
+    ("arch", "message"),
+    [
+        ("ampere", r"there is no chip 'ampere'; .* sm_80 \(A100\)"),
+        ("sm_86 ", "there is no chip 'sm_86 '"),
+        ("sm_75", "sm_75 is too old; a kernel needs sm_80 or newer"),
+        (86, "'arch' must be a chip's name"),
+    ],
+)
+def test_a_bad_chip(arch, message):
+    with pytest.raises(attn.Error, match=message):
+        attn.load(ATTENTION, arch=arch).compile()
+
+
+@pytest.mark.parametrize(("arch", "nearest"), [("sm_100", "sm_120"), ("sm_87", "sm_86")])
+def test_a_chip_that_is_not_in_the_table(arch, nearest):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        cubins = [attn.load(ATTENTION, arch=arch).compile(D=width) for width in (16, 32)]
+    remarks = [str(each.message) for each in caught if "not tuned" in str(each.message)]
+    assert len(remarks) == 1
+    assert re.search(f"not tuned for {arch}a?, .* portable code for {nearest}", remarks[0])
+    assert all(f'"target":"{arch}'.encode() in cubin for cubin in cubins)
+
+
+def test_ir_keeps_its_chip(tmp_path):
+    tool("translate", ATTENTION, "--arch=sm_86", "-o", saved := tmp_path / "saved.mlir")
+    assert ".target sm_86" in tool("translate", saved, "--emit=ptx")
+    assert "for sm_86, and not for sm_80" in tool("translate", saved, "--arch=sm_80", fails=True)
+
+
+@pytest.mark.gpu
+def test_a_cubin_for_another_chip(tmp_path):
+    own = "sm_{}{}".format(*torch.cuda.get_device_capability())
+    other = "sm_86" if own == "sm_80" else "sm_80"
+    tool("translate", ATTENTION, f"--arch={other}", "-o", cubin := tmp_path / "other.cubin")
+    x = normal(1, 1, 8, 128, device="cuda")
+    with pytest.raises(attn.Error, match=f"compiled for {other}, but GPU 0 .* is {own}"):
+        attn.load(cubin)(x, x, x)

@@ -29,7 +29,8 @@ static Value widenIntegers(ThreadBuilder &b, bool isSigned, Type to,
 /// Where the chip cannot. Adding a power of two leaves the rounded number's
 /// steps in the last bits of the sum.
 static Value roundToByte(ThreadBuilder &b, Type element, Value x) {
-  const llvm::fltSemantics &format = cast<FloatType>(element).getFloatSemantics();
+  const llvm::fltSemantics &format =
+      cast<FloatType>(element).getFloatSemantics();
   int64_t fractionBits = APFloat::semanticsPrecision(format) - 1,
           least = int64_t{127 + APFloat::semanticsMinExponent(format)} << 23;
   auto toBits = [&](Value real) { return b.bitcast(b.getI32Type(), real); };
@@ -49,7 +50,8 @@ Value ThreadBuilder::packBytes(Type element, ValueRange reals) {
   if (!chip->hasFp8) {
     Value word = i32(0);
     for (auto [i, real] : llvm::enumerate(reals))
-      word = ori(word, mul(roundToByte(*this, element, real), int64_t{1} << 8 * i));
+      word = ori(word,
+                 mul(roundToByte(*this, element, real), int64_t{1} << 8 * i));
     return word;
   }
   std::string name = attn::getFloatName(element).str();

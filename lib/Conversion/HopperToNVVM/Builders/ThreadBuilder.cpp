@@ -180,14 +180,16 @@ void ThreadBuilder::syncThreads(Value barrier, int64_t threads, bool waits) {
 }
 
 void ThreadBuilder::fence(StringRef order) {
-  inlinePtx("fence." + (chip->hasTma ? order : "acq_rel") + ".gpu;", "~{memory}", {}, {});
+  inlinePtx("fence." + (chip->hasTma ? order : "acq_rel") + ".gpu;",
+            "~{memory}", {}, {});
 }
 
 void ThreadBuilder::fenceAsyncProxy() {
   if (chip->hasTma)
     NVVM::FenceProxyOp::create(
-      *this, NVVM::ProxyKind::async_shared,
-      NVVM::SharedSpaceAttr::get(getContext(), NVVM::SharedSpace::shared_cta));
+        *this, NVVM::ProxyKind::async_shared,
+        NVVM::SharedSpaceAttr::get(getContext(),
+                                   NVVM::SharedSpace::shared_cta));
 }
 
 Value ThreadBuilder::sharedPointer(Value offset) {
@@ -270,7 +272,8 @@ Values ThreadBuilder::loadMatrices(Value offset, bool transposes) {
   Type four = LLVM::LLVMStructType::getLiteral(
       getContext(), SmallVector<Type>(4, getI32Type()));
   Value matrices = NVVM::LdMatrixOp::create(
-      *this, four, sharedPointer(offset), 4, transposes ? NVVM::MMALayout::col : NVVM::MMALayout::row,
+      *this, four, sharedPointer(offset), 4,
+      transposes ? NVVM::MMALayout::col : NVVM::MMALayout::row,
       NVVM::LdStMatrixShapeAttr::get(getContext(), 8, 8),
       NVVM::LdStMatrixEltType::B16);
   return extractFields(*this, matrices);
@@ -281,7 +284,8 @@ void ThreadBuilder::storeMatrices(ValueRange matrices, Value offset,
   if (!chip->hasTma) {
     assert(!transposes && "only stores by TMA transpose");
     for (auto [i, matrix] : llvm::enumerate(matrices))
-      storeShared(matrix, add(shuffle(offset, add(udiv(lane, 4), 8 * static_cast<int64_t>(i))),
+      storeShared(matrix, add(shuffle(offset, add(udiv(lane, 4),
+                                                  8 * static_cast<int64_t>(i))),
                               mul(urem(lane, 4), 4)));
     return;
   }
@@ -307,13 +311,14 @@ void ThreadBuilder::initBarrier(Value offset, int64_t arrivals) {
 
 void ThreadBuilder::waitBarrier(Value offset, Value phase) {
   // A test does not sleep by itself, and would take the other warps' turns.
-  inlinePtx(
-      chip->hasTma ?
-      "{ .reg .pred done; retry: mbarrier.try_wait.parity.shared::cta.b64 "
-      "done, [$0], $1; @!done bra retry; }" :
-      "{ .reg .pred done; retry: mbarrier.test_wait.parity.shared::cta.b64 "
-      "done, [$0], $1; @done bra.uni end; nanosleep.u32 20; bra.uni retry; end: }",
-      "r,r,~{memory}", {}, {sharedAddress(offset), phase});
+  inlinePtx(chip->hasTma ? "{ .reg .pred done; retry: "
+                           "mbarrier.try_wait.parity.shared::cta.b64 "
+                           "done, [$0], $1; @!done bra retry; }"
+                         : "{ .reg .pred done; retry: "
+                           "mbarrier.test_wait.parity.shared::cta.b64 "
+                           "done, [$0], $1; @done bra.uni end; nanosleep.u32 "
+                           "20; bra.uni retry; end: }",
+            "r,r,~{memory}", {}, {sharedAddress(offset), phase});
 }
 
 void ThreadBuilder::arrive(Value offset, int64_t lanes, bool meets) {

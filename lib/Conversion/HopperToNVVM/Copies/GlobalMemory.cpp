@@ -25,15 +25,21 @@ static void lowerRepeats(Emitter &b, attn::RepeatsOp op) {
 /// Null unless the tile is of floats, in groups of 8 columns. Otherwise whether
 /// each row exists whole or not at all, and starts at a multiple of 8 bytes.
 /// Chips with wgmma have the shared memory to copy such tiles by TMA.
-static Value hasWholeRows(Emitter &b, Value view, ValueRange indices, Type type) {
+static Value hasWholeRows(Emitter &b, Value view, ValueRange indices,
+                          Type type) {
   auto cols = indices.back().getDefiningOp<attn::RangeOp>();
   auto stored = cast<attn::ViewType>(view.getType());
-  if (b.chip->hasWgmma || !cols || !attn::isMatrix(type) || getCols(type) % 8 != 0 ||
-      !isa<FloatType>(stored.getElementType()) || stored.getElementBytes() < 2)
+  if (b.chip->hasWgmma || !cols || !attn::isMatrix(type) ||
+      getCols(type) % 8 != 0 || !isa<FloatType>(stored.getElementType()) ||
+      stored.getElementBytes() < 2)
     return {};
-  Value first = b.getScalar(cols.getFirst()), end = b.add(first, cols.getSize());
-  Value isInside = b.andi(b.ge(first, cols.getStart() ? b.max(b.getScalar(cols.getStart()), 0) : b.i64(0)),
-      b.le(end, b.min(b.getScalar(cols.getStop()), b.abi.getView(view).extents.back())));
+  Value first = b.getScalar(cols.getFirst()),
+        end = b.add(first, cols.getSize());
+  Value isInside = b.andi(
+      b.ge(first,
+           cols.getStart() ? b.max(b.getScalar(cols.getStart()), 0) : b.i64(0)),
+      b.le(end, b.min(b.getScalar(cols.getStop()),
+                      b.abi.getView(view).extents.back())));
   return b.andi(b.andi(isInside, isAlignedTo(b, view, 8)),
                 b.eq(b.andi(first, 8 / stored.getElementBytes() - 1), 0));
 }
@@ -43,26 +49,35 @@ static Values loadPairs(Emitter &b, attn::LoadOp op, const Access &access) {
   Values words;
   for (int64_t row = 0; row < b.holding.ownRows; ++row)
     for (int64_t col = 0; col < b.holding.ownCols; col += 2) {
-      Value pair = b.loadGlobal(b.at(access.addresses, row, col), isPacked ? 4 : 8,
-                                b.at(access.isValid, row, 0), !b.kernel.isOutput(op.getView()));
+      Value pair = b.loadGlobal(b.at(access.addresses, row, col),
+                                isPacked ? 4 : 8, b.at(access.isValid, row, 0),
+                                !b.kernel.isOutput(op.getView()));
       if (isPacked)
         words.push_back(pair);
       else
         for (int64_t shift : {0, 32})
-          words.push_back(b.bitcast(b.getF32Type(), b.narrow(b.shr(pair, shift))));
+          words.push_back(
+              b.bitcast(b.getF32Type(), b.narrow(b.shr(pair, shift))));
     }
   return words;
 }
 
 static void lowerLoad(Emitter &b, attn::LoadOp op) {
   Access access = locate(b, op.getView(), op.getIndices(), op.getType());
-  auto loadEach = [&] { return loadElements(b, op.getView(), access, op.getType()); };
-  Value isWhole = attn::gathersRows(op.getIndices()) ? Value() : hasWholeRows(b, op.getView(), op.getIndices(), op.getType());
+  auto loadEach = [&] {
+    return loadElements(b, op.getView(), access, op.getType());
+  };
+  Value isWhole =
+      attn::gathersRows(op.getIndices())
+          ? Value()
+          : hasWholeRows(b, op.getView(), op.getIndices(), op.getType());
   if (!isWhole)
     return b.set(op, loadEach());
-  b.unflatten(op.getResult(), b.choose(b.unlikely(b.invert(isWhole)),
-      [&] { return b.flatten(loadEach(), op.getType()); },
-      [&] { return loadPairs(b, op, access); }));
+  b.unflatten(op.getResult(),
+              b.choose(
+                  b.unlikely(b.invert(isWhole)),
+                  [&] { return b.flatten(loadEach(), op.getType()); },
+                  [&] { return loadPairs(b, op, access); }));
 }
 
 template <typename Op>
@@ -161,32 +176,45 @@ static void storeRows(Emitter &b, attn::StoreOp op) {
   Access access = locate(b, op.getView(), op.getIndices(), type);
   Value isOdd = b.ne(b.urem(b.lane, 2), 0);
   for (int64_t row = 0; row < b.holding.ownRows; ++row) {
-    Value exists = b.andi(isOwned(b, type, row, 0), b.at(access.isValid, row, 0));
+    Value exists =
+        b.andi(isOwned(b, type, row, 0), b.at(access.isValid, row, 0));
     auto store = [&](Value low, Value high, Value address) {
-      b.storeGlobal(b.ori(b.widen(low), b.mul(b.widen(high), int64_t{1} << 32)), address, 8, exists);
+      b.storeGlobal(b.ori(b.widen(low), b.mul(b.widen(high), int64_t{1} << 32)),
+                    address, 8, exists);
     };
-    auto getBits = [&](int64_t col) { return b.bitcast(b.getI32Type(), b.at(value, row, col)); };
-    Value traded = b.add(b.at(access.addresses, row, 0), b.select(isOdd, b.i64(12), 0));
-    for (int64_t col = 0; col < b.holding.ownCols; col += value.isPacked() ? 4 : 2) {
+    auto getBits = [&](int64_t col) {
+      return b.bitcast(b.getI32Type(), b.at(value, row, col));
+    };
+    Value traded =
+        b.add(b.at(access.addresses, row, 0), b.select(isOdd, b.i64(12), 0));
+    for (int64_t col = 0; col < b.holding.ownCols;
+         col += value.isPacked() ? 4 : 2) {
       if (!value.isPacked()) {
         store(getBits(col), getBits(col + 1), b.at(access.addresses, row, col));
       } else if (col + 2 == b.holding.ownCols) {
-        b.storeGlobal(b.registerAt(value, row, col / 2), b.at(access.addresses, row, col), 4, exists);
+        b.storeGlobal(b.registerAt(value, row, col / 2),
+                      b.at(access.addresses, row, col), 4, exists);
       } else {
-        Value first = b.registerAt(value, row, col / 2), second = b.registerAt(value, row, col / 2 + 1);
+        Value first = b.registerAt(value, row, col / 2),
+              second = b.registerAt(value, row, col / 2 + 1);
         Value other = b.shuffleXor(b.select(isOdd, first, second), 1);
-        store(b.select(isOdd, other, first), b.select(isOdd, second, other), b.add(traded, 8 * col));
+        store(b.select(isOdd, other, first), b.select(isOdd, second, other),
+              b.add(traded, 8 * col));
       }
     }
   }
 }
 
 static void lowerStore(Emitter &b, attn::StoreOp op) {
-  Value isWhole = op.getAdds() || op.getSteps() || op.getTransposed() ? Value() :
-      hasWholeRows(b, op.getView(), op.getIndices(), op.getValue().getType());
+  Value isWhole = op.getAdds() || op.getSteps() || op.getTransposed()
+                      ? Value()
+                      : hasWholeRows(b, op.getView(), op.getIndices(),
+                                     op.getValue().getType());
   if (isWhole) {
-    b.choose(b.unlikely(b.invert(isWhole)), [&] { return storeElements(b, op), Values(); },
-      [&] { return storeRows(b, op), Values(); });
+    b.choose(
+        b.unlikely(b.invert(isWhole)),
+        [&] { return storeElements(b, op), Values(); },
+        [&] { return storeRows(b, op), Values(); });
     return;
   }
   if (!comesInPairs(op))

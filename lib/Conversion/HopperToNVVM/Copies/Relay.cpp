@@ -47,8 +47,9 @@ static void transposeBytes(Emitter &b, RankedTensorType tile, Value from,
   auto getCol = [&](int64_t step) { return step / pieces * 16 * kCopierWarps; };
   auto getRow = [&](int64_t step) { return step % pieces * 32; };
   auto load = [&](int64_t step) {
-    return b.loadMatrices(b.add(
-        b.moveRight(source, from, getCol(step)), getRow(step) * kPanelBytes), /*transposes=*/true);
+    return b.loadMatrices(b.add(b.moveRight(source, from, getCol(step)),
+                                getRow(step) * kPanelBytes),
+                          /*transposes=*/true);
   };
   auto store = [&](int64_t step, ValueRange words) {
     Values parted;

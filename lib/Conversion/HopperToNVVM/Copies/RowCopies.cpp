@@ -57,7 +57,8 @@ static void copyPieces(Emitter &b, CopyRowsOp op, const Batch &batch,
   Value target = b.pin(b.sharedAddress(
       b.swizzle(buffer, b.add(batch.firstRow, quarter), inPanel)));
   for (int64_t row = 0; row < batch.rows; row += kRowsAtOnce) {
-    Value start = batch.starts.empty() ? findStart(b, batch, row) : batch.starts[row / kRowsAtOnce];
+    Value start = batch.starts.empty() ? findStart(b, batch, row)
+                                       : batch.starts[row / kRowsAtOnce];
     // Four rows further on, the swizzle is that of the other half of a panel.
     Value to = b.add(b.xori(target, row % 8 * kPieceBytes), row * kPanelBytes);
     for (int64_t panel = 0; panel < layout.panels; ++panel) {
@@ -110,7 +111,9 @@ static void lowerCopyRows(Emitter &b, CopyRowsOp op) {
   // Shuffles wait behind the consumers' reads. A loader that has kept its
   // registers gets them over with.
   for (Batch &batch : batches)
-    for (int64_t row = 0; row < batch.rows && share <= 64 && !b.chip->hasSetmaxnreg; row += kRowsAtOnce)
+    for (int64_t row = 0;
+         row < batch.rows && share <= 64 && !b.chip->hasSetmaxnreg;
+         row += kRowsAtOnce)
       batch.starts.push_back(findStart(b, batch, row));
   Place place = b.shared.advance(op.getRing());
   place.waitUntilEmpty();
@@ -123,7 +126,8 @@ static void lowerCopyRows(Emitter &b, CopyRowsOp op) {
   Value buffer = place.getBuffer();
   if (op.getAligned())
     b.abi.requireAligned(op.getView());
-  Value isAligned = op.getAligned() ? b.i1(true) : isAlignedTo(b, op.getView(), kPieceBytes);
+  Value isAligned =
+      op.getAligned() ? b.i1(true) : isAlignedTo(b, op.getView(), kPieceBytes);
   b.when(isAligned, [&] {
     for (const Batch &batch : batches)
       copyPieces(b, op, batch, firstByte, buffer);

@@ -212,7 +212,8 @@ static void addRowsByTrading(Emitter &b, Value tile, const Access &access) {
       b.when(b.ne(own, 0), [&] {
         Value address = b.add(own, b.widen(b.andi(b.lane, 4)));
         for (auto [i, term] : llvm::enumerate(shares[which]))
-          b.addGlobal(term, b.add(address, 32 * static_cast<int64_t>(i)), b.i1(true));
+          b.addGlobal(term, b.add(address, 32 * static_cast<int64_t>(i)),
+                      b.i1(true));
       });
     }
   }

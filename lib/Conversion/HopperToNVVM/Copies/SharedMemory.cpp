@@ -28,11 +28,13 @@ static void writeMatrices(Emitter &b, Value value, Value buffer, int64_t slab) {
   SharedLayout layout(value.getType());
   Fragment tile = b.get(value);
   if (!b.chip->hasTma) {
-    Value own = b.pin(b.swizzle(buffer, b.getRow(2 * slab), b.mul(b.getCol(0), 2)));
+    Value own =
+        b.pin(b.swizzle(buffer, b.getRow(2 * slab), b.mul(b.getCol(0), 2)));
     for (int64_t pair = 0; pair < b.holding.ownCols / 2; ++pair)
       for (int64_t row : {0, 1})
-        b.storeShared(b.registerAt(tile, 2 * slab + row, pair),
-                      b.add(b.moveRight(layout, own, 16 * pair), 8 * row * kPanelBytes));
+        b.storeShared(
+            b.registerAt(tile, 2 * slab + row, pair),
+            b.add(b.moveRight(layout, own, 16 * pair), 8 * row * kPanelBytes));
     return;
   }
   Value row = b.add(b.getFirstRow(),
@@ -89,13 +91,16 @@ static SmallVector<size_t> orderWords(Emitter &b, Type type) {
   Fragment tile = b.makeEmpty(type);
   size_t inRow = tile.getRegistersInRow(), unit = tile.isPacked() ? 1 : 2;
   return llvm::map_to_vector(llvm::seq(tile.rows * inRow), [&](size_t i) {
-    return b.chip->hasWgmma || inRow % unit != 0 ? i : (i % inRow / unit * tile.rows + i / inRow) * unit + i % unit;
+    return b.chip->hasWgmma || inRow % unit != 0
+               ? i
+               : (i % inRow / unit * tile.rows + i / inRow) * unit + i % unit;
   });
 }
 
 static void writeFragment(Emitter &b, Value tile, Value buffer) {
   Values registers = b.flatten(tile), words = registers;
-  for (auto [place, value] : llvm::zip(orderWords(b, tile.getType()), registers))
+  for (auto [place, value] :
+       llvm::zip(orderWords(b, tile.getType()), registers))
     words[place] = b.bitcast(b.getI32Type(), value);
   words.resize(llvm::alignTo(words.size(), 4), b.i32(0));
   for (size_t i = 0; i < words.size(); i += 4)
@@ -111,7 +116,9 @@ static void readFragment(Emitter &b, ReadOp op) {
     for (Value word :
          b.loadSharedWords(locateFragment(b, buffer, words.size())))
       words.push_back(tile.isPacked() ? word : b.bitcast(tile.element, word));
-  b.unflatten(op.getTile(), llvm::map_to_vector(orderWords(b, op.getType()), [&](size_t place) { return words[place]; }));
+  b.unflatten(op.getTile(),
+              llvm::map_to_vector(orderWords(b, op.getType()),
+                                  [&](size_t place) { return words[place]; }));
 }
 
 static void lowerPublish(Emitter &b, PublishOp op) {
@@ -227,8 +234,8 @@ static Fragment readMatricesTransposed(Emitter &b, ReadOp op) {
         b.pin(locateElement(b, b.getPlace(op.getSlot()).getBuffer(), layout,
                             row, b.add(first, b.andi(b.lane, 8))));
     for (int64_t pair = 0; pair < pairs; pair += 2)
-      for (auto [i, matrix] : llvm::enumerate(
-               b.loadMatrices(b.add(own, 8 * pair * kPanelBytes), /*transposes=*/true)))
+      for (auto [i, matrix] : llvm::enumerate(b.loadMatrices(
+               b.add(own, 8 * pair * kPanelBytes), /*transposes=*/true)))
         tile.values[(2 * slab + i % 2) * pairs + pair + i / 2] = matrix;
   }
   return tile;

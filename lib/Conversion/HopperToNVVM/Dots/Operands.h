@@ -16,10 +16,11 @@ inline int64_t countSteps(MmaOp op) {
 
 /// An operand in shared memory.
 struct SlotOperand {
-  /// How far apart two rows of M or N lie, if each is a multiple of 64, or they lie
-  /// in one panel.
+  /// How far apart two rows of M or N lie, if each is a multiple of 64, or they
+  /// lie in one panel.
   int64_t getOffset(int64_t row) const {
-    return runsAlongK ? row * kPanelBytes : row / 64 * layout.getPanelBytes() + row % 64 * 2;
+    return runsAlongK ? row * kPanelBytes
+                      : row / 64 * layout.getPanelBytes() + row % 64 * 2;
   }
 
   SharedLayout layout;

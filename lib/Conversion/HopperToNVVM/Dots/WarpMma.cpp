@@ -52,7 +52,8 @@ static void multiply(Emitter &b, MmaOp op, const Operands &operands,
                      int64_t first, int64_t end, Fragment &result) {
   auto locate = [&](const SlotOperand &operand, Value row, Value bytes) {
     // A share of the columns may start within a panel.
-    return b.pin(b.xori(b.add(operand.base, b.mul(row, kPanelBytes)), b.xori(bytes, b.mul(b.urem(row, 8), 16))));
+    return b.pin(b.xori(b.add(operand.base, b.mul(row, kPanelBytes)),
+                        b.xori(bytes, b.mul(b.urem(row, 8), 16))));
   };
   Value ownLeft;
   if (operands.registers.empty()) {
@@ -77,14 +78,15 @@ static void multiply(Emitter &b, MmaOp op, const Operands &operands,
         left.append(loadOperand(b, operands.left, ownLeft,
                                 slab * b.holding.slabRows, step));
       else
-        llvm::append_range(left, ArrayRef(operands.registers)
-                                     .slice(4 * (slab * steps + step), 4));
+        llvm::append_range(
+            left,
+            ArrayRef(operands.registers).slice(4 * (slab * steps + step), 4));
     Values right;
     for (int64_t group = first; group < end; ++group) {
       if (group % 2 == 0)
-        right = loadOperand(b, operands.right,
-                            group + 1 == end ? ownLast : ownRight, 8 * group,
-                            step);
+        right =
+            loadOperand(b, operands.right,
+                        group + 1 == end ? ownLast : ownRight, 8 * group, step);
       for (int64_t slab = 0; slab < slabs; ++slab) {
         Value *upper = &result.values[2 * slab * result.cols + 2 * group],
               *lower = upper + result.cols;
@@ -104,10 +106,11 @@ void hopper::lowerWarpMma(Emitter &b, MmaOp op) {
   if (op.getEarlier())
     result = b.get(op.getEarlier());
   else if (op.getAcc() && !op.addsAfterwards())
-    result = b.generate(result.element, result.rows, result.cols,
-                        [&, sums = b.get(op.getAcc())](int64_t row, int64_t col) {
-                          return b.at(sums, row, col);
-                        });
+    result =
+        b.generate(result.element, result.rows, result.cols,
+                   [&, sums = b.get(op.getAcc())](int64_t row, int64_t col) {
+                     return b.at(sums, row, col);
+                   });
   auto compute = [&] {
     auto asItIs = [](Value value) { return value; };
     Operands operands =

@@ -100,9 +100,8 @@ void hopper::protectLeftRegisters(Emitter &b) {
 /// Whatever a dot reads from registers must be there before its fence.
 static Values pinLeftRegisters(Emitter &b, MmaOp op) {
   Values registers;
-  Values pinned = getLeftRegisters(b, op, [&](Value value) {
-    return b.pin(registers.emplace_back(value));
-  });
+  Values pinned = getLeftRegisters(
+      b, op, [&](Value value) { return b.pin(registers.emplace_back(value)); });
   protectInvariants(b, registers);
   b.leftRegisters.insert_range(registers);
   return pinned;
@@ -151,9 +150,10 @@ static Values emitWgmma(ThreadBuilder &b, MmaOp op, int64_t cols,
 
 /// Their bases are addresses in units of 16 bytes.
 static Operands findBases(Emitter &b, MmaOp op, Values registers) {
-  Operands operands = findOperands(b, op, std::move(registers), [&](Value offset) {
-    return b.shr(b.sharedAddress(offset), 4);
-  });
+  Operands operands =
+      findOperands(b, op, std::move(registers), [&](Value offset) {
+        return b.shr(b.sharedAddress(offset), 4);
+      });
   if (!operands.registers.empty())
     return operands;
   // ptxas would keep a lone buffer's descriptors in registers that tiles need.

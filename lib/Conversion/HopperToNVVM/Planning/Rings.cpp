@@ -14,7 +14,8 @@ static void lowerConsume(Emitter &b, ConsumeOp op) {
   Place place = b.shared.advance(op.getRing());
   place.waitUntilFull();
   // A loader cannot fence copies that it does not wait for.
-  if (b.chip->hasWgmma && llvm::any_of(op.getRing().getUsers(), llvm::IsaPred<CopyRowsOp>))
+  if (b.chip->hasWgmma &&
+      llvm::any_of(op.getRing().getUsers(), llvm::IsaPred<CopyRowsOp>))
     b.fenceAsyncProxy();
   b.unflatten(op.getSlot(), place.index);
 }

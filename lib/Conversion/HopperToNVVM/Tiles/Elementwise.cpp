@@ -290,10 +290,12 @@ static std::optional<Fragment> lowerCompactly(Emitter &b, Operation *op,
       x.cols == y.cols) {
     Fragment product = x;
     // Adding -0 changes no product.
-    StringRef text = b.chip->hasTma ? "mul.rn.bf16x2 $0, $1, $2;" : "{.reg .b32 z; mov.b32 z, 0x80008000; fma.rn.bf16x2 $0, $1, $2, z;}";
+    StringRef text = b.chip->hasTma ? "mul.rn.bf16x2 $0, $1, $2;"
+                                    : "{.reg .b32 z; mov.b32 z, 0x80008000; "
+                                      "fma.rn.bf16x2 $0, $1, $2, z;}";
     for (auto [pair, other] : llvm::zip(product.values, y.values))
-      pair = b.inlinePtx(text, "=r,r,r", b.getI32Type(),
-                         {pair, other}, /*hasEffects=*/false)[0];
+      pair = b.inlinePtx(text, "=r,r,r", b.getI32Type(), {pair, other},
+                         /*hasEffects=*/false)[0];
     return product;
   }
   if (x.element.isInteger(64)) {

@@ -163,7 +163,8 @@ json::Object Describer::describeLaunch(size_t index,
                       {"sizes", std::move(sizes)},
                       {"arguments", std::move(arguments)}};
   if (!launch.aligned.empty())
-    object["aligned"] = json::Array(llvm::map_to_vector(launch.aligned, [&](unsigned i) { return getIndex(own[i]); }));
+    object["aligned"] = json::Array(llvm::map_to_vector(
+        launch.aligned, [&](unsigned i) { return getIndex(own[i]); }));
   if (launch.residents > 1)
     object["residents"] = launch.residents;
   if (kernel.getRuns())

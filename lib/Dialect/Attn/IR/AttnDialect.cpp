@@ -225,7 +225,8 @@ const attnrt::Chip &attn::getChip(Operation *op) {
 
 void attn::setChip(ModuleOp module, const attnrt::Chip &chip) {
   if (&chip != &getChip(module))
-    module->setAttr(kChipAttribute, StringAttr::get(module.getContext(), chip.name));
+    module->setAttr(kChipAttribute,
+                    StringAttr::get(module.getContext(), chip.name));
 }
 
 attnrt::Target attn::getAssemblyTarget(ModuleOp module) {

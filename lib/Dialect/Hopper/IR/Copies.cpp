@@ -29,7 +29,8 @@ bool hopper::hasScatteredRows(Value view, ValueRange indices) {
 }
 
 bool hopper::isCopiedByRows(Value view, ValueRange indices) {
-  return !attn::getChip(attn::getOwner(view)).hasTma || hasScatteredRows(view, indices);
+  return !attn::getChip(attn::getOwner(view)).hasTma ||
+         hasScatteredRows(view, indices);
 }
 
 StringRef hopper::whyNotCopy(Value tensor, ValueRange indices) {

@@ -38,12 +38,14 @@ static void tryToHold(attn::KernelOp kernel, FetchOp fetch) {
   if (uses.empty() || !release || !fetch.getRing().hasOneUse())
     return;
   OpBuilder b(fetch->getNextNode());
-  auto read = ReadOp::create(b, fetch.getLoc(), fetch.getType().getTile(), fetch, false);
+  auto read = ReadOp::create(b, fetch.getLoc(), fetch.getType().getTile(),
+                             fetch, false);
   for (OpOperand *use : uses)
     use->set(read);
   // A spill would cost more than this gains.
   constexpr int64_t kMargin = 6;
-  if (Resources needs(kernel); needs.tileRegisters + kMargin <= needs.availableRegisters)
+  if (Resources needs(kernel);
+      needs.tileRegisters + kMargin <= needs.availableRegisters)
     return release->moveAfter(read);
   read.replaceAllUsesWith(fetch.getResult());
   read.erase();

@@ -136,7 +136,9 @@ static void measure(Block &block, ValueSet live, const attn::Schedule &schedule,
     if (isa<MmaOp, attn::SoftmaxStepOp, attn::ScanOp, ScanDownOp>(op) ||
         ((isa<attn::LoadOp>(op) || gathersFloats) &&
          attn::getCols(op.getResult(0).getType()) > 1))
-      record(live, isa<MmaOp>(op) && !attn::getChip(&op).hasWgmma ? kPassingRegisters : 0);
+      record(live, isa<MmaOp>(op) && !attn::getChip(&op).hasWgmma
+                       ? kPassingRegisters
+                       : 0);
     for (Value result : op.getResults())
       live.remove(result);
     ValueSet captured;

@@ -49,9 +49,11 @@ static bool keepsColumnsApart(Operation *op, Value tile) {
     return cols % (unit * schedule.consumers) == 0;
   };
   // ldmatrix can also take half a panel.
-  bool halvesPanel = !attn::getChip(op).hasWgmma && schedule.consumers == 2 && cols == 64;
+  bool halvesPanel =
+      !attn::getChip(op).hasWgmma && schedule.consumers == 2 && cols == 64;
   if (auto dot = dyn_cast<MmaOp>(op))
-    return tile != dot.getLhs() && (halvesPanel || hasSharesOf(dot.getTranspose() ? 8 : 64));
+    return tile != dot.getLhs() &&
+           (halvesPanel || hasSharesOf(dot.getTranspose() ? 8 : 64));
   if (auto store = dyn_cast<StoreOp>(op))
     return hasSharesOf(SharedLayout(store.getTile().getType()).panelCols);
   if (isa<StageOp, ReadOp>(op))

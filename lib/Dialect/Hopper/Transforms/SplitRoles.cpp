@@ -75,7 +75,9 @@ static bool owns(const Job &job, const std::optional<Share> &share,
 
 static Operation *emitRowCopies(attn::ScalarBuilder &b, FetchOp fetch,
                                 RingOp landing) {
-  auto copy = CopyRowsOp::create(b, landing, fetch.getView(), !hasScatteredRows(fetch.getView(), fetch.getIndices()));
+  auto copy = CopyRowsOp::create(
+      b, landing, fetch.getView(),
+      !hasScatteredRows(fetch.getView(), fetch.getIndices()));
   Value row = b.enter(copy.getRegion(), b.getI64Type())[0];
   auto keepsRange = [](Value) { return false; };
   ElementBuilder builder{b, row, keepsRange, nullptr, true};

@@ -138,7 +138,8 @@ constexpr StringLiteral kChipAttribute =
                             AttnDialect::ProgramAttrHelper::getNameStr(),
                         kRoundedAttribute =
                             AttnDialect::RoundedAttrHelper::getNameStr(),
-                        kTargetAttribute = AttnDialect::TargetAttrHelper::getNameStr(),
+                        kTargetAttribute =
+                            AttnDialect::TargetAttrHelper::getNameStr(),
                         kUnroundedAttribute =
                             AttnDialect::UnroundedAttrHelper::getNameStr();
 

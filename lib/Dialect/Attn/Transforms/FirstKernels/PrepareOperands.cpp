@@ -84,7 +84,8 @@ static std::optional<Conversion> findConversion(LoadOp load) {
     return isa<DotOp>(use.getOwner()) && use.getOperandNumber() == 1 &&
            use.getOwner()->getBlock() == load->getBlock();
   });
-  if (!isRightOperand || !getChip(load).hasTma || schedule.stages == 0 || rows % 32 != 0 ||
+  if (!isRightOperand || !getChip(load).hasTma || schedule.stages == 0 ||
+      rows % 32 != 0 ||
       std::max(rows, getSize(indices.back())) > kLongestSide ||
       !coversAxis(indices[axes[0]], view, axes[0]))
     return {};
@@ -97,7 +98,8 @@ static Value convertTensor(KernelOp kernel, const Conversion &conversion,
                            Location loc) {
   StringRef name = kernel.getArgumentName(conversion.view);
   // Each stage may hold a tile and its widened form.
-  auto stages = static_cast<int>(getChip(kernel).getSharedBytes() / (3 * kSide * kSide + (8 << 10)));
+  auto stages = static_cast<int>(getChip(kernel).getSharedBytes() /
+                                 (3 * kSide * kSide + (8 << 10)));
   KernelOp first = insertFirstKernel(kernel, loc, "_prepares_" + name,
                                      {.stages = stages, .storeCols = kSide});
   TileBuilder b(loc, first.getBody()->getTerminator());
