@@ -17,7 +17,10 @@ static LogicalResult chooseOrThrow(ModuleOp module, StringRef arch,
                  target =
                      device.empty() ? asked : attnrt::Target::parse(device);
   const attnrt::Chip &chip = asked.getChip();
-  if (isNamed && &chip != &getChip(module))
+  // IR that names no chip is for the default one, unless it is still open.
+  bool isOther = &chip != &getChip(module);
+  if (isOther && (isNamed || getKernels(module).empty() ||
+                  !llvm::all_of(getKernels(module), isOpen)))
     return emitError(nowhere, "this IR is for ")
            << getChip(module).name << ", and not for " << chip.name;
   if (!target.getChip().covers(chip))
@@ -28,6 +31,9 @@ static LogicalResult chooseOrThrow(ModuleOp module, StringRef arch,
     emitRemark(nowhere, Cost::Multiple)
         << "attn is not tuned for " << asked.getName()
         << ", so that runs the portable code for " << chip.name;
+  if (isOther)
+    for (KernelOp kernel : getKernels(module))
+      kernel.removeScheduleAttr();
   setChip(module, chip);
   module->removeAttr(kTargetAttribute);
   if (target.capability != chip.capability)

@@ -33,10 +33,19 @@ def emulating(seed=1, edit=lambda llvm_ir: llvm_ir):
             _forget_plans()
 
 
-def runs_hopper(on_gpu):
+def get_capability(on_gpu):
+    """That of the chip whose code the tests run, as 86 for sm_86."""
     if arch := os.environ.get("ATTN_ARCH"):
-        return arch.startswith("sm_90")
-    return not on_gpu or torch.cuda.get_device_capability() == (9, 0)
+        return int(arch.strip("sm_a"))
+    return int("{}{}".format(*torch.cuda.get_device_capability())) if on_gpu else 90
+
+
+def runs_hopper(on_gpu):
+    return get_capability(on_gpu) == 90
+
+
+def has_fp8(device):
+    return get_capability(device == "cuda") >= 89
 
 
 def is_emulating():

@@ -154,6 +154,13 @@ def test_ir_keeps_its_chip(tmp_path):
     assert "for sm_86, and not for sm_80" in tool("translate", saved, "--arch=sm_80", fails=True)
 
 
+def test_ir_for_hopper_moves_only_while_it_is_open(tmp_path):
+    tool("translate", ATTENTION, "-o", saved := tmp_path / "saved.mlir")
+    assert "mma.sync" in tool("translate", saved, "--arch=sm_86", "--emit=ptx")
+    tool("opt", saved, "--attn-size-tiles", "-o", sized := tmp_path / "sized.mlir")
+    assert "for sm_90a, and not for sm_86" in tool("translate", sized, "--arch=sm_86", fails=True)
+
+
 @pytest.mark.gpu
 def test_a_cubin_for_another_chip(tmp_path):
     own = "sm_{}{}".format(*torch.cuda.get_device_capability())

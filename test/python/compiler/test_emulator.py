@@ -8,7 +8,7 @@ import torch
 from harness import emulating
 from support import ATTENTION, EXAMPLES, assert_attention, distances, normal, tool
 
-pytestmark = pytest.mark.emulator
+pytestmark = [pytest.mark.emulator, pytest.mark.hopper]
 SCHEDULE = "consumers=2,block=128,stages=2,rotate=0"
 SWIZZLE_128, SWIZZLE_64 = 1 << 62, 2 << 62
 

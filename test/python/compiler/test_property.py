@@ -217,7 +217,13 @@ def test_generated_gradient(program_seed):
         step = 1e-3 * torch.randn_like(gradient)
         measured, expected = (move(i, step) - move(i, -step)) / 2, (gradient * step).sum()
         assert abs(measured - expected) <= 1e-5 * gradient.norm() + 1e-4, source
+    halves = [*(x.half() for x in inputs[:3]), inputs[3]]
     with emulating(program_seed), on_blocks(draw.randint(1, 3)):
-        emulated = differentiate(run, [*(x.half() for x in inputs[:3]), inputs[3]], weights)
+        emulated = differentiate(run, halves, weights)
+    if "rows.stop" in source:
+        # The result depends on the height of the tiles, which can differ between the two types.
+        consumers = re.search(r"consumers=(\d)", kernel.explain(*halves[:3], ids, a, b, halves[3]))
+        kernel = attn.compile(source.replace("tiles(M)", f"tiles(M, size={64 * int(consumers[1])})"))
+        gradients = differentiate(run, inputs, weights)
     for ours, truth in zip(emulated, gradients, strict=True):
         assert (ours - truth).norm() <= 0.01 * truth.norm() + 0.1, source

@@ -68,6 +68,7 @@ def test_stored_tuning_still_applies(tmp_path):
     )
 
 
+@pytest.mark.hopper
 def test_dialect_text_runs(device):
     q, k, v = (normal(1, 2, 300, 64, device=device) for _ in range(3))
     kernel = attn.load(FIRST / "attention.mlir")
@@ -77,6 +78,7 @@ def test_dialect_text_runs(device):
     assert_attention(o.transpose(0, 1)[None], q, k, v, visible=distances(q, k) >= 0)
 
 
+@pytest.mark.hopper
 def test_dialect_text_with_pages_and_side_by_side(device):
     q, pages = normal(1, 16, 576, device=device), normal(3, 64, 576, device=device)
     table = torch.tensor([[2, 0]], dtype=torch.int32, device=device)
@@ -85,6 +87,7 @@ def test_dialect_text_with_pages_and_side_by_side(device):
     assert_attention(o, q, cache, cache[..., :512], scale=0.04)
 
 
+@pytest.mark.hopper
 @pytest.mark.parametrize("source", sorted(FORMATS.rglob("*.mlir")), ids=lambda path: path.name)
 def test_stored_text_goes_through_the_pipeline(source):
     assert "wgmma.mma_async" in tool("opt", "--attn-pipeline", input=tool("translate", source))

@@ -24,6 +24,7 @@ def prepare(name, device, length):
     return lambda: differentiate(run, floats.values(), weights)
 
 
+@pytest.mark.hopper
 def test_the_explanation_names_the_choice():
     def explain(*flags):
         return tool("translate", ATTENTION, "--grad=q,k,v", "--explain", *flags)
@@ -53,6 +54,7 @@ def test_a_loader_signals_where_no_warp_is_spare(where):
 
 
 @pytest.mark.emulator
+@pytest.mark.hopper
 @pytest.mark.parametrize(
     ("pattern", "replacement", "message"),
     [

@@ -8,7 +8,7 @@ import attn
 import pytest
 import torch
 from attn._functions import shipped
-from harness import is_emulating
+from harness import has_fp8, is_emulating
 from support import AWKWARD_LENGTHS, assert_accurate, dense, dense_fp8, distances, normal
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -124,7 +124,7 @@ def test_fast_accumulation_in_the_other_functions(device):
     q, k, v = inputs(device, 200, 200, 128)
     options = {"causal": True, "fast_accumulation": True}
     expected, offsets = attn.attention(q, k, v, **options), torch.tensor([0, 200], device=device)
-    assert not torch.equal(expected, attn.attention(q, k, v, causal=True))
+    assert torch.equal(expected, attn.attention(q, k, v, causal=True)) != has_fp8(device)
     torch.testing.assert_close(attn.decode(q, k, v, **options), expected)
     packed = [x[0].transpose(0, 1) for x in (q, k, v)]
     o = attn.attention_varlen(*packed, offsets.int(), offsets.int(), **options)
@@ -145,7 +145,8 @@ kernel total[FAST](x: e4m3[64, N], y: e4m3[64, N]) -> (z: f32[64, 64]):
 """
     ones = torch.ones(64, 32768, device=device).to(E4M3)
     is_exact = bool((attn.compile(source, FAST=is_fast)(ones, ones) == 32768).all())
-    assert is_exact == (not is_fast or (device == "cpu" and not is_emulating()))
+    is_coarse = has_fp8(device) and (device == "cuda" or is_emulating())
+    assert is_exact == (not is_fast or not is_coarse)
 
 
 @both_kinds_of_weights
@@ -271,4 +272,5 @@ def test_prepared_operands(device, loop, product, schedule, prepared):
     stop = 651 if "stop" in loop else 656
     expected = x[:, :stop].float() @ y[:stop].float().transpose(0, 1)
     assert torch.equal(kernel(x, y, stop), expected)
+    prepared = prepared if has_fp8(device) else ["x", "y"]
     assert re.findall(r"kernel product_prepares_(\w+)", kernel.explain(x, y, stop)) == prepared

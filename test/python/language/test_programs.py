@@ -6,6 +6,7 @@ import sys
 import attn
 import pytest
 import torch
+from harness import runs_hopper
 from support import (
     ATTENTION,
     ROOT,
@@ -90,7 +91,7 @@ def test_two_loops_in_a_row_both_rotate(device, d, prefix, own):
     shared = [normal(2, prefix, d, device=device) for _ in range(2)]
     lengths = torch.tensor([own, 700], device=device).int()
     said = kernel.explain(q, *shared, k, v, lengths)
-    assert said.count("this loop has up to 2 dot(s) in flight") == 2
+    assert said.count("this loop has up to 2 dot(s) in flight") == 2 * runs_hopper(device == "cuda")
     keys = [torch.cat([x.expand(2, -1, -1, -1), y], 2) for x, y in zip(shared, (k, v), strict=True)]
     visible = torch.arange(prefix + 700, device=device) < prefix + lengths[:, None, None, None]
     assert_attention(kernel(q, *shared, k, v, lengths), q, *keys, visible=visible)

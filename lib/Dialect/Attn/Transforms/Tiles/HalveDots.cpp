@@ -6,7 +6,8 @@
 //                                        %k0.T
 //
 // The first half of the next block's tile then loads while the second is in
-// use.
+// use. An operand that fills the shared memory is cut in any case, so that its
+// halves can take turns in one buffer.
 //
 //===----------------------------------------------------------------------===//
 
@@ -21,29 +22,84 @@ namespace mlir::attn {
 using namespace mlir;
 using namespace mlir::attn;
 
-constexpr int64_t kFewestColumns = 384;
+constexpr int64_t kFewestColumns = 384, kPanel = 64;
 
-/// The load of `tile`, if it has no other use and its halves are whole panels.
-static LoadOp findHalvable(Value tile) {
+/// The load of `tile`, if it has no other use and takes whole rows of 16 bits.
+static LoadOp findCuttable(Value tile) {
   auto load = tile.getDefiningOp<LoadOp>();
   auto cols =
       load ? load.getIndices().back().getDefiningOp<RangeOp>() : nullptr;
   return cols && isWhole(cols) && tile.hasOneUse() &&
                  isMatrix(tile.getType()) &&
-                 getElementTypeOrSelf(tile).getIntOrFloatBitWidth() == 16 &&
-                 cols.getSize() >= kFewestColumns && cols.getSize() % 128 == 0
+                 getElementTypeOrSelf(tile).getIntOrFloatBitWidth() == 16
              ? load
              : LoadOp();
 }
 
-static Value loadHalf(LoadOp load, int64_t which) {
+static LoadOp findHalvable(Value tile) {
+  int64_t cols = getCols(tile.getType());
+  return cols >= kFewestColumns && cols % (2 * kPanel) == 0 ? findCuttable(tile)
+                                                            : LoadOp();
+}
+
+static Value loadColumns(LoadOp load, int64_t first, int64_t size) {
   TileBuilder b(load.getLoc(), load);
   auto cols = load.getIndices().back().getDefiningOp<RangeOp>();
-  int64_t size = cols.getSize() / 2;
-  Value range = b.wholeRange(b.add(cols.getFirst(), which * size), size);
+  Value range = b.wholeRange(b.add(cols.getFirst(), first), size);
   return b.reapply(
       load, join(load->getOperands().drop_back(), range),
       cast<ShapedType>(load.getType()).clone({getRows(load.getType()), size}));
+}
+
+static Value loadHalf(LoadOp load, int64_t which) {
+  int64_t size = getCols(load.getType()) / 2;
+  return loadColumns(load, which * size, size);
+}
+
+/// Cuts the columns of the right operand's load until each part fits.
+static void cutToFit(DotOp dot) {
+  auto flipped = dot.getRhs().getDefiningOp<TransposeOp>();
+  LoadOp load = findCuttable(flipped ? flipped.getSource() : dot.getRhs());
+  if (!load || !dot.getRhs().hasOneUse())
+    return;
+  int64_t cols = getCols(load.getType()),
+          panels = llvm::divideCeil(cols, kPanel),
+          room = getChip(dot).getSharedBytes() /
+                 (2 * kPanel * getRows(load.getType()));
+  if (panels <= room || room == 0)
+    return;
+  int64_t step =
+      kPanel *
+      llvm::divideCeil(
+          panels, llvm::divideCeil(panels, std::max<int64_t>(room / 2, 1)));
+  ScalarBuilder b(dot.getLoc(), dot);
+  Value result = flipped ? dot.getAcc() : Value();
+  for (int64_t first = 0; first < cols; first += step) {
+    int64_t size = std::min(step, cols - first);
+    auto slice = [&](Value tile) -> Value {
+      return tile ? SliceOp::create(b,
+                                    cast<ShapedType>(tile.getType())
+                                        .clone({getRows(tile.getType()), size}),
+                                    tile, first)
+                  : Value();
+    };
+    Value part = loadColumns(load, first, size);
+    if (flipped) {
+      result = DotOp::create(b, slice(dot.getLhs()), b.emit<TransposeOp>(part),
+                             result, dot.getFastAccumulation());
+      continue;
+    }
+    part = DotOp::create(b, dot.getLhs(), part, slice(dot.getAcc()),
+                         dot.getFastAccumulation());
+    result = first == 0 ? part
+                        : ConcatOp::create(b,
+                                           cast<ShapedType>(part.getType())
+                                               .clone({getRows(part.getType()),
+                                                       first + size}),
+                                           result, part);
+  }
+  dot.replaceAllUsesWith(result);
+  dot.erase();
 }
 
 static void halve(DotOp dot) {
@@ -70,6 +126,8 @@ struct HalveDots : attn::impl::HalveDotsPassBase<HalveDots> {
   void runOnKernel(KernelOp kernel) override {
     if (Schedule::of(kernel).stages == 1)
       kernel.walk(halve);
+    if (Schedule::of(kernel).stages == 0)
+      kernel.walk(cutToFit);
   }
 };
 } // namespace
