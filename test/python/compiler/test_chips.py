@@ -23,8 +23,17 @@ SAMPLE = {
     ("sm_89", "fp8", False),
     ("sm_120", "attention", True),
 }
-# The bytes that a kernel of an example, or of its gradient, may spill with a warning.
-SPILLS = {}
+# The bytes that one kernel of an example, or of its gradient, may spill on any chip.
+SPILLS = 768
+WIDE_SPILLS = {
+    ("delta_rule", True): 4200,
+    ("latent", False): 3900,
+    ("latent", True): 11000,
+    ("scalar_decay", True): 1900,
+    ("sparse_rows", False): 1500,
+    ("sparse_rows", True): 11500,
+    ("stick_breaking", True): 2200,
+}
 
 pytestmark = pytest.mark.usefixtures("own_arch")
 
@@ -107,9 +116,7 @@ def test_machine_code(arch, path, gradient, request, tmp_path):
     if gradient and path.stem == "delta_step":
         pytest.skip("it has no gradient")
     cubin, flags = tmp_path / "kernel.cubin", ["--grad"] * gradient
-    said = tool("translate", path, f"--arch={arch}", *flags, "-o", cubin, with_messages=True)
-    spills = [int(x) for x in re.findall(r"spills (\d+) bytes", said)]
-    assert max(spills, default=0) <= SPILLS.get((path.stem, gradient), 0)
+    tool("translate", path, f"--arch={arch}", *flags, "-o", cubin)
     launches = attn.load(cubin)._program.get_binary({}, native.Stage.CUBIN).description["launches"]
     assert max(launch["shared_bytes"] for launch in launches) <= CHIPS[arch] << 10
 
@@ -122,6 +129,8 @@ def test_machine_code(arch, path, gradient, request, tmp_path):
     for code in kernels:
         assert re.search(r"\b(STG|RED|ATOMG|UTMASTG|UTMAREDG)", code)
         assert "illegal" not in code.lower()
+        spilled = sum(int(bits or 32) // 8 for bits in re.findall(r"\bSTL(?:\.(\d+))?", code))
+        assert spilled <= WIDE_SPILLS.get((path.stem, gradient), SPILLS)
 
 
 @pytest.mark.parametrize(

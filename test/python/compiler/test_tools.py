@@ -13,6 +13,7 @@ import numpy
 import pytest
 import torch
 from attn._core import native
+from harness import runs_hopper
 from support import ATTENTION, EXAMPLES, ROOT, assert_attention, dense, distances, normal, tool
 
 FORMATS = ROOT / "test" / "Formats"
@@ -304,7 +305,8 @@ def test_a_gradient_at_every_stage(tmp_path):
 @pytest.mark.gpu
 def test_checking_and_tuning_a_gradient(tmp_path):
     run = ["run", ATTENTION, "--grad", "--shape=B=2,H=16,G=16,M=2048,N=2048"]
-    fixed = "--schedule=d_v.stages=2,d_v.consumers=2,d_v.block=64"
+    consumers = 2 if runs_hopper(on_gpu=True) else 1
+    fixed = f"--schedule=d_v.stages=2,d_v.consumers={consumers},d_v.block=64"
     assert "at B=2,H=16,G=16,M=512" in tool(*run, fixed, "--tune", "-o", tmp_path / "tuned.json")
     said = tool(*run, "--tuning", tmp_path / "tuned.json", "--check")
     assert "check passed" in said and "TFLOP/s" in said

@@ -45,6 +45,7 @@ def test_any_order_of_events(name):
 
 
 @pytest.mark.parametrize("where", [pytest.param("gpu", marks=pytest.mark.gpu), "emulator"])
+@pytest.mark.hopper
 def test_a_loader_signals_where_no_warp_is_spare(where):
     """The copier of 8-bit tiles takes two of the helper warps."""
     flags = [EXAMPLES / "fp8.attn", "-DD=64", "--grad=q,k,v", "--deterministic"]

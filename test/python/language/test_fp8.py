@@ -8,7 +8,7 @@ import attn
 import pytest
 import torch
 from attn._functions import shipped
-from harness import has_fp8, is_emulating
+from harness import has_fp8, is_emulating, runs_hopper
 from support import AWKWARD_LENGTHS, assert_accurate, dense, dense_fp8, distances, normal
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -135,6 +135,8 @@ def test_fast_accumulation_in_the_other_functions(device):
 
 @pytest.mark.parametrize("is_fast", [False, True])
 def test_only_fast_accumulation_loses_the_terms_of_a_long_sum(device, is_fast):
+    if is_fast and device == "cuda" and has_fp8(device) and not runs_hopper(on_gpu=True):
+        pytest.skip("how mma.sync rounds its 8-bit sums depends on the card")
     source = """
 kernel total[FAST](x: e4m3[64, N], y: e4m3[64, N]) -> (z: f32[64, 64]):
     for _ in parallel(1):

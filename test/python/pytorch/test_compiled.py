@@ -6,6 +6,7 @@ import shutil
 import attn
 import pytest
 import torch
+import torch._functorch.config
 from attn import flash
 from attn._core import native
 from support import normal, run_python

@@ -12,7 +12,7 @@ import numpy
 import pytest
 import torch
 from attn._core import cache, native
-from harness import describe
+from harness import describe, get_capability
 from support import ATTENTION, EXAMPLES, ROOT, assert_attention, normal, run_python, tool
 
 DOUBLE = """
@@ -144,8 +144,13 @@ def test_cuda_graph_and_triton():
 @pytest.mark.gpu
 def test_the_c_interface_refuses_what_python_copies():
     q, k, v = (normal(1, 1, 9, 72, device="cuda") for _ in range(3))
-    with pytest.raises(attn.Error, match="'o' must start at a multiple of 16 bytes"):
-        attn.load(ATTENTION)(q[..., :64], k[..., :64], v[..., :64], o=q.clone()[..., 1:65])
+    kernel, narrow = attn.load(ATTENTION), [x[..., :64] for x in (q, k, v)]
+    odd = q.clone()[..., 1:65]
+    if get_capability(on_gpu=True) >= 90:
+        with pytest.raises(attn.Error, match="'o' must start at a multiple of 16 bytes"):
+            kernel(*narrow, o=odd)
+    else:
+        assert torch.equal(kernel(*narrow, o=odd)[0], kernel(*narrow)[0])
     with pytest.raises(attn.Error, match="'k' is on cpu"):
         attn.attention(q, k.cpu(), v)
 

@@ -24,22 +24,25 @@ using namespace mlir::attn;
 
 constexpr int64_t kFewestColumns = 384, kPanel = 64;
 
-/// The load of `tile`, if it has no other use and takes whole rows of 16 bits.
+/// The load of `tile`, if it has no other use and takes whole rows of at most
+/// 16 bits.
 static LoadOp findCuttable(Value tile) {
   auto load = tile.getDefiningOp<LoadOp>();
   auto cols =
       load ? load.getIndices().back().getDefiningOp<RangeOp>() : nullptr;
   return cols && isWhole(cols) && tile.hasOneUse() &&
                  isMatrix(tile.getType()) &&
-                 getElementTypeOrSelf(tile).getIntOrFloatBitWidth() == 16
+                 getElementTypeOrSelf(tile).getIntOrFloatBitWidth() <= 16
              ? load
              : LoadOp();
 }
 
 static LoadOp findHalvable(Value tile) {
   int64_t cols = getCols(tile.getType());
-  return cols >= kFewestColumns && cols % (2 * kPanel) == 0 ? findCuttable(tile)
-                                                            : LoadOp();
+  return !isEightBit(tile.getType()) && cols >= kFewestColumns &&
+                 cols % (2 * kPanel) == 0
+             ? findCuttable(tile)
+             : LoadOp();
 }
 
 static Value loadColumns(LoadOp load, int64_t first, int64_t size) {
@@ -56,7 +59,8 @@ static Value loadHalf(LoadOp load, int64_t which) {
   return loadColumns(load, which * size, size);
 }
 
-/// Cuts the columns of the right operand's load until each part fits.
+/// Cuts the columns of the right operand's load until each part fits, even if
+/// it is widened to 16 bits.
 static void cutToFit(DotOp dot) {
   auto flipped = dot.getRhs().getDefiningOp<TransposeOp>();
   LoadOp load = findCuttable(flipped ? flipped.getSource() : dot.getRhs());
