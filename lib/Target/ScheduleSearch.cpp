@@ -166,6 +166,12 @@ static void dropBuffers(std::deque<Schedule> &schedules, Schedule least) {
   });
 }
 
+/// Whether it spends registers on a tile, for which the same schedule with
+/// fewer stages could have a buffer.
+static bool tradesTileForStages(const Schedule &schedule) {
+  return schedule.tileStages == 0 && schedule.stages > 1;
+}
+
 /// Gives the first that fits shared memory, unless a later one spills much
 /// less. If none fits, the last shows best what is too large.
 LogicalResult ScheduleSearch::settleForSpills(std::deque<Schedule> schedules) {
@@ -179,8 +185,9 @@ LogicalResult ScheduleSearch::settleForSpills(std::deque<Schedule> schedules) {
     FailureOr<hopper::Resources> fit = measure(schedule);
     if (failed(fit))
       return failure();
-    dropBuffers(schedules,
-                fit->fitsShared() ? withoutBuffers(schedule) : schedule);
+    if (!tradesTileForStages(schedule))
+      dropBuffers(schedules,
+                  fit->fitsShared() ? withoutBuffers(schedule) : schedule);
     if (!fit->fitsShared())
       continue;
     if (int64_t excess = fit->tileRegisters - fit->availableRegisters;
@@ -210,8 +217,7 @@ FailureOr<bool> ScheduleSearch::advance(int64_t wanted) {
     }
     // Fewer buffers free no registers.
     bool lacksOnlyMemory = fit->fitsRegisters() && !fit->fitsShared();
-    // But a tile without any takes registers, which one with a buffer does not.
-    if (fit->fitsRegisters() || schedule.tileStages > 0 || schedule.stages < 2)
+    if (fit->fitsRegisters() || !tradesTileForStages(schedule))
       dropBuffers(waiting,
                   lacksOnlyMemory ? schedule : withoutBuffers(schedule));
     int64_t spare = fit->availableRegisters - fit->tileRegisters;

@@ -147,8 +147,9 @@ def _launch(*operands: Any) -> list[torch.Tensor]:
 def _name_gpu(index: int) -> str:
     if index not in _gpus:
         # A fake tensor may lie on a GPU that is not there.
-        is_there = index < torch.cuda.device_count()
-        _gpus[index] = "sm_{}{}".format(*torch.cuda.get_device_capability(index)) if is_there else ""
+        if index >= torch.cuda.device_count():
+            return ""
+        _gpus[index] = "sm_{}{}".format(*torch.cuda.get_device_capability(index))
     return _gpus[index]
 
 

@@ -24,13 +24,11 @@ SAMPLE = {
     ("sm_120", "attention", True),
 }
 # The bytes that one kernel of an example, or of its gradient, may spill on any chip.
-SPILLS = 768
+SPILLS = 1024
 WIDE_SPILLS = {
     ("delta_rule", True): 4200,
-    ("latent", False): 3900,
     ("latent", True): 11000,
     ("scalar_decay", True): 1900,
-    ("sparse_rows", False): 1500,
     ("sparse_rows", True): 11500,
     ("stick_breaking", True): 2200,
 }

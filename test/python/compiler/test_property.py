@@ -223,7 +223,9 @@ def test_generated_gradient(program_seed):
     if "rows.stop" in source:
         # The result depends on the height of the tiles, which can differ between the two types.
         consumers = re.search(r"consumers=(\d)", kernel.explain(*halves[:3], ids, a, b, halves[3]))
-        kernel = attn.compile(source.replace("tiles(M)", f"tiles(M, size={64 * int(consumers[1])})"))
+        kernel = attn.compile(
+            source.replace("tiles(M)", f"tiles(M, size={64 * int(consumers[1])})")
+        )
         gradients = differentiate(run, inputs, weights)
     for ours, truth in zip(emulated, gradients, strict=True):
         assert (ours - truth).norm() <= 0.01 * truth.norm() + 0.1, source

@@ -59,7 +59,10 @@ def test_explain_says_why_the_winner_won():
     ],
 )
 def test_a_decode_tile_is_as_tall_as_its_sums_allow(rows, depth, cols, itemsize, expected):
-    assert fit_rows(rows, depth, cols, torch.empty(1, dtype={2: torch.half, 4: torch.float}[itemsize])) == expected
+    assert (
+        fit_rows(rows, depth, cols, torch.empty(1, dtype={2: torch.half, 4: torch.float}[itemsize]))
+        == expected
+    )
 
 
 def test_a_spill_counts_against_a_schedule():
