@@ -22,15 +22,16 @@ static LogicalResult chooseOrThrow(ModuleOp module, StringRef arch,
   if (isOther && (isNamed || getKernels(module).empty() ||
                   !llvm::all_of(getKernels(module), isOpen)))
     return emitError(nowhere, "this IR is for ")
-           << getChip(module).name << ", and not for " << chip.name;
+           << getChip(module).name << ", and not for " << chip.name
+           << "; compile its source again for that chip";
   if (!target.getChip().covers(chip))
     return emitError(nowhere, "the GPU is ")
            << target.getName() << ", which cannot run the code for "
            << chip.name << "; leave the choice of the chip to attn";
   if (asked.capability != chip.capability)
     emitRemark(nowhere, Cost::Multiple)
-        << "attn is not tuned for " << asked.getName()
-        << ", so that runs the portable code for " << chip.name;
+        << "attn has no code of its own for " << asked.getName()
+        << ", so it uses the portable code for " << chip.name;
   if (isOther)
     for (KernelOp kernel : getKernels(module))
       kernel.removeScheduleAttr();

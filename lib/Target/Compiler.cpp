@@ -399,9 +399,9 @@ LogicalResult Compilation::lowerKernel(KernelOp kernel, Attempt &attempt) {
            "not fit an SM"
         << (request.gradient ? "" : "; hold fewer or narrower ones");
   // A valid program compiles even if it spills, unless the user's own options
-  // are the cause.
-  bool allowSpills =
-      request.allowSpills || entry.isHelper || (search && isLeftOpen(kernel));
+  // are the cause. The schedule in saved IR may be the compiler's choice too.
+  bool allowSpills = request.allowSpills || entry.isHelper ||
+                     ((search || isIr()) && isLeftOpen(kernel));
   KernelStage from = *kernel.getStage();
   if (failed(runPasses(
           kernel, [&](OpPassManager &pm) { addSequentialPasses(pm, from); })))

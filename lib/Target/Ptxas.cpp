@@ -110,6 +110,10 @@ llvm::Expected<Assembly> attn::assemble(StringRef ptx, attnrt::Target target,
   if (assembly)
     return assembly;
   std::string problem = toString(assembly.takeError());
+  if (StringRef(problem).contains("is not defined for option 'gpu-name'"))
+    return llvm::createStringError(
+        "ptxas knows no chip " + target.getName() +
+        "; check that name, or set ATTN_PTXAS to a newer ptxas");
   if (!StringRef(problem).contains(kOutOfPredicates))
     return llvm::createStringError(problem);
   assembly = run("-O1");

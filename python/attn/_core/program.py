@@ -25,7 +25,7 @@ LIKE = ".like"
 # And "o.fill": 0 gives that value to whatever the kernel does not write of a new o.
 FILL = ".fill"
 # Each kernel for such a chip gets this remark.
-_OF_CHIP = re.compile(r"^remark: attn is not tuned for .*\n", re.MULTILINE)
+_OF_CHIP = re.compile(r"^remark: attn has no code of its own for .*\n", re.MULTILINE)
 _said: set[str] = set()
 
 
@@ -133,7 +133,8 @@ class Program:
         gradient: Gradient | None = None,
     ) -> Binary:
         is_given = self.source.cubin and not gradient
-        key = None if is_given else (stage, target, gradient, *sorted(defines.items()))
+        chips = target, native.get_default_arch()
+        key = None if is_given else (stage, chips, gradient, *sorted(defines.items()))
         with self._lock:
             if key not in self.binaries:
                 self.binaries[key] = self._compile(defines, stage, target, gradient)

@@ -137,6 +137,7 @@ def test_machine_code(arch, path, gradient, request, tmp_path):
         ("ampere", r"there is no chip 'ampere'; .* sm_80 \(A100\)"),
         ("sm_86 ", "there is no chip 'sm_86 '"),
         ("sm_75", "sm_75 is too old; a kernel needs sm_80 or newer"),
+        ("sm_85", "ptxas knows no chip sm_85"),
         (86, "'arch' must be a chip's name"),
     ],
 )
@@ -149,9 +150,9 @@ def test_a_bad_chip(arch, message):
 def test_a_chip_that_is_not_in_the_table(arch, nearest):
     with warnings.catch_warnings(record=True, action="always") as caught:
         cubins = [attn.load(ATTENTION, arch=arch).compile(D=width) for width in (16, 32)]
-    remarks = [str(each.message) for each in caught if "not tuned" in str(each.message)]
+    remarks = [str(each.message) for each in caught if "of its own" in str(each.message)]
     assert len(remarks) == 1
-    assert re.search(f"not tuned for {arch}a?, .* portable code for {nearest}", remarks[0])
+    assert re.search(f"no code of its own for {arch}a?, .* portable code for {nearest}", remarks[0])
     assert all(f'"target":"{arch}'.encode() in cubin for cubin in cubins)
 
 
@@ -159,6 +160,24 @@ def test_ir_keeps_its_chip(tmp_path):
     tool("translate", ATTENTION, "--arch=sm_86", "-o", saved := tmp_path / "saved.mlir")
     assert ".target sm_86" in tool("translate", saved, "--emit=ptx")
     assert "for sm_86, and not for sm_80" in tool("translate", saved, "--arch=sm_80", fails=True)
+
+
+def test_saved_ir_compiles_though_its_default_schedule_spills(tmp_path):
+    tool("translate", EXAMPLES / "latent.attn", "--arch=sm_86", "-o", saved := tmp_path / "x.mlir")
+    assert ".target sm_86" in tool("translate", saved, "--emit=ptx")
+
+
+def test_a_refused_schedule_names_the_chip():
+    schedule = "--schedule=block=128,stages=3,consumers=2"
+    assert "the chip is sm_86" in tool(
+        "translate", ATTENTION, "--arch=sm_86", schedule, "--emit=nvvm", fails=True
+    )
+
+
+def test_the_variable_names_the_chip(monkeypatch):
+    for arch in ("sm_86", "sm_80"):
+        monkeypatch.setenv("ATTN_ARCH", arch)
+        assert f'"architecture":"{arch}"'.encode() in attn.load(ATTENTION).compile(D=16)
 
 
 def test_ir_for_hopper_moves_only_while_it_is_open(tmp_path):

@@ -50,7 +50,7 @@ struct CheckResources : hopper::impl::CheckResourcesPassBase<CheckResources> {
             << "'" << ring.getLabel() << "' takes " << ring.getBytes()
             << " bytes: " << ring.getType().getDepth() << " of "
             << describeTile(ring.getType());
-      return signalPassFailure();
+      return refuse(error);
     }
     if (fitsRegisters)
       return;
@@ -68,6 +68,13 @@ struct CheckResources : hopper::impl::CheckResourcesPassBase<CheckResources> {
         error.attachNote(value.getLoc())
             << "this tile of " << describeTile(value.getType()) << " takes "
             << registers;
+    refuse(error);
+  }
+
+  void refuse(InFlightDiagnostic &error) {
+    if (&attn::getChip(getOperation()) != attnrt::kChips)
+      error.attachNote(UnknownLoc::get(&getContext()))
+          << "the chip is " << attn::getChip(getOperation()).name;
     signalPassFailure();
   }
   using CheckResourcesPassBase::CheckResourcesPassBase;
