@@ -198,8 +198,12 @@ int64_t Assembly::countSpilledBytes(StringRef entry) const {
 double Assembly::review(const Entry &entry) const {
   int64_t allBytes = countSpilledBytes(entry.name);
   std::vector<Encoding> code = readCode(cubin, entry.name);
-  int64_t bytes = std::min(allBytes - countHelperSpills(code),
-                           countSpillsAmongDots(code).value_or(allBytes));
+  // More than that is never just what the ends of a parallel iteration need.
+  constexpr int64_t kMostAtEnds = 384;
+  int64_t bytes =
+      std::min(allBytes - countHelperSpills(code),
+               std::max(countSpillsAmongDots(code).value_or(allBytes),
+                        allBytes - kMostAtEnds));
   if (bytes > entry.harmlessBytes)
     emitWarning(entry.loc)
         << entry.subject << " spills " << allBytes

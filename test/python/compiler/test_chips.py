@@ -27,6 +27,7 @@ SAMPLE = {
 SPILLS = 1024
 WIDE_SPILLS = {
     ("delta_rule", True): 4200,
+    ("indexer", True): 1400,
     ("latent", True): 11000,
     ("scalar_decay", True): 1900,
     ("sparse_rows", True): 11500,
@@ -165,6 +166,11 @@ def test_ir_keeps_its_chip(tmp_path):
 def test_saved_ir_compiles_though_its_default_schedule_spills(tmp_path):
     tool("translate", EXAMPLES / "latent.attn", "--arch=sm_86", "-o", saved := tmp_path / "x.mlir")
     assert ".target sm_86" in tool("translate", saved, "--emit=ptx")
+
+
+def test_a_large_spill_gets_a_warning_wherever_it_lies(tmp_path):
+    flags = [EXAMPLES / "indexer.attn", "--arch=sm_86", "--grad", "-o", tmp_path / "x.cubin"]
+    assert re.search("warning: .* spills", tool("translate", *flags, with_messages=True))
 
 
 def test_a_refused_schedule_names_the_chip():
