@@ -138,6 +138,16 @@ static void cutPiecesOf(Draft &draft, StoreOp store) {
     for (Operation *write : listWrites(reader))
       if (getSources(write->getOperand(0)).contains(findLoad(reader)))
         targets.push_back(getTarget(write));
+    // An ordered sum's kernel runs through the numbers in loops of its own,
+    // which cannot take turns with the writer's pieces.
+    size_t numbers = pieces.counts.size();
+    if (targets.empty() ||
+        !llvm::equal(
+            getWork(reader).getBody()->getArguments().take_front(numbers),
+            findLoad(reader).getIndices().take_front(numbers))) {
+      choose(reader, tensor, /*takesKept=*/false);
+      continue;
+    }
     KernelOp kept = draft.addKernelBefore(reader, "kept", targets),
              again = draft.addKernelBefore(reader, "again", targets);
     eraseWrites(reader, [&](Operation *write) {

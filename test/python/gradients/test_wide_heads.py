@@ -189,3 +189,11 @@ def test_pieces_repeat_their_bits(monkeypatch):
     first = differentiate(causal_attention, inputs, weights)
     for _ in range(200):
         assert all(map(torch.equal, differentiate(causal_attention, inputs, weights), first))
+
+
+@pytest.mark.parametrize("name", ["sinks", "rotary"])
+def test_ordered_sums_beside_kept_tiles(device, name):
+    case = make_cases(150, 150, device)[name]
+    wide = {key: torch.cat([x, x.flip(-1)], -1) for key, x in case.arguments.items() if x.ndim > 1}
+    case.arguments |= wide
+    case.check_gradients(attn.load(EXAMPLES / f"{name}.attn", deterministic=True))
