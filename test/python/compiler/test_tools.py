@@ -215,7 +215,8 @@ def test_bad_cubin(damage, message, tmp_path):
     ("version", "major", "message"),
     [
         (12040, 9, "supports CUDA 12.4, but a kernel needs CUDA 13.0"),
-        (13000, 8, "is a Mock with compute capability 8.0, but a kernel needs a Hopper GPU"),
+        (13000, 8, "compiled for sm_90a, but GPU 0 (Mock) is sm_80"),
+        (13000, 7, "sm_70 is too old"),
         (None, 0, "found no NVIDIA driver"),
     ],
 )
@@ -223,6 +224,8 @@ def test_wrong_driver_or_gpu(version, major, message, tmp_path):
     header = (ROOT / "include" / "attn" / "Runtime" / "Driver.h").read_text()
     special = {
         "cuDriverGetVersion": f"(int *version) {{ *version = {version}; return 0; }}",
+        "cuMemAlloc_v2": "(long *at) { static long last; *at = last += 1 << 30; return 0; }",
+        "cuPointerGetAttribute": "(int *device) { *device = 0; return 0; }",
         "cuDeviceGetName": '(char *name) { __builtin_strcpy(name, "Mock"); return 0; }',
         "cuDeviceGetAttribute": f"(int *value, int which) {{ *value = which == 75 ? {major} : 0; return 0; }}",
     }

@@ -12,7 +12,7 @@ import numpy
 import pytest
 import torch
 from attn._core import cache, native
-from harness import describe, get_capability
+from harness import describe, runs_hopper
 from support import ATTENTION, EXAMPLES, ROOT, assert_attention, normal, run_python, tool
 
 DOUBLE = """
@@ -146,7 +146,8 @@ def test_the_c_interface_refuses_what_python_copies():
     q, k, v = (normal(1, 1, 9, 72, device="cuda") for _ in range(3))
     kernel, narrow = attn.load(ATTENTION), [x[..., :64] for x in (q, k, v)]
     odd = q.clone()[..., 1:65]
-    if get_capability(on_gpu=True) >= 90:
+    # The other chips store from registers, which needs no alignment.
+    if runs_hopper(on_gpu=True):
         with pytest.raises(attn.Error, match="'o' must start at a multiple of 16 bytes"):
             kernel(*narrow, o=odd)
     else:
