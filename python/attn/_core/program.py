@@ -84,6 +84,14 @@ def _say_once(remark: re.Match[str]) -> str:
     return remark[0] * is_new
 
 
+def _spell_out_chips(request: dict[str, Any]) -> dict[str, Any]:
+    """So that a call on a GPU finds what was compiled for that GPU in advance."""
+    if request["path"].endswith(".mlir"):
+        return request
+    arch, device = request["arch"].removesuffix("a"), request["device"]
+    return {**request, "arch": arch or device or "sm_90", "device": device or arch or "sm_90"}
+
+
 def _get_key(name: str, value: object) -> object:
     framework = find_framework(value)
     return framework.get_layout(name, value) if framework else type(value)
@@ -169,7 +177,7 @@ class Program:
             return result["output"], result["diagnostics"]
 
         if stage == Stage.CUBIN:
-            cubin, diagnostics = cache.get(request, build)
+            cubin, diagnostics = cache.get(_spell_out_chips(request), build)
             binary = Binary(cubin=cubin)
         else:
             result = native.run_compiler(request, stage)

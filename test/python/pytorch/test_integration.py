@@ -156,6 +156,16 @@ def test_the_c_interface_refuses_what_python_copies():
         attn.attention(q, k.cpu(), v)
 
 
+@pytest.mark.parametrize(("arch", "gpu"), [("", "sm_90"), ("sm_90a", "sm_90"), ("sm_86", "sm_86")])
+def test_a_gpu_finds_what_was_compiled_without_one(arch, gpu, monkeypatch):
+    kernel = attn.compile(DOUBLE)
+    monkeypatch.setenv("ATTN_ARCH", arch)
+    cubin = kernel.compile(T="f16")
+    monkeypatch.delenv("ATTN_ARCH")
+    monkeypatch.delattr(native, "run_compiler")
+    assert kernel._program.get_binary({"T": "f16"}, native.Stage.CUBIN, gpu).text == cubin
+
+
 def test_eight_processes_fill_one_cache_entry(tmp_path):
     script = "from attn._core import cache; print(cache.get('key', lambda: (b'x' * 3000000, b'said')) == (b'x' * 3000000, b'said'))"
     processes = [run_python("-c", script, ATTN_CACHE_DIR=str(tmp_path)) for _ in range(8)]
