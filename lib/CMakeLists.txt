@@ -41,6 +41,14 @@ attn_library(AttnTools Tools AttnInterpreter AttnTarget MLIROptLib)
 attn_library(AttnCAPI CAPI AttnInterpreter AttnTarget)
 file(CONFIGURE OUTPUT Toolchain.h CONTENT "#define ATTN_TOOLCHAIN_BIN \"${ATTN_TOOLCHAIN_BIN}\"\n")
 target_include_directories(AttnTarget PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+# Any program may import what the examples share.
+set(common ${PROJECT_SOURCE_DIR}/examples/common.attn)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${common})
+file(READ ${common} source)
+file(CONFIGURE OUTPUT Common.h CONTENT "constexpr char kCommonSource[] = R\"attn(@source@)attn\";\n" @ONLY)
+target_include_directories(AttnFrontend PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+install(DIRECTORY ${PROJECT_SOURCE_DIR}/examples/ DESTINATION gallery COMPONENT compiler
+        FILES_MATCHING PATTERN "*.attn" PATTERN c EXCLUDE PATTERN distributed EXCLUDE PATTERN python EXCLUDE)
 
 # One shared library holds the compiler, the runtime and the tools.
 function(attn_shared_library name)

@@ -16,42 +16,6 @@ namespace json = llvm::json;
 
 using Receiver = void (*)(const char *key, const char *bytes, size_t size);
 
-static CompileRequest parseRequest(StringRef text) {
-  CompileRequest request;
-  int stage = 0;
-  llvm::Expected<json::Value> value = json::parse(text);
-  if (!value)
-    attnrt::fail(toString(value.takeError()));
-  json::Path::Root root;
-  json::ObjectMapper fields(*value, root);
-  if (!fields || !fields.map("path", request.path) ||
-      !fields.map("text", request.text) ||
-      !fields.map("kernel", request.kernel) ||
-      !fields.map("files", request.files) ||
-      !fields.map("defines", request.defines) ||
-      !fields.map("schedule", request.schedule) ||
-      !fields.map("tuning", request.tuning) || !fields.map("stage", stage) ||
-      !fields.map("arch", request.arch) ||
-      !fields.mapOptional("device", request.device))
-    attnrt::fail(toString(root.getError()));
-  request.stage = static_cast<Stage>(stage);
-  if (const json::Value *gradient = value->getAsObject()->get("gradient");
-      gradient && gradient->getAsObject()) {
-    GradientOptions &options = request.gradient.emplace();
-    json::ObjectMapper own(*gradient, root);
-    int part = 0;
-    if (!own.map("inputs", options.inputs) ||
-        !own.map("outputs", options.outputs) || !own.map("part", part) ||
-        !own.map("deterministic", options.isDeterministic) ||
-        !own.mapOptional("workspace_bytes", options.workspaceBytes))
-      attnrt::fail(toString(root.getError()));
-    options.part = static_cast<Part>(part);
-    if (options.part == Part::Forward)
-      options.sharing = Sharing::None;
-  }
-  return request;
-}
-
 extern "C" {
 
 /// Hands each part of the result to `receive`. A failed compilation has no
@@ -59,7 +23,7 @@ extern "C" {
 ATTN_API int attnCompile(const char *text, Receiver receive,
                          const std::atomic<bool> *isCancelled) {
   return attnrt::guard([&] {
-    CompileRequest request = parseRequest(text);
+    CompileRequest request = CompileRequest::parse(text);
     request.isCancelled = isCancelled;
     CompileResult result = compile(request);
     auto send = [&](const char *key, StringRef bytes) {
@@ -67,7 +31,8 @@ ATTN_API int attnCompile(const char *text, Receiver receive,
     };
     send("diagnostics", result.diagnostics);
     send("description", result.description);
-    send("imports", llvm::join(result.imports, StringRef("\0", 1)));
+    for (const auto &[path, contents] : result.imports)
+      send(("import " + path).c_str(), contents);
     if (result.succeeded)
       send("output", result.output);
   });
@@ -93,6 +58,36 @@ ATTN_API int attnInterpret(attn_kernel *kernel, const attn_argument *arguments,
               {.isCancelled = isCancelled, .out = &out, .warnings = &warn});
     receive("printed", printed.data(), printed.size());
     receive("warnings", warnings.data(), warnings.size());
+  });
+}
+
+/// Gives "origin" if the program stores a NaN to an output. The search begins
+/// at the share `start` of the parallel iterations.
+ATTN_API int attnFindNan(attn_kernel *kernel, const attn_argument *arguments,
+                         size_t count, double start, Receiver receive,
+                         const std::atomic<bool> *isCancelled) {
+  return attnrt::guard([&] {
+    attnrt::Call call(kernel->description, {arguments, count});
+    if (!call.complete())
+      return;
+    std::string origin =
+        findNan(call, {.start = start, .isCancelled = isCancelled});
+    receive("origin", origin.data(), origin.size());
+  });
+}
+
+ATTN_API int attnMapBlocks(attn_kernel *kernel, const attn_argument *arguments,
+                           size_t count, Receiver receive,
+                           const std::atomic<bool> *isCancelled) {
+  return attnrt::guard([&] {
+    attnrt::Call call(kernel->description, {arguments, count});
+    if (!call.complete())
+      return;
+    json::Array blocks;
+    for (const MappedBlock &x : mapBlocks(call, {.isCancelled = isCancelled}))
+      blocks.push_back({x.loop, x.top, x.bottom, x.left, x.right, x.isWhole});
+    std::string text = llvm::formatv("{0}", json::Value(std::move(blocks)));
+    receive("blocks", text.data(), text.size());
   });
 }
 

@@ -2,6 +2,7 @@
 
 #include "Translator.h"
 
+#include "Common.h"
 #include "attn/Runtime/Description.h"
 #include "mlir/IR/Verifier.h"
 #include "llvm/Support/Path.h"
@@ -36,8 +37,11 @@ Scope *Translator::loadFile(unsigned buffer) {
         fail("'" + node.text + "' is defined twice; rename one");
     } else if (node.kind == Node::Assign && node[0].kind == Node::Name) {
       Object value = evaluate(node[1]);
-      if (value.kind != Object::Constant && value.kind != Object::Type)
-        fail("a name outside a kernel must be a constant or a type");
+      if (!llvm::is_contained({Object::Constant, Object::Nothing, Object::Type,
+                               Object::Function, Object::Builtin},
+                              value.kind))
+        fail(
+            "a name outside a kernel must be a constant, a type or a function");
       (*globals)[node[0].text] = value;
     } else if (node.kind != Node::String) {
       fail("a file holds kernels, functions, imports and constants; move this "
@@ -57,6 +61,9 @@ void Translator::runImport(const Node &node) {
     auto file = given == options.files.end()
                     ? llvm::MemoryBuffer::getFile(path)
                     : llvm::MemoryBuffer::getMemBufferCopy(given->second, path);
+    if (file.getError() == std::errc::no_such_file_or_directory &&
+        node.text == "common")
+      file = llvm::MemoryBuffer::getMemBuffer(kCommonSource, path);
     if (!file)
       fail("cannot import " + path + ": " + file.getError().message());
     entry->second =
@@ -80,7 +87,7 @@ const Node &Translator::chooseKernel() {
   SmallVector<const Node *> kernels;
   for (const auto &[name, object] : *globals)
     if (object.kind == Object::Function && object.node->kind == Node::Kernel &&
-        object.scope == globals)
+        object.scope == globals && object.node->text == name)
       kernels.push_back(object.node);
   for (const Node *kernel : kernels)
     if (kernel->text == options.kernel ||

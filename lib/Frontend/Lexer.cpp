@@ -4,6 +4,7 @@
 #include "attn/Frontend/Frontend.h"
 
 #include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/JSON.h"
 
 using namespace mlir;
 using namespace mlir::attn::frontend;
@@ -28,6 +29,7 @@ private:
   bool atLineEnd() const {
     return rest.empty() || rest[0] == '\n' || rest[0] == '\r';
   }
+  void followDirective(StringRef comment);
   void skipBlanks();
   void skipLineEnd();
   void lexIndentation();
@@ -45,10 +47,27 @@ private:
 };
 } // namespace
 
+/// As in C, `#line 12 "file"` says where the next line came from.
+void Lexer::followDirective(StringRef comment) {
+  unsigned number = 0;
+  if (!comment.consume_front("#line ") || comment.consumeInteger(10, number))
+    return;
+  std::optional<llvm::json::Value> path =
+      llvm::expectedToOptional(llvm::json::parse(comment));
+  if (std::optional<StringRef> name = path ? path->getAsString() : std::nullopt;
+      name && number > 0) {
+    file = StringAttr::get(file.getContext(), *name);
+    line = number - 1;
+  }
+}
+
 void Lexer::skipBlanks() {
   rest = rest.ltrim(" \t\f");
-  if (rest.starts_with("#"))
-    rest = rest.drop_until([](char c) { return c == '\n' || c == '\r'; });
+  if (!rest.starts_with("#"))
+    return;
+  StringRef comment = rest.take_front(rest.find_first_of("\r\n"));
+  followDirective(comment);
+  rest = rest.drop_front(comment.size());
 }
 
 void Lexer::skipLineEnd() {
@@ -65,11 +84,14 @@ void Lexer::lexIndentation() {
   skipBlanks();
   if (atLineEnd())
     return;
+  // Source in a Python string may be indented as a whole.
+  if (tokens.empty())
+    indents[0] = width;
   if (width > indents.back()) {
     indents.push_back(width);
     take(Token::Indent, 0);
   }
-  for (; width < indents.back(); indents.pop_back())
+  for (; width < indents.back() && indents.size() > 1; indents.pop_back())
     take(Token::Dedent, 0);
   if (width != indents.back())
     reject(here(),

@@ -70,8 +70,11 @@ void Machine::runParallel(ParallelOp op) {
     statistics.iterations += total;
     statistics.iterationsRun += chosen;
   }
+  double start = isa<KernelOp>(op->getParentOp()) ? options.start : 0;
+  auto first = static_cast<int64_t>(start * static_cast<double>(total));
   for (int64_t i = 0; i < chosen; ++i) {
-    int64_t number = chosen == total ? i : i * (total - 1) / (chosen - 1);
+    int64_t number =
+        chosen == total ? (first + i) % total : i * (total - 1) / (chosen - 1);
     Tiles indices(op.getNumOperands());
     for (size_t axis = indices.size(); axis-- > 0;
          number /= getInteger(op.getCounts()[axis]))
@@ -311,7 +314,8 @@ void Machine::run(KernelOp kernel, int run) {
 }
 
 void interpreter::withProgram(attnrt::Call &call,
-                              function_ref<LogicalResult(ModuleOp)> body) {
+                              function_ref<LogicalResult(ModuleOp)> body,
+                              bool summarizesMasks) {
   MLIRContext context(MLIRContext::Threading::DISABLED);
   context.loadDialect<hopper::HopperDialect>();
   std::string problem = "this kernel was compiled from IR that the interpreter "
@@ -325,10 +329,15 @@ void interpreter::withProgram(attnrt::Call &call,
       parseStoredIr(call.description.program, "program.mlir", sources, context);
   auto sizing = PassManager::on<KernelOp>(&context);
   sizing.addPass(createSizeTilesPass());
-  bool isReady = module && !getKernels(*module).empty() &&
-                 llvm::all_of(getKernels(*module), [&](KernelOp kernel) {
-                   return !isOpen(kernel) || succeeded(sizing.run(kernel));
-                 });
+  auto summing = PassManager::on<ModuleOp>(&context);
+  summing.addPass(createSummarizeMasksPass());
+  bool isReady =
+      module && !getKernels(*module).empty() &&
+      (!summarizesMasks || !llvm::all_of(getKernels(*module), isOpen) ||
+       succeeded(summing.run(*module))) &&
+      llvm::all_of(getKernels(*module), [&](KernelOp kernel) {
+        return !isOpen(kernel) || succeeded(sizing.run(kernel));
+      });
   if (!isReady || failed(body(*module)))
     attnrt::fail(problem);
 }
@@ -342,29 +351,38 @@ static bool isBackward(ProgramOp program) {
       });
 }
 
-InterpreterStatistics attn::interpret(attnrt::Call &call,
-                                      const InterpreterOptions &options) {
+void interpreter::prepareMemory(attnrt::Call &call,
+                                ArrayRef<KernelOp> kernels) {
   call.placeTemporaries(/*onHost=*/true);
-  Machine machine(call, options);
+  // On a GPU, a first kernel may clear these, and not the runtime.
+  std::vector<std::string> zeroed;
+  for (KernelOp kernel : kernels)
+    for (Value argument : kernel.getBody()->getArguments())
+      if (kernel.isZeroed(argument))
+        zeroed.emplace_back(kernel.getArgumentName(argument));
+  llvm::for_each(call.listZeroed(zeroed), std::mem_fn(&attnrt::Strip::clear));
+}
+
+void Machine::runProgram() {
   withProgram(call, [&](ModuleOp module) {
     SmallVector<KernelOp> kernels = getKernels(module);
-    // On a GPU, a first kernel may clear these, and not the runtime.
-    std::vector<std::string> zeroed;
-    for (KernelOp kernel : kernels)
-      for (Value argument : kernel.getBody()->getArguments())
-        if (kernel.isZeroed(argument))
-          zeroed.emplace_back(kernel.getArgumentName(argument));
-    llvm::for_each(call.listZeroed(zeroed), std::mem_fn(&attnrt::Strip::clear));
+    prepareMemory(call, kernels);
     // The forward pass has warned of the source's own accesses. Derived ones
     // may rightly lie outside, where a loop is widened to cover a gradient.
     ProgramOp program = getProgram(module);
     if (program && isBackward(program))
-      machine.options.warnings = nullptr;
+      options.warnings = nullptr;
     if (kernels.size() > 1 || kernels[0].getZeroed())
-      machine.options.share = 1;
-    for (auto [kernel, run] : listRuns(call, kernels))
-      machine.run(kernel, run);
+      options.share = 1;
+    for (auto [kernel, number] : listRuns(call, kernels))
+      run(kernel, number);
     return success();
   });
+}
+
+InterpreterStatistics attn::interpret(attnrt::Call &call,
+                                      const InterpreterOptions &options) {
+  Machine machine(call, options);
+  machine.runProgram();
   return machine.statistics;
 }

@@ -52,8 +52,11 @@ Tiles applyTileOp(Operation *op, ArrayRef<const Tile *> operands);
 
 /// Parses the program of a call, closes its kernels, and passes it to `body`.
 /// Throws the error that `body` reports.
-void withProgram(attnrt::Call &call,
-                 function_ref<LogicalResult(ModuleOp)> body);
+void withProgram(attnrt::Call &call, function_ref<LogicalResult(ModuleOp)> body,
+                 bool summarizesMasks = false);
+
+/// As a message starts with it, or nothing if it is not known.
+std::string describeLine(Operation *op);
 
 class Machine {
 public:
@@ -61,6 +64,7 @@ public:
       : options(std::move(options)), call(call) {}
   virtual ~Machine() = default;
 
+  void runProgram();
   void run(KernelOp kernel, int run);
   InterpreterStatistics statistics;
   InterpreterOptions options;
@@ -75,6 +79,13 @@ protected:
   Tiles runRegion(Region &region, ArrayRef<TilePtr> arguments);
   virtual void runOp(Operation *op);
   virtual void runParallel(ParallelOp op);
+  /// Told of each NaN that is loaded, which it may replace by another.
+  virtual void onNanLoaded(const attn_argument &, const char *, float &) {}
+  /// Told of each store that leaves a NaN. `value` is what was stored or added.
+  virtual void onNanStored(Operation *, const attn_argument &, const char *,
+                           float /*value*/) {}
+
+  attnrt::Call &call;
 
 private:
   /// These give the results of their op.
@@ -102,6 +113,8 @@ private:
   }
   Tiles evaluate(BoundsOp op);
   void scatter(ScatterOp op);
+  void read(Tile &tile, int64_t element, const attn_argument &tensor,
+            const char *address);
   char *locate(Operation *op, Value view, ArrayRef<int64_t> indices);
   using Visitor = function_ref<void(int64_t element, char *address,
                                     bool rowExists, bool colExists)>;
@@ -119,7 +132,6 @@ private:
     return *tensors.at(getStorage(view));
   }
 
-  attnrt::Call &call;
   DenseMap<Value, TilePtr> values;
   DenseMap<Value, const attn_argument *> tensors;
   DenseSet<Location> warned;
@@ -131,6 +143,9 @@ private:
   /// By slot, the parts that were handed in and wait for others.
   std::map<int64_t, Tiles> parts;
 };
+
+/// Makes the temporaries, and clears what the kernels take to start as zeros.
+void prepareMemory(attnrt::Call &call, ArrayRef<KernelOp> kernels);
 
 /// Each kernel with the number of its run, in the order in which they run.
 SmallVector<std::pair<KernelOp, int>> listRuns(attnrt::Call &call,

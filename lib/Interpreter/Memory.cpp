@@ -8,16 +8,20 @@ using namespace mlir;
 using namespace mlir::attn;
 using namespace mlir::attn::interpreter;
 
-static void readElement(Tile &tile, int64_t element, int32_t type,
-                        const char *address) {
-  if (!tile.reals.empty())
-    tile.reals[element] = static_cast<float>(attnrt::readReal(type, address));
-  else
-    tile.integers[element] =
-        attnrt::readInteger(type == ATTN_U32 ? ATTN_I32 : type, address);
+void Machine::read(Tile &tile, int64_t element, const attn_argument &tensor,
+                   const char *address) {
+  if (tile.reals.empty()) {
+    tile.integers[element] = attnrt::readInteger(
+        tensor.type == ATTN_U32 ? ATTN_I32 : tensor.type, address);
+    return;
+  }
+  float &value = tile.reals[element];
+  value = static_cast<float>(attnrt::readReal(tensor.type, address));
+  if (std::isnan(value))
+    onNanLoaded(tensor, address, value);
 }
 
-static std::string describeLine(Operation *op) {
+std::string interpreter::describeLine(Operation *op) {
   auto loc = op->getLoc()->findInstanceOf<FileLineColLoc>();
   return loc ? llvm::formatv("{0}:{1}:{2}: ", loc.getFilename().getValue(),
                              loc.getLine(), loc.getColumn())
@@ -118,7 +122,7 @@ Tile Machine::load(Operation *op, Type type, Value view, ValueRange indices,
         bool isZero = (zeroRows && !rowExists) || (zeroCols && !colExists) ||
                       (rowExists && colExists);
         if (address)
-          readElement(tile, element, tensor->type, address);
+          read(tile, element, *tensor, address);
         else if (!isZero && !tile.reals.empty())
           tile.reals[element] =
               NAN; // Shows up in any result that wrongly depends on it.
@@ -151,15 +155,16 @@ void Machine::write(Operation *op, const attn_argument &tensor, char *address,
                     const Tile &tile, int64_t element, bool adds) {
   int64_t bytes = attnrt::getTypeBytes(tensor.type), before = 0;
   std::memcpy(&before, address, bytes);
-  if (adds)
-    attnrt::writeReal(
-        tensor.type, address,
-        static_cast<float>(attnrt::readReal(tensor.type, address)) +
-            tile.reals[element]);
-  else if (attnrt::isFloat(tensor.type))
-    attnrt::writeReal(tensor.type, address, tile.reals[element]);
-  else
+  if (attnrt::isFloat(tensor.type)) {
+    float value = tile.reals[element];
+    if (adds)
+      value += static_cast<float>(attnrt::readReal(tensor.type, address));
+    if (std::isnan(value))
+      onNanStored(op, tensor, address, tile.reals[element]);
+    attnrt::writeReal(tensor.type, address, value);
+  } else {
     attnrt::writeInteger(tensor.type, address, tile.integers[element]);
+  }
   if (options.onStore)
     options.onStore(address);
   if (!options.findsRaces)
@@ -216,7 +221,7 @@ void Machine::forEachIndex(Value view, ValueRange indexTiles,
 Tiles Machine::gather(Value view, ValueRange indices, Type type) {
   Tile tile(type);
   forEachIndex(view, indices, [&](int64_t at, char *address) {
-    readElement(tile, at, getTensor(view).type, address);
+    read(tile, at, getTensor(view), address);
   });
   return {hold(std::move(tile))};
 }

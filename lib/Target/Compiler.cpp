@@ -169,9 +169,10 @@ LogicalResult Compilation::describeSignature() {
                                  {"optional", signature->optional},
                                  {"outputs", signature->outputs},
                                  {"text", signature->text}}));
-  for (unsigned buffer = 2; buffer <= sources.getNumBuffers(); ++buffer)
-    result.imports.push_back(
-        sources.getMemoryBuffer(buffer)->getBufferIdentifier().str());
+  for (unsigned buffer = 2; buffer <= sources.getNumBuffers(); ++buffer) {
+    const llvm::MemoryBuffer *file = sources.getMemoryBuffer(buffer);
+    result.imports.emplace(file->getBufferIdentifier(), file->getBuffer());
+  }
   return success(signature.has_value());
 }
 
@@ -399,8 +400,10 @@ LogicalResult Compilation::lowerKernel(KernelOp kernel, Attempt &attempt) {
            "not fit an SM"
         << (request.gradient ? "" : "; hold fewer or narrower ones");
   // A valid program compiles even if it spills, unless the user's own options
-  // are the cause. The schedule in saved IR may be the compiler's choice too.
+  // are the cause. The schedule in saved IR may be the compiler's choice too,
+  // and so may the one that won a tuning.
   bool allowSpills = request.allowSpills || entry.isHelper ||
+                     !request.tuning.empty() ||
                      ((search || isIr()) && isLeftOpen(kernel));
   KernelStage from = *kernel.getStage();
   if (failed(runPasses(
@@ -588,6 +591,10 @@ CompileResult Compilation::run() {
 
   ScopedDiagnosticHandler keep = keepMessages(context, messages);
   result.succeeded = succeeded(reachStage());
+  // A `#line` may name one of these.
+  for (const auto &[path, text] : request.files)
+    sources.AddNewSourceBuffer(llvm::MemoryBuffer::getMemBuffer(text, path),
+                               SMLoc());
   result.diagnostics += printMessages(
       std::move(messages), sources, context,
       request.stage == Stage::Explanation ? Cost::Slight : Cost::Fraction);

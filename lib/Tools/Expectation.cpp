@@ -10,17 +10,14 @@ using namespace attnrt;
 
 constexpr double kAffordableFlops = 8e9;
 
-std::optional<Workload> attn::tools::shrinkForChecking(const Workload &workload,
-                                                       uint64_t seed) {
-  std::vector<std::string> sizes = workload.sizes;
-  ArrayRef<std::string> arguments = workload.arguments;
+std::optional<Workload>
+attn::tools::shrinkForChecking(const Workload &workload) {
+  std::vector<std::string> sizes = workload.listSizes();
   // Smaller sizes are rather counts of heads, which may have to divide each
   // other.
   constexpr int64_t kShortestLength = 256;
   std::optional<Workload> small;
-  if (workload.description.launches.size() < 2 ||
-      llvm::any_of(arguments,
-                   [](StringRef each) { return each.ends_with(".npy"); }))
+  if (workload.description.launches.size() < 2)
     return small;
   while ((small ? *small : workload).countFlops() > kAffordableFlops) {
     bool isShorter = false;
@@ -34,7 +31,11 @@ std::optional<Workload> attn::tools::shrinkForChecking(const Workload &workload,
     }
     if (!isShorter)
       break;
-    small.emplace(workload.description, sizes, arguments, seed);
+    // The kernel's assertions may tie its sizes to each other.
+    std::optional<Workload> next;
+    if (guard([&] { next.emplace(workload.description, sizes, workload); }))
+      break;
+    small.emplace(std::move(*next));
     small->note = " at " + llvm::join(sizes, ",");
   }
   return small;
@@ -56,6 +57,7 @@ static std::string formatPosition(const attn_argument &layout, int64_t index) {
 static void requireNumbers(const Workload &workload) {
   bool isNanGiven = false, hasFinite = false;
   std::string nan, infinity;
+  double nanShare = 0;
   for (const Array &array : workload.arrays)
     for (int64_t i = 0; i < array.count && isFloat(array.type); ++i) {
       double value = array.getReal(i);
@@ -66,14 +68,21 @@ static void requireNumbers(const Workload &workload) {
       else if (std::isfinite(value))
         hasFinite = true;
       else if (std::string &first = std::isnan(value) ? nan : infinity;
-               first.empty())
+               first.empty()) {
         first = formatPosition(array, i);
+        if (std::isnan(value))
+          nanShare = static_cast<double>(i) / static_cast<double>(array.count);
+      }
     }
-  if (nan.empty() ? !infinity.empty() && !hasFinite : !isNanGiven || !hasFinite)
-    fail("check failed: ",
-         nan.empty() ? infinity + " is infinite" : nan + " is NaN",
-         " on the interpreter; if an input must lie in a range, give that, as "
-         "in --arg 'NAME=uniform(-1,0)'");
+  if (nan.empty() ? infinity.empty() || hasFinite : isNanGiven && hasFinite)
+    return;
+  Call call = workload.bind();
+  call.complete();
+  fail("check failed: ",
+       nan.empty() ? infinity + " is infinite" : nan + " is NaN",
+       " on the interpreter; if an input must lie in a range, give that, as "
+       "in --arg 'NAME=uniform(-1,0)'",
+       nan.empty() ? "" : "\n" + attn::findNan(call, {.start = nanShare}));
 }
 
 std::string Expectation::interpret() {

@@ -125,23 +125,13 @@ private:
 
 Prober::Prober(const Description &kernel, Workload &gradients)
     : gradients(gradients),
-      wide(kernel, gradients.sizes,
-           llvm::filter_to_vector(
-               gradients.arguments,
-               [&](StringRef argument) {
-                 return kernel.findParameter(
-                            splitAssignment(argument, "--arg").first) >= 0;
-               }),
-           0) {
-  // The two programs may pad their rows differently.
-  for (Array &own : wide.arrays) {
-    Array *given = gradients.find(own.name);
-    for (int64_t i = 0; given && i < own.count; ++i)
-      if (isFloat(own.type))
-        own.setReal(i, given->getReal(i));
-      else
-        std::copy_n(given->at(i), getTypeBytes(own.type), own.at(i));
-  }
+      wide(kernel,
+           llvm::filter_to_vector(gradients.listSizes(),
+                                  [&](StringRef size) {
+                                    return kernel.findSize(
+                                               size.split('=').first) >= 0;
+                                  }),
+           gradients) {
   // The gradient of a NaN may well be finite.
   Expectation(wide).interpret();
   loss = getLoss();

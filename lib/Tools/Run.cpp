@@ -66,6 +66,9 @@ private:
   cl::opt<std::string> output{
       "o", cl::value_desc("FILE"),
       cl::desc("The tuning file (default: KERNEL.tuning.json)")};
+  cl::opt<bool> isRequest{
+      "request", cl::Hidden,
+      cl::desc("FILE is a request of the Python package, with its source")};
 
   std::optional<attnrt::Kernel> loaded;
   std::string llvmIr;
@@ -156,9 +159,11 @@ void Runner::run() {
     fail("-o names the file that --tune writes; to save an output, use --save "
          "NAME=FILE.npy");
   CompileRequest request =
-      getRequest(device == Device::Gpu        ? Stage::Cubin
-                 : device == Device::Emulator ? Stage::Llvm
-                                              : Stage::Description);
+      isRequest ? CompileRequest::parse(unwrap(readFile(file, UINT32_MAX)))
+                : getRequest(Stage::Cubin);
+  if (device != Device::Gpu)
+    request.stage =
+        device == Device::Emulator ? Stage::Llvm : Stage::Description;
   if (device == Device::Gpu)
     request.device = findDevice();
   load(request);
@@ -171,12 +176,13 @@ void Runner::run() {
   if (device == Device::Gpu && !shouldTune)
     attnrt::DeviceInfo{0};
   std::optional<Workload> small =
-      check || shouldTune ? shrinkForChecking(workload, seed) : std::nullopt;
+      check || shouldTune ? shrinkForChecking(workload) : std::nullopt;
   Workload &checked = small ? *small : workload;
   if (shouldTune)
     return tune(request, workload, checked,
                 output.empty() ? loaded->description.name + ".tuning.json"
-                               : output.getValue());
+                               : output.getValue(),
+                isRequest || llvm::errs().is_displayed());
   report["kernel"] = loaded->description.name;
   report["flops"] = flops.getValue();
   if (!flops && (device == Device::Gpu || json))

@@ -35,9 +35,9 @@ struct Board {
 };
 } // namespace
 
-static void showProgress(StringRef verb, size_t done, size_t total) {
+static void showProgress(StringRef verb, size_t done, size_t total,
+                         bool isLive) {
   constexpr size_t kWidth = 30;
-  bool isLive = llvm::errs().is_displayed();
   if (isLive || done == total)
     llvm::errs() << formatv("{0}{1,-9} [{2,-30}] {3}/{4}{5}",
                             isLive ? "\r" : "", verb,
@@ -49,7 +49,7 @@ static void showProgress(StringRef verb, size_t done, size_t total) {
 /// and the user's options stay.
 static std::vector<CompileResult>
 compileCandidates(const CompileRequest &request, StringRef prefix,
-                  ArrayRef<std::string> alternatives) {
+                  ArrayRef<std::string> alternatives, bool isWatched) {
   std::vector<std::string> choices{""};
   for (StringRef options : alternatives.take_front(kMostAlternatives)) {
     std::string &choice = choices.emplace_back();
@@ -67,7 +67,7 @@ compileCandidates(const CompileRequest &request, StringRef prefix,
       variant.saysIfSlow = false;
       compiled[i] = compile(variant);
       std::scoped_lock lock(mutex);
-      showProgress("compiling", ++done, choices.size());
+      showProgress("compiling", ++done, choices.size(), isWatched);
     });
   pool.wait();
   std::vector<CompileResult> candidates;
@@ -81,13 +81,14 @@ compileCandidates(const CompileRequest &request, StringRef prefix,
 
 static void timeCandidates(ArrayRef<CompileResult> candidates,
                            Workload &workload, Workload &checked,
-                           Expectation &expectation, Board &board) {
+                           Expectation &expectation, Board &board,
+                           bool isWatched) {
   constexpr unsigned kPatienceSeconds = 60;
   DeviceWorkload gpu(workload), checker(checked);
   board.hasDevice = true;
   gpu.device.name.copy(board.card, sizeof(board.card) - 1);
   for (; board.next < candidates.size();
-       showProgress("timing", ++board.next, candidates.size())) {
+       showProgress("timing", ++board.next, candidates.size(), isWatched)) {
     alarm(kPatienceSeconds);
     attnrt::Kernel kernel(candidates[board.next].output);
     checker.run(kernel);
@@ -122,7 +123,7 @@ static const Board &race(ArrayRef<CompileResult> candidates,
 }
 
 void tools::tune(const CompileRequest &request, Workload &workload,
-                 Workload &checked, StringRef path) {
+                 Workload &checked, StringRef path, bool isWatched) {
   Expectation expectation(checked);
   std::string how = expectation.interpret(), schedule, card;
   double fastest = INFINITY, byDefault = 0;
@@ -134,9 +135,10 @@ void tools::tune(const CompileRequest &request, Workload &workload,
   rounds.resize(std::max<size_t>(rounds.size(), 1));
   for (auto &[prefix, alternatives] : rounds) {
     std::vector<CompileResult> candidates =
-        compileCandidates(settled, prefix, alternatives);
+        compileCandidates(settled, prefix, alternatives, isWatched);
     const Board &board = race(candidates, [&](Board &own) {
-      timeCandidates(candidates, workload, checked, expectation, own);
+      timeCandidates(candidates, workload, checked, expectation, own,
+                     isWatched);
     });
     for (auto [candidate, time] : llvm::zip(candidates, board.milliseconds))
       if (time > 0 && time < fastest)
@@ -150,11 +152,10 @@ void tools::tune(const CompileRequest &request, Workload &workload,
   }
   if (std::isinf(fastest))
     attnrt::fail("no schedule gave the right result");
-  llvm::json::Object tuning{{"version", kTuningVersion},
-                            {"kernel", workload.description.name},
-                            {"schedule", schedule},
-                            {"card", card},
-                            {"milliseconds", fastest}};
+  llvm::json::Object tuning{
+      {"version", kTuningVersion}, {"kernel", workload.description.name},
+      {"schedule", schedule},      {"card", card},
+      {"milliseconds", fastest},   {"default_milliseconds", byDefault}};
   writeFile(path, request.path,
             formatv("{0:2}\n", llvm::json::Value(std::move(tuning))).str());
   llvm::outs() << formatv(

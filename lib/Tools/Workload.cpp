@@ -154,7 +154,7 @@ static void fill(Array &array, std::mt19937_64 &generator, StringRef text) {
 
 Workload::Workload(const Description &description, ArrayRef<std::string> sizes,
                    ArrayRef<std::string> arguments, uint64_t seed)
-    : description(description), sizes(sizes), arguments(arguments) {
+    : description(description) {
   llvm::StringMap<StringRef> given;
   for (StringRef argument : arguments) {
     auto [name, value] = splitAssignment(argument, "--arg");
@@ -183,7 +183,51 @@ Workload::Workload(const Description &description, ArrayRef<std::string> sizes,
       known.push_back(layout);
     }
   }
-  Call call(description, known);
+  addTensors(Call(description, known), sizes, [&](Array &array) {
+    fill(array, generator, given.lookup(array.name));
+  });
+}
+
+/// Copies the elements that `to` has room for.
+static void copyCorner(const Array &from, Array &to) {
+  for (int64_t i = 0; i < to.count; ++i) {
+    int64_t source = 0, rest = i, step = 1;
+    for (int axis = to.rank; axis-- > 0; rest /= to.shape[axis]) {
+      source += rest % to.shape[axis] % from.shape[axis] * step;
+      step *= from.shape[axis];
+    }
+    if (isFloat(to.type))
+      to.setReal(i, from.getReal(source));
+    else
+      to.setInteger(i, readInteger(from.type, from.at(source)));
+  }
+}
+
+Workload::Workload(const Description &description, ArrayRef<std::string> sizes,
+                   const Workload &model)
+    : description(description) {
+  for (const Array &array : model.arrays)
+    if (array.rank == 0 && description.findParameter(array.name) >= 0)
+      arrays.push_back(array);
+  addTensors(bind(), sizes, [&](Array &array) {
+    for (const Array &given : model.arrays)
+      if (StringRef(given.name) == array.name)
+        copyCorner(given, array);
+  });
+}
+
+std::vector<std::string> Workload::listSizes() const {
+  std::vector<std::string> sizes;
+  Call call = bind();
+  call.complete();
+  for (auto [i, size] : llvm::enumerate(description.sizes))
+    if (size.definition < 0)
+      sizes.push_back(size.name + "=" + std::to_string(call.getSize(i)));
+  return sizes;
+}
+
+void Workload::addTensors(Call call, ArrayRef<std::string> sizes,
+                          function_ref<void(Array &)> fill) {
   for (StringRef size : sizes) {
     auto [name, text] = splitAssignment(size, "--shape");
     int64_t value = 0;
@@ -208,7 +252,7 @@ Workload::Workload(const Description &description, ArrayRef<std::string> sizes,
                              : "");
     }
     if (!parameter.isOutput || parameter.isUpdated)
-      fill(arrays.back(), generator, given.lookup(parameter.name));
+      fill(arrays.back());
     if (parameter.isUpdated)
       arrays.back().initial = arrays.back().bytes;
   }

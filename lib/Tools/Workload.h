@@ -43,12 +43,18 @@ struct Workload {
   /// Throws if the arguments are not valid.
   Workload(const attnrt::Description &description, ArrayRef<std::string> sizes,
            ArrayRef<std::string> arguments, uint64_t seed);
+  /// With the inputs of `model`, in this program's types, and cut off where
+  /// `sizes` are smaller than its own.
+  Workload(const attnrt::Description &description, ArrayRef<std::string> sizes,
+           const Workload &model);
 
   /// A call with all the arrays, which is not completed yet.
   attnrt::Call bind() const;
   InterpreterStatistics interpret(const InterpreterOptions &options);
   /// Null if there is none of that name.
   Array *find(StringRef name);
+  /// Each size that can be set, as `--shape` takes it.
+  std::vector<std::string> listSizes() const;
   Array &getOutput(StringRef name);
   /// How the narrowest type of float among the tensors rounds.
   double getRounding() const;
@@ -58,17 +64,20 @@ struct Workload {
   double countFlops(bool warns = false) const;
 
   const attnrt::Description &description;
-  /// As `--shape` and `--arg` give them.
-  std::vector<std::string> sizes, arguments;
   std::deque<Array> arrays;
   /// Says how it differs from the one that was asked for.
   std::string note;
+
+private:
+  /// Makes the tensors, for a call that has the scalars. `fill` gets each
+  /// input.
+  void addTensors(attnrt::Call call, ArrayRef<std::string> sizes,
+                  function_ref<void(Array &)> fill);
 };
 
 /// Kernels that build on each other cannot be interpreted in part. Gives such a
-/// program shorter lengths, if it needs them and no file fixes them.
-std::optional<Workload> shrinkForChecking(const Workload &workload,
-                                          uint64_t seed);
+/// program shorter lengths, if it needs them and allows them.
+std::optional<Workload> shrinkForChecking(const Workload &workload);
 
 /// What the outputs of a workload should hold, where that is known.
 class Expectation {
@@ -127,9 +136,9 @@ private:
 };
 
 /// Times the schedules that fit each kernel, checks them on `checked`,
-/// and writes the best to `path`.
+/// and writes the best to `path`. With `isWatched`, its progress bar moves.
 void tune(const CompileRequest &request, Workload &workload, Workload &checked,
-          StringRef path);
+          StringRef path, bool isWatched);
 
 /// The first GPU's target, or nothing if it cannot be used. This process can
 /// still fork afterwards, since another one opens the driver.

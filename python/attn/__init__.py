@@ -1,8 +1,11 @@
 """Attention kernels for NVIDIA GPUs, compiled from a few lines of tile maths."""
 
-from . import _integrations, flash, linear
+from . import _integrations, flash, language, linear
+from ._core.debugging import detect_nan
+from ._core.decorator import kernel
 from ._core.errors import CompileError, CompileWarning, Error
 from ._core.kernel import Kernel, compile, load
+from ._core.native import GALLERY as gallery
 from ._functions.append import append, rotate
 from ._functions.attention import attention, attention_varlen, custom_attention_forward, decode
 from ._functions.merge import merge
@@ -24,9 +27,13 @@ __all__ = [
     "compile",
     "custom_attention_forward",
     "decode",
+    "detect_nan",
     "flash",
     "flex_attention",
     "flex_kernel",
+    "gallery",
+    "kernel",
+    "language",
     "linear",
     "load",
     "merge",

@@ -28,6 +28,9 @@ enum class Stage : uint8_t {
 };
 
 struct CompileRequest {
+  /// From the JSON that the Python package writes. Throws if that is wrong.
+  static CompileRequest parse(StringRef text);
+
   /// A name that ends in .mlir means IR from any stage. Anything else is .attn
   /// source.
   std::string path;
@@ -66,8 +69,8 @@ struct CompileResult {
   /// For each kernel that is worth tuning, the prefix of its options, and the
   /// other schedules that it could have.
   std::vector<std::pair<std::string, std::vector<std::string>>> alternatives;
-  /// For Stage::Signature, the files that the source imports.
-  std::vector<std::string> imports;
+  /// For Stage::Signature, the contents of the source's imports, by path.
+  std::map<std::string, std::string> imports;
 };
 
 /// Safe to call from several threads at once.

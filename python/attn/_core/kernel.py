@@ -2,6 +2,7 @@
 
 import base64
 import dataclasses
+import functools
 import json
 import operator
 import os
@@ -12,17 +13,21 @@ from typing import Any
 from . import native
 from .binary import WORKSPACE
 from .errors import CompileError, Error
-from .gradient import DETERMINISTIC
+from .explanation import Explanation, draw_blocks
+from .gradient import DETERMINISTIC, Gradient, Part, get_workspace_bytes
 from .program import Call, Program, get_program, spell
+from .runner import Report, Runner
 from .source import Source
 from .tensors import adopt, find_framework
+from .tuning import tune
 
 Schedule = str | Mapping[str, int] | None
 PathLike = str | os.PathLike[str]
+_DIFFERENTIABLE = ("f16", "bf16", "f32")
 
 
 class Kernel:
-    """A kernel to call on tensors. `attn.load` and `attn.compile` make one."""
+    """A kernel to call on tensors. `attn.kernel`, `attn.load` and `attn.compile` make one."""
 
     def __init__(self, program: Program, deterministic: bool = False) -> None:
         self._program, self._deterministic = program, deterministic
@@ -30,7 +35,11 @@ class Kernel:
         self._inputs = tuple(name for name, *_ in program.signature.inputs)
         self._outputs = (*program.signature.outputs, WORKSPACE)
 
+    def _refresh(self) -> None:
+        """For a kernel whose source may have changed."""
+
     def __reduce__(self) -> tuple[object, ...]:
+        self._refresh()
         return _open, (self._program.source, self._deterministic)
 
     def __call__(self, *inputs: Any, **named: Any) -> Any:
@@ -46,6 +55,7 @@ class Kernel:
     def _bind(
         self, inputs: Sequence[Any], named: dict[str, Any]
     ) -> tuple[dict[str, Any], dict[str, str]]:
+        self._refresh()
         if len(inputs) > len(self._inputs):
             raise Error(f"this kernel takes {len(self._inputs)} inputs, not {len(inputs)}")
         settings = {name: spell(named.pop(name)) for name in self._parameters if name in named}
@@ -67,8 +77,8 @@ class Kernel:
 
     def _choose_variant(
         self, inputs: Sequence[Any], named: dict[str, Any]
-    ) -> tuple[dict[str, str], str]:
-        """Its parameters, and the kind of the tensors' GPU."""
+    ) -> tuple[dict[str, str], str, dict[str, Any]]:
+        """Its parameters, the kind of the tensors' GPU, and its arguments by name."""
         given, settings = self._bind(inputs, named)
         target = ""
         for name, value in given.items():
@@ -76,11 +86,43 @@ class Kernel:
                 raise Error(f"this kernel has no argument or parameter '{name}'")
             if framework := find_framework(value):
                 target = target or framework.get_target(value)
-        return self._program.infer_defines(given, settings), target
+        return self._program.infer_defines(given, settings), target, given
+
+    def _choose_parts(
+        self, inputs: Sequence[Any], named: dict[str, Any], is_check: bool = False
+    ) -> tuple[dict[str, str], str, dict[str, Any], dict[str, Gradient | None]]:
+        """The same, and which passes are meant."""
+        is_own = "backward" in self._parameters + self._inputs + self._outputs
+        backward = None if is_own else named.pop("backward", None)
+        if not isinstance(backward, bool | None):
+            raise Error(f"'backward' must be True or False, not {backward!r}")
+        defines, target, given = self._choose_variant(inputs, named)
+        learned = [x for x in self._inputs if getattr(given.get(x), "requires_grad", False)]
+        parts: dict[str, Gradient | None] = {"forward": None}
+        if backward is False or not (backward or learned or is_check):
+            return defines, target, given, parts
+        binary = self._program.get_binary(defines, native.Stage.DESCRIPTION, target)
+        floats = [x for x, about in binary.arguments.items() if about["type"] in _DIFFERENTIABLE]
+        floats = [name for name in floats if binary.arguments[name]["shape"]]
+        wanted = [name for name in learned or self._inputs if name in floats]
+        outputs = [name for name in binary.results if name in floats]
+        is_updating = any(about.get("updated") for about in binary.arguments.values())
+        if wanted and outputs and not is_updating and self._program.signature.is_open:
+            # A loss mostly reads the first output alone, and a gradient for all takes longer.
+            outputs = outputs if is_check else outputs[:1]
+            workspace = get_workspace_bytes()
+            own = Gradient(
+                Part.WHOLE, tuple(wanted), tuple(outputs), self._deterministic, workspace
+            )
+            parts["backward"] = own
+        elif backward:
+            raise Error("this kernel has no backward pass for these arguments")
+        return defines, target, given, parts
 
     @property
     def source(self) -> str:
         """The text that it was made from. For a cubin, that is the IR which it carries."""
+        self._refresh()
         program = self._program
         if not program.source.cubin:
             return program.source.text
@@ -89,6 +131,7 @@ class Kernel:
     @property
     def signature(self) -> str:
         """Its name, parameters, inputs and outputs, in the language's own syntax."""
+        self._refresh()
         if self._program.signature.text:
             return self._program.signature.text
         return self._program.get_binary({}, native.Stage.DESCRIPTION).spell_signature()
@@ -101,12 +144,52 @@ class Kernel:
 
         It needs no GPU. Tensors may lie anywhere, and parameters may stand in for them.
         """
-        defines, target = self._choose_variant(inputs, named)
+        defines, target, _ = self._choose_variant(inputs, named)
         return self._program.get_binary(defines, native.Stage.CUBIN, target).text
 
     def explain(self, *inputs: Any, **named: Any) -> str:
-        """What `attn-translate --explain` says, for the arguments that `compile` takes."""
-        return self._program.explain(*self._choose_variant(inputs, named))
+        """What `attn-translate --explain` says, for the arguments that `compile` takes.
+
+        It covers the backward pass if an input requires a gradient, or with `backward=True`. A
+        notebook also draws which blocks the kernel skips, masks or leaves whole.
+        """
+        defines, target, given, parts = self._choose_parts(inputs, named)
+        program = self._program
+        text = Explanation(program.explain(defines, target, parts.get("backward")))
+        if any(map(find_framework, given.values())):
+            describe = functools.partial(program.get_binary, defines, native.Stage.DESCRIPTION)
+            text.draw = lambda: draw_blocks(describe(target), given)
+        return text
+
+    def check(self, *inputs: Any, **named: Any) -> Report:
+        """Does what `attn-run --check` does, on these arguments, and raises an error if it fails.
+
+        Unless `backward=False`, it also checks the gradients of the inputs that require one, or
+        else of all that hold floats.
+        """
+        defines, _, given, parts = self._choose_parts(inputs, named, is_check=True)
+        with Runner(self._program, defines, given).opened() as runner:
+            return Report({part: runner.check(gradient) for part, gradient in parts.items()})
+
+    def benchmark(self, *inputs: Any, **named: Any) -> Report:
+        """Times the kernel on these arguments, and its backward pass as `explain` covers that."""
+        defines, _, given, parts = self._choose_parts(inputs, named)
+        runner = Runner(self._program, defines, given)
+        runner.require_gpu("benchmark")
+        with runner.opened():
+            return Report({part: runner.time(gradient) for part, gradient in parts.items()})
+
+    def tune(self, *inputs: Any, **named: Any) -> Report:
+        """Finds the fastest schedule for these arguments, which later calls like them then use.
+
+        It tunes the backward pass as `explain` covers that. The cache remembers the result, so the
+        same search in another process returns at once.
+        """
+        if self._program.source.cubin:
+            raise Error("a cubin is compiled already, so it cannot be tuned; load its source")
+        defines, _, given, parts = self._choose_parts(inputs, named)
+        self._program, report = tune(self._program, defines, given, parts)
+        return report
 
 
 def _open(source: Source, deterministic: object = None) -> Kernel:
@@ -141,9 +224,10 @@ def _spell_schedule(schedule: Schedule) -> str:
         ) from None
 
 
-def _from_text(
+def open_text(
     path: str,
     text: str,
+    files: Mapping[str, str],
     kernel: str | None,
     schedule: Schedule,
     tuning: PathLike | None,
@@ -154,12 +238,12 @@ def _from_text(
     if not isinstance(kernel, str | None):
         raise Error(f"'kernel' must be a kernel's name, not {type(kernel).__name__}")
     tuning = os.path.abspath(_get_path("tuning", tuning)) if tuning else ""
-    source = Source(path, text, kernel or "", _spell_schedule(schedule))
+    source = Source(path, text, kernel or "", _spell_schedule(schedule), files=dict(files))
     # Files are read now, so that the kernel stays the same if they change or go.
-    paths = [tuning]
+    read = {tuning: _read(tuning)} if tuning else {}
     if not path.endswith(".mlir"):
         result = native.run_compiler(dataclasses.asdict(source), native.Stage.SIGNATURE)
-        paths += os.fsdecode(result["imports"]).split("\0")
+        read |= {x.removeprefix("import "): result[x] for x in result if x.startswith("import ")}
         # A kernel's own parameter of that name comes first.
         parameters = json.loads(result["output"])["parameters"]
         if "deterministic" in parameters and deterministic is not None:
@@ -173,7 +257,7 @@ def _from_text(
             source,
             tuning=tuning,
             arch=arch or "",
-            files={each: _read(each).decode(errors="replace") for each in paths if each},
+            files={**files, **{path: x.decode(errors="replace") for path, x in read.items()}},
             defines={name: spell(value) for name, value in defines.items()},
         ),
         deterministic,
@@ -207,7 +291,7 @@ def load(
             raise CompileError(f"{path} is UTF-16; save it as UTF-8")
         text = contents.decode(errors="replace")
         path = os.path.abspath(path)
-        return _from_text(path, text, kernel, schedule, tuning, deterministic, arch, parameters)
+        return open_text(path, text, {}, kernel, schedule, tuning, deterministic, arch, parameters)
     if kernel or schedule or tuning or arch or parameters:
         raise Error("a cubin is compiled already, so it takes no options; load its source")
     if not contents:
@@ -229,4 +313,6 @@ def compile(
     """Like `load`, for source in a string. Its imports come from the current folder."""
     if not isinstance(text, str):
         raise Error(f"'text' must be a string of source, not {type(text).__name__}")
-    return _from_text("<string>", text, kernel, schedule, tuning, deterministic, arch, parameters)
+    return open_text(
+        "<string>", text, {}, kernel, schedule, tuning, deterministic, arch, parameters
+    )

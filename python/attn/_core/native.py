@@ -20,6 +20,7 @@ IS_INSTALLED = (PACKAGE / "lib").is_dir()
 NATIVE = (
     PACKAGE if IS_INSTALLED else Path(os.environ.get("ATTN_BUILD", PACKAGE.parents[1] / "build"))
 )
+GALLERY = PACKAGE / "gallery" if IS_INSTALLED else PACKAGE.parents[1] / "examples"
 LIBRARY = NATIVE / "lib" / "libattn.so"
 
 TYPES = ("bool", "i32", "i64", "u32", "f16", "bf16", "f32", "e4m3", "e5m2", "i8", "u8")
@@ -65,6 +66,8 @@ def library() -> ctypes.CDLL:
     loaded.attn_launch_run.argtypes = [pointer, pointer, pointer]
     loaded.attnCompile.argtypes = [pointer, Receiver, pointer]
     loaded.attnInterpret.argtypes = [pointer, pointer, size, Receiver, pointer]
+    loaded.attnMapBlocks.argtypes = [pointer, pointer, size, Receiver, pointer]
+    loaded.attnFindNan.argtypes = [pointer, pointer, size, ctypes.c_double, Receiver, pointer]
     loaded.attnEmulateKernel.argtypes = [pointer, pointer, size, pointer, ctypes.c_uint64]
     return loaded
 
@@ -103,7 +106,7 @@ def call_long(function: Any, *arguments: object, patience: float | None) -> dict
     is_cancelled, is_done = ctypes.c_bool(), threading.Event()
 
     def receive(key: bytes, data: int, size: int) -> None:
-        parts[key.decode()] = ctypes.string_at(data, size)
+        parts[os.fsdecode(key)] = ctypes.string_at(data, size)
 
     def work() -> None:
         try:

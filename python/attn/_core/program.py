@@ -9,14 +9,14 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from . import cache, native
+from . import cache, debugging, native
 from .binary import Binary
 from .devices import Device
 from .errors import CompileWarning, Error, warn
-from .gradient import Gradient, find_gradient
+from .gradient import Gradient, Part, find_gradient
 from .native import Stage
 from .plan import Plan
-from .source import Source
+from .source import Source, name_variant
 from .tensors import Tensor, find_framework, frameworks, get_type, type_name
 
 MAX_PLANS = 1024
@@ -27,6 +27,7 @@ FILL = ".fill"
 # Each kernel for such a chip gets this remark.
 _OF_CHIP = re.compile(r"^remark: attn has no code of its own for .*\n", re.MULTILINE)
 _said: set[str] = set()
+_TUNED = "<tuned>"
 
 
 @dataclasses.dataclass(slots=True)
@@ -102,7 +103,8 @@ class Program:
         self.source, self.key = source, source.encode()
         self.binaries: dict[object, Binary] = {}
         self.plans: dict[object, Plan] = {}
-        self._lock = threading.RLock()
+        # One for each variant, so that they compile side by side.
+        self._locks: dict[object, threading.Lock] = {}
 
     @functools.cached_property
     def signature(self) -> Signature:
@@ -143,13 +145,15 @@ class Program:
         is_given = self.source.cubin and not gradient
         chips = target, native.get_default_arch()
         key = None if is_given else (stage, chips, gradient, *sorted(defines.items()))
-        with self._lock:
+        with self._locks.setdefault(key, threading.Lock()):
             if key not in self.binaries:
                 self.binaries[key] = self._compile(defines, stage, target, gradient)
                 self.binaries[key].origin = defines, stage, target
             return self.binaries[key]
 
-    def _make_request(self, defines: Mapping[str, str], target: str) -> dict[str, object]:
+    def make_request(
+        self, defines: Mapping[str, str], target: str, gradient: Gradient | None = None
+    ) -> dict[str, object]:
         source, arch = self.source, self.source.arch or native.get_default_arch()
         if source.cubin:
             description = self.get_binary({}, Stage.DESCRIPTION).description
@@ -157,10 +161,17 @@ class Program:
                 raise Error("this cubin carries no program; load its source")
             source = Source("<cubin>.mlir", description["program"])
             arch = description.get("architecture", "sm_90a")
-        return {**dataclasses.asdict(source), "defines": defines, "arch": arch, "device": target}
+        request = {**dataclasses.asdict(source), "defines": defines, "arch": arch, "device": target}
+        tunings = request.pop("tunings")
+        for each in (None, gradient):
+            if tuning := tunings.get(name_variant(defines, target, each)):
+                request.update(tuning=_TUNED, files={**source.files, _TUNED: tuning})
+        return {**request, "gradient": gradient._asdict()} if gradient else request
 
-    def explain(self, defines: Mapping[str, str], target: str) -> str:
-        result = native.run_compiler(self._make_request(defines, target), Stage.EXPLANATION)
+    def explain(self, defines: Mapping[str, str], target: str, gradient: Gradient | None) -> str:
+        result = native.run_compiler(
+            self.make_request(defines, target, gradient), Stage.EXPLANATION
+        )
         return (result["diagnostics"] + result["output"]).decode(errors="replace")
 
     def _compile(
@@ -168,9 +179,7 @@ class Program:
     ) -> Binary:
         if self.source.cubin and not gradient:
             return Binary(cubin=base64.b64decode(self.source.cubin))
-        request = self._make_request(defines, target)
-        if gradient:
-            request["gradient"] = gradient._asdict()
+        request = self.make_request(defines, target, gradient)
 
         def build() -> tuple[bytes, bytes]:
             result = native.run_compiler(request, stage)
@@ -195,7 +204,7 @@ class Program:
 
     def get_plan(
         self, names: tuple[str, ...], values: Sequence[Any], settings: Mapping[str, object]
-    ) -> Plan:
+    ) -> Plan | debugging.WatchedPlan:
         layouts = frameworks[0].get_key(values) if frameworks else None
         if layouts is None:
             layouts = [_get_key(*argument) for argument in zip(names, values, strict=True)]
@@ -210,6 +219,10 @@ class Program:
                 self.plans.clear()
             if not binary.has_sizes_from_scalars():
                 self.plans[key] = plan
+        if debugging.detecting:
+            gradient = find_gradient(settings)
+            is_backward = gradient is not None and gradient.part != Part.FORWARD
+            return debugging.WatchedPlan(plan, names, self.source, is_backward)
         return plan
 
 

@@ -2,7 +2,7 @@
 
 import abc
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .devices import Device, Interpreter
@@ -78,6 +78,21 @@ class Framework(abc.ABC):
         self, like: Tensor, dtype: str, shape: Sequence[int], strides: Sequence[int]
     ) -> Callable[[], Tensor]:
         """Makes new tensors on `like`'s device."""
+
+    @abc.abstractmethod
+    def convert(self, tensor: Tensor, dtype: str) -> Tensor: ...
+
+    @abc.abstractmethod
+    def to_host(self, tensor: Tensor) -> Tensor:
+        """A copy in host memory, which needs no gradient."""
+
+    def name_device(self, tensor: Tensor) -> str:
+        """The model of the GPU that it lies on."""
+        return ""
+
+    def expose_device(self, tensor: Tensor) -> dict[str, str]:
+        """The environment in which the tensor's GPU is a process's first."""
+        return {}
 
     def get_key(self, values: Sequence[Any]) -> list[object] | None:
         """A quicker way to what is equal only for equal layouts, if there is one."""
@@ -206,3 +221,19 @@ def aligned_copy(name: str, tensor: Tensor) -> Tensor:
     copy = framework.make_allocator(tensor, layout.dtype, distinct.shape, strides)()
     copy[...] = distinct
     return framework.module.broadcast_to(copy, layout.shape)
+
+
+def _copy_to_host(tensor: Tensor) -> Tensor:
+    """Axes that are only broadcast stay so."""
+    framework = find_framework(tensor)
+    if framework is None:
+        return tensor
+    if getattr(tensor, "is_meta", False):
+        raise Error("a meta tensor holds no values")
+    steps = framework.get_layout("a tensor", tensor).byte_strides
+    copy = framework.to_host(tensor[tuple(slice(None if step else 1) for step in steps)])
+    return copy if all(steps) else framework.module.broadcast_to(copy, tensor.shape)
+
+
+def copy_to_host(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _copy_to_host(value) for name, value in arguments.items()}

@@ -29,6 +29,12 @@ class NumPy(tensors.Framework):
             tensor.flags.writeable,
         )
 
+    def convert(self, tensor: Tensor, dtype: str) -> Tensor:
+        return tensor.astype(FRAMEWORK_NAMES[dtype])
+
+    def to_host(self, tensor: Tensor) -> Tensor:
+        return tensor.copy()
+
     def make_allocator(
         self, like: Tensor, dtype: str, shape: Sequence[int], strides: Sequence[int]
     ) -> Callable[[], Tensor]:

@@ -1,6 +1,7 @@
 """PyTorch's tensors, and how a call on them runs."""
 
 import functools
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -60,6 +61,22 @@ class PyTorch(tensors.Framework):
         return functools.partial(
             torch.empty_strided, shape, strides, dtype=element, device=like.device
         )
+
+    def convert(self, tensor: Tensor, dtype: str) -> Tensor:
+        return tensor.to(getattr(torch, FRAMEWORK_NAMES[dtype]))
+
+    def to_host(self, tensor: Tensor) -> Tensor:
+        return tensor.detach().to("cpu", copy=True)
+
+    def name_device(self, tensor: Tensor) -> str:
+        return str(torch.cuda.get_device_name(tensor.device)) if tensor.is_cuda else ""
+
+    def expose_device(self, tensor: Tensor) -> dict[str, str]:
+        if not tensor.is_cuda:
+            return {}
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        index = tensor.device.index
+        return {"CUDA_VISIBLE_DEVICES": visible.split(",")[index] if visible else str(index)}
 
     def open_device(self, tensor: Tensor) -> Device:
         if tensor.is_cpu:

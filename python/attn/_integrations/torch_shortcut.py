@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._core.debugging import detecting
 from .._core.errors import Error
 from .._core.program import MAX_PLANS
 from .._core.shortcut import Launched, witness
@@ -152,7 +153,7 @@ def repeat(
         items = [[] if type(x) is tuple else x for each in tuples for x in each]
         values = (*values, *map(len, tuples), *items)
         form = _find_form(known, function, grows, len(inputs), named, values)
-    if not form.is_plain:
+    if not form.is_plain or detecting:
         return function(*inputs, **named)
     tensors = [*compress(values, form.are_tensors)]
     try:

@@ -1,7 +1,7 @@
-//===- CountFlops.cpp - Counts the useful work of a program's dots --------===//
+//===- Skim.cpp - Counts a program's FLOPs and maps its blocks ------------===//
 //
-// Runs only the loops, ranges and masks. A dot then counts by the share of its
-// block that exists and is visible.
+// Both need only the loops, ranges and masks to run. A dot counts by the share
+// of its block that exists and is visible.
 //
 //===----------------------------------------------------------------------===//
 
@@ -37,6 +37,8 @@ class Counter : public Machine {
 public:
   Counter(attnrt::Call &call, KernelOp kernel);
   double flops = 0;
+  /// If set, this gets the blocks, and the FLOPs are only theirs.
+  std::vector<MappedBlock> *blocks = nullptr;
 
 private:
   struct Loop {
@@ -116,6 +118,17 @@ double Counter::getVisibleShare(Operation *dot) {
         std::clamp(bounds[1] - bounds[0], int64_t{0}, range.getSize()),
         std::clamp(bounds[2] - bounds[0], int64_t{0}, range.getSize()));
   };
+  auto record = [&, all = ranges](bool isAllVisible) mutable {
+    auto sweep = dyn_cast<SweepOp>(dot->getParentOp());
+    if (!blocks || !sweep || all.size() < 2)
+      return;
+    auto [top, bottom] = getExisting(all[1]);
+    auto [left, right] = getExisting(all[0]);
+    int64_t row = getInteger(all[1]), col = getInteger(all[0]);
+    blocks->push_back({describeLine(sweep), row + top, row + bottom, col + left,
+                       col + right,
+                       isAllVisible && getInteger(sweep.getIsFull())});
+  };
   double share = 1;
   const Loop &loop = loops[dot->getParentOp()];
   auto fits = [&](Value mask) {
@@ -135,6 +148,9 @@ double Counter::getVisibleShare(Operation *dot) {
     share =
         static_cast<double>(visible) / static_cast<double>(masks[0]->size());
     ranges.erase(ranges.begin(), ranges.begin() + 2);
+    record(visible == (bottom - top) * cols);
+  } else {
+    record(true);
   }
   for (RangeOp range : ranges)
     share *= static_cast<double>(getExisting(range).second -
@@ -172,7 +188,8 @@ void Counter::runParallel(ParallelOp op) {
       return;
     }
     int64_t count = getInteger(op.getCounts()[axis]);
-    bool steers = needed.contains(op.getBody()->getArgument(axis));
+    Value index = op.getBody()->getArgument(axis);
+    bool steers = needed.contains(index) && (!blocks || findRange(index));
     llvm::SaveAndRestore scaled(
         weight, steers ? weight : weight * static_cast<double>(count));
     for (int64_t i = 0; i < (steers ? count : std::min<int64_t>(count, 1));
@@ -184,14 +201,10 @@ void Counter::runParallel(ParallelOp op) {
   nest(0);
 }
 
-static LogicalResult prepareForCounting(KernelOp kernel) {
+static LogicalResult addSweeps(KernelOp kernel) {
   if (kernel.getOps<ParallelOp>().empty())
     return kernel.emitError(
         "FLOPs are counted on a parallel loop, and this IR has none left");
-  // Counting must not depend on whether the schedule skips blocks.
-  Schedule schedule = Schedule::of(kernel);
-  schedule.skip = 1;
-  kernel.setScheduleAttr(ScheduleAttr::get(kernel.getContext(), schedule));
   auto pm = PassManager::on<KernelOp>(kernel.getContext());
   pm.addPass(createFuseTilesPass());
   pm.addPass(createSeparateIndicesPass());
@@ -208,9 +221,14 @@ double attn::countFlops(attnrt::Call &call) {
     SmallVector<KernelOp> kernels = getKernels(module);
     ArrayRef counted = ArrayRef(kernels).drop_front(
         getProgram(module) ? getProgram(module).getReplays() : 0);
-    for (KernelOp kernel : counted)
-      if (failed(prepareForCounting(kernel)))
+    for (KernelOp kernel : counted) {
+      // Counting must not depend on whether the schedule skips blocks.
+      Schedule schedule = Schedule::of(kernel);
+      schedule.skip = 1;
+      kernel.setScheduleAttr(ScheduleAttr::get(kernel.getContext(), schedule));
+      if (failed(addSweeps(kernel)))
         return failure();
+    }
     for (auto [kernel, run] : listRuns(call, counted)) {
       Counter counter(call, kernel);
       counter.run(kernel, run);
@@ -219,4 +237,28 @@ double attn::countFlops(attnrt::Call &call) {
     return success();
   });
   return flops;
+}
+
+std::vector<MappedBlock> attn::mapBlocks(attnrt::Call &call,
+                                         const InterpreterOptions &options) {
+  std::vector<MappedBlock> blocks;
+  auto map = [&](ModuleOp module) {
+    SmallVector<KernelOp> kernels = getKernels(module);
+    prepareMemory(call, kernels);
+    for (auto [kernel, run] : listRuns(call, kernels)) {
+      if (kernel.getSummarizes()) {
+        Machine(call, options).run(kernel, run);
+      } else if (run == 0) {
+        if (failed(addSweeps(kernel)))
+          return failure();
+        Counter counter(call, kernel);
+        counter.options = options;
+        counter.blocks = &blocks;
+        counter.run(kernel, run);
+      }
+    }
+    return success();
+  };
+  withProgram(call, map, /*summarizesMasks=*/true);
+  return blocks;
 }

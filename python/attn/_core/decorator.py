@@ -1,0 +1,70 @@
+"""Kernels that are written as Python functions."""
+
+import functools
+import re
+import sys
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any, overload
+
+from .capture import Capture, read_outer_locals
+from .errors import Error
+from .kernel import Kernel, PathLike, Schedule, open_text
+
+
+class _Decorated(Kernel):
+    def __init__(self, function: FunctionType, options: tuple[Any, ...]) -> None:
+        self._function, self._options = function, options
+        self._outer = read_outer_locals(function, sys._getframe())
+        self.__name__, self.__doc__ = function.__name__, function.__doc__
+        self._capture()
+
+    def _capture(self) -> None:
+        capture = Capture(self._function, self._outer)
+        opened = open_text("<python>", capture.text, capture.files, None, *self._options)
+        super().__init__(opened._program, opened._deterministic)
+        self._references = capture.references
+
+    @property
+    def signature(self) -> str:
+        """Without the lines and spaces that keep each argument in its place."""
+        text = " ".join(re.sub(r"(?m)^#line .*", "", super().signature).split())
+        return re.sub(r"(?<=[(]) ", "", re.sub(r"(?<![=<>! ])= ", " = ", text))
+
+    def _refresh(self) -> None:
+        for reference, old in self._references:
+            new = reference.read()
+            if type(new) is not type(old) or (new != old and old == old):
+                return self._capture()
+        return None
+
+
+@overload
+def kernel(function: Callable[..., Any], /) -> Kernel: ...
+@overload
+def kernel(**options: Any) -> Callable[[Callable[..., Any]], Kernel]: ...
+def kernel(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    schedule: Schedule = None,
+    tuning: PathLike | None = None,
+    deterministic: bool | None = None,
+    arch: str | None = None,
+    **parameters: object,
+) -> Any:
+    """Makes a kernel of a function, whose outputs are its arguments after the `*`.
+
+    It may use `attn.language`, and the functions, numbers and types around it, with the values
+    that they have at each call. The keywords are those of `attn.load`.
+    """
+    options = schedule, tuning, deterministic, arch, parameters
+    if function is None:
+        return functools.partial(_decorate, options=options)
+    return _decorate(function, options)
+
+
+def _decorate(function: object, options: tuple[Any, ...]) -> Kernel:
+    if not isinstance(function, FunctionType):
+        raise Error(f"@attn.kernel takes a function, not {type(function).__name__}")
+    return _Decorated(function, options)
