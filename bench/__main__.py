@@ -47,6 +47,8 @@ SUITES: dict[str, training.Suite] = {
         serving.caches,
         serving.fp8,
         serving.mixed,
+        serving.drafts,
+        serving.engines,
         programs.programs,
         programs.quantized,
         programs.matrices,

@@ -1,6 +1,7 @@
 """Decode, which is bound by memory, and FP8."""
 
 import functools
+import importlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,7 +9,7 @@ import attn
 import torch
 from torch.nn.attention import SDPBackend
 
-from .plain import HEADLINE_SHAPES, pytorch, random_inputs
+from .plain import FLASH, HEADLINE_SHAPES, pytorch, random_inputs
 from .race import Entries, Problem, Runner
 
 # Batch, query heads, key heads, keys, D.
@@ -142,3 +143,83 @@ def fp8() -> Iterator[Problem]:
         }
         name = f"{shape} {'e4m3' if dtype == e4m3 else 'e5m2'}"
         yield Problem(name, 2.0 * wide[0].numel() * shape[2], entries, ("f16",), tolerance=2**-4)
+
+
+def _make_pages(batch: int, keys: int, page: int, groups: int, width: int) -> tuple[Any, Any]:
+    """In FlashAttention's layout, with their table."""
+    table = torch.randperm(batch * keys // page, device="cuda").view(batch, -1).int()
+    return torch.randn(table.numel(), page, groups, width, device="cuda").bfloat16(), table
+
+
+def _pose_step(
+    batch: int, keys: int, queries: int, heads: int, groups: int, page: int, dtype: Any
+) -> tuple[str, int, dict[str, Any]]:
+    """The name, bytes of cache and arguments of an engine's step. A lone key head is latent."""
+    cache, table = _make_pages(batch, keys, page, groups, 576 if groups == 1 else 128)
+    q = torch.randn(batch * queries, heads, cache.shape[3], device="cuda").to(dtype)
+    if groups == 1:
+        named = {"q": q[..., 512:], "qv": q[..., :512]}
+        named |= {"k_cache": cache[..., 512:], "v_cache": cache[..., :512]}
+    else:
+        named = {"q": q, "k_cache": cache.to(dtype), "v_cache": cache.flip(0).to(dtype)}
+    named |= {"page_table": table, "cache_seqlens": table.new_full((batch,), keys), "causal": True}
+    named |= {"cu_seqlens_q": torch.arange(batch + 1).to(table) * queries, "max_seqlen_q": queries}
+    kind = "latent" if groups == 1 else "FP8" if dtype.itemsize == 1 else f"on {groups}"
+    name = f"{batch} x {queries} on {keys}, {heads} heads {kind}, pages of {page}"
+    return name, cache.numel() * dtype.itemsize * (1 if groups == 1 else 2), named
+
+
+def _call_engine(module: str, named: dict[str, Any]) -> Runner:
+    function = importlib.import_module(module).flash_attn_with_kvcache
+    return _capture(lambda: function(**named))
+
+
+def engines() -> Iterator[Problem]:
+    """SGLang's call, in a CUDA graph."""
+    for shape in [
+        (1, 32768, 1, 32, 8, 16),
+        (16, 8192, 1, 32, 8, 16),
+        (128, 2048, 1, 32, 8, 16),
+        (64, 4096, 1, 64, 8, 256),
+        (64, 4096, 1, 32, 32, 256),
+        (64, 4096, 4, 32, 8, 16),
+        (64, 8192, 1, 16, 1, 64),
+        (64, 8192, 2, 16, 1, 64),
+        (64, 4096, 1, 128, 1, 64),
+    ]:
+        name, size, named = _pose_step(*shape, torch.bfloat16)
+        modules = {"attn": "attn.flash3", "FlashAttention-3": FLASH["FlashAttention-3"]}
+        entries: Entries = {x: functools.partial(_call_engine, modules[x], named) for x in modules}
+        yield Problem(name, size, entries, unit="GB/s")
+
+
+def _draft(shape: tuple[int, int, int, int, int, int], dtype: Any) -> Problem:
+    name, size, named = _pose_step(*shape, dtype)
+    q, k, v = named["q"], named["k_cache"].swapaxes(1, 2), named["v_cache"].swapaxes(1, 2)
+    if "qv" in named:
+        q, k = torch.cat([named["qv"], q], -1), torch.cat([v, k], -1)
+        v = k[..., :512]
+    cache = {"lengths": named["cache_seqlens"], "page_table": named["page_table"], "causal": True}
+    # As `decode` takes them without a copy.
+    dense = q.unflatten(0, (shape[0], -1)).swapaxes(1, 2).contiguous()
+
+    def packed() -> Any:
+        o = attn.attention_varlen(q, k, v, named["cu_seqlens_q"], **cache)
+        return o.unflatten(0, (shape[0], -1)).swapaxes(1, 2)
+
+    entries: Entries = {
+        "attn": lambda: _capture(packed),
+        "decode": lambda: _capture(lambda: attn.decode(dense, k, v, **cache)),
+    }
+    return Problem(name, size, entries, unit="GB/s")
+
+
+def drafts() -> Iterator[Problem]:
+    """Packed sequences of few queries beside `decode`, in a CUDA graph."""
+    for queries in (2, 4, 16):
+        yield _draft((64, 4096, queries, 32, 8, 16), torch.bfloat16)
+    for queries in (1, 4):
+        yield _draft((64, 4096, queries, 32, 8, 16), torch.float8_e4m3fn)
+    yield _draft((8, 8192, 4, 64, 8, 16), torch.bfloat16)
+    for heads in (16, 128):
+        yield _draft((64, 8192, 2, heads, 1, 64), torch.bfloat16)

@@ -1,35 +1,9 @@
 /* Runs the cubin of examples/attention.attn on a stream of its own, and then
  * the one that `attn-translate --grad --grad-of=o` makes of it. */
 
-#include <attn/attn.h>
-#include <cuda_runtime_api.h>
-#include <stdio.h>
-#include <stdlib.h>
+#include "common.h"
 
 enum { HEADS = 2, LENGTH = 1000, D = 128, COUNT = HEADS * LENGTH * D };
-
-static void require(int isFine, const char *problem) {
-  if (!isFine) {
-    fprintf(stderr, "error: %s\n", problem);
-    exit(1);
-  }
-}
-
-static void checkAttn(int status) { require(status == 0, attn_last_error()); }
-static void checkCuda(cudaError_t status) {
-  require(status == cudaSuccess, cudaGetErrorString(status));
-}
-
-static attn_kernel *load(const char *path) {
-  static char cubin[16 << 20];
-  FILE *file = fopen(path, "rb");
-  require(file != NULL, "cannot open the cubin");
-  size_t bytes = fread(cubin, 1, sizeof(cubin), file);
-  fclose(file);
-  attn_kernel *kernel;
-  checkAttn(attn_kernel_load(cubin, bytes, &kernel));
-  return kernel;
-}
 
 /* The first arguments are inputs, which get equal elements. The others are
  * outputs, which need only their names. Copies the first of those to `result`.

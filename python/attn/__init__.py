@@ -1,6 +1,6 @@
 """Attention kernels for NVIDIA GPUs, compiled from a few lines of tile maths."""
 
-from . import _integrations, flash, language, linear
+from . import _integrations, flash, flash3, language, linear
 from ._core.debugging import detect_nan
 from ._core.decorator import kernel
 from ._core.errors import CompileError, CompileWarning, Error
@@ -11,6 +11,7 @@ from ._functions.attention import attention, attention_varlen, custom_attention_
 from ._functions.merge import merge
 from ._functions.sparse import sparse_attention
 from ._functions.top import top_keys
+from ._functions.warming import warm_up
 from ._integrations.flex import flex_attention, flex_kernel
 from ._integrations.quantize import quantize
 from ._integrations.sdpa import scaled_dot_product_attention
@@ -29,6 +30,7 @@ __all__ = [
     "decode",
     "detect_nan",
     "flash",
+    "flash3",
     "flex_attention",
     "flex_kernel",
     "gallery",
@@ -43,6 +45,7 @@ __all__ = [
     "scaled_dot_product_attention",
     "sparse_attention",
     "top_keys",
+    "warm_up",
 ]
 
 _integrations.attach()

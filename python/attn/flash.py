@@ -10,19 +10,20 @@ from typing import Any
 from ._core.errors import Error
 from ._core.program import LIKE
 from ._core.shortcut import with_shortcut
-from ._core.tensors import Tensor, get_framework, type_name
+from ._core.tensors import Tensor, get_framework
 from ._functions import shipped
+from ._functions.attention import decode
 from ._functions.checks import (
     FLOATS,
-    FLOATS_8,
     check_flag,
+    check_indices,
     check_integer,
     check_real,
     check_tensor,
-    describe,
     read_number,
 )
-from ._functions.options import FARTHEST, Options, Scale, Window
+from ._functions.conventions import CACHE_ALIASES, get_cap, get_scale, get_window, heads_first
+from ._functions.options import FARTHEST, Options
 from ._functions.splitting import run_mixed
 
 __all__ = [
@@ -36,53 +37,13 @@ __all__ = [
 ]
 
 _ALIASES = {"scale": "softmax_scale", "alibi": "alibi_slopes", "page_table": "block_table"}
-_CACHE_ALIASES = {
-    **_ALIASES,
-    "lengths": "cache_seqlens",
-    "starts": "cache_leftpad",
-    "batch_indices": "cache_batch_idx",
-    "rotary": "rotary_cos",
-    "cos": "rotary_cos",
-    "sin": "rotary_sin",
-}
-
-
-def _heads_first(name: str, tensor: Tensor) -> Tensor:
-    return check_tensor(name, tensor, 4, FLOATS + FLOATS_8).swapaxes(1, 2)
+_CACHE_ALIASES = {**_ALIASES, **CACHE_ALIASES}
 
 
 def _unpack(name: str, tensor: Tensor, rank: int, count: int) -> Any:
     if check_tensor(name, tensor, rank, FLOATS).shape[-3] != count:
         raise Error(f"'{name}' has the shape {list(tensor.shape)}, but needs {count} on axis -3")
     return tensor.unbind(-3)
-
-
-def _get_window(size: Any) -> Window | None:
-    is_sequence = isinstance(size, tuple | list) or getattr(size, "ndim", 0) == 1
-    if not is_sequence or len(size) != 2:
-        raise Error(f"'window_size' takes a pair (left, right), not {describe(size)}")
-    left, right = size[0], size[1]
-    if type(left) is not int or type(right) is not int:
-        bounds = [read_number("window_size", bound) for bound in (left, right)]
-        left, right = [check_integer("window_size", bound, -FARTHEST) for bound in bounds]
-    if left < 0 and right < 0:
-        return None
-    return None if left < 0 else left, None if right < 0 else right
-
-
-def _get_cap(softcap: float | None) -> float | None:
-    cap = 0 if softcap is None else check_real("softcap", read_number("softcap", softcap))
-    return cap if cap > 0 else None
-
-
-def _get_scale(scale: Any, q: Tensor) -> Scale:
-    """A tensor that the kernel can read stays one, so that it can be learned."""
-    if hasattr(scale, "__dlpack__"):
-        is_near = getattr(scale, "device", None) == getattr(q, "device", None)
-        if not is_near or type_name(scale.dtype) != "f32":
-            scale = read_number("softmax_scale", scale)
-    is_number = scale is not None and not hasattr(scale, "__dlpack__")
-    return check_real("softmax_scale", scale) if is_number else scale
 
 
 def _mark_empty_rows(lse: Tensor) -> Tensor:
@@ -102,8 +63,8 @@ def _set_options(
     dropout_p = check_real("dropout_p", read_number("dropout_p", dropout_p))
     if check_flag("return_attn_probs", return_attn_probs) and dropout_p > 0:
         raise Error("'return_attn_probs' cannot be honoured with dropout: no weights are stored")
-    causal, factor = check_flag("causal", causal), _get_scale(scale, options.q)
-    options.set_scores(causal, factor, _get_window(window_size), _get_cap(softcap))
+    causal, factor = check_flag("causal", causal), get_scale(scale, options.q)
+    options.set_scores(causal, factor, get_window(window_size), get_cap(softcap))
     options.set_heads(alibi_slopes, None)
     options.set_dropout(dropout_p)
 
@@ -127,7 +88,7 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """With `return_attn_probs`, gives the log-sum-exp too, and an empty tensor for the weights."""
-    q, k, v = _heads_first("q", q), _heads_first("k", k), _heads_first("v", v)
+    q, k, v = heads_first("q", q), heads_first("k", k), heads_first("v", v)
     options = Options(q, k, v, (4, 4), _ALIASES, deterministic)
     options.settings[f"o{LIKE}"] = "q"
     scores = softmax_scale, causal, window_size, softcap, alibi_slopes
@@ -170,12 +131,13 @@ def flash_attn_varlen_func(
     """The longest lengths are not needed. With `block_table`, keys and values are pages."""
     if block_table is None:
         options = Options(q, k, v, (3, 3), _ALIASES, deterministic)
-        options.set_offsets(cu_seqlens_q, check_tensor("cu_seqlens_k", cu_seqlens_k, 1, ("i32",)))
+        check_tensor("cu_seqlens_k", cu_seqlens_k, 1, ("i32", "i64"))
+        options.set_offsets(cu_seqlens_q, cu_seqlens_k)
     else:
-        k, v = _heads_first("k", k), _heads_first("v", v)
+        k, v = heads_first("k", k), heads_first("v", v)
         options = Options(q, k, v, (3, 4), _ALIASES, deterministic)
         options.set_offsets(cu_seqlens_q, None)
-        offsets = check_tensor("cu_seqlens_k", cu_seqlens_k, 1, ("i32",))
+        offsets = check_indices("cu_seqlens_k", cu_seqlens_k, 1)
         options.set_cache(offsets[1:] - offsets[:-1], block_table)
     scores = softmax_scale, causal, window_size, softcap, alibi_slopes
     _set_options(options, dropout_p, *scores, return_attn_probs)
@@ -228,10 +190,6 @@ def flash_attn_with_kvcache(
     """
     from ._integrations import torch_step
 
-    if (k is None) != (v is None) or (k is not None and cache_seqlens is None):
-        raise Error("'k' and 'v' come together, and with 'cache_seqlens'")
-    if (rotary_cos is None) != (rotary_sin is None) or (rotary_cos is not None and k is None):
-        raise Error("'rotary_cos' and 'rotary_sin' come together, and with 'k' and 'v'")
     tensors = torch_step.Tensors(
         q,
         k_cache,
@@ -244,21 +202,27 @@ def flash_attn_with_kvcache(
         cache_batch_idx,
         cache_leftpad,
         block_table,
-        alibi_slopes,
-        _get_scale(softmax_scale, q),
     )
+    named = {
+        "causal": check_flag("causal", causal),
+        "return_lse": check_flag("return_softmax_lse", return_softmax_lse),
+        "scale": get_scale(softmax_scale, q),
+        "alibi": alibi_slopes,
+        "window": get_window(window_size),
+        "softcap": get_cap(softcap),
+    }
+    splits = check_integer("num_splits", read_number("num_splits", num_splits), -FARTHEST)
+    if splits > 0:
+        pages = 1 if block_table is None else check_indices("block_table", block_table, 2).shape[1]
+        named["split_size"] = max(-(-heads_first("k_cache", k_cache).shape[2] * pages // splits), 1)
+    named = {name: value for name, value in named.items() if value is not None}
     options = torch_step.Choices(
-        check_flag("causal", causal),
-        _get_window(window_size),
-        _get_cap(softcap),
-        check_flag("rotary_interleaved", rotary_interleaved),
-        check_integer("num_splits", read_number("num_splits", num_splits), -FARTHEST),
-        check_flag("return_softmax_lse", return_softmax_lse),
+        check_flag("rotary_interleaved", rotary_interleaved), decode, named
     )
     try:
         result = torch_step.run(tensors, options)
     except Error as error:
         raise shipped.rename(error, _CACHE_ALIASES) from None
-    if options.needs_lse:
+    if named["return_lse"]:
         return result[0].swapaxes(1, 2).contiguous(), _mark_empty_rows(result[1])
     return result.swapaxes(1, 2).contiguous()

@@ -24,7 +24,10 @@ from .tensors import type_name
 _MISSING = object()
 # The language has Python's own with the same meaning.
 _ALIKE = {
-    **dict.fromkeys(["abs", "all", "any", "bool", "max", "min", "print", "range", "reversed", "round", "sum"], builtins),
+    **dict.fromkeys(
+        ["abs", "all", "any", "bool", "max", "min", "print", "range", "reversed", "round", "sum"],
+        builtins,
+    ),
     **dict.fromkeys(["cos", "erf", "exp", "log", "log1p", "log2", "sin", "sqrt", "tanh"], math),
 }
 
@@ -67,7 +70,7 @@ def _read_definition(code: CodeType, file: str) -> Definition:
         nodes = []
     for node in nodes:
         if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            first = min(each.lineno for each in [node, *node.decorator_list])
+            first = node.decorator_list[0].lineno if node.decorator_list else node.lineno
             if first == code.co_firstlineno:
                 return Definition(" ".join(cell or [file]), [x.encode() for x in lines], node)
     raise Error(
@@ -224,7 +227,8 @@ class _Copy:
     def _list_edits(self, node: ast.AST, is_header: bool) -> Iterator[tuple[ast.expr, str]]:
         root, names = node, list[str]()
         while isinstance(root, ast.Attribute):
-            root, names = root.value, [root.attr, *names]
+            names.insert(0, root.attr)
+            root = root.value
         if isinstance(root, ast.Name) and (is_header or root.id not in self._locals):
             assert isinstance(node, ast.expr)
             yield node, self._resolve(node, [root.id, *names], is_header)

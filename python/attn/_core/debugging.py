@@ -1,7 +1,6 @@
 """Finds the source line at which a NaN in a kernel's results arose."""
 
 import contextlib
-import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -49,7 +48,7 @@ def _locate_nan(name: str, tensor: Tensor) -> float | None:
     flags = framework.module.isnan(framework.convert(tensor, "f32")).reshape(-1)
     if not flags.any():
         return None
-    return int(framework.convert(flags, "u8").argmax()) / math.prod(tensor.shape)
+    return int(framework.convert(flags, "u8").argmax()) / len(flags)
 
 
 def _show_line(origin: str, source: Source) -> str:
@@ -78,7 +77,7 @@ class WatchedPlan:
         return outputs
 
     def _explain(
-        self, spoilt: Mapping[str, float], given: dict[str, Any], before: Mapping[str, Any]
+        self, spoilt: Mapping[str, float], given: dict[str, Any], before: dict[str, Any]
     ) -> None:
         # The iteration that stores a NaN is likely to lie as far through its loop.
         tracer = _Tracer(min(spoilt.values()))

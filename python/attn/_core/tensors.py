@@ -115,6 +115,10 @@ class Framework(abc.ABC):
         """The kind of the GPU that it lies on, such as sm_86, or else nothing."""
         return ""
 
+    def get_default_target(self) -> str:
+        """The same for its first GPU."""
+        return ""
+
     def can_write(self, values: Sequence[Any]) -> bool:
         """Whether a kernel that reads these may be given its outputs."""
         return True

@@ -8,7 +8,7 @@ from .._core.program import LIKE
 from .._core.shortcut import with_shortcut
 from .._core.tensors import Tensor, type_name
 from . import shipped
-from .checks import FLOATS, FLOATS_8, check_flag, check_real, check_tensor, describe
+from .checks import FLOATS, FLOATS_8, check_flag, check_indices, check_real, check_tensor, describe
 from .options import Scale, check_pages, check_scales
 from .packing import choose_clearing
 from .splitting import MOST_DECODE_QUERIES
@@ -27,9 +27,9 @@ def _prepare(
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The arguments and settings that both kernels take."""
     if cu_seqlens is not None:
-        cu_seqlens = check_tensor("cu_seqlens", cu_seqlens, 1, ("i32",))
+        cu_seqlens = check_indices("cu_seqlens", cu_seqlens, 1)
     x = check_tensor(name, x, 4 if cu_seqlens is None else 3, FLOATS + FLOATS_8)
-    lengths = check_tensor("lengths", lengths, 1, ("i32",))
+    lengths = check_indices("lengths", lengths, 1)
     arguments = {name: x, "lengths": lengths}
     sequences = x.shape[0]
     if cu_seqlens is not None:
@@ -71,9 +71,9 @@ def append(
     arguments, settings = _prepare("new", new, lengths, cu_seqlens, rotary, interleaved)
     sequences, settings["C"] = arguments["lengths"].shape[0], type_name(cache.dtype)
     if batch_indices is not None:
-        arguments["batch_indices"] = check_tensor("batch_indices", batch_indices, 1, ("i32",))
+        arguments["batch_indices"] = check_indices("batch_indices", batch_indices, 1)
     if page_table is not None:
-        arguments["page_table"] = check_tensor("page_table", page_table, 2, ("i32",))
+        arguments["page_table"] = check_indices("page_table", page_table, 2)
         settings["PAGE"] = check_pages(cache, batch_indices)
         # No tile may cross from one page into the next.
         settings["ROWS"] = math.gcd(settings["ROWS"], settings["PAGE"])

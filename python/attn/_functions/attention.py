@@ -3,17 +3,22 @@
 from typing import Any
 
 from .._core.errors import Error
+from .._core.program import Program
 from .._core.shortcut import with_shortcut
 from .._core.tensors import Tensor
 from . import shipped
-from .checks import check_flag, check_integer
-from .options import FARTHEST, Options, Scale, Window
-from .splitting import run_decode, run_mixed
+from .checks import check_flag
+from .options import Options, Scale, Window
+from .splitting import check_split_size, run_decode, run_mixed
 
 # Converting a value beforehand costs what it saves on so many queries, and a launch what it saves
 # on so many scores: in heads of up to 128 channels, and in wider ones.
 _NARROW_BREAK_EVEN, _WIDE_BREAK_EVEN = (3000, 2 * 10**8), (1000, 5 * 10**7)
 _LEAVE_KEYS_UNREAD = ("left", "mask", "lengths", "page_table", "starts", "batch_indices")
+
+
+def choose_prefill(options: Options) -> Program:
+    return shipped.PREPARED if _reuses_fp8_values(options) else shipped.ATTENTION
 
 
 def _reuses_fp8_values(options: Options) -> bool:
@@ -57,7 +62,7 @@ def attention(
 ) -> Any:
     """Attention on (batch, heads, length, D) tensors, where query i of M sits at key i + N - M.
 
-    `window` is the inclusive (left, right) distance. `alibi` and `sinks` hold one f32 for each
+    `window` is the inclusive (left, right) distance. `alibi` and `sinks` hold one value for each
     head. `mask` (bool) and `bias` broadcast to the scores. The order is scale, soft cap, ALiBi,
     bias, mask. The log-sum-exp is (batch, heads, length). An FP8 tensor stands for its values
     times its scale, and FP8 queries give bf16. The options of a cache are as for `decode`. With
@@ -72,8 +77,7 @@ def attention(
     options.set_cache(lengths, page_table, starts, batch_indices)
     options.set_matrices(mask, bias)
     needs_lse = check_flag("return_lse", return_lse)
-    program = shipped.PREPARED if _reuses_fp8_values(options) else shipped.ATTENTION
-    o, lse = options.run(program, out if out is None else options.check_out(out))
+    o, lse = options.run(choose_prefill(options), out if out is None else options.check_out(out))
     return (o, lse) if needs_lse else o
 
 
@@ -99,20 +103,27 @@ def attention_varlen(
     page_table: Tensor | None = None,
     starts: Tensor | None = None,
     batch_indices: Tensor | None = None,
+    mask: Tensor | None = None,
+    split_size: int | None = None,
     out: Tensor | None = None,
     deterministic: bool = False,
     fast_accumulation: bool = False,
 ) -> Any:
-    """`attention` on packed (tokens, heads, D) tensors, with int32 offsets on their device.
+    """`attention` on packed (tokens, heads, D) tensors, with offsets on their device.
 
     The log-sum-exp is (heads, tokens). Tokens of no sequence give 0 and -inf, but a given `out`
     is not written there. With `lengths` in place of `cu_seqlens_k`, `k` and `v` are caches, as for
-    `decode`.
+    `decode`. `mask` is (tokens, W): row t says which of the first W new tokens of its own sequence
+    token t sees, as in a tree of drafts.
     """
     if (cu_seqlens_k is None) == (lengths is None):
         raise Error("give 'cu_seqlens_k' for packed keys, or 'lengths' for a cache")
-    if lengths is None and any(each is not None for each in (page_table, starts, batch_indices)):
-        raise Error("'page_table', 'starts' and 'batch_indices' are for a cache, with 'lengths'")
+    of_cache = page_table, starts, batch_indices, split_size
+    if lengths is None and any(each is not None for each in of_cache):
+        raise Error(
+            "'page_table', 'starts', 'batch_indices' and 'split_size' are for a cache, "
+            "with 'lengths'"
+        )
     options = Options(q, k, v, (3, 3 if lengths is None else 4), {}, deterministic)
     options.set_offsets(cu_seqlens_q, cu_seqlens_k)
     options.set_scores(check_flag("causal", causal), scale, window, softcap)
@@ -120,9 +131,10 @@ def attention_varlen(
     options.set_scales(q_scale, k_scale, v_scale)
     options.set_accumulation(fast_accumulation)
     options.set_cache(lengths, page_table, starts, batch_indices)
-    out = out if out is None else options.check_out(out)
+    options.set_tree(mask)
+    size, out = check_split_size(split_size), out if out is None else options.check_out(out)
     options.set_clearing(out, needs_lse := check_flag("return_lse", return_lse))
-    o, lse = options.run(shipped.VARLEN, out) if lengths is None else run_mixed(options, out)
+    o, lse = options.run(shipped.VARLEN, out) if lengths is None else run_mixed(options, out, size)
     return (o, lse) if needs_lse else o
 
 
@@ -159,7 +171,7 @@ def decode(
     are padding. `batch_indices` picks each sequence's entry of the cache. With `page_table` (int32,
     batch x pages), a cache is (pages, heads, page size, D). `split_size` fixes how many keys a
     part has, so that a sequence's bits do not depend on its batch. If `v_cache` is a view of the
-    first columns of `k_cache`, they are read once. FP8 queries, or more than 16, run unsplit.
+    first columns of `k_cache`, they are read once. More than 16 queries run unsplit.
     """
     options = Options(q, k_cache, v_cache, (4, 4), {"k": "k_cache", "v": "v_cache"}, deterministic)
     # A lone query sits at the last key, so nothing lies to its right.
@@ -170,7 +182,7 @@ def decode(
     options.set_accumulation(fast_accumulation)
     options.set_cache(lengths, page_table, starts, batch_indices)
     options.set_matrices(mask, bias)
-    size = 0 if split_size is None else min(check_integer("split_size", split_size, 1), FARTHEST)
+    size = check_split_size(split_size)
     needs_lse = check_flag("return_lse", return_lse)
     o, lse = run_decode(options, size, out if out is None else options.check_out(out))
     return (o, lse) if needs_lse else o

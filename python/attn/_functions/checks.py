@@ -7,7 +7,7 @@ from typing import Any
 
 from .._core.errors import Error
 from .._core.shortcut import forbid_shortcut
-from .._core.tensors import FRAMEWORK_NAMES, Tensor, adopt, find_framework, type_name
+from .._core.tensors import FRAMEWORK_NAMES, Tensor, adopt, find_framework, get_framework, type_name
 
 FLOATS = ("f16", "bf16", "f32")
 FLOATS_8 = ("e4m3", "e5m2")
@@ -28,6 +28,12 @@ def check_tensor(name: str, value: Any, rank: int | None, types: Sequence[str]) 
     if rank is not None and tensor.ndim != rank:
         raise Error(f"'{name}' has the shape {list(tensor.shape)}, but must have {rank} axes")
     return tensor
+
+
+def check_indices(name: str, value: Any, rank: int) -> Tensor:
+    """Offsets, lengths or a table, as the kernels read them."""
+    tensor = check_tensor(name, value, rank, ("i32", "i64"))
+    return tensor if tensor.itemsize == 4 else get_framework(name, tensor).convert(tensor, "i32")
 
 
 def _is_symbolic(value: object) -> bool:

@@ -9,7 +9,16 @@ from .._core.gradient import DETERMINISTIC
 from .._core.program import Program
 from .._core.tensors import Tensor, find_framework, get_framework, type_name
 from . import shipped
-from .checks import FLOATS, FLOATS_8, check_flag, check_integer, check_real, check_tensor, describe
+from .checks import (
+    FLOATS,
+    FLOATS_8,
+    check_flag,
+    check_indices,
+    check_integer,
+    check_real,
+    check_tensor,
+    describe,
+)
 from .packing import choose_clearing
 
 Window = tuple[int | None, int | None]
@@ -140,10 +149,10 @@ class Options:
             is_batched = alibi.ndim == 2 and alibi.shape == (self.batch, self.q.shape[1])
             self.arguments["alibi"] = alibi if is_batched else self._check_heads(name, alibi)[None]
         if sinks is not None:
-            self.arguments["sinks"] = self._check_heads("sinks", sinks)
+            self.arguments["sinks"] = self._check_heads("sinks", sinks, FLOATS)
 
-    def _check_heads(self, name: str, values: Tensor) -> Tensor:
-        values = check_tensor(name, values, 1, ("f32",))
+    def _check_heads(self, name: str, values: Tensor, types: Sequence[str] = ("f32",)) -> Tensor:
+        values = check_tensor(name, values, 1, types)
         if values.shape[0] != self.q.shape[1]:
             raise Error(
                 f"'{name}' needs one value for each head: {self.q.shape[1]}, not {values.shape[0]}"
@@ -188,7 +197,22 @@ class Options:
             self.settings["PAGE"] = check_pages(self.k, batch_indices)
 
     def set_integers(self, name: str, tensor: Tensor, rank: int) -> None:
-        self.arguments[name] = check_tensor(self._aliases.get(name, name), tensor, rank, ("i32",))
+        self.arguments[name] = check_indices(self._aliases.get(name, name), tensor, rank)
+
+    def set_tree(self, mask: Tensor | None) -> None:
+        """For packed queries."""
+        if mask is not None:
+            mask = self.arguments["tree"] = check_tensor("mask", mask, 2, ("bool",))
+            if mask.shape[0] != self.q.shape[0]:
+                raise Error(f"'mask' needs a row for each of {self.q.shape[0]} tokens")
+
+    def set_second_query(self, qv: Tensor) -> None:
+        """Comes before the scales, since it changes the default of `scale`."""
+        qv = check_tensor("qv", qv, self.q.ndim, FLOATS)
+        if qv.shape != (*self.q.shape[:-1], self.v.shape[-1]) or self.v.itemsize == 1:
+            raise Error("'qv' needs the tokens and heads of 'q', and the channels of 16-bit values")
+        self.arguments["qv"] = qv
+        self.arguments.setdefault("scale", 1 / math.sqrt(self.q.shape[-1] + qv.shape[-1]))
 
     def set_matrices(self, mask: Tensor | None, bias: Tensor | None) -> None:
         """Comes after `set_cache`."""
@@ -245,7 +269,7 @@ class Options:
     def run(self, program: Program, o: Tensor | None = None, lse: Tensor = None) -> list[Tensor]:
         """Writes the outputs that are given, and allocates the others."""
         written = {name: each for name, each in (("o", o), ("lse", lse)) if each is not None}
-        aliases = {**self._aliases, "o": "out"}
+        aliases = {**self._aliases, "o": "out", "tree": "mask"}
         try:
             arguments = {**self.arguments, **written}
             return shipped.run(program, arguments, self.settings, aliases, tuple(written))

@@ -4,10 +4,12 @@ from .._core import native
 from .._core.errors import Error
 from .._core.tensors import Tensor, get_framework
 from . import shipped
-from .checks import copy_into
-from .options import Options
+from .checks import check_integer, copy_into
+from .options import FARTHEST, Options
 
 MOST_DECODE_QUERIES = 16
+# A packed sequence mostly has fewer queries than it may, and a taller tile would be mostly padding.
+_MOST_PACKED_ROWS = 128
 
 
 def fit_rows(rows: int, d: int, e: int, q: Tensor) -> int:
@@ -22,16 +24,25 @@ def fit_rows(rows: int, d: int, e: int, q: Tensor) -> int:
 
 
 def _group_heads(options: Options, queries: int) -> tuple[int, int, int]:
-    """Shapes the queries and the tile for a split loop, and gives the queries' first axes."""
+    """Shapes the queries for a split loop, and gives their first axes."""
     q, k, v = options.q, options.k, options.v
-    heads, d, groups, e = q.shape[1], q.shape[-1], k.shape[1], v.shape[3]
+    heads, groups = q.shape[1], k.shape[1]
     if groups == 0 or heads % groups:
         raise Error(f"query heads must be a multiple of key heads, not {heads} of {groups}")
-    rows = heads // groups * queries
-    options.arguments["q"] = q.reshape(q.shape[0], groups, rows, d)
-    options.settings["ROWS"] = fit_rows(rows, d, e, q)
-    options.settings["LATENT"] = bool(e <= d) and get_framework("k_cache", k).start_alike(k, v)
-    return q.shape[0], groups, rows
+    outer = q.shape[0], groups, heads // groups * queries
+    for name in ("q", "qv"):
+        if (own := options.arguments.get(name)) is not None:
+            options.arguments[name] = own.reshape(*outer, own.shape[-1])
+    is_narrower = bool(v.shape[3] <= q.shape[-1]) and "qv" not in options.arguments
+    options.settings["LATENT"] = is_narrower and get_framework("k_cache", k).start_alike(k, v)
+    options.settings.pop("FAST", None)
+    return outer
+
+
+def _size_tile(options: Options, rows: int) -> None:
+    e = options.v.shape[3]
+    d = options.q.shape[-1] + (e if "qv" in options.arguments else 0)
+    options.settings["ROWS"] = fit_rows(rows, d, e, options.q)
 
 
 def _group_matrix(options: Options, name: str, outer: tuple[int, int, int]) -> None:
@@ -46,10 +57,11 @@ def _group_matrix(options: Options, name: str, outer: tuple[int, int, int]) -> N
 
 def run_decode(options: Options, split_size: int, out: Tensor | None) -> tuple[Tensor, Tensor]:
     batch, heads, queries, _ = options.q.shape
-    if not 0 < queries <= MOST_DECODE_QUERIES or options.q.itemsize == 1:
+    if not 0 < queries <= MOST_DECODE_QUERIES:
         o, lse = options.run(shipped.ATTENTION, out)
         return o, lse
     outer, e = _group_heads(options, queries), options.v.shape[3]
+    _size_tile(options, outer[2])
     options.arguments["queries"] = int(queries)
     options.settings["SPLIT"] = split_size
     for name in ("mask", "bias"):
@@ -64,19 +76,46 @@ def run_decode(options: Options, split_size: int, out: Tensor | None) -> tuple[T
     return o if out is None else copy_into(out, o), lse.reshape(batch, heads, queries)
 
 
-def run_mixed(options: Options, out: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Packed queries on a cache. Sequences with one query get a second, split kernel."""
-    q = options.q
-    is_whole = q.itemsize == 1 or "seed" in options.arguments or q.shape[0] == 0
-    is_whole = is_whole or not get_framework("q", q).can_write([*options.arguments.values()])
-    options.settings["SINGLES"] = bool(is_whole)
+def _bound_queries(options: Options, longest: int) -> int:
+    """The most queries of a sequence that goes to a split kernel. Any number would be right."""
+    beyond_one = options.q.shape[0] - options.batch
+    if get_framework("q", options.q).is_surely(beyond_one < longest):
+        longest = beyond_one + 1
+    return int(max(min(longest, MOST_DECODE_QUERIES), 1))
+
+
+def run_mixed(
+    options: Options, out: Tensor | None, split_size: int = 0, longest: int = MOST_DECODE_QUERIES
+) -> tuple[Tensor, Tensor]:
+    """Packed queries on a cache. Sequences with one query, and with few, get split kernels."""
+    q, arguments, settings = options.q, options.arguments, options.settings
+    if arguments["lengths"].shape[0] != options.batch:
+        raise Error("'cu_seqlens_q' needs one more entry than 'lengths'")
+    is_whole = "seed" in arguments or q.shape[0] == 0
+    if is_whole or not get_framework("q", q).can_write([*arguments.values()]):
+        o, lse = options.run(shipped.CACHED, out)
+        return o, lse
+    # With a fixed size, the rest of the batch must have no say in the choice of a kernel.
+    arguments["most"] = most = (
+        MOST_DECODE_QUERIES if split_size else _bound_queries(options, longest)
+    )
     o, lse = options.run(shipped.CACHED, out)
-    if not is_whole:
-        # A lone query sits at the last key, so nothing lies to its right.
-        options.arguments.pop("right", None)
-        for name in ("SINGLES", "CAUSAL", "CLEARS", "KEEPS"):
-            options.settings.pop(name, None)
-        tokens, groups, rows = _group_heads(options, 1)
-        grouped = o.reshape(tokens, groups, rows, o.shape[2]), lse.reshape(groups, rows, tokens)
-        options.run(shipped.SINGLES, *grouped)
+    tokens, groups, rows = _group_heads(options, 1)
+    grouped = o.reshape(tokens, groups, rows, o.shape[2]), lse.reshape(groups, rows, tokens)
+    settings["SPLIT"] = split_size
+    for name in ("CLEARS", "KEEPS"):
+        settings.pop(name, None)
+    if most > 1:
+        _size_tile(options, min(rows * most, _MOST_PACKED_ROWS))
+        options.run(shipped.FEW, *grouped)
+    # A lone query sits at the last key, so nothing lies to its right.
+    for name in ("most", "right"):
+        arguments.pop(name, None)
+    del settings["CAUSAL"]
+    _size_tile(options, rows)
+    options.run(shipped.FEW, *grouped)
     return o, lse
+
+
+def check_split_size(split_size: int | None) -> int:
+    return 0 if split_size is None else min(check_integer("split_size", split_size, 1), FARTHEST)

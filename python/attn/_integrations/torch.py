@@ -87,6 +87,9 @@ class PyTorch(tensors.Framework):
     def get_target(self, tensor: Tensor) -> str:
         return torch_operator.get_target(tensor)
 
+    def get_default_target(self) -> str:
+        return torch_operator.name_gpu(0)
+
     def call(self, call: Call) -> list[Tensor] | None:
         has_transform = is_transformed()
         is_seen, is_learning, is_plain = has_transform or is_watched(), False, not call.written

@@ -144,7 +144,7 @@ def _launch(*operands: Any) -> list[torch.Tensor]:
     return call.program.run(call.names, [*_get_arguments(call).values()], call.settings)
 
 
-def _name_gpu(index: int) -> str:
+def name_gpu(index: int) -> str:
     if index not in _gpus:
         # A fake tensor may lie on a GPU that is not there.
         if index >= torch.cuda.device_count():
@@ -155,11 +155,11 @@ def _name_gpu(index: int) -> str:
 
 _gpus: dict[int, str] = {}
 # torch.compile must call this, and not trace it.
-vars(_name_gpu)["_dynamo_marked_constant"] = True
+vars(name_gpu)["_dynamo_marked_constant"] = True
 
 
 def get_target(tensor: torch.Tensor) -> str:
-    return _name_gpu(tensor.device.index) if tensor.is_cuda else ""
+    return name_gpu(tensor.device.index) if tensor.is_cuda else ""
 
 
 def find_binary(call: Call) -> Binary:

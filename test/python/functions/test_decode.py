@@ -286,8 +286,8 @@ kernel moments(x: f32[M, N]) -> (sums: f32[M], peaks: f32[M], lows: f32[M]):
     ("options", "message"),
     [
         (
-            {"lengths": torch.ones(2, dtype=torch.int64)},
-            "'lengths' holds torch.int64, but must hold int32",
+            {"lengths": torch.ones(2, dtype=torch.int16)},
+            "'lengths' holds torch.int16, but must hold int32 or int64",
         ),
         ({"lengths": torch.ones(3, dtype=torch.int32)}, "'lengths' has the shape"),
         ({"split_size": 0}, "'split_size' takes whole numbers of 1 or more"),

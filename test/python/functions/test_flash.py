@@ -113,7 +113,7 @@ X, TWO = normal(2, 4, 2, 16), torch.ones(2, dtype=torch.int32)
         (flash.flash_attn_func, {"window_size": 5}, "window_size"),
         (flash.flash_attn_func, {"alibi_slopes": torch.ones(3)}, "alibi_slopes"),
         (flash.flash_attn_with_kvcache, {"k": X, "v": X}, "cache_seqlens"),
-        (flash.flash_attn_with_kvcache, {"cache_leftpad": TWO.long()}, "cache_leftpad"),
+        (flash.flash_attn_with_kvcache, {"cache_leftpad": TWO.float()}, "cache_leftpad"),
         (flash.flash_attn_with_kvcache, {"rotary_cos": X}, "rotary_sin"),
         (
             flash.flash_attn_with_kvcache,
@@ -186,7 +186,7 @@ SPOILERS = {
     "k_cache": [lambda x: x.bfloat16(), lambda x: x[:1]],
     "v_cache": [lambda x: x[:, :30], lambda x: x.bfloat16(), lambda x: x.mT.contiguous().mT],
     "cache_seqlens": [lambda x: x[:1], lambda _: -1, lambda _: 1.5],
-    "cache_leftpad": [lambda _: TWO.long(), lambda _: TWO[:1], lambda _: 3],
+    "cache_leftpad": [lambda _: TWO.float(), lambda _: TWO[:1], lambda _: 3],
     "cache_batch_idx": [lambda _: TWO[:1]],
     "block_table": [lambda _: [[0], [1]]],
     "alibi_slopes": [lambda _: torch.ones(3), lambda _: torch.ones(2, device="meta")],

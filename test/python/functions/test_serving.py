@@ -5,7 +5,18 @@ import math
 import attn
 import pytest
 import torch
-from support import assert_attention, assert_gradients, dense, distances, normal, rotated
+from attn._core import native
+from support import (
+    assert_attention,
+    assert_gradients,
+    dense,
+    distances,
+    normal,
+    rotated,
+    scores_of,
+    tool,
+    weigh,
+)
 from test_decode import BF16, check_each, integers, make_cache, paginate
 
 
@@ -171,3 +182,133 @@ def test_merge_takes_each_kind_of_lse(device, width):
     assert torch.equal(attn.merge(parts[:, :3], lses[:, :3], transposed=False)[0], o[:3])
     square = attn.merge(parts[:, :3], lses[:, :3].mT, transposed=True)[0]
     assert o is out and torch.equal(square, o[:3])
+
+
+def make_step(device, counts, lengths, heads, groups=2, widths=(64, 64), dtype=BF16):
+    """Packed queries, a paged cache with its options, and each sequence's own operands."""
+    k, v = [normal(len(counts), groups, 320, width, dtype=dtype, device=device) for width in widths]
+    q = normal(sum(counts), heads, widths[0], dtype=dtype, device=device)
+    order = torch.randperm(len(counts) * 20, device=device)
+    pages = [paginate(x.view(torch.uint8), 16, order).view(dtype) for x in (k, v)]
+    cache = {"lengths": integers(lengths, device), "page_table": order.view(-1, 20).int()}
+    own = [
+        (x.transpose(0, 1), k[b, :, : lengths[b]], v[b, :, : lengths[b]])
+        for b, x in enumerate(q.split(counts))
+    ]
+    return (q, *pages, integers([0, *counts], device).cumsum(0).int()), cache, own
+
+
+def split_results(result, counts):
+    o, lse = result
+    return zip([x.transpose(0, 1) for x in o.split(counts)], lse.split(counts, 1), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("heads", "counts", "window", "size"),
+    [
+        (2, [2, 1, 0, 16, 17, 5], (None, None), None),
+        (6, [2, 2, 2], (40, 1), None),
+        (24, [3, 16, 1, 11], (40, 0), 128),
+    ],
+)
+def test_sequences_of_few_queries(device, heads, counts, window, size):
+    lengths = [320, 77, 5, 200, 17, 3][: len(counts)]
+    operands, cache, own = make_step(device, counts, lengths, heads)
+    slopes = torch.rand(heads, device=device) / 8
+    options = {"causal": window[1] is None, "window": window, "alibi": slopes, "split_size": size}
+    result = attn.attention_varlen(*operands, **cache, **options, return_lse=True)
+    for ours, (q, k, v) in zip(split_results(result, counts), own, strict=True):
+        far = distances(q, k)
+        visible = (far >= -(window[1] or 0)) & (far <= (window[0] or 320))
+
+        def edit(s, far=far):
+            return (s - slopes[:, None, None] * far.abs()).to(s.dtype)
+
+        assert_attention(ours, q, k, v, visible=visible, edit=edit)
+
+
+def test_few_latent_queries(device):
+    (q, k, _, offsets), cache, own = make_step(device, [2, 1, 5], [300, 64, 130], 16, 1, (576, 16))
+    options = {"causal": True, "return_lse": True}
+    result = attn.attention_varlen(q, k, k[..., :512], offsets, **cache, **options)
+    for ours, (q, k, _) in zip(split_results(result, [2, 1, 5]), own, strict=True):
+        assert_attention(ours, q, k, k[..., :512], visible=distances(q, k) >= 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_few_fp8_queries_are_as_exact_as_wider_ones(device, dtype):
+    operands, cache, own = make_step(device, [1, 4], [300, 200], 8, dtype=dtype)
+    result = attn.attention_varlen(*operands, **cache, causal=True, return_lse=True)
+    for ours, narrow in zip(split_results(result, [1, 4]), own, strict=True):
+        wide = [x.bfloat16() for x in narrow]
+        assert_attention(ours, *wide, visible=distances(*wide[:2]) >= 0)
+        alone = attn.decode(*[x[None] for x in narrow], fast_accumulation=True)[0]
+        assert_attention(alone, *wide, visible=distances(*wide[:2]) >= 0)
+
+
+@pytest.mark.parametrize("is_cached", [True, False])
+def test_a_tree_of_drafts(device, is_cached):
+    counts, lengths = [7, 1, 40, 3], [300, 90, 140, 3]
+    (q, *caches, offsets), cache, own = make_step(device, counts, lengths, 4)
+    tree = torch.rand(sum(counts), 20, device=device) < 0.5
+    if not is_cached:
+        caches = [torch.cat([x[i].transpose(0, 1) for x in own]) for i in (1, 2)]
+        cache = {"cu_seqlens_k": integers([0, *lengths], device).cumsum(0)}
+    options = {"causal": True, "mask": tree, "return_lse": True}
+    result = attn.attention_varlen(q, *caches, offsets, **cache, **options)
+    for ours, rows, x in zip(split_results(result, counts), tree.split(counts), own, strict=True):
+        visible = distances(*x[:2]) >= 0
+        new = visible[:, -len(rows) :][:, :20]
+        new &= rows[:, : new.shape[1]]
+        assert_attention(ours, *x, visible=visible)
+
+
+def test_a_fixed_split_keeps_bits_apart_from_the_batch(device):
+    (q, k, v, offsets), cache, _ = make_step(device, [3, 1, 30, 2], [320, 300, 100, 200], 8)
+    options = {"causal": True, "split_size": 64}
+    whole = attn.attention_varlen(q, k, v, offsets, **cache, **options)
+    for b in (0, 1):
+        rows, own = slice(*offsets[b : b + 2].tolist()), {x: cache[x][b : b + 1] for x in cache}
+        alone = attn.attention_varlen(
+            q[rows], k, v, offsets[b : b + 2] - rows.start, **own, **options
+        )
+        assert torch.equal(alone, whole[rows])
+
+
+@pytest.mark.parametrize("most", ["False", "True"])
+def test_the_kernel_for_few_queries_is_split_with_any_options(most):
+    names = [
+        "left",
+        "right",
+        "softcap",
+        "chunk",
+        "alibi",
+        "sinks",
+        "starts",
+        "page_table",
+        "k_scale",
+        "tree",
+    ]
+    given = [f"-D{name}=True" for name in names]
+    for size in (0, 512):
+        flags = "--kernel=few", f"-Dmost={most}", "-DPAGE=16", f"-DSPLIT={size}", *given
+        source = native.PACKAGE / "kernels" / "decode.attn"
+        assert "unsplit" not in tool("translate", source, "--emit=nvvm", *flags, with_messages=True)
+
+
+def test_long_offsets_and_narrow_sinks(device):
+    operands, cache, _ = make_step(device, [1, 3, 40], [300, 90, 140], 4)
+    sinks = normal(4, dtype=BF16, device=device)
+    expected = attn.attention_varlen(*operands, **cache, sinks=sinks.float())
+    longer = {name: x.long() for name, x in cache.items()}
+    o = attn.attention_varlen(*operands[:3], operands[3].long(), **longer, sinks=sinks)
+    assert torch.equal(o, expected)
+
+
+def test_narrow_sinks_learn(place):
+    def formula(q, k, v, sinks):
+        scores = torch.cat([scores_of(q, k), sinks[:, None, None].expand(1, -1, 50, 1)], -1)
+        return weigh(scores.softmax(-1)[..., :-1], v)
+
+    tensors = *normal(3, 1, 4, 50, 64, device=place), normal(4, device=place)
+    assert_gradients(lambda *x: attn.attention(*x[:3], sinks=x[3]), formula, *tensors)

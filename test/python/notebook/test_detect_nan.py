@@ -37,7 +37,9 @@ def test_it_names_the_nan_that_reaches_an_output(place):
         with pytest.raises(attn.Error) as caught:
             kernel(x, x, x)
     head, line, caret = str(caught.value).splitlines()
-    assert head.startswith("<string>:10:") and "-inf - -inf gives a NaN that reaches o[73, 0]" in head
+    assert (
+        head.startswith("<string>:10:") and "-inf - -inf gives a NaN that reaches o[73, 0]" in head
+    )
     assert line.strip().startswith("weights, factor") and line[caret.index("^")] == "-"
 
 

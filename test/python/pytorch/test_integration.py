@@ -293,6 +293,9 @@ def test_the_c_example(installed_runtime, tmp_path):
         [tmp_path / "build" / "launch", tmp_path / "attention.cubin", tmp_path / "gradient.cubin"]
     )
     assert b"outputs are right" in said and b"gradient is right" in said
+    attn.warm_up(8, 2, 128, page_size=16, folder=tmp_path / "cubins")
+    said = subprocess.check_output([tmp_path / "build" / "serve", tmp_path / "cubins"])
+    assert b"step is right" in said
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float8_e4m3fn", "int8"])

@@ -15,7 +15,8 @@
 // A unit is a block, and a part is where a tile and a share overlap. With a
 // fixed size, a unit is that many blocks and also a part, whoever runs it.
 //
-// Several loops in a row count as one, with one join after the last.
+// Several loops in a row count as one, with one join after the last. A tile
+// whose writes all lie in a branch that it will not take has no units.
 //
 // Tiles whose indices give the loop the same count form a group, so that
 // finding a tile does not visit every head.
@@ -77,7 +78,13 @@ private:
     int64_t blocks = split.getBlocks().value_or(1);
     return b.udiv(b.add(b.max(count, 0), blocks - 1), blocks);
   }
+  bool canPlan(ValueRange values);
+  Value findGuard();
   Value countUnits(Value group);
+  /// As a divisor.
+  Value countSome(Value group) {
+    return guard ? b.max(countUnits(group), 1) : countUnits(group);
+  }
   Value alignShare(Value share);
   Values planPart(ValueRange previous);
   Value addWorkspace();
@@ -99,10 +106,34 @@ private:
   Merging merging;
   /// Those that the loop's count depends on, and the others.
   Digits steering, others;
+  /// Whether a tile writes anything, or null if each may.
+  Value guard;
   /// For a fixed size, how many records the workspace needs.
   Value records;
 };
 } // namespace
+
+static bool isOutcome(Operation *op) { return isWrite(op) || isa<PrintOp>(op); }
+
+/// Whether the planner can compute them for a tile.
+bool Splitter::canPlan(ValueRange values) {
+  return llvm::none_of(getSourcesIn(tiles.getBody(), values), [&](Value input) {
+    Operation *op = input.getDefiningOp();
+    return op && tiles->isAncestor(op) &&
+           (op->getNumRegions() > 0 || isa<AnyOp>(op));
+  });
+}
+
+Value Splitter::findGuard() {
+  auto writes = llvm::filter_to_vector(listOps(tiles), isOutcome);
+  for (scf::IfOp branch : tiles.getOps<scf::IfOp>())
+    if (canPlan(branch.getCondition()) &&
+        llvm::all_of(writes, [&](Operation *write) {
+          return branch.getThenRegion().isAncestor(write->getParentRegion());
+        }))
+      return branch.getCondition();
+  return {};
+}
 
 StringRef Splitter::analyze() {
   for (SplitOp each : splits) {
@@ -138,12 +169,11 @@ StringRef Splitter::analyze() {
            "their order";
   Values counts = llvm::map_to_vector<6>(
       splits, [](SplitOp each) -> Value { return each.getCount(); });
-  ValueSet countInputs = getSourcesIn(tiles.getBody(), counts);
-  for (Value input : countInputs)
-    if (Operation *op = input.getDefiningOp();
-        op && tiles->isAncestor(op) &&
-        (op->getNumRegions() > 0 || isa<AnyOp>(op)))
-      return "its bounds come from another loop, a branch or a tile";
+  if (!canPlan(counts))
+    return "its bounds come from another loop, a branch or a tile";
+  guard = findGuard();
+  ValueSet countInputs =
+      getSourcesIn(tiles.getBody(), guard ? join(guard, counts) : counts);
   for (auto [index, count] :
        llvm::zip(tiles.getBody()->getArguments(), tiles.getCounts())) {
     Digits &digits = countInputs.contains(index) ? steering : others;
@@ -181,13 +211,14 @@ Value Splitter::countUnits(Value group) {
   Value units = b.i32(0);
   for (SplitOp each : splits)
     units = b.add(units, toUnits(tile.get(each.getCount())));
-  return b.max(units, 1);
+  units = b.max(units, 1);
+  return guard ? b.select(tile.get(guard), units, b.i32(0)) : units;
 }
 
 /// Tiles of one length need fewer joins if shares begin and end with them. That
 /// is worth a few idle SMs, since the others can keep the memory busy.
 Value Splitter::alignShare(Value share) {
-  Value units = countUnits(b.i32(0));
+  Value units = countSome(b.i32(0));
   Value whole = b.mul(b.udiv(b.add(share, b.sub(units, 1)), units), units),
         fraction = b.udiv(units, b.max(b.udiv(units, share), 1));
   Value aligned = b.select(b.ge(share, units), whole, fraction);
@@ -226,7 +257,7 @@ Values Splitter::planPart(ValueRange previous) {
   f[Group] = place[0];
   f[Before] = place[1];
 
-  Value units = countUnits(b.max(b.min(f[Group], b.sub(groups, 1)), 0));
+  Value units = countSome(b.max(b.min(f[Group], b.sub(groups, 1)), 0));
   Value copy = b.udiv(b.sub(unit, f[Before]), units);
   Value firstUnit = b.add(f[Before], b.mul(copy, units));
   f[Offset] = b.sub(unit, firstUnit);
@@ -329,8 +360,7 @@ void Splitter::joinParts(ValueRange fields, Value workspace) {
   // last.
   SmallVector<Operation *> writes;
   for (Operation *op = merge->getNextNode(); op; op = op->getNextNode())
-    llvm::copy_if(listOps(op), std::back_inserter(writes),
-                  llvm::IsaPred<StoreOp, ScatterOp, PrintOp>);
+    llvm::copy_if(listOps(op), std::back_inserter(writes), isOutcome);
   for (Operation *write : writes) {
     b.setInsertionPoint(write);
     b.when(merge.getIsLast(), [&] { b.clone(*write); });

@@ -22,8 +22,12 @@ using namespace mlir::attn;
 namespace {
 struct OrderStores : attn::impl::OrderStoresPassBase<OrderStores> {
   void runOnKernel(KernelOp kernel) override {
+    auto isAlone = [](Operation *write) {
+      return write->getOperand(1).hasOneUse() &&
+             getLoopIndices(write, /*parallel=*/false).empty();
+    };
     for (Operation *op : listOps(kernel))
-      if (isWrite(op) && isKeptInOrder(op->getOperand(1)))
+      if (isWrite(op) && isKeptInOrder(op->getOperand(1)) && !isAlone(op))
         op->setAttr("ordered", UnitAttr::get(&getContext()));
     SmallVector<StoreOp> stores = listOps<StoreOp>(kernel);
     for (StoreOp store : stores) {
