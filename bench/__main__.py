@@ -14,6 +14,7 @@ import torch
 
 from . import (
     chips,
+    drop_in,
     gym,
     host,
     learned,
@@ -58,6 +59,7 @@ SUITES: dict[str, training.Suite] = {
         sparse.small_pages,
         linear.linear,
         models.models,
+        drop_in.drop_in,
         chips.chips,
     )
 }

@@ -247,13 +247,13 @@ class Options:
             + (4 if matrix.shape[2] == 1 else 0)
         )
 
-    def set_dropout(self, p: float) -> None:
-        """The seed comes from PyTorch's generator."""
+    def set_dropout(self, p: float, seed: Tensor | None = None) -> None:
+        """By default the seed comes from PyTorch's generator."""
         if not 0 <= p <= 1:
             raise Error(f"'dropout_p' must lie from 0 to 1, not {p}")
         if p > 0:
             framework: Any = get_framework("q", self.q)
-            seed = framework.draw_seed(self.q.device)
+            seed = framework.draw_seed(self.q.device) if seed is None else seed
             self.arguments.update(seed=seed, p=p, gain=1 / (1 - p) if p < 1 else 0.0)
 
     def set_clearing(self, out: Tensor | None, needs_lse: bool) -> None:

@@ -25,6 +25,7 @@ VARLEN = _ship("varlen", "varlen")
 CACHED = _ship("varlen", "cached")
 DECODE = _ship("decode", "decode")
 FEW = _ship("decode", "few")
+SHARE = _ship("share", "share")
 WIDE = _ship("wide", "wide")
 MERGE = _ship("merge", "merge")
 APPEND = _ship("append", "append")
@@ -33,6 +34,14 @@ SPARSE = _ship("sparse", "sparse")
 TOP = _ship("top", "top")
 CHUNKED = _ship("linear", "chunked")
 STEPWISE = _ship("linear", "stepwise")
+
+# The programs whose results for one sequence, or for one key head, depend on no other. Each set
+# has the names of the sizes that count those.
+SEPARABLE = {each.key for each in (ATTENTION, PREPARED, VARLEN, CACHED, DECODE, FEW, SHARE, WIDE)}
+BATCH_SIZES = frozenset(["B", "P", "A", "M0", "B0", "Q0", "K0", "V0"])
+HEAD_SIZES = frozenset(["H", "G", "M1", "B1", "Q1", "K1", "V1"])
+# For the query heads of a lone key head, which a split kernel has as its rows.
+ROW_SIZES = frozenset(["R", "H", "M2", "B2", "Q1"])
 
 
 def run(

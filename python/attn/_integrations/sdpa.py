@@ -3,15 +3,19 @@
 import math
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._core.errors import Error, warn
 from .._core.program import LIKE
 from .._core.shortcut import with_shortcut
 from .._core.tensors import Tensor, get_framework
 from .._functions import shipped
-from .._functions.checks import LARGEST_F32, check_real, describe, read_number
+from .._functions.checks import LARGEST_F32, check_flag, check_real, describe, read_number
 from .._functions.options import Options
+from . import require
+
+if TYPE_CHECKING:
+    from .torch_dispatch import Registration
 
 _ALIASES = {"q": "query", "k": "key", "v": "value", "mask": "attn_mask", "bias": "attn_mask"}
 # The widest heads whose tiles fit an SM, in bytes.
@@ -62,6 +66,18 @@ def scaled_dot_product_attention(
             raise Error(f"'attn_mask' must hold bool, float32 or {query.dtype}, not {mask.dtype}")
     diagonal = 0 if is_causal else diagonal
     return attend(query, key, value, mask, diagonal, dropout_p, scale, enable_gqa, deterministic)
+
+
+def register_torch(*, cpu: bool = False) -> "Registration":
+    """Makes PyTorch's own scaled_dot_product_attention run on attn, for CUDA tensors.
+
+    The result counts the calls, and its `remove()` switches back, as does the end of a `with`.
+    With `cpu`, CPU tensors run on the interpreter, which is slow and only for trying things out.
+    """
+    require("torch")
+    from .torch_dispatch import register
+
+    return register(check_flag("cpu", cpu))
 
 
 def _check_number(name: str, value: Any) -> float:

@@ -12,7 +12,7 @@ from .._core.devices import Device, Gpu, Interpreter
 from .._core.errors import Error
 from .._core.program import Call
 from .._core.tensors import ALIGNMENT, FRAMEWORK_NAMES, Layout, Tensor
-from . import torch_autograd, torch_operator, torch_seed, torch_shortcut
+from . import torch_autograd, torch_operator, torch_seed, torch_sharding, torch_shortcut
 from .torch_gradients import with_saving
 from .torch_watching import are_transforms_active, is_special, is_transformed, is_watched
 
@@ -103,6 +103,8 @@ class PyTorch(tensors.Framework):
                 is_plain = False
         if not has_tensor or not (is_seen or (is_learning and torch.is_grad_enabled())):
             return None
+        if is_seen and any(torch_sharding.is_distributed(value) for value in call.values):
+            return torch_sharding.call_sharded(call)
         saving = with_saving(call)
         if has_transform:
             outputs = torch_autograd.call_transformed(saving)

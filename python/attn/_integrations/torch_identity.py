@@ -16,9 +16,15 @@ IDENTITY = hashlib.sha256(repr(_FILES).encode()).hexdigest()
 _NAME = "torch.ops.attn.launch"
 
 
-def join_cache_key() -> None:
+def join_cache_key(name: str = _NAME) -> None:
     """Is due whenever a call is traced, which comes before its graph is looked up."""
     config: Any = sys.modules.get("torch._inductor.config")
     # PyTorch's table of versions for operators, which is part of each key.
-    if config and (versions := config.unsafe_marked_cacheable_functions).get(_NAME) != IDENTITY:
-        config.unsafe_marked_cacheable_functions = {**versions, _NAME: IDENTITY}
+    if config and (versions := config.unsafe_marked_cacheable_functions).get(name) != IDENTITY:
+        config.unsafe_marked_cacheable_functions = {**versions, name: IDENTITY}
+
+
+def leave_cache_key(name: str) -> None:
+    config: Any = sys.modules["torch._inductor.config"]
+    versions = config.unsafe_marked_cacheable_functions
+    config.unsafe_marked_cacheable_functions = {x: versions[x] for x in versions if x != name}

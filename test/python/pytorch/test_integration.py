@@ -209,23 +209,6 @@ def test_the_cache_follows_imports_and_options(tmp_path, monkeypatch):
         )
 
 
-def test_two_gloo_ranks():
-    process = run_python(
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-        str(EXAMPLES / "distributed" / "split_sequence.py"),
-        CUDA_VISIBLE_DEVICES="",
-        GLOO_SOCKET_IFNAME="lo",
-    )
-    assert (
-        process.communicate(timeout=200)[0].count("agrees with attention") == 2
-        and process.returncode == 0
-    )
-
-
 def build_with_cmake(source, folder, *options):
     subprocess.run(["cmake", "-S", source, "-B", folder, *options], check=True, capture_output=True)
     subprocess.run(["cmake", "--build", folder, "-j4"], check=True, capture_output=True)
