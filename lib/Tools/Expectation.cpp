@@ -17,7 +17,9 @@ attn::tools::shrinkForChecking(const Workload &workload) {
   // other.
   constexpr int64_t kShortestLength = 256;
   std::optional<Workload> small;
-  if (workload.description.launches.size() < 2)
+  // The interpreter's description has no launches.
+  if (workload.description.launches.size() < 2 &&
+      !StringRef(workload.description.program).contains("attn.program "))
     return small;
   while ((small ? *small : workload).countFlops() > kAffordableFlops) {
     bool isShorter = false;

@@ -34,7 +34,7 @@ class _Decorated(Kernel):
     def _refresh(self) -> None:
         for reference, old in self._references:
             new = reference.read()
-            if type(new) is not type(old) or (new != old and old == old):
+            if new is not old and (type(new) is not type(old) or new != old):
                 return self._capture()
         return None
 

@@ -1,13 +1,14 @@
 """Context parallelism and DTensors, on gloo ranks that each run this file."""
 
 import json
+import os
 
 import attn
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from support import EXAMPLES, assert_close, dense, distances, normal, run_python
+from support import EXAMPLES, ROOT, assert_close, dense, distances, normal, run_python
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.experimental import _attention as ring
@@ -107,7 +108,8 @@ def launch(ranks, script):
     return said
 
 
-def test_two_and_four_ranks():
+def test_two_and_four_ranks(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "test" / "python"), prepend=os.pathsep)
     two, four = [json.loads(launch(ranks, __file__)) for ranks in (2, 4)]
     assert all(more < 0.6 * fewer for fewer, more in zip(two, four, strict=True))
 
