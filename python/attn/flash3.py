@@ -14,6 +14,7 @@ from ._functions.checks import (
     FLOATS,
     FLOATS_8,
     check_flag,
+    check_indices,
     check_integer,
     check_tensor,
     read_number,
@@ -77,6 +78,16 @@ def _name_splitting(num_splits: int, max_seqlen_q: object) -> dict[str, Any]:
     if check_integer("num_splits", read_number("num_splits", num_splits), -FARTHEST) == 1:
         return {"split_size": FARTHEST}
     return {"longest": min(max_seqlen_q, MOST_DECODE_QUERIES)} if type(max_seqlen_q) is int else {}
+
+
+def _pick_rows(table: Tensor, indices: Tensor) -> Tensor:
+    """An index outside the table gets no pages."""
+    table, indices = (
+        check_indices("page_table", table, 2),
+        check_indices("cache_batch_idx", indices, 1),
+    )
+    inside = indices.clamp(0, table.shape[0] - 1)
+    return table[inside].masked_fill((inside != indices)[:, None], -1)
 
 
 def _finish(result: Any, named: dict[str, Any], out: Tensor | None) -> Any:
@@ -254,6 +265,8 @@ def flash_attn_with_kvcache(
     """
     from ._integrations import torch_step
 
+    if page_table is not None and cache_batch_idx is not None:
+        page_table, cache_batch_idx = _pick_rows(page_table, cache_batch_idx), None
     tensors = torch_step.Tensors(
         *(q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens),
         *(cache_batch_idx, cache_leftpad, page_table, cu_seqlens_q),

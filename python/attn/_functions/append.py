@@ -40,7 +40,8 @@ def _prepare(
     if rotary is not None:
         if not isinstance(rotary, tuple | list) or len(rotary) != 2:
             raise Error(f"'rotary' takes a pair (cos, sin), not {describe(rotary)}")
-        arguments["cos"], arguments["sin"] = [check_tensor("rotary", t, 2, FLOATS) for t in rotary]
+        tables = [check_tensor("rotary", table, 2, FLOATS + FLOATS_8) for table in rotary]
+        arguments["cos"], arguments["sin"] = tables
         if not 0 < 2 * arguments["cos"].shape[1] <= x.shape[-1]:
             raise Error(f"'rotary' needs 1 to {x.shape[-1] // 2} angles for each position")
     is_few = cu_seqlens is None and x.shape[2] <= MOST_DECODE_QUERIES

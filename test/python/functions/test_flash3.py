@@ -222,3 +222,25 @@ def test_refusals(change, message):
     named = {"seqused_k": lengths, "page_table": table, **change}
     with pytest.raises(attn.Error, match=message):
         flash3.flash_attn_varlen_func(q, k, v, offsets, **named)
+
+
+def test_batch_indices_pick_rows_of_the_page_table(place):
+    _, k, v, _, lengths, table, _ = make_engine_step(place, 4)
+    q, order = normal(3, 1, 4, 64, dtype=BF16, device=place), integers([2, 0, 9], place)
+    named = {"cache_seqlens": lengths[:3], "page_table": table}
+    o = flash3.flash_attn_with_kvcache(q, k, v, cache_batch_idx=order, **named)
+    named = {"cache_seqlens": lengths[:2], "page_table": table[order[:2]]}
+    torch.testing.assert_close(o[:2], flash3.flash_attn_with_kvcache(q[:2], k, v, **named))
+    assert (o[2] == 0).all()
+
+
+@pytest.mark.parametrize(("queries", "is_packed"), [(1, False), (20, False), (3, True), (20, True)])
+def test_chunks_count_from_the_left_padding(device, queries, is_packed):
+    q, (k, v) = normal(1, queries, 2, 64, device=device), normal(2, 1, 200, 1, 64, device=device)
+    named = {"cache_leftpad": integers([33], device), "attention_chunk": 80, "cache_seqlens": 200}
+    if is_packed:
+        named["cu_seqlens_q"] = integers([0, queries], device)
+    o = flash3.flash_attn_with_kvcache(q[0] if is_packed else q, k, v, **named).view(q.shape)
+    chunks = torch.arange(167, device=device) // 80
+    o, q, k, v = [x.transpose(1, 2) for x in (o, q, k[:, 33:], v[:, 33:])]
+    assert_attention(o, q, k, v, visible=chunks[-queries:, None] == chunks)
