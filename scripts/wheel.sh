@@ -43,4 +43,5 @@ python -c '
 import attn, numpy
 q, k, v = numpy.random.randn(3, 1, 2, 50, 64).astype("float16")
 assert (attn.custom_attention_forward(q, k, v)[:, :, 0] == v[:, :, 0]).all()
+assert attn.load(attn.gallery / "window.attn").check(q, k, v, 9)["backward"]
 print("the wheel works from", attn.__path__[0])'
