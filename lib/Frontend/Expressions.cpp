@@ -144,6 +144,9 @@ void Translator::failUnknown(StringRef name, Expected expected) {
     candidates.push_back(getName(static_cast<DType>(type)));
   if (expected == Expected::Type)
     fail("there is no type '" + name + "'" + suggest(name, candidates));
+  if (expected == Expected::Function && name == "float")
+    fail("there is no function 'float'; cast with f32(x), and write an "
+         "infinity as inf");
   if (expected == Expected::Function) {
     candidates.append(listBuiltins());
     for (const auto &[known, object] : *globals)

@@ -38,11 +38,13 @@ struct Board {
 static void showProgress(StringRef verb, size_t done, size_t total,
                          bool isLive) {
   constexpr size_t kWidth = 30;
+  // In one write, so that a reader never gets half of it.
   if (isLive || done == total)
     llvm::errs() << formatv("{0}{1,-9} [{2,-30}] {3}/{4}{5}",
                             isLive ? "\r" : "", verb,
                             std::string(kWidth * done / total, '#'), done,
-                            total, done == total ? "\n" : "");
+                            total, done == total ? "\n" : "")
+                        .str();
 }
 
 /// The default comes first. What a candidate leaves open is chosen as usual,

@@ -173,12 +173,12 @@ def prod(tile: Tile, /, axis: int) -> Tile:
 
 
 @builtin
-def max(tile: Tile, /, axis: int) -> Tile:
+def max(tile: Tile, /, *, axis: int) -> Tile:
     """The maximum along an axis, in f32. That axis remains, with size 1."""
 
 
 @builtin
-def min(tile: Tile, /, axis: int) -> Tile:
+def min(tile: Tile, /, *, axis: int) -> Tile:
     """The minimum along an axis, in f32. That axis remains, with size 1."""
 
 

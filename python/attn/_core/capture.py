@@ -28,7 +28,9 @@ _ALIKE = {
         ["abs", "all", "any", "bool", "max", "min", "print", "range", "reversed", "round", "sum"],
         builtins,
     ),
-    **dict.fromkeys(["cos", "erf", "exp", "log", "log1p", "log2", "sin", "sqrt", "tanh"], math),
+    **dict.fromkeys(
+        ["ceil", "cos", "erf", "exp", "floor", "log", "log1p", "log2", "sin", "sqrt", "tanh"], math
+    ),
 }
 
 
@@ -75,7 +77,7 @@ def _read_definition(code: CodeType, file: str) -> Definition:
                 return Definition(" ".join(cell or [file]), [x.encode() for x in lines], node)
     raise Error(
         f"cannot read the source of '{code.co_name}' from {file}; write it with 'def' in a file or "
-        "a notebook, or give its text to attn.compile"
+        "a notebook's cell without %%time, or give its text to attn.compile"
     )
 
 
@@ -127,6 +129,8 @@ class Capture:
     def __init__(self, function: FunctionType, outer: Mapping[str, object]) -> None:
         # What the source was made from, to tell when it is out of date.
         self.references: list[tuple[Reference, object]] = []
+        # For an attribute that is not there yet.
+        self.problem: CompileError | None = None
         self.parameters: dict[str, Parameter] = {}
         self._lines: dict[str, dict[int, bytes]] = {}
         # The file's names, each with the source of its value or with its helper.
@@ -204,7 +208,7 @@ class _Copy:
         advice = (
             "make it an input of the kernel"
             if hasattr(value, "shape")
-            else "a kernel can use numbers, types, attn.language and functions written with 'def'"
+            else "a kernel can use numbers, types, helpers written with 'def' and attn.language"
         )
         raise self._refuse(node, f"'{name}' is a {type(value).__name__}; {advice}")
 
@@ -216,11 +220,12 @@ class _Copy:
             scope = dict(self._outer)
         value = (reference := Reference(scope, tuple(names))).read()
         if value is _MISSING and len(names) > 1:
-            raise self._refuse(node, f"'{'.'.join(names)}' is not defined")
+            self._capture.problem = self._refuse(node, f"'{'.'.join(names)}' is not defined")
         if not isinstance(getattr(value, "attn_builtin", value), Symbol):
             self._capture.references.append((reference, value))
         # The frontend knows a name that Python lacks, or else it says so.
-        meaning = root if value is _MISSING else self._find_meaning(node, ".".join(names), value)
+        is_known = value is not _MISSING
+        meaning = self._find_meaning(node, ".".join(names), value) if is_known else "_".join(names)
         wanted = meaning.name if isinstance(meaning, Size) else "_".join(names)
         return self._capture.declare(wanted, meaning, self._locals)
 
@@ -287,7 +292,10 @@ class _Copy:
             self._put(argument, argument.arg.encode())
             if argument.annotation and self._outer is not None:
                 self._text += b":"
-                self._put(argument.annotation, self._copy([argument.annotation], True))
+                kind = argument.annotation
+                if isinstance(kind, ast.BinOp) and ast.unparse(kind).endswith(" | None"):
+                    kind = kind.left
+                self._put(kind, self._copy([kind], True))
             if default and self._outer is not None:
                 self._text += b"="
                 self._put(default, self._copy([default], True))

@@ -1,15 +1,22 @@
 """Kernels that are written as Python functions."""
 
 import functools
+import itertools
 import re
 import sys
+import weakref
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any, overload
 
 from .capture import Capture, read_outer_locals
-from .errors import Error
+from .errors import CompileError, Error
 from .kernel import Kernel, PathLike, Schedule, open_text
+from .tensors import frameworks
+
+# By number, since torch.compile passes only plain values to a function that it does not trace.
+_kernels = weakref.WeakValueDictionary[int, "_Decorated"]()
+_numbers = itertools.count()
 
 
 class _Decorated(Kernel):
@@ -18,12 +25,14 @@ class _Decorated(Kernel):
         self._outer = read_outer_locals(function, sys._getframe())
         self.__name__, self.__doc__ = function.__name__, function.__doc__
         self._capture()
+        self._number = next(_numbers)
+        _kernels[self._number] = self
 
     def _capture(self) -> None:
         capture = Capture(self._function, self._outer)
         opened = open_text("<python>", capture.text, capture.files, None, *self._options)
         super().__init__(opened._program, opened._deterministic)
-        self._references = capture.references
+        self._references, self._problem = capture.references, capture.problem
 
     @property
     def signature(self) -> str:
@@ -31,12 +40,34 @@ class _Decorated(Kernel):
         text = " ".join(re.sub(r"(?m)^#line .*", "", super().signature).split())
         return re.sub(r"(?<=[(]) ", "", re.sub(r"(?<![=<>! ])= ", " = ", text))
 
-    def _refresh(self) -> None:
+    def __deepcopy__(self, memo: object) -> "_Decorated":
+        """As for a function, whose copy goes on reading the same names."""
+        return self
+
+    def _is_stale(self) -> bool:
         for reference, old in self._references:
             new = reference.read()
             if new is not old and (type(new) is not type(old) or new != old):
-                return self._capture()
-        return None
+                return True
+        return False
+
+    def _refresh(self) -> None:
+        _update(self._number)
+        # Reading the names makes a compiled graph depend on them.
+        if frameworks and frameworks[0].is_compiling():
+            self._is_stale()
+
+
+def _update(number: int) -> None:
+    kernel = _kernels[number]
+    if kernel._is_stale():
+        kernel._capture()
+    if kernel._problem:
+        raise CompileError(str(kernel._problem))
+
+
+# torch.compile must call this, and not trace it.
+vars(_update)["_dynamo_marked_constant"] = True
 
 
 @overload

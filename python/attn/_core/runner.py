@@ -13,6 +13,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from base64 import b64decode
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -101,11 +102,15 @@ class Runner:
             yield self
 
     def _run(self, request: Mapping[str, object], *flags: str) -> str:
-        (path := self._folder / "request.json").write_text(
-            json.dumps({**request, "stage": Stage.CUBIN})
-        )
-        device = "--device=gpu" if self.target else "--device=interpreter"
-        command = [str(native.NATIVE / "bin/attn-run"), str(path), "--request", device]
+        command = [str(native.NATIVE / "bin/attn-run")]
+        command.append("--device=gpu" if self.target else "--device=interpreter")
+        if self._program.source.cubin and "gradient" not in request:
+            (path := self._folder / "kernel.cubin").write_bytes(b64decode(self._program.source.cubin))
+            command.append(str(path))
+        else:
+            text = json.dumps({**request, "stage": Stage.CUBIN})
+            (path := self._folder / "request.json").write_text(text)
+            command += [str(path), "--request"]
         with (
             tempfile.TemporaryFile() as output,
             subprocess.Popen(

@@ -119,6 +119,9 @@ class Framework(abc.ABC):
         """The same for its first GPU."""
         return ""
 
+    def is_compiling(self) -> bool:
+        return False
+
     def can_write(self, values: Sequence[Any]) -> bool:
         """Whether a kernel that reads these may be given its outputs."""
         return True

@@ -23,12 +23,17 @@ def fit_rows(rows: int, d: int, e: int, q: Tensor) -> int:
     return next((height for height in heights if rows <= height), heights[-1])
 
 
+def _count_heads(options: Options) -> tuple[int, int]:
+    heads, groups = options.q.shape[1], options.k.shape[1]
+    if groups == 0 or heads % groups:
+        raise Error(f"query heads must be a multiple of key heads, not {heads} of {groups}")
+    return heads, groups
+
+
 def _group_heads(options: Options, queries: int) -> tuple[int, int, int]:
     """Shapes the queries for a split loop, and gives their first axes."""
     q, k, v = options.q, options.k, options.v
-    heads, groups = q.shape[1], k.shape[1]
-    if groups == 0 or heads % groups:
-        raise Error(f"query heads must be a multiple of key heads, not {heads} of {groups}")
+    heads, groups = _count_heads(options)
     outer = q.shape[0], groups, heads // groups * queries
     for name in ("q", "qv"):
         if (own := options.arguments.get(name)) is not None:
@@ -91,6 +96,7 @@ def run_mixed(
     q, arguments, settings = options.q, options.arguments, options.settings
     if arguments["lengths"].shape[0] != options.batch:
         raise Error("'cu_seqlens_q' needs one more entry than 'lengths'")
+    _count_heads(options)
     is_whole = "seed" in arguments or q.shape[0] == 0
     if is_whole or not get_framework("q", q).can_write([*arguments.values()]):
         o, lse = options.run(shipped.CACHED, out)

@@ -199,7 +199,9 @@ def warm_up(
     named: dict[str, Any] = {"causal": check_flag("causal", causal), "qv": qv, "rotary": None}
     for name, value in options.items():
         if name not in _OPTIONS:
-            raise Error(f"warm_up has no option '{name}'; it has {', '.join(_OPTIONS)}")
+            raise Error(
+                f"warm_up has no option '{name}'; beside its keywords it has {', '.join(_OPTIONS)}"
+            )
         if hasattr(value, "dtype") and hasattr(value, "__dlpack__"):
             own = tensors.type_name(value.dtype) or "i64"
             value = make(own, (heads,) if name in ("alibi", "sinks") else (1, 1))

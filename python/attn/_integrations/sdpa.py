@@ -12,7 +12,7 @@ from .._core.tensors import Tensor, get_framework
 from .._functions import shipped
 from .._functions.checks import LARGEST_F32, check_flag, check_real, describe, read_number
 from .._functions.options import Options
-from . import require
+from . import make_failure, require
 
 if TYPE_CHECKING:
     from .torch_dispatch import Registration
@@ -74,10 +74,13 @@ def register_torch(*, cpu: bool = False) -> "Registration":
     The result counts the calls, and its `remove()` switches back, as does the end of a `with`.
     With `cpu`, CPU tensors run on the interpreter, which is slow and only for trying things out.
     """
-    require("torch")
-    from .torch_dispatch import register
+    torch = require("torch")
+    try:
+        from .torch_dispatch import register
 
-    return register(check_flag("cpu", cpu))
+        return register(check_flag("cpu", cpu))
+    except ImportError as error:
+        raise make_failure("torch", torch, error) from error
 
 
 def _check_number(name: str, value: Any) -> float:

@@ -123,6 +123,9 @@ class PyTorch(tensors.Framework):
             return function(*inputs, **named)
         return torch_shortcut.repeat(function, grows, inputs, named)
 
+    def is_compiling(self) -> bool:
+        return bool(torch.compiler.is_compiling())
+
     def can_write(self, values: Sequence[Any]) -> bool:
         if is_transformed() or torch_operator.is_jit_tracing():
             return False

@@ -9,6 +9,7 @@ import contextlib
 import importlib
 import warnings
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -126,7 +127,10 @@ class Registration:
     def __init__(self, cpu: bool) -> None:
         self.calls = collections.Counter[str]()
         self._backends = ["CUDA", "CPU"] if cpu else ["CUDA"]
-        self._undo, self._is_installed = contextlib.ExitStack(), False
+        self._undo = contextlib.ExitStack()
+        # What was active before: another registration, another implementation, or nothing.
+        self._before = _get_active()
+        self._is_removed = False
 
     def __repr__(self) -> str:
         return f"<attn in PyTorch: {dict(self.calls)}>"
@@ -143,7 +147,8 @@ class Registration:
         attend = _attend_in_ring if _splits_sequences(query) else scaled_dot_product_attention
         return attend(query, key, value, *rest, **named)
 
-    def install(self) -> "Registration":
+    def _install(self) -> SimpleNamespace:
+        """Gives PyTorch's handle."""
         library = torch.library.Library("aten", "IMPL")
         self._undo.callback(library._destroy)
         kernels: dict[str, Callable[..., Any]] = {
@@ -167,16 +172,26 @@ class Registration:
         importlib.import_module("torch._inductor.config")
         torch_identity.join_cache_key(__name__)
         self._undo.callback(torch_identity.leave_cache_key, __name__)
-        self._is_installed = True
-        return self
+        return SimpleNamespace(remove=self._undo.close)
+
+    def _activate(self) -> None:
+        _registered[:] = [self]
+        registry.register_flash_attention_impl(NAME, register_fn=self._install)
+        registry.activate_flash_attention_impl(NAME)
 
     def remove(self) -> None:
-        """Switches back to PyTorch's own kernels."""
-        is_active = self._is_installed
-        self._is_installed = False
-        self._undo.close()
-        if is_active:
-            registry.restore_flash_attention_impl()
+        """Switches back to what was active before."""
+        self._is_removed = True
+        if _get_active() is not self:
+            return
+        registry.restore_flash_attention_impl()
+        before = self._before
+        while isinstance(before, Registration) and before._is_removed:
+            before = before._before
+        if isinstance(before, Registration):
+            before._activate()
+        elif before:
+            registry.activate_flash_attention_impl(before)
 
     def __enter__(self) -> "Registration":
         return self
@@ -185,8 +200,16 @@ class Registration:
         self.remove()
 
 
+# The one that has attn's name in PyTorch's registry.
+_registered: list[Registration] = []
+
+
+def _get_active() -> Registration | str | None:
+    name: str | None = registry.current_flash_attention_impl()
+    return _registered[0] if name == NAME else name
+
+
 def register(cpu: bool) -> Registration:
     registration = Registration(cpu)
-    registry.register_flash_attention_impl(NAME, register_fn=registration.install)
-    registry.activate_flash_attention_impl(NAME)
+    registration._activate()
     return registration

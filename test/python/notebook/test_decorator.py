@@ -1,5 +1,6 @@
 """Kernels that are written as Python functions."""
 
+import copy
 import inspect
 import math
 import pickle
@@ -165,9 +166,23 @@ def test_a_call_sees_the_values_that_names_have_now():
         return x * factor
 
     kernel, x = make(scale), torch.ones(3)
-    compiled = torch.compile(lambda x: kernel(x) + 1, backend="aot_eager")
+    compiled = torch.compile(lambda x: kernel(x) + 1, fullgraph=True, backend="aot_eager")
     for factor in (2, 2.5, 3):
-        assert kernel(x)[0] == factor and compiled(x)[0] == factor + 1
+        assert compiled(x)[0] == factor + 1 and copy.deepcopy(kernel)(x)[0] == factor
+
+
+def test_a_kernel_in_a_class_with_an_optional_input():
+    class Layer:
+        @staticmethod
+        def double(x):
+            return 2 * x
+
+        @attn.kernel
+        def run(x: f32[N], by: f32 | None = None, *, y: f32[N]):
+            for rows in parallel(tiles(N)):
+                y[rows] = Layer.double(x[rows]) if by is None else x[rows] * by
+
+    assert Layer.run(torch.ones(1)) == 2 and Layer.run(torch.ones(1), 3.0) == 3
 
 
 def test_a_whole_graph():
@@ -195,6 +210,10 @@ def misspells(x):
     return al.expp(x)
 
 
+def compares(x):
+    return max(x, 0)
+
+
 def has_a_star(*x):
     return x
 
@@ -211,9 +230,10 @@ def loops(x):
         (reads_a_size, "'N' is a kernel's own; pass it"),
         (calls_pytorch, "'torch.exp' is a builtin_function_or_method; a kernel can use"),
         (misspells, "'al.expp' is not defined"),
+        (compares, "to compare two values, use maximum"),
         (has_a_star, "each argument needs a name"),
         (loops, "there is no 'while'"),
-        (lambda x: x, "functions written with 'def'"),
+        (lambda x: x, "helpers written with 'def'"),
     ],
 )
 def test_what_a_kernel_cannot_use(function, message):

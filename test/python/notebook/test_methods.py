@@ -27,6 +27,12 @@ def test_check_covers_gradients(place, dtype):
     assert [*kernel.check(q, k, v, backward=False)] == ["forward"]
 
 
+def test_check_takes_a_cubin(place, tmp_path):
+    qkv = make_qkv(20, place)
+    (tmp_path / "kernel.cubin").write_bytes(attn.load(ATTENTION).compile(*qkv))
+    assert [*attn.load(tmp_path / "kernel.cubin").check(*qkv)] == ["forward", "backward"]
+
+
 def test_check_takes_the_leading_part_of_long_tensors():
     x, w, bias = normal(1300, 1300) / 8, normal(1300, 1300) / 8, normal(1300).float()
     report = attn.load(EXAMPLES / "matmul.attn").check(x, w, bias)

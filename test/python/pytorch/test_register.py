@@ -25,18 +25,28 @@ def registered(place):
 def test_it_switches_on_and_back(place):
     q, k, v = normal(3, 1, 2, 70, 64, device=place)
     before = F.scaled_dot_product_attention(q, k, v), torch.backends.cuda.cudnn_sdp_enabled()
-    for switch_back in ("remove", "restore", "register again"):
+    for switch_back in ("remove", "restore"):
         registration = attn.register_torch(cpu=place == "cpu")
         assert registry.current_flash_attention_impl() == "attn"
         assert torch.equal(F.scaled_dot_product_attention(q, k, v), attn.attention(q, k, v))
         if switch_back == "restore":
             registry.restore_flash_attention_impl()
         else:
-            (registration if switch_back == "remove" else attn.register_torch()).remove()
+            registration.remove()
         assert registry.current_flash_attention_impl() is None
         assert torch.equal(F.scaled_dot_product_attention(q, k, v), before[0])
         assert torch.backends.cuda.cudnn_sdp_enabled() == before[1]
         assert registration.calls == {"attn": 1}
+
+
+def test_an_inner_registration_gives_way_to_the_outer():
+    q = normal(1, 1, 9, 16)
+    with attn.register_torch(cpu=True) as outer:
+        with attn.register_torch(cpu=True) as inner:
+            F.scaled_dot_product_attention(q, q, q)
+        F.scaled_dot_product_attention(q, q, q)
+    assert outer.calls == inner.calls == {"attn": 1}
+    assert registry.current_flash_attention_impl() is None
 
 
 def test_cpu_tensors_stay_with_pytorch():
