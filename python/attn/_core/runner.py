@@ -104,8 +104,8 @@ class Runner:
     def _run(self, request: Mapping[str, object], *flags: str) -> str:
         command = [str(native.NATIVE / "bin/attn-run")]
         command.append("--device=gpu" if self.target else "--device=interpreter")
-        if self._program.source.cubin and "gradient" not in request:
-            (path := self._folder / "kernel.cubin").write_bytes(b64decode(self._program.source.cubin))
+        if (cubin := self._program.source.cubin) and "gradient" not in request:
+            (path := self._folder / "kernel.cubin").write_bytes(b64decode(cubin))
             command.append(str(path))
         else:
             text = json.dumps({**request, "stage": Stage.CUBIN})

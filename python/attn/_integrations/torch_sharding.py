@@ -52,14 +52,13 @@ def _choose_sizes(call: Call, q: Any, sizes: dict[str, list[str]]) -> list[froze
 
 
 def _place(name: str, shape: Any, extents: list[str], chosen: Any, mesh: Any) -> list[Any]:
-    """An axis of size 1 is broadcast, so each rank gets all of it."""
+    """An axis of size 1 is broadcast to that of the queries, so each rank gets all of it."""
     from torch.distributed.tensor import Replicate, Shard
 
     placements, parts = [], [1] * len(shape)
     for i, own in enumerate(chosen):
-        axes = [
-            axis for axis, x in enumerate(extents[: len(shape)]) if x in own and shape[axis] > 1
-        ]
+        axes = [axis for axis, x in enumerate(extents[: len(shape)]) if x in own]
+        axes = [axis for axis in axes if shape[axis] > 1 or name == "q"]
         placements.append(Shard(axes[0]) if axes else Replicate())
         for axis in axes[:1]:
             parts[axis] *= mesh.size(i)

@@ -92,6 +92,7 @@ def run_shards(mesh):
     for x, placement, message in (
         (q, Shard(2), "by batch or by head"),
         (q[:, :3], Shard(1), "evenly"),
+        (q[:1], Shard(0), "evenly"),
     ):
         with pytest.raises(attn.Error, match=message):
             attn.attention(*[distribute_tensor(x.contiguous(), mesh, [placement])] * 3)
