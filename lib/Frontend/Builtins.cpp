@@ -141,7 +141,9 @@ Object Translator::emitCombiner(Combiner combiner, const Object &tile) {
 
 /// Reductions, scans and searches.
 Object Translator::callAlongAxis(StringRef name, Arguments &all) {
-  Object axis = all.positional.size() == 2 && name != "gather"
+  // In Python, max(x, 0) compares two values.
+  bool takesPosition = name != "gather" && name != "max" && name != "min";
+  Object axis = all.positional.size() == 2 && takesPosition
                     ? all.positional[1]
                     : all.keywords.lookup("axis");
   bool isTruth = name == "any" || name == "all";
