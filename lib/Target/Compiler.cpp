@@ -562,8 +562,9 @@ LogicalResult Compilation::finishBest() {
   for (auto [i, kernel] : llvm::enumerate(getKernels(*module)))
     if (request.listsAlternatives && isOpen(kernel) &&
         (!program || (i >= program.getReplays() && containsOp<DotOp>(kernel))))
-      result.alternatives.emplace_back(getOptionPrefix(kernel),
-                                       listAlternatives(kernel));
+      result.alternatives.emplace_back(
+          getEntryName(kernel), getOptionPrefix(kernel),
+          listAlternatives(kernel, getOptionsFor(kernel, request.schedule)));
   return success(best.succeeded);
 }
 

@@ -300,23 +300,27 @@ std::string ScheduleSearch::explain() const {
   return text;
 }
 
-std::vector<std::string> attn::listAlternatives(KernelOp kernel) {
+std::vector<std::string> attn::listAlternatives(KernelOp kernel,
+                                                StringRef fixed) {
   Schedule chosen = Schedule::of(kernel);
   SetVector<std::string, std::vector<std::string>, std::set<std::string>>
       options;
-  for (const Schedule &schedule : Profile(kernel).listSchedules()) {
+  auto add = [&](Schedule schedule, bool isOwn) {
+    llvm::cantFail(schedule.apply(fixed));
+    options.insert(
+        rewriteOptions(schedule.str(), [&](StringRef, StringRef option) {
+          bool isBuffer =
+              option.contains("stages") || option.starts_with("store_cols");
+          return isBuffer && !isOwn ? "" : option.str();
+        }));
+  };
+  for (Schedule schedule : Profile(kernel).listSchedules()) {
+    llvm::cantFail(schedule.apply(fixed));
     bool isOwn = withoutBuffers(schedule) == withoutBuffers(chosen);
-    auto keepTiling = [](StringRef, StringRef option) {
-      bool isBuffer =
-          option.contains("stages") || option.starts_with("store_cols");
-      return isBuffer ? "" : option.str();
-    };
-    std::string tiling =
-        isOwn ? schedule.str() : rewriteOptions(schedule.str(), keepTiling);
-    options.insert(tiling);
+    add(schedule, isOwn);
+    schedule.pingPong ^= 1;
     if (schedule.consumers > 1)
-      options.insert(tiling +
-                     (schedule.pingPong ? ",ping_pong=0" : ",ping_pong=1"));
+      add(schedule, isOwn);
   }
   return options.takeVector();
 }

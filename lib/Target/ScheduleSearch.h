@@ -26,8 +26,9 @@ std::string shareOutOptions(StringRef options, ArrayRef<KernelOp> kernels,
                             bool isGradient);
 
 /// Options for the tuner, cheapest first: each tiling with its buffers left
-/// open, and the kernel's own with all buffers.
-std::vector<std::string> listAlternatives(KernelOp kernel);
+/// open, and the kernel's own with all buffers. No two differ only in what
+/// `fixed` sets.
+std::vector<std::string> listAlternatives(KernelOp kernel, StringRef fixed);
 
 /// Goes through the default schedules for one kernel in the open form, with
 /// some options fixed.

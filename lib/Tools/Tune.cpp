@@ -123,6 +123,9 @@ static const Board &race(ArrayRef<CompileResult> candidates,
 
 void tools::tune(const CompileRequest &request, Workload &workload,
                  Workload &checked, StringRef path) {
+  // Said before the minutes that compiling takes.
+  if (request.device.empty())
+    attnrt::fail("tuning needs a working GPU, and attn-run finds none");
   Expectation expectation(checked);
   std::string how = expectation.interpret(), schedule, card;
   double fastest = INFINITY, byDefault = 0;
@@ -131,8 +134,15 @@ void tools::tune(const CompileRequest &request, Workload &workload,
   CompileRequest settled = request, listing = request;
   listing.listsAlternatives = true;
   auto rounds = compile(listing).alternatives;
+  // For a kernel that this call does not launch, noise would choose.
+  attnrt::Call call = workload.bind();
+  for (const auto &launch : workload.description.launches)
+    if (launch.runs >= 0 && call.getSize(launch.runs) == 0)
+      llvm::erase_if(rounds, [&](const CompileResult::Alternatives &round) {
+        return round.entry == launch.entry;
+      });
   rounds.resize(std::max<size_t>(rounds.size(), 1));
-  for (auto &[prefix, alternatives] : rounds) {
+  for (auto &[entry, prefix, alternatives] : rounds) {
     std::vector<CompileResult> candidates =
         compileCandidates(settled, prefix, alternatives);
     const Board &board = race(candidates, [&](Board &own) {

@@ -63,9 +63,14 @@ struct CompileResult {
   std::string description;
   /// Every option of the schedule that was used.
   std::string schedule;
-  /// For each kernel that is worth tuning, the prefix of its options, and the
-  /// other schedules that it could have.
-  std::vector<std::pair<std::string, std::vector<std::string>>> alternatives;
+  /// The other schedules that a kernel could have.
+  struct Alternatives {
+    /// Its function in the cubin, and the prefix of its options.
+    std::string entry, prefix;
+    std::vector<std::string> schedules;
+  };
+  /// For each kernel that is worth tuning.
+  std::vector<Alternatives> alternatives;
   /// For Stage::Signature, the files that the source imports.
   std::vector<std::string> imports;
 };

@@ -211,16 +211,8 @@ def test_bad_cubin(damage, message, tmp_path):
         attn.load(path)
 
 
-@pytest.mark.parametrize(
-    ("version", "major", "message"),
-    [
-        (12040, 9, "supports CUDA 12.4, but a kernel needs CUDA 13.0"),
-        (13000, 8, "compiled for sm_90a, but GPU 0 (Mock) is sm_80"),
-        (13000, 7, "sm_70 is too old"),
-        (None, 0, "found no NVIDIA driver"),
-    ],
-)
-def test_wrong_driver_or_gpu(version, major, message, tmp_path):
+def mock_driver(version, major, tmp_path):
+    """An environment with a driver whose kernels do nothing."""
     header = (ROOT / "include" / "attn" / "Runtime" / "Driver.h").read_text()
     special = {
         "cuDriverGetVersion": f"(int *version) {{ *version = {version}; return 0; }}",
@@ -245,9 +237,32 @@ def test_wrong_driver_or_gpu(version, major, message, tmp_path):
         )
     else:
         library.write_text("")
-    assert message in tool(
-        "run", CUBIN, SHAPE, fails=True, env={**os.environ, "LD_LIBRARY_PATH": str(tmp_path)}
-    )
+    return {**os.environ, "LD_LIBRARY_PATH": str(tmp_path)}
+
+
+@pytest.mark.parametrize(
+    ("version", "major", "message"),
+    [
+        (12040, 9, "supports CUDA 12.4, but a kernel needs CUDA 13.0"),
+        (13000, 8, "compiled for sm_90a, but GPU 0 (Mock) is sm_80"),
+        (13000, 7, "sm_70 is too old"),
+        (None, 0, "found no NVIDIA driver"),
+    ],
+)
+def test_wrong_driver_or_gpu(version, major, message, tmp_path):
+    env = mock_driver(version, major, tmp_path)
+    assert message in tool("run", CUBIN, SHAPE, fails=True, env=env)
+
+
+def test_tuning_compiles_only_what_can_differ(tmp_path):
+    fixed = "consumers=1,block=32,width=128,stages=1,tile_stages=1,side_by_side=0,paired=0"
+    run = ["run", ATTENTION, "--grad", "--shape=B=1,H=1,G=1,M=64,N=64", f"--schedule={fixed}"]
+    said = tool(*run, "--tune", fails=True, env=mock_driver(13000, 8, tmp_path), cwd=tmp_path)
+    assert "no schedule gave the right result" in said
+    assert "attention_again" in tool("translate", *run[1:3], run[4], "--arch=sm_80")
+    # One round for `d_k` and `d_v`, one for `kept`, and none for `again`, which is not launched.
+    counts = [int(line.split("/")[-1]) for line in said.splitlines() if "compiling" in line]
+    assert len(counts) == 2 and max(counts) <= 5
 
 
 @pytest.mark.gpu
@@ -322,6 +337,8 @@ def test_tuning_needs_a_gpu(tmp_path):
     assert "runs on the GPU" in tool(
         "run", ATTENTION, SHAPE, ON_CPU, "--tune", fails=True, cwd=tmp_path
     )
+    said = tool("run", ATTENTION, SHAPE, "--tune", fails=True, cwd=tmp_path)
+    assert "needs a working GPU" in said and "compiling" not in said
     assert not os.listdir(tmp_path)
 
 
