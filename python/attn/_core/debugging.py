@@ -61,9 +61,11 @@ def _show_line(origin: str, source: Source) -> str:
 
 
 class WatchedPlan:
-    def __init__(self, plan: Plan, names: Sequence[str], source: Source, is_backward: bool) -> None:
+    def __init__(
+        self, plan: Plan, names: Sequence[str], source: Source, is_backward: bool, is_last: bool
+    ) -> None:
         self.binary, self._plan, self._names = plan.binary, plan, names
-        self._source, self._is_backward = source, is_backward
+        self._source, self._is_backward, self._is_last = source, is_backward, is_last
 
     def __call__(self, values: Sequence[Any]) -> list[Tensor]:
         given = dict(zip(self._names, values, strict=True))
@@ -87,7 +89,9 @@ class WatchedPlan:
         if tracer.origin:
             ending = ", in the backward pass" * self._is_backward
             raise Error(tracer.origin + ending + _show_line(tracer.origin, self._source))
-        warn(
-            f"'{next(iter(spoilt))}' of {subject} holds a NaN, but the interpreter stores none; "
-            "either nothing stores to that place, or the GPU's rounding leads to the NaN"
-        )
+        # Until the last kernel of a call has run, its outputs may hold anything.
+        if self._is_last:
+            warn(
+                f"'{next(iter(spoilt))}' of {subject} holds a NaN, but the interpreter stores "
+                "none; either nothing stores to that place, or the GPU's rounding leads to the NaN"
+            )

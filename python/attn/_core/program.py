@@ -24,6 +24,8 @@ MAX_PLANS = 1024
 LIKE = ".like"
 # And "o.fill": 0 gives that value to whatever the kernel does not write of a new o.
 FILL = ".fill"
+# Among the settings, it says that later kernels write the rest of the outputs.
+UNFINISHED = ".unfinished"
 # Each kernel for such a chip gets this remark.
 _OF_CHIP = re.compile(r"^remark: attn has no code of its own for .*\n", re.MULTILINE)
 _said: set[str] = set()
@@ -222,7 +224,9 @@ class Program:
         if debugging.detecting:
             gradient = find_gradient(settings)
             is_backward = gradient is not None and gradient.part != Part.FORWARD
-            return debugging.WatchedPlan(plan, names, self.source, is_backward)
+            return debugging.WatchedPlan(
+                plan, names, self.source, is_backward, UNFINISHED not in settings
+            )
         return plan
 
 

@@ -2,6 +2,7 @@
 
 from .._core import native
 from .._core.errors import Error
+from .._core.program import UNFINISHED
 from .._core.tensors import Tensor, get_framework
 from . import shipped
 from .checks import check_integer, copy_into
@@ -105,6 +106,7 @@ def run_mixed(
     arguments["most"] = most = (
         MOST_DECODE_QUERIES if split_size else _bound_queries(options, longest)
     )
+    settings[UNFINISHED] = True
     o, lse = options.run(shipped.CACHED, out)
     tokens, groups, rows = _group_heads(options, 1)
     grouped = o.reshape(tokens, groups, rows, o.shape[2]), lse.reshape(groups, rows, tokens)
@@ -117,7 +119,7 @@ def run_mixed(
     # A lone query sits at the last key, so nothing lies to its right.
     for name in ("most", "right"):
         arguments.pop(name, None)
-    del settings["CAUSAL"]
+    del settings["CAUSAL"], settings[UNFINISHED]
     _size_tile(options, rows)
     options.run(shipped.FEW, *grouped)
     return o, lse

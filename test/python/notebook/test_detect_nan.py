@@ -81,3 +81,19 @@ def test_a_nan_that_no_store_made_is_only_a_warning():
     kernel = attn.compile(NORM.replace("tiles(N)", "tiles(N - 1)"))
     with attn.detect_nan(), pytest.warns(UserWarning, match="nothing stores to that place"):
         kernel(torch.ones(5, 8), y=torch.full((5,), math.nan))
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_kernels_of_a_mixed_step_count_as_one(place):
+    q, k = normal(24, 2, 64, device=place), normal(3, 1, 40, 64, device=place)
+    offsets, lengths = (torch.tensor(x, device=place) for x in ([0, 1, 4, 24], [40, 30, 20]))
+
+    def step():
+        out = torch.full_like(q, math.nan)
+        return attn.attention_varlen(q, k, k, offsets, lengths=lengths, causal=True, out=out)
+
+    with attn.detect_nan():
+        assert step().isfinite().all()
+        q[2, 1, 5] = math.nan
+        with pytest.raises(attn.Error, match="this loads q"):
+            step()
