@@ -1,12 +1,13 @@
 """Keeps cubins on disk. An entry that cannot be read or written is just a miss."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 
 from . import native
@@ -20,16 +21,20 @@ def _folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "attn")
 
 
-def identify(files: Iterable[Path | str | None]) -> list[object]:
-    """Changes whenever one of the files is replaced."""
-    found = [(str(file), os.stat(file)) for file in files if file and os.path.exists(file)]
-    return [(path, status.st_size, status.st_mtime_ns) for path, status in found]
+@functools.cache
+def _digest(path: Path | str, *version: int) -> str:
+    """The file is read again only for another version."""
+    return hashlib.sha256(Path(path).read_bytes()).hexdigest()
 
 
-def _identify_tools() -> list[object]:
-    """The compiler, and any ptxas that it might find."""
+def _identify_tools() -> list[str]:
+    """By their contents, so that a cache can move to another machine or into an image."""
     toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin", "ptxas")
-    return identify([native.LIBRARY, os.environ.get("ATTN_PTXAS"), shutil.which("ptxas"), toolkit])
+    places = [os.environ.get("ATTN_PTXAS"), shutil.which("ptxas"), toolkit]
+    found = [(path, os.stat(path)) for path in places if path and os.path.isfile(path)]
+    # A process keeps the compiler that it has loaded, but starts ptxas anew each time.
+    ptxas = [_digest(path, status.st_size, status.st_ctime_ns) for path, status in found[:1]]
+    return [_digest(native.LIBRARY), *ptxas]
 
 
 def get(key: object, build: Callable[[], tuple[bytes, bytes]]) -> tuple[bytes, bytes]:

@@ -8,10 +8,14 @@ import hashlib
 import sys
 from typing import Any
 
-from .._core import cache, native
+from .._core import native
 
 # Taken now, since the files may be replaced while this process still runs their old code.
-_FILES = cache.identify([native.LIBRARY, *sorted(native.PACKAGE.rglob("*.py"))])
+_FILES = [
+    (str(path), path.stat().st_size, path.stat().st_mtime_ns)
+    for path in [native.LIBRARY, *sorted(native.PACKAGE.rglob("*.py"))]
+    if path.exists()
+]
 IDENTITY = hashlib.sha256(repr(_FILES).encode()).hexdigest()
 _NAME = "torch.ops.attn.launch"
 

@@ -189,6 +189,15 @@ def test_a_bad_cache_entry_is_a_miss(tmp_path, monkeypatch):
     assert cache.get("key", lambda: (b"fresh", b"")) == (b"fresh", b"")
 
 
+def test_the_cache_knows_ptxas_by_its_contents(tmp_path, monkeypatch):
+    monkeypatch.setenv("ATTN_CACHE_DIR", str(tmp_path / "cache"))
+    for name, version, expected in [("a", b"1", b"a1"), ("b", b"1", b"a1"), ("a", b"10", b"a10")]:
+        (tmp_path / name).write_bytes(version)
+        monkeypatch.setenv("ATTN_PTXAS", str(tmp_path / name))
+        built = name.encode() + version, b""
+        assert cache.get("key", lambda built=built: built)[0] == expected
+
+
 def test_the_cache_follows_imports_and_options(tmp_path, monkeypatch):
     monkeypatch.setenv("ATTN_CACHE_DIR", str(tmp_path / "cache"))
     (tmp_path / "main.attn").write_text(
