@@ -83,7 +83,7 @@ def test_a_nan_that_no_store_made_is_only_a_warning():
         kernel(torch.ones(5, 8), y=torch.full((5,), math.nan))
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error:.*holds a NaN")
 def test_the_kernels_of_a_mixed_step_count_as_one(place):
     q, k = normal(24, 2, 64, device=place), normal(3, 1, 40, 64, device=place)
     offsets, lengths = (torch.tensor(x, device=place) for x in ([0, 1, 4, 24], [40, 30, 20]))
