@@ -126,6 +126,13 @@ def test_a_lone_thread_block_keeps_large_blocks(pinned):
     assert "block=128," in said and "residents=1" in said
 
 
+@pytest.mark.parametrize("page", [16, 32, 64])
+def test_a_page_is_appended_by_tma(page):
+    flags = "--kernel=append", "-Dpage_table=True", f"-DPAGE={page}", f"-DROWS={page}", "--emit=ptx"
+    said = tool("translate", KERNELS / "append.attn", *flags, with_messages=True)
+    assert "remark" not in said and re.search(r"cp\.async\.bulk\.tensor\.\dd\.global", said)
+
+
 def test_a_choice_of_halves_does_not_widen_them():
     said = tool("translate", EXAMPLES / "dropout.attn", "--explain")
     mix = re.search(r"inner loop: .*\n  mix: (.*)", said)[1]

@@ -134,6 +134,18 @@ def test_append_and_rotate(device, counts, page, pairs, interleaved):
         torch.testing.assert_close(attn.rotate(new, given, **options), turned)
 
 
+@pytest.mark.parametrize("count", [1, 40])
+def test_append_and_rotate_rows_of_any_width(device, count):
+    cache, new = normal(1, 2, 64, 20, device=device), normal(1, 2, count, 20, device=device)
+    lengths, rotary = integers([45], device), make_angles(device, 64, 10)
+    expected, out = cache.clone(), torch.empty_like(new)
+    expected[0, :, 45 - count : 45] = rotated(new[0], *[x[45 - count : 45] for x in rotary], False)
+    attn.append(cache, new, lengths, rotary=rotary)
+    attn.rotate(new, lengths, rotary, out=out)
+    torch.testing.assert_close(cache, expected)
+    torch.testing.assert_close(out, expected[:, :, 45 - count : 45])
+
+
 def test_append_to_an_fp8_cache(device):
     cache = torch.zeros(2, 2, 9, 64, device=device).to(torch.float8_e4m3fn)
     new, scales = (
