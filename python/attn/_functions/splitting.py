@@ -11,6 +11,8 @@ from .options import FARTHEST, Options
 MOST_DECODE_QUERIES = 16
 # A packed sequence mostly has fewer queries than it may, and a taller tile would be mostly padding.
 _MOST_PACKED_ROWS = 128
+# Up to this height, padding costs a lone query less than a launch of its own.
+_MOST_SHARED_ROWS = 16
 
 
 def fit_rows(rows: int, d: int, e: int, q: Tensor) -> int:
@@ -45,10 +47,10 @@ def _group_heads(options: Options, queries: int) -> tuple[int, int, int]:
     return outer
 
 
-def _size_tile(options: Options, rows: int) -> None:
+def _fit_tile(options: Options, rows: int) -> int:
     e = options.v.shape[3]
     d = options.q.shape[-1] + (e if "qv" in options.arguments else 0)
-    options.settings["ROWS"] = fit_rows(rows, d, e, options.q)
+    return fit_rows(rows, d, e, options.q)
 
 
 def _group_matrix(options: Options, name: str, outer: tuple[int, int, int]) -> None:
@@ -67,7 +69,7 @@ def run_decode(options: Options, split_size: int, out: Tensor | None) -> tuple[T
         o, lse = options.run(shipped.ATTENTION, out)
         return o, lse
     outer, e = _group_heads(options, queries), options.v.shape[3]
-    _size_tile(options, outer[2])
+    options.settings["ROWS"] = _fit_tile(options, outer[2])
     options.arguments["queries"] = int(queries)
     options.settings["SPLIT"] = split_size
     for name in ("mask", "bias"):
@@ -113,14 +115,20 @@ def run_mixed(
     settings["SPLIT"] = split_size
     for name in ("CLEARS", "KEEPS"):
         settings.pop(name, None)
-    if most > 1:
-        _size_tile(options, min(rows * most, _MOST_PACKED_ROWS))
+    short, tall = (_fit_tile(options, x) for x in (rows, min(rows * most, _MOST_PACKED_ROWS)))
+    if tall > max(short, _MOST_SHARED_ROWS):
+        arguments["least"], settings["ROWS"] = 2, tall
         options.run(shipped.FEW, *grouped)
-    # A lone query sits at the last key, so nothing lies to its right.
-    for name in ("most", "right"):
-        arguments.pop(name, None)
-    del settings["CAUSAL"], settings[UNFINISHED]
-    _size_tile(options, rows)
+        most, tall = 1, short
+    if most > 1:
+        arguments["least"] = 1
+    else:
+        # A lone query sits at the last key, so nothing lies to its right.
+        for name in ("least", "most", "right"):
+            arguments.pop(name, None)
+        del settings["CAUSAL"]
+    del settings[UNFINISHED]
+    settings["ROWS"] = tall
     options.run(shipped.FEW, *grouped)
     return o, lse
 

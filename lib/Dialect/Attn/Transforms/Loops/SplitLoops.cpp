@@ -21,6 +21,13 @@
 // Tiles whose indices give the loop the same count form a group, so that
 // finding a tile does not visit every head.
 //
+// The indices that the largest loads do not depend on come first, and cut the
+// row into layers. Shares start anew with each layer, so tiles that read the
+// same blocks do so at the same time, and memory serves only one of them:
+//
+//   layer 0  |--- 0 ---|--- 1 ---|- 2 -|
+//   layer 1  |--- 3 ---|--- 4 ---|- 5 -|
+//
 //===----------------------------------------------------------------------===//
 
 #include "Loops.h"
@@ -28,6 +35,8 @@
 #include "attn/Dialect/Attn/Transforms/Utils.h"
 
 #include "attn/Runtime/Description.h"
+
+#include <map>
 
 namespace mlir::attn {
 #define GEN_PASS_DEF_SPLITLOOPSPASS
@@ -41,6 +50,8 @@ using namespace mlir::attn;
 constexpr int64_t kSmallestShare = 2;
 /// Aligning may add one unit for so many of a share.
 constexpr int64_t kUnitsForOneMore = 24;
+/// And so may layers, which gain more.
+constexpr int64_t kUnitsForOneMoreInLayers = 8;
 
 namespace {
 /// What a plan yields after its flag and before the tile's indices. From `Unit`
@@ -57,6 +68,7 @@ enum Field : uint8_t {
   Before,
   Share,
   Total,
+  Layer,
   FieldCount
 };
 
@@ -85,7 +97,10 @@ private:
   Value countSome(Value group) {
     return guard ? b.max(countUnits(group), 1) : countUnits(group);
   }
-  Value alignShare(Value share);
+  void sortIndices(const ValueSet &countInputs);
+  Values find(Value unit, ValueRange place, Value groups);
+  Value alignShare(Value share, Value total);
+  void sizeShares(Values &f);
   Values planPart(ValueRange previous);
   Value addWorkspace();
   int64_t getCarriedRows() {
@@ -104,8 +119,10 @@ private:
   SmallVector<SweepOp> sweeps;
   ParallelOp tiles;
   Merging merging;
-  /// Those that the loop's count depends on, and the others.
+  /// Those that pick a layer or that the loop's count depends on, and the
+  /// others.
   Digits steering, others;
+  size_t layerDigits = 0;
   /// Whether a tile writes anything, or null if each may.
   Value guard;
   /// For a fixed size, how many records the workspace needs.
@@ -133,6 +150,27 @@ Value Splitter::findGuard() {
         }))
       return branch.getCondition();
   return {};
+}
+
+void Splitter::sortIndices(const ValueSet &countInputs) {
+  std::map<int64_t, Values, std::greater<>> indicesByBytes;
+  for (SweepOp sweep : sweeps)
+    for (LoadOp load : listOps<LoadOp>(sweep))
+      if (isMatrix(load.getType()))
+        llvm::append_range(indicesByBytes[countBytes(load.getType())],
+                           load.getIndices());
+  ValueSet loadInputs =
+      getSources(indicesByBytes.empty() ? tiles.getBody()->getArguments()
+                                        : ValueRange(indicesByBytes.begin()->second),
+                 llvm::IsaPred<BlockArgument>);
+  for (auto [index, count] :
+       llvm::zip(tiles.getBody()->getArguments(), tiles.getCounts())) {
+    bool isLayer = !loadInputs.contains(index) && getConstantNumber(count) != 1;
+    Digits &digits = isLayer || countInputs.contains(index) ? steering : others;
+    size_t place = isLayer ? layerDigits++ : digits.indices.size();
+    digits.indices.insert(digits.indices.begin() + place, index);
+    digits.counts.insert(digits.counts.begin() + place, count);
+  }
 }
 
 StringRef Splitter::analyze() {
@@ -172,14 +210,8 @@ StringRef Splitter::analyze() {
   if (!canPlan(counts))
     return "its bounds come from another loop, a branch or a tile";
   guard = findGuard();
-  ValueSet countInputs =
-      getSourcesIn(tiles.getBody(), guard ? join(guard, counts) : counts);
-  for (auto [index, count] :
-       llvm::zip(tiles.getBody()->getArguments(), tiles.getCounts())) {
-    Digits &digits = countInputs.contains(index) ? steering : others;
-    digits.indices.push_back(index);
-    digits.counts.push_back(count);
-  }
+  sortIndices(
+      getSourcesIn(tiles.getBody(), guard ? join(guard, counts) : counts));
 
   b.setInsertionPoint(tiles);
   auto boundCount = [&](Value count) {
@@ -215,44 +247,81 @@ Value Splitter::countUnits(Value group) {
   return guard ? b.select(tile.get(guard), units, b.i32(0)) : units;
 }
 
+Values Splitter::find(Value unit, ValueRange place, Value groups) {
+  Value copies = multiply(b, others.counts);
+  return findOwner(b, unit, place, groups, [&](Value group) {
+    return b.mul(countUnits(group), copies);
+  });
+}
+
+static Value divideUp(ScalarBuilder &b, Value x, Value y) {
+  return b.udiv(b.add(x, b.sub(y, 1)), y);
+}
+
 /// Tiles of one length need fewer joins if shares begin and end with them. That
 /// is worth a few idle SMs, since the others can keep the memory busy.
-Value Splitter::alignShare(Value share) {
+Value Splitter::alignShare(Value share, Value total) {
   Value units = countSome(b.i32(0));
-  Value whole = b.mul(b.udiv(b.add(share, b.sub(units, 1)), units), units),
+  Value whole = b.mul(divideUp(b, share, units), units),
         fraction = b.udiv(units, b.max(b.udiv(units, share), 1));
   Value aligned = b.select(b.ge(share, units), whole, fraction);
-  return b.select(b.le(b.sub(aligned, share), b.udiv(share, kUnitsForOneMore)),
-                  aligned, share);
+  Value pays = b.andi(b.eq(b.urem(total, units), 0),
+                      b.le(b.sub(aligned, share), b.udiv(share, kUnitsForOneMore)));
+  return b.select(pays, aligned, share);
+}
+
+/// Where layers would leave too many SMs idle, the whole row is one.
+void Splitter::sizeShares(Values &f) {
+  bool isFixed = split.getBlocks().has_value();
+  Value workers = WorkersOp::create(b), all = b.i32(-1);
+  auto divide = [&](Value units, Value shares) {
+    return b.max(divideUp(b, units, shares), isFixed ? 1 : kSmallestShare);
+  };
+  Values first =
+      find(all, {f[Group], f[Before]},
+           multiply(b, ValueRange(steering.counts).drop_front(layerDigits)));
+  f[Total] = layerDigits ? find(all, first, multiply(b, steering.counts))[1]
+                         : first[1];
+  f[Layer] = b.max(f[Total], 1);
+  f[Share] = divide(f[Total], workers);
+  if (layerDigits) {
+    Value layer = b.max(first[1], 1);
+    Value shares = b.udiv(workers, divideUp(b, f[Layer], layer)),
+          share = divide(layer, b.max(shares, 1));
+    Value pays = b.andi(b.gt(shares, 0),
+                        b.le(b.sub(share, f[Share]),
+                             b.udiv(f[Share], kUnitsForOneMoreInLayers)));
+    f[Layer] = b.select(pays, layer, f[Layer]);
+    f[Share] = b.select(pays, share, f[Share]);
+  }
+  if (!isFixed)
+    f[Share] = alignShare(f[Share], f[Total]);
 }
 
 Values Splitter::planPart(ValueRange previous) {
-  bool isFixed = split.getBlocks().has_value();
-  Value groups = multiply(b, steering.counts),
-        copies = multiply(b, others.counts);
-  auto find = [&](Value unit, ValueRange place) {
-    return findOwner(b, unit, place, groups, [&](Value group) {
-      return b.mul(countUnits(group), copies);
-    });
-  };
   Values f = previous.empty() ? Values(FieldCount, b.i32(0))
                               : join(previous.take_front(FieldCount));
-  if (previous.empty()) {
-    f[Total] = find(b.i32(-1), {f[Group], f[Before]})[1];
-    Value workers = WorkersOp::create(b);
-    f[Share] = b.max(b.udiv(b.add(f[Total], b.sub(workers, 1)), workers),
-                     isFixed ? 1 : kSmallestShare);
-    if (!isFixed && steering.counts.empty())
-      f[Share] = alignShare(f[Share]);
-  }
+  if (previous.empty())
+    sizeShares(f);
+  Value groups = multiply(b, steering.counts),
+        sharesInLayer = divideUp(b, f[Layer], f[Share]);
+  auto getShare = [&](Value unit) {
+    return b.add(b.mul(b.udiv(unit, f[Layer]), sharesInLayer),
+                 b.udiv(b.urem(unit, f[Layer]), f[Share]));
+  };
   Value isUsedUp = previous.empty() ? b.i1(true) : b.ge(f[Unit], f[ShareEnd]);
   Values share = b.when(isUsedUp, {f[Unit], f[ShareEnd]}, [&] {
+    Value claim = ClaimOp::create(b, previous.empty());
+    Value layer = b.narrow(b.min(
+        b.mul(b.widen(b.udiv(claim, sharesInLayer)), b.widen(f[Layer])),
+        b.widen(f[Total])));
+    Value end = b.min(b.add(layer, f[Layer]), f[Total]);
     Value begin =
-        b.min(b.mul(ClaimOp::create(b, previous.empty()), f[Share]), f[Total]);
-    return Values{begin, b.min(b.add(begin, f[Share]), f[Total])};
+        b.min(b.add(layer, b.mul(b.urem(claim, sharesInLayer), f[Share])), end);
+    return Values{begin, b.min(b.add(begin, f[Share]), end)};
   });
   Value unit = share[0];
-  Values place = find(unit, {f[Group], f[Before]});
+  Values place = find(unit, {f[Group], f[Before]}, groups);
   f[ShareEnd] = share[1];
   f[Group] = place[0];
   f[Before] = place[1];
@@ -261,7 +330,7 @@ Values Splitter::planPart(ValueRange previous) {
   Value copy = b.udiv(b.sub(unit, f[Before]), units);
   Value firstUnit = b.add(f[Before], b.mul(copy, units));
   f[Offset] = b.sub(unit, firstUnit);
-  if (isFixed) {
+  if (split.getBlocks()) {
     f[Taken] = b.i32(1);
     f[Record] = firstUnit;
     f[Part] = f[Offset];
@@ -269,11 +338,11 @@ Values Splitter::planPart(ValueRange previous) {
   } else {
     // Two tiles have at most one share in common, so two records a share
     // suffice.
-    Value firstShare = b.udiv(firstUnit, f[Share]);
+    Value firstShare = getShare(firstUnit);
     f[Taken] = b.min(b.sub(units, f[Offset]), b.sub(f[ShareEnd], unit));
     f[Record] = b.mul(firstShare, 2);
-    f[Part] = b.sub(b.udiv(unit, f[Share]), firstShare);
-    f[Parts] = b.sub(b.udiv(b.add(firstUnit, b.sub(units, 1)), f[Share]),
+    f[Part] = b.sub(getShare(unit), firstShare);
+    f[Parts] = b.sub(getShare(b.add(firstUnit, b.sub(units, 1))),
                      b.sub(firstShare, 1));
   }
   f[Unit] = b.add(unit, f[Taken]);
