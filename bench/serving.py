@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -152,7 +153,14 @@ def _make_pages(batch: int, keys: int, page: int, groups: int, width: int) -> tu
 
 
 def _pose_step(
-    batch: int, keys: int, queries: int, heads: int, groups: int, page: int, dtype: Any
+    batch: int,
+    keys: int,
+    queries: int,
+    heads: int,
+    groups: int,
+    page: int,
+    dtype: Any,
+    is_even: bool = True,
 ) -> tuple[str, int, dict[str, Any]]:
     """The name, bytes of cache and arguments of an engine's step. A lone key head is latent."""
     cache, table = _make_pages(batch, keys, page, groups, 576 if groups == 1 else 128)
@@ -162,11 +170,14 @@ def _pose_step(
         named |= {"k_cache": cache[..., 512:], "v_cache": cache[..., :512]}
     else:
         named = {"q": q, "k_cache": cache.to(dtype), "v_cache": cache.flip(0).to(dtype)}
-    named |= {"page_table": table, "cache_seqlens": table.new_full((batch,), keys), "causal": True}
+    draws = torch.randint(queries, keys, (batch,), generator=torch.Generator().manual_seed(0))
+    lengths = table.new_full((batch,), keys) if is_even else draws.to(table)
+    named |= {"page_table": table, "cache_seqlens": lengths, "causal": True}
     named |= {"cu_seqlens_q": torch.arange(batch + 1).to(table) * queries, "max_seqlen_q": queries}
     kind = "latent" if groups == 1 else "FP8" if dtype.itemsize == 1 else f"on {groups}"
-    name = f"{batch} x {queries} on {keys}, {heads} heads {kind}, pages of {page}"
-    return name, cache.numel() * dtype.itemsize * (1 if groups == 1 else 2), named
+    name = f"{batch} x {queries} on {'' if is_even else 'up to '}{keys}, {heads} heads {kind}"
+    size = int(lengths.sum()) * groups * dtype.itemsize * (576 if groups == 1 else 2 * 128)
+    return f"{name}, pages of {page}", size, named
 
 
 def _call_engine(module: str, named: dict[str, Any]) -> Runner:
@@ -176,7 +187,7 @@ def _call_engine(module: str, named: dict[str, Any]) -> Runner:
 
 def engines() -> Iterator[Problem]:
     """SGLang's call, in a CUDA graph."""
-    for shape in [
+    shapes = [
         (1, 32768, 1, 32, 8, 16),
         (16, 8192, 1, 32, 8, 16),
         (128, 2048, 1, 32, 8, 16),
@@ -186,8 +197,12 @@ def engines() -> Iterator[Problem]:
         (64, 8192, 1, 16, 1, 64),
         (64, 8192, 2, 16, 1, 64),
         (64, 4096, 1, 128, 1, 64),
-    ]:
-        name, size, named = _pose_step(*shape, torch.bfloat16)
+        (64, 4096, 2, 128, 1, 64),
+    ]
+    for shape, is_even in itertools.product(shapes, (True, False)):
+        if shape[0] == 1 and not is_even:
+            continue
+        name, size, named = _pose_step(*shape, torch.bfloat16, is_even)
         modules = {"attn": "attn.flash3", "FlashAttention-3": FLASH["FlashAttention-3"]}
         entries: Entries = {x: functools.partial(_call_engine, modules[x], named) for x in modules}
         yield Problem(name, size, entries, unit="GB/s")

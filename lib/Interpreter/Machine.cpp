@@ -227,6 +227,8 @@ Tiles Machine::evaluate(Operation *op) {
     return getAll(op->getOperand(0));
   if (isa<hopper::AwaitOp, hopper::StageOp, hopper::MergeSharesOp>(op))
     return getAll(op->getOperands().back());
+  if (auto handOver = dyn_cast<hopper::HandOverOp>(op))
+    return getAll(handOver.getValues());
   if (isa<RunOp>(op))
     return {makeInteger(runsBefore)};
   if (isa<ClaimOp>(op))

@@ -25,7 +25,11 @@ static std::string describeHolders(hopper::MmaOp dot) {
   int64_t rows = getRows(dot.getType().getTile());
   int64_t padding =
       llvm::divideCeilSigned(rows, holding.slabRows) * holding.slabRows - rows;
+  bool isHandedOver =
+      containsOp<hopper::HandOverOp>(dot->getParentOfType<KernelOp>());
   std::string text = holding.isByColumns ? ", whose columns the consumers share"
+                     : holding.hasAllRows && isHandedOver
+                         ? ", in the first consumer alone"
                      : holding.hasAllRows ? ", all of it in each consumer"
                                           : "";
   return padding ? formatv("{0}, with {1} rows of padding", text, padding).str()
@@ -48,6 +52,8 @@ static std::string describeOp(Operation *op) {
         ring.getOverlaid() ? ", which it shares with all others"
         : llvm::any_of(ring->getUsers(), llvm::IsaPred<hopper::VoteOp>)
             ? ", in which the warps vote"
+        : llvm::any_of(ring->getUsers(), llvm::IsaPred<hopper::HandOverOp>)
+            ? ", in which the first consumer hands them to the second"
         : llvm::any_of(ring->getUsers(), hopper::isExchange)
             ? ", in which the warps exchange rows"
         : ring.getVectors()

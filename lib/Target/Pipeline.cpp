@@ -78,6 +78,7 @@ void attn::addSequentialPasses(OpPassManager &pm, KernelStage from) {
     pm.addPass(hopper::createHoldOperandsPass());
     pm.addPass(hopper::createSplitColumnsPass());
     pm.addPass(hopper::createSizeRingsPass());
+    pm.addPass(hopper::createHandOverPass());
     pm.addPass(hopper::createVerifyOwnershipPass());
   }
 }

@@ -171,9 +171,12 @@ bool Profile::makesSense(const Schedule &schedule) const {
   bool hasOnlyShortDots =
       leavesConsumerIdle({.consumers = 2}) &&
       (isOneBlock || (hasSoftmax && leavesConsumerIdle({.sideBySide = 1})));
-  bool streamsWell = handlesRows
-                         ? schedule.block > 32
-                         : (schedule.block - 32) * rowBytes < kSaturatingBytes;
+  // More real rows leave less time for each block's fixed costs.
+  bool isTall =
+      llvm::any_of(products, [](Type type) { return getRows(type) > 8; });
+  bool streamsWell = handlesRows ? schedule.block > 32
+                                 : (schedule.block - 32) * rowBytes <
+                                       kSaturatingBytes << isTall;
   if (schedule.residents > 1 &&
       !(hasOnlyShortDots && streamsWell && schedule.consumers == 1))
     return false;

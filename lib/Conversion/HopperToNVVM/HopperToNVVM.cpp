@@ -22,6 +22,11 @@ namespace mlir::attn {
 using namespace mlir;
 using namespace mlir::hopper;
 
+static bool hasRole(attn::KernelOp kernel, RoleKind kind) {
+  return llvm::any_of(kernel.getOps<RoleOp>(),
+                      [&](RoleOp role) { return role.getKind() == kind; });
+}
+
 static void emitRoles(Emitter &b) {
   Value thread = NVVM::ThreadIdXOp::create(b, b.getI32Type());
   // The shuffle tells ptxas that the index is uniform, so descriptors stay in
@@ -99,6 +104,8 @@ static void emitRoles(Emitter &b) {
   b.warp = b.andi(b.sub(warp, 4), 15);
   if (attn::containsOp<TakeTurnOp>(b.kernel))
     b.when(b.eq(b.getConsumer(), b.consumers - 1), [&] { passTurn(b); });
+  if (hasRole(b.kernel, RoleKind::Follower))
+    branchOff(b.ge(warp, 8), [&] { emitKind(RoleKind::Follower); });
   emitKind(RoleKind::Consumer);
   // Whoever waits for this kernel then also waits for the one before it.
   if (b.kernel.getBeside())
@@ -147,11 +154,19 @@ static LogicalResult verifyLowerable(attn::KernelOp kernel) {
   if (failed(kernel.expectStage(attn::KernelStage::Roles,
                                 "convert-hopper-to-nvvm")))
     return failure();
-  auto isConsumers = [&](RoleOp role) {
-    return role.getKind() == RoleKind::Consumer && role.getFirstWarp() == 4 &&
-           role.getWarps() == 4U * attn::Schedule::of(kernel).consumers;
+  auto hasOne = [&](RoleKind kind, unsigned firstWarp, unsigned warps) {
+    return llvm::count_if(kernel.getOps<RoleOp>(), [&](RoleOp role) {
+             return role.getKind() == kind &&
+                    role.getFirstWarp() == firstWarp &&
+                    role.getWarps() == warps;
+           }) == 1;
   };
-  if (llvm::count_if(kernel.getOps<RoleOp>(), isConsumers) != 1)
+  unsigned warps = 4U * attn::Schedule::of(kernel).consumers;
+  if (hasRole(kernel, RoleKind::Follower) &&
+      (std::exchange(warps, 4) != 8 || !hasOne(RoleKind::Follower, 8, 4)))
+    return kernel.emitOpError("can have only the second of two consumers as "
+                              "its follower");
+  if (!hasOne(RoleKind::Consumer, 4, warps))
     return kernel.emitOpError("needs one consumer role with the schedule's "
                               "warps");
   // The warps that add would wait for ever.

@@ -12,11 +12,12 @@ static const LoweringTable &getTable() {
   static const LoweringTable table = [] {
     LoweringTable all;
     for (auto add :
-         {addControlFlow, addGlobalMemory, addQueue,        addRelay,
-          addRowCopies,   addScatters,     addSharedMemory, addTmaLoads,
-          addTmaStores,   addWgmma,        addPlanning,     addRings,
-          addVotes,       addJoin,         addSoftmax,      addColumns,
-          addDiagonals,   addElementwise,  addExchanges,    addVectors})
+         {addControlFlow, addGlobalMemory, addHandOver,    addQueue,
+          addRelay,       addRowCopies,    addScatters,    addSharedMemory,
+          addTmaLoads,    addTmaStores,    addWgmma,       addPlanning,
+          addRings,       addVotes,        addJoin,        addSoftmax,
+          addColumns,     addDiagonals,    addElementwise, addExchanges,
+          addVectors})
       add(all);
     return all;
   }();

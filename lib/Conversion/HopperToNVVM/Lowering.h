@@ -84,6 +84,7 @@ struct LoweringTable {
 /// Each file adds its own.
 void addControlFlow(LoweringTable &table);
 void addGlobalMemory(LoweringTable &table);
+void addHandOver(LoweringTable &table);
 void addQueue(LoweringTable &table);
 void addRelay(LoweringTable &table);
 void addRowCopies(LoweringTable &table);

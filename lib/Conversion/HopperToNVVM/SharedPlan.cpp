@@ -20,9 +20,10 @@ bool hopper::isReadByThreads(RingOp ring) {
   return llvm::any_of(attn::listOps(ring->getParentOp()), [&](Operation *op) {
     if (auto relay = dyn_cast<RelayOp>(op))
       return relay.getRing().getDefiningOp<RingOp>().getSource() == ring;
-    return isa<VoteOp>(op) ? op->getOperand(0) == ring
-                           : isa<ReadOp, ReadVectorOp, PickOp>(op) &&
-                                 getRingOf(op->getOperand(0)) == ring;
+    return isa<VoteOp, TakeOverOp>(op)
+               ? op->getOperand(0) == ring
+               : isa<ReadOp, ReadVectorOp, PickOp>(op) &&
+                     getRingOf(op->getOperand(0)) == ring;
   });
 }
 
@@ -106,13 +107,13 @@ void SharedPlan::initBarriers() {
     Value ring = entry.first;
     auto writes = [&](Operation *op) {
       return isa<ProduceOp, CopyRowsOp, RelayOp, PublishOp, ProduceColumnsOp,
-                 VoteOp>(op) &&
+                 VoteOp, HandOverOp>(op) &&
              op->getOperand(0) == ring;
     };
     auto reads = [&](Operation *op) {
       if (auto relay = dyn_cast<RelayOp>(op))
         return relay.getRing().getDefiningOp<RingOp>().getSource() == ring;
-      return isa<ConsumeOp, VoteOp, ReadVoteOp>(op) &&
+      return isa<ConsumeOp, VoteOp, ReadVoteOp, TakeOverOp>(op) &&
              op->getOperand(0) == ring;
     };
     init(entry.second, countWarps(writes), countWarps(reads));

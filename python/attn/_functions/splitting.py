@@ -9,10 +9,8 @@ from .checks import check_integer, copy_into
 from .options import FARTHEST, Options
 
 MOST_DECODE_QUERIES = 16
-# A packed sequence mostly has fewer queries than it may, and a taller tile would be mostly padding.
-_MOST_PACKED_ROWS = 128
-# Up to this height, padding costs a lone query less than a launch of its own.
-_MOST_SHARED_ROWS = 16
+# The rows of one consumer. A taller tile takes longer for a sequence that fills less of it.
+_CHEAP_ROWS = 64
 
 
 def fit_rows(rows: int, d: int, e: int, q: Tensor) -> int:
@@ -95,7 +93,7 @@ def _bound_queries(options: Options, longest: int) -> int:
 def run_mixed(
     options: Options, out: Tensor | None, split_size: int = 0, longest: int = MOST_DECODE_QUERIES
 ) -> tuple[Tensor, Tensor]:
-    """Packed queries on a cache. Sequences with one query, and with few, get split kernels."""
+    """Packed queries on a cache. Sequences with few queries get a split kernel."""
     q, arguments, settings = options.q, options.arguments, options.settings
     if arguments["lengths"].shape[0] != options.batch:
         raise Error("'cu_seqlens_q' needs one more entry than 'lengths'")
@@ -115,20 +113,15 @@ def run_mixed(
     settings["SPLIT"] = split_size
     for name in ("CLEARS", "KEEPS"):
         settings.pop(name, None)
-    short, tall = (_fit_tile(options, x) for x in (rows, min(rows * most, _MOST_PACKED_ROWS)))
-    if tall > max(short, _MOST_SHARED_ROWS):
-        arguments["least"], settings["ROWS"] = 2, tall
-        options.run(shipped.FEW, *grouped)
-        most, tall = 1, short
-    if most > 1:
-        arguments["least"] = 1
-    else:
+    # Only a draft's length says that most sequences have so many queries.
+    most_rows = _CHEAP_ROWS * (2 if most < MOST_DECODE_QUERIES else 1)
+    settings["ROWS"] = _fit_tile(options, max(rows, min(rows * most, most_rows)))
+    if most == 1:
         # A lone query sits at the last key, so nothing lies to its right.
-        for name in ("least", "most", "right"):
+        for name in ("most", "right"):
             arguments.pop(name, None)
         del settings["CAUSAL"]
     del settings[UNFINISHED]
-    settings["ROWS"] = tall
     options.run(shipped.FEW, *grouped)
     return o, lse
 

@@ -264,6 +264,58 @@ def test_latent_attention(device, heads):
     check_each(result, q, k, k[..., :512], [700, 65])
 
 
+WIDE_VALUES = """
+kernel wide(
+    q: f16[M, 64], k: f16[N, 64], v: f16[N, 512],
+) -> (o: f16[M, 512], lse: f32[M], peak: f32[M]):
+    for rows in parallel(tiles(M, size=64)):
+        acc, softmax, top = zeros(rows, 512), online_softmax(rows), full(rows, 1, -inf)
+        for cols in {}:
+            scores = where(cols.T < 9 * rows, 30 * tanh(dot(q[rows, :], k[cols, :].T) / 240), -inf)
+            top = maximum(top, max(scores, axis=1))
+            acc = attend(softmax, acc, scores, v[cols, :])
+        o[rows, :], lse[rows], peak[rows] = f16(softmax.normalize(acc)), softmax.lse(), top
+"""
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("loop", ["tiles(N)", "split(tiles(N))"])
+def test_one_consumer_hands_its_softmax_to_the_other(device, loop):
+    source = "from common import attend" + WIDE_VALUES.format(loop)
+    q, k, v = (normal(n, d, device=device) for n, d in ((100, 64), (777, 64), (777, 512)))
+    alone, both = (
+        attn.compile(source, schedule=f"block=64,stages=2,ping_pong={x}") for x in (0, 1)
+    )
+    assert "in the first consumer alone" in alone.explain(q, k, v)
+    assert "all of it in each consumer" in both.explain(q, k, v)
+    results = alone(q, k, v)
+    assert all(map(torch.equal, results, both(q, k, v)))
+    scores = 30 * (q.double() @ k.double().T / 240).tanh()
+    rows, cols = (torch.arange(n, device=device) for n in scores.shape)
+    scores = scores.masked_fill(cols >= 9 * rows[:, None], -math.inf)
+    exact = scores.softmax(1).nan_to_num() @ v.double(), scores.logsumexp(1), scores.amax(1)
+    for result, expected in zip(results, exact, strict=True):
+        torch.testing.assert_close(result.double(), expected, atol=4e-3, rtol=4e-3)
+
+
+@pytest.mark.parametrize("rows", [64, 130, 200, 64 * 8])
+@pytest.mark.parametrize("lengths", [[640], [1500, 0, 70], [3] * 9])
+def test_tiles_that_read_the_same_blocks(device, rows, lengths):
+    """They lie in layers, unless those would leave too many SMs idle."""
+    kernel = attn.compile("""
+kernel sums(x: f16[B, M, 64], y: f16[B, N, 64], lengths: i32[B]) -> (z: f32[B, M]):
+    for b, rows in parallel(B, tiles(M, size=64)):
+        total = zeros(rows, 1)
+        for cols in split(tiles(minimum(lengths[b], N), size=64)):
+            total += sum(dot(x[b, rows, :], y[b, cols, :].T), axis=1)
+        z[b, rows] = total
+""")
+    x, y = (torch.randint(-3, 4, (len(lengths), n, 64), device=device) for n in (rows, 1500))
+    exact = [(x[b] * y[b, :n].sum(0)).sum(1) for b, n in enumerate(lengths)]
+    result = kernel(x.half(), y.half(), integers(lengths, device))
+    assert torch.equal(result, torch.stack(exact).float())
+
+
 def test_sums_and_extremes_are_split_too(device):
     kernel = attn.compile("""
 kernel moments(x: f32[M, N]) -> (sums: f32[M], peaks: f32[M], lows: f32[M]):

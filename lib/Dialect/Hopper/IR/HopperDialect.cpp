@@ -207,6 +207,39 @@ LogicalResult RingOp::verify() {
   return success();
 }
 
+bool HandOverOp::canTake(Type type) {
+  return isHeldWhole(type) &&
+         isa<attn::SoftmaxType, FloatType>(getElementTypeOrSelf(type));
+}
+
+int64_t HandOverOp::countWords(TypeRange types) {
+  int64_t words = 0;
+  for (Type type : types) {
+    attn::Holding holding(type, 1);
+    // A softmax has a reference and a sum for each row.
+    int64_t bits =
+        isa<attn::SoftmaxType>(type)
+            ? 64
+            : holding.ownCols * getTileType(type).getElementTypeBitWidth();
+    words += holding.ownRows * llvm::divideCeilSigned(bits, 32);
+  }
+  return words;
+}
+
+static LogicalResult verifyHandOver(Operation *op) {
+  if (!llvm::all_of(op->getResultTypes(), HandOverOp::canTake))
+    return op->emitOpError("takes tiles of floats, or softmaxes, held whole");
+  auto ring = op->getOperand(0).getDefiningOp<RingOp>();
+  int64_t words = HandOverOp::countWords(op->getResultTypes());
+  if (!ring || !ring.getVectors() || ring.getBufferBytes() < 4 * 128 * words)
+    return op->emitOpError("needs a ring of vectors with ")
+           << words << " x 128 words";
+  return success();
+}
+
+LogicalResult HandOverOp::verify() { return verifyHandOver(*this); }
+LogicalResult TakeOverOp::verify() { return verifyHandOver(*this); }
+
 LogicalResult RelayOp::verify() {
   auto ring = getRing().getDefiningOp<RingOp>();
   if (!ring || !ring.getSource())

@@ -66,6 +66,8 @@ static bool owns(const Job &job, const std::optional<Share> &share,
   if (!share)
     return fillsSlot(op) ? llvm::is_contained(job.rings, ring)
                          : job.signals && isa<attn::QueueOp>(op);
+  if (job.kind == RoleKind::Follower && isa<MmaOp, AwaitOp>(op))
+    return !isHeldWhole(op->getResult(0).getType());
   if (ring)
     return share->reads(ring) || (isa<StageOp>(op) && share->runs(op));
   return (attn::isWrite(op) || isa<attn::JoinOp, attn::QueueOp>(op) ||
@@ -129,6 +131,10 @@ specialize(RoleKind kind, const std::optional<Share> &share, Operation *op) {
     plan.replaceAllUsesWith(results);
     return {SendOp::create(b, results)};
   }
+  if (auto handOver = dyn_cast<HandOverOp>(op);
+      handOver && kind == RoleKind::Follower)
+    return {replaceWith(
+        op, TakeOverOp::create(b, op->getResultTypes(), handOver.getRing()))};
   if (!fillsSlot(op))
     return {op};
   auto ring = op->getOperand(0).getDefiningOp<RingOp>();
@@ -167,7 +173,7 @@ static RoleOp buildRole(attn::KernelOp kernel, const Job &job) {
   for (Operation *op : owned)
     roots.insert_range(specialize(job.kind, share, op));
   for (VoteOp vote : attn::listOps<VoteOp>(role))
-    if (b.setInsertionPoint(vote); job.kind != RoleKind::Consumer)
+    if (b.setInsertionPoint(vote); !share || job.kind == RoleKind::Partner)
       replaceWith(vote, ReadVoteOp::create(b, vote.getLoc(), vote.getRing()));
   attn::keepOnly(role, [&](Operation *op) { return roots.contains(op); });
   return role;
@@ -244,6 +250,8 @@ static SmallVector<Job> listJobs(attn::KernelOp kernel) {
   unsigned warps = 4U * attn::Schedule::of(kernel).consumers;
   if (hasPartner(kernel))
     jobs.push_back({RoleKind::Partner, kHelperWarps + warps, 4});
+  if (attn::containsOp<HandOverOp>(kernel))
+    jobs.push_back({RoleKind::Follower, kHelperWarps + (warps -= 4), 4});
   jobs.push_back({RoleKind::Consumer, kHelperWarps, warps});
   return jobs;
 }
@@ -280,7 +288,7 @@ struct SplitRoles : hopper::impl::SplitRolesPassBase<SplitRoles> {
       if (role.holdsTiles())
         trimRole(role);
     attn::Schedule schedule = attn::Schedule::of(kernel);
-    if (schedule.pingPong && schedule.consumers > 1)
+    if (schedule.pingPong && consumers.getWarps() > 4)
       consumers.walk(takeTurns);
 
     for (Operation &op :

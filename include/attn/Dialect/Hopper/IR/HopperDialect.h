@@ -57,6 +57,12 @@ inline attn::Holding getHolding(Type type, int64_t consumers) {
   return {getTileType(type) ? getTileType(type) : type, consumers};
 }
 
+/// Whether each consumer has all of such a tile, pending tile or softmax.
+inline bool isHeldWhole(Type type) {
+  attn::Holding holding = getHolding(type, 1);
+  return holding.hasAllRows && !holding.isByColumns;
+}
+
 /// The ring that `slot` comes from, through any loops that carry it. Null if
 /// there are several.
 RingOp getRingOf(Value slot);

@@ -12,7 +12,8 @@ def Hopper_RoleKind : I32EnumAttr<"RoleKind", "what a group of warps does", [
     I32EnumAttrCase<"Copier", 3, "copier">,
     I32EnumAttrCase<"ColumnProducer", 4, "column_producer">,
     I32EnumAttrCase<"Partner", 5, "partner">,
-    I32EnumAttrCase<"Signaller", 6, "signaller">]> {
+    I32EnumAttrCase<"Signaller", 6, "signaller">,
+    I32EnumAttrCase<"Follower", 7, "follower">]> {
   let cppNamespace = "::mlir::hopper";
 }
 

@@ -267,6 +267,29 @@ def Hopper_MergeSharesOp : Hopper_CombiningOp<"merge_shares"> {
   }];
 }
 
+def Hopper_HandOverOp : Hopper_Op<"hand_over", [
+    RangedTypesMatchWith<"it gives what it takes", "values", "results",
+                         "::llvm::make_range($_self.begin(), $_self.end())">]> {
+  let summary = "Gives the second consumer the values that the first has computed";
+  let description = [{
+    They are tiles of floats, or softmaxes, that are held whole. Their registers go through a ring of
+    vectors, which has a column for each thread of a warpgroup.
+
+    ```mlir
+    %both = hopper.hand_over %ring, %t : <1, tensor<16x128xi32>>, tensor<64x64xf16, #attn.held<whole>>
+    ```
+  }];
+  let arguments = (ins Hopper_Ring:$ring, Variadic<AnyType>:$values);
+  let results = (outs Variadic<AnyType>:$results);
+  let assemblyFormat = "$ring `,` $values attr-dict `:` type($ring) `,` type($values)";
+  let hasVerifier = 1;
+  let extraClassDeclaration = [{
+    static bool canTake(Type type);
+    /// How many words of each thread go over.
+    static int64_t countWords(TypeRange types);
+  }];
+}
+
 def Hopper_ReleaseOp : Hopper_Op<"release"> {
   let summary = "Gives a slot back to its ring";
   let description = [{
@@ -391,7 +414,7 @@ def Hopper_RoleOp : Hopper_Op<"role", [
   let regions = (region SizedRegion<1>:$region);
   let assemblyFormat = "$kind `first_warp` $first_warp `warps` $warps $region attr-dict";
   let extraClassDeclaration = [{
-    bool holdsTiles() { return getKind() == RoleKind::Consumer || getKind() == RoleKind::Partner; }
+    bool holdsTiles() { return llvm::is_contained({RoleKind::Consumer, RoleKind::Follower, RoleKind::Partner}, getKind()); }
   }];
 }
 
@@ -468,6 +491,19 @@ def Hopper_ReadVoteOp : Hopper_Op<"read_vote"> {
   let arguments = (ins Hopper_Ring:$ring);
   let results = (outs I1:$result);
   let assemblyFormat = "$ring attr-dict `:` type($ring)";
+}
+
+def Hopper_TakeOverOp : Hopper_Op<"take_over"> {
+  let summary = "The second consumer's half of a hand-over: waits for the values";
+  let description = [{
+    ```mlir
+    %t = hopper.take_over %ring : <1, tensor<16x128xi32>> -> tensor<64x64xf16, #attn.held<whole>>
+    ```
+  }];
+  let arguments = (ins Hopper_Ring:$ring);
+  let results = (outs Variadic<AnyType>:$results);
+  let assemblyFormat = "$ring attr-dict `:` type($ring) `->` type($results)";
+  let hasVerifier = 1;
 }
 
 def Hopper_DiagonalsOp : Hopper_Op<"diagonals", [RecursiveMemoryEffects, SingleBlock]> {

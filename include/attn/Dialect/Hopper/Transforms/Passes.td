@@ -84,6 +84,14 @@ def SplitColumnsPass : KernelPass<"hopper-split-columns", "Async"> {
   }];
 }
 
+def HandOverPass : KernelPass<"hopper-hand-over", "Async"> {
+  let summary = "Has the first of two consumers compute the scores and their softmax for both";
+  let description = [{
+    It applies with `side_by_side` and without `ping_pong`, on chips with wgmma, if shared memory
+    has room for the weights of one block.
+  }];
+}
+
 def CheckResourcesPass : KernelPass<"hopper-check-resources", "Async"> {
   let summary = "Refuses a schedule whose tiles overflow shared memory or registers";
   let options = [Option<"allowSpills", "allow-spills", "bool", "false",

@@ -159,10 +159,10 @@ void Splitter::sortIndices(const ValueSet &countInputs) {
       if (isMatrix(load.getType()))
         llvm::append_range(indicesByBytes[countBytes(load.getType())],
                            load.getIndices());
-  ValueSet loadInputs =
-      getSources(indicesByBytes.empty() ? tiles.getBody()->getArguments()
-                                        : ValueRange(indicesByBytes.begin()->second),
-                 llvm::IsaPred<BlockArgument>);
+  ValueSet loadInputs = getSources(
+      indicesByBytes.empty() ? tiles.getBody()->getArguments()
+                             : ValueRange(indicesByBytes.begin()->second),
+      llvm::IsaPred<BlockArgument>);
   for (auto [index, count] :
        llvm::zip(tiles.getBody()->getArguments(), tiles.getCounts())) {
     bool isLayer = !loadInputs.contains(index) && getConstantNumber(count) != 1;
@@ -265,8 +265,9 @@ Value Splitter::alignShare(Value share, Value total) {
   Value whole = b.mul(divideUp(b, share, units), units),
         fraction = b.udiv(units, b.max(b.udiv(units, share), 1));
   Value aligned = b.select(b.ge(share, units), whole, fraction);
-  Value pays = b.andi(b.eq(b.urem(total, units), 0),
-                      b.le(b.sub(aligned, share), b.udiv(share, kUnitsForOneMore)));
+  Value pays =
+      b.andi(b.eq(b.urem(total, units), 0),
+             b.le(b.sub(aligned, share), b.udiv(share, kUnitsForOneMore)));
   return b.select(pays, aligned, share);
 }
 
@@ -312,9 +313,9 @@ Values Splitter::planPart(ValueRange previous) {
   Value isUsedUp = previous.empty() ? b.i1(true) : b.ge(f[Unit], f[ShareEnd]);
   Values share = b.when(isUsedUp, {f[Unit], f[ShareEnd]}, [&] {
     Value claim = ClaimOp::create(b, previous.empty());
-    Value layer = b.narrow(b.min(
-        b.mul(b.widen(b.udiv(claim, sharesInLayer)), b.widen(f[Layer])),
-        b.widen(f[Total])));
+    Value layer = b.narrow(
+        b.min(b.mul(b.widen(b.udiv(claim, sharesInLayer)), b.widen(f[Layer])),
+              b.widen(f[Total])));
     Value end = b.min(b.add(layer, f[Layer]), f[Total]);
     Value begin =
         b.min(b.add(layer, b.mul(b.urem(claim, sharesInLayer), f[Share])), end);
