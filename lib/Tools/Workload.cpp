@@ -221,7 +221,7 @@ std::vector<std::string> Workload::listSizes() const {
   Call call = bind();
   call.complete();
   for (auto [i, size] : llvm::enumerate(description.sizes))
-    if (size.definition < 0)
+    if (size.definition < 0 && size.name != attnrt::kWorkspaceUnits)
       sizes.push_back(size.name + "=" + std::to_string(call.getSize(i)));
   return sizes;
 }
