@@ -325,7 +325,8 @@ def test_checking_and_tuning_a_gradient(tmp_path):
     run = ["run", ATTENTION, "--grad", "--shape=B=2,H=16,G=16,M=2048,N=2048"]
     consumers = 2 if runs_hopper(on_gpu=True) else 1
     fixed = f"--schedule=d_v.stages=2,d_v.consumers={consumers},d_v.block=64"
-    assert "at B=2,H=16,G=16,M=512" in tool(*run, fixed, "--tune", "-o", tmp_path / "tuned.json")
+    said = tool(*run, fixed, "--tune", "-o", tmp_path / "tuned.json")
+    assert "at B=2,H=16,M=512,G=16,N=512" in said and "workspace units" not in said
     said = tool(*run, "--tuning", tmp_path / "tuned.json", "--check")
     assert "check passed" in said and "TFLOP/s" in said
     q = normal(1, 1, 200, 128, device="cuda").requires_grad_()
