@@ -95,6 +95,32 @@ def test_stores_at_computed_places_are_read_back(device, schedule):
     assert torch.equal(y, x.sort().values.cumsum(1))
 
 
+MOVE = """
+kernel move[T = f16, D = 64, F = 0](x: T[N, D], places: i32[N]) -> (y: T[M, F + D]):
+    for rows in parallel(tiles(N)):
+        y[places[rows], F:] = x[rows, :]
+"""
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width", "first"),
+    [("f16", 64, 0), ("bf16", 24, 4), ("f32", 40, 8), ("f16", 64, 2), ("f16", 20, 0)],
+)
+def test_whole_rows_go_to_computed_places(device, dtype, width, first):
+    """Wide stores need rows that start at multiples of 8 bytes."""
+    kernel = attn.compile(MOVE, T=dtype, D=width, F=first)
+    kind = {"f16": torch.half, "bf16": torch.bfloat16, "f32": torch.float}[dtype]
+    x = torch.randn(150, width, device=device).to(kind)
+    places = torch.randperm(170, device=device)[:150].int() - 5
+    is_inside = (places >= 0) & (places < 160)
+    for gap in (0, 1, 8):
+        room = x.new_full((160, first + width + gap), 7)
+        expected = room.clone()
+        expected[places[is_inside], first : first + width] = x[is_inside]
+        kernel(x, places, y=room[:, : first + width])
+        assert torch.equal(room, expected)
+
+
 def run_body(body, x):
     head = "kernel f(w: f32[B]) -> (x: f32[B, 8], y: f32[B, 8] = None):\n    for b in parallel(B):"
     return attn.compile(f"{head}\n        {body}\n")(x[:, 0].clone(), x=x)

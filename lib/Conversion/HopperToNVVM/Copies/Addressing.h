@@ -35,6 +35,9 @@ Fragment loadElements(Emitter &b, Value view, const Access &access,
 Value isOwned(Emitter &b, Type type, int64_t row, int64_t col);
 
 void storeEach(Emitter &b, Value tile, Value view, const Access &access);
+/// For floats of 16 or 32 bits in groups of 8 columns, whose rows exist whole
+/// or not at all, and start at multiples of 8 bytes.
+void storeRows(Emitter &b, Value tile, const Access &access);
 
 /// The elements of a tile, with zeros for those that are not owned.
 Fragment getOwnedTerms(Emitter &b, Value tile);

@@ -170,10 +170,9 @@ static void storeElements(Emitter &b, attn::StoreOp op) {
 
 /// Each instruction fills a sector of each row. For that, neighbouring lanes
 /// trade their pairs of 16 bits.
-static void storeRows(Emitter &b, attn::StoreOp op) {
-  Type type = op.getValue().getType();
-  Fragment value = b.get(op.getValue());
-  Access access = locate(b, op.getView(), op.getIndices(), type);
+void hopper::storeRows(Emitter &b, Value tile, const Access &access) {
+  Type type = tile.getType();
+  Fragment value = b.get(tile);
   Value isOdd = b.ne(b.urem(b.lane, 2), 0);
   for (int64_t row = 0; row < b.holding.ownRows; ++row) {
     Value exists =
@@ -214,7 +213,12 @@ static void lowerStore(Emitter &b, attn::StoreOp op) {
     b.choose(
         b.unlikely(b.invert(isWhole)),
         [&] { return storeElements(b, op), Values(); },
-        [&] { return storeRows(b, op), Values(); });
+        [&] {
+          storeRows(b, op.getValue(),
+                    locate(b, op.getView(), op.getIndices(),
+                           op.getValue().getType()));
+          return Values();
+        });
     return;
   }
   if (!comesInPairs(op))

@@ -1,4 +1,4 @@
-//===- Scatters.cpp - Additions at computed places ------------------------===//
+//===- Scatters.cpp - Stores and additions at computed places -------------===//
 //
 // Additions to one address wait for each other, across the whole GPU. So a warp
 // first sums the terms that go to one place, where many do.
@@ -180,15 +180,39 @@ bool hopper::spansWholeSectors(attn::RangeOp range, Value view) {
          from <= type.getStaticExtent(type.getRank() - 1).value_or(0) - cols;
 }
 
-/// Whether each row of the tile goes to consecutive places.
-static bool addsRows(attn::ScatterOp op, ArrayRef<Fragment> indices) {
+/// The consecutive places that each row of the tile goes to, or null.
+static attn::RangeOp findColumns(attn::ScatterOp op,
+                                 ArrayRef<Fragment> indices) {
   auto iota =
       attn::getUnrepeated(op.getIndices().back()).getDefiningOp<attn::IotaOp>();
-  return iota && getCols(iota.getType()) > 1 &&
-         llvm::all_of(indices.drop_back(),
-                      [](const Fragment &index) { return index.cols == 1; }) &&
-         spansWholeSectors(iota.getRange().getDefiningOp<attn::RangeOp>(),
-                           op.getView());
+  if (!iota || getCols(iota.getType()) == 1 ||
+      llvm::any_of(indices.drop_back(),
+                   [](const Fragment &index) { return index.cols > 1; }))
+    return {};
+  auto cols = iota.getRange().getDefiningOp<attn::RangeOp>();
+  return spansWholeSectors(cols, op.getView()) ? cols : nullptr;
+}
+
+static void replace(Emitter &b, attn::ScatterOp op,
+                    ArrayRef<Fragment> indices) {
+  auto store = [&](bool isByRows) {
+    Access access = locate(b, op.getView(), indices);
+    if (isByRows)
+      storeRows(b, op.getValue(), access);
+    else
+      storeEach(b, op.getValue(), op.getView(), access);
+    return Values();
+  };
+  attn::ViewType view = op.getView().getType();
+  attn::RangeOp cols = findColumns(op, indices);
+  if (cols && attn::isMultipleOf(cols.getFirst(), 4) &&
+      attn::isMatrix(op.getValue().getType()) &&
+      isa<FloatType>(view.getElementType()) && view.getElementBytes() > 1)
+    b.choose(
+        b.unlikely(b.invert(isAlignedTo(b, op.getView(), 8))),
+        [&] { return store(false); }, [&] { return store(true); });
+  else
+    store(false);
 }
 
 /// One f32 from each lane would fill half of each sector, and the L2 cache adds
@@ -252,8 +276,7 @@ static void lowerScatter(Emitter &b, attn::ScatterOp op) {
   auto indices = llvm::map_to_vector<4>(
       op.getIndices(), [&](Value index) { return b.get(index); });
   if (op.getReplaces())
-    return storeEach(b, op.getValue(), op.getView(),
-                     locate(b, op.getView(), indices));
+    return replace(b, op, indices);
   Fragment terms = getOwnedTerms(b, op.getValue());
   auto isApart = [](const Fragment &index) {
     return index.form == Fragment::Affine;
@@ -273,7 +296,7 @@ static void lowerScatter(Emitter &b, attn::ScatterOp op) {
       });
       meetConsumers(b);
     });
-  if (!addsRows(op, indices))
+  if (!findColumns(op, indices))
     return addEach(b, terms, access);
   indices.back() = Fragment::ofScalar(b.i64(0));
   addRows(b, op.getValue(), op.getView(),
