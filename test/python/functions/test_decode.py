@@ -316,6 +316,29 @@ kernel sums(x: f16[B, M, 64], y: f16[B, N, 64], lengths: i32[B]) -> (z: f32[B, M
     assert torch.equal(result, torch.stack(exact).float())
 
 
+def test_uneven_tiles_count_their_fixed_costs(device):
+    """Shares and layers then begin and end among the units that nobody runs, too."""
+    kernel = attn.compile("""
+kernel counts(x: f32[B, N, 8], lengths: i32[B], widths: i32[B]) -> (y: f32[B, L, 8]):
+    for b, layer in parallel(B, L):
+        total = zeros(1, 8)
+        for rows in split(tiles(minimum(lengths[b], N), size=16)):
+            total += sum(x[b, rows, :], axis=0)
+        if layer < widths[b]:
+            y[b, layer, :] = total.T
+""")
+    for draw in range(200 if device == "cuda" else 12):
+        batch, layers = (500 + draw if device == "cuda" else 9 + draw), 1 + draw % 3
+        x = torch.randint(-9, 9, (batch, 256, 8), device=device).float()
+        lengths = torch.randint(257, (batch,), device=device).int()
+        widths = torch.randint(1, 4, (batch,), device=device).int()
+        widths[1::5] = 0
+        y = kernel(x, lengths, widths, y=x.new_zeros(batch, layers, 8))
+        sums = (x * (torch.arange(256, device=device) < lengths[:, None])[..., None]).sum(1)
+        is_wanted = torch.arange(layers, device=device) < widths[:, None]
+        assert torch.equal(y, sums[:, None] * is_wanted[..., None])
+
+
 def test_sums_and_extremes_are_split_too(device):
     kernel = attn.compile("""
 kernel moments(x: f32[M, N]) -> (sums: f32[M], peaks: f32[M], lows: f32[M]):

@@ -15,6 +15,9 @@
 // A unit is a block, and a part is where a tile and a share overlap. With a
 // fixed size, a unit is that many blocks and also a part, whoever runs it.
 //
+// Tiles of uneven lengths each get a lead: units that stand for their fixed
+// costs and that nobody runs. So a share with many tiles has fewer blocks.
+//
 // Several loops in a row count as one, with one join after the last. A tile
 // whose writes all lie in a branch that it will not take has no units.
 //
@@ -52,6 +55,8 @@ constexpr int64_t kSmallestShare = 2;
 constexpr int64_t kUnitsForOneMore = 24;
 /// And so may layers, which gain more.
 constexpr int64_t kUnitsForOneMoreInLayers = 8;
+/// Starting and finishing a tile takes about as long as so many blocks.
+constexpr int64_t kLead = 4;
 
 namespace {
 /// What a plan yields after its flag and before the tile's indices. From `Unit`
@@ -69,6 +74,7 @@ enum Field : uint8_t {
   Share,
   Total,
   Layer,
+  Lead,
   FieldCount
 };
 
@@ -125,6 +131,8 @@ private:
   size_t layerDigits = 0;
   /// Whether a tile writes anything, or null if each may.
   Value guard;
+  /// The units before a tile's first block, in the plan that is being built.
+  Value lead;
   /// For a fixed size, how many records the workspace needs.
   Value records;
 };
@@ -225,7 +233,7 @@ StringRef Splitter::analyze() {
     return split.getBlocks() ? "a fixed size needs bounds that sizes limit, as "
                                "in minimum(lengths[b], N)"
                              : "";
-  Value units = b.i64(0);
+  Value units = b.i64(split.getBlocks() ? 0 : kLead);
   for (Value length : lengths)
     units = b.add(units, b.widen(toUnits(length)));
   records =
@@ -243,7 +251,7 @@ Value Splitter::countUnits(Value group) {
   Value units = b.i32(0);
   for (SplitOp each : splits)
     units = b.add(units, toUnits(tile.get(each.getCount())));
-  units = b.max(units, 1);
+  units = b.add(b.max(units, 1), lead);
   return guard ? b.select(tile.get(guard), units, b.i32(0)) : units;
 }
 
@@ -278,15 +286,27 @@ void Splitter::sizeShares(Values &f) {
   auto divide = [&](Value units, Value shares) {
     return b.max(divideUp(b, units, shares), isFixed ? 1 : kSmallestShare);
   };
-  Values first =
-      find(all, {f[Group], f[Before]},
-           multiply(b, ValueRange(steering.counts).drop_front(layerDigits)));
-  f[Total] = layerDigits ? find(all, first, multiply(b, steering.counts))[1]
-                         : first[1];
+  // The units of the first layer, and of all.
+  auto count = [&] {
+    Values first =
+        find(all, {f[Group], f[Before]},
+             multiply(b, ValueRange(steering.counts).drop_front(layerDigits)));
+    return Values{first[1], layerDigits ? find(all, first,
+                                               multiply(b, steering.counts))[1]
+                                        : first[1]};
+  };
+  Values units = count();
+  if (!isFixed) {
+    Value leads = b.andi(b.ne(b.urem(units[1], countSome(b.i32(0))), 0),
+                         b.ge(units[1], b.mul(workers, 4 * kLead)));
+    f[Lead] = lead = b.select(leads, b.i32(kLead), 0);
+    units = b.when(leads, units, count);
+  }
+  f[Total] = units[1];
   f[Layer] = b.max(f[Total], 1);
   f[Share] = divide(f[Total], workers);
   if (layerDigits) {
-    Value layer = b.max(first[1], 1);
+    Value layer = b.max(units[0], 1);
     Value shares = b.udiv(workers, divideUp(b, f[Layer], layer)),
           share = divide(layer, b.max(shares, 1));
     Value pays = b.andi(b.gt(shares, 0),
@@ -295,13 +315,18 @@ void Splitter::sizeShares(Values &f) {
     f[Layer] = b.select(pays, layer, f[Layer]);
     f[Share] = b.select(pays, share, f[Share]);
   }
-  if (!isFixed)
-    f[Share] = alignShare(f[Share], f[Total]);
+  if (isFixed)
+    return;
+  f[Share] = alignShare(f[Share], f[Total]);
+  // A layer's last share must not lie within a lead either.
+  Value last = b.sub(b.sub(f[Layer], 1), b.urem(b.sub(f[Layer], 1), f[Share]));
+  f[Layer] = b.max(f[Layer], b.add(b.add(last, lead), 1));
 }
 
 Values Splitter::planPart(ValueRange previous) {
   Values f = previous.empty() ? Values(FieldCount, b.i32(0))
                               : join(previous.take_front(FieldCount));
+  lead = f[Lead];
   if (previous.empty())
     sizeShares(f);
   Value groups = multiply(b, steering.counts),
@@ -329,7 +354,9 @@ Values Splitter::planPart(ValueRange previous) {
 
   Value units = countSome(b.max(b.min(f[Group], b.sub(groups, 1)), 0));
   Value copy = b.udiv(b.sub(unit, f[Before]), units);
-  Value firstUnit = b.add(f[Before], b.mul(copy, units));
+  Value firstUnit = b.add(b.add(f[Before], b.mul(copy, units)), lead);
+  units = b.sub(units, lead);
+  unit = b.max(unit, firstUnit);
   f[Offset] = b.sub(unit, firstUnit);
   if (split.getBlocks()) {
     f[Taken] = b.i32(1);
@@ -346,14 +373,14 @@ Values Splitter::planPart(ValueRange previous) {
     f[Parts] = b.sub(getShare(b.add(firstUnit, b.sub(units, 1))),
                      b.sub(firstShare, 1));
   }
-  f[Unit] = b.add(unit, f[Taken]);
+  f[Unit] = b.add(b.add(unit, f[Taken]), lead);
 
   IRMapping digits;
   digits.map(others.indices, toDigits(b, copy, others.counts));
   digits.map(steering.indices, toDigits(b, f[Group], steering.counts));
   for (Value index : tiles.getBody()->getArguments())
     f.push_back(digits.lookup(index));
-  return join(b.toWord(b.lt(unit, f[Total])), f);
+  return join(b.toWord(b.lt(share[0], f[Total])), f);
 }
 
 Value Splitter::addWorkspace() {
