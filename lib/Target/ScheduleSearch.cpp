@@ -215,6 +215,12 @@ FailureOr<bool> ScheduleSearch::advance(int64_t wanted) {
       dropBuffers(waiting, withoutBuffers(schedule));
       continue;
     }
+    // Consumers that both compute the softmax had better take turns.
+    Schedule withTurns = schedule;
+    withTurns.pingPong = 1;
+    if (schedule.sideBySide && !fit->handsOver &&
+        llvm::is_contained(waiting, withTurns))
+      continue;
     // Fewer buffers free no registers.
     bool lacksOnlyMemory = fit->fitsRegisters() && !fit->fitsShared();
     if (fit->fitsRegisters() || !tradesTileForStages(schedule))

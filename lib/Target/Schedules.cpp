@@ -260,7 +260,9 @@ Profile::Costs Profile::listCosts(const Schedule &schedule) const {
       {"waiting for several dots at once", groupsTooMuch ? 25 : 0},
       {"a maximum in every block", hasSoftmax && !schedule.guard ? 11 : 0},
       {"work that both consumers do",
-       schedule.sideBySide || leavesConsumerIdle(schedule) ? 130 : 0},
+       handsOver(schedule)                                   ? 110
+       : schedule.sideBySide || leavesConsumerIdle(schedule) ? 130
+                                                             : 0},
       {"blocks that serve only 64 rows", schedule.paired ? 15 : 0},
       {"waiting for loads",
        schedule.stages < 2 ? 55 : stage * std::max(4 - schedule.stages, 0)},
@@ -320,8 +322,13 @@ std::vector<Schedule> Profile::listSchedules() const {
           isPaced || addsInLoop || keepsTiles || schedule.residents > 1 ? 64
                                                                         : 256);
       // A rotated loop holds one block while it loads the next.
-      if (stages > 1 || !schedule.rotate)
-        byCost.emplace(getCost(schedule), schedule);
+      if (stages == 1 && schedule.rotate)
+        continue;
+      byCost.emplace(getCost(schedule), schedule);
+      Schedule withoutTurns = schedule;
+      withoutTurns.pingPong = 0;
+      if (schedule.pingPong && handsOver(withoutTurns))
+        byCost.emplace(getCost(withoutTurns), withoutTurns);
     }
   }
   std::vector<Schedule> schedules;

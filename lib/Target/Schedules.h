@@ -38,6 +38,11 @@ private:
   bool hasGatherer(const Schedule &schedule) const {
     return addsInLoop && schedule.rotate && schedule.consumers == 2;
   }
+  /// Whether one consumer would compute the softmax for both, given the room.
+  bool handsOver(const Schedule &schedule) const {
+    return hasSoftmax && chip.hasWgmma && schedule.sideBySide &&
+           !schedule.pingPong;
+  }
   bool leavesConsumerIdle(const Schedule &schedule) const;
   bool makesSense(const Schedule &schedule) const;
 

@@ -179,7 +179,8 @@ int64_t hopper::getOverlayBytes(attn::KernelOp kernel) {
 }
 
 Resources::Resources(attn::KernelOp kernel)
-    : isPaired(hopper::isPaired(kernel)) {
+    : isPaired(hopper::isPaired(kernel)),
+      handsOver(attn::containsOp<HandOverOp>(kernel)) {
   availableBytes = attn::getChip(kernel).getSharedBytes(countResidents(kernel));
   sharedBytes += getOverlayBytes(kernel);
   // A queue has the barriers of two buffers.

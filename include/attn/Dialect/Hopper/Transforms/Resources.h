@@ -41,7 +41,7 @@ struct Resources {
   DenseMap<Operation *, int64_t> registersBefore;
   /// What addresses, counters and temporaries leave for tiles.
   int64_t availableRegisters = 0;
-  bool isPaired;
+  bool isPaired, handsOver;
 };
 
 /// The shape and element of the tile in `holder`, for messages.
