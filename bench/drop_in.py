@@ -17,9 +17,10 @@ def make_pipeline(device: str, side: int, layers: int) -> Runner:
     """Two steps of DiT-XL/2 on a latent image of this side, and its decoder."""
     import diffusers
 
-    transformer = diffusers.DiTTransformer2DModel(
-        out_channels=8, sample_size=side, num_layers=layers
-    )
+    with torch.device(device):
+        transformer = diffusers.DiTTransformer2DModel(
+            out_channels=8, sample_size=side, num_layers=layers
+        )
     vae = diffusers.AutoencoderKL(block_out_channels=(256,))
     pipeline = diffusers.DiTPipeline(transformer.eval(), vae.eval(), diffusers.DDIMScheduler())
     pipeline.to(device, torch.bfloat16).set_progress_bar_config(disable=True)
@@ -35,7 +36,8 @@ def make_pipeline(device: str, side: int, layers: int) -> Runner:
 def make_classifier(device: str, side: int, batch: int, name: str) -> Runner:
     import timm
 
-    model = timm.create_model(name, img_size=side).to(device, torch.bfloat16).eval()
+    with torch.device(device):
+        model = timm.create_model(name, img_size=side).to(torch.bfloat16).eval()
     images = torch.randn(batch, 3, side, side).to(device, torch.bfloat16)
     return functools.partial(model.requires_grad_(False), images)
 
@@ -67,4 +69,4 @@ def drop_in() -> Iterator[Problem]:
         run = make()
         runners = {"attn": _registered()(run), "PyTorch": run}
         entries: Entries = {each: functools.partial(runners.__getitem__, each) for each in runners}
-        yield Problem(name, tokens, entries, unit="tokens/s", is_host_bound=True)
+        yield Problem(name, tokens, entries, unit="tokens/s", host_rounds=15)

@@ -103,7 +103,7 @@ def models() -> Iterator[Problem]:
             for each in ("attn", "sdpa")
         }
         work = BATCH * (NEW_TOKENS if make is _generate else LENGTH)
-        yield Problem(name, work, entries, unit="tokens/s", is_host_bound=make is _generate)
+        yield Problem(name, work, entries, unit="tokens/s", host_rounds=75 * (make is _generate))
     row = tokens.view(1, -1)
     for name, make in [("hybrid prefill", _prefill), ("hybrid training step", _train)]:
         entries = {

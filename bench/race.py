@@ -29,8 +29,8 @@ class Problem:
     tolerance: float | None = None
     # The tensors that a race of backward passes differentiates.
     inputs: Sequence[Any] = ()
-    # Whether the host sets the pace. Its speed drifts, so the entries then alternate quickly.
-    is_host_bound: bool = False
+    # If the host sets the pace, its speed drifts. The entries then alternate, for so many calls.
+    host_rounds: int = 0
 
 
 def get_checked(result: Any) -> Any:
@@ -89,10 +89,10 @@ def capture(runner: Runner) -> Runner:
     return replay
 
 
-def time_on_host(runners: dict[str, Runner]) -> dict[str, float]:
+def time_on_host(runners: dict[str, Runner], rounds: int) -> dict[str, float]:
     """Median milliseconds, from a call until the GPU is done."""
     times: dict[str, list[float]] = {name: [] for name in runners}
-    for name in [name for _ in range(75) for name in random.sample(list(runners), len(runners))]:
+    for name in [name for _ in range(rounds) for name in random.sample([*runners], len(runners))]:
         start = time.perf_counter()
         runners[name]()
         torch.cuda.synchronize()
@@ -130,8 +130,8 @@ def race(problem: Problem, sustained: bool) -> dict[str, Any]:
                 raise SystemExit(f"{problem.name}: {name} differs from attn by {difference}")
             results[name]["largest_difference"] = difference
         runners[name] = runner
-    if problem.is_host_bound:
-        times, in_graphs = time_on_host(runners), False
+    if problem.host_rounds:
+        times, in_graphs = time_on_host(runners, problem.host_rounds), False
     else:
         times, in_graphs = time_in_turn(runners, sustained)
     if in_graphs:
