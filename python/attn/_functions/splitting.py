@@ -90,6 +90,16 @@ def _bound_queries(options: Options, longest: int) -> int:
     return int(max(min(longest, MOST_DECODE_QUERIES), 1))
 
 
+def _guess_rows(options: Options, rows: int, most: int) -> int:
+    """How many rows to give a tile, if each query has `rows`. Any number would be right."""
+    is_surely, tokens = get_framework("q", options.q).is_surely, options.q.shape[0]
+    # Drafts are of one length, and so divide their tokens evenly.
+    even = (n for n in range(2, most) if is_surely(tokens == n * options.batch))
+    queries = most if options.settings["SPLIT"] else next(even, most)
+    # Only a draft's length says that most sequences have so many queries.
+    return max(rows, min(rows * queries, _CHEAP_ROWS * (2 if queries < MOST_DECODE_QUERIES else 1)))
+
+
 def run_mixed(
     options: Options, out: Tensor | None, split_size: int = 0, longest: int = MOST_DECODE_QUERIES
 ) -> tuple[Tensor, Tensor]:
@@ -113,9 +123,7 @@ def run_mixed(
     settings["SPLIT"] = split_size
     for name in ("CLEARS", "KEEPS"):
         settings.pop(name, None)
-    # Only a draft's length says that most sequences have so many queries.
-    most_rows = _CHEAP_ROWS * (2 if most < MOST_DECODE_QUERIES else 1)
-    settings["ROWS"] = _fit_tile(options, max(rows, min(rows * most, most_rows)))
+    settings["ROWS"] = _fit_tile(options, _guess_rows(options, rows, most))
     if most == 1:
         # A lone query sits at the last key, so nothing lies to its right.
         for name in ("most", "right"):

@@ -220,6 +220,8 @@ def split_results(result, counts):
     [
         (2, [2, 1, 0, 16, 17, 5], (None, None), None),
         (6, [2, 2, 2], (40, 1), None),
+        # Their tokens divide evenly, as if each had three.
+        (8, [1, 9, 0, 2], (None, None), None),
         (24, [3, 16, 1, 11], (40, 0), 128),
     ],
 )
