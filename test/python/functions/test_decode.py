@@ -264,6 +264,9 @@ def test_latent_attention(device, heads):
     check_each(result, q, k, k[..., :512], [700, 65])
 
 
+# An unsplit loop would give the same results.
+must_split = pytest.mark.filterwarnings("error:.*runs unsplit")
+
 WIDE_VALUES = """
 kernel wide(
     q: f16[M, 64], k: f16[N, 64], v: f16[N, 512],
@@ -280,6 +283,7 @@ kernel wide(
 
 @pytest.mark.hopper
 @pytest.mark.parametrize("loop", ["tiles(N)", "split(tiles(N))"])
+@must_split
 def test_one_consumer_hands_its_softmax_to_the_other(device, loop):
     source = "from common import attend" + WIDE_VALUES.format(loop)
     q, k, v = (normal(n, d, device=device) for n, d in ((100, 64), (777, 64), (777, 512)))
@@ -300,6 +304,7 @@ def test_one_consumer_hands_its_softmax_to_the_other(device, loop):
 
 @pytest.mark.parametrize("rows", [64, 130, 200, 64 * 8])
 @pytest.mark.parametrize("lengths", [[640], [1500, 0, 70], [3] * 9])
+@must_split
 def test_tiles_that_read_the_same_blocks(device, rows, lengths):
     """They lie in layers, unless those would leave too many SMs idle."""
     kernel = attn.compile("""
@@ -316,27 +321,42 @@ kernel sums(x: f16[B, M, 64], y: f16[B, N, 64], lengths: i32[B]) -> (z: f32[B, M
     assert torch.equal(result, torch.stack(exact).float())
 
 
+LAYERS = """
+kernel counts(x: f32[B, 8, N], lengths: i32[B], widths: i32[B]) -> (y: f32[B, L, 8]):
+    for b, layer in parallel(B, L):
+        total = zeros(8, 1)
+        for cols in split(tiles(minimum(lengths[b], N), size=16)):
+            total += sum(x[b, :, cols], axis=1)
+        if layer < widths[b]:
+            y[b, layer, :] = total
+"""
+
+
+def check_layers(lengths, widths, layers):
+    batch, longest, device = len(lengths), int(lengths.max()), lengths.device
+    x = torch.randint(-9, 9, (batch, 8, longest), device=device).float()
+    y = attn.compile(LAYERS)(x, lengths, widths, y=x.new_zeros(batch, layers, 8))
+    sums = (x * (torch.arange(longest, device=device) < lengths[:, None, None])).sum(2)
+    is_wanted = torch.arange(layers, device=device) < widths[:, None]
+    assert torch.equal(y, sums[:, None] * is_wanted[..., None])
+
+
+@must_split
 def test_uneven_tiles_count_their_fixed_costs(device):
     """Shares and layers then begin and end among the units that nobody runs, too."""
-    kernel = attn.compile("""
-kernel counts(x: f32[B, N, 8], lengths: i32[B], widths: i32[B]) -> (y: f32[B, L, 8]):
-    for b, layer in parallel(B, L):
-        total = zeros(1, 8)
-        for rows in split(tiles(minimum(lengths[b], N), size=16)):
-            total += sum(x[b, rows, :], axis=0)
-        if layer < widths[b]:
-            y[b, layer, :] = total.T
-""")
     for draw in range(200 if device == "cuda" else 12):
-        batch, layers = (500 + draw if device == "cuda" else 9 + draw), 1 + draw % 3
-        x = torch.randint(-9, 9, (batch, 256, 8), device=device).float()
-        lengths = torch.randint(257, (batch,), device=device).int()
+        batch = 500 + draw if device == "cuda" else 9 + draw
         widths = torch.randint(1, 4, (batch,), device=device).int()
         widths[1::5] = 0
-        y = kernel(x, lengths, widths, y=x.new_zeros(batch, layers, 8))
-        sums = (x * (torch.arange(256, device=device) < lengths[:, None])[..., None]).sum(1)
-        is_wanted = torch.arange(layers, device=device) < widths[:, None]
-        assert torch.equal(y, sums[:, None] * is_wanted[..., None])
+        check_layers(torch.randint(257, (batch,), device=device).int(), widths, 1 + draw % 3)
+
+
+@must_split
+def test_no_share_lies_within_a_lead(device):
+    """A layer has 381 units and a share 20, so its last share would be one unit of a lead."""
+    lengths = 16 * integers([6, 8, 56, 56, 56, 56, 56, 55], device)
+    with on_blocks(60):
+        check_layers(lengths, integers([3, 1, 3, 3, 3, 3, 3, 3], device), 3)
 
 
 def test_sums_and_extremes_are_split_too(device):

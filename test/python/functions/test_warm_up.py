@@ -28,6 +28,16 @@ def variants(monkeypatch):
     return asked
 
 
+@pytest.mark.parametrize(
+    ("counts", "size", "rows"), [([4] * 8, None, 16), ([4] * 7 + [5], None, 64), ([4] * 8, 64, 64)]
+)
+def test_the_tile_of_a_mixed_step_fits_even_drafts(variants, counts, size, rows):
+    operands, cache, _ = make_step("cpu", counts, [20] * 8, 8)
+    attn.attention_varlen(*operands, **cache, split_size=size)
+    (defines,) = [dict(x[1:]) for x in set().union(*variants.values()) if x[0] == "few"]
+    assert int(defines["ROWS"]) == rows
+
+
 def test_it_covers_the_calls_of_a_server(variants):
     sinks, scale, rotary = normal(4, dtype=BF16), torch.ones(2), make_angles("cpu", 320, 16)
     scores = {"window": (50, 0), "sinks": sinks, "k_scale": scale, "v_scale": 0.5}

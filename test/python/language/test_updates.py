@@ -121,6 +121,19 @@ def test_whole_rows_go_to_computed_places(device, dtype, width, first):
         assert torch.equal(room, expected)
 
 
+def test_rows_at_computed_places_end_with_their_range(device):
+    kernel = attn.compile("""
+kernel move(x: f16[N, 64], places: i32[N], width: i32) -> (y: f16[N, 64]):
+    for rows in parallel(tiles(N)):
+        cols = tile(0, width, size=64)
+        y[places[rows], cols.T] = x[rows, cols]
+""")
+    x, places = torch.randn(150, 64, device=device).half(), torch.randperm(150, device=device)
+    expected = torch.full_like(x, 7)
+    expected[places, :37] = x[:, :37]
+    assert torch.equal(kernel(x, places.int(), 37, y=torch.full_like(x, 7)), expected)
+
+
 def run_body(body, x):
     head = "kernel f(w: f32[B]) -> (x: f32[B, 8], y: f32[B, 8] = None):\n    for b in parallel(B):"
     return attn.compile(f"{head}\n        {body}\n")(x[:, 0].clone(), x=x)
