@@ -162,11 +162,11 @@ static LogicalResult verifyLowerable(attn::KernelOp kernel) {
            }) == 1;
   };
   unsigned warps = 4U * attn::Schedule::of(kernel).consumers;
-  if (hasRole(kernel, RoleKind::Follower) &&
-      (std::exchange(warps, 4) != 8 || !hasOne(RoleKind::Follower, 8, 4)))
+  bool hasFollower = hasRole(kernel, RoleKind::Follower);
+  if (hasFollower && (warps != 8 || !hasOne(RoleKind::Follower, 8, 4)))
     return kernel.emitOpError("can have only the second of two consumers as "
                               "its follower");
-  if (!hasOne(RoleKind::Consumer, 4, warps))
+  if (!hasOne(RoleKind::Consumer, 4, hasFollower ? 4 : warps))
     return kernel.emitOpError("needs one consumer role with the schedule's "
                               "warps");
   // The warps that add would wait for ever.
