@@ -93,7 +93,7 @@ def _capture(run: Runner) -> Runner:
     return lambda: (graph.replay(), result)[1]
 
 
-def _mix(chunks: list[int], past: int, singles: list[int]) -> Problem:
+def _mix(chunks: list[int], past: int, singles: list[int], dtype: Any = torch.half) -> Problem:
     """Chunks of a prefill, all of one length, and then single tokens."""
     counts, lengths = chunks + [1] * len(singles), [past + n for n in chunks] + singles
     offsets = torch.tensor([0, *counts], device="cuda").cumsum(0).int()
@@ -101,7 +101,7 @@ def _mix(chunks: list[int], past: int, singles: list[int]) -> Problem:
     pages, n, tokens = max(lengths) // PAGE, len(chunks), sum(chunks)
     table = torch.randperm(len(counts) * pages, device="cuda").view(-1, pages).int()
     q = random_inputs((1, sum(counts), 32, 128))[0][0]
-    k, v, _ = random_inputs((table.numel(), 8, PAGE, 128))
+    k, v = [x.to(dtype) for x in random_inputs((table.numel(), 8, PAGE, 128))[:2]]
     out = torch.empty_like(q)
 
     def together() -> Any:
@@ -116,7 +116,7 @@ def _mix(chunks: list[int], past: int, singles: list[int]) -> Problem:
 
     entries: Entries = {"attn": lambda: _capture(together), "two calls": lambda: _capture(apart)}
     name = f"{n} x {chunks[0]} tokens after {past}, {len(singles)} x 1 on up to {max(singles)}"
-    return Problem(name, sum(counts), entries, unit="tokens/s")
+    return Problem(name + ", FP8" * (dtype.itemsize == 1), sum(counts), entries, unit="tokens/s")
 
 
 def mixed() -> Iterator[Problem]:
@@ -124,6 +124,9 @@ def mixed() -> Iterator[Problem]:
     yield _mix([2048] * 2, 2048, [4096] * 62)
     yield _mix([512], 0, [1024] * 120)
     yield _mix([1024] * 4, 8192, [32768, 512, 2048, 300])
+    # So short a chunk leaves nearly all the time to the single tokens.
+    for dtype in (torch.half, torch.float8_e4m3fn):
+        yield _mix([32], 0, [4096] * 64, dtype)
 
 
 def fp8() -> Iterator[Problem]:
@@ -208,7 +211,7 @@ def engines() -> Iterator[Problem]:
         yield Problem(name, size, entries, unit="GB/s")
 
 
-def _draft(shape: tuple[int, int, int, int, int, int], dtype: Any) -> Problem:
+def _draft(shape: tuple[int, int, int, int, int, int], dtype: Any, is_even: bool = True) -> Problem:
     name, size, named = _pose_step(*shape, dtype)
     q, k, v = named["q"], named["k_cache"].swapaxes(1, 2), named["v_cache"].swapaxes(1, 2)
     if "qv" in named:
@@ -217,16 +220,22 @@ def _draft(shape: tuple[int, int, int, int, int, int], dtype: Any) -> Problem:
     cache = {"lengths": named["cache_seqlens"], "page_table": named["page_table"], "causal": True}
     # As `decode` takes them without a copy.
     dense = q.unflatten(0, (shape[0], -1)).swapaxes(1, 2).contiguous()
+    offsets = named["cu_seqlens_q"]
+    if not is_even:
+        # `decode` needs them padded, so its result has other rows.
+        counts = torch.arange(shape[0]).to(offsets) % shape[2] + 1
+        offsets = torch.cat([offsets[:1], counts.cumsum(0).int()])
+        q, name = q[: int(offsets[-1])], name.replace(" x ", " x 1 to ")
 
     def packed() -> Any:
-        o = attn.attention_varlen(q, k, v, named["cu_seqlens_q"], **cache)
-        return o.unflatten(0, (shape[0], -1)).swapaxes(1, 2)
+        o = attn.attention_varlen(q, k, v, offsets, **cache)
+        return o.unflatten(0, (shape[0], -1)).swapaxes(1, 2) if is_even else o
 
     entries: Entries = {
         "attn": lambda: _capture(packed),
         "decode": lambda: _capture(lambda: attn.decode(dense, k, v, **cache)),
     }
-    return Problem(name, size, entries, unit="GB/s")
+    return Problem(name, size, entries, () if is_even else ("decode",), unit="GB/s")
 
 
 def drafts() -> Iterator[Problem]:
@@ -238,3 +247,5 @@ def drafts() -> Iterator[Problem]:
     yield _draft((8, 8192, 4, 64, 8, 16), torch.bfloat16)
     for heads in (16, 128):
         yield _draft((64, 8192, 2, heads, 1, 64), torch.bfloat16)
+    for queries, dtype in itertools.product((4, 16), (torch.bfloat16, torch.float8_e4m3fn)):
+        yield _draft((64, 4096, queries, 32, 8, 16), dtype, is_even=False)

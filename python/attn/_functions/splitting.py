@@ -11,6 +11,8 @@ from .options import FARTHEST, Options
 MOST_DECODE_QUERIES = 16
 # The rows of one consumer. A taller tile takes longer for a sequence that fills less of it.
 _CHEAP_ROWS = 64
+# The rows of one warp.
+_SHORT_ROWS = 16
 
 
 def fit_rows(rows: int, d: int, e: int, q: Tensor) -> int:
@@ -100,6 +102,16 @@ def _guess_rows(options: Options, rows: int, most: int) -> int:
     return max(rows, min(rows * queries, _CHEAP_ROWS * (2 if queries < MOST_DECODE_QUERIES else 1)))
 
 
+def _share_out(options: Options, rows: int, most: int) -> list[tuple[int, int, int]]:
+    """The height of each launch's tile, and the least and most queries that it takes."""
+    tall = _fit_tile(options, _guess_rows(options, rows, most))
+    # With half the bytes for each key, the memory no longer hides the softmax of a tile's padding.
+    if options.k.itemsize == 1 and _fit_tile(options, max(rows, _SHORT_ROWS)) == _SHORT_ROWS < tall:
+        fitting = int(_SHORT_ROWS // rows)
+        return [(tall, fitting + 1, most), (_SHORT_ROWS, 1, fitting)]
+    return [(tall, 1, most)]
+
+
 def run_mixed(
     options: Options, out: Tensor | None, split_size: int = 0, longest: int = MOST_DECODE_QUERIES
 ) -> tuple[Tensor, Tensor]:
@@ -123,14 +135,17 @@ def run_mixed(
     settings["SPLIT"] = split_size
     for name in ("CLEARS", "KEEPS"):
         settings.pop(name, None)
-    settings["ROWS"] = _fit_tile(options, _guess_rows(options, rows, most))
-    if most == 1:
-        # A lone query sits at the last key, so nothing lies to its right.
-        for name in ("most", "right"):
-            arguments.pop(name, None)
-        del settings["CAUSAL"]
-    del settings[UNFINISHED]
-    options.run(shipped.FEW, *grouped)
+    for height, least, most in _share_out(options, rows, most):
+        settings["ROWS"] = height
+        arguments.update(least=least, most=most)
+        if most == 1:
+            # A lone query sits at the last key, so nothing lies to its right.
+            for name in ("most", "right"):
+                arguments.pop(name, None)
+            del settings["CAUSAL"]
+        if least == 1:
+            del settings[UNFINISHED]
+        options.run(shipped.FEW, *grouped)
     return o, lse
 
 

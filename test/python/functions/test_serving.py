@@ -260,6 +260,19 @@ def test_few_fp8_queries_are_as_exact_as_wider_ones(device, dtype):
         assert_attention(alone, *wide, visible=distances(*wide[:2]) >= 0)
 
 
+@pytest.mark.parametrize("heads", [6, 8, 24])
+def test_an_fp8_step_is_shared_out_among_tiles(device, heads):
+    """The counts lie on both sides of each tile's limit."""
+    counts, lengths = [1, 2, 4, 5, 0, 6, 16, 17], [300, 2, 90, 140, 9, 320, 77, 200]
+    (q, k, v, offsets), cache, own = make_step(device, counts, lengths, heads)
+    k, v = [x.to(torch.float8_e4m3fn) for x in (k, v)]
+    options = {"causal": True, "return_lse": True, "out": torch.full_like(q, math.nan)}
+    result = attn.attention_varlen(q, k, v, offsets, **cache, **options)
+    for ours, (q, *narrow) in zip(split_results(result, counts), own, strict=True):
+        k, v = [x.to(torch.float8_e4m3fn).to(BF16) for x in narrow]
+        assert_attention(ours, q, k, v, visible=distances(q, k) >= 0)
+
+
 @pytest.mark.parametrize("is_cached", [True, False])
 def test_a_tree_of_drafts(device, is_cached):
     counts, lengths = [7, 1, 40, 3], [300, 90, 140, 3]

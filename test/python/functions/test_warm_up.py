@@ -38,6 +38,13 @@ def test_the_tile_of_a_mixed_step_fits_even_drafts(variants, counts, size, rows)
     assert int(defines["ROWS"]) == rows
 
 
+def test_lone_queries_on_an_fp8_cache_get_a_short_tile(variants):
+    (q, k, v, offsets), cache, _ = make_step("cpu", [1, 1, 30], [40] * 3, 8)
+    attn.attention_varlen(q, k.to(E4M3), v.to(E4M3), offsets, **cache)
+    defines = [dict(x[1:]) for x in set().union(*variants.values()) if x[0] == "few"]
+    assert {int(each["ROWS"]) for each in defines} == {16, 64}
+
+
 def test_it_covers_the_calls_of_a_server(variants):
     sinks, scale, rotary = normal(4, dtype=BF16), torch.ones(2), make_angles("cpu", 320, 16)
     scores = {"window": (50, 0), "sinks": sinks, "k_scale": scale, "v_scale": 0.5}
