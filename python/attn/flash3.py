@@ -77,7 +77,9 @@ def _name_splitting(num_splits: int, max_seqlen_q: object) -> dict[str, Any]:
     """With one split, a sequence's bits do not depend on its batch. Others are only a hint."""
     if check_integer("num_splits", read_number("num_splits", num_splits), -FARTHEST) == 1:
         return {"split_size": FARTHEST}
-    return {"longest": min(max_seqlen_q, MOST_DECODE_QUERIES)} if type(max_seqlen_q) is int else {}
+    # All prefills share one value, and so one shortcut.
+    beyond = MOST_DECODE_QUERIES + 1
+    return {"longest": min(max_seqlen_q, beyond)} if type(max_seqlen_q) is int else {}
 
 
 def _pick_rows(table: Tensor, indices: Tensor) -> Tensor:

@@ -102,12 +102,21 @@ def _guess_rows(options: Options, rows: int, most: int) -> int:
     return max(rows, min(rows * queries, _CHEAP_ROWS * (2 if queries < MOST_DECODE_QUERIES else 1)))
 
 
-def _share_out(options: Options, rows: int, most: int) -> list[tuple[int, int, int]]:
+def _share_out(options: Options, rows: int, most: int, longest: int) -> list[tuple[int, int, int]]:
     """The height of each launch's tile, and the least and most queries that it takes."""
     tall = _fit_tile(options, _guess_rows(options, rows, most))
+    fitting = int(_SHORT_ROWS // max(rows, 1))
+    is_surely, tokens = get_framework("q", options.q).is_surely, options.q.shape[0]
+    # A second launch costs more than it saves if most sequences are too long for it.
+    has_long_drafts = (
+        not options.settings["SPLIT"]
+        and longest <= MOST_DECODE_QUERIES
+        and is_surely(fitting * options.batch < tokens)
+        and is_surely(tokens <= most * options.batch)
+    )
+    has_short_tile = _fit_tile(options, max(rows, _SHORT_ROWS)) == _SHORT_ROWS < tall
     # With half the bytes for each key, the memory no longer hides the softmax of a tile's padding.
-    if options.k.itemsize == 1 and _fit_tile(options, max(rows, _SHORT_ROWS)) == _SHORT_ROWS < tall:
-        fitting = int(_SHORT_ROWS // rows)
+    if options.k.itemsize == 1 and has_short_tile and not has_long_drafts:
         return [(tall, fitting + 1, most), (_SHORT_ROWS, 1, fitting)]
     return [(tall, 1, most)]
 
@@ -135,7 +144,8 @@ def run_mixed(
     settings["SPLIT"] = split_size
     for name in ("CLEARS", "KEEPS"):
         settings.pop(name, None)
-    for height, least, most in _share_out(options, rows, most):
+    launches = _share_out(options, rows, most, longest)
+    for height, least, most in launches:
         settings["ROWS"] = height
         arguments.update(least=least, most=most)
         if most == 1:

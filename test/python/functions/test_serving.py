@@ -262,8 +262,8 @@ def test_few_fp8_queries_are_as_exact_as_wider_ones(device, dtype):
 
 @pytest.mark.parametrize("heads", [6, 8, 24])
 def test_an_fp8_step_is_shared_out_among_tiles(device, heads):
-    """The counts lie on both sides of each tile's limit."""
-    counts, lengths = [1, 2, 4, 5, 0, 6, 16, 17], [300, 2, 90, 140, 9, 320, 77, 200]
+    """The counts lie on both sides of the short tile's limit, beside a prefill."""
+    counts, lengths = [1, 2, 4, 5, 0, 6, 16, 100], [300, 2, 90, 140, 9, 320, 77, 200]
     (q, k, v, offsets), cache, own = make_step(device, counts, lengths, heads)
     k, v = [x.to(torch.float8_e4m3fn) for x in (k, v)]
     options = {"causal": True, "return_lse": True, "out": torch.full_like(q, math.nan)}

@@ -38,11 +38,14 @@ def test_the_tile_of_a_mixed_step_fits_even_drafts(variants, counts, size, rows)
     assert int(defines["ROWS"]) == rows
 
 
-def test_lone_queries_on_an_fp8_cache_get_a_short_tile(variants):
-    (q, k, v, offsets), cache, _ = make_step("cpu", [1, 1, 30], [40] * 3, 8)
+@pytest.mark.parametrize(
+    ("counts", "rows"), [([1, 1, 50], {16, 64}), ([1, 2, 8], {16, 64}), ([3, 9, 16], {64})]
+)
+def test_short_sequences_on_an_fp8_cache_get_a_short_tile(variants, counts, rows):
+    (q, k, v, offsets), cache, _ = make_step("cpu", counts, [60] * 3, 8)
     attn.attention_varlen(q, k.to(E4M3), v.to(E4M3), offsets, **cache)
     defines = [dict(x[1:]) for x in set().union(*variants.values()) if x[0] == "few"]
-    assert {int(each["ROWS"]) for each in defines} == {16, 64}
+    assert {int(each["ROWS"]) for each in defines} == rows
 
 
 def test_it_covers_the_calls_of_a_server(variants):
