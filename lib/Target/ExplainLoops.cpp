@@ -86,13 +86,32 @@ static size_t countOps(const Loop &loop, StringRef name) {
   return llvm::count_if(loop, [&](auto *i) { return i->name.ends_with(name); });
 }
 
-/// The loops around dots, shortest first.
+static bool isWarpDot(const Instruction &i) {
+  return i.name.ends_with("MMA") && !i.name.ends_with("GMMA");
+}
+
+/// The innermost loops around dots, shortest first.
 static std::vector<Loop> findLoops(ArrayRef<Instruction> code, size_t packs) {
-  std::vector<Loop> loops;
-  for (const Instruction &i : code)
-    if (i.name.ends_with("GMMA") && i.text.contains("gsb0"))
+  std::vector<Loop> all, loops;
+  // One mma.sync stands for all those before the next branch.
+  bool isCovered = false;
+  for (const Instruction &i : code) {
+    if (isWarpDot(i) ? !std::exchange(isCovered, true)
+                     : i.name.ends_with("GMMA") && i.text.contains("gsb0"))
       if (Loop cycle = findShortestCycle(code, &i, packs); !cycle.empty())
-        loops.push_back(cycle);
+        all.push_back(cycle);
+    isCovered &= !i.target;
+  }
+  // The way around a tile that has no blocks can be shorter than a heavy block.
+  for (const Loop &outer : all) {
+    auto ends = std::ranges::minmax(outer);
+    if (llvm::none_of(all, [&](const Loop &inner) {
+          auto [first, last] = std::ranges::minmax(inner);
+          return ends.min < first && last < ends.max &&
+                 !llvm::is_contained(outer, inner.front());
+        }))
+      loops.push_back(outer);
+  }
   std::ranges::sort(loops, {}, &Loop::size);
   return loops;
 }
@@ -118,6 +137,9 @@ static Counts countCycles(const Loop &loop) {
     if (i->name.ends_with("GMMA") &&
         !i->text.split('x').second.split('x').first.getAsInteger(10, cols))
       cycles["tensor cores"] += cols / 2;
+    // As on an A100. Most other cards take longer.
+    if (isWarpDot(*i))
+      cycles["tensor cores"] += 8;
     if (i->name == "MUFU")
       cycles["special functions"] += 8;
   }
@@ -142,17 +164,19 @@ static std::string describeLoop(StringRef title, const Loop &loop) {
 
 /// The loops that a common block takes, shortest first.
 static std::vector<Loop> findInnerLoops(ArrayRef<Instruction> code) {
-  bool packs = llvm::any_of(code, [](const Instruction &i) {
-    return i.name.ends_with("GMMA") &&
-           i.text.split(", ").second.starts_with("R");
-  });
-  std::vector<Loop> loops = findLoops(code, 0);
-  // A loop with one dot and no exponential takes its operand from memory.
   auto has = [](StringRef text) {
     return [=](const Instruction &i) { return i.text.contains(text); };
   };
+  bool hasExponential = llvm::any_of(code, has("MUFU.EX2"));
+  bool packs = llvm::any_of(code, [&](const Instruction &i) {
+    return isWarpDot(i) ? hasExponential
+                        : i.name.ends_with("GMMA") &&
+                              i.text.split(", ").second.starts_with("R");
+  });
+  std::vector<Loop> loops = findLoops(code, 0);
+  // A loop with one dot and no exponential takes its operand from memory.
   bool loads =
-      !loops.empty() && llvm::none_of(code, has("MUFU.EX2")) &&
+      !loops.empty() && !hasExponential &&
       llvm::count_if(llvm::make_pointee_range(loops[0]), has("LE gsb0")) == 1;
   if (packs && !loads)
     loops = findLoops(code, 1);
@@ -208,7 +232,7 @@ std::string attn::explainMachineCode(StringRef listing, StringRef entry) {
   };
   std::string text = describeLoop("inner loop", loops[0]);
   for (const Loop &twin : loops)
-    if (countOps(twin, "GMMA") == countOps(loops[0], "GMMA") &&
+    if (countOps(twin, "MMA") == countOps(loops[0], "MMA") &&
         countStores(twin) == countStores(loops[0]) &&
         std::ranges::find_first_of(twin, loops[0]) == twin.end())
       return text + describeLoop("with the mask", twin);

@@ -108,7 +108,10 @@ OwningOpRef<ModuleOp> attn::deriveToFit(KernelOp kernel,
         emitRemark(kernel.getLoc(), Cost::Fraction)
             << "one loop for all gradients would not suit an SM, so several "
                "loops repeat the dots, which takes about 1.5 times as long; "
-               "narrower heads, or fewer learned terms in the loop, would help";
+               "narrower heads, or fewer learned terms in the loop, would help"
+            << (options.isDeterministic
+                    ? ", and so may turning deterministic mode off"
+                    : "");
       std::string how =
           std::string("each sum has a loop of its own, since ") +
           (hasFallenBack ? "the tiles of one loop for all would not suit an SM"

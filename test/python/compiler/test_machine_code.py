@@ -139,6 +139,21 @@ def test_a_choice_of_halves_does_not_widen_them():
     assert "MUFU 64" in mix and "F2FP 32" in mix and "R2P" in mix and "HADD2" not in mix
 
 
+@pytest.mark.parametrize(
+    ("example", "arch", "expected"),
+    [
+        # Its block is longer than the way around a tile without blocks.
+        ("softcap", "sm_90a", {"HGMMA 16", "MUFU 192"}),
+        # A branch leads around its softmax.
+        ("attention", "sm_80", {"HMMA 256", "MUFU 64"}),
+        ("matmul", "sm_120", {"HMMA 128"}),
+    ],
+)
+def test_the_inner_loop_is_a_whole_block(example, arch, expected):
+    said = tool("translate", EXAMPLES / f"{example}.attn", f"--arch={arch}", "--explain")
+    assert expected <= set(re.search(r"inner loop: .*\n  mix: (.*)", said)[1].split(", "))
+
+
 def test_the_buffer_of_stores_has_no_type():
     said = tool("translate", ATTENTION, "-DD=128", "-DT=bf16", "--explain")
     assert "'output' has 1 buffer(s) of 128 x 256 bytes" in said
