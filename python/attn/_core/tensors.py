@@ -224,8 +224,11 @@ def aligned_copy(name: str, tensor: Tensor) -> Tensor:
     framework = get_framework(name, tensor)
     layout = framework.get_layout(name, tensor)
     distinct = tensor[tuple(slice(None if step else 1) for step in layout.byte_strides[:-1])]
-    strides = padded_strides(distinct.shape, ALIGNMENT // layout.itemsize)
-    copy = framework.make_allocator(tensor, layout.dtype, distinct.shape, strides)()
+    shape, unit = distinct.shape, ALIGNMENT // layout.itemsize
+    # The last row is padded too, since compute-sanitizer takes a clipped cp.async for a whole one.
+    whole = [*shape[:-1], *[width + -width % unit for width in shape[-1:]]]
+    copy = framework.make_allocator(tensor, layout.dtype, whole, padded_strides(shape, unit))()
+    copy = copy[(..., *map(slice, shape))]
     copy[...] = distinct
     return framework.module.broadcast_to(copy, layout.shape)
 

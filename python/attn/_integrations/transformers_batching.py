@@ -78,6 +78,20 @@ def attend_batch(
     return o[None, :, :, 0]
 
 
+def _await_buffers(buffers: Any) -> None:
+    """Transformers 5.17 clears its buffers on one stream and fills them on another, unordered."""
+    import torch
+
+    create = buffers.__init__
+
+    @functools.wraps(create)
+    def create_and_wait(self: Any, *inputs: Any, **named: Any) -> None:
+        create(self, *inputs, **named)
+        torch.accelerator.synchronize(self.h2d_stream.device)
+
+    buffers.__init__ = create_and_wait
+
+
 def admit(name: str) -> None:
     """Batching knows only the implementations on a list of its own, and treats ours as flash."""
     from transformers.generation.continuous_batching import continuous_api, initialization
@@ -88,6 +102,8 @@ def admit(name: str) -> None:
     start, switch = manager.__init__, manager.switch_to_cb_friendly_attn
     if hasattr(switch, "__wrapped__"):
         return
+    # Only flash attention gets asynchronous batching by default, and so ours does.
+    _await_buffers(continuous_api.ContinuousBatchingAsyncIOs)
     checker = "ensure_block_table_is_available"
     if not hasattr(initialization, checker):
         checker = "ensure_decode_fast_path_is_available"

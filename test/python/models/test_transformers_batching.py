@@ -92,6 +92,28 @@ def test_steps_read_the_pages_in_place(place, architecture, window):
     assert_eagers(results, eager)
 
 
+@pytest.mark.gpu
+def test_a_busy_gpu_clears_no_step(monkeypatch):
+    """The buffers of a step must be cleared before other streams fill them."""
+    module = transformers.generation.continuous_batching.input_outputs
+    create, start = module.HostDeviceIOPair.__init__, module.ContinuousBatchingAsyncIOs.__init__
+    were_done = []
+
+    def create_late(*inputs, **named):
+        create(*inputs, **named)
+        torch.cuda._sleep(10**8)
+
+    def start_and_look(*inputs, **named):
+        start(*inputs, **named)
+        were_done.append(torch.cuda.current_stream().query())
+
+    monkeypatch.setattr(module.HostDeviceIOPair, "__init__", create_late)
+    monkeypatch.setattr(module.ContinuousBatchingAsyncIOs, "__init__", start_and_look)
+    eager, model = [each.cuda() for each in build("llama")]
+    assert_eagers(generate(model), eager)
+    assert were_done == [True]
+
+
 @pytest.mark.parametrize("window", [None, 8])
 def test_compiled_and_so_padded(window, request, monkeypatch):
     eager, model = build("mistral", window)
