@@ -78,18 +78,18 @@ def attend_batch(
     return o[None, :, :, 0]
 
 
-def _await_buffers(buffers: Any) -> None:
-    """Transformers 5.17 clears its buffers on one stream and fills them on another, unordered."""
+def _then_wait(method: Any) -> Any:
+    """The same method of the buffers or of their runner, which also waits for their GPU."""
     import torch
 
-    create = buffers.__init__
+    @functools.wraps(method)
+    def run_and_wait(self: Any, *inputs: Any, **named: Any) -> Any:
+        result = method(self, *inputs, **named)
+        if (stream := getattr(self, "inputs_and_outputs", self).compute_stream) is not None:
+            torch.accelerator.synchronize(stream.device)
+        return result
 
-    @functools.wraps(create)
-    def create_and_wait(self: Any, *inputs: Any, **named: Any) -> None:
-        create(self, *inputs, **named)
-        torch.accelerator.synchronize(self.h2d_stream.device)
-
-    buffers.__init__ = create_and_wait
+    return run_and_wait
 
 
 def admit(name: str) -> None:
@@ -102,8 +102,11 @@ def admit(name: str) -> None:
     start, switch = manager.__init__, manager.switch_to_cb_friendly_attn
     if hasattr(switch, "__wrapped__"):
         return
-    # Only flash attention gets asynchronous batching by default, and so ours does.
-    _await_buffers(continuous_api.ContinuousBatchingAsyncIOs)
+    # As flash, we get asynchronous batching by default. Transformers 5.17 then fills a step's
+    # buffers while a busy GPU has yet to clear them, or to read them for a warm-up.
+    buffers, runner = continuous_api.ContinuousBatchingAsyncIOs, continuous_api.ModelRunner
+    for owner, method in ((buffers, "__init__"), (buffers, "reset"), (runner, "run_one_warmup")):
+        setattr(owner, method, _then_wait(getattr(owner, method)))
     checker = "ensure_block_table_is_available"
     if not hasattr(initialization, checker):
         checker = "ensure_decode_fast_path_is_available"

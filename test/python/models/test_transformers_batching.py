@@ -93,25 +93,26 @@ def test_steps_read_the_pages_in_place(place, architecture, window):
 
 
 @pytest.mark.gpu
-def test_a_busy_gpu_clears_no_step(monkeypatch):
-    """The buffers of a step must be cleared before other streams fill them."""
-    module = transformers.generation.continuous_batching.input_outputs
-    create, start = module.HostDeviceIOPair.__init__, module.ContinuousBatchingAsyncIOs.__init__
-    were_done = []
+def test_a_late_gpu_generates_the_same(monkeypatch):
+    """The host must not fill a step's buffers before the GPU has cleared or read them."""
+    pair = transformers.generation.continuous_batching.input_outputs.HostDeviceIOPair
+    create, transfer, were_done = pair.__init__, pair.transfer_inputs_h2d, []
 
     def create_late(*inputs, **named):
         create(*inputs, **named)
         torch.cuda._sleep(10**8)
 
-    def start_and_look(*inputs, **named):
-        start(*inputs, **named)
-        were_done.append(torch.cuda.current_stream().query())
+    def transfer_late(self, stream):
+        were_done.extend([torch.cuda.current_stream().query(), self.h2d_over.query()])
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(10**8)
+        transfer(self, stream)
 
-    monkeypatch.setattr(module.HostDeviceIOPair, "__init__", create_late)
-    monkeypatch.setattr(module.ContinuousBatchingAsyncIOs, "__init__", start_and_look)
+    monkeypatch.setattr(pair, "__init__", create_late)
+    monkeypatch.setattr(pair, "transfer_inputs_h2d", transfer_late)
     eager, model = [each.cuda() for each in build("llama")]
     assert_eagers(generate(model), eager)
-    assert were_done == [True]
+    assert were_done and all(were_done)
 
 
 @pytest.mark.parametrize("window", [None, 8])
