@@ -11,7 +11,6 @@ import numpy
 import pytest
 import torch
 from attn import linear
-from harness import runs_hopper
 from support import assert_close, differentiate, tool
 from torch.nn.functional import logsigmoid, normalize, softplus
 
@@ -188,18 +187,13 @@ def test_numpy_and_compile():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.half])
 def test_the_usual_call_prints_nothing(device, dtype):
     tensors = make("gated_delta_rule", device, 1, 64, (1, 1), 128, 128, dtype=dtype)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", attn.CompileWarning)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", attn.CompileWarning)
         o, _ = linear.chunk_gated_delta_rule(
             **{name: x.requires_grad_() for name, x in tensors.items()},
             use_qk_l2norm_in_kernel=True,
         )
         o.sum().backward()
-    said = "\n".join(str(each.message) for each in caught if each.category is attn.CompileWarning)
-    if runs_hopper(device == "cuda"):
-        assert not said
-    # Other chips have too few registers for this gradient, and say so.
-    assert all(" spills " in line for line in re.findall("(?:remark|warning): .*", said))
 
 
 @pytest.mark.parametrize(
