@@ -86,6 +86,17 @@ def test_a_batch(device, rule):
     check(f"chunk_{rule}", make(rule, device, 2, 70, (1, 1), 128, 128))
 
 
+@pytest.mark.parametrize("d", [128, 256])
+def test_a_wide_state(device, d):
+    check("chunk_gated_delta_rule", make("gated_delta_rule", device, 1, 70, (1, 1), d, 256))
+
+
+def test_packed_sequences_with_wide_states(device):
+    tensors = make("gated_delta_rule", device, 1, 110, (1, 2), 128, 256, states=4)
+    offsets = torch.tensor([3, 70, 70, 71, 105], device=device)
+    check("chunk_gated_delta_rule", tensors, cu_seqlens=offsets, use_qk_l2norm_in_kernel=True)
+
+
 def test_a_narrow_head_in_f32(device):
     tensors = make("kda", device, 1, 40, (1, 1), 16, 16, dtype=torch.float)
     check("chunk_kda", tensors, steps=2**-8)

@@ -92,7 +92,7 @@ def NumberStreamsPass : KernelPass<"attn-number-streams", "Sized"> {
 }
 
 def HalveDotsPass : KernelPass<"attn-halve-dots", "Sized"> {
-  let summary = "Cuts a dot of wide loaded tiles in two, if they have single buffers or do not fit one";
+  let summary = "Cuts a dot of wide tiles in two, if they have single buffers or do not fit one";
 }
 
 def LoadRowsPass : KernelPass<"attn-load-rows", "Sized"> {

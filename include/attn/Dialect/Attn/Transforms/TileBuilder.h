@@ -55,6 +55,8 @@ public:
   Values enterParallel(ValueRange domains);
   /// The positions of `range`, as a column or as a row.
   Value positions(Value range, bool isRow = false);
+  /// The transpose of what a load with two ranges gives, element by element.
+  Value gatherTransposed(Type type, Value view, Values indices);
   /// Gives `value`, and passes its gradient to `standIn`, or to nothing.
   Value detach(Value value, Value standIn = {}) {
     return DetachOp::create(*this, value, standIn);

@@ -404,8 +404,8 @@ static ForOp findInnerLoop(ForOp loop) {
 }
 
 /// Leaves only the inner loop, and what follows from it. All other dots get a
-/// part, which runs first.
-static void addAllBut(Parts &parts, ForOp loop, ForOp inner) {
+/// part, which runs first. False if that took only a portion of them.
+static bool addAllBut(Parts &parts, ForOp loop, ForOp inner) {
   Writes own;
   Values roots = loop.getYielded();
   for (Operation *write : listWrites(loop)) {
@@ -422,22 +422,21 @@ static void addAllBut(Parts &parts, ForOp loop, ForOp inner) {
   auto isMadeAgain = [](Operation *op) {
     return isa<BroadcastOp, TransposeOp>(op) || !isCostly(op->getResult(0));
   };
-  parts.add("behind", own,
-            llvm::filter_to_vector(
-                getSourcesIn(loop.getBody(), inputs.getArrayRef(), isMadeAgain),
-                [&](Value value) {
-                  return isDefinedIn(value, loop) && isReal(value) &&
-                         value.getDefiningOp() &&
-                         !isMadeAgain(value.getDefiningOp());
-                }));
+  return addPortion(
+      parts, loop, own,
+      llvm::filter_to_vector(
+          getSourcesIn(loop.getBody(), inputs.getArrayRef(), isMadeAgain),
+          [&](Value value) {
+            return isDefinedIn(value, loop) && isReal(value) &&
+                   value.getDefiningOp() && !isMadeAgain(value.getDefiningOp());
+          }));
 }
 
 /// Takes one step, after which less is left of the loop.
 static void addNextPart(Parts &parts, KernelOp rest, ForOp loop) {
   ForOp inner = findInnerLoop(loop);
   if (inner && takesCostlyTiles(inner) && listOrderedNexts(loop).empty()) {
-    addAllBut(parts, loop, inner);
-    if (!(loop = findOnlyLoop(rest)))
+    if (!addAllBut(parts, loop, inner) || !(loop = findOnlyLoop(rest)))
       return;
   } else if (inner) {
     Writes tapes;
@@ -446,8 +445,14 @@ static void addNextPart(Parts &parts, KernelOp rest, ForOp loop) {
         tapes.push_back(user);
     return parts.add("inner", tapes, inner.getResults());
   }
-  if (loop.getNumResults() == 0)
-    return parts.add(inner ? "inner" : "behind", listWrites(loop), {});
+  if (loop.getNumResults() == 0) {
+    // An inner loop is not worth running twice.
+    if (inner)
+      parts.add("inner", listWrites(loop), {});
+    else
+      addPortion(parts, loop, listWrites(loop), {});
+    return;
+  }
   Turn first(loop);
   parts.add("ahead", first.ahead, findWorthKeeping(loop, first.inputs));
   loop = findOnlyLoop(rest);
@@ -502,13 +507,12 @@ static void distribute(KernelOp rest, SmallVectorImpl<KernelOp> &carriers) {
     if (loop && loop.getNumResults() == 0) {
       parallelize(loop);
     } else if (std::optional<Strips> strips = findStrips(part)) {
-      int64_t both = 2 * kConsumerRows;
-      if (!whole && strips->width % both == 0) {
+      if (!whole && strips->suitTwoConsumers()) {
         KernelOp wide = parts.addCopy(part, part, "carry_wide");
         chooseByCount(parts, part, wide, sms * kConsumerRows / strips->width);
         carriers.push_back(wide);
         if (std::optional<Strips> own = findStrips(wide))
-          own->spread(both);
+          own->spread(2 * kConsumerRows);
       }
       strips->spread(kConsumerRows);
       spread.push_back(part);

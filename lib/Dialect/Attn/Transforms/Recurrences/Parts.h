@@ -40,6 +40,12 @@ private:
   SmallVector<StringRef> idle;
 };
 
+/// Adds a part `behind`, for writes and values that need nothing that `loop`
+/// carries. If their tiles crowd an SM, it takes only those that fit, and the
+/// result is false.
+bool addPortion(Parts &parts, ForOp loop, const Writes &writes,
+                ValueRange values);
+
 /// If a kernel stores a tile's transpose to a temporary, has it store the tile,
 /// and has the others transpose what they load, which is free.
 void transposeTemporaries(ModuleOp module, KernelOp writer);

@@ -126,6 +126,14 @@ std::optional<Strips> Strips::of(BlockArgument state, const Writes &writes) {
   return best;
 }
 
+bool Strips::suitTwoConsumers() const {
+  const attnrt::Chip &chip = getChip(getOwner(state));
+  // On mma.sync, a strip and its operands take a register for each column.
+  int64_t cols = getRows(state.getType()) * getCols(state.getType()) / width;
+  return width % (2 * kConsumerRows) == 0 &&
+         (chip.hasWgmma || cols <= chip.getConsumerRegisters(2));
+}
+
 namespace {
 /// Puts the strip of each tile just behind that tile.
 struct StripBuilder {
@@ -168,14 +176,9 @@ Value StripBuilder::get(Value tile, unsigned side) {
   // A state's first value is not worth the buffers that would transpose it.
   if (auto load = dyn_cast<LoadOp>(op);
       load && side && isMatrix(type) && !op->getParentOfType<ForOp>() &&
-      getElementTypeOrSelf(type).isF32() && !load.getView().getDefiningOp()) {
-    Values indices = narrow(b, load.getIndices(), side);
-    for (auto [i, axis] : llvm::enumerate(getRangeAxes(indices)))
-      indices[axis] = b.positions(indices[axis], /*isRow=*/i == 0);
-    for (Value &index : indices)
-      index = b.spread(index, type);
-    return strip = GatherOp::create(b, type, load.getView(), indices);
-  }
+      getElementTypeOrSelf(type).isF32() && !load.getView().getDefiningOp())
+    return strip = b.gatherTransposed(type, load.getView(),
+                                      narrow(b, load.getIndices(), side));
   if (auto load = dyn_cast<LoadOp>(op)) {
     Value own =
         LoadOp::create(b, side ? getTransposedType(type) : type, load.getView(),

@@ -19,6 +19,9 @@ public:
   /// all its tiles. The kernel must have no writes but those given.
   void spread(int64_t size);
 
+  /// Whether two consumers can each take a strip.
+  bool suitTwoConsumers() const;
+
   /// What all strips need whole. None of it depends on the state.
   ValueSet shared;
   /// The length of the side that is cut.

@@ -24,14 +24,12 @@ using namespace mlir::attn;
 
 constexpr int64_t kFewestColumns = 384, kPanel = 64;
 
-/// The load of `tile`, if it has no other use and takes whole rows of at most
-/// 16 bits.
+/// The load of `tile`, if it takes whole rows of at most 16 bits.
 static LoadOp findCuttable(Value tile) {
   auto load = tile.getDefiningOp<LoadOp>();
   auto cols =
       load ? load.getIndices().back().getDefiningOp<RangeOp>() : nullptr;
-  return cols && isWhole(cols) && tile.hasOneUse() &&
-                 isMatrix(tile.getType()) &&
+  return cols && isWhole(cols) && isMatrix(tile.getType()) &&
                  getElementTypeOrSelf(tile).getIntOrFloatBitWidth() <= 16
              ? load
              : LoadOp();
@@ -39,8 +37,8 @@ static LoadOp findCuttable(Value tile) {
 
 static LoadOp findHalvable(Value tile) {
   int64_t cols = getCols(tile.getType());
-  return !isEightBit(tile.getType()) && cols >= kFewestColumns &&
-                 cols % (2 * kPanel) == 0
+  return tile.hasOneUse() && !isEightBit(tile.getType()) &&
+                 cols >= kFewestColumns && cols % (2 * kPanel) == 0
              ? findCuttable(tile)
              : LoadOp();
 }
@@ -59,17 +57,22 @@ static Value loadHalf(LoadOp load, int64_t which) {
   return loadColumns(load, which * size, size);
 }
 
-/// Cuts the columns of the right operand's load until each part fits, even if
-/// it is widened to 16 bits.
+/// The shared memory for one tile, beside vectors and barriers.
+static int64_t getRoomForOne(Operation *op) {
+  return getChip(op).getSharedBytes() - (8 << 10);
+}
+
+/// Cuts the columns of the right operand until each part fits, even if it is
+/// widened to 16 bits.
 static void cutToFit(DotOp dot) {
   auto flipped = dot.getRhs().getDefiningOp<TransposeOp>();
-  LoadOp load = findCuttable(flipped ? flipped.getSource() : dot.getRhs());
-  if (!load || !dot.getRhs().hasOneUse())
+  Value whole = flipped ? flipped.getSource() : dot.getRhs();
+  LoadOp load = findCuttable(whole);
+  if (!load && isEightBit(whole.getType()))
     return;
-  int64_t cols = getCols(load.getType()),
+  int64_t cols = getCols(whole.getType()),
           panels = llvm::divideCeil(cols, kPanel),
-          room = getChip(dot).getSharedBytes() /
-                 (2 * kPanel * getRows(load.getType()));
+          room = getRoomForOne(dot) / (2 * kPanel * getRows(whole.getType()));
   if (panels <= room || room == 0)
     return;
   int64_t step =
@@ -87,7 +90,7 @@ static void cutToFit(DotOp dot) {
                                     tile, first)
                   : Value();
     };
-    Value part = loadColumns(load, first, size);
+    Value part = load ? loadColumns(load, first, size) : slice(whole);
     if (flipped) {
       result = DotOp::create(b, slice(dot.getLhs()), b.emit<TransposeOp>(part),
                              result, dot.getFastAccumulation());
@@ -104,6 +107,18 @@ static void cutToFit(DotOp dot) {
   }
   dot.replaceAllUsesWith(result);
   dot.erase();
+}
+
+/// A tile that shared memory cannot hold is read in its new order at once.
+static void gatherToFit(TransposeOp op) {
+  auto load = op.getSource().getDefiningOp<LoadOp>();
+  if (!load || load.getView().getDefiningOp() || load.getZeroRows() ||
+      load.getZeroCols() || getRangeAxes(load.getIndices()).size() != 2 ||
+      countBytes(op.getType()) <= getRoomForOne(op))
+    return;
+  TileBuilder b(op.getLoc(), op);
+  op.replaceAllUsesWith(
+      b.gatherTransposed(op.getType(), load.getView(), load.getIndices()));
 }
 
 static void halve(DotOp dot) {
@@ -130,8 +145,10 @@ struct HalveDots : attn::impl::HalveDotsPassBase<HalveDots> {
   void runOnKernel(KernelOp kernel) override {
     if (Schedule::of(kernel).stages == 1)
       kernel.walk(halve);
-    if (Schedule::of(kernel).stages == 0)
+    if (Schedule::of(kernel).stages == 0) {
       kernel.walk(cutToFit);
+      kernel.walk(gatherToFit);
+    }
   }
 };
 } // namespace

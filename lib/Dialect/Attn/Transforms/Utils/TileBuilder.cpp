@@ -120,6 +120,14 @@ Value TileBuilder::positions(Value range, bool isRow) {
       range);
 }
 
+Value TileBuilder::gatherTransposed(Type type, Value view, Values indices) {
+  for (auto [i, axis] : llvm::enumerate(getRangeAxes(indices)))
+    indices[axis] = positions(indices[axis], /*isRow=*/i == 0);
+  for (Value &index : indices)
+    index = spread(index, type);
+  return GatherOp::create(*this, type, view, indices);
+}
+
 LoopBuilder::LoopBuilder(TileBuilder &b, ValueRange domains)
     : loop(ForOp::create(b, TypeRange(), domains, ValueRange(), nullptr)),
       items(join(createLoopBody(b, loop)->getArguments())), b(b) {}
