@@ -26,16 +26,25 @@ std::pair<StringRef, StringRef> tools::splitAssignment(StringRef text,
   return {name.trim(), value.trim()};
 }
 
+static std::string getDefaultArch() {
+  std::string arch = llvm::sys::Process::GetEnv("ATTN_ARCH").value_or("");
+  try {
+    if (!arch.empty())
+      attnrt::Target::parse(arch);
+  } catch (const std::exception &error) {
+    attnrt::fail("ATTN_ARCH: ", error.what());
+  }
+  return arch;
+}
+
 CompileRequest SourceOptions::getRequest(Stage stage) const {
-  CompileRequest request{
-      .path = file,
-      .kernel = kernel,
-      .schedule = llvm::join(schedule, ","),
-      .tuning = tuning,
-      .arch = arch.empty()
-                  ? llvm::sys::Process::GetEnv("ATTN_ARCH").value_or("")
-                  : arch.getValue(),
-      .stage = stage};
+  CompileRequest request{.path = file,
+                         .kernel = kernel,
+                         .schedule = llvm::join(schedule, ","),
+                         .tuning = tuning,
+                         .arch =
+                             arch.empty() ? getDefaultArch() : arch.getValue(),
+                         .stage = stage};
   if (!gradients.empty()) {
     request.gradient = {{gradients.begin(), gradients.end()},
                         {given.begin(), given.end()},

@@ -256,7 +256,7 @@ def open_text(
         dataclasses.replace(
             source,
             tuning=tuning,
-            arch=arch or "",
+            arch=native.check_arch(arch or "", "arch"),
             files={**files, **{path: x.decode(errors="replace") for path, x in read.items()}},
             defines={name: spell(value) for name, value in defines.items()},
         ),

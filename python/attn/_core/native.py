@@ -73,12 +73,21 @@ def library() -> ctypes.CDLL:
 
 
 def get_default_arch() -> str:
-    return os.environ.get("ATTN_ARCH", "")
+    return check_arch(os.environ.get("ATTN_ARCH", ""), "ATTN_ARCH")
+
+
+def check_arch(arch: str, origin: str) -> str:
+    try:
+        if arch:
+            _read_tile_heights(arch)
+    except Error as error:
+        raise Error(f"{origin}: {error}") from None
+    return arch
 
 
 @functools.cache
 def _read_tile_heights(arch: str) -> tuple[tuple[int, ...], ...]:
-    text = call_long(library().attnListTileHeights, arch.encode(), patience=None)["heights"]
+    text = call_long(library().attnListTileHeights, os.fsencode(arch), patience=None)["heights"]
     return tuple(map(tuple, json.loads(text)))
 
 

@@ -26,10 +26,8 @@ SAMPLE = {
 # The bytes that one kernel of an example, or of its gradient, may spill on any chip.
 SPILLS = 1024
 WIDE_SPILLS = {
-    ("delta_rule", True): 4200,
     ("indexer", True): 1400,
     ("latent", True): 11000,
-    ("scalar_decay", True): 1900,
     ("sparse_rows", True): 11500,
     ("stick_breaking", True): 2200,
 }
@@ -184,6 +182,37 @@ def test_the_variable_names_the_chip(monkeypatch):
     for arch in ("sm_86", "sm_80"):
         monkeypatch.setenv("ATTN_ARCH", arch)
         assert f'"architecture":"{arch}"'.encode() in attn.load(ATTENTION).compile(D=16)
+
+
+def test_a_bad_chip_names_its_origin(monkeypatch):
+    with pytest.raises(attn.Error, match=r"^arch: there is no chip 'a100'"):
+        attn.load(ATTENTION, arch="a100")
+    monkeypatch.setenv("ATTN_ARCH", "a100")
+    with pytest.raises(attn.Error, match=r"^ATTN_ARCH: there is no chip 'a100'"):
+        attn.load(ATTENTION).compile()
+    assert "ATTN_ARCH: there is no chip 'a100'" in tool("translate", ATTENTION, fails=True)
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize(
+    ("arch", "d", "e"), [("sm_86", 128, 128), ("sm_86", 192, 256), ("sm_120", 256, 256)]
+)
+def test_the_gradient_of_a_state_that_crowds_the_chip(arch, d, e):
+    flags = [EXAMPLES / "delta_rule.attn", f"--arch={arch}", f"-DD={d}", f"-DE={e}"]
+    flags += ["--device=emulator", "--grad", "--check", "--shape=B=1,H=1,N=70"]
+    flags += ["--arg=k=uniform(-0.1,0.1)", "--arg=a=uniform(-0.1,0)", "--arg=beta=uniform(0,1)"]
+    assert "check passed" in tool("run", *flags)
+
+
+@pytest.mark.emulator
+def test_a_computed_operand_that_is_larger_than_shared_memory(tmp_path):
+    (path := tmp_path / "f.attn").write_text("""
+kernel f(x: f32[N, 256], w: f32[256, 256]) -> (y: f32[N, 256], z: f32[N, 256]):
+    for r in parallel(tiles(N, size=16)):
+        y[r, :], z[r, :] = dot(x[r, :], w[:, :]), dot(x[r, :], w[:, :].T)
+""")
+    flags = ["--arch=sm_86", "--device=emulator", "--check", "--shape=N=20"]
+    assert "check passed" in tool("run", path, *flags)
 
 
 def test_ir_for_hopper_moves_only_while_it_is_open(tmp_path):
